@@ -1,0 +1,97 @@
+// xspawn-kernel -f CONNECTION_FILE
+
+#include "interpreter.hpp"
+#include "os/survey.hpp"
+#include "server.hpp"
+#include "streams.hpp"
+
+#include <pybind11/embed.h>
+#include <xeus-python/xdebugger.hpp>
+#include <xeus-zmq/xzmq_context.hpp>
+#include <xeus/xhelper.hpp>
+#include <xeus/xkernel.hpp>
+#include <xeus/xsystem.hpp>
+
+#include <iostream>
+
+namespace {
+
+using namespace xspawn;
+using relay::json;
+
+// The interpreter beside this program, whatever is first on PATH. Workers run it.
+std::string find_python() {
+    const auto name = "python" + std::to_string(PY_MAJOR_VERSION) + "." + std::to_string(PY_MINOR_VERSION);
+    const auto beside = os::own_program().parent_path() / name;
+    return std::filesystem::exists(beside) ? beside.string() : XSPAWN_BUILD_PYTHON;
+}
+
+void start_python(const std::string& python) {
+    PyConfig config;
+    PyConfig_InitPythonConfig(&config);
+    config.parse_argv = 0;
+    PyConfig_SetBytesString(&config, &config.program_name, python.c_str());
+    py::initialize_interpreter(&config, 0, nullptr, false);
+}
+
+// A kernel whose server has gone can never be reached again. The guardian clears up after it.
+void exit_with_parent() {
+    if (std::getenv("JPY_PARENT_PID") == nullptr) {
+        return;
+    }
+    const os::signals_blocked blocked;
+    std::thread([parent = os::parent_pid()] {
+        while (os::parent_pid() == parent) {
+            std::this_thread::sleep_for(std::chrono::seconds(1));
+        }
+        std::_Exit(1);
+    }).detach();
+}
+
+[[noreturn]] void run(const std::string& connection_file, int& log) {
+    const auto config = xeus::load_configuration(connection_file);
+    supervise::workspace::remove_abandoned();
+    exit_with_parent();
+    kernel::publisher out;
+    relay::hub hub(out);
+    log = kernel::capture_streams(hub);
+    const auto python = find_python();
+    start_python(python);
+
+    auto owned = std::make_unique<kernel::interpreter>(hub, log);
+    auto& interpreter = *owned;
+    const auto make_server = [&](auto& context, const auto& configuration, auto errors) {
+        return std::make_unique<kernel::server>(context, configuration, errors, interpreter, hub, out);
+    };
+    // Never destroyed: live widgets refer to it until Python has ended.
+    xeus::xkernel jupyter(config, xeus::get_user_name(), xeus::make_zmq_context(), std::move(owned),
+                          make_server, xeus::make_in_memory_history_manager(), nullptr,
+                          xpyt::make_python_debugger, {{"python", python}},
+                          json::error_handler_t::replace);
+    jupyter.start();
+    interpreter.finalize();
+    hub.close_workspace();
+    std::_Exit(0);
+}
+
+} // namespace
+
+int main(int argc, char** argv) {
+    int log = 2;
+    try {
+        if (xeus::should_print_version(argc, argv)) {
+            std::cout << "xspawn " XSPAWN_VERSION "\n";
+            return 0;
+        }
+        const auto connection_file = xeus::extract_filename(argc, argv);
+        if (connection_file.empty() || !std::filesystem::exists(connection_file)) {
+            std::cerr << "usage: xspawn-kernel -f CONNECTION_FILE\n"
+                         "Jupyter starts this program when you choose \"Python (xspawn)\".\n";
+            return 2;
+        }
+        run(connection_file, log);
+    } catch (const std::exception& error) {
+        ::dprintf(log, "xspawn: the kernel failed: %s\n", error.what());
+        std::_Exit(1);
+    }
+}

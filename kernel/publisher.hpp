@@ -1,0 +1,40 @@
+// The one way onto the IOPub socket, for xeus and the relay's thread alike; it is the relay's sink.
+// It also remembers which request each cell's output belongs to. Thread-safe.
+#pragma once
+
+#include "relay/sink.hpp"
+
+#include <xeus/xserver.hpp>
+
+#include <map>
+#include <mutex>
+
+namespace xspawn::kernel {
+
+using relay::json;
+
+class publisher final : public relay::sink {
+public:
+    // Until it is connected, and afterwards, output is dropped.
+    void connect(xeus::xserver& server, const json& first_header);
+    void disconnect();
+
+    void set_parent(relay::cell_id cell, json header);
+    json make_header(const std::string& type) const;
+    void send(xeus::xpub_message message);
+    void send(const json& parent, const std::string& type, json content);
+
+    void publish(relay::cell_id cell, const std::string& type, json content) override;
+    void continue_cell(relay::cell_id earlier, relay::cell_id later) override;
+
+private:
+    json parent_of(relay::cell_id cell);
+
+    std::mutex m_mutex;
+    xeus::xserver* m_server = nullptr;
+    std::string m_user;
+    std::string m_session;
+    std::map<relay::cell_id, json> m_parents;
+};
+
+} // namespace xspawn::kernel

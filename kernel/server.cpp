@@ -1,0 +1,185 @@
+#include "server.hpp"
+
+#include "deep_queues.hpp"
+#include "interpreter.hpp"
+#include "shell_runner.hpp"
+
+#include <xeus-zmq/xcontrol_default_runner.hpp>
+#include <xeus-zmq/xserver_zmq_split.hpp>
+#include <zmq.hpp>
+
+namespace xspawn::kernel {
+namespace {
+
+constexpr std::string_view request_suffix = "_request";
+
+std::string type_of(const json& header) {
+    const auto found = header.find("msg_type");
+    return found != header.end() && found->is_string() ? found->get<std::string>() : "";
+}
+
+json with_count(json content, int count) {
+    content["execution_count"] = count;
+    return content;
+}
+
+} // namespace
+
+server::server(xeus::xcontext& context, const xeus::xconfiguration& config,
+               json::error_handler_t errors, interpreter& python, relay::hub& hub, publisher& out)
+    : m_python(python), m_hub(hub), m_out(out) {
+    const deep_queues deep;
+    m_inner = xeus::make_xserver_shell(
+        context, config, errors, std::make_unique<xeus::xcontrol_default_runner>(),
+        std::make_unique<shell_runner>([this] { m_blocked.reset(); }, interpreter::handle_signals));
+    m_inner->register_shell_listener([this](xeus::xmessage m) { on_shell(std::move(m)); });
+    m_inner->register_control_listener(
+        [this](xeus::xmessage m) { handle(std::move(m), xeus::channel::CONTROL); });
+    m_inner->register_stdin_listener([this](xeus::xmessage m) { notify_stdin_listener(std::move(m)); });
+    m_inner->register_internal_listener([this](json m) { return notify_internal_listener(std::move(m)); });
+}
+
+server::exchange& server::current(xeus::channel channel) {
+    return m_exchanges.at(static_cast<std::size_t>(channel));
+}
+
+void server::on_shell(xeus::xmessage request) {
+    handle(std::move(request), xeus::channel::SHELL);
+    while (!m_behind_error.empty()) {
+        for (auto& queued : std::exchange(m_behind_error, {})) {
+            if (type_of(queued.header()) != "execute_request") {
+                handle(std::move(queued), xeus::channel::SHELL);
+                continue;
+            }
+            publish_status(queued.header(), "busy");
+            reply(queued.identities(), queued.header(), xeus::channel::SHELL, {{"status", "aborted"}});
+            publish_status(queued.header(), "idle");
+        }
+    }
+}
+
+void server::handle(xeus::xmessage request, xeus::channel channel) {
+    const auto header = request.header();
+    const auto sender = request.identities();
+    const auto type = type_of(header);
+    const auto& content = request.content();
+    const auto flag = [&](const char* name, bool standard) {
+        return content.is_object() && content.contains(name) ? content[name] == true : standard;
+    };
+    current(channel) = {.stop_on_error = flag("stop_on_error", true) && !flag("silent", false)};
+    std::string problem = "the kernel could not handle this " + type;
+    try {
+        if (channel == xeus::channel::SHELL) {
+            m_python.set_request_context({header, sender});
+            if (type == "execute_request") {
+                m_out.set_parent(m_hub.begin_cell(), header);
+            }
+            notify_shell_listener(std::move(request));
+        } else {
+            notify_control_listener(std::move(request));
+        }
+    } catch (const std::exception& error) {
+        problem = error.what();
+    }
+    if (!current(channel).replied && type.ends_with(request_suffix)) {
+        reply(sender, header, channel,
+              {{"status", "error"}, {"ename", "RuntimeError"}, {"evalue", problem}, {"traceback", json::array()}});
+    }
+    if (!current(channel).idle) {
+        publish_status(header, "idle");
+    }
+}
+
+void server::reply(const xeus::xmessage::guid_list& to, const json& request, xeus::channel channel,
+                   json content) {
+    auto type = type_of(request);
+    type.replace(type.size() - request_suffix.size(), request_suffix.size(), "_reply");
+    xeus::xmessage message(to, m_out.make_header(type), request, json::object(), std::move(content), {});
+    const os::signals_blocked blocked;
+    if (channel == xeus::channel::SHELL) {
+        m_inner->send_shell(std::move(message));
+    } else {
+        m_inner->send_control(std::move(message));
+    }
+}
+
+void server::publish_status(const json& request, const char* state) {
+    m_out.send(request, "status", {{"execution_state", state}});
+}
+
+void server::send_shell_impl(xeus::xmessage message) {
+    auto& now = current(xeus::channel::SHELL);
+    if (os::own_pid() != m_pid || std::exchange(now.replied, true)) {
+        return;
+    }
+    const os::signals_blocked blocked;
+    if (type_of(message.header()) == "execute_reply") {
+        // Taken before the reply goes out: a request sent in answer to it is not behind the error.
+        if (now.stop_on_error && message.content().value("status", "") == "error") {
+            m_inner->abort_queue([this](xeus::xmessage m) { m_behind_error.push_back(std::move(m)); }, 0);
+        }
+        // xeus counts requests; the number in tracebacks is IPython's.
+        message = {message.identities(), message.header(), message.parent_header(), message.metadata(),
+                   with_count(message.content(), m_python.execution_count() - 1), {}};
+    }
+    m_inner->send_shell(std::move(message));
+}
+
+void server::send_control_impl(xeus::xmessage message) {
+    if (!std::exchange(current(xeus::channel::CONTROL).replied, true)) {
+        m_inner->send_control(std::move(message));
+    }
+}
+
+void server::send_stdin_impl(xeus::xmessage message) {
+    m_hub.drain();
+    try {
+        m_inner->send_stdin(std::move(message));
+    } catch (const zmq::error_t& error) {
+        if (error.num() != EINTR) {
+            throw;
+        }
+        throw input_interrupted();
+    }
+}
+
+void server::publish_impl(xeus::xpub_message message, xeus::channel channel) {
+    if (os::own_pid() != m_pid) {
+        return; // A fork must not touch the sockets.
+    }
+    const auto type = type_of(message.header());
+    if (type == "status") {
+        current(channel).idle = message.content().value("execution_state", "") == "idle";
+    }
+    if (channel == xeus::channel::CONTROL) {
+        m_inner->publish(std::move(message), channel);
+    } else if (type == "execute_input") {
+        m_out.send(message.parent_header(), type, with_count(message.content(), m_python.execution_count()));
+    } else {
+        m_hub.drain();
+        m_out.send(std::move(message));
+    }
+}
+
+void server::start_impl(xeus::xpub_message message) {
+    m_out.connect(*m_inner, message.header());
+    m_blocked.emplace(); // xeus's threads inherit this; the shell runner lifts it for the main one.
+    m_inner->start(std::move(message));
+    m_out.disconnect();
+}
+
+void server::abort_queue_impl(const listener& /*abort*/, long /*polling_interval*/) {}
+
+void server::stop_impl() {
+    m_inner->stop();
+}
+
+xeus::xcontrol_messenger& server::get_control_messenger_impl() {
+    return m_inner->get_control_messenger();
+}
+
+void server::update_config_impl(xeus::xkernel_configuration& config) const {
+    m_inner->update_config(config);
+}
+
+} // namespace xspawn::kernel

@@ -1,0 +1,67 @@
+#include "streams.hpp"
+
+#include "os/descriptor.hpp"
+
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdio>
+
+namespace xspawn::kernel {
+namespace {
+
+// A signal handler can reach nothing but plain globals.
+struct {
+    int log = -1;
+    int error_pipe = -1;
+    int pid = 0;
+    std::array<char, 2048> recent{};
+    std::atomic<std::size_t> size = 0;
+} last_words; // NOLINT
+
+void remember(std::string_view text) {
+    auto& recent = last_words.recent;
+    if (!text.empty()) {
+        auto all = std::string(recent.data(), last_words.size).append(text);
+        last_words.size = all.copy(recent.data(), recent.size(), all.size() - std::min(all.size(), recent.size()));
+    }
+}
+
+// Runs after Python's faulthandler, which has written the stacks and raised the signal again.
+void on_crash(int signal) {
+    if (::getpid() == last_words.pid) {
+        const auto say = [](const char* text, std::size_t size) {
+            return ::write(last_words.log, text, size) >= 0;
+        };
+        constexpr std::string_view title = "xspawn: the kernel crashed. The last of its stderr:\n";
+        say(title.data(), title.size());
+        say(last_words.recent.data(), last_words.size);
+        std::array<char, 4096> unread{};
+        if (os::bytes_waiting(last_words.error_pipe) > 0) {
+            const auto count = ::read(last_words.error_pipe, unread.data(), unread.size());
+            say(unread.data(), count > 0 ? static_cast<std::size_t>(count) : 0);
+        }
+    }
+    std::signal(signal, SIG_DFL);
+    std::raise(signal);
+}
+
+} // namespace
+
+int capture_streams(relay::hub& hub) {
+    auto out = os::make_pipe();
+    auto err = os::make_pipe();
+    last_words.log = os::duplicate(2).release();
+    last_words.error_pipe = err.read.get();
+    last_words.pid = ::getpid();
+    os::redirect(out.write.get(), 1);
+    os::redirect(err.write.get(), 2);
+    std::setvbuf(stdout, nullptr, _IOLBF, 0);
+    hub.listen(std::move(out.read), std::move(err.read), remember);
+    for (const int signal : {SIGSEGV, SIGABRT, SIGBUS, SIGFPE, SIGILL}) {
+        std::signal(signal, on_crash);
+    }
+    return last_words.log;
+}
+
+} // namespace xspawn::kernel

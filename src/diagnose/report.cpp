@@ -1,0 +1,153 @@
+#include "diagnose/report.hpp"
+
+#include "diagnose/advice.hpp"
+#include "diagnose/style.hpp"
+#include "os/process.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+namespace xspawn::diagnose {
+namespace {
+
+std::string summary(const trace& error) {
+    return error.type + ": " + error.message;
+}
+
+std::string first_line(const std::string& text) {
+    return text.substr(0, text.find('\n'));
+}
+
+// "ranks 0, 2" from "rank 0" and "rank 2".
+std::string names_of(std::vector<std::string> workers) {
+    const auto kind = workers.front().substr(0, workers.front().rfind(' ') + 1);
+    if (workers.size() > 1 && (kind == "rank " || kind == "worker ") &&
+        std::ranges::all_of(workers, [&](const auto& name) { return name.starts_with(kind); })) {
+        for (auto& name : workers) {
+            name.erase(0, kind.size());
+        }
+        return fmt::format("{}s {}", kind.substr(0, kind.size() - 1), fmt::join(workers, ", "));
+    }
+    return fmt::format("{}", fmt::join(workers, ", "));
+}
+
+// Each group keeps the order of the items, and the groups the order of their first items.
+template <class Item, class Alike>
+auto group(std::span<const Item> items, Alike alike) {
+    std::vector<std::pair<const Item*, std::vector<std::string>>> groups;
+    for (const auto& item : items) {
+        auto found = std::ranges::find_if(groups, [&](auto& g) { return alike(*g.first, item); });
+        if (found == groups.end()) {
+            found = groups.insert(found, {&item, {}});
+        }
+        found->second.push_back(item.worker);
+    }
+    return groups;
+}
+
+std::string fate(const failure& what) {
+    if (what.error) {
+        return "failed";
+    }
+    const int code = what.exit_code.value_or(0);
+    return code < 0 ? "was killed by " + os::signal_name(-code)
+                    : fmt::format("exited with code {}", code);
+}
+
+std::string in_full(const failure& what) {
+    auto text = paint(ink::red, headline(what)) + "\n";
+    if (what.error) {
+        text += render(*what.error);
+    } else if (const auto frames = render(what.last_stack); !frames.empty()) {
+        text += "It was here (most recent call last):\n" + frames;
+    }
+    if (!what.error && what.exit_code == -SIGKILL) {
+        const auto size = what.last_size == 0
+                              ? ""
+                              : fmt::format(" Its last known size was {}.", byte_size(what.last_size));
+        text += what.memory_evidence.empty()
+                    ? fmt::format("The signal did not come from xspawn.{}\n", size)
+                    : fmt::format("It probably ran out of memory: {}.{} Use fewer workers or less "
+                                  "data in each.\n",
+                                  what.memory_evidence, size);
+    }
+    for (const auto& sentence : advice_for(without_colour(text))) {
+        text += paint(ink::yellow, "xspawn: ") + sentence + "\n";
+    }
+    return text;
+}
+
+std::string folded(const std::string& workers, const failure& what, const failure& first) {
+    if (are_alike(what, first)) {
+        return fmt::format("{}: the same failure as {}\n", workers, first.worker);
+    }
+    const auto place = place_of(what.error ? what.error->frames : what.last_stack);
+    return fmt::format("{}: then lost contact{}{} ({})\n", workers, place.empty() ? "" : " at ",
+                       place, what.error ? what.error->type : first_line(fate(what)));
+}
+
+} // namespace
+
+bool is_knock_on(const failure& what) {
+    return what.error && is_knock_on(summary(*what.error));
+}
+
+bool are_alike(const failure& a, const failure& b) {
+    if (a.error && b.error) {
+        // Lost connections differ in their addresses only.
+        return a.error->frames == b.error->frames &&
+               (summary(*a.error) == summary(*b.error) || (is_knock_on(a) && is_knock_on(b)));
+    }
+    return !a.error && !b.error && a.exit_code == b.exit_code && a.last_stack == b.last_stack;
+}
+
+void sort_by_blame(std::vector<failure>& failures) {
+    std::ranges::stable_sort(failures, {},
+                             [](const failure& f) { return std::pair(is_knock_on(f), f.time); });
+}
+
+std::string headline(const failure& what) {
+    return fmt::format("{} (pid {}) {}", what.worker, what.pid, fate(what));
+}
+
+std::string report(std::span<const failure> sorted) {
+    std::string text;
+    for (auto& [what, workers] : group(sorted, are_alike)) {
+        const bool is_first = what == &sorted.front();
+        if (is_first || !is_knock_on(*what)) {
+            text += (is_first ? "" : "\nLater, ") + in_full(*what);
+            workers.erase(workers.begin());
+            if (!workers.empty()) {
+                text += folded(names_of(workers), *what, *what);
+            }
+        } else {
+            text += folded(names_of(workers), *what, sorted.front());
+        }
+    }
+    return text;
+}
+
+std::string aside(const failure& what, const failure& reported) {
+    return folded(what.worker, what, reported);
+}
+
+std::string report(std::span<const sighting> sightings) {
+    std::string text;
+    const auto same_place = [](const auto& a, const auto& b) { return a.frames == b.frames; };
+    for (const auto& [seen, workers] : group(sightings, same_place)) {
+        const auto names = paint(ink::red, names_of(workers));
+        const auto frames = seen->frames ? render(*seen->frames) : "";
+        if (!seen->frames) {
+            text += names + ": no answer\n";
+        } else if (frames.empty()) {
+            text += names + ": not in the notebook's code\n";
+        } else {
+            text += fmt::format("{} at {}:\n{}", names, place_of(*seen->frames), frames);
+        }
+    }
+    return text;
+}
+
+} // namespace xspawn::diagnose

@@ -1,0 +1,44 @@
+// From the failures of related workers to one report, with the first cause on top.
+#pragma once
+
+#include "diagnose/trace.hpp"
+
+#include <cstdint>
+#include <optional>
+#include <span>
+
+namespace xspawn::diagnose {
+
+struct failure {
+    std::string worker; // "rank 1"
+    int pid = 0;
+    std::int64_t time = 0;        // Monotonic nanoseconds: of the raise, or else of the death.
+    std::optional<trace> error;   // Without one, it is a hard exit or a signal.
+    std::optional<int> exit_code; // Minus the signal, for one.
+    stack last_stack;
+    std::size_t last_size = 0;
+    std::string memory_evidence; // What shows that it was killed for lack of memory.
+};
+
+bool is_knock_on(const failure& what);
+// Whether they differ only in worker and time.
+bool are_alike(const failure& a, const failure& b);
+// Knock-on errors come last whatever their times; otherwise the earliest comes first.
+void sort_by_blame(std::vector<failure>& failures);
+
+// "rank 1 (pid 12) was killed by SIGSEGV"
+std::string headline(const failure& what);
+// The first in full, with advice, and the rest folded beneath it. Coloured.
+std::string report(std::span<const failure> sorted);
+// One line for a failure that only repeats or follows one that is already reported.
+std::string aside(const failure& what, const failure& reported);
+
+struct sighting {
+    std::string worker;
+    std::optional<stack> frames; // Nothing if it did not answer.
+};
+
+// Where workers are, grouped by equal stacks. Coloured.
+std::string report(std::span<const sighting> sightings);
+
+} // namespace xspawn::diagnose

@@ -1,0 +1,199 @@
+#include "diagnose/trace.hpp"
+
+#include "diagnose/style.hpp"
+#include "extract/line_map.hpp"
+#include "extract/text.hpp"
+#include "os/descriptor.hpp"
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <ranges>
+
+namespace xspawn::diagnose {
+namespace {
+
+constexpr std::size_t width = 75;
+
+bool is_plumbing(const frame& at) {
+    static constexpr std::array files = std::to_array<std::string_view>(
+        {"/multiprocessing/process.py", "/multiprocessing/spawn.py", "/multiprocessing/pool.py",
+         "/concurrent/futures/process.py"});
+    return at.file.find("/xspawn/_") != std::string::npos ||
+           at.file.starts_with("<frozen importlib") ||
+           (at.file == "<string>" && at.function == "<module>" && at.line == 1) ||
+           std::ranges::any_of(files, [&](auto file) { return at.file.ends_with(file); });
+}
+
+std::string source_line(int number, bool marked, std::string_view text) {
+    auto margin = fmt::format("{:>7}", number);
+    if (marked) {
+        margin = fmt::format("{:->7}", fmt::format("> {}", number));
+    }
+    return fmt::format("{} {}\n", paint(ink::green, margin), highlight(text));
+}
+
+std::string render_frame(const frame& at) {
+    const auto run = extract::line_map::beside(at.file).run_at(at.line);
+    const auto cell = run ? run->cell : at.cell;
+    const int shift = run ? run->cell_line - run->line : 0;
+    auto text = cell.empty() ? paint(ink::cyan, "File ") +
+                                   paint(ink::green, fmt::format("{}:{}", at.file, at.line))
+                             : paint(ink::cyan, "Cell ") +
+                                   paint(ink::green, fmt::format("{}, line {}", cell, at.line + shift));
+    text += fmt::format(", in {}\n", paint(ink::cyan, at.function));
+
+    const auto lines = extract::split_lines(at.cell.empty() ? os::read_file(at.file) : "");
+    if (at.line < 1 || static_cast<std::size_t>(at.line) > lines.size()) {
+        return at.text.empty() ? text : text + source_line(at.line, true, at.text);
+    }
+    // The notebook's own lines get context; a library's would bury them.
+    const int first = run ? std::max(at.line - 2, run->line) : at.line;
+    const int last = run ? std::min(at.line + 2, run->line + run->count - 1) : at.line;
+    for (int number = first; number <= last && std::cmp_less_equal(number, lines.size()); ++number) {
+        text += source_line(number + shift, number == at.line,
+                            lines[static_cast<std::size_t>(number) - 1]);
+    }
+    return text;
+}
+
+std::string indent(const std::string& text) {
+    std::string result;
+    for (const auto& line : extract::split_lines(text)) {
+        result += "  | " + line + "\n";
+    }
+    return result;
+}
+
+// faulthandler writes characters outside ASCII as \xHH, \uHHHH or \UHHHHHHHH.
+std::string unescape(std::string_view text) {
+    std::string result;
+    while (!text.empty()) {
+        const auto kind = text.size() > 1 && text[0] == '\\' ? std::string_view("xuU").find(text[1])
+                                                             : text.npos;
+        const std::size_t digits = kind == text.npos ? 0 : std::size_t{2} << kind;
+        if (digits == 0 || text.size() < digits + 2) {
+            result += text[0];
+            text.remove_prefix(1);
+            continue;
+        }
+        const auto point = std::strtoul(std::string(text.substr(2, digits)).c_str(), nullptr, 16);
+        const unsigned more = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000);
+        const auto lead = more == 0 ? 0U : 0xFF80U >> more;
+        result += static_cast<char>(lead | (point >> (6 * more)));
+        for (unsigned left = more; left > 0; --left) {
+            result += static_cast<char>(0x80U | ((point >> (6 * (left - 1))) & 0x3FU));
+        }
+        text.remove_prefix(digits + 2);
+    }
+    return result;
+}
+
+} // namespace
+
+void from_json(const nlohmann::json& fields, frame& into) {
+    into = {fields.at("file"), fields.at("line"), fields.at("function"), fields.value("cell", ""),
+            fields.value("text", "")};
+}
+
+void from_json(const nlohmann::json& fields, trace& into) {
+    into = {fields.at("type"),
+            fields.at("message"),
+            fields.at("frames").get<stack>(),
+            fields.value("earlier", std::vector<trace>{}),
+            fields.value("earlier_is_cause", false),
+            fields.value("members", std::vector<trace>{})};
+}
+
+stack parse_dump(std::string_view dump) {
+    constexpr std::string_view opening = "  File \"";
+    constexpr std::string_view middle = "\", line ";
+    stack frames;
+    bool blamed = false;
+    for (const auto& line : extract::split_lines(dump)) {
+        if (line.find("(most recent call first)") != line.npos) {
+            if (blamed && !frames.empty()) {
+                break;
+            }
+            // The main thread is listed last.
+            blamed = line.starts_with("Current thread");
+            frames.clear();
+        } else if (const auto at = line.rfind(middle); line.starts_with(opening) && at != line.npos) {
+            const auto name = line.find(" in ", at);
+            frames.push_back({unescape(line.substr(opening.size(), at - opening.size())),
+                              static_cast<int>(std::strtol(&line[at + middle.size()], nullptr, 10)),
+                              name == line.npos ? "" : unescape(line.substr(name + 4)),
+                              {},
+                              {}});
+        }
+    }
+    std::ranges::reverse(frames);
+    return frames;
+}
+
+std::string render(const stack& frames) {
+    constexpr std::size_t kept_at_each_end = 20;
+    std::vector<std::pair<frame, std::size_t>> shown;
+    for (const auto& at : frames) {
+        if (!shown.empty() && shown.back().first == at) {
+            ++shown.back().second;
+        } else if (!is_plumbing(at)) {
+            shown.emplace_back(at, 0);
+        }
+    }
+    std::string text;
+    for (std::size_t index = 0; index < shown.size(); ++index) {
+        if (index == kept_at_each_end && shown.size() > 3 * kept_at_each_end) {
+            index = shown.size() - kept_at_each_end;
+            text += fmt::format("    [... {} more frames]\n\n", index - kept_at_each_end);
+        }
+        text += render_frame(shown[index].first) + "\n";
+        if (shown[index].second > 0) {
+            text += fmt::format("    [... this frame {} more times]\n\n", shown[index].second);
+        }
+    }
+    return text;
+}
+
+std::string render(const trace& error) {
+    std::string text;
+    for (const auto& earlier : error.earlier) {
+        text = render(earlier) +
+               (error.earlier_is_cause
+                    ? "\nThe above exception was the direct cause of the following exception:\n\n"
+                    : "\nDuring handling of the above exception, another exception occurred:\n\n");
+    }
+    if (const auto frames = render(error.frames); !frames.empty()) {
+        constexpr std::string_view title = "Traceback (most recent call last)";
+        const auto used = std::min(error.type.size() + title.size(), width - 1);
+        text += fmt::format("{}{}{}\n{}", paint(ink::red, error.type),
+                            std::string(width - used, ' '), title, frames);
+    }
+    text += paint(ink::red, error.type) + (error.message.empty() ? "" : ": ") + error.message + "\n";
+    for (std::size_t index = 0; index < error.members.size(); ++index) {
+        text += fmt::format("  +-- {} of {}\n{}", index + 1, error.members.size(),
+                            indent(render(error.members[index])));
+    }
+    return text;
+}
+
+std::string place_of(const stack& frames) {
+    std::string elsewhere;
+    for (const auto& at : frames | std::views::reverse) {
+        if (const auto run = extract::line_map::beside(at.file).run_at(at.line)) {
+            return fmt::format("{} line {}", run->cell, at.line + run->cell_line - run->line);
+        }
+        if (!at.cell.empty()) {
+            return fmt::format("{} line {}", at.cell, at.line);
+        }
+        if (elsewhere.empty() && !is_plumbing(at)) {
+            elsewhere = fmt::format("{}:{}", at.file, at.line);
+        }
+    }
+    return elsewhere;
+}
+
+} // namespace xspawn::diagnose

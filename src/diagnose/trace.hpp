@@ -1,0 +1,45 @@
+// Stacks and exceptions as workers describe them, and their text.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+
+#include <string>
+#include <vector>
+
+namespace xspawn::diagnose {
+
+struct frame {
+    std::string file;
+    int line = 0;
+    std::string function;
+    // For code whose file is not on disk: its cell, if it has one, and the text of the line.
+    std::string cell;
+    std::string text;
+
+    bool operator==(const frame&) const = default;
+};
+
+using stack = std::vector<frame>; // The outermost frame first.
+
+struct trace {
+    std::string type;
+    std::string message;
+    stack frames;
+    std::vector<trace> earlier; // At most one: the cause, or else the context.
+    bool earlier_is_cause = false;
+    std::vector<trace> members; // Of an exception group.
+};
+
+void from_json(const nlohmann::json& fields, frame& into);
+void from_json(const nlohmann::json& fields, trace& into);
+
+// The stack of the thread that a dump by Python's faulthandler blames, or else of the main thread.
+stack parse_dump(std::string_view dump);
+
+// These are coloured, and leave out the frames of xspawn and of the machinery that starts workers.
+std::string render(const stack& frames);
+std::string render(const trace& error);
+// "In[3] line 12", of the innermost frame that is in a cell, or else of the innermost.
+std::string place_of(const stack& frames);
+
+} // namespace xspawn::diagnose

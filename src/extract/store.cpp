@@ -1,0 +1,62 @@
+#include "extract/store.hpp"
+
+#include "extract/digest.hpp"
+#include "os/process.hpp"
+
+#include <fmt/format.h>
+
+namespace xspawn::extract {
+namespace fs = std::filesystem;
+
+stored_value::stored_value(std::string path, std::string digest)
+    : m_path(std::move(path)), m_digest(std::move(digest)), m_owner(os::own_pid()) {}
+
+stored_value::~stored_value() {
+    if (os::own_pid() == m_owner) {
+        std::error_code ignored;
+        fs::remove(m_path, ignored);
+    }
+}
+
+value_store::value_store(std::vector<fs::path> folders)
+    : m_folders(std::move(folders)),
+      m_prefix(fmt::format("value-{}-{}-", os::own_pid(), random_token().substr(0, 8))) {}
+
+std::shared_ptr<stored_value> value_store::put(std::string_view data) {
+    const auto key = digest(data);
+    const std::scoped_lock lock(m_mutex);
+    if (auto known = m_values[key].lock()) {
+        return known;
+    }
+    auto value = std::make_shared<stored_value>(write(data), key);
+    m_values[key] = value;
+    constexpr std::size_t writes_between_sweeps = 1024;
+    if (m_written % writes_between_sweeps == 0) {
+        std::erase_if(m_values, [](const auto& entry) { return entry.second.expired(); });
+    }
+    return value;
+}
+
+std::string value_store::write(std::string_view data) {
+    const auto name = m_prefix + std::to_string(++m_written);
+    auto failure = std::make_error_code(std::errc::no_space_on_device);
+    for (const auto& folder : m_folders) {
+        std::error_code unknown;
+        const auto room = fs::space(folder, unknown).available;
+        if (&folder != &m_folders.back() && (unknown || data.size() > room / 2)) {
+            continue;
+        }
+        try {
+            os::write_file(folder / name, data);
+            return folder / name;
+        } catch (const std::system_error& error) {
+            failure = error.code();
+        }
+    }
+    throw std::system_error(
+        failure, fmt::format("xspawn cannot store {} bytes for its workers, in shared memory or in "
+                             "{}. Free some space, or start Jupyter with TMPDIR set to a larger disk",
+                             data.size(), m_folders.back().string()));
+}
+
+} // namespace xspawn::extract

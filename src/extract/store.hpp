@@ -1,0 +1,49 @@
+// The value store: each distinct run of bytes is written once, to a file that workers map
+// copy-on-write. Files are written with write(), never through a mapping, so a full file system is
+// an error here and never a SIGBUS there. Thread-safe.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+#include <vector>
+
+namespace xspawn::extract {
+
+// The file lasts as long as this does. A worker's mapping outlives both.
+class stored_value {
+public:
+    stored_value(std::string path, std::string digest);
+    stored_value(const stored_value&) = delete;
+    stored_value& operator=(const stored_value&) = delete;
+    ~stored_value();
+
+    const std::string& path() const { return m_path; }
+    const std::string& digest() const { return m_digest; }
+
+private:
+    std::string m_path;
+    std::string m_digest;
+    int m_owner;
+};
+
+class value_store {
+public:
+    // A value goes to the first folder that it leaves at least half as free as it was, or else to
+    // the last. Shared memory comes first, and others need room there too.
+    explicit value_store(std::vector<std::filesystem::path> folders);
+
+    std::shared_ptr<stored_value> put(std::string_view data);
+
+private:
+    std::string write(std::string_view data);
+
+    std::vector<std::filesystem::path> m_folders;
+    std::string m_prefix;
+    std::mutex m_mutex;
+    std::size_t m_written = 0;
+    std::unordered_map<std::string, std::weak_ptr<stored_value>> m_values;
+};
+
+} // namespace xspawn::extract

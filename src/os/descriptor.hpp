@@ -1,0 +1,65 @@
+// File descriptors: ownership, pipes and plain reads and writes.
+// Every descriptor made here is close-on-exec. Failures throw std::system_error.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace xspawn::os {
+
+class descriptor {
+public:
+    descriptor() = default;
+    explicit descriptor(int fd) : m_fd(fd) {}
+    descriptor(descriptor&& other) noexcept : m_fd(other.release()) {}
+    descriptor& operator=(descriptor&& other) noexcept;
+    descriptor(const descriptor&) = delete;
+    descriptor& operator=(const descriptor&) = delete;
+    ~descriptor() { close(); }
+
+    int get() const { return m_fd; }
+    explicit operator bool() const { return m_fd >= 0; }
+    int release() { return std::exchange(m_fd, -1); }
+    void close();
+
+private:
+    int m_fd = -1;
+};
+
+struct pipe_ends {
+    descriptor read;
+    descriptor write;
+};
+
+// Returns `result`, or throws errno with `what` if it is negative.
+int checked(long result, const std::string& what);
+
+pipe_ends make_pipe();
+descriptor duplicate(int fd);
+descriptor open_null();
+// A nameless file in memory, which does not count against /dev/shm.
+descriptor make_memory_file(std::size_t size = 0);
+// Makes `target` (1 or 2, say) refer to what `fd` does. Children inherit it.
+void redirect(int fd, int target);
+bool same_file(int a, int b);
+// Bytes waiting in a pipe, asked of either end, or in a stream socket.
+std::size_t bytes_waiting(int fd);
+
+void write_all(int fd, std::string_view data);
+// Appends what can be read at once. False at the end of the stream.
+bool read_available(int fd, std::string& into);
+// The whole file, or nothing if it cannot be read.
+std::string read_file(const std::string& path);
+void write_file(const std::string& path, std::string_view data);
+
+constexpr std::chrono::milliseconds forever{-1};
+// The descriptors that are readable or closed. A signal ends the wait early.
+std::vector<int> wait_readable(std::span<const int> fds, std::chrono::milliseconds timeout);
+bool wait_readable(int fd, std::chrono::milliseconds timeout);
+
+} // namespace xspawn::os

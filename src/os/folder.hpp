@@ -1,0 +1,34 @@
+// A private (0700) temporary folder. It is locked for as long as its owner lives, which is how a
+// later process tells an abandoned one from one in use.
+#pragma once
+
+#include "os/descriptor.hpp"
+
+#include <filesystem>
+
+namespace xspawn::os {
+
+class private_folder {
+public:
+    explicit private_folder(const std::filesystem::path& parent);
+    private_folder(const private_folder&) = delete;
+    private_folder& operator=(const private_folder&) = delete;
+    // Removes the folder, except in a fork of its owner.
+    ~private_folder();
+
+    const std::filesystem::path& path() const { return m_path; }
+
+private:
+    std::filesystem::path m_path;
+    descriptor m_lock;
+    int m_owner;
+};
+
+// Removes this user's private folders in `parent` whose owners have died.
+void remove_abandoned_folders(const std::filesystem::path& parent);
+
+std::filesystem::path temporary_root();
+// Where files are kept in memory. It may be missing or tiny.
+std::filesystem::path shared_memory_root();
+
+} // namespace xspawn::os

@@ -1,0 +1,165 @@
+#include "os/survey.hpp"
+
+#include "os/process.hpp"
+
+#include <dlfcn.h>
+#include <sched.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <iterator>
+#include <sstream>
+
+namespace xspawn::os {
+namespace fs = std::filesystem;
+namespace {
+
+std::string proc_file(int pid, const char* name) {
+    return read_file("/proc/" + std::to_string(pid) + "/" + name);
+}
+
+std::vector<int> numbers_in(const char* folder) {
+    std::vector<int> numbers;
+    std::error_code error;
+    for (fs::directory_iterator at(folder, error); !error && at != fs::directory_iterator();
+         at.increment(error)) {
+        const auto name = at->path().filename().string();
+        if (name.find_first_not_of("0123456789") == std::string::npos) {
+            numbers.push_back(std::stoi(name));
+        }
+    }
+    return numbers;
+}
+
+// The rest of the first line that holds `key`.
+std::optional<std::string> after(const std::string& text, std::string_view key) {
+    const auto at = text.find(key);
+    if (at == std::string::npos) {
+        return std::nullopt;
+    }
+    const auto start = at + key.size();
+    return text.substr(start, text.find('\n', start) - start);
+}
+
+std::uint64_t number(const std::string& text) {
+    return std::strtoull(text.c_str(), nullptr, 10);
+}
+
+} // namespace
+
+std::optional<process_facts> facts_of(int pid) {
+    const auto text = proc_file(pid, "stat");
+    const auto name_end = text.rfind(')');
+    if (name_end == std::string::npos) {
+        return std::nullopt;
+    }
+    std::istringstream stream(text.substr(name_end + 1));
+    const std::vector<std::string> words(std::istream_iterator<std::string>(stream), {});
+    // Numbered as in proc(5), where the first word after the name is field 3.
+    const auto field = [&](std::size_t n) { return n - 3 < words.size() ? number(words[n - 3]) : 0; };
+    process_facts facts;
+    facts.pid = pid;
+    facts.parent = static_cast<int>(field(4));
+    facts.group = static_cast<int>(field(5));
+    facts.started = field(22);
+    facts.cpu_seconds =
+        static_cast<double>(field(14) + field(15)) / static_cast<double>(::sysconf(_SC_CLK_TCK));
+    facts.resident_bytes = field(24) * static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
+    // A main thread that has ended before the others also shows as a zombie.
+    if (!words.empty() && (words[0] == "Z" || words[0] == "X") && field(20) <= 1) {
+        const auto status = static_cast<int>(field(52));
+        facts.exit_code = WIFSIGNALED(status) ? -WTERMSIG(status) : WEXITSTATUS(status);
+    }
+    return facts;
+}
+
+std::vector<process_facts> all_processes() {
+    std::vector<process_facts> processes;
+    for (const int pid : numbers_in("/proc")) {
+        if (const auto facts = facts_of(pid)) {
+            processes.push_back(*facts);
+        }
+    }
+    return processes;
+}
+
+bool started_with(int pid, std::string_view entry) {
+    return ('\0' + proc_file(pid, "environ")).find('\0' + std::string(entry) + '\0') !=
+           std::string::npos;
+}
+
+fs::path own_program() {
+    return fs::read_symlink("/proc/self/exe");
+}
+
+std::vector<std::string> other_threads() {
+    std::vector<std::string> names;
+    for (const int thread : numbers_in("/proc/self/task")) {
+        if (thread != own_thread_id()) {
+            const auto name = proc_file(thread, "comm");
+            names.push_back(name.substr(0, name.find('\n')));
+        }
+    }
+    return names;
+}
+
+std::vector<std::string> open_files() {
+    std::vector<std::string> files;
+    for (const int fd : numbers_in("/proc/self/fd")) {
+        std::error_code error;
+        const auto target = fs::read_symlink("/proc/self/fd/" + std::to_string(fd), error);
+        if (!error) {
+            files.push_back(target);
+        }
+    }
+    return files;
+}
+
+std::string inherited_traits() {
+    const auto status = read_file("/proc/thread-self/status");
+    std::string traits = std::to_string(::getpriority(PRIO_PROCESS, 0));
+    for (const auto* key : {"Umask:", "Uid:", "Gid:", "Groups:", "Cpus_allowed:"}) {
+        traits += after(status, key).value_or("");
+    }
+    return traits + read_file("/proc/self/limits");
+}
+
+std::int64_t change_stamp(const std::string& path) {
+    struct stat status{};
+    if (::stat(path.c_str(), &status) != 0) {
+        return 0;
+    }
+    return status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec + status.st_size;
+}
+
+bool cuda_initialised() {
+    void* driver = ::dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    if (driver == nullptr) {
+        return false;
+    }
+    constexpr int not_initialised = 3;
+    const auto count_devices = reinterpret_cast<int (*)(int*)>(::dlsym(driver, "cuDeviceGetCount"));
+    int count = 0;
+    const bool initialised = count_devices != nullptr && count_devices(&count) != not_initialised;
+    ::dlclose(driver);
+    return initialised;
+}
+
+memory_kills count_memory_kills() {
+    const auto groups = read_file("/proc/self/cgroup");
+    const auto unified = after(groups, "0::").value_or("");
+    const auto legacy = after(groups, ":memory:").value_or("");
+    for (const auto& path : {"/sys/fs/cgroup" + unified + "/memory.events",
+                             "/sys/fs/cgroup/memory" + legacy + "/memory.oom_control"}) {
+        if (const auto count = after(read_file(path), "\noom_kill ")) {
+            return {number(*count), false};
+        }
+    }
+    return {number(after(read_file("/proc/vmstat"), "\noom_kill ").value_or("0")), true};
+}
+
+} // namespace xspawn::os

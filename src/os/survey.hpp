@@ -1,0 +1,48 @@
+// What the system tells about processes. Nothing here changes one.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace xspawn::os {
+
+struct process_facts {
+    int pid = 0;
+    int parent = 0;
+    int group = 0;
+    std::uint64_t started = 0; // With the pid, this identifies a process for good.
+    double cpu_seconds = 0;
+    std::size_t resident_bytes = 0;
+    // Set once it has ended: the exit code, or minus the signal.
+    std::optional<int> exit_code;
+};
+
+std::optional<process_facts> facts_of(int pid);
+std::vector<process_facts> all_processes();
+// Whether the process was started with this NAME=value entry in its environment.
+bool started_with(int pid, std::string_view entry);
+
+std::filesystem::path own_program();
+// The names of this process's threads, but for the calling one.
+std::vector<std::string> other_threads();
+// What this process's descriptors refer to, such as "/dev/nvidia0" or "socket:[12]".
+std::vector<std::string> open_files();
+// What a child inherits besides the environment: user, umask, limits, priority, processors.
+std::string inherited_traits();
+// Changes when the file or folder does.
+std::int64_t change_stamp(const std::string& path);
+
+// Whether anything in this process has initialised the CUDA driver. Asking does not initialise it.
+bool cuda_initialised();
+
+struct memory_kills {
+    std::uint64_t count = 0;
+    bool whole_host = true; // Otherwise the count is of this process's control group.
+};
+memory_kills count_memory_kills();
+
+} // namespace xspawn::os

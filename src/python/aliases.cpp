@@ -1,0 +1,112 @@
+// Finds the objects that two separately pickled values share.
+//
+// A Claims object is a pickler's persistent_id, so it sees every object that is pickled and must be
+// quick. It notes each mutable one in the Aliases table under its own number, and calls back into
+// Python only when the table already has another number. The table holds no references: an entry is
+// a hint, which Python checks.
+
+#include "python/bindings.hpp"
+
+#include <unordered_map>
+
+namespace xspawn::python {
+namespace {
+
+struct aliases {
+    py::object has_identity; // Asked once for each type.
+    std::unordered_map<PyObject*, int> owners;
+};
+
+class claims {
+public:
+    claims(std::shared_ptr<aliases> table, int number, py::object on_conflict)
+        : m_table(std::move(table)), m_number(number), m_on_conflict(std::move(on_conflict)) {}
+    claims(const claims&) = delete;
+    claims& operator=(const claims&) = delete;
+
+    // Objects that only the pickler made die here. Their addresses will be reused.
+    ~claims() {
+        for (PyObject* object : m_claimed) {
+            if (Py_REFCNT(object) == 1) {
+                m_table->owners.erase(object);
+            }
+            Py_DECREF(object);
+        }
+    }
+
+    py::object see(PyObject* object) {
+        if (!has_identity(Py_TYPE(object))) {
+            return py::none();
+        }
+        const auto [entry, is_new] = m_table->owners.try_emplace(object, m_number);
+        if (!is_new && entry->second == m_number) {
+            return py::none();
+        }
+        if (!is_new) {
+            auto reference = m_on_conflict(py::handle(object), entry->second);
+            if (!reference.is_none()) {
+                return reference;
+            }
+            m_table->owners[object] = m_number;
+        }
+        m_claimed.push_back(Py_NewRef(object));
+        return py::none();
+    }
+
+    void finish() { m_on_conflict = py::none(); }
+
+private:
+    bool has_identity(PyTypeObject* type) {
+        if (type == &PyLong_Type || type == &PyFloat_Type || type == &PyUnicode_Type ||
+            type == &PyTuple_Type) {
+            return false;
+        }
+        auto known = m_types.find(type);
+        if (known == m_types.end()) {
+            const py::handle handle(reinterpret_cast<PyObject*>(type));
+            known = m_types.emplace(type, m_table->has_identity(handle).cast<bool>()).first;
+        }
+        return known->second;
+    }
+
+    std::shared_ptr<aliases> m_table;
+    int m_number;
+    py::object m_on_conflict;
+    std::vector<PyObject*> m_claimed;
+    std::unordered_map<PyTypeObject*, bool> m_types;
+};
+
+// A plain C function: pybind11's dispatch would cost more than pickling the object does.
+PyObject* persistent_id(PyObject* capsule, PyObject* object) {
+    try {
+        auto* holder = static_cast<std::shared_ptr<claims>*>(PyCapsule_GetPointer(capsule, nullptr));
+        return (*holder)->see(object).release().ptr();
+    } catch (py::error_already_set& error) {
+        error.restore();
+    } catch (const std::exception& error) {
+        PyErr_SetString(PyExc_RuntimeError, error.what());
+    }
+    return nullptr;
+}
+
+py::object make_hook(const std::shared_ptr<claims>& self) {
+    static PyMethodDef definition{"persistent_id", persistent_id, METH_O, nullptr};
+    const py::capsule holder(new std::shared_ptr<claims>(self), [](void* pointer) {
+        delete static_cast<std::shared_ptr<claims>*>(pointer);
+    });
+    return py::reinterpret_steal<py::object>(PyCFunction_New(&definition, holder.ptr()));
+}
+
+} // namespace
+
+void bind_aliases(py::module_& module) {
+    py::class_<aliases, std::shared_ptr<aliases>>(module, "Aliases").def(py::init([](py::object test) {
+        return std::make_shared<aliases>(std::move(test));
+    }));
+    py::class_<claims, std::shared_ptr<claims>>(module, "Claims")
+        .def(py::init<std::shared_ptr<aliases>, int, py::object>())
+        .def("hook", make_hook)
+        .def("finish", &claims::finish);
+}
+
+} // namespace xspawn::python

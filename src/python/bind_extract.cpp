@@ -1,0 +1,162 @@
+// Cells, the reach graph, extracted modules and the value store, for Python.
+
+#include "extract/digest.hpp"
+#include "extract/graph.hpp"
+#include "extract/mentions.hpp"
+#include "extract/module.hpp"
+#include "extract/store.hpp"
+#include "extract/text.hpp"
+#include "os/mapping.hpp"
+#include "python/bindings.hpp"
+
+#include <pybind11/stl/filesystem.h>
+
+#include <list>
+
+namespace xspawn::python {
+namespace {
+
+using namespace extract;
+using place = std::pair<std::string, int>;
+
+instruction_set running_instruction_set() {
+    const py::dict numbers = py::module_::import("opcode").attr("opmap");
+    const auto number = [&](const char* name) {
+        return numbers.contains(name) ? numbers[name].cast<int>() : -1;
+    };
+    return {.extended_arg = number("EXTENDED_ARG"),
+            .load_global = number("LOAD_GLOBAL"),
+            .load_attribute = number("LOAD_ATTR"),
+            .load_method = number("LOAD_METHOD"),
+            .load_constant = number("LOAD_CONST"),
+            .import_name = number("IMPORT_NAME"),
+            .attribute_shift = PY_VERSION_HEX >= 0x030C0000 ? 1 : 0,
+            .global_uses = {number("STORE_GLOBAL"), number("DELETE_GLOBAL"), number("LOAD_NAME"),
+                            number("LOAD_FROM_DICT_OR_GLOBALS")},
+            .calls = {number("CALL"), number("PRECALL"), number("KW_NAMES"), number("CALL_KW")},
+            .fillers = {number("CACHE"), number("NOP"), number("PUSH_NULL")}};
+}
+
+// The strings in a constant, which may be a tuple or set of them.
+std::string strings_in(py::handle constant) {
+    std::string text;
+    if (py::isinstance<py::str>(constant)) {
+        text = to_bytes(constant);
+    } else if (PyTuple_Check(constant.ptr()) || PyFrozenSet_Check(constant.ptr())) {
+        for (const auto& item : constant) {
+            text += strings_in(item) + " ";
+        }
+    }
+    return text;
+}
+
+void scan_code(py::handle code, mentions& found) {
+    static const auto instructions = running_instruction_set();
+    const py::bytes bytes = code.attr("co_code");
+    code_view view{bytes, code.attr("co_names").cast<std::vector<std::string>>(), {}};
+    for (const auto& constant : code.attr("co_consts")) {
+        view.strings.emplace_back(strings_in(constant));
+        if (PyCode_Check(constant.ptr())) {
+            scan_code(constant, found);
+        }
+    }
+    scan(instructions, view, found);
+}
+
+// Returns the module's folder, and for each place how far its lines moved, or None if it is not in
+// a cell.
+py::tuple write_extract(const cell_record& cells, const std::vector<place>& places,
+                        const std::filesystem::path& root,
+                        const std::map<std::string, py::object>& files) {
+    std::vector<std::optional<excerpt>> found;
+    std::set<excerpt> excerpts;
+    for (const auto& [file, line] : places) {
+        if (const auto piece = found.emplace_back(cells.find(file, line))) {
+            excerpts.insert(*piece);
+        }
+    }
+    const auto text = compose_module(cells, excerpts);
+    std::vector<std::optional<int>> shifts;
+    shifts.reserve(found.size());
+    for (const auto& piece : found) {
+        shifts.push_back(piece ? std::optional(text.shifts.at(*piece)) : std::nullopt);
+    }
+    std::list<buffer_view> views;
+    std::map<std::string, std::string_view> contents;
+    for (const auto& [name, content] : files) {
+        contents[name] = views.emplace_back(content).bytes();
+    }
+    return py::make_tuple(write_module(root, text, contents), shifts);
+}
+
+void bind_code(py::module_& module) {
+    py::class_<cell_record>(module, "CellRecord")
+        .def(py::init<>())
+        .def("add",
+             [](cell_record& self, const std::string& file, std::string label, const py::str& source,
+                const std::vector<std::pair<int, int>>& statements, int lines_above) {
+                 cell entry{std::move(label), split_lines(to_bytes(source)), {}, lines_above};
+                 for (const auto& [first, last] : statements) {
+                     if (first >= 1 && std::cmp_less_equal(last, entry.lines.size())) {
+                         entry.statements.push_back({first, last});
+                     }
+                 }
+                 self.add(file, std::move(entry));
+             })
+        .def("label",
+             [](const cell_record& self, const std::string& file, int line) {
+                 const auto piece = self.find(file, line);
+                 return piece ? self.at(piece->cell).label : "";
+             })
+        .def("write_module", write_extract);
+    py::class_<mentions>(module, "Mentions")
+        .def(py::init([](const py::object& code) {
+            mentions found;
+            scan_code(code, found);
+            return found;
+        }))
+        .def_readonly("globals", &mentions::globals)
+        .def_readonly("attributes", &mentions::attributes)
+        .def_property_readonly("words", [](const mentions& self) { return from_json(self.words); })
+        .def_readonly("any_global", &mentions::any_global)
+        .def_readonly("computed_query", &mentions::computed_query);
+    py::class_<reach_graph>(module, "ReachGraph")
+        .def(py::init<>())
+        .def("add", &reach_graph::add)
+        .def("link", &reach_graph::link)
+        .def("next", &reach_graph::next)
+        .def("load_order", &reach_graph::load_order)
+        .def("chain", &reach_graph::chain);
+    module.def("identifiers_in", [](const py::str& text) { return from_json(identifiers_in(to_bytes(text))); });
+    module.def("name_cells", [](const py::str& text, const py::str& folder) {
+        return to_text(name_cells(to_bytes(text), to_bytes(folder)));
+    });
+    module.attr("SOURCE_FILE") = source_file_name;
+}
+
+void bind_values(py::module_& module) {
+    module.def("digest", [](const py::object& data) { return digest(buffer_view(data).bytes()); });
+    module.def("sample_digest", [](const py::object& data) { return sample_digest(buffer_view(data).bytes()); });
+    py::class_<stored_value, std::shared_ptr<stored_value>>(module, "StoredValue")
+        .def_property_readonly("path", [](const stored_value& self) { return to_text(self.path()); })
+        .def_property_readonly("digest", &stored_value::digest);
+    py::class_<value_store>(module, "ValueStore")
+        .def(py::init<std::vector<std::filesystem::path>>())
+        // Python's lock stays held, so that no thread changes the value between digest and copy.
+        .def("put", [](value_store& self, const py::object& data) { return self.put(buffer_view(data).bytes()); });
+    py::class_<os::mapping>(module, "Mapping", py::buffer_protocol())
+        .def(py::init([](const std::filesystem::path& path) { return std::make_unique<os::mapping>(path.string()); }))
+        .def_buffer([](const os::mapping& self) {
+            return py::buffer_info(reinterpret_cast<unsigned char*>(self.bytes().data()),
+                                   static_cast<py::ssize_t>(self.bytes().size()));
+        });
+}
+
+} // namespace
+
+void bind_extract(py::module_& module) {
+    bind_code(module);
+    bind_values(module);
+}
+
+} // namespace xspawn::python

@@ -1,0 +1,179 @@
+"""concurrent.futures: tasks that follow the notebook, and the cause of a broken pool.
+
+Read against CPython 3.12.
+"""
+
+import contextlib
+import os
+import threading
+from concurrent.futures import InvalidStateError
+from multiprocessing import reduction
+from typing import Any
+
+from xspawn import _core
+from xspawn._adapters.patching import wraps
+from xspawn._context import here
+from xspawn._workers import popen, tasks, traces
+
+_LEAVING = -2  # As a ticket's job; its index is the worker's pid.
+
+
+class _Task:
+    """Takes the place of the submitted call. A worker receives its cell and payload."""
+
+    def __init__(self, handover: tasks.Handover, call: object) -> None:
+        self._handover = handover
+        self._call = None if handover.frozen else call
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ([self._handover.cell, self._handover.payload(self._call)],)
+
+
+class _Results:
+    """Replaces the result queue, which a worker killed in mid-write would leave blocked."""
+
+    def __init__(self, library: Any) -> None:
+        self._library = library
+        self._fds = list(_core.packet_sockets())
+        self._name = os.urandom(8).hex()
+        self._reader = self
+        self.crew = popen.Crew("executor")
+        self.exact = threading.local()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _WorkerEnd, (reduction.DupFd(self._fds[1]), self._name)
+
+    def fileno(self) -> int:
+        return self._fds[0]
+
+    def recv(self) -> Any:
+        packet = _core.receive_ticketed(self.fileno(), None)
+        if packet is None:
+            raise EOFError
+        job, pid, _, data = packet
+        if job == _LEAVING:
+            return pid
+        succeeded, value = tasks.load_outcome(data, self._library._RemoteTraceback)
+        outcome = {"result" if succeeded else "exception": value}
+        return self._library._ResultItem(job, exit_pid=pid or None, **outcome)
+
+    def close(self) -> None:
+        while self._fds:
+            os.close(self._fds.pop())
+
+    __del__ = close
+
+
+class _WorkerEnd:
+    def __init__(self, descriptor: Any, name: str) -> None:
+        self._socket, self._name = descriptor.detach(), name
+
+    def serve(self, calls: Any, initializer: Any, initargs: tuple[Any, ...], most: int | None) -> None:
+        runner = tasks.Runner(self._name)
+        runner.initialize(initializer, initargs)
+        done = 0
+        while done != most:
+            if (item := calls.get(block=True)) is None:
+                _core.send_ticketed(self._socket, _LEAVING, os.getpid(), 0, b"")
+                return
+            try:
+                succeeded, value = True, runner.run(*item.fn)
+            except BaseException as error:
+                succeeded, value = False, error
+            data = tasks.dump_outcome(succeeded, value, lambda error, _: error)
+            done += 1
+            _core.send_ticketed(self._socket, item.work_id, os.getpid() if done == most else 0, 0, data)
+            del item, value
+            runner.board.rest()
+
+
+def _results_of(holder: Any, name: str = "_result_queue") -> _Results | None:
+    queue = getattr(holder, name, None)
+    return queue if type(queue) is _Results else None
+
+
+def _explain_break(library: Any, manager: Any) -> None:
+    workers = [process._popen for process in list(manager.processes.values())]
+    dead = [worker.id for worker in workers if worker.poll() is not None]
+    if not dead:
+        return
+    headline, report = tasks.describe_loss(dead)
+    error = library.BrokenProcessPool(
+        tasks.with_report(
+            "A process in the process pool was terminated abruptly while the future was running or "
+            f"pending: {headline}",
+            report,
+        )
+    )
+    setattr(error, traces.REPORT, report)
+    if executor := manager.executor_reference():
+        executor._broken = executor._xspawn_cause = str(error)
+    if not manager.pending_work_items and report:
+        here.warn_once(f"broken {dead}", f"an idle executor lost a worker.\n{report}")
+    while manager.pending_work_items:
+        with contextlib.suppress(InvalidStateError, KeyError):
+            manager.pending_work_items.popitem()[1].future.set_exception(error)
+
+
+def _adapt_upkeep(library: Any) -> None:
+    executor_type = library.ProcessPoolExecutor
+
+    @wraps(executor_type, "_spawn_process")
+    def _(original: Any, executor: Any) -> None:
+        if not (results := _results_of(executor)):
+            original(executor)
+            return
+        with popen.starting_for(results.crew):
+            original(executor)
+        executor._executor_manager_thread_wakeup.wakeup()  # So that it watches this one too.
+
+    @wraps(executor_type, "_adjust_process_count")
+    def _(original: Any, executor: Any) -> None:
+        # The library counts a worker that has done its last task as idle, and then hangs.
+        replacing = threading.current_thread() is executor._executor_manager_thread
+        if replacing and _results_of(executor) and len(executor._processes) < executor._max_workers:
+            executor._spawn_process()
+        else:
+            original(executor)
+
+    @wraps(library._ExecutorManagerThread, "terminate_broken")
+    def _(original: Any, manager: Any, cause: Any) -> None:
+        if cause is None and _results_of(manager, "result_queue"):
+            with contextlib.suppress(RuntimeError):
+                _explain_break(library, manager)
+        original(manager, cause)
+
+    @wraps(library, "_process_worker")
+    def _(original: Any, calls: Any, results: Any, initializer: Any, initargs: Any, most: Any = None) -> None:
+        if type(results) is _WorkerEnd:
+            results.serve(calls, initializer, initargs, most)
+        else:
+            original(calls, results, initializer, initargs, most)
+
+
+def adapt(library: Any) -> None:
+    executor_type = library.ProcessPoolExecutor
+    _adapt_upkeep(library)
+
+    @wraps(executor_type, "submit")
+    def _(original: Any, executor: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if cause := getattr(executor, "_xspawn_cause", None):
+            raise library.BrokenProcessPool(cause)
+        if not (results := _results_of(executor)):
+            return original(executor, fn, *args, **kwargs)
+        call, exact = (fn, args, kwargs), vars(results.exact).pop("next", False)
+        return original(executor, _Task(tasks.Handover(results.crew, call, exact, freeze=True), call))
+
+    @wraps(executor_type, "map")
+    def _(original: Any, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if results := _results_of(executor):
+            results.exact.next = True
+        return original(executor, *args, **kwargs)
+
+    # Last, since nothing above acts on an executor that has the library's own queue.
+    @wraps(executor_type, "__init__")
+    def _(original: Any, executor: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(executor, *args, **kwargs)
+        if executor._mp_context.get_start_method() in ("spawn", "forkserver"):
+            executor._result_queue.close()
+            executor._result_queue = _Results(library)

@@ -1,0 +1,192 @@
+"""torch: global tensors as private copies, the first failure of spawn's ranks, and a gloo deadlock.
+
+Read against torch 2.13.
+"""
+
+import _thread
+import atexit
+import contextlib
+import ctypes
+import io
+import os
+import pickle
+import sys
+import time
+from multiprocessing import connection
+from typing import Any
+
+from xspawn import _core
+from xspawn._adapters.patching import wraps
+from xspawn._context import here
+from xspawn._transfer import buffers, generators, reducers
+from xspawn._workers import probes, traces
+
+# torch also moves a tensor to shared memory merely to send it, which does not make it a shared one.
+_SHARED_ON_PURPOSE = "_xspawn_shared"
+
+
+def _bytes_of(storage: Any) -> Any:
+    view = (ctypes.c_ubyte * storage.nbytes()).from_address(storage.data_ptr())
+    view.storage = storage  # type: ignore[attr-defined]
+    return view
+
+
+def _new_storage(data: Any, device: str) -> Any:
+    import torch
+
+    if len(data) == 0:
+        return torch.UntypedStorage(0, device=device)
+    large = len(data) >= buffers.SMALLEST_STORED
+    tensor = torch.frombuffer(data, dtype=torch.uint8)
+    return tensor.to(device, copy=not large).untyped_storage()
+
+
+def _new_shared_storage(rebuild: Any, args: tuple[Any, ...]) -> Any:
+    storage = rebuild(*args)
+    setattr(storage, _SHARED_ON_PURPOSE, True)
+    return storage
+
+
+def _reduce_storage(storage: Any) -> reducers.Reduced:
+    torch, device = sys.modules["torch"], storage.device
+    if device.type == "cpu" and getattr(storage, _SHARED_ON_PURPOSE, False):
+        return _new_shared_storage, torch.multiprocessing.reductions.reduce_storage(storage)
+    data = pickle.PickleBuffer(_bytes_of(storage.cpu())) if storage.nbytes() else b""
+    return _new_storage, (data, str(device))
+
+
+def _new_typed_storage(storage: Any, dtype: Any) -> Any:
+    return sys.modules["torch"].storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def _with_grad(tensor: Any, grad: Any) -> None:
+    tensor.grad = grad
+
+
+def _reduce_tensor(tensor: Any) -> reducers.Reduced | None:
+    if not tensor.is_leaf or tensor.grad is None:
+        return None
+    make, args, *rest = tensor.__reduce_ex__(5)
+    return None if any(rest) else (make, args, tensor.grad, None, None, _with_grad)
+
+
+def _load_script(data: bytes) -> Any:
+    import torch
+
+    return torch.jit.load(io.BytesIO(data))
+
+
+def _reduce_script(script: Any) -> reducers.Reduced:
+    return _load_script, (script.save_to_buffer(),)
+
+
+def _adapt_values(torch: Any) -> None:
+    reducers.register("torch.storage.UntypedStorage", _reduce_storage)
+    reducers.register("torch.storage.TypedStorage", lambda s: (_new_typed_storage, (s._untyped_storage, s.dtype)))
+    reducers.register("torch.Tensor", _reduce_tensor)
+    reducers.register("torch.jit.ScriptFunction", _reduce_script)
+    reducers.register("torch.jit._script.RecursiveScriptModule", _reduce_script)
+    reducers.remarks[_new_storage] = lambda _, device: (
+        "" if device == "cpu" else f"copied through host memory to {device}"
+    )
+    buffers.owner_finders.append(lambda e: e.storage if isinstance(e, ctypes.Array) and "storage" in vars(e) else None)
+    buffers.viewers[torch.UntypedStorage] = _bytes_of
+
+    @wraps(torch.UntypedStorage, "share_memory_")
+    def _(original: Any, storage: Any, *args: Any, **kwargs: Any) -> Any:
+        setattr(storage, _SHARED_ON_PURPOSE, True)
+        return original(storage, *args, **kwargs)
+
+
+def _blame(library: Any, context: Any, raised: Any) -> BaseException:
+    """torch reports the rank that it saw exit first, which is often a bystander."""
+    found = here.ask("report", ids=[p._popen.id for p in context.processes], any_exit=False)
+    if not found["text"]:
+        return raised  # type: ignore[no-any-return]
+    index = context.pids().index(found["pid"])
+    plain, code = _core.without_colour(found["text"]), context.processes[index].exitcode
+    if found["raised"]:
+        text = f"\n\n-- Process {index} terminated with the following error:\n{plain}"
+        error = library.ProcessRaisedException(text, index, found["pid"])
+    else:
+        name = found["headline"].rpartition(" ")[2] if code < 0 else None
+        text = f"process {index} terminated with " + (f"signal {name}" if name else f"exit code {code}")
+        error = library.ProcessExitedException(f"{text}\n\n{plain}", index, found["pid"], code, name)
+    setattr(error, traces.REPORT, found["text"])
+    return error  # type: ignore[no-any-return]
+
+
+def _adapt_spawn(library: Any) -> None:
+    @wraps(library.ProcessContext, "join")
+    def _(original: Any, context: Any, timeout: float | None = None, *args: Any, **kwargs: Any) -> Any:
+        ids = [getattr(process._popen, "id", 0) for process in context.processes]
+        if not all(ids) or not context.sentinels:
+            return original(context, timeout, *args, **kwargs)
+        here.tell("claim", ids=ids, claimed=True)
+        try:
+            ready = connection.wait(list(context.sentinels), timeout)
+            ended = [context.processes[context.sentinels[sentinel]] for sentinel in ready]  # type: ignore[index]
+            for process in ended:
+                process.join()
+            if any(process.exitcode for process in ended):
+                probes.probe(ids)  # Before torch stops them: one may be unwinding the real cause.
+            try:
+                return original(context, 0, *args, **kwargs)
+            except library.ProcessException as raised:
+                error = _blame(library, context, raised)
+            for file in context.error_files:
+                with contextlib.suppress(OSError):
+                    os.unlink(file)
+            raise error
+        finally:
+            here.tell("claim", ids=ids, claimed=False)
+
+
+def _wait_for_receivers() -> None:
+    """A tensor in a queue can be received only while its sender lives. A spawned process takes a
+    while to exit, and programs have come to rely on that."""
+    sharer = sys.modules.get("multiprocessing.resource_sharer")
+    if sharer and here.board and sys.modules["torch"].utils.data.get_worker_info() is None:
+        deadline = time.monotonic() + 1
+        while sharer._resource_sharer._cache and time.monotonic() < deadline:
+            time.sleep(0.002)
+        time.sleep(0.005)  # The last descriptor is taken off the list just before it is sent.
+
+
+def adapt(torch: Any) -> None:
+    generators.TORCH.note_birth(torch)
+    _adapt_values(torch)
+    _adapt_spawn(sys.modules["torch.multiprocessing.spawn"])
+    atexit.register(_wait_for_receivers)
+
+
+def adapt_distributed(distributed: Any) -> None:
+    """If a DDP wrapper holds the last reference to a group, gloo's destructor runs with Python's
+    lock held while gloo's thread waits for that lock. Scripts escape by the luck of import order."""
+    if not distributed.is_available():
+        return
+    c10d = distributed.distributed_c10d
+    held: list[list[object]] = []
+
+    def hold(groups: list[object]) -> None:
+        # Not for good: peers learn that this rank has left when its connections close.
+        time.sleep(0.5)
+        groups.clear()
+
+    @wraps(c10d, "destroy_process_group")
+    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
+        groups = list(c10d._world.pg_map)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            held.append(groups)
+            _thread.start_new_thread(hold, (groups,))
+
+    @wraps(c10d, "init_process_group")
+    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
+        while held:
+            held.pop().clear()  # An old group's store would keep its port.
+        return original(*args, **kwargs)
+
+    distributed.destroy_process_group = c10d.destroy_process_group
+    distributed.init_process_group = c10d.init_process_group

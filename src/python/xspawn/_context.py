@@ -1,0 +1,82 @@
+"""This process's place in a session: the kernel, a worker, or a fork of either."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from xspawn import _core
+
+if TYPE_CHECKING:
+    from xspawn._notebook.cells import Notebook
+
+
+class Context:
+    def __init__(self) -> None:
+        self.link = -1  # The socket to the relay.
+        self.token = ""  # Marks frames in the output pipes.
+        self.outlet: _core.Outlet | None = None
+        self.hub: _core.Hub | None = None  # In the kernel itself only.
+        self.notebook: Notebook | None = None  # In the kernel and its forks.
+        self.board: _core.Board | None = None  # In workers only, as are the next two.
+        self.owner: int | None = None  # The socket to the process that started this one.
+        self.label = ""
+        self.interrupted: set[int] = set()
+        self.opened: dict[str, Any] | None = None
+        self._store: _core.ValueStore | None = None
+        self._last_cell = 0
+        os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
+
+    def _before_fork(self) -> None:
+        self._last_cell = self.cell
+
+    def _after_fork(self) -> None:
+        self.hub = self.board = self._store = None
+
+    @property
+    def cell(self) -> int:
+        """The run of a cell that this process is working for."""
+        source = self.hub or self.board
+        return source.cell if source else self._last_cell
+
+    def is_cancelled(self, cell: int) -> bool:
+        return self.board.is_cancelled(cell) if self.board else cell in self.interrupted
+
+    def require_notebook(self) -> "Notebook":
+        if self.notebook is None:
+            raise RuntimeError('this works only in a notebook on the "Python (xspawn)" kernel')
+        return self.notebook
+
+    def ask(self, op: str, fds: list[int] | None = None, **fields: object) -> Any:
+        """Make a request of the relay; src/relay/requests.cpp lists them."""
+        reply = _core.ask(self.link, {"op": op, **fields}, fds or [])
+        if "error" in reply:
+            raise RuntimeError(f"xspawn: {reply['error']}")
+        return reply["value"]
+
+    def tell(self, op: str, **fields: object) -> None:
+        _core.tell(self.link, {"op": op, **fields})
+
+    def emit(self, event: str, **fields: object) -> None:
+        """Send the relay a record that keeps its place in this process's output."""
+        if self.outlet is not None:
+            self.outlet.send_event({"event": event, **fields})
+
+    def warn_once(self, key: str, text: str, quorum: int = 1) -> None:
+        """Print `text` in the cell, once in a session, when `quorum` processes have asked."""
+        self.emit("notice", key=key, text=f"xspawn: {text}\n", quorum=quorum)
+
+    @property
+    def workspace(self) -> dict[str, Any]:
+        """The session's token and folders, which are made on first use."""
+        if self.opened is None:
+            guardian = os.path.join(os.path.dirname(_core.__file__), "xspawn-guardian")
+            self.opened = self.ask("open", guardian=guardian)
+        return self.opened
+
+    @property
+    def store(self) -> _core.ValueStore:
+        if self._store is None:
+            self._store = _core.ValueStore(self.workspace["value_folders"])
+        return self._store
+
+
+here = Context()

@@ -1,0 +1,103 @@
+"""Acting when a module is imported, and telling installed modules from the user's own."""
+
+import functools
+import importlib.util
+import os
+import site
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+Hook = Callable[[Any], None]
+
+_hooks: dict[str, dict[object, Hook]] = {}
+# Where the notebook found its own modules, which today's folder and path may no longer tell.
+locations: dict[str, str] = {}
+on_local_import: list[Hook] = []
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    folders = [os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages()]
+    return tuple(folder + os.sep for folder in folders)
+
+
+def file_of(module: object) -> str | None:
+    # Not by getattr, which would wake a lazy module.
+    try:
+        path = object.__getattribute__(module, "__dict__").get("__file__")
+    except AttributeError:
+        return None
+    return path if isinstance(path, str) else None
+
+
+def _is_local_file(path: str | None) -> bool:
+    return path is not None and os.path.isabs(path) and not path.startswith(_library_folders())
+
+
+def is_local(module: object) -> bool:
+    return _is_local_file(file_of(module))
+
+
+def is_installed(name: str) -> bool:
+    """Whether this imported module belongs to Python or to an installed library."""
+    if name not in sys.modules or name in ("__main__", "__mp_main__"):
+        return False
+    if (path := file_of(sys.modules[name])) is not None:
+        return not _is_local_file(path)
+    package = name.rpartition(".")[0]
+    return is_installed(package) if package else name in sys.stdlib_module_names
+
+
+def when_imported(name: str, hook: Hook, key: object = None) -> None:
+    """Call `hook(module)` once it is imported. A later hook with the same key replaces this one."""
+    if name in sys.modules:
+        hook(sys.modules[name])
+    else:
+        install()
+        _hooks.setdefault(name, {})[key or hook] = hook
+
+
+class _Loader:
+    """Stands in for a module's loader until the module runs."""
+
+    def __init__(self, spec: ModuleSpec) -> None:
+        self._spec = spec
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._spec.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        module = sys.modules.get(self._spec.name, module)
+        for hook in _hooks.pop(self._spec.name, {}).values():
+            hook(module)
+        if is_local(module):
+            for hook in on_local_import:
+                hook(module)
+
+
+class _Finder:
+    @classmethod
+    def find_spec(
+        cls, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = None
+        if name in locations and os.path.exists(locations[name]):
+            spec = importlib.util.spec_from_file_location(name, locations[name])
+        elif name in _hooks or on_local_import:
+            finders = (f for f in sys.meta_path if f is not cls and hasattr(f, "find_spec"))
+            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
+        if spec and hasattr(spec.loader, "exec_module"):
+            if name in _hooks or (on_local_import and _is_local_file(spec.origin)):
+                spec.loader = _Loader(spec)  # type: ignore[assignment]
+        return spec
+
+
+def install() -> None:
+    if _Finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder)

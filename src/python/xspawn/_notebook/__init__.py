@@ -1,0 +1,1 @@
+"""The notebook's side: what runs in the kernel's IPython shell."""

@@ -1,0 +1,72 @@
+"""xspawn.explain: what a hand-over would send."""
+
+from xspawn import _core
+from xspawn._context import here
+from xspawn._notebook.tables import Table
+from xspawn._transfer import kinds, registry, settings, unsendable
+from xspawn._transfer.capture import Capture
+from xspawn._transfer.packing import Packer, Parcel
+from xspawn._transfer.registry import Record
+from xspawn._transfer.shipper import Shipper
+
+
+def _chain(capture: Capture, node: int) -> str:
+    steps: list[str] = []
+    for record, name in (capture.items[step] for step in capture.graph.chain(node)):
+        step = record.name if name is None else record.kind.title(record, name)
+        if steps[-1:] != [step]:
+            steps.append(step)
+    return " → ".join(steps)
+
+
+def _remark(parcel: Parcel) -> str:
+    problems = [
+        f"cannot be sent: {holds} ({why}). {unsendable.cure_for(holds)}"
+        for holds, why in dict.fromkeys(parcel.problems)
+    ]
+    shared = ["shared with the notebook"] if parcel.shared or parcel.descriptors else []
+    return " ".join(problems or [*shared, *dict.fromkeys(parcel.remarks)])
+
+
+def _is_news(record: Record, name: str, parcel: Parcel) -> bool:
+    """A function's or class's machinery goes without saying."""
+    if parcel.form == "absent":
+        return False
+    if record.kind is kinds.NAMESPACE or parcel.problems:
+        return True
+    return parcel.form != "definition" and not name.startswith(("_", "("))
+
+
+class Explanation(Table):
+    """Shown as a table. It has a row for each name that a worker would be given."""
+
+    def __init__(self, fn: object) -> None:
+        notebook = here.require_notebook()
+        with registry.lock:
+            root = Packer(lambda: "it", store=False).pack(fn)
+            capture = Capture(Shipper()).run(root.records, exact=True, with_settings=True)
+        rows: list[list[object]] = []
+        following = []
+        for key, parcel in capture.parcels.items():
+            record, name = registry.by_token[key[0]], key[1]
+            if record in settings.records():
+                following.append(record.kind.title(record, name))
+            elif _is_news(record, name, parcel):
+                value = record.kind.read(record.target(), name)
+                is_code = parcel.form == "definition" or isinstance(value, type)
+                rows.append(
+                    [
+                        record.kind.title(record, name),
+                        "class" if isinstance(value, type) else type(value).__name__,
+                        notebook.cell_of(record, name),
+                        "" if is_code or parcel.problems else _core.byte_size(parcel.size),
+                        _chain(capture, capture.nodes[key]),
+                        _remark(parcel),
+                    ]
+                )
+        total = sum(parcel.size for parcel in capture.parcels.values())
+        notes = [f"In all: {_core.byte_size(total)}. Settings that follow: {', '.join(following)}."]
+        if root.problems:
+            notes.append(f"The object itself {_remark(root)}")
+        notes += notebook.local_modules.notes(capture.modules | root.modules).values()
+        super().__init__(["name", "type", "cell", "size", "reached through", "note"], rows, notes)

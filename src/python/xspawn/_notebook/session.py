@@ -1,0 +1,125 @@
+"""xspawn in an IPython shell: the hooks that record cells, and what happens around each.
+
+A front end supplies the hub and calls `interrupt`. Read against IPython 9.
+"""
+
+import ast
+import itertools
+import linecache
+import sys
+import types
+from typing import Any
+
+from xspawn import _adapters, _core
+from xspawn._context import here
+from xspawn._notebook import magics, tracebacks
+from xspawn._notebook.cells import Notebook
+from xspawn._transfer import buffers, settings, shipper
+from xspawn._workers import owner, probes, streams
+
+# A notebook that imports one of these is likely to start workers.
+_SIGNS_OF_WORKERS = ("multiprocessing", "torch", "concurrent.futures.ProcessPoolExecutor")
+
+
+class Session:
+    def __init__(self, shell: Any, hub: _core.Hub) -> None:
+        here.hub, here.link, here.token = hub, hub.link, hub.token
+        here.notebook = self._notebook = Notebook(shell)
+        self._shell = shell
+        self._depth = 0  # Magics such as %%capture run cells inside cells.
+        self._starts_with_magic = False
+        self._imports_seen = 0
+        self._record_compiling(shell.compile)
+        shell.events.register("pre_execute", self._begin_cell)
+        shell.events.register("pre_run_cell", self._note_cell)
+        shell.events.register("post_execute", self._end_cell)
+        settings.shells_loggers.update(log.name for log in (shell.log, shell.parent.log))
+        magics.register(shell)
+        tracebacks.install(shell)
+        _adapters.install()
+
+    def _record_compiling(self, compiler: Any) -> None:
+        session, notebook = self, self._notebook
+        numbers = itertools.count(1)
+
+        class Recording(type(compiler)):  # type: ignore[misc]
+            unnamed: tuple[str, ast.Module] | None = None
+            timed_file = ""
+
+            def cache(self, code: str, number: int = 0, raw_code: str | None = None) -> str:
+                if session._depth <= 1:
+                    notebook.label = notebook.labels[here.cell] = f"In[{number}]"
+                return str(super().cache(code, number, raw_code))
+
+            def ast_parse(self, source: str, filename: str = "<unknown>", symbol: str = "exec") -> Any:
+                tree = super().ast_parse(source, filename, symbol)
+                if filename == "<unknown>":
+                    self.unnamed = source, ast.Module(list(tree.body), []) if symbol == "exec" else tree
+                elif symbol == "exec":
+                    notebook.add_source(filename, source, tree, 1 if session._depth > 1 else 0)
+                return tree
+
+            def __call__(self, source: Any, filename: str, symbol: str, **options: Any) -> types.CodeType:
+                # %time compiles all its code under one name, and keeps no source.
+                if filename.startswith("<timed "):
+                    if self.unnamed:
+                        (text, tree), self.unnamed = self.unnamed, None
+                        self.timed_file = file = f"<timed exec {next(numbers)}>"
+                        linecache.cache[file] = (len(text), None, text.splitlines(True), file)
+                        notebook.add_source(file, text, tree, session._starts_with_magic)
+                    filename = self.timed_file or filename
+                code: types.CodeType = super().__call__(source, filename, symbol, **options)
+                if isinstance(source, ast.AST):
+                    notebook.begin_statement(source, code)
+                return code
+
+        compiler.__class__ = Recording
+
+    def after_request(self) -> None:
+        """An interrupt can keep IPython from announcing a cell's end."""
+        self._depth = 0
+
+    def _begin_cell(self) -> None:
+        self._depth += 1
+
+    def _note_cell(self, info: Any) -> None:
+        self._starts_with_magic = info.raw_cell.startswith("%%")
+
+    def _end_cell(self) -> None:
+        self._depth = max(self._depth - 1, 0)
+        if self._depth > 0 or here.hub is None:
+            return
+        self._notebook.end_statement()
+        shipper.audit_all()
+        buffers.release_changed()
+        self._warm()
+
+    def _warm(self) -> None:
+        imports = self._notebook.imports
+        if len(imports) != self._imports_seen:
+            self._imports_seen = len(imports)
+            signs = (s for name in imports for s in _SIGNS_OF_WORKERS if f"{name}.".startswith(f"{s}."))
+            if any(signs):
+                owner.current()
+        if own := owner.existing():
+            own.want(self._notebook.libraries())
+            try:
+                own.warm()
+            except (OSError, RuntimeError, ValueError) as error:
+                here.warn_once(f"warming {error}", f"workers will start cold: {error}")
+
+    def interrupt(self) -> None:
+        """Show where the running cell's workers are, and end their work."""
+        if here.hub is None or here.opened is None:
+            return
+        cell = here.cell
+        busy = [row["id"] for row in here.ask("list") if row["busy"] and row["cell"] == cell]
+        try:
+            if busy:
+                text = probes.stacks(busy)
+                streams.flush()
+                here.warn_once(f"interrupt {cell}", f"interrupted. The cell's workers were here:\n{text}")
+        finally:
+            here.hub.drain()
+            here.interrupted.add(cell)
+            self._notebook.labels[here.ask("interrupt")] = self._notebook.label

@@ -1,0 +1,22 @@
+"""A table that a cell shows as HTML, and anything else as text."""
+
+import html
+from typing import Any
+
+from xspawn import _core
+
+
+class Table:
+    def __init__(self, titles: list[str], rows: list[list[object]], notes: list[str]) -> None:
+        self._rows = [titles, *([str(item) for item in row] for row in rows)] if rows else []
+        self._notes = notes
+
+    def __repr__(self) -> str:
+        return "\n".join(filter(None, [_core.text_table(self._rows), *self._notes]))
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self))
+
+    def _repr_html_(self) -> str:
+        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes)
+        return _core.html_table(self._rows) + notes

@@ -1,0 +1,62 @@
+"""Errors in a cell: without xspawn's frames, with the worker's, and with advice on known errors."""
+
+import os
+from types import TracebackType
+from typing import Any
+
+from xspawn import _core
+from xspawn._context import here
+from xspawn._workers import traces
+
+_OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# Where an error that a worker had is raised again; nothing there is of use to the reader.
+_MESSENGERS = ("multiprocessing", "concurrent.futures", "torch.multiprocessing")
+
+
+def _without_own_frames(tb: TracebackType | None, from_worker: bool) -> TracebackType | None:
+    kept = []
+    while tb is not None:
+        module = f"{tb.tb_frame.f_globals.get('__name__')}."
+        is_messenger = from_worker and module.startswith(tuple(f"{name}." for name in _MESSENGERS))
+        if not is_messenger and not tb.tb_frame.f_code.co_filename.startswith(_OWN):
+            kept.append(tb)
+        tb = tb.tb_next
+    for entry in reversed(kept):
+        tb = TracebackType(tb, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return tb
+
+
+def _report_in(error: BaseException | None) -> str:
+    return str(getattr(error, "__dict__", {}).get(traces.REPORT, ""))
+
+
+def install(shell: Any) -> None:
+    formatter = shell.InteractiveTB
+    format_plainly = formatter.structured_traceback
+
+    def structured_traceback(etype: Any, error: Any, tb: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(error, BaseException) or not isinstance(tb, TracebackType):
+            return format_plainly(etype, error, tb, *args, **kwargs)
+        own, remote = _report_in(error), _report_in(error.__cause__)
+        cause, suppressed = error.__cause__, error.__suppress_context__
+        if remote:
+            BaseException.__setattr__(error, "__cause__", None)
+        try:
+            parts = format_plainly(etype, error, _without_own_frames(tb, bool(own or remote)), *args, **kwargs)
+        finally:
+            BaseException.__setattr__(error, "__cause__", cause)
+            BaseException.__setattr__(error, "__suppress_context__", suppressed)
+        if own or remote:
+            # The report ends with the error itself, so IPython's last lines would repeat it.
+            name = etype.__name__
+            ends = [at for at, part in enumerate(parts) if _core.without_colour(part).startswith(f"{name}:")]
+            same = not own and f"\n{name}" in _core.without_colour(remote)
+            if ends and (own or same):
+                parts[ends[-1] :] = [] if same else [f"\x1b[31m{name}\x1b[39m:"]
+            parts.append((own or remote).rstrip())
+        if here.opened:
+            parts = [_core.name_cells(part, here.opened["folder"]) for part in parts]
+        advice = [] if own else _core.advice_for(traces.message_of(error))
+        return parts + [f"\x1b[33mxspawn: \x1b[39m{sentence}" for sentence in advice]
+
+    formatter.structured_traceback = structured_traceback

@@ -1,0 +1,1 @@
+"""Carrying live definitions and values between processes; see docs/architecture.md."""

@@ -1,0 +1,190 @@
+"""Capturing, at a hand-over, the definitions and values that some definitions reach."""
+
+import builtins
+import re
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from xspawn import _core
+from xspawn._context import here
+from xspawn._transfer import kinds, registry, settings
+from xspawn._transfer.classes import CLASS
+from xspawn._transfer.manifest import Key
+from xspawn._transfer.packing import Parcel, pack_shell
+from xspawn._transfer.registry import Record
+from xspawn._transfer.shipper import Shipper
+
+_NEVER_SENT = ("__name__", "__builtins__", "__builtin__", "__spec__", "__loader__", "__package__")
+_HISTORY = re.compile(r"_+|_i+|_i?\d+|_[iod]h|_exit_code|In|Out|exit|quit|get_ipython|__\w+__")
+
+
+class Mentions(NamedTuple):
+    globals: tuple[str, ...]
+    words: tuple[str, ...]
+    attributes: frozenset[str]
+    any_global: bool
+    computed_query: bool
+
+
+def _mentions(record: Record, function: types.FunctionType) -> Mentions:
+    if record.mentions is None:
+        found = _core.Mentions(function.__code__)
+        record.mentions = Mentions(
+            tuple(sorted(found.globals)),
+            tuple(found.words),
+            frozenset(found.attributes),
+            found.any_global,
+            found.computed_query,
+        )
+    return record.mentions
+
+
+def _annotation_words(annotations: object) -> list[str]:
+    if not isinstance(annotations, dict):
+        return []
+    texts = (repr(hint) for hint in annotations.values() if not isinstance(hint, type))
+    return [word for text in texts if "'" in text or '"' in text for word in _core.identifiers_in(text)]
+
+
+class Capture:
+    """One search. If `portable`, it stops at the notebook's globals and rooted definitions, which
+    the receiver has or can fetch."""
+
+    def __init__(self, shipper: Shipper, portable: bool = False) -> None:
+        self.graph = _core.ReachGraph()
+        self.main = kinds.namespace_record(vars(sys.modules["__main__"]))
+        self.records: dict[str, Record] = {}
+        self.objects: list[object] = []
+        self.names: dict[str, tuple[str, ...]] = {}
+        self.parcels: dict[Key, Parcel] = {}
+        self.nodes: dict[Key | str, int] = {}
+        self.items: list[tuple[Record, str | None]] = [(self.main, None)]  # By node.
+        self.modules: set[str] = set()
+        self.attributes: set[str] = set()
+        self.words: set[str] = set()
+        self.wanted: list[Key] = []  # Left out for being portable.
+        self.elders: list[str] = []  # To be made first, in this order.
+        self._shipper = shipper
+        self._portable = portable
+        self._opened: set[str] = set()
+
+    def run(self, roots: Iterable[Record | Key], exact: bool, with_settings: bool) -> "Capture":
+        self._shipper.begin(exact)
+        try:
+            for root in roots:
+                if isinstance(root, Record):
+                    self._reach(0, root)
+                else:
+                    self._reach(0, registry.by_token[root[0]], root[1])
+            for record in settings.records() if with_settings else ():
+                self._reach(0, record)
+            self._search()
+            while "__subclasses__" in self.attributes and self._reach_subclasses():
+                self._search()
+        finally:
+            self._shipper.end()
+        return self
+
+    def _search(self) -> None:
+        while (node := self.graph.next()) is not None:
+            record, name = self.items[node]
+            if name is None:
+                self._open_definition(node, record)
+            else:
+                self._open_binding(node, record, name)
+
+    def _reach(self, source: int, record: Record, name: str | None = None) -> None:
+        key = record.token if name is None else (record.token, name)
+        if key in self.nodes:
+            self.graph.link(source, self.nodes[key])
+        else:
+            self.nodes[key] = self.graph.add(source)
+            self.items.append((record, name))
+
+    def _open_binding(self, node: int, record: Record, name: str) -> None:
+        if record.token not in self.nodes:
+            self._reach(node, record)
+        parcel = self.parcels[record.token, name] = self._shipper.pack(record, name)
+        self._follow(node, parcel)
+        for token, other in parcel.needs:
+            self._reach(node, registry.by_token[token], other)
+
+    def _follow(self, node: int, parcel: Parcel) -> None:
+        for record in parcel.records:
+            self._reach(node, record)
+        self.modules |= parcel.modules
+        if "__main__" in parcel.modules:
+            self._reach_all(node, self.main)
+
+    def _open_definition(self, node: int, record: Record) -> None:
+        obj = record.target()
+        if self._portable and record.rooted:
+            self.wanted.append((record.token, ""))
+            return
+        self.records[record.token] = record
+        self.objects.append(obj)
+        self._follow(node, pack_shell(record))
+        if (names := record.kind.names(obj)) is not None:
+            self.names[record.token] = tuple(names)
+            for name in self.names[record.token]:
+                self._reach(node, record, name)
+        scope = self.main
+        if record.kind is kinds.FUNCTION:
+            if kinds.module_of(obj.__globals__):
+                return
+            scope = kinds.namespace_record(obj.__globals__)
+            self._open_code(node, scope, _mentions(record, obj))
+            self._reach_words(node, scope, _annotation_words(obj.__annotations__))
+        elif record.kind is CLASS:
+            self._reach_words(node, scope, _annotation_words(vars(obj).get("__annotations__")))
+        # Plain pickle, in the worker, looks a definition up by its name.
+        if scope.target().get(record.name) is obj:
+            self._reach_global(node, scope, record.name)
+
+    def _open_code(self, node: int, scope: Record, mentions: Mentions) -> None:
+        self.attributes |= mentions.attributes
+        self.words.update(mentions.words)
+        values = scope.target()
+        for name in mentions.globals:
+            # A name that is unbound today counts too: binding it later is a change.
+            if name in values or name in scope.ledger or not hasattr(builtins, name):
+                self._reach_global(node, scope, name)
+        self._reach_words(node, scope, mentions.words)
+        queries = mentions.computed_query and ("pandas" in sys.modules or "numexpr" in sys.modules)
+        if mentions.any_global or queries:
+            self._reach_all(node, scope)
+
+    def _reach_all(self, node: int, scope: Record) -> None:
+        if scope.token not in self._opened:
+            self._opened.add(scope.token)
+            values = scope.target()
+            self._reach_words(node, scope, [name for name in list(values) if type(name) is str])
+            for name in [name for name in scope.ledger if name not in values]:
+                self._reach_global(node, scope, name)
+
+    def _reach_words(self, node: int, scope: Record, words: Iterable[str]) -> None:
+        values = scope.target()
+        for word in words:
+            if word in values and not _HISTORY.fullmatch(word):
+                self._reach_global(node, scope, word)
+
+    def _reach_global(self, node: int, scope: Record, name: str) -> None:
+        if name in _NEVER_SENT or (here.notebook and here.notebook.is_shells_own(scope, name)):
+            return
+        if self._portable and scope.target().get("__name__") == "__main__":
+            self.wanted.append((scope.token, name))
+        else:
+            self._reach(node, scope, name)
+
+    def _reach_subclasses(self) -> bool:
+        count = len(self.nodes)
+        self.elders = []
+        for record in list(self.records.values()):
+            found: list[Any] = type.__subclasses__(record.target()) if record.kind is CLASS else []
+            for cls in filter(kinds.kind_of, found):
+                child = kinds.record_of(cls, CLASS)
+                self.elders.append(child.token)
+                self._reach(self.nodes[record.token], child)
+        return len(self.nodes) > count

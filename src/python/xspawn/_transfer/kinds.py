@@ -1,0 +1,288 @@
+"""Which objects are definitions, and how each kind but classes is taken apart and rebuilt."""
+
+import builtins
+import functools
+import importlib
+import marshal
+import sys
+import types
+import typing
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from xspawn._context import here
+from xspawn._transfer import registry
+from xspawn._transfer.classes import CLASS, is_python_class
+from xspawn._transfer.registry import ABSENT, Kind, Recipe, Record
+
+
+def _store(mapping: dict[str, Any], name: str, value: object) -> None:
+    if value is ABSENT:
+        mapping.pop(name, None)
+    else:
+        mapping[name] = value
+
+
+def _new_namespace(name: str) -> dict[str, Any]:
+    return {"__name__": name, "__builtins__": builtins}
+
+
+class _Namespace(Kind):
+    """The notebook's globals, or those of a script or of exec."""
+
+    def recipe(self, obj: dict[str, Any]) -> Recipe:
+        return _new_namespace, (obj.get("__name__"),)
+
+    def names(self, obj: dict[str, Any]) -> None:
+        return None
+
+    def read(self, obj: dict[str, Any], name: str) -> Any:
+        return obj.get(name, ABSENT)
+
+    def write(self, obj: dict[str, Any], name: str, value: object) -> None:
+        _store(obj, name, value)
+
+    def title(self, record: Record, name: str) -> str:
+        return name
+
+
+class _Cell(Kind):
+    def recipe(self, obj: types.CellType) -> Recipe:
+        return _new_cell, ()
+
+    def names(self, obj: types.CellType) -> Iterable[str]:
+        return ("content",)
+
+    def read(self, obj: types.CellType, name: str) -> Any:
+        try:
+            return obj.cell_contents
+        except ValueError:
+            return ABSENT
+
+    def write(self, obj: types.CellType, name: str, value: object) -> None:
+        obj.cell_contents = value
+        if value is ABSENT:
+            del obj.cell_contents
+
+    def title(self, record: Record, name: str) -> str:
+        return record.name
+
+
+def _new_cell() -> types.CellType:
+    return types.CellType()
+
+
+class CellUsers:
+    """Finds a cell through the functions that use it: a cell has no weak references."""
+
+    def __init__(self, cell: types.CellType) -> None:
+        self._until_used: types.CellType | None = cell
+        self._users: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+    def add(self, function: types.FunctionType, index: int) -> None:
+        self._users[function] = index
+        self._until_used = None
+
+    def __call__(self) -> types.CellType | None:
+        for function, index in self._users.items():
+            return typing.cast(types.CellType, function.__closure__[index])
+        return self._until_used
+
+
+class _WithAttributes(Kind):
+    """Bindings are the instance's own attributes, but for those that its recipe makes."""
+
+    made_anew: tuple[str, ...] = ()
+
+    def names(self, obj: Any) -> list[str]:
+        return [name for name in getattr(obj, "__dict__", ()) if name not in self.made_anew]
+
+    def read(self, obj: Any, name: str) -> Any:
+        return vars(obj).get(name, ABSENT)
+
+    def write(self, obj: Any, name: str, value: object) -> None:
+        _store(vars(obj), name, value)
+
+
+def _new_function(
+    code: bytes, scope: dict[str, Any] | str, cells: tuple[types.CellType, ...], *titles: str
+) -> types.FunctionType:
+    if isinstance(scope, str):
+        scope = vars(importlib.import_module(scope))
+    function = types.FunctionType(marshal.loads(code), scope, closure=cells)
+    function.__name__, function.__qualname__, function.__module__, function.__doc__ = titles
+    return function
+
+
+class _Function(_WithAttributes):
+    slots = ("__defaults__", "__kwdefaults__", "__annotations__", "__type_params__")
+
+    def recipe(self, obj: types.FunctionType) -> Recipe:
+        scope = module_of(obj.__globals__) or namespace_record(obj.__globals__)
+        titles = obj.__name__, obj.__qualname__, obj.__module__, obj.__doc__
+        cells = tuple(record_of(obj, self).cells)
+        return _new_function, (marshal.dumps(obj.__code__), scope, cells, *titles)
+
+    def names(self, obj: types.FunctionType) -> list[str]:
+        filled = [name for name in self.slots if getattr(obj, name, None)]
+        return filled + [name for name in vars(obj) if name not in self.slots]
+
+    def read(self, obj: types.FunctionType, name: str) -> Any:
+        return getattr(obj, name) if name in self.slots else super().read(obj, name)
+
+    def write(self, obj: types.FunctionType, name: str, value: object) -> None:
+        if name not in self.slots:
+            super().write(obj, name, value)
+        elif value is not ABSENT:
+            setattr(obj, name, value)
+        elif name != "__type_params__":
+            setattr(obj, name, None)
+
+
+def _new_cached(function: Any, maxsize: int | None, typed: bool) -> object:
+    return functools.lru_cache(maxsize, typed)(function)
+
+
+class _Cached(_WithAttributes):
+    """functools.lru_cache. The entries are out of reach, so a worker's cache starts empty."""
+
+    made_anew = ("cache_parameters", "__wrapped__")
+
+    def recipe(self, obj: Any) -> Recipe:
+        parameters = obj.cache_parameters()
+        return _new_cached, (obj.__wrapped__, parameters["maxsize"], parameters["typed"])
+
+
+class _Dispatcher(_WithAttributes):
+    """functools.singledispatch. Overloads are registered again, which clears its cache."""
+
+    volatile = True
+    made_anew = ("register", "dispatch", "_clear_cache", "__wrapped__")
+
+    def recipe(self, obj: Any) -> Recipe:
+        return functools.singledispatch, (obj.__wrapped__,)
+
+    def read(self, obj: Any, name: str) -> Any:
+        return list(obj.registry.items()) if name == "registry" else super().read(obj, name)
+
+    def write(self, obj: Any, name: str, value: Any) -> None:
+        if name != "registry":
+            super().write(obj, name, value)
+            return
+        for accepted, overload in value:
+            obj.register(accepted, overload)
+
+
+def _new_type_form(form: Any, module: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    # These take their __module__ from the globals of their caller.
+    return eval("form(*args, **kwargs)", {"__name__": module, **locals()})
+
+
+class _TypeForm(Kind):
+    """TypeVar, NewType and their like, which pickle would look up by name."""
+
+    def recipe(self, obj: Any) -> Recipe:
+        args = [obj.__name__, *getattr(obj, "__constraints__", ())]
+        args += [getattr(obj, name) for name in ("__supertype__", "__value__") if hasattr(obj, name)]
+        options = ("bound", "covariant", "contravariant", "infer_variance", "type_params")
+        kwargs = {name: value for name in options if (value := getattr(obj, f"__{name}__", None))}
+        return _new_type_form, (type(obj), obj.__module__, tuple(args), kwargs)
+
+
+class _Sentinel(Kind):
+    def recipe(self, obj: object) -> Recipe:
+        return object, ()
+
+
+NAMESPACE, CELL, FUNCTION, SENTINEL = _Namespace(), _Cell(), _Function(), _Sentinel()
+_CACHED, _DISPATCHER, _TYPE_FORM = _Cached(), _Dispatcher(), _TypeForm()
+BY_NAME: dict[str, Kind] = {
+    type(kind).__name__: kind
+    for kind in (NAMESPACE, CELL, FUNCTION, SENTINEL, CLASS, _CACHED, _DISPATCHER, _TYPE_FORM)
+}
+
+_DISPATCHER_CODE = functools.singledispatch(id).__code__
+_FOUND_BY_NAME: dict[type, Kind] = {
+    type(functools.lru_cache(id)): _CACHED,
+    **{
+        getattr(typing, name): _TYPE_FORM
+        for name in ("TypeVar", "ParamSpec", "TypeVarTuple", "NewType", "TypeAliasType")
+        if hasattr(typing, name)
+    },
+}
+
+
+def module_of(scope: dict[str, Any]) -> str | None:
+    """The importable module whose globals these are."""
+    name = scope.get("__name__")
+    if not isinstance(name, str) or name == "__main__" or "__file__" not in scope:
+        return name if name in sys.builtin_module_names else None
+    return name if getattr(sys.modules.get(name), "__dict__", None) is scope else None
+
+
+def name_of(obj: Any) -> str:
+    return getattr(obj, "__qualname__", None) or getattr(obj, "__name__", "object()")
+
+
+def is_found_by_name(obj: Any) -> bool:
+    """Whether plain pickle could find it in this process."""
+    try:
+        module, path = sys.modules[obj.__module__], name_of(obj).split(".")
+        first = vars(module)[path[0]] if obj.__module__ == "__main__" else getattr(module, path[0])
+        return functools.reduce(getattr, path[1:], first) is obj
+    except (KeyError, AttributeError, TypeError):
+        return False
+
+
+def _is_importable(obj: Any) -> bool:
+    return getattr(obj, "__module__", None) != "__main__" and is_found_by_name(obj)
+
+
+def kind_of(obj: Any) -> Kind | None:
+    """The kind of a definition that another process cannot simply import."""
+    if type(obj) is types.FunctionType:
+        # One that a cell wrapped and put in a module has a library's name, but not its globals.
+        if _is_importable(obj) and obj.__globals__.get("__name__") != "__main__":
+            return None
+        return _DISPATCHER if obj.__code__ is _DISPATCHER_CODE else FUNCTION
+    if issubclass(type(obj), type):
+        return CLASS if not _is_importable(obj) and is_python_class(obj) else None
+    kind = _FOUND_BY_NAME.get(type(obj))
+    return None if kind is None or _is_importable(obj) else kind
+
+
+def namespace_record(scope: dict[str, Any]) -> Record:
+    return registry.find(scope) or registry.add(scope, NAMESPACE, "globals")
+
+
+def enter(obj: Any, kind: Kind, name: str, token: str | None = None) -> Record:
+    """Record a definition that is new to this process, with the cells of its closure."""
+    record = registry.add(obj, kind, name, token, CellUsers(obj) if kind is CELL else None)
+    if kind is FUNCTION:
+        record.code = obj.__code__
+        for index, cell in enumerate(obj.__closure__ or ()):
+            shared = registry.find(cell) or enter(cell, CELL, obj.__code__.co_freevars[index])
+            typing.cast(CellUsers, shared.target).add(obj, index)
+            record.cells.append(shared)
+    return record
+
+
+def record_of(obj: Any, kind: Kind) -> Record:
+    record = registry.find(obj)
+    # With other code, as after %autoreload, it is another function.
+    if record is None or (kind is FUNCTION and record.code is not obj.__code__):
+        record = enter(obj, kind, name_of(obj))
+        if here.hub and (kind is CLASS or is_found_by_name(obj)):
+            registry.root(record)
+    return record
+
+
+def relocate(code: types.CodeType, file: str, shift: int) -> types.CodeType:
+    """Point code, and the code inside it, at its text in an extracted module."""
+    constants = tuple(
+        relocate(item, file, shift) if isinstance(item, types.CodeType) else item
+        for item in code.co_consts
+    )
+    first = code.co_firstlineno + shift
+    return code.replace(co_filename=file, co_firstlineno=first, co_consts=constants)

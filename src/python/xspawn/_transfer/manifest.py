@@ -1,0 +1,39 @@
+"""The format of a snapshot. It is stored in kept modules: change it only with a new FORMAT."""
+
+from typing import Any, NamedTuple
+
+FORMAT = 1
+
+Key = tuple[str, str]  # A binding: the token of what holds it, and its name.
+
+
+class Definition(NamedTuple):
+    kind: str
+    name: str
+    shell: bytes  # A pickle of the function that makes the empty object.
+    rooted: bool
+    names: tuple[str, ...] | None  # All its bindings, unless it is a namespace.
+    place: tuple[str, int] | None  # Its file and line.
+    shift: int | None  # Added to that line, the line in the manifest's `source`.
+
+
+class Binding(NamedTuple):
+    version: object  # Differs from the last one if the notebook has changed the binding.
+    form: str
+    content: Any  # An atom, a token, a pickle, or the file that holds the pickle.
+    buffers: list[str]  # Files.
+    needs: list[Key]
+    subject: str
+    type_name: str
+
+
+class Manifest(NamedTuple):
+    definitions: dict[str, tuple[Any, ...]]
+    bindings: dict[Key, tuple[Any, ...]]
+    late: list[Key]
+    elders: list[str]
+    wanted: list[Key]
+    main: str
+    source: str
+    submodules: list[str]
+    local_files: dict[str, str]

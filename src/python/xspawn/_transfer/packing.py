@@ -1,0 +1,241 @@
+"""Packing one value as a parcel: a pickle in which definitions appear only as tokens."""
+
+import copyreg
+import enum
+import functools
+import importlib
+import io
+import pickle
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from xspawn import _core, _imports
+from xspawn._context import here
+from xspawn._transfer import buffers, classes, kinds, reducers, sharing, unsendable
+from xspawn._transfer.manifest import Key
+from xspawn._transfer.registry import ABSENT, Record
+from xspawn._transfer.restore import definition, main_module
+
+_ATOMS = (type(None), bool, int, float, str)
+# Equal ones are interchangeable, or the worker finds the same one by itself.
+_WITHOUT_IDENTITY = frozenset(
+    "builtins.type builtins.function builtins.builtin_function_or_method builtins.module "
+    "builtins.method builtins.NoneType builtins.int builtins.float builtins.complex builtins.str "
+    "builtins.bytes builtins.tuple builtins.frozenset builtins.range builtins.slice "
+    "builtins.ellipsis builtins.code builtins.method_descriptor builtins.wrapper_descriptor "
+    "pickle.PickleBuffer functools._lru_cache_wrapper enum.Enum re.Pattern decimal.Decimal "
+    "fractions.Fraction pathlib.PurePath datetime.date datetime.time datetime.timedelta "
+    "datetime.tzinfo logging.Logger _io._IOBase types.GenericAlias types.UnionType "
+    "numpy.dtype numpy.generic numpy.ufunc torch.dtype torch.device torch.layout "
+    "pandas.api.extensions.ExtensionDtype pandas.core.dtypes.base.ExtensionDtype".split()
+)
+
+
+def has_identity(cls: type) -> bool:
+    """Whether two values that share such an object must go on sharing it."""
+    if cls is object or cls is Record or cls.__module__ in ("typing", "dataclasses"):
+        return False
+    if cls.__module__ == "__main__" and cls.__dictoffset__ and not issubclass(cls, (type, enum.Enum)):
+        return True
+    return all(f"{b.__module__}.{b.__qualname__}" not in _WITHOUT_IDENTITY for b in cls.__mro__)
+
+
+class Parcel:
+    """A packed value, and what it leads to."""
+
+    def __init__(self, form: str, content: Any, digest: str) -> None:
+        self.form = form  # "absent", "atom", "definition" or "pickle"
+        self.content = content
+        self.digest = digest
+        self.buffers: list[_core.StoredValue] = []
+        self.size = 0
+        self.stream_size = 0
+        self.records: list[Record] = []
+        self.modules: set[str] = set()
+        self.needs: dict[Key, Parcel] = {}  # Those that hold objects which this one refers to.
+        self.problems: list[tuple[str, str]] = []  # What could not go: its type, and why.
+        self.remarks: list[str] = []
+        self.descriptors: list[sharing.Name] = []
+        self.shared: list[object] = []  # They must outlive the hand-over.
+        self.runs_notebook_code = False
+        self.type_name = ""
+        self.version: object = None
+
+
+def pack_simply(value: Any) -> Parcel | None:
+    """Most bindings need no pickler."""
+    if value is ABSENT:
+        return Parcel("absent", None, "")
+    if type(value) in _ATOMS and (size := sys.getsizeof(value)) < 1000:
+        parcel = Parcel("atom", value, repr(value))
+        parcel.size = size
+        return parcel
+    if type(value) is types.FunctionType and (kind := kinds.kind_of(value)):
+        record = kinds.record_of(value, kind)
+        parcel = Parcel("definition", record.token, record.token)
+        parcel.records.append(record)
+        return parcel
+    return None
+
+
+def _load_module(name: str, file: str | None) -> types.ModuleType:
+    if file and name not in sys.modules and "." not in name:
+        _imports.locations.setdefault(name, file)
+        _imports.install()
+    return importlib.import_module(name)
+
+
+class Packer(pickle.Pickler):
+    """Packs one value. With `store`, large parts go to the value store and not into the parcel."""
+
+    def __init__(self, subject: Callable[[], str], store: bool) -> None:
+        self._stream = io.BytesIO()
+        self.parcel = parcel = Parcel("pickle", None, "")
+        self._large: list[pickle.PickleBuffer] = []
+        large = self._large
+
+        def is_inline(buffer: pickle.PickleBuffer) -> bool:
+            if not store or buffer.raw().nbytes < buffers.SMALLEST_STORED:
+                return True
+            large.append(buffer)
+            return False
+
+        super().__init__(self._stream, 5, buffer_callback=is_inline)
+        self._subject = subject
+        self._store = store
+        self._reducers: dict[type, reducers.Reducer | None] = {}
+        self._indexes: dict[int, tuple[int, object]] | None = None
+        reduction = sys.modules.get("multiprocessing.reduction")
+        self._shared_types = reduction.ForkingPickler._extra_reducers if reduction else {}
+        self._collector = sharing.Collector()
+        parcel.descriptors = self._collector.names
+
+    def pack(self, value: object) -> Parcel:
+        parcel = self.parcel
+        parcel.type_name = unsendable.type_name(value)
+        try:
+            if self._store:
+                with self._collector.collecting():
+                    self.dump(value)
+            else:
+                self.dump(value)
+        except (pickle.PickleError, RecursionError, TypeError, AttributeError, RuntimeError) as error:
+            self._stream.seek(0)
+            self._stream.truncate()
+            self._large.clear()
+            self.clear_memo()
+            pickle.dump(_Reduced(self._stand_in(value, error)), self._stream)
+        data = self._stream.getvalue()
+        self._stream.close()
+        parcel.stream_size = len(data)
+        parcel.size = len(data) + sum(buffer.raw().nbytes for buffer in self._large)
+        parcel.buffers = [buffers.store(buffer) for buffer in self._large]
+        if self._store and len(data) >= buffers.SMALLEST_STORED:
+            parcel.content = here.store.put(data)
+            parcel.digest = parcel.content.digest
+        else:
+            parcel.content, parcel.digest = data, _core.digest(data)
+        parcel.digest += "".join(buffer.digest for buffer in parcel.buffers)
+        return parcel
+
+    def index_of(self, obj: object) -> int | None:
+        """Where an object stands in the memo of whoever loads the parcel."""
+        if self._indexes is None:
+            self._indexes = self.memo.copy()
+        return self._indexes.get(id(obj), (None,))[0]
+
+    def _stand_in(self, obj: object, error: BaseException) -> reducers.Reduced:
+        holds, why = unsendable.type_name(obj), str(error) or type(error).__name__
+        self.parcel.problems.append((holds, why))
+        return unsendable.Unsendable, (unsendable.message(self._subject(), holds, why),)
+
+    def reducer_override(self, obj: Any) -> Any:
+        try:
+            return self._reduce(obj)
+        except (RecursionError, MemoryError):
+            raise
+        except Exception as error:
+            return self._stand_in(obj, error)
+
+    def _refer(self, record: Record) -> reducers.Reduced:
+        self.parcel.records.append(record)
+        return definition, (record.token,)
+
+    def _reduce(self, obj: Any) -> Any:
+        cls = type(obj)
+        if cls is Record:
+            return self._refer(obj)
+        if issubclass(cls, type):
+            if reduced := reducers.reduce_native_type(obj):
+                return reduced
+            if cls in copyreg.dispatch_table and obj.__module__ != "__main__":
+                return copyreg.dispatch_table[cls](obj)
+        if kind := kinds.kind_of(obj):
+            return self._refer(kinds.record_of(obj, kind))
+        if cls is types.FunctionType or issubclass(cls, type):
+            self.parcel.modules.add(obj.__module__)
+            return NotImplemented
+        if issubclass(cls, types.ModuleType):
+            return self._reduce_module(obj)
+        if reduced := reducers.reduce_singleton(obj):
+            return reduced
+        if cls is object:
+            return self._refer(kinds.record_of(obj, kinds.SENTINEL))
+        return self._reduce_instance(obj)
+
+    def _reduce_module(self, module: types.ModuleType) -> reducers.Reduced:
+        name = module.__name__
+        self.parcel.modules.add(name)
+        if name == "__main__":
+            return main_module, ()
+        file = _imports.file_of(module) if _imports.is_local(module) else None
+        if name not in sys.modules and file is None:
+            raise TypeError("it was not imported from anywhere")
+        return _load_module, (name, file)
+
+    def _reduce_instance(self, obj: Any) -> Any:
+        cls = type(obj)
+        if cls not in self._reducers:
+            own = kinds.kind_of(cls) is not None
+            self.parcel.runs_notebook_code |= own and not issubclass(cls, enum.Enum)
+            is_member = own and issubclass(cls, enum.Enum)
+            self._reducers[cls] = classes.reduce_member if is_member else reducers.reducer_for(cls)
+        if (reducer := self._reducers[cls]) and (reduced := reducer(obj)):
+            if remark := reducers.remark_on(reduced):
+                self.parcel.remarks.append(remark)
+            return reduced
+        if cls.__module__.startswith("multiprocessing.") or self._is_shared(obj):
+            self.parcel.shared.append(obj)
+            if cls in self._shared_types:
+                return self._shared_types[cls](obj)
+        reducer = copyreg.dispatch_table.get(cls)  # type: ignore[assignment]
+        result = reducer(obj) if reducer else obj.__reduce_ex__(5)
+        if not isinstance(result, str):
+            self.parcel.runs_notebook_code |= getattr(result[0], "__module__", "") == "__main__"
+            return result
+        if getattr(obj, "__module__", None) != "__main__":
+            return result
+        # A singleton that pickles as its own name, which a worker cannot look up yet.
+        return reducers.with_attributes(classes.native(cls, "__new__"), (cls,), vars(obj))
+
+    def _is_shared(self, obj: object) -> bool:
+        # sharedctypes registers its way for a whole type, such as c_int, but marks the instances.
+        return type(obj) in self._shared_types and "_wrapper" in getattr(obj, "__dict__", ())
+
+
+class _Reduced:
+    def __init__(self, reduced: reducers.Reduced) -> None:
+        self._reduced = reduced
+
+    def __reduce__(self) -> reducers.Reduced:
+        return self._reduced
+
+
+def pack_shell(record: Record) -> Parcel:
+    """The pickle that makes a definition's empty shell. It never changes."""
+    if record.shell is None:
+        make, args = record.kind.recipe(record.target())
+        record.shell = Packer(lambda: record.name, store=False).pack(functools.partial(make, *args))
+    return record.shell

@@ -1,0 +1,66 @@
+"""Globals that the user made shared: locks, queues, pipes, values and proxies.
+
+multiprocessing pickles them only while it starts a process. A live pool needs them later too, so a
+descriptor travels as a name, which the worker redeems at its start or with its owner.
+"""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+
+Name = tuple[int, int]  # The descriptor's number in the owner, and its inode.
+
+inherited: dict[Name, int] = {}
+redeem: list[Callable[[Name], int]] = []
+
+
+def name_of(fd: int) -> Name:
+    return fd, os.fstat(fd).st_ino
+
+
+def is_open(name: Name) -> bool:
+    try:
+        return name_of(name[0]) == name
+    except OSError:
+        return False
+
+
+class Descriptor:
+    """Has the interface of multiprocessing's DupFd."""
+
+    def __init__(self, fd: int) -> None:
+        self.name = name_of(fd)
+
+    def detach(self) -> int:
+        if self.name in inherited:
+            return os.dup(inherited[self.name])
+        if not redeem:
+            raise OSError("what is shared with workers cannot be used outside them")
+        return redeem[0](self.name)
+
+
+class Collector:
+    """Plays the process being started, and notes the descriptors that it would inherit."""
+
+    DupFd = Descriptor
+
+    def __init__(self) -> None:
+        self.names: list[Name] = []
+
+    def duplicate_for_child(self, fd: int) -> int:
+        self.names.append(name_of(fd))
+        return fd
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        context = sys.modules.get("multiprocessing.context")
+        if context is None:
+            yield
+            return
+        before = context.get_spawning_popen()
+        context.set_spawning_popen(self)
+        try:
+            yield
+        finally:
+            context.set_spawning_popen(before)

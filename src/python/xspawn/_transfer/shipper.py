@@ -1,0 +1,211 @@
+"""What one pool, or one process about to start, remembers between its hand-overs."""
+
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from xspawn import _core
+from xspawn._context import here
+from xspawn._transfer import registry
+from xspawn._transfer.manifest import Key
+from xspawn._transfer.packing import Packer, Parcel, has_identity, pack_simply
+from xspawn._transfer.registry import Record
+
+# `submit` and `apply` go on checking large values in each call until that has cost this many
+# seconds in one cell.
+_CHECKING_BUDGET = 0.1
+_LARGE_STREAM, _LARGE_VALUE = 16 * 1024, 1024 * 1024
+ROOT = -1  # As an index into a parcel's memo: the value itself.
+
+
+class _PackFirst(BaseException):
+    """Another binding seems to hold an object that was met, and must be packed before this one."""
+
+    def __init__(self, record: Record, name: str) -> None:
+        self.record, self.name = record, name
+
+
+class _Packed:
+    """A parcel, and the packer that knows which objects are in it."""
+
+    def __init__(self, value: object, parcel: Parcel, packer: Packer | None = None) -> None:
+        self.value, self.parcel, self.packer = value, parcel, packer
+        self.claims: _core.Claims | None = None
+
+    def __del__(self) -> None:
+        # In this order, so that the claims can tell which objects only the packer kept alive.
+        self.packer = None
+        self.claims = None
+
+
+def subject_of(record: Record, name: str) -> str:
+    """A binding's title, with the cell that bound it if that is known."""
+    title = f"`{record.kind.title(record, name)}`"
+    cell = here.notebook.cell_of(record, name) if here.notebook else ""
+    return f"{title} (from cell {cell})" if cell else title
+
+
+class Shipper:
+    """Packs bindings so that objects which several share stay one.
+
+    Such an object travels in the parcel of the binding that was first seen to hold it, and other
+    parcels refer into that one. Used under `registry.lock`.
+    """
+
+    def __init__(self, store: bool = True) -> None:
+        self._store = store
+        self._aliases = _core.Aliases(has_identity)
+        self._keys: list[Key] = []
+        self._numbers: dict[Key, int] = {}
+        self._packed: dict[Key, _Packed] = {}  # In this hand-over.
+        self._roots: dict[int, Key] = {}
+        self._waiting: list[Key] = []
+        self._large: dict[Key, _Packed] = {}  # In this cell.
+        self._steady: dict[Key, _Packed] = {}
+        self._unchecked: set[Key] = set()
+        self._spent = 0.0
+        self._exact = True
+        self.latest: Any = None  # The last snapshot, which the next may turn out to equal.
+        _shippers.add(self)
+
+    def begin(self, exact: bool) -> None:
+        self._exact = exact
+
+    def end(self) -> None:
+        self._packed, self._roots = {}, {}
+
+    def pack(self, record: Record, name: str) -> Parcel:
+        key = record.token, name
+        pending = [(record, name)]
+        while key not in self._packed:
+            self._waiting = [(holder.token, each) for holder, each in pending]
+            try:
+                self._packed[self._waiting[-1]] = self._pack_one(*pending[-1])
+                pending.pop()
+            except _PackFirst as other:
+                pending.append((other.record, other.name))
+        return self._packed[key].parcel
+
+    def _require(self, key: Key) -> _Packed | None:
+        if key not in self._packed and key not in self._waiting:
+            holder = registry.by_token.get(key[0])
+            if holder is not None and holder.target() is not None:
+                raise _PackFirst(holder, key[1])
+        return self._packed.get(key)
+
+    def _pack_one(self, record: Record, name: str) -> _Packed:
+        key = record.token, name
+        value = record.kind.read(record.target(), name)
+        volatile = record.kind.volatile or name.startswith("(")
+        epoch = 0 if volatile else record.epoch(name, value)
+        if parcel := pack_simply(value):
+            packed = _Packed(value, parcel)
+        elif known := self._reusable(key, record, value):
+            return known
+        else:
+            started = time.perf_counter()
+            packed = self._pickle(key, value, lambda: subject_of(record, name), record.kind.lazy)
+            parcel, earlier = packed.parcel, self._large.pop(key, None)
+            if record.kind.volatile and record.kind.lazy:
+                self._steady[key] = packed
+            elif parcel.stream_size > _LARGE_STREAM or parcel.size > _LARGE_VALUE:
+                self._large[key] = packed
+                self._spent += time.perf_counter() - started
+            if earlier and earlier.value is value:
+                self._warn_if_missed(key, earlier.parcel, parcel)
+        needs = "".join(str(other.version) for other in packed.parcel.needs.values())
+        packed.parcel.version = epoch, packed.parcel.digest, needs and _core.digest(needs.encode())
+        return packed
+
+    def _reusable(self, key: Key, record: Record, value: Any) -> _Packed | None:
+        if (known := self._steady.get(key)) and _is_equal(known.value, value):
+            return known
+        known = self._large.get(key)
+        if self._exact or self._spent < _CHECKING_BUDGET or not known or known.value is not value:
+            return None
+        for other, parcel in known.parcel.needs.items():
+            current = self._require(other)
+            if current is None or current.parcel.version != parcel.version:
+                return None
+        self._unchecked.add(key)
+        return known
+
+    def _pickle(self, key: Key, value: object, subject: Callable[[], str], alone: bool) -> _Packed:
+        packer = Packer(subject, self._store)
+        needs = packer.parcel.needs
+        if alone:
+            return _Packed(value, packer.pack(value))
+        if key not in self._numbers:
+            self._numbers[key] = len(self._keys)
+            self._keys.append(key)
+
+        def refer(obj: object, number: int) -> tuple[Key, int] | None:
+            holder = self._keys[number]
+            other = self._require(holder)
+            index = other.packer.index_of(obj) if other and other.packer else None
+            if other is None or index is None:
+                return None
+            needs[holder] = other.parcel
+            return holder, index
+
+        # Immutable values are not tracked, but two names for one are still one.
+        twin = self._roots.get(id(value)) if type(value) in (tuple, frozenset, str, bytes) else None
+        if twin is not None and twin in self._packed:
+            needs[twin] = self._packed[twin].parcel
+            packer.persistent_id = lambda obj: (twin, ROOT) if obj is value else None  # type: ignore[method-assign]
+            return _Packed(value, packer.pack(value))
+        claims = _core.Claims(self._aliases, self._numbers[key], refer)
+        packer.persistent_id = claims.hook()  # type: ignore[method-assign, assignment]
+        try:
+            packed = _Packed(value, packer.pack(value), packer)
+        finally:
+            claims.finish()
+        packed.claims = claims
+        self._roots[id(value)] = key
+        return packed
+
+    def _warn_if_missed(self, key: Key, sent: Parcel, now: Parcel) -> None:
+        if key in self._unchecked and sent.digest != now.digest:
+            here.warn_once(
+                f"missed {here.cell} {key}",
+                f"{subject_of(registry.by_token[key[0]], key[1])} was changed in place while this "
+                "cell was submitting tasks. It is too large to check in each call, so tasks "
+                "submitted after the change may have seen the old content. Bind the name to a new "
+                "object, pass the value as an argument, or use map.",
+            )
+        self._unchecked.discard(key)
+
+    def audit(self) -> None:
+        """Check what was taken on trust, and let go of all values."""
+        self.begin(exact=True)
+        try:
+            for token, name in list(self._unchecked):
+                if (holder := registry.by_token.get(token)) and holder.target() is not None:
+                    self.pack(holder, name)
+        finally:
+            self.end()
+            self._large, self._unchecked, self._spent, self.latest = {}, set(), 0.0, None
+
+    @property
+    def holds_values(self) -> bool:
+        return bool(self._large) or self.latest is not None
+
+
+def _is_equal(a: Any, b: Any) -> bool:
+    try:
+        return bool(a == b)
+    except (ValueError, TypeError, RuntimeError):
+        return False
+
+
+_shippers: weakref.WeakSet[Shipper] = weakref.WeakSet()
+
+
+def audit_all() -> None:
+    """For the end of a cell, or of a worker's task."""
+    if _shippers:
+        with registry.lock:
+            for shipper in list(_shippers):
+                if shipper.holds_values:
+                    shipper.audit()

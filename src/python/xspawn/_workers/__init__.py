@@ -1,0 +1,1 @@
+"""Starting workers, and the life of one; see docs/architecture.md."""

@@ -1,0 +1,168 @@
+"""The entry point of a new interpreter, which is either a worker or a template for workers."""
+
+import gc
+import importlib
+import os
+import pickle
+import sys
+from collections.abc import Iterator
+from multiprocessing import process, resource_tracker, spawn
+from typing import Any, NamedTuple, NoReturn
+
+from xspawn import _adapters, _config, _core, _imports
+from xspawn._context import here
+from xspawn._transfer import fetch, generators, kinds, registry, sharing
+from xspawn._workers import displays, life, owner, streams, traces
+
+_SOCKET = 3
+
+
+class Order(NamedTuple):
+    """What an owner sends a new worker. The fixed descriptors come with it, the rest after it."""
+
+    label: str
+    token: str
+    workspace: dict[str, Any]
+    options: dict[str, int]
+    variables: dict[str, str]
+    preparation: dict[str, Any]
+    main: str  # The token of the namespace that is `__main__`.
+    snapshot: str
+    process: bytes
+    buffers: list[str]
+    descriptors: list[sharing.Name]
+    may_nest: bool
+    runs_tasks: bool
+
+
+class FixedDescriptors(NamedTuple):
+    link: int
+    owner: int
+    board: int
+    line: int
+    tracker: int
+
+
+class _TemplateHost:
+    """See template_host in src/supervise/template_server.hpp."""
+
+    def has_module(self, name: str) -> bool:
+        return name in sys.modules
+
+    def import_module(self, name: str) -> str:
+        before = set(sys.modules)
+        try:
+            importlib.import_module(name)
+        except Exception:
+            # The worker that needs it will meet the same error, and report it.
+            return ""
+        own = [new for new in set(sys.modules) - before if _imports.is_local(sys.modules[new])]
+        return f"imports {own[0]}, which is not an installed module" if own else ""
+
+    def describe(self) -> dict[str, Any]:
+        # The collector would otherwise write to, and so copy, every page in every worker.
+        gc.collect()
+        gc.freeze()
+        files = (_imports.file_of(module) for module in list(sys.modules.values()))
+        return {
+            "packages": {name.partition(".")[0] for name in sys.modules} - {"__main__"},
+            "search_path": sys.path,
+            "files": {file for file in files if file},
+        }
+
+
+def _receive(socket: int) -> tuple[bytes, list[int]]:
+    packet = _core.receive(socket)
+    if packet is None:
+        os._exit(1)  # The owner has given up on this worker.
+    return packet
+
+
+def _more_descriptors(socket: int, count: int) -> Iterator[int]:
+    while count > 0:
+        fds = _receive(socket)[1]
+        count -= len(fds)
+        yield from fds
+
+
+def _refresh(order: Order, at_start: dict[str, str]) -> None:
+    """Undo what a fork of a template has that a new interpreter would not."""
+    for name in at_start.keys() - order.variables.keys():
+        os.environ.pop(name, None)
+    for name, value in order.variables.items():
+        if at_start.get(name) != value:
+            os.environ[name] = value
+    generators.refresh()
+    sys.path_importer_cache.clear()
+
+
+def _load(order: Order) -> Any:
+    main = sys.modules["__main__"]
+    main.__class__ = fetch.MainModule
+    registry.add(vars(main), kinds.NAMESPACE, "globals", order.main)
+    sharing.redeem.append(fetch.redeem)
+    # While this is set, a module that starts processes as it is imported is refused.
+    process.current_process()._inheriting = True  # type: ignore[attr-defined]
+    try:
+        spawn.prepare(order.preparation)
+        fetch.state.apply(order.snapshot, here.cell)
+        buffers = [memoryview(_core.Mapping(path)) for path in order.buffers]
+        return pickle.loads(order.process, buffers=buffers)
+    finally:
+        del process.current_process()._inheriting  # type: ignore[attr-defined]
+        while sharing.inherited:
+            os.close(sharing.inherited.popitem()[1])
+
+
+def _work(order: Order, fds: FixedDescriptors, socket: int) -> NoReturn:
+    here.link, here.owner = fds.link, fds.owner
+    here.token, here.opened = order.token, order.workspace
+    _config.chosen.update(order.options)
+    resource_tracker._resource_tracker._fd = fds.tracker  # type: ignore[attr-defined]
+    board = _core.Board(fds.board)
+    os.close(fds.board)
+    life.connect(order.label, board, fds.line)
+    passed = _more_descriptors(socket, len(order.descriptors))
+    sharing.inherited.update(zip(order.descriptors, passed, strict=True))
+    board.work(board.cell)
+    code = 1
+
+    def load_and_run() -> None:
+        nonlocal code
+        if not order.runs_tasks:
+            life.accept_interrupts()
+        worker = _load(order)
+        if not order.runs_tasks:
+            traces.watch_raises()
+        run = worker.run
+        worker.run = lambda: life.guard(run)
+        code = worker._bootstrap(socket)
+
+    try:
+        life.guard(load_and_run)
+    finally:
+        life.leave(code)
+
+
+def main() -> NoReturn:
+    os.set_inheritable(_SOCKET, False)
+    streams.install()
+    _adapters.install()
+    _adapters.install_for_worker()
+    displays.install()
+    socket, template, at_start = _SOCKET, None, dict(os.environ)
+    if sys.argv[-1] == "template":
+        template = _core.Template(socket, sys.orig_argv[:-1], _TemplateHost())
+        socket = template.run()
+    while True:
+        data, fds = _receive(socket)
+        order = Order(*pickle.loads(data))
+        if not (template and order.may_nest):
+            break
+        nested = template.fork_own(owner.current().starter, [socket, *fds])
+        if nested is None:
+            break
+        socket = nested  # This is now a worker of that worker.
+    if template:
+        _refresh(order, at_start)
+    _work(order, FixedDescriptors(*fds), socket)

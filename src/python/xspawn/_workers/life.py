@@ -1,0 +1,114 @@
+"""A worker from the inside: its ties to the relay, the guard around its code, and its end."""
+
+import _thread
+import atexit
+import contextlib
+import faulthandler
+import gc
+import io
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from xspawn import _core, _imports
+from xspawn._context import here
+from xspawn._transfer import fetch, registry, shipper
+from xspawn._workers import streams, traces
+
+_exit_at_once = os._exit
+_modules_told: set[str] = set()
+
+
+def _answer_probes(line: int) -> None:
+    """The agent. It is not a `threading` thread, so that the user's code does not meet it."""
+    main = threading.main_thread().ident or 0
+    with contextlib.suppress(OSError):
+        while os.read(line, 64):
+            handling: Any = sys._current_exceptions().get(main)
+            handling = handling[1] if isinstance(handling, tuple) else handling  # Python 3.11
+            here.emit(
+                "answer",
+                frames=traces.stack_of(sys._current_frames().get(main)),
+                handling=traces.trace_of(handling) if isinstance(handling, Exception) else None,
+                time=traces.time_of(handling),
+            )
+            del handling
+
+
+def _flush_and_exit(status: int) -> NoReturn:
+    streams.flush()
+    _exit_at_once(status)
+
+
+def connect(label: str, board: _core.Board, line: int) -> None:
+    """Descriptors 1 and 2 must be this worker's pipes."""
+    here.label, here.board, here.outlet = label, board, _core.Outlet(here.token)
+    _core.buffer_c_lines()
+    faulthandler.enable(line)
+    faulthandler.register(_core.STACK_SIGNAL, line, all_threads=False)
+    _thread.start_new_thread(_answer_probes, (line,))
+    os._exit = _flush_and_exit  # type: ignore[assignment]
+    _modules_told.update(sys.modules)
+
+
+def guard(run: Callable[[], object]) -> None:
+    """Run a worker's code. An uncaught exception goes to the relay, and ends it with code 1."""
+    try:
+        run()
+    except SystemExit as leaving:
+        # torch's spawn catches the exception of its function, to exit in its own way.
+        caught = leaving.__context__
+        if caught and caught.__traceback__ and leaving.code == 1:
+            if caught.__traceback__.tb_frame.f_globals["__name__"] == "torch.multiprocessing.spawn":
+                streams.flush()
+                traces.report_failure(caught)
+        raise
+    except BaseException as error:
+        streams.flush()
+        if not (isinstance(error, KeyboardInterrupt) and here.is_cancelled(here.cell)):
+            traces.report_failure(error)
+        raise SystemExit(1) from None
+
+
+def accept_interrupts() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+
+
+def tell_imports() -> None:
+    """Let templates learn what this worker had to import."""
+    if len(sys.modules) != len(_modules_told):
+        new = [name for name in list(sys.modules) if name not in _modules_told]
+        _modules_told.clear()
+        _modules_told.update(sys.modules)
+        here.tell("learn", modules=[name for name in new if _imports.is_installed(name)])
+
+
+def _flush_open_files() -> None:
+    threading.excepthook = lambda _: None  # Daemon threads are about to lose their globals.
+    namespace = vars(sys.modules["__main__"])
+    for name in reversed(list(namespace)):
+        namespace.pop(name, None)
+    registry.forget_all()
+    fetch.state.restoration = None
+    gc.collect()
+    for obj in gc.get_objects():
+        if issubclass(type(obj), io.IOBase) and type(obj).__name__ != "BufferedReader":
+            with contextlib.suppress(Exception):
+                obj.flush()
+
+
+def leave(code: int) -> NoReturn:
+    """End as an interpreter would, but without taking its libraries apart, which is most of what
+    a short torch worker costs."""
+    try:
+        if here.board:
+            here.board.leave()
+        shipper.audit_all()
+        tell_imports()
+        atexit._run_exitfuncs()
+        _flush_open_files()
+    finally:
+        _flush_and_exit(code)

@@ -1,0 +1,117 @@
+"""What a process keeps for the workers that it starts: its starter, service and modules to warm."""
+
+import atexit
+import functools
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from xspawn import _config, _core, _imports
+from xspawn._context import here
+from xspawn._transfer import fetch
+
+_BOOT = "__import__('importlib').import_module('xspawn._workers.boot').main()"
+# Importing these does something: they start a runtime, open a window or belong to a terminal.
+_NEVER_WARM = ("mpi4py.MPI", "antigravity", "this", "readline", "rlcompleter", "__main__")
+# Libraries read such variables as they are imported.
+_READ_AT_IMPORT = (
+    *("OMP_", "MKL_", "OPENBLAS_", "GOTO_", "KMP_", "NUMEXPR_", "NUMBA_", "NPY_", "POLARS_"),
+    *("TORCH_", "PYTORCH_", "TF_", "JAX_", "XLA_", "KERAS_", "HF_", "TQDM_", "MPLBACKEND"),
+)
+
+
+class Owner:
+    def __init__(self) -> None:
+        self.starter = _core.Starter()
+        self._modules: dict[str, None] = {}
+        self._learned = 0
+        self.last_why_cold = ""
+        self._cold_since: float | None = None
+        self._wants_warming = False
+        self._warmed_for: object = None
+
+    @functools.cached_property
+    def service(self) -> fetch.Service:
+        return fetch.Service()
+
+    def conditions(self) -> dict[str, Any]:
+        spawn = sys.modules.get("multiprocessing.spawn")
+        program = os.fsdecode(spawn.get_executable() if spawn else sys.executable)
+        flags = [flag for flag in subprocess._args_from_interpreter_flags() if flag != "-P"]  # type: ignore[attr-defined]
+        variables = {**_core.environment(), _core.SESSION_VARIABLE: here.workspace["token"]}
+        return {
+            "command": [program, *flags, "-P", "-c", _BOOT],
+            "variables": variables,
+            "search_path": [os.path.abspath(folder) for folder in sys.path if isinstance(folder, str)],
+        }
+
+    def want(self, modules: Iterable[str]) -> None:
+        """Have templates import these, if they are installed libraries."""
+        for name in modules:
+            if name not in self._modules and _imports.is_installed(name):
+                self._add(name)
+
+    def _add(self, name: str) -> None:
+        if not name.endswith(".__main__") and name not in _NEVER_WARM and name not in self._modules:
+            self._modules[name] = None
+            self._wants_warming = True
+
+    def note_start(self, why_cold: str) -> None:
+        """A template is not started beside the first cold workers, which it would slow down."""
+        self._wants_warming = True
+        self.last_why_cold = why_cold
+        if not why_cold:
+            self._cold_since = None
+        elif self._cold_since is None:
+            self._cold_since = time.monotonic()
+        elif time.monotonic() - self._cold_since > 2:
+            self.warm()
+
+    def warm(self) -> None:
+        """Bring the template up to date in the background, if there has been any use for one."""
+        if not _config.get("warm"):
+            self.starter.release()
+            return
+        learned = here.ask("learned", since=self._learned)
+        self._learned += len(learned)
+        for name in learned:
+            self._add(name)
+        conditions = self.conditions()
+        has_template = bool(self.starter.describe()["templates"])
+        if self._wants_warming or (has_template and conditions != self._warmed_for):
+            self.starter.warm(conditions, list(self._modules), _config.get("warm_idle"))
+        self._wants_warming, self._warmed_for = False, conditions
+
+
+def why_cold(words: Iterable[str], attributes: set[str]) -> str:
+    """Why code that mentions these must not run in a fork of a template."""
+    if not _config.get("warm"):
+        return "warm start is turned off"
+    if "environ" in attributes or "putenv" in attributes:
+        for word in sorted(words):
+            if word.startswith(_READ_AT_IMPORT) and not _core.is_read_late(word):
+                return f"its code may set {word}, which libraries read when they are imported"
+    return ""
+
+
+_current: list[Owner] = []
+os.register_at_fork(after_in_child=_current.clear)
+
+
+def current() -> Owner:
+    if not _current:
+        _current.append(Owner())
+    return _current[0]
+
+
+def existing() -> Owner | None:
+    return _current[0] if _current else None
+
+
+@atexit.register
+def _release() -> None:
+    if _current:
+        _current[0].starter.release()

@@ -1,0 +1,246 @@
+"""multiprocessing's Popen classes, for workers that the relay knows.
+
+Read against CPython 3.12.
+"""
+
+import contextlib
+import os
+import pickle
+import re
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from io import BytesIO
+from multiprocessing import popen_fork, resource_tracker, spawn, util
+from typing import Any
+
+from xspawn import _config, _core
+from xspawn._context import here
+from xspawn._transfer import buffers, kinds, sharing, snapshot, wire
+from xspawn._transfer.shipper import Shipper
+from xspawn._workers import boot, displays, life, owner, streams
+
+
+@dataclass
+class Crew:
+    """What the workers of one pool or executor have in common."""
+
+    role: str
+    shipper: Shipper = field(default_factory=Shipper)
+    # Replacements see what the first workers saw, and are not captured from a background thread.
+    first_snapshot: snapshot.Snapshot | None = None
+    started: int = 0
+
+
+_starting = threading.local()
+
+
+@contextlib.contextmanager
+def starting_for(crew: Crew) -> Iterator[None]:
+    _starting.crew = crew
+    try:
+        yield
+    finally:
+        _starting.crew = None
+
+
+def _identify(process: Any, crew: Crew | None) -> tuple[str, str]:
+    """A worker's role, and the label of its lines."""
+    target = getattr(process, "_target", None)
+    origin = getattr(target, "__module__", None), getattr(target, "__name__", None)
+    role, label = "process", re.sub(r"^(Spawn|Fork|ForkServer)(?=\w+-[\d:]+$)", "", process.name)
+    if crew:
+        crew.started += 1
+        role, label = crew.role, f"worker {crew.started}"
+    elif origin == ("torch.multiprocessing.spawn", "_wrap"):
+        label = f"rank {process._args[1]}"
+    elif origin[1] == "_run_server":
+        role = "manager"
+    return role, f"{here.label}/{label}" if here.label else label
+
+
+class _Wires:
+    """The pipes, line and board between the relay and one worker."""
+
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        def closed_later(*fds: int) -> tuple[int, ...]:
+            stack.callback(util.close_fds, *fds)
+            return fds
+
+        self._out_end, self.out = closed_later(*os.pipe())
+        self._err_end, self.err = closed_later(*os.pipe())
+        self._line_end, self.line = closed_later(*_core.stream_sockets())
+        (self.board,) = closed_later(_core.Board.make_file())
+
+    @property
+    def relays_ends(self) -> list[int]:
+        return [self._out_end, self._err_end, self._line_end, self.board]
+
+
+class _Enrolled(popen_fork.Popen):
+    """Tells the relay what only the parent knows: the signals that it sends, and the exit code."""
+
+    id = 0
+
+    def _enrol(self, wires: _Wires, role: str, label: str, why_cold: str, claimed: bool) -> None:
+        self._owner_pid = os.getpid()
+        self._reaping = threading.Lock()
+        self.board = _core.Board(wires.board)
+        try:
+            if here.hub:
+                here.tell("configure", **_config.current())
+            facts = {"pid": self.pid, "role": role, "label": label, "why_cold": why_cold}
+            self.id = here.ask("enrol", wires.relays_ends, cell=here.cell, claimed=claimed, **facts)["id"]
+        except BaseException:
+            os.kill(self.pid, signal.SIGKILL)
+            os.waitpid(self.pid, 0)
+            raise
+        self._forget = util.Finalize(self, here.tell, ("forget",), {"ids": [self.id]})
+
+    def poll(self, flag: int = os.WNOHANG) -> int | None:
+        if self.returncode is not None or self._owner_pid != os.getpid():
+            return self.returncode
+        if flag == 0:
+            with contextlib.suppress(ChildProcessError):
+                os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+        # One thread at a time: the loser of a race would see no child, and no exit code either.
+        with self._reaping:
+            if self.returncode is not None or super().poll(os.WNOHANG) is None:
+                return self.returncode
+            here.tell("reaped", ids=[self.id], exit_code=self.returncode)
+        self._after_exit()
+        return self.returncode
+
+    def _after_exit(self) -> None:
+        pass
+
+    def _send_signal(self, sig: int) -> None:
+        if self.returncode is None:
+            with contextlib.suppress(RuntimeError):
+                here.ask("expect_end", ids=[self.id])
+        super()._send_signal(sig)  # type: ignore[misc]
+
+
+class Popen(_Enrolled):
+    """Starts a clean worker, for both spawn and forkserver."""
+
+    method = "spawn"
+
+    def _pack(self, process: Any, crew: Crew | None) -> tuple[bytes, list[sharing.Name]]:
+        stream, collector = BytesIO(), sharing.Collector()
+        self._buffers: list[_core.StoredValue] = []
+
+        def is_inline(buffer: pickle.PickleBuffer) -> bool:
+            if buffer.raw().nbytes >= buffers.SMALLEST_STORED:
+                self._buffers.append(buffers.store(buffer))
+                return False
+            return True
+
+        pickler = wire.Collecting(stream, 5, buffer_callback=is_inline)
+        with collector.collecting():
+            pickler.dump(process)
+        taken = crew.first_snapshot if crew else None
+        if taken is None or any(record.token not in taken.tokens for record in pickler.records):
+            taken = snapshot.take(crew.shipper if crew else Shipper(), pickler.records)
+        if crew:
+            crew.first_snapshot = taken
+        self._snapshot: snapshot.Snapshot | None = taken
+        owner.current().want([*pickler.modules, *taken.modules])
+        self._why_cold = owner.why_cold(taken.words, taken.attributes)
+        self._snapshot_path = taken.path
+        names = dict.fromkeys([*collector.names, *taken.descriptors])
+        return stream.getvalue(), [name for name in names if sharing.is_open(name)]
+
+    def _launch(self, process: Any) -> None:
+        crew: Crew | None = getattr(_starting, "crew", None)
+        role, label = _identify(process, crew)
+        preparation = spawn.get_preparation_data(process._name)
+        preparation = {key: value for key, value in preparation.items() if "init_main" not in key}
+        preparation.update(sys_path=list(sys.path), authkey=bytes(preparation["authkey"]))
+        own = owner.current()
+        pickled, descriptors = self._pack(process, crew)
+        conditions = own.conditions()
+        order = boot.Order(
+            label=label,
+            token=here.token,
+            workspace=here.workspace,
+            options=_config.chosen,
+            variables=conditions["variables"],
+            preparation=preparation,
+            main=kinds.namespace_record(vars(sys.modules["__main__"])).token,
+            snapshot=self._snapshot_path,
+            process=pickled,
+            buffers=[value.path for value in self._buffers],
+            descriptors=descriptors,
+            may_nest=not process.daemon and role != "manager",
+            runs_tasks=crew is not None,
+        )
+        tracker: Any = resource_tracker.getfd()
+        with contextlib.ExitStack() as stack:
+            wires = _Wires(stack)
+            self.pid, socket, why_cold = own.starter.start(
+                conditions, wires.out, wires.err, self._why_cold, here.cell
+            )
+            watch = _core.watch_process(self.pid)
+            # The worker never writes to its socket, which so serves where there is no better way.
+            self.sentinel = watch if watch >= 0 else socket
+            self.finalizer = util.Finalize(self, util.close_fds, tuple({socket, self.sentinel}))
+            self._enrol(wires, role, label, why_cold, claimed=crew is not None)
+            fixed = boot.FixedDescriptors(here.link, own.service.socket, wires.board, wires.line, tracker)
+            _core.send(socket, pickle.dumps(tuple(order)), list(fixed))
+            for at in range(0, len(descriptors), _core.MOST_FDS):
+                _core.send(socket, b"", [fd for fd, _ in descriptors[at : at + _core.MOST_FDS]])
+        self._started_cold = bool(why_cold)
+        own.note_start(why_cold)
+        _running.add(self)
+
+    def _after_exit(self) -> None:
+        self._snapshot, self._buffers = None, []
+        _running.discard(self)
+        # Now there is a processor to spare, and the worker has told what it imported.
+        if not any(other._started_cold for other in list(_running)) and not util.is_exiting():
+            with contextlib.suppress(RuntimeError, OSError):
+                owner.current().warm()
+
+
+_running: set[Popen] = set()
+os.register_at_fork(after_in_child=_running.clear)
+
+
+class _InFork:
+    """Stands in for the process object, to connect the child before its code runs."""
+
+    def __init__(self, process: Any, wires: _Wires, label: str, stack: contextlib.ExitStack) -> None:
+        self._parts = process, wires, label, stack
+
+    def _bootstrap(self, parent_sentinel: int) -> int:
+        process, wires, label, stack = self._parts
+        os.dup2(wires.out, 1)
+        os.dup2(wires.err, 2)
+        board, cell = _core.Board(wires.board), here.cell
+        life.connect(label, board, os.dup(wires.line))
+        stack.close()
+        board.work(cell)
+        displays.install_in_fork()
+        run = process.run
+        process.run = lambda: life.guard(run)
+        code: int = process._bootstrap(parent_sentinel=parent_sentinel)
+        return code
+
+
+class ForkPopen(_Enrolled):
+    """A real fork, whose output and failure are relayed like any worker's."""
+
+    def _launch(self, process: Any) -> None:
+        if _core.cuda_initialised():
+            cure = _core.advice_for("fork after CUDA")[0]
+            here.warn_once(f"fork after CUDA {here.cell}", f"this process has initialised CUDA. {cure}")
+        _ = here.workspace
+        streams.flush()
+        role, label = _identify(process, None)
+        with contextlib.ExitStack() as stack:
+            wires = _Wires(stack)
+            super()._launch(_InFork(process, wires, label, stack))  # type: ignore[misc]
+            self._enrol(wires, role, label, "it is an explicit fork", claimed=False)

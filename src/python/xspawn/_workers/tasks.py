@@ -1,0 +1,149 @@
+"""Tasks for live workers: handed over by a pool's or an executor's call, and run by the worker."""
+
+import contextlib
+import itertools
+import pickle
+import signal
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from xspawn import _core
+from xspawn._context import here
+from xspawn._transfer import fetch, generators, shipper, snapshot, wire
+from xspawn._workers import life, owner, streams, traces
+from xspawn._workers.popen import Crew
+
+_serials = itertools.count()
+
+
+class Handover:
+    """One call that hands work to a crew: what it reached, at that moment."""
+
+    # Arguments are pickled at the call while those that wait for a worker fit in this many bytes.
+    _room = 256 * 1024 * 1024
+
+    def __init__(self, crew: Crew, call: object, exact: bool, freeze: bool) -> None:
+        self._taken = 0
+        records, modules, self.frozen = wire.survey(call, max(Handover._room, 0) if freeze else 0)
+        self._taken = len(self.frozen or b"")
+        Handover._room -= self._taken
+        self.snapshot = snapshot.take(crew.shipper, records, exact)
+        self.cell = here.cell
+        self._serial = next(_serials)
+        self._prefix = self.snapshot.path.encode(errors="surrogateescape") + b"\0"
+        owner.current().want([*modules, *self.snapshot.modules])
+
+    def __del__(self) -> None:
+        type(self)._room += self._taken
+
+    def payload(self, call: object) -> bytes:
+        """A call of the form (function, args, kwargs), for Runner.run."""
+        return self._prefix + (self.frozen or wire.dump_task(call, self.snapshot.tokens, self._serial))
+
+
+class Runner:
+    """The worker's side."""
+
+    def __init__(self, crew_name: str) -> None:
+        assert here.board is not None and here.outlet is not None
+        self.board, self._outlet = here.board, here.outlet
+        self._crew_name = crew_name
+        self._cell = self.board.cell
+        self._prefix = b"\0"
+        self._path = ""
+        self._running = False
+        self._done = 0
+        signal.signal(signal.SIGINT, self._on_interrupt)
+        life.accept_interrupts()
+
+    def _on_interrupt(self, signum: int, frame: object) -> None:
+        if self._running:
+            raise KeyboardInterrupt
+
+    def initialize(self, initializer: Callable[..., object] | None, args: tuple[Any, ...]) -> None:
+        if initializer is not None:
+            self._running = True
+            try:
+                initializer(*args)
+            finally:
+                self._running = False
+        streams.flush()
+        self.board.rest()
+
+    def run(self, cell: int, payload: bytes) -> Any:
+        board = self.board
+        board.work(cell)
+        if cell != self._cell:
+            self._cell = cell
+            self._outlet.switch_cell(cell)
+        try:
+            self._running = True
+            if board.is_cancelled(cell):
+                raise KeyboardInterrupt
+            if not payload.startswith(self._prefix):
+                self._prefix = payload[: payload.index(b"\0") + 1]
+                self._path = self._prefix[:-1].decode(errors="surrogateescape")
+            fetch.state.apply(self._path, cell)
+            function, args, kwargs = pickle.loads(memoryview(payload)[len(self._prefix) :])
+            del payload
+            return function(*args, **kwargs)
+        finally:
+            self._running = False
+            self._tidy()
+
+    def _tidy(self) -> None:
+        streams.flush()
+        shipper.audit_all()
+        self._done += 1
+        if self._done & (self._done - 1) == 0 or self._done % 1024 == 0:
+            life.tell_imports()
+            for generator in (generators.NUMPY, generators.TORCH):
+                generator.warn_if_drawn(self._crew_name)
+
+
+# An outcome starts with one of these. A failure goes on with its report, up to a NUL.
+_SUCCESS, _FAILURE = b"+", b"-"
+
+
+def dump_failure(error: BaseException, report: str) -> bytes:
+    text = report.replace("\0", "\\0").encode(errors="backslashreplace")
+    return _FAILURE + text + b"\0" + ForkingPickler.dumps(error)
+
+
+def dump_outcome(succeeded: bool, value: Any, wrap: Callable[[Exception, Any], BaseException]) -> bytes:
+    """A task's result or exception. `wrap` makes the library's error for one that will not pickle."""
+    report = "" if succeeded else traces.render_task_failure(value)
+    try:
+        return _SUCCESS + ForkingPickler.dumps(value) if succeeded else dump_failure(value, report)
+    except Exception as error:
+        report = report or traces.render_task_failure(error)
+        with contextlib.suppress(Exception):
+            return dump_failure(wrap(error, value), report)
+        return dump_failure(pickle.PicklingError(traces.message_of(error)), report)
+
+
+def load_outcome(data: bytes, cause_type: type) -> tuple[bool, Any]:
+    succeeded = data.startswith(_SUCCESS)
+    report = b"" if succeeded else data[1 : data.index(b"\0")]
+    try:
+        value = pickle.loads(memoryview(data)[1 if succeeded else len(report) + 2 :])
+    except Exception as error:
+        what = "result" if succeeded else "exception"
+        error.add_note(f"The task's {what} could not be unpickled in the process that asked for it.")
+        succeeded, value = False, error
+    if report:
+        BaseException.__setattr__(value, "__cause__", traces.as_cause(cause_type, report.decode()))
+    return succeeded, value
+
+
+def describe_loss(ids: list[int]) -> tuple[str, str]:
+    """The headline and the coloured report for workers that died at their work."""
+    found = here.ask("report", ids=ids, any_exit=True)
+    if found["text"]:
+        return found["headline"], found["text"]
+    return "a worker was stopped before it had finished", ""
+
+
+def with_report(message: str, report: str) -> str:
+    return f"{message}\n\n{_core.without_colour(report)}".rstrip()

@@ -1,0 +1,99 @@
+"""Exceptions and stacks as the plain records that src/diagnose/trace.hpp describes."""
+
+import linecache
+import os
+import sys
+import time
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+from xspawn import _core
+from xspawn._context import here
+
+_DEEPEST = 20
+# Set on an exception, or on its cause: the coloured text to show for it in a cell.
+REPORT = "_xspawn_report"
+
+
+def _frames(places: Iterable[tuple[FrameType, int]]) -> list[dict[str, Any]]:
+    frames = []
+    for frame, line in places:
+        file = frame.f_code.co_filename
+        record = {"file": file, "line": line or 0, "function": frame.f_code.co_name}
+        if here.notebook and line and not os.path.exists(file):
+            record["cell"] = here.notebook.cells.label(file, line)
+            record["text"] = linecache.getline(file, line).rstrip()
+        frames.append(record)
+    return frames
+
+
+def stack_of(frame: FrameType | None) -> list[dict[str, Any]]:
+    return _frames(reversed(list(traceback.walk_stack(frame)))) if frame else []
+
+
+def _earlier(error: BaseException) -> BaseException | None:
+    if error.__cause__ is not None or error.__suppress_context__:
+        return error.__cause__
+    return error.__context__
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        text = str(error)
+    except Exception:
+        text = "<its __str__ failed>"
+    return "\n".join([text, *map(str, getattr(error, "__notes__", ()))])
+
+
+def trace_of(error: BaseException, outer: tuple[int, ...] = ()) -> dict[str, Any]:
+    outer = (*outer, id(error))
+
+    def traces(errors: Iterable[BaseException | None]) -> list[dict[str, Any]]:
+        fresh = [each for each in errors if each is not None and id(each) not in outer]
+        return [trace_of(each, outer) for each in fresh] if len(outer) < _DEEPEST else []
+
+    return {
+        "type": type(error).__name__,
+        "message": message_of(error),
+        "frames": _frames(traceback.walk_tb(error.__traceback__)),
+        "earlier": traces([_earlier(error)]),
+        "earlier_is_cause": error.__cause__ is not None,
+        "members": traces(error.exceptions[:50] if isinstance(error, BaseExceptionGroup) else ()),
+    }
+
+
+def watch_raises() -> None:
+    """Note when exceptions are raised. One may take seconds to unwind, and its peers fail sooner."""
+    monitoring = getattr(sys, "monitoring", None)
+    tool = next((n for n in (4, 3) if monitoring and monitoring.get_tool(n) is None), None)
+    if monitoring and tool:
+        monitoring.use_tool_id(tool, "xspawn")
+        monitoring.register_callback(tool, monitoring.events.RAISE, _core.note_raise)
+        monitoring.set_events(tool, monitoring.events.RAISE)
+
+
+def time_of(error: BaseException | None) -> int:
+    """When the first exception of its chain was raised."""
+    times = [time.monotonic_ns()]
+    while error is not None and len(times) < _DEEPEST:
+        times.append(_core.raise_time(error) or times[0])
+        error = _earlier(error)
+    return min(times)
+
+
+def report_failure(error: BaseException) -> None:
+    here.emit("error", trace=trace_of(error), time=time_of(error))
+
+
+def render_task_failure(error: BaseException) -> str:
+    title = f"\x1b[31m{here.label} (pid {os.getpid()}) failed\x1b[39m\n"
+    return title + _core.render_trace(trace_of(error))
+
+
+def as_cause(sort: Any, report: str) -> BaseException:
+    """A library's own remote-traceback exception, which a cell shows in colour."""
+    cause: BaseException = sort(f'\n"""\n{_core.without_colour(report)}"""')
+    setattr(cause, REPORT, report)
+    return cause

@@ -1,0 +1,235 @@
+#include "relay/hub.hpp"
+
+#include "diagnose/advice.hpp"
+#include "extract/digest.hpp"
+#include "os/process.hpp"
+
+#include <algorithm>
+
+namespace xspawn::relay {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto batch_time = 50ms;
+constexpr auto measure_time = 250ms;
+constexpr auto unfinished_line_time = 200ms;
+constexpr std::size_t largest_batch = std::size_t{1} << 20U;
+
+} // namespace
+
+hub::hub(sink& to)
+    : m_sink(to), m_token(extract::random_token()), m_link(os::make_packet_sockets()) {
+    const os::signals_blocked blocked;
+    m_thread = std::thread([this] { run(); });
+}
+
+hub::~hub() {
+    close_workspace();
+    {
+        const std::scoped_lock lock(m_mutex);
+        m_stop = true;
+    }
+    os::shut_down(m_link.near.get());
+    m_thread.join();
+}
+
+void hub::listen(os::descriptor out, os::descriptor err,
+                 std::function<void(std::string_view)> on_error_text) {
+    source::listener to{
+        [this](cell_id cell) -> transcript& { return transcript_of(cell); },
+        [this](cell_id cell, const json& event) { on_event(0, cell, event); },
+        [tell = std::move(on_error_text)](cell_id, stream where, std::string_view text) {
+            if (where == stream::err) {
+                tell(text);
+            }
+        }};
+    {
+        const std::scoped_lock lock(m_mutex);
+        m_own_output = std::make_unique<source>(speaker{}, m_cell, m_token, std::move(out),
+                                                std::move(err), std::move(to));
+    }
+    supervise::tell(link(), {{"op", "wake"}});
+}
+
+void hub::run() {
+    std::vector<int> fds;
+    std::unique_lock lock(m_mutex);
+    while (!m_stop) {
+        fds = {m_link.near.get()};
+        if (m_own_output) {
+            m_own_output->add_fds(fds);
+        }
+        for (const auto& [id, each] : m_roster) {
+            each->output->add_fds(fds);
+            each->process.add_fds(fds);
+        }
+        const auto timeout = patience();
+        lock.unlock();
+        const auto ready = os::wait_readable(fds, timeout);
+        lock.lock();
+        const auto bytes = pump(&ready);
+        if (clock::now() - m_published_at >= batch_time) {
+            publish(false);
+        }
+        // Waking for each line would cost the writer more than the write does.
+        constexpr std::size_t small_read = 8192;
+        lock.unlock();
+        if (bytes > 0) {
+            os::wait_readable(m_link.near.get(), bytes < small_read ? 1ms : 0ms);
+            std::this_thread::yield();
+        }
+        lock.lock();
+    }
+}
+
+std::chrono::milliseconds hub::patience() {
+    const bool soon = !m_cells_with_news.empty() || m_roster.has_failures_waiting() ||
+                      std::ranges::any_of(m_roster, [](const auto& entry) {
+                          return entry.second->process.is_stopping() ||
+                                 entry.second->output->has_unfinished();
+                      });
+    if (soon) {
+        return batch_time / 2;
+    }
+    return m_roster.count_alive() > 0 ? measure_time : os::forever;
+}
+
+std::size_t hub::pump(const std::vector<int>* ready) {
+    const auto is_ready = [&](const auto& owner) {
+        std::vector<int> fds;
+        owner.add_fds(fds);
+        return ready == nullptr || std::ranges::find_first_of(fds, *ready) != fds.end();
+    };
+    // The host's text first: what it printed before it started a worker comes before that one's.
+    std::size_t bytes = m_own_output ? m_own_output->read() : 0;
+    constexpr int most_requests_at_once = 1000;
+    for (int count = 0; count < most_requests_at_once && os::wait_readable(m_link.near.get(), 0ms);
+         ++count) {
+        try {
+            auto request = supervise::hear(m_link.near.get());
+            if (!request) {
+                break;
+            }
+            serve(*request);
+        } catch (const std::exception& error) {
+            print(m_cell, std::string("xspawn: a request failed: ") + error.what() + "\n");
+        }
+    }
+    const bool measure = clock::now() - m_measured_at >= measure_time;
+    if (measure) {
+        m_measured_at = clock::now();
+    }
+    for (auto& [id, each] : m_roster) {
+        if (is_ready(*each->output)) {
+            bytes += each->output->read();
+        }
+        if (measure || is_ready(each->process)) {
+            watch(*each, measure);
+        }
+        each->process.continue_stop();
+    }
+    m_roster.remove_finished();
+    return bytes;
+}
+
+void hub::watch(member& each, bool measure) {
+    each.process.observe(measure);
+    if (!each.process.is_alive() && !std::exchange(each.farewell_done, true)) {
+        each.output->read();
+        each.output->release_everything();
+        transcript_of(each.output->cell()).remove_bars(each.output->who());
+    }
+}
+
+void hub::publish(bool everything) {
+    m_published_at = clock::now();
+    for (auto& [id, each] : m_roster) {
+        if (!each->output->has_unfinished()) {
+            continue;
+        }
+        // Where others speak, half a line waits for its other half as long as that may come.
+        if (everything && !each->process.is_busy()) {
+            each->output->release_everything();
+        } else if (!each->process.is_busy() || !is_crowded(each->output->cell())) {
+            each->output->release_unfinished(clock::now() - unfinished_line_time);
+        }
+    }
+    m_roster.print_failures(everything, [this](cell_id cell, std::string text) {
+        transcript_of(cell).conclude(is_crowded(cell));
+        print(cell, std::move(text));
+    });
+    for (const auto cell : std::exchange(m_cells_with_news, {})) {
+        // Workers that outlast their cell give the tail of their flood when they are done.
+        auto& each = m_transcripts.at(cell);
+        if (cell != m_cell && m_roster.busy_for(cell).empty()) {
+            each.conclude(false);
+        } else {
+            each.flush(is_crowded(cell));
+        }
+    }
+}
+
+bool hub::is_crowded(cell_id cell) {
+    return m_roster.busy_for(cell).size() > 1;
+}
+
+transcript& hub::transcript_of(cell_id cell) {
+    m_cells_with_news.insert(cell);
+    auto& found = m_transcripts.try_emplace(cell, cell, m_sink, m_options).first->second;
+    if (found.bytes_waiting() > largest_batch) {
+        found.flush(is_crowded(cell));
+    }
+    return found;
+}
+
+void hub::print(cell_id cell, std::string text) {
+    transcript_of(cell).write({}, stream::err, std::move(text));
+}
+
+void hub::on_worker_text(cell_id cell, std::string_view text) {
+    // The one known error that is printed, by helper processes, rather than raised.
+    constexpr std::string_view sign = "main process disappeared";
+    if (text.find(sign) != text.npos && m_notices[std::to_string(cell) + " vanished"].insert(0).second) {
+        const auto* first = m_roster.first_failure(cell);
+        print(cell, "xspawn: " + diagnose::advice_for(sign).at(0) +
+                        (first != nullptr ? " First, " + diagnose::headline(*first) + ".\n" : "\n"));
+    }
+}
+
+cell_id hub::begin_cell() {
+    const std::scoped_lock lock(m_mutex);
+    if (m_own_output) {
+        m_own_output->read();
+        m_own_output->switch_cell(m_cell + 1);
+    }
+    publish(false);
+    return ++m_cell;
+}
+
+void hub::drain() {
+    const std::scoped_lock lock(m_mutex);
+    pump(nullptr);
+    publish(false);
+}
+
+void hub::end_cell() {
+    const std::scoped_lock lock(m_mutex);
+    pump(nullptr);
+    publish(true);
+    if (const auto found = m_transcripts.find(m_cell); found != m_transcripts.end()) {
+        found->second.conclude(is_crowded(m_cell));
+    }
+}
+
+void hub::close_workspace() {
+    std::unique_ptr<supervise::workspace> closing;
+    const std::scoped_lock lock(m_mutex);
+    m_closing = true;
+    for (auto& [id, each] : m_roster) {
+        each->process.expect_end();
+    }
+    closing = std::move(m_workspace);
+}
+
+} // namespace xspawn::relay

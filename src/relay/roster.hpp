@@ -1,0 +1,60 @@
+// All of a session's workers, and the policy for their failures: which are printed, and when.
+//
+// A failure is printed unless its worker is claimed, which means that some call is waiting to raise
+// it. It is held for a moment first, so that its peers' failures can be folded into the report.
+#pragma once
+
+#include "relay/source.hpp"
+#include "supervise/worker.hpp"
+
+#include <memory>
+
+namespace xspawn::relay {
+
+using supervise::clock;
+
+struct member {
+    supervise::worker process;
+    std::unique_ptr<source> output;
+    bool claimed = false;
+    bool reported = false;
+    bool farewell_done = false; // Its last output has been taken.
+    bool forgotten = false;     // Its owner will not ask about it again.
+    bool probed_for_peer = false;
+    std::optional<clock::time_point> failed_at;
+};
+
+class roster {
+public:
+    using members = std::map<int, std::unique_ptr<member>>;
+    using printer = std::function<void(cell_id, std::string)>;
+
+    member& add(int id, supervise::worker&& process, std::unique_ptr<source> output);
+    members::iterator begin() { return m_members.begin(); }
+    members::iterator end() { return m_members.end(); }
+    // Those of `ids` that are still known.
+    std::vector<member*> find(const std::vector<int>& ids);
+
+    std::size_t count_alive() const;
+    std::vector<member*> busy_for(cell_id cell);
+
+    // Prints the failures that are due, or with `now` all.
+    void print_failures(bool now, const printer& print);
+    bool has_failures_waiting() const;
+    // The failures of these workers, the first cause first. They count as reported.
+    static std::vector<diagnose::failure> take_failures(const std::vector<member*>& group,
+                                                        bool any_exit);
+    // The first failure that was printed in or raised by a cell.
+    const diagnose::failure* first_failure(cell_id cell) const;
+    void remember(cell_id cell, const diagnose::failure& what);
+    void remove_finished();
+
+private:
+    bool is_due(cell_id cell, const std::vector<member*>& failed);
+    void print_cell(cell_id cell, const std::vector<member*>& failed, const printer& print);
+
+    members m_members;
+    std::map<cell_id, std::vector<diagnose::failure>> m_reported;
+};
+
+} // namespace xspawn::relay

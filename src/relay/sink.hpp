@@ -1,0 +1,23 @@
+// Where the relay's output goes. Each front end supplies one.
+#pragma once
+
+#include "supervise/board.hpp"
+
+#include <nlohmann/json.hpp>
+
+namespace xspawn::relay {
+
+using json = nlohmann::json;
+using supervise::cell_id;
+
+class sink {
+public:
+    virtual ~sink() = default;
+    // `type` and `content` are those of a Jupyter output message; text may be invalid UTF-8.
+    // Calls come from any thread, one at a time, and must not wait for Python's lock.
+    virtual void publish(cell_id cell, const std::string& type, json content) = 0;
+    // `later` carries on `earlier` after an interrupt, and its output goes to the same place.
+    virtual void continue_cell(cell_id earlier, cell_id later) = 0;
+};
+
+} // namespace xspawn::relay

@@ -1,0 +1,125 @@
+#include "relay/source.hpp"
+
+#include <cstdlib>
+
+namespace xspawn::relay {
+namespace {
+
+constexpr std::array streams{stream::out, stream::err};
+constexpr std::size_t longest_line = std::size_t{4} << 20U;
+
+} // namespace
+
+source::source(speaker who, cell_id cell, const std::string& token, os::descriptor out,
+               os::descriptor err, listener to)
+    : m_who(std::move(who)), m_to(std::move(to)),
+      m_pipes{pipe{std::move(out), frame_decoder(token), cell},
+              pipe{std::move(err), frame_decoder(token), cell}},
+      m_lines{lines{line_buffer(m_who.id != 0), cell, {}}, lines{line_buffer(m_who.id != 0), cell, {}}} {}
+
+void source::add_fds(std::vector<int>& fds) const {
+    for (const auto& each : m_pipes) {
+        if (each.fd) {
+            fds.push_back(each.fd.get());
+        }
+    }
+}
+
+std::size_t source::read() {
+    // The second pipe is read first and handled last: whatever preceded its bytes is then in hand.
+    std::array<std::string, 2> bytes;
+    std::array<bool, 2> open{};
+    for (const std::size_t index : {1U, 0U}) {
+        const auto& fd = m_pipes.at(index).fd;
+        open.at(index) = fd && os::read_available(fd.get(), bytes.at(index));
+    }
+    for (const auto from : streams) {
+        const auto index = static_cast<std::size_t>(from);
+        const auto handle = [&](frame_kind kind, std::string_view data) { take(from, kind, data); };
+        auto& each = m_pipes.at(index);
+        each.decoder.feed(bytes.at(index), handle);
+        if (each.fd && !open.at(index)) {
+            each.decoder.finish(handle);
+            each.fd.close();
+        }
+    }
+    if (is_closed()) {
+        release_everything();
+    }
+    return bytes[0].size() + bytes[1].size();
+}
+
+void source::take(stream from, frame_kind kind, std::string_view payload) {
+    auto& cell = m_pipes.at(static_cast<std::size_t>(from)).cell;
+    if (kind == frame_kind::text || kind == frame_kind::error_text) {
+        take_text(kind == frame_kind::text ? from : stream::err, cell, payload);
+    } else if (kind == frame_kind::cell) {
+        cell = std::strtoll(std::string(payload).c_str(), nullptr, 10);
+    } else if (const auto event = json::parse(payload, nullptr, false); event.is_object()) {
+        m_to.on_event(cell, event);
+    }
+}
+
+void source::take_text(stream where, cell_id cell, std::string_view bytes) {
+    auto& each = m_lines.at(static_cast<std::size_t>(where));
+    if (cell != each.cell) {
+        release(where, true);
+        each.cell = cell;
+    }
+    const bool was_empty = each.buffer.waiting() == 0;
+    auto whole = each.buffer.add(bytes);
+    if (was_empty || !whole.empty()) {
+        each.unfinished_since = std::chrono::steady_clock::now();
+    }
+    m_to.on_text(cell, where, whole);
+    m_to.transcript_of(cell).write(m_who, where, std::move(whole));
+    // The kernel's own text has nobody to be torn by, and keeps its order with the other stream.
+    if (m_who.id == 0 || each.buffer.waiting() > longest_line) {
+        release(where, false);
+    }
+    draw(where);
+}
+
+void source::draw(stream where) {
+    auto& each = m_lines.at(static_cast<std::size_t>(where));
+    const bool is_bar = each.buffer.is_redrawn();
+    if (std::exchange(each.drawn_as_bar, is_bar) || is_bar) {
+        m_to.transcript_of(each.cell).draw_bar(m_who, where == stream::out ? "out" : "err",
+                                               is_bar ? each.buffer.appearance() : "");
+    }
+}
+
+void source::release(stream where, bool all) {
+    auto& each = m_lines.at(static_cast<std::size_t>(where));
+    if (each.buffer.waiting() > 0) {
+        m_to.transcript_of(each.cell).write(m_who, where, each.buffer.take_rest(all));
+        draw(where);
+    }
+}
+
+void source::release_unfinished(std::chrono::steady_clock::time_point time) {
+    for (const auto where : streams) {
+        const auto& each = m_lines.at(static_cast<std::size_t>(where));
+        if (each.unfinished_since < time && !each.drawn_as_bar) {
+            release(where, false);
+        }
+    }
+}
+
+void source::release_everything() {
+    for (const auto where : streams) {
+        release(where, true);
+    }
+}
+
+void source::switch_cell(cell_id cell) {
+    for (auto& each : m_pipes) {
+        each.cell = cell;
+    }
+}
+
+bool source::has_unfinished() const {
+    return m_lines[0].buffer.waiting() + m_lines[1].buffer.waiting() > 0;
+}
+
+} // namespace xspawn::relay

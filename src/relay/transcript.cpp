@@ -1,0 +1,194 @@
+#include "relay/transcript.hpp"
+
+#include "extract/digest.hpp"
+#include "extract/line_map.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace xspawn::relay {
+namespace {
+
+// Jupyter's default limit is 3,000 messages in any 3 seconds.
+constexpr double message_burst = 1500;
+constexpr double messages_per_second = 300;
+
+std::size_t index_of(stream where) {
+    return static_cast<std::size_t>(where);
+}
+
+} // namespace
+
+transcript::transcript(cell_id cell, sink& to, const output_options& options)
+    : m_cell(cell), m_sink(to), m_options(options),
+      m_message_allowance(message_burst) {}
+
+void transcript::write(const speaker& who, stream where, std::string text) {
+    if (text.empty()) {
+        return;
+    }
+    if (who.id != 0 && m_speakers.size() < 2) {
+        m_speakers.insert(who.id);
+    }
+    m_bytes_waiting += text.size();
+    if (!m_items.empty() && m_items.back().type.empty() && m_items.back().who.id == who.id &&
+        m_items.back().where == where) {
+        m_items.back().text += text;
+    } else {
+        m_items.push_back({who, where, std::move(text), {}, {}});
+    }
+}
+
+void transcript::show(const std::string& type, json content) {
+    // Only the last state counts of what is replaced before anybody has seen it.
+    if (type == "update_display_data") {
+        std::erase_if(m_items, [&](const item& each) {
+            return each.type == type &&
+                   each.content.value("transient", json()) == content.value("transient", json());
+        });
+    } else if (type == "clear_output") {
+        std::erase_if(m_items, [](const item& each) { return !each.type.empty(); });
+    }
+    m_items.push_back({{}, stream::out, {}, type, std::move(content)});
+}
+
+void transcript::draw_bar(const speaker& who, const std::string& bar, std::string text) {
+    if (text.empty()) {
+        m_bars_changed |= m_bars.erase({who.id, bar}) > 0;
+    } else {
+        m_bars[{who.id, bar}] = {who.label, std::move(text)};
+        m_bars_changed = true;
+    }
+}
+
+void transcript::remove_bars(const speaker& who) {
+    for (auto at = m_bars.lower_bound({who.id, ""}); at != m_bars.end() && at->first.first == who.id;
+         at = m_bars.erase(at)) {
+        write(who, stream::err, at->second.second + "\n"); // Where it had got to.
+        m_bars_changed = true;
+    }
+}
+
+std::string transcript::lay_out(const item& piece, bool labelled) {
+    int& mid_line = m_mid_line.at(index_of(piece.where));
+    std::string text = mid_line >= 0 && mid_line != piece.who.id ? "\n" : "";
+    const auto named = extract::name_cells(piece.text, m_options.folder);
+    if (!labelled || piece.who.id == 0) {
+        text += named;
+    } else {
+        const auto prefix = "[" + piece.who.label + "] ";
+        bool at_start = mid_line != piece.who.id;
+        for (std::string_view rest = named; !rest.empty(); at_start = true) {
+            const auto line = rest.substr(0, std::min(rest.find('\n'), rest.size() - 1) + 1);
+            text.append(at_start ? prefix : "").append(line);
+            rest.remove_prefix(line.size());
+        }
+    }
+    mid_line = text.ends_with('\n') ? -1 : piece.who.id;
+    if (piece.who.id == 0) {
+        return text;
+    }
+    if (!m_gate) {
+        m_gate.emplace(m_options.cap, m_options.folder / fmt::format("cell-{}.log", m_cell));
+    }
+    const bool was_shut = m_gate->is_shut();
+    text.resize(m_gate->pass(text).size());
+    if (m_gate->is_shut()) {
+        text += was_shut || text.empty() || text.ends_with('\n') ? "" : "\n";
+        m_bars_changed = true;
+    }
+    return text;
+}
+
+bool transcript::spend_message() {
+    const auto now = std::chrono::steady_clock::now();
+    const std::chrono::duration<double> passed = now - std::exchange(m_allowance_time, now);
+    m_message_allowance =
+        std::min(message_burst, m_message_allowance + passed.count() * messages_per_second);
+    if (m_message_allowance < 1) {
+        return false;
+    }
+    --m_message_allowance;
+    return true;
+}
+
+void transcript::publish_text(stream where, std::string& text) {
+    if (!text.empty()) {
+        m_sink.publish(m_cell, "stream",
+                       {{"name", where == stream::out ? "stdout" : "stderr"},
+                        {"text", std::exchange(text, {})}});
+    }
+}
+
+void transcript::flush(bool crowded) {
+    const bool labelled = m_options.labels && (crowded || m_speakers.size() > 1);
+    std::array<std::string, 2> texts;
+    const auto publish_texts = [&] {
+        publish_text(stream::out, texts[0]);
+        publish_text(stream::err, texts[1]);
+    };
+    for (auto& piece : std::exchange(m_items, {})) {
+        if (piece.type.empty()) {
+            // When messages run short, the order between the two streams is given up first.
+            if (!texts.at(1 - index_of(piece.where)).empty() && spend_message()) {
+                publish_texts();
+            }
+            texts.at(index_of(piece.where)) += lay_out(piece, labelled);
+        } else if (spend_message() || piece.type != "display_data") {
+            publish_texts();
+            if (piece.type == "clear_output") {
+                m_bars_display.clear();
+                m_mid_line = {-1, -1};
+            }
+            m_sink.publish(m_cell, piece.type, std::move(piece.content));
+        } else {
+            ++m_displays_dropped;
+        }
+    }
+    publish_texts();
+    m_bytes_waiting = 0;
+    if (std::exchange(m_bars_changed, false)) {
+        publish_bars(labelled);
+    }
+}
+
+void transcript::publish_bars(bool labelled) {
+    std::string text;
+    for (const auto& [key, bar] : m_bars) {
+        text += (labelled ? "[" + bar.first + "] " : "") + bar.second + "\n";
+    }
+    if (const auto latest = m_gate ? m_gate->latest_line() : ""; !latest.empty()) {
+        text += "[xspawn: too much output to show. The latest line:]\n" + latest + "\n";
+    }
+    const bool is_new = m_bars_display.empty();
+    if (is_new && text.empty()) {
+        return;
+    }
+    if (is_new) {
+        m_bars_display = extract::random_token();
+    }
+    m_sink.publish(m_cell, is_new ? "display_data" : "update_display_data",
+                   {{"data", text.empty() ? json::object() : json{{"text/plain", text}}},
+                    {"metadata", json::object()},
+                    {"transient", {{"display_id", m_bars_display}}}});
+}
+
+void transcript::conclude(bool crowded) {
+    flush(crowded);
+    if (auto tail = m_gate ? m_gate->take_tail() : ""; !tail.empty()) {
+        m_mid_line = {-1, -1};
+        write({}, stream::out, std::move(tail));
+        m_bars_changed = true;
+    }
+    if (const auto dropped = std::exchange(m_displays_dropped, 0)) {
+        write({}, stream::err,
+              fmt::format("[xspawn: {} displays came too quickly to be shown.]\n", dropped));
+    }
+    flush(crowded);
+    if (m_gate) {
+        m_gate->rest();
+    }
+}
+
+} // namespace xspawn::relay

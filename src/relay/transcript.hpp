@@ -1,0 +1,76 @@
+// One cell's output, gathered between flushes into few messages: labelled where several workers
+// speak, capped, and with all progress bars in one display that updates in place.
+#pragma once
+
+#include "relay/flood_gate.hpp"
+#include "relay/sink.hpp"
+
+#include <chrono>
+#include <map>
+#include <set>
+
+namespace xspawn::relay {
+
+enum class stream { out, err };
+
+struct speaker {
+    int id = 0; // 0 is the kernel itself, and xspawn's reports: never labelled or capped.
+    std::string label;
+};
+
+struct output_options {
+    bool labels = true;
+    std::size_t cap = 2'500'000; // Jupyter's default limit is 3 MB in any 3 seconds.
+    std::filesystem::path folder; // The session's: logs go there, and extracted modules are there.
+};
+
+class transcript {
+public:
+    transcript(cell_id cell, sink& to, const output_options& options);
+
+    void write(const speaker& who, stream where, std::string text);
+    // A display_data, update_display_data or clear_output message.
+    void show(const std::string& type, json content);
+    // Empty text takes the bar away.
+    void draw_bar(const speaker& who, const std::string& bar, std::string text);
+    void remove_bars(const speaker& who);
+
+    // `crowded` says that several workers are at work for this cell.
+    void flush(bool crowded);
+    // The same, with the tail of a flood.
+    void conclude(bool crowded);
+    std::size_t bytes_waiting() const { return m_bytes_waiting; }
+
+private:
+    struct item {
+        speaker who;
+        stream where = stream::out;
+        std::string text;
+        std::string type; // Set for a message that is not text.
+        json content;
+    };
+
+    std::string lay_out(const item& piece, bool labelled);
+    void publish_text(stream where, std::string& text);
+    void publish_bars(bool labelled);
+    bool spend_message();
+
+    cell_id m_cell;
+    sink& m_sink;
+    const output_options& m_options;
+    std::optional<flood_gate> m_gate; // Made when a worker first writes.
+    std::vector<item> m_items;
+    std::size_t m_bytes_waiting = 0;
+    std::set<int> m_speakers; // Two are enough to know.
+    std::array<int, 2> m_mid_line{-1, -1}; // By stream: who left a line unfinished.
+
+    std::map<std::pair<int, std::string>, std::pair<std::string, std::string>> m_bars;
+    std::string m_bars_display;
+    bool m_bars_changed = false;
+
+    double m_message_allowance;
+    std::chrono::steady_clock::time_point m_allowance_time = std::chrono::steady_clock::now();
+    std::size_t m_displays_dropped = 0;
+};
+
+} // namespace xspawn::relay

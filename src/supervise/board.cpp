@@ -1,0 +1,33 @@
+#include "supervise/board.hpp"
+
+#include <algorithm>
+
+namespace xspawn::supervise {
+
+os::descriptor board::make_file() {
+    auto file = os::make_memory_file(sizeof(page));
+    board(file.get()).held() = {};
+    return file;
+}
+
+board::board(int file)
+    : m_memory(file, os::mapping::sharing::shared),
+      m_page(reinterpret_cast<page*>(m_memory.bytes().data())) {}
+
+void board::set(activity state, cell_id cell) {
+    m_page->cell = cell;
+    m_page->state = state;
+    if (state == activity::idle) {
+        m_page->was_ready = true;
+    }
+}
+
+void board::cancel(cell_id cell) {
+    m_page->cancelled.at(m_page->cancellations++ % cancellations_kept) = cell;
+}
+
+bool board::is_cancelled(cell_id cell) const {
+    return cell != 0 && std::ranges::any_of(m_page->cancelled, [&](const auto& each) { return each == cell; });
+}
+
+} // namespace xspawn::supervise

@@ -1,0 +1,59 @@
+// A worker's board: a page of memory that the worker, its owner and the relay share. It says what
+// the worker is doing at no cost to it, and still says so after its death.
+#pragma once
+
+#include "os/descriptor.hpp"
+#include "os/mapping.hpp"
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+
+namespace xspawn::supervise {
+
+// One run of one cell. After an interrupt, the rest of the cell counts as a new one.
+using cell_id = std::int64_t;
+
+enum class activity : int { starting, idle, working, leaving };
+
+// Names a pool's task. It is the header of the packets that carry the task and its result.
+struct ticket {
+    std::int64_t job = -1;
+    std::int64_t index = 0;
+    cell_id cell = 0;
+};
+
+class board {
+public:
+    static os::descriptor make_file();
+    explicit board(int file);
+
+    // Written by the worker.
+    void set(activity state, cell_id cell);
+    activity state() const { return m_page->state; }
+    cell_id cell() const { return m_page->cell; }
+    // Whether it ever got as far as waiting for a task.
+    bool was_ready() const { return m_page->was_ready; }
+    // The task that it holds, if the job is not negative.
+    ticket& held() const { return m_page->held; }
+
+    // Written by the relay. The latest few are remembered.
+    void cancel(cell_id cell);
+    bool is_cancelled(cell_id cell) const;
+
+    static constexpr std::size_t cancellations_kept = 16;
+
+private:
+    struct page {
+        std::atomic<activity> state;
+        std::atomic<cell_id> cell;
+        std::atomic<bool> was_ready;
+        ticket held;
+        std::size_t cancellations;
+        std::array<std::atomic<cell_id>, cancellations_kept> cancelled;
+    };
+    os::mapping m_memory;
+    page* m_page;
+};
+
+} // namespace xspawn::supervise

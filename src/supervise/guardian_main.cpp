@@ -1,0 +1,52 @@
+// xspawn-guardian OWNER_PID TOKEN FOLDER...
+// See workspace.hpp. Packets on descriptor 0 are "PID START_TIME", or empty to clear up now.
+
+#include "os/packet.hpp"
+#include "os/process.hpp"
+#include "supervise/sweep.hpp"
+
+#include <filesystem>
+#include <sstream>
+
+namespace {
+
+using namespace xspawn;
+
+supervise::known_processes listen_until_the_end(int owner) {
+    using namespace std::chrono_literals;
+    supervise::known_processes known;
+    // A fork of the owner can keep the socket open, so the owner itself is watched too.
+    const auto watch = os::watch_process(owner);
+    const std::vector<int> fds{0, watch.get()};
+    while (true) {
+        const auto ready = os::wait_readable(fds, watch ? os::forever : 500ms);
+        if (!ready.empty() && ready.front() == 0) {
+            os::packet packet;
+            if (!os::collect(0, packet) || packet.data.empty()) {
+                return known;
+            }
+            std::istringstream words(packet.data);
+            int pid = 0;
+            words >> pid;
+            words >> known[pid];
+        } else if (!ready.empty() || os::parent_pid() != owner) {
+            return known;
+        }
+    }
+}
+
+} // namespace
+
+int main(int argc, char** argv) try {
+    const std::vector<std::string> arguments(argv + 1, argv + argc);
+    // Jupyter may signal all of a kernel's children on its way to killing the kernel.
+    const os::signals_blocked blocked;
+    supervise::sweep(arguments.at(1), listen_until_the_end(std::stoi(arguments.at(0))));
+    for (const auto& folder : std::span(arguments).subspan(2)) {
+        std::error_code ignored;
+        std::filesystem::remove_all(folder, ignored);
+    }
+    return 0;
+} catch (const std::exception&) {
+    return 2;
+}

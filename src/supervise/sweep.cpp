@@ -1,0 +1,66 @@
+#include "supervise/sweep.hpp"
+
+#include "os/process.hpp"
+#include "os/survey.hpp"
+
+#include <set>
+#include <thread>
+
+namespace xspawn::supervise {
+namespace {
+
+std::set<int> find_living(const std::string& entry, known_processes& known) {
+    auto processes = os::all_processes();
+    std::erase_if(processes, [](const auto& facts) { return facts.pid == os::own_pid(); });
+    std::set<int> ours;
+    for (const auto& facts : processes) {
+        const auto listed = known.find(facts.pid);
+        if ((listed != known.end() && listed->second == facts.started) ||
+            os::started_with(facts.pid, entry)) {
+            ours.insert(facts.pid);
+        }
+    }
+    for (std::size_t before = 0; before != ours.size();) {
+        before = ours.size();
+        for (const auto& facts : processes) {
+            if (ours.contains(facts.parent) || ours.contains(facts.group)) {
+                ours.insert(facts.pid);
+            }
+        }
+    }
+    for (const auto& facts : processes) {
+        if (facts.exit_code) {
+            ours.erase(facts.pid);
+        } else if (ours.contains(facts.pid)) {
+            known[facts.pid] = facts.started;
+        }
+    }
+    return ours;
+}
+
+} // namespace
+
+void sweep(const std::string& token, known_processes known) {
+    using namespace std::chrono_literals;
+    const auto entry = std::string(session_variable) + "=" + token;
+    const auto deadline = std::chrono::steady_clock::now() + 3s;
+    // All are stopped before any is killed: a child forked meanwhile must still have its parent.
+    std::set<int> stopped;
+    while (std::chrono::steady_clock::now() < deadline) {
+        const auto living = find_living(entry, known);
+        if (living.empty()) {
+            return;
+        }
+        const auto count = stopped.size();
+        stopped.insert(living.begin(), living.end());
+        for (const int pid : living) {
+            os::signal_process(pid, stopped.size() > count ? SIGSTOP : SIGKILL);
+        }
+        std::this_thread::sleep_for(2ms);
+    }
+    for (const int pid : find_living(entry, known)) {
+        os::signal_process(pid, SIGKILL);
+    }
+}
+
+} // namespace xspawn::supervise

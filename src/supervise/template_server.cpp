@@ -1,0 +1,159 @@
+#include "supervise/template_server.hpp"
+
+#include "os/survey.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <thread>
+
+namespace xspawn::supervise {
+namespace {
+
+// Threads whose libraries look after them across a fork.
+bool survives_fork(const std::string& thread) {
+    return thread == "jemalloc_bg_thd";
+}
+
+std::vector<std::string> fragile_threads() {
+    auto threads = os::other_threads();
+    std::erase_if(threads, survives_fork);
+    return threads;
+}
+
+bool is_harmless(const std::string& file) {
+    return file == "/dev/null" || file == "/dev/urandom" || file == "/dev/random";
+}
+
+void silence_streams() {
+    const auto null = os::open_null();
+    os::redirect(null.get(), 1);
+    os::redirect(null.get(), 2);
+}
+
+} // namespace
+
+template_server::template_server(os::descriptor socket, std::vector<std::string> command,
+                                 template_host& host)
+    : m_socket(std::move(socket)), m_host(host) {
+    m_made.command = std::move(command);
+    m_made.traits = os::inherited_traits();
+    m_made.at_start = os::own_environment();
+}
+
+os::descriptor template_server::run() {
+    prepare();
+    return serve();
+}
+
+void template_server::prepare() {
+    const auto order = hear(m_socket.get());
+    if (!order) {
+        std::_Exit(0);
+    }
+    m_idle_limit = std::chrono::milliseconds(
+        static_cast<std::int64_t>(1000 * order->fields.at("idle_seconds").get<double>()));
+    m_own_files = os::open_files();
+    for (const auto& name : order->fields.at("modules")) {
+        if (m_host.has_module(name.get<std::string>())) {
+            continue;
+        }
+        // Said first, so that the owner knows whom to blame if the import kills us.
+        tell(m_socket.get(), {{"importing", name}});
+        auto why = m_host.import_module(name.get<std::string>());
+        if (why.empty()) {
+            why = hazard();
+        }
+        if (!why.empty()) {
+            tell(m_socket.get(), {{"unsafe", name}, {"why", why}});
+            std::_Exit(0);
+        }
+    }
+    m_host.describe(m_made);
+    m_made.after_imports = os::own_environment();
+    // Stamps taken by an earlier template stay: they date the modules that it loaded.
+    for (auto& [path, stamp] : m_made.files) {
+        stamp = stamp != 0 ? stamp : os::change_stamp(path);
+    }
+    for (const auto& path : m_made.search_path) {
+        m_made.folders.try_emplace(path, os::change_stamp(path));
+    }
+    tell(m_socket.get(), {{"provenance", m_made}});
+}
+
+std::string template_server::hazard() {
+    using namespace std::chrono_literals;
+    if (os::cuda_initialised()) {
+        return "initialises CUDA";
+    }
+    for (const auto& file : os::open_files()) {
+        if (!is_harmless(file) && std::ranges::find(m_own_files, file) == m_own_files.end()) {
+            return "keeps " + file + " open";
+        }
+    }
+    if (fragile_threads().empty()) {
+        return {};
+    }
+    // OpenBLAS parks its pool before any fork. Threads that stay would be missing in the child.
+    const int pid = ::fork();
+    if (pid == 0) {
+        std::_Exit(0);
+    }
+    os::kill_and_reap(os::checked(pid, "cannot fork"));
+    // A joined thread stays listed for a moment.
+    for (int tries = 0; tries < 50 && !fragile_threads().empty(); ++tries) {
+        std::this_thread::sleep_for(2ms);
+    }
+    return fragile_threads().empty() ? "" : "starts a thread";
+}
+
+os::descriptor template_server::serve() {
+    while (os::wait_readable(m_socket.get(), m_idle_limit)) {
+        auto request = hear(m_socket.get());
+        if (!request) {
+            break;
+        }
+        int pid = -1;
+        m_host.before_fork();
+        try {
+            pid = os::fork_orphan();
+        } catch (const std::system_error& error) {
+            tell(m_socket.get(), {{"error", error.what()}});
+        }
+        m_host.after_fork(pid == 0);
+        if (pid > 0) {
+            tell(m_socket.get(), {{"pid", pid}});
+        } else if (pid == 0) {
+            os::lead_process_group();
+            m_socket = std::move(request->fds.at(0));
+            if (request->fields.at("op") == "worker") {
+                os::redirect(request->fds.at(1).get(), 1);
+                os::redirect(request->fds.at(2).get(), 2);
+                return std::move(m_socket);
+            }
+            prepare();
+        }
+    }
+    std::_Exit(0);
+}
+
+os::descriptor template_server::fork_own_template(int& pid, std::span<const int> not_inherited) {
+    auto sockets = os::make_packet_sockets();
+    m_host.before_fork();
+    pid = ::fork();
+    m_host.after_fork(pid == 0);
+    if (os::checked(pid, "cannot fork") > 0) {
+        return std::move(sockets.near);
+    }
+    sockets.near.close();
+    for (const int fd : not_inherited) {
+        os::descriptor(fd).close();
+    }
+    os::lead_process_group();
+    silence_streams();
+    m_socket = std::move(sockets.far);
+    return serve();
+}
+
+} // namespace xspawn::supervise

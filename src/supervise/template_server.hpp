@@ -1,0 +1,54 @@
+// The inside of a template: an interpreter that has only imported libraries, and forks on request.
+//
+// Requests, each a record whose first descriptor is the socket of the process to be:
+//   {"op": "worker"}  with stdout and stderr as further descriptors
+//   {"op": "clone"}   a second template, which can import more while this one goes on serving
+// are answered with {"pid": N} or {"error": TEXT}. A new template, spawned or cloned, is first sent
+//   {"modules": [...], "idle_seconds": N}
+// and answers {"provenance": ...}, or {"unsafe": MODULE, "why": TEXT} before it exits.
+#pragma once
+
+#include "supervise/freshness.hpp"
+#include "supervise/link.hpp"
+
+namespace xspawn::supervise {
+
+// What the template needs from the interpreter that it runs in.
+class template_host {
+public:
+    virtual ~template_host() = default;
+    virtual bool has_module(const std::string& name) = 0;
+    // Returns why the interpreter must not be forked after this import, or nothing.
+    virtual std::string import_module(const std::string& name) = 0;
+    // Fills in packages, search_path and the keys of files.
+    virtual void describe(provenance& made) = 0;
+    virtual void before_fork() = 0;
+    virtual void after_fork(bool in_child) = 0;
+};
+
+class template_server {
+public:
+    template_server(os::descriptor socket, std::vector<std::string> command, template_host& host);
+
+    // These two return only in a new worker, and give its socket. The template itself exits when
+    // its owner hangs up or has had no use for it for a while.
+    os::descriptor run();
+    // For a worker that may start workers: forks it a template of its own before user code runs.
+    // In the worker it gives that template's socket and sets `pid`; in the worker's workers, 0.
+    os::descriptor fork_own_template(int& pid, std::span<const int> not_inherited);
+
+    const provenance& made() const { return m_made; }
+
+private:
+    void prepare();
+    std::string hazard();
+    os::descriptor serve();
+
+    os::descriptor m_socket;
+    template_host& m_host;
+    provenance m_made;
+    std::vector<std::string> m_own_files;
+    std::chrono::milliseconds m_idle_limit = os::forever;
+};
+
+} // namespace xspawn::supervise

@@ -1,0 +1,70 @@
+#include "supervise/warm_template.hpp"
+
+namespace xspawn::supervise {
+
+using namespace std::chrono_literals;
+
+warm_template::warm_template(int pid, os::descriptor socket, std::optional<provenance> made)
+    : m_pid(pid), m_socket(std::move(socket)), m_phase(made ? phase::ready : phase::importing),
+      m_made(std::move(made).value_or(provenance{})) {}
+
+warm_template::~warm_template() {
+    os::kill_and_reap(m_pid);
+}
+
+void warm_template::order(const std::vector<std::string>& modules, double idle_seconds) {
+    m_modules.insert(modules.begin(), modules.end());
+    tell(m_socket.get(), {{"modules", modules}, {"idle_seconds", idle_seconds}});
+}
+
+warm_template::phase warm_template::poll() {
+    while (m_phase != phase::gone && os::wait_readable(m_socket.get(), 0ms)) {
+        const auto news = hear(m_socket.get());
+        if (!news) {
+            m_phase = phase::gone;
+        } else if (news->fields.contains("provenance")) {
+            m_made = news->fields.at("provenance").get<provenance>();
+            m_phase = phase::ready;
+            m_culprit.clear();
+        } else {
+            m_culprit = news->fields.value("importing", m_culprit);
+            m_offence = news->fields.value("why", m_offence);
+        }
+    }
+    return m_phase;
+}
+
+std::optional<int> warm_template::fork(const char* op, std::span<const int> fds) {
+    const os::adoption adopting;
+    if (tell(m_socket.get(), {{"op", op}}, fds)) {
+        // A template that somebody has stopped must not hang its owner.
+        const auto deadline = std::chrono::steady_clock::now() + 10s;
+        while (std::chrono::steady_clock::now() < deadline) {
+            if (os::wait_readable(m_socket.get(), 1s)) {
+                if (const auto reply = hear(m_socket.get()); reply && reply->fields.contains("pid")) {
+                    return reply->fields.at("pid").get<int>();
+                }
+                break;
+            }
+        }
+    }
+    m_phase = phase::gone;
+    return std::nullopt;
+}
+
+std::optional<int> warm_template::fork_worker(int socket, int out, int err) {
+    return fork("worker", std::array{socket, out, err});
+}
+
+std::unique_ptr<warm_template> warm_template::clone() {
+    auto sockets = os::make_packet_sockets();
+    const auto pid = fork("clone", std::array{sockets.far.get()});
+    if (!pid) {
+        return nullptr;
+    }
+    auto copy = std::make_unique<warm_template>(*pid, std::move(sockets.near));
+    copy->m_modules = m_modules;
+    return copy;
+}
+
+} // namespace xspawn::supervise

@@ -1,0 +1,47 @@
+// The owner's handle on one template process; template_server.hpp has the other side.
+// It is passive: it hears of the template's progress only when polled.
+#pragma once
+
+#include "supervise/freshness.hpp"
+#include "supervise/link.hpp"
+
+#include <memory>
+
+namespace xspawn::supervise {
+
+class warm_template {
+public:
+    enum class phase { importing, ready, gone };
+
+    // A template that is ready, if `made` is given, and otherwise one that awaits order().
+    warm_template(int pid, os::descriptor socket, std::optional<provenance> made = {});
+    warm_template(const warm_template&) = delete;
+    warm_template& operator=(const warm_template&) = delete;
+    ~warm_template();
+
+    void order(const std::vector<std::string>& modules, double idle_seconds);
+    phase poll();
+    // Both give nothing if the template has gone. The new process is the caller's own child.
+    std::optional<int> fork_worker(int socket, int out, int err);
+    std::unique_ptr<warm_template> clone();
+
+    int pid() const { return m_pid; }
+    const provenance& made() const { return m_made; }
+    const std::set<std::string>& modules() const { return m_modules; }
+    // The module whose import ended the template, if one did, and what it does.
+    const std::string& culprit() const { return m_culprit; }
+    const std::string& offence() const { return m_offence; }
+
+private:
+    std::optional<int> fork(const char* op, std::span<const int> fds);
+
+    int m_pid;
+    os::descriptor m_socket;
+    phase m_phase;
+    provenance m_made;
+    std::set<std::string> m_modules;
+    std::string m_culprit;
+    std::string m_offence = "ends the interpreter";
+};
+
+} // namespace xspawn::supervise

@@ -1,0 +1,179 @@
+"""Drives a real kernel as a front end would."""
+
+import contextlib
+import os
+import queue
+import re
+import subprocess
+import textwrap
+import time
+import uuid
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+from jupyter_client.manager import KernelManager
+
+ANSI = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+
+# Waits until the template has all that the notebook has imported so far.
+AWAIT_TEMPLATE = """
+def _await_template():
+    import time
+    from xspawn._context import here
+    from xspawn._workers import owner
+    own = owner.current()
+    own.want(["multiprocessing.pool", *here.notebook.libraries()])
+    for _ in range(2):
+        own.note_start("")
+        own.warm()
+        while [t["ready"] for t in own.starter.describe()["templates"]].count(False):
+            time.sleep(0.01)
+_await_template()
+del _await_template
+"""
+
+
+@dataclass
+class Output:
+    """What one request has shown so far."""
+
+    request: str = ""
+    messages: list = field(default_factory=list)
+    error: str | None = None
+    idle: bool = False
+    seconds: float = 0.0
+
+    def contents(self, *kinds):
+        return [m["content"] for m in self.messages if m["msg_type"] in kinds]
+
+    @property
+    def displays(self):
+        kinds = "display_data", "update_display_data", "execute_result"
+        return [content["data"] for content in self.contents(*kinds)]
+
+    @property
+    def streams(self):
+        return ANSI.sub("", "".join(content["text"] for content in self.contents("stream")))
+
+    @property
+    def raw(self):
+        parts = []
+        for content in (message["content"] for message in self.messages):
+            parts.append(content.get("text", ""))
+            if "text/plain" in content.get("data", ()):
+                parts.append(content["data"]["text/plain"] + "\n")
+            parts += [line + "\n" for line in content.get("traceback", ())]
+        return "".join(parts)
+
+    @property
+    def text(self):
+        return ANSI.sub("", self.raw)
+
+
+def wait_until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"not within {seconds} s"
+        time.sleep(0.02)
+    return result
+
+
+class Kernel:
+    def __init__(self, folder, name="xspawn", env=(), command_prefix=(), log=subprocess.DEVNULL):
+        self.folder = Path(folder)
+        self.mark = uuid.uuid4().hex
+        self.outputs = defaultdict(Output)
+        self.manager = KernelManager(kernel_name=name)
+        self.manager.kernel_spec.argv[:0] = command_prefix
+        variables = {**os.environ, "TEST_MARK": self.mark, **dict(env)}
+        variables.setdefault("IPYTHONDIR", str(self.folder.parent / f"ipython-{self.mark}"))
+        variables.pop("PYTHONUNBUFFERED", None)  # It would hide output stuck in a worker's buffer.
+        variables.pop("PYTHONDONTWRITEBYTECODE", None)
+        self.manager.start_kernel(cwd=str(folder), env=variables, stdout=log, stderr=log)
+        self.pid = self.manager.provisioner.pid
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(timeout=60)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        assert self.close() == [], "processes outlived the kernel"
+
+    def pump(self, seconds):
+        try:
+            message = self.client.get_iopub_msg(timeout=seconds)
+        except queue.Empty:
+            return False
+        out = self.outputs[(message["parent_header"] or {}).get("msg_id", "")]
+        out.messages.append(message)
+        if message["msg_type"] == "error":
+            out.error = message["content"]["ename"]
+        out.idle |= message["content"].get("execution_state") == "idle"
+        return True
+
+    def start(self, code, stop_on_error=False, **options):
+        request = self.client.execute(textwrap.dedent(code).strip("\n"), stop_on_error=stop_on_error, **options)
+        self.outputs[request].request = request
+        return self.outputs[request]
+
+    def pump_until(self, condition, seconds=90):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            assert time.monotonic() < deadline, f"still waiting after {seconds} s"
+            assert self.pump(0.02) or self.manager.is_alive(), "the kernel died"
+
+    def finish(self, out, within=90):
+        self.pump_until(lambda: out.idle, within)
+        return out
+
+    def attempt(self, code, within=90, **options):
+        """Run a cell that may fail."""
+        started = time.perf_counter()
+        out = self.finish(self.start(code, **options), within)
+        out.seconds = time.perf_counter() - started
+        return out
+
+    def run(self, code, **options):
+        out = self.attempt(code, **options)
+        assert out.error is None, out.text
+        return out
+
+    def value(self, expression):
+        return eval(self.run(f"print(repr(({expression})))", store_history=False).streams)
+
+    def interrupt_when(self, code, condition, within=20):
+        out = self.start(code)
+        self.pump_until(lambda: condition(out) or out.idle)
+        self.manager.interrupt_kernel()
+        return self.finish(out, within)
+
+    def await_template(self):
+        self.run(AWAIT_TEMPLATE, store_history=False)
+
+    def processes(self):
+        """All that live and descend from this kernel, itself included."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("TEST_MARK") == self.mark:
+                    found.append(process)
+        return found
+
+    def close(self):
+        """Shut the kernel down. End and describe the processes that outlive it."""
+        self.client.stop_channels()
+        if self.manager.has_kernel:
+            self.manager.shutdown_kernel()
+        deadline = time.monotonic() + 5
+        while (left := self.processes()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        described = []
+        for process in left:
+            with contextlib.suppress(psutil.Error):
+                described.append(process.cmdline())
+                process.kill()
+        return described

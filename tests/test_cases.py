@@ -1,0 +1,72 @@
+"""The acceptance notebooks in cases/, each with warm start on and off.
+
+A case is a text notebook: cells are separated by "# %%" lines. A cell passes when it raises nothing
+and every "#: " directive in it holds.
+
+    #: shows TEXT           the cell's output holds TEXT by the time the cell ends
+    #: shows-times N TEXT   ... exactly N times
+    #: matches REGEX        ... a match of REGEX (. matches newlines)
+    #: hides TEXT           ... does not hold TEXT
+    #: later TEXT           TEXT has reached this cell's output by the end of the notebook
+    #: displays MIME        the cell displays a value of this type
+    #: raises NAME          the cell ends in this exception (* for any)
+    #: interrupt-after S    the stop button is pressed S seconds into the cell
+    #: within S             the cell ends within S seconds (default 90)
+"""
+
+import re
+import time
+from pathlib import Path
+
+import pytest
+
+CASES = sorted((Path(__file__).parent / "cases").rglob("*.case"))
+
+
+def shows_times(out, want):
+    count, _, text = want.partition(" ")
+    return out.text.count(text) == int(count)
+
+
+CHECKS = {
+    "shows": lambda out, want: want in out.text,
+    "shows-times": shows_times,
+    "matches": lambda out, want: re.search(want, out.text, re.DOTALL),
+    "hides": lambda out, want: want not in out.text,
+    "displays": lambda out, want: any(want in data for data in out.displays),
+    "raises": lambda out, want: out.error and (want == "*" or want in out.error),
+}
+
+
+def cells_of(path):
+    for block in re.split(r"(?m)^# %%.*\n", path.read_text(encoding="utf-8"))[1:]:
+        lines = block.splitlines()
+        directives = [line[3:].partition(" ")[::2] for line in lines if line.startswith("#: ")]
+        yield "\n".join(line for line in lines if not line.startswith("#: ")), directives
+
+
+def run_cell(kernel, code, options):
+    within = float(options.get("within", 90))
+    if "interrupt-after" not in options:
+        return kernel.attempt(code, within)
+    delay = float(options["interrupt-after"])
+    due = time.monotonic() + delay
+    return kernel.interrupt_when(code, lambda _: time.monotonic() > due, within - delay)
+
+
+@pytest.mark.parametrize("start", ["warm", "cold"])
+@pytest.mark.parametrize("path", CASES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_case(start_kernel, path, start):
+    kernel = start_kernel(prelude="", env={"XSPAWN_WARM": "1" if start == "warm" else "0"})
+    later = []
+    for code, directives in cells_of(path):
+        if start == "warm":
+            kernel.await_template()
+        out = run_cell(kernel, code, dict(directives))
+        assert "raises" in dict(directives) or out.error is None, out.text
+        for word, want in directives:
+            if word == "later":
+                later.append((out, want))
+            elif word not in ("within", "interrupt-after"):
+                assert CHECKS[word](out, want), f"{word} {want}\n{out.text}"
+    kernel.pump_until(lambda: all(want in out.text for out, want in later), 2)
