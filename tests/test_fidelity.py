@@ -348,3 +348,21 @@ def test_an_explicit_fork_is_a_real_one(notebook):
         assert row == 0 and type(reply) is Reply
     """)
     assert out.text == "forked\n"
+
+
+def test_a_small_view_goes_without_its_base_unless_both_are_reached(notebook):
+    notebook.run("import numpy as np\nbig = np.zeros(1_000_000)\nhead = big[:2]")
+    assert "MiB" not in notebook.run("xspawn.explain(lambda: head)").text
+    notebook.run("assert in_worker(lambda: (head.fill(1), big[:3].tolist())[1]) == [1, 1, 0]")
+
+
+def test_a_librarys_register_of_subclasses_hears_of_the_notebooks(notebook):
+    (notebook.folder / "plugins.py").write_text(
+        "known = {}\nclass Plugin:\n    def __init_subclass__(cls): known[cls.key] = cls\n"
+    )
+    notebook.run("""
+        import plugins
+        class Mine(plugins.Plugin):
+            key = "mine"
+        assert in_worker(lambda: plugins.known == {"mine": Mine})
+    """)

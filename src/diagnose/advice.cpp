@@ -34,7 +34,7 @@ const std::vector<known_error>& known_errors() {
         {{"main process disappeared"},
          "\"main process disappeared\" is an after-effect: these helpers lost the process that "
          "started them. The cause is the first failure."},
-        {{"use mpirun", "use 'mpirun'", "with mpirun", "using mpirun"},
+        {{"use mpirun", "use 'mpirun'", "with mpirun", "using mpirun", "using 'mpirun'"},
          "MindSpore's init() found no launcher. Besides mpirun it accepts its own cluster "
          "variables: set MS_ROLE, MS_SCHED_HOST, MS_SCHED_PORT and MS_WORKER_NUM in each process. "
          "Check also that device_target matches the hardware."},

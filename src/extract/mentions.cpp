@@ -49,18 +49,21 @@ bool is_path_to_globals(const std::string& attribute) {
 
 void scan(const instruction_set& set, const code_view& code, mentions& found) {
     const auto program = decode(set, code.instructions);
-    std::string previous_global;
+    std::string previous_name;
     for (std::size_t at = 0; at < program.size(); ++at) {
         const auto [operation, argument] = program[at];
-        const auto receiver = std::exchange(previous_global, {});
+        const auto receiver = std::exchange(previous_name, {});
+        found.sets_environment |= receiver == "environ" && at + 1 < program.size() && program[at + 1].operation == set.store_item;
         if (operation == set.load_global || set.global_uses.contains(operation)) {
-            previous_global = code.names.at(operation == set.load_global ? argument / 2 : argument);
-            found.globals.insert(previous_global);
-            found.any_global |= opens_globals(previous_global);
+            previous_name = code.names.at(operation == set.load_global ? argument / 2 : argument);
+            found.globals.insert(previous_name);
+            found.any_global |= opens_globals(previous_name);
         } else if (operation == set.load_attribute || operation == set.load_method) {
             const auto shift = operation == set.load_attribute ? set.attribute_shift : 0;
             const auto& name = code.names.at(argument >> shift);
             found.attributes.insert(name);
+            previous_name = name;
+            found.sets_environment |= name == "putenv" || (receiver == "environ" && (name == "update" || name == "setdefault"));
             found.any_global |= is_path_to_globals(name) || (receiver == "sys" && name == "modules");
             found.computed_query |= (name == "query" || name == "eval" || name == "evaluate") &&
                                     !takes_only_constants(set, std::span(program).subspan(at + 1));

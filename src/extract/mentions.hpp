@@ -17,6 +17,7 @@ struct instruction_set {
     int load_method = 0;
     int load_constant = 0;
     int import_name = 0;
+    int store_item = 0;
     int attribute_shift = 0;   // Flag bits below the name in load_attribute's argument.
     std::set<int> global_uses; // Other instructions whose argument names a global.
     std::set<int> calls;       // Instructions that follow a call's last argument.
@@ -33,6 +34,7 @@ struct mentions {
     std::set<std::string> globals;
     std::set<std::string> attributes;
     std::set<std::string> words; // Identifiers inside string constants.
+    bool sets_environment = false;
     bool any_global = false;     // It uses globals(), eval or the like.
     bool computed_query = false; // It calls a method named query or eval on a computed argument.
 };

@@ -92,6 +92,11 @@ bool started_with(int pid, std::string_view entry) {
            std::string::npos;
 }
 
+std::string file_behind(int pid, int fd) {
+    std::error_code error;
+    return fs::read_symlink("/proc/" + std::to_string(pid) + "/fd/" + std::to_string(fd), error);
+}
+
 fs::path own_program() {
     return fs::read_symlink("/proc/self/exe");
 }
@@ -110,10 +115,8 @@ std::vector<std::string> other_threads() {
 std::vector<std::string> open_files() {
     std::vector<std::string> files;
     for (const int fd : numbers_in("/proc/self/fd")) {
-        std::error_code error;
-        const auto target = fs::read_symlink("/proc/self/fd/" + std::to_string(fd), error);
-        if (!error) {
-            files.push_back(target);
+        if (auto target = file_behind(own_pid(), fd); !target.empty()) {
+            files.push_back(std::move(target));
         }
     }
     return files;

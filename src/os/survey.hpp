@@ -26,6 +26,9 @@ std::vector<process_facts> all_processes();
 // Whether the process was started with this NAME=value entry in its environment.
 bool started_with(int pid, std::string_view entry);
 
+// What a descriptor of a process refers to, such as "pipe:[12]"; empty if that cannot be told.
+std::string file_behind(int pid, int fd);
+
 std::filesystem::path own_program();
 // The names of this process's threads, but for the calling one.
 std::vector<std::string> other_threads();

@@ -30,6 +30,7 @@ instruction_set running_instruction_set() {
             .load_method = number("LOAD_METHOD"),
             .load_constant = number("LOAD_CONST"),
             .import_name = number("IMPORT_NAME"),
+            .store_item = number("STORE_SUBSCR"),
             .attribute_shift = PY_VERSION_HEX >= 0x030C0000 ? 1 : 0,
             .global_uses = {number("STORE_GLOBAL"), number("DELETE_GLOBAL"), number("LOAD_NAME"),
                             number("LOAD_FROM_DICT_OR_GLOBALS")},
@@ -118,6 +119,7 @@ void bind_code(py::module_& module) {
         .def_readonly("globals", &mentions::globals)
         .def_readonly("attributes", &mentions::attributes)
         .def_property_readonly("words", [](const mentions& self) { return from_json(self.words); })
+        .def_readonly("sets_environment", &mentions::sets_environment)
         .def_readonly("any_global", &mentions::any_global)
         .def_readonly("computed_query", &mentions::computed_query);
     py::class_<reach_graph>(module, "ReachGraph")

@@ -64,6 +64,7 @@ struct hub::request_handlers {
         for (const auto cancelled : self.m_cancelled) {
             process.board().cancel(cancelled);
         }
+        self.m_workspace->guard(fields.at("pid"), request.fds.at(0).get());
         source::listener to{
             [&self](cell_id at) -> transcript& { return self.transcript_of(at); },
             [&self, id](cell_id at, const json& event) { self.on_event(id, at, event); },
@@ -71,7 +72,6 @@ struct hub::request_handlers {
         auto output = std::make_unique<source>(speaker{id, fields.at("label")}, cell, self.m_token,
                                                std::move(request.fds.at(0)),
                                                std::move(request.fds.at(1)), std::move(to));
-        self.m_workspace->guard(fields.at("pid"));
         self.m_roster.add(id, std::move(process), std::move(output)).claimed = fields.at("claimed");
         return {{"id", id}};
     }
@@ -203,6 +203,9 @@ struct hub::request_handlers {
     // Idle workers are left for their pools to end, so that exit handlers find things in order.
     static json shut_down(hub& self, record& /*request*/) {
         self.m_closing = true;
+        if (self.m_workspace) {
+            self.m_workspace->take_stock();
+        }
         for (auto& [id, each] : self.m_roster) {
             if (each->process.is_busy()) {
                 each->process.stop(supervise::shutdown_steps, std::nullopt);

@@ -96,7 +96,7 @@ void roster::print_cell(cell_id cell, const std::vector<member*>& failed, const 
     const auto& earlier = m_reported[cell];
     for (auto& what : take_failures(group, false)) {
         const auto twin = std::ranges::find_if(
-            earlier, [&](const auto& other) { return diagnose::are_alike(what, other); });
+            earlier, [&](const auto& other) { return diagnose::are_alike(what, other) || (what.pid == other.pid && what.error && other.error && what.error->message == other.error->message); });
         if (twin != earlier.end()) {
             // A peer that was caught cleaning up has been reported already.
             asides += twin->pid == what.pid ? "" : diagnose::aside(what, *twin);

@@ -1,5 +1,6 @@
 // xspawn-guardian OWNER_PID TOKEN FOLDER...
-// See workspace.hpp. Packets on descriptor 0 are "PID START_TIME", or empty to clear up now.
+// See workspace.hpp. Packets on descriptor 0 are "PID START_TIME [PIPE]", "?" to take stock, which
+// is answered, or empty to clear up now.
 
 #include "os/packet.hpp"
 #include "os/process.hpp"
@@ -12,7 +13,7 @@ namespace {
 
 using namespace xspawn;
 
-supervise::known_processes listen_until_the_end(int owner) {
+supervise::known_processes listen_until_the_end(int owner, const std::string& token) {
     using namespace std::chrono_literals;
     supervise::known_processes known;
     // A fork of the owner can keep the socket open, so the owner itself is watched too.
@@ -27,8 +28,13 @@ supervise::known_processes listen_until_the_end(int owner) {
             }
             std::istringstream words(packet.data);
             int pid = 0;
-            words >> pid;
-            words >> known[pid];
+            std::string pipe;
+            if (!(words >> pid)) {
+                supervise::find_living(token, known);
+                os::deliver(0, "!");
+            } else if (words >> known.started[pid] >> pipe) {
+                known.pipes.insert(pipe);
+            }
         } else if (!ready.empty() || os::parent_pid() != owner) {
             return known;
         }
@@ -41,7 +47,7 @@ int main(int argc, char** argv) try {
     const std::vector<std::string> arguments(argv + 1, argv + argc);
     // Jupyter may signal all of a kernel's children on its way to killing the kernel.
     const os::signals_blocked blocked;
-    supervise::sweep(arguments.at(1), listen_until_the_end(std::stoi(arguments.at(0))));
+    supervise::sweep(arguments.at(1), listen_until_the_end(std::stoi(arguments.at(0)), arguments.at(1)));
     for (const auto& folder : std::span(arguments).subspan(2)) {
         std::error_code ignored;
         std::filesystem::remove_all(folder, ignored);

@@ -3,20 +3,19 @@
 #include "os/process.hpp"
 #include "os/survey.hpp"
 
-#include <set>
 #include <thread>
 
 namespace xspawn::supervise {
-namespace {
 
-std::set<int> find_living(const std::string& entry, known_processes& known) {
+std::set<int> find_living(const std::string& token, known_processes& known) {
+    const auto entry = std::string(session_variable) + "=" + token;
     auto processes = os::all_processes();
     std::erase_if(processes, [](const auto& facts) { return facts.pid == os::own_pid(); });
     std::set<int> ours;
     for (const auto& facts : processes) {
-        const auto listed = known.find(facts.pid);
-        if ((listed != known.end() && listed->second == facts.started) ||
-            os::started_with(facts.pid, entry)) {
+        const auto listed = known.started.find(facts.pid);
+        if ((listed != known.started.end() && listed->second == facts.started) ||
+            os::started_with(facts.pid, entry) || known.pipes.contains(os::file_behind(facts.pid, 1))) {
             ours.insert(facts.pid);
         }
     }
@@ -32,22 +31,19 @@ std::set<int> find_living(const std::string& entry, known_processes& known) {
         if (facts.exit_code) {
             ours.erase(facts.pid);
         } else if (ours.contains(facts.pid)) {
-            known[facts.pid] = facts.started;
+            known.started[facts.pid] = facts.started;
         }
     }
     return ours;
 }
 
-} // namespace
-
 void sweep(const std::string& token, known_processes known) {
     using namespace std::chrono_literals;
-    const auto entry = std::string(session_variable) + "=" + token;
     const auto deadline = std::chrono::steady_clock::now() + 3s;
     // All are stopped before any is killed: a child forked meanwhile must still have its parent.
     std::set<int> stopped;
     while (std::chrono::steady_clock::now() < deadline) {
-        const auto living = find_living(entry, known);
+        const auto living = find_living(token, known);
         if (living.empty()) {
             return;
         }
@@ -58,7 +54,7 @@ void sweep(const std::string& token, known_processes known) {
         }
         std::this_thread::sleep_for(2ms);
     }
-    for (const int pid : find_living(entry, known)) {
+    for (const int pid : find_living(token, known)) {
         os::signal_process(pid, SIGKILL);
     }
 }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <set>
 #include <string>
 
 namespace xspawn::supervise {
@@ -11,11 +12,16 @@ namespace xspawn::supervise {
 // which is how one that left its parent, group and session is still found.
 constexpr const char* session_variable = "XSPAWN_SESSION";
 
-// Start times by pid.
-using known_processes = std::map<int, std::uint64_t>;
+struct known_processes {
+    std::map<int, std::uint64_t> started; // By pid.
+    std::set<std::string> pipes;          // What workers have as stdout; see os::file_behind.
+};
 
-// Kills the known processes, those that carry the token, and the descendants and process groups of
-// both. Returns when they have ended, or after a few seconds if one cannot be killed.
+// The living processes that a sweep would kill. They become known.
+std::set<int> find_living(const std::string& token, known_processes& known);
+
+// Kills the known processes, those that carry the token or write to a worker's pipe, and the
+// descendants and process groups of all these. Returns when they have ended, or after a few seconds if one cannot be killed.
 void sweep(const std::string& token, known_processes known);
 
 } // namespace xspawn::supervise

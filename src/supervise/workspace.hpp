@@ -24,7 +24,9 @@ public:
     // Shared memory first, if there is any.
     std::vector<std::filesystem::path> value_folders() const;
     // Tells the guardian of a worker. A plain fork of the kernel does not carry the token.
-    void guard(int pid);
+    void guard(int pid, int output_pipe = -1);
+    // Has it note the workers' descendants now, while their parents are there to show whose they are.
+    void take_stock();
 
     static void remove_abandoned();
 

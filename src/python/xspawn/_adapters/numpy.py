@@ -3,11 +3,10 @@
 Read against numpy 2.5.
 """
 
-import mmap
 import sys
 from typing import Any
 
-from xspawn._transfer import buffers, reducers
+from xspawn._transfer import buffers, reducers, views
 
 
 def _owner(array: Any) -> Any:
@@ -30,21 +29,16 @@ def _new_view(cls: Any, base: Any, offset: int, shape: Any, strides: Any, dtype:
     return view
 
 
-def _is_worth_sharing(view: Any, base: Any) -> bool:
-    # A few rows of a huge array go alone, unless the worker could see both.
-    if base.nbytes <= max(8 * view.nbytes, 1 << 20) or isinstance(base.base, mmap.mmap):
-        return True
-    return any(value is base for value in list(vars(sys.modules["__main__"]).values()))
-
-
 def _reduce(array: Any) -> reducers.Reduced | None:
     numpy = sys.modules["numpy"]
     if type(array) not in (numpy.ndarray, numpy.memmap) or array.dtype.hasobject or not array.size:
         return None
     base = _owner(array)
+    is_large = base.nbytes > 1 << 20 and not isinstance(base, numpy.memmap)
+    with_base = not is_large or views.current.sees_whole(array, base, 8 * array.nbytes < base.nbytes)
     if base is not array:
         whole = base.flags.forc and not base.dtype.hasobject and type(base) in (numpy.ndarray, numpy.memmap)
-        if whole and (base.flags.writeable or not array.flags.writeable) and _is_worth_sharing(array, base):
+        if whole and (base.flags.writeable or not array.flags.writeable) and with_base:
             layout = _address(array) - _address(base), array.shape, array.strides, array.dtype
             return _new_view, (type(array), base, *layout, array.flags.writeable)
     elif type(array) is numpy.memmap and array.filename and array.mode != "c":

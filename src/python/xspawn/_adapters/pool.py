@@ -7,6 +7,7 @@ Read against CPython 3.12.
 """
 
 import contextlib
+import functools
 import os
 import signal
 import socket
@@ -107,7 +108,7 @@ class _Channel:
         board, ids = worker.board, [worker.id]
         if board.held[0] >= 0:
             self._fail(*board.held, *tasks.describe_loss(ids))
-        elif not board.was_ready and not here.is_cancelled(board.cell):
+        elif not (board.was_ready or worker.was_signalled or here.is_cancelled(board.cell)):
             # A replacement would fail in the same way, for ever, unless this was somebody's kill.
             self._killed_starts += 1
             killed = worker.returncode in (-signal.SIGKILL, -signal.SIGTERM)
@@ -216,6 +217,12 @@ def _in_sight(iterable: object) -> object:
     return iterable if type(iterable) in (list, tuple, set, frozenset) else None
 
 
+def _dismiss(workers: list[Any]) -> None:
+    for worker in list(workers):
+        worker.kill()
+        worker.join()
+
+
 def _adapt_upkeep(library: Any) -> None:
     pool_type = library.Pool
 
@@ -223,6 +230,8 @@ def _adapt_upkeep(library: Any) -> None:
     def _(original: Any, pool: Any) -> Any:
         if channel := _channel_of(pool):
             channel.jobs = pool._cache
+            if pool._initializer is None:
+                channel.crew.dismiss = functools.partial(_dismiss, pool._pool)
         return original(pool)
 
     @wraps(pool_type, "_repopulate_pool_static")

@@ -83,8 +83,10 @@ def _reduce_script(script: Any) -> reducers.Reduced:
 def _adapt_values(torch: Any) -> None:
     reducers.register("torch.storage.UntypedStorage", _reduce_storage)
     reducers.register("torch.storage.TypedStorage", lambda s: (_new_typed_storage, (s._untyped_storage, s.dtype)))
+    # Its own __getstate__ drops what a subclass or a scheduler has added.
+    reducers.register("torch.optim.optimizer.Optimizer", lambda o: (object.__new__, (type(o),), dict(vars(o))))
     reducers.register("torch.Tensor", _reduce_tensor)
-    reducers.register("torch.jit.ScriptFunction", _reduce_script)
+    reducers.register(f"torch.jit.{torch.jit.ScriptFunction.__qualname__}", _reduce_script)
     reducers.register("torch.jit._script.RecursiveScriptModule", _reduce_script)
     reducers.remarks[_new_storage] = lambda _, device: (
         "" if device == "cpu" else f"copied through host memory to {device}"

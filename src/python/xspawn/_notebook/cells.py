@@ -112,9 +112,13 @@ class Notebook:
 
     def end_statement(self) -> None:
         values = self._shell.user_ns
-        for name in self._names:
+        # A magic, such as %reset or %run, can bind any name.
+        names = {*self._bound, *values} if "get_ipython" in self._names else self._names
+        for name in names:
             value = values.get(name, ABSENT)
-            if value is not ABSENT and self._bound.get(name, (0,))[0] != id(value):
+            if value is ABSENT:
+                self._bound.pop(name, None)
+            elif self._bound.get(name, (0,))[0] != id(value):
                 self._bound[name] = id(value), self.label
             if name in self.namespace.ledger:
                 self.namespace.epoch(name, value)  # Now, before its address can be reused.

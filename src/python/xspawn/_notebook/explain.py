@@ -4,7 +4,7 @@ from xspawn import _core
 from xspawn._context import here
 from xspawn._notebook.tables import Table
 from xspawn._transfer import kinds, registry, settings, unsendable
-from xspawn._transfer.capture import Capture
+from xspawn._transfer.capture import Capture, capture as search
 from xspawn._transfer.packing import Packer, Parcel
 from xspawn._transfer.registry import Record
 from xspawn._transfer.shipper import Shipper
@@ -44,7 +44,7 @@ class Explanation(Table):
         notebook = here.require_notebook()
         with registry.lock:
             root = Packer(lambda: "it", store=False).pack(fn)
-            capture = Capture(Shipper()).run(root.records, exact=True, with_settings=True)
+            capture = search(Shipper(), root.records)
         rows: list[list[object]] = []
         following = []
         for key, parcel in capture.parcels.items():

@@ -8,7 +8,7 @@ from pathlib import Path
 from xspawn import _core
 from xspawn._context import here
 from xspawn._transfer import kinds, registry, snapshot
-from xspawn._transfer.capture import Capture
+from xspawn._transfer.capture import capture as search
 from xspawn._transfer.shipper import Shipper
 
 # Stored with each module: see xspawn/_kept.py.
@@ -56,7 +56,7 @@ def extract(fn: object, to: str | os.PathLike[str] | None) -> ExtractedModule:
 
     with registry.lock:
         start = _root_for(fn)
-        capture = Capture(Shipper()).run([start], exact=True, with_settings=True)
+        capture = search(Shipper(), [start])
         notebook.local_modules.warn(capture.modules)
         files["manifest.pickle"] = snapshot.describe(capture, write_source, include)
     entry, name = (start.token, getattr(fn, "__name__", "")) if isinstance(start, registry.Record) else ("", start[1])

@@ -4,7 +4,7 @@ import builtins
 import re
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from xspawn import _core
@@ -26,6 +26,7 @@ class Mentions(NamedTuple):
     attributes: frozenset[str]
     any_global: bool
     computed_query: bool
+    sets_environment: bool
 
 
 def _mentions(record: Record, function: types.FunctionType) -> Mentions:
@@ -37,6 +38,7 @@ def _mentions(record: Record, function: types.FunctionType) -> Mentions:
             frozenset(found.attributes),
             found.any_global,
             found.computed_query,
+            found.sets_environment,
         )
     return record.mentions
 
@@ -64,13 +66,14 @@ class Capture:
         self.modules: set[str] = set()
         self.attributes: set[str] = set()
         self.words: set[str] = set()
+        self.variables: set[str] = set()  # Of the environment, which the code may set.
         self.wanted: list[Key] = []  # Left out for being portable.
         self.elders: list[str] = []  # To be made first, in this order.
         self._shipper = shipper
         self._portable = portable
         self._opened: set[str] = set()
 
-    def run(self, roots: Iterable[Record | Key], exact: bool, with_settings: bool) -> "Capture":
+    def run(self, roots: Iterable[Record | Key], exact: bool, with_settings: bool) -> bool:
         self._shipper.begin(exact)
         try:
             for root in roots:
@@ -84,8 +87,8 @@ class Capture:
             while "__subclasses__" in self.attributes and self._reach_subclasses():
                 self._search()
         finally:
-            self._shipper.end()
-        return self
+            settled = self._shipper.end()
+        return settled
 
     def _search(self) -> None:
         while (node := self.graph.next()) is not None:
@@ -132,7 +135,8 @@ class Capture:
                 self._reach(node, record, name)
         scope = self.main
         if record.kind is kinds.FUNCTION:
-            if kinds.module_of(obj.__globals__):
+            if module := kinds.module_of(obj.__globals__):
+                self.modules.add(module)
                 return
             scope = kinds.namespace_record(obj.__globals__)
             self._open_code(node, scope, _mentions(record, obj))
@@ -146,6 +150,7 @@ class Capture:
     def _open_code(self, node: int, scope: Record, mentions: Mentions) -> None:
         self.attributes |= mentions.attributes
         self.words.update(mentions.words)
+        self.variables.update(mentions.words if mentions.sets_environment else ())
         values = scope.target()
         for name in mentions.globals:
             # A name that is unbound today counts too: binding it later is a change.
@@ -188,3 +193,12 @@ class Capture:
                 self.elders.append(child.token)
                 self._reach(self.nodes[record.token], child)
         return len(self.nodes) > count
+
+
+def capture(
+    shipper: Shipper, roots: Sequence[Record | Key], exact: bool = True, with_settings: bool = True, portable: bool = False
+) -> Capture:
+    """The caller holds `registry.lock`."""
+    while not (search := Capture(shipper, portable)).run(roots, exact, with_settings):
+        pass
+    return search

@@ -63,7 +63,7 @@ def _hooks_silenced(bases: tuple[type, ...]) -> Iterator[None]:
     hooks = {
         base: hook
         for base in bases
-        if isinstance(hook := vars(base).get("__init_subclass__"), classmethod)
+        if (hook := vars(base).get("__init_subclass__")) and base.__flags__ & _HEAP_TYPE
     }
     try:
         for base in hooks:
@@ -74,7 +74,8 @@ def _hooks_silenced(bases: tuple[type, ...]) -> Iterator[None]:
             _set(base, "__init_subclass__", hook)
 
 
-def _new_class(meta: type, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> type:
+def _new_class(meta: type | None, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> type:
+    meta = meta or type(bases[0])
     with _hooks_silenced(tuple(ancestor for base in bases for ancestor in base.__mro__)):
         cls: type = native(meta, "__new__")(meta, name, bases, body)
         native(meta, "__init__")(cls, name, bases, body)
@@ -116,7 +117,9 @@ class _Class(Kind):
         if type(obj).__module__ == "_ctypes":
             # ctypes needs these to make the type at all.
             body.update({n: v for n, v in vars(obj).items() if n in ("_type_", "_length_")})
-        return _new_class, (type(obj), obj.__name__, obj.__bases__, body)
+        # Some native metaclasses cannot be imported.
+        meta = None if type(obj) is type(obj.__bases__[0]) else type(obj)
+        return _new_class, (meta, obj.__name__, obj.__bases__, body)
 
     def names(self, obj: type) -> list[str]:
         names = [

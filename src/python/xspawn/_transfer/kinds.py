@@ -190,16 +190,45 @@ class _TypeForm(Kind):
         return _new_type_form, (type(obj), obj.__module__, tuple(args), kwargs)
 
 
+_alias_values: dict[object, dict[str, Any]] = {}
+
+
+def _new_alias(name: str, module: str) -> object:
+    scope: dict[str, Any] = {"__name__": module}
+    exec(f"type {name} = __value__", scope)
+    _alias_values[scope[name]] = scope
+    return scope[name]
+
+
+class _Alias(Kind):
+    """A `type` statement without parameters, which may well refer to itself."""
+
+    def recipe(self, obj: Any) -> Recipe:
+        return _new_alias, (obj.__name__, obj.__module__)
+
+    def names(self, obj: Any) -> Iterable[str]:
+        try:
+            return () if obj.__value__ is ABSENT else ("__value__",)
+        except NameError:
+            return ()
+
+    def read(self, obj: Any, name: str) -> Any:
+        return obj.__value__
+
+    def write(self, obj: Any, name: str, value: object) -> None:
+        _store(_alias_values[obj], name, value)
+
+
 class _Sentinel(Kind):
     def recipe(self, obj: object) -> Recipe:
         return object, ()
 
 
 NAMESPACE, CELL, FUNCTION, SENTINEL = _Namespace(), _Cell(), _Function(), _Sentinel()
-_CACHED, _DISPATCHER, _TYPE_FORM = _Cached(), _Dispatcher(), _TypeForm()
+_CACHED, _DISPATCHER, _TYPE_FORM, _ALIAS = _Cached(), _Dispatcher(), _TypeForm(), _Alias()
 BY_NAME: dict[str, Kind] = {
     type(kind).__name__: kind
-    for kind in (NAMESPACE, CELL, FUNCTION, SENTINEL, CLASS, _CACHED, _DISPATCHER, _TYPE_FORM)
+    for kind in (NAMESPACE, CELL, FUNCTION, SENTINEL, CLASS, _CACHED, _DISPATCHER, _TYPE_FORM, _ALIAS)
 }
 
 _DISPATCHER_CODE = functools.singledispatch(id).__code__
@@ -249,7 +278,9 @@ def kind_of(obj: Any) -> Kind | None:
     if issubclass(type(obj), type):
         return CLASS if not _is_importable(obj) and is_python_class(obj) else None
     kind = _FOUND_BY_NAME.get(type(obj))
-    return None if kind is None or _is_importable(obj) else kind
+    if kind is None or _is_importable(obj):
+        return None
+    return _ALIAS if type(obj).__name__ == "TypeAliasType" and not obj.__type_params__ else kind
 
 
 def namespace_record(scope: dict[str, Any]) -> Record:

@@ -15,11 +15,13 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from xspawn import _core, _imports
+from xspawn._context import here
 from xspawn._transfer import kinds, registry, unsendable
 from xspawn._transfer.manifest import FORMAT, Binding, Definition, Key, Manifest
 from xspawn._transfer.registry import ABSENT, Record
 
 _active: list["Restoration"] = []
+_failures: dict[str, Exception] = {}  # Of the latest restoration.
 
 
 def main_module() -> types.ModuleType:
@@ -30,7 +32,9 @@ def definition(token: str) -> Any:
     """What a token in a parcel stands for."""
     if _active:
         return _active[-1].make(token)
-    return registry.by_token[token].target()
+    if (record := registry.by_token.get(token)) is None:
+        raise _failures.get(token) or LookupError("a definition was not sent to this process")
+    return record.target()
 
 
 class _Loader(pickle.Unpickler):
@@ -172,7 +176,13 @@ class Restoration:
             record.kind.write(obj, name, delivery.value)
         # A global that the worker has bound for itself is not undone by first mention.
         elif earlier is not None or record.kind is not kinds.NAMESPACE or name not in obj:
-            record.kind.write(obj, name, delivery.value())
+            try:
+                record.kind.write(obj, name, value := delivery.value())
+            except TypeError:
+                # A function's defaults, say, cannot be a stand-in.
+                if type(value) is not unsendable.Unsendable:
+                    raise
+                here.warn_once(f"{key} {delivery.version}", unsendable.message_of(value))
         record.applied[name] = delivery
 
     def _unbind_missing(self, token: str, names: Collection[str]) -> None:
@@ -195,6 +205,8 @@ class Restoration:
                 self._bind(spare)
             finally:
                 _active.pop()
+                _failures.clear()
+                _failures.update(self._failures)
         for record in self._records.values():
             if spare is None or record.token in self._new:
                 record.fresh_in = cell

@@ -7,7 +7,7 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._context import here
-from xspawn._transfer import registry
+from xspawn._transfer import registry, views
 from xspawn._transfer.manifest import Key
 from xspawn._transfer.packing import Packer, Parcel, has_identity, pack_simply
 from xspawn._transfer.registry import Record
@@ -56,6 +56,7 @@ class Shipper:
     def __init__(self, store: bool = True) -> None:
         self._store = store
         self._aliases = _core.Aliases(has_identity)
+        self._views = views.Views()
         self._keys: list[Key] = []
         self._numbers: dict[Key, int] = {}
         self._packed: dict[Key, _Packed] = {}  # In this hand-over.
@@ -71,9 +72,14 @@ class Shipper:
 
     def begin(self, exact: bool) -> None:
         self._exact = exact
+        views.current = self._views
 
-    def end(self) -> None:
+    def end(self) -> bool:
+        """False if what was packed must be packed again."""
         self._packed, self._roots = {}, {}
+        if again := self._views.found_too_late:
+            self._views.found_too_late, self._large = False, {}
+        return not again
 
     def pack(self, record: Record, name: str) -> Parcel:
         key = record.token, name

@@ -5,12 +5,12 @@ The manifest is a pickle of plain data; its entries are described by the tuples 
 
 import pickle
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from xspawn import _core, _imports
 from xspawn._context import here
 from xspawn._transfer import kinds, registry
-from xspawn._transfer.capture import Capture
+from xspawn._transfer.capture import Capture, capture
 from xspawn._transfer.classes import CLASS
 from xspawn._transfer.manifest import FORMAT, Binding, Definition, Key, Manifest
 from xspawn._transfer.packing import pack_shell
@@ -32,21 +32,21 @@ def _place_of(record: Record) -> Place | None:
     return record.place
 
 
-def places_in(capture: Capture) -> dict[str, Place]:
-    found = {token: _place_of(record) for token, record in capture.records.items()}
-    return {token: place for token, place in found.items() if place}
+def places_in(found: Capture) -> dict[str, Place]:
+    places = {token: _place_of(record) for token, record in found.records.items()}
+    return {token: place for token, place in places.items() if place}
 
 
-def _submodules(capture: Capture) -> list[str]:
+def _submodules(found: Capture) -> list[str]:
     """`xml.dom` is an attribute of `xml` only once somebody has imported it."""
-    names = capture.attributes | capture.words
-    packages = sorted(name for name in capture.modules if name and name != "__main__")
-    found = [
+    names = found.attributes | found.words
+    packages = sorted(name for name in found.modules if name and name != "__main__")
+    imported = [
         name
         for name in (here.notebook.imports if here.notebook else ())
         if "." in name and name.partition(".")[0] in packages and name in sys.modules
     ]
-    for package in (pending := packages + found):
+    for package in (pending := packages + imported):
         for name in names:
             if (inner := f"{package}.{name}") in sys.modules and inner not in pending:
                 pending.append(inner)
@@ -60,11 +60,11 @@ def _local_files(modules: Iterable[str]) -> dict[str, str]:
 
 
 def describe(
-    capture: Capture,
+    found: Capture,
     write_source: SourceWriter | None,
     locate: Callable[[_core.StoredValue], str] = lambda value: value.path,
 ) -> bytes:
-    places = places_in(capture)
+    places = places_in(found)
     source, shifts = "", {}
     if write_source and places:
         source, moved = write_source(list(places.values()))
@@ -76,12 +76,12 @@ def describe(
                 record.name,
                 pack_shell(record).content,
                 record.rooted,
-                capture.names.get(token),
+                found.names.get(token),
                 places.get(token),
                 shifts.get(token),
             )
         )
-        for token, record in capture.records.items()
+        for token, record in found.records.items()
     }
     bindings = {
         key: tuple(
@@ -95,22 +95,22 @@ def describe(
                 parcel.type_name,
             )
         )
-        for key, parcel in capture.parcels.items()
+        for key, parcel in found.parcels.items()
     }
     # What runs the notebook's code as it loads comes last, after all that this code reaches.
-    ordered = (capture.items[node] for node in capture.graph.load_order())
+    ordered = (found.items[node] for node in found.graph.load_order())
     keys = [(record.token, name) for record, name in ordered if name is not None]
-    late = [key for key in keys if capture.parcels[key].runs_notebook_code]
+    late = [key for key in keys if found.parcels[key].runs_notebook_code]
     manifest = Manifest(
         definitions,
         bindings,
         late,
-        capture.elders,
-        capture.wanted,
-        capture.main.token,
+        found.elders,
+        found.wanted,
+        found.main.token,
         source,
-        _submodules(capture),
-        _local_files(capture.modules),
+        _submodules(found),
+        _local_files(found.modules),
     )
     return pickle.dumps((FORMAT, tuple(manifest)), 5)
 
@@ -118,31 +118,32 @@ def describe(
 class Snapshot:
     """A stored manifest. Workers can load it for as long as this object lives."""
 
-    def __init__(self, capture: Capture, signature: object) -> None:
+    def __init__(self, found: Capture, signature: object) -> None:
         self.signature = signature
-        self.tokens = frozenset(capture.records)
-        self.modules = capture.modules
-        self.words = capture.words
-        self.attributes = capture.attributes
-        parcels = list(capture.parcels.values())
+        self.tokens = frozenset(found.records)
+        self.modules = found.modules
+        self.variables = found.variables
+        parcels = list(found.parcels.values())
         self.descriptors = [name for parcel in parcels for name in parcel.descriptors]
-        self._held = parcels, capture.objects
+        self._held = parcels, found.objects
         notebook = here.notebook
-        self._stored = here.store.put(describe(capture, notebook.write_source if notebook else None))
+        self._stored = here.store.put(describe(found, notebook.write_source if notebook else None))
         self.path = self._stored.path
 
 
 def take(
-    shipper: Shipper, roots: Iterable[Record | Key], exact: bool = True, with_settings: bool = True
+    shipper: Shipper, roots: Sequence[Record | Key], modules: Iterable[str] = (), exact: bool = True, with_settings: bool = True
 ) -> Snapshot:
+    """`modules` are those that the call itself names."""
     with registry.lock:
-        capture = Capture(shipper).run(roots, exact, with_settings)
+        found = capture(shipper, roots, exact, with_settings)
+        found.modules.update(modules)
         if here.notebook:
-            here.notebook.local_modules.warn(capture.modules)
-        versions = [(key, parcel.version) for key, parcel in capture.parcels.items()]
-        signature = list(capture.records), capture.names, versions
+            here.notebook.local_modules.warn(found.modules)
+        versions = [(key, parcel.version) for key, parcel in found.parcels.items()]
+        signature = list(found.records), found.names, versions, found.modules
         if shipper.latest is None or shipper.latest.signature != signature:
-            shipper.latest = Snapshot(capture, signature)
+            shipper.latest = Snapshot(found, signature)
         latest: Snapshot = shipper.latest
         return latest
 
@@ -150,5 +151,5 @@ def take(
 def portable(record: Record) -> bytes:
     """A manifest that stands alone, for a definition that may be gone when it is received."""
     with registry.lock:
-        capture = Capture(Shipper(store=False), portable=True).run([record], True, False)
-        return describe(capture, here.notebook.write_source if here.notebook else None)
+        found = capture(Shipper(store=False), [record], with_settings=False, portable=True)
+        return describe(found, here.notebook.write_source if here.notebook else None)

@@ -86,14 +86,11 @@ class Owner:
         self._wants_warming, self._warmed_for = False, conditions
 
 
-def why_cold(words: Iterable[str], attributes: set[str]) -> str:
-    """Why code that mentions these must not run in a fork of a template."""
-    if not _config.get("warm"):
-        return "warm start is turned off"
-    if "environ" in attributes or "putenv" in attributes:
-        for word in sorted(words):
-            if word.startswith(_READ_AT_IMPORT) and not _core.is_read_late(word):
-                return f"its code may set {word}, which libraries read when they are imported"
+def why_cold(variables: Iterable[str]) -> str:
+    """Why code that may set these variables must not run in a fork of a template."""
+    for name in sorted(variables):
+        if name.startswith(_READ_AT_IMPORT) and not _core.is_read_late(name):
+            return f"its code sets {name}, which libraries read when they are imported"
     return ""
 
 

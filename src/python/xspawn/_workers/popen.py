@@ -10,7 +10,7 @@ import re
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from io import BytesIO
 from multiprocessing import popen_fork, resource_tracker, spawn, util
@@ -32,6 +32,10 @@ class Crew:
     # Replacements see what the first workers saw, and are not captured from a background thread.
     first_snapshot: snapshot.Snapshot | None = None
     started: int = 0
+    why_cold: str = ""
+    has_warm_workers: bool = False
+    # Ends the workers so that they are replaced; set for as long as they have run no code.
+    dismiss: Callable[[], None] | None = None
 
 
 _starting = threading.local()
@@ -83,6 +87,7 @@ class _Enrolled(popen_fork.Popen):
     """Tells the relay what only the parent knows: the signals that it sends, and the exit code."""
 
     id = 0
+    was_signalled = False
 
     def _enrol(self, wires: _Wires, role: str, label: str, why_cold: str, claimed: bool) -> None:
         self._owner_pid = os.getpid()
@@ -118,6 +123,7 @@ class _Enrolled(popen_fork.Popen):
 
     def _send_signal(self, sig: int) -> None:
         if self.returncode is None:
+            self.was_signalled = True
             with contextlib.suppress(RuntimeError):
                 here.ask("expect_end", ids=[self.id])
         super()._send_signal(sig)  # type: ignore[misc]
@@ -143,12 +149,14 @@ class Popen(_Enrolled):
             pickler.dump(process)
         taken = crew.first_snapshot if crew else None
         if taken is None or any(record.token not in taken.tokens for record in pickler.records):
-            taken = snapshot.take(crew.shipper if crew else Shipper(), pickler.records)
+            taken = snapshot.take(crew.shipper if crew else Shipper(), pickler.records, pickler.modules)
         if crew:
             crew.first_snapshot = taken
         self._snapshot: snapshot.Snapshot | None = taken
-        owner.current().want([*pickler.modules, *taken.modules])
-        self._why_cold = owner.why_cold(taken.words, taken.attributes)
+        owner.current().want(taken.modules)
+        self._why_cold = (crew and crew.why_cold) or owner.why_cold(taken.variables)
+        if not _config.get("warm"):
+            self._why_cold = "warm start is turned off"
         self._snapshot_path = taken.path
         names = dict.fromkeys([*collector.names, *taken.descriptors])
         return stream.getvalue(), [name for name in names if sharing.is_open(name)]
@@ -194,6 +202,8 @@ class Popen(_Enrolled):
                 _core.send(socket, b"", [fd for fd, _ in descriptors[at : at + _core.MOST_FDS]])
         self._started_cold = bool(why_cold)
         own.note_start(why_cold)
+        if crew and not why_cold:
+            crew.has_warm_workers = True
         _running.add(self)
 
     def _after_exit(self) -> None:
@@ -217,6 +227,7 @@ class _InFork:
 
     def _bootstrap(self, parent_sentinel: int) -> int:
         process, wires, label, stack = self._parts
+        os.environ[_core.SESSION_VARIABLE] = here.workspace["token"]
         os.dup2(wires.out, 1)
         os.dup2(wires.err, 2)
         board, cell = _core.Board(wires.board), here.cell

@@ -19,12 +19,11 @@ class _ErrorPipe(_Pipe):
         return here.outlet.write_error(data) if here.outlet else super().write(data)
 
 
-def install(line_buffering: bool = True) -> None:
+def install() -> None:
+    """They hold nothing back, so that half a line shows, and survives a kill."""
     for name, raw in (("stdout", _Pipe(1, "w", False)), ("stderr", _ErrorPipe(2, "w", False))):
         raw.name = f"<{name}>"
-        stream = io.TextIOWrapper(
-            io.BufferedWriter(raw), "utf-8", "backslashreplace", line_buffering=line_buffering
-        )
+        stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
         stream.mode = "w"  # type: ignore[misc]
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)

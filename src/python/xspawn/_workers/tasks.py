@@ -17,6 +17,18 @@ from xspawn._workers.popen import Crew
 _serials = itertools.count()
 
 
+def _turn_cold(crew: Crew, why: str) -> None:
+    crew.why_cold = why
+    if why and crew.has_warm_workers and crew.dismiss:
+        crew.dismiss()
+    elif why and crew.has_warm_workers:
+        here.warn_once(
+            why,
+            f"a task's workers have their libraries imported already, but {why}. "
+            "Set it in the notebook before you make the pool, or in the pool's initializer.",
+        )
+
+
 class Handover:
     """One call that hands work to a crew: what it reached, at that moment."""
 
@@ -28,11 +40,14 @@ class Handover:
         records, modules, self.frozen = wire.survey(call, max(Handover._room, 0) if freeze else 0)
         self._taken = len(self.frozen or b"")
         Handover._room -= self._taken
-        self.snapshot = snapshot.take(crew.shipper, records, exact)
+        self.snapshot = snapshot.take(crew.shipper, records, modules, exact)
         self.cell = here.cell
         self._serial = next(_serials)
         self._prefix = self.snapshot.path.encode(errors="surrogateescape") + b"\0"
-        owner.current().want([*modules, *self.snapshot.modules])
+        owner.current().want(self.snapshot.modules)
+        if self.snapshot.variables and not crew.why_cold:
+            _turn_cold(crew, owner.why_cold(self.snapshot.variables))
+        crew.dismiss = None
 
     def __del__(self) -> None:
         type(self)._room += self._taken

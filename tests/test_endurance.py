@@ -1,0 +1,113 @@
+"""Long runs: launches in a row, and random faults. Short forms run with every test."""
+
+import contextlib
+import random
+import time
+
+import psutil
+import pytest
+
+from harness import wait_until
+
+DDP = """
+import tempfile, torch, torch.distributed as dist
+def step(rank, store):
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    model(torch.ones(2, 4)).sum().backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    dist.destroy_process_group()
+def launch():
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(step, (f"{folder}/store",), nprocs=2)
+"""
+
+
+def holdings(kernel):
+    kernel.await_template()
+    kernel.run("__import__('gc').collect();")
+    time.sleep(0.3)
+    process = psutil.Process(kernel.pid)
+    return process.num_fds(), process.num_threads(), len(process.children(True)), process.memory_info().rss
+
+
+@pytest.mark.parametrize("count", [15, pytest.param(200, marks=pytest.mark.soak)])
+def test_ddp_launches_in_a_row_neither_hang_nor_leak(kernel, count):
+    kernel.run(DDP + "for _ in range(3): launch()")
+    *before, memory_before = holdings(kernel)
+    for _ in range(count):
+        assert kernel.run("launch()", within=30).text == ""
+    *after, memory_after = holdings(kernel)
+    print(f"descriptors, threads, processes: {before} -> {after}; memory {memory_after - memory_before:+} bytes")
+    assert after == before
+    assert memory_after - memory_before < 10_000_000
+
+
+CHAOS = """
+import random
+def act(seed):
+    rng = random.Random(seed)
+    what = rng.choice(["flood", "sleep", "spin", "big", "raise", "quick", "quick"])
+    if what == "flood":
+        for n in range(rng.randrange(30_000)): print(n, "x" * 50, file=rng.choice([sys.stdout] * 99 + [sys.stderr]))
+    if what == "sleep": time.sleep(rng.random() / 5)
+    if what == "spin": sum(range(rng.randrange(3_000_000)))
+    if what == "raise" and rng.random() < 0.2: raise ValueError(seed)
+    return seed, bytes(rng.randrange(3_000_000) if what == "big" else 0)
+def check(results, seeds):
+    assert [seed for seed, _ in results] == list(seeds), "a wrong result"
+def with_pool(seeds):
+    with mp.Pool(2) as pool: check(pool.map(act, seeds, 1), seeds)
+def with_live_pool(seeds):
+    check(live.imap(act, seeds), seeds)
+def with_executor(seeds):
+    with ProcessPoolExecutor(2) as pool: check(pool.map(act, seeds), seeds)
+def with_processes(seeds, target=act):
+    children = [mp.Process(target=target, args=(seed,)) for seed in seeds[:2]]
+    for child in children: child.start()
+    for child in children: child.join()
+def with_nesting(seeds):
+    with_processes(seeds, lambda seed: with_pool(range(seed, seed + 3)))
+live = mp.Pool(2)
+"""
+STYLES = ["pool", "live_pool", "executor", "processes", "nesting"]
+EXPECTED = {None, "KeyboardInterrupt", "WorkerLost", "BrokenProcessPool", "ValueError"}
+
+
+def workers_and_templates(kernel):
+    found = []
+    for child in psutil.Process(kernel.pid).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if child.cmdline()[-1:] in (["worker"], ["template"]):
+                found.append(child)
+    return found
+
+
+def play_round(kernel, seed):
+    rng = random.Random(seed)
+    out = kernel.start(f"with_{rng.choice(STYLES)}(range({seed * 10}, {seed * 10 + 8}))")
+    for _ in range(rng.randrange(3)):
+        due = time.monotonic() + rng.random() ** 2 * 0.3
+        kernel.pump_until(lambda due=due: out.idle or time.monotonic() > due)
+        if rng.random() < 0.4:
+            kernel.manager.interrupt_kernel()
+        elif victims := workers_and_templates(kernel):
+            with contextlib.suppress(psutil.Error):
+                rng.choice(victims).send_signal(rng.choice([9, 9, 15, 11]))
+    try:
+        kernel.finish(out, 40)
+    except AssertionError as error:
+        raise AssertionError(f"round {seed}: {error}\n{kernel.interrupt_when('', bool).text}\n{out.text[-4000:]}") from None
+    assert out.error in EXPECTED, f"round {seed}\n{out.text[-4000:]}"
+    kernel.outputs.clear()
+
+
+@pytest.mark.parametrize("rounds", [range(40), pytest.param(range(100, 600), marks=pytest.mark.soak)], ids=["40", "500"])
+def test_chaos(kernel, rounds):
+    kernel.run(CHAOS)
+    for seed in rounds:
+        play_round(kernel, seed)
+    time.sleep(0.2)
+    assert kernel.value("in_worker(abs, -1)") == 1
+    kernel.run("live.terminate(); __import__('gc').collect()")
+    wait_until(lambda: "No worker is running" in kernel.run("%xspawn ps").text)

@@ -1,0 +1,222 @@
+"""No failure is silent, and none hangs."""
+
+import re
+import subprocess
+
+import pytest
+
+# Each kind of failure, as a statement, with what the cell must then show.
+KINDS = {
+    "raise": ("raise KeyError('the cause')", "the cause"),
+    "sys.exit": ("sys.exit(7)", "exited with code 7|SystemExit.*7"),
+    "os._exit": ("os._exit(0)", "exited with code 0"),
+    "kill": ("os.kill(os.getpid(), 9)", "SIGKILL"),
+    "crash": ("ctypes.string_at(8)", r"SIGSEGV.*In\[\d+\], line 3, in fail"),
+}
+# Each phase, as (initializer, task, argument).
+PHASES = {
+    "starting": "fail, abs, 1",
+    "loading an argument": "None, id, OnLoad()",
+    "loading a global": "None, lambda _: on_load.x, 1",
+    "running": "None, lambda _: fail(), 1",
+    "returning": "None, lambda _: OnDump(), 1",
+}
+CALLS = {
+    "pool": "with mp.Pool(2, initializer) as pool:\n    pool.map(task, [argument] * 3)",
+    "executor": "with ProcessPoolExecutor(2, None, initializer) as pool:\n    pool.submit(task, argument).result()",
+}
+TRAPS = """
+class OnLoad:
+    def __reduce__(self): return fail, ()
+class OnDump:
+    def __reduce__(self): fail()
+on_load = OnLoad()
+"""
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_failure_in_each_phase(notebook, kind, phase, call):
+    statement, sign = KINDS[kind]
+    notebook.run(f"import ctypes\ndef fail():\n    {statement}\n{TRAPS}\ninitializer, task, argument = {PHASES[phase]}")
+    out = notebook.attempt(CALLS[call], within=30)
+    assert out.error
+    assert re.search(sign, out.text, re.DOTALL), out.text
+    assert "xspawn/_" not in out.text
+    assert notebook.value("mp.active_children()") == []
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize(
+    ("setup", "error"),
+    [
+        ("None, id, OnDump()", "KeyError"),  # While sending.
+        ("None, id, (n for n in 'a')", "TypeError"),
+        ("None, lambda _: OnLoad(), 1", "KeyError"),  # While receiving the result.
+        ("None, lambda _: exec('raise ValueError(OnLoad())'), 1", "KeyError"),
+        ("None, lambda _: exec('raise ValueError(n for n in [])'), 1", "MaybeEncodingError|TypeError"),
+    ],
+)
+def test_what_will_not_pickle_or_unpickle_fails_that_call(notebook, setup, error, call):
+    notebook.run(f"def fail():\n    raise KeyError('the cause')\n{TRAPS}\ninitializer, task, argument = {setup}")
+    out = notebook.attempt(CALLS[call], within=30)
+    assert re.fullmatch(error, out.error), out.text
+
+
+def test_a_pool_goes_on_after_a_death_and_other_tasks_are_not_lost(notebook):
+    out = notebook.run("""
+        def work(n):
+            if n == 3:
+                os.kill(os.getpid(), 9)
+            return n
+        with mp.Pool(2) as pool:
+            results = [pool.apply_async(work, (n,)) for n in range(8)]
+            for result in results: result.wait()
+            assert [n for n, r in enumerate(results) if not r.successful()] == [3]
+            try:
+                results[3].get()
+            except xspawn.WorkerLost as error:
+                assert "SIGKILL" in str(error)
+            assert pool.map(work, [1, 2]) == [1, 2]
+    """)
+    assert out.text == ""
+
+
+def test_the_death_of_idle_workers_is_printed_and_the_pool_goes_on(notebook):
+    notebook.run("pool = mp.Pool(2); pool.map(time.sleep, [0.5, 0.5], 1)")
+    out = notebook.outputs[list(notebook.outputs)[-1]]
+    notebook.run("for child in mp.active_children(): os.kill(child.pid, 9)\ntime.sleep(0.3)")
+    notebook.run("assert pool.map(abs, [-1, -2]) == [1, 2]\npool.close(); pool.join()", within=20)
+    notebook.pump_until(lambda: "SIGKILL" in out.text)
+
+
+def test_a_death_is_printed_at_once_under_any_other_wait(notebook):
+    code = "box = mp.Queue()\nmp.Process(target=lambda: os._exit(3)).start()\nbox.get()"
+    out = notebook.interrupt_when(code, lambda out: "exited with code 3" in out.text)
+    assert out.error == "KeyboardInterrupt"
+
+
+def test_handled_exceptions_and_asked_for_ends_print_nothing(notebook):
+    out = notebook.run("""
+        try:
+            in_worker(lambda: 1 / 0)
+        except ZeroDivisionError as error:
+            assert "1 / 0" in str(error.__cause__) and "Cell In[" in str(error.__cause__)
+        for stop in ("terminate", "kill"):
+            child = mp.Process(target=time.sleep, args=(60,))
+            child.start(); getattr(child, stop)(); child.join()
+        assert run_process(sys.exit) == 0
+    """)
+    assert out.text == ""
+
+
+def test_identical_failures_are_folded_and_groups_are_shown_in_colour(notebook):
+    out = notebook.run("""
+        def fail():
+            raise ExceptionGroup("several", [KeyError("one"), ValueError("two")])
+        children = [mp.Process(target=fail) for _ in range(3)]
+        for child in children: child.start()
+        for child in children: child.join()
+    """)
+    assert out.text.count("Traceback") == 1
+    assert "KeyError: 'one'" in out.text
+    assert "ValueError: two" in out.text
+    assert len(re.findall(r"Process-\d+", out.text.split("two\n")[-1].replace("as Process", ""))) == 2
+    assert "\x1b[31mExceptionGroup" in out.raw
+
+
+def test_the_first_cause_is_the_first_raised_not_the_first_to_exit(notebook):
+    out = notebook.run("""
+        near, far = mp.Pipe()
+        def slow():
+            try:
+                raise ValueError("first" + " cause")
+            finally:
+                far.send(None); time.sleep(2)
+        def quick():
+            near.recv()
+            raise ConnectionResetError(104, "Connection reset by peer")
+        children = [mp.Process(target=target) for target in (slow, quick)]
+        for child in children: child.start()
+        for child in children: child.join()
+    """)
+    assert out.text.count("first cause") == 1
+    assert re.search("first cause.*then lost contact", out.text, re.DOTALL), out.text
+
+
+def test_a_killed_rank_outranks_its_peers_connection_error(notebook):
+    out = notebook.attempt("""
+        import torch, torch.distributed as dist
+        def train(rank):
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+            dist.barrier()
+            if rank == 1:
+                os.kill(os.getpid(), 9)
+            dist.all_reduce(torch.ones(1))
+        torch.multiprocessing.spawn(train, nprocs=2)
+    """)
+    assert out.error == "ProcessExitedException"
+    assert "rank 1 (pid" in out.text
+    assert "memory" not in out.text
+    assert notebook.value("sys.last_value.error_index, sys.last_value.signal_name") == (1, "SIGKILL")
+
+
+def test_a_loaders_error_names_the_cell(notebook):
+    out = notebook.attempt("""
+        import torch
+        list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda rows: 1 / rows[0]))
+    """)
+    assert re.search(r"Cell In\[\d+\], line 2, in <lambda>", out.text), out.text
+
+
+@pytest.mark.parametrize(
+    ("code", "cure"),
+    [
+        ("in_worker(lambda: in_worker(abs, 1))", "ProcessPoolExecutor for the outer level"),
+        (
+            "import socket\nheld = socket.create_server(('127.0.0.1', 0)); address = held.getsockname()\n"
+            "run_process(lambda: socket.create_server(address))",
+            "Choose another port",
+        ),
+        (
+            "open('unguarded.py', 'w').write('import multiprocessing as mp\\ndef f(): pass\\n"
+            "p = mp.Process(target=f); p.start(); p.join()')\n"
+            "import importlib; importlib.invalidate_caches()\nimport unguarded",
+            'under `if __name__ == "__main__":`',
+        ),
+        (
+            "run_process(lambda: os._exit(9)); time.sleep(0.3)\n"
+            "run_process(print, 'TBE Subprocess raise error[], main process disappeared!')",
+            r"after-effect.* First, Process-\d+ \(pid \d+\) exited with code 9",
+        ),
+    ],
+)
+def test_known_errors_come_with_their_cure(notebook, code, cure):
+    out = notebook.attempt(code)
+    assert re.search(cure, out.text), out.text
+
+
+FAKE_DRIVER = """
+static int ready;
+int cuInit(unsigned flags) { ready = 1; return 0; }
+int cuDeviceGetCount(int* count) { *count = ready; return ready ? 0 : 3; }
+"""
+
+
+def test_a_fork_after_cuda_is_warned_of_and_workers_inherit_no_device(kernel):
+    compiler = ["cc", "-shared", "-fPIC", "-xc", "-", "-Wl,-soname,libcuda.so.1", "-o", "libcuda.so.1"]
+    subprocess.run(compiler, input=FAKE_DRIVER, text=True, cwd=kernel.folder, check=True)
+    fork = "child = mp.get_context('fork').Process(); child.start(); child.join()"
+    kernel.run("import ctypes\ndriver = lambda: ctypes.CDLL('./libcuda.so.1')\ndriver();")
+    assert kernel.run(fork).text == ""
+    assert "has initialised CUDA" in kernel.run("driver().cuInit(0)\n" + fork).text
+    assert kernel.value("in_worker(lambda: driver().cuDeviceGetCount(ctypes.byref(ctypes.c_int())))") == 3
+
+
+def test_runaway_spawning_ends_in_a_clear_error(start_kernel):
+    kernel = start_kernel(env={"XSPAWN_MAX_WORKERS": "6"})
+    # The depth is capped too, so that a fault in the limit cannot take the machine down.
+    out = kernel.run("def again(depth):\n    depth < 12 and run_process(again, depth + 1)\nagain(0)")
+    assert out.text.count("already has 6 live workers") == 1
+    assert kernel.value("in_worker(abs, -1)") == 1

@@ -1,0 +1,90 @@
+"""The stop button, and looking at workers without stopping them."""
+
+import re
+
+import pytest
+
+STUCK = """
+def stuck(how="wait"):
+    import ctypes
+    if how == "deaf":
+        signal.signal(signal.SIGINT, signal.SIG_IGN); signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    print("stuck", flush=True)
+    ctypes.PyDLL(None).sleep(600) and ctypes.PyDLL(None).sleep(600) if how == "native" else time.sleep(600)
+"""
+
+
+def both_stuck(out):
+    return out.text.count("stuck\n") == 2
+
+
+@pytest.mark.parametrize("how", ["wait", "deaf", "native"])
+@pytest.mark.parametrize(
+    "code",
+    [
+        "with ProcessPoolExecutor(2) as pool:\n    list(pool.map(stuck, [how] * 50))",
+        "children = [mp.Process(target=stuck, args=(how,)) for _ in 'ab']\n"
+        "for child in children: child.start()\nchildren[0].join()",
+    ],
+    ids=["executor", "processes"],
+)
+def test_stop_shows_where_workers_were_and_ends_them(notebook, code, how):
+    notebook.run(STUCK + f"how = {how!r}")
+    out = notebook.interrupt_when(code, both_stuck)
+    assert out.error == "KeyboardInterrupt"
+    assert re.search(r"(workers 1, 2|Process-\d+, Process-\d+) at In\[\d+\] line 6", out.text), out.text
+    assert notebook.run("for child in mp.active_children(): child.join()", within=10).text == ""
+    assert ") failed" not in out.text
+    assert "killed" not in out.text
+
+
+@pytest.mark.parametrize(
+    "call", ["pool.map(stuck, range(10**6), 1)", "list(pool.imap(stuck, iter(int, 1)))"]
+)
+def test_stop_drops_a_live_pools_queued_work_and_keeps_the_pool(notebook, call):
+    notebook.run(STUCK + "pool = mp.Pool(2)\npids = {child.pid for child in mp.active_children()}")
+    assert notebook.interrupt_when(call, both_stuck).error == "KeyboardInterrupt"
+    notebook.run("assert pool.apply(os.getpid) in pids\npool.close(); pool.join()", within=10)
+
+
+def test_stop_spares_what_earlier_cells_started(notebook):
+    notebook.run("""
+        def until_go():
+            while not os.path.exists("go"):
+                time.sleep(0.01)
+            return "done"
+        idle, busy, background = mp.Pool(1), mp.Pool(1), mp.Process(target=until_go)
+        pid, later = idle.apply(os.getpid), busy.apply_async(until_go)
+        background.start()
+    """)
+    code = "manager = mp.Manager(); kept = manager.list([1]); print('waiting'); background.join()"
+    out = notebook.interrupt_when(code, lambda out: "waiting" in out.text)
+    assert "until_go" not in out.text
+    notebook.run("""
+        open("go", "w").close(); background.join()
+        assert (background.exitcode, later.get(), idle.apply(os.getpid), kept[0]) == (0, "done", pid, 1)
+        idle.terminate(); busy.terminate(); manager.shutdown()
+    """)
+
+
+def test_work_handed_over_after_a_caught_interrupt_runs(notebook):
+    code = """
+        with mp.Pool(2) as pool:
+            try:
+                pool.map(stuck, "ab", 1)
+            except KeyboardInterrupt:
+                pool.apply(print, ("carried on",))
+    """
+    notebook.run(STUCK)
+    out = notebook.interrupt_when(code, both_stuck)
+    assert out.error is None
+    assert "carried on" in out.text
+
+
+def test_ps_and_stacks_look_without_stopping(kernel):
+    started = kernel.run(STUCK + "child = mp.Process(target=stuck); child.start()")
+    kernel.pump_until(lambda: "stuck" in started.text)
+    pid = kernel.value("child.pid")
+    assert re.search(rf"{pid} +Process-1 +process +In\[1\] +working +[\d.]+ s +[\d.]+ MiB", kernel.run("%xspawn ps").text)
+    assert "Process-1 at In[1] line 6" in kernel.run("%xspawn stacks").text
+    assert kernel.value("child.is_alive()")

@@ -1,0 +1,216 @@
+"""Workers forked from a template, and large values in shared memory."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from harness import wait_until
+
+HOW = """
+def how_started():
+    from xspawn._context import here
+    return next(row["why_cold"] for row in here.ask("list") if row["pid"] == os.getpid())
+"""
+
+
+@pytest.fixture
+def library(tmp_path):
+    """An installed library's folder, by way of the user's site-packages."""
+    folder = tmp_path / "user" / "lib" / "python3.12" / "site-packages"
+    folder.mkdir(parents=True)
+    return folder
+
+
+@pytest.fixture
+def warm(start_kernel, library):
+    kernel = start_kernel(env={"PYTHONUSERBASE": str(library.parents[2]), "PYTHONNOUSERSITE": ""})
+    kernel.run(HOW)
+    return kernel
+
+
+def why_cold(kernel):
+    return kernel.value("in_worker(how_started)")
+
+
+def test_a_template_gets_ready_by_itself_and_its_workers_are_real_children(warm):
+    warm.run("import numpy")
+    wait_until(lambda: re.search("template +ready", warm.run("%xspawn ps").text))
+    assert why_cold(warm) == ""
+    warm.run("assert (in_worker(os.getppid), run_process(sys.exit, 3)) == (os.getpid(), 3)")
+    assert warm.value("__import__('subprocess').call('exit 3', shell=True)") == 3
+
+
+def test_a_workers_workers_are_warm_and_see_its_environment(warm):
+    warm.await_template()
+    warm.run("""
+        def outer():
+            os.environ["RANK"] = "7"
+            return in_worker(lambda: (how_started(), os.getppid(), os.environ["RANK"])), os.getpid()
+        with ProcessPoolExecutor(1) as pool:
+            inner, pid = pool.submit(outer).result()
+        assert inner == ("", pid, "7")
+    """)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ("os.environ['OMP_NUM_THREADS'] = '1'", "OMP_NUM_THREADS"),
+        ("os.umask(0o027)", "umask"),
+        ("open(stamp.__file__, 'a').write('NEW = 1')", "installed package changed"),
+        ("os.mkdir(os.path.dirname(stamp.__file__) + '/new-1.0.dist-info')", "installed package changed"),
+        ("open('stamp.py', 'w').close()", "name of an installed module"),
+        ("os.environ['XSPAWN_WARM'] = '0'", "turned off"),
+    ],
+)
+def test_a_stale_template_is_not_used_and_ps_says_why(warm, library, change, reason):
+    (library / "stamp.py").write_text("")
+    warm.run("import stamp")
+    warm.await_template()
+    assert why_cold(warm) == ""
+    out = warm.run(f"{change}\npool = mp.Pool(1)\n%xspawn ps")
+    assert re.search(f"worker 1 .*cold: .*{reason}", out.text), out.text
+
+
+def test_code_that_sets_a_variable_before_an_import_starts_cold(warm, library):
+    (library / "reader.py").write_text("import os\nTHREADS = os.environ.get('OMP_NUM_THREADS')")
+    warm.run("import reader")
+    warm.await_template()
+    warm.run("""
+        def late():
+            os.environ["OMP_NUM_THREADS"] = "3"
+            import reader
+            return reader.THREADS
+        assert in_worker(late) == "3"
+        with ProcessPoolExecutor(1) as executor:
+            assert executor.submit(late).result() == "3"
+    """)
+    out = warm.run("with mp.Pool(1) as used:\n    used.apply(abs, (1,)); used.apply(late)")
+    assert "its code sets OMP_NUM_THREADS" in out.text
+
+
+@pytest.mark.parametrize(
+    ("source", "offence"),
+    [
+        ("import threading, time\nthreading.Thread(target=time.sleep, args=(99,), daemon=True).start()", "starts a thread"),
+        ("device = open('/dev/zero')", "keeps /dev/zero open"),
+        ("import os, sys\nif 'template' in sys.argv: os._exit(1)", "ends the interpreter"),
+    ],
+)
+def test_an_unsafe_import_is_left_out(warm, library, source, offence):
+    (library / "risky.py").write_text(source)
+    (library / "safe.py").write_text("import os\nIMPORTED_BY = os.getpid()")
+    warm.run("import risky, safe")
+    warm.await_template()
+    assert f"leave out risky: it {offence}" in warm.run("%xspawn ps").text
+    assert warm.value("in_worker(lambda: (how_started(), safe.IMPORTED_BY != os.getpid()))") == ("", True)
+
+
+def test_templates_learn_what_workers_import_but_never_the_users_modules(warm, library):
+    for path in (library / "heavy.py", warm.folder / "mine.py"):
+        path.write_text("import os\nIMPORTED_BY = os.getpid()")
+    warm.run("""
+        def imported_here():
+            import heavy, mine
+            return [module.IMPORTED_BY == os.getpid() for module in (heavy, mine)]
+        assert in_worker(imported_here) == [True, True]
+    """)
+    warm.await_template()
+    assert warm.value("in_worker(imported_here)") == [False, True]
+
+
+def test_a_killed_template_costs_only_time(warm):
+    warm.await_template()
+    for child in psutil.Process(warm.pid).children():
+        if child.cmdline()[-1:] == ["template"]:
+            child.kill()
+    assert why_cold(warm) != ""
+    warm.await_template()
+    assert why_cold(warm) == ""
+
+
+def test_a_notebook_without_workers_pays_nothing(start_kernel):
+    kernel = start_kernel(prelude="import json, numpy")
+    assert [process.pid for process in kernel.processes()] == [kernel.pid]
+    assert kernel.value("__import__('xspawn._context')._context.here.opened") is None
+
+
+def test_an_idle_template_is_released(start_kernel):
+    kernel = start_kernel(env={"XSPAWN_WARM_IDLE": "1"})
+
+    def templates():
+        return [p for p in kernel.processes() if p.cmdline()[-1:] == ["template"]]
+
+    wait_until(templates)
+    wait_until(lambda: not templates())
+    kernel.run("1 + 1")
+    assert not templates()
+    assert kernel.value("in_worker(abs, -1)") == 1
+
+
+@pytest.fixture(scope="session")
+def pthreads_openblas():
+    """The OpenBLAS that pip's numpy has, which starts threads as it is loaded. ./dev installs it."""
+    return str(Path(os.environ["CONDA_PREFIX"]).parent / "pthreads" / "lib" / "libopenblas.so.0")
+
+
+def test_warm_start_works_with_a_threaded_openblas(start_kernel, pthreads_openblas):
+    kernel = start_kernel(env={"LD_PRELOAD": pthreads_openblas, "OPENBLAS_NUM_THREADS": "2"})
+    kernel.run(HOW + "import numpy as np, threadpoolctl")
+    assert "pthreads" in kernel.value("[each.get('threading_layer') for each in threadpoolctl.threadpool_info()]")
+    kernel.await_template()
+    for _ in range(5):
+        assert kernel.value("in_worker(lambda: (how_started(), float((np.ones((500, 500)) @ np.ones((500, 500)))[0, 0])))") == ("", 500)
+
+
+def stored_bytes(kernel):
+    folders = kernel.value("__import__('xspawn._context')._context.here.workspace['value_folders']")
+    return sum(path.stat().st_size for folder in folders for path in Path(folder).glob("value-*"))
+
+
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        ("np.ones(5_000_000)", "big += 1"),
+        ("pd.DataFrame(np.ones((2_500_000, 2)))", "big.iloc[:, 0] = 2.0"),
+        ("torch.ones(10_000_000)", "big += 1"),
+    ],
+    ids=["numpy", "pandas", "torch"],
+)
+def test_a_large_value_is_stored_once_and_released(notebook, make, change):
+    notebook.run(f"import numpy as np, pandas as pd, torch, psutil\nbig = {make}")
+    before = stored_bytes(notebook)
+    use = """
+        def private_bytes(_):
+            return float(np.asarray(big).sum()) and sum(m.anonymous for m in psutil.Process().memory_maps() if "value-" in m.path)
+        with mp.Pool(2) as pool:
+            assert pool.map(private_bytes, range(2), 1) == [0, 0]
+    """
+    for release in (change, "del big"):
+        notebook.run(use)
+        notebook.run(use)
+        assert 40_000_000 <= stored_bytes(notebook) - before < 41_000_000
+        notebook.run(release)
+        assert stored_bytes(notebook) - before < 1_000_000
+
+
+def can_mount():
+    return shutil.which("unshare") and subprocess.call(["unshare", "-rm", "true"], stderr=subprocess.DEVNULL) == 0
+
+
+@pytest.mark.skipif(not can_mount(), reason="needs a private mount namespace")
+def test_tiny_shared_memory_is_only_slower_and_a_full_disk_is_an_error(start_kernel, tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    mounts = 'mount -t tmpfs -o size=1m shm /dev/shm && mount -t tmpfs -o size=30m disk "$TMPDIR" && exec "$@"'
+    kernel = start_kernel(command_prefix=["unshare", "-rm", "sh", "-c", mounts, "sh"], env={"TMPDIR": str(disk)})
+    kernel.run("import numpy as np\nfits, huge = np.ones(2_000_000), np.ones(5_000_000)")
+    assert kernel.value("in_worker(lambda: float(fits.sum()))") == 2_000_000
+    out = kernel.attempt("in_worker(lambda: huge.sum())")
+    assert out.error == "OSError"
+    assert "TMPDIR" in out.text
+    assert kernel.value("in_worker(abs, -1)") == 1
