@@ -51,7 +51,7 @@ class Shell(XPythonShell):  # type: ignore[misc]
     ) -> None:
         self._publish_error, self._read_input = publish_error, read_input
         self._session = Session(self, _core.Hub(hub))
-        here.outlet = _core.Outlet(here.token)
+        streams.connect()
         faulthandler.enable(log)
         signal.signal(signal.SIGINT, self._on_interrupt)
         builtins.input = lambda prompt="": self._ask(prompt, password=False)

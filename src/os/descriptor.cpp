@@ -64,11 +64,9 @@ void redirect(int fd, int target) {
     checked(::dup2(fd, target), "cannot redirect a stream");
 }
 
-bool same_file(int a, int b) {
-    struct stat first{};
-    struct stat second{};
-    return ::fstat(a, &first) == 0 && ::fstat(b, &second) == 0 && first.st_dev == second.st_dev &&
-           first.st_ino == second.st_ino;
+std::uint64_t identity_of(int fd) {
+    struct stat status{};
+    return ::fstat(fd, &status) == 0 ? status.st_ino ^ (status.st_dev << 40U) : 0;
 }
 
 std::size_t bytes_waiting(int fd) {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include <chrono>
-#include <cstddef>
+#include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
@@ -46,7 +46,8 @@ descriptor open_null();
 descriptor make_memory_file(std::size_t size = 0);
 // Makes `target` (1 or 2, say) refer to what `fd` does. Children inherit it.
 void redirect(int fd, int target);
-bool same_file(int a, int b);
+// Equal for two descriptors of one file or pipe.
+std::uint64_t identity_of(int fd);
 // Bytes waiting in a pipe, asked of either end, or in a stream socket.
 std::size_t bytes_waiting(int fd);
 

@@ -96,22 +96,19 @@ int spawn(const command& what) {
 }
 
 int fork_orphan() {
-    auto report = make_pipe();
-    const int middle = checked(::fork(), "cannot fork");
+    const signals_blocked blocked;
+    volatile int pid = -1;
+    // The process in the middle borrows our memory: copying it twice would double the cost.
+    const int middle = ::vfork(); // NOLINT
     if (middle == 0) {
-        const int pid = ::fork();
+        pid = ::fork(); // NOLINT
         if (pid == 0) {
-            return 0;
+            return 0; // NOLINT: this process has memory of its own.
         }
-        ::_exit(::write(report.write.get(), &pid, sizeof pid) > 0 ? 0 : 1);
+        ::_exit(0);
     }
-    report.write.close();
-    reap(middle);
-    int pid = -1;
-    if (::read(report.read.get(), &pid, sizeof pid) != sizeof pid || pid < 0) {
-        throw std::system_error(EAGAIN, std::generic_category(), "cannot fork");
-    }
-    return pid;
+    reap(checked(middle, "cannot fork"));
+    return checked(pid, "cannot fork");
 }
 
 adoption::adoption() {

@@ -11,7 +11,9 @@
 
 #include <pybind11/stl/filesystem.h>
 
+#include <algorithm>
 #include <list>
+#include <span>
 
 namespace xspawn::python {
 namespace {
@@ -136,7 +138,21 @@ void bind_code(py::module_& module) {
     module.attr("SOURCE_FILE") = source_file_name;
 }
 
+// Whether a value is a few numbers and strings in lists and tuples, which any pickler treats alike.
+bool is_plain(PyObject* value, int& budget) {
+    if (PyList_CheckExact(value) || PyTuple_CheckExact(value)) {
+        const std::span items(PySequence_Fast_ITEMS(value), static_cast<std::size_t>(Py_SIZE(value)));
+        return std::ranges::all_of(items, [&](PyObject* item) { return --budget > 0 && is_plain(item, budget); });
+    }
+    return value == Py_None || PyBool_Check(value) || PyLong_CheckExact(value) || PyFloat_CheckExact(value) ||
+           PyUnicode_CheckExact(value) || PyBytes_CheckExact(value);
+}
+
 void bind_values(py::module_& module) {
+    module.def("is_plain", [](py::handle value) {
+        int budget = 256;
+        return is_plain(value.ptr(), budget);
+    });
     module.def("digest", [](const py::object& data) { return digest(buffer_view(data).bytes()); });
     module.def("sample_digest", [](const py::object& data) { return sample_digest(buffer_view(data).bytes()); });
     py::class_<stored_value, std::shared_ptr<stored_value>>(module, "StoredValue")

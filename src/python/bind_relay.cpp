@@ -41,6 +41,33 @@ std::int64_t raise_time(const py::object& exception) {
     return latest;
 }
 
+// sys.stdout.write, as a plain C function: print calls it for every word.
+PyObject* write_text(PyObject* capsule, PyObject* text) {
+    if (!PyUnicode_Check(text)) {
+        return PyErr_Format(PyExc_TypeError, "write() argument must be str, not %s", Py_TYPE(text)->tp_name);
+    }
+    try {
+        auto* to = static_cast<outlet*>(PyCapsule_GetPointer(capsule, nullptr));
+        const auto length = PyUnicode_GET_LENGTH(text);
+        if (PyUnicode_IS_ASCII(text)) {
+            to->write_output({static_cast<const char*>(PyUnicode_DATA(text)), static_cast<std::size_t>(length)});
+        } else {
+            to->write_output(py::handle(text).attr("encode")("utf-8", "backslashreplace").cast<std::string>());
+        }
+        return PyLong_FromSsize_t(length);
+    } catch (const std::exception& error) {
+        PyErr_SetString(PyExc_OSError, error.what());
+        return nullptr;
+    }
+}
+
+py::object make_text_writer(const py::object& self) {
+    static PyMethodDef definition{"write", write_text, METH_O, nullptr};
+    self.inc_ref(); // There is one in a process, and libraries keep the function for good.
+    const py::capsule pointer(self.cast<outlet*>());
+    return py::reinterpret_steal<py::object>(PyCFunction_New(&definition, pointer.ptr()));
+}
+
 void bind_reports(py::module_& module) {
     static PyMethodDef definition{"note_raise", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(note_raise)),
                                   METH_FASTCALL, nullptr};
@@ -67,15 +94,17 @@ void bind_relay(py::module_& module) {
         .def_property_readonly("cell", &hub::cell)
         .def("drain", &hub::drain, unlocked());
     py::class_<outlet>(module, "Outlet")
-        .def(py::init<std::string>())
-        .def("send_event", [](const outlet& self, const py::dict& event) {
-            const auto text = to_json(event).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-            self.send_event(text);
+        .def(py::init<std::string, int>())
+        .def_static("make_shortcut_file", [] { return os::make_memory_file(sizeof(relay::shortcut)).release(); })
+        .def("send_event", [](outlet& self, const py::dict& event) {
+            self.send_event(to_json(event).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
         })
         .def("switch_cell", &outlet::switch_cell)
-        .def("write_error", [](const outlet& self, const py::object& data) {
+        .def("drop_shortcut", &outlet::drop_shortcut)
+        .def("text_writer", make_text_writer)
+        .def("write", [](outlet& self, int fd, const py::object& data) {
             const buffer_view view(data);
-            self.write_error(view.bytes());
+            fd == 1 ? self.write_output(view.bytes()) : self.write_error(view.bytes());
             return view.bytes().size();
         });
     bind_reports(module);

@@ -77,13 +77,15 @@ void hub::run() {
         lock.unlock();
         if (bytes > 0) {
             os::wait_readable(m_link.near.get(), bytes < small_read ? 1ms : 0ms);
-            std::this_thread::yield();
         }
         lock.lock();
     }
 }
 
 std::chrono::milliseconds hub::patience() {
+    if (std::ranges::any_of(m_roster, [](auto& entry) { return entry.second->output->is_watching(); })) {
+        return 2ms;
+    }
     const bool soon = !m_cells_with_news.empty() || m_roster.has_failures_waiting() ||
                       std::ranges::any_of(m_roster, [](const auto& entry) {
                           return entry.second->process.is_stopping() ||
@@ -121,7 +123,7 @@ std::size_t hub::pump(const std::vector<int>* ready) {
         m_measured_at = clock::now();
     }
     for (auto& [id, each] : m_roster) {
-        if (is_ready(*each->output)) {
+        if (each->output->is_watching() || is_ready(*each->output)) {
             bytes += each->output->read();
         }
         if (measure || is_ready(each->process)) {

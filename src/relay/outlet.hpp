@@ -1,29 +1,42 @@
-// The writing end of a process's two output pipes. Thread-safe.
+// The writing end of a process's two output pipes. Callers take turns: Python's lock sees to that.
 // It keeps its own descriptors, so records still reach the relay if the user redirects 1 or 2.
 #pragma once
 
 #include "os/descriptor.hpp"
 #include "relay/frames.hpp"
+#include "relay/shortcut.hpp"
 #include "supervise/board.hpp"
 
 namespace xspawn::relay {
 
 class outlet {
 public:
-    // Descriptors 1 and 2 must be the pipes.
-    explicit outlet(std::string token);
+    // Descriptors 1 and 2 must be the pipes. `shortcut_file` is the relay's shortcut, or -1.
+    outlet(std::string token, int shortcut_file);
 
-    void send_event(std::string_view json_text) const;
-    void switch_cell(supervise::cell_id cell) const;
+    void send_event(std::string_view json_text);
+    void switch_cell(supervise::cell_id cell);
+    // As good as writing to descriptor 1, and quicker.
+    void write_output(std::string_view bytes);
     // Writes to descriptor 2, or, where that keeps the order with descriptor 1, in a frame.
-    void write_error(std::string_view bytes) const;
+    void write_error(std::string_view bytes);
+    // For the child of a fork, which must not share its parent's shortcut.
+    void drop_shortcut() { m_shortcut_memory.reset(); }
 
 private:
-    void send(int fd, frame_kind kind, std::string_view payload) const;
+    using clock = std::chrono::steady_clock;
+
+    void send(int fd, frame_kind kind, std::string_view payload);
+    bool is_pipe_clear();
 
     std::string m_token;
     os::descriptor m_out;
     os::descriptor m_err;
+    std::uint64_t m_out_identity;
+    std::uint64_t m_err_identity;
+    std::optional<os::mapping> m_shortcut_memory;
+    clock::time_point m_clear_at;
+    clock::duration m_quickest_call = std::chrono::microseconds(1);
 };
 
 } // namespace xspawn::relay

@@ -42,7 +42,7 @@ struct hub::request_handlers {
         return {};
     }
 
-    // With the worker's stdout, stderr, line and board as descriptors.
+    // With the worker's stdout, stderr, line, board and shortcut as descriptors.
     static json enrol(hub& self, record& request) {
         const auto& fields = request.fields;
         if (self.m_closing || !self.m_workspace) {
@@ -72,6 +72,7 @@ struct hub::request_handlers {
         auto output = std::make_unique<source>(speaker{id, fields.at("label")}, cell, self.m_token,
                                                std::move(request.fds.at(0)),
                                                std::move(request.fds.at(1)), std::move(to));
+        output->add_shortcut(request.fds.at(4).get());
         self.m_roster.add(id, std::move(process), std::move(output)).claimed = fields.at("claimed");
         return {{"id", id}};
     }

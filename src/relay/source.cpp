@@ -6,6 +6,7 @@ namespace xspawn::relay {
 namespace {
 
 constexpr std::array streams{stream::out, stream::err};
+constexpr std::chrono::milliseconds watch_time(10);
 constexpr std::size_t longest_line = std::size_t{4} << 20U;
 
 } // namespace
@@ -25,13 +26,34 @@ void source::add_fds(std::vector<int>& fds) const {
     }
 }
 
+void source::add_shortcut(int file) {
+    m_shortcut_memory.emplace(file, os::mapping::sharing::shared);
+}
+
+std::string source::take_shortcut(bool pipe_had_bytes) {
+    std::string bytes;
+    if (m_shortcut_memory) {
+        auto& ring = *reinterpret_cast<shortcut*>(m_shortcut_memory->bytes().data());
+        const auto now = std::chrono::steady_clock::now();
+        m_watching = pipe_had_bytes || now - m_heard_at < watch_time;
+        ring.watch(m_watching);
+        ring.take(bytes);
+        m_heard_at = pipe_had_bytes || !bytes.empty() ? now : m_heard_at;
+    }
+    return bytes;
+}
+
 std::size_t source::read() {
-    // The second pipe is read first and handled last: whatever preceded its bytes is then in hand.
+    // What is looked at first is handled last: whatever preceded its bytes is then in hand.
     std::array<std::string, 2> bytes;
     std::array<bool, 2> open{};
-    for (const std::size_t index : {1U, 0U}) {
-        const auto& fd = m_pipes.at(index).fd;
-        open.at(index) = fd && os::read_available(fd.get(), bytes.at(index));
+    const auto& [out, err] = m_pipes;
+    open[1] = err.fd && os::read_available(err.fd.get(), bytes[1]);
+    const bool readable = out.fd && os::wait_readable(out.fd.get(), {});
+    const auto quick = take_shortcut(readable);
+    open[0] = out.fd && (!readable || os::read_available(out.fd.get(), bytes[0]));
+    if (!quick.empty()) {
+        take_text(stream::out, out.cell, quick);
     }
     for (const auto from : streams) {
         const auto index = static_cast<std::size_t>(from);
@@ -46,7 +68,7 @@ std::size_t source::read() {
     if (is_closed()) {
         release_everything();
     }
-    return bytes[0].size() + bytes[1].size();
+    return quick.size() + bytes[0].size() + bytes[1].size();
 }
 
 void source::take(stream from, frame_kind kind, std::string_view payload) {

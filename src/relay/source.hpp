@@ -4,6 +4,7 @@
 #include "os/descriptor.hpp"
 #include "relay/frames.hpp"
 #include "relay/line_buffer.hpp"
+#include "relay/shortcut.hpp"
 #include "relay/transcript.hpp"
 
 namespace xspawn::relay {
@@ -19,6 +20,9 @@ public:
     source(speaker who, cell_id cell, const std::string& token, os::descriptor out,
            os::descriptor err, listener to);
 
+    void add_shortcut(int file);
+    // Whether it must be read soon even if its pipes are quiet.
+    bool is_watching() const { return m_watching; }
     void add_fds(std::vector<int>& fds) const;
     // Takes what is in the pipes now, and returns how much that was.
     std::size_t read();
@@ -49,11 +53,15 @@ private:
     void take_text(stream where, cell_id cell, std::string_view bytes);
     void release(stream where, bool all);
     void draw(stream where);
+    std::string take_shortcut(bool pipe_had_bytes);
 
     speaker m_who;
     listener m_to;
     std::array<pipe, 2> m_pipes;
     std::array<lines, 2> m_lines;
+    std::optional<os::mapping> m_shortcut_memory;
+    bool m_watching = false;
+    std::chrono::steady_clock::time_point m_heard_at;
 };
 
 } // namespace xspawn::relay

@@ -98,7 +98,7 @@ TEST(packets, of_any_size_arrive_whole_with_their_descriptors) {
         ASSERT_TRUE(os::collect(ends.far.get(), packet));
         EXPECT_EQ(packet.data, data);
         ASSERT_EQ(packet.fds.size(), 1);
-        EXPECT_TRUE(os::same_file(packet.fds[0].get(), pipe.read.get()));
+        EXPECT_EQ(os::identity_of(packet.fds[0].get()), os::identity_of(pipe.read.get()));
     }
     ends.far.close();
     EXPECT_FALSE(os::deliver(ends.near.get(), "x"));

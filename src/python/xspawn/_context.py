@@ -30,6 +30,8 @@ class Context:
 
     def _after_fork(self) -> None:
         self.hub = self.board = self._store = None
+        if self.outlet:
+            self.outlet.drop_shortcut()
 
     @property
     def cell(self) -> int:

@@ -12,7 +12,8 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Iterable, Iterator
+import types
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing import reduction
 from typing import Any
 
@@ -32,6 +33,21 @@ class _Bound:
 
     def __init__(self, function: Any, handover: tasks.Handover) -> None:
         self.function, self.handover = function, handover
+        self._repeat: Callable[[object], bytes] | None = None
+
+    def payload(self, mapper: Any, items: Any, kwargs: dict[str, Any]) -> bytes:
+        """`mapper` is the library's function for a chunk of items, or None for one call."""
+        if self.handover.is_one_call:
+            return self.handover.payload((self.function, items, kwargs))
+        if type(self.function) is not types.FunctionType:
+            return self.handover.payload((_call, (mapper, self.function, items), {}))
+        if self._repeat is None:
+            self._repeat = self.handover.repeat(functools.partial(_call, mapper, self.function))
+        return self._repeat(items)
+
+
+def _call(mapper: Any, function: Any, items: Any) -> Any:
+    return mapper((function, items)) if mapper else function(*items)
 
 
 class _Channel:
@@ -68,12 +84,8 @@ class _Channel:
         job, index, function, args, kwargs = task
         if function is self._library._helper_reraises_exception:
             raise args[0]  # The iterable failed.
-        if type(function) is _Bound:
-            handover, function = function.handover, function.function
-        else:
-            bound, chunk = args[0]
-            handover, args = bound.handover, ((bound.function, chunk),)
-        payload = handover.payload((function, args, kwargs))
+        mapper, (bound, items) = (None, (function, args)) if type(function) is _Bound else (function, args[0])
+        handover, payload = bound.handover, bound.payload(mapper, items, kwargs)
         self._outstanding[job, index] = handover
         if not _core.send_ticketed(self._near.fileno(), job, index, handover.cell, payload):
             self._fail(job, index, *(self.broken or ("the pool was terminated", "")))

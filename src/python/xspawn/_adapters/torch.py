@@ -148,7 +148,8 @@ def _wait_for_receivers() -> None:
     """A tensor in a queue can be received only while its sender lives. A spawned process takes a
     while to exit, and programs have come to rely on that."""
     sharer = sys.modules.get("multiprocessing.resource_sharer")
-    if sharer and here.board and sys.modules["torch"].utils.data.get_worker_info() is None:
+    has_sent = sharer and sharer._resource_sharer._address
+    if sharer and has_sent and here.board and sys.modules["torch"].utils.data.get_worker_info() is None:
         deadline = time.monotonic() + 1
         while sharer._resource_sharer._cache and time.monotonic() < deadline:
             time.sleep(0.002)

@@ -115,9 +115,14 @@ def _copyreg_entries(_: object) -> dict[type, Any]:
     return {cls: f for cls, f in table.items() if "__main__" in (cls.__module__, f.__module__)}
 
 
+_libraries: set[str] = set()
+
+
 def _is_librarys(logger_name: str) -> bool:
     package = logger_name.partition(".")[0]
-    return package not in sys.stdlib_module_names and _imports.is_installed(package)
+    if package not in _libraries and package not in sys.stdlib_module_names and _imports.is_installed(package):
+        _libraries.add(package)
+    return package in _libraries
 
 
 shells_loggers: set[str] = set()

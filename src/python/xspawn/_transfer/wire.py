@@ -2,11 +2,13 @@
 
 import functools
 import io
+import pickle
 import types
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+from xspawn import _core
 from xspawn._context import here
 from xspawn._transfer import fetch, kinds, reducers, registry, snapshot
 from xspawn._transfer.registry import Record
@@ -124,6 +126,8 @@ class _ForTask(ForkingPickler):
 
 def dump_task(call: object, tokens: frozenset[str], job: object) -> bytes:
     """Pickle a call for a worker that will have the definitions in `tokens`."""
+    if _core.is_plain(call):
+        return pickle.dumps(call)
     stream = io.BytesIO()
     pickler = _ForTask(stream)
     pickler.tokens, pickler.job = tokens, job

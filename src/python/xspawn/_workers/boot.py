@@ -5,6 +5,7 @@ import importlib
 import os
 import pickle
 import sys
+import weakref
 from collections.abc import Iterator
 from multiprocessing import process, resource_tracker, spawn
 from typing import Any, NamedTuple, NoReturn
@@ -39,6 +40,7 @@ class FixedDescriptors(NamedTuple):
     link: int
     owner: int
     board: int
+    shortcut: int
     line: int
     tracker: int
 
@@ -60,6 +62,9 @@ class _TemplateHost:
         return f"imports {own[0]}, which is not an installed module" if own else ""
 
     def describe(self) -> dict[str, Any]:
+        # These take apart what imports have set up, which is not any one worker's to do.
+        for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+            finalizer.atexit = False
         # The collector would otherwise write to, and so copy, every page in every worker.
         gc.collect()
         gc.freeze()
@@ -121,7 +126,8 @@ def _work(order: Order, fds: FixedDescriptors, socket: int) -> NoReturn:
     resource_tracker._resource_tracker._fd = fds.tracker  # type: ignore[attr-defined]
     board = _core.Board(fds.board)
     os.close(fds.board)
-    life.connect(order.label, board, fds.line)
+    life.connect(order.label, board, fds.shortcut, fds.line)
+    os.close(fds.shortcut)
     passed = _more_descriptors(socket, len(order.descriptors))
     sharing.inherited.update(zip(order.descriptors, passed, strict=True))
     board.work(board.cell)

@@ -1,11 +1,11 @@
 """A worker from the inside: its ties to the relay, the guard around its code, and its end."""
 
+import _io
 import _thread
 import atexit
 import contextlib
 import faulthandler
 import gc
-import io
 import os
 import signal
 import sys
@@ -43,9 +43,10 @@ def _flush_and_exit(status: int) -> NoReturn:
     _exit_at_once(status)
 
 
-def connect(label: str, board: _core.Board, line: int) -> None:
+def connect(label: str, board: _core.Board, shortcut: int, line: int) -> None:
     """Descriptors 1 and 2 must be this worker's pipes."""
-    here.label, here.board, here.outlet = label, board, _core.Outlet(here.token)
+    here.label, here.board = label, board
+    streams.connect(shortcut)
     _core.buffer_c_lines()
     faulthandler.enable(line)
     faulthandler.register(_core.STACK_SIGNAL, line, all_threads=False)
@@ -89,13 +90,13 @@ def tell_imports() -> None:
 def _flush_open_files() -> None:
     threading.excepthook = lambda _: None  # Daemon threads are about to lose their globals.
     namespace = vars(sys.modules["__main__"])
-    for name in reversed(list(namespace)):
+    for name in reversed([name for name in namespace if name[:2] != "__"]):
         namespace.pop(name, None)
     registry.forget_all()
     fetch.state.restoration = None
     gc.collect()
     for obj in gc.get_objects():
-        if issubclass(type(obj), io.IOBase) and type(obj).__name__ != "BufferedReader":
+        if issubclass(type(obj), _io._IOBase):
             with contextlib.suppress(Exception):
                 obj.flush()
 

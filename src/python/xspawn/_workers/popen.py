@@ -77,10 +77,11 @@ class _Wires:
         self._err_end, self.err = closed_later(*os.pipe())
         self._line_end, self.line = closed_later(*_core.stream_sockets())
         (self.board,) = closed_later(_core.Board.make_file())
+        (self.shortcut,) = closed_later(_core.Outlet.make_shortcut_file())
 
     @property
     def relays_ends(self) -> list[int]:
-        return [self._out_end, self._err_end, self._line_end, self.board]
+        return [self._out_end, self._err_end, self._line_end, self.board, self.shortcut]
 
 
 class _Enrolled(popen_fork.Popen):
@@ -196,7 +197,7 @@ class Popen(_Enrolled):
             self.sentinel = watch if watch >= 0 else socket
             self.finalizer = util.Finalize(self, util.close_fds, tuple({socket, self.sentinel}))
             self._enrol(wires, role, label, why_cold, claimed=crew is not None)
-            fixed = boot.FixedDescriptors(here.link, own.service.socket, wires.board, wires.line, tracker)
+            fixed = boot.FixedDescriptors(here.link, own.service.socket, wires.board, wires.shortcut, wires.line, tracker)
             _core.send(socket, pickle.dumps(tuple(order)), list(fixed))
             for at in range(0, len(descriptors), _core.MOST_FDS):
                 _core.send(socket, b"", [fd for fd, _ in descriptors[at : at + _core.MOST_FDS]])
@@ -231,7 +232,7 @@ class _InFork:
         os.dup2(wires.out, 1)
         os.dup2(wires.err, 2)
         board, cell = _core.Board(wires.board), here.cell
-        life.connect(label, board, os.dup(wires.line))
+        life.connect(label, board, wires.shortcut, os.dup(wires.line))
         stack.close()
         board.work(cell)
         displays.install_in_fork()

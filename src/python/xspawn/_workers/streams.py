@@ -1,4 +1,7 @@
-"""sys.stdout and sys.stderr, for the kernel and for workers: real text files on 1 and 2."""
+"""sys.stdout and sys.stderr, for the kernel and for workers: real text files on 1 and 2.
+
+They hold nothing back, so that half a line shows, and survives a kill.
+"""
 
 import contextlib
 import io
@@ -13,24 +16,34 @@ class _Pipe(io.FileIO):
     def seekable(self) -> bool:
         return False  # In a template it is /dev/null, but only for now.
 
-
-class _ErrorPipe(_Pipe):
     def write(self, data: Any) -> int:
-        return here.outlet.write_error(data) if here.outlet else super().write(data)
+        return here.outlet.write(self.fileno(), data) if here.outlet else super().write(data)
+
+
+_streams: list[io.TextIOWrapper] = []
 
 
 def install() -> None:
-    """They hold nothing back, so that half a line shows, and survives a kill."""
-    for name, raw in (("stdout", _Pipe(1, "w", False)), ("stderr", _ErrorPipe(2, "w", False))):
+    for fd, name in ((1, "stdout"), (2, "stderr")):
+        raw = _Pipe(fd, "w", closefd=False)
         raw.name = f"<{name}>"
         stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
         stream.mode = "w"  # type: ignore[misc]
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
+        _streams.append(stream)
+
+
+def connect(shortcut: int = -1) -> None:
+    """Descriptors 1 and 2 must now be the relay's pipes."""
+    here.outlet = _core.Outlet(here.token, shortcut)
+    vars(_streams[0])["write"] = here.outlet.text_writer()
 
 
 def flush() -> None:
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with contextlib.suppress(AttributeError, OSError, ValueError, RuntimeError):
-            stream.flush()  # type: ignore[union-attr]
+    """For streams that the user has put in place of these, and for the C library's."""
+    for stream in (sys.stdout, sys.stderr):
+        if stream not in _streams:
+            with contextlib.suppress(AttributeError, OSError, ValueError, RuntimeError):
+                stream.flush()
     _core.flush_c_streams()

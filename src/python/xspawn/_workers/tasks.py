@@ -17,6 +17,12 @@ from xspawn._workers.popen import Crew
 _serials = itertools.count()
 
 
+def _prefix(snapshot_path: str, function: bytes | None) -> bytes:
+    """The start of a payload, which a worker reads only if it differs from the last."""
+    data = pickle.dumps((snapshot_path, function))
+    return (len(data) + 4).to_bytes(4) + data
+
+
 def _turn_cold(crew: Crew, why: str) -> None:
     crew.why_cold = why
     if why and crew.has_warm_workers and crew.dismiss:
@@ -41,9 +47,9 @@ class Handover:
         self._taken = len(self.frozen or b"")
         Handover._room -= self._taken
         self.snapshot = snapshot.take(crew.shipper, records, modules, exact)
-        self.cell = here.cell
+        self.cell, self.is_one_call = here.cell, freeze
         self._serial = next(_serials)
-        self._prefix = self.snapshot.path.encode(errors="surrogateescape") + b"\0"
+        self._prefix = _prefix(self.snapshot.path, None)
         owner.current().want(self.snapshot.modules)
         if self.snapshot.variables and not crew.why_cold:
             _turn_cold(crew, owner.why_cold(self.snapshot.variables))
@@ -56,6 +62,12 @@ class Handover:
         """A call of the form (function, args, kwargs), for Runner.run."""
         return self._prefix + (self.frozen or wire.dump_task(call, self.snapshot.tokens, self._serial))
 
+    def repeat(self, function: Callable[[Any], Any]) -> Callable[[object], bytes]:
+        """For many calls of one stateless function: makes the payload for an argument."""
+        tokens, serial = self.snapshot.tokens, self._serial
+        prefix = _prefix(self.snapshot.path, wire.dump_task(function, tokens, serial))
+        return lambda argument: prefix + wire.dump_task(argument, tokens, serial)
+
 
 class Runner:
     """The worker's side."""
@@ -65,8 +77,8 @@ class Runner:
         self.board, self._outlet = here.board, here.outlet
         self._crew_name = crew_name
         self._cell = self.board.cell
-        self._prefix = b"\0"
-        self._path = ""
+        self._prefix, self._path = b"", "?"
+        self._function: Callable[[Any], Any] | None = None
         self._running = False
         self._done = 0
         signal.signal(signal.SIGINT, self._on_interrupt)
@@ -96,16 +108,20 @@ class Runner:
             self._running = True
             if board.is_cancelled(cell):
                 raise KeyboardInterrupt
-            if not payload.startswith(self._prefix):
-                self._prefix = payload[: payload.index(b"\0") + 1]
-                self._path = self._prefix[:-1].decode(errors="surrogateescape")
-            fetch.state.apply(self._path, cell)
-            function, args, kwargs = pickle.loads(memoryview(payload)[len(self._prefix) :])
-            del payload
-            return function(*args, **kwargs)
+            if not payload.startswith(self._prefix) or fetch.state.path != self._path:
+                self._enter(payload[: int.from_bytes(payload[:4])], cell)
+            call = pickle.loads(memoryview(payload)[len(self._prefix) :])
+            return self._function(call) if self._function else call[0](*call[1], **call[2])
         finally:
             self._running = False
             self._tidy()
+
+    def _enter(self, prefix: bytes, cell: int) -> None:
+        self._path = "?"  # Until all has gone well.
+        path, function = pickle.loads(prefix[4:])
+        fetch.state.apply(path, cell)
+        self._function = function and pickle.loads(function)
+        self._prefix, self._path = prefix, path
 
     def _tidy(self) -> None:
         streams.flush()
@@ -128,6 +144,8 @@ def dump_failure(error: BaseException, report: str) -> bytes:
 
 def dump_outcome(succeeded: bool, value: Any, wrap: Callable[[Exception, Any], BaseException]) -> bytes:
     """A task's result or exception. `wrap` makes the library's error for one that will not pickle."""
+    if succeeded and _core.is_plain(value):
+        return _SUCCESS + pickle.dumps(value)
     report = "" if succeeded else traces.render_task_failure(value)
     try:
         return _SUCCESS + ForkingPickler.dumps(value) if succeeded else dump_failure(value, report)
