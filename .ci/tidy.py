@@ -23,15 +23,23 @@ def with_headers(path: Path, seen: set[Path]) -> set[Path]:
 
 def system_headers(compiler: str) -> list[str]:
     """clang-tidy does not know where conda's GCC keeps the standard library."""
-    probe = subprocess.run([compiler, "-xc++", "-E", "-v", "-"], input="", capture_output=True, text=True)
+    probe = subprocess.run(
+        [compiler, "-xc++", "-E", "-v", "-"], input="", capture_output=True, text=True
+    )
     folders = re.findall(r"(?m)^ (/\S+)$", probe.stderr)
-    return [f"--extra-arg=-isystem{f}" if "c++" in f else f"--extra-arg=-idirafter{f}" for f in folders]
+    return [
+        f"--extra-arg=-isystem{f}" if "c++" in f else f"--extra-arg=-idirafter{f}" for f in folders
+    ]
 
 
 def main() -> int:
     build = Path(sys.argv[1])
     commands = json.loads((build / "compile_commands.json").read_text())
-    options = ["--quiet", "--extra-arg=-nostdlibinc", *system_headers(commands[0]["command"].split()[0])]
+    options = [
+        "--quiet",
+        "--extra-arg=-nostdlibinc",
+        *system_headers(commands[0]["command"].split()[0]),
+    ]
     passed = build / "tidy"
     passed.mkdir(exist_ok=True)
 
@@ -39,7 +47,9 @@ def main() -> int:
         inputs = sorted(with_headers(Path(entry["file"]), {ROOT / ".clang-tidy"} - {ROOT}))
         stamp = passed / hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()
         if not stamp.exists():
-            run = subprocess.run(["clang-tidy", "-p", build, *options, entry["file"]], capture_output=True, text=True)
+            run = subprocess.run(
+                ["clang-tidy", "-p", build, *options, entry["file"]], capture_output=True, text=True
+            )
             if run.returncode != 0:
                 print(run.stdout + run.stderr, flush=True)
                 return False

@@ -16,7 +16,8 @@ xspawn::kernel::deep_queues::~deep_queues() {
 }
 
 extern "C" __attribute__((visibility("default"))) void* zmq_socket(void* context, int type) {
-    static const auto original = reinterpret_cast<void* (*)(void*, int)>(::dlsym(RTLD_NEXT, "zmq_socket"));
+    static const auto original =
+        reinterpret_cast<void* (*)(void*, int)>(::dlsym(RTLD_NEXT, "zmq_socket"));
     void* socket = original(context, type);
     if (deepen && socket != nullptr) {
         constexpr int depth = 500'000;

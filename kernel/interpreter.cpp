@@ -37,12 +37,11 @@ void interpreter::instanciate_ipython_shell() {
 void interpreter::configure_impl() {
     xpyt::interpreter::configure_impl();
     const py::gil_scoped_acquire held;
-    const py::cpp_function publish_error(
-        [this](const std::string& text) {
-            const auto error = json::parse(text);
-            m_hub.end_cell();
-            publish_execution_error(error.at("ename"), error.at("evalue"), error.at("traceback"));
-        });
+    const py::cpp_function publish_error([this](const std::string& text) {
+        const auto error = json::parse(text);
+        m_hub.end_cell();
+        publish_execution_error(error.at("ename"), error.at("evalue"), error.at("traceback"));
+    });
     m_ipython_shell.attr("connect")("hub"_a = py::capsule(&m_hub, "xspawn.hub"), "log"_a = m_log,
                                     "publish_error"_a = publish_error,
                                     "read_input"_a = py::cpp_function(read_input));

@@ -24,7 +24,8 @@ public:
     int execution_count() const { return m_execution_count; }
     // Runs Python's handlers for the signals that have come.
     static void handle_signals();
-    // Stops the workers, then ends Python as a script's would: exit handlers run, files are flushed.
+    // Stops the workers, then ends Python as a script's would: exit handlers run, files are
+    // flushed.
     void finalize();
 
 private:

@@ -21,7 +21,8 @@ using relay::json;
 
 // The interpreter beside this program, whatever is first on PATH. Workers run it.
 std::string find_python() {
-    const auto name = "python" + std::to_string(PY_MAJOR_VERSION) + "." + std::to_string(PY_MINOR_VERSION);
+    const auto name =
+        "python" + std::to_string(PY_MAJOR_VERSION) + "." + std::to_string(PY_MINOR_VERSION);
     const auto beside = os::own_program().parent_path() / name;
     return std::filesystem::exists(beside) ? beside.string() : XSPAWN_BUILD_PYTHON;
 }
@@ -61,7 +62,8 @@ void exit_with_parent() {
     auto owned = std::make_unique<kernel::interpreter>(hub, log);
     auto& interpreter = *owned;
     const auto make_server = [&](auto& context, const auto& configuration, auto errors) {
-        return std::make_unique<kernel::server>(context, configuration, errors, interpreter, hub, out);
+        return std::make_unique<kernel::server>(context, configuration, errors, interpreter, hub,
+                                                out);
     };
     // Never destroyed: live widgets refer to it until Python has ended.
     xeus::xkernel jupyter(config, xeus::get_user_name(), xeus::make_zmq_context(), std::move(owned),

@@ -35,8 +35,10 @@ server::server(xeus::xcontext& context, const xeus::xconfiguration& config,
     m_inner->register_shell_listener([this](xeus::xmessage m) { on_shell(std::move(m)); });
     m_inner->register_control_listener(
         [this](xeus::xmessage m) { handle(std::move(m), xeus::channel::CONTROL); });
-    m_inner->register_stdin_listener([this](xeus::xmessage m) { notify_stdin_listener(std::move(m)); });
-    m_inner->register_internal_listener([this](json m) { return notify_internal_listener(std::move(m)); });
+    m_inner->register_stdin_listener(
+        [this](xeus::xmessage m) { notify_stdin_listener(std::move(m)); });
+    m_inner->register_internal_listener(
+        [this](json m) { return notify_internal_listener(std::move(m)); });
 }
 
 server::exchange& server::current(xeus::channel channel) {
@@ -52,7 +54,8 @@ void server::on_shell(xeus::xmessage request) {
                 continue;
             }
             publish_status(queued.header(), "busy");
-            reply(queued.identities(), queued.header(), xeus::channel::SHELL, {{"status", "aborted"}});
+            reply(queued.identities(), queued.header(), xeus::channel::SHELL,
+                  {{"status", "aborted"}});
             publish_status(queued.header(), "idle");
         }
     }
@@ -83,7 +86,10 @@ void server::handle(xeus::xmessage request, xeus::channel channel) {
     }
     if (!current(channel).replied && type.ends_with(request_suffix)) {
         reply(sender, header, channel,
-              {{"status", "error"}, {"ename", "RuntimeError"}, {"evalue", problem}, {"traceback", json::array()}});
+              {{"status", "error"},
+               {"ename", "RuntimeError"},
+               {"evalue", problem},
+               {"traceback", json::array()}});
     }
     if (!current(channel).idle) {
         publish_status(header, "idle");
@@ -94,7 +100,8 @@ void server::reply(const xeus::xmessage::guid_list& to, const json& request, xeu
                    json content) {
     auto type = type_of(request);
     type.replace(type.size() - request_suffix.size(), request_suffix.size(), "_reply");
-    xeus::xmessage message(to, m_out.make_header(type), request, json::object(), std::move(content), {});
+    xeus::xmessage message(to, m_out.make_header(type), request, json::object(), std::move(content),
+                           {});
     const os::signals_blocked blocked;
     if (channel == xeus::channel::SHELL) {
         m_inner->send_shell(std::move(message));
@@ -116,11 +123,16 @@ void server::send_shell_impl(xeus::xmessage message) {
     if (type_of(message.header()) == "execute_reply") {
         // Taken before the reply goes out: a request sent in answer to it is not behind the error.
         if (now.stop_on_error && message.content().value("status", "") == "error") {
-            m_inner->abort_queue([this](xeus::xmessage m) { m_behind_error.push_back(std::move(m)); }, 0);
+            m_inner->abort_queue(
+                [this](xeus::xmessage m) { m_behind_error.push_back(std::move(m)); }, 0);
         }
         // xeus counts requests; the number in tracebacks is IPython's.
-        message = {message.identities(), message.header(), message.parent_header(), message.metadata(),
-                   with_count(message.content(), m_python.execution_count() - 1), {}};
+        message = {message.identities(),
+                   message.header(),
+                   message.parent_header(),
+                   message.metadata(),
+                   with_count(message.content(), m_python.execution_count() - 1),
+                   {}};
     }
     m_inner->send_shell(std::move(message));
 }
@@ -154,7 +166,8 @@ void server::publish_impl(xeus::xpub_message message, xeus::channel channel) {
     if (channel == xeus::channel::CONTROL) {
         m_inner->publish(std::move(message), channel);
     } else if (type == "execute_input") {
-        m_out.send(message.parent_header(), type, with_count(message.content(), m_python.execution_count()));
+        m_out.send(message.parent_header(), type,
+                   with_count(message.content(), m_python.execution_count()));
     } else {
         m_hub.drain();
         m_out.send(std::move(message));

@@ -17,8 +17,8 @@ class interpreter;
 
 class server final : public xeus::xserver {
 public:
-    server(xeus::xcontext& context, const xeus::xconfiguration& config, json::error_handler_t errors,
-           interpreter& python, relay::hub& hub, publisher& out);
+    server(xeus::xcontext& context, const xeus::xconfiguration& config,
+           json::error_handler_t errors, interpreter& python, relay::hub& hub, publisher& out);
 
 private:
     // The request that a channel's thread is handling.

@@ -86,8 +86,16 @@ class Shell(XPythonShell):  # type: ignore[misc]
             self._in_cell_code = outer
 
     def _showtraceback(self, etype: type, evalue: BaseException, stb: list[str]) -> None:
-        self._shown = {"ename": etype.__name__, "evalue": traces.message_of(evalue), "traceback": stb}
-        self.last_error = [etype.__name__, self._shown["evalue"], stb]  # For the debugger's requests.
+        self._shown = {
+            "ename": etype.__name__,
+            "evalue": traces.message_of(evalue),
+            "traceback": stb,
+        }
+        self.last_error = [
+            etype.__name__,
+            self._shown["evalue"],
+            stb,
+        ]  # For the debugger's requests.
         streams.flush()
         if self._in_request and not self._silent and here.hub:
             self._publish_error(_as_json(self._shown))
@@ -106,9 +114,13 @@ class Shell(XPythonShell):  # type: ignore[misc]
         self.payload_manager.write_payload({"source": "ask_exit", "keepkernel": False})
 
     def set_next_input(self, text: str, replace: bool = False) -> None:
-        self.payload_manager.write_payload({"source": "set_next_input", "text": text, "replace": replace})
+        self.payload_manager.write_payload(
+            {"source": "set_next_input", "text": text, "replace": replace}
+        )
 
-    def execute(self, code: str, silent: bool, store_history: bool, allow_stdin: bool, expressions: str) -> str:
+    def execute(
+        self, code: str, silent: bool, store_history: bool, allow_stdin: bool, expressions: str
+    ) -> str:
         """Run a cell, and return the content of its reply as JSON."""
         self._silent, self._allow_stdin, self._shown = silent, allow_stdin, None
         self._interrupt_waits, self._in_request = False, True
@@ -122,9 +134,15 @@ class Shell(XPythonShell):  # type: ignore[misc]
         if result.success:
             reply["user_expressions"] = self.user_expressions(json.loads(expressions) or {})
         else:
-            error = result.error_in_exec if result.error_before_exec is None else result.error_before_exec
+            error = (
+                result.error_in_exec
+                if result.error_before_exec is None
+                else result.error_before_exec
+            )
             reply["status"] = "error"
-            reply["traceback"] = self._shown["traceback"] if self._shown else traceback.format_exception_only(error)
+            reply["traceback"] = (
+                self._shown["traceback"] if self._shown else traceback.format_exception_only(error)
+            )
             reply.update(ename=type(error).__name__, evalue=traces.message_of(error))
         reply["payload"] = self.payload_manager.read_payload()
         self.payload_manager.clear_payload()

@@ -23,7 +23,8 @@ void remember(std::string_view text) {
     auto& recent = last_words.recent;
     if (!text.empty()) {
         auto all = std::string(recent.data(), last_words.size).append(text);
-        last_words.size = all.copy(recent.data(), recent.size(), all.size() - std::min(all.size(), recent.size()));
+        last_words.size = all.copy(recent.data(), recent.size(),
+                                   all.size() - std::min(all.size(), recent.size()));
     }
 }
 

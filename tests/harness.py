@@ -116,7 +116,9 @@ class Kernel:
         return True
 
     def start(self, code, stop_on_error=False, **options):
-        request = self.client.execute(textwrap.dedent(code).strip("\n"), stop_on_error=stop_on_error, **options)
+        request = self.client.execute(
+            textwrap.dedent(code).strip("\n"), stop_on_error=stop_on_error, **options
+        )
         self.outputs[request].request = request
         return self.outputs[request]
 

@@ -65,7 +65,11 @@ def test_the_next_kernel_clears_up_after_one_that_lost_its_guardian_too(start_ke
 def test_xspawn_listens_nowhere(kernel):
     def listening():
         sockets = [c for process in kernel.processes() for c in process.net_connections("all")]
-        return {c.laddr for c in sockets if c.laddr and (c.status == "LISTEN" or isinstance(c.laddr, str))}
+        return {
+            c.laddr
+            for c in sockets
+            if c.laddr and (c.status == "LISTEN" or isinstance(c.laddr, str))
+        }
 
     jupyters = listening()
     kernel.await_template()

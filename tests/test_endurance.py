@@ -28,7 +28,12 @@ def holdings(kernel):
     kernel.run("__import__('gc').collect();")
     time.sleep(0.3)
     process = psutil.Process(kernel.pid)
-    return process.num_fds(), process.num_threads(), len(process.children(True)), process.memory_info().rss
+    return (
+        process.num_fds(),
+        process.num_threads(),
+        len(process.children(True)),
+        process.memory_info().rss,
+    )
 
 
 @pytest.mark.parametrize("count", [15, pytest.param(200, marks=pytest.mark.soak)])
@@ -38,7 +43,9 @@ def test_ddp_launches_in_a_row_neither_hang_nor_leak(kernel, count):
     for _ in range(count):
         assert kernel.run("launch()", within=30).text == ""
     *after, memory_after = holdings(kernel)
-    print(f"descriptors, threads, processes: {before} -> {after}; memory {memory_after - memory_before:+} bytes")
+    print(
+        f"descriptors, threads, processes: {before} -> {after}; memory {memory_after - memory_before:+} bytes"
+    )
     assert after == before
     assert memory_after - memory_before < 10_000_000
 
@@ -97,12 +104,16 @@ def play_round(kernel, seed):
     try:
         kernel.finish(out, 40)
     except AssertionError as error:
-        raise AssertionError(f"round {seed}: {error}\n{kernel.interrupt_when('', bool).text}\n{out.text[-4000:]}") from None
+        raise AssertionError(
+            f"round {seed}: {error}\n{kernel.interrupt_when('', bool).text}\n{out.text[-4000:]}"
+        ) from None
     assert out.error in EXPECTED, f"round {seed}\n{out.text[-4000:]}"
     kernel.outputs.clear()
 
 
-@pytest.mark.parametrize("rounds", [range(40), pytest.param(range(100, 600), marks=pytest.mark.soak)], ids=["40", "500"])
+@pytest.mark.parametrize(
+    "rounds", [range(40), pytest.param(range(100, 600), marks=pytest.mark.soak)], ids=["40", "500"]
+)
 def test_chaos(kernel, rounds):
     kernel.run(CHAOS)
     for seed in rounds:

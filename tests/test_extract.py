@@ -93,7 +93,9 @@ def test_explain(kernel, call):
     kernel.run(NOTEBOOK)
     [shown] = kernel.run(call).displays
     text = shown["text/plain"]
-    assert re.search(r"WEIGHTS +bytearray +In\[1\] +1\.9 MiB +score → Score → Score.scaled → WEIGHTS", text), text
+    assert re.search(
+        r"WEIGHTS +bytearray +In\[1\] +1\.9 MiB +score → Score → Score.scaled → WEIGHTS", text
+    ), text
     assert re.search(r"database .*cannot be sent: sqlite3.Connection.*initializer", text)
     assert "unused" not in text
     assert "<td" in shown["text/html"]
@@ -111,3 +113,14 @@ def test_explain(kernel, call):
 )
 def test_a_wrong_magic_says_what_is_right(notebook, line, complaint):
     assert complaint in notebook.attempt(line).text
+
+
+@pytest.mark.parametrize(
+    "folder", sorted(Path(__file__).with_name("kept").iterdir()), ids=lambda path: path.name
+)
+def test_modules_that_earlier_releases_kept_still_open(folder):
+    """Each was extracted from the notebook.py beside it, and is never made again."""
+    [package] = folder.glob("xspawn_*")
+    code = f"import sys; sys.dont_write_bytecode = True; import {package.name} as m; print(m.summary())"
+    script = (folder / "notebook.py").read_text() + "print(summary())"
+    assert run_python(code, folder).stdout == run_python(script, folder).stdout != ""

@@ -1,9 +1,14 @@
 """No failure is silent, and none hangs."""
 
+import contextlib
+import os
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
+
+from harness import wait_until
 
 # Each kind of failure, as a statement, with what the cell must then show.
 KINDS = {
@@ -39,7 +44,9 @@ on_load = OnLoad()
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_of_failure_in_each_phase(notebook, kind, phase, call):
     statement, sign = KINDS[kind]
-    notebook.run(f"import ctypes\ndef fail():\n    {statement}\n{TRAPS}\ninitializer, task, argument = {PHASES[phase]}")
+    notebook.run(
+        f"import ctypes\ndef fail():\n    {statement}\n{TRAPS}\ninitializer, task, argument = {PHASES[phase]}"
+    )
     out = notebook.attempt(CALLS[call], within=30)
     assert out.error
     assert re.search(sign, out.text, re.DOTALL), out.text
@@ -55,11 +62,16 @@ def test_each_kind_of_failure_in_each_phase(notebook, kind, phase, call):
         ("None, id, (n for n in 'a')", "TypeError"),
         ("None, lambda _: OnLoad(), 1", "KeyError"),  # While receiving the result.
         ("None, lambda _: exec('raise ValueError(OnLoad())'), 1", "KeyError"),
-        ("None, lambda _: exec('raise ValueError(n for n in [])'), 1", "MaybeEncodingError|TypeError"),
+        (
+            "None, lambda _: exec('raise ValueError(n for n in [])'), 1",
+            "MaybeEncodingError|TypeError",
+        ),
     ],
 )
 def test_what_will_not_pickle_or_unpickle_fails_that_call(notebook, setup, error, call):
-    notebook.run(f"def fail():\n    raise KeyError('the cause')\n{TRAPS}\ninitializer, task, argument = {setup}")
+    notebook.run(
+        f"def fail():\n    raise KeyError('the cause')\n{TRAPS}\ninitializer, task, argument = {setup}"
+    )
     out = notebook.attempt(CALLS[call], within=30)
     assert re.fullmatch(error, out.error), out.text
 
@@ -122,7 +134,9 @@ def test_identical_failures_are_folded_and_groups_are_shown_in_colour(notebook):
     assert out.text.count("Traceback") == 1
     assert "KeyError: 'one'" in out.text
     assert "ValueError: two" in out.text
-    assert len(re.findall(r"Process-\d+", out.text.split("two\n")[-1].replace("as Process", ""))) == 2
+    assert (
+        len(re.findall(r"Process-\d+", out.text.split("two\n")[-1].replace("as Process", ""))) == 2
+    )
     assert "\x1b[31mExceptionGroup" in out.raw
 
 
@@ -159,7 +173,10 @@ def test_a_killed_rank_outranks_its_peers_connection_error(notebook):
     assert out.error == "ProcessExitedException"
     assert "rank 1 (pid" in out.text
     assert "memory" not in out.text
-    assert notebook.value("sys.last_value.error_index, sys.last_value.signal_name") == (1, "SIGKILL")
+    assert notebook.value("sys.last_value.error_index, sys.last_value.signal_name") == (
+        1,
+        "SIGKILL",
+    )
 
 
 def test_a_loaders_error_names_the_cell(notebook):
@@ -205,18 +222,64 @@ int cuDeviceGetCount(int* count) { *count = ready; return ready ? 0 : 3; }
 
 
 def test_a_fork_after_cuda_is_warned_of_and_workers_inherit_no_device(kernel):
-    compiler = ["cc", "-shared", "-fPIC", "-xc", "-", "-Wl,-soname,libcuda.so.1", "-o", "libcuda.so.1"]
+    compiler = [
+        "cc",
+        "-shared",
+        "-fPIC",
+        "-xc",
+        "-",
+        "-Wl,-soname,libcuda.so.1",
+        "-o",
+        "libcuda.so.1",
+    ]
     subprocess.run(compiler, input=FAKE_DRIVER, text=True, cwd=kernel.folder, check=True)
     fork = "child = mp.get_context('fork').Process(); child.start(); child.join()"
     kernel.run("import ctypes\ndriver = lambda: ctypes.CDLL('./libcuda.so.1')\ndriver();")
     assert kernel.run(fork).text == ""
     assert "has initialised CUDA" in kernel.run("driver().cuInit(0)\n" + fork).text
-    assert kernel.value("in_worker(lambda: driver().cuDeviceGetCount(ctypes.byref(ctypes.c_int())))") == 3
+    assert (
+        kernel.value("in_worker(lambda: driver().cuDeviceGetCount(ctypes.byref(ctypes.c_int())))")
+        == 3
+    )
 
 
 def test_runaway_spawning_ends_in_a_clear_error(start_kernel):
     kernel = start_kernel(env={"XSPAWN_MAX_WORKERS": "6"})
     # The depth is capped too, so that a fault in the limit cannot take the machine down.
-    out = kernel.run("def again(depth):\n    depth < 12 and run_process(again, depth + 1)\nagain(0)")
+    out = kernel.run(
+        "def again(depth):\n    depth < 12 and run_process(again, depth + 1)\nagain(0)"
+    )
     assert out.text.count("already has 6 live workers") == 1
     assert kernel.value("in_worker(abs, -1)") == 1
+
+
+@pytest.fixture
+def memory_cap():
+    """A control group of the test's own, limited to 300 MB, inside the one that it runs in."""
+    own = dict(
+        line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines()
+    )
+    legacy = "memory" in own
+    parent = f"/sys/fs/cgroup/memory{own['memory']}" if legacy else f"/sys/fs/cgroup{own.get('')}"
+    group = Path(parent, f"xspawn-test-{os.getpid()}")
+    try:
+        group.mkdir()
+        (group / ("memory.limit_in_bytes" if legacy else "memory.max")).write_text("300M")
+    except OSError:
+        with contextlib.suppress(OSError):
+            group.rmdir()
+        pytest.skip("needs the right to make a memory control group")
+    yield group / "cgroup.procs"
+    wait_until(lambda: not (group / "cgroup.procs").read_text())
+    group.rmdir()
+
+
+def test_a_kill_for_lack_of_memory_is_named_with_the_last_size(memory_cap, start_kernel):
+    kernel = start_kernel(command_prefix=["sh", "-c", f'echo $$ >{memory_cap} && exec "$@"', "sh"])
+    out = kernel.attempt("""
+        def grow():
+            held = [(b"x" * 20_000_000, time.sleep(0.1)) for _ in range(30)]
+        in_worker(grow)
+    """)
+    assert out.error == "WorkerLost"
+    assert re.search(r"ran out of memory.*last known size was [12]\d\d MiB", out.text), out.text

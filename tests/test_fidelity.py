@@ -254,13 +254,24 @@ def test_joblib_loky_and_n_jobs(notebook):
 
 
 @pytest.mark.parametrize(
-    "use", ["len(rows)", "list(rows)", "if rows: pass", "print(rows)", "rows == 1", "isinstance(rows, list)", "1 + rows"]
+    "use",
+    [
+        "len(rows)",
+        "list(rows)",
+        "if rows: pass",
+        "print(rows)",
+        "rows == 1",
+        "isinstance(rows, list)",
+        "1 + rows",
+    ],
 )
 def test_any_use_of_what_was_not_sent_explains_itself(notebook, use):
     notebook.run("rows = (n for n in range(3))")
     cell = notebook.value("len(In) - 1")
     out = notebook.attempt(f"def use():\n    {use}\nin_worker(use)")
-    assert re.search(rf"`rows` \(from cell In\[{cell}\]\) holds a generator.*list", out.text), out.text
+    assert re.search(rf"`rows` \(from cell In\[{cell}\]\) holds a generator.*list", out.text), (
+        out.text
+    )
 
 
 def test_only_the_part_that_cannot_go_fails_and_locks_arrive_unlocked(notebook):
@@ -366,3 +377,27 @@ def test_a_librarys_register_of_subclasses_hears_of_the_notebooks(notebook):
             key = "mine"
         assert in_worker(lambda: plugins.known == {"mine": Mine})
     """)
+
+
+def test_arrays_and_tensors_over_shared_memory_stay_shared(notebook):
+    notebook.run("""
+        import mmap, numpy as np, torch
+        from multiprocessing import shared_memory
+        segment = shared_memory.SharedMemory(create=True, size=4_000_000)
+        raw, locked = mp.RawArray("d", 4), mp.Array("d", 4)
+        views = [np.ndarray(500_000, buffer=segment.buf)[1000:1002], np.frombuffer(raw)[1:], np.ctypeslib.as_array(raw),
+                 np.frombuffer(locked.get_obj()).reshape(2, 2).T[1], torch.zeros(2).share_memory_().numpy(),
+                 torch.from_numpy(np.frombuffer(mp.RawArray("d", 2)))]
+        moved = torch.zeros(1)
+        run_process(id, moved)
+        private = moved.numpy()
+        def bump():
+            for view in (*views, private):
+                view[0] += 1
+        in_worker(bump)
+        run_process(lambda: in_worker(bump))
+        assert [float(view[0]) for view in (*views, private)] == [2] * 6 + [0]
+        nameless = np.frombuffer(mmap.mmap(-1, 8))
+        del views; segment.unlink()
+    """)
+    assert "use RawArray" in notebook.attempt("in_worker(lambda: nameless.fill(1))").text

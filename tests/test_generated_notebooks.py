@@ -92,7 +92,13 @@ STATEMENTS = [
     "{f}()",
 ]
 
-PROBES = ["lambda: {x}", "lambda: {x}", "lambda: {f}()", "lambda: {v}.get()", "lambda: {C}({n}).get()"]
+PROBES = [
+    "lambda: {x}",
+    "lambda: {x}",
+    "lambda: {f}()",
+    "lambda: {v}.get()",
+    "lambda: {C}({n}).get()",
+]
 
 
 def fill(template, rng):
@@ -105,8 +111,13 @@ def fill(template, rng):
 def generate(seed):
     """Cells. Now and then one compares a pool that lives through the notebook, or a new one."""
     rng = random.Random(seed)
-    start = [f"{v} = [{n}]" for n, v in enumerate(VALUES)] + [f"def {f}(): return 0" for f in FUNCTIONS]
-    start += [f"class {c}:\n    def __init__(self, item): self.item = item\n    def get(self): return 1" for c in CLASSES]
+    start = [f"{v} = [{n}]" for n, v in enumerate(VALUES)] + [
+        f"def {f}(): return 0" for f in FUNCTIONS
+    ]
+    start += [
+        f"class {c}:\n    def __init__(self, item): self.item = item\n    def get(self): return 1"
+        for c in CLASSES
+    ]
     yield "\n".join(start)
     for number in range(cells := rng.randint(2, 5)):
         lines = []

@@ -32,7 +32,9 @@ def test_stop_shows_where_workers_were_and_ends_them(notebook, code, how):
     notebook.run(STUCK + f"how = {how!r}")
     out = notebook.interrupt_when(code, both_stuck)
     assert out.error == "KeyboardInterrupt"
-    assert re.search(r"(workers 1, 2|Process-\d+, Process-\d+) at In\[\d+\] line 6", out.text), out.text
+    assert re.search(r"(workers 1, 2|Process-\d+, Process-\d+) at In\[\d+\] line 6", out.text), (
+        out.text
+    )
     assert notebook.run("for child in mp.active_children(): child.join()", within=10).text == ""
     assert ") failed" not in out.text
     assert "killed" not in out.text
@@ -85,6 +87,9 @@ def test_ps_and_stacks_look_without_stopping(kernel):
     started = kernel.run(STUCK + "child = mp.Process(target=stuck); child.start()")
     kernel.pump_until(lambda: "stuck" in started.text)
     pid = kernel.value("child.pid")
-    assert re.search(rf"{pid} +Process-1 +process +In\[1\] +working +[\d.]+ s +[\d.]+ MiB", kernel.run("%xspawn ps").text)
+    assert re.search(
+        rf"{pid} +Process-1 +process +In\[1\] +working +[\d.]+ s +[\d.]+ MiB",
+        kernel.run("%xspawn ps").text,
+    )
     assert "Process-1 at In[1] line 6" in kernel.run("%xspawn stacks").text
     assert kernel.value("child.is_alive()")

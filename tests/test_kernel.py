@@ -26,7 +26,9 @@ def forget_replies(kernel):
 def test_workers_use_this_environments_python_whatever_is_on_path(start_kernel):
     kernel = start_kernel(env={"PATH": "/usr/bin:/bin"})
     programs = kernel.value("sys.executable, in_worker(lambda: sys.executable)")
-    assert [os.path.realpath(program) for program in programs] == [os.path.realpath(sys.executable)] * 2
+    assert [os.path.realpath(program) for program in programs] == [
+        os.path.realpath(sys.executable)
+    ] * 2
 
 
 def test_signals_while_idle_are_harmless(kernel):
@@ -56,7 +58,9 @@ def test_a_storm_of_interrupts_loses_no_reply(kernel):
         while time.monotonic() < deadline:
             kernel.pump(0.001)
         assert kernel.manager.is_alive()
-    assert [r["parent_header"]["msg_id"] for r in replies(kernel, 150)] == [out.request for out in outs]
+    assert [r["parent_header"]["msg_id"] for r in replies(kernel, 150)] == [
+        out.request for out in outs
+    ]
     assert all(out.idle for out in outs)
     assert kernel.run("print(in_worker(abs, -1))").text == "1\n"
 
@@ -67,11 +71,15 @@ def test_floods_lose_nothing(kernel):
     assert len(out.messages) < 200
     out = kernel.start("for n in range(6000): display(n)")
     time.sleep(3)  # A front end that is slow to read.
-    assert [data["text/plain"] for data in kernel.finish(out).displays] == [str(n) for n in range(6000)]
+    assert [data["text/plain"] for data in kernel.finish(out).displays] == [
+        str(n) for n in range(6000)
+    ]
 
 
 def test_output_keeps_its_order(notebook):
-    out = notebook.run("print('a', end=''); print('b', file=sys.stderr); display(1); print('c', end=''); 2")
+    out = notebook.run(
+        "print('a', end=''); print('b', file=sys.stderr); display(1); print('c', end=''); 2"
+    )
     assert out.text == "ab\n1\nc2\n"
 
 
@@ -94,17 +102,26 @@ def test_an_error_gets_an_error_reply(notebook, code, name):
 
 def test_a_malformed_or_unknown_request_gets_a_reply(notebook):
     forget_replies(notebook)
-    for kind, content in [("execute_request", {"code": 5}), ("complete_request", {"code": []}), ("odd_request", {})]:
+    for kind, content in [
+        ("execute_request", {"code": 5}),
+        ("complete_request", {"code": []}),
+        ("odd_request", {}),
+    ]:
         message = notebook.client.session.msg(kind, content)
         notebook.client.shell_channel.send(message)
         notebook.finish(notebook.outputs[message["header"]["msg_id"]])
         [reply] = replies(notebook, 1)
-        assert (reply["msg_type"], reply["content"]["status"]) == (kind.replace("request", "reply"), "error")
+        assert (reply["msg_type"], reply["content"]["status"]) == (
+            kind.replace("request", "reply"),
+            "error",
+        )
 
 
 def test_cells_behind_an_error_are_aborted_and_later_ones_run(notebook):
     forget_replies(notebook)
-    outs = [notebook.start(code, stop_on_error=True) for code in ("time.sleep(0.5); 1 / 0", "ran = 1")]
+    outs = [
+        notebook.start(code, stop_on_error=True) for code in ("time.sleep(0.5); 1 / 0", "ran = 1")
+    ]
     assert [reply["content"]["status"] for reply in replies(notebook, 2)] == ["error", "aborted"]
     notebook.finish(outs[1])
     assert notebook.value("'ran' in globals()") is False
@@ -124,8 +141,13 @@ def test_input_can_be_answered_or_interrupted(kernel):
 
 def test_await_plots_and_completion(notebook):
     notebook.run("import asyncio\nawait asyncio.sleep(0)\n%load_ext xspawn")
-    assert "image/png" in notebook.run("import matplotlib.pyplot as plt\nplt.plot([1]);").displays[0]
-    assert "in_worker" in notebook.client.complete("in_wor", reply=True, timeout=30)["content"]["matches"]
+    assert (
+        "image/png" in notebook.run("import matplotlib.pyplot as plt\nplt.plot([1]);").displays[0]
+    )
+    assert (
+        "in_worker"
+        in notebook.client.complete("in_wor", reply=True, timeout=30)["content"]["matches"]
+    )
 
 
 def test_shutdown_runs_exit_handlers_and_flushes_files(kernel):

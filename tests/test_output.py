@@ -53,7 +53,10 @@ def test_labels_show_where_several_speak_and_can_be_turned_off(kernel):
             with mp.Pool(2) as pool:
                 pool.map(talk, range(2), 1)
     """)
-    assert sorted(kernel.run("both()").text.splitlines()) == ["[worker 1] hello", "[worker 2] hello"]
+    assert sorted(kernel.run("both()").text.splitlines()) == [
+        "[worker 1] hello",
+        "[worker 2] hello",
+    ]
     assert kernel.run("%xspawn config labels off\nboth()").text == "hello\nhello\n"
 
 
@@ -103,7 +106,9 @@ def test_bars_update_in_place_one_line_each(notebook, module):
     """)
     assert len(out.contents("display_data")) == 1
     panels = [data.get("text/plain", "") for data in out.displays]
-    assert any(re.fullmatch(r"(\[worker \d\] job\d: +33%.*\n){2}", panel) for panel in panels), panels
+    assert any(re.fullmatch(r"(\[worker \d\] job\d: +33%.*\n){2}", panel) for panel in panels), (
+        panels
+    )
     assert panels[-1] == ""
     assert re.fullmatch(r"(\[worker \d\] job\d: 100%.*\n){2}", out.streams), out.streams
 
@@ -150,7 +155,9 @@ def test_warnings_and_printed_tracebacks_name_cells(notebook):
 
 
 def test_a_workers_name_stays_text_in_html(notebook):
-    notebook.run("child = mp.Process(target=time.sleep, args=(60,), name='<img src=x>'); child.start()")
+    notebook.run(
+        "child = mp.Process(target=time.sleep, args=(60,), name='<img src=x>'); child.start()"
+    )
     [table] = notebook.run("%xspawn ps").displays
     notebook.run("child.terminate(); child.join()")
     assert "<img src=x>" in table["text/plain"]

@@ -39,7 +39,9 @@ def test_settings_follow_into_live_and_nested_workers(kernel):
             assert seen == (look(), look()), seen
         check()
     """)
-    out = kernel.run("pd.reset_option('display.max_rows'); np.seterr(divide='warn'); mpl.rcdefaults(); check()")
+    out = kernel.run(
+        "pd.reset_option('display.max_rows'); np.seterr(divide='warn'); mpl.rcdefaults(); check()"
+    )
     assert out.text == ""
 
 

@@ -63,7 +63,10 @@ def test_a_workers_workers_are_warm_and_see_its_environment(warm):
         ("os.environ['OMP_NUM_THREADS'] = '1'", "OMP_NUM_THREADS"),
         ("os.umask(0o027)", "umask"),
         ("open(stamp.__file__, 'a').write('NEW = 1')", "installed package changed"),
-        ("os.mkdir(os.path.dirname(stamp.__file__) + '/new-1.0.dist-info')", "installed package changed"),
+        (
+            "os.mkdir(os.path.dirname(stamp.__file__) + '/new-1.0.dist-info')",
+            "installed package changed",
+        ),
         ("open('stamp.py', 'w').close()", "name of an installed module"),
         ("os.environ['XSPAWN_WARM'] = '0'", "turned off"),
     ],
@@ -97,7 +100,10 @@ def test_code_that_sets_a_variable_before_an_import_starts_cold(warm, library):
 @pytest.mark.parametrize(
     ("source", "offence"),
     [
-        ("import threading, time\nthreading.Thread(target=time.sleep, args=(99,), daemon=True).start()", "starts a thread"),
+        (
+            "import threading, time\nthreading.Thread(target=time.sleep, args=(99,), daemon=True).start()",
+            "starts a thread",
+        ),
         ("device = open('/dev/zero')", "keeps /dev/zero open"),
         ("import os, sys\nif 'template' in sys.argv: os._exit(1)", "ends the interpreter"),
     ],
@@ -108,7 +114,10 @@ def test_an_unsafe_import_is_left_out(warm, library, source, offence):
     warm.run("import risky, safe")
     warm.await_template()
     assert f"leave out risky: it {offence}" in warm.run("%xspawn ps").text
-    assert warm.value("in_worker(lambda: (how_started(), safe.IMPORTED_BY != os.getpid()))") == ("", True)
+    assert warm.value("in_worker(lambda: (how_started(), safe.IMPORTED_BY != os.getpid()))") == (
+        "",
+        True,
+    )
 
 
 def test_templates_learn_what_workers_import_but_never_the_users_modules(warm, library):
@@ -162,10 +171,14 @@ def pthreads_openblas():
 def test_warm_start_works_with_a_threaded_openblas(start_kernel, pthreads_openblas):
     kernel = start_kernel(env={"LD_PRELOAD": pthreads_openblas, "OPENBLAS_NUM_THREADS": "2"})
     kernel.run(HOW + "import numpy as np, threadpoolctl")
-    assert "pthreads" in kernel.value("[each.get('threading_layer') for each in threadpoolctl.threadpool_info()]")
+    assert "pthreads" in kernel.value(
+        "[each.get('threading_layer') for each in threadpoolctl.threadpool_info()]"
+    )
     kernel.await_template()
     for _ in range(5):
-        assert kernel.value("in_worker(lambda: (how_started(), float((np.ones((500, 500)) @ np.ones((500, 500)))[0, 0])))") == ("", 500)
+        assert kernel.value(
+            "in_worker(lambda: (how_started(), float((np.ones((500, 500)) @ np.ones((500, 500)))[0, 0])))"
+        ) == ("", 500)
 
 
 def stored_bytes(kernel):
@@ -200,14 +213,19 @@ def test_a_large_value_is_stored_once_and_released(notebook, make, change):
 
 
 def can_mount():
-    return shutil.which("unshare") and subprocess.call(["unshare", "-rm", "true"], stderr=subprocess.DEVNULL) == 0
+    return (
+        shutil.which("unshare")
+        and subprocess.call(["unshare", "-rm", "true"], stderr=subprocess.DEVNULL) == 0
+    )
 
 
 @pytest.mark.skipif(not can_mount(), reason="needs a private mount namespace")
 def test_tiny_shared_memory_is_only_slower_and_a_full_disk_is_an_error(start_kernel, tmp_path):
     (disk := tmp_path / "disk").mkdir()
     mounts = 'mount -t tmpfs -o size=1m shm /dev/shm && mount -t tmpfs -o size=30m disk "$TMPDIR" && exec "$@"'
-    kernel = start_kernel(command_prefix=["unshare", "-rm", "sh", "-c", mounts, "sh"], env={"TMPDIR": str(disk)})
+    kernel = start_kernel(
+        command_prefix=["unshare", "-rm", "sh", "-c", mounts, "sh"], env={"TMPDIR": str(disk)}
+    )
     kernel.run("import numpy as np\nfits, huge = np.ones(2_000_000), np.ones(5_000_000)")
     assert kernel.value("in_worker(lambda: float(fits.sum()))") == 2_000_000
     out = kernel.attempt("in_worker(lambda: huge.sum())")

@@ -64,9 +64,9 @@ std::string in_full(const failure& what) {
         text += "It was here (most recent call last):\n" + frames;
     }
     if (!what.error && what.exit_code == -SIGKILL) {
-        const auto size = what.last_size == 0
-                              ? ""
-                              : fmt::format(" Its last known size was {}.", byte_size(what.last_size));
+        const auto size = what.last_size == 0 ? ""
+                                              : fmt::format(" Its last known size was {}.",
+                                                            byte_size(what.last_size));
         text += what.memory_evidence.empty()
                     ? fmt::format("The signal did not come from xspawn.{}\n", size)
                     : fmt::format("It probably ran out of memory: {}.{} Use fewer workers or less "

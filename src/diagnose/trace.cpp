@@ -40,10 +40,11 @@ std::string render_frame(const frame& at) {
     const auto run = extract::line_map::beside(at.file).run_at(at.line);
     const auto cell = run ? run->cell : at.cell;
     const int shift = run ? run->cell_line - run->line : 0;
-    auto text = cell.empty() ? paint(ink::cyan, "File ") +
-                                   paint(ink::green, fmt::format("{}:{}", at.file, at.line))
-                             : paint(ink::cyan, "Cell ") +
-                                   paint(ink::green, fmt::format("{}, line {}", cell, at.line + shift));
+    auto text =
+        cell.empty()
+            ? paint(ink::cyan, "File ") + paint(ink::green, fmt::format("{}:{}", at.file, at.line))
+            : paint(ink::cyan, "Cell ") +
+                  paint(ink::green, fmt::format("{}, line {}", cell, at.line + shift));
     text += fmt::format(", in {}\n", paint(ink::cyan, at.function));
 
     const auto lines = extract::split_lines(at.cell.empty() ? os::read_file(at.file) : "");
@@ -53,7 +54,8 @@ std::string render_frame(const frame& at) {
     // The notebook's own lines get context; a library's would bury them.
     const int first = run ? std::max(at.line - 2, run->line) : at.line;
     const int last = run ? std::min(at.line + 2, run->line + run->count - 1) : at.line;
-    for (int number = first; number <= last && std::cmp_less_equal(number, lines.size()); ++number) {
+    for (int number = first; number <= last && std::cmp_less_equal(number, lines.size());
+         ++number) {
         text += source_line(number + shift, number == at.line,
                             lines[static_cast<std::size_t>(number) - 1]);
     }
@@ -72,8 +74,8 @@ std::string indent(const std::string& text) {
 std::string unescape(std::string_view text) {
     std::string result;
     while (!text.empty()) {
-        const auto kind = text.size() > 1 && text[0] == '\\' ? std::string_view("xuU").find(text[1])
-                                                             : text.npos;
+        const auto kind =
+            text.size() > 1 && text[0] == '\\' ? std::string_view("xuU").find(text[1]) : text.npos;
         const std::size_t digits = kind == text.npos ? 0 : std::size_t{2} << kind;
         if (digits == 0 || text.size() < digits + 2) {
             result += text[0];
@@ -121,7 +123,8 @@ stack parse_dump(std::string_view dump) {
             // The main thread is listed last.
             blamed = line.starts_with("Current thread");
             frames.clear();
-        } else if (const auto at = line.rfind(middle); line.starts_with(opening) && at != line.npos) {
+        } else if (const auto at = line.rfind(middle);
+                   line.starts_with(opening) && at != line.npos) {
             const auto name = line.find(" in ", at);
             frames.push_back({unescape(line.substr(opening.size(), at - opening.size())),
                               static_cast<int>(std::strtol(&line[at + middle.size()], nullptr, 10)),
@@ -172,7 +175,8 @@ std::string render(const trace& error) {
         text += fmt::format("{}{}{}\n{}", paint(ink::red, error.type),
                             std::string(width - used, ' '), title, frames);
     }
-    text += paint(ink::red, error.type) + (error.message.empty() ? "" : ": ") + error.message + "\n";
+    text +=
+        paint(ink::red, error.type) + (error.message.empty() ? "" : ": ") + error.message + "\n";
     for (std::size_t index = 0; index < error.members.size(); ++index) {
         text += fmt::format("  +-- {} of {}\n{}", index + 1, error.members.size(),
                             indent(render(error.members[index])));

@@ -53,7 +53,8 @@ void scan(const instruction_set& set, const code_view& code, mentions& found) {
     for (std::size_t at = 0; at < program.size(); ++at) {
         const auto [operation, argument] = program[at];
         const auto receiver = std::exchange(previous_name, {});
-        found.sets_environment |= receiver == "environ" && at + 1 < program.size() && program[at + 1].operation == set.store_item;
+        found.sets_environment |= receiver == "environ" && at + 1 < program.size() &&
+                                  program[at + 1].operation == set.store_item;
         if (operation == set.load_global || set.global_uses.contains(operation)) {
             previous_name = code.names.at(operation == set.load_global ? argument / 2 : argument);
             found.globals.insert(previous_name);
@@ -63,8 +64,11 @@ void scan(const instruction_set& set, const code_view& code, mentions& found) {
             const auto& name = code.names.at(argument >> shift);
             found.attributes.insert(name);
             previous_name = name;
-            found.sets_environment |= name == "putenv" || (receiver == "environ" && (name == "update" || name == "setdefault"));
-            found.any_global |= is_path_to_globals(name) || (receiver == "sys" && name == "modules");
+            found.sets_environment |=
+                name == "putenv" ||
+                (receiver == "environ" && (name == "update" || name == "setdefault"));
+            found.any_global |=
+                is_path_to_globals(name) || (receiver == "sys" && name == "modules");
             found.computed_query |= (name == "query" || name == "eval" || name == "evaluate") &&
                                     !takes_only_constants(set, std::span(program).subspan(at + 1));
         } else if (operation == set.import_name) {

@@ -54,9 +54,10 @@ std::string value_store::write(std::string_view data) {
         }
     }
     throw std::system_error(
-        failure, fmt::format("xspawn cannot store {} bytes for its workers, in shared memory or in "
-                             "{}. Free some space, or start Jupyter with TMPDIR set to a larger disk",
-                             data.size(), m_folders.back().string()));
+        failure,
+        fmt::format("xspawn cannot store {} bytes for its workers, in shared memory or in "
+                    "{}. Free some space, or start Jupyter with TMPDIR set to a larger disk",
+                    data.size(), m_folders.back().string()));
 }
 
 } // namespace xspawn::extract

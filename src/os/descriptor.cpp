@@ -112,8 +112,9 @@ std::string read_file(const std::string& path) {
 }
 
 void write_file(const std::string& path, std::string_view data) {
-    const descriptor file(checked(
-        ::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666), "cannot write " + path));
+    const descriptor file(
+        checked(::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666),
+                "cannot write " + path));
     try {
         write_all(file.get(), data);
     } catch (const std::system_error& error) {

@@ -87,7 +87,8 @@ int spawn(const command& what) {
     }
     const signals_blocked blocked;
     volatile int error = 0;
-    const int pid = checked(start(arguments.data(), variables.data(), fds, error), "cannot start a process");
+    const int pid =
+        checked(start(arguments.data(), variables.data(), fds, error), "cannot start a process");
     if (error != 0) {
         reap(pid);
         throw std::system_error(error, std::generic_category(), "cannot run " + what.arguments[0]);

@@ -60,7 +60,9 @@ std::optional<process_facts> facts_of(int pid) {
     std::istringstream stream(text.substr(name_end + 1));
     const std::vector<std::string> words(std::istream_iterator<std::string>(stream), {});
     // Numbered as in proc(5), where the first word after the name is field 3.
-    const auto field = [&](std::size_t n) { return n - 3 < words.size() ? number(words[n - 3]) : 0; };
+    const auto field = [&](std::size_t n) {
+        return n - 3 < words.size() ? number(words[n - 3]) : 0;
+    };
     process_facts facts;
     facts.pid = pid;
     facts.parent = static_cast<int>(field(4));
@@ -120,6 +122,37 @@ std::vector<std::string> open_files() {
         }
     }
     return files;
+}
+
+std::vector<shared_region> shared_regions() {
+    std::map<std::pair<std::string, std::uint64_t>, int> fds;
+    for (const int fd : numbers_in("/proc/self/fd")) {
+        struct stat status{};
+        if (::fstat(fd, &status) == 0 && S_ISREG(status.st_mode)) {
+            fds.try_emplace({file_behind(own_pid(), fd), status.st_ino}, fd);
+        }
+    }
+    std::vector<shared_region> regions;
+    std::istringstream lines(read_file("/proc/self/maps"));
+    for (std::string line; std::getline(lines, line);) {
+        const auto flags = line.substr(line.find(' ') + 1, 4);
+        if (!flags.ends_with('s')) {
+            continue;
+        }
+        auto& region = regions.emplace_back();
+        std::istringstream words(line);
+        std::string skipped;
+        std::uint64_t inode = 0;
+        char dash = 0;
+        words >> std::hex >> region.start >> dash >> region.end >> skipped >> region.offset >>
+            skipped >> std::dec >> inode >> std::ws;
+        std::getline(words, region.path);
+        region.writable = flags[1] == 'w';
+        if (const auto found = fds.find({region.path, inode}); found != fds.end()) {
+            region.fd = found->second;
+        }
+    }
+    return regions;
 }
 
 std::string inherited_traits() {

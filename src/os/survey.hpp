@@ -34,6 +34,18 @@ std::filesystem::path own_program();
 std::vector<std::string> other_threads();
 // What this process's descriptors refer to, such as "/dev/nvidia0" or "socket:[12]".
 std::vector<std::string> open_files();
+
+struct shared_region {
+    std::uintptr_t start = 0;
+    std::uintptr_t end = 0;
+    std::uint64_t offset = 0;
+    bool writable = false;
+    std::string path; // Not a file's, if that has been removed or there never was one.
+    int fd = -1;      // A descriptor of that file, if this process has one.
+};
+// This process's mappings whose writes other processes see.
+std::vector<shared_region> shared_regions();
+
 // What a child inherits besides the environment: user, umask, limits, priority, processors.
 std::string inherited_traits();
 // Changes when the file or folder does.

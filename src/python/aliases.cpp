@@ -79,7 +79,8 @@ private:
 // A plain C function: pybind11's dispatch would cost more than pickling the object does.
 PyObject* persistent_id(PyObject* capsule, PyObject* object) {
     try {
-        auto* holder = static_cast<std::shared_ptr<claims>*>(PyCapsule_GetPointer(capsule, nullptr));
+        auto* holder =
+            static_cast<std::shared_ptr<claims>*>(PyCapsule_GetPointer(capsule, nullptr));
         return (*holder)->see(object).release().ptr();
     } catch (py::error_already_set& error) {
         error.restore();
@@ -100,9 +101,8 @@ py::object make_hook(const std::shared_ptr<claims>& self) {
 } // namespace
 
 void bind_aliases(py::module_& module) {
-    py::class_<aliases, std::shared_ptr<aliases>>(module, "Aliases").def(py::init([](py::object test) {
-        return std::make_shared<aliases>(std::move(test));
-    }));
+    py::class_<aliases, std::shared_ptr<aliases>>(module, "Aliases")
+        .def(py::init([](py::object test) { return std::make_shared<aliases>(std::move(test)); }));
     py::class_<claims, std::shared_ptr<claims>>(module, "Claims")
         .def(py::init<std::shared_ptr<aliases>, int, py::object>())
         .def("hook", make_hook)

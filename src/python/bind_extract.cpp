@@ -7,6 +7,7 @@
 #include "extract/store.hpp"
 #include "extract/text.hpp"
 #include "os/mapping.hpp"
+#include "os/survey.hpp"
 #include "python/bindings.hpp"
 
 #include <pybind11/stl/filesystem.h>
@@ -96,8 +97,9 @@ void bind_code(py::module_& module) {
     py::class_<cell_record>(module, "CellRecord")
         .def(py::init<>())
         .def("add",
-             [](cell_record& self, const std::string& file, std::string label, const py::str& source,
-                const std::vector<std::pair<int, int>>& statements, int lines_above) {
+             [](cell_record& self, const std::string& file, std::string label,
+                const py::str& source, const std::vector<std::pair<int, int>>& statements,
+                int lines_above) {
                  cell entry{std::move(label), split_lines(to_bytes(source)), {}, lines_above};
                  for (const auto& [first, last] : statements) {
                      if (first >= 1 && std::cmp_less_equal(last, entry.lines.size())) {
@@ -131,7 +133,8 @@ void bind_code(py::module_& module) {
         .def("next", &reach_graph::next)
         .def("load_order", &reach_graph::load_order)
         .def("chain", &reach_graph::chain);
-    module.def("identifiers_in", [](const py::str& text) { return from_json(identifiers_in(to_bytes(text))); });
+    module.def("identifiers_in",
+               [](const py::str& text) { return from_json(identifiers_in(to_bytes(text))); });
     module.def("name_cells", [](const py::str& text, const py::str& folder) {
         return to_text(name_cells(to_bytes(text), to_bytes(folder)));
     });
@@ -141,29 +144,51 @@ void bind_code(py::module_& module) {
 // Whether a value is a few numbers and strings in lists and tuples, which any pickler treats alike.
 bool is_plain(PyObject* value, int& budget) {
     if (PyList_CheckExact(value) || PyTuple_CheckExact(value)) {
-        const std::span items(PySequence_Fast_ITEMS(value), static_cast<std::size_t>(Py_SIZE(value)));
-        return std::ranges::all_of(items, [&](PyObject* item) { return --budget > 0 && is_plain(item, budget); });
+        const std::span items(PySequence_Fast_ITEMS(value),
+                              static_cast<std::size_t>(Py_SIZE(value)));
+        return std::ranges::all_of(
+            items, [&](PyObject* item) { return --budget > 0 && is_plain(item, budget); });
     }
-    return value == Py_None || PyBool_Check(value) || PyLong_CheckExact(value) || PyFloat_CheckExact(value) ||
-           PyUnicode_CheckExact(value) || PyBytes_CheckExact(value);
+    return value == Py_None || PyBool_Check(value) || PyLong_CheckExact(value) ||
+           PyFloat_CheckExact(value) || PyUnicode_CheckExact(value) || PyBytes_CheckExact(value);
+}
+
+py::object shared_regions() {
+    auto regions = nlohmann::json::array();
+    for (const auto& each : os::shared_regions()) {
+        regions.push_back({{"start", each.start},
+                           {"end", each.end},
+                           {"offset", each.offset},
+                           {"writable", each.writable},
+                           {"path", each.path},
+                           {"fd", each.fd}});
+    }
+    return from_json(regions);
 }
 
 void bind_values(py::module_& module) {
+    module.def("shared_regions", shared_regions);
     module.def("is_plain", [](py::handle value) {
         int budget = 256;
         return is_plain(value.ptr(), budget);
     });
     module.def("digest", [](const py::object& data) { return digest(buffer_view(data).bytes()); });
-    module.def("sample_digest", [](const py::object& data) { return sample_digest(buffer_view(data).bytes()); });
+    module.def("sample_digest",
+               [](const py::object& data) { return sample_digest(buffer_view(data).bytes()); });
     py::class_<stored_value, std::shared_ptr<stored_value>>(module, "StoredValue")
-        .def_property_readonly("path", [](const stored_value& self) { return to_text(self.path()); })
+        .def_property_readonly("path",
+                               [](const stored_value& self) { return to_text(self.path()); })
         .def_property_readonly("digest", &stored_value::digest);
     py::class_<value_store>(module, "ValueStore")
         .def(py::init<std::vector<std::filesystem::path>>())
         // Python's lock stays held, so that no thread changes the value between digest and copy.
-        .def("put", [](value_store& self, const py::object& data) { return self.put(buffer_view(data).bytes()); });
+        .def("put", [](value_store& self, const py::object& data) {
+            return self.put(buffer_view(data).bytes());
+        });
     py::class_<os::mapping>(module, "Mapping", py::buffer_protocol())
-        .def(py::init([](const std::filesystem::path& path) { return std::make_unique<os::mapping>(path.string()); }))
+        .def(py::init([](const std::filesystem::path& path) {
+            return std::make_unique<os::mapping>(path.string());
+        }))
         .def_buffer([](const os::mapping& self) {
             return py::buffer_info(reinterpret_cast<unsigned char*>(self.bytes().data()),
                                    static_cast<py::ssize_t>(self.bytes().size()));

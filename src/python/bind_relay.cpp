@@ -44,15 +44,18 @@ std::int64_t raise_time(const py::object& exception) {
 // sys.stdout.write, as a plain C function: print calls it for every word.
 PyObject* write_text(PyObject* capsule, PyObject* text) {
     if (!PyUnicode_Check(text)) {
-        return PyErr_Format(PyExc_TypeError, "write() argument must be str, not %s", Py_TYPE(text)->tp_name);
+        return PyErr_Format(PyExc_TypeError, "write() argument must be str, not %s",
+                            Py_TYPE(text)->tp_name);
     }
     try {
         auto* to = static_cast<outlet*>(PyCapsule_GetPointer(capsule, nullptr));
         const auto length = PyUnicode_GET_LENGTH(text);
         if (PyUnicode_IS_ASCII(text)) {
-            to->write_output({static_cast<const char*>(PyUnicode_DATA(text)), static_cast<std::size_t>(length)});
+            to->write_output(
+                {static_cast<const char*>(PyUnicode_DATA(text)), static_cast<std::size_t>(length)});
         } else {
-            to->write_output(py::handle(text).attr("encode")("utf-8", "backslashreplace").cast<std::string>());
+            to->write_output(
+                py::handle(text).attr("encode")("utf-8", "backslashreplace").cast<std::string>());
         }
         return PyLong_FromSsize_t(length);
     } catch (const std::exception& error) {
@@ -69,18 +72,25 @@ py::object make_text_writer(const py::object& self) {
 }
 
 void bind_reports(py::module_& module) {
-    static PyMethodDef definition{"note_raise", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(note_raise)),
-                                  METH_FASTCALL, nullptr};
-    module.attr("note_raise") = py::reinterpret_steal<py::object>(PyCFunction_New(&definition, nullptr));
+    static PyMethodDef definition{
+        "note_raise", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(note_raise)),
+        METH_FASTCALL, nullptr};
+    module.attr("note_raise") =
+        py::reinterpret_steal<py::object>(PyCFunction_New(&definition, nullptr));
     module.def("raise_time", raise_time);
     module.def("render_trace", [](const py::dict& trace) {
         return to_text(diagnose::render(to_json(trace).get<diagnose::trace>()));
     });
-    module.def("without_colour", [](const py::str& text) { return to_text(diagnose::without_colour(to_bytes(text))); });
-    module.def("advice_for", [](const py::str& text) { return diagnose::advice_for(to_bytes(text)); });
+    module.def("without_colour", [](const py::str& text) {
+        return to_text(diagnose::without_colour(to_bytes(text)));
+    });
+    module.def("advice_for",
+               [](const py::str& text) { return diagnose::advice_for(to_bytes(text)); });
     module.def("byte_size", diagnose::byte_size);
-    module.def("text_table", [](const py::list& rows) { return to_text(diagnose::as_text(to_json(rows))); });
-    module.def("html_table", [](const py::list& rows) { return to_text(diagnose::as_html(to_json(rows))); });
+    module.def("text_table",
+               [](const py::list& rows) { return to_text(diagnose::as_text(to_json(rows))); });
+    module.def("html_table",
+               [](const py::list& rows) { return to_text(diagnose::as_html(to_json(rows))); });
 }
 
 } // namespace
@@ -95,10 +105,13 @@ void bind_relay(py::module_& module) {
         .def("drain", &hub::drain, unlocked());
     py::class_<outlet>(module, "Outlet")
         .def(py::init<std::string, int>())
-        .def_static("make_shortcut_file", [] { return os::make_memory_file(sizeof(relay::shortcut)).release(); })
-        .def("send_event", [](outlet& self, const py::dict& event) {
-            self.send_event(to_json(event).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
-        })
+        .def_static("make_shortcut_file",
+                    [] { return os::make_memory_file(sizeof(relay::shortcut)).release(); })
+        .def("send_event",
+             [](outlet& self, const py::dict& event) {
+                 self.send_event(
+                     to_json(event).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
+             })
         .def("switch_cell", &outlet::switch_cell)
         .def("drop_shortcut", &outlet::drop_shortcut)
         .def("text_writer", make_text_writer)

@@ -16,8 +16,8 @@ namespace {
 using namespace supervise;
 
 // Calls `attempt` without Python's lock, and runs Python's signal handlers between tries.
-// Not with pybind11's guard: a daemon thread that wakes during shutdown is ended by unwinding, which
-// a destructor that takes the lock would turn into an abort.
+// Not with pybind11's guard: a daemon thread that wakes during shutdown is ended by unwinding,
+// which a destructor that takes the lock would turn into an abort.
 template <class Attempt>
 bool patiently(Attempt attempt) {
     while (true) {
@@ -86,7 +86,8 @@ void bind_packets(py::module_& module) {
         const ticket header{job, index, cell};
         const std::string_view bytes = data;
         return patiently([&] {
-            return os::send_packet(socket, bytes, {}, {reinterpret_cast<const char*>(&header), sizeof header});
+            return os::send_packet(socket, bytes, {},
+                                   {reinterpret_cast<const char*>(&header), sizeof header});
         });
     });
     module.def("receive_ticketed", [](int socket, const board* taker) -> py::object {
@@ -94,7 +95,8 @@ void bind_packets(py::module_& module) {
         auto& header = taker != nullptr ? taker->held() : own;
         os::packet packet;
         if (!patiently([&] {
-                return os::receive_packet(socket, packet, {reinterpret_cast<char*>(&header), sizeof header});
+                return os::receive_packet(socket, packet,
+                                          {reinterpret_cast<char*>(&header), sizeof header});
             })) {
             return py::none();
         }
@@ -126,7 +128,9 @@ void bind_board(py::module_& module) {
         .def("is_cancelled", &board::is_cancelled)
         .def_property_readonly("cell", &board::cell)
         .def_property_readonly("was_ready", &board::was_ready)
-        .def_property_readonly("held", [](const board& self) { return std::pair(self.held().job, self.held().index); });
+        .def_property_readonly("held", [](const board& self) {
+            return std::pair(self.held().job, self.held().index);
+        });
 }
 
 class python_host final : public template_host {
@@ -176,18 +180,20 @@ void bind_starting(py::module_& module) {
     py::class_<starter>(module, "Starter")
         .def(py::init<>())
         .def("start",
-             [](starter& self, const py::dict& wanted, int out, int err, const std::string& why_cold, cell_id cell) {
+             [](starter& self, const py::dict& wanted, int out, int err,
+                const std::string& why_cold, cell_id cell) {
                  const auto needs = to_conditions(wanted);
                  started_worker worker;
                  without_lock([&] { worker = self.start(needs, out, err, why_cold, cell); });
-                 return py::make_tuple(worker.pid, worker.socket.release(), to_text(worker.why_cold));
+                 return py::make_tuple(worker.pid, worker.socket.release(),
+                                       to_text(worker.why_cold));
              })
         .def("warm",
-             [](starter& self, const py::dict& wanted, const std::vector<std::string>& modules, double idle) {
+             [](starter& self, const py::dict& wanted, const std::vector<std::string>& modules,
+                double idle) {
                  const auto needs = to_conditions(wanted);
                  without_lock([&] { self.warm(needs, modules, idle); });
              })
-        .def("tend", &starter::tend, unlocked())
         .def("release", &starter::release, unlocked())
         .def("describe", [](starter& self) {
             json state;
@@ -200,15 +206,16 @@ void bind_starting(py::module_& module) {
         }))
         .def("run", [](python_template& self) { return self.server.run().release(); })
         // Gives None in the worker, and in each of the worker's workers that one's socket.
-        .def("fork_own", [](python_template& self, starter& owner, const std::vector<int>& not_inherited) {
-            int pid = 0;
-            auto socket = self.server.fork_own_template(pid, not_inherited);
-            if (pid == 0) {
-                return std::optional(socket.release());
-            }
-            owner.adopt(pid, std::move(socket), self.server.made());
-            return std::optional<int>();
-        });
+        .def("fork_own",
+             [](python_template& self, starter& owner, const std::vector<int>& not_inherited) {
+                 int pid = 0;
+                 auto socket = self.server.fork_own_template(pid, not_inherited);
+                 if (pid == 0) {
+                     return std::optional(socket.release());
+                 }
+                 owner.adopt(pid, std::move(socket), self.server.made());
+                 return std::optional<int>();
+             });
     module.attr("SESSION_VARIABLE") = session_variable;
     module.attr("STACK_SIGNAL") = os::stack_signal();
     module.def("is_read_late", [](const py::str& name) { return is_read_late(to_bytes(name)); });

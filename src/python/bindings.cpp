@@ -17,8 +17,8 @@ std::string to_bytes(py::handle text) {
 }
 
 py::str to_text(std::string_view bytes) {
-    return py::reinterpret_steal<py::str>(
-        PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), "surrogateescape"));
+    return py::reinterpret_steal<py::str>(PyUnicode_DecodeUTF8(
+        bytes.data(), static_cast<Py_ssize_t>(bytes.size()), "surrogateescape"));
 }
 
 nlohmann::json to_json(py::handle value) {
@@ -96,7 +96,8 @@ PYBIND11_MODULE(_core, module) { // NOLINT
         try {
             std::rethrow_exception(thrown);
         } catch (const std::system_error& error) {
-            PyErr_SetObject(PyExc_OSError, py::make_tuple(error.code().value(), to_text(error.what())).ptr());
+            PyErr_SetObject(PyExc_OSError,
+                            py::make_tuple(error.code().value(), to_text(error.what())).ptr());
         }
     });
     bind_aliases(module);

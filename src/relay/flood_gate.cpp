@@ -70,11 +70,11 @@ std::string flood_gate::take_tail() {
     if (m_held_back == 0) {
         return {};
     }
-    const auto note = fmt::format(
-        "[xspawn: {} of worker output left out here. {} is in {} (see %xspawn log).]\n",
-        diagnose::byte_size(m_held_back - m_tail.size()),
-        m_log_is_whole ? "The full log" : "The log, as far as there was room for it,",
-        m_log_path.string());
+    const auto note =
+        fmt::format("[xspawn: {} of worker output left out here. {} is in {} (see %xspawn log).]\n",
+                    diagnose::byte_size(m_held_back - m_tail.size()),
+                    m_log_is_whole ? "The full log" : "The log, as far as there was room for it,",
+                    m_log_path.string());
     m_held_back = 0;
     return note + std::exchange(m_tail, {});
 }

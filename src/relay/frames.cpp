@@ -93,7 +93,8 @@ void frame_decoder::take(frame_kind kind, bool more, std::uint32_t writer, std::
 }
 
 void frame_decoder::finish(const handler& handle) {
-    if (const auto held = std::exchange(m_held, {}); !held.empty() && held.size() < m_magic.size()) {
+    if (const auto held = std::exchange(m_held, {});
+        !held.empty() && held.size() < m_magic.size()) {
         handle(frame_kind::text, held);
     }
 }

@@ -83,14 +83,15 @@ void hub::run() {
 }
 
 std::chrono::milliseconds hub::patience() {
-    if (std::ranges::any_of(m_roster, [](auto& entry) { return entry.second->output->is_watching(); })) {
+    if (std::ranges::any_of(m_roster,
+                            [](auto& entry) { return entry.second->output->is_watching(); })) {
         return 2ms;
     }
-    const bool soon = !m_cells_with_news.empty() || m_roster.has_failures_waiting() ||
-                      std::ranges::any_of(m_roster, [](const auto& entry) {
-                          return entry.second->process.is_stopping() ||
-                                 entry.second->output->has_unfinished();
-                      });
+    const bool soon =
+        !m_cells_with_news.empty() || m_roster.has_failures_waiting() ||
+        std::ranges::any_of(m_roster, [](const auto& entry) {
+            return entry.second->process.is_stopping() || entry.second->output->has_unfinished();
+        });
     if (soon) {
         return batch_time / 2;
     }
@@ -192,10 +193,12 @@ void hub::print(cell_id cell, std::string text) {
 void hub::on_worker_text(cell_id cell, std::string_view text) {
     // The one known error that is printed, by helper processes, rather than raised.
     constexpr std::string_view sign = "main process disappeared";
-    if (text.find(sign) != text.npos && m_notices[std::to_string(cell) + " vanished"].insert(0).second) {
+    if (text.find(sign) != text.npos &&
+        m_notices[std::to_string(cell) + " vanished"].insert(0).second) {
         const auto* first = m_roster.first_failure(cell);
-        print(cell, "xspawn: " + diagnose::advice_for(sign).at(0) +
-                        (first != nullptr ? " First, " + diagnose::headline(*first) + ".\n" : "\n"));
+        print(cell,
+              "xspawn: " + diagnose::advice_for(sign).at(0) +
+                  (first != nullptr ? " First, " + diagnose::headline(*first) + ".\n" : "\n"));
     }
 }
 

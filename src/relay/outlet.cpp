@@ -44,7 +44,8 @@ bool outlet::is_pipe_clear() {
 }
 
 void outlet::write_output(std::string_view bytes) {
-    auto* ring = m_shortcut_memory ? reinterpret_cast<shortcut*>(m_shortcut_memory->bytes().data()) : nullptr;
+    auto* ring = m_shortcut_memory ? reinterpret_cast<shortcut*>(m_shortcut_memory->bytes().data())
+                                   : nullptr;
     if (ring == nullptr || !ring->is_watched() || !is_pipe_clear() || !ring->put(bytes)) {
         m_clear_at = {};
         os::write_all(1, bytes);

@@ -27,7 +27,8 @@ struct hub::request_handlers {
         }
         if (!self.m_workspace) {
             os::raise_descriptor_limit();
-            self.m_workspace = std::make_unique<supervise::workspace>(request.fields.at("guardian"));
+            self.m_workspace =
+                std::make_unique<supervise::workspace>(request.fields.at("guardian"));
             self.m_options.folder = self.m_workspace->folder();
         }
         return {{"token", self.m_workspace->token()},
@@ -57,9 +58,9 @@ struct hub::request_handlers {
         }
         const int id = ++self.m_last_id;
         const cell_id cell = fields.at("cell");
-        supervise::worker process({fields.at("pid"), fields.at("label"), fields.at("role"),
-                                   fields.at("why_cold")},
-                                  request.fds.at(3).get(), std::move(request.fds.at(2)));
+        supervise::worker process(
+            {fields.at("pid"), fields.at("label"), fields.at("role"), fields.at("why_cold")},
+            request.fds.at(3).get(), std::move(request.fds.at(2)));
         process.board().set(supervise::activity::starting, cell);
         for (const auto cancelled : self.m_cancelled) {
             process.board().cancel(cancelled);
@@ -139,16 +140,17 @@ struct hub::request_handlers {
             self.watch(*each, true);
             const auto& process = each->process;
             if (process.is_alive()) {
-                rows.push_back({{"id", id},
-                                {"pid", process.identity().pid},
-                                {"label", process.identity().label},
-                                {"role", process.identity().role},
-                                {"why_cold", process.identity().why_cold},
-                                {"cell", process.board().cell()},
-                                {"state", states.at(static_cast<std::size_t>(process.board().state()))},
-                                {"busy", process.is_busy()},
-                                {"cpu_seconds", process.facts().cpu_seconds},
-                                {"memory", process.facts().resident_bytes}});
+                rows.push_back(
+                    {{"id", id},
+                     {"pid", process.identity().pid},
+                     {"label", process.identity().label},
+                     {"role", process.identity().role},
+                     {"why_cold", process.identity().why_cold},
+                     {"cell", process.board().cell()},
+                     {"state", states.at(static_cast<std::size_t>(process.board().state()))},
+                     {"busy", process.is_busy()},
+                     {"cpu_seconds", process.facts().cpu_seconds},
+                     {"memory", process.facts().resident_bytes}});
             }
         }
         return rows;
@@ -217,7 +219,8 @@ struct hub::request_handlers {
 
     // The modules that workers have imported, from position "since" on.
     static json learned(hub& self, record& request) {
-        const auto since = std::min(request.fields.at("since").get<std::size_t>(), self.m_learned.size());
+        const auto since =
+            std::min(request.fields.at("since").get<std::size_t>(), self.m_learned.size());
         const auto rest = std::span(self.m_learned).subspan(since);
         return std::vector(rest.begin(), rest.end());
     }

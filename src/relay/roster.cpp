@@ -95,8 +95,11 @@ void roster::print_cell(cell_id cell, const std::vector<member*>& failed, const 
     std::string asides;
     const auto& earlier = m_reported[cell];
     for (auto& what : take_failures(group, false)) {
-        const auto twin = std::ranges::find_if(
-            earlier, [&](const auto& other) { return diagnose::are_alike(what, other) || (what.pid == other.pid && what.error && other.error && what.error->message == other.error->message); });
+        const auto twin = std::ranges::find_if(earlier, [&](const auto& other) {
+            return diagnose::are_alike(what, other) ||
+                   (what.pid == other.pid && what.error && other.error &&
+                    what.error->message == other.error->message);
+        });
         if (twin != earlier.end()) {
             // A peer that was caught cleaning up has been reported already.
             asides += twin->pid == what.pid ? "" : diagnose::aside(what, *twin);
@@ -149,7 +152,8 @@ void roster::remember(cell_id cell, const diagnose::failure& what) {
 void roster::remove_finished() {
     std::erase_if(m_members, [](const auto& entry) {
         const member& each = *entry.second;
-        return each.farewell_done && each.output->is_closed() && each.forgotten && !is_waiting(each);
+        return each.farewell_done && each.output->is_closed() && each.forgotten &&
+               !is_waiting(each);
     });
 }
 

@@ -16,7 +16,8 @@ source::source(speaker who, cell_id cell, const std::string& token, os::descript
     : m_who(std::move(who)), m_to(std::move(to)),
       m_pipes{pipe{std::move(out), frame_decoder(token), cell},
               pipe{std::move(err), frame_decoder(token), cell}},
-      m_lines{lines{line_buffer(m_who.id != 0), cell, {}}, lines{line_buffer(m_who.id != 0), cell, {}}} {}
+      m_lines{lines{line_buffer(m_who.id != 0), cell, {}},
+              lines{line_buffer(m_who.id != 0), cell, {}}} {}
 
 void source::add_fds(std::vector<int>& fds) const {
     for (const auto& each : m_pipes) {

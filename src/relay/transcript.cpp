@@ -21,8 +21,7 @@ std::size_t index_of(stream where) {
 } // namespace
 
 transcript::transcript(cell_id cell, sink& to, const output_options& options)
-    : m_cell(cell), m_sink(to), m_options(options),
-      m_message_allowance(message_burst) {}
+    : m_cell(cell), m_sink(to), m_options(options), m_message_allowance(message_burst) {}
 
 void transcript::write(const speaker& who, stream where, std::string text) {
     if (text.empty()) {
@@ -63,8 +62,8 @@ void transcript::draw_bar(const speaker& who, const std::string& bar, std::strin
 }
 
 void transcript::remove_bars(const speaker& who) {
-    for (auto at = m_bars.lower_bound({who.id, ""}); at != m_bars.end() && at->first.first == who.id;
-         at = m_bars.erase(at)) {
+    for (auto at = m_bars.lower_bound({who.id, ""});
+         at != m_bars.end() && at->first.first == who.id; at = m_bars.erase(at)) {
         write(who, stream::err, at->second.second + "\n"); // Where it had got to.
         m_bars_changed = true;
     }

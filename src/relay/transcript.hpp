@@ -20,7 +20,7 @@ struct speaker {
 
 struct output_options {
     bool labels = true;
-    std::size_t cap = 2'500'000; // Jupyter's default limit is 3 MB in any 3 seconds.
+    std::size_t cap = 2'500'000;  // Jupyter's default limit is 3 MB in any 3 seconds.
     std::filesystem::path folder; // The session's: logs go there, and extracted modules are there.
 };
 
@@ -61,7 +61,7 @@ private:
     std::optional<flood_gate> m_gate; // Made when a worker first writes.
     std::vector<item> m_items;
     std::size_t m_bytes_waiting = 0;
-    std::set<int> m_speakers; // Two are enough to know.
+    std::set<int> m_speakers;              // Two are enough to know.
     std::array<int, 2> m_mid_line{-1, -1}; // By stream: who left a line unfinished.
 
     std::map<std::pair<int, std::string>, std::pair<std::string, std::string>> m_bars;

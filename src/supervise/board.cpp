@@ -27,7 +27,8 @@ void board::cancel(cell_id cell) {
 }
 
 bool board::is_cancelled(cell_id cell) const {
-    return cell != 0 && std::ranges::any_of(m_page->cancelled, [&](const auto& each) { return each == cell; });
+    return cell != 0 &&
+           std::ranges::any_of(m_page->cancelled, [&](const auto& each) { return each == cell; });
 }
 
 } // namespace xspawn::supervise

@@ -58,7 +58,7 @@ std::string shadowing(const provenance& made, const conditions& wanted) {
         for (const auto& name : made.packages) {
             const auto stem = (fs::path(folder) / name).string();
             if (os::change_stamp(stem + ".py") != 0 ||
-                 os::change_stamp(stem + "/__init__.py") != 0) {
+                os::change_stamp(stem + "/__init__.py") != 0) {
                 return stem + " has the name of an installed module";
             }
         }

@@ -47,7 +47,8 @@ int main(int argc, char** argv) try {
     const std::vector<std::string> arguments(argv + 1, argv + argc);
     // Jupyter may signal all of a kernel's children on its way to killing the kernel.
     const os::signals_blocked blocked;
-    supervise::sweep(arguments.at(1), listen_until_the_end(std::stoi(arguments.at(0)), arguments.at(1)));
+    supervise::sweep(arguments.at(1),
+                     listen_until_the_end(std::stoi(arguments.at(0)), arguments.at(1)));
     for (const auto& folder : std::span(arguments).subspan(2)) {
         std::error_code ignored;
         std::filesystem::remove_all(folder, ignored);

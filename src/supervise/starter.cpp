@@ -35,8 +35,8 @@ started_worker starter::start(const conditions& wanted, int out, int err, std::s
     const std::scoped_lock lock(m_mutex);
     poll();
     if (line* found = why_cold.empty() ? find(wanted, why_cold) : nullptr) {
-        why_cold = found->serving ? staleness(*found, wanted, cell)
-                                  : "the template was still importing";
+        why_cold =
+            found->serving ? staleness(*found, wanted, cell) : "the template was still importing";
         if (why_cold.empty()) {
             auto sockets = os::make_packet_sockets();
             if (const auto pid = found->serving->fork_worker(sockets.far.get(), out, err)) {
@@ -107,7 +107,10 @@ void starter::warm(const conditions& wanted, const std::vector<std::string>& mod
 void starter::grow(line& which) {
     std::vector<std::string> missing;
     for (const auto& name : m_modules) {
-        if (!m_left_out.contains(name) &&
+        const auto covers = [&](const auto& entry) {
+            return (name + ".").starts_with(entry.first + ".");
+        };
+        if (std::ranges::none_of(m_left_out, covers) &&
             !(which.serving && which.serving->modules().contains(name))) {
             missing.push_back(name);
         }
@@ -137,8 +140,12 @@ void starter::poll() {
             each.serving = std::move(each.coming);
         } else if (progress == phase::gone) {
             const auto failed = std::move(each.coming);
-            if (!failed->culprit().empty()) {
-                m_left_out[failed->culprit()] = failed->offence();
+            if (const auto& name = failed->culprit(); !name.empty()) {
+                // One death may have been somebody's kill.
+                if (!failed->offence().empty() || !m_suspects.insert(name).second) {
+                    m_left_out[name] =
+                        failed->offence().empty() ? "ends the interpreter" : failed->offence();
+                }
                 grow(each);
             }
         }
@@ -149,11 +156,6 @@ void starter::poll() {
 void starter::adopt(int pid, os::descriptor socket, const provenance& made) {
     const std::scoped_lock lock(m_mutex);
     m_lines.emplace_front().serving = std::make_unique<warm_template>(pid, std::move(socket), made);
-}
-
-void starter::tend() {
-    const std::scoped_lock lock(m_mutex);
-    poll();
 }
 
 void starter::release() {
@@ -169,8 +171,10 @@ json starter::describe() {
         for (const auto* process : {each.serving.get(), each.coming.get()}) {
             if (process != nullptr) {
                 const auto facts = os::facts_of(process->pid()).value_or(os::process_facts{});
-                templates.push_back({{"pid", process->pid()}, {"ready", process == each.serving.get()},
-                 {"cpu_seconds", facts.cpu_seconds}, {"memory", facts.resident_bytes}});
+                templates.push_back({{"pid", process->pid()},
+                                     {"ready", process == each.serving.get()},
+                                     {"cpu_seconds", facts.cpu_seconds},
+                                     {"memory", facts.resident_bytes}});
             }
         }
     }

@@ -28,8 +28,6 @@ public:
               double idle_seconds);
     // Takes over the template that a worker forked at birth.
     void adopt(int pid, os::descriptor socket, const provenance& made);
-    // Collects templates that have exited, and replaces those that met an unsafe import.
-    void tend();
     void release();
     // {"templates": [{"pid", "ready", "cpu_seconds", "memory"}], "left_out": {MODULE: WHY}}
     json describe();
@@ -44,6 +42,7 @@ private:
         std::chrono::steady_clock::time_point checked_at;
     };
 
+    // Collects templates that have exited, and replaces those that met an unsafe import.
     void poll();
     void grow(line& which);
     line* find(const conditions& wanted, std::string& why_not);
@@ -53,6 +52,7 @@ private:
     std::list<line> m_lines; // The last used first.
     std::vector<std::string> m_modules;
     std::map<std::string, std::string> m_left_out;
+    std::set<std::string> m_suspects;
     double m_idle_seconds = 0;
     std::string m_why_none = "no template was ready yet";
 };

@@ -15,7 +15,8 @@ std::set<int> find_living(const std::string& token, known_processes& known) {
     for (const auto& facts : processes) {
         const auto listed = known.started.find(facts.pid);
         if ((listed != known.started.end() && listed->second == facts.started) ||
-            os::started_with(facts.pid, entry) || known.pipes.contains(os::file_behind(facts.pid, 1))) {
+            os::started_with(facts.pid, entry) ||
+            known.pipes.contains(os::file_behind(facts.pid, 1))) {
             ours.insert(facts.pid);
         }
     }

@@ -21,7 +21,8 @@ struct known_processes {
 std::set<int> find_living(const std::string& token, known_processes& known);
 
 // Kills the known processes, those that carry the token or write to a worker's pipe, and the
-// descendants and process groups of all these. Returns when they have ended, or after a few seconds if one cannot be killed.
+// descendants and process groups of all these. Returns when they have ended, or after a few seconds
+// if one cannot be killed.
 void sweep(const std::string& token, known_processes known);
 
 } // namespace xspawn::supervise

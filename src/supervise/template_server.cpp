@@ -55,19 +55,12 @@ void template_server::prepare() {
     m_idle_limit = std::chrono::milliseconds(
         static_cast<std::int64_t>(1000 * order->fields.at("idle_seconds").get<double>()));
     m_own_files = os::open_files();
-    for (const auto& name : order->fields.at("modules")) {
-        if (m_host.has_module(name.get<std::string>())) {
-            continue;
-        }
-        // Said first, so that the owner knows whom to blame if the import kills us.
-        tell(m_socket.get(), {{"importing", name}});
-        auto why = m_host.import_module(name.get<std::string>());
-        if (why.empty()) {
-            why = hazard();
-        }
-        if (!why.empty()) {
-            tell(m_socket.get(), {{"unsafe", name}, {"why", why}});
-            std::_Exit(0);
+    m_package.clear();
+    for (const std::string name : order->fields.at("modules")) {
+        // Packages first, so that the blame falls on the right one.
+        for (std::size_t end = 0; end != name.npos;) {
+            end = name.find('.', end + 1);
+            import_or_exit(name.substr(0, end));
         }
     }
     m_host.describe(m_made);
@@ -80,6 +73,25 @@ void template_server::prepare() {
         m_made.folders.try_emplace(path, os::change_stamp(path));
     }
     tell(m_socket.get(), {{"provenance", m_made}});
+}
+
+void template_server::import_or_exit(const std::string& name) {
+    if (m_host.has_module(name)) {
+        return;
+    }
+    // Said first, in case the import kills us. Not for every module: nobody may be listening yet.
+    if (const auto package = name.substr(0, name.find('.'));
+        package != std::exchange(m_package, package)) {
+        tell(m_socket.get(), {{"importing", name}});
+    }
+    auto why = m_host.import_module(name);
+    if (why.empty()) {
+        why = hazard();
+    }
+    if (!why.empty()) {
+        tell(m_socket.get(), {{"importing", name}, {"why", why}});
+        std::_Exit(0);
+    }
 }
 
 std::string template_server::hazard() {

@@ -5,7 +5,8 @@
 //   {"op": "clone"}   a second template, which can import more while this one goes on serving
 // are answered with {"pid": N} or {"error": TEXT}. A new template, spawned or cloned, is first sent
 //   {"modules": [...], "idle_seconds": N}
-// and answers {"provenance": ...}, or {"unsafe": MODULE, "why": TEXT} before it exits.
+// It tells {"importing": MODULE} as it goes, with a "why" if that was unsafe and it exits, and at
+// the end {"provenance": ...}.
 #pragma once
 
 #include "supervise/freshness.hpp"
@@ -41,6 +42,7 @@ public:
 
 private:
     void prepare();
+    void import_or_exit(const std::string& name);
     std::string hazard();
     os::descriptor serve();
 
@@ -48,6 +50,7 @@ private:
     template_host& m_host;
     provenance m_made;
     std::vector<std::string> m_own_files;
+    std::string m_package; // The last that the owner was told of.
     std::chrono::milliseconds m_idle_limit = os::forever;
 };
 

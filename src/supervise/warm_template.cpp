@@ -41,7 +41,8 @@ std::optional<int> warm_template::fork(const char* op, std::span<const int> fds)
         const auto deadline = std::chrono::steady_clock::now() + 10s;
         while (std::chrono::steady_clock::now() < deadline) {
             if (os::wait_readable(m_socket.get(), 1s)) {
-                if (const auto reply = hear(m_socket.get()); reply && reply->fields.contains("pid")) {
+                if (const auto reply = hear(m_socket.get());
+                    reply && reply->fields.contains("pid")) {
                     return reply->fields.at("pid").get<int>();
                 }
                 break;

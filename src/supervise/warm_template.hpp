@@ -28,7 +28,7 @@ public:
     int pid() const { return m_pid; }
     const provenance& made() const { return m_made; }
     const std::set<std::string>& modules() const { return m_modules; }
-    // The module whose import ended the template, if one did, and what it does.
+    // The module whose import ended the template, if one did, and what it does, if that is known.
     const std::string& culprit() const { return m_culprit; }
     const std::string& offence() const { return m_offence; }
 
@@ -41,7 +41,7 @@ private:
     provenance m_made;
     std::set<std::string> m_modules;
     std::string m_culprit;
-    std::string m_offence = "ends the interpreter";
+    std::string m_offence;
 };
 
 } // namespace xspawn::supervise

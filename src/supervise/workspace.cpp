@@ -31,7 +31,8 @@ workspace::~workspace() {
     using namespace std::chrono_literals;
     if (os::deliver(m_socket.get(), "")) {
         // Until it hangs up.
-        for (os::packet late; os::wait_readable(m_socket.get(), 5s) && os::collect(m_socket.get(), late);) {
+        for (os::packet late;
+             os::wait_readable(m_socket.get(), 5s) && os::collect(m_socket.get(), late);) {
         }
     }
     os::kill_and_reap(m_guardian);
@@ -48,13 +49,15 @@ std::vector<std::filesystem::path> workspace::value_folders() const {
 
 void workspace::guard(int pid, int output_pipe) {
     if (const auto facts = os::facts_of(pid)) {
-        os::deliver(m_socket.get(), std::to_string(pid) + " " + std::to_string(facts->started) + " " + os::file_behind(os::own_pid(), output_pipe));
+        os::deliver(m_socket.get(), std::to_string(pid) + " " + std::to_string(facts->started) +
+                                        " " + os::file_behind(os::own_pid(), output_pipe));
     }
 }
 
 void workspace::take_stock() {
     os::packet done;
-    if (os::deliver(m_socket.get(), "?") && os::wait_readable(m_socket.get(), std::chrono::seconds(1))) {
+    if (os::deliver(m_socket.get(), "?") &&
+        os::wait_readable(m_socket.get(), std::chrono::seconds(1))) {
         os::collect(m_socket.get(), done);
     }
 }

@@ -25,7 +25,8 @@ public:
     std::vector<std::filesystem::path> value_folders() const;
     // Tells the guardian of a worker. A plain fork of the kernel does not carry the token.
     void guard(int pid, int output_pipe = -1);
-    // Has it note the workers' descendants now, while their parents are there to show whose they are.
+    // Has it note the workers' descendants now, while their parents are there to show whose they
+    // are.
     void take_stock();
 
     static void remove_abandoned();

@@ -40,7 +40,9 @@ def costs(cells, runs):
         recording = ours.value("statistics.median(per_cell[-100:])")
         # Each chain once, so that nothing is cached.
         ends = ", ".join(f"f{50 * chain + 49}" for chain in range(runs))
-        return 1000 * recording, 1000 * ours.value(f"statistics.median(map(extraction_time, [{ends}]))")
+        return 1000 * recording, 1000 * ours.value(
+            f"statistics.median(map(extraction_time, [{ends}]))"
+        )
 
 
 def extraction(runs):

@@ -85,7 +85,10 @@ def ddp(runs):
         torch.multiprocessing.spawn(step, nprocs=2)
     """
     launch = "notebook_launcher(step, num_processes=2, use_port=free_port())"
-    with kernel("xspawn", DDP) as ours, kernel(PEER, DDP + "from accelerate import notebook_launcher") as peer:
+    with (
+        kernel("xspawn", DDP) as ours,
+        kernel(PEER, DDP + "from accelerate import notebook_launcher") as peer,
+    ):
         mine, theirs = side_by_side(runs, (ours, spawn), (peer, launch))
     yield Row("Start a two-rank DDP step again", mine, "notebook_launcher", theirs, 0.15)
 
@@ -108,26 +111,44 @@ def memory_in_use(started):
 
 def big_global(runs):
     pool = "with mp.Pool(4) as pool: assert len(pool.map(part, range(4), 1)) == 4"
-    executor = "with loky.ProcessPoolExecutor(4) as pool: assert len(list(pool.map(part, range(4)))) == 4"
+    executor = (
+        "with loky.ProcessPoolExecutor(4) as pool: assert len(list(pool.map(part, range(4)))) == 4"
+    )
     with kernel(PEER, BIG + "import loky") as peer:
         loky = statistics.median(seconds(peer, executor) for _ in range(min(runs, 3)))
     with kernel("xspawn", BIG) as ours:
         time.sleep(2)
         before = memory_in_use(ours)
-        yield Row("New pool of 4 that reads a 1 GiB global, first time", seconds(ours, pool), "loky", loky, 0.15)
+        yield Row(
+            "New pool of 4 that reads a 1 GiB global, first time",
+            seconds(ours, pool),
+            "loky",
+            loky,
+            0.15,
+        )
         yield Row("The same, again", *side_by_side(runs, (ours, pool)), "loky", loky, 0.03)
         ours.run("pool = mp.Pool(4); pool.map(abs, range(40), 1)")
         idle = memory_in_use(ours) - before
         ours.run("pool.map(lambda _: big.sum(), range(8), 1)")
         used = memory_in_use(ours) - before
-    yield Row(f"Memory added while all 4 read it all (idle: {idle:.3g})", used, "one copy and 5 %", 1.05, 1, "GiB")
+    yield Row(
+        f"Memory added while all 4 read it all (idle: {idle:.3g})",
+        used,
+        "one copy and 5 %",
+        1.05,
+        1,
+        "GiB",
+    )
 
 
 def tiny_tasks(runs):
     module = "def tiny(n): return n + 1\n"
     cell = "assert pool.map(tiny, range(20_000), 1)[-1] == 20_000"
     make = "import multiprocessing as mp\npool = mp.get_context('spawn').Pool(2)"
-    with kernel("xspawn", module + make) as ours, kernel(PEER, "from work import *\n" + make, module) as peer:
+    with (
+        kernel("xspawn", module + make) as ours,
+        kernel(PEER, "from work import *\n" + make, module) as peer,
+    ):
         mine, theirs = side_by_side(runs, (ours, cell), (peer, cell), settle=1)
     yield Row("20,000 tiny tasks on a live pool", mine, "Pool on a module", theirs, 1.15)
 
@@ -163,7 +184,10 @@ def relay(runs):
     """
     cell = "child = mp.get_context('spawn').Process(target=talk); child.start(); child.join()"
     module = 'def talk():\n    for n in range(100_000): print("line", n)'
-    with kernel("xspawn", setup) as ours, kernel(PEER, "import multiprocessing as mp\nfrom work import *", module) as peer:
+    with (
+        kernel("xspawn", setup) as ours,
+        kernel(PEER, "import multiprocessing as mp\nfrom work import *", module) as peer,
+    ):
         mine, theirs = side_by_side(runs, (ours, cell), (peer, cell), settle=1)
         assert ours.run(cell).streams.count("\n") == 100_000
     yield Row("Relay 100,000 lines from a worker", mine, "ipykernel's capture", theirs, 1)

@@ -14,7 +14,8 @@ namespace fs = std::filesystem;
 class modules : public in_folder {
 protected:
     modules() {
-        cells.add("a", {"In[1]", split_lines("x = 1\ndef f():\r\n    return x\n"), {{1, 1}, {2, 3}}});
+        cells.add("a",
+                  {"In[1]", split_lines("x = 1\ndef f():\r\n    return x\n"), {{1, 1}, {2, 3}}});
         cells.add("b", {"In[2]", split_lines("if x:\n    g = lambda: 2"), {{2, 2}}, 1});
     }
     module_text both() const {
@@ -40,8 +41,9 @@ TEST_F(modules, are_named_after_their_content) {
 
 TEST_F(modules, map_their_lines_back_to_cells) {
     const auto source = (write_module(folder(), both()) / source_file_name).string();
-    EXPECT_EQ(name_cells("  File \"" + source + "\", line 5, in f\n" + source + ":9: Warning", folder()),
-              "  Cell In[1], line 3, in f\nCell In[2], line 3: Warning");
+    EXPECT_EQ(
+        name_cells("  File \"" + source + "\", line 5, in f\n" + source + ":9: Warning", folder()),
+        "  Cell In[1], line 3, in f\nCell In[2], line 3: Warning");
     EXPECT_EQ(name_cells(source + ":1 " + source, folder()), source + ":1 " + source);
 }
 
@@ -92,7 +94,8 @@ TEST_F(store, writes_equal_bytes_once_and_removes_them_with_the_last_holder) {
 }
 
 TEST_F(store, falls_back_to_the_next_folder_and_then_says_what_to_do) {
-    EXPECT_EQ(fs::path(value_store({folder() / "no", folder()}).put("x")->path()).parent_path(), folder());
+    EXPECT_EQ(fs::path(value_store({folder() / "no", folder()}).put("x")->path()).parent_path(),
+              folder());
     EXPECT_THAT([&] { value_store({folder() / "no"}).put("x"); },
                 testing::ThrowsMessage<std::system_error>(HasSubstr("TMPDIR")));
 }

@@ -35,8 +35,9 @@ std::vector<record> decode_in_pieces(std::string_view bytes, std::mt19937& rando
 std::string noise(std::mt19937& random, std::size_t most) {
     std::string text(1, 'x');
     for (auto size = random() % most; text.size() < size;) {
-        text += random() % 2 == 0 ? '\0' + std::string(token.substr(0, random() % token.size())) + "x"
-                                  : std::string(1, static_cast<char>(random()));
+        text += random() % 2 == 0
+                    ? '\0' + std::string(token.substr(0, random() % token.size())) + "x"
+                    : std::string(1, static_cast<char>(random()));
     }
     return text;
 }
@@ -48,7 +49,8 @@ TEST(frames, fuzz_gives_back_what_was_sent_however_it_is_cut) {
         std::string bytes;
         for (int count = 0; count < 4; ++count) {
             bytes += sent.emplace_back(frame_kind::text, noise(random, 60)).second;
-            const auto& payload = sent.emplace_back(frame_kind::event, noise(random, 10'000)).second;
+            const auto& payload =
+                sent.emplace_back(frame_kind::event, noise(random, 10'000)).second;
             for (const auto& frame : encode_frames(token, frame_kind::event, seed, payload)) {
                 bytes += frame;
             }
@@ -127,8 +129,8 @@ TEST_F(transcripts, show_head_and_tail_of_a_flood_and_log_it_all) {
     }
     cell.write(a, stream::out, all);
     cell.conclude(false);
-    EXPECT_THAT(text, AllOf(testing::StartsWith("0\n1\n"), HasSubstr("\n19999\n"), HasSubstr("cell-7.log"),
-                            Not(HasSubstr("\n5000\n"))));
+    EXPECT_THAT(text, AllOf(testing::StartsWith("0\n1\n"), HasSubstr("\n19999\n"),
+                            HasSubstr("cell-7.log"), Not(HasSubstr("\n5000\n"))));
     EXPECT_EQ(os::read_file(folder() / "cell-7.log"), all);
 }
 

@@ -30,7 +30,8 @@ struct script {
     ~script() { os::kill_and_reap(pid); }
 
     bool has_all_ended() {
-        return os::wait_readable(output.get(), 10s) && !os::read_available(output.get(), first_line);
+        return os::wait_readable(output.get(), 10s) &&
+               !os::read_available(output.get(), first_line);
     }
 
     int pid;
@@ -51,8 +52,9 @@ void await_end(worker& watched) {
 }
 
 TEST(spawn, tells_not_starting_from_crashing) {
-    EXPECT_THAT([] { os::spawn({{"/no/such/program"}, {}, {}}); },
-                testing::ThrowsMessage<std::system_error>(HasSubstr("cannot run /no/such/program")));
+    EXPECT_THAT(
+        [] { os::spawn({{"/no/such/program"}, {}, {}}); },
+        testing::ThrowsMessage<std::system_error>(HasSubstr("cannot run /no/such/program")));
 }
 
 TEST(worker, reads_an_exit_code_without_reaping) {
@@ -75,7 +77,8 @@ TEST(worker, that_ignores_sigterm_is_killed_and_is_no_failure) {
 TEST(workspace, ends_its_own_descendants_and_no_others) {
     std::optional<workspace> session(XSPAWN_GUARDIAN);
     const auto folders = session->value_folders();
-    script escaped("(setsid sh -c 'echo; exec sleep 60' &)", {{session_variable, session->token()}});
+    script escaped("(setsid sh -c 'echo; exec sleep 60' &)",
+                   {{session_variable, session->token()}});
     script unmarked("env -i sleep 60 & echo; wait");
     const script stranger("echo; exec sleep 60", {{session_variable, session->token() + "0"}});
     session->guard(unmarked.pid);
@@ -108,7 +111,9 @@ using freshness = in_folder;
 
 TEST_F(freshness, allows_only_changes_that_no_import_has_read) {
     provenance made{{"python"}, os::inherited_traits(), {{"A", "1"}}, {{"A", "1"}, {"KMP", "x"}}};
-    const auto verdict = [&](os::environment variables) { return mismatch(made, {{"python"}, std::move(variables), {}}); };
+    const auto verdict = [&](os::environment variables) {
+        return mismatch(made, {{"python"}, std::move(variables), {}});
+    };
     EXPECT_EQ(verdict({{"A", "1"}, {"KMP", "x"}, {"RANK", "3"}}), "");
     EXPECT_THAT(verdict({{"A", "1"}, {"OMP_NUM_THREADS", "1"}}), HasSubstr("OMP_NUM_THREADS"));
     EXPECT_THAT(verdict({}), HasSubstr("variable A"));

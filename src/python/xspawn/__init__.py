@@ -13,9 +13,7 @@ if TYPE_CHECKING:
 __all__ = ["WorkerLost", "explain", "extract"]
 
 
-def extract(
-    fn: Callable[..., Any], to: str | os.PathLike[str] | None = None
-) -> "ExtractedModule":
+def extract(fn: Callable[..., Any], to: str | os.PathLike[str] | None = None) -> "ExtractedModule":
     """Write `fn`, and the definitions and values that it reaches, as an importable module.
 
     The module lasts as long as the kernel does, unless `to` names a folder to keep it in.

@@ -1,6 +1,7 @@
 """This process's place in a session: the kernel, a worker, or a fork of either."""
 
 import os
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
@@ -64,6 +65,8 @@ class Context:
 
     def warn_once(self, key: str, text: str, quorum: int = 1) -> None:
         """Print `text` in the cell, once in a session, when `quorum` processes have asked."""
+        if self.outlet is None:  # A kept module, imported outside any session.
+            warnings.warn(f"xspawn: {text}", stacklevel=2)
         self.emit("notice", key=key, text=f"xspawn: {text}\n", quorum=quorum)
 
     @property

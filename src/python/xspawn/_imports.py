@@ -92,9 +92,9 @@ class _Finder:
         elif name in _hooks or on_local_import:
             finders = (f for f in sys.meta_path if f is not cls and hasattr(f, "find_spec"))
             spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
-        if spec and hasattr(spec.loader, "exec_module"):
-            if name in _hooks or (on_local_import and _is_local_file(spec.origin)):
-                spec.loader = _Loader(spec)  # type: ignore[assignment]
+        watched = name in _hooks or (spec and on_local_import and _is_local_file(spec.origin))
+        if spec and watched and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec)  # type: ignore[assignment]
         return spec
 
 

@@ -1,5 +1,5 @@
 """The loader of extracted modules. Modules that users have kept call it, so it must go on taking
-what it has ever taken. Their pickles name functions in _transfer and _adapters, which must stay too.
+what it has ever taken. Their pickles name functions in _transfer and _adapters, which stay too.
 """
 
 import os
@@ -21,7 +21,9 @@ def load(namespace: dict[str, Any], *, python: tuple[int, int], entry: str, name
     folder = os.path.dirname(namespace["__file__"])
     with open(os.path.join(folder, "manifest.pickle"), "rb") as file:
         restoration = restore.Restoration(restore.read_manifest(file.read()), folder)
-    restoration.adopt(Record(restoration.manifest.main, kinds.NAMESPACE, lambda: namespace, "globals"))
+    restoration.adopt(
+        Record(restoration.manifest.main, kinds.NAMESPACE, lambda: namespace, "globals")
+    )
     for record in settings.records():
         restoration.adopt(record)
     restoration.run(cell=0)

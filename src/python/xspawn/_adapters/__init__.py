@@ -29,7 +29,7 @@ def _apply(adapter: str, library: Any) -> None:
     try:
         getattr(importlib.import_module(f"{__name__}.{file}"), function)(library)
     except AttributeError as error:
-        text = f"this version of {library.__name__} is used as it is, without xspawn's support: {error}"
+        text = f"this version of {library.__name__} is not supported, and is used as it is: {error}"
         here.warn_once(f"adapter {adapter}", text)
 
 

@@ -68,7 +68,9 @@ class _WorkerEnd:
     def __init__(self, descriptor: Any, name: str) -> None:
         self._socket, self._name = descriptor.detach(), name
 
-    def serve(self, calls: Any, initializer: Any, initargs: tuple[Any, ...], most: int | None) -> None:
+    def serve(
+        self, calls: Any, initializer: Any, initargs: tuple[Any, ...], most: int | None
+    ) -> None:
         runner = tasks.Runner(self._name)
         runner.initialize(initializer, initargs)
         done = 0
@@ -82,7 +84,9 @@ class _WorkerEnd:
                 succeeded, value = False, error
             data = tasks.dump_outcome(succeeded, value, lambda error, _: error)
             done += 1
-            _core.send_ticketed(self._socket, item.work_id, os.getpid() if done == most else 0, 0, data)
+            _core.send_ticketed(
+                self._socket, item.work_id, os.getpid() if done == most else 0, 0, data
+            )
             del item, value
             runner.board.rest()
 
@@ -144,7 +148,9 @@ def _adapt_upkeep(library: Any) -> None:
         original(manager, cause)
 
     @wraps(library, "_process_worker")
-    def _(original: Any, calls: Any, results: Any, initializer: Any, initargs: Any, most: Any = None) -> None:
+    def _(
+        original: Any, calls: Any, results: Any, initializer: Any, initargs: Any, most: Any = None
+    ) -> None:
         if type(results) is _WorkerEnd:
             results.serve(calls, initializer, initargs, most)
         else:
@@ -162,7 +168,9 @@ def adapt(library: Any) -> None:
         if not (results := _results_of(executor)):
             return original(executor, fn, *args, **kwargs)
         call, exact = (fn, args, kwargs), vars(results.exact).pop("next", False)
-        return original(executor, _Task(tasks.Handover(results.crew, call, exact, freeze=True), call))
+        return original(
+            executor, _Task(tasks.Handover(results.crew, call, exact, freeze=True), call)
+        )
 
     @wraps(executor_type, "map")
     def _(original: Any, executor: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -28,7 +28,7 @@ def adapt(inspect: Any) -> None:
             return original(obj)
         lines = linecache.getlines(place[0])
         starts = [
-            min(part.lineno for part in (node, *node.decorator_list))
+            node.decorator_list[0].lineno if node.decorator_list else node.lineno
             for node in ast.walk(ast.parse("".join(lines)))
             if isinstance(node, ast.ClassDef)
             and node.name == obj.__name__

@@ -84,7 +84,9 @@ class _Channel:
         job, index, function, args, kwargs = task
         if function is self._library._helper_reraises_exception:
             raise args[0]  # The iterable failed.
-        mapper, (bound, items) = (None, (function, args)) if type(function) is _Bound else (function, args[0])
+        mapper, (bound, items) = (
+            (None, (function, args)) if type(function) is _Bound else (function, args[0])
+        )
         handover, payload = bound.handover, bound.payload(mapper, items, kwargs)
         self._outstanding[job, index] = handover
         if not _core.send_ticketed(self._near.fileno(), job, index, handover.cell, payload):
@@ -113,13 +115,16 @@ class _Channel:
     def put(self, stop: None) -> None:
         if self.terminator == threading.get_ident():
             _core.shut_down(self._near.fileno())
+            self._outstanding.clear()
+            self.crew.first_snapshot = None
         elif self.terminator is None:
             _core.send_ticketed(self._far.fileno(), _STOP, 0, 0, b"")
 
     def note_exit(self, worker: Any) -> None:
         board, ids = worker.board, [worker.id]
         if board.held[0] >= 0:
-            self._fail(*board.held, *tasks.describe_loss(ids))
+            job, index = board.held
+            self._fail(job, index, *tasks.describe_loss(ids))
         elif not (board.was_ready or worker.was_signalled or here.is_cancelled(board.cell)):
             # A replacement would fail in the same way, for ever, unless this was somebody's kill.
             self._killed_starts += 1
@@ -154,7 +159,9 @@ class _WorkerEnd:
     def __init__(self, descriptor: Any, name: str) -> None:
         self._socket, self._name = descriptor.detach(), name
 
-    def serve(self, library: Any, initializer: Any, initargs: tuple[Any, ...], most: int | None) -> None:
+    def serve(
+        self, library: Any, initializer: Any, initargs: tuple[Any, ...], most: int | None
+    ) -> None:
         runner = tasks.Runner(self._name)
         runner.initialize(initializer, initargs)
         board, done = runner.board, 0
@@ -194,14 +201,31 @@ def _bind(pool: Any, channel: _Channel, function: Any, call: object, **how: bool
 
 def _adapt_calls(pool_type: Any) -> None:
     @wraps(pool_type, "apply_async")
-    def _(original: Any, pool: Any, func: Any, args: Any = (), kwds: Any = None, *rest: Any, **named: Any) -> Any:
+    def _(
+        original: Any,
+        pool: Any,
+        func: Any,
+        args: Any = (),
+        kwds: Any = None,
+        *rest: Any,
+        **named: Any,
+    ) -> Any:
         kwds = {} if kwds is None else kwds
         if channel := _channel_of(pool):
             func = _bind(pool, channel, func, (func, args, kwds), exact=False, freeze=True)
         return original(pool, func, args, kwds, *rest, **named)
 
     @wraps(pool_type, "_map_async")
-    def _(original: Any, pool: Any, func: Any, iterable: Any, mapper: Any, chunksize: Any = None, *rest: Any, **named: Any) -> Any:
+    def _(
+        original: Any,
+        pool: Any,
+        func: Any,
+        iterable: Any,
+        mapper: Any,
+        chunksize: Any = None,
+        *rest: Any,
+        **named: Any,
+    ) -> Any:
         if channel := _channel_of(pool):
             iterable = iterable if hasattr(iterable, "__len__") else list(iterable)
             func = _bind(pool, channel, func, (func, _in_sight(iterable)), exact=True, freeze=False)
@@ -247,7 +271,9 @@ def _adapt_upkeep(library: Any) -> None:
         return original(pool)
 
     @wraps(pool_type, "_repopulate_pool_static")
-    def _(original: Any, ctx: Any, make: Any, count: int, workers: Any, queue: Any, *rest: Any) -> None:
+    def _(
+        original: Any, ctx: Any, make: Any, count: int, workers: Any, queue: Any, *rest: Any
+    ) -> None:
         if type(queue) is not _Channel:
             original(ctx, make, count, workers, queue, *rest)
         elif not queue.broken:
@@ -255,7 +281,9 @@ def _adapt_upkeep(library: Any) -> None:
                 original(ctx, make, count, workers, queue, *rest)
 
     @wraps(pool_type, "_maintain_pool")
-    def _(original: Any, ctx: Any, make: Any, count: int, workers: Any, queue: Any, *rest: Any) -> None:
+    def _(
+        original: Any, ctx: Any, make: Any, count: int, workers: Any, queue: Any, *rest: Any
+    ) -> None:
         if type(queue) is not _Channel:
             original(ctx, make, count, workers, queue, *rest)
             return
@@ -281,7 +309,15 @@ def _adapt_upkeep(library: Any) -> None:
             original(queue, *rest)
 
     @wraps(library, "worker")
-    def _(original: Any, queue: Any, results: Any, initializer: Any = None, initargs: Any = (), most: Any = None, *rest: Any) -> None:
+    def _(
+        original: Any,
+        queue: Any,
+        results: Any,
+        initializer: Any = None,
+        initargs: Any = (),
+        most: Any = None,
+        *rest: Any,
+    ) -> None:
         if type(queue) is _WorkerEnd:
             queue.serve(library, initializer, initargs, most)
         else:

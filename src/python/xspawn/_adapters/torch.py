@@ -18,16 +18,13 @@ from typing import Any
 from xspawn import _core
 from xspawn._adapters.patching import wraps
 from xspawn._context import here
-from xspawn._transfer import buffers, generators, reducers
+from xspawn._transfer import buffers, generators, reducers, views
 from xspawn._workers import probes, traces
-
-# torch also moves a tensor to shared memory merely to send it, which does not make it a shared one.
-_SHARED_ON_PURPOSE = "_xspawn_shared"
 
 
 def _bytes_of(storage: Any) -> Any:
     view = (ctypes.c_ubyte * storage.nbytes()).from_address(storage.data_ptr())
-    view.storage = storage  # type: ignore[attr-defined]
+    vars(view)["storage"] = storage
     return view
 
 
@@ -41,22 +38,33 @@ def _new_storage(data: Any, device: str) -> Any:
     return tensor.to(device, copy=not large).untyped_storage()
 
 
+def _new_storage_over(memory: memoryview) -> Any:
+    import torch
+
+    return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+
+
 def _new_shared_storage(rebuild: Any, args: tuple[Any, ...]) -> Any:
     storage = rebuild(*args)
-    setattr(storage, _SHARED_ON_PURPOSE, True)
+    setattr(storage, views.ON_PURPOSE, True)
     return storage
 
 
 def _reduce_storage(storage: Any) -> reducers.Reduced:
     torch, device = sys.modules["torch"], storage.device
-    if device.type == "cpu" and getattr(storage, _SHARED_ON_PURPOSE, False):
+    if device.type == "cpu" and getattr(storage, views.ON_PURPOSE, False):
         return _new_shared_storage, torch.multiprocessing.reductions.reduce_storage(storage)
+    borrowed = device.type == "cpu" and not storage.resizable() and not storage.is_shared()
+    if borrowed and (shared := views.current.shared_bytes(storage.data_ptr(), storage.nbytes())):
+        return _new_storage_over, (shared,)
     data = pickle.PickleBuffer(_bytes_of(storage.cpu())) if storage.nbytes() else b""
     return _new_storage, (data, str(device))
 
 
 def _new_typed_storage(storage: Any, dtype: Any) -> Any:
-    return sys.modules["torch"].storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+    return sys.modules["torch"].storage.TypedStorage(
+        wrap_storage=storage, dtype=dtype, _internal=True
+    )
 
 
 def _with_grad(tensor: Any, grad: Any) -> None:
@@ -82,21 +90,27 @@ def _reduce_script(script: Any) -> reducers.Reduced:
 
 def _adapt_values(torch: Any) -> None:
     reducers.register("torch.storage.UntypedStorage", _reduce_storage)
-    reducers.register("torch.storage.TypedStorage", lambda s: (_new_typed_storage, (s._untyped_storage, s.dtype)))
+    reducers.register(
+        "torch.storage.TypedStorage", lambda s: (_new_typed_storage, (s._untyped_storage, s.dtype))
+    )
     # Its own __getstate__ drops what a subclass or a scheduler has added.
-    reducers.register("torch.optim.optimizer.Optimizer", lambda o: (object.__new__, (type(o),), dict(vars(o))))
+    reducers.register(
+        "torch.optim.optimizer.Optimizer", lambda o: (object.__new__, (type(o),), dict(vars(o)))
+    )
     reducers.register("torch.Tensor", _reduce_tensor)
     reducers.register(f"torch.jit.{torch.jit.ScriptFunction.__qualname__}", _reduce_script)
     reducers.register("torch.jit._script.RecursiveScriptModule", _reduce_script)
     reducers.remarks[_new_storage] = lambda _, device: (
         "" if device == "cpu" else f"copied through host memory to {device}"
     )
-    buffers.owner_finders.append(lambda e: e.storage if isinstance(e, ctypes.Array) and "storage" in vars(e) else None)
+    buffers.owner_finders.append(
+        lambda e: vars(e).get("storage") if isinstance(e, ctypes.Array) else None
+    )
     buffers.viewers[torch.UntypedStorage] = _bytes_of
 
     @wraps(torch.UntypedStorage, "share_memory_")
     def _(original: Any, storage: Any, *args: Any, **kwargs: Any) -> Any:
-        setattr(storage, _SHARED_ON_PURPOSE, True)
+        setattr(storage, views.ON_PURPOSE, True)
         return original(storage, *args, **kwargs)
 
 
@@ -112,22 +126,28 @@ def _blame(library: Any, context: Any, raised: Any) -> BaseException:
         error = library.ProcessRaisedException(text, index, found["pid"])
     else:
         name = found["headline"].rpartition(" ")[2] if code < 0 else None
-        text = f"process {index} terminated with " + (f"signal {name}" if name else f"exit code {code}")
-        error = library.ProcessExitedException(f"{text}\n\n{plain}", index, found["pid"], code, name)
+        text = f"process {index} terminated with " + (
+            f"signal {name}" if name else f"exit code {code}"
+        )
+        error = library.ProcessExitedException(
+            f"{text}\n\n{plain}", index, found["pid"], code, name
+        )
     setattr(error, traces.REPORT, found["text"])
     return error  # type: ignore[no-any-return]
 
 
 def _adapt_spawn(library: Any) -> None:
     @wraps(library.ProcessContext, "join")
-    def _(original: Any, context: Any, timeout: float | None = None, *args: Any, **kwargs: Any) -> Any:
+    def _(
+        original: Any, context: Any, timeout: float | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
         ids = [getattr(process._popen, "id", 0) for process in context.processes]
         if not all(ids) or not context.sentinels:
             return original(context, timeout, *args, **kwargs)
         here.tell("claim", ids=ids, claimed=True)
         try:
             ready = connection.wait(list(context.sentinels), timeout)
-            ended = [context.processes[context.sentinels[sentinel]] for sentinel in ready]  # type: ignore[index]
+            ended = [context.processes[context.sentinels[sentinel]] for sentinel in ready]
             for process in ended:
                 process.join()
             if any(process.exitcode for process in ended):
@@ -149,11 +169,16 @@ def _wait_for_receivers() -> None:
     while to exit, and programs have come to rely on that."""
     sharer = sys.modules.get("multiprocessing.resource_sharer")
     has_sent = sharer and sharer._resource_sharer._address
-    if sharer and has_sent and here.board and sys.modules["torch"].utils.data.get_worker_info() is None:
+    if (
+        sharer
+        and has_sent
+        and here.board
+        and sys.modules["torch"].utils.data.get_worker_info() is None
+    ):
         deadline = time.monotonic() + 1
         while sharer._resource_sharer._cache and time.monotonic() < deadline:
             time.sleep(0.002)
-        time.sleep(0.005)  # The last descriptor is taken off the list just before it is sent.
+        time.sleep(0.005)  # A descriptor leaves the list just before it is sent.
 
 
 def adapt(torch: Any) -> None:
@@ -165,7 +190,7 @@ def adapt(torch: Any) -> None:
 
 def adapt_distributed(distributed: Any) -> None:
     """If a DDP wrapper holds the last reference to a group, gloo's destructor runs with Python's
-    lock held while gloo's thread waits for that lock. Scripts escape by the luck of import order."""
+    lock held while gloo's thread waits for that lock. Scripts escape by luck of import order."""
     if not distributed.is_available():
         return
     c10d = distributed.distributed_c10d

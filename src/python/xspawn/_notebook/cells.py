@@ -27,7 +27,8 @@ def _inner_statements(node: Any) -> Iterator[ast.stmt]:
 
 
 def _first_line(node: ast.stmt) -> int:
-    return min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+    decorators: list[ast.expr] = getattr(node, "decorator_list", [])
+    return decorators[0].lineno if decorators else node.lineno
 
 
 def _spans(statements: list[ast.stmt], lines: list[str]) -> list[tuple[int, int]]:
@@ -36,11 +37,14 @@ def _spans(statements: list[ast.stmt], lines: list[str]) -> list[tuple[int, int]
     for node in statements:
         first, last = _first_line(node), node.end_lineno or node.lineno
         inner = [] if isinstance(node, _DEFINITIONS) else list(_inner_statements(node))
-        # A block is split unless a lambda could be in its header, or a statement on the header's line.
-        if inner and all(not lines[child.lineno - 1][: child.col_offset].strip() for child in inner):
-            if not any("lambda" in line for line in lines[first - 1 : last]):
-                spans += _spans(inner, lines)
-                continue
+        # A block stays whole if its header may hold a lambda, or shares a line with a statement.
+        if (
+            inner
+            and not any(lines[child.lineno - 1][: child.col_offset].strip() for child in inner)
+            and not any("lambda" in line for line in lines[first - 1 : last])
+        ):
+            spans += _spans(inner, lines)
+            continue
         if spans and first <= spans[-1][1]:
             first = spans.pop()[0]
         spans.append((first, last))
@@ -57,9 +61,10 @@ def _assigned_paths(node: ast.stmt) -> Iterator[list[str]]:
     targets = list(getattr(node, "targets", ())) if isinstance(node, ast.Assign) else []
     if isinstance(node, (ast.AugAssign, ast.AnnAssign)):
         targets = [node.target]
-    elif isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call) and len(call.args) == 3:
-        if _dotted(call.func) == ["setattr"] and isinstance(name := call.args[1], ast.Constant):
-            targets = [ast.Attribute(call.args[0], str(name.value))]
+    elif isinstance(node, ast.Expr):
+        match node.value:
+            case ast.Call(ast.Name("setattr"), [holder, ast.Constant(str(name)), _]):
+                targets = [ast.Attribute(holder, name)]
     for target in targets:
         for each in getattr(target, "elts", [target]):
             if isinstance(each, ast.Attribute) and (path := _dotted(each)) and path[0] != "self":
@@ -76,7 +81,9 @@ class Notebook:
         self.imports: dict[str, None] = {}
         self.local_modules = LocalModules()
         self._bound: dict[str, tuple[int, str]] = {}
-        self._classes: weakref.WeakKeyDictionary[type, tuple[str, int]] = weakref.WeakKeyDictionary()
+        self._classes: weakref.WeakKeyDictionary[type, tuple[str, int]] = (
+            weakref.WeakKeyDictionary()
+        )
         self._assignments: dict[str, None] = {}
         self._sources: dict[tuple[tuple[str, int], ...], tuple[str, list[int | None]]] = {}
         # Of the statement that is running, or has just run.
@@ -136,7 +143,9 @@ class Notebook:
             start = self._shell.user_ns.get(first)
             if not issubclass(type(start), (types.ModuleType, type)):
                 continue
-            holder: Any = functools.reduce(lambda o, n: getattr(o, "__dict__", {}).get(n), parents, start)
+            holder: Any = functools.reduce(
+                lambda o, n: getattr(o, "__dict__", {}).get(n), parents, start
+            )
             if issubclass(type(holder), types.ModuleType):
                 module, path = holder.__name__, last
             elif issubclass(type(holder), type) and kinds.is_found_by_name(holder):
@@ -167,9 +176,9 @@ class Notebook:
     def place_of_class(self, cls: type) -> tuple[str, int] | None:
         for value in vars(cls).values():
             code = value.__code__ if type(value) is types.FunctionType else None
-            if code and code.co_qualname.startswith(f"{cls.__qualname__}."):
-                if linecache.getline(code.co_filename, code.co_firstlineno):
-                    return code.co_filename, code.co_firstlineno
+            is_own = code and code.co_qualname.startswith(f"{cls.__qualname__}.")
+            if code and is_own and linecache.getline(code.co_filename, code.co_firstlineno):
+                return code.co_filename, code.co_firstlineno
         if type(cls).__hash__ is not None and cls in self._classes:
             return self._classes[cls]
         running = [(file, line) for name, file, line in self._new_classes if name == cls.__name__]

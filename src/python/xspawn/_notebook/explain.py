@@ -4,7 +4,8 @@ from xspawn import _core
 from xspawn._context import here
 from xspawn._notebook.tables import Table
 from xspawn._transfer import kinds, registry, settings, unsendable
-from xspawn._transfer.capture import Capture, capture as search
+from xspawn._transfer.capture import Capture
+from xspawn._transfer.capture import capture as search
 from xspawn._transfer.packing import Packer, Parcel
 from xspawn._transfer.registry import Record
 from xspawn._transfer.shipper import Shipper

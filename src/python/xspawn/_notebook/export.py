@@ -59,8 +59,14 @@ def extract(fn: object, to: str | os.PathLike[str] | None) -> ExtractedModule:
         capture = search(Shipper(), [start])
         notebook.local_modules.warn(capture.modules)
         files["manifest.pickle"] = snapshot.describe(capture, write_source, include)
-    entry, name = (start.token, getattr(fn, "__name__", "")) if isinstance(start, registry.Record) else ("", start[1])
-    files["__init__.py"] = _LOADER.format(python=sys.version_info[:2], entry=entry, name=name).encode()
+    entry, name = (
+        (start.token, getattr(fn, "__name__", ""))
+        if isinstance(start, registry.Record)
+        else ("", start[1])
+    )
+    files["__init__.py"] = _LOADER.format(
+        python=sys.version_info[:2], entry=entry, name=name
+    ).encode()
     places = list(snapshot.places_in(capture).values())
     folder = notebook.cells.write_module(places, root, files)[0]
     return ExtractedModule(folder.name, root, folder / _core.SOURCE_FILE)

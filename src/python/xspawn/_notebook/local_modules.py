@@ -24,14 +24,20 @@ def _fingerprint(value: Any, module: str, depth: int = 0) -> object:
         return repr(value) if cls is float else value
     if cls in (str, bytes):
         return hash(value)
-    if issubclass(cls, type) and value.__module__ == module or cls.__module__ in (module, "types", "argparse"):
+    if (issubclass(cls, type) and value.__module__ == module) or cls.__module__ in (
+        module,
+        "types",
+        "argparse",
+    ):
         value = getattr(value, "__dict__", None) if not issubclass(cls, types.ModuleType) else None
         value = {k: v for k, v in (value or {}).items() if not str(k).startswith("_")}
         cls = dict
     if depth == _DEEPEST or not issubclass(cls, (dict, list, set, tuple)):
         return id(value) if depth < _DEEPEST else None
     items = itertools.chain.from_iterable(value.items()) if issubclass(cls, dict) else value
-    return len(value), [_fingerprint(item, module, depth + 1) for item in itertools.islice(items, _WIDEST)]
+    return len(value), [
+        _fingerprint(item, module, depth + 1) for item in itertools.islice(items, _WIDEST)
+    ]
 
 
 def _state_of(module: types.ModuleType) -> dict[str, object]:
@@ -68,7 +74,9 @@ class LocalModules:
         self._changes = {key: at for key, at in self._changes.items() if key[0] not in imported}
         named = {_home_of(values[name]) for name in names if name in values} if self._slow else ()
         for name, before in list(self._states.items()):
-            if name not in sys.modules or (name in self._slow and name not in named and not imported):
+            if name not in sys.modules or (
+                name in self._slow and name not in named and not imported
+            ):
                 continue
             started = time.perf_counter()
             try:
@@ -102,4 +110,8 @@ class LocalModules:
 def _home_of(value: object) -> object:
     if issubclass(type(value), types.ModuleType):
         return vars(value).get("__name__")
-    return value.__module__ if isinstance(value, (type, types.FunctionType)) else type(value).__module__
+    return (
+        value.__module__
+        if isinstance(value, (type, types.FunctionType))
+        else type(value).__module__
+    )

@@ -39,9 +39,16 @@ def _ps(shell: Any, words: str) -> object:
     if own := owner.existing():
         warming = own.starter.describe()
         for each in warming["templates"]:
-            state, memory = "ready" if each["ready"] else "importing", _core.byte_size(each["memory"])
-            rows.append([each["pid"], "", "template", "", state, f"{each['cpu_seconds']:.1f} s", memory, ""])
-        notes += [f"Templates leave out {name}: it {why}." for name, why in warming["left_out"].items()]
+            state, memory = (
+                "ready" if each["ready"] else "importing",
+                _core.byte_size(each["memory"]),
+            )
+            rows.append(
+                [each["pid"], "", "template", "", state, f"{each['cpu_seconds']:.1f} s", memory, ""]
+            )
+        notes += [
+            f"Templates leave out {name}: it {why}." for name, why in warming["left_out"].items()
+        ]
         if own.last_why_cold:
             notes.append(f"The latest worker started cold: {own.last_why_cold}.")
     return Table(["pid", "name", "role", "cell", "state", "CPU", "memory", "start"], rows, notes)
@@ -67,8 +74,10 @@ def _log(shell: Any, words: str) -> None:
     label = f"In[{words}]" if words else logs and _label(logs[-1][0])
     chosen = [path for cell, path in logs if _label(cell) == label]
     for path in chosen:
-        print(f"The output of {label}'s workers ({_core.byte_size(os.path.getsize(path))}) is in {path}")
-    print("It is kept until the kernel ends." if chosen else "No worker has written anything there.")
+        print(f"{label}'s worker output ({_core.byte_size(os.path.getsize(path))}) is in {path}")
+    print(
+        "It is kept until the kernel ends." if chosen else "No worker has written anything there."
+    )
 
 
 def _configure(shell: Any, words: str) -> object:

@@ -51,15 +51,22 @@ class Session:
                     notebook.label = notebook.labels[here.cell] = f"In[{number}]"
                 return str(super().cache(code, number, raw_code))
 
-            def ast_parse(self, source: str, filename: str = "<unknown>", symbol: str = "exec") -> Any:
+            def ast_parse(
+                self, source: str, filename: str = "<unknown>", symbol: str = "exec"
+            ) -> Any:
                 tree = super().ast_parse(source, filename, symbol)
                 if filename == "<unknown>":
-                    self.unnamed = source, ast.Module(list(tree.body), []) if symbol == "exec" else tree
+                    self.unnamed = (
+                        source,
+                        ast.Module(list(tree.body), []) if symbol == "exec" else tree,
+                    )
                 elif symbol == "exec":
                     notebook.add_source(filename, source, tree, 1 if session._depth > 1 else 0)
                 return tree
 
-            def __call__(self, source: Any, filename: str, symbol: str, **options: Any) -> types.CodeType:
+            def __call__(
+                self, source: Any, filename: str, symbol: str, **options: Any
+            ) -> types.CodeType:
                 # %time compiles all its code under one name, and keeps no source.
                 if filename.startswith("<timed "):
                     if self.unnamed:
@@ -90,6 +97,8 @@ class Session:
         if self._depth > 0 or here.hub is None:
             return
         self._notebook.end_statement()
+        if popen := sys.modules.get("xspawn._workers.popen"):
+            popen.reap_ended()
         shipper.audit_all()
         buffers.release_changed()
         self._warm()
@@ -98,7 +107,9 @@ class Session:
         imports = self._notebook.imports
         if len(imports) != self._imports_seen:
             self._imports_seen = len(imports)
-            signs = (s for name in imports for s in _SIGNS_OF_WORKERS if f"{name}.".startswith(f"{s}."))
+            signs = (
+                s for name in imports for s in _SIGNS_OF_WORKERS if f"{name}.".startswith(f"{s}.")
+            )
             if any(signs):
                 owner.current()
         if own := owner.existing():
@@ -118,7 +129,9 @@ class Session:
             if busy:
                 text = probes.stacks(busy)
                 streams.flush()
-                here.warn_once(f"interrupt {cell}", f"interrupted. The cell's workers were here:\n{text}")
+                here.warn_once(
+                    f"interrupt {cell}", f"interrupted. The cell's workers were here:\n{text}"
+                )
         finally:
             here.hub.drain()
             here.interrupted.add(cell)

@@ -34,7 +34,9 @@ def install(shell: Any) -> None:
     formatter = shell.InteractiveTB
     format_plainly = formatter.structured_traceback
 
-    def structured_traceback(etype: Any, error: Any, tb: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def structured_traceback(
+        etype: Any, error: Any, tb: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         if not isinstance(error, BaseException) or not isinstance(tb, TracebackType):
             return format_plainly(etype, error, tb, *args, **kwargs)
         own, remote = _report_in(error), _report_in(error.__cause__)
@@ -42,14 +44,20 @@ def install(shell: Any) -> None:
         if remote:
             BaseException.__setattr__(error, "__cause__", None)
         try:
-            parts = format_plainly(etype, error, _without_own_frames(tb, bool(own or remote)), *args, **kwargs)
+            parts = format_plainly(
+                etype, error, _without_own_frames(tb, bool(own or remote)), *args, **kwargs
+            )
         finally:
             BaseException.__setattr__(error, "__cause__", cause)
             BaseException.__setattr__(error, "__suppress_context__", suppressed)
         if own or remote:
             # The report ends with the error itself, so IPython's last lines would repeat it.
             name = etype.__name__
-            ends = [at for at, part in enumerate(parts) if _core.without_colour(part).startswith(f"{name}:")]
+            ends = [
+                at
+                for at, part in enumerate(parts)
+                if _core.without_colour(part).startswith(f"{name}:")
+            ]
             same = not own and f"\n{name}" in _core.without_colour(remote)
             if ends and (own or same):
                 parts[ends[-1] :] = [] if same else [f"\x1b[31m{name}\x1b[39m:"]

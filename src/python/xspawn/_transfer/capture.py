@@ -47,7 +47,9 @@ def _annotation_words(annotations: object) -> list[str]:
     if not isinstance(annotations, dict):
         return []
     texts = (repr(hint) for hint in annotations.values() if not isinstance(hint, type))
-    return [word for text in texts if "'" in text or '"' in text for word in _core.identifiers_in(text)]
+    return [
+        word for text in texts if "'" in text or '"' in text for word in _core.identifiers_in(text)
+    ]
 
 
 class Capture:
@@ -196,7 +198,11 @@ class Capture:
 
 
 def capture(
-    shipper: Shipper, roots: Sequence[Record | Key], exact: bool = True, with_settings: bool = True, portable: bool = False
+    shipper: Shipper,
+    roots: Sequence[Record | Key],
+    exact: bool = True,
+    with_settings: bool = True,
+    portable: bool = False,
 ) -> Capture:
     """The caller holds `registry.lock`."""
     while not (search := Capture(shipper, portable)).run(roots, exact, with_settings):

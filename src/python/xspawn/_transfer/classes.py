@@ -46,7 +46,7 @@ def _real_dict(cls: type) -> dict[str, Any]:
 
 
 def _set(cls: type, name: str, value: object) -> None:
-    meta = type(cls)
+    meta: type = type(cls)
     guarded = next((vars(base)[name] for base in meta.__mro__ if name in vars(base)), None)
     if name not in _PLAIN and hasattr(type(guarded), "__set__"):
         _real_dict(cls).pop(name, None)
@@ -151,7 +151,10 @@ class _Class(Kind):
         for base in obj.__mro__[1:]:
             hook = vars(base).get("__init_subclass__")
             package = base.__module__.partition(".")[0]
-            if isinstance(hook, classmethod) and package not in ("__main__", *sys.stdlib_module_names):
+            if isinstance(hook, classmethod) and package not in (
+                "__main__",
+                *sys.stdlib_module_names,
+            ):
                 break
         else:
             return
@@ -196,7 +199,11 @@ def reduce_member(member: Any) -> tuple[Any, ...]:
     if hasattr(data_type, "__getnewargs__"):
         args = data_type.__getnewargs__(member)
     else:
-        args = () if is_python_class(data_type) or data_type is object else data_type.__reduce__(member)[1]
+        args = (
+            ()
+            if is_python_class(data_type) or data_type is object
+            else data_type.__reduce__(member)[1]
+        )
     state = {k: v for k, v in vars(member).items() if k not in ("_name_", "_value_", "_inverted_")}
     made = type(member), data_type, args, member._name_, member._value_
     return _member, made, state, None, None, _fill_member

@@ -65,7 +65,9 @@ class State:
             self.restoration = restore.load(path).run(cell)
             self.path = path
 
-    def fetch(self, roots: list[Key], cell: int, spare: Callable[[Record, str], bool] | None) -> None:
+    def fetch(
+        self, roots: list[Key], cell: int, spare: Callable[[Record, str], bool] | None
+    ) -> None:
         with _request("snapshot", roots) as (path, _):
             self.fetched = [*self.fetched[-16:], restore.load(path).run(cell, spare)]
         self.path = "" if spare is not is_applied else self.path
@@ -152,7 +154,9 @@ class Service:
         try:
             kind, subject = pickle.loads(data)
             if kind == "snapshot":
-                taken = snapshot.take(Shipper(), [self._root(*key) for key in subject], with_settings=False)
+                taken = snapshot.take(
+                    Shipper(), [self._root(*key) for key in subject], with_settings=False
+                )
                 _core.send(fds[0], pickle.dumps((True, taken.path)), [])
                 _core.receive(fds[0])
             elif sharing.is_open(subject):

@@ -52,7 +52,8 @@ class _Generator:
         here.warn_once(
             f"same numbers {self.module} {pool}",
             f"several workers of this pool draw the same random numbers, since each starts from "
-            f"the notebook's seeded {self.module} generator. Give each task its own seed: {self.cure}.",
+            f"the notebook's seeded {self.module} generator. "
+            f"Give each task its own seed: {self.cure}.",
             quorum=2,
         )
 

@@ -184,7 +184,9 @@ class _TypeForm(Kind):
 
     def recipe(self, obj: Any) -> Recipe:
         args = [obj.__name__, *getattr(obj, "__constraints__", ())]
-        args += [getattr(obj, name) for name in ("__supertype__", "__value__") if hasattr(obj, name)]
+        args += [
+            getattr(obj, name) for name in ("__supertype__", "__value__") if hasattr(obj, name)
+        ]
         options = ("bound", "covariant", "contravariant", "infer_variance", "type_params")
         kwargs = {name: value for name in options if (value := getattr(obj, f"__{name}__", None))}
         return _new_type_form, (type(obj), obj.__module__, tuple(args), kwargs)
@@ -228,10 +230,20 @@ NAMESPACE, CELL, FUNCTION, SENTINEL = _Namespace(), _Cell(), _Function(), _Senti
 _CACHED, _DISPATCHER, _TYPE_FORM, _ALIAS = _Cached(), _Dispatcher(), _TypeForm(), _Alias()
 BY_NAME: dict[str, Kind] = {
     type(kind).__name__: kind
-    for kind in (NAMESPACE, CELL, FUNCTION, SENTINEL, CLASS, _CACHED, _DISPATCHER, _TYPE_FORM, _ALIAS)
+    for kind in (
+        NAMESPACE,
+        CELL,
+        FUNCTION,
+        SENTINEL,
+        CLASS,
+        _CACHED,
+        _DISPATCHER,
+        _TYPE_FORM,
+        _ALIAS,
+    )
 }
 
-_DISPATCHER_CODE = functools.singledispatch(id).__code__
+_DISPATCHER_CODE = functools.singledispatch(id).__code__  # type: ignore[attr-defined]
 _FOUND_BY_NAME: dict[type, Kind] = {
     type(functools.lru_cache(id)): _CACHED,
     **{
@@ -251,7 +263,7 @@ def module_of(scope: dict[str, Any]) -> str | None:
 
 
 def name_of(obj: Any) -> str:
-    return getattr(obj, "__qualname__", None) or getattr(obj, "__name__", "object()")
+    return str(getattr(obj, "__qualname__", None) or getattr(obj, "__name__", "object()"))
 
 
 def is_found_by_name(obj: Any) -> bool:

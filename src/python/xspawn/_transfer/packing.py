@@ -21,15 +21,50 @@ from xspawn._transfer.restore import definition, main_module
 _ATOMS = (type(None), bool, int, float, str)
 # Equal ones are interchangeable, or the worker finds the same one by itself.
 _WITHOUT_IDENTITY = frozenset(
-    "builtins.type builtins.function builtins.builtin_function_or_method builtins.module "
-    "builtins.method builtins.NoneType builtins.int builtins.float builtins.complex builtins.str "
-    "builtins.bytes builtins.tuple builtins.frozenset builtins.range builtins.slice "
-    "builtins.ellipsis builtins.code builtins.method_descriptor builtins.wrapper_descriptor "
-    "pickle.PickleBuffer functools._lru_cache_wrapper enum.Enum re.Pattern decimal.Decimal "
-    "fractions.Fraction pathlib.PurePath datetime.date datetime.time datetime.timedelta "
-    "datetime.tzinfo logging.Logger _io._IOBase types.GenericAlias types.UnionType "
-    "numpy.dtype numpy.generic numpy.ufunc torch.dtype torch.device torch.layout "
-    "pandas.api.extensions.ExtensionDtype pandas.core.dtypes.base.ExtensionDtype".split()
+    [
+        "builtins.type",
+        "builtins.function",
+        "builtins.builtin_function_or_method",
+        "builtins.module",
+        "builtins.method",
+        "builtins.NoneType",
+        "builtins.int",
+        "builtins.float",
+        "builtins.complex",
+        "builtins.str",
+        "builtins.bytes",
+        "builtins.tuple",
+        "builtins.frozenset",
+        "builtins.range",
+        "builtins.slice",
+        "builtins.ellipsis",
+        "builtins.code",
+        "builtins.method_descriptor",
+        "builtins.wrapper_descriptor",
+        "pickle.PickleBuffer",
+        "functools._lru_cache_wrapper",
+        "enum.Enum",
+        "re.Pattern",
+        "decimal.Decimal",
+        "fractions.Fraction",
+        "pathlib.PurePath",
+        "datetime.date",
+        "datetime.time",
+        "datetime.timedelta",
+        "datetime.tzinfo",
+        "logging.Logger",
+        "_io._IOBase",
+        "types.GenericAlias",
+        "types.UnionType",
+        "numpy.dtype",
+        "numpy.generic",
+        "numpy.ufunc",
+        "torch.dtype",
+        "torch.device",
+        "torch.layout",
+        "pandas.api.extensions.ExtensionDtype",
+        "pandas.core.dtypes.base.ExtensionDtype",
+    ]
 )
 
 
@@ -37,7 +72,11 @@ def has_identity(cls: type) -> bool:
     """Whether two values that share such an object must go on sharing it."""
     if cls is object or cls is Record or cls.__module__ in ("typing", "dataclasses"):
         return False
-    if cls.__module__ == "__main__" and cls.__dictoffset__ and not issubclass(cls, (type, enum.Enum)):
+    if (
+        cls.__module__ == "__main__"
+        and cls.__dictoffset__
+        and not issubclass(cls, (type, enum.Enum))
+    ):
         return True
     return all(f"{b.__module__}.{b.__qualname__}" not in _WITHOUT_IDENTITY for b in cls.__mro__)
 
@@ -121,7 +160,13 @@ class Packer(pickle.Pickler):
                     self.dump(value)
             else:
                 self.dump(value)
-        except (pickle.PickleError, RecursionError, TypeError, AttributeError, RuntimeError) as error:
+        except (
+            pickle.PickleError,
+            RecursionError,
+            TypeError,
+            AttributeError,
+            RuntimeError,
+        ) as error:
             self._stream.seek(0)
             self._stream.truncate()
             self._large.clear()
@@ -211,8 +256,9 @@ class Packer(pickle.Pickler):
             if cls in self._shared_types:
                 return self._shared_types[cls](obj)
         reducer = copyreg.dispatch_table.get(cls)  # type: ignore[assignment]
-        result = reducer(obj) if reducer else obj.__reduce_ex__(5)
+        result: Any = reducer(obj) if reducer else obj.__reduce_ex__(5)
         if not isinstance(result, str):
+            self.parcel.remarks += filter(None, [reducers.remark_on(result)])
             self.parcel.runs_notebook_code |= getattr(result[0], "__module__", "") == "__main__"
             return result
         if getattr(obj, "__module__", None) != "__main__":

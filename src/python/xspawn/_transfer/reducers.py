@@ -88,7 +88,9 @@ def _set_attributes(obj: object, state: dict[str, Any]) -> None:
     vars(obj).update(state)
 
 
-def with_attributes(make: Callable[..., Any], args: tuple[Any, ...], state: dict[str, Any]) -> Reduced:
+def with_attributes(
+    make: Callable[..., Any], args: tuple[Any, ...], state: dict[str, Any]
+) -> Reduced:
     return make, args, state or None, None, None, _set_attributes
 
 
@@ -101,7 +103,9 @@ def reduce_method(method: types.MethodType) -> Reduced | None:
 
 def _reduce_property(obj: property) -> Reduced:
     state = getattr(obj, "__dict__", {})
-    return with_attributes(_new_property, (type(obj), obj.fget, obj.fset, obj.fdel, obj.__doc__), state)
+    return with_attributes(
+        _new_property, (type(obj), obj.fget, obj.fset, obj.fdel, obj.__doc__), state
+    )
 
 
 def _new_property(cls: type[property], *parts: Any) -> property:
@@ -129,7 +133,14 @@ def _new_condition(cls: type[threading.Condition]) -> threading.Condition:
 
 def _reduce_condition(condition: Any) -> Reduced:
     # Its waiters are the notebook's threads, and its methods are those of the old lock.
-    return _new_condition, (type(condition),), condition._lock, None, None, threading.Condition.__init__
+    return (
+        _new_condition,
+        (type(condition),),
+        condition._lock,
+        None,
+        None,
+        threading.Condition.__init__,
+    )
 
 
 def _new_view(mapping: dict[Any, Any], which: str) -> object:
@@ -143,20 +154,31 @@ def _new_exception(cls: type[BaseException], args: tuple[Any, ...]) -> BaseExcep
 
 
 def reduce_exception(error: BaseException) -> Reduced | None:
-    """Pickle would call the constructor with `args`, which few constructors written in Python take."""
+    """Pickle would call the constructor with `args`, which few written in Python take."""
     cls = type(error)
-    if cls.__reduce__ is not native(cls, "__reduce__") or cls.__reduce_ex__ is not object.__reduce_ex__:
+    if (
+        cls.__reduce__ is not native(cls, "__reduce__")
+        or cls.__reduce_ex__ is not object.__reduce_ex__
+    ):
         return None
     if cls.__init__ is native(cls, "__init__") and cls.__new__ is native(cls, "__new__"):
         return None
-    _, args, *state = error.__reduce__()
+    reduced: Any = error.__reduce__()
+    _, args, *state = reduced
     slots = {
         name: getattr(error, name)
         for base in cls.__mro__
         for name in vars(base).get("__slots__", ())
         if not name.startswith("__") and hasattr(error, name)
     }
-    return _new_exception, (cls, args), {**(state[0] if state else {}), **slots}, None, None, _fill_exception
+    return (
+        _new_exception,
+        (cls, args),
+        {**(state[0] if state else {}), **slots},
+        None,
+        None,
+        _fill_exception,
+    )
 
 
 def _fill_exception(error: BaseException, state: dict[str, Any]) -> None:
@@ -202,8 +224,8 @@ def _refuse(obj: object) -> Reduced:
 # By the module and name of a class or any of its bases, so that nothing is imported to look.
 _BY_CLASS: dict[str, Reducer] = {
     "builtins.builtin_function_or_method": _reduce_builtin,
-    "builtins.classmethod": lambda m: with_attributes(type(m), (m.__func__,), vars(m)),
-    "builtins.staticmethod": lambda m: with_attributes(type(m), (m.__func__,), vars(m)),
+    "builtins.classmethod": lambda m: with_attributes(type(m), (m.__func__,), dict(vars(m))),
+    "builtins.staticmethod": lambda m: with_attributes(type(m), (m.__func__,), dict(vars(m))),
     "builtins.code": lambda code: (marshal.loads, (marshal.dumps(code),)),
     "builtins.dict_keys": lambda view: (_new_view, (view.mapping, "keys")),
     "builtins.dict_values": lambda view: (_new_view, (view.mapping, "values")),
@@ -217,14 +239,19 @@ _BY_CLASS: dict[str, Reducer] = {
     "_struct.Struct": lambda layout: (type(layout), (layout.format,)),
     "_thread.lock": lambda _: (_thread.allocate_lock, ()),
     "_thread.RLock": lambda _: (threading.RLock, ()),
-    "_thread._local": lambda local: with_attributes(_thread._local.__new__, (type(local),), dict(vars(local))),
+    "_thread._local": lambda local: with_attributes(
+        _thread._local.__new__, (type(local),), dict(vars(local))
+    ),
     "threading.Condition": _reduce_condition,
     "logging.Handler": _reduce_handler,
     "typing.ForwardRef": _reduce_typing_alias,
     "weakref.ReferenceType": _reduce_weak_reference,
     "weakref.WeakKeyDictionary": lambda weak: (_new_weak, (type(weak), list(weak.items()))),
     "weakref.WeakValueDictionary": lambda weak: (_new_weak, (type(weak), list(weak.items()))),
-    "xspawn._transfer.unsendable.Unsendable": lambda stand_in: (Unsendable, (message_of(stand_in),)),
+    "xspawn._transfer.unsendable.Unsendable": lambda stand_in: (
+        Unsendable,
+        (message_of(stand_in),),
+    ),
     **dict.fromkeys(
         (
             "asyncio.events.AbstractEventLoop",

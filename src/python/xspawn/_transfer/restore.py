@@ -45,7 +45,7 @@ class _Loader(pickle.Unpickler):
 
 
 class Delivery:
-    """One version of a binding. It keeps the objects that it loaded, for parcels that share them."""
+    """One version of a binding. It keeps what it loaded, for parcels that share objects."""
 
     def __init__(self, binding: Binding, needs: dict[Key, "Delivery"], folder: str) -> None:
         self.version = binding.version
@@ -53,13 +53,15 @@ class Delivery:
         self._needs = needs
         self._value: object = ABSENT
         self._loader: _Loader | None = None
-        self._memo: dict[int, object] | None = None
+        self._memo: dict[int, Any] | None = None
         self.definitions: list[object] = []  # Kept alive for a value that loads later.
         if binding.form == "pickle":
             # Mapped now: the files may be gone by the time a lazy binding is loaded.
             self._buffers = [_core.Mapping(os.path.join(folder, name)) for name in binding.buffers]
             stored = isinstance(binding.content, str)
-            self._data = _core.Mapping(os.path.join(folder, binding.content)) if stored else binding.content
+            self._data = (
+                _core.Mapping(os.path.join(folder, binding.content)) if stored else binding.content
+            )
 
     def value(self) -> Any:
         if (binding := self._binding) is not None:

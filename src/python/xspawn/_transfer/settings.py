@@ -6,7 +6,9 @@ Both are applied when the worker imports the module concerned, and never make it
 import builtins
 import copyreg
 import functools
+import itertools
 import logging
+import operator
 import sys
 import warnings
 from collections.abc import Callable, Iterable
@@ -32,15 +34,22 @@ def _attribute(module: str, path: str, default: object) -> Setting:
         return functools.reduce(getattr, parents, root)
 
     return Setting(
-        module, lambda m: getattr(holder(m), name), lambda m, v: setattr(holder(m), name, v), default
+        module,
+        lambda m: getattr(holder(m), name),
+        lambda m, v: setattr(holder(m), name, v),
+        default,
     )
 
 
 def _accessors(module: str, getter: str, setter: str, default: object) -> Setting:
-    return Setting(module, lambda m: getattr(m, getter)(), lambda m, v: getattr(m, setter)(v), default)
+    return Setting(
+        module, lambda m: getattr(m, getter)(), lambda m, v: getattr(m, setter)(v), default
+    )
 
 
-def _options(module: str, changed: Callable[[Any], dict[str, Any]], put: Callable[..., object]) -> Setting:
+def _options(
+    module: str, changed: Callable[[Any], dict[str, Any]], put: Callable[..., object]
+) -> Setting:
     """`put(module, key, value)` sets an option, or resets it if the value is ABSENT."""
     sent: dict[str, Any] = {}
 
@@ -68,14 +77,11 @@ def _put_pandas(pandas: Any, key: str, value: object) -> None:
 
 
 def _rc_params(matplotlib: Any) -> dict[str, Any]:
-    original = dict(dict.items(matplotlib.rcParamsOrig))
-    return {
-        key: value
-        for key, value in dict.items(matplotlib.rcParams)
-        if value is not original.get(key)
-        and key not in ("backend", "interactive")
-        and value != original.get(key)
-    }
+    # Without a Python loop over hundreds of keys, since each `submit` comes here.
+    now, original = (dict(dict.items(rc)) for rc in (matplotlib.rcParams, matplotlib.rcParamsOrig))
+    differs = map(operator.ne, now.values(), map(original.get, now))
+    changed = itertools.compress(now.items(), differs)
+    return {key: value for key, value in changed if key not in ("backend", "interactive")}
 
 
 def _put_rc(matplotlib: Any, key: str, value: object) -> None:
@@ -85,7 +91,12 @@ def _put_rc(matplotlib: Any, key: str, value: object) -> None:
 def _warning_filters(_: object) -> list[tuple[Any, ...]]:
     # A library's category goes by name, so that loading the filter does not import the library.
     return [
-        (action, text, cls if cls.__module__ == "__main__" else (cls.__module__, cls.__name__), *rest)
+        (
+            action,
+            text,
+            cls if cls.__module__ == "__main__" else (cls.__module__, cls.__name__),
+            *rest,
+        )
         for action, text, cls, *rest in warnings.filters
     ]
 
@@ -120,7 +131,11 @@ _libraries: set[str] = set()
 
 def _is_librarys(logger_name: str) -> bool:
     package = logger_name.partition(".")[0]
-    if package not in _libraries and package not in sys.stdlib_module_names and _imports.is_installed(package):
+    if (
+        package not in _libraries
+        and package not in sys.stdlib_module_names
+        and _imports.is_installed(package)
+    ):
         _libraries.add(package)
     return package in _libraries
 
@@ -135,18 +150,28 @@ def _loggers() -> dict[str, logging.Logger]:
         for name, logger in [("root", logging.root), *found]
         if isinstance(logger, logging.Logger)
         and name not in shells_loggers
-        and (logger.level or logger.handlers or logger.filters or logger.disabled or not logger.propagate)
+        and (
+            logger.level
+            or logger.handlers
+            or logger.filters
+            or logger.disabled
+            or not logger.propagate
+        )
     }
 
 
 def _logger_setting(name: str) -> Setting:
     def read(_: object) -> dict[str, Any]:
         logger = logging.getLogger(name)
-        state = {"level": logger.level, "propagate": logger.propagate, "disabled": logger.disabled}
+        state: dict[str, Any] = {
+            "level": logger.level,
+            "propagate": logger.propagate,
+            "disabled": logger.disabled,
+        }
         # A library sets up its own handlers again when it is imported.
         if not _is_librarys(name):
-            state.update(handlers=list(logger.handlers), filters=list(logger.filters))  # type: ignore[arg-type]
-            state["marks"] = [(id(h.formatter), h.level, len(h.filters)) for h in logger.handlers]  # type: ignore[assignment]
+            state.update(handlers=list(logger.handlers), filters=list(logger.filters))
+            state["marks"] = [(id(h.formatter), h.level, len(h.filters)) for h in logger.handlers]
         return state
 
     def write(_: object, state: dict[str, Any]) -> None:
@@ -196,9 +221,14 @@ _LOGGER = "logger "
 
 TABLE: dict[str, Setting] = {
     # Each of the notebook's own loggers is a setting too: see _logger_setting.
-    "logging.disable": Setting("logging", lambda m: m.root.manager.disable, lambda m, v: m.disable(v), 0),
+    "logging.disable": Setting(
+        "logging", lambda m: m.root.manager.disable, lambda m, v: m.disable(v), 0
+    ),
     "logging.captureWarnings": Setting(
-        "logging", lambda m: m._warnings_showwarning is not None, lambda m, v: m.captureWarnings(v), False
+        "logging",
+        lambda m: m._warnings_showwarning is not None,
+        lambda m, v: m.captureWarnings(v),
+        False,
     ),
     "logging level names": Setting(
         "logging", lambda m: dict(m._levelToName), _set_level_names, dict(logging._levelToName)
@@ -207,7 +237,9 @@ TABLE: dict[str, Setting] = {
     "warning filters": Setting("warnings", _warning_filters, _set_warning_filters),
     "copyreg": Setting("copyreg", _copyreg_entries, lambda m, v: m.dispatch_table.update(v), {}),
     "recursion limit": _accessors("sys", "getrecursionlimit", "setrecursionlimit", 1000),
-    "numpy error state": Setting("numpy", lambda m: m.geterr(), lambda m, v: m.seterr(**v), _NUMPY_ERRORS),
+    "numpy error state": Setting(
+        "numpy", lambda m: m.geterr(), lambda m, v: m.seterr(**v), _NUMPY_ERRORS
+    ),
     "numpy print options": Setting(
         "numpy",
         lambda m: {k: v for k, v in m.get_printoptions().items() if k != "override_repr"},
@@ -224,7 +256,9 @@ TABLE: dict[str, Setting] = {
         "float32",
     ),
     "torch default device": Setting("torch", _default_device, lambda m, v: m.set_default_device(v)),
-    "torch determinism": Setting("torch", lambda m: m.get_deterministic_debug_mode(), _set_determinism, 0),
+    "torch determinism": Setting(
+        "torch", lambda m: m.get_deterministic_debug_mode(), _set_determinism, 0
+    ),
     "torch matmul precision": _accessors(
         "torch", "get_float32_matmul_precision", "set_float32_matmul_precision", "highest"
     ),
@@ -259,7 +293,9 @@ class _Deferred(Kind):
     def title(self, record: Record, name: str) -> str:
         return name.replace(":", ".")
 
-    def defer(self, module: str, name: str, load: Callable[[], Any], put: Callable[[Any, Any], object]) -> None:
+    def defer(
+        self, module: str, name: str, load: Callable[[], Any], put: Callable[[Any, Any], object]
+    ) -> None:
         def apply(imported: object) -> None:
             self.waiting.pop(name, None)
             try:
@@ -325,7 +361,9 @@ class _Assignments(_Deferred):
             return self.waiting[name]()
         module, _, path = name.partition(":")
         *parents, last = path.split(".")
-        holder = functools.reduce(lambda o, n: getattr(o, n, None), parents, sys.modules.get(module))
+        holder = functools.reduce(
+            lambda o, n: getattr(o, n, None), parents, sys.modules.get(module)
+        )
         return getattr(holder, "__dict__", {}).get(last, ABSENT)
 
     def write(self, obj: object, name: str, value: Callable[[], Any]) -> None:

@@ -72,7 +72,7 @@ class Shipper:
 
     def begin(self, exact: bool) -> None:
         self._exact = exact
-        views.current = self._views
+        views.current, self._views.regions = self._views, None
 
     def end(self) -> bool:
         """False if what was packed must be packed again."""
@@ -162,7 +162,7 @@ class Shipper:
             packer.persistent_id = lambda obj: (twin, ROOT) if obj is value else None  # type: ignore[method-assign]
             return _Packed(value, packer.pack(value))
         claims = _core.Claims(self._aliases, self._numbers[key], refer)
-        packer.persistent_id = claims.hook()  # type: ignore[method-assign, assignment]
+        packer.persistent_id = claims.hook()  # type: ignore[method-assign]
         try:
             packed = _Packed(value, packer.pack(value), packer)
         finally:

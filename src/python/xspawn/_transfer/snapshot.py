@@ -88,7 +88,9 @@ def describe(
             Binding(
                 parcel.version,
                 parcel.form,
-                locate(parcel.content) if type(parcel.content) is _core.StoredValue else parcel.content,
+                locate(parcel.content)
+                if type(parcel.content) is _core.StoredValue
+                else parcel.content,
                 [locate(buffer) for buffer in parcel.buffers],
                 list(parcel.needs),
                 subject_of(registry.by_token[key[0]], key[1]) if parcel.form != "atom" else "",
@@ -132,7 +134,11 @@ class Snapshot:
 
 
 def take(
-    shipper: Shipper, roots: Sequence[Record | Key], modules: Iterable[str] = (), exact: bool = True, with_settings: bool = True
+    shipper: Shipper,
+    roots: Sequence[Record | Key],
+    modules: Iterable[str] = (),
+    exact: bool = True,
+    with_settings: bool = True,
 ) -> Snapshot:
     """`modules` are those that the call itself names."""
     with registry.lock:

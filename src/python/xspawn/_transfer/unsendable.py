@@ -25,7 +25,8 @@ def type_name(obj: object) -> str:
 
 def message(subject: str, holds: str, why: str) -> str:
     """`subject` is a binding's title with its cell; `holds` is the name of a type."""
-    return f"{subject} holds a {holds}, which could not be sent to this worker ({why}). {cure_for(holds)}"
+    fact = f"{subject} holds a {holds}, which could not be sent to this worker ({why})."
+    return f"{fact} {cure_for(holds)}"
 
 
 class Unsendable:
@@ -58,11 +59,64 @@ def _fail(self: Unsendable, *args: object, **kwargs: object) -> NoReturn:
     raise NotSent(message_of(self))
 
 
-_BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor".split()
-_OTHER = (
-    "setattr delattr call bool len iter next reversed contains getitem setitem delitem enter exit "
-    "aenter aexit await aiter anext str bytes format int float complex index round neg pos abs "
-    "invert eq ne lt le gt ge fspath reduce_ex copy deepcopy"
-).split()
+_BINARY = [
+    "add",
+    "sub",
+    "mul",
+    "matmul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "divmod",
+    "pow",
+    "lshift",
+    "rshift",
+    "and",
+    "or",
+    "xor",
+]
+_OTHER = [
+    "setattr",
+    "delattr",
+    "call",
+    "bool",
+    "len",
+    "iter",
+    "next",
+    "reversed",
+    "contains",
+    "getitem",
+    "setitem",
+    "delitem",
+    "enter",
+    "exit",
+    "aenter",
+    "aexit",
+    "await",
+    "aiter",
+    "anext",
+    "str",
+    "bytes",
+    "format",
+    "int",
+    "float",
+    "complex",
+    "index",
+    "round",
+    "neg",
+    "pos",
+    "abs",
+    "invert",
+    "eq",
+    "ne",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "fspath",
+    "reduce_ex",
+    "copy",
+    "deepcopy",
+]
 for _name in (*_BINARY, *(f"r{name}" for name in _BINARY), *_OTHER):
     setattr(Unsendable, f"__{_name}__", _fail)

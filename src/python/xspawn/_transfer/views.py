@@ -1,8 +1,44 @@
-"""Small views of large arrays.
+"""Arrays and tensors that only show memory which belongs to something else.
 
-Such a view goes as a copy of what it shows, unless the worker can also see the same memory another
-way: then both go as views of the whole, so that a write through one shows in the other.
+A small view of a large array goes as a copy of what it shows, unless the worker can also see the
+same memory another way: then both go as views of the whole. A view of shared memory stays one.
 """
+
+import mmap
+import os
+from typing import Any
+
+from xspawn import _core
+from xspawn._transfer.reducers import Reduced, remarks
+
+# Set on a torch storage by share_memory_. torch also moves one to shared memory merely to send it.
+ON_PURPOSE = "_xspawn_shared"
+
+
+def _map_again(file: Any, offset: int, size: int, writable: bool) -> memoryview:
+    if isinstance(file, str):
+        fd = os.open(file, os.O_RDWR if writable else os.O_RDONLY)
+    else:
+        fd = file.detach()
+    try:
+        skip = offset % mmap.ALLOCATIONGRANULARITY
+        access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
+        return memoryview(mmap.mmap(fd, skip + size, access=access, offset=offset - skip))[skip:]
+    finally:
+        os.close(fd)
+
+
+class SharedBytes:
+    """Arrives as a memoryview of the same memory."""
+
+    def __init__(self, *where: object) -> None:
+        self._where = where
+
+    def __reduce__(self) -> Reduced:
+        return _map_again, self._where
+
+
+remarks[_map_again] = lambda *_: "shared with the notebook"
 
 
 class Views:
@@ -11,9 +47,10 @@ class Views:
         self._copied: set[int] = set()
         self._joined: set[int] = set()
         self.found_too_late = False
+        self.regions: list[dict[str, Any]] | None = None  # Read once in a hand-over.
 
     def sees_whole(self, view: object, base: object, is_small: bool) -> bool:
-        """Note that `view`, which may be the base itself, is being sent. Say if the base must go."""
+        """Note that `view`, which may be the base itself, is sent. Say if the base must go."""
         key = id(base)
         if self._first.setdefault(key, id(view)) != id(view):
             self._joined.add(key)
@@ -23,6 +60,25 @@ class Views:
             self._copied.add(key)
             return False
         return True
+
+    def shared_bytes(self, address: int, size: int) -> SharedBytes | None:
+        """If the memory is that of a RawArray, a SharedMemory, an mmap or the like."""
+        if self.regions is None:
+            self.regions = _core.shared_regions()
+        region = next((r for r in self.regions if r["start"] <= address < r["end"]), None)
+        if region is None:
+            return None
+        file: object = region["path"]
+        if not os.path.isfile(region["path"]):
+            if not region["writable"]:
+                return None
+            if region["fd"] < 0:
+                raise TypeError("it shows shared memory that has no name; use RawArray")
+            from multiprocessing import reduction
+
+            file = reduction.DupFd(region["fd"])
+        offset = region["offset"] + address - region["start"]
+        return SharedBytes(file, offset, size, region["writable"])
 
 
 current = Views()  # That of the shipper which is packing.

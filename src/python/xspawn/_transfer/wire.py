@@ -16,7 +16,12 @@ from xspawn._transfer.restore import definition
 from xspawn._transfer.unsendable import Unsendable
 
 Refer = Callable[[Record], reducers.Reduced]
-_HARMLESS = (types.MethodType, types.MethodDescriptorType, types.WrapperDescriptorType, functools.partial)
+_HARMLESS = (
+    types.MethodType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    functools.partial,
+)
 
 
 def _reduce(obj: Any, refer: Refer, new_sentinels: bool) -> Any:

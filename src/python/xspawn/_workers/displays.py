@@ -88,7 +88,9 @@ def display(
     for obj in objs:
         data, own = (obj, {}) if raw else _formatter().format(obj, include, exclude)
         if data or raw:
-            publish_display_data(data, {**own, **(metadata or {})}, transient=transient, update=update)
+            publish_display_data(
+                data, {**own, **(metadata or {})}, transient=transient, update=update
+            )
     if not display_id:
         return None
     return importlib.import_module("IPython.core.display_functions").DisplayHandle(display_id)

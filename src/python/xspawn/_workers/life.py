@@ -18,6 +18,7 @@ from xspawn._context import here
 from xspawn._transfer import fetch, registry, shipper
 from xspawn._workers import streams, traces
 
+_TORCH_SPAWN = "torch.multiprocessing.spawn"
 _exit_at_once = os._exit
 _modules_told: set[str] = set()
 
@@ -51,7 +52,7 @@ def connect(label: str, board: _core.Board, shortcut: int, line: int) -> None:
     faulthandler.enable(line)
     faulthandler.register(_core.STACK_SIGNAL, line, all_threads=False)
     _thread.start_new_thread(_answer_probes, (line,))
-    os._exit = _flush_and_exit  # type: ignore[assignment]
+    os._exit = _flush_and_exit
     _modules_told.update(sys.modules)
 
 
@@ -62,10 +63,10 @@ def guard(run: Callable[[], object]) -> None:
     except SystemExit as leaving:
         # torch's spawn catches the exception of its function, to exit in its own way.
         caught = leaving.__context__
-        if caught and caught.__traceback__ and leaving.code == 1:
-            if caught.__traceback__.tb_frame.f_globals["__name__"] == "torch.multiprocessing.spawn":
-                streams.flush()
-                traces.report_failure(caught)
+        catcher = caught and caught.__traceback__ and caught.__traceback__.tb_frame
+        if caught and catcher and catcher.f_globals.get("__name__") == _TORCH_SPAWN:
+            streams.flush()
+            traces.report_failure(caught)
         raise
     except BaseException as error:
         streams.flush()

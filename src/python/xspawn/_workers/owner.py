@@ -45,7 +45,9 @@ class Owner:
         return {
             "command": [program, *flags, "-P", "-c", _BOOT],
             "variables": variables,
-            "search_path": [os.path.abspath(folder) for folder in sys.path if isinstance(folder, str)],
+            "search_path": [
+                os.path.abspath(folder) for folder in sys.path if isinstance(folder, str)
+            ],
         }
 
     def want(self, modules: Iterable[str]) -> None:

@@ -65,12 +65,17 @@ def _identify(process: Any, crew: Crew | None) -> tuple[str, str]:
     return role, f"{here.label}/{label}" if here.label else label
 
 
+def _close(*fds: int) -> None:
+    for fd in fds:
+        os.close(fd)
+
+
 class _Wires:
     """The pipes, line and board between the relay and one worker."""
 
     def __init__(self, stack: contextlib.ExitStack) -> None:
         def closed_later(*fds: int) -> tuple[int, ...]:
-            stack.callback(util.close_fds, *fds)
+            stack.callback(_close, *fds)
             return fds
 
         self._out_end, self.out = closed_later(*os.pipe())
@@ -90,19 +95,27 @@ class _Enrolled(popen_fork.Popen):
     id = 0
     was_signalled = False
 
-    def _enrol(self, wires: _Wires, role: str, label: str, why_cold: str, claimed: bool) -> None:
+    def __init__(self, process: Any) -> None:
         self._owner_pid = os.getpid()
         self._reaping = threading.Lock()
-        self.board = _core.Board(wires.board)
+        self.pid = 0
         try:
-            if here.hub:
-                here.tell("configure", **_config.current())
-            facts = {"pid": self.pid, "role": role, "label": label, "why_cold": why_cold}
-            self.id = here.ask("enrol", wires.relays_ends, cell=here.cell, claimed=claimed, **facts)["id"]
+            super().__init__(process)
         except BaseException:
-            os.kill(self.pid, signal.SIGKILL)
-            os.waitpid(self.pid, 0)
+            # Refused or interrupted: nobody will ever join this one.
+            if self.pid:
+                self.kill()
+                self.wait()
             raise
+
+    def _enrol(self, wires: _Wires, role: str, label: str, why_cold: str, claimed: bool) -> None:
+        self.board = _core.Board(wires.board)
+        if here.hub:
+            here.tell("configure", **_config.current())
+        facts = {"pid": self.pid, "role": role, "label": label, "why_cold": why_cold}
+        self.id = here.ask("enrol", wires.relays_ends, cell=here.cell, claimed=claimed, **facts)[
+            "id"
+        ]
         self._forget = util.Finalize(self, here.tell, ("forget",), {"ids": [self.id]})
 
     def poll(self, flag: int = os.WNOHANG) -> int | None:
@@ -150,7 +163,9 @@ class Popen(_Enrolled):
             pickler.dump(process)
         taken = crew.first_snapshot if crew else None
         if taken is None or any(record.token not in taken.tokens for record in pickler.records):
-            taken = snapshot.take(crew.shipper if crew else Shipper(), pickler.records, pickler.modules)
+            taken = snapshot.take(
+                crew.shipper if crew else Shipper(), pickler.records, pickler.modules
+            )
         if crew:
             crew.first_snapshot = taken
         self._snapshot: snapshot.Snapshot | None = taken
@@ -195,9 +210,11 @@ class Popen(_Enrolled):
             watch = _core.watch_process(self.pid)
             # The worker never writes to its socket, which so serves where there is no better way.
             self.sentinel = watch if watch >= 0 else socket
-            self.finalizer = util.Finalize(self, util.close_fds, tuple({socket, self.sentinel}))
+            self.finalizer = util.Finalize(self, _close, tuple({socket, self.sentinel}))
             self._enrol(wires, role, label, why_cold, claimed=crew is not None)
-            fixed = boot.FixedDescriptors(here.link, own.service.socket, wires.board, wires.shortcut, wires.line, tracker)
+            fixed = boot.FixedDescriptors(
+                here.link, own.service.socket, wires.board, wires.shortcut, wires.line, tracker
+            )
             _core.send(socket, pickle.dumps(tuple(order)), list(fixed))
             for at in range(0, len(descriptors), _core.MOST_FDS):
                 _core.send(socket, b"", [fd for fd, _ in descriptors[at : at + _core.MOST_FDS]])
@@ -216,6 +233,12 @@ class Popen(_Enrolled):
                 owner.current().warm()
 
 
+def reap_ended() -> None:
+    """Until a worker is reaped, the values that it was sent are kept."""
+    for worker in list(_running):
+        worker.poll()
+
+
 _running: set[Popen] = set()
 os.register_at_fork(after_in_child=_running.clear)
 
@@ -223,7 +246,9 @@ os.register_at_fork(after_in_child=_running.clear)
 class _InFork:
     """Stands in for the process object, to connect the child before its code runs."""
 
-    def __init__(self, process: Any, wires: _Wires, label: str, stack: contextlib.ExitStack) -> None:
+    def __init__(
+        self, process: Any, wires: _Wires, label: str, stack: contextlib.ExitStack
+    ) -> None:
         self._parts = process, wires, label, stack
 
     def _bootstrap(self, parent_sentinel: int) -> int:
@@ -236,6 +261,8 @@ class _InFork:
         stack.close()
         board.work(cell)
         displays.install_in_fork()
+        if here.notebook:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
         run = process.run
         process.run = lambda: life.guard(run)
         code: int = process._bootstrap(parent_sentinel=parent_sentinel)
@@ -248,7 +275,9 @@ class ForkPopen(_Enrolled):
     def _launch(self, process: Any) -> None:
         if _core.cuda_initialised():
             cure = _core.advice_for("fork after CUDA")[0]
-            here.warn_once(f"fork after CUDA {here.cell}", f"this process has initialised CUDA. {cure}")
+            here.warn_once(
+                f"fork after CUDA {here.cell}", f"this process has initialised CUDA. {cure}"
+            )
         _ = here.workspace
         streams.flush()
         role, label = _identify(process, None)

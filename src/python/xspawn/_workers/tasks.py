@@ -60,7 +60,9 @@ class Handover:
 
     def payload(self, call: object) -> bytes:
         """A call of the form (function, args, kwargs), for Runner.run."""
-        return self._prefix + (self.frozen or wire.dump_task(call, self.snapshot.tokens, self._serial))
+        return self._prefix + (
+            self.frozen or wire.dump_task(call, self.snapshot.tokens, self._serial)
+        )
 
     def repeat(self, function: Callable[[Any], Any]) -> Callable[[object], bytes]:
         """For many calls of one stateless function: makes the payload for an argument."""
@@ -142,8 +144,10 @@ def dump_failure(error: BaseException, report: str) -> bytes:
     return _FAILURE + text + b"\0" + ForkingPickler.dumps(error)
 
 
-def dump_outcome(succeeded: bool, value: Any, wrap: Callable[[Exception, Any], BaseException]) -> bytes:
-    """A task's result or exception. `wrap` makes the library's error for one that will not pickle."""
+def dump_outcome(
+    succeeded: bool, value: Any, wrap: Callable[[Exception, Any], BaseException]
+) -> bytes:
+    """A task's result or exception. `wrap` makes the library's error if that will not pickle."""
     if succeeded and _core.is_plain(value):
         return _SUCCESS + pickle.dumps(value)
     report = "" if succeeded else traces.render_task_failure(value)
@@ -163,7 +167,9 @@ def load_outcome(data: bytes, cause_type: type) -> tuple[bool, Any]:
         value = pickle.loads(memoryview(data)[1 if succeeded else len(report) + 2 :])
     except Exception as error:
         what = "result" if succeeded else "exception"
-        error.add_note(f"The task's {what} could not be unpickled in the process that asked for it.")
+        error.add_note(
+            f"The task's {what} could not be unpickled in the process that asked for it."
+        )
         succeeded, value = False, error
     if report:
         BaseException.__setattr__(value, "__cause__", traces.as_cause(cause_type, report.decode()))

@@ -65,7 +65,7 @@ def trace_of(error: BaseException, outer: tuple[int, ...] = ()) -> dict[str, Any
 
 
 def watch_raises() -> None:
-    """Note when exceptions are raised. One may take seconds to unwind, and its peers fail sooner."""
+    """Note when exceptions are raised. One may take seconds to unwind, while its peers fail."""
     monitoring = getattr(sys, "monitoring", None)
     tool = next((n for n in (4, 3) if monitoring and monitoring.get_tool(n) is None), None)
     if monitoring and tool:
