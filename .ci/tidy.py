@@ -44,7 +44,7 @@ def main() -> int:
     passed.mkdir(exist_ok=True)
 
     def check(entry: dict[str, str]) -> bool:
-        inputs = sorted(with_headers(Path(entry["file"]), {ROOT / ".clang-tidy"} - {ROOT}))
+        inputs = sorted(with_headers(Path(entry["file"]), {ROOT / ".clang-tidy"}))
         stamp = passed / hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()
         if not stamp.exists():
             run = subprocess.run(

@@ -101,12 +101,7 @@ def play_round(kernel, seed):
         elif victims := workers_and_templates(kernel):
             with contextlib.suppress(psutil.Error):
                 rng.choice(victims).send_signal(rng.choice([9, 9, 15, 11]))
-    try:
-        kernel.finish(out, 40)
-    except AssertionError as error:
-        raise AssertionError(
-            f"round {seed}: {error}\n{kernel.interrupt_when('', bool).text}\n{out.text[-4000:]}"
-        ) from None
+    kernel.finish(out, 40)
     assert out.error in EXPECTED, f"round {seed}\n{out.text[-4000:]}"
     kernel.outputs.clear()
 
@@ -114,9 +109,11 @@ def play_round(kernel, seed):
 @pytest.mark.parametrize(
     "rounds", [range(40), pytest.param(range(100, 600), marks=pytest.mark.soak)], ids=["40", "500"]
 )
-def test_chaos(kernel, rounds):
+def test_chaos(start_kernel, rounds):
+    kernel = start_kernel(log=None)  # If it dies, its last words are in the test's report.
     kernel.run(CHAOS)
     for seed in rounds:
+        print("round", seed)
         play_round(kernel, seed)
     time.sleep(0.2)
     assert kernel.value("in_worker(abs, -1)") == 1

@@ -68,9 +68,18 @@ void hub::run() {
         lock.unlock();
         const auto ready = os::wait_readable(fds, timeout);
         lock.lock();
-        const auto bytes = pump(&ready);
-        if (clock::now() - m_published_at >= batch_time) {
-            publish(false);
+        std::size_t bytes = 1;
+        try {
+            bytes = pump(&ready);
+            if (clock::now() - m_published_at >= batch_time) {
+                publish(false);
+            }
+        } catch (const std::exception& error) {
+            // Out of memory or descriptors, say. The kernel holds somebody's work, and carries on.
+            if (m_notices[error.what()].insert(0).second) {
+                print(m_cell,
+                      std::string("xspawn: some output may be lost: ") + error.what() + "\n");
+            }
         }
         // Waking for each line would cost the writer more than the write does.
         constexpr std::size_t small_read = 8192;
