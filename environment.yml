@@ -1,6 +1,7 @@
 name: xspawn
 channels:
   - conda-forge
+  - nodefaults
 dependencies:
   # The kernel. xeus-python 0.19 changes the interpreter's constructor.
   - python=3.12
@@ -19,7 +20,6 @@ dependencies:
   - nlohmann_json
   - xxhash
   - fmt
-  - cli11
   # Testing and linting
   - gtest
   - pytest

@@ -114,6 +114,7 @@ void interpreter::set_request_context(xeus::xrequest_context context) {
     m_context = std::move(context);
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): xeus declares it so, and only memory can run out.
 const xeus::xrequest_context& interpreter::get_request_context() const noexcept {
     thread_local xeus::xrequest_context copy;
     const std::scoped_lock lock(m_context_mutex);

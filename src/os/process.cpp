@@ -81,6 +81,7 @@ int spawn(const command& what) {
     const auto arguments = pointers_to(what.arguments);
     const auto variables = pointers_to(entries);
     std::vector<descriptor> fds;
+    fds.reserve(what.fds.size());
     for (const int fd : what.fds) {
         fds.emplace_back(checked(::fcntl(fd, F_DUPFD_CLOEXEC, static_cast<int>(what.fds.size())),
                                  "cannot copy a descriptor"));

@@ -146,8 +146,10 @@ bool is_plain(PyObject* value, int& budget) {
     if (PyList_CheckExact(value) || PyTuple_CheckExact(value)) {
         const std::span items(PySequence_Fast_ITEMS(value),
                               static_cast<std::size_t>(Py_SIZE(value)));
-        return std::ranges::all_of(
-            items, [&](PyObject* item) { return --budget > 0 && is_plain(item, budget); });
+        return std::ranges::all_of(items, [&](PyObject* item) {
+            --budget;
+            return budget > 0 && is_plain(item, budget);
+        });
     }
     return value == Py_None || PyBool_Check(value) || PyLong_CheckExact(value) ||
            PyFloat_CheckExact(value) || PyUnicode_CheckExact(value) || PyBytes_CheckExact(value);

@@ -73,7 +73,7 @@ py::object make_text_writer(const py::object& self) {
 
 void bind_reports(py::module_& module) {
     static PyMethodDef definition{
-        "note_raise", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(note_raise)),
+        "note_raise", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(note_raise)),
         METH_FASTCALL, nullptr};
     module.attr("note_raise") =
         py::reinterpret_steal<py::object>(PyCFunction_New(&definition, nullptr));

@@ -65,7 +65,7 @@ py::object from_json(const nlohmann::json& value) {
         return to_text(value.get_ref<const std::string&>());
     }
     if (value.is_object()) {
-        const py::dict fields;
+        py::dict fields;
         for (const auto& [key, item] : value.items()) {
             fields[to_text(key)] = from_json(item);
         }
@@ -94,7 +94,7 @@ PYBIND11_MODULE(_core, module) { // NOLINT
     module.attr("VERSION") = XSPAWN_VERSION;
     py::register_local_exception_translator([](std::exception_ptr thrown) { // NOLINT
         try {
-            std::rethrow_exception(thrown);
+            std::rethrow_exception(std::move(thrown));
         } catch (const std::system_error& error) {
             PyErr_SetObject(PyExc_OSError,
                             py::make_tuple(error.code().value(), to_text(error.what())).ptr());

@@ -61,7 +61,7 @@ void frame_decoder::feed(std::string_view bytes, const handler& handle) {
             continue;
         }
         pass_text(std::exchange(at, 0));
-        header head{};
+        header head{frame_kind::text, 0, 0, 0};
         if (bytes.size() >= overhead) {
             std::memcpy(&head, bytes.data() + m_magic.size(), sizeof head);
         }
