@@ -203,6 +203,11 @@ def test_a_loaders_error_names_the_cell(notebook):
             'under `if __name__ == "__main__":`',
         ),
         (
+            "open('script.py', 'w').write('import multiprocessing as mp\\n"
+            'mp.get_context("spawn").Process().start()\')\n!{sys.executable} script.py',
+            "run the script with %run",
+        ),
+        (
             "run_process(lambda: os._exit(9)); time.sleep(0.3)\n"
             "run_process(print, 'TBE Subprocess raise error[], main process disappeared!')",
             r"after-effect.* First, Process-\d+ \(pid \d+\) exited with code 9",
@@ -237,6 +242,7 @@ def test_a_fork_after_cuda_is_warned_of_and_workers_inherit_no_device(kernel):
     kernel.run("import ctypes\ndriver = lambda: ctypes.CDLL('./libcuda.so.1')\ndriver();")
     assert kernel.run(fork).text == ""
     assert "has initialised CUDA" in kernel.run("driver().cuInit(0)\n" + fork).text
+    assert "has initialised CUDA" in kernel.run("os.waitpid(os.fork() or os._exit(0), 0)").text
     assert (
         kernel.value("in_worker(lambda: driver().cuDeviceGetCount(ctypes.byref(ctypes.c_int())))")
         == 3

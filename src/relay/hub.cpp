@@ -39,7 +39,8 @@ void hub::listen(os::descriptor out, os::descriptor err,
     source::listener to{
         [this](cell_id cell) -> transcript& { return transcript_of(cell); },
         [this](cell_id cell, const json& event) { on_event(0, cell, event); },
-        [tell = std::move(on_error_text)](cell_id, stream where, std::string_view text) {
+        [this, tell = std::move(on_error_text)](cell_id cell, stream where, std::string_view text) {
+            on_text(cell, text);
             if (where == stream::err) {
                 tell(text);
             }
@@ -199,15 +200,18 @@ void hub::print(cell_id cell, std::string text) {
     transcript_of(cell).write({}, stream::err, std::move(text));
 }
 
-void hub::on_worker_text(cell_id cell, std::string_view text) {
-    // The one known error that is printed, by helper processes, rather than raised.
-    constexpr std::string_view sign = "main process disappeared";
-    if (text.find(sign) != text.npos &&
-        m_notices[std::to_string(cell) + " vanished"].insert(0).second) {
-        const auto* first = m_roster.first_failure(cell);
-        print(cell,
-              "xspawn: " + diagnose::advice_for(sign).at(0) +
-                  (first != nullptr ? " First, " + diagnose::headline(*first) + ".\n" : "\n"));
+void hub::on_text(cell_id cell, std::string_view text) {
+    // Known errors that reach us only as text, from a script or from a library's helper processes.
+    for (const std::string sign :
+         {"main process disappeared", "finished its bootstrapping phase"}) {
+        if (text.find(sign) != text.npos &&
+            m_notices[std::to_string(cell) + sign].insert(0).second) {
+            const auto* first =
+                diagnose::is_knock_on(sign) ? m_roster.first_failure(cell) : nullptr;
+            print(cell,
+                  "xspawn: " + diagnose::advice_for(sign).at(0) +
+                      (first != nullptr ? " First, " + diagnose::headline(*first) + ".\n" : "\n"));
+        }
     }
 }
 

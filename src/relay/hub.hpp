@@ -48,7 +48,7 @@ private:
     void publish(bool everything);
     void serve(supervise::record& request);
     void on_event(int id, cell_id cell, const json& event);
-    void on_worker_text(cell_id cell, std::string_view text);
+    void on_text(cell_id cell, std::string_view text);
     void print(cell_id cell, std::string text);
     transcript& transcript_of(cell_id cell);
     bool is_crowded(cell_id cell);

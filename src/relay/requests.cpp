@@ -69,13 +69,13 @@ struct hub::request_handlers {
         source::listener to{
             [&self](cell_id at) -> transcript& { return self.transcript_of(at); },
             [&self, id](cell_id at, const json& event) { self.on_event(id, at, event); },
-            [&self](cell_id at, stream, std::string_view text) { self.on_worker_text(at, text); }};
+            [&self](cell_id at, stream, std::string_view text) { self.on_text(at, text); }};
         auto output = std::make_unique<source>(speaker{id, fields.at("label")}, cell, self.m_token,
                                                std::move(request.fds.at(0)),
                                                std::move(request.fds.at(1)), std::move(to));
         output->add_shortcut(request.fds.at(4).get());
         self.m_roster.add(id, std::move(process), std::move(output)).claimed = fields.at("claimed");
-        return {{"id", id}};
+        return id;
     }
 
     static json reaped(hub& self, record& request) {

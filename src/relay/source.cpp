@@ -90,12 +90,12 @@ void source::take_text(stream where, cell_id cell, std::string_view bytes) {
         each.cell = cell;
     }
     const bool was_empty = each.buffer.waiting() == 0;
-    auto whole = each.buffer.add(bytes);
+    const auto whole = each.buffer.add(bytes);
     if (was_empty || !whole.empty()) {
         each.unfinished_since = std::chrono::steady_clock::now();
     }
+    m_to.transcript_of(cell).write(m_who, where, whole);
     m_to.on_text(cell, where, whole);
-    m_to.transcript_of(cell).write(m_who, where, std::move(whole));
     // The kernel's own text has nobody to be torn by, and keeps its order with the other stream.
     if (m_who.id == 0 || each.buffer.waiting() > longest_line) {
         release(where, false);

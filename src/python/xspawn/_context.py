@@ -28,6 +28,9 @@ class Context:
 
     def _before_fork(self) -> None:
         self._last_cell = self.cell
+        if self.outlet and _core.cuda_initialised():
+            cure = _core.advice_for("fork after CUDA")[0]
+            self.warn_once(f"fork {self.cell}", f"this process has initialised CUDA. {cure}")
 
     def _after_fork(self) -> None:
         self.hub = self.board = self._store = None

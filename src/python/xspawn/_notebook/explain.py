@@ -1,5 +1,7 @@
 """xspawn.explain: what a hand-over would send."""
 
+from types import ModuleType
+
 from xspawn import _core
 from xspawn._context import here
 from xspawn._notebook.tables import Table
@@ -35,7 +37,8 @@ def _is_news(record: Record, name: str, parcel: Parcel) -> bool:
         return False
     if record.kind is kinds.NAMESPACE or parcel.problems:
         return True
-    return parcel.form != "definition" and not name.startswith(("_", "("))
+    title = record.name if record.kind is kinds.CELL else name
+    return parcel.form != "definition" and not title.startswith(("_", "("))
 
 
 class Explanation(Table):
@@ -47,14 +50,15 @@ class Explanation(Table):
             root = Packer(lambda: "it", store=False).pack(fn)
             capture = search(Shipper(), root.records)
         rows: list[list[object]] = []
-        following = []
+        following: dict[str, None] = {}
         for key, parcel in capture.parcels.items():
             record, name = registry.by_token[key[0]], key[1]
             if record in settings.records():
-                following.append(record.kind.title(record, name))
+                is_logging = name.startswith(("logger ", "logging", "libraries' log"))
+                following["logging" if is_logging else record.kind.title(record, name)] = None
             elif _is_news(record, name, parcel):
                 value = record.kind.read(record.target(), name)
-                is_code = parcel.form == "definition" or isinstance(value, type)
+                is_code = parcel.form == "definition" or isinstance(value, (type, ModuleType))
                 rows.append(
                     [
                         record.kind.title(record, name),

@@ -97,7 +97,7 @@ class _Enrolled(popen_fork.Popen):
 
     def __init__(self, process: Any) -> None:
         self._owner_pid = os.getpid()
-        self._reaping = threading.Lock()
+        self._reaping = threading.RLock()  # A signal handler may poll too.
         self.pid = 0
         try:
             super().__init__(process)
@@ -113,9 +113,7 @@ class _Enrolled(popen_fork.Popen):
         if here.hub:
             here.tell("configure", **_config.current())
         facts = {"pid": self.pid, "role": role, "label": label, "why_cold": why_cold}
-        self.id = here.ask("enrol", wires.relays_ends, cell=here.cell, claimed=claimed, **facts)[
-            "id"
-        ]
+        self.id = here.ask("enrol", wires.relays_ends, cell=here.cell, claimed=claimed, **facts)
         self._forget = util.Finalize(self, here.tell, ("forget",), {"ids": [self.id]})
 
     def poll(self, flag: int = os.WNOHANG) -> int | None:
@@ -273,11 +271,6 @@ class ForkPopen(_Enrolled):
     """A real fork, whose output and failure are relayed like any worker's."""
 
     def _launch(self, process: Any) -> None:
-        if _core.cuda_initialised():
-            cure = _core.advice_for("fork after CUDA")[0]
-            here.warn_once(
-                f"fork after CUDA {here.cell}", f"this process has initialised CUDA. {cure}"
-            )
         _ = here.workspace
         streams.flush()
         role, label = _identify(process, None)
