@@ -23,13 +23,17 @@ std::size_t index_of(stream where) {
 transcript::transcript(cell_id cell, sink& to, const output_options& options)
     : m_cell(cell), m_sink(to), m_options(options), m_message_allowance(message_burst) {}
 
+void transcript::note_speaker(const speaker& who) {
+    if (who.id != 0 && m_speakers.size() < 2) {
+        m_speakers.insert(who.id);
+    }
+}
+
 void transcript::write(const speaker& who, stream where, std::string text) {
     if (text.empty()) {
         return;
     }
-    if (who.id != 0 && m_speakers.size() < 2) {
-        m_speakers.insert(who.id);
-    }
+    note_speaker(who);
     m_bytes_waiting += text.size();
     if (!m_items.empty() && m_items.back().type.empty() && m_items.back().who.id == who.id &&
         m_items.back().where == where) {
@@ -56,6 +60,7 @@ void transcript::draw_bar(const speaker& who, const std::string& bar, std::strin
     if (text.empty()) {
         m_bars_changed |= m_bars.erase({who.id, bar}) > 0;
     } else {
+        note_speaker(who);
         m_bars[{who.id, bar}] = {who.label, std::move(text)};
         m_bars_changed = true;
     }

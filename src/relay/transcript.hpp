@@ -50,6 +50,7 @@ private:
         json content;
     };
 
+    void note_speaker(const speaker& who);
     std::string lay_out(const item& piece, bool labelled);
     void publish_text(stream where, std::string& text);
     void publish_bars(bool labelled);

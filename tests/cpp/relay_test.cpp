@@ -142,6 +142,9 @@ TEST_F(transcripts, update_all_bars_in_one_display) {
     cell.flush(true);
     EXPECT_THAT(types, ElementsAre("display_data", "update_display_data"));
     EXPECT_THAT(text, testing::EndsWith("[rank 0] 2%\n[rank 1] 5%\n"));
+    cell.write(a, stream::err, "100%\n");
+    cell.flush(false);
+    EXPECT_THAT(text, testing::EndsWith("[rank 0] 100%\n"));
 }
 
 } // namespace
