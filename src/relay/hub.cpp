@@ -172,13 +172,23 @@ void hub::publish(bool everything) {
         transcript_of(cell).conclude(is_crowded(cell));
         print(cell, std::move(text));
     });
+    // In this order: a peer that no longer counts as being at work has then been heard.
+    std::map<cell_id, bool> crowded;
     for (const auto cell : std::exchange(m_cells_with_news, {})) {
+        crowded[cell] = is_crowded(cell);
+    }
+    for (auto& [id, each] : m_roster) {
+        if (!crowded.empty()) {
+            each->output->read();
+        }
+    }
+    for (const auto& [cell, has_crowd] : crowded) {
         // Workers that outlast their cell give the tail of their flood when they are done.
         auto& each = m_transcripts.at(cell);
         if (cell != m_cell && m_roster.busy_for(cell).empty()) {
             each.conclude(false);
         } else {
-            each.flush(is_crowded(cell));
+            each.flush(has_crowd);
         }
     }
 }

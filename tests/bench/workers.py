@@ -168,10 +168,13 @@ def hot_loop(runs):
     def in_script():
         return float(subprocess.check_output([sys.executable, "-c", LOOP + "print(loop())"]))
 
-    with kernel("xspawn", LOOP + "import multiprocessing as mp") as ours:
-        time.sleep(1)
-        cell = "with mp.Pool(1) as pool: print(pool.apply(loop))"
-        times = [(float(ours.run(cell).streams), in_script()) for _ in range(3 * runs)]
+    # A kernel each time: memory layout moves this by a few percent, and forks all share one.
+    times = []
+    for _ in range(4 * runs):
+        with kernel("xspawn", LOOP + "import multiprocessing as mp") as ours:
+            ours.await_template()
+            cell = "with mp.Pool(1) as pool: print(pool.apply(loop))"
+            times.append((float(ours.run(cell).streams), in_script()))
     mine, script = map(statistics.median, zip(*times, strict=True))
     yield Row("A pure-Python loop that reads globals", mine, "a script", script, 1.02)
 
