@@ -154,9 +154,14 @@ def tiny_tasks(runs):
 
 
 LOOP = """
-import time
+import itertools, time
 STEP, LIMIT = 3, 7
-def loop():
+def reading():
+    started, total = time.process_time(), 0
+    for _ in itertools.repeat(None, 5_000_000):
+        total = (total + STEP + len("ab")) & LIMIT
+    return time.process_time() - started
+def allocating():
     started, total = time.process_time(), 0
     for n in range(5_000_000):
         total += STEP if n & LIMIT else len("ab")
@@ -165,18 +170,21 @@ def loop():
 
 
 def hot_loop(runs):
-    def in_script():
-        return float(subprocess.check_output([sys.executable, "-c", LOOP + "print(loop())"]))
+    def in_script(loop):
+        return float(subprocess.check_output([sys.executable, "-c", f"{LOOP}print({loop}())"]))
 
+    times = {"reading": [], "allocating": []}
     # A kernel each time: memory layout moves this by a few percent, and forks all share one.
-    times = []
-    for _ in range(4 * runs):
+    for _ in range(3 * runs):
         with kernel("xspawn", LOOP + "import multiprocessing as mp") as ours:
             ours.await_template()
-            cell = "with mp.Pool(1) as pool: print(pool.apply(loop))"
-            times.append((float(ours.run(cell).streams), in_script()))
-    mine, script = map(statistics.median, zip(*times, strict=True))
-    yield Row("A pure-Python loop that reads globals", mine, "a script", script, 1.02)
+            for loop, pairs in times.items():
+                cell = f"with mp.Pool(1) as pool: print(pool.apply({loop}))"
+                pairs.append((float(ours.run(cell).streams), in_script(loop)))
+    titles = "A pure-Python loop that reads globals", "The same, making new integers too"
+    for work, pairs in zip(titles, times.values(), strict=True):
+        mine, script = map(statistics.median, zip(*pairs, strict=True))
+        yield Row(work, mine, "a script", script, 1.02)
 
 
 def relay(runs):
