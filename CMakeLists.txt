@@ -18,6 +18,8 @@ add_compile_definitions(XSPAWN_VERSION="${PROJECT_VERSION}")
 find_package(Threads REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(fmt REQUIRED)
+find_package(cppzmq REQUIRED)
+find_package(CLI11 REQUIRED)
 find_library(XXHASH_LIBRARY xxhash REQUIRED)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
              OPTIONAL_COMPONENTS Development.Embed)
@@ -41,21 +43,33 @@ xspawn_library(extract xspawn_os fmt::fmt nlohmann_json::nlohmann_json ${XXHASH_
 xspawn_library(diagnose xspawn_extract)
 xspawn_library(supervise xspawn_diagnose)
 xspawn_library(relay xspawn_supervise)
+xspawn_library(launch xspawn_relay cppzmq)
+xspawn_library(cli xspawn_launch CLI11::CLI11)
+
+add_executable(xspawn-job src/launch/job_main.cpp)
+target_link_libraries(xspawn-job PRIVATE xspawn_launch)
+
+add_executable(xspawn src/cli/xspawn_main.cpp)
+target_link_libraries(xspawn PRIVATE xspawn_cli)
+# The command finds the package and the interpreter from the prefix that it is installed in.
+target_compile_definitions(xspawn_cli PRIVATE
+    XSPAWN_PACKAGE_DIR="${XSPAWN_PACKAGE_DIR}"
+    XSPAWN_PYTHON_NAME="python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}")
+install(TARGETS xspawn DESTINATION bin)
 
 add_executable(xspawn-guardian src/supervise/guardian_main.cpp)
 target_link_libraries(xspawn-guardian PRIVATE xspawn_supervise)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS src/python/*.cpp)
 pybind11_add_module(_core NO_EXTRAS ${binding_sources})
-target_link_libraries(_core PRIVATE xspawn_relay)
+target_link_libraries(_core PRIVATE xspawn_launch)
 
-install(TARGETS _core xspawn-guardian DESTINATION ${XSPAWN_PACKAGE_DIR})
+install(TARGETS _core xspawn-guardian xspawn-job DESTINATION ${XSPAWN_PACKAGE_DIR})
 install(DIRECTORY src/python/xspawn/ DESTINATION ${XSPAWN_PACKAGE_DIR}
         PATTERN __pycache__ EXCLUDE)
 
 if(XSPAWN_KERNEL)
     find_package(xeus-python 0.18.3 EXACT REQUIRED)
-    find_package(cppzmq REQUIRED)
     file(GLOB kernel_sources CONFIGURE_DEPENDS kernel/*.cpp)
     add_executable(xspawn-kernel ${kernel_sources})
     target_link_libraries(xspawn-kernel PRIVATE xspawn_relay xeus-python cppzmq pybind11::embed)
@@ -74,7 +88,7 @@ if(XSPAWN_TESTS)
     find_package(GTest REQUIRED)
     file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
     add_executable(xspawn-tests ${test_sources})
-    target_link_libraries(xspawn-tests PRIVATE xspawn_relay GTest::gmock_main)
+    target_link_libraries(xspawn-tests PRIVATE xspawn_cli GTest::gmock_main)
     target_compile_definitions(xspawn-tests PRIVATE
                                XSPAWN_GUARDIAN="$<TARGET_FILE:xspawn-guardian>")
     add_dependencies(xspawn-tests xspawn-guardian)

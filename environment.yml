@@ -20,11 +20,15 @@ dependencies:
   - nlohmann_json
   - xxhash
   - fmt
+  - cli11
   # Testing and linting
   - gtest
   - pytest
   - pytest-xdist
   - jupyter_kernel_test
+  - nbconvert
+  - papermill
+  - selenium
   - clang-format=22.1.0
   - clang-tools=22.1.0
   - ruff
