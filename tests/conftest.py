@@ -1,6 +1,9 @@
+import subprocess
+import uuid
+
 import pytest
 
-from harness import Kernel
+from harness import Command, Kernel, marked_processes, wait_until
 
 PRELUDE = """
 import multiprocessing as mp, os, signal, sys, time, xspawn
@@ -25,6 +28,64 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--soak"):
         items[:] = [item for item in items if "soak" not in item.keywords]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_jobs_in_the_users_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XSPAWN_STATE_DIR", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
+@pytest.fixture
+def xspawn(tmp_path, monkeypatch):
+    """The command, with jobs of this test's own. The test fails if one leaves a process behind."""
+    mark = uuid.uuid4().hex
+    monkeypatch.setenv("XSPAWN_STATE_DIR", str(tmp_path / "state"))
+    monkeypatch.setenv("JOB_MARK", mark)
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    command = Command(tmp_path)
+    command.processes = lambda: marked_processes("JOB_MARK", mark)
+    yield command
+    for job in command.jobs():
+        command("stop", job["id"])
+    try:
+        wait_until(lambda: not command.processes())
+    finally:
+        for process in command.processes():
+            process.kill()
+
+
+FAKE_DRIVER = """
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+static int owner;
+int cuInit(unsigned flags) { owner = owner ? owner : getpid(); return owner == getpid() ? 0 : 3; }
+int cuDeviceGetCount(int* count) {
+    const char* visible = getenv("CUDA_VISIBLE_DEVICES");
+    *count = visible ? (strlen(visible) + 1) / 2 : 3;
+    return owner == getpid() ? 0 : 3;
+}
+"""
+
+
+@pytest.fixture(scope="session")
+def fake_cuda(tmp_path_factory):
+    """Variables under which a stand-in driver has three devices, and fails after a fork."""
+    folder = tmp_path_factory.mktemp("driver")
+    command = [
+        "cc",
+        "-shared",
+        "-fPIC",
+        "-xc",
+        "-",
+        "-Wl,-soname,libcuda.so.1",
+        "-o",
+        "libcuda.so.1",
+    ]
+    subprocess.run(command, input=FAKE_DRIVER, text=True, cwd=folder, check=True)
+    return {"LD_LIBRARY_PATH": str(folder)}
 
 
 @pytest.fixture

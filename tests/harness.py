@@ -1,6 +1,7 @@
 """Drives a real kernel as a front end would."""
 
 import contextlib
+import json
 import os
 import queue
 import re
@@ -78,6 +79,48 @@ def wait_until(condition, seconds=20):
         assert time.monotonic() < deadline, f"not within {seconds} s"
         time.sleep(0.02)
     return result
+
+
+def marked_processes(variable, mark):
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get(variable) == mark and process.pid != os.getpid():
+                found.append(process)
+    return found
+
+
+class Command:
+    """Runs `xspawn` in a folder."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __call__(self, *words, code=0, prefix=(), **options):
+        done = subprocess.run(
+            [*prefix, "xspawn", *map(str, words)],
+            **{"cwd": self.folder, "timeout": 120, "stdin": subprocess.DEVNULL, **options},
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == code, done.stdout + done.stderr
+        return done
+
+    def write(self, name, text):
+        (self.folder / name).write_text(textwrap.dedent(text).lstrip("\n"))
+        return name
+
+    def detach(self, *words, **options):
+        return self("run", "--detach", *words, **options).stdout.strip()
+
+    def jobs(self):
+        return json.loads(self("jobs", "--json").stdout)
+
+    def state(self, job):
+        return next(each["state"] for each in self.jobs() if each["id"] == job)
+
+    def await_log(self, job, text, times=1):
+        wait_until(lambda: self("logs", job).stdout.count(text) >= times, 90)
 
 
 class Kernel:
@@ -158,12 +201,12 @@ class Kernel:
 
     def processes(self):
         """All that live and descend from this kernel, itself included."""
-        found = []
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                if process.environ().get("TEST_MARK") == self.mark:
-                    found.append(process)
-        return found
+        return marked_processes("TEST_MARK", self.mark)
+
+    def prompt(self, seconds=60):
+        """Wait until the kernel asks for input, and return its prompt."""
+        self.pump_until(self.client.stdin_channel.msg_ready, seconds)
+        return self.client.get_stdin_msg()["content"]["prompt"]
 
     def close(self):
         """Shut the kernel down. End and describe the processes that outlive it."""

@@ -1,4 +1,4 @@
-"""The acceptance notebooks in cases/, each with warm start on and off.
+"""The acceptance notebooks in cases/, each with warm start on and off, and in ipykernel.
 
 A case is a text notebook: cells are separated by "# %%" lines. A cell passes when it raises nothing
 and every "#: " directive in it holds.
@@ -54,10 +54,13 @@ def run_cell(kernel, code, options):
     return kernel.interrupt_when(code, lambda _: time.monotonic() > due, within - delay)
 
 
-@pytest.mark.parametrize("start", ["warm", "cold"])
+@pytest.mark.parametrize("start", ["warm", "cold", "extension"])
 @pytest.mark.parametrize("path", CASES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_case(start_kernel, path, start):
-    kernel = start_kernel(prelude="", env={"XSPAWN_WARM": "1" if start == "warm" else "0"})
+    if start == "extension":
+        kernel = start_kernel(prelude="%load_ext xspawn", name="python3")
+    else:
+        kernel = start_kernel(prelude="", env={"XSPAWN_WARM": "1" if start == "warm" else "0"})
     later = []
     for code, directives in cells_of(path):
         if start == "warm":

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -219,27 +218,10 @@ def test_known_errors_come_with_their_cure(notebook, code, cure):
     assert re.search(cure, out.text), out.text
 
 
-FAKE_DRIVER = """
-static int ready;
-int cuInit(unsigned flags) { ready = 1; return 0; }
-int cuDeviceGetCount(int* count) { *count = ready; return ready ? 0 : 3; }
-"""
-
-
-def test_a_fork_after_cuda_is_warned_of_and_workers_inherit_no_device(kernel):
-    compiler = [
-        "cc",
-        "-shared",
-        "-fPIC",
-        "-xc",
-        "-",
-        "-Wl,-soname,libcuda.so.1",
-        "-o",
-        "libcuda.so.1",
-    ]
-    subprocess.run(compiler, input=FAKE_DRIVER, text=True, cwd=kernel.folder, check=True)
+def test_a_fork_after_cuda_is_warned_of_and_workers_inherit_no_device(start_kernel, fake_cuda):
+    kernel = start_kernel(env=fake_cuda)
     fork = "child = mp.get_context('fork').Process(); child.start(); child.join()"
-    kernel.run("import ctypes\ndriver = lambda: ctypes.CDLL('./libcuda.so.1')\ndriver();")
+    kernel.run("import ctypes\ndriver = lambda: ctypes.CDLL('libcuda.so.1')\ndriver();")
     assert kernel.run(fork).text == ""
     assert "has initialised CUDA" in kernel.run("driver().cuInit(0)\n" + fork).text
     assert "has initialised CUDA" in kernel.run("os.waitpid(os.fork() or os._exit(0), 0)").text

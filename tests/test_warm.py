@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sysconfig
 from pathlib import Path
 
 import psutil
@@ -21,7 +22,7 @@ def how_started():
 @pytest.fixture
 def library(tmp_path):
     """An installed library's folder, by way of the user's site-packages."""
-    folder = tmp_path / "user" / "lib" / "python3.12" / "site-packages"
+    folder = Path(sysconfig.get_path("purelib", "posix_user", {"userbase": tmp_path / "user"}))
     folder.mkdir(parents=True)
     return folder
 
@@ -106,6 +107,7 @@ def test_code_that_sets_a_variable_before_an_import_starts_cold(warm, library):
         ),
         ("device = open('/dev/zero')", "keeps /dev/zero open"),
         ("import os, sys\nif 'template' in sys.argv: os._exit(1)", "ends the interpreter"),
+        ("import sys, colorsys\nassert 'template' not in sys.argv", "fails to import"),
     ],
 )
 def test_an_unsafe_import_is_left_out(warm, library, source, offence):
@@ -118,6 +120,18 @@ def test_an_unsafe_import_is_left_out(warm, library, source, offence):
         "",
         True,
     )
+
+
+def test_a_template_enters_a_circle_of_imports_where_the_worker_did(warm, library):
+    (library / "outer.py").write_text("EARLY = 1\nfrom inner import IMPORTED_BY")
+    (library / "inner.py").write_text(
+        "import os\nfrom outer import EARLY\nIMPORTED_BY = os.getpid()"
+    )
+    warm.run("def imported_here():\n    import outer\n    return outer.IMPORTED_BY == os.getpid()")
+    assert warm.value("in_worker(imported_here)")
+    warm.await_template()
+    assert not warm.value("in_worker(imported_here)")
+    assert "leave out" not in warm.run("%xspawn ps").text
 
 
 def test_templates_learn_what_workers_import_but_never_the_users_modules(warm, library):

@@ -2,10 +2,12 @@
 
 #include "diagnose/advice.hpp"
 #include "diagnose/style.hpp"
+#include "diagnose/table.hpp"
 #include "os/process.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <nlohmann/json.hpp>
 
 #include <algorithm>
 
@@ -18,19 +20,6 @@ std::string summary(const trace& error) {
 
 std::string first_line(const std::string& text) {
     return text.substr(0, text.find('\n'));
-}
-
-// "ranks 0, 2" from "rank 0" and "rank 2".
-std::string names_of(std::vector<std::string> workers) {
-    const auto kind = workers.front().substr(0, workers.front().rfind(' ') + 1);
-    if (workers.size() > 1 && (kind == "rank " || kind == "worker ") &&
-        std::ranges::all_of(workers, [&](const auto& name) { return name.starts_with(kind); })) {
-        for (auto& name : workers) {
-            name.erase(0, kind.size());
-        }
-        return fmt::format("{}s {}", kind.substr(0, kind.size() - 1), fmt::join(workers, ", "));
-    }
-    return fmt::format("{}", fmt::join(workers, ", "));
 }
 
 // Each group keeps the order of the items, and the groups the order of their first items.
@@ -50,6 +39,9 @@ auto group(std::span<const Item> items, Alike alike) {
 std::string fate(const failure& what) {
     if (what.error) {
         return "failed";
+    }
+    if (!what.loss.empty()) {
+        return what.loss;
     }
     const int code = what.exit_code.value_or(0);
     return code < 0 ? "was killed by " + os::signal_name(-code)
@@ -90,6 +82,42 @@ std::string folded(const std::string& workers, const failure& what, const failur
 
 } // namespace
 
+void to_json(nlohmann::json& fields, const failure& from) {
+    fields = {{"worker", from.worker},       {"pid", from.pid},
+              {"time", from.time},           {"last_stack", from.last_stack},
+              {"last_size", from.last_size}, {"memory_evidence", from.memory_evidence}};
+    if (from.error) {
+        fields["error"] = *from.error;
+    }
+    if (from.exit_code) {
+        fields["exit_code"] = *from.exit_code;
+    }
+}
+
+void from_json(const nlohmann::json& fields, failure& into) {
+    into = {fields.at("worker"),
+            fields.at("pid"),
+            fields.at("time"),
+            fields.contains("error") ? std::optional(fields["error"].get<trace>()) : std::nullopt,
+            fields.contains("exit_code") ? std::optional(fields["exit_code"].get<int>())
+                                         : std::nullopt,
+            fields.value("last_stack", stack{}),
+            fields.value("last_size", std::size_t{0}),
+            fields.value("memory_evidence", "")};
+}
+
+std::string names_of(std::vector<std::string> workers) {
+    const auto kind = workers.front().substr(0, workers.front().rfind(' ') + 1);
+    if (workers.size() > 1 && (kind == "rank " || kind == "worker ") &&
+        std::ranges::all_of(workers, [&](const auto& name) { return name.starts_with(kind); })) {
+        for (auto& name : workers) {
+            name.erase(0, kind.size());
+        }
+        return fmt::format("{}s {}", kind.substr(0, kind.size() - 1), fmt::join(workers, ", "));
+    }
+    return fmt::format("{}", fmt::join(workers, ", "));
+}
+
 bool is_knock_on(const failure& what) {
     return what.error && is_knock_on(summary(*what.error));
 }
@@ -100,10 +128,15 @@ bool are_alike(const failure& a, const failure& b) {
         return a.error->frames == b.error->frames &&
                (summary(*a.error) == summary(*b.error) || (is_knock_on(a) && is_knock_on(b)));
     }
-    return !a.error && !b.error && a.exit_code == b.exit_code && a.last_stack == b.last_stack;
+    return !a.error && !b.error && a.exit_code == b.exit_code && a.last_stack == b.last_stack &&
+           a.loss == b.loss;
 }
 
-void sort_by_blame(std::vector<failure>& failures) {
+void sort_by_blame(std::vector<failure>& failures, const std::vector<failure>& unwinding) {
+    if (!failures.empty() &&
+        std::ranges::all_of(failures, [](const failure& f) { return is_knock_on(f); })) {
+        failures.insert(failures.end(), unwinding.begin(), unwinding.end());
+    }
     std::ranges::stable_sort(failures, {},
                              [](const failure& f) { return std::pair(is_knock_on(f), f.time); });
 }
@@ -129,8 +162,32 @@ std::string report(std::span<const failure> sorted) {
     return text;
 }
 
+nlohmann::json verdict(std::span<const failure> sorted) {
+    const auto& first = sorted.front();
+    return {{"text", report(sorted)},
+            {"headline", headline(first)},
+            {"pid", first.pid},
+            {"raised", first.error.has_value()},
+            {"is_knock_on", is_knock_on(first)}};
+}
+
 std::string aside(const failure& what, const failure& reported) {
     return folded(what.worker, what, reported);
+}
+
+std::string post_mortem(const std::string& worker, const nlohmann::json& error) {
+    auto text = paint(ink::red, worker + " failed") + " (most recent call last):\n\n";
+    for (const auto& at : error.at("frames")) {
+        if (const auto shown = render(stack{at.get<frame>()}); !shown.empty()) {
+            table locals;
+            for (const auto& each : at.value("locals", nlohmann::json::array())) {
+                locals.push_back({"    " + each.at(0).get<std::string>(), "=", each.at(1)});
+            }
+            text += shown + as_text(locals) + (locals.empty() ? "" : "\n\n");
+        }
+    }
+    return text + paint(ink::red, error.at("type").get<std::string>()) + ": " +
+           error.at("message").get<std::string>() + "\n";
 }
 
 std::string report(std::span<const sighting> sightings) {

@@ -18,20 +18,34 @@ struct failure {
     stack last_stack;
     std::size_t last_size = 0;
     std::string memory_evidence; // What shows that it was killed for lack of memory.
+    std::string loss;            // In place of all that: how contact with it was lost.
 };
+
+void to_json(nlohmann::json& fields, const failure& from);
+void from_json(const nlohmann::json& fields, failure& into);
+
+// "ranks 0, 2" from "rank 0" and "rank 2".
+std::string names_of(std::vector<std::string> workers);
 
 bool is_knock_on(const failure& what);
 // Whether they differ only in worker and time.
 bool are_alike(const failure& a, const failure& b);
 // Knock-on errors come last whatever their times; otherwise the earliest comes first.
-void sort_by_blame(std::vector<failure>& failures);
+// `unwinding` are exceptions that peers were handling, blamed only if nothing else explains the
+// rest.
+void sort_by_blame(std::vector<failure>& failures, const std::vector<failure>& unwinding = {});
 
 // "rank 1 (pid 12) was killed by SIGSEGV"
 std::string headline(const failure& what);
 // The first in full, with advice, and the rest folded beneath it. Coloured.
 std::string report(std::span<const failure> sorted);
+// That as "text", with the first one's "headline" and "pid", whether it "raised" and "is_knock_on".
+nlohmann::json verdict(std::span<const failure> sorted);
 // One line for a failure that only repeats or follows one that is already reported.
 std::string aside(const failure& what, const failure& reported);
+
+// The frames of a trace whose frames also have "locals", a list of names and values. Coloured.
+std::string post_mortem(const std::string& worker, const nlohmann::json& error);
 
 struct sighting {
     std::string worker;

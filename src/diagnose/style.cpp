@@ -66,6 +66,18 @@ std::string without_colour(std::string_view text) {
     return result.append(text);
 }
 
+std::string duration_text(double seconds) {
+    const auto whole = static_cast<long>(seconds);
+    if (whole >= 3600) {
+        return fmt::format("{} h {} min", whole / 3600, whole % 3600 / 60);
+    }
+    if (whole >= 60) {
+        return fmt::format("{} min {} s", whole / 60, whole % 60);
+    }
+    return whole >= 1 ? fmt::format("{:.{}f} s", seconds, whole < 10 ? 1 : 0)
+                      : fmt::format("{:.0f} ms", seconds * 1000);
+}
+
 std::string byte_size(std::size_t bytes) {
     constexpr std::array units{"B", "KiB", "MiB", "GiB", "TiB"};
     auto size = static_cast<double>(bytes);

@@ -15,5 +15,7 @@ std::string highlight(std::string_view line);
 std::string without_colour(std::string_view text);
 // "1.5 GiB"
 std::string byte_size(std::size_t bytes);
+// "12 ms", "3.4 s", "5 min 6 s", "7 h 8 min"
+std::string duration_text(double seconds);
 
 } // namespace xspawn::diagnose

@@ -12,7 +12,9 @@ std::size_t width_of(const std::string& text) {
         text, [](char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) != 0x80U; }));
 }
 
-std::string escape(const std::string& text) {
+} // namespace
+
+std::string escape_html(const std::string& text) {
     std::string result;
     for (const char byte : text) {
         const bool special = std::string_view("<>&\"'$").find(byte) != std::string_view::npos;
@@ -20,8 +22,6 @@ std::string escape(const std::string& text) {
     }
     return result;
 }
-
-} // namespace
 
 std::string as_text(const table& rows) {
     std::vector<std::size_t> widths;
@@ -48,7 +48,7 @@ std::string as_html(const table& rows) {
         const auto* tag = &row == &rows.front() ? "th" : "td";
         html += "<tr>";
         for (const auto& text : row) {
-            html += fmt::format("<{0} style=\"text-align:left\">{1}</{0}>", tag, escape(text));
+            html += fmt::format("<{0} style=\"text-align:left\">{1}</{0}>", tag, escape_html(text));
         }
         html += "</tr>";
     }

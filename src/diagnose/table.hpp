@@ -11,5 +11,6 @@ using table = std::vector<std::vector<std::string>>;
 std::string as_text(const table& rows);
 // Every cell is escaped: its text stays text.
 std::string as_html(const table& rows);
+std::string escape_html(const std::string& text);
 
 } // namespace xspawn::diagnose

@@ -21,7 +21,7 @@ constexpr std::size_t width = 75;
 bool is_plumbing(const frame& at) {
     static constexpr std::array files = std::to_array<std::string_view>(
         {"/multiprocessing/process.py", "/multiprocessing/spawn.py", "/multiprocessing/pool.py",
-         "/concurrent/futures/process.py"});
+         "/concurrent/futures/process.py", "<frozen runpy>"});
     return at.file.find("/xspawn/_") != std::string::npos ||
            at.file.starts_with("<frozen importlib") ||
            (at.file == "<string>" && at.function == "<module>" && at.line == 1) ||
@@ -70,6 +70,28 @@ std::string indent(const std::string& text) {
     return result;
 }
 
+bool is_installed(const frame& at) {
+    return at.file.find("/lib/python3") != std::string::npos || at.file.starts_with("<");
+}
+
+bool is_in_cell(const frame& at) {
+    return !at.cell.empty() || extract::line_map::beside(at.file).run_at(at.line);
+}
+
+// See place_of. The end if there is no such frame.
+stack::const_iterator users_frame(const stack& frames) {
+    const std::array<bool (*)(const frame&), 3> tests{
+        is_in_cell, [](const frame& at) { return !is_plumbing(at) && !is_installed(at); },
+        [](const frame& at) { return !is_plumbing(at); }};
+    for (const auto test : tests) {
+        if (const auto at = std::find_if(frames.rbegin(), frames.rend(), test);
+            at != frames.rend()) {
+            return std::prev(at.base());
+        }
+    }
+    return frames.end();
+}
+
 // faulthandler writes characters outside ASCII as \xHH, \uHHHH or \UHHHHHHHH.
 std::string unescape(std::string_view text) {
     std::string result;
@@ -108,6 +130,23 @@ void from_json(const nlohmann::json& fields, trace& into) {
             fields.value("earlier", std::vector<trace>{}),
             fields.value("earlier_is_cause", false),
             fields.value("members", std::vector<trace>{})};
+}
+
+void to_json(nlohmann::json& fields, const frame& from) {
+    fields = {{"file", from.file},
+              {"line", from.line},
+              {"function", from.function},
+              {"cell", from.cell},
+              {"text", from.text}};
+}
+
+void to_json(nlohmann::json& fields, const trace& from) {
+    fields = {{"type", from.type},
+              {"message", from.message},
+              {"frames", from.frames},
+              {"earlier", from.earlier},
+              {"earlier_is_cause", from.earlier_is_cause},
+              {"members", from.members}};
 }
 
 stack parse_dump(std::string_view dump) {
@@ -185,19 +224,41 @@ std::string render(const trace& error) {
 }
 
 std::string place_of(const stack& frames) {
-    std::string elsewhere;
-    for (const auto& at : frames | std::views::reverse) {
-        if (const auto run = extract::line_map::beside(at.file).run_at(at.line)) {
-            return fmt::format("{} line {}", run->cell, at.line + run->cell_line - run->line);
-        }
-        if (!at.cell.empty()) {
-            return fmt::format("{} line {}", at.cell, at.line);
-        }
-        if (elsewhere.empty() && !is_plumbing(at)) {
-            elsewhere = fmt::format("{}:{}", at.file, at.line);
-        }
+    const auto at = users_frame(frames);
+    if (at == frames.end()) {
+        return {};
     }
-    return elsewhere;
+    if (const auto run = extract::line_map::beside(at->file).run_at(at->line)) {
+        return fmt::format("{} line {}", run->cell, at->line + run->cell_line - run->line);
+    }
+    return at->cell.empty() ? fmt::format("{}:{}", at->file, at->line)
+                            : fmt::format("{} line {}", at->cell, at->line);
+}
+
+std::string whereabouts(const stack& frames) {
+    const auto own = users_frame(frames);
+    if (own == frames.end()) {
+        return "not in your code";
+    }
+    const auto is_named = [](const frame& at) {
+        return !is_plumbing(at) && !at.function.starts_with('_') && at.function != "wrapper" &&
+               at.function != "decorate_context" && at.function != "inner";
+    };
+    auto call = std::find_if(std::next(own), frames.end(), [&](const frame& at) {
+        return is_named(at) && at.file.ends_with("/distributed_c10d.py");
+    });
+    call = call != frames.end() ? call : std::find_if(std::next(own), frames.end(), is_named);
+    return (call != frames.end() ? "in " + call->function + " at " : "at ") + place_of(frames);
+}
+
+bool waits_for_peers(const stack& frames) {
+    const auto own = users_frame(frames);
+    return std::any_of(own, frames.end(), [](const frame& at) {
+        return at.file.find("/torch/distributed/") != std::string::npos ||
+               (at.file.ends_with("/parallel/distributed.py") && at.function != "forward" &&
+                at.function != "_run_ddp_forward") ||
+               at.function == "_engine_run_backward";
+    });
 }
 
 } // namespace xspawn::diagnose

@@ -32,6 +32,8 @@ struct trace {
 
 void from_json(const nlohmann::json& fields, frame& into);
 void from_json(const nlohmann::json& fields, trace& into);
+void to_json(nlohmann::json& fields, const frame& from);
+void to_json(nlohmann::json& fields, const trace& from);
 
 // The stack of the thread that a dump by Python's faulthandler blames, or else of the main thread.
 stack parse_dump(std::string_view dump);
@@ -39,7 +41,12 @@ stack parse_dump(std::string_view dump);
 // These are coloured, and leave out the frames of xspawn and of the machinery that starts workers.
 std::string render(const stack& frames);
 std::string render(const trace& error);
-// "In[3] line 12", of the innermost frame that is in a cell, or else of the innermost.
+// "In[3] line 12", of the innermost frame that is in a cell, or else in the user's own files, or
+// else of the innermost.
 std::string place_of(const stack& frames);
+// "in all_reduce at In[3] line 12": with the library function that was called there, if any.
+std::string whereabouts(const stack& frames);
+// Whether it is in a call that other ranks must make too.
+bool waits_for_peers(const stack& frames);
 
 } // namespace xspawn::diagnose

@@ -8,8 +8,8 @@
 namespace xspawn::extract {
 namespace fs = std::filesystem;
 
-stored_value::stored_value(std::string path, std::string digest)
-    : m_path(std::move(path)), m_digest(std::move(digest)), m_owner(os::own_pid()) {}
+stored_value::stored_value(std::string path, std::string digest, std::size_t size)
+    : m_path(std::move(path)), m_digest(std::move(digest)), m_size(size), m_owner(os::own_pid()) {}
 
 stored_value::~stored_value() {
     if (os::own_pid() == m_owner) {
@@ -22,13 +22,13 @@ value_store::value_store(std::vector<fs::path> folders)
     : m_folders(std::move(folders)),
       m_prefix(fmt::format("value-{}-{}-", os::own_pid(), random_token().substr(0, 8))) {}
 
-std::shared_ptr<stored_value> value_store::put(std::string_view data) {
+std::shared_ptr<stored_value> value_store::put(std::string_view data, std::size_t limit) {
     const auto key = digest(data);
     const std::scoped_lock lock(m_mutex);
     if (auto known = m_values[key].lock()) {
         return known;
     }
-    auto value = std::make_shared<stored_value>(write(data), key);
+    auto value = std::make_shared<stored_value>(write(data, limit), key, data.size());
     m_values[key] = value;
     constexpr std::size_t writes_between_sweeps = 1024;
     if (m_written % writes_between_sweeps == 0) {
@@ -37,13 +37,24 @@ std::shared_ptr<stored_value> value_store::put(std::string_view data) {
     return value;
 }
 
-std::string value_store::write(std::string_view data) {
+std::size_t value_store::bytes_in(const fs::path& folder) const {
+    std::size_t total = 0;
+    for (const auto& [key, weak] : m_values) {
+        const auto value = weak.lock();
+        total += value && fs::path(value->path()).parent_path() == folder ? value->size() : 0;
+    }
+    return total;
+}
+
+std::string value_store::write(std::string_view data, std::size_t limit) {
     const auto name = m_prefix + std::to_string(++m_written);
     auto failure = std::make_error_code(std::errc::no_space_on_device);
     for (const auto& folder : m_folders) {
         std::error_code unknown;
         const auto room = fs::space(folder, unknown).available;
-        if (&folder != &m_folders.back() && (unknown || data.size() > room / 2)) {
+        if (&folder != &m_folders.back() &&
+            (unknown || data.size() > room / 2 ||
+             (limit > 0 && bytes_in(folder) + data.size() > limit))) {
             continue;
         }
         try {

@@ -14,17 +14,19 @@ namespace xspawn::extract {
 // The file lasts as long as this does. A worker's mapping outlives both.
 class stored_value {
 public:
-    stored_value(std::string path, std::string digest);
+    stored_value(std::string path, std::string digest, std::size_t size);
     stored_value(const stored_value&) = delete;
     stored_value& operator=(const stored_value&) = delete;
     ~stored_value();
 
     const std::string& path() const { return m_path; }
     const std::string& digest() const { return m_digest; }
+    std::size_t size() const { return m_size; }
 
 private:
     std::string m_path;
     std::string m_digest;
+    std::size_t m_size;
     int m_owner;
 };
 
@@ -34,10 +36,12 @@ public:
     // the last. Shared memory comes first, and others need room there too.
     explicit value_store(std::vector<std::filesystem::path> folders);
 
-    std::shared_ptr<stored_value> put(std::string_view data);
+    // With a `limit`, a folder other than the last holds no more than so many bytes of this store.
+    std::shared_ptr<stored_value> put(std::string_view data, std::size_t limit = 0);
 
 private:
-    std::string write(std::string_view data);
+    std::string write(std::string_view data, std::size_t limit);
+    std::size_t bytes_in(const std::filesystem::path& folder) const;
 
     std::vector<std::filesystem::path> m_folders;
     std::string m_prefix;

@@ -30,7 +30,8 @@ std::vector<char*> pointers_to(const std::vector<std::string>& words) {
 
 // Runs after vfork, so it makes system calls only.
 [[noreturn]] void become(char* const* arguments, char* const* variables,
-                         const std::vector<descriptor>& fds, volatile int& error) {
+                         const std::vector<descriptor>& fds, const sigset_t& mask,
+                         volatile int& error) {
     struct sigaction standard{};
     standard.sa_handler = SIG_DFL;
     for (int signal = 1; signal < NSIG; ++signal) {
@@ -46,9 +47,6 @@ std::vector<char*> pointers_to(const std::vector<std::string>& words) {
             ::close(next);
         }
     }
-    sigset_t mask;
-    sigemptyset(&mask);
-    sigaddset(&mask, SIGINT);
     ::sigprocmask(SIG_SETMASK, &mask, nullptr);
     ::execve(arguments[0], arguments, variables);
     error = errno;
@@ -57,10 +55,11 @@ std::vector<char*> pointers_to(const std::vector<std::string>& words) {
 
 // posix_spawn cannot close the other descriptors with the C library that conda targets.
 [[gnu::noinline]] int start(char* const* arguments, char* const* variables,
-                            const std::vector<descriptor>& fds, volatile int& error) {
+                            const std::vector<descriptor>& fds, const sigset_t& mask,
+                            volatile int& error) {
     const int pid = ::vfork(); // NOLINT
     if (pid == 0) {
-        become(arguments, variables, fds, error); // NOLINT
+        become(arguments, variables, fds, mask, error); // NOLINT
     }
     return pid;
 }
@@ -86,10 +85,15 @@ int spawn(const command& what) {
         fds.emplace_back(checked(::fcntl(fd, F_DUPFD_CLOEXEC, static_cast<int>(what.fds.size())),
                                  "cannot copy a descriptor"));
     }
+    sigset_t mask;
+    sigemptyset(&mask);
+    if (what.holds_interrupts) {
+        sigaddset(&mask, SIGINT);
+    }
     const signals_blocked blocked;
     volatile int error = 0;
-    const int pid =
-        checked(start(arguments.data(), variables.data(), fds, error), "cannot start a process");
+    const int pid = checked(start(arguments.data(), variables.data(), fds, mask, error),
+                            "cannot start a process");
     if (error != 0) {
         reap(pid);
         throw std::system_error(error, std::generic_category(), "cannot run " + what.arguments[0]);
@@ -177,6 +181,14 @@ void signal_group(int pid, int signal) {
 
 int stack_signal() {
     return SIGRTMIN + 7;
+}
+
+int prompt_signal() {
+    return SIGRTMIN + 8;
+}
+
+void signal_main_thread(int signal) {
+    ::syscall(SYS_tgkill, ::getpid(), ::getpid(), signal);
 }
 
 std::string signal_name(int signal) {

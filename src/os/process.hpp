@@ -6,6 +6,7 @@
 
 #include <csignal>
 #include <map>
+#include <optional>
 
 namespace xspawn::os {
 
@@ -15,10 +16,12 @@ struct command {
     std::vector<std::string> arguments; // The first is the path of the program.
     environment variables;
     std::vector<int> fds; // The child's descriptors 0, 1, 2 and so on. It gets no others.
+    // It starts with SIGINT blocked, and unblocks it when it is ready for it.
+    bool holds_interrupts = false;
 };
 
-// The child leads a new process group, has default signal handling, and has SIGINT blocked until
-// it is ready for it. Throws if the program could not be started.
+// The child leads a new process group and has default signal handling. Throws if the program could
+// not be started.
 int spawn(const command& what);
 
 // Forks a child that is at once an orphan, and so passes to the nearest adopting ancestor.
@@ -61,6 +64,9 @@ void signal_process(int pid, int signal);
 void signal_group(int pid, int signal);
 // The signal that makes a worker write its stacks even while it holds Python's lock.
 int stack_signal();
+// The signal that tells the process which shows the output that a worker wants input.
+int prompt_signal();
+void signal_main_thread(int signal);
 std::string signal_name(int signal);
 // Collects a child that has ended. False if it still runs.
 bool try_reap(int pid);

@@ -65,6 +65,7 @@ std::optional<process_facts> facts_of(int pid) {
     };
     process_facts facts;
     facts.pid = pid;
+    facts.name = text.substr(0, name_end).substr(text.find('(') + 1);
     facts.parent = static_cast<int>(field(4));
     facts.group = static_cast<int>(field(5));
     facts.started = field(22);

@@ -12,6 +12,7 @@ namespace xspawn::os {
 
 struct process_facts {
     int pid = 0;
+    std::string name; // Of its program, cut to 15 bytes.
     int parent = 0;
     int group = 0;
     std::uint64_t started = 0; // With the pid, this identifies a process for good.

@@ -184,9 +184,12 @@ void bind_values(py::module_& module) {
     py::class_<value_store>(module, "ValueStore")
         .def(py::init<std::vector<std::filesystem::path>>())
         // Python's lock stays held, so that no thread changes the value between digest and copy.
-        .def("put", [](value_store& self, const py::object& data) {
-            return self.put(buffer_view(data).bytes());
-        });
+        .def(
+            "put",
+            [](value_store& self, const py::object& data, std::size_t limit) {
+                return self.put(buffer_view(data).bytes(), limit);
+            },
+            py::arg("data"), py::arg("limit") = 0);
     py::class_<os::mapping>(module, "Mapping", py::buffer_protocol())
         .def(py::init([](const std::filesystem::path& path) {
             return std::make_unique<os::mapping>(path.string());

@@ -4,8 +4,10 @@
 #include "diagnose/style.hpp"
 #include "diagnose/table.hpp"
 #include "python/bindings.hpp"
+#include "relay/console.hpp"
 #include "relay/hub.hpp"
 #include "relay/outlet.hpp"
+#include "relay/queue_sink.hpp"
 
 namespace xspawn::python {
 namespace {
@@ -39,6 +41,20 @@ std::int64_t raise_time(const py::object& exception) {
         latest = address == exception.ptr() ? std::max(latest, time) : latest;
     }
     return latest;
+}
+
+// Whether the main thread has run any Python since the last call, which is from another thread.
+bool main_thread_has_run() {
+    static std::atomic<bool> is_pending = false;
+    if (is_pending.exchange(true)) {
+        return false;
+    }
+    const auto clear = [](void* /*nothing*/) {
+        is_pending = false;
+        return 0;
+    };
+    is_pending = Py_AddPendingCall(clear, nullptr) == 0;
+    return true;
 }
 
 // sys.stdout.write, as a plain C function: print calls it for every word.
@@ -78,6 +94,7 @@ void bind_reports(py::module_& module) {
     module.attr("note_raise") =
         py::reinterpret_steal<py::object>(PyCFunction_New(&definition, nullptr));
     module.def("raise_time", raise_time);
+    module.def("main_thread_has_run", main_thread_has_run);
     module.def("render_trace", [](const py::dict& trace) {
         return to_text(diagnose::render(to_json(trace).get<diagnose::trace>()));
     });
@@ -96,9 +113,27 @@ void bind_reports(py::module_& module) {
 } // namespace
 
 void bind_relay(py::module_& module) {
-    // The front end owns the hub, and hands it over in a capsule.
+    // These last as long as the process: a fork of it could not stop the hub's thread.
+    using relay::queue_sink;
+    py::class_<queue_sink, std::unique_ptr<queue_sink, py::nodelete>>(module, "QueueSink")
+        .def(py::init<>())
+        .def_property_readonly("bell", &queue_sink::bell)
+        .def("take", [](queue_sink& self) {
+            py::list messages;
+            for (const auto& [cell, type, content] : self.take()) {
+                const auto text =
+                    content.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+                messages.append(py::make_tuple(cell, type, text));
+            }
+            return messages;
+        });
+    // The kernel has its own hub, and hands it over in a capsule. With nothing, it is a console's.
     py::class_<hub, std::unique_ptr<hub, py::nodelete>>(module, "Hub")
         .def(py::init([](const py::capsule& capsule) { return capsule.get_pointer<hub>(); }))
+        .def(py::init([](queue_sink& to) { return new hub(to); }))
+        .def(py::init([] { return new hub(*new relay::console()); }))
+        .def("begin_cell", &hub::begin_cell, unlocked())
+        .def("end_cell", &hub::end_cell, unlocked())
         .def_property_readonly("token", &hub::token)
         .def_property_readonly("link", &hub::link)
         .def_property_readonly("cell", &hub::cell)

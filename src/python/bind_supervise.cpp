@@ -4,9 +4,11 @@
 #include "os/survey.hpp"
 #include "python/bindings.hpp"
 #include "supervise/board.hpp"
+#include "supervise/options.hpp"
 #include "supervise/starter.hpp"
 #include "supervise/sweep.hpp"
 #include "supervise/template_server.hpp"
+#include "supervise/workspace.hpp"
 
 #include <cstdio>
 
@@ -118,7 +120,13 @@ void bind_board(py::module_& module) {
     py::class_<board>(module, "Board")
         .def(py::init<int>())
         .def_static("make_file", [] { return board::make_file().release(); })
+        .def("start", [](board& self, cell_id cell) { self.set(activity::starting, cell); })
         .def("work", [](board& self, cell_id cell) { self.set(activity::working, cell); })
+        .def("note_loading",
+             [](board& self, bool begins) {
+                 using diagnose::phase;
+                 self.past().mark(begins ? phase::loading : phase::working, self.cell());
+             })
         .def("rest",
              [](board& self) {
                  self.held() = {};
@@ -218,6 +226,8 @@ void bind_starting(py::module_& module) {
              });
     module.attr("SESSION_VARIABLE") = session_variable;
     module.attr("STACK_SIGNAL") = os::stack_signal();
+    module.attr("PROMPT_SIGNAL") = os::prompt_signal();
+    module.def("remove_abandoned", workspace::remove_abandoned);
     module.def("is_read_late", [](const py::str& name) { return is_read_late(to_bytes(name)); });
     module.def("environment", [] { return from_json(os::own_environment()); });
     module.def("watch_process", [](int pid) { return os::watch_process(pid).release(); });
@@ -226,9 +236,28 @@ void bind_starting(py::module_& module) {
     module.def("flush_c_streams", [] { std::fflush(nullptr); });
 }
 
+void bind_options(py::module_& module) {
+    py::class_<options>(module, "Options")
+        .def(py::init(
+            [](const py::str& prefix) { return options(to_bytes(prefix), os::own_environment()); }))
+        .def("find", &options::find);
+    module.def("all_options", [] {
+        py::dict found;
+        for (const auto& each : all_options()) {
+            found[py::str(each.name)] =
+                py::make_tuple(each.form == option::kind::flag, each.meaning);
+        }
+        return found;
+    });
+    module.def("parse_option", parse_option);
+    module.def("thread_variables", thread_variables);
+    module.def("unknown_variables", [] { return unknown_variables(os::own_environment()); });
+}
+
 } // namespace
 
 void bind_supervise(py::module_& module) {
+    bind_options(module);
     bind_packets(module);
     bind_board(module);
     bind_starting(module);

@@ -35,6 +35,7 @@ private:
 
 void bind_aliases(py::module_& module);
 void bind_extract(py::module_& module);
+void bind_launch(py::module_& module);
 void bind_relay(py::module_& module);
 void bind_supervise(py::module_& module);
 

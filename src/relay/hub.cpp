@@ -132,6 +132,7 @@ std::size_t hub::pump(const std::vector<int>* ready) {
     const bool measure = clock::now() - m_measured_at >= measure_time;
     if (measure) {
         m_measured_at = clock::now();
+        call_for_input();
     }
     for (auto& [id, each] : m_roster) {
         if (each->output->is_watching() || is_ready(*each->output)) {
@@ -152,6 +153,7 @@ void hub::watch(member& each, bool measure) {
         each.output->read();
         each.output->release_everything();
         transcript_of(each.output->cell()).remove_bars(each.output->who());
+        m_archive.add_track(each.process.track());
     }
 }
 

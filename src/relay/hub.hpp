@@ -1,10 +1,12 @@
 // The relay: one thread, which never takes Python's lock, reads every pipe of a session, watches
 // every worker and answers their owners. There is one hub, in the process that shows the output.
 //
-// Owners at any depth reach it through the link, a socket that they inherit; requests.cpp lists
-// what they can ask. All public functions are thread-safe, and none may be called in a fork.
+// Owners at any depth reach it through the link, a socket that they inherit; requests.cpp and
+// inquiries.cpp list what they can ask. All public functions are thread-safe, and none may be
+// called in a fork.
 #pragma once
 
+#include "relay/archive.hpp"
 #include "relay/roster.hpp"
 #include "supervise/link.hpp"
 #include "supervise/workspace.hpp"
@@ -40,6 +42,12 @@ public:
 
 private:
     struct request_handlers;
+    struct inquiry_handlers;
+    using handler = json (*)(hub&, supervise::record&);
+
+    static const std::map<std::string, handler>& inquiries();
+    std::vector<member*> named(const supervise::record& request);
+    void call_for_input();
 
     void run();
     std::chrono::milliseconds patience();
@@ -63,6 +71,10 @@ private:
     std::unique_ptr<supervise::workspace> m_workspace;
     std::unique_ptr<source> m_own_output;
     roster m_roster;
+    archive m_archive;
+    std::optional<supervise::record> m_prompt; // A worker's request for input, not yet answered.
+    bool m_prompt_is_taken = false;
+    bool m_host_takes_prompts = false;
     std::map<cell_id, transcript> m_transcripts;
     std::set<cell_id> m_cells_with_news;
     std::deque<cell_id> m_cancelled;

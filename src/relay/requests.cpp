@@ -14,10 +14,6 @@ using supervise::record;
 
 // Each takes the request and returns the answer. Most name their workers in "ids".
 struct hub::request_handlers {
-    static std::vector<member*> named(hub& self, const record& request) {
-        return self.m_roster.find(request.fields.at("ids").get<std::vector<int>>());
-    }
-
     static json wake(hub& /*self*/, record& /*request*/) { return {}; }
 
     // Makes the session's folders and starts its guardian.
@@ -61,7 +57,6 @@ struct hub::request_handlers {
         supervise::worker process(
             {fields.at("pid"), fields.at("label"), fields.at("role"), fields.at("why_cold")},
             request.fds.at(3).get(), std::move(request.fds.at(2)));
-        process.board().set(supervise::activity::starting, cell);
         for (const auto cancelled : self.m_cancelled) {
             process.board().cancel(cancelled);
         }
@@ -79,7 +74,7 @@ struct hub::request_handlers {
     }
 
     static json reaped(hub& self, record& request) {
-        for (auto* each : named(self, request)) {
+        for (auto* each : self.named(request)) {
             each->process.note_exit(request.fields.at("exit_code"));
             self.watch(*each, false);
         }
@@ -87,7 +82,7 @@ struct hub::request_handlers {
     }
 
     static json expect_end(hub& self, record& request) {
-        for (auto* each : named(self, request)) {
+        for (auto* each : self.named(request)) {
             self.watch(*each, true); // If it has died already, that was not our doing.
             if (each->process.is_alive()) {
                 each->process.expect_end();
@@ -97,14 +92,14 @@ struct hub::request_handlers {
     }
 
     static json claim(hub& self, record& request) {
-        for (auto* each : named(self, request)) {
+        for (auto* each : self.named(request)) {
             each->claimed = request.fields.at("claimed");
         }
         return {};
     }
 
     static json forget(hub& self, record& request) {
-        for (auto* each : named(self, request)) {
+        for (auto* each : self.named(request)) {
             each->forgotten = true;
             each->claimed = false;
         }
@@ -113,7 +108,7 @@ struct hub::request_handlers {
 
     // The report on these workers' failures, for the caller to raise.
     static json report(hub& self, record& request) {
-        const auto group = named(self, request);
+        const auto group = self.named(request);
         for (auto* each : group) {
             each->output->read();
             self.watch(*each, true);
@@ -126,60 +121,23 @@ struct hub::request_handlers {
         }
         const auto& first = failures.front();
         self.m_roster.remember(group.front()->process.board().cell(), first);
-        return {{"text", diagnose::report(failures)},
-                {"headline", diagnose::headline(first)},
-                {"pid", first.pid},
-                {"raised", first.error.has_value()},
-                {"stopped", stopped}};
+        auto found = diagnose::verdict(failures);
+        found["stopped"] = stopped;
+        return found;
     }
 
-    static json list(hub& self, record& /*request*/) {
-        constexpr std::array states{"starting", "idle", "working", "leaving"};
-        auto rows = json::array();
-        for (auto& [id, each] : self.m_roster) {
+    static json stop(hub& self, record& request) {
+        for (auto* each : self.named(request)) {
             self.watch(*each, true);
-            const auto& process = each->process;
-            if (process.is_alive()) {
-                rows.push_back(
-                    {{"id", id},
-                     {"pid", process.identity().pid},
-                     {"label", process.identity().label},
-                     {"role", process.identity().role},
-                     {"why_cold", process.identity().why_cold},
-                     {"cell", process.board().cell()},
-                     {"state", states.at(static_cast<std::size_t>(process.board().state()))},
-                     {"busy", process.is_busy()},
-                     {"cpu_seconds", process.facts().cpu_seconds},
-                     {"memory", process.facts().resident_bytes}});
-            }
-        }
-        return rows;
-    }
-
-    static json probe(hub& self, record& request) {
-        for (auto* each : named(self, request)) {
-            if (request.fields.at("by_signal")) {
-                each->process.probe_by_signal();
-            } else {
-                each->process.probe();
-            }
+            each->process.stop(supervise::rank_steps, std::nullopt);
         }
         return {};
     }
 
-    static json answered(hub& self, record& request) {
-        return std::ranges::all_of(named(self, request),
-                                   [](auto* each) { return each->process.has_answered(); });
-    }
-
-    static json sightings(hub& self, record& request) {
-        std::vector<diagnose::sighting> seen;
-        for (auto* each : named(self, request)) {
-            if (each->process.is_alive()) {
-                seen.push_back(each->process.sighting());
-            }
-        }
-        return diagnose::report(seen);
+    // From a process that has no pipe to the relay.
+    static json event(hub& self, record& request) {
+        self.on_event(0, request.fields.at("cell"), request.fields);
+        return {};
     }
 
     // Ends the running cell's work. What the cell does from here on counts as a new cell.
@@ -193,7 +151,8 @@ struct hub::request_handlers {
             each->process.board().cancel(cell);
         }
         for (auto* each : self.m_roster.busy_for(cell)) {
-            each->process.stop(supervise::interrupt_steps, cell);
+            const std::span<const supervise::stop_step> steps = supervise::interrupt_steps;
+            each->process.stop(each->process.is_persistent() ? steps.first(1) : steps, cell);
         }
         self.transcript_of(cell).conclude(self.is_crowded(cell));
         self.m_sink.continue_cell(cell, cell + 1);
@@ -236,21 +195,25 @@ struct hub::request_handlers {
     }
 };
 
+std::vector<member*> hub::named(const record& request) {
+    return m_roster.find(request.fields.at("ids").get<std::vector<int>>());
+}
+
 void hub::serve(record& request) {
     using handlers = request_handlers;
-    static const std::map<std::string, json (*)(hub&, record&)> table = {
+    static const std::map<std::string, handler> table = {
         {"wake", handlers::wake},           {"open", handlers::open},
         {"configure", handlers::configure}, {"enrol", handlers::enrol},
         {"reaped", handlers::reaped},       {"expect_end", handlers::expect_end},
         {"claim", handlers::claim},         {"forget", handlers::forget},
-        {"report", handlers::report},       {"list", handlers::list},
-        {"probe", handlers::probe},         {"answered", handlers::answered},
-        {"sightings", handlers::sightings}, {"interrupt", handlers::interrupt},
+        {"report", handlers::report},       {"stop", handlers::stop},
+        {"event", handlers::event},         {"interrupt", handlers::interrupt},
         {"shut_down", handlers::shut_down}, {"learned", handlers::learned},
         {"learn", handlers::learn}};
     json reply;
     try {
-        reply["value"] = table.at(request.fields.at("op"))(*this, request);
+        const std::string op = request.fields.at("op");
+        reply["value"] = (table.contains(op) ? table : inquiries()).at(op)(*this, request);
     } catch (const std::exception& error) {
         reply = {{"error", error.what()}};
     }
@@ -267,6 +230,8 @@ void hub::on_event(int id, cell_id cell, const json& event) try {
             from->output->release_unfinished(clock::now());
         }
         transcript_of(cell).show(event.at("type"), event.at("content"));
+    } else if (kind == "print") {
+        print(cell, event.at("text"));
     } else if (kind == "bar") {
         transcript_of(cell).draw_bar(who, event.at("bar"), event.at("text"));
     } else if (kind == "notice") {
@@ -278,12 +243,14 @@ void hub::on_event(int id, cell_id cell, const json& event) try {
         }
     } else if (kind == "error" && from != nullptr) {
         from->process.note_error(event.at("trace"), event.at("time"));
+    } else if (kind == "post_mortem") {
+        m_archive.add_exception(cell, who.label, event);
     } else if (kind == "answer" && from != nullptr) {
         const auto& handling = event.at("handling");
         from->process.note_answer(
             event.at("frames"),
             handling.is_null() ? std::nullopt : std::optional(handling.get<diagnose::trace>()),
-            event.at("time"));
+            event.at("time"), event.at("has_run"));
     }
 } catch (const json::exception& error) {
     print(cell, std::string("xspawn: a worker sent a malformed event: ") + error.what() + "\n");

@@ -127,11 +127,7 @@ std::vector<diagnose::failure> roster::take_failures(const std::vector<member*>&
             unwinding.push_back(*handled);
         }
     }
-    // An exception that is being handled is blamed only if nothing else explains the rest.
-    if (!failures.empty() && std::ranges::all_of(failures, diagnose::is_knock_on)) {
-        failures.insert(failures.end(), unwinding.begin(), unwinding.end());
-    }
-    diagnose::sort_by_blame(failures);
+    diagnose::sort_by_blame(failures, unwinding);
     return failures;
 }
 

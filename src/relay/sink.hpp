@@ -10,6 +10,9 @@ namespace xspawn::relay {
 using json = nlohmann::json;
 using supervise::cell_id;
 
+// The key in the metadata of a display that xspawn keeps redrawing: "bars", "panel" or "over".
+constexpr const char* live_mark = "xspawn";
+
 class sink {
 public:
     virtual ~sink() = default;

@@ -79,6 +79,7 @@ void source::take(stream from, frame_kind kind, std::string_view payload) {
     } else if (kind == frame_kind::cell) {
         cell = std::strtoll(std::string(payload).c_str(), nullptr, 10);
     } else if (const auto event = json::parse(payload, nullptr, false); event.is_object()) {
+        m_utterances += event.contains("frames") ? 0U : 1U; // An answer to a probe is not its own.
         m_to.on_event(cell, event);
     }
 }
@@ -89,6 +90,7 @@ void source::take_text(stream where, cell_id cell, std::string_view bytes) {
         release(where, true);
         each.cell = cell;
     }
+    ++m_utterances;
     const bool was_empty = each.buffer.waiting() == 0;
     const auto whole = each.buffer.add(bytes);
     if (was_empty || !whole.empty()) {

@@ -35,6 +35,8 @@ public:
     bool has_unfinished() const;
     const speaker& who() const { return m_who; }
     cell_id cell() const { return m_pipes[0].cell; }
+    // Grows with each piece of text and each display.
+    std::size_t utterances() const { return m_utterances; }
 
 private:
     struct pipe {
@@ -61,6 +63,7 @@ private:
     std::array<lines, 2> m_lines;
     std::optional<os::mapping> m_shortcut_memory;
     bool m_watching = false;
+    std::size_t m_utterances = 0;
     std::chrono::steady_clock::time_point m_heard_at;
 };
 

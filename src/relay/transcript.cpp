@@ -90,7 +90,7 @@ std::string transcript::lay_out(const item& piece, bool labelled) {
         }
     }
     mid_line = text.ends_with('\n') ? -1 : piece.who.id;
-    if (piece.who.id == 0) {
+    if (piece.who.id == 0 || m_options.cap == 0) {
         return text;
     }
     if (!m_gate) {
@@ -111,7 +111,7 @@ bool transcript::spend_message() {
     m_message_allowance =
         std::min(message_burst, m_message_allowance + passed.count() * messages_per_second);
     if (m_message_allowance < 1) {
-        return false;
+        return m_options.cap == 0;
     }
     --m_message_allowance;
     return true;
@@ -174,7 +174,7 @@ void transcript::publish_bars(bool labelled) {
     }
     m_sink.publish(m_cell, is_new ? "display_data" : "update_display_data",
                    {{"data", text.empty() ? json::object() : json{{"text/plain", text}}},
-                    {"metadata", json::object()},
+                    {"metadata", {{live_mark, "bars"}}},
                     {"transient", {{"display_id", m_bars_display}}}});
 }
 

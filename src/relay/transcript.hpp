@@ -20,7 +20,7 @@ struct speaker {
 
 struct output_options {
     bool labels = true;
-    std::size_t cap = 2'500'000;  // Jupyter's default limit is 3 MB in any 3 seconds.
+    std::size_t cap = 2'500'000;  // Jupyter's default limit is 3 MB in any 3 seconds. 0 is none.
     std::filesystem::path folder; // The session's: logs go there, and extracted modules are there.
 };
 

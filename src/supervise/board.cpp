@@ -15,6 +15,12 @@ board::board(int file)
       m_page(reinterpret_cast<page*>(m_memory.bytes().data())) {}
 
 void board::set(activity state, cell_id cell) {
+    using diagnose::phase;
+    constexpr std::array phases{phase::starting, phase::idle, phase::working, phase::idle};
+    // A pool that is closed in a later cell has done nothing there.
+    if (state != activity::leaving || m_page->state != activity::idle) {
+        m_page->past.mark(phases.at(static_cast<std::size_t>(state)), cell);
+    }
     m_page->cell = cell;
     m_page->state = state;
     if (state == activity::idle) {

@@ -4,6 +4,7 @@
 
 #include "os/descriptor.hpp"
 #include "os/mapping.hpp"
+#include "supervise/history.hpp"
 
 #include <array>
 #include <atomic>
@@ -28,7 +29,7 @@ public:
     static os::descriptor make_file();
     explicit board(int file);
 
-    // Written by the worker.
+    // Written by the worker, and before it exists by its owner.
     void set(activity state, cell_id cell);
     activity state() const { return m_page->state; }
     cell_id cell() const { return m_page->cell; }
@@ -36,6 +37,7 @@ public:
     bool was_ready() const { return m_page->was_ready; }
     // The task that it holds, if the job is not negative.
     ticket& held() const { return m_page->held; }
+    history& past() const { return m_page->past; }
 
     // Written by the relay. The latest few are remembered.
     void cancel(cell_id cell);
@@ -51,6 +53,7 @@ private:
         ticket held;
         std::size_t cancellations;
         std::array<std::atomic<cell_id>, cancellations_kept> cancelled;
+        history past;
     };
     os::mapping m_memory;
     page* m_page;

@@ -14,7 +14,7 @@ constexpr std::size_t most_lines = 2;
 
 int spawn_interpreter(const conditions& wanted, const char* role, int out, int err, int socket) {
     const auto null = os::open_null();
-    os::command command{wanted.command, wanted.variables, {null.get(), out, err, socket}};
+    os::command command{wanted.command, wanted.variables, {null.get(), out, err, socket}, true};
     command.arguments.emplace_back(role);
     return os::spawn(command);
 }

@@ -29,7 +29,8 @@ std::set<int> find_living(const std::string& token, known_processes& known) {
         }
     }
     for (const auto& facts : processes) {
-        if (facts.exit_code) {
+        // The guardian of a session inside this one has its own clearing up to do.
+        if (facts.exit_code || facts.name == guardian_name) {
             ours.erase(facts.pid);
         } else if (ours.contains(facts.pid)) {
             known.started[facts.pid] = facts.started;

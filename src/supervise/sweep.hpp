@@ -11,6 +11,7 @@ namespace xspawn::supervise {
 // Workers start with this variable set to their session's token. Their descendants inherit it,
 // which is how one that left its parent, group and session is still found.
 constexpr const char* session_variable = "XSPAWN_SESSION";
+constexpr const char* guardian_name = "xspawn-guardian";
 
 struct known_processes {
     std::map<int, std::uint64_t> started; // By pid.

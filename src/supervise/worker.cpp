@@ -20,6 +20,12 @@ bool worker::is_busy() const {
            (m_board.state() == activity::starting || m_board.state() == activity::working);
 }
 
+diagnose::track worker::track() const {
+    auto own = m_identity.role == "manager" ? diagnose::track{} : m_board.past().read();
+    own.label = m_identity.label;
+    return own;
+}
+
 void worker::add_fds(std::vector<int>& fds) const {
     for (const auto* fd : {&m_line, &m_watch}) {
         if (*fd) {
@@ -122,7 +128,8 @@ void worker::probe_by_signal() {
 }
 
 void worker::note_answer(diagnose::stack frames, std::optional<diagnose::trace> handling,
-                         std::int64_t raised) {
+                         std::int64_t raised, bool has_run) {
+    m_has_run = has_run;
     m_answer = std::move(frames);
     if (handling) {
         m_unwinding = blank_failure(raised);
@@ -161,7 +168,8 @@ void worker::continue_stop() {
         m_steps = m_steps.subspan(1);
         m_next_step = clock::now() + step.then_wait;
         // A pool's worker gets over an interrupt, and its later death would be news.
-        m_end_expected |= step.signal != SIGINT || m_identity.role == "process";
+        m_end_expected |=
+            step.signal != SIGINT || m_identity.role == "process" || m_identity.role == "rank";
         os::signal_group(m_identity.pid, step.signal);
     }
 }

@@ -24,6 +24,9 @@ struct stop_step {
 constexpr std::array interrupt_steps{stop_step{SIGINT, std::chrono::milliseconds(2000)},
                                      stop_step{SIGTERM, std::chrono::milliseconds(1000)},
                                      stop_step{SIGKILL, {}}};
+// For ranks whose launch is over. Their code may have a handler that saves a checkpoint.
+constexpr std::array rank_steps{stop_step{SIGTERM, std::chrono::milliseconds(3000)},
+                                stop_step{SIGKILL, {}}};
 constexpr std::array shutdown_steps{stop_step{SIGTERM, std::chrono::milliseconds(500)},
                                     stop_step{SIGKILL, {}}};
 
@@ -43,9 +46,12 @@ public:
     supervise::board& board() { return m_board; }
     const supervise::board& board() const { return m_board; }
     bool is_alive() const { return !m_exit_code; }
+    // Its state is the user's work, which an interrupt must not cost.
+    bool is_persistent() const { return m_identity.role == "persistent rank"; }
     // Whether it is starting or working, as opposed to waiting for work.
     bool is_busy() const;
     const os::process_facts& facts() const { return m_facts; }
+    diagnose::track track() const;
     void add_fds(std::vector<int>& fds) const;
 
     // Reads its line, and looks at the process if it may have ended or if `measure`.
@@ -63,8 +69,10 @@ public:
     // For one that does not answer because native code holds Python's lock.
     void probe_by_signal();
     void note_answer(diagnose::stack frames, std::optional<diagnose::trace> handling,
-                     std::int64_t raised);
+                     std::int64_t raised, bool has_run);
     bool has_answered() const;
+    // Whether its main thread ran any Python between its last two answers.
+    bool has_run() const { return m_answer && m_has_run; }
     diagnose::sighting sighting() const;
     // The exception that it was handling when last probed, as if it had failed with that.
     const std::optional<diagnose::failure>& unwinding() const { return m_unwinding; }
@@ -86,6 +94,7 @@ private:
     std::string m_dump;
     bool m_dump_was_asked_for = false;
     bool m_end_expected = false;
+    bool m_has_run = false;
     std::optional<int> m_exit_code;
     std::optional<diagnose::failure> m_error;
     std::optional<diagnose::failure> m_death;

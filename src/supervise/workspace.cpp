@@ -19,7 +19,8 @@ workspace::workspace(const std::string& guardian_program) : m_token(extract::ran
     const auto null = os::open_null();
     os::command command{{guardian_program, std::to_string(os::own_pid()), m_token},
                         os::own_environment(),
-                        {sockets.far.get(), null.get(), null.get()}};
+                        {sockets.far.get(), null.get(), null.get()},
+                        true};
     for (const auto& each : m_folders) {
         command.arguments.push_back(each->path());
     }

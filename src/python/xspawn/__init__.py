@@ -1,22 +1,28 @@
 """Multiprocessing that just works in Jupyter. Importing this package changes nothing."""
 
 import os
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from xspawn._errors import WorkerLost
+from xspawn._handles import Job, Ranks
 
 if TYPE_CHECKING:
     from xspawn._notebook.explain import Explanation
     from xspawn._notebook.export import ExtractedModule
 
-__all__ = ["WorkerLost", "explain", "extract"]
+__all__ = ["Job", "WorkerLost", "attach", "explain", "extract", "launch", "ranks"]
+
+_Result = TypeVar("_Result")
+
+ranks = Ranks()
 
 
 def extract(fn: Callable[..., Any], to: str | os.PathLike[str] | None = None) -> "ExtractedModule":
     """Write `fn`, and the definitions and values that it reaches, as an importable module.
 
-    The module lasts as long as the kernel does, unless `to` names a folder to keep it in.
+    The module lasts as long as the kernel does, unless `to` names a folder to keep it in. Run as
+    `python -m NAME` or `torchrun -m NAME`, it calls `fn` with the command line's arguments.
     """
     from xspawn._notebook import export
 
@@ -30,8 +36,92 @@ def explain(fn: object) -> "Explanation":
     return explain.Explanation(fn)
 
 
-def load_ipython_extension(shell: object) -> None:
-    """Make `%load_ext xspawn` harmless in the xspawn kernel, and clear elsewhere."""
-    from xspawn._context import here
+@overload
+def launch(
+    fn: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    nprocs: int | str,
+    detach: Literal[True],
+    **options: Any,
+) -> Job: ...
+@overload
+def launch(
+    fn: Callable[..., _Result],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    nprocs: int | str,
+    detach: Literal[False] = False,
+    **options: Any,
+) -> list[_Result]: ...
+def launch(  # type: ignore[misc]
+    fn: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    nprocs: int | str,
+    engine: str = "local",
+    detach: bool = False,
+    env: Mapping[str, object] | None = None,
+    timeout: float | None = None,
+    max_restarts: int = 0,
+    nnodes: int = 1,
+    address: str = "",
+    rdzv_endpoint: str = "",
+    rdzv_backend: str = "c10d",
+    engine_args: Sequence[str] = (),
+    batch: bool = False,
+) -> list[Any] | Job:
+    """Call `fn(*args, **kwargs)` in each rank, and return the results in the order of the ranks.
 
-    here.require_notebook()
+    Each rank has torchrun's variables, so `init_process_group()` needs no arguments, and its own
+    copy of the arguments. The first failure ends the other ranks and is raised here.
+
+    nprocs: ranks on each host, or "gpu" for one for each visible device.
+    engine: "local", "torchrun", "mpi", "slurm" or "mindspore".
+    detach: return a `Job` at once. It outlives this process; `attach` collects it.
+    env: further environment variables for the ranks.
+    timeout: seconds after which the ranks are ended and TimeoutError is raised.
+    max_restarts: how often all ranks are started again after a failure.
+    nnodes: hosts. `address` is where the others reach this one.
+    rdzv_endpoint, rdzv_backend: for torchrun.
+    engine_args: further arguments for torchrun, mpiexec, srun or sbatch.
+    batch: submit to Slurm with sbatch.
+    """
+    from xspawn._launch import request
+
+    placing = {
+        "engine": engine,
+        "nnodes": nnodes,
+        "address": address,
+        "rdzv_endpoint": rdzv_endpoint,
+        "rdzv_backend": rdzv_backend,
+        "engine_args": engine_args,
+        "batch": batch,
+    }
+    return request.launch(fn, args, kwargs, nprocs, env, timeout, max_restarts, detach, placing)
+
+
+def attach(job_id: str | Job) -> list[Any]:
+    """Replay a job's output, follow the rest, and return its results or raise its failure.
+
+    Interrupting this leaves the job running.
+    """
+    from xspawn._launch import jobs
+
+    return jobs.attach(job_id if isinstance(job_id, Job) else Job(job_id))
+
+
+def load_ipython_extension(shell: object) -> None:
+    """For `%load_ext xspawn`. In the xspawn kernel there is nothing to do."""
+    from xspawn._notebook import extension
+
+    extension.load(shell)
+
+
+def unload_ipython_extension(shell: object) -> None:
+    from xspawn._notebook import extension
+
+    extension.unload()

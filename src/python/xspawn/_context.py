@@ -1,13 +1,22 @@
 """This process's place in a session: the kernel, a worker, or a fork of either."""
 
 import os
+import sys
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from xspawn import _core
+from xspawn import _config, _core
 
 if TYPE_CHECKING:
     from xspawn._notebook.cells import Notebook
+
+
+class Store:
+    def __init__(self, folders: list[str]) -> None:
+        self._values = _core.ValueStore(folders)
+
+    def put(self, data: Any) -> _core.StoredValue:
+        return self._values.put(data, _config.get("shared_memory"))
 
 
 class Context:
@@ -15,20 +24,20 @@ class Context:
         self.link = -1  # The socket to the relay.
         self.token = ""  # Marks frames in the output pipes.
         self.outlet: _core.Outlet | None = None
-        self.hub: _core.Hub | None = None  # In the kernel itself only.
+        self.hub: _core.Hub | None = None  # Only in the process that shows the output.
         self.notebook: Notebook | None = None  # In the kernel and its forks.
         self.board: _core.Board | None = None  # In workers only, as are the next two.
         self.owner: int | None = None  # The socket to the process that started this one.
         self.label = ""
         self.interrupted: set[int] = set()
         self.opened: dict[str, Any] | None = None
-        self._store: _core.ValueStore | None = None
+        self._store: Store | None = None
         self._last_cell = 0
         os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
 
     def _before_fork(self) -> None:
         self._last_cell = self.cell
-        if self.outlet and _core.cuda_initialised():
+        if self.link >= 0 and _core.cuda_initialised():
             cure = _core.advice_for("fork after CUDA")[0]
             self.warn_once(f"fork {self.cell}", f"this process has initialised CUDA. {cure}")
 
@@ -47,8 +56,10 @@ class Context:
         return self.board.is_cancelled(cell) if self.board else cell in self.interrupted
 
     def require_notebook(self) -> "Notebook":
+        if self.notebook is None and self.board is None and (shell := running_shell()):
+            shell.extension_manager.load_extension("xspawn")
         if self.notebook is None:
-            raise RuntimeError('this works only in a notebook on the "Python (xspawn)" kernel')
+            raise RuntimeError("this works only in a notebook or in IPython")
         return self.notebook
 
     def ask(self, op: str, fds: list[int] | None = None, **fields: object) -> Any:
@@ -65,10 +76,12 @@ class Context:
         """Send the relay a record that keeps its place in this process's output."""
         if self.outlet is not None:
             self.outlet.send_event({"event": event, **fields})
+        elif self.link >= 0:
+            self.tell("event", event=event, cell=self.cell, **fields)
 
     def warn_once(self, key: str, text: str, quorum: int = 1) -> None:
         """Print `text` in the cell, once in a session, when `quorum` processes have asked."""
-        if self.outlet is None:  # A kept module, imported outside any session.
+        if self.link < 0:  # A kept module, imported outside any session.
             warnings.warn(f"xspawn: {text}", stacklevel=2)
         self.emit("notice", key=key, text=f"xspawn: {text}\n", quorum=quorum)
 
@@ -76,15 +89,26 @@ class Context:
     def workspace(self) -> dict[str, Any]:
         """The session's token and folders, which are made on first use."""
         if self.opened is None:
-            guardian = os.path.join(os.path.dirname(_core.__file__), "xspawn-guardian")
-            self.opened = self.ask("open", guardian=guardian)
+            self.opened = self.ask("open", guardian=program("xspawn-guardian"))
+            for sentence in _core.unknown_variables():
+                self.warn_once(sentence, sentence)
         return self.opened
 
     @property
-    def store(self) -> _core.ValueStore:
+    def store(self) -> Store:
         if self._store is None:
-            self._store = _core.ValueStore(self.workspace["value_folders"])
+            self._store = Store(self.workspace["value_folders"])
         return self._store
+
+
+def program(name: str) -> str:
+    """One of xspawn's helper programs."""
+    return os.path.join(os.path.dirname(_core.__file__), name)
+
+
+def running_shell() -> Any:
+    ipython = sys.modules.get("IPython")
+    return ipython and ipython.get_ipython()
 
 
 here = Context()

@@ -16,6 +16,8 @@ _hooks: dict[str, dict[object, Hook]] = {}
 # Where the notebook found its own modules, which today's folder and path may no longer tell.
 locations: dict[str, str] = {}
 on_local_import: list[Hook] = []
+# In the order in which their imports began; sys.modules has that in which they ended.
+sought: dict[str, None] = {}
 
 
 @functools.cache
@@ -86,6 +88,7 @@ class _Finder:
     def find_spec(
         cls, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        sought.setdefault(name)
         spec = None
         if name in locations and os.path.exists(locations[name]):
             spec = importlib.util.spec_from_file_location(name, locations[name])
@@ -101,3 +104,10 @@ class _Finder:
 def install() -> None:
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
+
+
+def uninstall() -> None:
+    _hooks.clear()
+    on_local_import.clear()
+    if _Finder in sys.meta_path:
+        sys.meta_path.remove(_Finder)

@@ -8,20 +8,41 @@ from xspawn import _imports
 from xspawn._context import here
 
 # The library's module, and the file and function here that adapt it.
-_EVERYWHERE = {
-    "multiprocessing": "multiprocessing.adapt",
-    "multiprocessing.util": "multiprocessing.adapt_helpers",
-    "multiprocessing.pool": "pool.adapt",
-    "concurrent.futures.process": "futures.adapt",
-    "numpy": "numpy.adapt",
-    "torch": "torch.adapt",
-}
-_IN_WORKERS = {
-    "inspect": "inspect.adapt",
-    "torch.distributed": "torch.adapt_distributed",
-    "tqdm.std": "tqdm.adapt",
-    "tqdm.notebook": "tqdm.adapt_notebook",
-}
+Table = list[tuple[str, str]]
+
+VALUES: Table = [("numpy", "numpy.adapt"), ("torch", "torch.adapt")]
+STARTING: Table = [
+    ("multiprocessing", "multiprocessing.adapt"),
+    ("multiprocessing.util", "multiprocessing.adapt_helpers"),
+    ("multiprocessing.pool", "pool.adapt"),
+    ("multiprocessing.pool", "multiprocessing.adapt_pool_size"),
+    ("concurrent.futures.process", "futures.adapt"),
+    ("concurrent.futures.process", "multiprocessing.adapt_executor_size"),
+    ("accelerate.launchers", "accelerate.adapt"),
+    *(
+        (f"{package}.strategies.launchers.multiprocessing", "lightning.adapt_launcher")
+        for package in (
+            "lightning.pytorch",
+            "lightning.fabric",
+            "pytorch_lightning",
+            "lightning_fabric",
+        )
+    ),
+    *(
+        (f"{package}.plugins.environments.mpi", "lightning.adapt_mpi")
+        for package in ("lightning.fabric", "lightning_fabric")
+    ),
+]
+GROUPS: Table = [("torch.distributed", "distributed.adapt")]
+DEBUGGING: Table = [("pdb", "pdb.adapt")]
+IN_WORKERS: Table = [
+    *GROUPS,
+    *DEBUGGING,
+    ("inspect", "inspect.adapt"),
+    ("tqdm.std", "tqdm.adapt"),
+    ("tqdm.notebook", "tqdm.adapt_notebook"),
+]
+IN_RANKS: Table = [("torch.distributed", "distributed.adapt_for_rank")]
 
 
 def _apply(adapter: str, library: Any) -> None:
@@ -33,14 +54,7 @@ def _apply(adapter: str, library: Any) -> None:
         here.warn_once(f"adapter {adapter}", text)
 
 
-def _register(table: dict[str, str]) -> None:
-    for module, adapter in table.items():
-        _imports.when_imported(module, functools.partial(_apply, adapter))
-
-
-def install() -> None:
-    _register(_EVERYWHERE)
-
-
-def install_for_worker() -> None:
-    _register(_IN_WORKERS)
+def install(*tables: Table) -> None:
+    for table in tables:
+        for module, adapter in table:
+            _imports.when_imported(module, functools.partial(_apply, adapter))

@@ -4,9 +4,13 @@ Read against CPython 3.12.
 """
 
 import importlib
+import os
 import subprocess
 from collections.abc import Sequence
 from typing import Any
+
+from xspawn import _config
+from xspawn._adapters.patching import assign, wraps
 
 
 def _starter(name: str) -> Any:
@@ -21,12 +25,14 @@ def adapt(multiprocessing: Any) -> None:
 
     context = multiprocessing.context
     default = context._default_context
-    default._default_context = context._concrete_contexts["spawn"]
-    context.SpawnProcess._Popen = context.ForkServerProcess._Popen = _starter("Popen")
-    context.ForkProcess._Popen = _starter("ForkPopen")
+    assign(default, "_default_context", context._concrete_contexts["spawn"])
+    assign(default, "_actual_context", default._actual_context)  # The first use changes it.
+    assign(context.SpawnProcess, "_Popen", _starter("Popen"))
+    assign(context.ForkServerProcess, "_Popen", _starter("Popen"))
+    assign(context.ForkProcess, "_Popen", _starter("ForkPopen"))
     # Nothing is inherited, so nothing needs to be reset.
-    context.ForkServerProcess._after_fork = staticmethod(context.SpawnProcess._after_fork)
-    multiprocessing.reduction.ForkingPickler.reducer_override = wire.reduce_for_anyone
+    assign(context.ForkServerProcess, "_after_fork", staticmethod(context.SpawnProcess._after_fork))
+    assign(multiprocessing.reduction.ForkingPickler, "reducer_override", wire.reduce_for_anyone)
 
     set_once = default.set_start_method
 
@@ -34,7 +40,31 @@ def adapt(multiprocessing: Any) -> None:
         """Choose how processes are started. In a notebook, this may be done again."""
         set_once(method, force=True)
 
-    multiprocessing.set_start_method = default.set_start_method = set_start_method
+    assign(multiprocessing, "set_start_method", set_start_method)
+    assign(default, "set_start_method", set_start_method)
+
+
+def _default_size() -> int | None:
+    """A pool with no size of its own must not fail on a host with more processors than the limit."""
+    limit = _config.get("max_workers")
+    return limit if limit < (os.cpu_count() or 1) else None
+
+
+def adapt_pool_size(library: Any) -> None:
+    @wraps(library.Pool, "__init__")
+    def _(
+        original: Any, pool: Any, processes: int | None = None, *args: Any, **kwargs: Any
+    ) -> None:
+        is_default = processes is None and type(pool) is not library.ThreadPool
+        original(pool, _default_size() if is_default else processes, *args, **kwargs)
+
+
+def adapt_executor_size(library: Any) -> None:
+    @wraps(library.ProcessPoolExecutor, "__init__")
+    def _(
+        original: Any, executor: Any, max_workers: int | None = None, *args: Any, **kwargs: Any
+    ) -> None:
+        original(executor, _default_size() if max_workers is None else max_workers, *args, **kwargs)
 
 
 def adapt_helpers(util: Any) -> None:
@@ -54,4 +84,5 @@ def adapt_helpers(util: Any) -> None:
         return folder if len(folder) < 70 else own_temp_dir()
 
     own_temp_dir = util.get_temp_dir
-    util.spawnv_passfds, util.get_temp_dir = spawnv_passfds, get_temp_dir
+    assign(util, "spawnv_passfds", spawnv_passfds)
+    assign(util, "get_temp_dir", get_temp_dir)

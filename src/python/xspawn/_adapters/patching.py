@@ -1,8 +1,35 @@
-"""The one way that adapters replace a library's function."""
+"""The one way that xspawn changes another library, and the way back."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
+
+_UNSET = object()
+
+
+class Change(NamedTuple):
+    holder: Any
+    name: str
+    before: object
+    after: object
+
+
+changes: list[Change] = []
+
+
+def assign(holder: Any, name: str, value: object) -> None:
+    before = type(holder) if name == "__class__" else vars(holder).get(name, _UNSET)
+    setattr(holder, name, value)
+    changes.append(Change(holder, name, before, value))
+
+
+def undo_all() -> None:
+    while changes:
+        holder, name, before, _ = changes.pop()
+        if before is not _UNSET:
+            setattr(holder, name, before)
+        elif name in vars(holder):
+            delattr(holder, name)
 
 
 def wraps(holder: Any, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -19,6 +46,6 @@ def wraps(holder: Any, name: str) -> Callable[[Callable[..., Any]], None]:
         def patched(*args: Any, **kwargs: Any) -> Any:
             return replacement(original, *args, **kwargs)
 
-        setattr(holder, name, staticmethod(patched) if is_static else patched)
+        assign(holder, name, staticmethod(patched) if is_static else patched)
 
     return replace

@@ -1,9 +1,8 @@
-"""torch: global tensors as private copies, the first failure of spawn's ranks, and a gloo deadlock.
+"""torch: global tensors as private copies, and the first failure of spawn's ranks.
 
 Read against torch 2.13.
 """
 
-import _thread
 import atexit
 import contextlib
 import ctypes
@@ -12,7 +11,7 @@ import os
 import pickle
 import sys
 import time
-from multiprocessing import connection
+from multiprocessing import connection, util
 from typing import Any
 
 from xspawn import _core
@@ -20,6 +19,8 @@ from xspawn._adapters.patching import wraps
 from xspawn._context import here
 from xspawn._transfer import buffers, generators, reducers, views
 from xspawn._workers import probes, traces
+
+_AFTER_QUEUES = -10  # As a finalizer's priority: a queue waits for its thread at -5.
 
 
 def _bytes_of(storage: Any) -> Any:
@@ -178,43 +179,37 @@ def _wait_for_receivers() -> None:
         deadline = time.monotonic() + 1
         while sharer._resource_sharer._cache and time.monotonic() < deadline:
             time.sleep(0.002)
+        sharer._resource_sharer._cache.clear()  # Nobody is waited for twice.
         time.sleep(0.005)  # A descriptor leaves the list just before it is sent.
+
+
+def _keep_sharing_at_exit() -> None:
+    """Queues send their last items, and the sharer's socket is removed, in multiprocessing's exit
+    handler. That runs before atexit's others up to Python 3.12, and after them from then on."""
+
+    def unlink(path: str) -> None:
+        if util.is_exiting():
+            _wait_for_receivers()
+        os.unlink(path)
+
+    @wraps(util.Finalize, "__init__")
+    def _(
+        original: Any, finalizer: Any, obj: Any, callback: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        if here.board and callback is os.unlink and type(obj).__name__ == "SocketListener":
+            callback, kwargs["exitpriority"] = unlink, _AFTER_QUEUES
+        original(finalizer, obj, callback, *args, **kwargs)
+
+    @atexit.register
+    def _() -> None:
+        if util.is_exiting():
+            _wait_for_receivers()
+        else:
+            util.Finalize(None, _wait_for_receivers, exitpriority=_AFTER_QUEUES)
 
 
 def adapt(torch: Any) -> None:
     generators.TORCH.note_birth(torch)
     _adapt_values(torch)
     _adapt_spawn(sys.modules["torch.multiprocessing.spawn"])
-    atexit.register(_wait_for_receivers)
-
-
-def adapt_distributed(distributed: Any) -> None:
-    """If a DDP wrapper holds the last reference to a group, gloo's destructor runs with Python's
-    lock held while gloo's thread waits for that lock. Scripts escape by luck of import order."""
-    if not distributed.is_available():
-        return
-    c10d = distributed.distributed_c10d
-    held: list[list[object]] = []
-
-    def hold(groups: list[object]) -> None:
-        # Not for good: peers learn that this rank has left when its connections close.
-        time.sleep(0.5)
-        groups.clear()
-
-    @wraps(c10d, "destroy_process_group")
-    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
-        groups = list(c10d._world.pg_map)
-        try:
-            return original(*args, **kwargs)
-        finally:
-            held.append(groups)
-            _thread.start_new_thread(hold, (groups,))
-
-    @wraps(c10d, "init_process_group")
-    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
-        while held:
-            held.pop().clear()  # An old group's store would keep its port.
-        return original(*args, **kwargs)
-
-    distributed.destroy_process_group = c10d.destroy_process_group
-    distributed.init_process_group = c10d.init_process_group
+    _keep_sharing_at_exit()

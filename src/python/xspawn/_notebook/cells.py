@@ -1,6 +1,8 @@
 """What the notebook has run: its cells' text, and the few facts that live objects do not carry."""
 
 import ast
+import contextlib
+import dis
 import functools
 import linecache
 import os
@@ -96,6 +98,35 @@ class Notebook:
         lines = source.replace("\r\n", "\n").replace("\r", "\n").split("\n")
         self.cells.add(file, self.label, source, _spans(tree.body, lines), lines_above)
         self._sources.clear()
+
+    def add_whole(self, file: str, source: str, lines_above: int) -> None:
+        """Text that is sent to workers as one piece."""
+        lines = source.splitlines(keepends=True)
+        linecache.cache[file] = len(source), None, lines, file
+        self.cells.add(file, self.label, source, [(1, len(lines))], lines_above)
+        self._sources.clear()
+
+    def add_earlier(self, file: str, label: str, source: str) -> set[str]:
+        """A cell that ran before it could be watched. Returns the names that it mentions."""
+        self.label, names = label, set[str]()
+        tree = ast.parse(source)
+        self.add_source(file, source, tree)
+        for node in tree.body:
+            statement = ast.Module([node], [])
+            code = compile(statement, file, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
+            self.begin_statement(statement, code)
+            names.update(code.co_names)
+            # The values are today's, so a name belongs to the last cell that bound it.
+            self._names = tuple(
+                i.argval for i in dis.get_instructions(code) if i.opname == "STORE_NAME"
+            )
+            for name in self._names:
+                self._bound.pop(name, None)
+            for name, _, _ in self._new_classes:
+                with contextlib.suppress(TypeError, KeyError):
+                    del self._classes[self._shell.user_ns[name]]
+        self.end_statement()
+        return names
 
     def begin_statement(self, tree: Any, code: types.CodeType) -> None:
         self.end_statement()

@@ -57,6 +57,9 @@ class LocalModules:
         self._changes: dict[tuple[str, str], str] = {}  # Where each module's name first changed.
         _imports.on_local_import.append(self._note_import)
         _imports.install()
+        for module in filter(_imports.is_local, list(sys.modules.values())):
+            if module.__name__ != "__main__" and not module.__name__.startswith("xspawn"):
+                self._note_import(module)
 
     def _note_import(self, module: types.ModuleType) -> None:
         self._imported.append(module)

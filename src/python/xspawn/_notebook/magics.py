@@ -1,4 +1,4 @@
-"""The %xspawn magic."""
+"""The %xspawn and %ranks magics."""
 
 import glob
 import os
@@ -8,9 +8,9 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
-from xspawn import _config, _core
+from xspawn import _config, _core, _prompts
 from xspawn._context import here
-from xspawn._notebook.tables import Table
+from xspawn._notebook.tables import Picture, Table
 from xspawn._workers import owner, probes
 
 _USAGE = """\
@@ -18,7 +18,14 @@ _USAGE = """\
 %xspawn stacks               where the busy workers are
 %xspawn explain NAME         what a worker that runs NAME would be sent
 %xspawn log [N]              where the full output of cell N's workers is; by default, the latest
+%xspawn debug [WORKER]       a failed worker's frames and variables, or a waiting breakpoint's prompt
+%xspawn timeline             when each worker of the last run started, loaded, worked and idled
 %xspawn config [NAME VALUE]  show the options, or set one"""
+_RANKS_USAGE = """\
+%ranks start N   start N ranks that keep their state between cells; N may be gpu
+%ranks restart   start as many afresh
+%ranks stop      end them
+%%ranks [0,2-3]  run the cell on all ranks, or on these"""
 
 
 def _label(cell: int) -> str:
@@ -80,6 +87,21 @@ def _log(shell: Any, words: str) -> None:
     )
 
 
+def _debug(shell: Any, words: str) -> None:
+    if words or not _prompts.converse():
+        worker = f"rank {words}" if words.isdecimal() else words
+        text = here.ask("post_mortem", worker=worker)
+        print(
+            text or f"No {words or 'worker'} has raised an exception. A crash leaves no variables."
+        )
+
+
+def _timeline(shell: Any, words: str) -> object:
+    if not (found := here.ask("timeline")):
+        return Table([], [], ["No worker has run yet."])
+    return Picture(f"The workers of {_label(found['cell'])}", found["text"], found["html"])
+
+
 def _configure(shell: Any, words: str) -> object:
     if words:
         name, _, value = words.replace("=", " ").partition(" ")
@@ -90,9 +112,9 @@ def _configure(shell: Any, words: str) -> object:
         here.tell("configure", **_config.current())
         return None
     rows: list[list[object]] = [
-        [name, int(_config.get(name)), option.meaning] for name, option in _config.OPTIONS.items()
+        [name, *_config.find(name), meaning] for name, (_, meaning) in _config.OPTIONS.items()
     ]
-    return Table(["option", "value", "meaning"], rows, [])
+    return Table(["option", "value", "from", "meaning"], rows, _core.unknown_variables())
 
 
 _COMMANDS: dict[str, Callable[[Any, str], object]] = {
@@ -100,8 +122,36 @@ _COMMANDS: dict[str, Callable[[Any, str], object]] = {
     "stacks": _stacks,
     "explain": _explain,
     "log": _log,
+    "debug": _debug,
+    "timeline": _timeline,
     "config": _configure,
 }
+
+
+def _ranks(shell: Any, line: str, cell: str | None) -> None:
+    from xspawn._launch import persistent, request
+
+    try:
+        match line.partition("#")[0].split():
+            case words if cell is not None:
+                chosen = persistent.running().select(" ".join(words))
+            case ["start", count]:
+                number = request.count_ranks(int(count) if count.isdecimal() else count, {})
+            case ["restart"]:
+                number = len(persistent.running().group.ranks)
+            case ["stop"]:
+                number = 0
+            case _:
+                raise ValueError(f"use one of\n{_RANKS_USAGE}")
+    except (ValueError, RuntimeError) as error:
+        raise UsageError(str(error)) from None
+    if cell is not None:
+        persistent.running().run_cell(shell, chosen, cell)
+    elif number:
+        persistent.start(number)
+        print(f"{number} rank{'s are' if number > 1 else ' is'} ready for %%ranks cells.")
+    else:
+        persistent.stop()
 
 
 def register(shell: Any) -> None:
@@ -111,5 +161,15 @@ def register(shell: Any) -> None:
             raise UsageError(f"use one of\n{_USAGE}")
         return _COMMANDS[command](shell, words.strip())
 
-    xspawn.__doc__ = _USAGE
+    def ranks(line: str, cell: str | None = None) -> None:
+        _ranks(shell, line, cell)
+
+    xspawn.__doc__, ranks.__doc__ = _USAGE, _RANKS_USAGE
     shell.register_magic_function(xspawn)
+    shell.register_magic_function(ranks, "line_cell")
+
+
+def unregister(shell: Any) -> None:
+    for table in shell.magics_manager.magics.values():
+        for name in ("xspawn", "ranks"):
+            table.pop(name, None)

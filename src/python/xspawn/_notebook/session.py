@@ -7,10 +7,12 @@ import ast
 import itertools
 import linecache
 import sys
+import time
 import types
 from typing import Any
 
-from xspawn import _adapters, _core
+from xspawn import _adapters, _core, _imports, _prompts
+from xspawn._adapters import patching
 from xspawn._context import here
 from xspawn._notebook import magics, tracebacks
 from xspawn._notebook.cells import Notebook
@@ -30,13 +32,34 @@ class Session:
         self._starts_with_magic = False
         self._imports_seen = 0
         self._record_compiling(shell.compile)
-        shell.events.register("pre_execute", self._begin_cell)
-        shell.events.register("pre_run_cell", self._note_cell)
-        shell.events.register("post_execute", self._end_cell)
-        settings.shells_loggers.update(log.name for log in (shell.log, shell.parent.log))
+        self._began = 0.0
+        self._events = {
+            "pre_execute": self._begin_cell,
+            "pre_run_cell": self._note_cell,
+            "post_execute": self._end_cell,
+        }
+        for event, callback in self._events.items():
+            shell.events.register(event, callback)
+        settings.shells_loggers.update(each.log.name for each in (shell, shell.parent) if each)
         magics.register(shell)
         tracebacks.install(shell)
-        _adapters.install()
+        _adapters.install(_adapters.VALUES, _adapters.STARTING)
+        _prompts.attend(self._can_ask)
+
+    def close(self) -> None:
+        """Put the shell and all libraries back as they were."""
+        for event, callback in self._events.items():
+            self._shell.events.unregister(event, callback)
+        _prompts.leave()
+        magics.unregister(self._shell)
+        patching.undo_all()
+        _imports.uninstall()
+        owner.release()
+        here.notebook = None
+
+    def _can_ask(self, cell: int) -> bool:
+        # A later cell that takes a while may be waiting for that worker.
+        return self._depth > 0 and (cell == here.cell or time.monotonic() - self._began > 1)
 
     def _record_compiling(self, compiler: Any) -> None:
         session, notebook = self, self._notebook
@@ -80,7 +103,7 @@ class Session:
                     notebook.begin_statement(source, code)
                 return code
 
-        compiler.__class__ = Recording
+        patching.assign(compiler, "__class__", Recording)
 
     def after_request(self) -> None:
         """An interrupt can keep IPython from announcing a cell's end."""
@@ -88,6 +111,11 @@ class Session:
 
     def _begin_cell(self) -> None:
         self._depth += 1
+        self._began = time.monotonic()
+
+    def join_running_cell(self) -> None:
+        """For a session that begins inside a cell."""
+        self._begin_cell()
 
     def _note_cell(self, info: Any) -> None:
         self._starts_with_magic = info.raw_cell.startswith("%%")
@@ -112,6 +140,9 @@ class Session:
             )
             if any(signs):
                 owner.current()
+            packages = {name.partition(".")[0] for name in imports}
+            if "torch" in packages and {"xspawn", "accelerate"} & packages:
+                owner.current().expect_launch()
         if own := owner.existing():
             own.want(self._notebook.libraries())
             try:

@@ -20,3 +20,14 @@ class Table:
     def _repr_html_(self) -> str:
         notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes)
         return _core.html_table(self._rows) + notes
+
+
+class Picture:
+    def __init__(self, title: str, text: str, markup: str) -> None:
+        self._title, self._text, self._markup = title, text, markup
+
+    def __repr__(self) -> str:
+        return f"{self._title}\n{self._text}"
+
+    def _repr_html_(self) -> str:
+        return f"<p>{html.escape(self._title)}</p>{self._markup}"

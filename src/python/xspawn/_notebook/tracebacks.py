@@ -5,6 +5,7 @@ from types import TracebackType
 from typing import Any
 
 from xspawn import _core
+from xspawn._adapters.patching import assign
 from xspawn._context import here
 from xspawn._workers import traces
 
@@ -67,4 +68,4 @@ def install(shell: Any) -> None:
         advice = [] if own else _core.advice_for(traces.message_of(error))
         return parts + [f"\x1b[33mxspawn: \x1b[39m{sentence}" for sentence in advice]
 
-    formatter.structured_traceback = structured_traceback
+    assign(formatter, "structured_traceback", structured_traceback)

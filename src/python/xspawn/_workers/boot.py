@@ -56,8 +56,9 @@ class _TemplateHost:
         try:
             importlib.import_module(name)
         except Exception:
-            # The worker that needs it will meet the same error, and report it.
-            return ""
+            # The worker that needs it will meet the error and report it, but must not be left
+            # with the half that did import.
+            return "fails to import" if set(sys.modules) - before else ""
         own = [new for new in set(sys.modules) - before if _imports.is_local(sys.modules[new])]
         return f"imports {own[0]}, which is not an installed module" if own else ""
 
@@ -137,7 +138,9 @@ def _work(order: Order, fds: FixedDescriptors, socket: int) -> NoReturn:
         nonlocal code
         if not order.runs_tasks:
             life.accept_interrupts()
+        board.note_loading(True)
         worker = _load(order)
+        board.note_loading(False)
         if not order.runs_tasks:
             traces.watch_raises()
         run = worker.run
@@ -153,8 +156,7 @@ def _work(order: Order, fds: FixedDescriptors, socket: int) -> NoReturn:
 def main() -> NoReturn:
     os.set_inheritable(_SOCKET, False)
     streams.install()
-    _adapters.install()
-    _adapters.install_for_worker()
+    _adapters.install(_adapters.VALUES, _adapters.STARTING, _adapters.IN_WORKERS)
     displays.install()
     socket, template, at_start = _SOCKET, None, dict(os.environ)
     if sys.argv[-1] == "template":

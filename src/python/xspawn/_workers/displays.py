@@ -8,11 +8,10 @@ import builtins
 import functools
 import importlib
 import os
-import sys
 from typing import Any
 
 from xspawn import _imports
-from xspawn._context import here
+from xspawn._context import here, running_shell
 from xspawn._workers import streams
 
 # Nothing in the notebook stands behind a worker's widget.
@@ -109,7 +108,18 @@ def install() -> None:
 
 def install_in_fork() -> None:
     """A fork of the kernel has the shell, but must not use the kernel's sockets."""
-    ipython = sys.modules.get("IPython")
-    if shell := ipython and ipython.get_ipython():
+    if shell := running_shell():
         shell.display_pub.publish = publish_display_data
         shell.display_pub.clear_output = clear_output
+
+
+def display_labelled(value: object, label: str) -> None:
+    """Show the value of a cell's last expression, with who has it."""
+    data, metadata = _formatter().format(value)
+    if label and set(data) == {"text/plain"}:
+        text = data["text/plain"]
+        data["text/plain"] = f"[{label}]{chr(10) if chr(10) in text else ' '}{text}"
+    elif label and data:
+        publish_display_data({"text/plain": f"[{label}]"})
+    if data:
+        publish_display_data(data, metadata)

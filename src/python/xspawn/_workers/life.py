@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -35,6 +36,7 @@ def _answer_probes(line: int) -> None:
                 frames=traces.stack_of(sys._current_frames().get(main)),
                 handling=traces.trace_of(handling) if isinstance(handling, Exception) else None,
                 time=traces.time_of(handling),
+                has_run=_core.main_thread_has_run(),
             )
             del handling
 
@@ -58,6 +60,7 @@ def connect(label: str, board: _core.Board, shortcut: int, line: int) -> None:
 
 def guard(run: Callable[[], object]) -> None:
     """Run a worker's code. An uncaught exception goes to the relay, and ends it with code 1."""
+    stderr = sys.stderr
     try:
         run()
     except SystemExit as leaving:
@@ -69,6 +72,9 @@ def guard(run: Callable[[], object]) -> None:
             traces.report_failure(caught)
         raise
     except BaseException as error:
+        if sys.stderr is not stderr:  # The code keeps a log of its own, and expects this in it.
+            with contextlib.suppress(Exception):
+                traceback.print_exc()
         streams.flush()
         if not (isinstance(error, KeyboardInterrupt) and here.is_cancelled(here.cell)):
             traces.report_failure(error)
@@ -82,7 +88,8 @@ def accept_interrupts() -> None:
 def tell_imports() -> None:
     """Let templates learn what this worker had to import."""
     if len(sys.modules) != len(_modules_told):
-        new = [name for name in list(sys.modules) if name not in _modules_told]
+        # In this worker's order: a circle of imports may work from only one of its members.
+        new = [name for name in {**_imports.sought, **sys.modules} if name not in _modules_told]
         _modules_told.clear()
         _modules_told.update(sys.modules)
         here.tell("learn", modules=[name for name in new if _imports.is_installed(name)])

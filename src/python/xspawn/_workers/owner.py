@@ -32,16 +32,34 @@ class Owner:
         self._cold_since: float | None = None
         self._wants_warming = False
         self._warmed_for: object = None
+        # Ranks have variables that libraries read at import, and so a template of their own.
+        self._rank_variables: dict[str, str] = {}
 
     @functools.cached_property
     def service(self) -> fetch.Service:
         return fetch.Service()
 
-    def conditions(self) -> dict[str, Any]:
+    def expect_ranks(self, variables: dict[str, str]) -> None:
+        early = {name: value for name, value in variables.items() if not _core.is_read_late(name)}
+        self._wants_warming |= early != self._rank_variables
+        self._rank_variables = early
+
+    def expect_launch(self) -> None:
+        """Before the first, take it to have several ranks and no variables of its own."""
+        if not self._rank_variables:
+            inherited = {**_core.thread_variables(_config.get("threads")), **_core.environment()}
+            self.expect_ranks(_core.rank_variables(0, 2, 0, "", 0, 0, inherited))
+
+    def conditions(self, further: dict[str, str] | None = None) -> dict[str, Any]:
         spawn = sys.modules.get("multiprocessing.spawn")
         program = os.fsdecode(spawn.get_executable() if spawn else sys.executable)
         flags = [flag for flag in subprocess._args_from_interpreter_flags() if flag != "-P"]  # type: ignore[attr-defined]
-        variables = {**_core.environment(), _core.SESSION_VARIABLE: here.workspace["token"]}
+        variables = {
+            **_core.thread_variables(_config.get("threads")),
+            **_core.environment(),
+            **(further or {}),
+            _core.SESSION_VARIABLE: here.workspace["token"],
+        }
         return {
             "command": [program, *flags, "-P", "-c", _BOOT],
             "variables": variables,
@@ -84,7 +102,8 @@ class Owner:
         conditions = self.conditions()
         has_template = bool(self.starter.describe()["templates"])
         if self._wants_warming or (has_template and conditions != self._warmed_for):
-            self.starter.warm(conditions, list(self._modules), _config.get("warm_idle"))
+            for wanted in (conditions, self.conditions(self._rank_variables)):
+                self.starter.warm(wanted, list(self._modules), _config.get("warm_idle"))
         self._wants_warming, self._warmed_for = False, conditions
 
 
@@ -111,6 +130,6 @@ def existing() -> Owner | None:
 
 
 @atexit.register
-def _release() -> None:
+def release() -> None:
     if _current:
         _current[0].starter.release()

@@ -16,7 +16,7 @@ from io import BytesIO
 from multiprocessing import popen_fork, resource_tracker, spawn, util
 from typing import Any
 
-from xspawn import _config, _core
+from xspawn import _adapters, _config, _core
 from xspawn._context import here
 from xspawn._transfer import buffers, kinds, sharing, snapshot, wire
 from xspawn._transfer.shipper import Shipper
@@ -38,16 +38,33 @@ class Crew:
     dismiss: Callable[[], None] | None = None
 
 
+@dataclass
+class Plan:
+    """For a process that is to start with more than its pickle holds."""
+
+    role: str
+    snapshot: snapshot.Snapshot | None
+    variables: dict[str, str]
+
+
 _starting = threading.local()
 
 
 @contextlib.contextmanager
-def starting_for(crew: Crew) -> Iterator[None]:
-    _starting.crew = crew
+def _during(name: str, value: object) -> Iterator[None]:
+    setattr(_starting, name, value)
     try:
         yield
     finally:
-        _starting.crew = None
+        setattr(_starting, name, None)
+
+
+def starting_for(crew: Crew) -> contextlib.AbstractContextManager[None]:
+    return _during("crew", crew)
+
+
+def starting_as(plan: Plan) -> contextlib.AbstractContextManager[None]:
+    return _during("plan", plan)
 
 
 def _identify(process: Any, crew: Crew | None) -> tuple[str, str]:
@@ -83,6 +100,7 @@ class _Wires:
         self._line_end, self.line = closed_later(*_core.stream_sockets())
         (self.board,) = closed_later(_core.Board.make_file())
         (self.shortcut,) = closed_later(_core.Outlet.make_shortcut_file())
+        _core.Board(self.board).start(here.cell)
 
     @property
     def relays_ends(self) -> list[int]:
@@ -146,7 +164,9 @@ class Popen(_Enrolled):
 
     method = "spawn"
 
-    def _pack(self, process: Any, crew: Crew | None) -> tuple[bytes, list[sharing.Name]]:
+    def _pack(
+        self, process: Any, crew: Crew | None, plan: Plan
+    ) -> tuple[bytes, list[sharing.Name]]:
         stream, collector = BytesIO(), sharing.Collector()
         self._buffers: list[_core.StoredValue] = []
 
@@ -159,7 +179,7 @@ class Popen(_Enrolled):
         pickler = wire.Collecting(stream, 5, buffer_callback=is_inline)
         with collector.collecting():
             pickler.dump(process)
-        taken = crew.first_snapshot if crew else None
+        taken = crew.first_snapshot if crew else plan.snapshot
         if taken is None or any(record.token not in taken.tokens for record in pickler.records):
             taken = snapshot.take(
                 crew.shipper if crew else Shipper(), pickler.records, pickler.modules
@@ -178,12 +198,13 @@ class Popen(_Enrolled):
     def _launch(self, process: Any) -> None:
         crew: Crew | None = getattr(_starting, "crew", None)
         role, label = _identify(process, crew)
+        plan: Plan = getattr(_starting, "plan", None) or Plan(role, None, {})
         preparation = spawn.get_preparation_data(process._name)
         preparation = {key: value for key, value in preparation.items() if "init_main" not in key}
         preparation.update(sys_path=list(sys.path), authkey=bytes(preparation["authkey"]))
         own = owner.current()
-        pickled, descriptors = self._pack(process, crew)
-        conditions = own.conditions()
+        pickled, descriptors = self._pack(process, crew, plan)
+        conditions = own.conditions(plan.variables)
         order = boot.Order(
             label=label,
             token=here.token,
@@ -197,7 +218,7 @@ class Popen(_Enrolled):
             buffers=[value.path for value in self._buffers],
             descriptors=descriptors,
             may_nest=not process.daemon and role != "manager",
-            runs_tasks=crew is not None,
+            runs_tasks=crew is not None or plan.role == "persistent rank",
         )
         tracker: Any = resource_tracker.getfd()
         with contextlib.ExitStack() as stack:
@@ -209,7 +230,8 @@ class Popen(_Enrolled):
             # The worker never writes to its socket, which so serves where there is no better way.
             self.sentinel = watch if watch >= 0 else socket
             self.finalizer = util.Finalize(self, _close, tuple({socket, self.sentinel}))
-            self._enrol(wires, role, label, why_cold, claimed=crew is not None)
+            claimed = crew is not None or plan.role == "rank"
+            self._enrol(wires, plan.role, label, why_cold, claimed)
             fixed = boot.FixedDescriptors(
                 here.link, own.service.socket, wires.board, wires.shortcut, wires.line, tracker
             )
@@ -259,6 +281,7 @@ class _InFork:
         stack.close()
         board.work(cell)
         displays.install_in_fork()
+        _adapters.install(_adapters.DEBUGGING)
         if here.notebook:
             signal.signal(signal.SIGINT, signal.default_int_handler)
         run = process.run

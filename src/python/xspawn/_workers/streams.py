@@ -36,6 +36,8 @@ def install() -> None:
 
 def connect(shortcut: int = -1) -> None:
     """Descriptors 1 and 2 must now be the relay's pipes."""
+    if not _streams:  # A fork of another kernel.
+        install()
     here.outlet = _core.Outlet(here.token, shortcut)
     vars(_streams[0])["write"] = here.outlet.text_writer()
 

@@ -120,10 +120,12 @@ class Runner:
 
     def _enter(self, prefix: bytes, cell: int) -> None:
         self._path = "?"  # Until all has gone well.
+        self.board.note_loading(True)
         path, function = pickle.loads(prefix[4:])
         fetch.state.apply(path, cell)
         self._function = function and pickle.loads(function)
         self._prefix, self._path = prefix, path
+        self.board.note_loading(False)
 
     def _tidy(self) -> None:
         streams.flush()

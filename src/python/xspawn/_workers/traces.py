@@ -11,10 +11,13 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._context import here
+from xspawn._workers import post_mortem
 
 _DEEPEST = 20
 # Set on an exception, or on its cause: the coloured text to show for it in a cell.
 REPORT = "_xspawn_report"
+# Set on what a launch raises: the rank and the pid of the first cause, and the report.
+ORIGIN = "_xspawn_origin"
 
 
 def _frames(places: Iterable[tuple[FrameType, int]]) -> list[dict[str, Any]]:
@@ -83,11 +86,23 @@ def time_of(error: BaseException | None) -> int:
     return min(times)
 
 
+def keep_for_debugging(error: BaseException) -> None:
+    places = list(traceback.walk_tb(error.__traceback__))[-_DEEPEST:]
+    frames = [
+        {**record, "locals": post_mortem.locals_of(frame)}
+        for record, (frame, _) in zip(_frames(places), places, strict=True)
+    ]
+    trace = {"type": type(error).__name__, "message": message_of(error), "frames": frames}
+    here.emit("post_mortem", trace=trace, time=time_of(error))
+
+
 def report_failure(error: BaseException) -> None:
+    keep_for_debugging(error)
     here.emit("error", trace=trace_of(error), time=time_of(error))
 
 
 def render_task_failure(error: BaseException) -> str:
+    keep_for_debugging(error)
     title = f"\x1b[31m{here.label} (pid {os.getpid()}) failed\x1b[39m\n"
     return title + _core.render_trace(trace_of(error))
 

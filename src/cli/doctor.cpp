@@ -1,0 +1,188 @@
+#include "cli/doctor.hpp"
+
+#include "diagnose/style.hpp"
+#include "launch/engine.hpp"
+#include "launch/placement.hpp"
+#include "os/folder.hpp"
+#include "os/program.hpp"
+#include "relay/console.hpp"
+
+#include <fmt/format.h>
+
+namespace xspawn::cli {
+namespace {
+
+using namespace std::chrono_literals;
+using diagnose::ink;
+using relay::json;
+
+enum class grade { ok, note, problem };
+
+struct finding {
+    grade level;
+    std::string text; // With the cure, unless it is ok.
+};
+
+json ask_python(const installation& own) {
+    const auto [code, text] = os::run_briefly({own.python, "-P", "-m", "xspawn._facts"}, 120s);
+    if (code != 0) {
+        throw std::runtime_error(fmt::format("{} cannot import xspawn. Install xspawn again.\n{}",
+                                             own.python.string(), text));
+    }
+    return json::parse(text.substr(text.rfind("\n{") + 1));
+}
+
+finding environment(const installation& own, const json& facts) {
+    if (facts.at("xspawn") != XSPAWN_VERSION || !fs::exists(own.job_program)) {
+        return {grade::problem,
+                "the command and the Python package do not match. Install xspawn again."};
+    }
+    return {grade::ok, fmt::format("xspawn {}, Python {} ({}){}", XSPAWN_VERSION,
+                                   facts.at("python").get<std::string>(), own.python.string(),
+                                   facts.at("libraries").get<std::string>())};
+}
+
+finding kernelspec(const installation& own, const json& facts) {
+    if (!fs::exists(own.kernel)) {
+        return {grade::note,
+                "this build has no kernel. Use %load_ext xspawn in ipykernel, or install "
+                "xeus-python and then xspawn again."};
+    }
+    const auto cure = fmt::format("Run: jupyter kernelspec install --user {}",
+                                  (own.prefix / "share/jupyter/kernels/xspawn").string());
+    if (facts.at("kernelspec").is_null()) {
+        return {grade::problem, "Jupyter finds no kernel named xspawn. " + cure};
+    }
+    const std::string folder = facts["kernelspec"].at("folder");
+    const std::string program = facts["kernelspec"].at("program");
+    if (os::find_program(program, os::own_environment()).empty()) {
+        return {grade::problem,
+                fmt::format("{} runs {}, which is not there. {}", folder, program, cure)};
+    }
+    if (!(fs::path(folder) / "").string().starts_with((own.prefix / "").string()) &&
+        fs::weakly_canonical(program) != own.kernel) {
+        return {grade::note, fmt::format("{} runs {}, which may be another environment's. {}",
+                                         folder, program, cure)};
+    }
+    return {grade::ok, folder};
+}
+
+finding configuration(const installation& own) {
+    const auto options = own.options();
+    std::string changed;
+    for (const auto& each : supervise::all_options()) {
+        if (const auto [value, source] = options.find(each.name); source != "default") {
+            changed += fmt::format("{}{} = {} ({})", changed.empty() ? "" : ", ", each.name, value,
+                                   source);
+        }
+    }
+    if (const auto unknown = supervise::unknown_variables(os::own_environment());
+        !unknown.empty()) {
+        return {grade::note, unknown.front()};
+    }
+    return {grade::ok, changed.empty() ? "all options have their defaults" : changed};
+}
+
+finding room_in(const fs::path& folder, const char* cure) {
+    constexpr std::uintmax_t enough = std::uintmax_t{1} << 30U;
+    try {
+        const os::private_folder trial(folder);
+    } catch (const std::system_error& error) {
+        return {grade::problem, fmt::format("{}. {}", error.what(), cure)};
+    }
+    const auto free = fs::space(folder).available;
+    const auto text = fmt::format("{} free in {}", diagnose::byte_size(free), folder.string());
+    return free < enough ? finding{grade::note, "only " + text + ". " + cure}
+                         : finding{grade::ok, text};
+}
+
+finding job_room() {
+    auto folder = launch::jobs_folder();
+    while (!fs::exists(folder)) {
+        folder = folder.parent_path();
+    }
+    return room_in(folder, "Set XSPAWN_STATE_DIR to a folder of yours with room.");
+}
+
+finding limits(const json& facts) {
+    const std::int64_t files = facts.at("open_files");
+    const std::int64_t processes = facts.at("processes");
+    const auto text =
+        fmt::format("{} processors, {} open files, {} processes", facts.at("processors").get<int>(),
+                    files, processes < 0 ? "unlimited" : std::to_string(processes));
+    if ((files >= 0 && files < 4096) || (processes >= 0 && processes < 1024)) {
+        return {grade::note, text + ". Each worker takes about ten files and a few threads: raise "
+                                    "nofile and nproc in /etc/security/limits.conf."};
+    }
+    return {grade::ok, text};
+}
+
+finding logout() {
+    if (os::read_file("/etc/systemd/logind.conf").find("\nKillUserProcesses=yes") !=
+        std::string::npos) {
+        return {grade::note,
+                "logind kills your processes at logout, detached jobs too. Run `loginctl "
+                "enable-linger`, and start jobs under `systemd-run --user --scope`."};
+    }
+    return {grade::ok, "logind.conf does not ask for your processes to be killed"};
+}
+
+} // namespace
+
+int doctor(const installation& own) {
+    relay::console out;
+    bool has_problem = false;
+    const auto check = [&](const std::string& name, grade if_it_throws,
+                           const std::function<finding()>& look) {
+        finding found{if_it_throws, ""};
+        try {
+            found = look();
+        } catch (const std::exception& error) {
+            found.text = error.what();
+        }
+        const std::array marks{paint(ink::green, "ok     "), paint(ink::yellow, "note   "),
+                               paint(ink::red, "problem")};
+        out.write(false,
+                  fmt::format("{}  {:<17} {}\n", marks.at(static_cast<std::size_t>(found.level)),
+                              name, found.text));
+        has_problem |= found.level == grade::problem;
+    };
+    json facts;
+    check("environment", grade::problem, [&] { return environment(own, facts = ask_python(own)); });
+    if (!facts.is_null()) {
+        check("kernelspec", grade::problem, [&] { return kernelspec(own, facts); });
+        check("limits", grade::problem, [&] { return limits(facts); });
+    }
+    check("configuration", grade::problem, [&] { return configuration(own); });
+    check("shared memory", grade::note, [] {
+        auto found = room_in(os::shared_memory_root(),
+                             "Values then go to disk, but DataLoader workers need "
+                             "room there: enlarge it (--shm-size for a container).");
+        found.level = std::min(found.level, grade::note);
+        return found;
+    });
+    check("temporary files", grade::problem,
+          [] { return room_in(os::temporary_root(), "Set TMPDIR to a folder with room."); });
+    check("job folders", grade::problem, job_room);
+    check("logout", grade::note, logout);
+    check("devices", grade::note, [&] {
+        return finding{grade::ok,
+                       fmt::format("{} CUDA devices", launch::count_gpus(own.job_program, {}))};
+    });
+    for (const auto& name : launch::engine_names()) {
+        check("engine " + name, grade::note, [&] {
+            launch::check_plan({.python = own.python, .engine = name});
+            const auto needed = name == "mpi" ? "mpi4py" : name == "mindspore" ? name : "";
+            if (!needed.empty() && !facts.is_null() &&
+                facts.at("libraries").get<std::string>().find(needed) == std::string::npos) {
+                return finding{
+                    grade::note,
+                    fmt::format("it can start ranks, but {0} is missing. Install {0}.", needed)};
+            }
+            return finding{grade::ok, "ready"};
+        });
+    }
+    return has_problem ? 1 : 0;
+}
+
+} // namespace xspawn::cli

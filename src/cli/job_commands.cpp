@@ -1,0 +1,174 @@
+#include "cli/job_commands.hpp"
+
+#include "diagnose/style.hpp"
+#include "diagnose/table.hpp"
+#include "launch/follower.hpp"
+#include "os/program.hpp"
+#include "relay/console.hpp"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <ctime>
+#include <thread>
+
+namespace xspawn::cli {
+namespace {
+
+using namespace std::chrono_literals;
+using launch::job;
+using launch::outcome;
+using relay::json;
+
+constexpr auto pace = 50ms;
+
+std::string local_time(double seconds) {
+    const auto whole = static_cast<std::time_t>(seconds);
+    std::tm parts{};
+    std::array<char, 32> text{};
+    std::strftime(text.data(), text.size(), "%F %H:%M", ::localtime_r(&whole, &parts));
+    return text.data();
+}
+
+outcome await_end(const job& work) {
+    while (work.state().state == "running") {
+        std::this_thread::sleep_for(pace);
+    }
+    return work.state();
+}
+
+// Until the job has ended, or `goes_on` says no when all so far has been shown.
+outcome follow(const installation& own, const job& work, relay::console& to,
+               std::optional<int> rank, const std::function<bool(bool)>& goes_on) {
+    const auto options = own.options();
+    launch::follower reader(
+        work, to,
+        {{options["labels"] != 0, 0, {}}, rank, options["panel"] != 0 && work.plan().has_ranks});
+    while (true) {
+        const auto state = reader.advance();
+        const bool has_caught_up = state.state == "running";
+        if ((!state.state.empty() && !has_caught_up) || !goes_on(has_caught_up)) {
+            to.clear();
+            to.write(true, state.report);
+            return state;
+        }
+        std::this_thread::sleep_for(has_caught_up ? pace : 0ms);
+    }
+}
+
+std::vector<job> find_all(const std::vector<std::string>& names) {
+    std::vector<job> found;
+    found.reserve(names.size());
+    for (const auto& name : names) {
+        found.push_back(job::find(name));
+    }
+    return found;
+}
+
+std::vector<job> all_jobs() {
+    std::vector<std::string> complaints;
+    auto jobs = job::all(complaints);
+    for (const auto& text : complaints) {
+        fmt::print(stderr, "xspawn: {}\n", text);
+    }
+    return jobs;
+}
+
+} // namespace
+
+int list_jobs(bool as_json) {
+    constexpr std::size_t longest_title = 60;
+    auto records = json::array();
+    diagnose::table rows{{"ID", "STATE", "STARTED", "TIME", "RANKS", "ENGINE", "WHAT"}};
+    for (const auto& each : all_jobs()) {
+        const auto& plan = each.plan();
+        const auto state = each.state();
+        const bool runs = state.state == "running";
+        records.push_back({{"id", plan.id},
+                           {"state", state.state},
+                           {"exit_code", runs ? json() : json(state.exit_code)},
+                           {"created", plan.created},
+                           {"ended", state.ended > 0 ? json(state.ended) : json()},
+                           {"title", plan.title},
+                           {"engine", plan.engine},
+                           {"nprocs", plan.nprocs},
+                           {"nnodes", plan.nnodes},
+                           {"folder", each.folder()},
+                           {"cause", state.headline}});
+        auto title = plan.title.substr(
+            0, std::min(plan.title.find('\n'), plan.title.find(' ', longest_title)));
+        const double end = runs ? launch::wall_time() : state.ended;
+        rows.push_back(
+            {plan.id,
+             state.state == "failed" ? fmt::format("failed ({})", state.exit_code) : state.state,
+             local_time(plan.created), end > 0 ? diagnose::duration_text(end - plan.created) : "",
+             std::to_string(plan.world()), plan.engine,
+             title == plan.title ? title : title + " ..."});
+    }
+    fmt::print("{}\n", as_json ? records.dump(2, ' ', false, json::error_handler_t::replace)
+                       : records.empty() ? "There are no jobs."
+                                         : diagnose::as_text(rows));
+    return 0;
+}
+
+int show_logs(const installation& own, const job& work, bool follows, std::optional<int> rank) {
+    relay::console out(1, 1); // A log is one text, for a pager or grep.
+    os::catch_signals({SIGINT});
+    int signal = 0;
+    follow(own, work, out, rank, [&](bool has_caught_up) {
+        signal = out.is_broken() ? SIGPIPE : os::take_signal();
+        return signal == 0 && (follows || !has_caught_up);
+    });
+    return signal != 0 ? exit_code_of(signal) : 0;
+}
+
+int wait_for(const job& work) {
+    const auto state = await_end(work);
+    relay::console().write(true, state.report);
+    return state.exit_code;
+}
+
+int stop_jobs(const std::vector<std::string>& names) {
+    const auto jobs = find_all(names);
+    for (const auto& each : jobs) {
+        if (const auto state = each.state().state; state == "running") {
+            each.request_stop();
+        } else {
+            fmt::print(stderr, "xspawn: job {} is not running ({})\n", each.plan().id, state);
+        }
+    }
+    for (const auto& each : jobs) {
+        await_end(each);
+    }
+    return 0;
+}
+
+int remove_jobs(const std::vector<std::string>& names, bool all_finished) {
+    if (names.empty() != all_finished) {
+        throw usage_error("name the jobs to remove, or use --finished");
+    }
+    for (const auto& each : all_finished ? all_jobs() : find_all(names)) {
+        if (!all_finished || each.state().state != "running") {
+            each.remove();
+            fmt::print("{}\n", each.plan().id);
+        }
+    }
+    return 0;
+}
+
+int see_through(const installation& own, const job& work) {
+    relay::console out;
+    os::catch_signals({SIGINT, SIGTERM, SIGHUP});
+    int signal = 0;
+    const auto state = follow(own, work, out, std::nullopt, [&](bool /*has_caught_up*/) {
+        const int latest = out.is_broken() ? SIGPIPE : os::take_signal();
+        if (latest != 0 && std::exchange(signal, latest) == 0) {
+            work.request_stop();
+        }
+        return true;
+    });
+    work.remove();
+    return signal != 0 && state.state == "stopped" ? exit_code_of(signal) : state.exit_code;
+}
+
+} // namespace xspawn::cli

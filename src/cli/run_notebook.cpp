@@ -1,0 +1,174 @@
+#include "cli/kernel_client.hpp"
+#include "cli/notebook_file.hpp"
+#include "cli/run.hpp"
+#include "extract/digest.hpp"
+#include "extract/text.hpp"
+#include "launch/engine.hpp"
+#include "relay/console.hpp"
+
+#include <fmt/format.h>
+
+namespace xspawn::cli {
+namespace {
+
+bool has_tag(const json& cell, const char* tag) {
+    const auto tags = cell["metadata"].value("tags", json::array());
+    return std::find(tags.begin(), tags.end(), tag) != tags.end();
+}
+
+// JSON's strings and numbers are Python's too.
+std::string launch_line(const run_request& request) {
+    const auto& plan = request.plan;
+    const json arguments = std::vector(plan.command.begin() + 1, plan.command.end());
+    auto line = fmt::format("xspawn.launch({}, {}, nprocs={}", request.entry, arguments.dump(),
+                            plan.nprocs);
+    const json given = plan;
+    const json usual = launch::manifest();
+    for (const std::string name :
+         {"engine", "variables", "timeout", "max_restarts", "nnodes", "address", "rdzv_endpoint",
+          "rdzv_backend", "engine_args", "batch"}) {
+        if (given[name] != usual[name]) {
+            line += fmt::format(", {}={}", name == "variables" ? "env" : name,
+                                name == "batch" ? "True" : given[name].dump());
+        }
+    }
+    return "import xspawn\n\n" +
+           (request.detach ? "print(" + line + ", detach=True).id)" : line + ")");
+}
+
+void check_request(const run_request& request) {
+    const auto& entry = request.entry;
+    if (!std::ranges::all_of(entry,
+                             [](char c) { return extract::is_identifier_byte(c) || c == '.'; })) {
+        throw usage_error("--entry takes the name of a function, not '" + entry + "'");
+    }
+    if (!entry.empty()) {
+        launch::check_plan(request.plan); // Before the cells, which may take long.
+    }
+    if (const auto& output = request.output;
+        !output.empty() &&
+        (fs::is_directory(output) || !fs::is_directory(fs::absolute(output).parent_path()))) {
+        throw usage_error("--output must name a file in a folder that exists, not " + output);
+    }
+}
+
+class notebook_run {
+public:
+    notebook_run(json& cells, const run_request& request)
+        : m_cells(cells), m_request(request), m_recorder(cells), m_console(request.detach ? 2 : 1) {
+    }
+
+    int run(const installation& own) {
+        kernel_client kernel(own, [this](const auto& id, const auto& type, json content) {
+            on_message(id, type, std::move(content));
+        });
+        auto setup =
+            fmt::format("__import__('sys').argv[:] = {}", json(m_request.plan.command).dump());
+        if (m_request.entry.empty()) {
+            setup += fmt::format("; __import__('os').environ.update({})",
+                                 json(m_request.plan.variables).dump());
+        }
+        kernel.execute("setup", setup, true);
+        for (std::size_t at = 0; at < m_cells.size() && kernel.signal() == 0; ++at) {
+            const auto& cell = m_cells[at];
+            const std::string source = cell["source"];
+            if (cell["cell_type"] != "code" || has_tag(cell, "skip-execution") ||
+                source.find_first_not_of(" \t\n") == source.npos) {
+                continue;
+            }
+            m_running = at;
+            const auto reply = kernel.execute(std::to_string(at), source);
+            m_console.clear();
+            if (kernel.signal() == 0 && reply["status"] != "ok" &&
+                !has_tag(cell, "raises-exception")) {
+                return fail(at, reply);
+            }
+        }
+        return kernel.signal() != 0 ? exit_code_of(kernel.signal()) : 0;
+    }
+
+    void finish() { m_recorder.finish(); }
+
+private:
+    bool is_launch(std::size_t cell) const {
+        return !m_request.entry.empty() && cell + 1 == m_cells.size();
+    }
+
+    int fail(std::size_t cell, const json& reply) {
+        const auto name = reply.value("ename", "");
+        const auto value = reply.value("evalue", "");
+        if (name == "SystemExit" && value.size() < 4 &&
+            value.find_first_not_of("0123456789") == value.npos) {
+            return value.empty() ? 0 : std::stoi(value);
+        }
+        m_console.write(
+            true, is_launch(cell)
+                      ? fmt::format("xspawn: the launch of {} failed.\n", m_request.entry)
+                      : fmt::format("xspawn: cell {} of {} failed, and the rest was not run.\n",
+                                    cell + 1, m_request.plan.command.front()));
+        return 1;
+    }
+
+    void on_message(const std::string& id, const std::string& type, json content) {
+        const bool is_cells = !id.empty() && id.find_first_not_of("0123456789") == id.npos;
+        const auto cell = is_cells ? std::optional(std::stoul(id)) : m_running;
+        if (!cell) {
+            return;
+        }
+        if (m_request.detach && is_launch(*cell) && content.value("name", "") == "stdout") {
+            relay::console().publish(0, type, content); // The job's id.
+        } else {
+            m_console.publish(0, type, content);
+        }
+        if (!m_request.output.empty()) {
+            m_recorder.record(*cell, type, std::move(content));
+        }
+    }
+
+    json& m_cells;
+    const run_request& m_request;
+    output_recorder m_recorder;
+    relay::console m_console;
+    std::optional<std::size_t> m_running;
+};
+
+} // namespace
+
+int run_notebook(const installation& own, const run_request& request) {
+    const auto path = fs::absolute(request.plan.command.front());
+    auto notebook = read_notebook(request.plan.command.front());
+    check_request(request);
+    const auto output = request.output.empty() ? fs::path() : fs::absolute(request.output);
+    if (!request.entry.empty()) {
+        notebook["cells"].push_back({{"cell_type", "code"},
+                                     {"id", extract::random_token().substr(0, 8)},
+                                     {"metadata", json::object()},
+                                     {"source", launch_line(request)},
+                                     {"execution_count", nullptr},
+                                     {"outputs", json::array()}});
+    }
+    // The kernel runs where the notebook is, as in Jupyter.
+    if (const char* state = std::getenv("XSPAWN_STATE_DIR"); state != nullptr && *state != '\0') {
+        ::setenv("XSPAWN_STATE_DIR", fs::absolute(state).c_str(), 1);
+    }
+    fs::current_path(path.parent_path());
+    os::catch_signals({SIGINT, SIGTERM, SIGHUP});
+    notebook_run running(notebook["cells"], request);
+    const auto save = [&] {
+        if (!output.empty()) {
+            running.finish();
+            write_notebook(output, notebook);
+        }
+    };
+    int code = 1;
+    try {
+        code = running.run(own);
+    } catch (const std::exception&) {
+        save();
+        throw;
+    }
+    save();
+    return code;
+}
+
+} // namespace xspawn::cli

@@ -1,0 +1,353 @@
+#include "launch/supervisor.hpp"
+
+#include "launch/attempt.hpp"
+#include "os/files.hpp"
+#include "os/network.hpp"
+#include "os/program.hpp"
+#include "os/survey.hpp"
+#include "supervise/sweep.hpp"
+#include "supervise/workspace.hpp"
+
+#include <fmt/format.h>
+
+#include <list>
+#include <thread>
+
+namespace xspawn::launch {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr int exit_code_of_timeout = 124;
+constexpr int exit_code_of_stop = 128 + SIGTERM;
+
+// Seconds on a clock that only moves forward, and not while the host sleeps.
+double steady_time() {
+    return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch())
+        .count();
+}
+
+// An engine's processes on this host. Nothing that descends from them outlives this.
+class engine_run {
+public:
+    explicit engine_run(const site& at)
+        : m_guard(fs::path(at.program).parent_path() / supervise::guardian_name) {
+        const auto null = os::open_null();
+        for (auto& each : engine_named(at.plan.engine).start(at)) {
+            m_name = fs::path(each.arguments.front()) == at.program
+                         ? "an agent"
+                         : "the " + at.plan.engine + " engine";
+            each.variables[supervise::session_variable] = m_guard.token();
+            each.variables.merge(variables_for(at.plan));
+            m_guard.guard(
+                m_processes
+                    .emplace_back(os::command{each.arguments, each.variables, {null.get(), 1, 2}})
+                    .pid());
+        }
+    }
+
+    // Of the first that has ended.
+    std::optional<int> any_exit() {
+        for (auto& each : m_processes) {
+            if (each.exit_code()) {
+                return each.exit_code();
+            }
+        }
+        return std::nullopt;
+    }
+
+    bool await(std::chrono::seconds limit) {
+        const auto end = std::chrono::steady_clock::now() + limit;
+        while (!std::ranges::all_of(m_processes,
+                                    [](auto& each) { return each.exit_code().has_value(); })) {
+            if (std::chrono::steady_clock::now() >= end) {
+                return false;
+            }
+            std::this_thread::sleep_for(5ms);
+        }
+        return true;
+    }
+
+    void terminate() {
+        for (auto& each : m_processes) {
+            each.signal(SIGTERM);
+        }
+        await(5s);
+    }
+
+    const std::string& name() const { return m_name; }
+
+private:
+    supervise::workspace m_guard;
+    std::list<os::child> m_processes;
+    std::string m_name;
+};
+
+std::string address_for(const manifest& plan) {
+    if (!plan.address.empty()) {
+        return os::resolve(plan.address);
+    }
+    if (!plan.rdzv_endpoint.empty()) {
+        return os::address_towards(plan.rdzv_endpoint.substr(0, plan.rdzv_endpoint.rfind(':')));
+    }
+    return engine_named(plan.engine).may_leave_host(plan) ? os::outward_address() : os::loopback;
+}
+
+class supervisor {
+public:
+    supervisor(const job& work, journal_writer& journal, int owner)
+        : m_job(work), m_plan(work.plan()), m_engine(engine_named(m_plan.engine)),
+          m_journal(journal), m_channel(address_for(m_plan)), m_owner(os::facts_of(owner)) {}
+
+    outcome run() {
+        while (true) {
+            const auto at = publish_contact();
+            m_attempt.emplace(m_plan, m_restarts, steady_time());
+            engine_run running(at);
+            auto result = follow(running);
+            const bool is_clean =
+                m_attempt->is_complete() && !m_verdict && result.state == "succeeded";
+            // sbatch notices the end only after a long wait, and has no more to tell.
+            if (!running.await(is_clean && !m_plan.batch  ? 30s
+                               : m_attempt->is_complete() ? 1s
+                                                          : 0s)) {
+                running.terminate();
+            }
+            if (const auto line = m_engine.cancel(m_plan); !line.empty() && !is_clean) {
+                os::run_briefly(line, 20s);
+            }
+            if (m_engine.is_elastic() || !announce_restart(result)) {
+                return m_verdict && result.state != "succeeded" ? *m_verdict : result;
+            }
+        }
+    }
+
+    bool has_lost_owner() const {
+        const auto now = m_owner ? os::facts_of(m_owner->pid) : std::nullopt;
+        return m_owner && (!now || now->exit_code || now->started != m_owner->started);
+    }
+
+private:
+    site publish_contact() {
+        auto reach = m_channel.reached_at();
+        reach.folder = m_job.folder();
+        reach.engine_port = os::listen_on(reach.address).port;
+        m_job.write("contact.json", reach);
+        if (m_plan.nnodes > 1 && m_engine.is_joined()) {
+            const bool is_numbered = !m_engine.is_elastic() || m_plan.rdzv_backend == "static";
+            m_journal.notice(
+                fmt::format("xspawn: on each other host, run: xspawn join {}{}\n"
+                            "        If it has no such folder, copy this one there first.\n",
+                            is_numbered ? "--node-rank N " : "", reach.folder));
+        }
+        return {m_plan, m_job.folder(), reach, os::own_program(), m_plan.python, reach.address};
+    }
+
+    bool announce_restart(const outcome& result) {
+        if (m_verdict || result.state != "failed" || m_restarts >= m_plan.max_restarts) {
+            return false;
+        }
+        m_journal.notice(fmt::format("{}xspawn: restarting the ranks ({} of {}).\n", result.report,
+                                     ++m_restarts, m_plan.max_restarts));
+        return true;
+    }
+
+    // Until an attempt is over which the engine will not repeat by itself.
+    outcome follow(engine_run& running) {
+        std::optional<outcome> earlier;
+        while (true) {
+            while (!m_attempt->is_over()) {
+                hear();
+                if (const auto code = running.any_exit()) {
+                    m_attempt->fail(engine_trouble(running, *code), steady_time());
+                }
+                check_limits();
+                m_journal.notice(m_attempt->advance(steady_time()));
+                give_orders();
+            }
+            auto result = m_attempt->conclude();
+            if (earlier && m_attempt->agents().empty()) {
+                return *earlier; // The engine gave up instead.
+            }
+            if (!m_engine.is_elastic() || !announce_restart(result)) {
+                return result;
+            }
+            earlier = result;
+            m_attempt.emplace(m_plan, m_restarts, steady_time());
+        }
+    }
+
+    std::string engine_trouble(const engine_run& running, int code) const {
+        constexpr std::size_t tail = 3000;
+        const auto path = m_job.folder() / "engine.log";
+        std::error_code ignored;
+        const auto size = fs::file_size(path, ignored);
+        const auto log = os::read_part(path, size - std::min<std::size_t>(size, tail), tail);
+        return fmt::format("{} {} before the ranks had ended{}{}", running.name(),
+                           code < 0 ? "was killed by " + os::signal_name(-code)
+                                    : fmt::format("exited with code {}", code),
+                           log.empty() ? "" : "\nIts last output:\n", log);
+    }
+
+    void check_limits() {
+        if (m_verdict) {
+            return;
+        }
+        if (m_plan.timeout > 0 && steady_time() - m_began > m_plan.timeout) {
+            const auto text = fmt::format("the ranks had not finished after {:g} s: {}",
+                                          m_plan.timeout, m_attempt->describe());
+            m_verdict = {"timed out", exit_code_of_timeout, 0, text, text + "\n"};
+        } else if (os::take_signal() != 0 || m_job.is_asked_to_stop() || has_lost_owner()) {
+            const auto text = fmt::format("job {} was stopped", m_plan.id);
+            const auto places = m_attempt->agents().empty() || m_plan.kind == "command"
+                                    ? ""
+                                    : ": " + m_attempt->describe();
+            m_verdict = {"stopped", exit_code_of_stop, 0, text, text + places + "\n"};
+        }
+        if (m_verdict) {
+            m_attempt->stop(steady_time());
+        }
+    }
+
+    void hear() {
+        const auto end = steady_time() + 0.05;
+        for (auto wait = 50ms; steady_time() < end; wait = 0ms) {
+            const auto message = m_channel.receive(wait);
+            if (!message) {
+                return;
+            }
+            take(message->route, message->fields);
+        }
+    }
+
+    void take(const std::string& route, const json& fields) {
+        const std::string op = fields.at("op");
+        const double now = steady_time();
+        auto* from = op == "hello" ? m_attempt->admit(fields.at("agent"), fields, now)
+                                   : m_attempt->find(fields.at("agent"));
+        if (from == nullptr) {
+            m_channel.send(route, {{"stop", true}, {"dismiss", true}});
+            return;
+        }
+        from->route = route;
+        from->heard_at = now;
+        from->unreachable_since = 0;
+        if (op == "hello") {
+            fs::create_directory(m_job.result_of(0).parent_path());
+            fs::remove(m_job.result_of(from->rank));
+            return;
+        }
+        const std::int64_t number = fields.at("number");
+        if (number != std::exchange(from->next_number, number + 1)) {
+            m_journal.notice("xspawn: the connection to " + from->label +
+                             " broke; output may be missing.\n");
+        }
+        if (op == "output") {
+            m_journal.append({from->rank, from->label, fields.at("type"), fields.at("content")});
+        } else if (op == "result") {
+            const auto& bytes = fields.at("bytes").get_ref<const std::string&>();
+            os::write_all(os::open_to_append(m_job.result_of(from->rank)).get(), bytes);
+        } else {
+            m_attempt->note_status(*from, fields, now);
+            std::error_code ignored;
+            if (const auto size = fields.value("result_size", std::uintmax_t{0});
+                size > 0 && size != fs::file_size(m_job.result_of(from->rank), ignored)) {
+                m_attempt->fail("part of the result of " + from->label + " was lost on its way",
+                                now);
+            }
+        }
+    }
+
+    void give_orders() {
+        const double now = steady_time();
+        const bool is_due = now - m_ordered_at >= 0.5 || m_attempt->is_over();
+        const auto orders = m_attempt->orders();
+        if (is_due) {
+            m_ordered_at = now;
+            try {
+                m_job.write("ranks.json", m_attempt->overview());
+            } catch (const std::system_error&) { // NOLINT: a full disk is no reason to end the job.
+            }
+        }
+        for (auto& [name, one] : m_attempt->agents()) {
+            if ((is_due || orders != one.orders) && !m_channel.send(one.route, orders) &&
+                one.unreachable_since == 0) {
+                one.unreachable_since = now;
+            }
+            one.orders = orders;
+        }
+    }
+
+    const job& m_job;
+    const manifest& m_plan;
+    const engine& m_engine;
+    journal_writer& m_journal;
+    supervisor_end m_channel;
+    std::optional<os::process_facts> m_owner;
+    std::optional<attempt> m_attempt;
+    std::optional<outcome> m_verdict; // Why we stopped it.
+    int m_restarts = 0;
+    double m_began = steady_time();
+    double m_ordered_at = 0;
+};
+
+} // namespace
+
+void supervise_job(const job& work, int owner) {
+    os::catch_signals({SIGTERM, SIGINT});
+    std::signal(SIGHUP, SIG_IGN);
+    supervise::workspace::remove_abandoned();
+    outcome result;
+    bool is_abandoned = false;
+    try {
+        journal_writer journal(work.folder() / "journal");
+        supervisor running(work, journal, owner);
+        result = running.run();
+        is_abandoned = running.has_lost_owner();
+        if (journal.has_lost_entries()) {
+            result.report += "xspawn: the disk was full, and the journal lacks some output.\n";
+        }
+    } catch (const std::exception& error) {
+        const auto text = fmt::format("job {} could not go on: {}", work.plan().id, error.what());
+        result = {"failed", 1, 0, text, text + "\n"};
+        fs::remove_all(work.result_of(0).parent_path()); // They may be what filled the disk.
+    }
+    result.ended = wall_time();
+    fs::remove(work.folder() / "contact.json");
+    if (is_abandoned) {
+        fs::remove_all(work.folder());
+    } else {
+        work.write("outcome.json", result);
+    }
+}
+
+int join_job(const job& work, const fs::path& program, const std::string& python,
+             const std::string& address, int node_rank) {
+    const auto& plan = work.plan();
+    if (plan.nnodes < 2 || !engine_named(plan.engine).is_joined()) {
+        throw std::invalid_argument("only a torchrun or mindspore job of several hosts is joined");
+    }
+    const auto known = work.read("contact.json");
+    if (known.empty()) {
+        throw std::runtime_error("job " + plan.id +
+                                 " is not running, or this copy of its folder "
+                                 "was made before it had started");
+    }
+    if (node_rank < 1 || node_rank >= plan.nnodes) {
+        throw std::invalid_argument(
+            fmt::format("--node-rank must be from 1 to {}", plan.nnodes - 1));
+    }
+    const auto reach = known.get<contact>();
+    const auto own = address.empty() ? os::address_towards(reach.address) : os::resolve(address);
+    os::catch_signals({SIGTERM, SIGINT, SIGHUP});
+    engine_run running({plan, work.folder(), reach, program, python, own, node_rank, false});
+    while (!running.await(1s)) {
+        if (const int signal = os::take_signal()) {
+            running.terminate();
+            return 128 + signal;
+        }
+    }
+    return running.any_exit() == 0 ? 0 : 1;
+}
+
+} // namespace xspawn::launch

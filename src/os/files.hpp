@@ -1,0 +1,24 @@
+// Files that several processes share: locks, logs, and files that are replaced whole.
+#pragma once
+
+#include "os/descriptor.hpp"
+
+#include <filesystem>
+
+namespace xspawn::os {
+
+// The lock lasts as long as this descriptor or any copy of it, in any process.
+descriptor lock_file(const std::string& path);
+bool is_locked(const std::string& path);
+descriptor open_to_append(const std::string& path);
+// Readers see the old content or the new. The file is private (0600).
+void replace_file(const std::string& path, std::string_view data);
+// Up to `most` bytes from `offset` on; nothing if the file cannot be read.
+std::string read_part(const std::string& path, std::size_t offset, std::size_t most);
+// False if the name is taken. Only its owner can enter it.
+bool make_private_folder(const std::filesystem::path& path);
+
+// 0 if it is not a terminal.
+int terminal_width(int fd);
+
+} // namespace xspawn::os

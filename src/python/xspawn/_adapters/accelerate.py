@@ -1,0 +1,89 @@
+"""accelerate: notebook_launcher starts clean ranks, where it would fork the kernel.
+
+Read against accelerate 1.13.
+"""
+
+import inspect
+import os
+import sys
+from typing import Any
+
+from xspawn import _core
+from xspawn._adapters.patching import assign, wraps
+from xspawn._workers import traces
+
+
+def _train(function: Any, args: Any, variables: dict[str, str]) -> None:
+    os.environ.update(variables)
+    function(*args)
+
+
+def _as_child_failed(error: Exception, function: object) -> Exception:
+    from torch.distributed.elastic.multiprocessing import errors
+
+    rank, pid, report = vars(error)[traces.ORIGIN]
+    name = getattr(function, "__name__", "function")
+    failed: Exception = errors.ChildFailedError(
+        name, {rank: errors.ProcessFailure(rank, pid, 1, "")}
+    )
+    failed.args = (f"{name} failed\n\n{_core.without_colour(report)}",)
+    setattr(failed, traces.REPORT, report)
+    return failed
+
+
+def _launch(library: Any, given: dict[str, Any]) -> None:
+    import xspawn
+
+    count, function = given["num_processes"], given["function"]
+    device = library.get_current_device_type()[0]
+    # Set in the rank, since the kernel's variables decide whether it can start warm.
+    variables = {
+        "NPROC": str(count),
+        "NODE_RANK": "0",
+        "MIXED_PRECISION": str(library.PrecisionType(given["mixed_precision"].lower())),
+    }
+    if not library.check_cuda_p2p_ib_support():
+        variables.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
+    if device == "cpu":
+        # Or a plain Accelerator() would have each rank train on its own, in silence.
+        variables["ACCELERATE_USE_CPU"] = os.environ.get("ACCELERATE_USE_CPU", "true")
+    print(f"Launching training on {count} {device.upper()}s.")
+    args = function, given["args"], variables
+    try:
+        xspawn.launch(_train, args, nprocs=count, max_restarts=given["max_restarts"])
+    except Exception as error:
+        if traces.ORIGIN not in vars(error):
+            raise
+        raise _as_child_failed(error, function) from None
+
+
+def _spawn_for_several_hosts() -> None:
+    from torch.distributed.launcher import api
+
+    @wraps(api.elastic_launch, "__call__")
+    def _(original: Any, launcher: Any, *args: Any) -> Any:
+        if sys._getframe(2).f_code.co_name == "notebook_launcher":
+            launcher._config.start_method = "spawn"
+        return original(launcher, *args)
+
+
+def adapt(library: Any) -> None:
+    _ = library.get_current_device_type, library.check_cuda_p2p_ib_support
+    signature = inspect.signature(library.notebook_launcher)
+
+    @wraps(library, "notebook_launcher")
+    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        given = bound.arguments
+        on_tpu = "TPU_NAME" in os.environ or os.environ.get("PJRT_DEVICE") == "TPU"
+        alone_on_colab = "google.colab" in sys.modules and library.torch.cuda.device_count() < 2
+        if on_tpu or alone_on_colab or (given["num_processes"] or 0) < 2:
+            return original(*args, **kwargs)
+        if given["num_nodes"] > 1:
+            _spawn_for_several_hosts()
+            return original(*args, **kwargs)
+        return _launch(library, given)
+
+    if "notebook_launcher" in vars(package := sys.modules["accelerate"]):
+        assign(package, "notebook_launcher", library.notebook_launcher)

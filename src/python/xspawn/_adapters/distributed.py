@@ -1,0 +1,112 @@
+"""torch.distributed: a gloo deadlock, the store of a launch, and more ranks than devices.
+
+Read against torch 2.13.
+"""
+
+import _thread
+import collections
+import os
+import sys
+import time
+from typing import Any
+
+from xspawn._adapters.patching import wraps
+from xspawn._context import here
+
+# In rank 0: the socket on which the ranks are to meet, and then the store that listens on it.
+listener: list[int] = []
+served: list[object] = []
+
+
+def _export(distributed: Any, *names: str) -> None:
+    for name in names:
+        setattr(distributed, name, getattr(distributed.distributed_c10d, name))
+
+
+def adapt(distributed: Any) -> None:
+    """If a DDP wrapper holds the last reference to a group, gloo's destructor runs with Python's
+    lock held while gloo's thread waits for that lock. Scripts escape by luck of import order."""
+    if not distributed.is_available():
+        return
+    c10d = distributed.distributed_c10d
+    held: list[list[object]] = []
+
+    def hold(groups: list[object]) -> None:
+        # Not for good: peers learn that this rank has left when its connections close.
+        time.sleep(0.5)
+        groups.clear()
+
+    @wraps(c10d, "destroy_process_group")
+    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
+        groups = list(c10d._world.pg_map)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            held.append(groups)
+            _thread.start_new_thread(hold, (groups,))
+
+    @wraps(c10d, "init_process_group")
+    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
+        while held:
+            held.pop().clear()  # An old group's store would keep its port.
+        return original(*args, **kwargs)
+
+    _export(distributed, "destroy_process_group", "init_process_group")
+
+
+def _check_devices(backend: object) -> None:
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    # With a device for the CPU too, or none named, NCCL may never be used.
+    if str(backend).lower() in ("nccl", "cuda:nccl"):
+        devices = sys.modules["torch"].cuda.device_count()
+        if ranks > devices:
+            raise RuntimeError(
+                f"NCCL needs a GPU for each rank, but this host has {ranks} "
+                f"rank{'s' * (ranks != 1)} and {devices} visible GPU{'s' * (devices != 1)}. "
+                'Use nprocs="gpu", or the "gloo" backend, whose ranks need none.'
+            )
+
+
+def adapt_for_rank(distributed: Any) -> None:
+    """The launch's variables promise a store that is served already, as torchrun's agent does."""
+    if not distributed.is_available():
+        return
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    uses: collections.Counter[int] = collections.Counter()
+    if listener:
+        options = {"wait_for_workers": False, "multi_tenant": True}
+        served.append(
+            distributed.TCPStore(
+                address, port, None, True, master_listen_fd=listener.pop(), **options
+            )
+        )
+
+    @wraps(sys.modules["torch.distributed.rendezvous"], "_create_c10d_store")
+    def _(original: Any, host: str, wanted: int, *args: Any, **kwargs: Any) -> Any:
+        if wanted != port:  # Code written for mp.spawn chooses its own, which nobody serves.
+            os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "False"
+            return original(host, wanted, *args, **kwargs)
+        os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+        # A second group must not find the first one's addresses, nor a restart its predecessor's.
+        uses[here.cell] += 1
+        prefix = f"xspawn/{here.cell}/{uses[here.cell]}"
+        return distributed.PrefixStore(prefix, original(host, wanted, *args, **kwargs))
+
+    @wraps(distributed.distributed_c10d, "init_process_group")
+    def _(original: Any, backend: object = None, *args: Any, **kwargs: Any) -> Any:
+        # A rank that has chosen its own device, or been given one by Slurm, sees only that.
+        if os.environ.get("CUDA_VISIBLE_DEVICES") == visible and "SLURM_PROCID" not in os.environ:
+            _check_devices(backend)
+        return original(backend, *args, **kwargs)
+
+    _export(distributed, "init_process_group")
+
+
+def leave_groups() -> None:
+    """Close a rank's gloo connections, so that peers which wait for it fail instead of hanging."""
+    distributed = sys.modules.get("torch.distributed")
+    if not (distributed and distributed.is_available() and distributed.is_initialized()):
+        return
+    if distributed.get_backend() in ("gloo", "undefined", "cpu:gloo"):
+        distributed.destroy_process_group()

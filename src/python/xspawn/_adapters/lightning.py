@@ -1,0 +1,56 @@
+"""Lightning's Trainer and Fabric: their launchers for notebooks start clean ranks, and do not fork.
+
+Read against Lightning 2.6.
+"""
+
+import os
+from typing import Any
+
+from xspawn._adapters.patching import assign, wraps
+
+
+def _run(index: int, token: str) -> None:
+    from xspawn._launch import call
+
+    function, args, _ = call.received(token)
+    function(index, *args)
+
+
+class _Multiprocessing:
+    """Stands in for torch.multiprocessing, which would put the ranks' tensors in shared memory.
+    Lightning takes a module's weights out of it again, but nothing else."""
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def start_processes(self, function: Any, args: Any = (), **options: Any) -> Any:
+        from xspawn._launch.call import Call
+        from xspawn._workers import popen
+
+        with Call(function, args, {}) as call:
+            plan = popen.Plan("process", call.take_snapshot(), {})
+        with popen.starting_as(plan):
+            return self._real.start_processes(_run, (call.token,), **options)
+
+
+def adapt_launcher(library: Any) -> None:
+    launcher_type = library._MultiProcessingLauncher
+    assign(library, "mp", _Multiprocessing(library.mp))
+    assign(launcher_type, "is_interactive_compatible", True)
+
+    @wraps(launcher_type, "launch")
+    def _(original: Any, launcher: Any, *args: Any, **kwargs: Any) -> Any:
+        # In the launcher itself, so that it does for its ranks what it does under spawn.
+        launcher._start_method = "spawn"
+        return original(launcher, *args, **kwargs)
+
+
+def adapt_mpi(library: Any) -> None:
+    @wraps(library.MPIEnvironment, "detect")
+    def _(original: Any) -> Any:
+        # Asking starts MPI in this process, and only an MPI launcher can make the answer yes.
+        signs = "PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"
+        return any(name in os.environ for name in signs) and original()

@@ -1,0 +1,43 @@
+"""What `xspawn doctor` needs to know of this interpreter, as a line of JSON."""
+
+import contextlib
+import importlib.metadata
+import json
+import os
+import platform
+import resource
+from typing import Any
+
+from xspawn import _core
+
+_LIBRARIES = "ipython", "ipykernel", "torch", "numpy", "mpi4py", "mindspore"
+
+
+def _kernelspec() -> dict[str, str] | None:
+    with contextlib.suppress(ImportError, KeyError):
+        from jupyter_client.kernelspec import get_kernel_spec
+
+        spec = get_kernel_spec("xspawn")
+        program = spec.argv[0].replace("{resource_dir}", spec.resource_dir)
+        return {"folder": spec.resource_dir, "program": program}
+    return None
+
+
+def _gather() -> dict[str, Any]:
+    libraries = ""
+    for name in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            libraries += f", {name} {importlib.metadata.version(name)}"
+    return {
+        "xspawn": _core.VERSION,
+        "python": platform.python_version(),
+        "libraries": libraries,
+        "kernelspec": _kernelspec(),
+        "processors": len(os.sched_getaffinity(0)),
+        "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[1],
+        "processes": resource.getrlimit(resource.RLIMIT_NPROC)[0],
+    }
+
+
+if __name__ == "__main__":
+    print(f"\n{json.dumps(_gather())}")

@@ -1,0 +1,1 @@
+"""xspawn.launch, persistent ranks and jobs; see docs/architecture.md."""

@@ -1,0 +1,191 @@
+"""%ranks and %%ranks: ranks that stay, and run cells. persistent_rank.py is the other side."""
+
+import ast
+import itertools
+import os
+import re
+import time
+import types
+from collections.abc import Callable
+from multiprocessing import util
+from typing import Any
+
+from xspawn import _core
+from xspawn._context import here
+from xspawn._errors import WorkerLost
+from xspawn._launch import persistent_rank, results
+from xspawn._launch.group import Group, Rank, Watch
+from xspawn._launch.persistent_rank import ByRank
+from xspawn._workers import popen, probes, tasks
+
+_RESTART = "`%ranks restart` starts them afresh, which loses their variables."
+# Seconds: for an interrupt to take, and in a collective that a failed peer will never join.
+_INTERRUPT, _DESERTED = 2.0, 2.0
+_files = (f"<ranks {number}>" for number in itertools.count(1))
+
+
+class PersistentRanks:
+    def __init__(self, count: int) -> None:
+        self.group = Group()
+        self._crew = popen.Crew("persistent rank")
+        # Cells that have defined functions, whose globals go on following the notebook.
+        self._definers: list[types.FunctionType] = []
+        try:
+            self.group.start(count, popen.Plan("persistent rank", None, {}), persistent_rank.main)
+            self._call(self.group.ranks, int)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self.group.close(patience=3)
+
+    def select(self, text: str) -> list[Rank]:
+        """From "0,2-3"."""
+        ranks, words = self.group.ranks, text.strip().strip("[]").replace(",", " ").split()
+        numbers: set[int] = set()
+        for word in words:
+            match = re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", word)
+            if not match or not int(match[1]) <= int(match[2] or match[1]) < len(ranks):
+                raise ValueError(
+                    f"{word!r} names none of the ranks 0 to {len(ranks) - 1}; write 0,2-3"
+                )
+            numbers.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+        return [rank for rank in ranks if rank.number in numbers or not words]
+
+    def _stuck(self, ranks: list[Rank]) -> str:
+        stuck = [rank for rank in ranks if rank.is_at_work]
+        if not stuck:
+            return ""
+        names = _core.names_of([rank.label for rank in stuck])
+        return (
+            f"\x1b[33mxspawn: \x1b[39m{names} cannot be freed: an interrupt does not reach into a "
+            f"collective or other native call. {_RESTART}\n"
+        )
+
+    def _require_ready(self, ranks: list[Rank]) -> None:
+        self.group.hear(0)
+        if dead := [rank.label for rank in ranks if not rank.process.is_alive()]:
+            raise WorkerLost(f"{_core.names_of(dead)} ended earlier. {_RESTART}")
+        if busy := [rank for rank in ranks if rank.is_at_work]:
+            text = f"{_core.names_of([rank.label for rank in busy])}: still at an earlier cell. {_RESTART}"
+            raise results.with_report(
+                RuntimeError, text, f"{text}\n{probes.stacks([rank.id for rank in busy])}"
+            )
+
+    def _await(self, ranks: list[Rank]) -> None:
+        watch = Watch(ranks)
+        failed_at, has_told = None, False
+        try:
+            while any(rank.is_at_work for rank in ranks):
+                watch.look()
+                if failed := [rank for rank in ranks if rank.fate == "failed"]:
+                    failed_at = failed_at or time.monotonic()
+                    if watch.sight.all_wait_for_peers(_DESERTED):
+                        break
+                    if not has_told and time.monotonic() - failed_at > 2 * _DESERTED:
+                        has_told, names = True, _core.names_of([rank.label for rank in failed])
+                        here.emit(
+                            "print", text=f"xspawn: {names} failed; the others are still at work.\n"
+                        )
+                self.group.hear(watch.due)
+        except KeyboardInterrupt:
+            end = time.monotonic() + _INTERRUPT
+            while any(rank.is_at_work for rank in ranks) and time.monotonic() < end:
+                self.group.hear(end)
+            here.emit("print", text=self._stuck(ranks))
+            raise
+        finally:
+            watch.look(is_over=True, unfinished="still at work")
+
+    def _failure(self, ranks: list[Rank]) -> Exception:
+        failed = [rank for rank in ranks if rank.fate == "failed"]
+        if dead := [rank for rank in failed if rank.outcome is None]:
+            for rank in dead:
+                rank.process.join()
+            headline, report = tasks.describe_loss([rank.id for rank in dead])
+            return results.with_report(WorkerLost, headline, f"{report}{_RESTART}\n")
+        found = _core.first_cause([results.record_of(rank.outcome or b"") for rank in failed])
+        first = next(rank for rank in failed if rank.process.pid == found["pid"])
+        report = found["text"]
+        if waiting := [rank for rank in ranks if rank.is_at_work]:
+            report += f"\nThe others wait for it:\n{probes.stacks([rank.id for rank in waiting])}"
+            report += f"Make the missing call with `%%ranks {first.number}`, or: {_RESTART}\n"
+        return results.to_raise(first.outcome, {**found, "rank": first.number, "report": report})
+
+    def _call(self, ranks: list[Rank], function: Callable[..., object], *args: object) -> list[Any]:
+        self._require_ready(ranks)
+        call = function, args, {}  # type: ignore[var-annotated]
+        handover = tasks.Handover(self._crew, call, exact=True, freeze=True)
+        payload, ids = handover.payload(call), [rank.id for rank in ranks]
+        here.tell("claim", ids=ids, claimed=True)
+        try:
+            for rank in ranks:
+                rank.is_at_work = True
+                _core.send_ticketed(rank.socket, 0, 0, handover.cell, payload)
+            self._await(ranks)
+            if any(rank.fate == "failed" for rank in ranks):
+                raise self._failure(ranks)
+            return [results.load_value(rank.outcome or b"", rank.number) for rank in ranks]
+        finally:
+            here.tell("claim", ids=ids, claimed=False)
+            for rank in ranks:
+                rank.outcome = None
+
+    def run_cell(self, shell: Any, ranks: list[Rank], cell: str) -> None:
+        notebook, file = here.require_notebook(), next(_files)
+        source = shell.transform_cell("pass\n" + cell).partition("\n")[
+            2
+        ]  # Leading blank lines stay.
+        notebook.add_whole(file, source, lines_above=1)
+        tree = ast.parse(source, file)
+        last = tree.body[-1] if tree.body else None
+        parts: list[tuple[Any, str]] = [(tree, "exec")]
+        if isinstance(last, ast.Expr) and not source.rstrip().endswith(";"):
+            del tree.body[-1]
+            parts.append((ast.Expression(last.value), "eval"))
+        codes = [
+            compile(part, file, mode, shell.compile.flags, dont_inherit=True)
+            for part, mode in parts
+        ]
+        steps = [types.FunctionType(code, shell.user_ns) for code in codes]
+        earlier = list(self._definers)
+        if any(isinstance(item, types.CodeType) for item in codes[0].co_consts):
+            self._definers.append(steps[0])
+        self._call(ranks, persistent_rank.run_cell, steps, len(ranks) > 1, earlier)
+
+    def gather(self, name: str) -> list[Any]:
+        if not isinstance(name, str):
+            raise TypeError(
+                'xspawn.ranks takes the name of a variable, as in xspawn.ranks["loss"][0]'
+            )
+        found = self._call(self.group.ranks, persistent_rank.read, name)
+        if lacking := [f"rank {number}" for number, values in enumerate(found) if not values]:
+            raise KeyError(f"{name!r} is not defined on {_core.names_of(lacking)}")
+        return ByRank(values[0] for values in found)
+
+
+_current: list[PersistentRanks] = []
+os.register_at_fork(after_in_child=_current.clear)
+
+
+def running() -> PersistentRanks:
+    if not _current:
+        raise RuntimeError("no persistent ranks are running; start some with `%ranks start 2`")
+    return _current[0]
+
+
+def start(count: int) -> None:
+    stop()
+    _current.append(PersistentRanks(count))
+    util.Finalize(None, stop, exitpriority=1)  # Before multiprocessing waits for its children.
+
+
+def stop() -> None:
+    if _current:
+        _current.pop().close()
+
+
+def describe() -> str:
+    count = len(_current[0].group.ranks) if _current else 0
+    return f"<{count or 'no'} persistent rank{'s' * (count != 1)}>"

@@ -1,0 +1,229 @@
+"""%load_ext xspawn: the session inside ipykernel, or IPython in a terminal.
+
+It does for their shell what the xspawn kernel does for its own: it numbers the cells for the relay,
+publishes the relay's messages, and passes the stop button on. Read against ipykernel 7.
+"""
+
+import _thread
+import contextlib
+import json
+import linecache
+import select
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from IPython.core.error import UsageError
+
+from xspawn import _core
+from xspawn._adapters import patching
+from xspawn._context import here
+from xspawn._notebook.session import Session
+
+
+class _Publisher:
+    """Sends the relay's messages through ipykernel, in order with the kernel's own text."""
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel, self._sink = kernel, _core.QueueSink()
+        self.hub = _core.Hub(self._sink)
+        self._parents: dict[int, Any] = {}
+        self._lock = threading.RLock()
+        _thread.start_new_thread(self._run, ())
+
+    def begin_cell(self, cell: int) -> None:
+        self._parents[cell] = (
+            self._kernel.get_parent()["header"] if self._kernel.get_parent() else {}
+        )
+
+    def _run(self) -> None:
+        bell = select.poll()
+        bell.register(self._sink.bell, select.POLLIN)
+        while bell.poll():
+            with contextlib.suppress(Exception):  # The kernel is shutting down.
+                self.publish()
+
+    def publish(self) -> None:
+        with self._lock:
+            if not (messages := self._sink.take()):
+                return
+            for stream in (sys.stdout, sys.stderr):
+                if hasattr(stream, "pub_thread"):
+                    type(stream).flush(stream)
+            for cell, kind, content in messages:
+                # After an interrupt, the rest of a cell has the next number.
+                parent = (
+                    self._parents.get(cell)
+                    or self._parents.get(cell - 1)
+                    or self._parents[max(self._parents)]
+                )
+                self._kernel.session.send(
+                    self._kernel.iopub_socket,
+                    kind,
+                    json.loads(content),
+                    parent=parent,
+                    ident=kind.encode(),
+                )
+
+    def _catch_up(self) -> None:
+        # ipykernel's own thread must not wait for a lock whose holder waits for that thread.
+        if here.opened and here.hub and threading.current_thread() is threading.main_thread():
+            self.hub.drain()
+            self.publish()
+
+    @contextlib.contextmanager
+    def in_order(self, stream: Any, name: str) -> Iterator[None]:
+        """What workers have written comes before what the cell writes or shows next."""
+        earlier, method = vars(stream).get(name), getattr(stream, name)
+
+        def in_turn(*args: Any) -> Any:
+            self._catch_up()
+            return method(*args)
+
+        setattr(stream, name, in_turn)
+        try:
+            yield
+        finally:
+            if vars(stream).get(name) is in_turn:
+                setattr(stream, name, earlier) if earlier else delattr(stream, name)
+
+
+class _Front:
+    def __init__(self, shell: Any, hub: _core.Hub, publisher: _Publisher | None) -> None:
+        self._shell, self._hub, self._publisher = shell, hub, publisher
+        self._during_cell = contextlib.ExitStack()
+        shell.events.register("pre_execute", self._before_cell)
+        self._session = Session(shell, hub)
+        shell.events.register("post_execute", self._end_cell)
+        shell.observe(self._shut_down, "exit_now")
+        patching.wraps(shell, "showtraceback")(self._show_traceback)
+        self._begin_cell()
+        self._session.join_running_cell()
+
+    def close(self) -> None:
+        self._finish()
+        self._shell.events.unregister("pre_execute", self._before_cell)
+        self._shell.events.unregister("post_execute", self._end_cell)
+        self._shell.unobserve(self._shut_down, "exit_now")
+        self._session.close()
+
+    def _shut_down(self, change: Any) -> None:
+        if change["new"]:
+            here.ask("shut_down")
+
+    def _show_traceback(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        self._flush()
+        original(*args, **kwargs)
+
+    def _is_nested(self) -> bool:
+        """Magics run cells inside cells. Counting events would not do: an interrupt loses some."""
+        frame: Any = sys._getframe()
+        while frame and not (frame.f_code.co_name == "run_code" and "code_obj" in frame.f_locals):
+            frame = frame.f_back
+        return frame is not None
+
+    def _before_cell(self) -> None:
+        if here.hub and not self._is_nested():
+            self._begin_cell()
+
+    def _begin_cell(self) -> None:
+        self._during_cell.close()
+        self._session.after_request()
+        cell = self._hub.begin_cell()
+        if self._publisher:
+            self._publisher.begin_cell(cell)
+            for stream in (sys.stdout, sys.stderr):
+                for name in ("write", "flush") if hasattr(stream, "pub_thread") else ():
+                    self._during_cell.enter_context(self._publisher.in_order(stream, name))
+        if threading.current_thread() is threading.main_thread():
+            self._during_cell.enter_context(self._passing_interrupts())
+
+    @contextlib.contextmanager
+    def _passing_interrupts(self) -> Iterator[None]:
+        def on_interrupt(signum: int, frame: Any) -> None:
+            self._session.interrupt()
+            earlier(signum, frame)
+
+        earlier: Any = signal.getsignal(signal.SIGINT)
+        if callable(earlier):
+            signal.signal(signal.SIGINT, on_interrupt)
+        try:
+            yield
+        finally:
+            if signal.getsignal(signal.SIGINT) is on_interrupt:
+                signal.signal(signal.SIGINT, earlier)
+
+    def _flush(self) -> None:
+        if here.hub:
+            self._hub.end_cell()
+            if self._publisher:
+                self._publisher.publish()
+
+    def _finish(self) -> None:
+        self._flush()
+        self._during_cell.close()
+
+    def _end_cell(self) -> None:
+        if not self._is_nested():
+            self._finish()
+
+
+def _adopt_earlier_cells(shell: Any) -> None:
+    notebook, names = here.require_notebook(), set()
+    for file, number in list(getattr(shell.compile, "_filename_map", {}).items()):
+        with contextlib.suppress(SyntaxError):
+            names |= notebook.add_earlier(file, f"In[{number}]", "".join(linecache.getlines(file)))
+        notebook.labels[here.cell] = notebook.label
+    # Its first use fixes the method, which is no choice of the user's.
+    if "multiprocessing" in sys.modules and "set_start_method" not in names:
+        sys.modules["multiprocessing"].set_start_method(None, force=True)
+
+
+def _rebind(values: dict[str, Any], pairs: list[tuple[object, object]]) -> None:
+    """For names that the notebook has imported from a library."""
+    replacements = {
+        id(old): new for old, new in pairs if callable(old) and not isinstance(old, type)
+    }
+    values.update(
+        {
+            name: replacements[id(value)]
+            for name, value in values.items()
+            if id(value) in replacements
+        }
+    )
+
+
+_publishers: list[_Publisher | None] = []  # The relay stays, for a later load.
+_loaded: list[tuple[_Front, Any]] = []
+
+
+def load(shell: Any) -> None:
+    if here.notebook is not None:
+        return
+    if not _publishers:
+        _core.remove_abandoned()
+        kernel = getattr(shell, "kernel", None)
+        _publishers.append(_Publisher(kernel) if hasattr(kernel, "iopub_socket") else None)
+    publisher = _publishers[0]
+    hub = publisher.hub if publisher else here.hub or _core.Hub()
+    _loaded.append((_Front(shell, hub, publisher), shell))
+    _adopt_earlier_cells(shell)
+    _rebind(shell.user_ns, [(each.before, each.after) for each in patching.changes])
+
+
+def unload() -> None:
+    if not _loaded:
+        return
+    if living := [row["label"] for row in here.ask("list")]:
+        raise UsageError(
+            f"xspawn cannot be unloaded while its workers live ({_core.names_of(living)}). "
+            "Close their pools, or use `%ranks stop`, first."
+        )
+    front, shell = _loaded.pop()
+    _rebind(
+        shell.user_ns,
+        [(each.after, each.before) for each in patching.changes if callable(each.before)],
+    )
+    front.close()

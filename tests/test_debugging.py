@@ -1,0 +1,130 @@
+"""breakpoint() in workers, %xspawn debug and %xspawn timeline."""
+
+import re
+
+import pytest
+
+PAUSE = """
+def pause(x):
+    doubled = 2 * x
+    breakpoint()
+    return doubled
+"""
+
+
+def converse(kernel, code, answers):
+    out, prompts = kernel.start(code, allow_stdin=True), []
+    for answer in answers:
+        prompts.append(kernel.prompt())
+        kernel.client.input(answer)
+    return kernel.finish(out), prompts
+
+
+@pytest.mark.parametrize("name", ["xspawn", "python3"])
+def test_a_breakpoint_opens_a_prompt_for_one_rank_at_a_time(start_kernel, name):
+    kernel = start_kernel(prelude="%load_ext xspawn\nimport os, xspawn", name=name)
+    kernel.run(PAUSE)
+    code = "print(xspawn.launch(lambda: pause(int(os.environ['RANK']) + 20), nprocs=2))"
+    out, prompts = converse(kernel, code, ["p doubled", "!doubled += 100", "c"] * 2)
+    assert sorted({*prompts[:3]} | {*prompts[3:]}) == ["(Pdb, rank 0) ", "(Pdb, rank 1) "]
+    assert len({*prompts[:3]}) == 1
+    assert re.search(r"> Cell In\[1\], line [34], in pause", out.text)
+    assert all(text in out.streams for text in ("40\n", "42\n", "[140, 142]"))
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "in_worker(pause, 4)",
+        "in_worker(lambda: None); ProcessPoolExecutor(1).submit(run_process, pause, 4).result()",
+        "child = mp.get_context('fork').Process(target=pause, args=[4]); child.start(); child.join()",
+    ],
+)
+def test_any_worker_can_stop_at_a_breakpoint(kernel, code):
+    kernel.run(PAUSE)
+    out, _ = converse(kernel, code, ["p doubled * 111", "next", "continue"])
+    assert "888" in out.streams
+    assert out.error is None
+
+
+def test_a_breakpoint_that_nobody_can_answer_is_passed(notebook):
+    notebook.run(PAUSE)
+    out = notebook.run("assert in_worker(pause, 4) == 8", allow_stdin=False)
+    assert "this breakpoint is passed" in out.text
+
+
+def test_a_breakpoint_after_its_cell_waits_for_the_magic(kernel):
+    kernel.run(PAUSE)
+    out = kernel.run(
+        "child = mp.Process(target=lambda: (time.sleep(0.5), pause(4))); child.start()"
+    )
+    kernel.pump_until(lambda: "`%xspawn debug` opens its prompt" in out.text)
+    converse(kernel, "%xspawn debug", ["p x", "c"])
+    assert kernel.value("child.join() or child.exitcode") == 0
+
+
+def test_the_stop_button_ends_a_prompt(kernel):
+    kernel.run(PAUSE)
+    out = kernel.start("xspawn.launch(pause, [1], nprocs=2)", allow_stdin=True)
+    kernel.prompt()
+    kernel.manager.interrupt_kernel()
+    assert kernel.finish(out).error == "KeyboardInterrupt"
+    assert "No worker is running" in kernel.run("%xspawn ps").text
+
+
+def test_debug_shows_the_failed_workers_frames_and_variables(kernel):
+    assert "No worker has raised" in kernel.run("%xspawn debug").text
+    kernel.run("""
+        import numpy as np
+        class Hostile:
+            def __init__(self): self.size = 3
+            def __repr__(self): os._exit(9)
+        def inner(batch, odd):
+            weights, text = np.zeros((1000, 30)), "<b>" * 10_000
+            return batch[7]
+        def outer():
+            step = 41 + int(os.environ["RANK"])
+            time.sleep(600) if step == 41 else inner([1, 2], Hostile())
+    """)
+    assert kernel.attempt("xspawn.launch(outer, nprocs=2)").error == "IndexError"
+    text = kernel.run("%xspawn debug").text
+    wanted = r"rank 1 failed.*line 10, in outer.*step += +42.*line 7, in inner.*batch += +\[1, 2\].*Hostile\(size=3\).*ndarray \(1000, 30\) float64.*IndexError"
+    assert re.search(wanted, text, re.DOTALL), text
+    assert len(text) < 2000
+    kernel.attempt("in_worker(inner, 'pool', 0)")
+    assert "'pool'" in kernel.run("%xspawn debug").text
+    assert "step" in kernel.run("%xspawn debug rank 1").text
+
+
+def seconds_in(row):
+    times = re.findall(r"([\d.]+) (m?s)\b", row)
+    return [float(number) / (1000 if unit == "ms" else 1) for number, unit in times]
+
+
+def test_the_timeline_shows_imbalance(kernel):
+    assert "No worker has run yet" in kernel.run("%xspawn timeline").text
+    kernel.run(
+        "pool = mp.Pool(2)\nboth = mp.Barrier(2)\npool.map(lambda _: both.wait(), range(2), 1);"
+    )
+    kernel.run("pool.map(lambda t: (both.wait(), time.sleep(t)), [0, 1.5], 1);")
+    kernel.run("pool.close(); pool.join()")
+    shown = kernel.run("%xspawn timeline").displays[0]
+    title, header, *rows = shown["text/plain"].splitlines()
+    assert title == "The workers of In[3]"
+    assert all(word in header for word in ("starting", "loading", "working", "idle"))
+    quick, slow = sorted(rows, key=lambda row: row.count("#"))
+    assert slow.count("#") > quick.count("#")
+    assert seconds_in(slow)[2] >= 1.5
+    assert shown["text/html"].count("<text") > 10
+
+
+def test_the_timeline_survives_many_tasks_and_escapes_names(kernel):
+    kernel.run("""
+        child = mp.Process(name="<i>"); child.start(); child.join()
+        with mp.Pool(1) as pool:
+            pool.map(time.sleep, [0] * 3000 + [1] + [0] * 3000, 1)
+    """)
+    shown = kernel.run("%xspawn timeline").displays[0]
+    assert seconds_in(shown["text/plain"].splitlines()[-1])[2] >= 1
+    assert "#" in shown["text/plain"].splitlines()[-1]
+    assert "<i>" not in shown["text/html"]
