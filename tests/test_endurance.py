@@ -55,7 +55,6 @@ def test_ddp_launches_in_a_row_neither_hang_nor_leak(kernel, count):
 
 CHAOS = """
 import random
-import re
 def act(seed):
     rng = random.Random(seed)
     what = rng.choice(["flood", "sleep", "spin", "big", "raise", "quick", "quick"])

@@ -47,7 +47,7 @@ def test_restarts(kernel, engine):
 )
 def test_open_mpi_and_a_launcher_that_does_not_match(kernel, tmp_path):
     (tmp_path / "library").mkdir()
-    (tmp_path / "library/mpi4py").symlink_to(OPEN_MPI / "lib/python3.12/site-packages/mpi4py")
+    (tmp_path / "library/mpi4py").symlink_to(next(OPEN_MPI.glob("lib/*/site-packages/mpi4py")))
     kernel.run(f"import sys; sys.path.insert(0, '{tmp_path}/library')")
     options = f"engine='mpi', env={{'PATH': '{OPEN_MPI}/bin:' + os.environ['PATH']}}"
     assert kernel.value(f"xspawn.launch(with_mpi, nprocs=3, {options})") == [(0, 6), (1, 6), (2, 6)]

@@ -3,8 +3,7 @@
 #include "cli/doctor.hpp"
 #include "cli/job_commands.hpp"
 #include "cli/run.hpp"
-#include "launch/engine.hpp"
-#include "launch/supervisor.hpp"
+#include "launch/engine_run.hpp"
 
 #include <CLI/CLI.hpp>
 

@@ -1,17 +1,13 @@
 #include "launch/supervisor.hpp"
 
 #include "launch/attempt.hpp"
+#include "launch/engine_run.hpp"
 #include "os/files.hpp"
 #include "os/network.hpp"
 #include "os/program.hpp"
 #include "os/survey.hpp"
-#include "supervise/sweep.hpp"
-#include "supervise/workspace.hpp"
 
 #include <fmt/format.h>
-
-#include <list>
-#include <thread>
 
 namespace xspawn::launch {
 namespace {
@@ -26,62 +22,6 @@ double steady_time() {
     return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch())
         .count();
 }
-
-// An engine's processes on this host. Nothing that descends from them outlives this.
-class engine_run {
-public:
-    explicit engine_run(const site& at)
-        : m_guard(fs::path(at.program).parent_path() / supervise::guardian_name) {
-        const auto null = os::open_null();
-        for (auto& each : engine_named(at.plan.engine).start(at)) {
-            m_name = fs::path(each.arguments.front()) == at.program
-                         ? "an agent"
-                         : "the " + at.plan.engine + " engine";
-            each.variables[supervise::session_variable] = m_guard.token();
-            each.variables.merge(variables_for(at.plan));
-            m_guard.guard(
-                m_processes
-                    .emplace_back(os::command{each.arguments, each.variables, {null.get(), 1, 2}})
-                    .pid());
-        }
-    }
-
-    // Of the first that has ended.
-    std::optional<int> any_exit() {
-        for (auto& each : m_processes) {
-            if (each.exit_code()) {
-                return each.exit_code();
-            }
-        }
-        return std::nullopt;
-    }
-
-    bool await(std::chrono::seconds limit) {
-        const auto end = std::chrono::steady_clock::now() + limit;
-        while (!std::ranges::all_of(m_processes,
-                                    [](auto& each) { return each.exit_code().has_value(); })) {
-            if (std::chrono::steady_clock::now() >= end) {
-                return false;
-            }
-            std::this_thread::sleep_for(5ms);
-        }
-        return true;
-    }
-
-    void terminate() {
-        for (auto& each : m_processes) {
-            each.signal(SIGTERM);
-        }
-        await(5s);
-    }
-
-    const std::string& name() const { return m_name; }
-
-private:
-    supervise::workspace m_guard;
-    std::list<os::child> m_processes;
-    std::string m_name;
-};
 
 std::string address_for(const manifest& plan) {
     if (!plan.address.empty()) {
@@ -319,35 +259,6 @@ void supervise_job(const job& work, int owner) {
     } else {
         work.write("outcome.json", result);
     }
-}
-
-int join_job(const job& work, const fs::path& program, const std::string& python,
-             const std::string& address, int node_rank) {
-    const auto& plan = work.plan();
-    if (plan.nnodes < 2 || !engine_named(plan.engine).is_joined()) {
-        throw std::invalid_argument("only a torchrun or mindspore job of several hosts is joined");
-    }
-    const auto known = work.read("contact.json");
-    if (known.empty()) {
-        throw std::runtime_error("job " + plan.id +
-                                 " is not running, or this copy of its folder "
-                                 "was made before it had started");
-    }
-    if (node_rank < 1 || node_rank >= plan.nnodes) {
-        throw std::invalid_argument(
-            fmt::format("--node-rank must be from 1 to {}", plan.nnodes - 1));
-    }
-    const auto reach = known.get<contact>();
-    const auto own = address.empty() ? os::address_towards(reach.address) : os::resolve(address);
-    os::catch_signals({SIGTERM, SIGINT, SIGHUP});
-    engine_run running({plan, work.folder(), reach, program, python, own, node_rank, false});
-    while (!running.await(1s)) {
-        if (const int signal = os::take_signal()) {
-            running.terminate();
-            return 128 + signal;
-        }
-    }
-    return running.any_exit() == 0 ? 0 : 1;
 }
 
 } // namespace xspawn::launch

@@ -9,9 +9,5 @@ namespace xspawn::launch {
 
 // With an `owner`, the job is stopped and removed if that process ends first.
 void supervise_job(const job& work, int owner);
-// Adds this host to a running job, and returns the exit code when its part is over.
-// An empty `address` is found, as that which reaches the supervisor.
-int join_job(const job& work, const fs::path& program, const std::string& python,
-             const std::string& address, int node_rank);
 
 } // namespace xspawn::launch

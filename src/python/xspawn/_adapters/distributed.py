@@ -16,11 +16,7 @@ from xspawn._context import here
 # In rank 0: the socket on which the ranks are to meet, and then the store that listens on it.
 listener: list[int] = []
 served: list[object] = []
-
-
-def _export(distributed: Any, *names: str) -> None:
-    for name in names:
-        setattr(distributed, name, getattr(distributed.distributed_c10d, name))
+_visible_at_launch: list[str | None] = []  # In ranks only.
 
 
 def adapt(distributed: Any) -> None:
@@ -46,15 +42,20 @@ def adapt(distributed: Any) -> None:
             _thread.start_new_thread(hold, (groups,))
 
     @wraps(c10d, "init_process_group")
-    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _(original: Any, backend: object = None, *args: Any, **kwargs: Any) -> Any:
+        _check_devices(backend)
         while held:
             held.pop().clear()  # An old group's store would keep its port.
-        return original(*args, **kwargs)
+        return original(backend, *args, **kwargs)
 
-    _export(distributed, "destroy_process_group", "init_process_group")
+    distributed.destroy_process_group = c10d.destroy_process_group
+    distributed.init_process_group = c10d.init_process_group
 
 
 def _check_devices(backend: object) -> None:
+    # A rank that has chosen its own device, or been given one by Slurm, sees only that.
+    if _visible_at_launch != [os.environ.get("CUDA_VISIBLE_DEVICES")] or "SLURM_PROCID" in os.environ:
+        return
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     # With a device for the CPU too, or none named, NCCL may never be used.
     if str(backend).lower() in ("nccl", "cuda:nccl"):
@@ -72,7 +73,7 @@ def adapt_for_rank(distributed: Any) -> None:
     if not distributed.is_available():
         return
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    _visible_at_launch.append(os.environ.get("CUDA_VISIBLE_DEVICES"))
     uses: collections.Counter[int] = collections.Counter()
     if listener:
         options = {"wait_for_workers": False, "multi_tenant": True}
@@ -92,15 +93,6 @@ def adapt_for_rank(distributed: Any) -> None:
         uses[here.cell] += 1
         prefix = f"xspawn/{here.cell}/{uses[here.cell]}"
         return distributed.PrefixStore(prefix, original(host, wanted, *args, **kwargs))
-
-    @wraps(distributed.distributed_c10d, "init_process_group")
-    def _(original: Any, backend: object = None, *args: Any, **kwargs: Any) -> Any:
-        # A rank that has chosen its own device, or been given one by Slurm, sees only that.
-        if os.environ.get("CUDA_VISIBLE_DEVICES") == visible and "SLURM_PROCID" not in os.environ:
-            _check_devices(backend)
-        return original(backend, *args, **kwargs)
-
-    _export(distributed, "init_process_group")
 
 
 def leave_groups() -> None:

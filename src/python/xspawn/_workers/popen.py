@@ -71,7 +71,7 @@ def _identify(process: Any, crew: Crew | None) -> tuple[str, str]:
     """A worker's role, and the label of its lines."""
     target = getattr(process, "_target", None)
     origin = getattr(target, "__module__", None), getattr(target, "__name__", None)
-    role, label = "process", re.sub(r"^(Spawn|Fork|ForkServer)(?=\w+-[\d:]+$)", "", process.name)
+    role, label = "process", re.sub(r"^(Spawn|ForkServer|Fork)(?=\w+-[\d:]+$)", "", process.name)
     if crew:
         crew.started += 1
         role, label = crew.role, f"worker {crew.started}"
