@@ -2,8 +2,9 @@
 
 #include "os/process.hpp"
 
+#include <pybind11/stl.h>
 #include <xeus/xhelper.hpp>
-#include <xeus/xinput.hpp>
+#include <xeus/xsystem.hpp>
 
 #include <cstdio>
 
@@ -12,65 +13,173 @@ namespace {
 
 using namespace pybind11::literals;
 
-py::object read_input(const std::string& prompt, bool password) {
-    std::optional<std::string> answer;
-    try {
-        const py::gil_scoped_release released;
-        answer = xeus::blocking_input_request(prompt, password);
-    } catch (const input_interrupted&) {
-        if (PyErr_CheckSignals() != 0) {
-            throw py::error_already_set();
-        }
+// Runs Python's handlers for the signals that have come, with no cell to raise their errors in.
+void handle_signals() {
+    if (PyErr_CheckSignals() != 0) {
+        PyErr_Clear();
     }
-    return answer ? py::object(py::str(*answer)) : py::none();
+}
+
+// As xeus-python's debugger names it.
+std::string file_of_cell(const std::string& code) {
+    return xeus::get_cell_tmp_file(xeus::get_tmp_prefix("xpython"), code, ".py");
+}
+
+json error_reply(const py::error_already_set& error) {
+    return xeus::create_error_reply(PyExceptionClass_Name(error.type().ptr()), "", {error.what()});
 }
 
 } // namespace
 
-interpreter::interpreter(relay::hub& hub, int log)
-    : xpyt::interpreter(false, true), m_hub(hub), m_log(log) {}
+interpreter::interpreter(relay::hub& hub, publisher& out, prompter& prompts, int log)
+    : xpyt::interpreter(false, false), m_hub(hub), m_out(out), m_prompts(prompts),
+      m_side_output(out), m_log(log) {}
 
-void interpreter::instanciate_ipython_shell() {
-    m_ipython_shell_app = py::module_::import("xspawn._shell").attr("KernelApp")();
-}
-
+// xeus-python's own would replace the comm package, and run startup files before xspawn is there.
 void interpreter::configure_impl() {
-    xpyt::interpreter::configure_impl();
-    const py::gil_scoped_acquire held;
-    const py::cpp_function publish_error([this](const std::string& text) {
-        const auto error = json::parse(text);
-        m_hub.end_cell();
-        publish_execution_error(error.at("ename"), error.at("evalue"), error.at("traceback"));
-    });
-    m_ipython_shell.attr("connect")("hub"_a = py::capsule(&m_hub, "xspawn.hub"), "log"_a = m_log,
-                                    "publish_error"_a = publish_error,
-                                    "read_input"_a = py::cpp_function(read_input));
+    m_kernel = py::module_::import("xspawn._shell").attr("start")(make_host());
+    m_ipython_shell = m_kernel.attr("shell");
+    note_state();
+    // xeus-python's copy of pybind11 keeps the state of the first thread that uses it.
+    is_complete_request_impl("");
+    PyEval_SaveThread();
 }
 
-void interpreter::handle_signals() {
+// xspawn/_kernel/host.py describes it. Its functions keep Python's lock, since a daemon thread that
+// takes that back while Python ends is torn down through these frames.
+py::object interpreter::make_host() {
+    const auto route = [this](const std::string& parent) {
+        m_side_output.flush();
+        m_out.set_parent(m_hub.begin_cell(), parent);
+    };
+    const auto write = [this](const std::string& parent, const std::string& stream,
+                              const std::string& text) {
+        m_side_output.write(parent, stream, text);
+    };
+    return py::module_::import("types").attr("SimpleNamespace")(
+        "hub"_a = py::capsule(&m_hub, "xspawn.hub"), "log"_a = m_log,
+        "file_of_cell"_a = py::cpp_function(file_of_cell), "route"_a = py::cpp_function(route),
+        "write"_a = py::cpp_function(write),
+        "publish"_a = py::cpp_function(
+            [this](const std::string& parent, const std::string& type, const std::string& content,
+                   const std::string& metadata,
+                   const py::list& buffers) { publish(parent, type, content, metadata, buffers); }),
+        "ask"_a = py::cpp_function(
+            [this](const std::string& prompt, bool password) { return ask(prompt, password); }),
+        "answer"_a =
+            py::cpp_function([this](const std::string& id) { return m_prompts.answer(id); }));
+}
+
+void interpreter::drain() {
+    m_hub.drain();
+    m_side_output.flush();
+}
+
+void interpreter::publish(const std::string& parent, const std::string& type,
+                          const std::string& content, const std::string& metadata,
+                          const py::list& buffers) {
+    xeus::buffer_sequence copies;
+    for (const auto& buffer : buffers) {
+        const auto bytes = buffer.cast<std::string_view>();
+        copies.emplace_back(bytes.begin(), bytes.end());
+    }
+    if (type == "error") {
+        m_hub.end_cell(); // The failures of workers come before the error that they caused.
+    }
+    drain();
+    m_out.send({type, m_out.make_header(type), json::parse(parent), json::parse(metadata),
+                json::parse(content), std::move(copies)});
+}
+
+std::string interpreter::ask(const std::string& prompt, bool password) {
+    drain();
+    const auto& cell = get_request_context();
+    const auto header = m_out.make_header("input_request");
+    const json content{{"prompt", prompt}, {"password", password}};
+    m_prompts.ask({cell.id(), header, cell.header(), json::object(), content, {}});
+    return header.at("msg_id");
+}
+
+bool interpreter::answers(std::string_view type) {
+    constexpr std::array types{"comm_open",         "comm_msg",         "comm_close",
+                               "comm_info_request", "complete_request", "inspect_request",
+                               "history_request"};
+    return std::ranges::find(types, type) != types.end();
+}
+
+void interpreter::begin(const xeus::xmessage& request) {
+    const json message{
+        {"header", request.header()},
+        {"parent_header", request.parent_header()},
+        {"metadata", request.metadata().is_object() ? request.metadata() : json::object()},
+        {"content", request.content()}};
     const py::gil_scoped_acquire held;
-    if (PyErr_CheckSignals() != 0) {
-        PyErr_Clear(); // No cell runs that it could be raised in.
+    handle_signals(); // An interrupt from before this request is not meant for it.
+    py::list buffers;
+    for (const auto& buffer : request.buffers()) {
+        buffers.append(py::bytes(buffer.data(), buffer.size()));
+    }
+    m_kernel.attr("begin")(message.dump(), buffers);
+    m_busy = true;
+}
+
+void interpreter::end() noexcept try {
+    m_busy = false;
+    const py::gil_scoped_acquire held;
+    handle_signals();
+    m_kernel.attr("end")();
+    note_state();
+} catch (const std::exception& error) {
+    log("ending a request", error);
+}
+
+void interpreter::note_state() {
+    m_execution_count = m_ipython_shell.attr("execution_count").cast<int>();
+    m_leaving = m_ipython_shell.attr("exit_now").cast<bool>();
+}
+
+void interpreter::log(const char* what, const std::exception& error) const {
+    ::dprintf(m_log, "xspawn: an error while %s: %s\n", what, error.what());
+}
+
+json interpreter::answer() {
+    const py::gil_scoped_acquire held;
+    json reply;
+    try {
+        reply = json::parse(m_kernel.attr("answer")().cast<std::string>());
+    } catch (const py::error_already_set& error) {
+        log("answering a message", error);
+        reply = error_reply(error);
+    }
+    drain();
+    return reply;
+}
+
+void interpreter::idle(std::span<const int> fds) {
+    try {
+        const py::gil_scoped_acquire held;
+        m_kernel.attr("idle")(std::vector(fds.begin(), fds.end()));
+        note_state();
+    } catch (const std::exception& error) {
+        log("running background tasks", error);
+        os::wait_readable(fds, std::chrono::seconds(1));
     }
 }
 
 json interpreter::execute(const std::string& code, xeus::execute_request_config config,
                           const json& user_expressions) {
     const py::gil_scoped_acquire held;
-    handle_signals(); // An interrupt from before this request is not meant for it.
     json reply;
     try {
-        reply = json::parse(m_ipython_shell
+        reply = json::parse(m_kernel
                                 .attr("execute")(code, config.silent, config.store_history,
                                                  config.allow_stdin, user_expressions.dump())
                                 .cast<std::string>());
     } catch (const py::error_already_set& error) {
-        const std::string name = PyExceptionClass_Name(error.type().ptr());
-        publish_execution_error(name, "", {error.what()});
-        reply = xeus::create_error_reply(name, "", {error.what()});
+        reply = error_reply(error);
+        publish_execution_error(reply.at("ename"), "", reply.at("traceback"));
     }
-    handle_signals();
-    m_execution_count = m_ipython_shell.attr("execution_count").cast<int>();
+    note_state();
     return reply;
 }
 
@@ -78,14 +187,13 @@ void interpreter::execute_request_impl(send_reply_callback reply, int /*count*/,
                                        const std::string& code, xeus::execute_request_config config,
                                        json user_expressions) {
     const int pid = os::own_pid();
-    m_executing = true;
     auto content = execute(code, config, user_expressions);
-    m_executing = false;
     std::fflush(nullptr);
     if (os::own_pid() != pid) {
-        std::_Exit(0); // The child of an os.fork() in the cell has run to the cell's end.
+        std::_Exit(1); // The child of a fork, thrown out of its cell.
     }
     m_hub.end_cell();
+    m_side_output.flush();
     reply(std::move(content));
 }
 
@@ -103,7 +211,7 @@ json interpreter::interrupt_request_impl() {
 }
 
 json interpreter::shutdown_request_impl(bool restart) {
-    if (m_executing) {
+    if (m_busy) {
         os::signal_process(os::own_pid(), SIGINT);
     }
     return xeus::create_shutdown_reply(restart);
@@ -123,8 +231,16 @@ const xeus::xrequest_context& interpreter::get_request_context() const noexcept 
 }
 
 void interpreter::finalize() {
-    supervise::ask(m_hub.link(), {{"op", "shut_down"}});
+    {
+        const os::signals_blocked blocked;
+        supervise::ask(m_hub.link(), {{"op", "shut_down"}});
+    }
     PyGILState_Ensure();
+    try {
+        m_kernel.attr("prepare_to_end")();
+    } catch (const py::error_already_set& error) {
+        log("ending threads", error);
+    }
     Py_FinalizeEx();
 }
 

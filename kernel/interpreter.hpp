@@ -1,8 +1,10 @@
-// xeus-python's interpreter, with xspawn's shell (shell.py), interrupts, and errors that always
-// end in a reply.
+// xeus-python's interpreter, driving xspawn's shell (the xspawn._kernel package) in place of its
+// own. Errors always end in a reply. Only the main thread calls it, but for the control requests.
 #pragma once
 
+#include "prompter.hpp"
 #include "relay/hub.hpp"
+#include "side_output.hpp"
 
 #include <xeus-python/xinterpreter.hpp>
 
@@ -10,43 +12,60 @@ namespace xspawn::kernel {
 
 using relay::json;
 
-// Thrown by the server when a signal ends the wait for the user's input.
-struct input_interrupted : std::exception {};
-
 class interpreter final : public xpyt::interpreter {
 public:
     // `log` is a descriptor for the Jupyter server's log.
-    interpreter(relay::hub& hub, int log);
+    interpreter(relay::hub& hub, publisher& out, prompter& prompts, int log);
 
-    // Threads have no request of their own; theirs is the latest.
-    void set_request_context(xeus::xrequest_context context) override;
+    // Whether the shell, and not xeus, answers messages of this type.
+    static bool answers(std::string_view type);
+    // These two go around each such message, and each execute_request.
+    void begin(const xeus::xmessage& request);
+    void end() noexcept;
+    // The content of the reply.
+    json answer();
+
+    // Runs background tasks and signal handlers until one of these descriptors is readable.
+    void idle(std::span<const int> fds);
+    // Whether the user's code has asked the kernel to end.
+    bool is_leaving() const { return m_leaving; }
     // The number that the next cell will get.
     int execution_count() const { return m_execution_count; }
-    // Runs Python's handlers for the signals that have come.
-    static void handle_signals();
     // Stops the workers, then ends Python as a script's would: exit handlers run, files are
     // flushed.
     void finalize();
 
 private:
     void configure_impl() override;
-    void instanciate_ipython_shell() override;
     void execute_request_impl(send_reply_callback reply, int count, const std::string& code,
                               xeus::execute_request_config config, json user_expressions) override;
     json kernel_info_request_impl() override;
     json interrupt_request_impl() override;
     json shutdown_request_impl(bool restart) override;
+    void set_request_context(xeus::xrequest_context context) override;
     const xeus::xrequest_context& get_request_context() const noexcept override;
 
+    py::object make_host();
+    void publish(const std::string& parent, const std::string& type, const std::string& content,
+                 const std::string& metadata, const py::list& buffers);
+    std::string ask(const std::string& prompt, bool password);
+    void drain();
+    void note_state();
     json execute(const std::string& code, xeus::execute_request_config config,
                  const json& user_expressions);
+    void log(const char* what, const std::exception& error) const;
 
     relay::hub& m_hub;
+    publisher& m_out;
+    prompter& m_prompts;
+    side_output m_side_output;
     int m_log;
-    std::atomic<int> m_execution_count = 1;
-    std::atomic<bool> m_executing = false;
+    py::object m_kernel;
+    int m_execution_count = 1;
+    bool m_leaving = false;
+    std::atomic<bool> m_busy = false;
     mutable std::mutex m_context_mutex;
-    xeus::xrequest_context m_context;
+    xeus::xrequest_context m_context; // Of the latest execute_request.
 };
 
 } // namespace xspawn::kernel

@@ -1,6 +1,7 @@
-// xspawn-kernel -f CONNECTION_FILE
+// xspawn-kernel -f CONNECTION_FILE [IPYTHON_OPTIONS...]
 
 #include "interpreter.hpp"
+#include "lifetime.hpp"
 #include "os/survey.hpp"
 #include "server.hpp"
 #include "streams.hpp"
@@ -27,43 +28,46 @@ std::string find_python() {
     return std::filesystem::exists(beside) ? beside.string() : XSPAWN_BUILD_PYTHON;
 }
 
-void start_python(const std::string& python) {
+void start_python(const std::string& python, std::span<char*> arguments) {
     PyConfig config;
     PyConfig_InitPythonConfig(&config);
     config.parse_argv = 0;
+    config.use_frozen_modules = 0; // The debugger misses breakpoints in them, and says so.
     PyConfig_SetBytesString(&config, &config.program_name, python.c_str());
-    py::initialize_interpreter(&config, 0, nullptr, false);
+    py::initialize_interpreter(&config, static_cast<int>(arguments.size()), arguments.data(),
+                               false);
 }
 
-// A kernel whose server has gone can never be reached again. The guardian clears up after it.
-void exit_with_parent() {
-    if (std::getenv("JPY_PARENT_PID") == nullptr) {
-        return;
-    }
-    const os::signals_blocked blocked;
-    std::thread([parent = os::parent_pid()] {
-        while (os::parent_pid() == parent) {
-            std::this_thread::sleep_for(std::chrono::seconds(1));
-        }
-        std::_Exit(1);
-    }).detach();
+xeus::xconfiguration read_configuration(const std::string& file) {
+    auto config = xeus::load_configuration(file);
+    // An empty key turns signing off. xeus would make up a key, which no front end has.
+    std::visit(
+        [](auto& each) {
+            if (each.m_key.empty()) {
+                each.m_signature_scheme = "none";
+            }
+        },
+        config);
+    return config;
 }
 
-[[noreturn]] void run(const std::string& connection_file, int& log) {
-    const auto config = xeus::load_configuration(connection_file);
+[[noreturn]] void run(const std::string& connection_file, std::span<char*> arguments, int& log) {
+    std::signal(SIGINT, SIG_IGN); // Until the shell is there to take it.
+    const auto config = read_configuration(connection_file);
     supervise::workspace::remove_abandoned();
-    exit_with_parent();
+    kernel::exit_with_parent();
     kernel::publisher out;
     relay::hub hub(out);
     log = kernel::capture_streams(hub);
     const auto python = find_python();
-    start_python(python);
+    start_python(python, arguments);
 
-    auto owned = std::make_unique<kernel::interpreter>(hub, log);
+    kernel::prompter prompts;
+    auto owned = std::make_unique<kernel::interpreter>(hub, out, prompts, log);
     auto& interpreter = *owned;
     const auto make_server = [&](auto& context, const auto& configuration, auto errors) {
         return std::make_unique<kernel::server>(context, configuration, errors, interpreter, hub,
-                                                out);
+                                                out, prompts);
     };
     // Never destroyed: live widgets refer to it until Python has ended.
     xeus::xkernel jupyter(config, xeus::get_user_name(), xeus::make_zmq_context(), std::move(owned),
@@ -73,6 +77,7 @@ void exit_with_parent() {
     jupyter.start();
     interpreter.finalize();
     hub.close_workspace();
+    kernel::end_subprocesses();
     std::_Exit(0);
 }
 
@@ -85,13 +90,14 @@ int main(int argc, char** argv) {
             std::cout << "xspawn " XSPAWN_VERSION "\n";
             return 0;
         }
+        std::vector arguments(argv, argv + argc); // xeus takes its own out of argv.
         const auto connection_file = xeus::extract_filename(argc, argv);
         if (connection_file.empty() || !std::filesystem::exists(connection_file)) {
-            std::cerr << "usage: xspawn-kernel -f CONNECTION_FILE\n"
+            std::cerr << "usage: xspawn-kernel -f CONNECTION_FILE [IPYTHON_OPTIONS...]\n"
                          "Jupyter starts this program when you choose \"Python (xspawn)\".\n";
             return 2;
         }
-        run(connection_file, log);
+        run(connection_file, arguments, log);
     } catch (const std::exception& error) {
         ::dprintf(log, "xspawn: the kernel failed: %s\n", error.what());
         std::_Exit(1);

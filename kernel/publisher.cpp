@@ -16,16 +16,16 @@ void publisher::disconnect() {
     m_server = nullptr;
 }
 
-void publisher::set_parent(relay::cell_id cell, json header) {
+void publisher::set_parent(relay::cell_id cell, std::string header) {
     const std::scoped_lock lock(m_mutex);
     m_parents[cell] = std::move(header);
 }
 
-json publisher::parent_of(relay::cell_id cell) {
+std::string publisher::parent_of(relay::cell_id cell) {
     const std::scoped_lock lock(m_mutex);
     // A thread may write between a cell's start and set_parent.
     const auto later = m_parents.upper_bound(cell);
-    return later == m_parents.begin() ? json::object() : std::prev(later)->second;
+    return later == m_parents.begin() ? "{}" : std::prev(later)->second;
 }
 
 json publisher::make_header(const std::string& type) const {
@@ -45,7 +45,7 @@ void publisher::send(const json& parent, const std::string& type, json content) 
 }
 
 void publisher::publish(relay::cell_id cell, const std::string& type, json content) {
-    send(parent_of(cell), type, std::move(content));
+    send(json::parse(parent_of(cell)), type, std::move(content));
 }
 
 void publisher::continue_cell(relay::cell_id earlier, relay::cell_id later) {

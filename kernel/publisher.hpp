@@ -19,7 +19,8 @@ public:
     void connect(xeus::xserver& server, const json& first_header);
     void disconnect();
 
-    void set_parent(relay::cell_id cell, json header);
+    // `header` is JSON text, which is small enough to keep for every cell and widget message.
+    void set_parent(relay::cell_id cell, std::string header);
     json make_header(const std::string& type) const;
     void send(xeus::xpub_message message);
     void send(const json& parent, const std::string& type, json content);
@@ -28,13 +29,13 @@ public:
     void continue_cell(relay::cell_id earlier, relay::cell_id later) override;
 
 private:
-    json parent_of(relay::cell_id cell);
+    std::string parent_of(relay::cell_id cell);
 
     std::mutex m_mutex;
     xeus::xserver* m_server = nullptr;
     std::string m_user;
     std::string m_session;
-    std::map<relay::cell_id, json> m_parents;
+    std::map<relay::cell_id, std::string> m_parents;
 };
 
 } // namespace xspawn::kernel

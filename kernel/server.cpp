@@ -6,7 +6,6 @@
 
 #include <xeus-zmq/xcontrol_default_runner.hpp>
 #include <xeus-zmq/xserver_zmq_split.hpp>
-#include <zmq.hpp>
 
 namespace xspawn::kernel {
 namespace {
@@ -26,19 +25,19 @@ json with_count(json content, int count) {
 } // namespace
 
 server::server(xeus::xcontext& context, const xeus::xconfiguration& config,
-               json::error_handler_t errors, interpreter& python, relay::hub& hub, publisher& out)
-    : m_python(python), m_hub(hub), m_out(out) {
+               json::error_handler_t errors, interpreter& python, relay::hub& hub, publisher& out,
+               prompter& prompts)
+    : m_python(python), m_hub(hub), m_out(out), m_config(config) {
     const deep_queues deep;
     m_inner = xeus::make_xserver_shell(
         context, config, errors, std::make_unique<xeus::xcontrol_default_runner>(),
-        std::make_unique<shell_runner>([this] { m_blocked.reset(); }, interpreter::handle_signals));
+        std::make_unique<shell_runner>(python, [this] { m_blocked.reset(); }));
     m_inner->register_shell_listener([this](xeus::xmessage m) { on_shell(std::move(m)); });
     m_inner->register_control_listener(
         [this](xeus::xmessage m) { handle(std::move(m), xeus::channel::CONTROL); });
-    m_inner->register_stdin_listener(
-        [this](xeus::xmessage m) { notify_stdin_listener(std::move(m)); });
     m_inner->register_internal_listener(
         [this](json m) { return notify_internal_listener(std::move(m)); });
+    prompts.connect(*m_inner);
 }
 
 server::exchange& server::current(xeus::channel channel) {
@@ -69,20 +68,27 @@ void server::handle(xeus::xmessage request, xeus::channel channel) {
     const auto flag = [&](const char* name, bool standard) {
         return content.is_object() && content.contains(name) ? content[name] == true : standard;
     };
-    current(channel) = {.stop_on_error = flag("stop_on_error", true) && !flag("silent", false)};
+    current(channel) = {.stop_on_error = flag("stop_on_error", true) && !flag("silent", false),
+                        .started = xeus::iso8601_now()};
+    const bool on_shell = channel == xeus::channel::SHELL;
+    const bool in_python = on_shell && (type == "execute_request" || interpreter::answers(type));
     std::string problem = "the kernel could not handle this " + type;
     try {
-        if (channel == xeus::channel::SHELL) {
-            m_python.set_request_context({header, sender});
-            if (type == "execute_request") {
-                m_out.set_parent(m_hub.begin_cell(), header);
-            }
-            notify_shell_listener(std::move(request));
-        } else {
+        if (in_python) {
+            m_python.begin(request);
+        }
+        if (!on_shell) {
             notify_control_listener(std::move(request));
+        } else if (interpreter::answers(type)) {
+            answer_from_shell(request);
+        } else {
+            notify_shell_listener(std::move(request));
         }
     } catch (const std::exception& error) {
         problem = error.what();
+    }
+    if (in_python) {
+        m_python.end();
     }
     if (!current(channel).replied && type.ends_with(request_suffix)) {
         reply(sender, header, channel,
@@ -93,6 +99,33 @@ void server::handle(xeus::xmessage request, xeus::channel channel) {
     }
     if (!current(channel).idle) {
         publish_status(header, "idle");
+    }
+}
+
+void server::answer_from_shell(const xeus::xmessage& request) {
+    publish_status(request.header(), "busy");
+    auto content = m_python.answer();
+    if (os::own_pid() != m_pid) {
+        std::_Exit(0); // The child of an os.fork() in a widget's callback.
+    }
+    if (type_of(request.header()).ends_with(request_suffix)) {
+        current(xeus::channel::SHELL).replied = true;
+        reply(request.identities(), request.header(), xeus::channel::SHELL, std::move(content));
+    }
+}
+
+// "Run all" sends its cells one by one, and the first may fail before the last has come.
+void server::take_queue() {
+    constexpr std::chrono::milliseconds lull(20);
+    constexpr int most_lulls = 25;
+    for (int count = 0; count < most_lulls; ++count) {
+        const auto before = m_behind_error.size();
+        std::this_thread::sleep_for(lull);
+        m_inner->abort_queue([this](xeus::xmessage m) { m_behind_error.push_back(std::move(m)); },
+                             0);
+        if (m_behind_error.size() == before) {
+            return;
+        }
     }
 }
 
@@ -121,16 +154,16 @@ void server::send_shell_impl(xeus::xmessage message) {
     }
     const os::signals_blocked blocked;
     if (type_of(message.header()) == "execute_reply") {
+        const auto status = message.content().value("status", "");
         // Taken before the reply goes out: a request sent in answer to it is not behind the error.
-        if (now.stop_on_error && message.content().value("status", "") == "error") {
-            m_inner->abort_queue(
-                [this](xeus::xmessage m) { m_behind_error.push_back(std::move(m)); }, 0);
+        if (now.stop_on_error && status == "error") {
+            take_queue();
         }
         // xeus counts requests; the number in tracebacks is IPython's.
         message = {message.identities(),
                    message.header(),
                    message.parent_header(),
-                   message.metadata(),
+                   {{"started", now.started}, {"status", status}},
                    with_count(message.content(), m_python.execution_count() - 1),
                    {}};
     }
@@ -143,17 +176,7 @@ void server::send_control_impl(xeus::xmessage message) {
     }
 }
 
-void server::send_stdin_impl(xeus::xmessage message) {
-    m_hub.drain();
-    try {
-        m_inner->send_stdin(std::move(message));
-    } catch (const zmq::error_t& error) {
-        if (error.num() != EINTR) {
-            throw;
-        }
-        throw input_interrupted();
-    }
-}
+void server::send_stdin_impl(xeus::xmessage /*message*/) {} // Prompts go by the prompter.
 
 void server::publish_impl(xeus::xpub_message message, xeus::channel channel) {
     if (os::own_pid() != m_pid) {
@@ -192,7 +215,12 @@ xeus::xcontrol_messenger& server::get_control_messenger_impl() {
 }
 
 void server::update_config_impl(xeus::xkernel_configuration& config) const {
-    m_inner->update_config(config);
+    const auto* given = std::get_if<xeus::xkernel_configuration>(&m_config);
+    if (given != nullptr && given->m_transport == "ipc") {
+        config = *given; // xeus-zmq asks its sockets, with no room for a path in the answer.
+    } else {
+        m_inner->update_config(config);
+    }
 }
 
 } // namespace xspawn::kernel

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "os/process.hpp"
+#include "prompter.hpp"
 #include "publisher.hpp"
 #include "relay/hub.hpp"
 
@@ -18,7 +19,8 @@ class interpreter;
 class server final : public xeus::xserver {
 public:
     server(xeus::xcontext& context, const xeus::xconfiguration& config,
-           json::error_handler_t errors, interpreter& python, relay::hub& hub, publisher& out);
+           json::error_handler_t errors, interpreter& python, relay::hub& hub, publisher& out,
+           prompter& prompts);
 
 private:
     // The request that a channel's thread is handling.
@@ -26,6 +28,7 @@ private:
         bool replied = false;
         bool idle = false;
         bool stop_on_error = false;
+        std::string started;
     };
 
     xeus::xcontrol_messenger& get_control_messenger_impl() override;
@@ -40,6 +43,8 @@ private:
 
     void on_shell(xeus::xmessage request);
     void handle(xeus::xmessage request, xeus::channel channel);
+    void answer_from_shell(const xeus::xmessage& request);
+    void take_queue();
     void reply(const xeus::xmessage::guid_list& to, const json& request, xeus::channel channel,
                json content);
     void publish_status(const json& request, const char* state);
@@ -48,6 +53,7 @@ private:
     interpreter& m_python;
     relay::hub& m_hub;
     publisher& m_out;
+    xeus::xconfiguration m_config;
     std::unique_ptr<xeus::xserver> m_inner;
     std::optional<os::signals_blocked> m_blocked;
     std::array<exchange, 2> m_exchanges;

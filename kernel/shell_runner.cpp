@@ -1,8 +1,7 @@
 #include "shell_runner.hpp"
 
+#include "interpreter.hpp"
 #include "os/process.hpp"
-
-#include <zmq.hpp>
 
 namespace xspawn::kernel {
 namespace {
@@ -15,26 +14,18 @@ auto undisturbed(Call call) {
 
 } // namespace
 
-shell_runner::shell_runner(std::function<void()> on_start, std::function<void()> on_signal)
-    : m_on_start(std::move(on_start)), m_on_signal(std::move(on_signal)) {}
-
-shell_runner::optional_channel shell_runner::wait() {
-    try {
-        return poll_channels();
-    } catch (const zmq::error_t& error) {
-        if (error.num() != EINTR) {
-            throw;
-        }
-    }
-    m_on_signal();
-    return std::nullopt;
-}
+shell_runner::shell_runner(interpreter& python, std::function<void()> on_start)
+    : m_python(python), m_on_start(std::move(on_start)) {}
 
 void shell_runner::run_impl() {
+    const std::array fds{get_shell_fd(), get_shell_controller_fd()};
     m_on_start();
-    while (true) {
-        const auto channel = wait();
-        if (auto request = undisturbed([&] { return read_shell(channel); })) {
+    while (!m_python.is_leaving()) {
+        // The descriptors tell only of what comes after a poll that found nothing.
+        const auto channel = undisturbed([&] { return poll_channels(0); });
+        if (!channel) {
+            m_python.idle(fds);
+        } else if (auto request = undisturbed([&] { return read_shell(channel); })) {
             notify_shell_listener(std::move(*request));
         } else if (auto order = undisturbed([&] { return read_controller(channel); })) {
             const bool stop = *order == "stop";
@@ -45,6 +36,8 @@ void shell_runner::run_impl() {
             }
         }
     }
+    // ZeroMQ's threads are still sending the reply to the cell that called exit().
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
 }
 
 } // namespace xspawn::kernel

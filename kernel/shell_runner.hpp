@@ -1,4 +1,4 @@
-// The main thread's loop. Unlike xeus's own, it survives signals.
+// The main thread's loop. Unlike xeus's own, it survives signals and leaves its waiting to Python.
 #pragma once
 
 #include <xeus-zmq/xshell_runner.hpp>
@@ -7,17 +7,18 @@
 
 namespace xspawn::kernel {
 
+class interpreter;
+
 class shell_runner final : public xeus::xshell_runner {
 public:
-    // `on_start` runs once xeus has started its threads; `on_signal` after one woke the idle loop.
-    shell_runner(std::function<void()> on_start, std::function<void()> on_signal);
+    // `on_start` runs once xeus has started its threads.
+    shell_runner(interpreter& python, std::function<void()> on_start);
 
 private:
     void run_impl() override;
-    optional_channel wait();
 
+    interpreter& m_python;
     std::function<void()> m_on_start;
-    std::function<void()> m_on_signal;
 };
 
 } // namespace xspawn::kernel

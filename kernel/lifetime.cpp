@@ -1,0 +1,52 @@
+#include "lifetime.hpp"
+
+#include "os/process.hpp"
+#include "os/survey.hpp"
+
+#include <thread>
+
+namespace xspawn::kernel {
+namespace {
+
+// A wrapper, such as a shell script, may stand between the server and the kernel. The number means
+// nothing if it is not an ancestor's, as in a container.
+std::optional<os::process_facts> ancestor(long pid) {
+    auto facts = os::facts_of(os::parent_pid());
+    while (facts && facts->pid != pid) {
+        facts = os::facts_of(facts->parent);
+    }
+    return facts;
+}
+
+bool is_alive(const os::process_facts& process) {
+    const auto now = os::facts_of(process.pid);
+    if (!now) {
+        // Reading facts takes a descriptor, and a cell may have used them all up.
+        return ::kill(process.pid, 0) == 0 || errno != ESRCH;
+    }
+    return now->started == process.started && !now->exit_code;
+}
+
+} // namespace
+
+void exit_with_parent() {
+    const char* named = std::getenv("JPY_PARENT_PID");
+    if (named == nullptr) {
+        return;
+    }
+    const os::signals_blocked blocked;
+    std::thread([parent = os::parent_pid(), server = ancestor(std::strtol(named, nullptr, 10))] {
+        while (os::parent_pid() == parent && (!server || is_alive(*server))) {
+            std::this_thread::sleep_for(std::chrono::milliseconds(500));
+        }
+        end_subprocesses();
+        std::_Exit(1);
+    }).detach();
+}
+
+void end_subprocesses() {
+    std::signal(SIGTERM, SIG_IGN);
+    os::signal_group(os::own_pid(), SIGTERM);
+}
+
+} // namespace xspawn::kernel

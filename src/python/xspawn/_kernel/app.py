@@ -1,0 +1,82 @@
+"""Starts the shell, with the user's IPython profile. Read against IPython 9."""
+
+import faulthandler
+import os
+import sys
+from typing import Any, ClassVar
+
+from IPython.core.application import BaseIPythonApplication, base_aliases, base_flags
+from IPython.core.compilerop import CachingCompiler
+from IPython.core.shellapp import InteractiveShellApp, shell_aliases, shell_flags
+from traitlets import Unicode
+
+from xspawn import _core
+from xspawn._context import here
+from xspawn._kernel import tqdm
+from xspawn._kernel.host import Host
+from xspawn._kernel.requests import Kernel
+from xspawn._kernel.shell import ZMQInteractiveShell
+from xspawn._workers import streams
+
+
+def _compiler_for(host: Host) -> type:
+    class Compiler(CachingCompiler):  # type: ignore[misc]
+        get_filename = staticmethod(host.file_of_cell)  # xeus-python's debugger calls it.
+
+        def get_code_name(self, raw_code: str, transformed_code: str, number: int) -> str:
+            return host.file_of_cell(raw_code)
+
+    return Compiler
+
+
+class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[misc]
+    """With ipykernel's two names, it reads ipykernel's configuration files and sections."""
+
+    name = "ipython-kernel"
+    aliases: ClassVar = {**base_aliases, **shell_aliases, "f": "IPKernelApp.connection_file"}
+    flags: ClassVar = {**base_flags, **shell_flags}
+    connection_file = Unicode().tag(config=True)
+
+    def init_crash_handler(self) -> None:
+        """IPython's would write a report and wait for a key."""
+
+    def _log_to(self, fd: int) -> None:
+        """The server's log, and not the notebook, is the place for the shell's own messages."""
+        stream = open(fd, "w", errors="backslashreplace", closefd=False)  # noqa: SIM115
+        handlers = {"console": {"stream": stream}}
+        self.logging_config = {"handlers": handlers}
+
+    def start_kernel(self, host: Host) -> Kernel:
+        self._log_to(host.log)
+        self.initialize(sys.argv[1:])
+        self.connection_file = os.path.abspath(self.connection_file)
+        self.init_path()
+        self.kernel = kernel = Kernel(host)
+        self.shell: Any = ZMQInteractiveShell.instance(
+            parent=self,
+            profile_dir=self.profile_dir,
+            user_ns={},
+            kernel=kernel,
+            compiler_class=_compiler_for(host),
+        )
+        self.shell.configurables.append(self)
+        if notebook := os.environ.get("JPY_SESSION_NAME"):
+            self.shell.user_ns["__session__"] = notebook
+        # Before the user's code, so that workers get what startup files define.
+        kernel.attach(self.shell)
+        tqdm.install()
+        if not os.environ.get("MPLBACKEND"):
+            os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
+        self.init_gui_pylab()
+        self.init_extensions()
+        self.init_code()
+        return kernel
+
+
+def start(host: Host) -> Kernel:
+    faulthandler.enable(host.log)
+    streams.install()
+    here.token = _core.Hub(host.hub).token
+    streams.connect()
+    kernel: Kernel = IPKernelApp.instance().start_kernel(host)
+    return kernel

@@ -1,0 +1,52 @@
+"""IPython's displays and results, as messages."""
+
+from typing import Any
+
+from IPython.core.displayhook import DisplayHook
+from IPython.core.displaypub import DisplayPublisher
+
+from xspawn._kernel.host import Message
+
+
+class Displays(DisplayPublisher):  # type: ignore[misc]
+    def publish(
+        self,
+        data: Message,
+        metadata: Message | None = None,
+        source: object = None,
+        *,
+        transient: Message | None = None,
+        update: bool = False,
+        **ignored: object,
+    ) -> None:
+        self._validate_data(data, metadata)
+        content = {"data": data, "metadata": metadata or {}, "transient": transient or {}}
+        self.shell.kernel.output.publish(
+            "update_display_data" if update else "display_data", content
+        )
+
+    def clear_output(self, wait: bool = False) -> None:
+        self.shell.kernel.output.publish("clear_output", {"wait": bool(wait)})
+
+
+class Results(DisplayHook):  # type: ignore[misc]
+    is_formatting = False
+
+    def compute_format_data(self, result: object) -> Any:
+        self.is_formatting = True
+        try:
+            return super().compute_format_data(result)
+        finally:
+            self.is_formatting = False
+
+    def write_output_prompt(self) -> None:
+        pass
+
+    def write_format_data(self, format_dict: Message, md_dict: Message | None = None) -> None:
+        content = {"data": format_dict, "metadata": md_dict or {}}
+        self.shell.kernel.output.publish(
+            "execute_result", {**content, "execution_count": self.prompt_count}
+        )
+
+    def finish_displayhook(self) -> None:
+        self._is_active = False

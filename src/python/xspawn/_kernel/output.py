@@ -1,0 +1,104 @@
+"""Which request a piece of output belongs to, and the way there.
+
+An asyncio task belongs to the request that made it, and so does a thread that the user's code
+starts. A library's threads serve one cell after another, so theirs is the latest, as is that of
+whatever writes to descriptors 1 and 2.
+"""
+
+import contextvars
+import functools
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from xspawn import _imports
+from xspawn._context import here
+from xspawn._kernel.host import Host, Message, as_json
+from xspawn._workers import displays, streams
+
+
+class Request:
+    def __init__(self, message: Message) -> None:
+        self.message = message
+        self.parent = as_json(message.get("header", {}))
+
+
+class Output:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._own: contextvars.ContextVar[Request | None] = contextvars.ContextVar(
+            "xspawn.request", default=None
+        )
+        self._of_thread: WeakKeyDictionary[threading.Thread, Request] = WeakKeyDictionary()
+        self.piped = Request({})  # The one that descriptors 1 and 2 belong to.
+        for name in ("stdout", "stderr"):
+            stream = getattr(sys, name)
+            stream.write = self._writer(name, stream.write)
+        self._watch_threads()
+
+    @property
+    def request(self) -> Request:
+        """That of the calling task or thread."""
+        own = self._own.get()
+        if own is None and self._of_thread:
+            own = self._of_thread.get(threading.current_thread())
+        return own or self.piped
+
+    def adopt(self, request: Request) -> None:
+        """Give the calling task's or thread's output to this request."""
+        self._own.set(request)
+
+    def route(self, request: Request) -> None:
+        """Give it the pipes too."""
+        streams.flush()
+        self.adopt(request)
+        self._host.route(request.parent)
+        self.piped = request
+
+    def _writer(self, name: str, to_pipe: Callable[[str], int]) -> Callable[[str], int]:
+        def write(text: str) -> int:
+            request = self.request
+            if request is self.piped or here.hub is None or not isinstance(text, str):
+                return to_pipe(text)
+            self._host.write(request.parent, name, text.encode(errors="backslashreplace"))
+            return len(text)
+
+        return write
+
+    def _watch_threads(self) -> None:
+        plain_start = threading.Thread.start
+
+        @functools.wraps(plain_start)
+        def start(thread: threading.Thread) -> None:
+            request = self.request
+            # A front end that takes no input is a batch runner, which drops an ended cell's output.
+            is_watched = request.message.get("content", {}).get("allow_stdin", True)
+            starter = sys._getframe(1).f_globals.get("__name__", "")
+            is_users = not _imports.is_installed(starter)
+            if request.message and is_watched and is_users and thread.ident is None:
+                self._of_thread[thread] = request
+            plain_start(thread)
+
+        threading.Thread.start = start  # type: ignore[method-assign, assignment]
+
+    def publish(
+        self,
+        kind: str,
+        content: Message,
+        metadata: Message | None = None,
+        buffers: Sequence[Any] | None = None,
+    ) -> None:
+        if here.hub is not None:
+            streams.flush()
+            copies = [memoryview(buffer).tobytes() for buffer in buffers or ()]
+            parts = as_json(content), as_json(metadata or {}), copies
+            self._host.publish(self.request.parent, kind, *parts)
+        # A fork must not touch the sockets. The relay takes its displays, as it does a worker's.
+        elif kind == "clear_output":
+            displays.clear_output(**content)
+        elif kind.endswith("display_data"):
+            displays.publish_display_data(**content, update=kind != "display_data")
+        elif kind == "error":
+            print(*content["traceback"], sep="\n", file=sys.stderr)

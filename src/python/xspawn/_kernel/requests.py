@@ -1,0 +1,188 @@
+"""The requests that live objects answer. To libraries, this is `get_ipython().kernel`.
+
+For each, kernel/interpreter.cpp calls `begin`, then `execute` or `answer`, then `end`.
+"""
+
+import json
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from xspawn import _core
+from xspawn._context import here
+from xspawn._kernel import queries
+from xspawn._kernel.comms import Comms
+from xspawn._kernel.host import Host, Message, as_json
+from xspawn._kernel.interrupts import Interrupts, interruptible
+from xspawn._kernel.loop import Loop
+from xspawn._kernel.output import Output, Request
+from xspawn._kernel.prompts import Prompts
+from xspawn._kernel.shell import ZMQInteractiveShell, describe
+from xspawn._notebook.session import Session
+from xspawn._workers import streams
+
+# Jupyter sends SIGTERM after 2.5 s, and exit handlers need some of that.
+_SECONDS_FOR_THREADS = 1.5
+
+
+class Kernel:
+    shell: ZMQInteractiveShell
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self.output = Output(host)
+        self.loop = Loop()
+        self.interrupts = Interrupts(self.loop, lambda: self.output.request is self._request)
+        self._prompts = Prompts(host)
+        self._comms = Comms(self.output, self)
+        self._request: Request | None = None
+        self._latest_cell = self.output.piped
+        self._silent = False
+        self._shown: Message | None = None
+        self._failed_result: Message | None = None
+
+    def attach(self, shell: ZMQInteractiveShell) -> None:
+        self.shell = shell
+        self._session = Session(shell, _core.Hub(self._host.hub))
+        shell.loop_runner_map = {**shell.loop_runner_map, "asyncio": (self.loop, True)}
+        if str(shell.loop_runner) == "asyncio":
+            shell.loop_runner = self.loop
+        self.loop.prepare()
+        self.loop.stand_in_for_running_loop(shell.user_ns)
+        self.interrupts.stop_workers = self._session.interrupt
+        self.interrupts.reset(in_request=False)
+
+    @property
+    def comm_manager(self) -> Any:
+        return self._comms.manager
+
+    def get_parent(self, channel: str | None = None) -> Message:
+        return self.output.request.message
+
+    _parent_header = property(get_parent)
+
+    def do_shutdown(self, restart: bool = False) -> Message:
+        """End the kernel after this request. A Jupyter server then starts a new one."""
+        self.shell.exit_now = True
+        return {"status": "ok", "restart": restart}
+
+    def idle(self, fds: Sequence[int]) -> None:
+        self.loop.run_until_readable(fds)
+
+    def begin(self, text: str, buffers: Sequence[bytes]) -> None:
+        message = json.loads(text)
+        header = message["header"]
+        message.update(msg_id=header.get("msg_id"), msg_type=header["msg_type"])
+        self._request = Request({**message, "buffers": list(map(memoryview, buffers))})
+        self.interrupts.reset(in_request=True)
+        self.output.adopt(self._request)
+        self.loop.prepare()
+
+    def end(self) -> None:
+        self.interrupts.reset(in_request=False)
+        self._request, self._silent, self._prompts.allowed = None, False, False
+        self._session.after_request()
+        # What is still at work belongs to the cell, and not to a widget's message.
+        if self.output.piped is not self._latest_cell:
+            self.output.route(self._latest_cell)
+        self.output.adopt(self._latest_cell)
+
+    def show_error(self, error: Message) -> None:
+        request = self.output.request
+        if not request.message:
+            self.shell.log.error("%s", "\n".join(error["traceback"]))  # In a startup file.
+            return
+        if request is self._request and threading.current_thread() is threading.main_thread():
+            self._shown = error
+            if self.shell.displayhook.is_formatting:
+                self._failed_result = error
+        if not (self._silent and request is self._request):
+            self.output.publish("error", error)
+
+    def execute(
+        self, code: str, silent: bool, store_history: bool, allow_stdin: bool, expressions: str
+    ) -> str:
+        """Run a cell, and return the content of its reply."""
+        assert self._request is not None
+        self._latest_cell, self._shown, self._failed_result = self._request, None, None
+        self._silent, self._prompts.allowed = silent, allow_stdin
+        self.output.route(self._request)
+        cell_id = self._request.message["metadata"].get("cellId")
+        result = self.shell.run_cell(code, store_history, silent, cell_id=cell_id)
+        error = (
+            result.error_in_exec if result.error_before_exec is None else result.error_before_exec
+        )
+        if here.hub is None:
+            self.leave_fork(SystemExit(int(error is not None)))
+        failure = self._failed_result if error is None else self._describe_failure(error)
+        reply: Message = {"status": "error" if failure else "ok", **(failure or {})}
+        wanted = {} if failure else json.loads(expressions) or {}
+        reply["user_expressions"] = self._evaluate(wanted)
+        reply["payload"] = self.shell.payload_manager.read_payload()
+        self.shell.payload_manager.clear_payload()
+        streams.flush()
+        return as_json(reply)
+
+    @interruptible
+    def _evaluate(self, expressions: Message) -> Any:
+        return self.shell.user_expressions(expressions)
+
+    def _describe_failure(self, error: BaseException) -> Message:
+        error = self.shell.as_seen(error)
+        if self._shown:
+            return describe(error, self._shown["traceback"])
+        failure = describe(error, traceback.format_exception_only(error))
+        if isinstance(error, KeyboardInterrupt):  # It cut its own traceback short.
+            self.show_error(failure)
+        return failure
+
+    def leave_fork(self, leaving: SystemExit) -> NoReturn:
+        """The child of an os.fork() in a cell has exited, or has run to the cell's end."""
+        code = leaving.code or 0
+        if not isinstance(code, int):
+            print(code, file=sys.stderr)
+        streams.flush()
+        os._exit(code if isinstance(code, int) else 1)
+
+    def answer(self) -> str:
+        """Handle any other message, and return the content of its reply."""
+        assert self._request is not None
+        kind, content = self._request.message["msg_type"], self._request.message["content"]
+        if kind == "comm_info_request":
+            reply = {"comms": self._comms.describe(content.get("target_name"))}
+        elif kind.endswith("_request"):
+            reply = getattr(queries, kind.removesuffix("_request"))(self.shell, content)
+        else:
+            reply = {}
+            self.output.route(self._request)
+            try:
+                self._call_back(self._request.message)
+            except (KeyboardInterrupt, SystemExit):
+                self.shell.showtraceback()
+            streams.flush()
+        return as_json({"status": "ok", **reply})
+
+    @interruptible
+    def _call_back(self, message: Message) -> None:
+        self._comms.receive(message)
+
+    def prepare_to_end(self) -> None:
+        """Python would wait for threads for ever, and only then run the exit handlers."""
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+        def end_threads() -> None:
+            for stop_pools in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
+                stop_pools()
+            for thread in threading.enumerate():
+                if not thread.daemon and thread is not threading.main_thread():
+                    thread.join()
+
+        waiter = threading.Thread(target=end_threads, daemon=True)
+        waiter.start()
+        waiter.join(_SECONDS_FOR_THREADS)
+        if waiter.is_alive():
+            vars(threading)["_shutdown"] = lambda: None

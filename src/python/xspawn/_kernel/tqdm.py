@@ -1,0 +1,34 @@
+"""tqdm: widgets in the kernel, and text in its forks. Read against tqdm 4.70."""
+
+import importlib
+import os
+from typing import Any
+
+from xspawn import _imports
+from xspawn._context import here
+
+
+def _choose_widgets(autonotebook: Any) -> None:
+    """tqdm knows a notebook by ipykernel's being imported."""
+    if here.hub is not None:
+        notebook = importlib.import_module("tqdm.notebook")
+        if notebook.IProgress is not None:
+            autonotebook.tqdm, autonotebook.trange = notebook.tqdm, notebook.trange
+
+
+def _use_text_in_forks(notebook: Any) -> None:
+    """A fork has no comms, so its widget would never move."""
+
+    def make_plain(cls: type, *args: Any, **kwargs: Any) -> object:
+        kwargs.pop("display", None)
+        return notebook.std_tqdm(*args, **kwargs)
+
+    def switch() -> None:
+        notebook.tqdm_notebook.__new__ = staticmethod(make_plain)
+
+    os.register_at_fork(after_in_child=switch)
+
+
+def install() -> None:
+    _imports.when_imported("tqdm.autonotebook", _choose_widgets)
+    _imports.when_imported("tqdm.notebook", _use_text_in_forks)

@@ -1,0 +1,289 @@
+"""The kernel as front ends meet it: the protocol, prompts, the debugger and batch runners."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import unittest.mock
+from pathlib import Path
+
+import jupyter_kernel_test
+import nbformat
+import pytest
+from jupyter_client.manager import KernelManager
+
+
+class TestConformance(jupyter_kernel_test.KernelTests):
+    kernel_name = "xspawn"
+    language_name = "python"
+    file_extension = ".py"
+    code_hello_world = "print('hello, world')"
+    code_stderr = "import sys; print('oops', file=sys.stderr)"
+    completion_samples = ({"text": "zi", "matches": {"zip"}},)
+    complete_code_samples = ("1", "print('hello')", "def f(x):\n  return x * 2\n\n\n")
+    incomplete_code_samples = ("print('''hello", "def f(x):\n  x * 2")
+    invalid_code_samples = ("import = 7q",)
+    code_page_something = "zip?"
+    code_generate_error = "raise ValueError('oops')"
+    code_execute_result = ({"code": "1 + 2 + 3", "result": "6"},)
+    code_display_data = (
+        {"code": "display({'text/html': '<b>x</b>'}, raw=True)", "mime": "text/html"},
+    )
+    code_history_pattern = "1 + 2*"
+    supported_history_operations = ("tail", "range", "search")
+    code_inspect_sample = "zip"
+    code_clear_output = "from IPython.display import clear_output; clear_output()"
+
+    @classmethod
+    def setUpClass(cls):
+        cls.profile = tempfile.TemporaryDirectory()
+        with unittest.mock.patch.dict(os.environ, IPYTHONDIR=cls.profile.name):
+            super().setUpClass()
+        cls.addClassCleanup(cls.profile.cleanup)
+
+
+class TestWelcome(jupyter_kernel_test.IopubWelcomeTests):
+    kernel_name = "xspawn"
+    support_iopub_welcome = True
+
+
+def reply_to(kernel, request):
+    while (reply := kernel.client.get_shell_msg(timeout=30))["parent_header"]["msg_id"] != request:
+        pass
+    return reply
+
+
+def send(kernel, kind, content, **options):
+    message = kernel.client.session.msg(kind, content, **options)
+    kernel.client.shell_channel.send(message)
+    return kernel.finish(kernel.outputs[message["header"]["msg_id"]])
+
+
+def test_completion_and_inspection_see_live_objects(notebook):
+    notebook.run("prices = {'apple': 1}\ndef weigh(fruit, unit='g'):\n    'Weighs it.'")
+    client = notebook.client
+    found = reply_to(notebook, client.complete("'😀'; wei + 1", 8))["content"]
+    assert (found["matches"], found["cursor_start"], found["cursor_end"]) == (["weigh"], 5, 8)
+    assert found["metadata"]["_jupyter_types_experimental"][0]["type"] == "function"
+    assert "apple" in reply_to(notebook, client.complete("prices['ap"))["content"]["matches"]
+    assert "%xspawn" in reply_to(notebook, client.complete("%xsp"))["content"]["matches"]
+    found = reply_to(notebook, client.inspect("weigh(", detail_level=1))["content"]
+    assert "Weighs it." in found["data"]["text/plain"]
+    assert reply_to(notebook, client.inspect("nothing_known"))["content"]["found"] is False
+
+
+def test_a_request_brings_its_cell_id_and_expressions(kernel):
+    kernel.run("get_ipython().events.register('pre_run_cell', lambda info: print(info.cell_id))")
+    content = {"code": "x = 2", "silent": False, "user_expressions": {"a": "x * 21", "b": "y"}}
+    out = send(kernel, "execute_request", content, metadata={"cellId": "cell-7"})
+    assert out.text == "cell-7\n"
+    values = reply_to(kernel, out.messages[0]["parent_header"]["msg_id"])["content"][
+        "user_expressions"
+    ]
+    assert (values["a"]["data"]["text/plain"], values["b"]["ename"]) == ("42", "NameError")
+
+
+def test_the_front_end_opens_lists_and_closes_comms(kernel):
+    kernel.run("""
+        import comm
+        def opened(line, message):
+            line.send({"echo": message["content"]["data"]})
+            line.on_msg(lambda _: print(in_worker(abs, -4)) or time.sleep(60))
+            line.on_close(lambda _: print("closed"))
+        comm.get_comm_manager().register_target("echo", opened)
+    """)
+    out = send(kernel, "comm_open", {"comm_id": "1", "target_name": "echo", "data": 5})
+    assert out.contents("comm_msg") == [{"comm_id": "1", "data": {"echo": 5}}]
+    out = send(kernel, "comm_open", {"comm_id": "2", "target_name": "unknown", "data": {}})
+    assert out.contents("comm_close") == [{"comm_id": "2", "data": {}}]
+    listed = reply_to(kernel, kernel.client.comm_info())["content"]["comms"]
+    assert listed == {"1": {"target_name": "echo"}}
+
+    message = kernel.client.session.msg("comm_msg", {"comm_id": "1", "data": {}})
+    kernel.client.shell_channel.send(message)
+    out = kernel.outputs[message["header"]["msg_id"]]
+    kernel.pump_until(lambda: out.text == "4\n")
+    kernel.manager.interrupt_kernel()
+    assert kernel.finish(out, 20).error == "KeyboardInterrupt"
+    assert send(kernel, "comm_close", {"comm_id": "1", "data": {}}).text == "closed\n"
+
+
+def prompt_of(kernel):
+    return kernel.client.get_stdin_msg(timeout=30)
+
+
+def answer(kernel, value, prompt=None):
+    client = kernel.client
+    client.stdin_channel.send(client.session.msg("input_reply", {"value": value}, parent=prompt))
+
+
+def test_a_late_answer_is_not_taken_for_the_next(kernel):
+    out = kernel.start("input()")
+    abandoned = prompt_of(kernel)
+    kernel.manager.interrupt_kernel()
+    assert kernel.finish(out, 10).error == "KeyboardInterrupt"
+    answer(kernel, "late")
+    kernel.run("time.sleep(0.2)")  # For it to arrive, since it travels on another socket.
+    out = kernel.start("import getpass; print(getpass.getpass())")
+    assert prompt_of(kernel)["content"] == {"prompt": "Password: ", "password": True}
+    answer(kernel, "later still", abandoned)
+    answer(kernel, "secret")
+    assert kernel.finish(out).text == "secret\n"
+
+
+def test_input_in_a_signal_handler_and_beside_threads(kernel):
+    out = kernel.start("""
+        import threading
+        signal.signal(signal.SIGUSR1, lambda *_: print(input("inner")))
+        threading.Thread(target=lambda: (time.sleep(0.2), print("thread runs"))).start()
+        print(input("outer"))
+    """)
+    outer = prompt_of(kernel)
+    kernel.pump_until(lambda: "thread runs" in out.text)
+    os.kill(kernel.pid, signal.SIGUSR1)
+    answer(kernel, "one", inner := prompt_of(kernel))
+    kernel.pump_until(lambda: "one" in out.text)
+    answer(kernel, "two", outer)
+    assert (inner["content"]["prompt"], kernel.finish(out).text) == (
+        "inner",
+        "thread runs\none\ntwo\n",
+    )
+    assert not kernel.client.stdin_channel.msg_ready()
+
+    raising = "signal.raise_signal(signal.SIGUSR1)"
+    assert kernel.attempt(raising, allow_stdin=False).error == "StdinNotImplementedError"
+    out = kernel.start(raising)
+    prompt_of(kernel)
+    kernel.manager.interrupt_kernel()
+    assert kernel.finish(out, 10).error == "KeyboardInterrupt"
+
+
+def test_pdb_prompts_and_can_be_stopped(kernel):
+    kernel.attempt("def fail(n): raise ExceptionGroup('g', [KeyError()])\nfail(6)")
+    out = kernel.start("%debug")
+    for command in ("p n * 7", "q"):
+        answer(kernel, command, prompt_of(kernel))
+    assert "42" in kernel.finish(out).text
+    out = kernel.start("breakpoint()\ntime.sleep(0)")
+    prompt_of(kernel)
+    kernel.manager.interrupt_kernel()
+    assert "KeyboardInterrupt" in kernel.finish(out, 20).text
+    assert kernel.value("6 * 7") == 42
+
+
+class Debugger:
+    def __init__(self, kernel):
+        self.kernel = kernel
+        self.count = 0
+
+    def ask(self, command, **arguments):
+        self.count += 1
+        client = self.kernel.client
+        content = {"type": "request", "seq": self.count, "command": command, "arguments": arguments}
+        client.control_channel.send(client.session.msg("debug_request", content))
+        reply = client.get_control_msg(timeout=60)["content"]
+        assert reply["success"], reply
+        return reply.get("body")
+
+    def stops(self):
+        events = [e for out in self.kernel.outputs.values() for e in out.contents("debug_event")]
+        return [event["body"] for event in events if event["event"] == "stopped"]
+
+
+def test_the_debugger_stops_shows_variables_and_continues(kernel):
+    debugger = Debugger(kernel)
+    debugger.ask("initialize", clientID="test", adapterID="python", pathFormat="path")
+    debugger.ask("attach")
+    code = "def area(side):\n    result = side * side\n    return result\nprint(in_worker(abs, area(-7)))"
+    source = {"path": debugger.ask("dumpCell", code=code)["sourcePath"]}
+    debugger.ask("setBreakpoints", source=source, breakpoints=[{"line": 3}], sourceModified=False)
+    debugger.ask("configurationDone")
+    out = kernel.start(code)
+    kernel.pump_until(lambda: debugger.stops() or out.idle)
+    thread = debugger.stops()[0]["threadId"]
+    frame = debugger.ask("stackTrace", threadId=thread)["stackFrames"][0]
+    assert (frame["name"], frame["line"], frame["source"]["path"]) == ("area", 3, source["path"])
+    scope = debugger.ask("scopes", frameId=frame["id"])["scopes"][0]["variablesReference"]
+    variables = debugger.ask("variables", variablesReference=scope)["variables"]
+    assert {each["name"]: each["value"] for each in variables} == {"side": "-7", "result": "49"}
+    debugger.ask("continue", threadId=thread)
+    assert kernel.finish(out).text == "49\n"
+    kernel.run("size = [1, 2]")
+    assert "size" in [each["name"] for each in debugger.ask("inspectVariables")["variables"]]
+    assert debugger.ask("richInspectVariables", variableName="size")["data"] == {
+        "text/plain": "[1, 2]"
+    }
+    debugger.ask("disconnect", restart=False, terminateDebuggee=False)
+    assert kernel.run(code).text == "49\n"
+    assert "frozen" not in "".join(each.text for each in kernel.outputs.values())
+
+
+def test_it_runs_over_ipc_with_an_empty_key(tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    manager = KernelManager(kernel_name="xspawn", transport="ipc", ip=str(tmp_path / "socket"))
+    manager.session.key = b""
+    manager.start_kernel()
+    client = manager.client()
+    try:
+        client.start_channels()
+        client.wait_for_ready(timeout=60)
+        assert json.loads(Path(manager.connection_file).read_text())["key"] == ""
+        reply = client.execute("", user_expressions={"x": "6 * 7"}, reply=True, timeout=30)
+        assert reply["content"]["user_expressions"]["x"]["data"] == {"text/plain": "42"}
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel()
+
+
+BATCH = [
+    "side = 2",
+    "import multiprocessing as mp, threading\ndef area(n): return n * side\n"
+    "go = threading.Event()\nthread = threading.Thread(target=lambda: go.wait() and print('thread'))\nthread.start()",
+    "go.set(); thread.join()\nwith mp.Pool(1) as pool: print(pool.map(area, [1, 2]))",
+    "import ipywidgets\nout = ipywidgets.Output()\nwith out: print('captured')\nout",
+    "1 / 0",
+    "print('not reached')",
+]
+EXECUTE = "import nbclient, nbformat\nbook = nbformat.read('in.ipynb', 4)\ntry: nbclient.NotebookClient(book).execute()\nfinally: nbformat.write(book, 'out.ipynb')"
+
+
+@pytest.mark.parametrize(
+    ("command", "side", "stops"),
+    [
+        (["-c", EXECUTE], 2, True),
+        (
+            [
+                "-m",
+                "nbconvert",
+                "--to",
+                "notebook",
+                "--execute",
+                "--allow-errors",
+                "--output",
+                "out",
+                "in.ipynb",
+            ],
+            2,
+            False,
+        ),
+        (["-m", "papermill", "in.ipynb", "out.ipynb", "-p", "side", "5"], 5, True),
+    ],
+    ids=["nbclient", "nbconvert", "papermill"],
+)
+def test_a_batch_runner_runs_a_notebook(tmp_path, command, side, stops):
+    book = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code) for code in BATCH])
+    book.cells[0].metadata.tags = ["parameters"]
+    book.metadata.kernelspec = {"name": "xspawn", "display_name": "xspawn", "language": "python"}
+    nbformat.write(book, tmp_path / "in.ipynb")
+    variables = {**os.environ, "IPYTHONDIR": str(tmp_path)}
+    run = subprocess.run([sys.executable, *command], cwd=tmp_path, env=variables, timeout=120)
+    assert (run.returncode != 0) == stops
+    book = nbformat.read(tmp_path / "out.ipynb", 4)
+    outputs = {cell.source: cell.get("outputs") for cell in book.cells}
+    assert "".join(each.text for each in outputs[BATCH[2]]) == f"thread\n{[side, 2 * side]}\n"
+    assert [each.output_type for each in outputs[BATCH[3]]] == ["execute_result"]
+    assert "captured" in json.dumps(book.metadata.widgets)
+    assert outputs[BATCH[4]][0].ename == "ZeroDivisionError"
+    assert (outputs[BATCH[5]] == []) == stops
