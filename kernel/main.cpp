@@ -1,5 +1,6 @@
 // xspawn-kernel -f CONNECTION_FILE [IPYTHON_OPTIONS...]
 
+#include "debugger.hpp"
 #include "interpreter.hpp"
 #include "lifetime.hpp"
 #include "os/survey.hpp"
@@ -7,7 +8,6 @@
 #include "streams.hpp"
 
 #include <pybind11/embed.h>
-#include <xeus-python/xdebugger.hpp>
 #include <xeus-zmq/xzmq_context.hpp>
 #include <xeus/xhelper.hpp>
 #include <xeus/xkernel.hpp>
@@ -69,10 +69,13 @@ xeus::xconfiguration read_configuration(const std::string& file) {
         return std::make_unique<kernel::server>(context, configuration, errors, interpreter, hub,
                                                 out, prompts);
     };
+    const auto make_debugger = [](auto&... settings) {
+        return std::make_unique<kernel::debugger>(settings...);
+    };
     // Never destroyed: live widgets refer to it until Python has ended.
     xeus::xkernel jupyter(config, xeus::get_user_name(), xeus::make_zmq_context(), std::move(owned),
                           make_server, xeus::make_in_memory_history_manager(), nullptr,
-                          xpyt::make_python_debugger, {{"python", python}},
+                          make_debugger, {{"python", python}},
                           json::error_handler_t::replace);
     jupyter.start();
     interpreter.finalize();

@@ -3,6 +3,7 @@
 #include "deep_queues.hpp"
 #include "interpreter.hpp"
 #include "shell_runner.hpp"
+#include "streams.hpp"
 
 #include <xeus-zmq/xcontrol_default_runner.hpp>
 #include <xeus-zmq/xserver_zmq_split.hpp>
@@ -73,9 +74,12 @@ void server::handle(xeus::xmessage request, xeus::channel channel) {
     const bool on_shell = channel == xeus::channel::SHELL;
     const bool in_python = on_shell && (type == "execute_request" || interpreter::answers(type));
     std::string problem = "the kernel could not handle this " + type;
+    std::optional<notes_to_log> notes;
     try {
         if (in_python) {
             m_python.begin(request);
+        } else {
+            notes.emplace();
         }
         if (!on_shell) {
             notify_control_listener(std::move(request));

@@ -2,6 +2,7 @@
 
 #include "interpreter.hpp"
 #include "os/process.hpp"
+#include "streams.hpp"
 
 namespace xspawn::kernel {
 namespace {
@@ -9,6 +10,7 @@ namespace {
 template <class Call>
 auto undisturbed(Call call) {
     const os::signals_blocked blocked;
+    const notes_to_log notes;
     return call();
 }
 

@@ -6,6 +6,7 @@
 
 #include <csignal>
 #include <cstdio>
+#include <iostream>
 
 namespace xspawn::kernel {
 namespace {
@@ -47,7 +48,28 @@ void on_crash(int signal) {
     std::raise(signal);
 }
 
+thread_local bool to_log = false; // NOLINT
+
+class error_buffer final : public std::streambuf {
+    std::streamsize xsputn(const char* text, std::streamsize size) override {
+        const auto count = static_cast<std::size_t>(size);
+        return to_log ? std::max<std::streamsize>(::write(last_words.log, text, count), size)
+                      : static_cast<std::streamsize>(std::fwrite(text, 1, count, stderr));
+    }
+
+    int_type overflow(int_type letter) override {
+        const char text = traits_type::to_char_type(letter);
+        return letter == traits_type::eof() || xsputn(&text, 1) == 1 ? 0 : traits_type::eof();
+    }
+};
+
 } // namespace
+
+notes_to_log::notes_to_log() : m_before(std::exchange(to_log, true)) {}
+
+notes_to_log::~notes_to_log() {
+    to_log = m_before;
+}
 
 int capture_streams(relay::hub& hub) {
     auto out = os::make_pipe();
@@ -58,6 +80,9 @@ int capture_streams(relay::hub& hub) {
     os::redirect(out.write.get(), 1);
     os::redirect(err.write.get(), 2);
     std::setvbuf(stdout, nullptr, _IOLBF, 0);
+    auto* const errors = new error_buffer; // Libraries write until the very end.
+    std::cerr.rdbuf(errors);
+    std::clog.rdbuf(errors);
     hub.listen(std::move(out.read), std::move(err.read), remember);
     for (const int signal : {SIGSEGV, SIGABRT, SIGBUS, SIGFPE, SIGILL}) {
         std::signal(signal, on_crash);

@@ -10,4 +10,17 @@ namespace xspawn::kernel {
 // stderr was. If the kernel crashes, the last of what was written to stderr goes there.
 int capture_streams(relay::hub& hub);
 
+// While one exists, this thread's std::cerr and std::clog go to the server's log. xeus writes its
+// notes there, which are of no use in a cell.
+class notes_to_log {
+public:
+    notes_to_log();
+    notes_to_log(const notes_to_log&) = delete;
+    notes_to_log& operator=(const notes_to_log&) = delete;
+    ~notes_to_log();
+
+private:
+    bool m_before;
+};
+
 } // namespace xspawn::kernel

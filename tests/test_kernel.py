@@ -49,8 +49,10 @@ def test_an_interrupt_by_message(kernel):
 
 
 def test_a_storm_of_interrupts_loses_no_reply(kernel):
+    kernel.run("import asyncio")
     forget_replies(kernel)
-    outs = [kernel.start("for _ in range(20): print(1); display(2)") for _ in range(150)]
+    cells = ["for _ in range(20): print(1); display(2)", "await asyncio.sleep(0.005); print(1)", "input()"]
+    outs = [kernel.start(cells[n % 3]) for n in range(150)]
     rng = random.Random(0)
     while not outs[-1].idle:
         os.kill(kernel.pid, signal.SIGINT)
@@ -62,6 +64,8 @@ def test_a_storm_of_interrupts_loses_no_reply(kernel):
         out.request for out in outs
     ]
     assert all(out.idle for out in outs)
+    assert {out.error for out in outs} <= {None, "KeyboardInterrupt"}
+    assert kernel.run("await asyncio.sleep(0, 7)").displays == [{"text/plain": "7"}]
     assert kernel.run("print(in_worker(abs, -1))").text == "1\n"
 
 
@@ -74,6 +78,19 @@ def test_floods_lose_nothing(kernel):
     assert [data["text/plain"] for data in kernel.finish(out).displays] == [
         str(n) for n in range(6000)
     ]
+
+
+def test_streams_are_real_text_files(notebook):
+    out = notebook.run(r"""
+        import subprocess
+        sys.stdout.reconfigure(line_buffering=True)
+        subprocess.run(["echo", sys.stdout.encoding], stdout=sys.stdout)
+        print("\ud800")
+        sys.stdout.buffer.write(b"\xe2\x82"); time.sleep(0.2); sys.stdout.buffer.write(b"\xac")
+        display({"application/json": [float("nan"), "\ud800"]}, raw=True)
+    """)
+    assert out.streams == "utf-8\n\\ud800\n€"
+    assert out.displays == [{"application/json": ["nan", "?"]}]
 
 
 def test_output_keeps_its_order(notebook):
@@ -89,6 +106,8 @@ def test_output_keeps_its_order(notebook):
         ("{}['k']", "KeyError"),
         ("raise ValueError('\\ud800')", "ValueError"),
         ("raise ExceptionGroup('both', [KeyError(1), OSError(2)])", "ExceptionGroup"),
+        ("try: raise ExceptionGroup('one', [KeyError()])\nfinally: [][0]", "IndexError"),
+        ("class Odd:\n    def __repr__(self): raise OSError\nOdd()", "OSError"),
         ("%no_such_magic", "UsageError"),
         ("def broken(:", "SyntaxError"),
     ],

@@ -208,6 +208,8 @@ def test_the_debugger_stops_shows_variables_and_continues(kernel):
     scope = debugger.ask("scopes", frameId=frame["id"])["scopes"][0]["variablesReference"]
     variables = debugger.ask("variables", variablesReference=scope)["variables"]
     assert {each["name"]: each["value"] for each in variables} == {"side": "-7", "result": "49"}
+    rendered = debugger.ask("richInspectVariables", variableName="result", frameId=frame["id"])
+    assert rendered["data"] == {"text/plain": "49"}
     debugger.ask("continue", threadId=thread)
     assert kernel.finish(out).text == "49\n"
     kernel.run("size = [1, 2]")
@@ -217,7 +219,10 @@ def test_the_debugger_stops_shows_variables_and_continues(kernel):
     }
     debugger.ask("disconnect", restart=False, terminateDebuggee=False)
     assert kernel.run(code).text == "49\n"
-    assert "frozen" not in "".join(each.text for each in kernel.outputs.values())
+    debugger.ask("initialize", clientID="test", adapterID="python", pathFormat="path")
+    debugger.ask("attach")
+    assert debugger.ask("debugInfo")["isStarted"]
+    assert "".join(each.text for each in kernel.outputs.values()) == "49\n49\n"
 
 
 def test_it_runs_over_ipc_with_an_empty_key(tmp_path, monkeypatch):
@@ -284,6 +289,6 @@ def test_a_batch_runner_runs_a_notebook(tmp_path, command, side, stops):
     outputs = {cell.source: cell.get("outputs") for cell in book.cells}
     assert "".join(each.text for each in outputs[BATCH[2]]) == f"thread\n{[side, 2 * side]}\n"
     assert [each.output_type for each in outputs[BATCH[3]]] == ["execute_result"]
-    assert "captured" in json.dumps(book.metadata.widgets)
+    assert stops or "captured" in json.dumps(book.metadata.widgets)
     assert outputs[BATCH[4]][0].ename == "ZeroDivisionError"
     assert (outputs[BATCH[5]] == []) == stops

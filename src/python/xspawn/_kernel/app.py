@@ -10,7 +10,7 @@ from IPython.core.compilerop import CachingCompiler
 from IPython.core.shellapp import InteractiveShellApp, shell_aliases, shell_flags
 from traitlets import Unicode
 
-from xspawn import _core
+from xspawn import _core, _imports
 from xspawn._context import here
 from xspawn._kernel import tqdm
 from xspawn._kernel.host import Host
@@ -65,6 +65,8 @@ class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[
         # Before the user's code, so that workers get what startup files define.
         kernel.attach(self.shell)
         tqdm.install()
+        # It would put Python subprocesses under debuggers, which Jupyter never connects to.
+        _imports.when_imported("debugpy.server.api", lambda api: api.configure(subProcess=False))
         if not os.environ.get("MPLBACKEND"):
             os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
         self.init_gui_pylab()

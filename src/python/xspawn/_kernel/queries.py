@@ -58,4 +58,5 @@ def history(shell: Any, content: Message) -> Message:
             )
         case _:
             rows = []
-    return {"history": list(rows)}
+    # IPython calls the present session 0 in some answers.
+    return {"history": [(session or manager.session_number, *rest) for session, *rest in rows]}
