@@ -45,8 +45,18 @@ void exit_with_parent() {
 }
 
 void end_subprocesses() {
-    std::signal(SIGTERM, SIG_IGN);
-    os::signal_group(os::own_pid(), SIGTERM);
+    auto others = os::all_processes();
+    const auto own = os::facts_of(os::own_pid());
+    std::erase_if(others, [&](const auto& each) { return !own || each.group != own->group; });
+    std::vector<int> family{os::own_pid()};
+    for (std::size_t at = 0; at < family.size(); ++at) {
+        for (const auto& each : others) {
+            if (each.parent == family[at]) {
+                family.push_back(each.pid);
+                os::signal_process(each.pid, SIGTERM);
+            }
+        }
+    }
 }
 
 } // namespace xspawn::kernel

@@ -6,7 +6,8 @@ namespace xspawn::kernel {
 // A kernel whose server has gone can never be reached again, so it ends; the guardian clears up
 // after it. A kernel that Jupyter has not tied to a parent lives on.
 void exit_with_parent();
-// Asks the subprocesses that cells have left in the kernel's process group to end.
+// Asks the subprocesses of cells to end. One that has left the kernel's process group or lost its
+// parent, as with `nohup ... &`, is meant to live on.
 void end_subprocesses();
 
 } // namespace xspawn::kernel

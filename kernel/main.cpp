@@ -75,8 +75,7 @@ xeus::xconfiguration read_configuration(const std::string& file) {
     // Never destroyed: live widgets refer to it until Python has ended.
     xeus::xkernel jupyter(config, xeus::get_user_name(), xeus::make_zmq_context(), std::move(owned),
                           make_server, xeus::make_in_memory_history_manager(), nullptr,
-                          make_debugger, {{"python", python}},
-                          json::error_handler_t::replace);
+                          make_debugger, {{"python", python}}, json::error_handler_t::replace);
     jupyter.start();
     interpreter.finalize();
     hub.close_workspace();

@@ -51,7 +51,11 @@ def test_an_interrupt_by_message(kernel):
 def test_a_storm_of_interrupts_loses_no_reply(kernel):
     kernel.run("import asyncio")
     forget_replies(kernel)
-    cells = ["for _ in range(20): print(1); display(2)", "await asyncio.sleep(0.005); print(1)", "input()"]
+    cells = [
+        "for _ in range(20): print(1); display(2)",
+        "await asyncio.sleep(0.005); print(1)",
+        "input()",
+    ]
     outs = [kernel.start(cells[n % 3]) for n in range(150)]
     rng = random.Random(0)
     while not outs[-1].idle:
@@ -91,6 +95,21 @@ def test_streams_are_real_text_files(notebook):
     """)
     assert out.streams == "utf-8\n\\ud800\n€"
     assert out.displays == [{"application/json": ["nan", "?"]}]
+
+
+def test_a_broken_stdout_can_be_put_right(kernel):
+    kernel.run("sys.stdout = None")
+    assert kernel.run("sys.stdout = sys.__stdout__; print(1)").text == "1\n"
+
+
+def test_an_interrupt_while_a_magic_loads_does_not_lose_it(kernel):
+    kernel.run("""
+        def interrupt_import(event, args):
+            if event == "import" and args[0] == "timeit": signal.raise_signal(signal.SIGINT)
+        sys.addaudithook(interrupt_import)
+    """)
+    assert kernel.attempt("%time time.sleep(600)", within=30).error == "KeyboardInterrupt"
+    assert "Wall time" in kernel.run("%time 1").text
 
 
 def test_output_keeps_its_order(notebook):

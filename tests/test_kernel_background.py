@@ -30,6 +30,14 @@ def test_a_thread_prints_and_displays_in_the_cell_that_started_it(notebook):
     assert len(first.messages) < 4000
 
 
+def test_a_subprocess_keeps_its_cell_past_requests_that_nobody_sees(notebook):
+    out = notebook.run("os.system('(until test -e go; do sleep 0.02; done; echo late) &');")
+    notebook.run("", silent=True)
+    notebook.client.complete("o", reply=True, timeout=30)
+    (notebook.folder / "go").touch()
+    notebook.pump_until(lambda: out.text == "late\n", 20)
+
+
 def test_tasks_run_while_idle_and_print_in_their_cell(notebook):
     first = notebook.run("""
         import asyncio

@@ -46,6 +46,10 @@ class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[
         handlers = {"console": {"stream": stream}}
         self.logging_config = {"handlers": handlers}
 
+    def _tell_connection_file(self, connect: Any) -> None:
+        """Libraries find out through it which notebook they are in."""
+        connect.get_connection_file = lambda app=None: self.connection_file
+
     def start_kernel(self, host: Host) -> Kernel:
         self._log_to(host.log)
         self.initialize(sys.argv[1:])
@@ -55,7 +59,6 @@ class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[
         self.shell: Any = ZMQInteractiveShell.instance(
             parent=self,
             profile_dir=self.profile_dir,
-            user_ns={},
             kernel=kernel,
             compiler_class=_compiler_for(host),
         )
@@ -65,6 +68,7 @@ class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[
         # Before the user's code, so that workers get what startup files define.
         kernel.attach(self.shell)
         tqdm.install()
+        _imports.when_imported("ipykernel.connect", self._tell_connection_file)
         # It would put Python subprocesses under debuggers, which Jupyter never connects to.
         _imports.when_imported("debugpy.server.api", lambda api: api.configure(subProcess=False))
         if not os.environ.get("MPLBACKEND"):

@@ -52,7 +52,7 @@ def _plain(value: object) -> object:
         return value.tolist()
     if isinstance(value, Iterable):
         return list(value)
-    raise TypeError(f"a {type(value).__name__} cannot be sent to the front end as JSON")
+    raise TypeError(f"the front end takes JSON, which has no form for {type(value).__name__}")
 
 
 def as_json(value: object) -> str:

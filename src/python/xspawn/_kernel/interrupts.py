@@ -6,6 +6,7 @@ that finds the kernel's code waits for the user's. If that takes long, the next 
 
 import asyncio
 import signal
+import sys
 import time
 from collections.abc import Callable
 from types import CodeType, FrameType
@@ -49,8 +50,19 @@ class Interrupts:
         signal.signal(signal.SIGINT, self._on_signal)
 
     def raise_waiting(self) -> None:
-        if self._in_request and self._waits_since is not None:
+        if self._in_request and self._waits_since is not None and _innermost_mark(sys._getframe()):
             self._raise()
+
+    def postponed_in(self, function: Callable[..., None]) -> Callable[..., None]:
+        @shielded
+        def whole(*args: object) -> None:
+            function(*args)
+
+        def call(*args: object) -> None:
+            whole(*args)
+            self.raise_waiting()
+
+        return call
 
     @shielded
     def _raise(self) -> NoReturn:

@@ -77,7 +77,7 @@ class Kernel:
         message = json.loads(text)
         header = message["header"]
         message.update(msg_id=header.get("msg_id"), msg_type=header["msg_type"])
-        self._request = Request({**message, "buffers": list(map(memoryview, buffers))})
+        self._request = Request({**message, "buffers": [memoryview(b) for b in buffers]})
         self.interrupts.reset(in_request=True)
         self.output.adopt(self._request)
         self.loop.prepare()
@@ -86,7 +86,7 @@ class Kernel:
         self.interrupts.reset(in_request=False)
         self._request, self._silent, self._prompts.allowed = None, False, False
         self._session.after_request()
-        # What is still at work belongs to the cell, and not to a widget's message.
+        # What is still at work belongs to the cell, not to a widget's or a silent request.
         if self.output.piped is not self._latest_cell:
             self.output.route(self._latest_cell)
         self.output.adopt(self._latest_cell)
@@ -108,7 +108,9 @@ class Kernel:
     ) -> str:
         """Run a cell, and return the content of its reply."""
         assert self._request is not None
-        self._latest_cell, self._shown, self._failed_result = self._request, None, None
+        self._shown = self._failed_result = None
+        if not silent:
+            self._latest_cell = self._request
         self._silent, self._prompts.allowed = silent, allow_stdin
         self.output.route(self._request)
         cell_id = self._request.message["metadata"].get("cellId")

@@ -1,6 +1,7 @@
 """The kernel's IPython shell. Read against IPython 9."""
 
 import asyncio
+import contextlib
 import os
 import sys
 from typing import TYPE_CHECKING, Any
@@ -71,6 +72,9 @@ class ZMQInteractiveShell(InteractiveShell):  # type: ignore[misc]
     def init_magics(self) -> None:
         super().init_magics()
         magics.register(self)
+        # IPython loads magics on first use, and loses them for good if that is interrupted.
+        if load := getattr(self.magics_manager, "load_lazy", None):
+            self.magics_manager.load_lazy = self.kernel.interrupts.postponed_in(load)
 
     def _page(self, text: str | Message, start: int = 0, *ignored: object, **_: object) -> None:
         data = text if isinstance(text, dict) else {"text/plain": text}
@@ -113,6 +117,12 @@ class ZMQInteractiveShell(InteractiveShell):  # type: ignore[misc]
     async def run_code(self, *args: Any, **kwargs: Any) -> Any:
         self.kernel.interrupts.raise_waiting()
         return await super().run_code(*args, **kwargs)
+
+    def _tee(self, channel: str) -> Any:
+        """With a stream that IPython cannot patch, no cell could run, not even to put it right."""
+        stream = getattr(sys, channel, None)
+        can_patch = hasattr(stream, "write") and hasattr(stream, "__dict__")
+        return super()._tee(channel) if can_patch else contextlib.nullcontext()
 
     def as_seen(self, error: BaseException) -> BaseException:
         """A cell that awaits is stopped by cancelling it, but what happened was an interrupt."""
