@@ -3,6 +3,7 @@
 import faulthandler
 import os
 import sys
+import types
 from typing import Any, ClassVar
 
 from IPython.core.application import BaseIPythonApplication, base_aliases, base_flags
@@ -59,6 +60,8 @@ class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[
         self.shell: Any = ZMQInteractiveShell.instance(
             parent=self,
             profile_dir=self.profile_dir,
+            # Given a namespace, IPython makes a __main__ whose __spec__ outlasts %reset.
+            user_ns=dict(vars(types.ModuleType("__main__"))),
             kernel=kernel,
             compiler_class=_compiler_for(host),
         )
