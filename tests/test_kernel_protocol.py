@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import unittest.mock
+from datetime import UTC, datetime
 from pathlib import Path
 
 import jupyter_kernel_test
@@ -83,6 +84,17 @@ def test_a_request_brings_its_cell_id_and_expressions(kernel):
         "user_expressions"
     ]
     assert (values["a"]["data"]["text/plain"], values["b"]["ename"]) == ("42", "NameError")
+
+
+def test_dates_tell_when_a_cell_ran(notebook):
+    before = datetime.now(UTC)
+    for _ in range(100):
+        out = notebook.run("")
+        reply = reply_to(notebook, out.request)
+        busy, idle = (out.messages[at]["header"]["date"] for at in (0, -1))
+        started, after = datetime.fromisoformat(reply["metadata"]["started"]), datetime.now(UTC)
+        assert before <= started <= busy <= reply["header"]["date"] <= idle <= after
+        before = after
 
 
 def test_the_front_end_opens_lists_and_closes_comms(kernel):
