@@ -21,12 +21,16 @@ shell_runner::shell_runner(interpreter& python, std::function<void()> on_start)
 
 void shell_runner::run_impl() {
     const std::array fds{get_shell_fd(), get_shell_controller_fd()};
+    const int pid = os::own_pid();
     m_on_start();
     while (!m_python.is_leaving()) {
         // The descriptors tell only of what comes after a poll that found nothing.
         const auto channel = undisturbed([&] { return poll_channels(0); });
         if (!channel) {
             m_python.idle(fds);
+            if (os::own_pid() != pid) {
+                std::_Exit(0); // The child of an os.fork() in a background task.
+            }
         } else if (auto request = undisturbed([&] { return read_shell(channel); })) {
             notify_shell_listener(std::move(*request));
         } else if (auto order = undisturbed([&] { return read_controller(channel); })) {
