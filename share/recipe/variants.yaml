@@ -1,0 +1,5 @@
+python: ["3.11", "3.12", "3.14"]
+cxx_compiler: [gxx]
+cxx_compiler_version: ["15"]
+c_stdlib: [sysroot]
+c_stdlib_version: ["2.28"]
