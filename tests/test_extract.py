@@ -122,5 +122,9 @@ def test_modules_that_earlier_releases_kept_still_open(folder):
     """Each was extracted from the notebook.py beside it, and is never made again."""
     [package] = folder.glob("xspawn_*")
     code = f"import sys; sys.dont_write_bytecode = True; import {package.name} as m; print(m.summary())"
+    written_by = re.search(r"python=\(3, (\d+)\)", (package / "__init__.py").read_text())[1]
+    if int(written_by) != sys.version_info.minor:
+        assert f"Import it with Python 3.{written_by}" in run_python(code, folder).stderr
+        return
     script = (folder / "notebook.py").read_text() + "print(summary())"
     assert run_python(code, folder).stdout == run_python(script, folder).stdout != ""

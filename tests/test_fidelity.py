@@ -1,15 +1,27 @@
 """What a worker sees of the notebook: points 1 to 9 of docs/promise.md."""
 
 import re
+import sys
 from pathlib import Path
 
 import pytest
 
-_PARTS = re.split(r"(?m)^=== (\w+)\n", (Path(__file__).parent / "same_in_worker.txt").read_text())
-NOTEBOOKS = dict(zip(_PARTS[1::2], _PARTS[2::2], strict=True))
+_TEXT = (Path(__file__).parent / "same_in_worker.txt").read_text()
+_PARTS = re.split(r"(?m)^=== (\w+)(?: from 3\.(\d+))?\n", _TEXT)
+NOTEBOOKS = dict(zip(_PARTS[1::3], _PARTS[3::3], strict=True))
 
 
-@pytest.mark.parametrize("name", NOTEBOOKS)
+def from_python(minor):
+    return pytest.mark.skipif(sys.version_info < (3, minor), reason=f"new in Python 3.{minor}")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=from_python(int(minor or 11)))
+        for name, minor in zip(NOTEBOOKS, _PARTS[2::3], strict=True)
+    ],
+)
 def test_a_worker_gives_what_the_notebook_gives(notebook, name):
     for cell in NOTEBOOKS[name].split("# %%\n"):
         notebook.run(cell)
@@ -24,6 +36,63 @@ def test_a_worker_gives_what_the_notebook_gives(notebook, name):
         assert seen_nested == expected, f"\\n{seen_nested}\\n{expected}"
     """)
     assert out.text == ""
+
+
+@from_python(14)
+def test_a_hand_over_does_not_evaluate_annotations(notebook):
+    notebook.run("""
+        seen, Unit = [], int
+        def scale(x: Unit, y: seen.append(1) = 0): return x
+        class Row:
+            size: Unit
+        assert in_worker(lambda: (scale(1), Row.__name__)) == (1, "Row")
+        assert seen == []
+        Unit = float
+        assert scale.__annotations__["x"] is Row.__annotations__["size"] is float
+    """)
+
+
+def test_annotations_reach_their_types_but_not_their_names(notebook):
+    out = notebook.run("""
+        import dataclasses, typing
+        weights = rows = field = [0]
+        Alias = date = int
+        @dataclasses.dataclass
+        class Batch:
+            field: "Alias"
+            def size(self, rows: int) -> int: return 1
+        class Pair(typing.NamedTuple):
+            field: int
+        def train(weights: Batch, pair: Pair, date: "date"): pass
+        print(xspawn.explain(train))
+    """)
+    names = {line.split()[0] for line in out.text.splitlines() if line.strip()}
+    assert {"Alias", "date"} <= names, out.text
+    assert not {"weights", "rows"} & names, out.text
+    assert "cannot be sent" not in out.text
+
+
+@from_python(14)
+def test_a_buffered_map_keeps_the_values_of_its_call(notebook):
+    notebook.run("""
+        offset = 100
+        with ProcessPoolExecutor(1) as executor:
+            results = executor.map(lambda n: n + offset, iter(range(6)), buffersize=2)
+            found = []
+            for offset in results:
+                found.append(offset)
+        assert found == [100, 101, 102, 103, 104, 105], found
+    """)
+
+
+def test_a_replacement_in_an_executor_is_one_of_its_workers(notebook):
+    notebook.run("""
+        def label():
+            return xspawn._context.here.label
+        with ProcessPoolExecutor(1, max_tasks_per_child=1) as executor:
+            labels = [future.result() for future in [executor.submit(label) for _ in range(3)]]
+        assert labels == ["worker 1", "worker 2", "worker 3"], labels
+    """)
 
 
 def test_values_and_arguments_are_those_of_the_call(notebook):

@@ -1,14 +1,15 @@
 """concurrent.futures: tasks that follow the notebook, and the cause of a broken pool.
 
-Read against CPython 3.12.
+Read against CPython 3.11, 3.12 and 3.14.
 """
 
 import contextlib
+import functools
 import os
 import threading
 from concurrent.futures import InvalidStateError
 from multiprocessing import reduction
-from typing import Any
+from typing import Any, NamedTuple
 
 from xspawn import _core
 from xspawn._adapters.patching import wraps
@@ -27,6 +28,13 @@ class _Task:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, ([self._handover.cell, self._handover.payload(self._call)],)
+
+
+class _Mapped(NamedTuple):
+    """The function of a map with `buffersize`, whose tasks are submitted long after the call."""
+
+    function: Any
+    handover: tasks.Handover
 
 
 class _Results:
@@ -131,21 +139,35 @@ def _adapt_upkeep(library: Any) -> None:
             original(executor)
         executor._executor_manager_thread_wakeup.wakeup()  # So that it watches this one too.
 
+    if hasattr(library, "_spawn_worker"):  # Where it exists, replacements are started by it alone.
+
+        @wraps(library, "_spawn_worker")
+        def spawn(original: Any, context: Any, calls: Any, results: Any, *rest: Any) -> None:
+            is_ours = type(results) is _Results
+            with popen.starting_for(results.crew) if is_ours else contextlib.nullcontext():
+                original(context, calls, results, *rest)
+
     @wraps(executor_type, "_adjust_process_count")
     def _(original: Any, executor: Any) -> None:
         # The library counts a worker that has done its last task as idle, and then hangs.
         replacing = threading.current_thread() is executor._executor_manager_thread
-        if replacing and _results_of(executor) and len(executor._processes) < executor._max_workers:
+        workers = executor._processes  # None after a shutdown that did not wait.
+        if (
+            replacing
+            and _results_of(executor)
+            and workers is not None
+            and len(workers) < executor._max_workers
+        ):
             executor._spawn_process()
         else:
             original(executor)
 
     @wraps(library._ExecutorManagerThread, "terminate_broken")
-    def _(original: Any, manager: Any, cause: Any) -> None:
+    def _(original: Any, manager: Any, cause: Any, *rest: Any) -> None:
         if cause is None and _results_of(manager, "result_queue"):
             with contextlib.suppress(RuntimeError):
                 _explain_break(library, manager)
-        original(manager, cause)
+        original(manager, cause, *rest)
 
     @wraps(library, "_process_worker")
     def _(
@@ -167,16 +189,23 @@ def adapt(library: Any) -> None:
             raise library.BrokenProcessPool(cause)
         if not (results := _results_of(executor)):
             return original(executor, fn, *args, **kwargs)
+        if type(fn) is functools.partial and fn.args and type(mapped := fn.args[0]) is _Mapped:
+            call = fn.func, (mapped.function, *args), kwargs
+            return original(executor, _Task(mapped.handover, call))
         call, exact = (fn, args, kwargs), vars(results.exact).pop("next", False)
         return original(
             executor, _Task(tasks.Handover(results.crew, call, exact, freeze=True), call)
         )
 
     @wraps(executor_type, "map")
-    def _(original: Any, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if results := _results_of(executor):
+    def _(original: Any, executor: Any, /, fn: Any, *iterables: Any, **kwargs: Any) -> Any:
+        results = _results_of(executor)
+        if results and kwargs.get("buffersize") is not None:
+            call = fn, [items for items in iterables if type(items) in (list, tuple)]
+            fn = _Mapped(fn, tasks.Handover(results.crew, call, exact=True, freeze=False))
+        elif results:
             results.exact.next = True
-        return original(executor, *args, **kwargs)
+        return original(executor, fn, *iterables, **kwargs)
 
     # Last, since nothing above acts on an executor that has the library's own queue.
     @wraps(executor_type, "__init__")

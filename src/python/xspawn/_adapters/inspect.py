@@ -1,6 +1,6 @@
 """inspect, in a worker: the source of a notebook's class, which has no module file to look in.
 
-Read against CPython 3.12.
+Read against CPython 3.11, 3.12 and 3.14.
 """
 
 import ast
@@ -16,6 +16,10 @@ def _place_of(obj: object) -> tuple[str, int] | None:
     return record.place if record else None
 
 
+def _first_line(node: ast.ClassDef) -> int:
+    return node.decorator_list[0].lineno if node.decorator_list else node.lineno
+
+
 def adapt(inspect: Any) -> None:
     @wraps(inspect, "getfile")
     def _(original: Any, obj: object) -> Any:
@@ -28,11 +32,11 @@ def adapt(inspect: Any) -> None:
             return original(obj)
         lines = linecache.getlines(place[0])
         starts = [
-            node.decorator_list[0].lineno if node.decorator_list else node.lineno
+            _first_line(node)
             for node in ast.walk(ast.parse("".join(lines)))
             if isinstance(node, ast.ClassDef)
             and node.name == obj.__name__
-            and node.lineno <= place[1] <= (node.end_lineno or 0)
+            and _first_line(node) <= place[1] <= (node.end_lineno or 0)
         ]
         if not starts:
             raise OSError("could not find class definition")

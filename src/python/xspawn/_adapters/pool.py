@@ -3,7 +3,7 @@
 The pool's threads and result objects stay. Its two queues are replaced by one packet socket: a
 queue's lock would stay locked if the worker that held it were killed.
 
-Read against CPython 3.12.
+Read against CPython 3.11, 3.12 and 3.14.
 """
 
 import contextlib

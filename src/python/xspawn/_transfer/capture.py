@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from xspawn import _core
 from xspawn._context import here
-from xspawn._transfer import kinds, registry, settings
+from xspawn._transfer import annotations, kinds, registry, settings
 from xspawn._transfer.classes import CLASS
 from xspawn._transfer.manifest import Key
 from xspawn._transfer.packing import Parcel, pack_shell
@@ -31,25 +31,17 @@ class Mentions(NamedTuple):
 
 def _mentions(record: Record, function: types.FunctionType) -> Mentions:
     if record.mentions is None:
-        found = _core.Mentions(function.__code__)
+        found = _core.Mentions(code := function.__code__)
+        words = annotations.words_in_code(code) if annotations.is_their_code(code) else found.words
         record.mentions = Mentions(
             tuple(sorted(found.globals)),
-            tuple(found.words),
+            tuple(words),
             frozenset(found.attributes),
             found.any_global,
             found.computed_query,
             found.sets_environment,
         )
     return record.mentions
-
-
-def _annotation_words(annotations: object) -> list[str]:
-    if not isinstance(annotations, dict):
-        return []
-    texts = (repr(hint) for hint in annotations.values() if not isinstance(hint, type))
-    return [
-        word for text in texts if "'" in text or '"' in text for word in _core.identifiers_in(text)
-    ]
 
 
 class Capture:
@@ -142,9 +134,9 @@ class Capture:
                 return
             scope = kinds.namespace_record(obj.__globals__)
             self._open_code(node, scope, _mentions(record, obj))
-            self._reach_words(node, scope, _annotation_words(obj.__annotations__))
+            self._reach_words(node, scope, annotations.words_in_values(obj))
         elif record.kind is CLASS:
-            self._reach_words(node, scope, _annotation_words(vars(obj).get("__annotations__")))
+            self._reach_words(node, scope, annotations.words_in_values(obj))
         # Plain pickle, in the worker, looks a definition up by its name.
         if scope.target().get(record.name) is obj:
             self._reach_global(node, scope, record.name)

@@ -17,7 +17,7 @@ from xspawn._transfer.registry import ABSENT, Kind, Recipe, Record
 _HEAP_TYPE = 1 << 9
 _NATIVE_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 _LAYOUT = (types.MemberDescriptorType, types.GetSetDescriptorType)
-_MADE_ANEW = ("__module__", "_abc_impl", "__slotnames__")
+_MADE_ANEW = ("__module__", "_abc_impl", "__slotnames__", "__classdictcell__")
 # Attributes that a type keeps in its dict, though its metatype has descriptors for them.
 _PLAIN = ("__doc__", "__abstractmethods__", "__annotations__", "__type_params__")
 # Bindings that are not attributes.
@@ -40,17 +40,40 @@ def native(cls: type, method: str) -> Any:
     return next(m for m in found if isinstance(m, (types.BuiltinFunctionType, *_NATIVE_METHODS)))
 
 
-def _real_dict(cls: type) -> dict[str, Any]:
+def real_dict(cls: type) -> dict[str, Any]:
     content: dict[str, Any] = gc.get_referents(vars(cls))[0]
     return content
+
+
+_by_dict: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+
+
+def _all_classes() -> Iterator[type]:
+    pending, seen = [object], set()
+    while pending:
+        for cls in type.__subclasses__(pending.pop()):
+            if id(cls) not in seen:
+                seen.add(id(cls))
+                pending.append(cls)
+                yield cls
+
+
+def class_with_dict(content: object) -> type | None:
+    """The class whose very attributes these are. Lazy annotations in its body close over them."""
+    if type(content) is not dict or "__static_attributes__" not in content:
+        return None
+    # A class body's own namespace, which some metaclasses keep, still has its name.
+    if id(content) not in _by_dict and "__qualname__" not in content:
+        _by_dict.update({id(real_dict(cls)): cls for cls in _all_classes()})
+    return _by_dict.get(id(content))
 
 
 def _set(cls: type, name: str, value: object) -> None:
     meta: type = type(cls)
     guarded = next((vars(base)[name] for base in meta.__mro__ if name in vars(base)), None)
     if name not in _PLAIN and hasattr(type(guarded), "__set__"):
-        _real_dict(cls).pop(name, None)
-        _real_dict(cls).update({} if value is ABSENT else {name: value})
+        real_dict(cls).pop(name, None)
+        real_dict(cls).update({} if value is ABSENT else {name: value})
         name, value = "__module__", cls.__module__  # Any assignment clears the method cache.
     if value is not ABSENT:
         native(meta, "__setattr__")(cls, name, value)
@@ -92,16 +115,10 @@ def _registered_with(cls: type) -> list[type]:
 def _virtual_bases(registrations: object) -> weakref.WeakKeyDictionary[type, list[type]]:
     """For each class, the library ABCs that it was registered with."""
     found: weakref.WeakKeyDictionary[type, list[type]] = weakref.WeakKeyDictionary()
-    pending, seen = [object], set()
-    while pending:
-        for cls in type.__subclasses__(pending.pop()):
-            if id(cls) in seen:
-                continue
-            seen.add(id(cls))
-            pending.append(cls)
-            if "_abc_impl" in vars(cls) and cls.__module__ != "__main__":
-                for member in _registered_with(cls):
-                    found.setdefault(member, []).append(cls)
+    for cls in _all_classes():
+        if "_abc_impl" in vars(cls) and cls.__module__ != "__main__":
+            for member in _registered_with(cls):
+                found.setdefault(member, []).append(cls)
     return found
 
 

@@ -12,8 +12,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from xspawn._context import here
-from xspawn._transfer import registry
-from xspawn._transfer.classes import CLASS, is_python_class
+from xspawn._transfer import annotations, registry
+from xspawn._transfer.classes import CLASS, class_with_dict, is_python_class, real_dict
 from xspawn._transfer.registry import ABSENT, Kind, Recipe, Record
 
 
@@ -48,20 +48,25 @@ class _Namespace(Kind):
 
 
 class _Cell(Kind):
+    """Its binding is "content", or else "class" where the content is a class's own dict."""
+
     def recipe(self, obj: types.CellType) -> Recipe:
         return _new_cell, ()
 
     def names(self, obj: types.CellType) -> Iterable[str]:
-        return ("content",)
+        return ("class",) if self.read(obj, "class") is not None else ("content",)
 
     def read(self, obj: types.CellType, name: str) -> Any:
         try:
-            return obj.cell_contents
+            content = obj.cell_contents
         except ValueError:
-            return ABSENT
+            content = ABSENT
+        return class_with_dict(content) if name == "class" else content
 
     def write(self, obj: types.CellType, name: str, value: object) -> None:
-        obj.cell_contents = value
+        obj.cell_contents = (
+            real_dict(value) if name == "class" and isinstance(value, type) else value
+        )
         if value is ABSENT:
             del obj.cell_contents
 
@@ -116,7 +121,13 @@ def _new_function(
 
 
 class _Function(_WithAttributes):
-    slots = ("__defaults__", "__kwdefaults__", "__annotations__", "__type_params__")
+    slots: tuple[str, ...] = (
+        "__defaults__",
+        "__kwdefaults__",
+        "__annotations__",
+        "__type_params__",
+    )
+    slots += ("__annotate__",) if annotations.ARE_LAZY else ()
 
     def recipe(self, obj: types.FunctionType) -> Recipe:
         scope = module_of(obj.__globals__) or namespace_record(obj.__globals__)
@@ -125,18 +136,25 @@ class _Function(_WithAttributes):
         return _new_function, (marshal.dumps(obj.__code__), scope, cells, *titles)
 
     def names(self, obj: types.FunctionType) -> list[str]:
-        filled = [name for name in self.slots if getattr(obj, name, None)]
+        filled = [name for name in self.slots if self.read(obj, name)]
         return filled + [name for name in vars(obj) if name not in self.slots]
 
     def read(self, obj: types.FunctionType, name: str) -> Any:
-        return getattr(obj, name) if name in self.slots else super().read(obj, name)
+        if name not in self.slots:
+            return super().read(obj, name)
+        if name == "__annotations__":
+            return annotations.evaluated(obj)
+        # Setting either of the two drops the other, so only one travels.
+        if name == "__annotate__" and annotations.evaluated(obj) is not None:
+            return None
+        return getattr(obj, name, None)
 
     def write(self, obj: types.FunctionType, name: str, value: object) -> None:
         if name not in self.slots:
             super().write(obj, name, value)
         elif value is not ABSENT:
             setattr(obj, name, value)
-        elif name != "__type_params__":
+        elif name != "__type_params__" and self.read(obj, name):
             setattr(obj, name, None)
 
 
@@ -189,6 +207,8 @@ class _TypeForm(Kind):
         ]
         options = ("bound", "covariant", "contravariant", "infer_variance", "type_params")
         kwargs = {name: value for name in options if (value := getattr(obj, f"__{name}__", None))}
+        if hasattr(obj, "has_default") and obj.has_default():
+            kwargs["default"] = obj.__default__
         return _new_type_form, (type(obj), obj.__module__, tuple(args), kwargs)
 
 

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xspawn import _imports
+from xspawn._transfer import annotations
 from xspawn._transfer.classes import native
 from xspawn._transfer.unsendable import Unsendable, message_of
 
@@ -112,6 +113,16 @@ def _new_property(cls: type[property], *parts: Any) -> property:
     made = property.__new__(cls)
     property.__init__(made, *parts)
     return made
+
+
+def _fill_cell(cell: types.CellType, content: list[object]) -> None:
+    for value in content:
+        cell.cell_contents = value
+
+
+def _reduce_cell(cell: types.CellType) -> Reduced:
+    """One that is held as a value, as by the namespace of a NamedTuple's body."""
+    return types.CellType, (), gc.get_referents(cell), None, None, _fill_cell
 
 
 def _new_weak(cls: Any, content: object) -> object:
@@ -226,6 +237,7 @@ _BY_CLASS: dict[str, Reducer] = {
     "builtins.builtin_function_or_method": _reduce_builtin,
     "builtins.classmethod": lambda m: with_attributes(type(m), (m.__func__,), dict(vars(m))),
     "builtins.staticmethod": lambda m: with_attributes(type(m), (m.__func__,), dict(vars(m))),
+    "builtins.cell": _reduce_cell,
     "builtins.code": lambda code: (marshal.loads, (marshal.dumps(code),)),
     "builtins.dict_keys": lambda view: (_new_view, (view.mapping, "keys")),
     "builtins.dict_values": lambda view: (_new_view, (view.mapping, "values")),
@@ -242,6 +254,8 @@ _BY_CLASS: dict[str, Reducer] = {
     "_thread._local": lambda local: with_attributes(
         _thread._local.__new__, (type(local),), dict(vars(local))
     ),
+    "annotationlib.ForwardRef": annotations.reduce_reference,
+    "functools.partialmethod": lambda m: with_attributes(object.__new__, (type(m),), dict(vars(m))),
     "threading.Condition": _reduce_condition,
     "logging.Handler": _reduce_handler,
     "typing.ForwardRef": _reduce_typing_alias,
