@@ -185,6 +185,17 @@ class Packer(pickle.Pickler):
         parcel.digest += "".join(buffer.digest for buffer in parcel.buffers)
         return parcel
 
+    if sys.version_info < (3, 12):
+
+        def dump(self, obj: Any) -> None:
+            """Here pickle's depth counts against the recursion limit. Give it what 3.12 does."""
+            limit = sys.getrecursionlimit()
+            sys.setrecursionlimit(max(limit, 10_000))
+            try:
+                super().dump(obj)
+            finally:
+                sys.setrecursionlimit(limit)
+
     def index_of(self, obj: object) -> int | None:
         """Where an object stands in the memo of whoever loads the parcel."""
         if self._indexes is None:
