@@ -1,6 +1,5 @@
 """Each way to install, in a new environment away from the checkout, which is never activated."""
 
-import ast
 import json
 import os
 import re
@@ -192,14 +191,9 @@ def test_conda_package(folder, channel, check):
 
 
 def needs_only_the_standard_library(case):
-    imports = re.findall(
-        r"(?m)^\s*((?:import|from) [\w.]+(?: import \w+|(?: as \w+|, [\w.]+)*))", case.read_text()
-    )
-    packages = {
-        (getattr(node, "module", None) or alias.name).partition(".")[0]
-        for node in ast.parse("\n".join(imports)).body
-        for alias in node.names
-    }
+    pattern = r"(?m)^\s*(?:from (\S+) import|import ([^#;\n]+))"
+    lists = ("".join(found) for found in re.findall(pattern, case.read_text()))
+    packages = {re.search(r"\w+", name)[0] for names in lists for name in names.split(",")}
     return packages <= {*sys.stdlib_module_names, "xspawn", "IPython"}
 
 
