@@ -105,7 +105,6 @@ target_link_libraries(xspawn PRIVATE xspawn_cli)
 # The command finds the package and the interpreter from the prefix that it is installed in.
 target_compile_definitions(xspawn_cli PRIVATE
     XSPAWN_PACKAGE_DIR="${XSPAWN_PACKAGE_DIR}"
-    XSPAWN_BUILD_PYTHON="${Python_EXECUTABLE}"
     XSPAWN_PYTHON_NAME="python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}")
 xspawn_install(bin ${program_dir} xspawn)
 

@@ -205,9 +205,11 @@ def test_the_standard_library_cases_need_nothing_else(folder, channel, start_ker
     kernel.run("from importlib.util import find_spec")
     assert kernel.value(f"[name for name in {OPTIONAL} if find_spec(name)]") == []
     cases = filter(needs_only_the_standard_library, (ROOT / "tests/cases").rglob("*.case"))
-    names = [case.stem for case in cases]
-    out = run(
-        sys.executable, "-m", "pytest", "tests/test_cases.py", "-k", " or ".join(names), cwd=ROOT
-    )
-    print(out)
-    assert int(re.search(r"(\d+) passed", out)[1]) >= 2 * len(names) > 0
+    tests = [
+        f"tests/test_cases.py::test_case[{case.parent.name}/{case.stem}-{start}]"
+        for case in cases
+        for start in ("warm", "cold")
+    ]
+    out = run(sys.executable, "-m", "pytest", *tests, cwd=ROOT)
+    print(out.splitlines()[-1])
+    assert f" {len(tests)} passed" in out
