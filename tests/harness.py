@@ -17,6 +17,8 @@ import psutil
 from jupyter_client.manager import KernelManager
 
 ANSI = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+# torch 2.10 prints this in every rank.
+GLOOS_GREETING = re.compile(r"(?m)^(\[[^]\n]+\] )?\[Gloo\] Rank \d+ is connected to .*\n")
 
 # Waits until the template has all that the notebook has imported so far.
 AWAIT_TEMPLATE = """
@@ -34,6 +36,10 @@ def _await_template():
 _await_template()
 del _await_template
 """
+
+
+def plain(text):
+    return GLOOS_GREETING.sub("", ANSI.sub("", text))
 
 
 @dataclass
@@ -56,7 +62,7 @@ class Output:
 
     @property
     def streams(self):
-        return ANSI.sub("", "".join(content["text"] for content in self.contents("stream")))
+        return plain("".join(content["text"] for content in self.contents("stream")))
 
     @property
     def raw(self):
@@ -70,7 +76,7 @@ class Output:
 
     @property
     def text(self):
-        return ANSI.sub("", self.raw)
+        return plain(self.raw)
 
 
 def wait_until(condition, seconds=20):
@@ -129,6 +135,8 @@ class Kernel:
         self.mark = uuid.uuid4().hex
         self.outputs = defaultdict(Output)
         self.manager = KernelManager(kernel_name=name)
+        if command_prefix:  # It may enter another network namespace.
+            self.manager.transport, self.manager.ip = "ipc", f"/tmp/kernel-{self.mark}"
         self.manager.kernel_spec.argv[:0] = command_prefix
         variables = {**os.environ, "TEST_MARK": self.mark, **dict(env)}
         variables.setdefault("IPYTHONDIR", str(self.folder.parent / f"ipython-{self.mark}"))

@@ -115,6 +115,7 @@ def test_the_timeline_shows_imbalance(kernel):
     quick, slow = sorted(rows, key=lambda row: row.count("#"))
     assert slow.count("#") > quick.count("#")
     assert seconds_in(slow)[2] >= 1.5
+    assert seconds_in(quick)[3] > seconds_in(slow)[3]
     assert shown["text/html"].count("<text") > 10
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import re
 import time
 
 import psutil
@@ -22,8 +21,6 @@ def launch():
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(step, (f"{folder}/store",), nprocs=2)
 """
-# torch 2.10 prints this in every rank.
-GLOOS_GREETING = re.compile(r"(?m)^(\[rank \d\] )?\[Gloo\] Rank \d is connected to .*\n")
 
 
 def holdings(kernel):
@@ -44,7 +41,7 @@ def test_ddp_launches_in_a_row_neither_hang_nor_leak(kernel, count):
     kernel.run(DDP + "for _ in range(3): launch()")
     *before, memory_before = holdings(kernel)
     for _ in range(count):
-        assert GLOOS_GREETING.sub("", kernel.run("launch()", within=30).text) == ""
+        assert kernel.run("launch()", within=30).text == ""
     *after, memory_after = holdings(kernel)
     print(
         f"descriptors, threads, processes: {before} -> {after}; memory {memory_after - memory_before:+} bytes"

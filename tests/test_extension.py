@@ -56,6 +56,11 @@ def test_it_works_in_the_cell_that_loads_it(ipykernel):
     assert out.streams == "heard\n"
 
 
+def test_it_works_after_a_reset(ipykernel):
+    ipykernel.run("%load_ext xspawn\n%reset -f\nimport multiprocessing as mp")
+    assert ipykernel.value("mp.Pool(1).apply(lambda: 42)") == 42
+
+
 def test_launch_loads_it(ipykernel):
     assert ipykernel.value("xspawn.launch(lambda: os.environ['RANK'], nprocs=2)") == ["0", "1"]
 

@@ -131,7 +131,7 @@ def test_a_killed_supervisor_shows_as_lost_and_leaves_no_ranks(xspawn, kernel):
     xspawn.await_log(job, "up", 2)
     next(each for each in xspawn.processes() if "supervise" in each.cmdline()).kill()
     wait_until(lambda: xspawn.state(job) == "lost")
-    wait_until(lambda: {each.pid for each in xspawn.processes()} == {kernel.pid})
+    wait_until(lambda: set(xspawn.processes()) == set(kernel.processes()))
     assert "is lost" in xspawn("wait", job, code=125).stderr
     out = kernel.attempt(f"xspawn.attach({job!r})")
     assert (out.error, out.streams.count("up")) == ("WorkerLost", 2)

@@ -46,8 +46,10 @@ def test_a_wrong_file_is_named(configured, text, message):
 
 
 def test_a_wrong_variable_is_named(configured):
-    out = configured({}, XSPAWN_THREDS="1").run("run_process(print)")
-    assert "XSPAWN_THREDS is set, but is no option" in out.text
+    kernel = configured({}, XSPAWN_THREDS="1")
+    kernel.run("run_process(print)")
+    shown = "".join(out.text for out in kernel.outputs.values())
+    assert shown.count("XSPAWN_THREDS is set, but is no option") == 1
 
 
 def test_limits_on_workers_threads_and_shared_memory(configured):

@@ -61,6 +61,7 @@ def test_an_exception_names_its_line_and_rank_and_costs_no_state(ranks):
     out = ranks.attempt("%%ranks\n\nkept = rank\n1 / (rank and 0) if rank else 0")
     assert out.error == "ZeroDivisionError"
     assert re.search(r"Cell In\[\d+\], line 4.*rank [12]: the same failure", out.text, re.DOTALL)
+    assert "run_cell_magic" not in out.text
     assert ranks.value("xspawn.ranks['kept']") == [0, 1, 2]
     assert ranks.attempt("%%ranks\nsys.exit(2)").error == "RuntimeError"
     assert ranks.attempt("%%ranks\nif").error == "SyntaxError"

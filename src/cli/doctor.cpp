@@ -48,7 +48,7 @@ finding kernelspec(const installation& own, const json& facts) {
                 "this build has no kernel. Use %load_ext xspawn in ipykernel, or install "
                 "xeus-python and then xspawn again."};
     }
-    const auto cure = fmt::format("Run: jupyter kernelspec install --user {}",
+    const auto cure = fmt::format("Link it: ln -sfn {} ~/.local/share/jupyter/kernels/",
                                   (own.prefix / "share/jupyter/kernels/xspawn").string());
     if (facts.at("kernelspec").is_null()) {
         return {grade::problem, "Jupyter finds no kernel named xspawn. " + cure};

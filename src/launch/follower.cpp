@@ -62,7 +62,8 @@ void follower::show_overview(bool is_over) {
         }
     }
     const bool is_new = m_panel_id.empty();
-    if (m_view.shows_panel && !overview["summary"].empty() && !(is_new && is_over)) {
+    if (m_view.shows_panel && overview["summary"].is_array() &&
+        !(is_new && (is_over || overview["summary"].empty()))) {
         m_panel_id = is_new ? extract::random_token() : m_panel_id;
         auto content = panel(overview["summary"], is_over);
         content["transient"] = {{"display_id", m_panel_id}};

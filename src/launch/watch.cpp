@@ -124,13 +124,18 @@ std::string rank_watch::state_of(const rank& one) const {
 }
 
 json rank_watch::summary() const {
+    // The last state of a short run is not worth its room in the notebook.
+    constexpr double worth_keeping = 10;
     auto rows = json::array();
+    if (std::ranges::all_of(m_ranks, [this](const rank& one) {
+            return !one.fate.empty() && one.seen_at - m_start < worth_keeping;
+        })) {
+        return rows;
+    }
     for (const auto& one : m_ranks) {
-        const bool is_over = !one.fate.empty();
         const double seconds = one.seen_at - m_start;
         rows.push_back({one.label, state_of(one), diagnose::duration_text(seconds),
-                        is_over ? diagnose::duration_text(one.cpu_seconds)
-                                : fmt::format("{:.0f}%", 100 * one.cpu_share),
+                        one.fate.empty() ? fmt::format("{:.0f}%", 100 * one.cpu_share) : "",
                         one.memory > 0 ? diagnose::byte_size(one.memory) : ""});
     }
     return rows;
@@ -138,6 +143,9 @@ json rank_watch::summary() const {
 
 json panel(const json& summary, bool is_over) {
     auto rows = summary.get<diagnose::table>();
+    if (rows.empty()) {
+        return {{"data", json::object()}, {"metadata", {{relay::live_mark, "over"}}}};
+    }
     rows.insert(rows.begin(), {"", "state", "time", "CPU", "memory"});
     return {
         {"data", {{"text/plain", diagnose::as_text(rows)}, {"text/html", diagnose::as_html(rows)}}},

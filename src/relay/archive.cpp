@@ -55,7 +55,6 @@ std::string archive::post_mortem(const std::string& worker) const {
 }
 
 void archive::add_track(diagnose::track ended) {
-    ended.has_ended = true;
     m_tracks.push_back(std::move(ended));
     if (m_tracks.size() > most_tracks) {
         m_tracks.pop_front();

@@ -153,7 +153,9 @@ void hub::watch(member& each, bool measure) {
         each.output->read();
         each.output->release_everything();
         transcript_of(each.output->cell()).remove_bars(each.output->who());
-        m_archive.add_track(each.process.track());
+        auto track = each.process.track();
+        track.has_ended = !each.process.board().was_ready(); // A pool's worker idles to the end.
+        m_archive.add_track(std::move(track));
     }
 }
 

@@ -36,6 +36,8 @@ def _launch(library: Any, given: dict[str, Any]) -> None:
 
     count, function = given["num_processes"], given["function"]
     device = library.get_current_device_type()[0]
+    if device == "cuda" and not library.torch.cuda.is_available():
+        device = "cpu"  # It says "cuda" where it finds nothing.
     # Set in the rank, since the kernel's variables decide whether it can start warm.
     variables = {
         "NPROC": str(count),

@@ -4,9 +4,12 @@ Read against Lightning 2.6.
 """
 
 import os
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from xspawn._adapters.patching import assign, wraps
+from xspawn._context import here
 
 
 def _run(index: int, token: str) -> None:
@@ -14,6 +17,26 @@ def _run(index: int, token: str) -> None:
 
     function, args, _ = call.received(token)
     function(index, *args)
+
+
+class _ResultFile:
+    """Stands in for the queue of rank 0's result. That is read when the ranks have ended, and by
+    then a tensor in it could not be received, and a large value would have blocked its sender."""
+
+    def __init__(self) -> None:
+        self._path = Path(here.workspace["folder"], f"result-{os.urandom(8).hex()}")
+
+    def put(self, value: object) -> None:
+        from xspawn._launch import results
+
+        self._path.write_bytes(results.dump_value(value))
+
+    def get(self) -> Any:
+        from xspawn._launch import results
+
+        data = self._path.read_bytes()
+        self._path.unlink()
+        return results.load_value(data, 0)
 
 
 class _Multiprocessing:
@@ -25,6 +48,9 @@ class _Multiprocessing:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
+
+    def get_context(self, method: str) -> object:
+        return SimpleNamespace(SimpleQueue=_ResultFile)
 
     def start_processes(self, function: Any, args: Any = (), **options: Any) -> Any:
         from xspawn._launch.call import Call

@@ -48,7 +48,10 @@ class _Keyboard:
 
 
 def adapt(pdb: Any) -> None:
-    class Debugger(pdb.Pdb):  # type: ignore[misc]
+    # A fork of a kernel has IPython's there.
+    plain: Any = next(cls for cls in pdb.Pdb.__mro__ if cls.__module__ == "pdb")
+
+    class Debugger(plain):  # type: ignore[misc]
         def __init__(self) -> None:
             super().__init__(stdin=_Keyboard(), stdout=sys.stdout, nosigint=True, readrc=False)
             self.use_rawinput, self.prompt = False, ""

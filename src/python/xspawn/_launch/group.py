@@ -1,6 +1,7 @@
 """Ranks on this host, as their owner holds them: started, heard, watched and ended together."""
 
 import contextlib
+import math
 import os
 import time
 from collections.abc import Callable
@@ -41,11 +42,12 @@ class Rank:
 class Watch:
     """The panel, and the report on a hang, for one piece of work."""
 
-    def __init__(self, ranks: list[Rank]) -> None:
+    def __init__(self, ranks: list[Rank], has_panel: bool = True) -> None:
         hang_after = _config.get("hang_after")
         self.sight = _core.RankWatch(hang_after)
         self._ranks, self._pace = ranks, min(_PANEL_AFTER, hang_after / 4)
-        self._panel_from = time.monotonic() + _PANEL_AFTER
+        has_panel = has_panel and bool(_config.get("panel"))
+        self._panel_from = time.monotonic() + (_PANEL_AFTER if has_panel else math.inf)
         self._display = ""
         self.due = 0.0
 
@@ -65,7 +67,7 @@ class Watch:
         self.due = now + self._pace
         if report := self.sight.observe(seen, now):
             here.emit("print", text=report)
-        if self._display or (not is_over and now >= self._panel_from and _config.get("panel")):
+        if self._display or (not is_over and now >= self._panel_from):
             kind = "update_display_data" if self._display else "display_data"
             self._display = self._display or os.urandom(16).hex()
             content = {**self.sight.panel(is_over), "transient": {"display_id": self._display}}

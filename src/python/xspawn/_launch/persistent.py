@@ -73,8 +73,7 @@ class PersistentRanks:
                 RuntimeError, text, f"{text}\n{probes.stacks([rank.id for rank in busy])}"
             )
 
-    def _await(self, ranks: list[Rank]) -> None:
-        watch = Watch(ranks)
+    def _await(self, ranks: list[Rank], watch: Watch) -> None:
         failed_at, has_told = None, False
         try:
             while any(rank.is_at_work for rank in ranks):
@@ -123,7 +122,7 @@ class PersistentRanks:
             for rank in ranks:
                 rank.is_at_work = True
                 _core.send_ticketed(rank.socket, 0, 0, handover.cell, payload)
-            self._await(ranks)
+            self._await(ranks, Watch(ranks, has_panel=function is persistent_rank.run_cell))
             if any(rank.fate == "failed" for rank in ranks):
                 raise self._failure(ranks)
             return [results.load_value(rank.outcome or b"", rank.number) for rank in ranks]

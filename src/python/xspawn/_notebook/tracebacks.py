@@ -12,6 +12,8 @@ from xspawn._workers import traces
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # Where an error that a worker had is raised again; nothing there is of use to the reader.
 _MESSENGERS = ("multiprocessing", "concurrent.futures", "torch.multiprocessing")
+# Their reports end in a frame, where a reader looks for the error.
+_WITHOUT_EXCEPTION = ("WorkerLost", "TimeoutError", "BrokenProcessPool", "ProcessExitedException")
 
 
 def _without_own_frames(tb: TracebackType | None, from_worker: bool) -> TracebackType | None:
@@ -19,6 +21,8 @@ def _without_own_frames(tb: TracebackType | None, from_worker: bool) -> Tracebac
     while tb is not None:
         module = f"{tb.tb_frame.f_globals.get('__name__')}."
         is_messenger = from_worker and module.startswith(tuple(f"{name}." for name in _MESSENGERS))
+        if from_worker and tb.tb_frame.f_code.co_name == "run_cell" and module.startswith("xspawn"):
+            del kept[1:]  # The call that IPython made of a %%ranks cell.
         if not is_messenger and not tb.tb_frame.f_code.co_filename.startswith(_OWN):
             kept.append(tb)
         tb = tb.tb_next
@@ -60,9 +64,12 @@ def install(shell: Any) -> None:
                 if _core.without_colour(part).startswith(f"{name}:")
             ]
             same = not own and f"\n{name}" in _core.without_colour(remote)
+            title = f"\x1b[31m{name}\x1b[39m:"
             if ends and (own or same):
-                parts[ends[-1] :] = [] if same else [f"\x1b[31m{name}\x1b[39m:"]
+                parts[ends[-1] :] = [] if same or name in _WITHOUT_EXCEPTION else [title]
             parts.append((own or remote).rstrip())
+            if own and name in _WITHOUT_EXCEPTION:
+                parts.append(f"\n{title} {str(error).splitlines()[0]}")
         if here.opened:
             parts = [_core.name_cells(part, here.opened["folder"]) for part in parts]
         advice = [] if own else _core.advice_for(traces.message_of(error))

@@ -199,6 +199,7 @@ class Popen(_Enrolled):
         crew: Crew | None = getattr(_starting, "crew", None)
         role, label = _identify(process, crew)
         plan: Plan = getattr(_starting, "plan", None) or Plan(role, None, {})
+        vars(sys.modules["__main__"]).setdefault("__spec__", None)  # ipykernel's %reset drops it.
         preparation = spawn.get_preparation_data(process._name)
         preparation = {key: value for key, value in preparation.items() if "init_main" not in key}
         preparation.update(sys_path=list(sys.path), authkey=bytes(preparation["authkey"]))
