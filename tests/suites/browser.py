@@ -1,0 +1,349 @@
+"""The kernel in JupyterLab, in a real browser. Screenshots go to the folder SCREENSHOTS."""
+
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import textwrap
+import uuid
+from pathlib import Path
+
+import pytest
+from selenium import webdriver
+from selenium.common.exceptions import StaleElementReferenceException, TimeoutException
+from selenium.webdriver.common.by import By
+from selenium.webdriver.common.keys import Keys
+from selenium.webdriver.support.ui import WebDriverWait
+
+from harness import marked_processes, wait_until
+from test_labs import EXAMPLES
+
+PATIENCE = 240
+NOTEBOOK = ".jp-NotebookPanel:not(.lm-mod-hidden)"
+CHROMIUM_FLAGS = [
+    "--headless",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1",
+    "--window-size=1100,1300",
+]
+SETTINGS = {
+    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    # Otherwise cells out of sight are not in the page.
+    "notebook-extension/tracker": {"windowingMode": "none"},
+}
+
+SETUP = """
+import matplotlib.pyplot as plt, torch, torch.distributed as dist, xspawn
+from torch.nn.parallel import DistributedDataParallel
+from tqdm.auto import trange
+
+points = torch.randn(4096, 16)
+targets = points.sum(1, keepdim=True).sin()
+model = torch.nn.Sequential(torch.nn.Linear(16, 64), torch.nn.Tanh(), torch.nn.Linear(64, 1))
+"""
+TRAIN = """
+def train(steps):
+    dist.init_process_group("gloo")
+    rank, ddp, losses = dist.get_rank(), DistributedDataParallel(model), []
+    optimizer = torch.optim.Adam(ddp.parameters(), lr=0.01)
+    for step in trange(steps):
+        optimizer.zero_grad()
+        loss = (ddp(points[rank::2]) - targets[rank::2]).square().mean()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    print(f"final loss {losses[-1]:.4f}")
+    if rank == 0:
+        plt.figure(figsize=(6, 1.6)).gca().set(xlabel="step", ylabel="loss")
+        plt.plot(losses)
+        plt.show()
+    return round(losses[-1], 4)
+
+xspawn.launch(train, [600], nprocs=2)
+"""
+
+
+class Lab:
+    """Does what a user does, with the mouse and keys. Only a cell's text is put in by script."""
+
+    def __init__(self, driver, folder):
+        self.driver, self.folder = driver, folder
+        self.screenshots = Path(os.environ.get("SCREENSHOTS", folder.parent))
+        self.screenshots.mkdir(parents=True, exist_ok=True)
+
+    def until(self, condition):
+        ignored = [StaleElementReferenceException]
+        try:
+            return WebDriverWait(self.driver, PATIENCE, 0.2, ignored).until(lambda _: condition())
+        except TimeoutException:
+            self.driver.save_screenshot(self.screenshots / "stuck.png")
+            raise
+
+    def find(self, selector, within=None):
+        def visible():
+            found = (within or self.driver).find_elements(By.CSS_SELECTOR, selector)
+            return next((each for each in found if each.is_displayed()), None)
+
+        return self.until(visible)
+
+    def script(self, text, *arguments):
+        start = "const app = window.jupyterapp, panel = app?.shell.currentWidget;"
+        return self.driver.execute_script(start + text, *arguments)
+
+    def command(self, name, **arguments):
+        self.script("app.commands.execute(arguments[0], arguments[1])", name, arguments)
+
+    def await_idle(self):
+        self.until(
+            lambda: self.script("""
+                const kernel = panel.sessionContext?.session?.kernel;
+                return kernel?.status == "idle" && kernel.connectionStatus == "connected";
+            """)
+        )
+
+    def new_notebook(self):
+        self.command("launcher:create")
+        self.find('.jp-LauncherCard[data-category="Notebook"][title="Python (xspawn)"]').click()
+        self.find(f"{NOTEBOOK} .jp-Cell")
+        self.await_idle()
+
+    def press(self, command):
+        button = f'{NOTEBOOK} .jp-Toolbar [data-command="{command}"]'
+        self.until(lambda: self.find(button).click() is None)
+
+    def start(self, code):
+        cell = self.driver.find_elements(By.CSS_SELECTOR, f"{NOTEBOOK} .jp-Cell")[-1]
+        self.script("arguments[0].scrollIntoView({block: 'center'})", cell)
+        self.find(".cm-content", cell).click()
+        source = textwrap.dedent(code).strip()
+        self.script("panel.content.activeCell.model.sharedModel.setSource(arguments[0])", source)
+        self.find(".cm-content", cell).send_keys(Keys.SHIFT, Keys.ENTER)
+        return cell
+
+    def finish(self, cell):
+        self.until(lambda: re.search(r"\d", self.find(".jp-InputPrompt", cell).text))
+        self.await_idle()
+        return cell
+
+    def run(self, code):
+        return self.finish(self.start(code))
+
+    def output(self, cell):
+        return cell.find_element(By.CSS_SELECTOR, ".jp-OutputArea").text
+
+    def await_output(self, cell, pattern, times=1):
+        self.until(lambda: len(re.findall(pattern, self.output(cell))) >= times)
+
+    def photograph(self, name, cell):
+        for theme in "Dark", "Light":
+            self.command("apputils:change-theme", theme=f"JupyterLab {theme}")
+            self.find(f'body[data-jp-theme-name="JupyterLab {theme}"]')
+            self.until(lambda: not self.driver.find_elements(By.ID, "jupyterlab-splash"))
+            self.script("arguments[0].scrollIntoView()", cell)
+            assert self.driver.save_screenshot(self.screenshots / f"{name}-{theme.lower()}.png")
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """JupyterLab's address, with its token, and its folder. It has settings of its own."""
+    root, mark = tmp_path_factory.mktemp("lab"), uuid.uuid4().hex
+    folders = {
+        name: root / name.lower()
+        for name in (
+            *("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"),
+            *("JUPYTERLAB_SETTINGS_DIR", "JUPYTERLAB_WORKSPACES_DIR", "XSPAWN_STATE_DIR"),
+        )
+    }
+    for folder in *folders.values(), root / "notebooks":
+        folder.mkdir()
+    for plugin, values in SETTINGS.items():
+        path = folders["JUPYTERLAB_SETTINGS_DIR"] / f"@jupyterlab/{plugin}.jupyterlab-settings"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(values))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]  # If it is taken meanwhile, Jupyter tries the next.
+    configuration = {
+        # The two lines that docs/teaching.md advises.
+        "KernelManager": {"transport": "ipc"},
+        "KernelSpecManager": {"allowed_kernelspecs": ["xspawn"]},
+        "ServerApp": {"ip": "127.0.0.1", "port": port, "allow_root": True},
+        "LabApp": {
+            "open_browser": False,
+            "expose_app_in_browser": True,
+            "news_url": None,
+            "check_for_updates_class": "jupyterlab.NeverCheckForUpdate",
+            "extension_manager": "readonly",
+        },
+    }
+    (root / "lab.json").write_text(json.dumps(configuration))
+    variables = os.environ | {name: str(path) for name, path in folders.items()}
+    with (root / "server.log").open("w") as log:
+        process = subprocess.Popen(
+            ["jupyter-lab", f"--config={root / 'lab.json'}"],
+            cwd=root / "notebooks",
+            env=variables | {"TEST_MARK": mark},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        )
+
+    def address():
+        text = (root / "server.log").read_text()
+        assert process.poll() is None, text
+        return re.search(r"is running at:.*?(http://127\.0\.0\.1\S+)\s", text, re.DOTALL)
+
+    try:
+        yield wait_until(address, PATIENCE)[1], root / "notebooks"
+    finally:
+        process.terminate()
+        process.wait(PATIENCE)
+        try:
+            wait_until(lambda: not marked_processes("TEST_MARK", mark))
+        finally:
+            for left in marked_processes("TEST_MARK", mark):
+                left.kill()
+
+
+@pytest.fixture(scope="module")
+def page(server, tmp_path_factory):
+    # With both programs named, selenium downloads nothing.
+    browser, driver_program = shutil.which("chromium"), shutil.which("chromedriver")
+    assert browser and driver_program, "chromium and chromedriver must be on PATH"
+    options = webdriver.ChromeOptions()
+    options.binary_location = browser
+    for flag in *CHROMIUM_FLAGS, f"--user-data-dir={tmp_path_factory.mktemp('chromium')}":
+        options.add_argument(flag)
+    if os.geteuid() == 0:
+        options.add_argument("--no-sandbox")
+    with webdriver.Chrome(options, webdriver.ChromeService(driver_program)) as driver:
+        address, folder = server
+        driver.get(address)
+        lab = Lab(driver, folder)
+        lab.find(".jp-LauncherCard")
+        lab.until(lambda: not driver.find_elements(By.ID, "jupyterlab-splash"))
+        lab.photograph("launcher", lab.find(".jp-Launcher"))
+        lab.command("application:toggle-left-area")
+        yield lab
+
+
+@pytest.fixture
+def lab(page):
+    page.new_notebook()
+    # The toolbar is drawn anew as the kernel arrives.
+    page.until(lambda: page.find(f"{NOTEBOOK} .jp-Toolbar-kernelName").text == "Python (xspawn)")
+    return page
+
+
+def test_ddp_shows_labels_bars_a_figure_the_panel_and_a_timeline(lab):
+    assert lab.output(lab.run(SETUP)) == ""
+    lab.run(TRAIN)
+    cell = lab.run(TRAIN)  # As after an edit. The ranks start warm this time.
+    timeline = lab.run("%xspawn timeline")
+    lab.photograph("ddp", cell)
+    text = lab.output(cell)
+    for rank in 0, 1:
+        assert re.search(rf"^\[rank {rank}\] final loss 0\.\d+$", text, re.MULTILINE), text
+        assert len(re.findall(rf"\[rank {rank}\] +100%.*600/600", text)) == 1, text
+    assert lab.find(".jp-RenderedImage img", cell).get_property("naturalWidth") > 300
+    assert lab.find(".jp-OutputArea table", cell).text.count("returned") == 2
+    assert all(word in lab.output(timeline) for word in ("rank 0", "rank 1", "working"))
+    assert lab.find("svg rect[fill='#0072b2']", timeline).size["width"] > 0
+
+
+def test_a_failure_report_starts_with_the_first_cause(lab):
+    cell = lab.run("""
+        import torch, torch.distributed as dist, xspawn
+
+        def step(widths):
+            dist.init_process_group("gloo")
+            batch = torch.ones(8, widths[dist.get_rank()])
+            dist.all_reduce(batch @ torch.ones(4, 2))
+
+        xspawn.launch(step, [[4, 5]], nprocs=2)
+    """)
+    variables = lab.run("%xspawn debug")
+    explained = lab.run("xspawn.explain(step)")
+    lab.photograph("failure", cell)
+    report = lab.find('[data-mime-type="application/vnd.jupyter.stderr"]', cell).text
+    assert re.search(r"rank 1 .*failed.*line 6.*cannot be multiplied", report, re.DOTALL), report
+    assert re.search(r"widths += +\[4, 5\]", lab.output(variables))
+    assert "reached through" in lab.output(explained)
+
+
+def test_live_bars_move_and_the_stop_button_ends_the_ranks(lab):
+    cell = lab.start("""
+        import time, xspawn
+        from tqdm.auto import trange
+
+        def crawl():
+            for step in trange(100):
+                time.sleep(0.2 if step < 20 else 600)
+
+        xspawn.launch(crawl, nprocs=2)
+    """)
+    lab.await_output(cell, r"\[rank [01]\] +20%", 2)
+    lab.await_output(cell, r"rank [01]\s+running", 2)
+    lab.photograph("running", cell)
+    lab.press("notebook:interrupt-kernel")
+    text = lab.output(lab.finish(cell))
+    workers = lab.run("%xspawn ps")
+    lab.photograph("stopped", cell)
+    assert "KeyboardInterrupt" in text
+    assert "line 6" in text
+    assert "No worker is running" in lab.output(workers)
+
+
+def test_a_job_is_attached_after_a_restart(lab):
+    first = lab.run("""
+        import os, time, xspawn
+
+        def long_run():
+            print("waiting for the file go")
+            while not os.path.exists("go"):
+                time.sleep(0.1)
+            return 20 + int(os.environ["RANK"])
+
+        xspawn.launch(long_run, nprocs=2, detach=True)
+    """)
+    attach = re.search(r"xspawn\.attach\('\w+'\)", lab.output(first))[0]
+    lab.press("notebook:restart-kernel")
+    lab.script(
+        "window.restarted = false; panel.sessionContext.statusChanged.connect((_, status) => { window.restarted ||= status == 'restarting' })"
+    )
+    lab.find(".jp-Dialog .jp-mod-accept").click()
+    lab.until(lambda: lab.script("return window.restarted"))
+    lab.await_idle()
+    assert lab.output(lab.run("print('long_run' in globals())")) == "False"
+    cell = lab.start(f"import xspawn\n{attach}")
+    lab.await_output(cell, r"\[rank [01]\] waiting for the file go", 2)
+    (lab.folder / "go").touch()
+    lab.finish(cell)
+    lab.photograph("attached", first)
+    assert "[20, 21]" in lab.output(cell)
+
+
+def test_run_all_passes_a_labs_planned_failure_and_its_solutions_are_folded(page):
+    name = "2-what-a-worker-sees.ipynb"
+    for each in name, "selfcheck.py":
+        shutil.copy(EXAMPLES / each, page.folder)
+    page.command("docmanager:open", path=name)
+    solution = page.find(f"{NOTEBOOK} details")
+    page.await_idle()
+    page.command("notebook:run-all-cells")
+    notebook = page.find(NOTEBOOK)
+    page.until(lambda: notebook.text.count("Not yet:") == 3)
+    assert solution.text == "Solution"
+    page.script("arguments[0].scrollIntoView({block: 'center'})", solution)
+    page.find("summary", solution).click()
+    assert "def count_words" in solution.text
+    page.photograph(
+        "lab", page.find(".jp-CodeCell:has(.jp-OutputArea [data-mime-type$='stderr'])", notebook)
+    )
