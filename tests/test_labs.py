@@ -44,7 +44,8 @@ def text_of(*cells):
     outputs = [output for cell in cells for output in cell.get("outputs", ())]
     pieces = [
         output.get("text")
-        or "\n".join(output.get("traceback") or [output.data["text/plain"]]) + "\n"
+        or "\n".join(output.get("traceback") or [output.get("data", {}).get("text/plain", "")])
+        + "\n"
         for output in outputs
     ]
     return ANSI.sub("", "".join(pieces))

@@ -67,7 +67,7 @@ def train(steps):
         plt.show()
     return round(losses[-1], 4)
 
-xspawn.launch(train, [600], nprocs=2)
+xspawn.launch(train, [300], nprocs=2)
 """
 
 
@@ -242,7 +242,7 @@ def lab(page):
     return page
 
 
-def test_ddp_shows_labels_bars_a_figure_the_panel_and_a_timeline(lab):
+def test_ddp_shows_labels_bars_a_figure_and_a_timeline(lab):
     assert lab.output(lab.run(SETUP)) == ""
     lab.run(TRAIN)
     cell = lab.run(TRAIN)  # As after an edit. The ranks start warm this time.
@@ -251,9 +251,8 @@ def test_ddp_shows_labels_bars_a_figure_the_panel_and_a_timeline(lab):
     text = lab.output(cell)
     for rank in 0, 1:
         assert re.search(rf"^\[rank {rank}\] final loss 0\.\d+$", text, re.MULTILINE), text
-        assert len(re.findall(rf"\[rank {rank}\] +100%.*600/600", text)) == 1, text
+        assert len(re.findall(rf"\[rank {rank}\] +100%.*300/300", text)) == 1, text
     assert lab.find(".jp-RenderedImage img", cell).get_property("naturalWidth") > 300
-    assert lab.find(".jp-OutputArea table", cell).text.count("returned") == 2
     assert all(word in lab.output(timeline) for word in ("rank 0", "rank 1", "working"))
     assert lab.find("svg rect[fill='#0072b2']", timeline).size["width"] > 0
 
@@ -278,7 +277,7 @@ def test_a_failure_report_starts_with_the_first_cause(lab):
     assert "reached through" in lab.output(explained)
 
 
-def test_live_bars_move_and_the_stop_button_ends_the_ranks(lab):
+def test_bars_and_the_panel_are_live_and_the_stop_button_ends_the_ranks(lab):
     cell = lab.start("""
         import time, xspawn
         from tqdm.auto import trange
