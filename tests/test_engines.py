@@ -1,5 +1,6 @@
 """torchrun, MPI and MindSpore's cluster variables. Slurm has a suite of its own."""
 
+import json
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ import uuid
 from pathlib import Path
 
 import pytest
+import zmq
 
 import engines
 from harness import wait_until
@@ -111,10 +113,6 @@ def test_mindspores_scheduler_and_workers(kernel):
 
 
 def test_a_stranger_cannot_read_or_write_a_jobs_traffic(xspawn):
-    import json
-
-    import zmq
-
     job = xspawn.detach("--", "sh", "-c", "echo up; until [ -e go ]; do sleep 0.05; done")
     xspawn.await_log(job, "up")
     contact = json.loads((xspawn.folder / "state/jobs" / job / "contact.json").read_text())
@@ -214,7 +212,7 @@ def test_two_hosts_reach_the_weights_of_one(xspawn, start_kernel, hosts):
     assert kernel.finish(out).error is None, out.text
     assert joined.wait(60) == 0
     assert out.streams.count("trained") == 2
-    assert kernel.value("found") == kernel.value("xspawn.launch(train, nprocs=2)")
+    kernel.run("assert found == xspawn.launch(train, nprocs=2)")
 
     out, joined = launch_on_two(
         xspawn, kernel, hosts[1], "train, [lambda: 'SECOND_HOST' in os.environ and divide()]"

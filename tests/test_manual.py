@@ -15,7 +15,9 @@ def samples(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if samples(page, "python")], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if samples(page, "python")], ids=lambda page: page.stem
+)
 def test_python_samples_run_as_cells(xspawn, start_kernel, page):
     kernel = start_kernel(prelude="", name="python3" if page.stem == "extension" else "xspawn")
     for cell in samples(page, "python"):
@@ -34,10 +36,17 @@ def test_the_commands_sample_runs(xspawn):
 def test_the_reference_has_every_option_and_flag(xspawn):
     from xspawn import _config
 
-    reference, command = ((ROOT / "docs" / name).read_text() for name in ("reference.md", "command.md"))
+    reference, command = (
+        (ROOT / "docs" / name).read_text() for name in ("reference.md", "command.md")
+    )
     assert [name for name in _config.OPTIONS if f"| `{name}` |" not in reference] == []
     flags = set(re.findall(r"--[a-z-]+", xspawn("run", "--help").stdout.partition("Forms:")[0]))
-    assert {flag for flag in flags if flag not in command} == {"--help", "--module", "--nproc-per-node", "--partition"}
+    assert {flag for flag in flags if flag not in command} == {
+        "--help",
+        "--module",
+        "--nproc-per-node",
+        "--partition",
+    }
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: page.stem)
@@ -46,4 +55,6 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         titles = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles], anchor
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles
+        ], anchor

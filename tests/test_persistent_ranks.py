@@ -48,9 +48,9 @@ def test_gathering_into_the_same_name_leaves_the_ranks_theirs(ranks):
 
 
 def test_each_ranks_last_expression_and_rich_output_show(ranks):
-    shown = {data["text/plain"] for data in ranks.run("%%ranks\nrank * 11").displays}
-    assert shown >= {"[rank 0] 0", "[rank 1] 11", "[rank 2] 22"}
-    assert "22" not in ranks.run("%%ranks 2\nrank * 11;").streams
+    out = ranks.run("%%ranks\ntime.sleep(0.2 - rank / 10) or rank * 11")
+    assert re.findall(r"\[rank \d\] \d+", out.text) == ["[rank 0] 0", "[rank 1] 11", "[rank 2] 22"]
+    assert "2222" not in ranks.run("%%ranks 2\nrank * 1111;").text
     out = ranks.run("%%ranks 1\nfrom IPython.display import HTML\nHTML('<b>bold</b>')")
     assert any(data.get("text/html") == "<b>bold</b>" for data in out.displays)
     out = ranks.run("%%ranks 0\nimport matplotlib.pyplot as plt\nplt.plot([1, 2]);")

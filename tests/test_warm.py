@@ -1,5 +1,6 @@
 """Workers forked from a template, and large values in shared memory."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -167,7 +168,9 @@ def test_an_idle_template_is_released(start_kernel):
     kernel = start_kernel(env={"XSPAWN_WARM_IDLE": "1"})
 
     def templates():
-        return [p for p in kernel.processes() if p.cmdline()[-1:] == ["template"]]
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return [p for p in kernel.processes() if p.cmdline()[-1:] == ["template"]]
+        return templates()  # One ended while it was looked at.
 
     wait_until(templates)
     wait_until(lambda: not templates())

@@ -35,7 +35,8 @@ const std::vector<known_error>& known_errors() {
          "\"main process disappeared\" is an after-effect: these helpers lost the process that "
          "started them. The cause is the first failure."},
         {{"use mpirun", "use 'mpirun'", "with mpirun", "using mpirun", "using 'mpirun'"},
-         "MindSpore's init() found no launcher. Run it with xspawn.launch(..., engine=\"mindspore\"), "
+         "MindSpore's init() found no launcher. Run it with xspawn.launch(..., "
+         "engine=\"mindspore\"), "
          "which sets MS_ROLE and its other cluster variables and needs no mpirun. "
          "Check also that device_target matches the hardware."},
         {{"Distributed package doesn't have NCCL", "ProcessGroupNCCL is only supported with GPUs",

@@ -49,7 +49,7 @@ std::string fate(const failure& what) {
 }
 
 std::string in_full(const failure& what) {
-    auto text = paint(ink::red, headline(what)) + "\n";
+    auto text = paint(ink::red, "\x1b[1m" + headline(what) + "\x1b[22m") + "\n";
     if (what.error) {
         text += render(*what.error);
     } else if (const auto frames = render(what.last_stack); !frames.empty()) {

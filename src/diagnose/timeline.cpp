@@ -20,7 +20,7 @@ struct look {
 constexpr std::array<look, phase_count> looks{{{"starting", 's', "#e69f00"},
                                                {"loading", 'l', "#cc79a7"},
                                                {"working", '#', "#0072b2"},
-                                               {"idle", '.', "#8884"}}};
+                                               {"idle", '.', "#8888"}}};
 
 struct span {
     double from; // As parts of the whole run.
@@ -107,12 +107,16 @@ std::string timeline_text(const std::vector<track>& tracks) {
 }
 
 std::string timeline_html(const std::vector<track>& tracks) {
-    constexpr double left = 130;
+    std::size_t longest = 0;
+    for (const auto& each : tracks) {
+        longest = std::max(longest, each.label.size());
+    }
+    const double left = 12 + (7 * static_cast<double>(longest));
     constexpr double width = 440;
     constexpr double column = 76;
     constexpr double row = 22;
     const run whole(tracks);
-    const auto column_end = [](std::size_t at) {
+    const auto column_end = [left](std::size_t at) {
         return left + width + (column * static_cast<double>(at + 1));
     };
     std::string picture;

@@ -64,6 +64,11 @@ bool make_private_folder(const std::filesystem::path& path) {
     return true;
 }
 
+void remove_remains_of(int pid) {
+    const auto name = std::to_string(pid) + "_" + std::to_string(::getuid());
+    ::unlink(("/dev/shm/__KMP_REGISTERED_LIB_" + name).c_str());
+}
+
 int terminal_width(int fd) {
     constexpr int usual = 80;
     winsize size{};

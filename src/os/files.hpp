@@ -18,6 +18,10 @@ std::string read_part(const std::string& path, std::size_t offset, std::size_t m
 // False if the name is taken. Only its owner can enter it.
 bool make_private_folder(const std::filesystem::path& path);
 
+// For a process that has ended without the C library's exit handlers: removes the small file that
+// LLVM's OpenMP keeps in shared memory for each process.
+void remove_remains_of(int pid);
+
 // 0 if it is not a terminal.
 int terminal_width(int fd);
 

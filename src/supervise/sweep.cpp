@@ -1,8 +1,10 @@
 #include "supervise/sweep.hpp"
 
+#include "os/files.hpp"
 #include "os/process.hpp"
 #include "os/survey.hpp"
 
+#include <algorithm>
 #include <thread>
 
 namespace xspawn::supervise {
@@ -47,6 +49,7 @@ void sweep(const std::string& token, known_processes known) {
     while (std::chrono::steady_clock::now() < deadline) {
         const auto living = find_living(token, known);
         if (living.empty()) {
+            std::ranges::for_each(stopped, os::remove_remains_of);
             return;
         }
         const auto count = stopped.size();

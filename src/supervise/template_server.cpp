@@ -1,5 +1,6 @@
 #include "supervise/template_server.hpp"
 
+#include "os/files.hpp"
 #include "os/survey.hpp"
 
 #include <unistd.h>
@@ -147,6 +148,7 @@ os::descriptor template_server::serve() {
             prepare();
         }
     }
+    os::remove_remains_of(os::own_pid());
     std::_Exit(0);
 }
 

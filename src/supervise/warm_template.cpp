@@ -1,5 +1,7 @@
 #include "supervise/warm_template.hpp"
 
+#include "os/files.hpp"
+
 namespace xspawn::supervise {
 
 using namespace std::chrono_literals;
@@ -10,6 +12,7 @@ warm_template::warm_template(int pid, os::descriptor socket, std::optional<prove
 
 warm_template::~warm_template() {
     os::kill_and_reap(m_pid);
+    os::remove_remains_of(m_pid);
 }
 
 void warm_template::order(const std::vector<std::string>& modules, double idle_seconds) {

@@ -1,5 +1,6 @@
 #include "supervise/worker.hpp"
 
+#include "os/files.hpp"
 #include "os/packet.hpp"
 #include "os/process.hpp"
 
@@ -74,6 +75,7 @@ void worker::note_exit(int code) {
         return;
     }
     m_exit_code = code;
+    os::remove_remains_of(m_identity.pid);
     if (m_line) {
         os::read_available(m_line.get(), m_dump);
     }

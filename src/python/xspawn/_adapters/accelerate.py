@@ -70,7 +70,8 @@ def _spawn_for_several_hosts() -> None:
 
 
 def adapt(library: Any) -> None:
-    _ = library.get_current_device_type, library.check_cuda_p2p_ib_support
+    for needed in ("get_current_device_type", "check_cuda_p2p_ib_support"):
+        getattr(library, needed)
     signature = inspect.signature(library.notebook_launcher)
 
     @wraps(library, "notebook_launcher")

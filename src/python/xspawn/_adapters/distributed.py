@@ -54,7 +54,8 @@ def adapt(distributed: Any) -> None:
 
 def _check_devices(backend: object) -> None:
     # A rank that has chosen its own device, or been given one by Slurm, sees only that.
-    if _visible_at_launch != [os.environ.get("CUDA_VISIBLE_DEVICES")] or "SLURM_PROCID" in os.environ:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if _visible_at_launch != [visible] or "SLURM_PROCID" in os.environ:
         return
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     # With a device for the CPU too, or none named, NCCL may never be used.
@@ -77,6 +78,8 @@ def adapt_for_rank(distributed: Any) -> None:
     uses: collections.Counter[int] = collections.Counter()
     if listener:
         options = {"wait_for_workers": False, "multi_tenant": True}
+        if sys.modules["torch"].__version__ < "2.10":  # It compares as a version.
+            options["use_libuv"] = False  # In 2.7 that server cannot take over a socket.
         served.append(
             distributed.TCPStore(
                 address, port, None, True, master_listen_fd=listener.pop(), **options

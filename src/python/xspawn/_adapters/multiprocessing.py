@@ -45,7 +45,7 @@ def adapt(multiprocessing: Any) -> None:
 
 
 def _default_size() -> int | None:
-    """A pool with no size of its own must not fail on a host with more processors than the limit."""
+    """A pool with no size of its own must not fail where processors outnumber the limit."""
     limit = _config.get("max_workers")
     return limit if limit < (os.cpu_count() or 1) else None
 

@@ -1,4 +1,4 @@
-"""pdb, in a worker: `breakpoint()` opens a prompt in the cell. xspawn/_prompts.py is the other side.
+"""pdb, in a worker: `breakpoint()` opens a prompt in the cell, by way of xspawn/_prompts.py.
 
 Read against CPython 3.12.
 """

@@ -39,7 +39,7 @@ def _tell_mindspore(work: Callable[[], object]) -> object:
         if "mindspore" in sys.modules and sys.excepthook is not sys.__excepthook__:
             stderr = sys.stderr
             with open(os.devnull, "w") as sys.stderr:
-                sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+                sys.excepthook(*sys.exc_info())
             sys.stderr = stderr
         raise
 

@@ -1,6 +1,5 @@
 """xspawn.launch on this host: the ranks are workers, and start as warm as any."""
 
-import itertools
 import math
 import sys
 import time
@@ -91,15 +90,16 @@ def run(call: Call, limits: Limits) -> list[Any]:
     if sys.stdout:
         sys.stdout.flush()  # What a script has printed comes before its ranks' output.
     try:
-        for number in itertools.count():
+        number = 0
+        while True:
             outcome = _attempt(call.token, plan, limits, number, deadline)
             if isinstance(outcome, list):
-                break
+                return outcome
             if number == limits.max_restarts or traces.ORIGIN not in vars(outcome):
                 raise outcome
-            note = f"xspawn: restarting the ranks ({number + 1} of {limits.max_restarts}).\n"
+            number += 1
+            note = f"xspawn: restarting the ranks ({number} of {limits.max_restarts}).\n"
             here.emit("print", text=vars(outcome)[traces.ORIGIN][2] + note)
-        return outcome
     finally:
         if here.hub:
             here.hub.drain() if here.notebook else here.hub.end_cell()

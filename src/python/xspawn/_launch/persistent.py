@@ -24,6 +24,10 @@ _INTERRUPT, _DESERTED = 2.0, 2.0
 _files = (f"<ranks {number}>" for number in itertools.count(1))
 
 
+def _names(ranks: list[Rank]) -> str:
+    return _core.names_of([rank.label for rank in ranks])
+
+
 class PersistentRanks:
     def __init__(self, count: int) -> None:
         self.group = Group()
@@ -57,7 +61,7 @@ class PersistentRanks:
         stuck = [rank for rank in ranks if rank.is_at_work]
         if not stuck:
             return ""
-        names = _core.names_of([rank.label for rank in stuck])
+        names = _names(stuck)
         return (
             f"\x1b[33mxspawn: \x1b[39m{names} cannot be freed: an interrupt does not reach into a "
             f"collective or other native call. {_RESTART}\n"
@@ -65,10 +69,10 @@ class PersistentRanks:
 
     def _require_ready(self, ranks: list[Rank]) -> None:
         self.group.hear(0)
-        if dead := [rank.label for rank in ranks if not rank.process.is_alive()]:
-            raise WorkerLost(f"{_core.names_of(dead)} ended earlier. {_RESTART}")
+        if dead := [rank for rank in ranks if not rank.process.is_alive()]:
+            raise WorkerLost(f"{_names(dead)} ended earlier. {_RESTART}")
         if busy := [rank for rank in ranks if rank.is_at_work]:
-            text = f"{_core.names_of([rank.label for rank in busy])}: still at an earlier cell. {_RESTART}"
+            text = f"{_names(busy)}: still at an earlier cell. {_RESTART}"
             raise results.with_report(
                 RuntimeError, text, f"{text}\n{probes.stacks([rank.id for rank in busy])}"
             )
@@ -83,7 +87,7 @@ class PersistentRanks:
                     if watch.sight.all_wait_for_peers(_DESERTED):
                         break
                     if not has_told and time.monotonic() - failed_at > 2 * _DESERTED:
-                        has_told, names = True, _core.names_of([rank.label for rank in failed])
+                        has_told, names = True, _names(failed)
                         here.emit(
                             "print", text=f"xspawn: {names} failed; the others are still at work.\n"
                         )
@@ -151,7 +155,11 @@ class PersistentRanks:
         earlier = list(self._definers)
         if any(isinstance(item, types.CodeType) for item in codes[0].co_consts):
             self._definers.append(steps[0])
-        self._call(ranks, persistent_rank.run_cell, steps, len(ranks) > 1, earlier)
+        shown = self._call(ranks, persistent_rank.run_cell, steps, len(ranks) > 1, earlier)
+        if here.hub:
+            here.hub.drain()
+        for content in itertools.chain.from_iterable(shown):
+            here.emit("show", type="display_data", content=content)
 
     def gather(self, name: str) -> list[Any]:
         if not isinstance(name, str):

@@ -30,24 +30,29 @@ def _keep_own(values: dict[str, Any]) -> None:
             here.warn_once(f"replaced {name} {here.cell}", text)
 
 
-def run_cell(steps: list[Callable[[], object]], is_one_of_several: bool, earlier: object) -> None:
-    """`earlier` is here so that what it reaches is sent."""
+def run_cell(
+    steps: list[Callable[[], object]], is_one_of_several: bool, earlier: object
+) -> list[dict[str, Any]]:
+    """Returns what the notebook is to show, in the order of the ranks. `earlier` is here so that
+    what it reaches is sent."""
     values = vars(sys.modules["__main__"])
     _keep_own(values)
     before = dict(values)
     try:
-        shown = [step() for step in steps][-1]
+        last = [step() for step in steps][-1]
     finally:
         _own.update(item for item in values.items() if before.get(item[0], ABSENT) is not item[1])
         for name in _own.keys() - values.keys():
             del _own[name]
         del before
-    if shown is not None:
-        displays.display_labelled(shown, here.label if is_one_of_several else "")
-    if pyplot := sys.modules.get("matplotlib.pyplot"):
-        for number in pyplot.get_fignums():  # As a notebook does at the end of a cell.
-            displays.display(pyplot.figure(number))
+    shown = [] if last is None else [last]
+    if pyplot := sys.modules.get("matplotlib.pyplot"):  # As a notebook does at the end of a cell.
+        shown += [
+            figure for figure in map(pyplot.figure, pyplot.get_fignums()) if figure is not last
+        ]
         pyplot.close("all")
+    label = here.label if is_one_of_several else ""
+    return [content for value in shown for content in displays.labelled(value, label)]
 
 
 def read(name: str) -> list[object]:

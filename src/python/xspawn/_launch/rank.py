@@ -45,8 +45,8 @@ def _check_mpi_world(mpi: Any, engine: str) -> None:
         return
     text = f"MPI's world has the size {size}, but {wanted} ranks were launched. "
     cures = {
-        "mpi": "mpiexec and mpi4py belong to different MPI libraries; install both from one source.",
-        "slurm": 'Name the way in which Slurm starts this MPI: engine_args=["--mpi=pmi2"], or pmix.',
+        "mpi": "mpiexec and mpi4py belong to different MPI libraries; get both from one source.",
+        "slurm": 'Name the way that Slurm starts this MPI: engine_args=["--mpi=pmi2"], or pmix.',
     }
     if engine in cures:
         raise RuntimeError(text + cures[engine])

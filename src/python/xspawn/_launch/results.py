@@ -9,7 +9,7 @@ import io
 import os
 import pickle
 from collections.abc import Callable
-from multiprocessing.pool import RemoteTraceback
+from multiprocessing.pool import RemoteTraceback  # type: ignore[attr-defined]
 from typing import Any
 
 from xspawn._context import here
@@ -32,7 +32,7 @@ def _dump(tag: bytes, value: object, naming: Naming | None) -> bytes:
     stream.write(tag)
     pickler = _Pickler(stream, 5)
     if naming:
-        pickler.persistent_id = naming  # type: ignore[method-assign,assignment]
+        pickler.persistent_id = naming  # type: ignore[method-assign]
     pickler.dump(value)
     return stream.getvalue()
 

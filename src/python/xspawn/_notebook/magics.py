@@ -18,7 +18,7 @@ _USAGE = """\
 %xspawn stacks               where the busy workers are
 %xspawn explain NAME         what a worker that runs NAME would be sent
 %xspawn log [N]              where the full output of cell N's workers is; by default, the latest
-%xspawn debug [WORKER]       a failed worker's frames and variables, or a waiting breakpoint's prompt
+%xspawn debug [WORKER]       a failed worker's frames and variables, or a waiting breakpoint
 %xspawn timeline             when each worker of the last run started, loaded, worked and idled
 %xspawn config [NAME VALUE]  show the options, or set one"""
 _RANKS_USAGE = """\

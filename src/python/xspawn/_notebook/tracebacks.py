@@ -17,13 +17,17 @@ _WITHOUT_EXCEPTION = ("WorkerLost", "TimeoutError", "BrokenProcessPool", "Proces
 
 
 def _without_own_frames(tb: TracebackType | None, from_worker: bool) -> TracebackType | None:
-    kept = []
+    kept: list[TracebackType] = []
+    is_below_own = False
     while tb is not None:
         module = f"{tb.tb_frame.f_globals.get('__name__')}."
         is_messenger = from_worker and module.startswith(tuple(f"{name}." for name in _MESSENGERS))
         if from_worker and tb.tb_frame.f_code.co_name == "run_cell" and module.startswith("xspawn"):
             del kept[1:]  # The call that IPython made of a %%ranks cell.
-        if not is_messenger and not tb.tb_frame.f_code.co_filename.startswith(_OWN):
+        is_own = tb.tb_frame.f_code.co_filename.startswith(_OWN)
+        is_below_own |= is_own and module.startswith("xspawn._launch")
+        is_our_wait = is_below_own and module in ("multiprocessing.connection.", "selectors.")
+        if not (is_messenger or is_own or is_our_wait):
             kept.append(tb)
         tb = tb.tb_next
     for entry in reversed(kept):

@@ -113,13 +113,14 @@ def install_in_fork() -> None:
         shell.display_pub.clear_output = clear_output
 
 
-def display_labelled(value: object, label: str) -> None:
-    """Show the value of a cell's last expression, with who has it."""
+def labelled(value: object, label: str) -> list[dict[str, Any]]:
+    """The contents of the messages that show a value, and who has it."""
     data, metadata = _formatter().format(value)
+    data.pop(_WIDGET, None)
+    shown = [(data, metadata)] if data else []
     if label and set(data) == {"text/plain"}:
-        text = data["text/plain"]
-        data["text/plain"] = f"[{label}]{chr(10) if chr(10) in text else ' '}{text}"
+        gap = "\n" if "\n" in data["text/plain"] else " "
+        data["text/plain"] = f"[{label}]{gap}{data['text/plain']}"
     elif label and data:
-        publish_display_data({"text/plain": f"[{label}]"})
-    if data:
-        publish_display_data(data, metadata)
+        shown.insert(0, ({"text/plain": f"[{label}]"}, {}))
+    return [_plain({"data": data, "metadata": own, "transient": {}}) for data, own in shown]
