@@ -1,7 +1,7 @@
-# run the tests on Python 3.11, 3.12 and 3.14; XSPAWN_PYTHON=3.11 ./dev test runs one
+# run the tests on Python 3.11, 3.12 and 3.14; DEV_PYTHON=3.11 ./dev test runs one
 failed=()
 for version in 3.11 3.12 3.14; do
     say "Python $version"
-    XSPAWN_PYTHON=$version ./dev test "$@" || failed+=("$version")
+    DEV_PYTHON=$version ./dev test "$@" || failed+=("$version")
 done
 ((${#failed[@]} == 0)) || { say "failed on Python ${failed[*]}"; exit 1; }
