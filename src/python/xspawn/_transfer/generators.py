@@ -102,7 +102,8 @@ class _Torch(_Generator):
         self._born_with: int | None = None
 
     def note_birth(self, module: Any) -> None:
-        self._born_with = self.seed(module)
+        # torch draws 64 bits. A small seed is the user's, from before xspawn was loaded.
+        self._born_with = seed if (seed := self.seed(module)) >= 2**32 else -1
 
     def seed(self, module: Any) -> int:
         return int(module.default_generator.initial_seed())
