@@ -11,6 +11,7 @@ dependencies:
   - zeromq
   - cppzmq
   - ipython
+  - comm
   - cloudpickle
   # Building
   - cxx-compiler

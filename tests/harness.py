@@ -30,6 +30,7 @@ def _await_template():
     own.want(["multiprocessing.pool", *here.notebook.libraries()])
     for _ in range(2):
         own.note_start("")
+        own.note_start("", is_rank=True)
         own.warm()
         while [t["ready"] for t in own.starter.describe()["templates"]].count(False):
             time.sleep(0.01)

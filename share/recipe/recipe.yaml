@@ -35,6 +35,7 @@ requirements:
     - zeromq
   run:
     - python
+    - comm
     - ipython >=9
     # The kernel derives from its classes.
     - xeus-python ==0.18.3

@@ -134,8 +134,10 @@ json rank_watch::summary() const {
     }
     for (const auto& one : m_ranks) {
         const double seconds = one.seen_at - m_start;
+        const double share =
+            one.fate.empty() ? one.cpu_share : one.cpu_seconds / std::max(seconds, 1.0);
         rows.push_back({one.label, state_of(one), diagnose::duration_text(seconds),
-                        one.fate.empty() ? fmt::format("{:.0f}%", 100 * one.cpu_share) : "",
+                        fmt::format("{:.0f}%", 100 * share),
                         one.memory > 0 ? diagnose::byte_size(one.memory) : ""});
     }
     return rows;

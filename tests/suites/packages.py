@@ -19,7 +19,7 @@ SYSTEM_PATH = "/usr/bin:/bin"
 # The lists of docs/install.md.
 TOOLS = ["cxx-compiler", "cmake", "ninja", "pybind11", "nlohmann_json", "cli11", "cppzmq"]
 LIBRARIES = ["fmt", "xxhash", "zeromq"]
-KERNEL = ["xeus-python=0.18.3"]
+KERNEL = ["xeus-python=0.18.3", "comm"]
 PIP = ["pip", "scikit-build-core"]
 TORCH = ["pytorch=*=cpu*"]
 OPTIONAL = {"numpy", "torch", "mpi4py", "pandas", "matplotlib", "tqdm", "cloudpickle"}

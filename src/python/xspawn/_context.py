@@ -89,7 +89,8 @@ class Context:
     def workspace(self) -> dict[str, Any]:
         """The session's token and folders, which are made on first use."""
         if self.opened is None:
-            self.opened = self.ask("open", guardian=program("xspawn-guardian"))
+            opened = self.ask("open", guardian=program("xspawn-guardian"))
+            self.opened = {**opened, "is_notebooks": self.notebook is not None}
             for sentence in _core.unknown_variables():
                 self.warn_once(sentence, sentence)
         return self.opened

@@ -24,6 +24,8 @@ def adapt(std: Any) -> None:
         # tqdm disables a bar as it closes it, and then ends the line if the bar is to stay.
         here.emit("bar", bar=f"{id(bar):x}", text="" if bar.disable else text)
         if bar.disable:
+            if here.workspace.get("is_notebooks"):  # Which shows stderr in the colour of an error.
+                bar.fp = sys.__stdout__
             bar.fp.write(text)
         return False
 

@@ -56,6 +56,8 @@ def _ps(shell: Any, words: str) -> object:
         notes += [
             f"Templates leave out {name}: it {why}." for name, why in warming["left_out"].items()
         ]
+        if sum(each["ready"] for each in warming["templates"]) > 1:
+            notes.append("Ranks, and workers with other variables, have a template of their own.")
         if own.last_why_cold:
             notes.append(f"The latest worker started cold: {own.last_why_cold}.")
     return Table(["pid", "name", "role", "cell", "state", "CPU", "memory", "start"], rows, notes)

@@ -144,7 +144,8 @@ class Session:
             if "torch" in packages and {"xspawn", "accelerate"} & packages:
                 owner.current().expect_launch()
         if own := owner.existing():
-            own.want(self._notebook.libraries())
+            # torch imports the last when an optimizer is made, which takes seconds.
+            own.want([*self._notebook.libraries(), "torch._dynamo"])
             try:
                 own.warm()
             except (OSError, RuntimeError, ValueError) as error:

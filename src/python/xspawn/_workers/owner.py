@@ -34,6 +34,8 @@ class Owner:
         self._warmed_for: object = None
         # Ranks have variables that libraries read at import, and so a template of their own.
         self._rank_variables: dict[str, str] = {}
+        # Since the last warming. A template that nobody has used is not worth a processor.
+        self._used: set[str] = set()
 
     @functools.cached_property
     def service(self) -> fetch.Service:
@@ -79,9 +81,10 @@ class Owner:
             self._modules[name] = None
             self._wants_warming = True
 
-    def note_start(self, why_cold: str) -> None:
+    def note_start(self, why_cold: str, is_rank: bool = False) -> None:
         """A template is not started beside the first cold workers, which it would slow down."""
         self._wants_warming = True
+        self._used.add("ranks" if is_rank else "plain")
         self.last_why_cold = why_cold
         if not why_cold:
             self._cold_since = None
@@ -102,8 +105,11 @@ class Owner:
         conditions = self.conditions()
         has_template = bool(self.starter.describe()["templates"])
         if self._wants_warming or (has_template and conditions != self._warmed_for):
-            for wanted in (conditions, self.conditions(self._rank_variables)):
-                self.starter.warm(wanted, list(self._modules), _config.get("warm_idle"))
+            for sort, further in (("plain", {}), ("ranks", self._rank_variables)):
+                if sort in self._used or not self._used:
+                    wanted = self.conditions(further) if further else conditions
+                    self.starter.warm(wanted, list(self._modules), _config.get("warm_idle"))
+            self._used.clear()
         self._wants_warming, self._warmed_for = False, conditions
 
 

@@ -240,7 +240,7 @@ class Popen(_Enrolled):
             for at in range(0, len(descriptors), _core.MOST_FDS):
                 _core.send(socket, b"", [fd for fd, _ in descriptors[at : at + _core.MOST_FDS]])
         self._started_cold = bool(why_cold)
-        own.note_start(why_cold)
+        own.note_start(why_cold, is_rank=bool(plan.variables))
         if crew and not why_cold:
             crew.has_warm_workers = True
         _running.add(self)
