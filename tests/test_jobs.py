@@ -170,6 +170,14 @@ def test_a_wrappers_background_work_belongs_to_the_job(xspawn):
     assert xspawn("logs", "-f", job).stdout == "early\nlate\n"
 
 
+def test_stop_gives_the_work_below_a_wrapper_time_to_save(xspawn):
+    work = "trap 'sleep 0.5; echo saved; exit' TERM; echo up; sleep 600 & wait"
+    job = xspawn.detach("--", "sh", "-c", 'setsid sh -c "$0" & wait', work)
+    xspawn.await_log(job, "up")
+    xspawn("stop", job)
+    assert xspawn("logs", job).stdout == f"up\nsaved\njob {job} was stopped\n"
+
+
 def test_stop_and_remove(xspawn):
     ended = xspawn.detach("--", "true")
     job = xspawn.detach(

@@ -97,9 +97,9 @@ json rank_process::ask(json request, std::vector<int> fds) {
     return reply["value"];
 }
 
-bool rank_process::has_left_descendants() const {
+std::set<int> rank_process::living() const {
     supervise::known_processes known;
-    return !supervise::find_living(m_token, known).empty();
+    return supervise::find_living(m_token, known);
 }
 
 void rank_process::poll() {
@@ -112,9 +112,10 @@ void rank_process::poll() {
             m_socket.close();
         }
     }
-    if (m_stop_due && (clock::now() >= *m_stop_due || ask({{"op", "answered"}}))) {
+    const bool is_command = m_plan.kind == "command";
+    if (m_stop_due && (clock::now() >= *m_stop_due || (!is_command && ask({{"op", "answered"}})))) {
         m_stop_due.reset();
-        ask({{"op", "stop"}});
+        is_command ? m_child->signal(SIGKILL) : void(ask({{"op", "stop"}}));
     }
     if (!code || m_has_ended) {
         return;
@@ -123,12 +124,12 @@ void rank_process::poll() {
         ask({{"op", "reaped"}, {"exit_code", *code}});
     }
     // A wrapper script often leaves its work running in the background.
-    if (m_plan.kind == "command" && code == 0 && !m_is_stopping) {
+    if (is_command && (m_is_stopping ? m_stop_due.has_value() : code == 0)) {
         if (clock::now() < m_next_search) {
             return;
         }
-        m_next_search = clock::now() + 1s;
-        if (has_left_descendants()) {
+        m_next_search = clock::now() + (m_is_stopping ? 50ms : 1000ms);
+        if (!living().empty()) {
             return;
         }
     }
@@ -157,10 +158,21 @@ void rank_process::release() {
 }
 
 void rank_process::stop() {
-    if (!std::exchange(m_is_stopping, true)) {
-        ask({{"op", "probe"}, {"by_signal", false}});
-        m_stop_due = clock::now() + (m_plan.kind == "command" ? 0ms : 500ms);
+    if (std::exchange(m_is_stopping, true)) {
+        return;
     }
+    if (m_plan.kind != "command") {
+        ask({{"op", "probe"}, {"by_signal", false}});
+        m_stop_due = clock::now() + 500ms;
+        return;
+    }
+    // A wrapper's shell would die at once, and tell nothing to the work below it.
+    ask({{"op", "expect_end"}});
+    for (const int pid : living()) {
+        os::signal_process(pid, SIGTERM);
+    }
+    m_next_search = clock::now();
+    m_stop_due = clock::now() + 10s;
 }
 
 } // namespace xspawn::launch

@@ -30,12 +30,13 @@ public:
     json failure();
 
     void release();
-    // Asks first what it is handling; poll() carries on.
+    // A Python rank is asked first what it is handling. poll() carries on.
     void stop();
 
 private:
     json ask(json request, std::vector<int> fds = {});
-    bool has_left_descendants() const;
+    // It and all that descends from it.
+    std::set<int> living() const;
 
     const manifest& m_plan;
     relay::queue_sink m_output;

@@ -92,7 +92,7 @@ def adapt_for_rank(distributed: Any) -> None:
             os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "False"
             return original(host, wanted, *args, **kwargs)
         os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
-        # A second group must not find the first one's addresses, nor a restart its predecessor's.
+        # A second group must not find the first one's addresses.
         uses[here.cell] += 1
         prefix = f"xspawn/{here.cell}/{uses[here.cell]}"
         return distributed.PrefixStore(prefix, original(host, wanted, *args, **kwargs))
