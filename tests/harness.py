@@ -143,6 +143,7 @@ class Kernel:
         variables.setdefault("IPYTHONDIR", str(self.folder.parent / f"ipython-{self.mark}"))
         variables.pop("PYTHONUNBUFFERED", None)  # It would hide output stuck in a worker's buffer.
         variables.pop("PYTHONDONTWRITEBYTECODE", None)
+        variables.pop("PYTEST_CURRENT_TEST", None)  # ipykernel would not capture native output.
         self.manager.start_kernel(cwd=str(folder), env=variables, stdout=log, stderr=log)
         self.pid = self.manager.provisioner.pid
         self.client = self.manager.client()
