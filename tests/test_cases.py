@@ -54,8 +54,16 @@ def run_cell(kernel, code, options):
     return kernel.interrupt_when(code, lambda _: time.monotonic() > due, within - delay)
 
 
-@pytest.mark.parametrize("start", ["warm", "cold", "extension"])
-@pytest.mark.parametrize("path", CASES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def runs():
+    for path in CASES:
+        for start in ("warm", "cold", "extension"):
+            # These are slow, and do not depend on the front end. ./dev extension runs them.
+            is_long = start == "extension" and path.parent.name in ("fidelity", "ranks")
+            name = f"{path.parent.name}/{path.stem}-{start}"
+            yield pytest.param(path, start, id=name, marks=[pytest.mark.soak] * is_long)
+
+
+@pytest.mark.parametrize(("path", "start"), list(runs()))
 def test_case(start_kernel, path, start):
     if start == "extension":
         kernel = start_kernel(prelude="%load_ext xspawn", name="python3")

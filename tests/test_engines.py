@@ -36,7 +36,7 @@ def test_results_relay_first_cause_and_interrupt(xspawn, kernel, engine):
 @pytest.mark.parametrize("engine", ["torchrun", "mpi"])
 def test_restarts(kernel, engine):
     kernel.run(
-        "def flaky():\n    found = total(0)[1]\n    assert rank() == 0 or os.environ['TORCHELASTIC_RESTART_COUNT'] == '1'\n    return found"
+        "def flaky():\n    time.sleep(1 - rank())\n    found = total(0)[1]\n    assert rank() == 0 or os.environ['TORCHELASTIC_RESTART_COUNT'] == '1'\n    return found"
     )
     out = kernel.run(
         f"assert xspawn.launch(flaky, nprocs=2, engine={engine!r}, max_restarts=1) == [1, 1]"
@@ -51,7 +51,7 @@ def test_open_mpi_and_a_launcher_that_does_not_match(kernel, tmp_path):
     (tmp_path / "library").mkdir()
     (tmp_path / "library/mpi4py").symlink_to(next(OPEN_MPI.glob("lib/*/site-packages/mpi4py")))
     kernel.run(f"import sys; sys.path.insert(0, '{tmp_path}/library')")
-    options = f"engine='mpi', env={{'PATH': '{OPEN_MPI}/bin:' + os.environ['PATH']}}"
+    options = f"engine='mpi', env={{'PATH': '{OPEN_MPI}/bin:' + os.environ['PATH'], 'OMPI_MCA_btl': 'self,sm'}}"
     assert kernel.value(f"xspawn.launch(with_mpi, nprocs=3, {options})") == [(0, 6), (1, 6), (2, 6)]
     engines.check_first_cause(kernel, options, "with_mpi")
     engines.check_interrupt(kernel, options)

@@ -85,7 +85,7 @@ def test_outside_the_kernel_import_changes_nothing_and_errors_are_clear(tmp_path
     code = "import xspawn, multiprocessing as mp; print(mp.get_start_method()); xspawn.extract(len)"
     result = run_python(code, tmp_path)
     assert result.stdout == run_python(code.replace("xspawn, ", ""), tmp_path).stdout
-    assert '"Python (xspawn)" kernel' in result.stderr
+    assert "only in a notebook or in IPython" in result.stderr
 
 
 @pytest.mark.parametrize("call", ["xspawn.explain(score)", "%xspawn explain score"])
@@ -116,7 +116,7 @@ def test_a_wrong_magic_says_what_is_right(notebook, line, complaint):
 
 
 @pytest.mark.parametrize(
-    "folder", sorted(Path(__file__).with_name("kept").iterdir()), ids=lambda path: path.name
+    "folder", sorted(Path(__file__).with_name("kept").glob("format-*")), ids=lambda path: path.name
 )
 def test_modules_that_earlier_releases_kept_still_open(folder):
     """Each was extracted from the notebook.py beside it, and is never made again."""

@@ -46,7 +46,11 @@ public:
         while (!m_orders.value("dismiss", false) && (m_signal == 0 || clock::now() - ended < 1s)) {
             exchange();
         }
-        return m_status.value("returned", false) && !m_status.contains("failure") ? 0 : 1;
+        // torchrun restarts a host's ranks only if one of its own has failed.
+        const bool must_restart = engine_named(m_plan.engine).is_elastic() && is_to_stop();
+        const bool has_succeeded =
+            m_status.value("returned", false) && !m_status.contains("failure");
+        return has_succeeded && !must_restart ? 0 : 1;
     }
 
 private:
@@ -117,13 +121,17 @@ private:
         auto all = variables_for(m_plan);
         if (const auto& go = m_orders["go"]; m_plan.has_ranks && !go.empty() && !is_helper()) {
             auto own = rank_variables({go.at("hosts"), go.at("address"), go.at("port"), m_plan.id,
-                                       go.at("attempt"), m_plan.max_restarts},
+                                       m_orders["attempt"], m_plan.max_restarts},
                                       m_seat.rank, all);
             own.merge(all);
             all = std::move(own);
             if (m_plan.kind == "command") {
                 all["TORCHELASTIC_USE_AGENT_STORE"] = "False";
             }
+        }
+        // torchrun counts on each host apart, and ranks need one number to keep attempts apart.
+        if (m_plan.has_ranks) {
+            all["TORCHELASTIC_RESTART_COUNT"] = m_orders["attempt"].dump();
         }
         // gloo would take the address that the host's name has, which is often loopback.
         if (const auto device = os::interface_of(m_address); m_plan.has_ranks && !device.empty()) {

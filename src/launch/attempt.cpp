@@ -191,6 +191,7 @@ json attempt::orders() const {
     json orders{{"release", all_ranks(has_returned)},
                 {"stop", m_stopped_at.has_value()},
                 {"dismiss", m_is_over},
+                {"attempt", m_number},
                 {"insists", m_watch.insists()}};
     if (m_engine.is_elastic()) {
         orders["go"] = json::object();
@@ -201,10 +202,8 @@ json attempt::orders() const {
                 hosts[static_cast<std::size_t>(one.rank)] = one.host;
             }
         }
-        orders["go"] = {{"hosts", hosts},
-                        {"address", m_store.at("address")},
-                        {"port", m_store.at("port")},
-                        {"attempt", m_number}};
+        orders["go"] = {
+            {"hosts", hosts}, {"address", m_store.at("address")}, {"port", m_store.at("port")}};
     }
     return orders;
 }

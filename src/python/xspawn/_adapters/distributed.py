@@ -75,6 +75,7 @@ def adapt_for_rank(distributed: Any) -> None:
         return
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     _visible_at_launch.append(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
     uses: collections.Counter[int] = collections.Counter()
     if listener:
         options = {"wait_for_workers": False, "multi_tenant": True}
@@ -92,9 +93,10 @@ def adapt_for_rank(distributed: Any) -> None:
             os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "False"
             return original(host, wanted, *args, **kwargs)
         os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
-        # A second group must not find the first one's addresses.
+        # A second group must not find the first one's addresses, and torchrun keeps its
+        # store for a restart.
         uses[here.cell] += 1
-        prefix = f"xspawn/{here.cell}/{uses[here.cell]}"
+        prefix = f"xspawn/{attempt}/{here.cell}/{uses[here.cell]}"
         return distributed.PrefixStore(prefix, original(host, wanted, *args, **kwargs))
 
 
