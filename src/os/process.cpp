@@ -72,6 +72,8 @@ void reap(int pid) {
 } // namespace
 
 int spawn(const command& what) {
+    // Asked first: emulators and ThreadSanitizer make vfork a fork, which loses the child's error.
+    checked(::access(what.arguments.at(0).c_str(), X_OK), "cannot run " + what.arguments[0]);
     std::vector<std::string> entries;
     for (const auto& [name, value] : what.variables) {
         entries.push_back(name);
