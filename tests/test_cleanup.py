@@ -75,3 +75,14 @@ def test_xspawn_listens_nowhere(kernel):
     kernel.await_template()
     kernel.run("pool = mp.Pool(2); pool.map(abs, [1, 2])")
     assert listening() == jupyters
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_worker_can_make_its_own_session(notebook, method):
+    notebook.run(f"""
+        def detach():
+            os.setsid()
+            return os.getsid(0) == os.getpid()
+        with mp.get_context({method!r}).Pool(1) as pool:
+            assert pool.apply(detach)
+    """)

@@ -29,6 +29,11 @@ CALLS = {
     "pool": "with mp.Pool(2, initializer) as pool:\n    pool.map(task, [argument] * 3)",
     "executor": "with ProcessPoolExecutor(2, None, initializer) as pool:\n    pool.submit(task, argument).result()",
 }
+FORK_CALLS = {
+    "fork pool": CALLS["pool"].replace("mp.Pool", "mp.get_context('fork').Pool"),
+    "fork executor": CALLS["executor"].replace("None", "mp.get_context('fork')"),
+}
+CALLS |= FORK_CALLS
 TRAPS = """
 class OnLoad:
     def __reduce__(self): return fail, ()
@@ -38,8 +43,11 @@ on_load = OnLoad()
 """
 
 
-@pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize(
+    ("phase", "call"),
+    # A fork has the globals already.
+    [(p, c) for p in PHASES for c in CALLS if p != "loading a global" or c not in FORK_CALLS],
+)
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_of_failure_in_each_phase(notebook, kind, phase, call):
     statement, sign = KINDS[kind]
@@ -75,23 +83,141 @@ def test_what_will_not_pickle_or_unpickle_fails_that_call(notebook, setup, error
     assert re.fullmatch(error, out.error), out.text
 
 
-def test_a_pool_goes_on_after_a_death_and_other_tasks_are_not_lost(notebook):
-    out = notebook.run("""
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_pool_goes_on_after_a_death_and_other_tasks_are_not_lost(notebook, method):
+    out = notebook.run(f"""
         def work(n):
             if n == 3:
                 os.kill(os.getpid(), 9)
             return n
-        with mp.Pool(2) as pool:
+        with mp.get_context({method!r}).Pool(2) as pool:
             results = [pool.apply_async(work, (n,)) for n in range(8)]
             for result in results: result.wait()
             assert [n for n, r in enumerate(results) if not r.successful()] == [3]
             try:
                 results[3].get()
             except xspawn.WorkerLost as error:
-                assert "SIGKILL" in str(error)
+                assert str(error).count("SIGKILL") == 1
             assert pool.map(work, [1, 2]) == [1, 2]
     """)
     assert out.text == ""
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_death_is_seen_though_the_workers_own_child_lives(notebook, method):
+    out = notebook.attempt(
+        f"""
+        def work():
+            os.fork() or (time.sleep(600), os._exit(0))
+            os.kill(os.getpid(), 9)
+        with mp.get_context({method!r}).Pool(1) as pool:
+            pool.apply(work)
+        """,
+        within=30,
+    )
+    assert out.error == "WorkerLost"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "joblib.Parallel(2, backend='multiprocessing')(map(joblib.delayed(work), range(8)))",
+        "with Own(2) as pool: pool.map(work, range(8))",
+        "with Own(2) as pool: list(pool.imap(work, range(8)))",
+        "with Own(2) as pool: list(pool.imap_unordered(work, range(8)))",
+    ],
+)
+def test_a_pool_subclass_with_its_own_queues_does_not_wait_for_the_dead(notebook, call):
+    notebook.run("""
+        import joblib, multiprocessing.pool
+        def work(n):
+            n == 3 and os.kill(os.getpid(), 9)
+        class Own(mp.pool.Pool):
+            def _setup_queues(self):
+                self._inqueue, self._outqueue = mp.SimpleQueue(), mp.SimpleQueue()
+                self._quick_put, self._quick_get = self._inqueue.put, self._outqueue.get
+        with Own(2, maxtasksperchild=1) as pool:
+            assert pool.map(abs, range(-5, 0), 1) == [5, 4, 3, 2, 1]
+        with Own(2) as pool:  # One of these has the queue's lock.
+            pool.map(time.sleep, [0.2, 0.2], 1)
+            for child in mp.active_children(): child.kill()
+    """)
+    out = notebook.attempt(call, within=30)
+    assert out.error == "WorkerLost"
+    assert "SIGKILL" in out.text
+
+
+@pytest.mark.parametrize("call", ["abs, [1], callback=bad", "abs, ['a'], error_callback=bad"])
+def test_a_callback_that_raises_is_shown_and_the_pool_goes_on(notebook, call):
+    out = notebook.run(
+        f"""
+        bad = lambda _: 1 / 0
+        with mp.Pool(1) as pool:
+            pool.apply_async({call}).wait()
+            assert pool.apply(abs, [-2]) == 2
+        """,
+        within=30,
+    )
+    assert re.search("ZeroDivisionError.*a pool's callback", out.text, re.DOTALL)
+
+
+@pytest.mark.parametrize(("task", "sign"), [("1 / 0", "ZeroDivision"), ("os._exit(4)", "code 4")])
+@pytest.mark.parametrize(
+    "code",
+    [
+        "pool = mp.Pool(2)\nfor n in range(5): pool.apply_async(work, [n])\npool.close(); pool.join()",
+        "pool = mp.Pool(2)\npool.map_async(work, range(5)).wait()\npool.close(); pool.join()",
+        "with ProcessPoolExecutor(2) as pool:\n    pool.submit(work, 1)",
+        "with ProcessPoolExecutor(2) as pool:\n    pool.map(work, [1])",
+    ],
+)
+def test_a_failure_whose_result_is_dropped_unread_is_shown_once(notebook, code, task, sign):
+    out = notebook.run(f"def work(n):\n    {task}\n{code}")
+    assert out.text.count("nothing asked for its result") == 1
+    assert sign in out.text
+
+
+def test_failures_that_were_looked_at_or_are_still_held_print_nothing(notebook):
+    out = notebook.run("""
+        import concurrent.futures, contextlib, gc
+        work = lambda n: 1 / 0
+        with mp.Pool(2) as pool:
+            pool.apply_async(work, [1], error_callback=id).wait()
+            held = pool.apply_async(work, [1]); held.wait()
+        with ProcessPoolExecutor(2) as pool, contextlib.suppress(ZeroDivisionError):
+            list(pool.map(work, range(9)))
+        with ProcessPoolExecutor(2) as pool:
+            pool.submit(work, 1).add_done_callback(lambda future: future.exception())
+        gc.collect()
+        assert not held.successful()
+        del held
+    """)
+    assert out.text == ""
+
+
+def test_an_item_that_will_not_pickle_is_reported_also_as_its_sender_ends(notebook):
+    out = notebook.run("""
+        class Slow:
+            def __reduce__(self):
+                time.sleep(0.3)
+                raise TypeError("no" + " pickle")
+        box = mp.Queue()
+        run_process(lambda: [box.put(item) for item in (Slow(), "next")])
+        assert box.get(timeout=20) == "next"
+    """)
+    assert re.search("no pickle\n.*not put in the queue", out.text)
+
+
+def test_a_crash_in_a_loaders_worker_names_its_line(notebook):
+    out = notebook.attempt("""
+        import ctypes, torch
+        def collate(rows):
+            ctypes.string_at(8)
+        list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=collate))
+    """)
+    assert out.error == "RuntimeError"
+    notebook.pump_until(lambda: "SIGSEGV" in out.text)
+    assert re.search(r"SIGSEGV.*In\[\d+\], line 3, in collate", out.text, re.DOTALL), out.text
 
 
 def test_the_death_of_idle_workers_is_printed_and_the_pool_goes_on(notebook):

@@ -23,10 +23,11 @@ def both_stuck(out):
     "code",
     [
         "with ProcessPoolExecutor(2) as pool:\n    list(pool.map(stuck, [how] * 50))",
+        "with ProcessPoolExecutor(2, mp.get_context('fork')) as pool:\n    list(pool.map(stuck, [how] * 50))",
         "children = [mp.Process(target=stuck, args=(how,)) for _ in 'ab']\n"
         "for child in children: child.start()\nchildren[0].join()",
     ],
-    ids=["executor", "processes"],
+    ids=["executor", "forks", "processes"],
 )
 def test_stop_shows_where_workers_were_and_ends_them(notebook, code, how):
     notebook.run(STUCK + f"how = {how!r}")
@@ -43,19 +44,23 @@ def test_stop_shows_where_workers_were_and_ends_them(notebook, code, how):
 @pytest.mark.parametrize(
     "call", ["pool.map(stuck, range(10**6), 1)", "list(pool.imap(stuck, iter(int, 1)))"]
 )
-def test_stop_drops_a_live_pools_queued_work_and_keeps_the_pool(notebook, call):
-    notebook.run(STUCK + "pool = mp.Pool(2)\npids = {child.pid for child in mp.active_children()}")
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_stop_drops_a_live_pools_queued_work_and_keeps_the_pool(notebook, call, method):
+    notebook.run(STUCK + f"pool = mp.get_context({method!r}).Pool(2)")
+    notebook.run("pids = {child.pid for child in mp.active_children()}")
     assert notebook.interrupt_when(call, both_stuck).error == "KeyboardInterrupt"
     notebook.run("assert pool.apply(os.getpid) in pids\npool.close(); pool.join()", within=10)
 
 
-def test_stop_spares_what_earlier_cells_started(notebook):
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_stop_spares_what_earlier_cells_started(notebook, method):
+    notebook.run(f"context = mp.get_context({method!r})")
     notebook.run("""
         def until_go():
             while not os.path.exists("go"):
                 time.sleep(0.01)
             return "done"
-        idle, busy, background = mp.Pool(1), mp.Pool(1), mp.Process(target=until_go)
+        idle, busy, background = context.Pool(1), context.Pool(1), context.Process(target=until_go)
         pid, later = idle.apply(os.getpid), busy.apply_async(until_go)
         background.start()
     """)
@@ -81,6 +86,18 @@ def test_work_handed_over_after_a_caught_interrupt_runs(notebook):
     out = notebook.interrupt_when(code, both_stuck)
     assert out.error is None
     assert "carried on" in out.text
+
+
+def test_stop_explains_a_join_before_the_queue_is_emptied(notebook):
+    code = """
+        def fill(box):
+            box.put(bytes(10**6))
+            mp.util.Finalize(None, print, ["ending"], exitpriority=-4)
+        box = mp.Queue()
+        run_process(fill, box)
+    """
+    out = notebook.interrupt_when(code, lambda out: "ending" in out.text)
+    assert "Get the items first" in out.text
 
 
 def test_ps_and_stacks_look_without_stopping(kernel):

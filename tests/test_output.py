@@ -162,3 +162,26 @@ def test_a_workers_name_stays_text_in_html(notebook):
     notebook.run("child.terminate(); child.join()")
     assert "<img src=x>" in table["text/plain"]
     assert "<img" not in table["text/html"]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "joblib.Parallel(2)([joblib.delayed(print)('from', 'loky')]);",
+        "loky.get_reusable_executor(1).submit(print, 'from', 'loky').result()",
+    ],
+)
+def test_lines_of_lokys_own_workers_show_in_their_cell(kernel, call):
+    assert kernel.run(f"import joblib, loky\n{call}").text == "from loky\n"
+
+
+def test_a_figures_own_show_works_in_a_worker(notebook):
+    out = notebook.run("""
+        def draw():
+            import matplotlib.pyplot as plt
+            figure, axes = plt.subplots()
+            axes.plot([1, 2]); figure.show()
+        in_worker(draw)
+    """)
+    assert ["image/png" in data for data in out.displays] == [True]
+    assert out.streams == ""

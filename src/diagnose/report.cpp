@@ -48,6 +48,14 @@ std::string fate(const failure& what) {
                     : fmt::format("exited with code {}", code);
 }
 
+std::string advice_lines(std::string_view about) {
+    std::string text;
+    for (const auto& sentence : advice_for(about)) {
+        text += paint(ink::yellow, "xspawn: ") + sentence + "\n";
+    }
+    return text;
+}
+
 std::string in_full(const failure& what) {
     auto text = paint(ink::red, "\x1b[1m" + headline(what) + "\x1b[22m") + "\n";
     if (what.error) {
@@ -65,10 +73,7 @@ std::string in_full(const failure& what) {
                                   "data in each.\n",
                                   what.memory_evidence, size);
     }
-    for (const auto& sentence : advice_for(without_colour(text))) {
-        text += paint(ink::yellow, "xspawn: ") + sentence + "\n";
-    }
-    return text;
+    return text + advice_lines(without_colour(text));
 }
 
 std::string folded(const std::string& workers, const failure& what, const failure& first) {
@@ -202,6 +207,9 @@ std::string report(std::span<const sighting> sightings) {
             text += names + ": not in the notebook's code\n";
         } else {
             text += fmt::format("{} at {}:\n{}", names, place_of(*seen->frames), frames);
+        }
+        for (const auto& at : seen->frames.value_or(stack{})) {
+            text += advice_lines(at.function);
         }
     }
     return text;

@@ -79,7 +79,8 @@ void source::take(stream from, frame_kind kind, std::string_view payload) {
     } else if (kind == frame_kind::cell) {
         cell = std::strtoll(std::string(payload).c_str(), nullptr, 10);
     } else if (const auto event = json::parse(payload, nullptr, false); event.is_object()) {
-        m_utterances += event.contains("frames") ? 0U : 1U; // An answer to a probe is not its own.
+        // An answer to a probe is not its own.
+        m_utterances += event.contains("event") && event["event"] == "answer" ? 0U : 1U;
         m_to.on_event(cell, event);
     }
 }

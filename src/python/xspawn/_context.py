@@ -26,7 +26,8 @@ class Context:
         self.outlet: _core.Outlet | None = None
         self.hub: _core.Hub | None = None  # Only in the process that shows the output.
         self.notebook: Notebook | None = None  # In the kernel and its forks.
-        self.board: _core.Board | None = None  # In workers only, as are the next two.
+        self.board: _core.Board | None = None  # In workers only, as are the next three.
+        self.line = -1  # The socket on which a crash is reported.
         self.owner: int | None = None  # The socket to the process that started this one.
         self.label = ""
         self.interrupted: set[int] = set()

@@ -14,10 +14,14 @@ VALUES: Table = [("numpy", "numpy.adapt"), ("torch", "torch.adapt")]
 STARTING: Table = [
     ("multiprocessing", "multiprocessing.adapt"),
     ("multiprocessing.util", "multiprocessing.adapt_helpers"),
+    ("multiprocessing.queues", "multiprocessing.adapt_queues"),
     ("multiprocessing.pool", "pool.adapt"),
     ("multiprocessing.pool", "multiprocessing.adapt_pool_size"),
     ("concurrent.futures.process", "futures.adapt"),
     ("concurrent.futures.process", "multiprocessing.adapt_executor_size"),
+    ("loky.backend.spawn", "loky.adapt"),
+    ("joblib.externals.loky.backend.spawn", "loky.adapt"),
+    ("torch.utils.data._utils.signal_handling", "torch.adapt_loader"),
     ("accelerate.launchers", "accelerate.adapt"),
     *(
         (f"{package}.strategies.launchers.multiprocessing", "lightning.adapt_launcher")
@@ -39,6 +43,7 @@ IN_WORKERS: Table = [
     *GROUPS,
     *DEBUGGING,
     ("inspect", "inspect.adapt"),
+    ("matplotlib.figure", "matplotlib.adapt"),
     ("tqdm.std", "tqdm.adapt"),
     ("tqdm.notebook", "tqdm.adapt_notebook"),
 ]

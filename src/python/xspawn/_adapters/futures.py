@@ -7,11 +7,13 @@ import contextlib
 import functools
 import os
 import threading
-from concurrent.futures import InvalidStateError
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
 from multiprocessing import reduction
 from typing import Any, NamedTuple
 
 from xspawn import _core
+from xspawn._adapters import unread
 from xspawn._adapters.patching import wraps
 from xspawn._context import here
 from xspawn._workers import popen, tasks, traces
@@ -22,7 +24,7 @@ _LEAVING = -2  # As a ticket's job; its index is the worker's pid.
 class _Task:
     """Takes the place of the submitted call. A worker receives its cell and payload."""
 
-    def __init__(self, handover: tasks.Handover, call: object) -> None:
+    def __init__(self, handover: tasks.AnyHandover, call: object) -> None:
         self._handover = handover
         self._call = None if handover.frozen else call
 
@@ -34,22 +36,25 @@ class _Mapped(NamedTuple):
     """The function of a map with `buffersize`, whose tasks are submitted long after the call."""
 
     function: Any
-    handover: tasks.Handover
+    handover: tasks.AnyHandover
 
 
 class _Results:
     """Replaces the result queue, which a worker killed in mid-write would leave blocked."""
 
-    def __init__(self, library: Any) -> None:
+    def __init__(self, library: Any, forks: bool) -> None:
         self._library = library
         self._fds = list(_core.packet_sockets())
         self._name = os.urandom(8).hex()
         self._reader = self
-        self.crew = popen.Crew("executor")
+        self.crew = popen.Crew("executor", forks)
         self.exact = threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _WorkerEnd, (reduction.DupFd(self._fds[1]), self._name)
+        return _receive_end, (reduction.DupFd(self._fds[1]), self._name)
+
+    def end_in_fork(self) -> "_WorkerEnd":
+        return _WorkerEnd(self._fds[1], tasks.ForkRunner)
 
     def fileno(self) -> int:
         return self._fds[0]
@@ -73,13 +78,13 @@ class _Results:
 
 
 class _WorkerEnd:
-    def __init__(self, descriptor: Any, name: str) -> None:
-        self._socket, self._name = descriptor.detach(), name
+    def __init__(self, socket: int, make_runner: Callable[[], tasks.Runner]) -> None:
+        self._socket, self._make_runner = socket, make_runner
 
     def serve(
         self, calls: Any, initializer: Any, initargs: tuple[Any, ...], most: int | None
     ) -> None:
-        runner = tasks.Runner(self._name)
+        runner = self._make_runner()
         runner.initialize(initializer, initargs)
         done = 0
         while done != most:
@@ -99,6 +104,10 @@ class _WorkerEnd:
             runner.board.rest()
 
 
+def _receive_end(descriptor: Any, name: str) -> _WorkerEnd:
+    return _WorkerEnd(descriptor.detach(), functools.partial(tasks.SpawnRunner, name))
+
+
 def _results_of(holder: Any, name: str = "_result_queue") -> _Results | None:
     queue = getattr(holder, name, None)
     return queue if type(queue) is _Results else None
@@ -111,11 +120,8 @@ def _explain_break(library: Any, manager: Any) -> None:
         return
     headline, report = tasks.describe_loss(dead)
     error = library.BrokenProcessPool(
-        tasks.with_report(
-            "A process in the process pool was terminated abruptly while the future was running or "
-            f"pending: {headline}",
-            report,
-        )
+        "A process in the process pool was terminated abruptly while the future was running or "
+        f"pending: {tasks.with_report(headline, report)}"
     )
     setattr(error, traces.REPORT, report)
     if executor := manager.executor_reference():
@@ -173,6 +179,8 @@ def _adapt_upkeep(library: Any) -> None:
     def _(
         original: Any, calls: Any, results: Any, initializer: Any, initargs: Any, most: Any = None
     ) -> None:
+        if type(results) is _Results:
+            results = results.end_in_fork()
         if type(results) is _WorkerEnd:
             results.serve(calls, initializer, initargs, most)
         else:
@@ -182,6 +190,7 @@ def _adapt_upkeep(library: Any) -> None:
 def adapt(library: Any) -> None:
     executor_type = library.ProcessPoolExecutor
     _adapt_upkeep(library)
+    unread.adapt(Future, ("result", "exception"), lambda future: future._exception)
 
     @wraps(executor_type, "submit")
     def _(original: Any, executor: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -190,19 +199,20 @@ def adapt(library: Any) -> None:
         if not (results := _results_of(executor)):
             return original(executor, fn, *args, **kwargs)
         if type(fn) is functools.partial and fn.args and type(mapped := fn.args[0]) is _Mapped:
-            call = fn.func, (mapped.function, *args), kwargs
-            return original(executor, _Task(mapped.handover, call))
-        call, exact = (fn, args, kwargs), vars(results.exact).pop("next", False)
-        return original(
-            executor, _Task(tasks.Handover(results.crew, call, exact, freeze=True), call)
-        )
+            task = _Task(mapped.handover, (fn.func, (mapped.function, *args), kwargs))
+        else:
+            call, exact = (fn, args, kwargs), vars(results.exact).pop("next", False)
+            task = _Task(tasks.hand_over(results.crew, call, exact, freeze=True), call)
+        future = original(executor, task)
+        unread.watch(future, results.crew)
+        return future
 
     @wraps(executor_type, "map")
     def _(original: Any, executor: Any, /, fn: Any, *iterables: Any, **kwargs: Any) -> Any:
         results = _results_of(executor)
         if results and kwargs.get("buffersize") is not None:
             call = fn, [items for items in iterables if type(items) in (list, tuple)]
-            fn = _Mapped(fn, tasks.Handover(results.crew, call, exact=True, freeze=False))
+            fn = _Mapped(fn, tasks.hand_over(results.crew, call, exact=True, freeze=False))
         elif results:
             results.exact.next = True
         return original(executor, fn, *iterables, **kwargs)
@@ -211,6 +221,6 @@ def adapt(library: Any) -> None:
     @wraps(executor_type, "__init__")
     def _(original: Any, executor: Any, /, *args: Any, **kwargs: Any) -> None:
         original(executor, *args, **kwargs)
-        if executor._mp_context.get_start_method() in ("spawn", "forkserver"):
+        if (method := executor._mp_context.get_start_method()) in ("spawn", "forkserver", "fork"):
             executor._result_queue.close()
-            executor._result_queue = _Results(library)
+            executor._result_queue = _Results(library, forks=method == "fork")

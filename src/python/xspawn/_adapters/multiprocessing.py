@@ -6,6 +6,7 @@ Read against CPython 3.12.
 import importlib
 import os
 import subprocess
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,6 +66,19 @@ def adapt_executor_size(library: Any) -> None:
         original: Any, executor: Any, max_workers: int | None = None, *args: Any, **kwargs: Any
     ) -> None:
         original(executor, _default_size() if max_workers is None else max_workers, *args, **kwargs)
+
+
+def adapt_queues(queues: Any) -> None:
+    @wraps(queues, "is_exiting")
+    def _(original: Any) -> bool:
+        # At a process's end the library drops an item that will not pickle, and all after it,
+        # without a word. Only a closed pipe deserves that.
+        return bool(original()) and isinstance(sys.exception(), OSError | None)
+
+    @wraps(queues.Queue, "_on_queue_feeder_error")
+    def _(original: Any, error: Exception, item: object) -> None:
+        error.add_note("xspawn: this item was not put in the queue, so nobody will get it.")
+        original(error, item)
 
 
 def adapt_helpers(util: Any) -> None:

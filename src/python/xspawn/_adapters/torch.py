@@ -6,6 +6,7 @@ Read against torch 2.13.
 import atexit
 import contextlib
 import ctypes
+import faulthandler
 import io
 import os
 import pickle
@@ -163,6 +164,18 @@ def _adapt_spawn(library: Any) -> None:
             raise error
         finally:
             here.tell("claim", ids=ids, claimed=False)
+
+
+def adapt_loader(signal_handling: Any) -> None:
+    @wraps(signal_handling, "_set_worker_signal_handlers")
+    def _(original: Any) -> None:
+        if not here.board:
+            original()
+            return
+        # Python's handlers name the line of a crash, and then pass the signal on to torch's.
+        faulthandler.disable()
+        original()
+        faulthandler.enable(here.line)
 
 
 def _wait_for_receivers() -> None:

@@ -62,7 +62,7 @@ def read(name: str) -> list[object]:
 
 
 def main(socket: int, listener: int | None) -> None:
-    runner = tasks.Runner("persistent ranks")
+    runner = tasks.SpawnRunner("persistent ranks")
     rank.prepare(listener)
     traces.watch_raises()
     runner.board.rest()

@@ -20,7 +20,7 @@ from xspawn._transfer import fetch, registry, shipper
 from xspawn._workers import streams, traces
 
 _TORCH_SPAWN = "torch.multiprocessing.spawn"
-_exit_at_once = os._exit
+_exit_at_once, _setsid = os._exit, os.setsid
 _modules_told: set[str] = set()
 
 
@@ -46,15 +46,29 @@ def _flush_and_exit(status: int) -> NoReturn:
     _exit_at_once(status)
 
 
+def _start_session() -> None:
+    """A group's leader may not, and a worker is one only because xspawn made it so."""
+    pid = os.getpid()
+    if os.getpgrp() != pid or os.getsid(0) == pid:
+        _setsid()
+        return
+    os.setpgid(0, os.getpgid(os.getppid()))
+    try:
+        _setsid()
+    except OSError:
+        os.setpgid(0, 0)
+        raise
+
+
 def connect(label: str, board: _core.Board, shortcut: int, line: int) -> None:
     """Descriptors 1 and 2 must be this worker's pipes."""
-    here.label, here.board = label, board
+    here.label, here.board, here.line = label, board, line
     streams.connect(shortcut)
     _core.buffer_c_lines()
     faulthandler.enable(line)
     faulthandler.register(_core.STACK_SIGNAL, line, all_threads=False)
     _thread.start_new_thread(_answer_probes, (line,))
-    os._exit = _flush_and_exit
+    os._exit, os.setsid = _flush_and_exit, _start_session
     _modules_told.update(sys.modules)
 
 

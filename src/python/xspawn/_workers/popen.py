@@ -23,11 +23,12 @@ from xspawn._transfer.shipper import Shipper
 from xspawn._workers import boot, displays, life, owner, streams
 
 
-@dataclass
+@dataclass(eq=False)
 class Crew:
     """What the workers of one pool or executor have in common."""
 
     role: str
+    forks: bool = False
     shipper: Shipper = field(default_factory=Shipper)
     # Replacements see what the first workers saw, and are not captured from a background thread.
     first_snapshot: snapshot.Snapshot | None = None
@@ -275,6 +276,7 @@ class _InFork:
     def _bootstrap(self, parent_sentinel: int) -> int:
         process, wires, label, stack = self._parts
         os.environ[_core.SESSION_VARIABLE] = here.workspace["token"]
+        vars(_starting).clear()
         os.dup2(wires.out, 1)
         os.dup2(wires.err, 2)
         board, cell = _core.Board(wires.board), here.cell
@@ -284,6 +286,7 @@ class _InFork:
         displays.install_in_fork()
         _adapters.install(_adapters.DEBUGGING)
         if here.notebook:
+            os.setpgid(0, 0)  # Jupyter interrupts the kernel's group, whichever cell it works for.
             signal.signal(signal.SIGINT, signal.default_int_handler)
         run = process.run
         process.run = lambda: life.guard(run)
@@ -297,8 +300,13 @@ class ForkPopen(_Enrolled):
     def _launch(self, process: Any) -> None:
         _ = here.workspace
         streams.flush()
-        role, label = _identify(process, None)
+        crew: Crew | None = getattr(_starting, "crew", None)
+        role, label = _identify(process, crew)
         with contextlib.ExitStack() as stack:
             wires = _Wires(stack)
             super()._launch(_InFork(process, wires, label, stack))  # type: ignore[misc]
-            self._enrol(wires, role, label, "it is an explicit fork", claimed=False)
+            # The library's pipe stays open for as long as any fork of the worker lives.
+            if (watch := _core.watch_process(self.pid)) >= 0:
+                os.dup2(watch, self.sentinel, inheritable=False)
+                os.close(watch)
+            self._enrol(wires, role, label, "it is an explicit fork", claimed=crew is not None)

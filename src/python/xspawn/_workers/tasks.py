@@ -1,5 +1,6 @@
 """Tasks for live workers: handed over by a pool's or an executor's call, and run by the worker."""
 
+import abc
 import contextlib
 import itertools
 import pickle
@@ -10,6 +11,7 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._context import here
+from xspawn._errors import WorkerLost
 from xspawn._transfer import fetch, generators, shipper, snapshot, wire
 from xspawn._workers import life, owner, streams, traces
 from xspawn._workers.popen import Crew
@@ -71,18 +73,36 @@ class Handover:
         return lambda argument: prefix + wire.dump_task(argument, tokens, serial)
 
 
-class Runner:
+class ForkHandover:
+    """The same for explicit forks, which keep the notebook as it was when they started."""
+
+    frozen = None
+
+    def __init__(self, is_one_call: bool) -> None:
+        self.cell, self.is_one_call = here.cell, is_one_call
+
+    def payload(self, call: object) -> bytes:
+        return bytes(ForkingPickler.dumps(call))
+
+    def repeat(self, function: Callable[[Any], Any]) -> Callable[[object], bytes]:
+        return lambda argument: self.payload((function, (argument,), {}))
+
+
+AnyHandover = Handover | ForkHandover
+
+
+def hand_over(crew: Crew, call: object, exact: bool, freeze: bool) -> AnyHandover:
+    return ForkHandover(freeze) if crew.forks else Handover(crew, call, exact, freeze)
+
+
+class Runner(abc.ABC):
     """The worker's side."""
 
-    def __init__(self, crew_name: str) -> None:
+    def __init__(self) -> None:
         assert here.board is not None and here.outlet is not None
         self.board, self._outlet = here.board, here.outlet
-        self._crew_name = crew_name
         self._cell = self.board.cell
-        self._prefix, self._path = b"", "?"
-        self._function: Callable[[Any], Any] | None = None
         self._running = False
-        self._done = 0
         signal.signal(signal.SIGINT, self._on_interrupt)
         life.accept_interrupts()
 
@@ -110,13 +130,37 @@ class Runner:
             self._running = True
             if board.is_cancelled(cell):
                 raise KeyboardInterrupt
-            if not payload.startswith(self._prefix) or fetch.state.path != self._path:
-                self._enter(payload[: int.from_bytes(payload[:4])], cell)
-            call = pickle.loads(memoryview(payload)[len(self._prefix) :])
-            return self._function(call) if self._function else call[0](*call[1], **call[2])
+            return self._perform(cell, payload)
         finally:
             self._running = False
             self._tidy()
+
+    @abc.abstractmethod
+    def _perform(self, cell: int, payload: bytes) -> Any: ...
+
+    def _tidy(self) -> None:
+        streams.flush()
+
+
+class ForkRunner(Runner):
+    def _perform(self, cell: int, payload: bytes) -> Any:
+        function, args, kwargs = pickle.loads(payload)
+        return function(*args, **kwargs)
+
+
+class SpawnRunner(Runner):
+    def __init__(self, crew_name: str) -> None:
+        super().__init__()
+        self._crew_name = crew_name
+        self._prefix, self._path = b"", "?"
+        self._function: Callable[[Any], Any] | None = None
+        self._done = 0
+
+    def _perform(self, cell: int, payload: bytes) -> Any:
+        if not payload.startswith(self._prefix) or fetch.state.path != self._path:
+            self._enter(payload[: int.from_bytes(payload[:4])], cell)
+        call = pickle.loads(memoryview(payload)[len(self._prefix) :])
+        return self._function(call) if self._function else call[0](*call[1], **call[2])
 
     def _enter(self, prefix: bytes, cell: int) -> None:
         self._path = "?"  # Until all has gone well.
@@ -187,4 +231,14 @@ def describe_loss(ids: list[int]) -> tuple[str, str]:
 
 
 def with_report(message: str, report: str) -> str:
-    return f"{message}\n\n{_core.without_colour(report)}".rstrip()
+    plain = _core.without_colour(report)
+    headline, _, rest = plain.partition("\n")
+    is_repeated = headline and message.endswith(headline)
+    return (f"{message}\n{rest}" if is_repeated else f"{message}\n\n{plain}").rstrip()
+
+
+def lost(headline: str, report: str) -> WorkerLost:
+    error = WorkerLost(with_report(headline, report))
+    if report:
+        setattr(error, traces.REPORT, report)
+    return error

@@ -1,0 +1,77 @@
+"""A subclass of Pool with queues of its own, such as joblib's: no call waits for a dead worker.
+
+Nothing says which task the worker had, so all unfinished calls fail, as an executor's do.
+"""
+
+import weakref
+from multiprocessing import connection
+from typing import Any
+
+from xspawn._adapters.patching import wraps
+from xspawn._workers import tasks
+
+_LOCK_PATIENCE = 1.0
+
+
+class _Results:
+    """Stands before the result queue, so that only the pool's own thread touches its jobs."""
+
+    def __init__(self, library: Any, pool: Any) -> None:
+        self._library, self._jobs = library, pool._cache
+        self._queue, self._get = pool._outqueue._reader, pool._quick_get
+        self._losses, self._loss_writer = connection.Pipe(duplex=False)
+        self._failing: list[tuple[int, BaseException]] = []
+
+    def note_loss(self, ids: list[int]) -> None:
+        if self._jobs:
+            self._loss_writer.send((list(self._jobs), tasks.describe_loss(ids)))
+
+    def __call__(self) -> Any:
+        while True:
+            while self._failing:
+                job, error = self._failing.pop()
+                if result := self._jobs.get(job):
+                    return job, self._make_next_last(result), (False, error)
+            if self._queue in connection.wait([self._queue, self._losses]):
+                return self._get()
+            jobs, loss = self._losses.recv()
+            self._failing = [(job, tasks.lost(*loss)) for job in jobs]
+
+    def _make_next_last(self, result: Any) -> int:
+        """Returns the index of that part of the job."""
+        if isinstance(result, self._library.IMapIterator):
+            result._unsorted.clear()
+            result._length = result._index + 1
+            return int(result._index)
+        result._number_left = 1
+        return 0
+
+
+def adapt(library: Any) -> None:
+    # By the id of the task queue, which is all of the pool that its upkeep is given.
+    watched = weakref.WeakValueDictionary[int, _Results]()
+
+    @wraps(library.Pool, "_repopulate_pool")
+    def _(original: Any, pool: Any) -> Any:
+        if hasattr(pool._outqueue, "_reader") and type(pool._quick_get) is not _Results:
+            pool._quick_get = watched[id(pool._inqueue)] = _Results(library, pool)
+        return original(pool)
+
+    @wraps(library.Pool, "_maintain_pool")
+    def _(
+        original: Any, ctx: Any, make: Any, count: int, workers: Any, queue: Any, *rest: Any
+    ) -> None:
+        before, may_retire = list(workers), rest[3] is not None  # maxtasksperchild
+        original(ctx, make, count, workers, queue, *rest)
+        if results := watched.get(id(queue)):
+            gone = [worker for worker in before if worker not in workers]
+            if lost := [worker for worker in gone if worker.exitcode or not may_retire]:
+                results.note_loss([getattr(worker._popen, "id", 0) for worker in lost])
+
+    @wraps(library.Pool, "_help_stuff_finish")
+    def _(original: Any, queue: Any, *rest: Any) -> None:
+        if id(queue) in watched:
+            # Free now, or held by a dead worker: either way it is ours to release.
+            queue._rlock.acquire(timeout=_LOCK_PATIENCE)
+            queue._rlock.release()
+        original(queue, *rest)
