@@ -94,7 +94,9 @@ bool read_available(int fd, std::string& into) {
         return true;
     }
     const auto start = into.size();
-    into.resize(start + std::max<std::size_t>(bytes_waiting(fd), 1));
+    // With room for what arrives meanwhile: a busy writer's pipe would otherwise never be empty.
+    constexpr std::size_t slack = 4096;
+    into.resize(start + bytes_waiting(fd) + slack);
     const auto count = ::read(fd, into.data() + start, into.size() - start);
     into.resize(start + static_cast<std::size_t>(std::max<ssize_t>(count, 0)));
     return count > 0 || (count < 0 && (errno == EINTR || errno == EAGAIN));
