@@ -1,5 +1,6 @@
 #include "interpreter.hpp"
 
+#include "lifetime.hpp"
 #include "os/process.hpp"
 
 #include <pybind11/stl.h>
@@ -212,7 +213,7 @@ json interpreter::interrupt_request_impl() {
 
 json interpreter::shutdown_request_impl(bool restart) {
     if (m_busy) {
-        os::signal_process(os::own_pid(), SIGINT);
+        interrupt_for_shutdown(m_busy);
     }
     return xeus::create_shutdown_reply(restart);
 }

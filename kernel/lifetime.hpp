@@ -1,6 +1,8 @@
 // What ties the kernel's life to its server's, and its subprocesses' to its own.
 #pragma once
 
+#include <atomic>
+
 namespace xspawn::kernel {
 
 // A kernel whose server has gone can never be reached again, so it ends; the guardian clears up
@@ -9,5 +11,7 @@ void exit_with_parent();
 // Asks the subprocesses of cells to end. One that has left the kernel's process group or lost its
 // parent, as with `nohup ... &`, is meant to live on.
 void end_subprocesses();
+// The running request gets one KeyboardInterrupt.
+void interrupt_for_shutdown(const std::atomic<bool>& is_running);
 
 } // namespace xspawn::kernel

@@ -46,7 +46,10 @@ class Interrupts:
 
     def reset(self, in_request: bool) -> None:
         self._in_request, self._waits_since, self.pressed = in_request, None, False
-        # Every time, since what a cell or pdb leaves in its place could end an idle kernel.
+        self.take_signal_back()
+
+    def take_signal_back(self) -> None:
+        """What a cell or pdb leaves in its place could end an idle kernel."""
         signal.signal(signal.SIGINT, self._on_signal)
 
     def raise_waiting(self) -> None:

@@ -127,6 +127,7 @@ class Kernel:
         reply["payload"] = self.shell.payload_manager.read_payload()
         self.shell.payload_manager.clear_payload()
         streams.flush()
+        self.interrupts.take_signal_back()  # The front end sees the cell's end before `end` runs.
         return as_json(reply)
 
     @interruptible
