@@ -63,12 +63,16 @@ def act(seed):
     return seed, bytes(rng.randrange(3_000_000) if what == "big" else 0)
 def check(results, seeds):
     assert [seed for seed, _ in results] == list(seeds), "a wrong result"
-def with_pool(seeds):
-    with mp.Pool(2) as pool: check(pool.map(act, seeds, 1), seeds)
+def with_pool(seeds, context=mp):
+    with context.Pool(2) as pool: check(pool.map(act, seeds, 1), seeds)
+def with_fork_pool(seeds):
+    with_pool(seeds, mp.get_context("fork"))
 def with_live_pool(seeds):
     check(live.imap(act, seeds), seeds)
-def with_executor(seeds):
-    with ProcessPoolExecutor(2) as pool: check(pool.map(act, seeds), seeds)
+def with_executor(seeds, context=None):
+    with ProcessPoolExecutor(2, context) as pool: check(pool.map(act, seeds), seeds)
+def with_fork_executor(seeds):
+    with_executor(seeds, mp.get_context("fork"))
 def with_processes(seeds, target=act):
     children = [mp.Process(target=target, args=(seed,)) for seed in seeds[:2]]
     for child in children: child.start()
@@ -77,15 +81,15 @@ def with_nesting(seeds):
     with_processes(seeds, lambda seed: with_pool(range(seed, seed + 3)))
 live = mp.Pool(2)
 """
-STYLES = ["pool", "live_pool", "executor", "processes", "nesting"]
+STYLES = ["pool", "live_pool", "executor", "processes", "nesting", "fork_pool", "fork_executor"]
 EXPECTED = {None, "KeyboardInterrupt", "WorkerLost", "BrokenProcessPool", "ValueError"}
 
 
 def workers_and_templates(kernel):
-    found = []
-    for child in psutil.Process(kernel.pid).children(recursive=True):
+    found, process = [], psutil.Process(kernel.pid)
+    for child in process.children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if child.cmdline()[-1:] in (["worker"], ["template"]):
+            if child.cmdline()[-1:] in (["worker"], ["template"], process.cmdline()[-1:]):
                 found.append(child)
     return found
 

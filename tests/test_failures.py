@@ -57,7 +57,7 @@ def test_each_kind_of_failure_in_each_phase(notebook, kind, phase, call):
     out = notebook.attempt(CALLS[call], within=30)
     assert out.error
     assert re.search(sign, out.text, re.DOTALL), out.text
-    assert "xspawn/_" not in out.text
+    assert not re.search("xspawn/_|in run_cell", out.text)
     assert notebook.value("mp.active_children()") == []
 
 
@@ -140,7 +140,8 @@ def test_a_pool_subclass_with_its_own_queues_does_not_wait_for_the_dead(notebook
             assert pool.map(abs, range(-5, 0), 1) == [5, 4, 3, 2, 1]
         with Own(2) as pool:  # One of these has the queue's lock.
             pool.map(time.sleep, [0.2, 0.2], 1)
-            for child in mp.active_children(): child.kill()
+            for child in list(pool._pool): child.kill()
+            pool._outqueue._wlock.acquire(timeout=1)  # Which one of them may have had as well.
     """)
     out = notebook.attempt(call, within=30)
     assert out.error == "WorkerLost"
@@ -223,7 +224,7 @@ def test_a_crash_in_a_loaders_worker_names_its_line(notebook):
 def test_the_death_of_idle_workers_is_printed_and_the_pool_goes_on(notebook):
     notebook.run("pool = mp.Pool(2); pool.map(time.sleep, [0.5, 0.5], 1)")
     out = notebook.outputs[list(notebook.outputs)[-1]]
-    notebook.run("for child in mp.active_children(): os.kill(child.pid, 9)\ntime.sleep(0.3)")
+    notebook.run("for child in list(pool._pool): os.kill(child.pid, 9)\ntime.sleep(0.3)")
     notebook.run("assert pool.map(abs, [-1, -2]) == [1, 2]\npool.close(); pool.join()", within=20)
     notebook.pump_until(lambda: "SIGKILL" in out.text)
 

@@ -44,6 +44,17 @@ def test_both_streams_keep_their_order_and_split_characters_are_joined(notebook)
     assert out.text == "".join(f"{n}\n" for n in range(50)) + "€ \ufffd\0\n"
 
 
+def test_a_busy_workers_prints_keep_their_order_with_its_native_writes(notebook):
+    out = notebook.run("""
+        def talk():
+            for n in range(60_000):
+                print(n, end=" ")
+                os.write(1, b"native\\n") if n % 997 == 0 else print()
+        run_process(talk);
+    """)
+    assert out.text.splitlines() == [f"{n} {'' if n % 997 else 'native'}" for n in range(60_000)]
+
+
 def test_labels_show_where_several_speak_and_can_be_turned_off(kernel):
     kernel.run("""
         meeting = mp.Barrier(2)

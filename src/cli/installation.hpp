@@ -25,8 +25,5 @@ struct usage_error : std::invalid_argument {
 };
 
 constexpr int exit_code_of_usage = 2;
-constexpr int exit_code_of(int signal) {
-    return 128 + signal;
-}
 
 } // namespace xspawn::cli

@@ -119,7 +119,7 @@ int show_logs(const installation& own, const job& work, bool follows, std::optio
         signal = out.is_broken() ? SIGPIPE : os::take_signal();
         return signal == 0 && (follows || !has_caught_up);
     });
-    return signal != 0 ? exit_code_of(signal) : 0;
+    return signal != 0 ? os::exit_code_of(signal) : 0;
 }
 
 int wait_for(const job& work) {
@@ -168,7 +168,7 @@ int see_through(const installation& own, const job& work) {
         return true;
     });
     work.remove();
-    return signal != 0 && state.state == "stopped" ? exit_code_of(signal) : state.exit_code;
+    return signal != 0 && state.state == "stopped" ? os::exit_code_of(signal) : state.exit_code;
 }
 
 } // namespace xspawn::cli

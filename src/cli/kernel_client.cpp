@@ -109,10 +109,7 @@ void kernel_client::hear() {
         {{m_iopub.handle(), 0, ZMQ_POLLIN, 0}, {m_shell.handle(), 0, ZMQ_POLLIN, 0}}};
     if (zmq_poll(items.data(), 2, 50) <= 0) {
         if (const auto code = m_process->exit_code()) {
-            throw std::runtime_error(fmt::format("the kernel {}\n{}",
-                                                 *code < 0
-                                                     ? "was killed by " + os::signal_name(-*code)
-                                                     : fmt::format("exited with code {}", *code),
+            throw std::runtime_error(fmt::format("the kernel {}\n{}", os::describe_exit(*code),
                                                  os::read_file(m_folder.path() / "log")));
         }
         return;

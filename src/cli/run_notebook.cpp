@@ -84,7 +84,7 @@ public:
                 return fail(at, reply);
             }
         }
-        return kernel.signal() != 0 ? exit_code_of(kernel.signal()) : 0;
+        return kernel.signal() != 0 ? os::exit_code_of(kernel.signal()) : 0;
     }
 
     void finish() { m_recorder.finish(); }

@@ -40,12 +40,7 @@ std::string fate(const failure& what) {
     if (what.error) {
         return "failed";
     }
-    if (!what.loss.empty()) {
-        return what.loss;
-    }
-    const int code = what.exit_code.value_or(0);
-    return code < 0 ? "was killed by " + os::signal_name(-code)
-                    : fmt::format("exited with code {}", code);
+    return what.loss.empty() ? os::describe_exit(what.exit_code.value_or(0)) : what.loss;
 }
 
 std::string advice_lines(std::string_view about) {

@@ -30,9 +30,8 @@ diagnose::failure loss_of(const attempt::agent& one, const std::string& how) {
 }
 
 int exit_code_of(const diagnose::failure& what) {
-    constexpr int signal_base = 128;
     const int code = what.error ? 1 : what.exit_code.value_or(1);
-    return code < 0 ? signal_base - code : std::max(code, 1);
+    return code < 0 ? os::exit_code_of(-code) : std::max(code, 1);
 }
 
 } // namespace

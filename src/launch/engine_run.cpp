@@ -74,7 +74,7 @@ int join_job(const job& work, const fs::path& program, const std::string& python
     while (!running.await(1s)) {
         if (const int signal = os::take_signal()) {
             running.terminate();
-            return 128 + signal;
+            return os::exit_code_of(signal);
         }
     }
     return running.any_exit() == 0 ? 0 : 1;

@@ -15,7 +15,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr int exit_code_of_timeout = 124;
-constexpr int exit_code_of_stop = 128 + SIGTERM;
+constexpr int exit_code_of_stop = os::exit_code_of(SIGTERM);
 
 // Seconds on a clock that only moves forward, and not while the host sleeps.
 double steady_time() {
@@ -124,9 +124,7 @@ private:
         const auto size = fs::file_size(path, ignored);
         const auto log = os::read_part(path, size - std::min<std::size_t>(size, tail), tail);
         return fmt::format("{} {} before the ranks had ended{}{}", running.name(),
-                           code < 0 ? "was killed by " + os::signal_name(-code)
-                                    : fmt::format("exited with code {}", code),
-                           log.empty() ? "" : "\nIts last output:\n", log);
+                           os::describe_exit(code), log.empty() ? "" : "\nIts last output:\n", log);
     }
 
     void check_limits() {

@@ -193,6 +193,11 @@ void signal_main_thread(int signal) {
     ::syscall(SYS_tgkill, ::getpid(), ::getpid(), signal);
 }
 
+std::string describe_exit(int code) {
+    return code < 0 ? "was killed by " + signal_name(-code)
+                    : "exited with code " + std::to_string(code);
+}
+
 std::string signal_name(int signal) {
     static const std::map<int, std::string> names = {
         {SIGHUP, "SIGHUP"},   {SIGINT, "SIGINT"},   {SIGQUIT, "SIGQUIT"}, {SIGILL, "SIGILL"},

@@ -68,6 +68,12 @@ int stack_signal();
 int prompt_signal();
 void signal_main_thread(int signal);
 std::string signal_name(int signal);
+// "exited with code 3" or "was killed by SIGKILL". A negative code is a signal's number.
+std::string describe_exit(int code);
+// What a shell reports for a command that this signal ended.
+constexpr int exit_code_of(int signal) {
+    return 128 + signal;
+}
 // Collects a child that has ended. False if it still runs.
 bool try_reap(int pid);
 void kill_and_reap(int pid);

@@ -70,6 +70,7 @@ private:
     output_options m_options;
     std::unique_ptr<supervise::workspace> m_workspace;
     std::unique_ptr<source> m_own_output;
+    diagnose::fork_frames m_fork_frames;
     roster m_roster;
     archive m_archive;
     std::optional<supervise::record> m_prompt; // A worker's request for input, not yet answered.

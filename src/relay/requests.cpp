@@ -56,7 +56,7 @@ struct hub::request_handlers {
         const cell_id cell = fields.at("cell");
         supervise::worker process(
             {fields.at("pid"), fields.at("label"), fields.at("role"), fields.at("why_cold")},
-            request.fds.at(3).get(), std::move(request.fds.at(2)));
+            request.fds.at(3).get(), std::move(request.fds.at(2)), self.m_fork_frames);
         for (const auto cancelled : self.m_cancelled) {
             process.board().cancel(cancelled);
         }
@@ -71,6 +71,13 @@ struct hub::request_handlers {
         output->add_shortcut(request.fds.at(4).get());
         self.m_roster.add(id, std::move(process), std::move(output)).claimed = fields.at("claimed");
         return id;
+    }
+
+    static json add_cell(hub& self, record& request) {
+        const auto& fields = request.fields;
+        self.m_fork_frames.add_cell(fields.at("file"), fields.at("label"),
+                                    fields.at("source").get<std::string>());
+        return {};
     }
 
     static json reaped(hub& self, record& request) {
@@ -209,7 +216,7 @@ void hub::serve(record& request) {
         {"report", handlers::report},       {"stop", handlers::stop},
         {"event", handlers::event},         {"interrupt", handlers::interrupt},
         {"shut_down", handlers::shut_down}, {"learned", handlers::learned},
-        {"learn", handlers::learn}};
+        {"learn", handlers::learn},         {"add_cell", handlers::add_cell}};
     json reply;
     try {
         const std::string op = request.fields.at("op");

@@ -8,9 +8,10 @@ namespace xspawn::supervise {
 
 using namespace std::chrono_literals;
 
-worker::worker(worker_identity identity, int board_file, os::descriptor line)
+worker::worker(worker_identity identity, int board_file, os::descriptor line,
+               const diagnose::fork_frames& forks)
     : m_identity(std::move(identity)), m_board(board_file), m_line(std::move(line)),
-      m_watch(os::watch_process(m_identity.pid)),
+      m_forks(&forks), m_watch(os::watch_process(m_identity.pid)),
       m_facts(os::facts_of(m_identity.pid).value_or(os::process_facts{})),
       m_memory_kills(os::count_memory_kills()) {
     m_facts.resident_bytes = 0; // Its size at birth says nothing.
@@ -85,7 +86,8 @@ void worker::note_exit(int code) {
     death.exit_code = code;
     death.last_size = m_facts.resident_bytes;
     if (const auto at = m_dump.rfind("Fatal Python error"); at != m_dump.npos) {
-        death.last_stack = diagnose::parse_dump(std::string_view(m_dump).substr(at));
+        death.last_stack =
+            m_forks->resolve(diagnose::parse_dump(std::string_view(m_dump).substr(at)));
     }
     if (const auto kills = code == -SIGKILL ? os::count_memory_kills() : m_memory_kills;
         kills.count > m_memory_kills.count) {
@@ -132,7 +134,7 @@ void worker::probe_by_signal() {
 void worker::note_answer(diagnose::stack frames, std::optional<diagnose::trace> handling,
                          std::int64_t raised, bool has_run) {
     m_has_run = has_run;
-    m_answer = std::move(frames);
+    m_answer = m_forks->resolve(std::move(frames));
     if (handling) {
         m_unwinding = blank_failure(raised);
         m_unwinding->error = std::move(handling);
@@ -145,7 +147,7 @@ bool worker::has_answered() const {
 
 diagnose::sighting worker::sighting() const {
     if (!m_answer && m_dump_was_asked_for && !m_dump.empty()) {
-        return {m_identity.label, diagnose::parse_dump(m_dump)};
+        return {m_identity.label, m_forks->resolve(diagnose::parse_dump(m_dump))};
     }
     const bool starting = m_board.state() == activity::starting;
     return {m_identity.label, !m_answer && starting ? diagnose::stack{} : m_answer};

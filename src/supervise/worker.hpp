@@ -4,6 +4,7 @@
 // unreaped process, or is told it by the owner that reaped first.
 #pragma once
 
+#include "diagnose/fork_frames.hpp"
 #include "diagnose/report.hpp"
 #include "os/survey.hpp"
 #include "supervise/board.hpp"
@@ -40,7 +41,8 @@ struct worker_identity {
 class worker {
 public:
     // `line` is a stream socket: questions go down it, and faulthandler's dumps come up.
-    worker(worker_identity identity, int board_file, os::descriptor line);
+    worker(worker_identity identity, int board_file, os::descriptor line,
+           const diagnose::fork_frames& forks);
 
     const worker_identity& identity() const { return m_identity; }
     supervise::board& board() { return m_board; }
@@ -88,6 +90,7 @@ private:
     worker_identity m_identity;
     supervise::board m_board;
     os::descriptor m_line;
+    const diagnose::fork_frames* m_forks;
     os::descriptor m_watch;
     os::process_facts m_facts;
     os::memory_kills m_memory_kills;

@@ -40,7 +40,8 @@ struct script {
 };
 
 worker watch(const script& child) {
-    return {{child.pid, "rank 0", "process", ""}, board::make_file().get(), {}};
+    static const diagnose::fork_frames forks;
+    return {{child.pid, "rank 0", "process", ""}, board::make_file().get(), {}, forks};
 }
 
 void await_end(worker& watched) {

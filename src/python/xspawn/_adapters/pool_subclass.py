@@ -19,12 +19,19 @@ class _Results:
     def __init__(self, library: Any, pool: Any) -> None:
         self._library, self._jobs = library, pool._cache
         self._queue, self._get = pool._outqueue._reader, pool._quick_get
+        self._locks = pool._inqueue._rlock, pool._outqueue._wlock
         self._losses, self._loss_writer = connection.Pipe(duplex=False)
         self._failing: list[tuple[int, BaseException]] = []
 
     def note_loss(self, ids: list[int]) -> None:
         if self._jobs:
             self._loss_writer.send((list(self._jobs), tasks.describe_loss(ids)))
+
+    def free_locks(self) -> None:
+        """For the pool's end, which needs locks that a dead worker may have."""
+        for lock in self._locks:
+            lock.acquire(timeout=_LOCK_PATIENCE)
+            lock.release()
 
     def __call__(self) -> Any:
         while True:
@@ -53,7 +60,8 @@ def adapt(library: Any) -> None:
 
     @wraps(library.Pool, "_repopulate_pool")
     def _(original: Any, pool: Any) -> Any:
-        if hasattr(pool._outqueue, "_reader") and type(pool._quick_get) is not _Results:
+        has_pipes = hasattr(pool._inqueue, "_rlock") and hasattr(pool._outqueue, "_wlock")
+        if has_pipes and type(pool._quick_get) is not _Results:
             pool._quick_get = watched[id(pool._inqueue)] = _Results(library, pool)
         return original(pool)
 
@@ -70,8 +78,6 @@ def adapt(library: Any) -> None:
 
     @wraps(library.Pool, "_help_stuff_finish")
     def _(original: Any, queue: Any, *rest: Any) -> None:
-        if id(queue) in watched:
-            # Free now, or held by a dead worker: either way it is ours to release.
-            queue._rlock.acquire(timeout=_LOCK_PATIENCE)
-            queue._rlock.release()
+        if results := watched.get(id(queue)):
+            results.free_locks()
         original(queue, *rest)

@@ -82,6 +82,7 @@ class Notebook:
         self.labels: dict[int, str] = {}  # By the relay's number for a run of a cell.
         self.imports: dict[str, None] = {}
         self.local_modules = LocalModules()
+        self._untold: dict[str, tuple[str, str]] = {}
         self._bound: dict[str, tuple[int, str]] = {}
         self._classes: weakref.WeakKeyDictionary[type, tuple[str, int]] = (
             weakref.WeakKeyDictionary()
@@ -97,7 +98,14 @@ class Notebook:
     def add_source(self, file: str, source: str, tree: ast.Module, lines_above: int = 0) -> None:
         lines = source.replace("\r\n", "\n").replace("\r", "\n").split("\n")
         self.cells.add(file, self.label, source, _spans(tree.body, lines), lines_above)
+        self._untold[file] = self.label, source
         self._sources.clear()
+
+    def tell_relay_of_cells(self) -> None:
+        """A fork that crashes can give no more than file names and line numbers."""
+        untold, self._untold = self._untold, {}
+        for file, (label, source) in untold.items():
+            here.tell("add_cell", file=file, label=label, source=source)
 
     def add_whole(self, file: str, source: str, lines_above: int) -> None:
         """Text that is sent to workers as one piece."""

@@ -299,6 +299,8 @@ class ForkPopen(_Enrolled):
 
     def _launch(self, process: Any) -> None:
         _ = here.workspace
+        if here.notebook:
+            here.notebook.tell_relay_of_cells()
         streams.flush()
         crew: Crew | None = getattr(_starting, "crew", None)
         role, label = _identify(process, crew)
