@@ -318,6 +318,10 @@ def test_a_loaders_error_names_the_cell(notebook):
     [
         ("in_worker(lambda: in_worker(abs, 1))", "ProcessPoolExecutor for the outer level"),
         (
+            "with mp.get_context('fork').Pool(1) as pool:\n    def late(): pass\n    pool.apply(late)",
+            "Make the pool again",
+        ),
+        (
             "import socket\nheld = socket.create_server(('127.0.0.1', 0)); address = held.getsockname()\n"
             "run_process(lambda: socket.create_server(address))",
             "Choose another port",

@@ -88,6 +88,19 @@ def test_work_handed_over_after_a_caught_interrupt_runs(notebook):
     assert "carried on" in out.text
 
 
+def test_stop_during_a_fork_is_neither_lost_nor_raised_in_a_hook(kernel):
+    out = kernel.attempt("""
+        done = []
+        def hook():
+            os.kill(os.getpid(), signal.SIGINT); time.sleep(0.1)
+            done.append(True)
+        os.register_at_fork(after_in_parent=hook)
+        mp.get_context("fork").Process(target=time.sleep, args=[600]).start()
+    """)
+    assert out.error == "KeyboardInterrupt"
+    assert kernel.value("done, mp.active_children()") == ([True], [])
+
+
 def test_stop_explains_a_join_before_the_queue_is_emptied(notebook):
     code = """
         def fill(box):

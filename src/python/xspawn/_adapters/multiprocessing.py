@@ -14,9 +14,9 @@ from xspawn import _config
 from xspawn._adapters.patching import assign, wraps
 
 
-def _starter(name: str) -> Any:
+def _starter(file: str, name: str) -> Any:
     def start(process: object) -> object:
-        return getattr(importlib.import_module("xspawn._workers.popen"), name)(process)
+        return getattr(importlib.import_module(f"xspawn._workers.{file}"), name)(process)
 
     return staticmethod(start)
 
@@ -28,9 +28,9 @@ def adapt(multiprocessing: Any) -> None:
     default = context._default_context
     assign(default, "_default_context", context._concrete_contexts["spawn"])
     assign(default, "_actual_context", default._actual_context)  # The first use changes it.
-    assign(context.SpawnProcess, "_Popen", _starter("Popen"))
-    assign(context.ForkServerProcess, "_Popen", _starter("Popen"))
-    assign(context.ForkProcess, "_Popen", _starter("ForkPopen"))
+    assign(context.SpawnProcess, "_Popen", _starter("popen", "Popen"))
+    assign(context.ForkServerProcess, "_Popen", _starter("popen", "Popen"))
+    assign(context.ForkProcess, "_Popen", _starter("fork", "ForkPopen"))
     # Nothing is inherited, so nothing needs to be reset.
     assign(context.ForkServerProcess, "_after_fork", staticmethod(context.SpawnProcess._after_fork))
     assign(multiprocessing.reduction.ForkingPickler, "reducer_override", wire.reduce_for_anyone)

@@ -7,7 +7,6 @@ import contextlib
 import os
 import pickle
 import re
-import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -16,11 +15,11 @@ from io import BytesIO
 from multiprocessing import popen_fork, resource_tracker, spawn, util
 from typing import Any
 
-from xspawn import _adapters, _config, _core
+from xspawn import _config, _core
 from xspawn._context import here
 from xspawn._transfer import buffers, kinds, sharing, snapshot, wire
 from xspawn._transfer.shipper import Shipper
-from xspawn._workers import boot, displays, life, owner, streams
+from xspawn._workers import boot, owner
 
 
 @dataclass(eq=False)
@@ -48,16 +47,16 @@ class Plan:
     variables: dict[str, str]
 
 
-_starting = threading.local()
+starting = threading.local()
 
 
 @contextlib.contextmanager
 def _during(name: str, value: object) -> Iterator[None]:
-    setattr(_starting, name, value)
+    setattr(starting, name, value)
     try:
         yield
     finally:
-        setattr(_starting, name, None)
+        setattr(starting, name, None)
 
 
 def starting_for(crew: Crew) -> contextlib.AbstractContextManager[None]:
@@ -68,7 +67,7 @@ def starting_as(plan: Plan) -> contextlib.AbstractContextManager[None]:
     return _during("plan", plan)
 
 
-def _identify(process: Any, crew: Crew | None) -> tuple[str, str]:
+def identify(process: Any, crew: Crew | None) -> tuple[str, str]:
     """A worker's role, and the label of its lines."""
     target = getattr(process, "_target", None)
     origin = getattr(target, "__module__", None), getattr(target, "__name__", None)
@@ -88,7 +87,7 @@ def _close(*fds: int) -> None:
         os.close(fd)
 
 
-class _Wires:
+class Wires:
     """The pipes, line and board between the relay and one worker."""
 
     def __init__(self, stack: contextlib.ExitStack) -> None:
@@ -108,7 +107,7 @@ class _Wires:
         return [self._out_end, self._err_end, self._line_end, self.board, self.shortcut]
 
 
-class _Enrolled(popen_fork.Popen):
+class Enrolled(popen_fork.Popen):
     """Tells the relay what only the parent knows: the signals that it sends, and the exit code."""
 
     id = 0
@@ -127,7 +126,7 @@ class _Enrolled(popen_fork.Popen):
                 self.wait()
             raise
 
-    def _enrol(self, wires: _Wires, role: str, label: str, why_cold: str, claimed: bool) -> None:
+    def _enrol(self, wires: Wires, role: str, label: str, why_cold: str, claimed: bool) -> None:
         self.board = _core.Board(wires.board)
         if here.hub:
             here.tell("configure", **_config.current())
@@ -160,7 +159,7 @@ class _Enrolled(popen_fork.Popen):
         super()._send_signal(sig)  # type: ignore[misc]
 
 
-class Popen(_Enrolled):
+class Popen(Enrolled):
     """Starts a clean worker, for both spawn and forkserver."""
 
     method = "spawn"
@@ -197,9 +196,9 @@ class Popen(_Enrolled):
         return stream.getvalue(), [name for name in names if sharing.is_open(name)]
 
     def _launch(self, process: Any) -> None:
-        crew: Crew | None = getattr(_starting, "crew", None)
-        role, label = _identify(process, crew)
-        plan: Plan = getattr(_starting, "plan", None) or Plan(role, None, {})
+        crew: Crew | None = getattr(starting, "crew", None)
+        role, label = identify(process, crew)
+        plan: Plan = getattr(starting, "plan", None) or Plan(role, None, {})
         vars(sys.modules["__main__"]).setdefault("__spec__", None)  # ipykernel's %reset drops it.
         preparation = spawn.get_preparation_data(process._name)
         preparation = {key: value for key, value in preparation.items() if "init_main" not in key}
@@ -224,7 +223,7 @@ class Popen(_Enrolled):
         )
         tracker: Any = resource_tracker.getfd()
         with contextlib.ExitStack() as stack:
-            wires = _Wires(stack)
+            wires = Wires(stack)
             self.pid, socket, why_cold = own.starter.start(
                 conditions, wires.out, wires.err, self._why_cold, here.cell
             )
@@ -263,52 +262,3 @@ def reap_ended() -> None:
 
 _running: set[Popen] = set()
 os.register_at_fork(after_in_child=_running.clear)
-
-
-class _InFork:
-    """Stands in for the process object, to connect the child before its code runs."""
-
-    def __init__(
-        self, process: Any, wires: _Wires, label: str, stack: contextlib.ExitStack
-    ) -> None:
-        self._parts = process, wires, label, stack
-
-    def _bootstrap(self, parent_sentinel: int) -> int:
-        process, wires, label, stack = self._parts
-        os.environ[_core.SESSION_VARIABLE] = here.workspace["token"]
-        vars(_starting).clear()
-        os.dup2(wires.out, 1)
-        os.dup2(wires.err, 2)
-        board, cell = _core.Board(wires.board), here.cell
-        life.connect(label, board, wires.shortcut, os.dup(wires.line))
-        stack.close()
-        board.work(cell)
-        displays.install_in_fork()
-        _adapters.install(_adapters.DEBUGGING)
-        if here.notebook:
-            os.setpgid(0, 0)  # Jupyter interrupts the kernel's group, whichever cell it works for.
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-        run = process.run
-        process.run = lambda: life.guard(run)
-        code: int = process._bootstrap(parent_sentinel=parent_sentinel)
-        return code
-
-
-class ForkPopen(_Enrolled):
-    """A real fork, whose output and failure are relayed like any worker's."""
-
-    def _launch(self, process: Any) -> None:
-        _ = here.workspace
-        if here.notebook:
-            here.notebook.tell_relay_of_cells()
-        streams.flush()
-        crew: Crew | None = getattr(_starting, "crew", None)
-        role, label = _identify(process, crew)
-        with contextlib.ExitStack() as stack:
-            wires = _Wires(stack)
-            super()._launch(_InFork(process, wires, label, stack))  # type: ignore[misc]
-            # The library's pipe stays open for as long as any fork of the worker lives.
-            if (watch := _core.watch_process(self.pid)) >= 0:
-                os.dup2(watch, self.sentinel, inheritable=False)
-                os.close(watch)
-            self._enrol(wires, role, label, "it is an explicit fork", claimed=crew is not None)

@@ -144,7 +144,12 @@ class Runner(abc.ABC):
 
 class ForkRunner(Runner):
     def _perform(self, cell: int, payload: bytes) -> Any:
-        function, args, kwargs = pickle.loads(payload)
+        try:
+            function, args, kwargs = pickle.loads(payload)
+        except AttributeError as error:
+            if "__main__" in str(error):
+                error.add_note(f"xspawn: {_core.advice_for('defined after the fork')[0]}")
+            raise
         return function(*args, **kwargs)
 
 
