@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from harness import wait_until
+
 STUCK = """
 def stuck(how="wait"):
     import ctypes
@@ -99,6 +101,36 @@ def test_stop_during_a_fork_is_neither_lost_nor_raised_in_a_hook(kernel):
     """)
     assert out.error == "KeyboardInterrupt"
     assert kernel.value("done, mp.active_children()") == ([True], [])
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+@pytest.mark.parametrize(
+    ("make", "moment"),
+    [
+        ("context.Pool(2)", "mp.process.BaseProcess.start"),
+        ("context.Pool(2)", "threading.Thread.start"),
+        ("context.Pool(2)", "mp.pool.Pool._help_stuff_finish"),
+        ("ProcessPoolExecutor(2, context)", "mp.process.BaseProcess.start"),
+        ("ProcessPoolExecutor(2, context)", "threading.Thread.start"),
+    ],
+)
+def test_stop_while_a_pool_starts_or_ends_leaves_no_worker(kernel, method, make, moment):
+    holder, _, name = moment.rpartition(".")
+    out = kernel.attempt(f"""
+        import multiprocessing.pool, threading
+        context, original = mp.get_context({method!r}), {moment}
+        in_worker(abs, 1)
+        def then_stop(*args):
+            {moment} = before
+            original(*args)
+            signal.raise_signal(signal.SIGINT)
+        before = vars({holder})[{name!r}]
+        {moment} = then_stop
+        with {make} as pool:
+            list(pool.map(abs, [1]))
+    """)
+    assert out.error == "KeyboardInterrupt", out.text
+    wait_until(lambda: "No worker is running" in kernel.run("%xspawn ps").text)
 
 
 def test_stop_explains_a_join_before_the_queue_is_emptied(notebook):

@@ -16,7 +16,7 @@ from xspawn import _core
 from xspawn._adapters import unread
 from xspawn._adapters.patching import wraps
 from xspawn._context import here
-from xspawn._workers import popen, tasks, traces
+from xspawn._workers import interrupts, popen, tasks, traces
 
 _LEAVING = -2  # As a ticket's job; its index is the worker's pid.
 
@@ -203,7 +203,10 @@ def adapt(library: Any) -> None:
         else:
             call, exact = (fn, args, kwargs), vars(results.exact).pop("next", False)
             task = _Task(tasks.hand_over(results.crew, call, exact, freeze=True), call)
-        future = original(executor, task)
+        # An interrupt between a worker's start and the manager's would leave it behind.
+        may_start = len(executor._processes or ()) < executor._max_workers
+        with interrupts.postponed() if may_start else contextlib.nullcontext():
+            future = original(executor, task)
         unread.watch(future, results.crew)
         return future
 

@@ -127,6 +127,21 @@ def _dismiss(workers: list[Any]) -> None:
 def _adapt_upkeep(library: Any) -> None:
     pool_type = library.Pool
 
+    def leave_nothing(original: Any, pool: Any, *args: Any, **kwargs: Any) -> None:
+        """The library does not expect an interrupt while it starts or ends a pool."""
+        try:
+            original(pool, *args, **kwargs)
+        except KeyboardInterrupt:
+            if hasattr(pool, "_inqueue") and (channel := _channel_of(pool)):
+                channel.abandon()
+                if upkeep := getattr(pool, "_worker_handler", None):
+                    upkeep._state = library.TERMINATE
+                    pool._change_notifier.put(None)
+            raise
+
+    wraps(pool_type, "__init__")(leave_nothing)
+    wraps(pool_type, "terminate")(leave_nothing)
+
     @wraps(pool_type, "_repopulate_pool")
     def _(original: Any, pool: Any) -> Any:
         if channel := _channel_of(pool):

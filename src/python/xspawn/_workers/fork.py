@@ -6,32 +6,12 @@ Read against CPython 3.12.
 import contextlib
 import os
 import signal
-import threading
-from collections.abc import Iterator
 from typing import Any
 
 from xspawn import _adapters, _core
 from xspawn._context import here
-from xspawn._workers import displays, life, streams
+from xspawn._workers import displays, interrupts, life, streams
 from xspawn._workers.popen import Crew, Enrolled, Wires, identify, starting
-
-
-@contextlib.contextmanager
-def _interrupts_postponed() -> Iterator[None]:
-    """One that is raised in a fork hook is swallowed, and leaves that hook's lock held."""
-    pid, came, handler = os.getpid(), list[int](), signal.getsignal(signal.SIGINT)
-    can_be_raised = callable(handler) and threading.current_thread() is threading.main_thread()
-    if can_be_raised:
-        signal.signal(signal.SIGINT, lambda number, _: came.append(number))
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # For the child.
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        if can_be_raised:
-            signal.signal(signal.SIGINT, handler)
-        if came and os.getpid() == pid:
-            signal.raise_signal(signal.SIGINT)
 
 
 class _InFork:
@@ -74,7 +54,10 @@ class ForkPopen(Enrolled):
         crew: Crew | None = getattr(starting, "crew", None)
         role, label = identify(process, crew)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_interrupts_postponed())
+            # Raised in a fork hook, one would be swallowed and leave that hook's lock held.
+            stack.enter_context(interrupts.postponed())
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # For the child.
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             wires = Wires(stack)
             super()._launch(_InFork(process, wires, label, stack))  # type: ignore[misc]
             # The library's pipe stays open for as long as any fork of the worker lives.

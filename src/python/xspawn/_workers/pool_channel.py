@@ -116,6 +116,11 @@ class Channel:
         elif self.terminator is None:
             _core.send_ticketed(self._far.fileno(), _STOP, 0, 0, b"")
 
+    def abandon(self) -> None:
+        """Workers end when they next look for a task, and are not replaced."""
+        self.broken = self.broken or ("the pool was terminated", "")
+        _core.shut_down(self._near.fileno())
+
     def note_exit(self, worker: Any) -> None:
         board, ids = worker.board, [worker.id]
         if board.held[0] >= 0:
