@@ -83,6 +83,12 @@ def test_a_worker_can_make_its_own_session(notebook, method):
         def detach():
             os.setsid()
             return os.getsid(0) == os.getpid()
+        def detach_with_child():
+            with os.popen("cat", "w"):
+                os.setsid()
+            return os.getpgrp() == os.getpid()
+        with mp.get_context({method!r}).Pool(1) as pool:
+            assert pool.apply(detach_with_child)
         with mp.get_context({method!r}).Pool(1) as pool:
             assert pool.apply(detach)
     """)

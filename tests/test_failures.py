@@ -209,6 +209,21 @@ def test_an_item_that_will_not_pickle_is_reported_also_as_its_sender_ends(notebo
     assert re.search("no pickle\n.*not put in the queue", out.text)
 
 
+def test_a_worker_that_is_stopped_in_mid_crash_is_reported_as_crashed(notebook):
+    out = notebook.run("""
+        import faulthandler
+        def crash(box):
+            faulthandler.disable()  # It passes the signal on to the handler that it finds.
+            signal.signal(signal.SIGSEGV, lambda *_: (box.put(1), time.sleep(600)))
+            faulthandler.enable(sys.modules["xspawn._context"].here.line)
+            signal.raise_signal(signal.SIGSEGV)
+        box = mp.SimpleQueue()
+        child = mp.Process(target=crash, args=[box])
+        child.start(); box.get(); child.terminate(); child.join()
+    """)
+    assert "was killed by SIGSEGV" in out.text
+
+
 def test_a_crash_in_a_loaders_worker_names_its_line(notebook):
     out = notebook.attempt("""
         import ctypes, torch

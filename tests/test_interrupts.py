@@ -133,6 +133,14 @@ def test_stop_while_a_pool_starts_or_ends_leaves_no_worker(kernel, method, make,
     wait_until(lambda: "No worker is running" in kernel.run("%xspawn ps").text)
 
 
+def test_stop_reaches_a_worker_that_is_stuck_in_an_exit_handler(notebook):
+    notebook.run(STUCK + "import atexit")
+    code = "run_process(lambda: atexit.register(stuck))"
+    out = notebook.interrupt_when(code, lambda out: "stuck\n" in out.text)
+    assert re.search(r"Process-\d+ at In\[\d+\] line 6", out.text), out.text
+    notebook.run("for child in mp.active_children(): child.join()", within=10)
+
+
 def test_stop_explains_a_join_before_the_queue_is_emptied(notebook):
     code = """
         def fill(box):

@@ -8,6 +8,25 @@ namespace xspawn::supervise {
 
 using namespace std::chrono_literals;
 
+namespace {
+
+// The signal that faulthandler's first line names.
+std::optional<int> signal_of_crash(std::string_view dump) {
+    constexpr std::array<std::pair<std::string_view, int>, 5> names{{{"Segmentation", SIGSEGV},
+                                                                     {"Aborted", SIGABRT},
+                                                                     {"Bus error", SIGBUS},
+                                                                     {"Floating", SIGFPE},
+                                                                     {"Illegal", SIGILL}}};
+    for (const auto& [name, signal] : names) {
+        if (dump.substr(0, dump.find('\n')).find(name) != dump.npos) {
+            return signal;
+        }
+    }
+    return std::nullopt;
+}
+
+} // namespace
+
 worker::worker(worker_identity identity, int board_file, os::descriptor line,
                const diagnose::fork_frames& forks)
     : m_identity(std::move(identity)), m_board(board_file), m_line(std::move(line)),
@@ -86,8 +105,11 @@ void worker::note_exit(int code) {
     death.exit_code = code;
     death.last_size = m_facts.resident_bytes;
     if (const auto at = m_dump.rfind("Fatal Python error"); at != m_dump.npos) {
-        death.last_stack =
-            m_forks->resolve(diagnose::parse_dump(std::string_view(m_dump).substr(at)));
+        const auto dump = std::string_view(m_dump).substr(at);
+        death.last_stack = m_forks->resolve(diagnose::parse_dump(dump));
+        if (const auto signal = signal_of_crash(dump); signal && m_end_expected) {
+            death.exit_code = -*signal; // It was stopped while it wrote the dump.
+        }
     }
     if (const auto kills = code == -SIGKILL ? os::count_memory_kills() : m_memory_kills;
         kills.count > m_memory_kills.count) {

@@ -24,9 +24,10 @@ _exit_at_once, _setsid = os._exit, os.setsid
 _modules_told: set[str] = set()
 
 
-def _answer_probes(line: int) -> None:
+def _answer_probes(line: int, started: Callable[[], None]) -> None:
     """The agent. It is not a `threading` thread, so that the user's code does not meet it."""
     main = threading.main_thread().ident or 0
+    started()
     with contextlib.suppress(OSError):
         while os.read(line, 64):
             handling: Any = sys._current_exceptions().get(main)
@@ -55,9 +56,8 @@ def _start_session() -> None:
     os.setpgid(0, os.getpgid(os.getppid()))
     try:
         _setsid()
-    except OSError:
-        os.setpgid(0, 0)
-        raise
+    except PermissionError:
+        os.setpgid(0, 0)  # Its children keep the group alive. That must do for a session.
 
 
 def connect(label: str, board: _core.Board, shortcut: int, line: int) -> None:
@@ -67,7 +67,10 @@ def connect(label: str, board: _core.Board, shortcut: int, line: int) -> None:
     _core.buffer_c_lines()
     faulthandler.enable(line)
     faulthandler.register(_core.STACK_SIGNAL, line, all_threads=False)
-    _thread.start_new_thread(_answer_probes, (line,))
+    # Python 3.14's crash dump itself crashes on a thread that has yet to run.
+    (starting := _thread.allocate_lock()).acquire()
+    _thread.start_new_thread(_answer_probes, (line, starting.release))
+    starting.acquire()
     os._exit, os.setsid = _flush_and_exit, _start_session
     _modules_told.update(sys.modules)
 
@@ -127,11 +130,11 @@ def leave(code: int) -> NoReturn:
     """End as an interpreter would, but without taking its libraries apart, which is most of what
     a short torch worker costs."""
     try:
-        if here.board:
-            here.board.leave()
         shipper.audit_all()
         tell_imports()
-        atexit._run_exitfuncs()
+        atexit._run_exitfuncs()  # Still at work: the stop button must reach one that is stuck.
+        if here.board:
+            here.board.leave()
         _flush_open_files()
     finally:
         _flush_and_exit(code)
