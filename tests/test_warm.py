@@ -123,6 +123,41 @@ def test_an_unsafe_import_is_left_out(warm, library, source, offence):
     )
 
 
+def test_many_ways_to_an_unsafe_import_cost_few_templates(warm, library, tmp_path):
+    """As in torch 2.7, where dozens of modules lead to one that writes and imports a module."""
+    (scratch := tmp_path / "scratch").mkdir()
+    (tries := tmp_path / "tries").touch()
+    (big := library / "big").mkdir()
+    (big / "__init__.py").touch()
+    (big / "generator.py").write_text(
+        "import sys, tempfile\n"
+        f"folder = tempfile.TemporaryDirectory(dir={str(scratch)!r})\n"
+        "with open(folder.name + '/generated.py', 'w') as file: file.write('ANSWER = 42')\n"
+        "sys.path.append(folder.name)\n"
+        "from generated import ANSWER\n"
+        f"with open({str(tries)!r}, 'a') as file: file.write('x' * ('template' in sys.argv))\n"
+    )
+    ways = [f"big.way{n}" for n in range(20)]
+    for n in range(20):
+        (big / f"way{n}.py").write_text("from big.generator import ANSWER")
+    for path in big / "early.py", library / "safe.py":
+        path.write_text("import os\nIMPORTED_BY = os.getpid()")
+    warm.run(f"""
+        def use():
+            import big.early, {", ".join(ways)}, safe
+            return big.way19.ANSWER, os.getpid() in (big.early.IMPORTED_BY, safe.IMPORTED_BY)
+        def in_executor():
+            with ProcessPoolExecutor(1) as executor:
+                return executor.submit(use).result()
+    """)
+    assert warm.value("in_executor()") == (42, True)
+    warm.await_template()
+    assert tries.read_text() == "xxx"
+    assert "leave out untried parts of big" in warm.run("%xspawn ps").text
+    assert list(scratch.iterdir()) == []
+    assert warm.value("in_executor()") == (42, False)
+
+
 def test_a_template_enters_a_circle_of_imports_where_the_worker_did(warm, library):
     (library / "outer.py").write_text("EARLY = 1\nfrom inner import IMPORTED_BY")
     (library / "inner.py").write_text(

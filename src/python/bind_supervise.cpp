@@ -151,6 +151,7 @@ public:
     std::string import_module(const std::string& name) override {
         return to_bytes(m_host.attr("import_module")(name));
     }
+    void discard() override { m_host.attr("discard")(); }
     void describe(provenance& made) override {
         const auto found = to_json(m_host.attr("describe")());
         made.packages = found.at("packages").get<std::set<std::string>>();

@@ -11,6 +11,12 @@ using phase = warm_template::phase;
 
 // One for plain workers and one for ranks, whose thread settings differ.
 constexpr std::size_t most_lines = 2;
+// Each costs a new template, and dozens of a package's modules may lead to the same one.
+constexpr int most_unsafe_imports = 3;
+
+bool is_within(const std::string& module, const std::string& package) {
+    return (module + ".").starts_with(package + ".");
+}
 
 int spawn_interpreter(const conditions& wanted, const char* role, int out, int err, int socket) {
     const auto null = os::open_null();
@@ -107,10 +113,8 @@ void starter::warm(const conditions& wanted, const std::vector<std::string>& mod
 void starter::grow(line& which) {
     std::vector<std::string> missing;
     for (const auto& name : m_modules) {
-        const auto covers = [&](const auto& entry) {
-            return (name + ".").starts_with(entry.first + ".");
-        };
-        if (std::ranges::none_of(m_left_out, covers) &&
+        const auto covers = [&](const auto& entry) { return is_within(name, entry.first); };
+        if (std::ranges::none_of(m_left_out, covers) && !m_untried.contains(name) &&
             !(which.serving && which.serving->modules().contains(name))) {
             missing.push_back(name);
         }
@@ -129,6 +133,25 @@ void starter::grow(line& which) {
     }
 }
 
+void starter::leave_out(const std::string& culprit, const std::string& why) {
+    m_left_out[culprit] = why;
+    const auto package = culprit.substr(0, culprit.find('.'));
+    const auto is_of_package = [&](const auto& entry) { return is_within(entry.first, package); };
+    if (std::ranges::count_if(m_left_out, is_of_package) < most_unsafe_imports) {
+        return;
+    }
+    // Those before the culprit have just been imported without harm.
+    bool is_later = false;
+    for (const auto& name : m_modules) {
+        if (is_within(name, culprit)) {
+            is_later = true;
+        } else if (is_later && name.starts_with(package + ".")) {
+            m_untried.insert(name);
+            m_left_out["untried parts of " + package] = "has too many unsafe imports";
+        }
+    }
+}
+
 void starter::poll() {
     for (auto& each : m_lines) {
         if (each.serving && each.serving->poll() == phase::gone) {
@@ -143,8 +166,8 @@ void starter::poll() {
             if (const auto& name = failed->culprit(); !name.empty()) {
                 // One death may have been somebody's kill.
                 if (!failed->offence().empty() || !m_suspects.insert(name).second) {
-                    m_left_out[name] =
-                        failed->offence().empty() ? "ends the interpreter" : failed->offence();
+                    leave_out(name, failed->offence().empty() ? "ends the interpreter"
+                                                              : failed->offence());
                 }
                 grow(each);
             }

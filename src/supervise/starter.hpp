@@ -45,6 +45,7 @@ private:
     // Collects templates that have exited, and replaces those that met an unsafe import.
     void poll();
     void grow(line& which);
+    void leave_out(const std::string& culprit, const std::string& why);
     line* find(const conditions& wanted, std::string& why_not);
     static std::string staleness(line& which, const conditions& wanted, std::int64_t cell);
 
@@ -52,6 +53,7 @@ private:
     std::list<line> m_lines; // The last used first.
     std::vector<std::string> m_modules;
     std::map<std::string, std::string> m_left_out;
+    std::set<std::string> m_untried; // Left out too, but not with their submodules.
     std::set<std::string> m_suspects;
     double m_idle_seconds = 0;
     std::string m_why_none = "no template was ready yet";

@@ -91,6 +91,7 @@ void template_server::import_or_exit(const std::string& name) {
     }
     if (!why.empty()) {
         tell(m_socket.get(), {{"importing", name}, {"why", why}});
+        m_host.discard();
         std::_Exit(0);
     }
 }

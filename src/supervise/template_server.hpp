@@ -21,6 +21,8 @@ public:
     virtual bool has_module(const std::string& name) = 0;
     // Returns why the interpreter must not be forked after this import, or nothing.
     virtual std::string import_module(const std::string& name) = 0;
+    // Clears up after this template's imports, as it is about to exit unused.
+    virtual void discard() = 0;
     // Fills in packages, search_path and the keys of files.
     virtual void describe(provenance& made) = 0;
     virtual void before_fork() = 0;

@@ -62,6 +62,10 @@ class _TemplateHost:
         own = [new for new in set(sys.modules) - before if _imports.is_local(sys.modules[new])]
         return f"imports {own[0]}, which is not an installed module" if own else ""
 
+    def discard(self) -> None:
+        # Removes temporary folders. Those of the template that this is a clone of are exempt.
+        weakref.finalize._exitfunc()  # type: ignore[attr-defined]
+
     def describe(self) -> dict[str, Any]:
         # These take apart what imports have set up, which is not any one worker's to do.
         for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
