@@ -80,7 +80,7 @@ function(xspawn_install place destination)
     install(TARGETS ${ARGN} DESTINATION ${destination})
 endfunction()
 
-# One library for each folder. A folder may use only those that it lists.
+# One library for each folder.
 function(xspawn_library name)
     file(GLOB sources CONFIGURE_DEPENDS src/${name}/*.cpp)
     list(FILTER sources EXCLUDE REGEX "_main\\.cpp$")
@@ -90,15 +90,17 @@ function(xspawn_library name)
 endfunction()
 
 xspawn_library(os Threads::Threads ${CMAKE_DL_LIBS})
-xspawn_library(extract xspawn_os fmt::fmt nlohmann_json::nlohmann_json ${XXHASH_LIBRARY})
+xspawn_library(base xspawn_os fmt::fmt nlohmann_json::nlohmann_json ${XXHASH_LIBRARY})
+xspawn_library(extract xspawn_base)
 xspawn_library(diagnose xspawn_extract)
-xspawn_library(supervise xspawn_diagnose)
-xspawn_library(relay xspawn_supervise)
-xspawn_library(launch xspawn_relay cppzmq)
-xspawn_library(cli xspawn_launch CLI11::CLI11)
+xspawn_library(workers xspawn_diagnose)
+xspawn_library(relay xspawn_workers)
+xspawn_library(ranks xspawn_relay)
+xspawn_library(jobs xspawn_ranks cppzmq)
+xspawn_library(cli xspawn_jobs CLI11::CLI11)
 
-add_executable(xspawn-job src/launch/job_main.cpp)
-target_link_libraries(xspawn-job PRIVATE xspawn_launch)
+add_executable(xspawn-job src/jobs/job_main.cpp)
+target_link_libraries(xspawn-job PRIVATE xspawn_jobs)
 
 add_executable(xspawn src/cli/xspawn_main.cpp)
 target_link_libraries(xspawn PRIVATE xspawn_cli)
@@ -108,12 +110,12 @@ target_compile_definitions(xspawn_cli PRIVATE
     XSPAWN_PYTHON_NAME="python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}")
 xspawn_install(bin ${program_dir} xspawn)
 
-add_executable(xspawn-guardian src/supervise/guardian_main.cpp)
-target_link_libraries(xspawn-guardian PRIVATE xspawn_supervise)
+add_executable(xspawn-guardian src/workers/guardian_main.cpp)
+target_link_libraries(xspawn-guardian PRIVATE xspawn_workers)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS src/python/*.cpp)
 pybind11_add_module(_core NO_EXTRAS ${binding_sources})
-target_link_libraries(_core PRIVATE xspawn_launch)
+target_link_libraries(_core PRIVATE xspawn_jobs)
 
 xspawn_install(${XSPAWN_PACKAGE_DIR} ${package_dir} _core xspawn-guardian xspawn-job)
 install(DIRECTORY src/python/xspawn/ DESTINATION ${package_dir} PATTERN __pycache__ EXCLUDE)

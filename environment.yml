@@ -13,6 +13,7 @@ dependencies:
   - ipython
   - comm
   - cloudpickle
+  - nbformat
   # Building
   - cxx-compiler
   - cmake

@@ -1,4 +1,7 @@
-"""Run clang-tidy on every C++ source that has changed since it last passed."""
+"""Run clang-tidy on the named C++ files, unless they have passed as they are.
+
+A header is checked through the source of the same name.
+"""
 
 import hashlib
 import json
@@ -40,6 +43,8 @@ def main() -> int:
         "--extra-arg=-nostdlibinc",
         *system_headers(commands[0]["command"].split()[0]),
     ]
+    named = {(ROOT / name).with_suffix(".cpp") for name in sys.argv[2:]}
+    commands = [entry for entry in commands if Path(entry["file"]) in named]
     passed = build / "tidy"
     passed.mkdir(exist_ok=True)
 

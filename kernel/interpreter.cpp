@@ -32,8 +32,8 @@ json error_reply(const py::error_already_set& error) {
 
 } // namespace
 
-interpreter::interpreter(relay::hub& hub, publisher& out, prompter& prompts, int log)
-    : xpyt::interpreter(false, false), m_hub(hub), m_out(out), m_prompts(prompts),
+interpreter::interpreter(relay::event_loop& loop, publisher& out, prompter& prompts, int log)
+    : xpyt::interpreter(false, false), m_relay(loop), m_out(out), m_prompts(prompts),
       m_side_output(out), m_log(log) {}
 
 // xeus-python's own would replace the comm package, and run startup files before xspawn is there.
@@ -51,14 +51,14 @@ void interpreter::configure_impl() {
 py::object interpreter::make_host() {
     const auto route = [this](const std::string& parent) {
         m_side_output.flush();
-        m_out.set_parent(m_hub.begin_cell(), parent);
+        m_out.set_parent(m_relay.begin_cell(), parent);
     };
     const auto write = [this](const std::string& parent, const std::string& stream,
                               const std::string& text) {
         m_side_output.write(parent, stream, text);
     };
     return py::module_::import("types").attr("SimpleNamespace")(
-        "hub"_a = py::capsule(&m_hub, "xspawn.hub"), "log"_a = m_log,
+        "relay"_a = py::capsule(&m_relay, "xspawn.relay"), "log"_a = m_log,
         "file_of_cell"_a = py::cpp_function(file_of_cell), "route"_a = py::cpp_function(route),
         "write"_a = py::cpp_function(write),
         "publish"_a = py::cpp_function(
@@ -72,7 +72,7 @@ py::object interpreter::make_host() {
 }
 
 void interpreter::drain() {
-    m_hub.drain();
+    m_relay.drain();
     m_side_output.flush();
 }
 
@@ -85,7 +85,7 @@ void interpreter::publish(const std::string& parent, const std::string& type,
         copies.emplace_back(bytes.begin(), bytes.end());
     }
     if (type == "error") {
-        m_hub.end_cell(); // The failures of workers come before the error that they caused.
+        m_relay.end_cell(); // The failures of workers come before the error that they caused.
     }
     drain();
     m_out.send({type, m_out.make_header(type), json::parse(parent), json::parse(metadata),
@@ -193,7 +193,7 @@ void interpreter::execute_request_impl(send_reply_callback reply, int /*count*/,
     if (os::own_pid() != pid) {
         std::_Exit(1); // The child of a fork, thrown out of its cell.
     }
-    m_hub.end_cell();
+    m_relay.end_cell();
     m_side_output.flush();
     reply(std::move(content));
 }
@@ -234,7 +234,7 @@ const xeus::xrequest_context& interpreter::get_request_context() const noexcept 
 void interpreter::finalize() {
     {
         const os::signals_blocked blocked;
-        supervise::ask(m_hub.link(), {{"op", "shut_down"}});
+        m_relay.connect()(relay::request::shut_down);
     }
     PyGILState_Ensure();
     try {

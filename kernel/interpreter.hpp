@@ -3,19 +3,17 @@
 #pragma once
 
 #include "prompter.hpp"
-#include "relay/hub.hpp"
+#include "relay/event_loop.hpp"
 #include "side_output.hpp"
 
 #include <xeus-python/xinterpreter.hpp>
 
 namespace xspawn::kernel {
 
-using relay::json;
-
 class interpreter final : public xpyt::interpreter {
 public:
     // `log` is a descriptor for the Jupyter server's log.
-    interpreter(relay::hub& hub, publisher& out, prompter& prompts, int log);
+    interpreter(relay::event_loop& loop, publisher& out, prompter& prompts, int log);
 
     // Whether the shell, and not xeus, answers messages of this type.
     static bool answers(std::string_view type);
@@ -55,7 +53,7 @@ private:
                  const json& user_expressions);
     void log(const char* what, const std::exception& error) const;
 
-    relay::hub& m_hub;
+    relay::event_loop& m_relay;
     publisher& m_out;
     prompter& m_prompts;
     side_output m_side_output;

@@ -18,8 +18,6 @@
 namespace {
 
 using namespace xspawn;
-using relay::json;
-
 // The interpreter beside this program, whatever is first on PATH. Workers run it.
 std::string find_python() {
     const auto name =
@@ -54,19 +52,19 @@ xeus::xconfiguration read_configuration(const std::string& file) {
 [[noreturn]] void run(const std::string& connection_file, std::span<char*> arguments, int& log) {
     std::signal(SIGINT, SIG_IGN); // Until the shell is there to take it.
     const auto config = read_configuration(connection_file);
-    supervise::workspace::remove_abandoned();
+    workers::workspace::remove_abandoned();
     kernel::exit_with_parent();
     kernel::publisher out;
-    relay::hub hub(out);
-    log = kernel::capture_streams(hub);
+    relay::event_loop loop(out);
+    log = kernel::capture_streams(loop);
     const auto python = find_python();
     start_python(python, arguments);
 
     kernel::prompter prompts;
-    auto owned = std::make_unique<kernel::interpreter>(hub, out, prompts, log);
+    auto owned = std::make_unique<kernel::interpreter>(loop, out, prompts, log);
     auto& interpreter = *owned;
     const auto make_server = [&](auto& context, const auto& configuration, auto errors) {
-        return std::make_unique<kernel::server>(context, configuration, errors, interpreter, hub,
+        return std::make_unique<kernel::server>(context, configuration, errors, interpreter, loop,
                                                 out, prompts);
     };
     const auto make_debugger = [](auto&... settings) {
@@ -78,7 +76,7 @@ xeus::xconfiguration read_configuration(const std::string& file) {
                           make_debugger, {{"python", python}}, json::error_handler_t::replace);
     jupyter.start();
     interpreter.finalize();
-    hub.close_workspace();
+    loop.close_workspace();
     kernel::end_subprocesses();
     std::_Exit(0);
 }

@@ -11,8 +11,6 @@
 
 namespace xspawn::kernel {
 
-using relay::json;
-
 class publisher final : public relay::sink {
 public:
     // Until it is connected, and afterwards, output is dropped.

@@ -26,9 +26,9 @@ json with_count(json content, int count) {
 } // namespace
 
 server::server(xeus::xcontext& context, const xeus::xconfiguration& config,
-               json::error_handler_t errors, interpreter& python, relay::hub& hub, publisher& out,
-               prompter& prompts)
-    : m_python(python), m_hub(hub), m_out(out), m_config(config) {
+               json::error_handler_t errors, interpreter& python, relay::event_loop& loop,
+               publisher& out, prompter& prompts)
+    : m_python(python), m_relay(loop), m_out(out), m_config(config) {
     const deep_queues deep;
     m_inner = xeus::make_xserver_shell(
         context, config, errors, std::make_unique<xeus::xcontrol_default_runner>(),
@@ -196,7 +196,7 @@ void server::publish_impl(xeus::xpub_message message, xeus::channel channel) {
         m_out.send(message.parent_header(), type,
                    with_count(message.content(), m_python.execution_count()));
     } else {
-        m_hub.drain();
+        m_relay.drain();
         m_out.send(std::move(message));
     }
 }

@@ -8,7 +8,7 @@
 #include "os/process.hpp"
 #include "prompter.hpp"
 #include "publisher.hpp"
-#include "relay/hub.hpp"
+#include "relay/event_loop.hpp"
 
 #include <xeus/xeus_context.hpp>
 
@@ -19,8 +19,8 @@ class interpreter;
 class server final : public xeus::xserver {
 public:
     server(xeus::xcontext& context, const xeus::xconfiguration& config,
-           json::error_handler_t errors, interpreter& python, relay::hub& hub, publisher& out,
-           prompter& prompts);
+           json::error_handler_t errors, interpreter& python, relay::event_loop& loop,
+           publisher& out, prompter& prompts);
 
 private:
     // The request that a channel's thread is handling.
@@ -51,7 +51,7 @@ private:
     exchange& current(xeus::channel channel);
 
     interpreter& m_python;
-    relay::hub& m_hub;
+    relay::event_loop& m_relay;
     publisher& m_out;
     xeus::xconfiguration m_config;
     std::unique_ptr<xeus::xserver> m_inner;

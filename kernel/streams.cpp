@@ -71,7 +71,7 @@ notes_to_log::~notes_to_log() {
     to_log = m_before;
 }
 
-int capture_streams(relay::hub& hub) {
+int capture_streams(relay::event_loop& loop) {
     auto out = os::make_pipe();
     auto err = os::make_pipe();
     last_words.log = os::duplicate(2).release();
@@ -83,7 +83,7 @@ int capture_streams(relay::hub& hub) {
     auto* const errors = new error_buffer; // Libraries write until the very end.
     std::cerr.rdbuf(errors);
     std::clog.rdbuf(errors);
-    hub.listen(std::move(out.read), std::move(err.read), remember);
+    loop.listen(std::move(out.read), std::move(err.read), remember);
     for (const int signal : {SIGSEGV, SIGABRT, SIGBUS, SIGFPE, SIGILL}) {
         std::signal(signal, on_crash);
     }

@@ -2,13 +2,13 @@
 // subprocesses are heard too.
 #pragma once
 
-#include "relay/hub.hpp"
+#include "relay/event_loop.hpp"
 
 namespace xspawn::kernel {
 
 // Must be called before Python starts. Returns a descriptor for the server's log, which is what
 // stderr was. If the kernel crashes, the last of what was written to stderr goes there.
-int capture_streams(relay::hub& hub);
+int capture_streams(relay::event_loop& loop);
 
 // While one exists, this thread's std::cerr and std::clog go to the server's log. xeus writes its
 // notes there, which are of no use in a cell.

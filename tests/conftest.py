@@ -1,5 +1,6 @@
 import subprocess
 import uuid
+from pathlib import Path
 
 import pytest
 
@@ -23,11 +24,19 @@ def run_process(target, *args):
 
 def pytest_addoption(parser):
     parser.addoption("--soak", action="store_true", help="run the long tests too")
+    parser.addoption("--libraries", action="store_true", help="run those that need more libraries")
+    parser.addoption("--cross-section", action="store_true", help="run only cross_section.txt")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--soak"):
-        items[:] = [item for item in items if "soak" not in item.keywords]
+    for mark in ("soak", "libraries"):
+        if not config.getoption(mark):
+            items[:] = [item for item in items if not item.get_closest_marker(mark)]
+    if config.getoption("cross_section"):
+        lines = Path(__file__).with_name("cross_section.txt").read_text().splitlines()
+        parts = [line for line in lines if line and not line.startswith("#")]
+        assert [part for part in parts if not any(part in item.nodeid for item in items)] == []
+        items[:] = [item for item in items if any(part in item.nodeid for part in parts)]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -24,10 +24,10 @@ GLOOS_GREETING = re.compile(r"(?m)^(\[[^]\n]+\] )?\[Gloo\] Rank \d+ is connected
 AWAIT_TEMPLATE = """
 def _await_template():
     import time
-    from xspawn._context import here
-    from xspawn._workers import owner
-    own = owner.current()
-    own.want(["multiprocessing.pool", *here.notebook.libraries()])
+    from xspawn._transfer import origin
+    from xspawn._workers import spawner
+    own = spawner.current()
+    own.want(["multiprocessing.pool", *origin.current.libraries()])
     for _ in range(2):
         own.note_start("")
         own.note_start("", is_rank=True)

@@ -22,8 +22,8 @@ data = bytearray(5_000_000)
 lock, segment, manager, pool = mp.Lock(), shared_memory.SharedMemory(create=True, size=10), mp.Manager(), mp.Pool(1)
 for name in ("spawn", "fork"):
     mp.get_context(name).Process(target=stubborn, args=(name,)).start()
-from xspawn._context import here
-files = [*here.workspace["value_folders"], manager.address, f"/dev/shm/{segment.name}", f"/dev/shm/sem.{lock._semlock.name[1:]}"]
+from xspawn._base import roles
+files = [*roles.current.workspace["value_folders"], manager.address, f"/dev/shm/{segment.name}", f"/dev/shm/sem.{lock._semlock.name[1:]}"]
 """
 
 

@@ -215,7 +215,7 @@ def test_a_worker_that_is_stopped_in_mid_crash_is_reported_as_crashed(notebook):
         def crash(box):
             faulthandler.disable()  # It passes the signal on to the handler that it finds.
             signal.signal(signal.SIGSEGV, lambda *_: (box.put(1), time.sleep(600)))
-            faulthandler.enable(sys.modules["xspawn._context"].here.line)
+            faulthandler.enable(sys.modules["xspawn._base.roles"].current.probe_socket)
             signal.raise_signal(signal.SIGSEGV)
         box = mp.SimpleQueue()
         child = mp.Process(target=crash, args=[box])

@@ -88,7 +88,7 @@ def test_a_buffered_map_keeps_the_values_of_its_call(notebook):
 def test_a_replacement_in_an_executor_is_one_of_its_workers(notebook):
     notebook.run("""
         def label():
-            return xspawn._context.here.label
+            return xspawn._base.roles.current.label
         with ProcessPoolExecutor(1, max_tasks_per_child=1) as executor:
             labels = [future.result() for future in [executor.submit(label) for _ in range(3)]]
         assert labels == ["worker 1", "worker 2", "worker 3"], labels

@@ -34,12 +34,12 @@ def test_the_commands_sample_runs(xspawn):
 
 
 def test_the_reference_has_every_option_and_flag(xspawn):
-    from xspawn import _config
+    from xspawn._base import options
 
     reference, command = (
         (ROOT / "docs" / name).read_text() for name in ("reference.md", "command.md")
     )
-    assert [name for name in _config.OPTIONS if f"| `{name}` |" not in reference] == []
+    assert [name for name in options.OPTIONS if f"| `{name}` |" not in reference] == []
     flags = set(re.findall(r"--[a-z-]+", xspawn("run", "--help").stdout.partition("Forms:")[0]))
     assert {flag for flag in flags if flag not in command} == {
         "--help",

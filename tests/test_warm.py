@@ -15,8 +15,9 @@ from harness import wait_until
 
 HOW = """
 def how_started():
-    from xspawn._context import here
-    return next(row["why_cold"] for row in here.ask("list") if row["pid"] == os.getpid())
+    from xspawn._base import roles
+    workers = (row["identity"] for row in roles.current.relay.list())
+    return next(who["why_cold"] for who in workers if who["pid"] == os.getpid())
 """
 
 
@@ -196,7 +197,7 @@ def test_a_killed_template_costs_only_time(warm):
 def test_a_notebook_without_workers_pays_nothing(start_kernel):
     kernel = start_kernel(prelude="import json, numpy")
     assert [process.pid for process in kernel.processes()] == [kernel.pid]
-    assert kernel.value("__import__('xspawn._context')._context.here.opened") is None
+    assert kernel.value("__import__('xspawn')._base.roles.current.opened") is None
 
 
 def test_an_idle_template_is_released(start_kernel):
@@ -234,7 +235,7 @@ def test_warm_start_works_with_a_threaded_openblas(start_kernel, pthreads_openbl
 
 
 def stored_bytes(kernel):
-    folders = kernel.value("__import__('xspawn._context')._context.here.workspace['value_folders']")
+    folders = kernel.value("__import__('xspawn')._base.roles.current.workspace['value_folders']")
     return sum(path.stat().st_size for folder in folders for path in Path(folder).glob("value-*"))
 
 

@@ -37,6 +37,7 @@ requirements:
     - python
     - comm
     - ipython >=9
+    - nbformat
     # The kernel derives from its classes.
     - xeus-python ==0.18.3
 

@@ -1,10 +1,10 @@
 #include "cli/doctor.hpp"
 
-#include "diagnose/style.hpp"
-#include "launch/engine.hpp"
-#include "launch/placement.hpp"
+#include "base/style.hpp"
+#include "jobs/engine.hpp"
 #include "os/folder.hpp"
 #include "os/program.hpp"
+#include "ranks/placement.hpp"
 #include "relay/console.hpp"
 
 #include <fmt/format.h>
@@ -13,9 +13,6 @@ namespace xspawn::cli {
 namespace {
 
 using namespace std::chrono_literals;
-using diagnose::ink;
-using relay::json;
-
 enum class grade { ok, note, problem };
 
 struct finding {
@@ -24,7 +21,8 @@ struct finding {
 };
 
 json ask_python(const installation& own) {
-    const auto [code, text] = os::run_briefly({own.python, "-P", "-m", "xspawn._facts"}, 120s);
+    const auto [code, text] =
+        os::run_briefly({own.python, "-P", "-m", "xspawn._programs.facts"}, 120s);
     if (code != 0) {
         throw std::runtime_error(fmt::format("{} cannot import xspawn. Install xspawn again.\n{}",
                                              own.python.string(), text));
@@ -70,14 +68,13 @@ finding kernelspec(const installation& own, const json& facts) {
 finding configuration(const installation& own) {
     const auto options = own.options();
     std::string changed;
-    for (const auto& each : supervise::all_options()) {
+    for (const auto& each : all_options()) {
         if (const auto [value, source] = options.find(each.name); source != "default") {
             changed += fmt::format("{}{} = {} ({})", changed.empty() ? "" : ", ", each.name, value,
                                    source);
         }
     }
-    if (const auto unknown = supervise::unknown_variables(os::own_environment());
-        !unknown.empty()) {
+    if (const auto unknown = unknown_variables(os::own_environment()); !unknown.empty()) {
         return {grade::note, unknown.front()};
     }
     return {grade::ok, changed.empty() ? "all options have their defaults" : changed};
@@ -91,13 +88,13 @@ finding room_in(const fs::path& folder, const char* cure) {
         return {grade::problem, fmt::format("{}. {}", error.what(), cure)};
     }
     const auto free = fs::space(folder).available;
-    const auto text = fmt::format("{} free in {}", diagnose::byte_size(free), folder.string());
+    const auto text = fmt::format("{} free in {}", byte_size(free), folder.string());
     return free < enough ? finding{grade::note, "only " + text + ". " + cure}
                          : finding{grade::ok, text};
 }
 
 finding job_room() {
-    auto folder = launch::jobs_folder();
+    auto folder = jobs::jobs_folder();
     while (!fs::exists(folder)) {
         folder = folder.parent_path();
     }
@@ -167,11 +164,11 @@ int doctor(const installation& own) {
     check("logout", grade::note, logout);
     check("devices", grade::note, [&] {
         return finding{grade::ok,
-                       fmt::format("{} CUDA devices", launch::count_gpus(own.job_program, {}))};
+                       fmt::format("{} CUDA devices", ranks::count_gpus(own.job_program, {}))};
     });
-    for (const auto& name : launch::engine_names()) {
+    for (const auto& name : jobs::engine_names()) {
         check("engine " + name, grade::note, [&] {
-            launch::check_plan({.python = own.python, .engine = name});
+            jobs::check_plan({.python = own.python, .engine = name});
             const auto needed = name == "mpi" ? "mpi4py" : name == "mindspore" ? name : "";
             if (!needed.empty() && !facts.is_null() &&
                 facts.at("libraries").get<std::string>().find(needed) == std::string::npos) {

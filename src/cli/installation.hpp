@@ -1,7 +1,7 @@
 // Where the rest of xspawn is, as seen from the command.
 #pragma once
 
-#include "supervise/options.hpp"
+#include "base/options.hpp"
 
 namespace xspawn::cli {
 
@@ -16,7 +16,7 @@ struct installation {
     fs::path job_program;
     fs::path kernel; // It may not exist: the extension builds without it.
 
-    supervise::options options() const { return {prefix, os::own_environment()}; }
+    xspawn::options options() const { return {prefix, os::own_environment()}; }
 };
 
 // The user has written the command wrongly, which has an exit code of its own.

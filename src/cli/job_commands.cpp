@@ -1,8 +1,8 @@
 #include "cli/job_commands.hpp"
 
-#include "diagnose/style.hpp"
-#include "diagnose/table.hpp"
-#include "launch/follower.hpp"
+#include "base/style.hpp"
+#include "base/table.hpp"
+#include "jobs/follower.hpp"
 #include "os/program.hpp"
 #include "relay/console.hpp"
 
@@ -16,10 +16,8 @@ namespace xspawn::cli {
 namespace {
 
 using namespace std::chrono_literals;
-using launch::job;
-using launch::outcome;
-using relay::json;
-
+using jobs::job;
+using jobs::outcome;
 constexpr auto pace = 50ms;
 
 std::string local_time(double seconds) {
@@ -41,7 +39,7 @@ outcome await_end(const job& work) {
 outcome follow(const installation& own, const job& work, relay::console& to,
                std::optional<int> rank, const std::function<bool(bool)>& goes_on) {
     const auto options = own.options();
-    launch::follower reader(
+    jobs::follower reader(
         work, to,
         {{options["labels"] != 0, 0, {}}, rank, options["panel"] != 0 && work.plan().has_ranks});
     while (true) {
@@ -79,7 +77,7 @@ std::vector<job> all_jobs() {
 int list_jobs(bool as_json) {
     constexpr std::size_t longest_title = 60;
     auto records = json::array();
-    diagnose::table rows{{"ID", "STATE", "STARTED", "TIME", "RANKS", "ENGINE", "WHAT"}};
+    table rows{{"ID", "STATE", "STARTED", "TIME", "RANKS", "ENGINE", "WHAT"}};
     for (const auto& each : all_jobs()) {
         const auto& plan = each.plan();
         const auto state = each.state();
@@ -97,17 +95,17 @@ int list_jobs(bool as_json) {
                            {"cause", state.headline}});
         auto title = plan.title.substr(
             0, std::min(plan.title.find('\n'), plan.title.find(' ', longest_title)));
-        const double end = runs ? launch::wall_time() : state.ended;
+        const double end = runs ? wall_time() : state.ended;
         rows.push_back(
             {plan.id,
              state.state == "failed" ? fmt::format("failed ({})", state.exit_code) : state.state,
-             local_time(plan.created), end > 0 ? diagnose::duration_text(end - plan.created) : "",
+             local_time(plan.created), end > 0 ? duration_text(end - plan.created) : "",
              std::to_string(plan.world()), plan.engine,
              title == plan.title ? title : title + " ..."});
     }
     fmt::print("{}\n", as_json ? records.dump(2, ' ', false, json::error_handler_t::replace)
                        : records.empty() ? "There are no jobs."
-                                         : diagnose::as_text(rows));
+                                         : as_text(rows));
     return 0;
 }
 

@@ -2,17 +2,17 @@
 #pragma once
 
 #include "cli/installation.hpp"
-#include "launch/job.hpp"
+#include "jobs/job.hpp"
 
 namespace xspawn::cli {
 
 int list_jobs(bool as_json);
-int show_logs(const installation& own, const launch::job& work, bool follows,
+int show_logs(const installation& own, const jobs::job& work, bool follows,
               std::optional<int> rank);
-int wait_for(const launch::job& work);
+int wait_for(const jobs::job& work);
 int stop_jobs(const std::vector<std::string>& names);
 int remove_jobs(const std::vector<std::string>& names, bool all_finished);
 // Follows a job that is this command's alone, stops it on a signal, and removes it.
-int see_through(const installation& own, const launch::job& work);
+int see_through(const installation& own, const jobs::job& work);
 
 } // namespace xspawn::cli

@@ -2,18 +2,16 @@
 // The sockets are files in a private folder, so messages need no signature.
 #pragma once
 
+#include "base/messages.hpp"
 #include "cli/installation.hpp"
 #include "os/folder.hpp"
 #include "os/program.hpp"
 
-#include <nlohmann/json.hpp>
 #include <zmq.hpp>
 
 #include <functional>
 
 namespace xspawn::cli {
-
-using json = nlohmann::json;
 
 class kernel_client {
 public:

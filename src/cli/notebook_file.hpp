@@ -1,21 +1,13 @@
-// Notebook files, as people and their tools save them. This is the one place that reads one.
+// Notebook files: reading one, and writing it back with the outputs of a run.
 #pragma once
 
-#include <nlohmann/json.hpp>
-
-#include <filesystem>
-#include <optional>
+#include "base/messages.hpp"
+#include "cli/installation.hpp"
 
 namespace xspawn::cli {
 
-using json = nlohmann::json;
-
-constexpr std::uintmax_t largest_notebook = std::uintmax_t{256} << 20U;
-
-// As nbformat 4, with each source as one string with \n line ends, and no outputs. Throws
-// std::runtime_error with the file's name and the cause.
-json read_notebook(const std::filesystem::path& path);
-json parse_notebook(std::string bytes);
+// As xspawn/_programs/read_notebook.py gives it. Throws std::runtime_error with the cause.
+json read_notebook(const installation& own, const fs::path& path);
 // The file that was there is replaced only by a whole one.
 void write_notebook(const std::filesystem::path& path, const json& notebook);
 

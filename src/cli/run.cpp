@@ -2,8 +2,8 @@
 
 #include "cli/job_commands.hpp"
 #include "cli/notebook_file.hpp"
-#include "launch/placement.hpp"
 #include "os/files.hpp"
+#include "ranks/placement.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -14,7 +14,7 @@ namespace {
 int count_ranks(const installation& own, const run_request& request) {
     const auto& text = request.nprocs;
     if (text == "gpu") {
-        return launch::count_gpus(own.job_program, request.plan.variables);
+        return ranks::count_gpus(own.job_program, request.plan.variables);
     }
     const bool is_number = text.size() < 7 && text.find_first_not_of("0123456789") == text.npos;
     const int count = text.empty() ? 1 : is_number ? std::stoi(text) : 0;
@@ -36,7 +36,7 @@ void check_and_wrap_notebook(const installation& own, run_request& request) {
         throw usage_error(
             "a notebook's cells run once. Name the function for the ranks: --entry FN");
     }
-    read_notebook(plan.command.front());
+    read_notebook(own, plan.command.front());
     std::vector<std::string> line{own.command, "run", fs::absolute(plan.command.front())};
     if (!request.output.empty()) {
         line.push_back("--output=" + request.output);
@@ -83,7 +83,7 @@ int run(const installation& own, run_request request) {
         check_script(plan.command.front());
     }
     plan.has_ranks = plan.kind != "command" || !request.nprocs.empty() || plan.nnodes > 1;
-    const auto work = launch::draft().start(plan, own.job_program, request.detach);
+    const auto work = jobs::draft().start(plan, own.job_program, request.detach);
     if (!request.detach) {
         return see_through(own, work);
     }

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "cli/installation.hpp"
-#include "launch/job.hpp"
+#include "jobs/job.hpp"
 
 namespace xspawn::cli {
 
 struct run_request {
-    launch::manifest
+    jobs::manifest
         plan; // With the kind "notebook" for one. Its command is the file and its arguments.
     std::string nprocs; // As written; empty if it was not.
     std::string entry;

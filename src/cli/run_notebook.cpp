@@ -1,9 +1,9 @@
+#include "base/digest.hpp"
+#include "base/text.hpp"
 #include "cli/kernel_client.hpp"
 #include "cli/notebook_file.hpp"
 #include "cli/run.hpp"
-#include "extract/digest.hpp"
-#include "extract/text.hpp"
-#include "launch/engine.hpp"
+#include "jobs/engine.hpp"
 #include "relay/console.hpp"
 
 #include <fmt/format.h>
@@ -23,7 +23,7 @@ std::string launch_line(const run_request& request) {
     auto line = fmt::format("xspawn.launch({}, {}, nprocs={}", request.entry, arguments.dump(),
                             plan.nprocs);
     const json given = plan;
-    const json usual = launch::manifest();
+    const json usual = jobs::manifest();
     for (const std::string name :
          {"engine", "variables", "timeout", "max_restarts", "nnodes", "address", "rdzv_endpoint",
           "rdzv_backend", "engine_args", "batch"}) {
@@ -38,12 +38,11 @@ std::string launch_line(const run_request& request) {
 
 void check_request(const run_request& request) {
     const auto& entry = request.entry;
-    if (!std::ranges::all_of(entry,
-                             [](char c) { return extract::is_identifier_byte(c) || c == '.'; })) {
+    if (!std::ranges::all_of(entry, [](char c) { return is_identifier_byte(c) || c == '.'; })) {
         throw usage_error("--entry takes the name of a function, not '" + entry + "'");
     }
     if (!entry.empty()) {
-        launch::check_plan(request.plan); // Before the cells, which may take long.
+        jobs::check_plan(request.plan); // Before the cells, which may take long.
     }
     if (const auto& output = request.output;
         !output.empty() &&
@@ -136,12 +135,12 @@ private:
 
 int run_notebook(const installation& own, const run_request& request) {
     const auto path = fs::absolute(request.plan.command.front());
-    auto notebook = read_notebook(request.plan.command.front());
+    auto notebook = read_notebook(own, request.plan.command.front());
     check_request(request);
     const auto output = request.output.empty() ? fs::path() : fs::absolute(request.output);
     if (!request.entry.empty()) {
         notebook["cells"].push_back({{"cell_type", "code"},
-                                     {"id", extract::random_token().substr(0, 8)},
+                                     {"id", random_id().substr(0, 8)},
                                      {"metadata", json::object()},
                                      {"source", launch_line(request)},
                                      {"execution_count", nullptr},

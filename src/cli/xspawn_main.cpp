@@ -3,7 +3,7 @@
 #include "cli/doctor.hpp"
 #include "cli/job_commands.hpp"
 #include "cli/run.hpp"
-#include "launch/engine_run.hpp"
+#include "jobs/engine_run.hpp"
 
 #include <CLI/CLI.hpp>
 
@@ -58,7 +58,7 @@ CLI::App* add_run(CLI::App& app, run_options& into) {
         ->check(CLI::Range(0, 1'000'000).description(""));
     const auto* hosts = "Engines and hosts";
     run->add_option("--engine", plan.engine, "Who starts the ranks")
-        ->check(CLI::IsMember(launch::engine_names()))
+        ->check(CLI::IsMember(jobs::engine_names()))
         ->group(hosts);
     run->add_option("--engine-arg", plan.engine_args,
                     "One word for the engine: --engine-arg=--partition=gpu")
@@ -84,7 +84,7 @@ CLI::App* add_run(CLI::App& app, run_options& into) {
 
 // Moves what is to be run out of `line`. All after a script or command is its own, whatever it
 // looks like; a notebook may be followed by more of our options.
-void take_target(const CLI::App& run, words& line, launch::manifest& plan) {
+void take_target(const CLI::App& run, words& line, jobs::manifest& plan) {
     words ours{line.front()};
     auto at = line.begin() + 1;
     for (; at != line.end() && *at != "--" && (plan.kind.empty() || plan.kind == "notebook");
@@ -151,7 +151,7 @@ int dispatch(words line) {
         }
         return command;
     };
-    const auto chosen = [&] { return launch::job::find(ids.at(0)); };
+    const auto chosen = [&] { return jobs::job::find(ids.at(0)); };
     add("jobs", "List the jobs", 0, [&] {
         return cli::list_jobs(flag);
     })->add_flag("--json", flag, "As JSON");
@@ -171,7 +171,7 @@ int dispatch(words line) {
     std::string address;
     int node_rank = 1;
     auto* join = add("join", "Add this host to a job of several hosts", 1, [&] {
-        return launch::join_job(chosen(), own.job_program, own.python, address, node_rank);
+        return jobs::join_job(chosen(), own.job_program, own.python, address, node_rank);
     });
     join->add_option("--address", address, "Where other hosts reach this one")->type_name("HOST");
     join->add_option("--node-rank", node_rank, "For MindSpore and a static rendezvous")

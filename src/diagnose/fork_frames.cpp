@@ -1,6 +1,6 @@
 #include "diagnose/fork_frames.hpp"
 
-#include "extract/text.hpp"
+#include "base/text.hpp"
 
 #include <algorithm>
 #include <utility>
@@ -8,7 +8,7 @@
 namespace xspawn::diagnose {
 
 void fork_frames::add_cell(const std::string& file, std::string label, std::string_view source) {
-    m_cells[file] = {std::move(label), extract::split_lines(source)};
+    m_cells[file] = {std::move(label), split_lines(source)};
 }
 
 stack fork_frames::resolve(stack frames) const {

@@ -1,13 +1,12 @@
 #include "diagnose/report.hpp"
 
+#include "base/style.hpp"
+#include "base/table.hpp"
 #include "diagnose/advice.hpp"
-#include "diagnose/style.hpp"
-#include "diagnose/table.hpp"
 #include "os/process.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <nlohmann/json.hpp>
 
 #include <algorithm>
 
@@ -36,7 +35,7 @@ auto group(std::span<const Item> items, Alike alike) {
     return groups;
 }
 
-std::string fate(const failure& what) {
+std::string ending(const failure& what) {
     if (what.error) {
         return "failed";
     }
@@ -77,34 +76,10 @@ std::string folded(const std::string& workers, const failure& what, const failur
     }
     const auto place = place_of(what.error ? what.error->frames : what.last_stack);
     return fmt::format("{}: then lost contact{}{} ({})\n", workers, place.empty() ? "" : " at ",
-                       place, what.error ? what.error->type : first_line(fate(what)));
+                       place, what.error ? what.error->type : first_line(ending(what)));
 }
 
 } // namespace
-
-void to_json(nlohmann::json& fields, const failure& from) {
-    fields = {{"worker", from.worker},       {"pid", from.pid},
-              {"time", from.time},           {"last_stack", from.last_stack},
-              {"last_size", from.last_size}, {"memory_evidence", from.memory_evidence}};
-    if (from.error) {
-        fields["error"] = *from.error;
-    }
-    if (from.exit_code) {
-        fields["exit_code"] = *from.exit_code;
-    }
-}
-
-void from_json(const nlohmann::json& fields, failure& into) {
-    into = {fields.at("worker"),
-            fields.at("pid"),
-            fields.at("time"),
-            fields.contains("error") ? std::optional(fields["error"].get<trace>()) : std::nullopt,
-            fields.contains("exit_code") ? std::optional(fields["exit_code"].get<int>())
-                                         : std::nullopt,
-            fields.value("last_stack", stack{}),
-            fields.value("last_size", std::size_t{0}),
-            fields.value("memory_evidence", "")};
-}
 
 std::string names_of(std::vector<std::string> workers) {
     const auto kind = workers.front().substr(0, workers.front().rfind(' ') + 1);
@@ -142,7 +117,7 @@ void sort_by_blame(std::vector<failure>& failures, const std::vector<failure>& u
 }
 
 std::string headline(const failure& what) {
-    return fmt::format("{} (pid {}) {}", what.worker, what.pid, fate(what));
+    return fmt::format("{} (pid {}) {}", what.worker, what.pid, ending(what));
 }
 
 std::string report(std::span<const failure> sorted) {
@@ -162,13 +137,9 @@ std::string report(std::span<const failure> sorted) {
     return text;
 }
 
-nlohmann::json verdict(std::span<const failure> sorted) {
+cause first_cause(std::span<const failure> sorted) {
     const auto& first = sorted.front();
-    return {{"text", report(sorted)},
-            {"headline", headline(first)},
-            {"pid", first.pid},
-            {"raised", first.error.has_value()},
-            {"is_knock_on", is_knock_on(first)}};
+    return {headline(first), report(sorted), first.pid, first.error.has_value()};
 }
 
 std::string aside(const failure& what, const failure& reported) {
@@ -190,10 +161,10 @@ std::string post_mortem(const std::string& worker, const nlohmann::json& error) 
            error.at("message").get<std::string>() + "\n";
 }
 
-std::string report(std::span<const sighting> sightings) {
+std::string report(std::span<const stack_sample> stack_samples) {
     std::string text;
     const auto same_place = [](const auto& a, const auto& b) { return a.frames == b.frames; };
-    for (const auto& [seen, workers] : group(sightings, same_place)) {
+    for (const auto& [seen, workers] : group(stack_samples, same_place)) {
         const auto names = paint(ink::red, names_of(workers));
         const auto frames = seen->frames ? render(*seen->frames) : "";
         if (!seen->frames) {

@@ -1,7 +1,7 @@
 #include "diagnose/timeline.hpp"
 
-#include "diagnose/style.hpp"
-#include "diagnose/table.hpp"
+#include "base/style.hpp"
+#include "base/table.hpp"
 
 #include <fmt/format.h>
 

@@ -1,8 +1,8 @@
 #include "diagnose/trace.hpp"
 
-#include "diagnose/style.hpp"
+#include "base/style.hpp"
+#include "base/text.hpp"
 #include "extract/line_map.hpp"
-#include "extract/text.hpp"
 #include "os/descriptor.hpp"
 
 #include <fmt/format.h>
@@ -47,7 +47,7 @@ std::string render_frame(const frame& at) {
                   paint(ink::green, fmt::format("{}, line {}", cell, at.line + shift));
     text += fmt::format(", in {}\n", paint(ink::cyan, at.function));
 
-    const auto lines = extract::split_lines(at.cell.empty() ? os::read_file(at.file) : "");
+    const auto lines = split_lines(at.cell.empty() ? os::read_file(at.file) : "");
     if (at.line < 1 || static_cast<std::size_t>(at.line) > lines.size()) {
         return at.text.empty() ? text : text + source_line(at.line, true, at.text);
     }
@@ -64,7 +64,7 @@ std::string render_frame(const frame& at) {
 
 std::string indent(const std::string& text) {
     std::string result;
-    for (const auto& line : extract::split_lines(text)) {
+    for (const auto& line : split_lines(text)) {
         result += "  | " + line + "\n";
     }
     return result;
@@ -154,7 +154,7 @@ stack parse_dump(std::string_view dump) {
     constexpr std::string_view middle = "\", line ";
     stack frames;
     bool blamed = false;
-    for (const auto& line : extract::split_lines(dump)) {
+    for (const auto& line : split_lines(dump)) {
         if (line.find("(most recent call first)") != line.npos) {
             if (blamed && !frames.empty()) {
                 break;

@@ -4,7 +4,7 @@
 
 namespace xspawn::extract {
 
-void cell_record::add(const std::string& file, cell entry) {
+void cell_history::add(const std::string& file, cell entry) {
     const auto [known, is_new] = m_by_file.try_emplace(file, m_cells.size());
     if (is_new) {
         m_cells.push_back(std::move(entry));
@@ -13,7 +13,7 @@ void cell_record::add(const std::string& file, cell entry) {
     }
 }
 
-std::optional<excerpt> cell_record::find(const std::string& file, int line) const {
+std::optional<excerpt> cell_history::find(const std::string& file, int line) const {
     const auto known = m_by_file.find(file);
     if (known == m_by_file.end()) {
         return std::nullopt;

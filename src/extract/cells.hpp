@@ -30,7 +30,7 @@ struct excerpt {
     auto operator<=>(const excerpt&) const = default;
 };
 
-class cell_record {
+class cell_history {
 public:
     // `file` is the name that the cell's code objects carry. The same text run again has the same
     // name, and takes the new label.

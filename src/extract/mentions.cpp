@@ -1,6 +1,6 @@
 #include "extract/mentions.hpp"
 
-#include "extract/text.hpp"
+#include "base/text.hpp"
 
 #include <span>
 #include <utility>

@@ -1,12 +1,12 @@
 #include "extract/module.hpp"
 
-#include "extract/digest.hpp"
+#include "base/digest.hpp"
 #include "os/descriptor.hpp"
 
 namespace xspawn::extract {
 namespace fs = std::filesystem;
 
-module_text compose_module(const cell_record& cells, const std::set<excerpt>& excerpts) {
+module_text compose_module(const cell_history& cells, const std::set<excerpt>& excerpts) {
     module_text text;
     int written = 0;
     const auto write = [&](const std::string& line) {
@@ -49,7 +49,7 @@ fs::path write_module(const fs::path& root, const module_text& text,
     if (fs::exists(folder)) {
         return folder;
     }
-    const auto draft = root / (".draft-" + random_token());
+    const auto draft = root / (".draft-" + random_id());
     std::error_code ignored;
     try {
         fs::create_directories(draft);

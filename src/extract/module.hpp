@@ -21,7 +21,7 @@ struct module_text {
     std::map<excerpt, int> shifts;
 };
 
-module_text compose_module(const cell_record& cells, const std::set<excerpt>& excerpts);
+module_text compose_module(const cell_history& cells, const std::set<excerpt>& excerpts);
 
 // Returns the package's folder under `root`. It appears whole or not at all.
 std::filesystem::path write_module(const std::filesystem::path& root, const module_text& text,

@@ -1,6 +1,6 @@
 #include "extract/store.hpp"
 
-#include "extract/digest.hpp"
+#include "base/digest.hpp"
 #include "os/process.hpp"
 
 #include <fmt/format.h>
@@ -9,10 +9,11 @@ namespace xspawn::extract {
 namespace fs = std::filesystem;
 
 stored_value::stored_value(std::string path, std::string digest, std::size_t size)
-    : m_path(std::move(path)), m_digest(std::move(digest)), m_size(size), m_owner(os::own_pid()) {}
+    : m_path(std::move(path)), m_digest(std::move(digest)), m_size(size), m_creator(os::own_pid()) {
+}
 
 stored_value::~stored_value() {
-    if (os::own_pid() == m_owner) {
+    if (os::own_pid() == m_creator) {
         std::error_code ignored;
         fs::remove(m_path, ignored);
     }
@@ -20,7 +21,7 @@ stored_value::~stored_value() {
 
 value_store::value_store(std::vector<fs::path> folders)
     : m_folders(std::move(folders)),
-      m_prefix(fmt::format("value-{}-{}-", os::own_pid(), random_token().substr(0, 8))) {}
+      m_prefix(fmt::format("value-{}-{}-", os::own_pid(), random_id().substr(0, 8))) {}
 
 std::shared_ptr<stored_value> value_store::put(std::string_view data, std::size_t limit) {
     const auto key = digest(data);

@@ -27,7 +27,7 @@ private:
     std::string m_path;
     std::string m_digest;
     std::size_t m_size;
-    int m_owner;
+    int m_creator;
 };
 
 class value_store {

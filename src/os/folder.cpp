@@ -25,7 +25,7 @@ descriptor open_folder(const fs::path& path) {
 
 } // namespace
 
-private_folder::private_folder(const fs::path& parent) : m_owner(::getpid()) {
+private_folder::private_folder(const fs::path& parent) : m_creator(::getpid()) {
     std::string name = fs::absolute(parent) / (name_prefix() + std::string(random_letters, 'X'));
     checked(::mkdtemp(name.data()) != nullptr ? 0 : -1,
             "cannot make a folder in " + parent.string());
@@ -38,7 +38,7 @@ private_folder::private_folder(const fs::path& parent) : m_owner(::getpid()) {
 }
 
 private_folder::~private_folder() {
-    if (::getpid() == m_owner) {
+    if (::getpid() == m_creator) {
         std::error_code ignored;
         fs::remove_all(m_path, ignored);
     }

@@ -1,4 +1,4 @@
-// A private (0700) temporary folder. It is locked for as long as its owner lives, which is how a
+// A private (0700) temporary folder. It is locked for as long as its creator lives, which is how a
 // later process tells an abandoned one from one in use.
 #pragma once
 
@@ -13,7 +13,7 @@ public:
     explicit private_folder(const std::filesystem::path& parent);
     private_folder(const private_folder&) = delete;
     private_folder& operator=(const private_folder&) = delete;
-    // Removes the folder, except in a fork of its owner.
+    // Removes the folder, except in a fork of its creator.
     ~private_folder();
 
     const std::filesystem::path& path() const { return m_path; }
@@ -21,10 +21,10 @@ public:
 private:
     std::filesystem::path m_path;
     descriptor m_lock;
-    int m_owner;
+    int m_creator;
 };
 
-// Removes this user's private folders in `parent` whose owners have died.
+// Removes this user's private folders in `parent` whose creators have died.
 void remove_abandoned_folders(const std::filesystem::path& parent);
 
 std::filesystem::path temporary_root();

@@ -165,7 +165,7 @@ void lead_process_group() {
     ::setpgid(0, 0);
 }
 
-descriptor watch_process(int pid) {
+descriptor open_exit_signal(int pid) {
     return descriptor(static_cast<int>(::syscall(pidfd_open_call, pid, 0)));
 }
 

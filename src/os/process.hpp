@@ -58,7 +58,7 @@ int own_thread_id();
 environment own_environment();
 void lead_process_group();
 // A descriptor that becomes readable when the process ends; none on systems too old for that.
-descriptor watch_process(int pid);
+descriptor open_exit_signal(int pid);
 void signal_process(int pid, int signal);
 // Signals the group if `pid` leads one, and otherwise the process alone.
 void signal_group(int pid, int signal);

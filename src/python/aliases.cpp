@@ -14,7 +14,7 @@ namespace {
 
 struct aliases {
     py::object has_identity; // Asked once for each type.
-    std::unordered_map<PyObject*, int> owners;
+    std::unordered_map<PyObject*, int> holders;
 };
 
 class claims {
@@ -28,7 +28,7 @@ public:
     ~claims() {
         for (PyObject* object : m_claimed) {
             if (Py_REFCNT(object) == 1) {
-                m_table->owners.erase(object);
+                m_table->holders.erase(object);
             }
             Py_DECREF(object);
         }
@@ -38,7 +38,7 @@ public:
         if (!has_identity(Py_TYPE(object))) {
             return py::none();
         }
-        const auto [entry, is_new] = m_table->owners.try_emplace(object, m_number);
+        const auto [entry, is_new] = m_table->holders.try_emplace(object, m_number);
         if (!is_new && entry->second == m_number) {
             return py::none();
         }
@@ -47,7 +47,7 @@ public:
             if (!reference.is_none()) {
                 return reference;
             }
-            m_table->owners[object] = m_number;
+            m_table->holders[object] = m_number;
         }
         m_claimed.push_back(Py_NewRef(object));
         return py::none();

@@ -1,11 +1,12 @@
 // Cells, the reach graph, extracted modules and the value store, for Python.
 
-#include "extract/digest.hpp"
+#include "base/digest.hpp"
+#include "base/text.hpp"
 #include "extract/graph.hpp"
 #include "extract/mentions.hpp"
 #include "extract/module.hpp"
+#include "extract/notebook_text.hpp"
 #include "extract/store.hpp"
-#include "extract/text.hpp"
 #include "os/mapping.hpp"
 #include "os/survey.hpp"
 #include "python/bindings.hpp"
@@ -69,7 +70,7 @@ void scan_code(py::handle code, mentions& found) {
 
 // Returns the module's folder, and for each place how far its lines moved, or None if it is not in
 // a cell.
-py::tuple write_extract(const cell_record& cells, const std::vector<place>& places,
+py::tuple write_extract(const cell_history& cells, const std::vector<place>& places,
                         const std::filesystem::path& root,
                         const std::map<std::string, py::object>& files) {
     std::vector<std::optional<excerpt>> found;
@@ -94,10 +95,10 @@ py::tuple write_extract(const cell_record& cells, const std::vector<place>& plac
 }
 
 void bind_code(py::module_& module) {
-    py::class_<cell_record>(module, "CellRecord")
+    py::class_<cell_history>(module, "CellHistory")
         .def(py::init<>())
         .def("add",
-             [](cell_record& self, const std::string& file, std::string label,
+             [](cell_history& self, const std::string& file, std::string label,
                 const py::str& source, const std::vector<std::pair<int, int>>& statements,
                 int lines_above) {
                  cell entry{std::move(label), split_lines(to_bytes(source)), {}, lines_above};
@@ -109,7 +110,7 @@ void bind_code(py::module_& module) {
                  self.add(file, std::move(entry));
              })
         .def("label",
-             [](const cell_record& self, const std::string& file, int line) {
+             [](const cell_history& self, const std::string& file, int line) {
                  const auto piece = self.find(file, line);
                  return piece ? self.at(piece->cell).label : "";
              })
@@ -133,6 +134,8 @@ void bind_code(py::module_& module) {
         .def("next", &reach_graph::next)
         .def("load_order", &reach_graph::load_order)
         .def("chain", &reach_graph::chain);
+    module.def("without_outputs",
+               [](const py::bytes& text) { return py::bytes(extract::without_outputs(text)); });
     module.def("identifiers_in",
                [](const py::str& text) { return from_json(identifiers_in(to_bytes(text))); });
     module.def("name_cells", [](const py::str& text, const py::str& folder) {

@@ -102,7 +102,7 @@ PYBIND11_MODULE(_core, module) { // NOLINT
     });
     bind_aliases(module);
     bind_extract(module);
-    bind_launch(module);
+    bind_ranks_and_jobs(module);
     bind_relay(module);
-    bind_supervise(module);
+    bind_workers(module);
 }

@@ -2,7 +2,8 @@
 // Its Python interface is written out in xspawn/_core.pyi.
 #pragma once
 
-#include <nlohmann/json.hpp>
+#include "base/messages.hpp"
+
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -33,10 +34,45 @@ private:
     Py_buffer m_buffer{};
 };
 
+// Calls `attempt` without Python's lock, and runs Python's signal handlers between tries.
+// Not with pybind11's guard: a daemon thread that wakes during shutdown is ended by unwinding,
+// which a destructor that takes the lock would turn into an abort.
+template <class Attempt>
+bool patiently(Attempt attempt) {
+    while (true) {
+        PyThreadState* state = PyEval_SaveThread();
+        auto result = os::transfer::closed;
+        std::exception_ptr failure;
+        try {
+            result = attempt();
+        } catch (const std::exception&) {
+            failure = std::current_exception();
+        }
+        PyEval_RestoreThread(state);
+        if (failure) {
+            std::rethrow_exception(failure);
+        }
+        if (result != os::transfer::interrupted) {
+            return result == os::transfer::done;
+        }
+        if (PyErr_CheckSignals() != 0) {
+            throw py::error_already_set();
+        }
+    }
+}
+
+template <class Call>
+void without_lock(Call call) {
+    patiently([&] {
+        call();
+        return os::transfer::done;
+    });
+}
+
 void bind_aliases(py::module_& module);
 void bind_extract(py::module_& module);
-void bind_launch(py::module_& module);
+void bind_ranks_and_jobs(py::module_& module);
 void bind_relay(py::module_& module);
-void bind_supervise(py::module_& module);
+void bind_workers(py::module_& module);
 
 } // namespace xspawn::python

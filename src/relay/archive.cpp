@@ -15,11 +15,11 @@ constexpr std::int64_t longest_cascade = 5'000'000'000;
 
 } // namespace
 
-void archive::add_exception(cell_id cell, std::string worker, const json& event) {
+void archive::add_exception(cell_id cell, std::string worker, const json& trace,
+                            std::int64_t time) {
     diagnose::failure what;
-    what.error = event.at("trace").get<diagnose::trace>();
-    m_exceptions.push_back({cell, std::move(worker), event.at("time"), diagnose::is_knock_on(what),
-                            event.at("trace")});
+    what.error = trace.get<diagnose::trace>();
+    m_exceptions.push_back({cell, std::move(worker), time, diagnose::is_knock_on(what), trace});
     if (m_exceptions.size() > most_exceptions) {
         m_exceptions.pop_front();
     }

@@ -11,8 +11,7 @@ namespace xspawn::relay {
 
 class archive {
 public:
-    // `event` has the "trace" and the "time" of the raise.
-    void add_exception(cell_id cell, std::string worker, const json& event);
+    void add_exception(cell_id cell, std::string worker, const json& trace, std::int64_t time);
     // Of this worker, or with no name of the latest first cause. Empty if there is none.
     std::string post_mortem(const std::string& worker) const;
 

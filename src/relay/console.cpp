@@ -1,7 +1,7 @@
 #include "relay/console.hpp"
 
-#include "diagnose/style.hpp"
-#include "extract/text.hpp"
+#include "base/style.hpp"
+#include "base/text.hpp"
 #include "os/files.hpp"
 
 #include <fmt/format.h>
@@ -47,7 +47,7 @@ void console::write(bool is_error, std::string_view text) {
     }
     erase_live();
     const bool coloured = on_terminal && (no_colour == nullptr || *no_colour == '\0');
-    put(fd, coloured ? std::string(text) : diagnose::without_colour(text));
+    put(fd, coloured ? std::string(text) : without_colour(text));
     m_mid_line = on_terminal ? !text.ends_with('\n') : m_mid_line;
     draw_live();
 }
@@ -87,9 +87,9 @@ void console::draw_live() {
     }
     std::string text;
     for (const auto& [id, display] : m_live) {
-        for (const auto& line : extract::split_lines(display)) {
+        for (const auto& line : split_lines(display)) {
             if (!line.empty() && m_lines_drawn < most_lines) {
-                text += diagnose::without_colour(line) + "\n";
+                text += without_colour(line) + "\n";
                 ++m_lines_drawn;
             }
         }

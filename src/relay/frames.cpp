@@ -19,15 +19,15 @@ constexpr std::size_t overhead = 1 + token_size + sizeof(header);
 constexpr std::size_t most_in_frame = PIPE_BUF - overhead;
 constexpr std::size_t most_unfinished = std::size_t{512} << 20U;
 
-std::string magic_for(std::string_view token) {
-    std::string magic = '\0' + std::string(token);
+std::string magic_for(std::string_view marker) {
+    std::string magic = '\0' + std::string(marker);
     magic.resize(1 + token_size, '.');
     return magic;
 }
 
 } // namespace
 
-std::vector<std::string> encode_frames(std::string_view token, frame_kind kind,
+std::vector<std::string> encode_frames(std::string_view marker, frame_kind kind,
                                        std::uint32_t writer, std::string_view payload) {
     std::vector<std::string> frames;
     while (frames.empty() || !payload.empty()) {
@@ -35,13 +35,13 @@ std::vector<std::string> encode_frames(std::string_view token, frame_kind kind,
         payload.remove_prefix(piece.size());
         const header head{kind, static_cast<char>(!payload.empty()),
                           static_cast<std::uint16_t>(piece.size()), writer};
-        frames.push_back(magic_for(token));
+        frames.push_back(magic_for(marker));
         frames.back().append(reinterpret_cast<const char*>(&head), sizeof head).append(piece);
     }
     return frames;
 }
 
-frame_decoder::frame_decoder(std::string_view token) : m_magic(magic_for(token)) {}
+frame_decoder::frame_decoder(std::string_view marker) : m_magic(magic_for(marker)) {}
 
 void frame_decoder::feed(std::string_view bytes, const handler& handle) {
     std::string joined;

@@ -1,11 +1,11 @@
 // Frames: records that travel inside a worker's output pipe, so that they keep their place among
 // the raw bytes and survive a crash as those do.
 //
-//   \0 TOKEN(16)  KIND(1)  MORE(1)  LENGTH(2)  WRITER(4)  PAYLOAD
+//   \0 MARKER(16)  KIND(1)  MORE(1)  LENGTH(2)  WRITER(4)  PAYLOAD
 //
-// The session's random token keeps any output from being taken for a frame. A frame fits one atomic
-// pipe write; a longer record is cut into frames with MORE set, which WRITER keeps apart from those
-// of other threads and processes.
+// The session's random marker keeps any output from being taken for a frame. A frame fits one
+// atomic pipe write; a longer record is cut into frames with MORE set, which WRITER keeps apart
+// from those of other threads and processes.
 #pragma once
 
 #include <cstdint>
@@ -24,14 +24,14 @@ enum class frame_kind : char {
     event = 'j',      // JSON.
 };
 
-std::vector<std::string> encode_frames(std::string_view token, frame_kind kind,
+std::vector<std::string> encode_frames(std::string_view marker, frame_kind kind,
                                        std::uint32_t writer, std::string_view payload);
 
 class frame_decoder {
 public:
     using handler = std::function<void(frame_kind, std::string_view)>;
 
-    explicit frame_decoder(std::string_view token);
+    explicit frame_decoder(std::string_view marker);
     // Takes any bytes, cut anywhere.
     void feed(std::string_view bytes, const handler& handle);
     // At the end of the stream: gives up what was held back as the possible start of a frame.

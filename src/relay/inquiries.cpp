@@ -1,180 +1,125 @@
 // The requests that look at workers without changing them, and those of a worker's debugger.
 
 #include "os/process.hpp"
-#include "relay/hub.hpp"
+#include "relay/event_loop.hpp"
 
 namespace xspawn::relay {
 
-using supervise::record;
+worker_row event_loop::row_of(worker_entry& each) {
+    constexpr std::array states{"starting", "idle", "working", "leaving"};
+    observe(each, true);
+    const auto& process = each.process;
+    return {each.output->who().id,
+            process.identity(),
+            process.status().cell(),
+            states.at(static_cast<std::size_t>(process.status().state())),
+            process.is_busy(),
+            process.facts().cpu_seconds,
+            process.facts().resident_bytes,
+            each.output->output_count(),
+            m_prompt.has_value(),
+            process.has_run(),
+            process.stack_sample().frames.value_or(diagnose::stack{})};
+}
 
-struct hub::inquiry_handlers {
-    static json row_of(hub& self, member& each) {
-        constexpr std::array states{"starting", "idle", "working", "leaving"};
-        self.watch(each, true);
-        const auto& process = each.process;
-        return {{"id", each.output->who().id},
-                {"pid", process.identity().pid},
-                {"label", process.identity().label},
-                {"role", process.identity().role},
-                {"why_cold", process.identity().why_cold},
-                {"cell", process.board().cell()},
-                {"state", states.at(static_cast<std::size_t>(process.board().state()))},
-                {"busy", process.is_busy()},
-                {"cpu_seconds", process.facts().cpu_seconds},
-                {"memory", process.facts().resident_bytes}};
-    }
-
-    static json list(hub& self, record& /*request*/) {
-        auto rows = json::array();
-        for (auto& [id, each] : self.m_roster) {
-            if (auto row = row_of(self, *each); each->process.is_alive()) {
+void event_loop::serve_inquiries() {
+    m_requests.on(request::list, [this] {
+        std::vector<worker_row> rows;
+        for (auto& [id, each] : m_workers) {
+            if (auto row = row_of(*each); each->process.is_alive()) {
                 rows.push_back(std::move(row));
             }
         }
         return rows;
-    }
-
-    // What src/launch/watch.hpp needs. The stacks are the answers to the last inspection. A worker
-    // whose native code holds Python's lock is asked by a signal, but only if the caller "insists".
-    static json inspect(hub& self, record& request) {
-        auto rows = json::array();
-        for (auto* each : self.named(request)) {
-            auto& process = each->process;
-            auto row = row_of(self, *each);
-            const auto seen = process.sighting();
-            row.update({{"utterances", each->output->utterances()},
-                        {"has_run", process.has_run()},
-                        {"is_debugged", self.m_prompt.has_value()},
-                        {"frames", seen.frames.value_or(diagnose::stack{})}});
-            rows.push_back(std::move(row));
-            if (!seen.frames && request.fields.at("insists")) {
-                process.probe_by_signal();
-            } else if (process.is_busy()) {
-                process.probe();
-            }
-        }
-        return rows;
-    }
-
-    static json probe(hub& self, record& request) {
-        for (auto* each : self.named(request)) {
-            if (request.fields.at("by_signal")) {
+    });
+    m_requests.on(request::inspect, [this](const worker_ids& ids, bool insists) {
+        std::vector<worker_row> rows;
+        for (auto* each : m_workers.find(ids)) {
+            rows.push_back(row_of(*each));
+            if (insists && !each->process.stack_sample().frames) {
                 each->process.probe_by_signal();
-            } else {
+            } else if (each->process.is_busy()) {
                 each->process.probe();
             }
         }
-        return {};
-    }
-
-    static json answered(hub& self, record& request) {
-        return std::ranges::all_of(self.named(request),
+        return rows;
+    });
+    m_requests.on(request::probe, [this](const worker_ids& ids, bool by_signal) {
+        for (auto* each : m_workers.find(ids)) {
+            by_signal ? each->process.probe_by_signal() : each->process.probe();
+        }
+    });
+    m_requests.on(request::answered, [this](const worker_ids& ids) {
+        return std::ranges::all_of(m_workers.find(ids),
                                    [](auto* each) { return each->process.has_answered(); });
-    }
-
-    static json sightings(hub& self, record& request) {
-        std::vector<diagnose::sighting> seen;
-        for (auto* each : self.named(request)) {
+    });
+    m_requests.on(request::stacks, [this](const worker_ids& ids) {
+        std::vector<diagnose::stack_sample> seen;
+        for (auto* each : m_workers.find(ids)) {
             if (each->process.is_alive()) {
-                seen.push_back(each->process.sighting());
+                seen.push_back(each->process.stack_sample());
             }
         }
         return diagnose::report(seen);
-    }
-
-    // The first named worker's "failure" and what it is "unwinding", as far as it has either.
-    static json failure(hub& self, record& request) {
-        auto& each = *self.named(request).at(0);
+    });
+    m_requests.on(request::failure, [this](int id, bool any_exit) {
+        auto& each = *m_workers.find({id}).at(0);
         each.output->read();
-        self.watch(each, false);
-        auto found = json::object();
-        if (const auto what = each.process.failure(false)) {
-            found["failure"] = *what;
-        } else if (const auto& handled = each.process.unwinding()) {
-            found["unwinding"] = *handled;
-        }
-        return found;
-    }
-
-    static json post_mortem(hub& self, record& request) {
-        return self.m_archive.post_mortem(request.fields.at("worker"));
-    }
-
-    static json timeline(hub& self, record& /*request*/) {
+        observe(each, false);
+        const auto what = each.process.failure(any_exit);
+        return request::failures(what, what ? std::nullopt : each.process.unwinding());
+    });
+    m_requests.on(request::post_mortem,
+                  [this](const std::string& worker) { return m_archive.post_mortem(worker); });
+    m_requests.on(request::timeline, [this]() -> decltype(request::timeline)::reply {
         std::vector<diagnose::track> living;
-        for (auto& [id, each] : self.m_roster) {
-            self.watch(*each, false);
+        for (auto& [id, each] : m_workers) {
+            observe(*each, false);
             if (each->process.is_alive()) {
                 living.push_back(each->process.track());
             }
         }
-        const auto tracks = self.m_archive.last_run(std::move(living));
+        const auto tracks = m_archive.last_run(std::move(living));
         if (tracks.empty()) {
-            return {};
+            return std::nullopt;
         }
-        return {{"cell", tracks.front().marks.front().cell},
-                {"text", diagnose::timeline_text(tracks)},
-                {"html", diagnose::timeline_html(tracks)}};
-    }
+        return std::tuple(tracks.front().marks.front().cell, diagnose::timeline_text(tracks),
+                          diagnose::timeline_html(tracks));
+    });
+}
 
-    // The host has, or no longer has, a handler for the prompt signal.
-    static json attend(hub& self, record& request) {
-        self.m_host_takes_prompts = request.fields.at("attends");
-        return {};
-    }
-
-    // Workers take turns by a lock of their own. The answer is {"line": TEXT} or {"refusal": WHY}.
-    static json prompt(hub& self, record& request) {
-        if (!self.m_host_takes_prompts) {
-            return {{"refusal", "no input"}};
+// Workers take turns by a lock of their own.
+void event_loop::serve_prompts() {
+    using request::prompt_for;
+    m_requests.on(request::attend, [this](bool attends) { return m_host_takes_prompts = attends; });
+    m_requests.on(request::prompt, [this](const prompt_for& /*read later*/) {
+        if (m_host_takes_prompts) { // Without its descriptors, the request is not answered yet.
+            m_prompt = received{m_serving->fields, std::exchange(m_serving->fds, {})};
+            m_prompt_is_taken = false;
+            call_for_input();
         }
-        self.m_prompt = record{request.fields, std::exchange(request.fds, {})};
-        self.m_prompt_is_taken = false;
-        self.call_for_input();
-        return {};
-    }
-
-    // The waiting prompt's fields. If it is "taken", the host owes an answer.
-    static json waiting_prompt(hub& self, record& request) {
-        if (self.m_prompt && os::wait_readable(self.m_prompt->fds.back().get(), {})) {
-            self.m_prompt.reset(); // Its worker has gone.
+        return std::nullopt;
+    });
+    m_requests.on(request::waiting_prompt, [this](bool taken) -> std::optional<prompt_for> {
+        if (m_prompt && os::wait_readable(m_prompt->fds.back().get(), {})) {
+            m_prompt.reset(); // Its worker has gone.
         }
-        if (!self.m_prompt || self.m_prompt_is_taken) {
-            return {};
+        if (!m_prompt || m_prompt_is_taken) {
+            return std::nullopt;
         }
-        self.m_prompt_is_taken = request.fields.at("taken");
-        return self.m_prompt->fields;
-    }
-
-    static json answer_prompt(hub& self, record& request) {
-        if (self.m_prompt && self.m_prompt_is_taken) {
-            supervise::answer(*self.m_prompt, {{"value", request.fields.at("answer")}});
-            self.m_prompt.reset();
+        m_prompt_is_taken = taken;
+        return std::get<0>(request::prompt.read(m_prompt->fields));
+    });
+    m_requests.on(request::answer_prompt, [this](const std::optional<std::string>& typed) {
+        if (m_prompt && m_prompt_is_taken) {
+            answer(*m_prompt, {{"value", typed}});
+            m_prompt.reset();
         }
-        return {};
-    }
-};
-
-const std::map<std::string, hub::handler>& hub::inquiries() {
-    using handlers = inquiry_handlers;
-    static const std::map<std::string, handler> table = {
-        {"list", handlers::list},
-        {"inspect", handlers::inspect},
-        {"probe", handlers::probe},
-        {"answered", handlers::answered},
-        {"sightings", handlers::sightings},
-        {"failure", handlers::failure},
-        {"post_mortem", handlers::post_mortem},
-        {"timeline", handlers::timeline},
-        {"attend", handlers::attend},
-        {"prompt", handlers::prompt},
-        {"waiting_prompt", handlers::waiting_prompt},
-        {"answer_prompt", handlers::answer_prompt}};
-    return table;
+    });
 }
 
 // Again and again, since the host can ask its user only while a cell runs.
-void hub::call_for_input() {
+void event_loop::call_for_input() {
     if (m_prompt && !m_prompt_is_taken && m_host_takes_prompts) {
         os::signal_main_thread(os::prompt_signal());
     }

@@ -1,14 +1,12 @@
 // Where the relay's output goes. Each front end supplies one.
 #pragma once
 
-#include "supervise/board.hpp"
-
-#include <nlohmann/json.hpp>
+#include "base/messages.hpp"
+#include "workers/status_page.hpp"
 
 namespace xspawn::relay {
 
-using json = nlohmann::json;
-using supervise::cell_id;
+using workers::cell_id;
 
 // The key in the metadata of a display that xspawn keeps redrawing: "bars", "panel" or "over".
 constexpr const char* live_mark = "xspawn";

@@ -1,6 +1,6 @@
 #include "relay/transcript.hpp"
 
-#include "extract/digest.hpp"
+#include "base/digest.hpp"
 #include "extract/line_map.hpp"
 
 #include <fmt/format.h>
@@ -93,12 +93,12 @@ std::string transcript::lay_out(const item& piece, bool labelled) {
     if (piece.who.id == 0 || m_options.cap == 0) {
         return text;
     }
-    if (!m_gate) {
-        m_gate.emplace(m_options.cap, m_options.folder / fmt::format("cell-{}.log", m_cell));
+    if (!m_cap) {
+        m_cap.emplace(m_options.cap, m_options.folder / fmt::format("cell-{}.log", m_cell));
     }
-    const bool was_shut = m_gate->is_shut();
-    text.resize(m_gate->pass(text).size());
-    if (m_gate->is_shut()) {
+    const bool was_shut = m_cap->is_shut();
+    text.resize(m_cap->pass(text).size());
+    if (m_cap->is_shut()) {
         text += was_shut || text.empty() || text.ends_with('\n') ? "" : "\n";
         m_bars_changed = true;
     }
@@ -162,7 +162,7 @@ void transcript::publish_bars(bool labelled) {
     for (const auto& [key, bar] : m_bars) {
         text += (labelled ? "[" + bar.first + "] " : "") + bar.second + "\n";
     }
-    if (const auto latest = m_gate ? m_gate->latest_line() : ""; !latest.empty()) {
+    if (const auto latest = m_cap ? m_cap->latest_line() : ""; !latest.empty()) {
         text += "[xspawn: too much output to show. The latest line:]\n" + latest + "\n";
     }
     const bool is_new = m_bars_display.empty();
@@ -170,7 +170,7 @@ void transcript::publish_bars(bool labelled) {
         return;
     }
     if (is_new) {
-        m_bars_display = extract::random_token();
+        m_bars_display = random_id();
     }
     m_sink.publish(m_cell, is_new ? "display_data" : "update_display_data",
                    {{"data", text.empty() ? json::object() : json{{"text/plain", text}}},
@@ -180,7 +180,7 @@ void transcript::publish_bars(bool labelled) {
 
 void transcript::conclude(bool crowded) {
     flush(crowded);
-    if (auto tail = m_gate ? m_gate->take_tail() : ""; !tail.empty()) {
+    if (auto tail = m_cap ? m_cap->take_tail() : ""; !tail.empty()) {
         m_mid_line = {-1, -1};
         write({}, stream::out, std::move(tail));
         m_bars_changed = true;
@@ -190,8 +190,8 @@ void transcript::conclude(bool crowded) {
               fmt::format("[xspawn: {} displays came too quickly to be shown.]\n", dropped));
     }
     flush(crowded);
-    if (m_gate) {
-        m_gate->rest();
+    if (m_cap) {
+        m_cap->rest();
     }
 }
 

@@ -2,7 +2,7 @@
 // speak, capped, and with all progress bars in one display that updates in place.
 #pragma once
 
-#include "relay/flood_gate.hpp"
+#include "relay/output_cap.hpp"
 #include "relay/sink.hpp"
 
 #include <chrono>
@@ -59,7 +59,7 @@ private:
     cell_id m_cell;
     sink& m_sink;
     const output_options& m_options;
-    std::optional<flood_gate> m_gate; // Made when a worker first writes.
+    std::optional<output_cap> m_cap; // Made when a worker first writes.
     std::vector<item> m_items;
     std::size_t m_bytes_waiting = 0;
     std::set<int> m_speakers;              // Two are enough to know.

@@ -5,7 +5,7 @@ from bench.measure import Row, kernel
 # Adds up the time spent in xspawn's hooks around each cell.
 STOPWATCH = """
 import statistics, time, xspawn
-from xspawn._context import here
+from xspawn._transfer import origin
 spent, per_cell = [0.0], []
 def timed(function):
     def call(*args):
@@ -14,7 +14,7 @@ def timed(function):
         spent[0] += time.perf_counter() - started
     return call
 for name in ("add_source", "begin_statement"):
-    setattr(here.notebook, name, timed(getattr(here.notebook, name)))
+    setattr(origin.current, name, timed(getattr(origin.current, name)))
 hooks = get_ipython().events.callbacks["post_execute"]
 hooks[:] = [*map(timed, hooks), lambda: (per_cell.append(spent.pop()), spent.append(0.0))]
 

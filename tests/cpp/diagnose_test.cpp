@@ -1,7 +1,7 @@
+#include "base/style.hpp"
+#include "base/table.hpp"
 #include "diagnose/advice.hpp"
 #include "diagnose/report.hpp"
-#include "diagnose/style.hpp"
-#include "diagnose/table.hpp"
 #include "support.hpp"
 
 #include <csignal>
@@ -54,7 +54,7 @@ TEST(report, blames_memory_only_on_evidence) {
 
 TEST(report, groups_equal_stacks) {
     const auto at = [](int line) { return stack{{"cell", line, "f", "In[5]"}}; };
-    const std::vector<sighting> seen{
+    const std::vector<stack_sample> seen{
         {"rank 0", at(12)}, {"rank 1", at(2)}, {"rank 2", at(12)}, {"rank 3", {}}};
     EXPECT_THAT(without_colour(report(seen)),
                 AllOf(HasSubstr("ranks 0, 2 at In[5] line 12"), HasSubstr("rank 1 at In[5] line 2"),

@@ -1,8 +1,8 @@
+#include "base/text.hpp"
 #include "extract/graph.hpp"
 #include "extract/mentions.hpp"
 #include "extract/module.hpp"
 #include "extract/store.hpp"
-#include "extract/text.hpp"
 #include "os/mapping.hpp"
 #include "support.hpp"
 
@@ -21,7 +21,7 @@ protected:
     module_text both() const {
         return compose_module(cells, {cells.find("b", 2).value(), cells.find("a", 3).value()});
     }
-    cell_record cells;
+    cell_history cells;
 };
 
 TEST_F(modules, hold_only_what_is_asked_for_in_notebook_order) {

@@ -9,7 +9,7 @@
 namespace xspawn::relay {
 namespace {
 
-constexpr std::string_view token = "0123456789abcdef";
+constexpr std::string_view marker = "0123456789abcdef";
 using record = std::pair<frame_kind, std::string>;
 
 // Adjacent text is joined, so that the result does not depend on where the bytes were cut.
@@ -21,7 +21,7 @@ std::vector<record> decode_in_pieces(std::string_view bytes, std::mt19937& rando
         }
         records.back().second += data;
     };
-    frame_decoder decoder(token);
+    frame_decoder decoder(marker);
     while (!bytes.empty()) {
         const auto piece = bytes.substr(0, 1 + random() % (random() % 2 == 0 ? 8 : 6000));
         decoder.feed(piece, handle);
@@ -36,7 +36,7 @@ std::string noise(std::mt19937& random, std::size_t most) {
     std::string text(1, 'x');
     for (auto size = random() % most; text.size() < size;) {
         text += random() % 2 == 0
-                    ? '\0' + std::string(token.substr(0, random() % token.size())) + "x"
+                    ? '\0' + std::string(marker.substr(0, random() % marker.size())) + "x"
                     : std::string(1, static_cast<char>(random()));
     }
     return text;
@@ -51,7 +51,7 @@ TEST(frames, fuzz_gives_back_what_was_sent_however_it_is_cut) {
             bytes += sent.emplace_back(frame_kind::text, noise(random, 60)).second;
             const auto& payload =
                 sent.emplace_back(frame_kind::event, noise(random, 10'000)).second;
-            for (const auto& frame : encode_frames(token, frame_kind::event, seed, payload)) {
+            for (const auto& frame : encode_frames(marker, frame_kind::event, seed, payload)) {
                 bytes += frame;
             }
         }
@@ -64,7 +64,7 @@ TEST(frames, fuzz_survives_damage_and_invents_nothing) {
         std::mt19937 random(seed);
         std::string bytes;
         for (int count = 0; count < 6; ++count) {
-            bytes += encode_frames(token, frame_kind::cell, 1, noise(random, 20)).front();
+            bytes += encode_frames(marker, frame_kind::cell, 1, noise(random, 20)).front();
             bytes[random() % bytes.size()] = static_cast<char>(random());
             bytes.resize(bytes.size() - random() % 3);
         }
@@ -79,8 +79,8 @@ TEST(frames, fuzz_survives_damage_and_invents_nothing) {
 }
 
 TEST(frames, of_two_writers_may_interleave) {
-    const auto a = encode_frames(token, frame_kind::event, 1, std::string(5000, 'a'));
-    const auto b = encode_frames(token, frame_kind::event, 2, std::string(5000, 'b'));
+    const auto a = encode_frames(marker, frame_kind::event, 1, std::string(5000, 'a'));
+    const auto b = encode_frames(marker, frame_kind::event, 2, std::string(5000, 'b'));
     std::mt19937 random(a.size());
     EXPECT_THAT(decode_in_pieces(a.at(0) + b.at(0) + b.at(1) + a.at(1), random),
                 ElementsAre(record{frame_kind::event, std::string(5000, 'b')},

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
+from xspawn import _stored  # noqa: F401 (old pickles need it imported)
 from xspawn._errors import WorkerLost
 from xspawn._handles import Job, Ranks
 
@@ -90,7 +91,8 @@ def launch(  # type: ignore[misc]
     engine_args: further arguments for torchrun, mpiexec, srun or sbatch.
     batch: submit to Slurm with sbatch.
     """
-    from xspawn._launch import request
+    from xspawn._programs import script
+    from xspawn._ranks import request
 
     placing = {
         "engine": engine,
@@ -101,7 +103,9 @@ def launch(  # type: ignore[misc]
         "engine_args": engine_args,
         "batch": batch,
     }
-    return request.launch(fn, args, kwargs, nprocs, env, timeout, max_restarts, detach, placing)
+    script.ensure_relay()
+    done = request.launch(fn, args, kwargs, nprocs, env, timeout, max_restarts, detach, placing)
+    return done if isinstance(done, list) else Job(done.path)
 
 
 def attach(job_id: str | Job) -> list[Any]:
@@ -109,9 +113,11 @@ def attach(job_id: str | Job) -> list[Any]:
 
     Interrupting this leaves the job running.
     """
-    from xspawn._launch import jobs
+    from xspawn._programs import script
+    from xspawn._ranks import jobs
 
-    return jobs.attach(job_id if isinstance(job_id, Job) else Job(job_id))
+    script.ensure_relay()
+    return jobs.attach((job_id if isinstance(job_id, Job) else Job(job_id))._folder)
 
 
 def load_ipython_extension(shell: object) -> None:

@@ -1,6 +1,5 @@
 """The objects by which users hold a job and the persistent ranks. Importing this costs nothing."""
 
-import time
 from typing import Any
 
 
@@ -23,10 +22,9 @@ class Job:
 
     def stop(self) -> None:
         """End the job, and return when it has ended."""
-        if self.state == "running":
-            self._folder.request_stop()
-        while self.state == "running":
-            time.sleep(0.05)
+        from xspawn._ranks import jobs
+
+        jobs.stop(self._folder)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Job, (self.folder,)
@@ -39,11 +37,11 @@ class Ranks:
     """`xspawn.ranks["name"]` is that variable's value on each persistent rank."""
 
     def __getitem__(self, name: str) -> list[Any]:
-        from xspawn._launch import persistent
+        from xspawn._ranks import persistent
 
         return persistent.running().gather(name)
 
     def __repr__(self) -> str:
-        from xspawn._launch import persistent
+        from xspawn._ranks import persistent
 
         return persistent.describe()

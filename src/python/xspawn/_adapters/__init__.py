@@ -4,18 +4,23 @@ import functools
 import importlib
 from typing import Any
 
-from xspawn import _imports
-from xspawn._context import here
+from xspawn._adapters import seams
+from xspawn._base import imports, notices, patching
 
 # The library's module, and the file and function here that adapt it.
 Table = list[tuple[str, str]]
 
-VALUES: Table = [("numpy", "numpy.adapt"), ("torch", "torch.adapt")]
+EVERYWHERE: Table = [
+    ("torch", "torch.adapt_values"),
+    ("torch", "torch.adapt_spawn"),
+    ("torch", "torch.adapt_exit"),
+]
 STARTING: Table = [
     ("multiprocessing", "multiprocessing.adapt"),
     ("multiprocessing.util", "multiprocessing.adapt_helpers"),
     ("multiprocessing.queues", "multiprocessing.adapt_queues"),
     ("multiprocessing.pool", "pool.adapt"),
+    ("multiprocessing.pool", "pool_subclass.adapt"),
     ("multiprocessing.pool", "multiprocessing.adapt_pool_size"),
     ("concurrent.futures.process", "futures.adapt"),
     ("concurrent.futures.process", "multiprocessing.adapt_executor_size"),
@@ -37,29 +42,44 @@ STARTING: Table = [
         for package in ("lightning.fabric", "lightning_fabric")
     ),
 ]
-GROUPS: Table = [("torch.distributed", "distributed.adapt")]
-DEBUGGING: Table = [("pdb", "pdb.adapt")]
+GROUPS: Table = [("torch.distributed", "inside.distributed.adapt")]
+DEBUGGING: Table = [("pdb", "inside.pdb.adapt")]
 IN_WORKERS: Table = [
     *GROUPS,
     *DEBUGGING,
-    ("inspect", "inspect.adapt"),
-    ("matplotlib.figure", "matplotlib.adapt"),
-    ("tqdm.std", "tqdm.adapt"),
-    ("tqdm.notebook", "tqdm.adapt_notebook"),
+    ("inspect", "inside.inspect.adapt"),
+    ("matplotlib.figure", "inside.matplotlib.adapt"),
+    ("tqdm.std", "inside.tqdm.adapt"),
+    ("tqdm.notebook", "inside.tqdm.adapt_notebook"),
 ]
-IN_RANKS: Table = [("torch.distributed", "distributed.adapt_for_rank")]
+IN_RANKS: Table = [
+    ("torch.distributed", "inside.distributed.adapt_for_rank"),
+    ("mpi4py.MPI", "inside.mpi4py.check_world"),
+]
 
 
-def _apply(adapter: str, library: Any) -> None:
-    file, _, function = adapter.partition(".")
+def find(name: str) -> seams.Adapter:
+    file, _, function = name.rpartition(".")
+    adapter: seams.Adapter = getattr(importlib.import_module(f"{__name__}.{file}"), function)
+    return adapter
+
+
+def apply(name: str, library: Any) -> None:
+    adapter = find(name)
+    # torch has the package even where it was built without what is in it.
+    if library.__name__ == "torch.distributed" and not library.is_available():
+        return
     try:
-        getattr(importlib.import_module(f"{__name__}.{file}"), function)(library)
-    except AttributeError as error:
+        if lacking := [s for s in seams.declared[adapter] if not seams.is_there(library, s)]:
+            raise AttributeError(f"it lacks {', '.join(lacking)}")
+        with patching.whole_or_not_at_all():
+            adapter(library)
+    except (AttributeError, TypeError) as error:
         text = f"this version of {library.__name__} is not supported, and is used as it is: {error}"
-        here.warn_once(f"adapter {adapter}", text)
+        notices.warn_once(f"adapter {name}", text)
 
 
 def install(*tables: Table) -> None:
     for table in tables:
         for module, adapter in table:
-            _imports.when_imported(module, functools.partial(_apply, adapter))
+            imports.when_imported(module, functools.partial(apply, adapter), key=adapter)

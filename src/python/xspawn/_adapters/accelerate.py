@@ -9,7 +9,8 @@ import sys
 from typing import Any
 
 from xspawn import _core
-from xspawn._adapters.patching import assign, wraps
+from xspawn._adapters.seams import needs
+from xspawn._base.patching import assign, wraps
 from xspawn._workers import traces
 
 
@@ -32,7 +33,7 @@ def _as_child_failed(error: Exception, function: object) -> Exception:
 
 
 def _launch(library: Any, given: dict[str, Any]) -> None:
-    import xspawn
+    from xspawn._ranks import request
 
     count, function = given["num_processes"], given["function"]
     device = library.get_current_device_type()[0]
@@ -52,7 +53,7 @@ def _launch(library: Any, given: dict[str, Any]) -> None:
     print(f"Launching training on {count} {device.upper()}s.")
     args = function, given["args"], variables
     try:
-        xspawn.launch(_train, args, nprocs=count, max_restarts=given["max_restarts"])
+        request.launch(_train, args, None, count, None, None, given["max_restarts"])
     except Exception as error:
         if traces.ORIGIN not in vars(error):
             raise
@@ -69,9 +70,8 @@ def _spawn_for_several_hosts() -> None:
         return original(launcher, *args)
 
 
+@needs("notebook_launcher get_current_device_type check_cuda_p2p_ib_support PrecisionType torch")
 def adapt(library: Any) -> None:
-    for needed in ("get_current_device_type", "check_cuda_p2p_ib_support"):
-        getattr(library, needed)
     signature = inspect.signature(library.notebook_launcher)
 
     @wraps(library, "notebook_launcher")

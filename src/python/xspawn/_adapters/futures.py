@@ -7,18 +7,19 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from multiprocessing import reduction
 from typing import Any, NamedTuple
 
 from xspawn import _core
 from xspawn._adapters import unread
-from xspawn._adapters.patching import wraps
-from xspawn._context import here
-from xspawn._workers import interrupts, popen, tasks, traces
+from xspawn._adapters.seams import needs
+from xspawn._base import notices
+from xspawn._base.patching import wraps
+from xspawn._workers import interrupts, outcomes, popen, tasks, traces
+from xspawn._workers.inside.task_loop import Task, TaskLoop
 
-_LEAVING = -2  # As a ticket's job; its index is the worker's pid.
+_LEAVING = -2  # As a task's call; its index is the worker's pid.
 
 
 class _Task:
@@ -47,28 +48,28 @@ class _Results:
         self._fds = list(_core.packet_sockets())
         self._name = os.urandom(8).hex()
         self._reader = self
-        self.crew = popen.Crew("executor", forks)
+        self.pool_state = popen.PoolState("executor", forks)
         self.exact = threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _receive_end, (reduction.DupFd(self._fds[1]), self._name)
+        return _WorkerEnd, (reduction.DupFd(self._fds[1]), self._name)
 
     def end_in_fork(self) -> "_WorkerEnd":
-        return _WorkerEnd(self._fds[1], tasks.ForkRunner)
+        return _WorkerEnd(self._fds[1], None)
 
     def fileno(self) -> int:
         return self._fds[0]
 
     def recv(self) -> Any:
-        packet = _core.receive_ticketed(self.fileno(), None)
+        packet = _core.receive_task(self.fileno(), None)
         if packet is None:
             raise EOFError
-        job, pid, _, data = packet
-        if job == _LEAVING:
+        call, pid, _, data = packet
+        if call == _LEAVING:
             return pid
-        succeeded, value = tasks.load_outcome(data, self._library._RemoteTraceback)
+        succeeded, value = outcomes.load_outcome(data, self._library._RemoteTraceback)
         outcome = {"result" if succeeded else "exception": value}
-        return self._library._ResultItem(job, exit_pid=pid or None, **outcome)
+        return self._library._ResultItem(call, exit_pid=pid or None, **outcome)
 
     def close(self) -> None:
         while self._fds:
@@ -77,35 +78,18 @@ class _Results:
     __del__ = close
 
 
-class _WorkerEnd:
-    def __init__(self, socket: int, make_runner: Callable[[], tasks.Runner]) -> None:
-        self._socket, self._make_runner = socket, make_runner
+class _WorkerEnd(TaskLoop):
+    queue: Any
 
-    def serve(
-        self, calls: Any, initializer: Any, initargs: tuple[Any, ...], most: int | None
-    ) -> None:
-        runner = self._make_runner()
-        runner.initialize(initializer, initargs)
-        done = 0
-        while done != most:
-            if (item := calls.get(block=True)) is None:
-                _core.send_ticketed(self._socket, _LEAVING, os.getpid(), 0, b"")
-                return
-            try:
-                succeeded, value = True, runner.run(*item.fn)
-            except BaseException as error:
-                succeeded, value = False, error
-            data = tasks.dump_outcome(succeeded, value, lambda error, _: error)
-            done += 1
-            _core.send_ticketed(
-                self._socket, item.work_id, os.getpid() if done == most else 0, 0, data
-            )
-            del item, value
-            runner.board.rest()
+    def take(self) -> Task | None:
+        if (item := self.queue.get(block=True)) is None:
+            _core.send_task(self.socket, _LEAVING, os.getpid(), 0, b"")
+            return None
+        return item.work_id, 0, *item.fn
 
-
-def _receive_end(descriptor: Any, name: str) -> _WorkerEnd:
-    return _WorkerEnd(descriptor.detach(), functools.partial(tasks.SpawnRunner, name))
+    def reply(self, task: Task, succeeded: bool, value: Any, is_last: bool) -> None:
+        data = outcomes.dump_outcome(succeeded, value, lambda error, _: error)
+        _core.send_task(self.socket, task[0], os.getpid() if is_last else 0, 0, data)
 
 
 def _results_of(holder: Any, name: str = "_result_queue") -> _Results | None:
@@ -118,16 +102,16 @@ def _explain_break(library: Any, manager: Any) -> None:
     dead = [worker.id for worker in workers if worker.poll() is not None]
     if not dead:
         return
-    headline, report = tasks.describe_loss(dead)
+    headline, report = outcomes.describe_loss(dead)
     error = library.BrokenProcessPool(
         "A process in the process pool was terminated abruptly while the future was running or "
-        f"pending: {tasks.with_report(headline, report)}"
+        f"pending: {outcomes.with_report(headline, report)}"
     )
     setattr(error, traces.REPORT, report)
     if executor := manager.executor_reference():
         executor._broken = executor._xspawn_cause = str(error)
     if not manager.pending_work_items and report:
-        here.warn_once(f"broken {dead}", f"an idle executor lost a worker.\n{report}")
+        notices.warn_once(f"broken {dead}", f"an idle executor lost a worker.\n{report}")
     while manager.pending_work_items:
         with contextlib.suppress(InvalidStateError, KeyError):
             manager.pending_work_items.popitem()[1].future.set_exception(error)
@@ -141,16 +125,16 @@ def _adapt_upkeep(library: Any) -> None:
         if not (results := _results_of(executor)):
             original(executor)
             return
-        with popen.starting_for(results.crew):
+        with popen.starting_for(results.pool_state):
             original(executor)
-        executor._executor_manager_thread_wakeup.wakeup()  # So that it watches this one too.
+        executor._executor_manager_thread_wakeup.wakeup()  # So that it waits for this one too.
 
     if hasattr(library, "_spawn_worker"):  # Where it exists, replacements are started by it alone.
 
         @wraps(library, "_spawn_worker")
         def spawn(original: Any, context: Any, calls: Any, results: Any, *rest: Any) -> None:
             is_ours = type(results) is _Results
-            with popen.starting_for(results.crew) if is_ours else contextlib.nullcontext():
+            with popen.starting_for(results.pool_state) if is_ours else contextlib.nullcontext():
                 original(context, calls, results, *rest)
 
     @wraps(executor_type, "_adjust_process_count")
@@ -182,11 +166,22 @@ def _adapt_upkeep(library: Any) -> None:
         if type(results) is _Results:
             results = results.end_in_fork()
         if type(results) is _WorkerEnd:
-            results.serve(calls, initializer, initargs, most)
+            results.queue = calls
+            results.serve(initializer, initargs, most)
         else:
             original(calls, results, initializer, initargs, most)
 
 
+@needs(
+    "_process_worker _ResultItem _RemoteTraceback BrokenProcessPool _CallItem().work_id",
+    "concurrent.futures:Future()._exception",
+    ProcessPoolExecutor="submit map _spawn_process _adjust_process_count ()._result_queue "
+    "()._broken "
+    "()._mp_context ()._processes ()._max_workers ()._executor_manager_thread "
+    "()._executor_manager_thread_wakeup",
+    _ExecutorManagerThread="terminate_broken ().processes ().pending_work_items "
+    "().executor_reference ().result_queue",
+)
 def adapt(library: Any) -> None:
     executor_type = library.ProcessPoolExecutor
     _adapt_upkeep(library)
@@ -202,12 +197,12 @@ def adapt(library: Any) -> None:
             task = _Task(mapped.handover, (fn.func, (mapped.function, *args), kwargs))
         else:
             call, exact = (fn, args, kwargs), vars(results.exact).pop("next", False)
-            task = _Task(tasks.hand_over(results.crew, call, exact, freeze=True), call)
+            task = _Task(tasks.hand_over(results.pool_state, call, exact, freeze=True), call)
         # An interrupt between a worker's start and the manager's would leave it behind.
         may_start = len(executor._processes or ()) < executor._max_workers
         with interrupts.postponed() if may_start else contextlib.nullcontext():
             future = original(executor, task)
-        unread.watch(future, results.crew)
+        unread.track(future, results.pool_state)
         return future
 
     @wraps(executor_type, "map")
@@ -215,12 +210,11 @@ def adapt(library: Any) -> None:
         results = _results_of(executor)
         if results and kwargs.get("buffersize") is not None:
             call = fn, [items for items in iterables if type(items) in (list, tuple)]
-            fn = _Mapped(fn, tasks.hand_over(results.crew, call, exact=True, freeze=False))
+            fn = _Mapped(fn, tasks.hand_over(results.pool_state, call, exact=True, freeze=False))
         elif results:
             results.exact.next = True
         return original(executor, fn, *iterables, **kwargs)
 
-    # Last, since nothing above acts on an executor that has the library's own queue.
     @wraps(executor_type, "__init__")
     def _(original: Any, executor: Any, /, *args: Any, **kwargs: Any) -> None:
         original(executor, *args, **kwargs)

@@ -8,14 +8,15 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from xspawn._adapters.patching import assign, wraps
-from xspawn._context import here
+from xspawn._adapters.seams import needs
+from xspawn._base import roles
+from xspawn._base.patching import assign, wraps
+from xspawn._ranks import call, results
+from xspawn._workers import popen
 
 
-def _run(index: int, token: str) -> None:
-    from xspawn._launch import call
-
-    function, args, _ = call.received(token)
+def _run(index: int, uid: str) -> None:
+    function, args, _ = call.received(uid)
     function(index, *args)
 
 
@@ -24,16 +25,12 @@ class _ResultFile:
     then a tensor in it could not be received, and a large value would have blocked its sender."""
 
     def __init__(self) -> None:
-        self._path = Path(here.workspace["folder"], f"result-{os.urandom(8).hex()}")
+        self._path = Path(roles.current.workspace["folder"], f"result-{os.urandom(8).hex()}")
 
     def put(self, value: object) -> None:
-        from xspawn._launch import results
-
         self._path.write_bytes(results.dump_value(value))
 
     def get(self) -> Any:
-        from xspawn._launch import results
-
         data = self._path.read_bytes()
         self._path.unlink()
         return results.load_value(data, 0)
@@ -53,15 +50,13 @@ class _Multiprocessing:
         return SimpleNamespace(SimpleQueue=_ResultFile)
 
     def start_processes(self, function: Any, args: Any = (), **options: Any) -> Any:
-        from xspawn._launch.call import Call
-        from xspawn._workers import popen
-
-        with Call(function, args, {}) as call:
-            plan = popen.Plan("process", call.take_snapshot(), {})
-        with popen.starting_as(plan):
-            return self._real.start_processes(_run, (call.token,), **options)
+        with call.Call(function, args, {}) as sent:
+            how = popen.StartOptions("process", sent.take_snapshot(), {})
+        with popen.starting_as(how):
+            return self._real.start_processes(_run, (sent.uid,), **options)
 
 
+@needs("mp", _MultiProcessingLauncher="launch is_interactive_compatible ()._start_method")
 def adapt_launcher(library: Any) -> None:
     launcher_type = library._MultiProcessingLauncher
     assign(library, "mp", _Multiprocessing(library.mp))
@@ -74,6 +69,7 @@ def adapt_launcher(library: Any) -> None:
         return original(launcher, *args, **kwargs)
 
 
+@needs("MPIEnvironment.detect")
 def adapt_mpi(library: Any) -> None:
     @wraps(library.MPIEnvironment, "detect")
     def _(original: Any) -> Any:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from xspawn._adapters.patching import wraps
+from xspawn._adapters.seams import needs
+from xspawn._base.patching import wraps
 
 
 class _LineBuffering:
@@ -12,6 +13,7 @@ class _LineBuffering:
         return exec, ("import sys; sys.stdout and sys.stdout.reconfigure(line_buffering=True)", {})
 
 
+@needs("get_preparation_data")
 def adapt(spawn: Any) -> None:
     @wraps(spawn, "get_preparation_data")
     def _(original: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:

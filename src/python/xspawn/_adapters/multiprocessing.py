@@ -3,37 +3,51 @@
 Read against CPython 3.12.
 """
 
-import importlib
 import os
 import subprocess
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from xspawn import _config
-from xspawn._adapters.patching import assign, wraps
+from xspawn import _adapters
+from xspawn._adapters.seams import needs
+from xspawn._base import options, roles
+from xspawn._base.patching import assign, wraps
 
 
-def _starter(file: str, name: str) -> Any:
-    def start(process: object) -> object:
-        return getattr(importlib.import_module(f"xspawn._workers.{file}"), name)(process)
+def _spawn(process: object) -> object:
+    from xspawn._workers.popen import Popen
 
-    return staticmethod(start)
+    return Popen(process)
 
 
+def _fork(process: object) -> object:
+    from xspawn._workers.fork import ForkPopen
+
+    return ForkPopen(process, lambda: _adapters.install(_adapters.DEBUGGING))
+
+
+@needs(
+    "set_start_method reduction.ForkingPickler._extra_reducers",
+    context="SpawnProcess._Popen SpawnProcess._after_fork ForkServerProcess._Popen "
+    "ForkProcess._Popen _concrete_contexts _default_context DefaultContext()._default_context "
+    "DefaultContext()._actual_context",
+)
 def adapt(multiprocessing: Any) -> None:
-    from xspawn._transfer import wire
+    from xspawn._transfer import call_pickles
 
     context = multiprocessing.context
     default = context._default_context
     assign(default, "_default_context", context._concrete_contexts["spawn"])
     assign(default, "_actual_context", default._actual_context)  # The first use changes it.
-    assign(context.SpawnProcess, "_Popen", _starter("popen", "Popen"))
-    assign(context.ForkServerProcess, "_Popen", _starter("popen", "Popen"))
-    assign(context.ForkProcess, "_Popen", _starter("fork", "ForkPopen"))
+    assign(context.SpawnProcess, "_Popen", staticmethod(_spawn))
+    assign(context.ForkServerProcess, "_Popen", staticmethod(_spawn))
+    assign(context.ForkProcess, "_Popen", staticmethod(_fork))
     # Nothing is inherited, so nothing needs to be reset.
     assign(context.ForkServerProcess, "_after_fork", staticmethod(context.SpawnProcess._after_fork))
-    assign(multiprocessing.reduction.ForkingPickler, "reducer_override", wire.reduce_for_anyone)
+    assign(
+        multiprocessing.reduction.ForkingPickler, "reducer_override", call_pickles.reduce_for_anyone
+    )
 
     set_once = default.set_start_method
 
@@ -47,10 +61,11 @@ def adapt(multiprocessing: Any) -> None:
 
 def _default_size() -> int | None:
     """A pool with no size of its own must not fail where processors outnumber the limit."""
-    limit = _config.get("max_workers")
+    limit = options.get("max_workers")
     return limit if limit < (os.cpu_count() or 1) else None
 
 
+@needs("Pool ThreadPool")
 def adapt_pool_size(library: Any) -> None:
     @wraps(library.Pool, "__init__")
     def _(
@@ -60,6 +75,7 @@ def adapt_pool_size(library: Any) -> None:
         original(pool, _default_size() if is_default else processes, *args, **kwargs)
 
 
+@needs("ProcessPoolExecutor")
 def adapt_executor_size(library: Any) -> None:
     @wraps(library.ProcessPoolExecutor, "__init__")
     def _(
@@ -68,6 +84,7 @@ def adapt_executor_size(library: Any) -> None:
         original(executor, _default_size() if max_workers is None else max_workers, *args, **kwargs)
 
 
+@needs("is_exiting Queue._on_queue_feeder_error")
 def adapt_queues(queues: Any) -> None:
     @wraps(queues, "is_exiting")
     def _(original: Any) -> bool:
@@ -81,9 +98,8 @@ def adapt_queues(queues: Any) -> None:
         original(error, item)
 
 
+@needs("spawnv_passfds get_temp_dir")
 def adapt_helpers(util: Any) -> None:
-    from xspawn._context import here
-
     def spawnv_passfds(path: bytes, args: Sequence[Any], passfds: Sequence[int]) -> int:
         """Start the resource tracker outside the kernel's process group, so that it outlives a
         SIGKILL of that group and removes the semaphores and segments that are left."""
@@ -93,7 +109,7 @@ def adapt_helpers(util: Any) -> None:
 
     def get_temp_dir() -> str:
         """Sockets of managers go where they are removed even after a crash."""
-        folder: str = here.workspace["folder"]
+        folder: str = roles.current.workspace["folder"]
         # A socket's path has room for 108 bytes, and multiprocessing knows what to do about that.
         return folder if len(folder) < 70 else own_temp_dir()
 

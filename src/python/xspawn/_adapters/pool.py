@@ -10,9 +10,10 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from xspawn._adapters import pool_subclass, unread
-from xspawn._adapters.patching import wraps
-from xspawn._context import here
+from xspawn._adapters import unread
+from xspawn._adapters.seams import needs
+from xspawn._base import roles
+from xspawn._base.patching import wraps
 from xspawn._workers import popen, tasks
 from xspawn._workers.pool_channel import Bound, Channel, WorkerEnd
 
@@ -21,10 +22,10 @@ def _channel_of(pool: Any) -> Channel | None:
     return pool._inqueue if type(pool._inqueue) is Channel else None
 
 
-def _until_cancelled(jobs: Iterable[Any], channel: Channel, cell: int) -> Iterator[Any]:
-    for task in jobs:
-        is_last = channel.broken or here.is_cancelled(cell)
-        yield task  # If it is the last, its failure ends the job.
+def _until_cancelled(calls: Iterable[Any], channel: Channel, cell: int) -> Iterator[Any]:
+    for task in calls:
+        is_last = channel.broken or roles.current.is_cancelled(cell)
+        yield task  # If it is the last, its failure ends the call.
         if is_last:
             return
 
@@ -32,7 +33,7 @@ def _until_cancelled(jobs: Iterable[Any], channel: Channel, cell: int) -> Iterat
 def _bind(pool: Any, channel: Channel, function: Any, call: object, **how: bool) -> Bound:
     pool._check_running()
     channel.check()
-    return Bound(function, tasks.hand_over(channel.crew, call, **how))
+    return Bound(function, tasks.hand_over(channel.pool_state, call, **how))
 
 
 def _adapt_calls(pool_type: Any) -> None:
@@ -80,8 +81,8 @@ def _adapt_calls(pool_type: Any) -> None:
 
     @wraps(pool_type, "_guarded_task_generation")
     def _(original: Any, pool: Any, *args: Any) -> Any:
-        jobs, channel = original(pool, *args), _channel_of(pool)
-        return _until_cancelled(jobs, channel, here.cell) if channel else jobs
+        calls, channel = original(pool, *args), _channel_of(pool)
+        return _until_cancelled(calls, channel, roles.current.cell) if channel else calls
 
 
 def _in_sight(iterable: object) -> object:
@@ -109,7 +110,7 @@ def _adapt_results(result_type: Any) -> None:
         if channel := _channel_of(pool):
             callback, error_callback = _guarded(callback), _guarded(error_callback)
             if not error_callback:
-                unread.watch(result, channel.crew)
+                unread.track(result, channel.pool_state)
         original(result, pool, callback, error_callback)
 
     def failure_of(result: Any) -> Any:
@@ -145,9 +146,9 @@ def _adapt_upkeep(library: Any) -> None:
     @wraps(pool_type, "_repopulate_pool")
     def _(original: Any, pool: Any) -> Any:
         if channel := _channel_of(pool):
-            channel.jobs = pool._cache
+            channel.calls = pool._cache
             if pool._initializer is None:
-                channel.crew.dismiss = functools.partial(_dismiss, pool._pool)
+                channel.pool_state.dismiss = functools.partial(_dismiss, pool._pool)
         return original(pool)
 
     @wraps(pool_type, "_repopulate_pool_static")
@@ -157,7 +158,7 @@ def _adapt_upkeep(library: Any) -> None:
         if type(queue) is not Channel:
             original(ctx, make, count, workers, queue, *rest)
         elif not queue.broken:
-            with popen.starting_for(queue.crew):
+            with popen.starting_for(queue.pool_state):
                 original(ctx, make, count, workers, queue, *rest)
 
     @wraps(pool_type, "_maintain_pool")
@@ -201,18 +202,26 @@ def _adapt_upkeep(library: Any) -> None:
         if type(queue) is Channel:
             queue = queue.end_in_fork()
         if type(queue) is WorkerEnd:
-            queue.serve(library, initializer, initargs, most)
+            queue.serve(initializer, initargs, most)
         else:
             original(queue, results, initializer, initargs, most, *rest)
 
 
+@needs(
+    "worker _helper_reraises_exception MaybeEncodingError RemoteTraceback",
+    MapResult="()._number_left",
+    Pool="apply_async _map_async imap imap_unordered _guarded_task_generation terminate "
+    "_check_running "
+    "_repopulate_pool _repopulate_pool_static _maintain_pool _join_exited_workers _get_sentinels "
+    "_help_stuff_finish _setup_queues ()._inqueue ()._outqueue ()._quick_put ()._quick_get ()._ctx "
+    "()._cache ()._pool ()._processes ()._initializer ()._change_notifier ()._worker_handler",
+    ApplyResult="get successful ()._success ()._value",
+)
 def adapt(library: Any) -> None:
     _adapt_calls(library.Pool)
     _adapt_results(library.ApplyResult)
     _adapt_upkeep(library)
-    pool_subclass.adapt(library)
 
-    # Last, since nothing above acts on a pool that has no channel.
     @wraps(library.Pool, "_setup_queues")
     def _(original: Any, pool: Any) -> None:
         channel = Channel(library, forks=pool._ctx.get_start_method() == "fork")

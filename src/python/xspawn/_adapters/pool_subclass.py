@@ -7,25 +7,26 @@ import weakref
 from multiprocessing import connection
 from typing import Any
 
-from xspawn._adapters.patching import wraps
-from xspawn._workers import tasks
+from xspawn._adapters.seams import needs
+from xspawn._base.patching import wraps
+from xspawn._workers import outcomes
 
 _LOCK_PATIENCE = 1.0
 
 
 class _Results:
-    """Stands before the result queue, so that only the pool's own thread touches its jobs."""
+    """Stands before the result queue, so that only the pool's own thread touches its calls."""
 
     def __init__(self, library: Any, pool: Any) -> None:
-        self._library, self._jobs = library, pool._cache
+        self._library, self._calls = library, pool._cache
         self._queue, self._get = pool._outqueue._reader, pool._quick_get
         self._locks = pool._inqueue._rlock, pool._outqueue._wlock
         self._losses, self._loss_writer = connection.Pipe(duplex=False)
         self._failing: list[tuple[int, BaseException]] = []
 
     def note_loss(self, ids: list[int]) -> None:
-        if self._jobs:
-            self._loss_writer.send((list(self._jobs), tasks.describe_loss(ids)))
+        if self._calls:
+            self._loss_writer.send((list(self._calls), outcomes.describe_loss(ids)))
 
     def free_locks(self) -> None:
         """For the pool's end, which needs locks that a dead worker may have."""
@@ -36,16 +37,16 @@ class _Results:
     def __call__(self) -> Any:
         while True:
             while self._failing:
-                job, error = self._failing.pop()
-                if result := self._jobs.get(job):
-                    return job, self._make_next_last(result), (False, error)
+                call, error = self._failing.pop()
+                if result := self._calls.get(call):
+                    return call, self._make_next_last(result), (False, error)
             if self._queue in connection.wait([self._queue, self._losses]):
                 return self._get()
-            jobs, loss = self._losses.recv()
-            self._failing = [(job, tasks.lost(*loss)) for job in jobs]
+            calls, loss = self._losses.recv()
+            self._failing = [(call, outcomes.lost(*loss)) for call in calls]
 
     def _make_next_last(self, result: Any) -> int:
-        """Returns the index of that part of the job."""
+        """Returns the index of that part of the call."""
         if isinstance(result, self._library.IMapIterator):
             result._unsorted.clear()
             result._length = result._index + 1
@@ -54,15 +55,21 @@ class _Results:
         return 0
 
 
+@needs(
+    "MapResult()._number_left",
+    IMapIterator="()._unsorted ()._length ()._index",
+    Pool="_repopulate_pool _maintain_pool _help_stuff_finish ()._inqueue ()._outqueue "
+    "()._quick_get ()._cache",
+)
 def adapt(library: Any) -> None:
     # By the id of the task queue, which is all of the pool that its upkeep is given.
-    watched = weakref.WeakValueDictionary[int, _Results]()
+    adapted = weakref.WeakValueDictionary[int, _Results]()
 
     @wraps(library.Pool, "_repopulate_pool")
     def _(original: Any, pool: Any) -> Any:
         has_pipes = hasattr(pool._inqueue, "_rlock") and hasattr(pool._outqueue, "_wlock")
         if has_pipes and type(pool._quick_get) is not _Results:
-            pool._quick_get = watched[id(pool._inqueue)] = _Results(library, pool)
+            pool._quick_get = adapted[id(pool._inqueue)] = _Results(library, pool)
         return original(pool)
 
     @wraps(library.Pool, "_maintain_pool")
@@ -71,13 +78,13 @@ def adapt(library: Any) -> None:
     ) -> None:
         before, may_retire = list(workers), rest[3] is not None  # maxtasksperchild
         original(ctx, make, count, workers, queue, *rest)
-        if results := watched.get(id(queue)):
+        if results := adapted.get(id(queue)):
             gone = [worker for worker in before if worker not in workers]
             if lost := [worker for worker in gone if worker.exitcode or not may_retire]:
                 results.note_loss([getattr(worker._popen, "id", 0) for worker in lost])
 
     @wraps(library.Pool, "_help_stuff_finish")
     def _(original: Any, queue: Any, *rest: Any) -> None:
-        if results := watched.get(id(queue)):
+        if results := adapted.get(id(queue)):
             results.free_locks()
         original(queue, *rest)

@@ -6,38 +6,39 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from xspawn._adapters.patching import assign, wraps
-from xspawn._context import here
+from xspawn import _core
+from xspawn._base import roles
+from xspawn._base.patching import assign, wraps
 from xspawn._workers import traces
-from xspawn._workers.popen import Crew
+from xspawn._workers.popen import PoolState
 
 _BATCH = "_xspawn_batch"
 
 
 class _Batch:
-    """One cell's tasks for one crew. Whoever has met one of their failures needs no second."""
+    """One cell's tasks for one pool. Whoever has met one of their failures needs no second."""
 
     def __init__(self) -> None:
-        self.cell, self.pid, self.is_known = here.cell, os.getpid(), False
+        self.cell, self.pid, self.is_known = roles.current.cell, os.getpid(), False
 
     def show(self, error: BaseException) -> None:
-        if self.is_known or self.pid != os.getpid() or here.is_cancelled(self.cell):
+        if self.is_known or self.pid != os.getpid() or roles.current.is_cancelled(self.cell):
             return
         self.is_known = True
         report = getattr(error, traces.REPORT, "") or getattr(error.__cause__, traces.REPORT, "")
         report = report or f"{type(error).__name__}: {traces.message_of(error)}\n"
         text = f"xspawn: a task failed, and nothing asked for its result.\n{report}"
         with contextlib.suppress(OSError, RuntimeError):  # The relay may have gone.
-            here.tell("event", event="print", cell=self.cell, text=text)
+            roles.current.relay.post(self.cell, _core.Event.say(text))
 
 
-_latest = weakref.WeakKeyDictionary[Crew, _Batch]()
+_latest = weakref.WeakKeyDictionary[PoolState, _Batch]()
 
 
-def watch(result: object, crew: Crew) -> None:
-    batch = _latest.get(crew)
-    if batch is None or batch.cell != here.cell:
-        batch = _latest[crew] = _Batch()
+def track(result: object, pool_state: PoolState) -> None:
+    batch = _latest.get(pool_state)
+    if batch is None or batch.cell != roles.current.cell:
+        batch = _latest[pool_state] = _Batch()
     setattr(result, _BATCH, batch)
 
 

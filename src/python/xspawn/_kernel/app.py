@@ -11,8 +11,8 @@ from IPython.core.compilerop import CachingCompiler
 from IPython.core.shellapp import InteractiveShellApp, shell_aliases, shell_flags
 from traitlets import Unicode
 
-from xspawn import _core, _imports
-from xspawn._context import here
+from xspawn import _core
+from xspawn._base import imports, roles
 from xspawn._kernel import tqdm
 from xspawn._kernel.host import Host
 from xspawn._kernel.requests import Kernel
@@ -51,7 +51,7 @@ class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[
         """Libraries find out through it which notebook they are in."""
         connect.get_connection_file = lambda app=None: self.connection_file
 
-    def start_kernel(self, host: Host) -> Kernel:
+    def start_kernel(self, host: Host, role: roles.Notebook) -> Kernel:
         self._log_to(host.log)
         self.initialize(sys.argv[1:])
         self.connection_file = os.path.abspath(self.connection_file)
@@ -69,11 +69,11 @@ class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[
         if notebook := os.environ.get("JPY_SESSION_NAME"):
             self.shell.user_ns["__session__"] = notebook
         # Before the user's code, so that workers get what startup files define.
-        kernel.attach(self.shell)
+        kernel.attach(self.shell, role)
         tqdm.install()
-        _imports.when_imported("ipykernel.connect", self._tell_connection_file)
+        imports.when_imported("ipykernel.connect", self._tell_connection_file)
         # It would put Python subprocesses under debuggers, which Jupyter never connects to.
-        _imports.when_imported("debugpy.server.api", lambda api: api.configure(subProcess=False))
+        imports.when_imported("debugpy.server.api", lambda api: api.configure(subProcess=False))
         if not os.environ.get("MPLBACKEND"):
             os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
         self.init_gui_pylab()
@@ -85,7 +85,7 @@ class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[
 def start(host: Host) -> Kernel:
     faulthandler.enable(host.log)
     streams.install()
-    here.token = _core.Hub(host.hub).token
-    streams.connect()
-    kernel: Kernel = IPKernelApp.instance().start_kernel(host)
+    roles.current = role = roles.Notebook(_core.Relay(host.relay))
+    streams.connect(role)
+    kernel: Kernel = IPKernelApp.instance().start_kernel(host, role)
     return kernel

@@ -9,7 +9,7 @@ import importlib.util
 import sys
 from typing import Any
 
-from xspawn import _imports
+from xspawn._base import imports
 from xspawn._kernel.host import Message
 from xspawn._kernel.output import Output
 
@@ -18,9 +18,9 @@ class Comms:
     def __init__(self, output: Output, kernel: object) -> None:
         self._output = output
         self._kernel = kernel
-        _imports.when_imported("comm", self._connect)
-        _imports.when_imported("ipykernel.comm.comm", self._connect_ipykernels)
-        _imports.when_imported("ipykernel.ipkernel", self._take_back)
+        imports.when_imported("comm", self._connect)
+        imports.when_imported("ipykernel.comm.comm", self._connect_ipykernels)
+        imports.when_imported("ipykernel.ipkernel", self._take_back)
 
     @functools.cached_property
     def manager(self) -> Any:

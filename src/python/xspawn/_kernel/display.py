@@ -6,27 +6,13 @@ from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
 
 from xspawn._kernel.host import Message
+from xspawn._workers import displays
 
 
-class Displays(DisplayPublisher):  # type: ignore[misc]
-    def publish(
-        self,
-        data: Message,
-        metadata: Message | None = None,
-        source: object = None,
-        *,
-        transient: Message | None = None,
-        update: bool = False,
-        **ignored: object,
-    ) -> None:
-        self._validate_data(data, metadata)
-        content = {"data": data, "metadata": metadata or {}, "transient": transient or {}}
-        self.shell.kernel.output.publish(
-            "update_display_data" if update else "display_data", content
-        )
-
-    def clear_output(self, wait: bool = False) -> None:
-        self.shell.kernel.output.publish("clear_output", {"wait": bool(wait)})
+class Displays(displays.Publisher, DisplayPublisher):  # type: ignore[misc]
+    def send(self, kind: str, content: Message) -> None:
+        self._validate_data(content.get("data", {}), content.get("metadata"))
+        self.shell.kernel.output.publish(kind, content)
 
 
 class Results(DisplayHook):  # type: ignore[misc]

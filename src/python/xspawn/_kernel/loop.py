@@ -14,7 +14,7 @@ import types
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-from xspawn._context import here
+from xspawn._base import roles
 
 
 class _Selector(selectors.DefaultSelector):
@@ -110,7 +110,7 @@ class Loop:
 
         def is_missed() -> bool:
             on_main = threading.current_thread() is threading.main_thread()
-            return on_main and here.hub is not None and asyncio._get_running_loop() is None
+            return on_main and roles.is_host() and asyncio._get_running_loop() is None
 
         @functools.wraps(create_task)
         def create(coro: Any, **options: Any) -> Any:

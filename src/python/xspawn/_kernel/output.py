@@ -13,9 +13,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from xspawn import _imports
-from xspawn._context import here
-from xspawn._kernel.host import Host, Message, as_json
+from xspawn._base import imports, roles
+from xspawn._base.json_text import as_json
+from xspawn._kernel.host import Host, Message
 from xspawn._workers import displays, streams
 
 
@@ -36,7 +36,7 @@ class Output:
         for name in ("stdout", "stderr"):
             stream = getattr(sys, name)
             stream.write = self._writer(name, stream.write)
-        self._watch_threads()
+        self._track_threads()
 
     @property
     def request(self) -> Request:
@@ -60,24 +60,24 @@ class Output:
     def _writer(self, name: str, to_pipe: Callable[[str], int]) -> Callable[[str], int]:
         def write(text: str) -> int:
             request = self.request
-            if request is self.piped or here.hub is None or not isinstance(text, str):
+            if request is self.piped or not roles.is_host() or not isinstance(text, str):
                 return to_pipe(text)
             self._host.write(request.parent, name, text.encode(errors="backslashreplace"))
             return len(text)
 
         return write
 
-    def _watch_threads(self) -> None:
+    def _track_threads(self) -> None:
         plain_start = threading.Thread.start
 
         @functools.wraps(plain_start)
         def start(thread: threading.Thread) -> None:
             request = self.request
             # A front end that takes no input is a batch runner, which drops an ended cell's output.
-            is_watched = request.message.get("content", {}).get("allow_stdin", True)
+            is_live = request.message.get("content", {}).get("allow_stdin", True)
             starter = sys._getframe(1).f_globals.get("__name__", "")
-            is_users = not _imports.is_installed(starter)
-            if request.message and is_watched and is_users and thread.ident is None:
+            is_users = not imports.is_installed(starter)
+            if request.message and is_live and is_users and thread.ident is None:
                 self._of_thread[thread] = request
             plain_start(thread)
 
@@ -90,15 +90,13 @@ class Output:
         metadata: Message | None = None,
         buffers: Sequence[Any] | None = None,
     ) -> None:
-        if here.hub is not None:
+        if roles.is_host():
             streams.flush()
             copies = [memoryview(buffer).tobytes() for buffer in buffers or ()]
             parts = as_json(content), as_json(metadata or {}), copies
             self._host.publish(self.request.parent, kind, *parts)
         # A fork must not touch the sockets. The relay takes its displays, as it does a worker's.
-        elif kind == "clear_output":
-            displays.clear_output(**content)
-        elif kind.endswith("display_data"):
-            displays.publish_display_data(**content, update=kind != "display_data")
+        elif kind.endswith(("display_data", "clear_output")):
+            displays.relayed.send(kind, content)
         elif kind == "error":
             print(*content["traceback"], sep="\n", file=sys.stderr)

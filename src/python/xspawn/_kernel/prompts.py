@@ -8,7 +8,7 @@ import time
 from IPython.core import debugger
 from IPython.core.error import StdinNotImplementedError
 
-from xspawn._context import here
+from xspawn._base import roles
 from xspawn._kernel.host import Host
 from xspawn._kernel.interrupts import interruptible
 from xspawn._workers import streams
@@ -38,7 +38,7 @@ class Prompts:
 
     @interruptible
     def _ask(self, prompt: object, password: bool) -> str:
-        if not self.allowed or here.hub is None:
+        if not self.allowed or not roles.is_host():
             raise StdinNotImplementedError("this front end does not support input requests")
         streams.flush()
         prompt_id = self._host.ask(str(prompt).encode(errors="replace"), password)

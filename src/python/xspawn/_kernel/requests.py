@@ -12,11 +12,11 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from xspawn import _core
-from xspawn._context import here
+from xspawn._base import roles
+from xspawn._base.json_text import as_json
 from xspawn._kernel import queries
 from xspawn._kernel.comms import Comms
-from xspawn._kernel.host import Host, Message, as_json
+from xspawn._kernel.host import Host, Message
 from xspawn._kernel.interrupts import Interrupts, interruptible
 from xspawn._kernel.loop import Loop
 from xspawn._kernel.output import Output, Request
@@ -33,7 +33,6 @@ class Kernel:
     shell: ZMQInteractiveShell
 
     def __init__(self, host: Host) -> None:
-        self._host = host
         self.output = Output(host)
         self.loop = Loop()
         self.interrupts = Interrupts(self.loop, lambda: self.output.request is self._request)
@@ -45,9 +44,9 @@ class Kernel:
         self._shown: Message | None = None
         self._failed_result: Message | None = None
 
-    def attach(self, shell: ZMQInteractiveShell) -> None:
+    def attach(self, shell: ZMQInteractiveShell, role: roles.Notebook) -> None:
         self.shell = shell
-        self._session = Session(shell, _core.Hub(self._host.hub))
+        self._session = Session(shell, role)
         shell.loop_runner_map = {**shell.loop_runner_map, "asyncio": (self.loop, True)}
         if str(shell.loop_runner) == "asyncio":
             shell.loop_runner = self.loop
@@ -118,7 +117,7 @@ class Kernel:
         error = (
             result.error_in_exec if result.error_before_exec is None else result.error_before_exec
         )
-        if here.hub is None:
+        if not roles.is_host():
             self.leave_fork(SystemExit(int(error is not None)))
         failure = self._failed_result if error is None else self._describe_failure(error)
         reply: Message = {"status": "error" if failure else "ok", **(failure or {})}

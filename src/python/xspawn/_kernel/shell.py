@@ -14,7 +14,7 @@ from traitlets import Any as AnyTrait
 from traitlets import Instance, Type, default
 
 from xspawn import _core
-from xspawn._context import here
+from xspawn._base import roles
 from xspawn._kernel import magics
 from xspawn._kernel.display import Displays, Results
 from xspawn._kernel.host import Message
@@ -133,7 +133,7 @@ class ZMQInteractiveShell(InteractiveShell):  # type: ignore[misc]
     @shielded
     def showtraceback(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
         error = exc_tuple[1] if exc_tuple else sys.exception()
-        if isinstance(error, SystemExit) and here.hub is None:
+        if isinstance(error, SystemExit) and not roles.is_host():
             self.kernel.leave_fork(error)
         if error is not None and (seen := self.as_seen(error)) is not error:
             exc_tuple = type(seen), seen, seen.__traceback__

@@ -4,13 +4,12 @@ import importlib
 import os
 from typing import Any
 
-from xspawn import _imports
-from xspawn._context import here
+from xspawn._base import imports, roles
 
 
 def _choose_widgets(autonotebook: Any) -> None:
     """tqdm knows a notebook by ipykernel's being imported."""
-    if here.hub is not None:
+    if roles.is_host():
         notebook = importlib.import_module("tqdm.notebook")
         if notebook.IProgress is not None:
             autonotebook.tqdm, autonotebook.trange = notebook.tqdm, notebook.trange
@@ -30,5 +29,5 @@ def _use_text_in_forks(notebook: Any) -> None:
 
 
 def install() -> None:
-    _imports.when_imported("tqdm.autonotebook", _choose_widgets)
-    _imports.when_imported("tqdm.notebook", _use_text_in_forks)
+    imports.when_imported("tqdm.autonotebook", _choose_widgets)
+    imports.when_imported("tqdm.notebook", _use_text_in_forks)

@@ -4,7 +4,7 @@ import ast
 
 from IPython import get_ipython
 
-from xspawn._kernel.host import as_json
+from xspawn._base.json_text import as_json
 
 
 def render(value: object) -> str:

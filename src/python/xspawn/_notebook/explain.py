@@ -3,14 +3,14 @@
 from types import ModuleType
 
 from xspawn import _core
-from xspawn._context import here
+from xspawn._notebook import history
 from xspawn._notebook.tables import Table
 from xspawn._transfer import kinds, registry, settings, unsendable
 from xspawn._transfer.capture import Capture
 from xspawn._transfer.capture import capture as search
-from xspawn._transfer.packing import Packer, Parcel
+from xspawn._transfer.packing import PackedValue, Packer
 from xspawn._transfer.registry import Record
-from xspawn._transfer.shipper import Shipper
+from xspawn._transfer.sender import Sender
 
 
 def _chain(capture: Capture, node: int) -> str:
@@ -22,54 +22,54 @@ def _chain(capture: Capture, node: int) -> str:
     return " → ".join(steps)
 
 
-def _remark(parcel: Parcel) -> str:
+def _remark(packed: PackedValue) -> str:
     problems = [
         f"cannot be sent: {holds} ({why}). {unsendable.cure_for(holds)}"
-        for holds, why in dict.fromkeys(parcel.problems)
+        for holds, why in dict.fromkeys(packed.problems)
     ]
-    shared = ["shared with the notebook"] if parcel.shared or parcel.descriptors else []
-    return " ".join(problems or [*shared, *dict.fromkeys(parcel.remarks)])
+    shared = ["shared with the notebook"] if packed.shared or packed.descriptors else []
+    return " ".join(problems or [*shared, *dict.fromkeys(packed.remarks)])
 
 
-def _is_news(record: Record, name: str, parcel: Parcel) -> bool:
+def _is_news(record: Record, name: str, packed: PackedValue) -> bool:
     """A function's or class's machinery goes without saying."""
-    if parcel.form == "absent":
+    if packed.form == "absent":
         return False
-    if record.kind is kinds.NAMESPACE or parcel.problems:
+    if record.kind is kinds.NAMESPACE or packed.problems:
         return True
-    title = record.name if record.kind is kinds.CELL else name
-    return parcel.form != "definition" and not title.startswith(("_", "("))
+    title = record.name if record.kind is kinds.FREE_VARIABLE else name
+    return packed.form != "definition" and not title.startswith(("_", "("))
 
 
 class Explanation(Table):
     """Shown as a table. It has a row for each name that a worker would be given."""
 
     def __init__(self, fn: object) -> None:
-        notebook = here.require_notebook()
+        notebook = history.require()
         with registry.lock:
             root = Packer(lambda: "it", store=False).pack(fn)
-            capture = search(Shipper(), root.records)
+            capture = search(Sender(), root.records)
         rows: list[list[object]] = []
         following: dict[str, None] = {}
-        for key, parcel in capture.parcels.items():
-            record, name = registry.by_token[key[0]], key[1]
+        for key, packed in capture.bindings.items():
+            record, name = registry.by_uid[key[0]], key[1]
             if record in settings.records():
                 is_logging = name.startswith(("logger ", "logging", "libraries' log"))
                 following["logging" if is_logging else record.kind.title(record, name)] = None
-            elif _is_news(record, name, parcel):
+            elif _is_news(record, name, packed):
                 value = record.kind.read(record.target(), name)
-                is_code = parcel.form == "definition" or isinstance(value, (type, ModuleType))
+                is_code = packed.form == "definition" or isinstance(value, (type, ModuleType))
                 rows.append(
                     [
                         record.kind.title(record, name),
                         "class" if isinstance(value, type) else type(value).__name__,
                         notebook.cell_of(record, name),
-                        "" if is_code or parcel.problems else _core.byte_size(parcel.size),
+                        "" if is_code or packed.problems else _core.byte_size(packed.size),
                         _chain(capture, capture.nodes[key]),
-                        _remark(parcel),
+                        _remark(packed),
                     ]
                 )
-        total = sum(parcel.size for parcel in capture.parcels.values())
+        total = sum(packed.size for packed in capture.bindings.values())
         notes = [f"In all: {_core.byte_size(total)}. Settings that follow: {', '.join(following)}."]
         if root.problems:
             notes.append(f"The object itself {_remark(root)}")

@@ -18,8 +18,8 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from xspawn import _core
-from xspawn._adapters import patching
-from xspawn._context import here
+from xspawn._base import patching, roles
+from xspawn._notebook import history
 from xspawn._notebook.session import Session
 
 
@@ -28,7 +28,7 @@ class _Publisher:
 
     def __init__(self, kernel: Any) -> None:
         self._kernel, self._sink = kernel, _core.QueueSink()
-        self.hub = _core.Hub(self._sink)
+        self.relay = _core.Relay(self._sink)
         self._parents: dict[int, Any] = {}
         self._lock = threading.RLock()
         _thread.start_new_thread(self._run, ())
@@ -69,8 +69,12 @@ class _Publisher:
 
     def _catch_up(self) -> None:
         # ipykernel's own thread must not wait for a lock whose holder waits for that thread.
-        if here.opened and here.hub and threading.current_thread() is threading.main_thread():
-            self.hub.drain()
+        if (
+            roles.current.opened
+            and roles.is_host()
+            and threading.current_thread() is threading.main_thread()
+        ):
+            self.relay.drain()
             self.publish()
 
     @contextlib.contextmanager
@@ -91,11 +95,11 @@ class _Publisher:
 
 
 class _Front:
-    def __init__(self, shell: Any, hub: _core.Hub, publisher: _Publisher | None) -> None:
-        self._shell, self._hub, self._publisher = shell, hub, publisher
+    def __init__(self, shell: Any, relay: _core.Relay, publisher: _Publisher | None) -> None:
+        self._shell, self._relay, self._publisher = shell, relay, publisher
         self._during_cell = contextlib.ExitStack()
         shell.events.register("pre_execute", self._before_cell)
-        self._session = Session(shell, hub)
+        self._session = Session(shell, roles.Notebook(relay))
         shell.events.register("post_execute", self._end_cell)
         shell.observe(self._shut_down, "exit_now")
         patching.wraps(shell, "showtraceback")(self._show_traceback)
@@ -111,7 +115,7 @@ class _Front:
 
     def _shut_down(self, change: Any) -> None:
         if change["new"]:
-            here.ask("shut_down")
+            roles.current.relay.shut_down()
 
     def _show_traceback(self, original: Any, *args: Any, **kwargs: Any) -> None:
         self._flush()
@@ -125,13 +129,13 @@ class _Front:
         return frame is not None
 
     def _before_cell(self) -> None:
-        if here.hub and not self._is_nested():
+        if roles.is_host() and not self._is_nested():
             self._begin_cell()
 
     def _begin_cell(self) -> None:
         self._during_cell.close()
         self._session.after_request()
-        cell = self._hub.begin_cell()
+        cell = self._relay.begin_cell()
         if self._publisher:
             self._publisher.begin_cell(cell)
             for stream in (sys.stdout, sys.stderr):
@@ -156,8 +160,8 @@ class _Front:
                 signal.signal(signal.SIGINT, earlier)
 
     def _flush(self) -> None:
-        if here.hub:
-            self._hub.end_cell()
+        if roles.is_host():
+            self._relay.end_cell()
             if self._publisher:
                 self._publisher.publish()
 
@@ -171,11 +175,11 @@ class _Front:
 
 
 def _adopt_earlier_cells(shell: Any) -> None:
-    notebook, names = here.require_notebook(), set()
+    notebook, names = history.require(), set()
     for file, number in list(getattr(shell.compile, "_filename_map", {}).items()):
         with contextlib.suppress(SyntaxError):
             names |= notebook.add_earlier(file, f"In[{number}]", "".join(linecache.getlines(file)))
-        notebook.labels[here.cell] = notebook.label
+        notebook.labels[roles.current.cell] = notebook.label
     # Its first use fixes the method, which is no choice of the user's.
     if "multiprocessing" in sys.modules and "set_start_method" not in names:
         sys.modules["multiprocessing"].set_start_method(None, force=True)
@@ -200,15 +204,15 @@ _loaded: list[tuple[_Front, Any]] = []
 
 
 def load(shell: Any) -> None:
-    if here.notebook is not None:
+    if roles.current.has_notebook:
         return
     if not _publishers:
         _core.remove_abandoned()
         kernel = getattr(shell, "kernel", None)
         _publishers.append(_Publisher(kernel) if hasattr(kernel, "iopub_socket") else None)
     publisher = _publishers[0]
-    hub = publisher.hub if publisher else here.hub or _core.Hub()
-    _loaded.append((_Front(shell, hub, publisher), shell))
+    relay = publisher.relay if publisher else getattr(roles.current, "loop", None) or _core.Relay()
+    _loaded.append((_Front(shell, relay, publisher), shell))
     _adopt_earlier_cells(shell)
     _rebind(shell.user_ns, [(each.before, each.after) for each in patching.changes])
 
@@ -216,7 +220,7 @@ def load(shell: Any) -> None:
 def unload() -> None:
     if not _loaded:
         return
-    if living := [row["label"] for row in here.ask("list")]:
+    if living := [row["identity"]["label"] for row in roles.current.relay.list()]:
         raise UsageError(
             f"xspawn cannot be unloaded while its workers live ({_core.names_of(living)}). "
             "Close their pools, or use `%ranks stop`, first."

@@ -10,8 +10,7 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from xspawn import _imports
-from xspawn._context import here
+from xspawn._base import imports, notices
 
 _WIDEST, _DEEPEST = 50, 3
 _QUICK = 0.0005  # A module that takes longer to check is checked only where a statement names it.
@@ -55,9 +54,9 @@ class LocalModules:
         self._imported: list[types.ModuleType] = []
         self._exempt: set[tuple[str, str]] = set()
         self._changes: dict[tuple[str, str], str] = {}  # Where each module's name first changed.
-        _imports.on_local_import.append(self._note_import)
-        _imports.install()
-        for module in filter(_imports.is_local, list(sys.modules.values())):
+        imports.on_local_import.append(self._note_import)
+        imports.install()
+        for module in filter(imports.is_local, list(sys.modules.values())):
             if module.__name__ != "__main__" and not module.__name__.startswith("xspawn"):
                 self._note_import(module)
 
@@ -107,7 +106,7 @@ class LocalModules:
     def warn(self, reached: Iterable[str]) -> None:
         if self._changes:
             for name, note in self.notes(reached).items():
-                here.warn_once(f"local {name}", note)
+                notices.warn_once(f"local {name}", note)
 
 
 def _home_of(value: object) -> object:

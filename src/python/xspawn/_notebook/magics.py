@@ -1,17 +1,21 @@
 """The %xspawn and %ranks magics."""
 
+import ast
 import glob
+import itertools
 import os
 import re
+import types
 from collections.abc import Callable
 from typing import Any
 
 from IPython.core.error import UsageError
 
-from xspawn import _config, _core, _prompts
-from xspawn._context import here
+from xspawn import _core
+from xspawn._base import options, roles
+from xspawn._notebook import history
 from xspawn._notebook.tables import Picture, Table
-from xspawn._workers import owner, probes
+from xspawn._workers import probes, prompts, spawner
 
 _USAGE = """\
 %xspawn ps                   the live workers and templates
@@ -26,24 +30,26 @@ _RANKS_USAGE = """\
 %ranks restart   start as many afresh
 %ranks stop      end them
 %%ranks [0,2-3]  run the cell on all ranks, or on these"""
+_rank_files = (f"<ranks {number}>" for number in itertools.count(1))
 
 
 def _label(cell: int) -> str:
-    return here.require_notebook().labels.get(cell, "")
+    return history.require().labels.get(cell, "")
 
 
 def _ps(shell: Any, words: str) -> object:
     rows = [
         [
-            *(row["pid"], row["label"], row["role"], _label(row["cell"]), row["state"]),
+            *(who["pid"], who["label"], who["role"], _label(row["cell"]), row["state"]),
             f"{row['cpu_seconds']:.1f} s",
             _core.byte_size(row["memory"]),
-            f"cold: {row['why_cold']}" if row["why_cold"] else "warm",
+            f"cold: {who['why_cold']}" if who["why_cold"] else "warm",
         ]
-        for row in here.ask("list")
+        for row in roles.current.relay.list()
+        for who in [row["identity"]]
     ]
     notes = [] if rows else ["No worker is running."]
-    if own := owner.existing():
+    if own := spawner.existing():
         warming = own.starter.describe()
         for each in warming["templates"]:
             state, memory = (
@@ -64,7 +70,7 @@ def _ps(shell: Any, words: str) -> object:
 
 
 def _stacks(shell: Any, words: str) -> None:
-    busy = [row["id"] for row in here.ask("list") if row["busy"]]
+    busy = [row["id"] for row in roles.current.relay.list() if row["busy"]]
     print(probes.stacks(busy) if busy else "No worker is busy.")
 
 
@@ -77,7 +83,7 @@ def _explain(shell: Any, words: str) -> object:
 
 
 def _log(shell: Any, words: str) -> None:
-    folder = here.opened["folder"] if here.opened else os.devnull
+    folder = roles.current.opened["folder"] if roles.current.opened else os.devnull
     paths = glob.glob(os.path.join(glob.escape(folder), "cell-*.log"))
     logs = sorted((int(re.findall(r"\d+", path)[-1]), path) for path in paths)
     label = f"In[{words}]" if words else logs and _label(logs[-1][0])
@@ -90,31 +96,31 @@ def _log(shell: Any, words: str) -> None:
 
 
 def _debug(shell: Any, words: str) -> None:
-    if words or not _prompts.converse():
+    if words or not prompts.converse():
         worker = f"rank {words}" if words.isdecimal() else words
-        text = here.ask("post_mortem", worker=worker)
+        text = roles.current.relay.post_mortem(worker)
         print(
             text or f"No {words or 'worker'} has raised an exception. A crash leaves no variables."
         )
 
 
 def _timeline(shell: Any, words: str) -> object:
-    if not (found := here.ask("timeline")):
+    if not (found := roles.current.relay.timeline()):
         return Table([], [], ["No worker has run yet."])
-    return Picture(f"The workers of {_label(found['cell'])}", found["text"], found["html"])
+    return Picture(f"The workers of {_label(found[0])}", found[1], found[2])
 
 
 def _configure(shell: Any, words: str) -> object:
     if words:
         name, _, value = words.replace("=", " ").partition(" ")
         try:
-            _config.choose(name, value.strip())
+            options.choose(name, value.strip())
         except ValueError as error:
             raise UsageError(str(error)) from None
-        here.tell("configure", **_config.current())
+        options.tell(roles.current.relay)
         return None
     rows: list[list[object]] = [
-        [name, *_config.find(name), meaning] for name, (_, meaning) in _config.OPTIONS.items()
+        [name, *options.find(name), meaning] for name, (_, meaning) in options.OPTIONS.items()
     ]
     return Table(["option", "value", "from", "meaning"], rows, _core.unknown_variables())
 
@@ -130,8 +136,22 @@ _COMMANDS: dict[str, Callable[[Any, str], object]] = {
 }
 
 
+def run_cell(shell: Any, ranks: Any, chosen: Any, cell: str) -> None:
+    file = next(_rank_files)
+    source = shell.transform_cell("pass\n" + cell).partition("\n")[2]  # Leading blank lines stay.
+    history.require().add_whole(file, source, lines_above=1)
+    tree = ast.parse(source, file)
+    last = tree.body[-1] if tree.body else None
+    parts: list[tuple[Any, str]] = [(tree, "exec")]
+    if isinstance(last, ast.Expr) and not source.rstrip().endswith(";"):
+        del tree.body[-1]
+        parts.append((ast.Expression(last.value), "eval"))
+    codes = [compile(part, file, mode, shell.compile.flags, True) for part, mode in parts]
+    ranks.run_cell(chosen, [types.FunctionType(code, shell.user_ns) for code in codes])
+
+
 def _ranks(shell: Any, line: str, cell: str | None) -> None:
-    from xspawn._launch import persistent, request
+    from xspawn._ranks import persistent, request
 
     try:
         match line.partition("#")[0].split():
@@ -148,7 +168,7 @@ def _ranks(shell: Any, line: str, cell: str | None) -> None:
     except (ValueError, RuntimeError) as error:
         raise UsageError(str(error)) from None
     if cell is not None:
-        persistent.running().run_cell(shell, chosen, cell)
+        run_cell(shell, persistent.running(), chosen, cell)
     elif number:
         persistent.start(number)
         print(f"{number} rank{'s are' if number > 1 else ' is'} ready for %%ranks cells.")

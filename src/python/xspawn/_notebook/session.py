@@ -1,6 +1,6 @@
 """xspawn in an IPython shell: the hooks that record cells, and what happens around each.
 
-A front end supplies the hub and calls `interrupt`. Read against IPython 9.
+A front end supplies the role and calls `interrupt`. Read against IPython 9.
 """
 
 import ast
@@ -11,22 +11,21 @@ import time
 import types
 from typing import Any
 
-from xspawn import _adapters, _core, _imports, _prompts
-from xspawn._adapters import patching
-from xspawn._context import here
+from xspawn import _adapters
+from xspawn._base import imports, notices, patching, roles
 from xspawn._notebook import magics, tracebacks
-from xspawn._notebook.cells import Notebook
-from xspawn._transfer import buffers, settings, shipper
-from xspawn._workers import owner, probes, streams
+from xspawn._notebook.history import History
+from xspawn._transfer import buffers, origin, sender, settings
+from xspawn._workers import probes, prompts, spawner, streams
 
 # A notebook that imports one of these is likely to start workers.
 _SIGNS_OF_WORKERS = ("multiprocessing", "torch", "concurrent.futures.ProcessPoolExecutor")
 
 
 class Session:
-    def __init__(self, shell: Any, hub: _core.Hub) -> None:
-        here.hub, here.link, here.token = hub, hub.link, hub.token
-        here.notebook = self._notebook = Notebook(shell)
+    def __init__(self, shell: Any, role: roles.Notebook) -> None:
+        roles.current = self._role = role
+        origin.current = self._notebook = History(shell)
         self._shell = shell
         self._depth = 0  # Magics such as %%capture run cells inside cells.
         self._starts_with_magic = False
@@ -43,23 +42,25 @@ class Session:
         settings.shells_loggers.update(each.log.name for each in (shell, shell.parent) if each)
         magics.register(shell)
         tracebacks.install(shell)
-        _adapters.install(_adapters.VALUES, _adapters.STARTING)
-        _prompts.attend(self._can_ask)
+        _adapters.install(_adapters.EVERYWHERE, _adapters.STARTING)
+        prompts.attend(role.relay, self._can_ask)
 
     def close(self) -> None:
         """Put the shell and all libraries back as they were."""
         for event, callback in self._events.items():
             self._shell.events.unregister(event, callback)
-        _prompts.leave()
+        prompts.leave(self._role.relay)
         magics.unregister(self._shell)
-        patching.undo_all()
-        _imports.uninstall()
-        owner.release()
-        here.notebook = None
+        patching.undo()
+        imports.uninstall()
+        spawner.release()
+        origin.current, roles.current = origin.Origin(), roles.Script(self._role.loop)
 
     def _can_ask(self, cell: int) -> bool:
         # A later cell that takes a while may be waiting for that worker.
-        return self._depth > 0 and (cell == here.cell or time.monotonic() - self._began > 1)
+        return self._depth > 0 and (
+            cell == roles.current.cell or time.monotonic() - self._began > 1
+        )
 
     def _record_compiling(self, compiler: Any) -> None:
         session, notebook = self, self._notebook
@@ -71,7 +72,7 @@ class Session:
 
             def cache(self, code: str, number: int = 0, raw_code: str | None = None) -> str:
                 if session._depth <= 1:
-                    notebook.label = notebook.labels[here.cell] = f"In[{number}]"
+                    notebook.label = notebook.labels[roles.current.cell] = f"In[{number}]"
                 return str(super().cache(code, number, raw_code))
 
             def ast_parse(
@@ -122,12 +123,12 @@ class Session:
 
     def _end_cell(self) -> None:
         self._depth = max(self._depth - 1, 0)
-        if self._depth > 0 or here.hub is None:
+        if self._depth > 0 or not roles.is_host():
             return
         self._notebook.end_statement()
         if popen := sys.modules.get("xspawn._workers.popen"):
             popen.reap_ended()
-        shipper.audit_all()
+        sender.audit_all()
         buffers.release_changed()
         self._warm()
 
@@ -139,32 +140,34 @@ class Session:
                 s for name in imports for s in _SIGNS_OF_WORKERS if f"{name}.".startswith(f"{s}.")
             )
             if any(signs):
-                owner.current()
+                spawner.current()
             packages = {name.partition(".")[0] for name in imports}
             if "torch" in packages and {"xspawn", "accelerate"} & packages:
-                owner.current().expect_launch()
-        if own := owner.existing():
+                spawner.current().expect_launch()
+        if own := spawner.existing():
             # torch imports the last when an optimizer is made, which takes seconds.
             own.want([*self._notebook.libraries(), "torch._dynamo"])
             try:
                 own.warm()
             except (OSError, RuntimeError, ValueError) as error:
-                here.warn_once(f"warming {error}", f"workers will start cold: {error}")
+                notices.warn_once(f"warming {error}", f"workers will start cold: {error}")
 
     def interrupt(self) -> None:
         """Show where the running cell's workers are, and end their work."""
-        if here.hub is None or here.opened is None:
+        if not roles.is_host() or roles.current.opened is None:
             return
-        cell = here.cell
-        busy = [row["id"] for row in here.ask("list") if row["busy"] and row["cell"] == cell]
+        cell = roles.current.cell
+        busy = [
+            row["id"] for row in roles.current.relay.list() if row["busy"] and row["cell"] == cell
+        ]
         try:
             if busy:
                 text = probes.stacks(busy)
                 streams.flush()
-                here.warn_once(
+                notices.warn_once(
                     f"interrupt {cell}", f"interrupted. The cell's workers were here:\n{text}"
                 )
         finally:
-            here.hub.drain()
-            here.interrupted.add(cell)
-            self._notebook.labels[here.ask("interrupt")] = self._notebook.label
+            self._role.drain()
+            self._role.interrupted.add(cell)
+            self._notebook.labels[self._role.relay.interrupt()] = self._notebook.label

@@ -1,15 +1,14 @@
 """Errors in a cell: without xspawn's frames, with the worker's, and with advice on known errors."""
 
-import os
 from types import TracebackType
 from typing import Any
 
 from xspawn import _core
-from xspawn._adapters.patching import assign
-from xspawn._context import here
+from xspawn._base import roles
+from xspawn._base.patching import assign
 from xspawn._workers import traces
 
-_OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OWN = roles.program("")
 # Where an error that a worker had is raised again; nothing there is of use to the reader.
 _MESSENGERS = ("multiprocessing", "concurrent.futures", "torch.multiprocessing")
 # Their reports end in a frame, where a reader looks for the error.
@@ -25,7 +24,7 @@ def _without_own_frames(tb: TracebackType | None, from_worker: bool) -> Tracebac
         if from_worker and tb.tb_frame.f_code.co_name == "run_cell" and module.startswith("xspawn"):
             del kept[1:]  # The call that IPython made of a %%ranks cell.
         is_own = tb.tb_frame.f_code.co_filename.startswith(_OWN)
-        is_below_own |= is_own and module.startswith("xspawn._launch")
+        is_below_own |= is_own and module.startswith("xspawn._ranks")
         is_our_wait = is_below_own and module in ("multiprocessing.connection.", "selectors.")
         if not (is_messenger or is_own or is_our_wait):
             kept.append(tb)
@@ -74,8 +73,8 @@ def install(shell: Any) -> None:
             parts.append((own or remote).rstrip())
             if own and name in _WITHOUT_EXCEPTION:
                 parts.append(f"\n{title} {str(error).splitlines()[0]}")
-        if here.opened:
-            parts = [_core.name_cells(part, here.opened["folder"]) for part in parts]
+        if roles.current.opened:
+            parts = [_core.name_cells(part, roles.current.opened["folder"]) for part in parts]
         advice = [] if own else _core.advice_for(traces.message_of(error))
         return parts + [f"\x1b[33mxspawn: \x1b[39m{sentence}" for sentence in advice]
 

@@ -1,6 +1,7 @@
-"""Large buffers, which go to the value store and stay there for as long as their owner does."""
+"""Large buffers, which go to the value store and stay there for as long as their base does."""
 
 import contextlib
+import functools
 import os
 import pickle
 import weakref
@@ -8,29 +9,29 @@ from collections.abc import Callable
 from typing import Any
 
 from xspawn import _core
-from xspawn._context import here
+from xspawn._base import options, roles
 
 SMALLEST_STORED = 256 * 1024
 
-# Given what exports a buffer, these return the object that owns the memory, or None.
-# Given that owner, those in `viewers` return its bytes.
-owner_finders: list[Callable[[Any], Any]] = []
-viewers: dict[type, Callable[[Any], Any]] = {}
+# Given what exports a buffer, these return the object that holds the memory, or None.
+# Given that base, those in `viewers` return its bytes.
+base_finders: list[Callable[[Any], Any]] = []
+viewers: dict[str, Callable[[Any], Any]] = {}  # By the name of its type.
 
 
 class _Kept:
-    """The stored copies of one owner's memory, so that the next hand-over need not write them."""
+    """The stored copies of one base's memory, so that the next hand-over need not write them."""
 
-    def __init__(self, owner: object) -> None:
-        key, kept = id(owner), _kept
-        self.owner = weakref.ref(owner, lambda _: kept.pop(key, None))
+    def __init__(self, base: object) -> None:
+        key, kept = id(base), _kept
+        self.base = weakref.ref(base, lambda _: kept.pop(key, None))
         self.sample = self.take_sample()
         self.values: dict[int, _core.StoredValue] = {}
 
     def take_sample(self) -> str:
-        owner = self.owner()
+        base = self.base()
         with contextlib.suppress(TypeError, ValueError, BufferError):
-            return _core.sample_digest(viewers.get(type(owner), memoryview)(owner))
+            return _core.sample_digest(viewers.get(type(base).__name__, memoryview)(base))
         return ""
 
 
@@ -38,13 +39,25 @@ _kept: dict[int, _Kept] = {}
 os.register_at_fork(after_in_child=_kept.clear)
 
 
+@functools.cache
+def _values() -> _core.ValueStore:
+    return _core.ValueStore(roles.current.workspace["value_folders"])
+
+
+os.register_at_fork(after_in_child=_values.cache_clear)
+
+
+def put(data: Any) -> _core.StoredValue:
+    return _values().put(data, options.get("shared_memory"))
+
+
 def store(buffer: pickle.PickleBuffer) -> _core.StoredValue:
     raw = buffer.raw()
-    value = here.store.put(raw)
+    value = put(raw)
     exporter = memoryview(buffer).obj
-    owner = next((o for find in owner_finders if (o := find(exporter)) is not None), None)
-    if owner is not None:
-        kept = _kept.get(id(owner)) or _kept.setdefault(id(owner), _Kept(owner))
+    base = next((o for find in base_finders if (o := find(exporter)) is not None), None)
+    if base is not None:
+        kept = _kept.get(id(base)) or _kept.setdefault(id(base), _Kept(base))
         kept.values[raw.nbytes] = value
         kept.sample = kept.take_sample()
     return value

@@ -8,13 +8,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from xspawn import _core
-from xspawn._context import here
-from xspawn._transfer import annotations, kinds, registry, settings
+from xspawn._transfer import annotations, kinds, origin, registry, settings
 from xspawn._transfer.classes import CLASS
 from xspawn._transfer.manifest import Key
-from xspawn._transfer.packing import Parcel, pack_shell
+from xspawn._transfer.packing import PackedValue, pack_skeleton
 from xspawn._transfer.registry import Record
-from xspawn._transfer.shipper import Shipper
+from xspawn._transfer.sender import Sender
 
 _NEVER_SENT = ("__name__", "__builtins__", "__builtin__", "__spec__", "__loader__", "__package__")
 _HISTORY = re.compile(r"_+|_i+|_i?\d+|_[iod]h|_exit_code|In|Out|exit|quit|get_ipython|__\w+__")
@@ -48,13 +47,13 @@ class Capture:
     """One search. If `portable`, it stops at the notebook's globals and rooted definitions, which
     the receiver has or can fetch."""
 
-    def __init__(self, shipper: Shipper, portable: bool = False) -> None:
+    def __init__(self, sender: Sender, portable: bool = False) -> None:
         self.graph = _core.ReachGraph()
         self.main = kinds.namespace_record(vars(sys.modules["__main__"]))
         self.records: dict[str, Record] = {}
         self.objects: list[object] = []
         self.names: dict[str, tuple[str, ...]] = {}
-        self.parcels: dict[Key, Parcel] = {}
+        self.bindings: dict[Key, PackedValue] = {}
         self.nodes: dict[Key | str, int] = {}
         self.items: list[tuple[Record, str | None]] = [(self.main, None)]  # By node.
         self.modules: set[str] = set()
@@ -62,26 +61,26 @@ class Capture:
         self.words: set[str] = set()
         self.variables: set[str] = set()  # Of the environment, which the code may set.
         self.wanted: list[Key] = []  # Left out for being portable.
-        self.elders: list[str] = []  # To be made first, in this order.
-        self._shipper = shipper
+        self.made_first: list[str] = []  # To be made first, in this order.
+        self._sender = sender
         self._portable = portable
         self._opened: set[str] = set()
 
     def run(self, roots: Iterable[Record | Key], exact: bool, with_settings: bool) -> bool:
-        self._shipper.begin(exact)
+        self._sender.begin(exact)
         try:
             for root in roots:
                 if isinstance(root, Record):
                     self._reach(0, root)
                 else:
-                    self._reach(0, registry.by_token[root[0]], root[1])
+                    self._reach(0, registry.by_uid[root[0]], root[1])
             for record in settings.records() if with_settings else ():
                 self._reach(0, record)
             self._search()
             while "__subclasses__" in self.attributes and self._reach_subclasses():
                 self._search()
         finally:
-            settled = self._shipper.end()
+            settled = self._sender.end()
         return settled
 
     def _search(self) -> None:
@@ -93,7 +92,7 @@ class Capture:
                 self._open_binding(node, record, name)
 
     def _reach(self, source: int, record: Record, name: str | None = None) -> None:
-        key = record.token if name is None else (record.token, name)
+        key = record.uid if name is None else (record.uid, name)
         if key in self.nodes:
             self.graph.link(source, self.nodes[key])
         else:
@@ -101,31 +100,31 @@ class Capture:
             self.items.append((record, name))
 
     def _open_binding(self, node: int, record: Record, name: str) -> None:
-        if record.token not in self.nodes:
+        if record.uid not in self.nodes:
             self._reach(node, record)
-        parcel = self.parcels[record.token, name] = self._shipper.pack(record, name)
-        self._follow(node, parcel)
-        for token, other in parcel.needs:
-            self._reach(node, registry.by_token[token], other)
+        packed = self.bindings[record.uid, name] = self._sender.pack(record, name)
+        self._follow(node, packed)
+        for uid, other in packed.needs:
+            self._reach(node, registry.by_uid[uid], other)
 
-    def _follow(self, node: int, parcel: Parcel) -> None:
-        for record in parcel.records:
+    def _follow(self, node: int, packed: PackedValue) -> None:
+        for record in packed.records:
             self._reach(node, record)
-        self.modules |= parcel.modules
-        if "__main__" in parcel.modules:
+        self.modules |= packed.modules
+        if "__main__" in packed.modules:
             self._reach_all(node, self.main)
 
     def _open_definition(self, node: int, record: Record) -> None:
         obj = record.target()
         if self._portable and record.rooted:
-            self.wanted.append((record.token, ""))
+            self.wanted.append((record.uid, ""))
             return
-        self.records[record.token] = record
+        self.records[record.uid] = record
         self.objects.append(obj)
-        self._follow(node, pack_shell(record))
+        self._follow(node, pack_skeleton(record))
         if (names := record.kind.names(obj)) is not None:
-            self.names[record.token] = tuple(names)
-            for name in self.names[record.token]:
+            self.names[record.uid] = tuple(names)
+            for name in self.names[record.uid]:
                 self._reach(node, record, name)
         scope = self.main
         if record.kind is kinds.FUNCTION:
@@ -148,7 +147,7 @@ class Capture:
         values = scope.target()
         for name in mentions.globals:
             # A name that is unbound today counts too: binding it later is a change.
-            if name in values or name in scope.ledger or not hasattr(builtins, name):
+            if name in values or name in scope.addresses or not hasattr(builtins, name):
                 self._reach_global(node, scope, name)
         self._reach_words(node, scope, mentions.words)
         queries = mentions.computed_query and ("pandas" in sys.modules or "numexpr" in sys.modules)
@@ -156,11 +155,11 @@ class Capture:
             self._reach_all(node, scope)
 
     def _reach_all(self, node: int, scope: Record) -> None:
-        if scope.token not in self._opened:
-            self._opened.add(scope.token)
+        if scope.uid not in self._opened:
+            self._opened.add(scope.uid)
             values = scope.target()
             self._reach_words(node, scope, [name for name in list(values) if type(name) is str])
-            for name in [name for name in scope.ledger if name not in values]:
+            for name in [name for name in scope.addresses if name not in values]:
                 self._reach_global(node, scope, name)
 
     def _reach_words(self, node: int, scope: Record, words: Iterable[str]) -> None:
@@ -170,33 +169,33 @@ class Capture:
                 self._reach_global(node, scope, word)
 
     def _reach_global(self, node: int, scope: Record, name: str) -> None:
-        if name in _NEVER_SENT or (here.notebook and here.notebook.is_shells_own(scope, name)):
+        if name in _NEVER_SENT or origin.current.is_shells_own(scope, name):
             return
         if self._portable and scope.target().get("__name__") == "__main__":
-            self.wanted.append((scope.token, name))
+            self.wanted.append((scope.uid, name))
         else:
             self._reach(node, scope, name)
 
     def _reach_subclasses(self) -> bool:
         count = len(self.nodes)
-        self.elders = []
+        self.made_first = []
         for record in list(self.records.values()):
             found: list[Any] = type.__subclasses__(record.target()) if record.kind is CLASS else []
             for cls in filter(kinds.kind_of, found):
                 child = kinds.record_of(cls, CLASS)
-                self.elders.append(child.token)
-                self._reach(self.nodes[record.token], child)
+                self.made_first.append(child.uid)
+                self._reach(self.nodes[record.uid], child)
         return len(self.nodes) > count
 
 
 def capture(
-    shipper: Shipper,
+    sender: Sender,
     roots: Sequence[Record | Key],
     exact: bool = True,
     with_settings: bool = True,
     portable: bool = False,
 ) -> Capture:
     """The caller holds `registry.lock`."""
-    while not (search := Capture(shipper, portable)).run(roots, exact, with_settings):
+    while not (search := Capture(sender, portable)).run(roots, exact, with_settings):
         pass
     return search

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from xspawn._stored import stored
 from xspawn._transfer.registry import ABSENT, Kind, Recipe, Record
 
 _HEAP_TYPE = 1 << 9
@@ -97,6 +98,7 @@ def _hooks_silenced(bases: tuple[type, ...]) -> Iterator[None]:
             _set(base, "__init_subclass__", hook)
 
 
+@stored
 def _new_class(meta: type | None, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> type:
     meta = meta or type(bases[0])
     with _hooks_silenced(tuple(ancestor for base in bases for ancestor in base.__mro__)):
@@ -193,6 +195,7 @@ CLASS = _Class()
 _members: weakref.WeakKeyDictionary[type, dict[str, enum.Enum]] = weakref.WeakKeyDictionary()
 
 
+@stored
 def _member(cls: Any, data_type: Any, args: tuple[Any, ...], name: str, value: object) -> enum.Enum:
     """The one member of a rebuilt enum, however many bindings mention it."""
     members = _members.setdefault(cls, {})
@@ -206,6 +209,7 @@ def _member(cls: Any, data_type: Any, args: tuple[Any, ...], name: str, value: o
     return members[key]
 
 
+@stored
 def _fill_member(member: enum.Enum, state: dict[str, Any]) -> None:
     vars(member).update(state)
 

@@ -12,25 +12,39 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from xspawn import _core
-from xspawn._context import here
+from xspawn._base import roles
+from xspawn._stored import stored
 from xspawn._transfer import registry, restore, sharing, snapshot
 from xspawn._transfer.manifest import Key
 from xspawn._transfer.registry import Record
-from xspawn._transfer.shipper import Shipper
+from xspawn._transfer.sender import Sender
+
+
+class _ForSnapshot(NamedTuple):
+    """The answer is its path."""
+
+    roots: list[Key]
+
+
+class _ForDescriptor(NamedTuple):
+    name: sharing.Name
+
+
+_Request = _ForSnapshot | _ForDescriptor
 
 
 @contextlib.contextmanager
-def _request(kind: str, subject: object) -> Iterator[tuple[Any, list[int]]]:
+def _request(request: _Request) -> Iterator[tuple[Any, list[int]]]:
     """What the answer names stays valid inside the block."""
-    if here.owner is None:
+    if state.owner is None:
         raise LookupError("this process has no owner to ask")
     near, far = _core.packet_sockets()
     try:
         try:
-            _core.send(here.owner, pickle.dumps((kind, subject)), [far])
+            _core.send(state.owner, pickle.dumps(request), [far])
         finally:
             os.close(far)
         reply = _core.receive(near)
@@ -43,7 +57,7 @@ def _request(kind: str, subject: object) -> Iterator[tuple[Any, list[int]]]:
 
 
 def redeem(name: sharing.Name) -> int:
-    with _request("descriptor", name) as (_, fds):
+    with _request(_ForDescriptor(name)) as (_, fds):
         return fds[0]
 
 
@@ -55,6 +69,7 @@ class State:
     """The snapshot that this worker's present work came with."""
 
     def __init__(self) -> None:
+        self.owner: int | None = None  # The socket to its Service.
         self.path = ""
         self.restoration: restore.Restoration | None = None
         self.fetched: list[restore.Restoration] = []
@@ -68,19 +83,19 @@ class State:
     def fetch(
         self, roots: list[Key], cell: int, spare: Callable[[Record, str], bool] | None
     ) -> None:
-        with _request("snapshot", roots) as (path, _):
+        with _request(_ForSnapshot(roots)) as (path, _):
             self.fetched = [*self.fetched[-16:], restore.load(path).run(cell, spare)]
         self.path = "" if spare is not is_applied else self.path
 
     def is_current(self, record: Record, name: str) -> bool:
-        return bool(self.restoration and (record.token, name) in self.restoration.manifest.bindings)
+        return bool(self.restoration and (record.uid, name) in self.restoration.manifest.bindings)
 
 
 state = State()
 
 
-def _known(token: str) -> Any:
-    record = registry.by_token.get(token)
+def _known(uid: str) -> Any:
+    record = registry.by_uid.get(uid)
     return record.target() if record else None
 
 
@@ -88,39 +103,49 @@ def _by_name(name: str) -> Any:
     return functools.reduce(getattr, name.split("."), sys.modules["__main__"])
 
 
-def resolve(token: str, name: str, cell: int = 0) -> Any:
-    """The definition that was sent as a token, by the notebook in `cell` or else by a worker."""
-    record = registry.by_token.get(token)
-    if here.owner is not None and (record is None or cell > max(record.fresh_in, here.cell)):
+@stored
+def resolve(uid: str, name: str, cell: int = 0) -> Any:
+    """The definition that was sent as a uid, by the notebook in `cell` or else by a worker."""
+    record = registry.by_uid.get(uid)
+    if state.owner is not None and (
+        record is None or cell > max(record.fresh_in, roles.current.cell)
+    ):
         # From a later cell than this worker's task, it brings the notebook's changes along.
-        state.fetch([(token, "")], max(cell, here.cell), None if cell > here.cell else is_applied)
-    found = _known(token)
+        state.fetch(
+            [(uid, "")],
+            max(cell, roles.current.cell),
+            None if cell > roles.current.cell else is_applied,
+        )
+    found = _known(uid)
     return _by_name(name) if found is None else found  # A fork, or a stranger, goes by name.
 
 
-def resolve_for_task(token: str, name: str, job: object) -> Any:
-    """A definition that a lazy iterable gave after its job had been handed over."""
-    record = registry.by_token.get(token)
-    if record is None or record.fetched_for != job:
-        state.fetch([(token, "")], here.cell, state.is_current)
-        registry.by_token[token].fetched_for = job
-    return _known(token)
+def resolve_for_task(uid: str, name: str, call_number: object) -> Any:
+    """A definition that a lazy iterable gave after its call had been handed over."""
+    record = registry.by_uid.get(uid)
+    if record is None or record.fetched_for != call_number:
+        state.fetch([(uid, "")], roles.current.cell, state.is_current)
+        registry.by_uid[uid].fetched_for = call_number
+    return _known(uid)
 
 
-def load_portable(token: str, data: bytes) -> Any:
-    if (found := _known(token)) is not None:
+@stored
+def load_portable(uid: str, data: bytes) -> Any:
+    if (found := _known(uid)) is not None:
         return found
     manifest = restore.read_manifest(data)
-    if here.owner is not None:
+    if state.owner is not None:
         missing = [
             (holder, name)
             for holder, name in manifest.wanted
-            if (record := registry.by_token.get(holder)) is None
+            if (record := registry.by_uid.get(holder)) is None
             or (name and name not in record.applied and name not in record.target())
         ]
         if missing:
-            state.fetch(missing, here.cell, is_applied)
-    return restore.Restoration(manifest).run(here.cell, lambda record, name: True).make(token)
+            state.fetch(missing, roles.current.cell, is_applied)
+    return (
+        restore.Restoration(manifest).run(roles.current.cell, lambda record, name: True).make(uid)
+    )
 
 
 class MainModule(types.ModuleType):
@@ -130,7 +155,7 @@ class MainModule(types.ModuleType):
         record = registry.find(vars(self))
         if record and not name.startswith("__") and name not in record.applied:
             with contextlib.suppress(LookupError):
-                state.fetch([(record.token, name)], here.cell, is_applied)
+                state.fetch([(record.uid, name)], roles.current.cell, is_applied)
                 if name not in vars(self):
                     record.applied.pop(name, None)  # The notebook may yet define it.
         if name not in vars(self):
@@ -152,15 +177,15 @@ class Service:
 
     def _serve(self, data: bytes, fds: list[int]) -> None:
         try:
-            kind, subject = pickle.loads(data)
-            if kind == "snapshot":
+            request: _Request = pickle.loads(data)
+            if isinstance(request, _ForSnapshot):
                 taken = snapshot.take(
-                    Shipper(), [self._root(*key) for key in subject], with_settings=False
+                    Sender(), [self._root(*key) for key in request.roots], with_settings=False
                 )
                 _core.send(fds[0], pickle.dumps((True, taken.path)), [])
                 _core.receive(fds[0])
-            elif sharing.is_open(subject):
-                _core.send(fds[0], pickle.dumps((True, None)), [subject[0]])
+            elif sharing.is_open(request.name):
+                _core.send(fds[0], pickle.dumps((True, None)), [request.name[0]])
             else:
                 raise OSError("the notebook has closed it")
         except Exception as error:
@@ -169,9 +194,9 @@ class Service:
             os.close(fds[0])
 
     @staticmethod
-    def _root(token: str, name: str) -> Record | Key:
-        record = registry.by_token.get(token)
+    def _root(uid: str, name: str) -> Record | Key:
+        record = registry.by_uid.get(uid)
         # An owner that is itself a worker may have to ask in turn.
-        if here.owner is not None and (record is None or (name and name not in record.target())):
-            state.fetch([(token, name)], here.cell, is_applied)
-        return (token, name) if name else registry.by_token[token]
+        if state.owner is not None and (record is None or (name and name not in record.target())):
+            state.fetch([(uid, name)], roles.current.cell, is_applied)
+        return (uid, name) if name else registry.by_uid[uid]

@@ -8,7 +8,8 @@ notebook's own draws do not undo an initializer's seed.
 import sys
 from typing import Any
 
-from xspawn._context import here
+from xspawn._base import notices
+from xspawn._stored import stored
 
 
 class _Generator:
@@ -49,7 +50,7 @@ class _Generator:
         module, given = sys.modules.get(self.module), self._given
         if given is None or self.was_reseeded(module, given) or self.state(module) == given:
             return
-        here.warn_once(
+        notices.warn_once(
             f"same numbers {self.module} {pool}",
             f"several workers of this pool draw the same random numbers, since each starts from "
             f"the notebook's seeded {self.module} generator. "
@@ -58,6 +59,7 @@ class _Generator:
         )
 
 
+@stored
 class Seeding:
     """A generator's state. Two count as equal if they stem from the same seeding."""
 

@@ -11,7 +11,8 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from xspawn._context import here
+from xspawn._base import roles
+from xspawn._stored import stored
 from xspawn._transfer import annotations, registry
 from xspawn._transfer.classes import CLASS, class_with_dict, is_python_class, real_dict
 from xspawn._transfer.registry import ABSENT, Kind, Recipe, Record
@@ -24,6 +25,7 @@ def _store(mapping: dict[str, Any], name: str, value: object) -> None:
         mapping[name] = value
 
 
+@stored
 def _new_namespace(name: str) -> dict[str, Any]:
     return {"__name__": name, "__builtins__": builtins}
 
@@ -47,11 +49,11 @@ class _Namespace(Kind):
         return name
 
 
-class _Cell(Kind):
+class _FreeVariable(Kind):
     """Its binding is "content", or else "class" where the content is a class's own dict."""
 
     def recipe(self, obj: types.CellType) -> Recipe:
-        return _new_cell, ()
+        return _new_variable, ()
 
     def names(self, obj: types.CellType) -> Iterable[str]:
         return ("class",) if self.read(obj, "class") is not None else ("content",)
@@ -74,15 +76,16 @@ class _Cell(Kind):
         return record.name
 
 
-def _new_cell() -> types.CellType:
+@stored
+def _new_variable() -> types.CellType:
     return types.CellType()
 
 
-class CellUsers:
-    """Finds a cell through the functions that use it: a cell has no weak references."""
+class Closures:
+    """Finds a free variable through the functions that use it: it has no weak references."""
 
-    def __init__(self, cell: types.CellType) -> None:
-        self._until_used: types.CellType | None = cell
+    def __init__(self, variable: types.CellType) -> None:
+        self._until_used: types.CellType | None = variable
         self._users: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
     def add(self, function: types.FunctionType, index: int) -> None:
@@ -110,12 +113,13 @@ class _WithAttributes(Kind):
         _store(vars(obj), name, value)
 
 
+@stored
 def _new_function(
-    code: bytes, scope: dict[str, Any] | str, cells: tuple[types.CellType, ...], *titles: str
+    code: bytes, scope: dict[str, Any] | str, variables: tuple[types.CellType, ...], *titles: str
 ) -> types.FunctionType:
     if isinstance(scope, str):
         scope = vars(importlib.import_module(scope))
-    function = types.FunctionType(marshal.loads(code), scope, closure=cells)
+    function = types.FunctionType(marshal.loads(code), scope, closure=variables)
     function.__name__, function.__qualname__, function.__module__, function.__doc__ = titles
     return function
 
@@ -132,8 +136,8 @@ class _Function(_WithAttributes):
     def recipe(self, obj: types.FunctionType) -> Recipe:
         scope = module_of(obj.__globals__) or namespace_record(obj.__globals__)
         titles = obj.__name__, obj.__qualname__, obj.__module__, obj.__doc__
-        cells = tuple(record_of(obj, self).cells)
-        return _new_function, (marshal.dumps(obj.__code__), scope, cells, *titles)
+        variables = tuple(record_of(obj, self).variables)
+        return _new_function, (marshal.dumps(obj.__code__), scope, variables, *titles)
 
     def names(self, obj: types.FunctionType) -> list[str]:
         filled = [name for name in self.slots if self.read(obj, name)]
@@ -158,6 +162,7 @@ class _Function(_WithAttributes):
             setattr(obj, name, None)
 
 
+@stored
 def _new_cached(function: Any, maxsize: int | None, typed: bool) -> object:
     return functools.lru_cache(maxsize, typed)(function)
 
@@ -192,6 +197,7 @@ class _Dispatcher(_WithAttributes):
             obj.register(accepted, overload)
 
 
+@stored
 def _new_type_form(form: Any, module: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
     # These take their __module__ from the globals of their caller.
     return eval("form(*args, **kwargs)", {"__name__": module, **locals()})
@@ -215,6 +221,7 @@ class _TypeForm(Kind):
 _alias_values: dict[object, dict[str, Any]] = {}
 
 
+@stored
 def _new_alias(name: str, module: str) -> object:
     scope: dict[str, Any] = {"__name__": module}
     exec(f"type {name} = __value__", scope)
@@ -246,23 +253,20 @@ class _Sentinel(Kind):
         return object, ()
 
 
-NAMESPACE, CELL, FUNCTION, SENTINEL = _Namespace(), _Cell(), _Function(), _Sentinel()
+NAMESPACE, FREE_VARIABLE, FUNCTION, SENTINEL = (
+    _Namespace(),
+    _FreeVariable(),
+    _Function(),
+    _Sentinel(),
+)
 _CACHED, _DISPATCHER, _TYPE_FORM, _ALIAS = _Cached(), _Dispatcher(), _TypeForm(), _Alias()
+# Manifests store these names.
 BY_NAME: dict[str, Kind] = {
-    type(kind).__name__: kind
-    for kind in (
-        NAMESPACE,
-        CELL,
-        FUNCTION,
-        SENTINEL,
-        CLASS,
-        _CACHED,
-        _DISPATCHER,
-        _TYPE_FORM,
-        _ALIAS,
-    )
+    **{"_Namespace": NAMESPACE, "_Cell": FREE_VARIABLE, "_Function": FUNCTION, "_Class": CLASS},
+    **{"_Sentinel": SENTINEL, "_Cached": _CACHED, "_Dispatcher": _DISPATCHER},
+    **{"_TypeForm": _TYPE_FORM, "_Alias": _ALIAS},
 }
-
+NAMES = {kind: name for name, kind in BY_NAME.items()}
 _DISPATCHER_CODE = functools.singledispatch(id).__code__  # type: ignore[attr-defined]
 _FOUND_BY_NAME: dict[type, Kind] = {
     type(functools.lru_cache(id)): _CACHED,
@@ -319,15 +323,17 @@ def namespace_record(scope: dict[str, Any]) -> Record:
     return registry.find(scope) or registry.add(scope, NAMESPACE, "globals")
 
 
-def enter(obj: Any, kind: Kind, name: str, token: str | None = None) -> Record:
-    """Record a definition that is new to this process, with the cells of its closure."""
-    record = registry.add(obj, kind, name, token, CellUsers(obj) if kind is CELL else None)
+def enter(obj: Any, kind: Kind, name: str, uid: str | None = None) -> Record:
+    """Record a definition that is new to this process, with its free variables."""
+    record = registry.add(obj, kind, name, uid, Closures(obj) if kind is FREE_VARIABLE else None)
     if kind is FUNCTION:
         record.code = obj.__code__
-        for index, cell in enumerate(obj.__closure__ or ()):
-            shared = registry.find(cell) or enter(cell, CELL, obj.__code__.co_freevars[index])
-            typing.cast(CellUsers, shared.target).add(obj, index)
-            record.cells.append(shared)
+        for index, variable in enumerate(obj.__closure__ or ()):
+            shared = registry.find(variable) or enter(
+                variable, FREE_VARIABLE, obj.__code__.co_freevars[index]
+            )
+            typing.cast(Closures, shared.target).add(obj, index)
+            record.variables.append(shared)
     return record
 
 
@@ -336,7 +342,7 @@ def record_of(obj: Any, kind: Kind) -> Record:
     # With other code, as after %autoreload, it is another function.
     if record is None or (kind is FUNCTION and record.code is not obj.__code__):
         record = enter(obj, kind, name_of(obj))
-        if here.hub and (kind is CLASS or is_found_by_name(obj)):
+        if roles.is_host() and (kind is CLASS or is_found_by_name(obj)):
             registry.root(record)
     return record
 

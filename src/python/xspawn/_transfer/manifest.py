@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 FORMAT = 1
 
-Key = tuple[str, str]  # A binding: the token of what holds it, and its name.
+Key = tuple[str, str]  # A binding: the uid of what holds it, and its name.
 
 
 class Definition(NamedTuple):
     kind: str
     name: str
-    shell: bytes  # A pickle of the function that makes the empty object.
+    skeleton: bytes  # A pickle of the function that makes the empty object.
     rooted: bool
     names: tuple[str, ...] | None  # All its bindings, unless it is a namespace.
     place: tuple[str, int] | None  # Its file and line.
@@ -20,7 +20,7 @@ class Definition(NamedTuple):
 class Binding(NamedTuple):
     version: object  # Differs from the last one if the notebook has changed the binding.
     form: str
-    content: Any  # An atom, a token, a pickle, or the file that holds the pickle.
+    content: Any  # An atom, a uid, a pickle, or the file that holds the pickle.
     buffers: list[str]  # Files.
     needs: list[Key]
     subject: str
@@ -31,7 +31,7 @@ class Manifest(NamedTuple):
     definitions: dict[str, tuple[Any, ...]]
     bindings: dict[Key, tuple[Any, ...]]
     late: list[Key]
-    elders: list[str]
+    made_first: list[str]
     wanted: list[Key]
     main: str
     source: str

@@ -1,4 +1,4 @@
-"""Packing one value as a parcel: a pickle in which definitions appear only as tokens."""
+"""Packing one value: a pickle in which definitions appear only as uids."""
 
 import copyreg
 import enum
@@ -11,13 +11,16 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from xspawn import _core, _imports
-from xspawn._context import here
-from xspawn._transfer import buffers, classes, kinds, reducers, sharing, unsendable
+from xspawn import _core
+from xspawn._base import imports
+from xspawn._stored import stored
+from xspawn._transfer import arrays, buffers, classes, kinds, reducers, sharing, tensors, unsendable
 from xspawn._transfer.manifest import Key
 from xspawn._transfer.registry import ABSENT, Record
 from xspawn._transfer.restore import definition, main_module
 
+# These register their reducers as they are imported.
+_LIBRARY_VALUES = arrays, tensors
 _ATOMS = (type(None), bool, int, float, str)
 # Equal ones are interchangeable, or the worker finds the same one by itself.
 _WITHOUT_IDENTITY = frozenset(
@@ -81,7 +84,7 @@ def has_identity(cls: type) -> bool:
     return all(f"{b.__module__}.{b.__qualname__}" not in _WITHOUT_IDENTITY for b in cls.__mro__)
 
 
-class Parcel:
+class PackedValue:
     """A packed value, and what it leads to."""
 
     def __init__(self, form: str, content: Any, digest: str) -> None:
@@ -93,7 +96,7 @@ class Parcel:
         self.stream_size = 0
         self.records: list[Record] = []
         self.modules: set[str] = set()
-        self.needs: dict[Key, Parcel] = {}  # Those that hold objects which this one refers to.
+        self.needs: dict[Key, PackedValue] = {}  # Those that hold objects which this one refers to.
         self.problems: list[tuple[str, str]] = []  # What could not go: its type, and why.
         self.remarks: list[str] = []
         self.descriptors: list[sharing.Name] = []
@@ -103,35 +106,36 @@ class Parcel:
         self.version: object = None
 
 
-def pack_simply(value: Any) -> Parcel | None:
+def pack_simply(value: Any) -> PackedValue | None:
     """Most bindings need no pickler."""
     if value is ABSENT:
-        return Parcel("absent", None, "")
+        return PackedValue("absent", None, "")
     if type(value) in _ATOMS and (size := sys.getsizeof(value)) < 1000:
-        parcel = Parcel("atom", value, repr(value))
-        parcel.size = size
-        return parcel
+        packed = PackedValue("atom", value, repr(value))
+        packed.size = size
+        return packed
     if type(value) is types.FunctionType and (kind := kinds.kind_of(value)):
         record = kinds.record_of(value, kind)
-        parcel = Parcel("definition", record.token, record.token)
-        parcel.records.append(record)
-        return parcel
+        packed = PackedValue("definition", record.uid, record.uid)
+        packed.records.append(record)
+        return packed
     return None
 
 
+@stored
 def _load_module(name: str, file: str | None) -> types.ModuleType:
     if file and name not in sys.modules and "." not in name:
-        _imports.locations.setdefault(name, file)
-        _imports.install()
+        imports.locations.setdefault(name, file)
+        imports.install()
     return importlib.import_module(name)
 
 
 class Packer(pickle.Pickler):
-    """Packs one value. With `store`, large parts go to the value store and not into the parcel."""
+    """Packs one value. With `store`, large parts go to the value store and not into the pickle."""
 
     def __init__(self, subject: Callable[[], str], store: bool) -> None:
         self._stream = io.BytesIO()
-        self.parcel = parcel = Parcel("pickle", None, "")
+        self.packed = packed = PackedValue("pickle", None, "")
         self._large: list[pickle.PickleBuffer] = []
         large = self._large
 
@@ -149,11 +153,11 @@ class Packer(pickle.Pickler):
         reduction = sys.modules.get("multiprocessing.reduction")
         self._shared_types = reduction.ForkingPickler._extra_reducers if reduction else {}
         self._collector = sharing.Collector()
-        parcel.descriptors = self._collector.names
+        packed.descriptors = self._collector.names
 
-    def pack(self, value: object) -> Parcel:
-        parcel = self.parcel
-        parcel.type_name = unsendable.type_name(value)
+    def pack(self, value: object) -> PackedValue:
+        packed = self.packed
+        packed.type_name = unsendable.type_name(value)
         try:
             if self._store:
                 with self._collector.collecting():
@@ -174,16 +178,16 @@ class Packer(pickle.Pickler):
             pickle.dump(_Reduced(self._stand_in(value, error)), self._stream)
         data = self._stream.getvalue()
         self._stream.close()
-        parcel.stream_size = len(data)
-        parcel.size = len(data) + sum(buffer.raw().nbytes for buffer in self._large)
-        parcel.buffers = [buffers.store(buffer) for buffer in self._large]
+        packed.stream_size = len(data)
+        packed.size = len(data) + sum(buffer.raw().nbytes for buffer in self._large)
+        packed.buffers = [buffers.store(buffer) for buffer in self._large]
         if self._store and len(data) >= buffers.SMALLEST_STORED:
-            parcel.content = here.store.put(data)
-            parcel.digest = parcel.content.digest
+            packed.content = buffers.put(data)
+            packed.digest = packed.content.digest
         else:
-            parcel.content, parcel.digest = data, _core.digest(data)
-        parcel.digest += "".join(buffer.digest for buffer in parcel.buffers)
-        return parcel
+            packed.content, packed.digest = data, _core.digest(data)
+        packed.digest += "".join(buffer.digest for buffer in packed.buffers)
+        return packed
 
     if sys.version_info < (3, 12):
 
@@ -197,14 +201,14 @@ class Packer(pickle.Pickler):
                 sys.setrecursionlimit(limit)
 
     def index_of(self, obj: object) -> int | None:
-        """Where an object stands in the memo of whoever loads the parcel."""
+        """Where an object stands in the memo of whoever loads the packed value."""
         if self._indexes is None:
             self._indexes = self.memo.copy()
         return self._indexes.get(id(obj), (None,))[0]
 
     def _stand_in(self, obj: object, error: BaseException) -> reducers.Reduced:
         holds, why = unsendable.type_name(obj), str(error) or type(error).__name__
-        self.parcel.problems.append((holds, why))
+        self.packed.problems.append((holds, why))
         return unsendable.Unsendable, (unsendable.message(self._subject(), holds, why),)
 
     def reducer_override(self, obj: Any) -> Any:
@@ -216,8 +220,8 @@ class Packer(pickle.Pickler):
             return self._stand_in(obj, error)
 
     def _refer(self, record: Record) -> reducers.Reduced:
-        self.parcel.records.append(record)
-        return definition, (record.token,)
+        self.packed.records.append(record)
+        return definition, (record.uid,)
 
     def _reduce(self, obj: Any) -> Any:
         cls = type(obj)
@@ -231,7 +235,7 @@ class Packer(pickle.Pickler):
         if kind := kinds.kind_of(obj):
             return self._refer(kinds.record_of(obj, kind))
         if cls is types.FunctionType or issubclass(cls, type):
-            self.parcel.modules.add(obj.__module__)
+            self.packed.modules.add(obj.__module__)
             return NotImplemented
         if issubclass(cls, types.ModuleType):
             return self._reduce_module(obj)
@@ -243,10 +247,10 @@ class Packer(pickle.Pickler):
 
     def _reduce_module(self, module: types.ModuleType) -> reducers.Reduced:
         name = module.__name__
-        self.parcel.modules.add(name)
+        self.packed.modules.add(name)
         if name == "__main__":
             return main_module, ()
-        file = _imports.file_of(module) if _imports.is_local(module) else None
+        file = imports.file_of(module) if imports.is_local(module) else None
         if name not in sys.modules and file is None:
             raise TypeError("it was not imported from anywhere")
         return _load_module, (name, file)
@@ -255,22 +259,22 @@ class Packer(pickle.Pickler):
         cls = type(obj)
         if cls not in self._reducers:
             own = kinds.kind_of(cls) is not None
-            self.parcel.runs_notebook_code |= own and not issubclass(cls, enum.Enum)
+            self.packed.runs_notebook_code |= own and not issubclass(cls, enum.Enum)
             is_member = own and issubclass(cls, enum.Enum)
             self._reducers[cls] = classes.reduce_member if is_member else reducers.reducer_for(cls)
         if (reducer := self._reducers[cls]) and (reduced := reducer(obj)):
             if remark := reducers.remark_on(reduced):
-                self.parcel.remarks.append(remark)
+                self.packed.remarks.append(remark)
             return reduced
         if cls.__module__.startswith("multiprocessing.") or self._is_shared(obj):
-            self.parcel.shared.append(obj)
+            self.packed.shared.append(obj)
             if cls in self._shared_types:
                 return self._shared_types[cls](obj)
         reducer = copyreg.dispatch_table.get(cls)  # type: ignore[assignment]
         result: Any = reducer(obj) if reducer else obj.__reduce_ex__(5)
         if not isinstance(result, str):
-            self.parcel.remarks += filter(None, [reducers.remark_on(result)])
-            self.parcel.runs_notebook_code |= getattr(result[0], "__module__", "") == "__main__"
+            self.packed.remarks += filter(None, [reducers.remark_on(result)])
+            self.packed.runs_notebook_code |= getattr(result[0], "__module__", "") == "__main__"
             return result
         if getattr(obj, "__module__", None) != "__main__":
             return result
@@ -290,9 +294,11 @@ class _Reduced:
         return self._reduced
 
 
-def pack_shell(record: Record) -> Parcel:
-    """The pickle that makes a definition's empty shell. It never changes."""
-    if record.shell is None:
+def pack_skeleton(record: Record) -> PackedValue:
+    """The pickle that makes a definition's empty skeleton. It never changes."""
+    if record.skeleton is None:
         make, args = record.kind.recipe(record.target())
-        record.shell = Packer(lambda: record.name, store=False).pack(functools.partial(make, *args))
-    return record.shell
+        record.skeleton = Packer(lambda: record.name, store=False).pack(
+            functools.partial(make, *args)
+        )
+    return record.skeleton

@@ -13,7 +13,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from xspawn import _imports
+from xspawn._base import imports
+from xspawn._stored import stored
 from xspawn._transfer import annotations
 from xspawn._transfer.classes import native
 from xspawn._transfer.unsendable import Unsendable, message_of
@@ -25,6 +26,7 @@ Reducer = Callable[[Any], Reduced | None]
 replaced: dict[tuple[str, str], object] = {}
 
 
+@stored
 def _library_object(module: str, name: str, sort: str) -> object:
     found = replaced.get((module, name)) or getattr(importlib.import_module(module), name)
     if sort and type(found).__name__ != sort:
@@ -34,7 +36,7 @@ def _library_object(module: str, name: str, sort: str) -> object:
 
 @functools.lru_cache(maxsize=512)
 def _names_by_address(module: str, size: int) -> dict[int, str]:
-    if not _imports.is_installed(module) or module == "builtins":
+    if not imports.is_installed(module) or module == "builtins":
         return {}
     return {id(value): name for name, value in list(vars(sys.modules[module]).items())}
 
@@ -77,14 +79,17 @@ def _reduce_builtin(function: types.BuiltinFunctionType) -> Reduced | None:
     return None
 
 
+@stored
 def _new_method(function: Callable[..., Any], receiver: object) -> types.MethodType:
     return types.MethodType(function, receiver)
 
 
+@stored
 def _new_proxy(mapping: dict[Any, Any]) -> object:
     return types.MappingProxyType(mapping)
 
 
+@stored
 def _set_attributes(obj: object, state: dict[str, Any]) -> None:
     vars(obj).update(state)
 
@@ -109,26 +114,30 @@ def _reduce_property(obj: property) -> Reduced:
     )
 
 
+@stored
 def _new_property(cls: type[property], *parts: Any) -> property:
     made = property.__new__(cls)
     property.__init__(made, *parts)
     return made
 
 
-def _fill_cell(cell: types.CellType, content: list[object]) -> None:
+@stored
+def _fill_variable(variable: types.CellType, content: list[object]) -> None:
     for value in content:
-        cell.cell_contents = value
+        variable.cell_contents = value
 
 
-def _reduce_cell(cell: types.CellType) -> Reduced:
+def _reduce_variable(variable: types.CellType) -> Reduced:
     """One that is held as a value, as by the namespace of a NamedTuple's body."""
-    return types.CellType, (), gc.get_referents(cell), None, None, _fill_cell
+    return types.CellType, (), gc.get_referents(variable), None, None, _fill_variable
 
 
+@stored
 def _new_weak(cls: Any, content: object) -> object:
     return cls(content)
 
 
+@stored
 def _dead_reference() -> object:
     return weakref.ref(set())
 
@@ -138,6 +147,7 @@ def _reduce_weak_reference(reference: weakref.ref[Any]) -> Reduced:
     return (_dead_reference, ()) if target is None else (type(reference), (target,))
 
 
+@stored
 def _new_condition(cls: type[threading.Condition]) -> threading.Condition:
     return cls.__new__(cls)
 
@@ -154,10 +164,12 @@ def _reduce_condition(condition: Any) -> Reduced:
     )
 
 
+@stored
 def _new_view(mapping: dict[Any, Any], which: str) -> object:
     return getattr(mapping, which)()
 
 
+@stored
 def _new_exception(cls: type[BaseException], args: tuple[Any, ...]) -> BaseException:
     error: BaseException = native(cls, "__new__")(cls, *args)
     native(cls, "__init__")(error, *args)
@@ -192,6 +204,7 @@ def reduce_exception(error: BaseException) -> Reduced | None:
     )
 
 
+@stored
 def _fill_exception(error: BaseException, state: dict[str, Any]) -> None:
     for name, value in state.items():
         object.__setattr__(error, name, value)
@@ -210,6 +223,7 @@ def reduce_native_type(cls: Any) -> Reduced | None:
     return None
 
 
+@stored
 def _new_handler(cls: Any) -> object:
     handler = cls.__new__(cls)
     sys.modules["logging"].Handler.__init__(handler)
@@ -237,7 +251,7 @@ _BY_CLASS: dict[str, Reducer] = {
     "builtins.builtin_function_or_method": _reduce_builtin,
     "builtins.classmethod": lambda m: with_attributes(type(m), (m.__func__,), dict(vars(m))),
     "builtins.staticmethod": lambda m: with_attributes(type(m), (m.__func__,), dict(vars(m))),
-    "builtins.cell": _reduce_cell,
+    "builtins.cell": _reduce_variable,
     "builtins.code": lambda code: (marshal.loads, (marshal.dumps(code),)),
     "builtins.dict_keys": lambda view: (_new_view, (view.mapping, "keys")),
     "builtins.dict_values": lambda view: (_new_view, (view.mapping, "values")),
@@ -262,7 +276,7 @@ _BY_CLASS: dict[str, Reducer] = {
     "weakref.ReferenceType": _reduce_weak_reference,
     "weakref.WeakKeyDictionary": lambda weak: (_new_weak, (type(weak), list(weak.items()))),
     "weakref.WeakValueDictionary": lambda weak: (_new_weak, (type(weak), list(weak.items()))),
-    "xspawn._transfer.unsendable.Unsendable": lambda stand_in: (
+    "xspawn._stored.Unsendable": lambda stand_in: (
         Unsendable,
         (message_of(stand_in),),
     ),

@@ -1,4 +1,4 @@
-"""Tokens, by which every process of a session knows the same definition."""
+"""Records of definitions, and the uids by which all processes of a kernel know the same one."""
 
 import itertools
 import os
@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from xspawn._transfer.capture import Mentions
-    from xspawn._transfer.packing import Parcel
-    from xspawn._transfer.restore import Delivery
+    from xspawn._transfer.packing import PackedValue
+    from xspawn._transfer.restore import ReceivedValue
 
 ABSENT: Any = object()
 Recipe = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 class Kind:
-    """How one sort of definition is rebuilt: an empty shell first, then its bindings by name.
+    """How one sort of definition is rebuilt: an empty skeleton first, then its bindings by name.
 
     A binding is anything that the notebook can change later: a global, a class attribute, a
-    function's defaults, the content of a closure's cell.
+    function's defaults, a closure's free variable.
     """
 
     # Whether `read` makes a new object each time, so that only its content can show a change.
@@ -53,36 +53,36 @@ class Kind:
 class Record:
     """What this process knows about one definition."""
 
-    def __init__(self, token: str, kind: Kind, target: Callable[[], Any], name: str) -> None:
-        self.token = token
+    def __init__(self, uid: str, kind: Kind, target: Callable[[], Any], name: str) -> None:
+        self.uid = uid
         self.kind = kind
         self.target = target
         self.name = name
-        # Whether the kernel keeps it for good, so that the token alone is enough to send.
+        # Whether the kernel keeps it for good, so that the uid alone is enough to send.
         self.rooted = False
         self.place: tuple[str, int] | None = None  # A line of a class's source.
         self.code: object = None  # The code object that a function had when it was recorded.
         self.mentions: Mentions | None = None
-        self.cells: list[Record] = []
+        self.variables: list[Record] = []
         # As a sender: by name, the address last seen and how often another object was bound.
-        self.ledger: dict[str, tuple[int, int]] = {}
-        self.shell: Parcel | None = None
+        self.addresses: dict[str, tuple[int, int]] = {}
+        self.skeleton: PackedValue | None = None
         # As a receiver.
-        self.applied: dict[str, Delivery] = {}
+        self.applied: dict[str, ReceivedValue] = {}
         self.fresh_in = 0  # The cell whose values it was last given.
         self.fetched_for: object = None
 
     def epoch(self, name: str, value: object) -> int:
-        address, count = self.ledger.get(name, (0, 0))
+        address, count = self.addresses.get(name, (0, 0))
         if address != id(value):
             count += 1
-            self.ledger[name] = id(value), count
+            self.addresses[name] = id(value), count
         return count
 
 
 # Held while capturing or restoring.
 lock = threading.RLock()
-by_token: weakref.WeakValueDictionary[str, Record] = weakref.WeakValueDictionary()
+by_uid: weakref.WeakValueDictionary[str, Record] = weakref.WeakValueDictionary()
 _by_address: weakref.WeakValueDictionary[int, Record] = weakref.WeakValueDictionary()
 _living: dict[str, Record] = {}
 _numbers = itertools.count()
@@ -107,17 +107,17 @@ def add(
     obj: object,
     kind: Kind,
     name: str,
-    token: str | None = None,
+    uid: str | None = None,
     target: Callable[[], Any] | None = None,
 ) -> Record:
     """Record `obj`. With a `target` that finds the object, the caller keeps the record alive."""
-    key = token or f"{_origin}.{next(_numbers)}"
+    key = uid or f"{_origin}.{next(_numbers)}"
     living = _living
     try:
         finder = target or weakref.ref(obj, lambda _: living.pop(key, None))
     except TypeError:
         finder = lambda: obj  # noqa: E731
-    record = by_token[key] = _by_address[id(obj)] = Record(key, kind, finder, name)
+    record = by_uid[key] = _by_address[id(obj)] = Record(key, kind, finder, name)
     if target is None:
         _living[key] = record
     return record
@@ -125,7 +125,7 @@ def add(
 
 def forget_all() -> None:
     """Let go of every value that was received, for a worker that is about to end."""
-    for record in list(by_token.values()):
+    for record in list(by_uid.values()):
         record.applied.clear()
 
 

@@ -1,7 +1,7 @@
 """Bringing this process up to date with a snapshot.
 
-Shells are made first, so that any value can refer to any definition. A binding is then applied only
-if its version is new, which is what lets a worker keep its own changes between tasks.
+Skeletons are made first, so that any value can refer to any definition. A binding is then applied
+only if its version is new, which is what lets a worker keep its own changes between tasks.
 """
 
 import contextlib
@@ -14,8 +14,9 @@ import types
 from collections.abc import Callable, Collection
 from typing import Any
 
-from xspawn import _core, _imports
-from xspawn._context import here
+from xspawn import _core, _stored
+from xspawn._base import imports, notices
+from xspawn._stored import stored
 from xspawn._transfer import kinds, registry, unsendable
 from xspawn._transfer.manifest import FORMAT, Binding, Definition, Key, Manifest
 from xspawn._transfer.registry import ABSENT, Record
@@ -24,30 +25,32 @@ _active: list["Restoration"] = []
 _failures: dict[str, Exception] = {}  # Of the latest restoration.
 
 
+@stored
 def main_module() -> types.ModuleType:
     return sys.modules["__main__"]
 
 
-def definition(token: str) -> Any:
-    """What a token in a parcel stands for."""
+@stored
+def definition(uid: str) -> Any:
+    """What a uid in a packed value stands for."""
     if _active:
-        return _active[-1].make(token)
-    if (record := registry.by_token.get(token)) is None:
-        raise _failures.get(token) or LookupError("a definition was not sent to this process")
+        return _active[-1].make(uid)
+    if (record := registry.by_uid.get(uid)) is None:
+        raise _failures.get(uid) or LookupError("a definition was not sent to this process")
     return record.target()
 
 
-class _Loader(pickle.Unpickler):
-    needs: dict[Key, "Delivery"]
+class _Loader(_stored.Unpickler):
+    needs: dict[Key, "ReceivedValue"]
 
     def persistent_load(self, reference: tuple[Key, int]) -> object:
         return self.needs[reference[0]].part(reference[1])
 
 
-class Delivery:
-    """One version of a binding. It keeps what it loaded, for parcels that share objects."""
+class ReceivedValue:
+    """One version of a binding. It keeps what it loaded, for others that share objects."""
 
-    def __init__(self, binding: Binding, needs: dict[Key, "Delivery"], folder: str) -> None:
+    def __init__(self, binding: Binding, needs: dict[Key, "ReceivedValue"], folder: str) -> None:
         self.version = binding.version
         self._binding: Binding | None = binding
         self._needs = needs
@@ -116,32 +119,32 @@ class Restoration:
         self._records: dict[str, Record] = {}
         self._new: dict[str, Record] = {}
         self._failures: dict[str, Exception] = {}
-        self._deliveries: dict[Key, Delivery] = {}
+        self._received: dict[Key, ReceivedValue] = {}
 
     def adopt(self, record: Record) -> None:
-        """Use this record for its token, whatever else this process knows by it."""
-        self._objects[record.token], self._records[record.token] = record.target(), record
+        """Use this record for its uid, whatever else this process knows by it."""
+        self._objects[record.uid], self._records[record.uid] = record.target(), record
 
-    def make(self, token: str) -> Any:
-        if token in self._failures:
-            raise self._failures[token]
-        if token not in self._objects:
-            record = None if self._folder else registry.by_token.get(token)
+    def make(self, uid: str) -> Any:
+        if uid in self._failures:
+            raise self._failures[uid]
+        if uid not in self._objects:
+            record = None if self._folder else registry.by_uid.get(uid)
             obj = record.target() if record else None
             if record is None or obj is None:
-                self._failures[token] = RecursionError("it is defined in terms of itself")
+                self._failures[uid] = RecursionError("it is defined in terms of itself")
                 try:
-                    obj, record = self._build(token, Definition(*self.manifest.definitions[token]))
+                    obj, record = self._build(uid, Definition(*self.manifest.definitions[uid]))
                 except Exception as error:
-                    self._failures[token] = error
+                    self._failures[uid] = error
                     raise
-                del self._failures[token]
-                self._new[token] = record
-            self._objects[token], self._records[token] = obj, record
-        return self._objects[token]
+                del self._failures[uid]
+                self._new[uid] = record
+            self._objects[uid], self._records[uid] = obj, record
+        return self._objects[uid]
 
-    def _build(self, token: str, entry: Definition) -> tuple[object, Record]:
-        obj = pickle.loads(entry.shell)()
+    def _build(self, uid: str, entry: Definition) -> tuple[object, Record]:
+        obj = _stored.loads(entry.skeleton)()
         kind, place = kinds.BY_NAME[entry.kind], entry.place
         if place and entry.shift is not None:
             source = os.path.join(self._folder, self.manifest.source)
@@ -149,50 +152,50 @@ class Restoration:
             if kind is kinds.FUNCTION:
                 obj.__code__ = kinds.relocate(obj.__code__, source, entry.shift)
         # A kept module is a copy: its definitions are not the notebook's, even in the notebook.
-        record = kinds.enter(obj, kind, entry.name, None if self._folder else token)
+        record = kinds.enter(obj, kind, entry.name, None if self._folder else uid)
         record.place = place
         if entry.rooted and not self._folder:
             registry.root(record)
         return obj, record
 
-    def _delivery(self, key: Key) -> Delivery:
-        if key not in self._deliveries:
+    def _receive(self, key: Key) -> ReceivedValue:
+        if key not in self._received:
             binding = Binding(*self.manifest.bindings[key])
             record = self._records.get(key[0])
             known = record.applied.get(key[1]) if record else None
             if known is None or known.version != binding.version:
-                needs = {other: self._delivery(other) for other in binding.needs}
-                known = Delivery(binding, needs, self._folder)
-            self._deliveries[key] = known
-        return self._deliveries[key]
+                needs = {other: self._receive(other) for other in binding.needs}
+                known = ReceivedValue(binding, needs, self._folder)
+            self._received[key] = known
+        return self._received[key]
 
     def _apply(self, key: Key) -> None:
-        token, name = key
-        record, obj = self._records[token], self._objects[token]
+        uid, name = key
+        record, obj = self._records[uid], self._objects[uid]
         earlier = record.applied.get(name)
         if earlier is not None and earlier.version == self.manifest.bindings[key][0]:
             return
-        delivery = self._delivery(key)
+        received = self._receive(key)
         if record.kind.lazy:
-            delivery.definitions = list(self._objects.values())
-            record.kind.write(obj, name, delivery.value)
+            received.definitions = list(self._objects.values())
+            record.kind.write(obj, name, received.value)
         # A global that the worker has bound for itself is not undone by first mention.
         elif earlier is not None or record.kind is not kinds.NAMESPACE or name not in obj:
             try:
-                record.kind.write(obj, name, value := delivery.value())
+                record.kind.write(obj, name, value := received.value())
             except TypeError:
                 # A function's defaults, say, cannot be a stand-in.
                 if type(value) is not unsendable.Unsendable:
                     raise
-                here.warn_once(f"{key} {delivery.version}", unsendable.message_of(value))
-        record.applied[name] = delivery
+                notices.warn_once(f"{key} {received.version}", unsendable.message_of(value))
+        record.applied[name] = received
 
-    def _unbind_missing(self, token: str, names: Collection[str]) -> None:
-        record = self._records[token]
+    def _unbind_missing(self, uid: str, names: Collection[str]) -> None:
+        record = self._records[uid]
         for name in [name for name in record.applied if name not in names]:
             del record.applied[name]
             if not record.kind.lazy:
-                record.kind.write(self._objects[token], name, ABSENT)
+                record.kind.write(self._objects[uid], name, ABSENT)
 
     def run(self, cell: int, spare: Callable[[Record, str], bool] | None = None) -> "Restoration":
         """`spare` names bindings to leave as they are, in definitions that are already here."""
@@ -200,17 +203,17 @@ class Restoration:
         with registry.lock:
             _active.append(self)
             try:
-                _imports.locations.update(manifest.local_files)
-                for token in (*manifest.elders, *manifest.definitions):
+                imports.locations.update(manifest.local_files)
+                for uid in (*manifest.made_first, *manifest.definitions):
                     with contextlib.suppress(Exception):  # Raised again where it is needed.
-                        self.make(token)
+                        self.make(uid)
                 self._bind(spare)
             finally:
                 _active.pop()
                 _failures.clear()
                 _failures.update(self._failures)
         for record in self._records.values():
-            if spare is None or record.token in self._new:
+            if spare is None or record.uid in self._new:
                 record.fresh_in = cell
         return self
 
@@ -229,12 +232,12 @@ class Restoration:
                 importlib.import_module(name)
         apply([key for key in manifest.bindings if key not in late])
         apply(manifest.late)
-        for token, entry in manifest.definitions.items():
+        for uid, entry in manifest.definitions.items():
             names = Definition(*entry).names
-            if spare is None and names is not None and token in self._records:
-                self._unbind_missing(token, names)
-        for token, record in self._new.items():
-            record.kind.finish(self._objects[token])
+            if spare is None and names is not None and uid in self._records:
+                self._unbind_missing(uid, names)
+        for uid, record in self._new.items():
+            record.kind.finish(self._objects[uid])
 
 
 def load(path: str) -> Restoration:

@@ -14,9 +14,8 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from xspawn import _imports
-from xspawn._context import here
-from xspawn._transfer import generators, reducers, registry
+from xspawn._base import imports, notices
+from xspawn._transfer import generators, origin, reducers, registry
 from xspawn._transfer.registry import ABSENT, Kind, Recipe, Record
 
 
@@ -108,7 +107,7 @@ def _set_warning_filters(_: object, filters: list[tuple[Any, ...]]) -> None:
             module, name = category
             if module not in sys.modules:
                 again = functools.partial(_set_warning_filters, filters=filters)
-                _imports.when_imported(module, again, key="warnings")
+                imports.when_imported(module, again, key="warnings")
             category = getattr(sys.modules.get(module), name, None)
         if category is not None:
             known.append((action, text, category, *rest))
@@ -134,7 +133,7 @@ def _is_librarys(logger_name: str) -> bool:
     if (
         package not in _libraries
         and package not in sys.stdlib_module_names
-        and _imports.is_installed(package)
+        and imports.is_installed(package)
     ):
         _libraries.add(package)
     return package in _libraries
@@ -181,7 +180,7 @@ def _logger_setting(name: str) -> Setting:
             logger.setLevel(state["level"])
 
         put(None)
-        _imports.when_imported(name.partition(".")[0], put, key=("logger", name))
+        imports.when_imported(name.partition(".")[0], put, key=("logger", name))
 
     return Setting("logging", read, write)
 
@@ -198,7 +197,7 @@ def _set_library_levels(_: object, levels: dict[str, int]) -> None:
         logging.root.setLevel(logging.root.level)  # Clears every logger's cache.
 
     for package in {name.partition(".")[0] for name in levels}:
-        _imports.when_imported(package, put, key="levels")
+        imports.when_imported(package, put, key="levels")
 
 
 def _set_level_names(_: object, names: dict[int, str]) -> None:
@@ -301,10 +300,12 @@ class _Deferred(Kind):
             try:
                 put(imported, load())
             except Exception as error:
-                here.warn_once(f"setting {name}", f"{name} could not be set in a worker: {error}")
+                notices.warn_once(
+                    f"setting {name}", f"{name} could not be set in a worker: {error}"
+                )
 
         self.waiting[name] = load
-        _imports.when_imported(module, apply, key=(self, name))
+        imports.when_imported(module, apply, key=(self, name))
 
 
 def _setting(name: str) -> Setting:
@@ -352,8 +353,7 @@ class _Assignments(_Deferred):
         self.made: dict[str, None] = {}
 
     def names(self, obj: object) -> Iterable[str]:
-        if here.notebook:
-            self.made.update(dict.fromkeys(here.notebook.assignments()))
+        self.made.update(dict.fromkeys(origin.current.assignments()))
         return [name for name in self.made if self.read(obj, name) is not ABSENT]
 
     def read(self, obj: object, name: str) -> Any:
@@ -381,7 +381,7 @@ class _Assignments(_Deferred):
 
 
 _KINDS = {"settings": _Settings(), "assignments": _Assignments()}
-_RECORDS = [registry.add(kind.waiting, kind, token, token) for token, kind in _KINDS.items()]
+_RECORDS = [registry.add(kind.waiting, kind, uid, uid) for uid, kind in _KINDS.items()]
 
 
 def records() -> list[Record]:

@@ -9,6 +9,8 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 
+from xspawn._stored import stored
+
 Name = tuple[int, int]  # The descriptor's number in the owner, and its inode.
 
 inherited: dict[Name, int] = {}
@@ -26,6 +28,7 @@ def is_open(name: Name) -> bool:
         return False
 
 
+@stored
 class Descriptor:
     """Has the interface of multiprocessing's DupFd."""
 

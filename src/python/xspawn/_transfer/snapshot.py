@@ -7,34 +7,30 @@ import pickle
 import sys
 from collections.abc import Callable, Iterable, Sequence
 
-from xspawn import _core, _imports
-from xspawn._context import here
-from xspawn._transfer import kinds, registry
+from xspawn import _core
+from xspawn._base import imports
+from xspawn._transfer import buffers, kinds, origin, registry
 from xspawn._transfer.capture import Capture, capture
 from xspawn._transfer.classes import CLASS
 from xspawn._transfer.manifest import FORMAT, Binding, Definition, Key, Manifest
-from xspawn._transfer.packing import pack_shell
+from xspawn._transfer.origin import Place
+from xspawn._transfer.packing import pack_skeleton
 from xspawn._transfer.registry import Record
-from xspawn._transfer.shipper import Shipper, subject_of
-
-Place = tuple[str, int]
-# Writes the text at some places in cells as a module. Returns its source file, and for each place
-# how far its lines have moved, or None if it is not in a cell.
-SourceWriter = Callable[[list[Place]], tuple[str, list[int | None]]]
+from xspawn._transfer.sender import Sender, subject_of
 
 
 def _place_of(record: Record) -> Place | None:
     obj = record.target()
     if record.kind is kinds.FUNCTION:
         return obj.__code__.co_filename, obj.__code__.co_firstlineno
-    if record.kind is CLASS and record.place is None and here.notebook:
-        return here.notebook.place_of_class(obj)
+    if record.kind is CLASS and record.place is None:
+        return origin.current.place_of_class(obj)
     return record.place
 
 
 def places_in(found: Capture) -> dict[str, Place]:
-    places = {token: _place_of(record) for token, record in found.records.items()}
-    return {token: place for token, place in places.items() if place}
+    places = {uid: _place_of(record) for uid, record in found.records.items()}
+    return {uid: place for uid, place in places.items() if place}
 
 
 def _submodules(found: Capture) -> list[str]:
@@ -43,7 +39,7 @@ def _submodules(found: Capture) -> list[str]:
     packages = sorted(name for name in found.modules if name and name != "__main__")
     imported = [
         name
-        for name in (here.notebook.imports if here.notebook else ())
+        for name in origin.current.imports
         if "." in name and name.partition(".")[0] in packages and name in sys.modules
     ]
     for package in (pending := packages + imported):
@@ -56,61 +52,61 @@ def _submodules(found: Capture) -> list[str]:
 def _local_files(modules: Iterable[str]) -> dict[str, str]:
     tops = {name.partition(".")[0] for name in modules if name and name != "__main__"}
     found = {top: sys.modules.get(top) for top in sorted(tops)}
-    return {top: _imports.file_of(m) or "" for top, m in found.items() if _imports.is_local(m)}
+    return {top: imports.file_of(m) or "" for top, m in found.items() if imports.is_local(m)}
 
 
 def describe(
     found: Capture,
-    write_source: SourceWriter | None,
     locate: Callable[[_core.StoredValue], str] = lambda value: value.path,
+    source_file: str = "",
 ) -> bytes:
     places = places_in(found)
     source, shifts = "", {}
-    if write_source and places:
-        source, moved = write_source(list(places.values()))
+    if places:
+        source, moved = origin.current.write_source(list(places.values()))
         shifts = dict(zip(places, moved, strict=True))
     definitions = {
-        token: tuple(
+        uid: tuple(
             Definition(
-                type(record.kind).__name__,
+                kinds.NAMES.get(record.kind, record.name),
                 record.name,
-                pack_shell(record).content,
+                pack_skeleton(record).content,
                 record.rooted,
-                found.names.get(token),
-                places.get(token),
-                shifts.get(token),
+                found.names.get(uid),
+                places.get(uid),
+                shifts.get(uid),
             )
         )
-        for token, record in found.records.items()
+        for uid, record in found.records.items()
     }
     bindings = {
         key: tuple(
             Binding(
-                parcel.version,
-                parcel.form,
-                locate(parcel.content)
-                if type(parcel.content) is _core.StoredValue
-                else parcel.content,
-                [locate(buffer) for buffer in parcel.buffers],
-                list(parcel.needs),
-                subject_of(registry.by_token[key[0]], key[1]) if parcel.form != "atom" else "",
-                parcel.type_name,
+                packed.version,
+                packed.form,
+                locate(packed.content)
+                if type(packed.content) is _core.StoredValue
+                else packed.content,
+                [locate(buffer) for buffer in packed.buffers],
+                list(packed.needs),
+                subject_of(registry.by_uid[key[0]], key[1]) if packed.form != "atom" else "",
+                packed.type_name,
             )
         )
-        for key, parcel in found.parcels.items()
+        for key, packed in found.bindings.items()
     }
     # What runs the notebook's code as it loads comes last, after all that this code reaches.
     ordered = (found.items[node] for node in found.graph.load_order())
-    keys = [(record.token, name) for record, name in ordered if name is not None]
-    late = [key for key in keys if found.parcels[key].runs_notebook_code]
+    keys = [(record.uid, name) for record, name in ordered if name is not None]
+    late = [key for key in keys if found.bindings[key].runs_notebook_code]
     manifest = Manifest(
         definitions,
         bindings,
         late,
-        found.elders,
+        found.made_first,
         found.wanted,
-        found.main.token,
-        source,
+        found.main.uid,
+        source_file or source,
         _submodules(found),
         _local_files(found.modules),
     )
@@ -122,19 +118,18 @@ class Snapshot:
 
     def __init__(self, found: Capture, signature: object) -> None:
         self.signature = signature
-        self.tokens = frozenset(found.records)
+        self.uids = frozenset(found.records)
         self.modules = found.modules
         self.variables = found.variables
-        parcels = list(found.parcels.values())
-        self.descriptors = [name for parcel in parcels for name in parcel.descriptors]
-        self._held = parcels, found.objects
-        notebook = here.notebook
-        self._stored = here.store.put(describe(found, notebook.write_source if notebook else None))
+        values = list(found.bindings.values())
+        self.descriptors = [name for packed in values for name in packed.descriptors]
+        self._held = values, found.objects
+        self._stored = buffers.put(describe(found))
         self.path = self._stored.path
 
 
 def take(
-    shipper: Shipper,
+    sender: Sender,
     roots: Sequence[Record | Key],
     modules: Iterable[str] = (),
     exact: bool = True,
@@ -142,20 +137,19 @@ def take(
 ) -> Snapshot:
     """`modules` are those that the call itself names."""
     with registry.lock:
-        found = capture(shipper, roots, exact, with_settings)
+        found = capture(sender, roots, exact, with_settings)
         found.modules.update(modules)
-        if here.notebook:
-            here.notebook.local_modules.warn(found.modules)
-        versions = [(key, parcel.version) for key, parcel in found.parcels.items()]
+        origin.current.warn_about(found.modules)
+        versions = [(key, packed.version) for key, packed in found.bindings.items()]
         signature = list(found.records), found.names, versions, found.modules
-        if shipper.latest is None or shipper.latest.signature != signature:
-            shipper.latest = Snapshot(found, signature)
-        latest: Snapshot = shipper.latest
+        if sender.latest is None or sender.latest.signature != signature:
+            sender.latest = Snapshot(found, signature)
+        latest: Snapshot = sender.latest
         return latest
 
 
 def portable(record: Record) -> bytes:
     """A manifest that stands alone, for a definition that may be gone when it is received."""
     with registry.lock:
-        found = capture(Shipper(store=False), [record], with_settings=False, portable=True)
-        return describe(found, here.notebook.write_source if here.notebook else None)
+        found = capture(Sender(store=False), [record], with_settings=False, portable=True)
+        return describe(found)

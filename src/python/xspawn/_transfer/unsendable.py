@@ -3,6 +3,7 @@
 from typing import Any, NoReturn
 
 from xspawn._errors import NotSent
+from xspawn._stored import stored
 
 _CURES = {
     "generator": "Turn it into a list first, or make it inside the worker.",
@@ -29,6 +30,7 @@ def message(subject: str, holds: str, why: str) -> str:
     return f"{fact} {cure_for(holds)}"
 
 
+@stored
 class Unsendable:
     __slots__ = ("__weakref__", "_message")
 
@@ -59,64 +61,11 @@ def _fail(self: Unsendable, *args: object, **kwargs: object) -> NoReturn:
     raise NotSent(message_of(self))
 
 
-_BINARY = [
-    "add",
-    "sub",
-    "mul",
-    "matmul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "divmod",
-    "pow",
-    "lshift",
-    "rshift",
-    "and",
-    "or",
-    "xor",
-]
-_OTHER = [
-    "setattr",
-    "delattr",
-    "call",
-    "bool",
-    "len",
-    "iter",
-    "next",
-    "reversed",
-    "contains",
-    "getitem",
-    "setitem",
-    "delitem",
-    "enter",
-    "exit",
-    "aenter",
-    "aexit",
-    "await",
-    "aiter",
-    "anext",
-    "str",
-    "bytes",
-    "format",
-    "int",
-    "float",
-    "complex",
-    "index",
-    "round",
-    "neg",
-    "pos",
-    "abs",
-    "invert",
-    "eq",
-    "ne",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "fspath",
-    "reduce_ex",
-    "copy",
-    "deepcopy",
-]
-for _name in (*_BINARY, *(f"r{name}" for name in _BINARY), *_OTHER):
+_BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
+_OTHER = (
+    "setattr delattr call bool len iter next reversed contains getitem setitem delitem enter exit "
+    "aenter aexit await aiter anext str bytes format int float complex index round neg pos abs "
+    "invert eq ne lt le gt ge fspath reduce_ex copy deepcopy"
+)
+for _name in f"{_BINARY} r{_BINARY.replace(' ', ' r')} {_OTHER}".split():
     setattr(Unsendable, f"__{_name}__", _fail)

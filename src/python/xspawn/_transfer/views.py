@@ -9,12 +9,14 @@ import os
 from typing import Any
 
 from xspawn import _core
+from xspawn._stored import stored
 from xspawn._transfer.reducers import Reduced, remarks
 
 # Set on a torch storage by share_memory_. torch also moves one to shared memory merely to send it.
 ON_PURPOSE = "_xspawn_shared"
 
 
+@stored
 def _map_again(file: Any, offset: int, size: int, writable: bool) -> memoryview:
     if isinstance(file, str):
         fd = os.open(file, os.O_RDWR if writable else os.O_RDONLY)
@@ -81,4 +83,4 @@ class Views:
         return SharedBytes(file, offset, size, region["writable"])
 
 
-current = Views()  # That of the shipper which is packing.
+current = Views()  # That of the sender which is packing.

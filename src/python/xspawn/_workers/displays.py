@@ -1,54 +1,67 @@
-"""display() in a worker, which has no IPython shell: the relay publishes what it shows.
+"""Displays, as Jupyter messages; and display() in a worker, which has no IPython shell.
 
 Read against IPython 9.
 """
 
-import base64
 import builtins
 import functools
 import importlib
 import os
 from typing import Any
 
-from xspawn import _imports
-from xspawn._context import here, running_shell
+from xspawn import _core
+from xspawn._base import imports, roles
 from xspawn._workers import streams
 
+Message = dict[str, Any]
 # Nothing in the notebook stands behind a worker's widget.
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
-def _show(kind: str, content: dict[str, Any]) -> None:
-    streams.flush()
-    here.emit("show", type=kind, content=content)
+def _for_relay(content: Message) -> Message:
+    import json
+
+    from xspawn._base.json_text import as_json
+
+    plain: Message = json.loads(as_json(content))
+    plain.get("data", {}).pop(_WIDGET, None)
+    return plain
 
 
-def _plain(value: Any) -> Any:
-    json = importlib.import_module("json")
+class Publisher:
+    """Has the interface of IPython's. The kernel's own sends its messages another way."""
 
-    def convert(obj: Any) -> Any:
-        if isinstance(obj, bytes):
-            return base64.b64encode(obj).decode()
-        return obj.tolist() if hasattr(obj, "tolist") else str(obj)
+    def send(self, kind: str, content: Message) -> None:
+        streams.flush()
+        roles.current.emit(_core.Event.show(kind, _for_relay(content)))
 
-    return json.loads(json.dumps(value, default=convert))
+    def publish(
+        self,
+        data: Message,
+        metadata: Message | None = None,
+        source: object = None,
+        *,
+        transient: Message | None = None,
+        update: bool = False,
+        **ignored: object,
+    ) -> None:
+        content = {"data": data, "metadata": metadata or {}, "transient": transient or {}}
+        self.send("update_display_data" if update else "display_data", content)
+
+    def clear_output(self, wait: bool = False) -> None:
+        self.send("clear_output", {"wait": bool(wait)})
 
 
-def publish_display_data(
-    data: dict[str, Any],
-    metadata: dict[str, Any] | None = None,
-    *,
-    transient: dict[str, Any] | None = None,
-    update: bool = False,
-    **ignored: object,
-) -> None:
-    data = {mime: value for mime, value in data.items() if mime != _WIDGET}
-    content = _plain({"data": data, "metadata": metadata or {}, "transient": transient or {}})
-    _show("update_display_data" if update else "display_data", content)
+relayed = Publisher()
+
+
+# Functions, so that a pickle finds them by name.
+def publish_display_data(*args: Any, **kwargs: Any) -> None:
+    relayed.publish(*args, **kwargs)
 
 
 def clear_output(wait: bool = False) -> None:
-    _show("clear_output", {"wait": bool(wait)})
+    relayed.clear_output(wait)
 
 
 @functools.cache
@@ -103,12 +116,12 @@ def _replace_functions(module: Any) -> None:
 
 def install() -> None:
     builtins.display = display  # type: ignore[attr-defined]
-    _imports.when_imported("IPython.core.display_functions", _replace_functions)
+    imports.when_imported("IPython.core.display_functions", _replace_functions)
 
 
 def install_in_fork() -> None:
     """A fork of the kernel has the shell, but must not use the kernel's sockets."""
-    if shell := running_shell():
+    if shell := roles.running_shell():
         shell.display_pub.publish = publish_display_data
         shell.display_pub.clear_output = clear_output
 
@@ -123,4 +136,4 @@ def labelled(value: object, label: str) -> list[dict[str, Any]]:
         data["text/plain"] = f"[{label}]{gap}{data['text/plain']}"
     elif label and data:
         shown.insert(0, ({"text/plain": f"[{label}]"}, {}))
-    return [_plain({"data": data, "metadata": own, "transient": {}}) for data, own in shown]
+    return [_for_relay({"data": data, "metadata": own, "transient": {}}) for data, own in shown]

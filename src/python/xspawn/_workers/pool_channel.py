@@ -6,6 +6,7 @@ import functools
 import os
 import signal
 import socket
+import sys
 import threading
 import types
 from collections.abc import Callable
@@ -13,16 +14,17 @@ from multiprocessing import reduction
 from typing import Any
 
 from xspawn import _core
-from xspawn._context import here
-from xspawn._workers import popen, tasks
+from xspawn._base import notices, roles
+from xspawn._workers import outcomes, popen, tasks
+from xspawn._workers.inside.task_loop import Task, TaskLoop
 
-_STOP = -2  # As a ticket's job.
-_FATAL = -1  # As a result's cell: the whole job fails now, without waiting for its other tasks.
+_STOP = -2  # As a task's call.
+_FATAL = -1  # As a result's cell: the whole call fails now, without waiting for its other tasks.
 _MOST_KILLED_STARTS = 5
 
 
 class Bound:
-    """A job's function, which carries the hand-over through the pool's own code."""
+    """A call's function, which carries the hand-over through the pool's own code."""
 
     def __init__(self, function: Any, handover: tasks.AnyHandover) -> None:
         self.function, self.handover = function, handover
@@ -54,8 +56,8 @@ class Channel:
         self._name = os.urandom(8).hex()
         self._outstanding: dict[tuple[int, int], tasks.AnyHandover] = {}
         self._killed_starts = 0
-        self.crew = popen.Crew("pool", forks)
-        self.jobs: dict[int, Any] = {}
+        self.pool_state = popen.PoolState("pool", forks)
+        self.calls: dict[int, Any] = {}
         self.broken: tuple[str, str] | None = None
         self.terminator: int | None = None
 
@@ -64,57 +66,59 @@ class Channel:
         self._far.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _receive_end, (reduction.DupFd(self._far.fileno()), self._name)
+        return WorkerEnd, (reduction.DupFd(self._far.fileno()), self._name)
 
     def end_in_fork(self) -> "WorkerEnd":
-        return WorkerEnd(self._far.fileno(), tasks.ForkRunner)
+        return WorkerEnd(self._far.fileno(), None)
 
     def check(self) -> None:
         if self.broken:
-            raise tasks.lost(*self.broken)
+            raise outcomes.lost(*self.broken)
 
     def send_task(self, task: tuple[Any, ...] | None) -> None:
         if task is None:
-            _core.send_ticketed(self._near.fileno(), _STOP, 0, 0, b"")
+            _core.send_task(self._near.fileno(), _STOP, 0, 0, b"")
             return
-        job, index, function, args, kwargs = task
+        call, index, function, args, kwargs = task
         if function is self._library._helper_reraises_exception:
             raise args[0]  # The iterable failed.
         mapper, (bound, items) = (
             (None, (function, args)) if type(function) is Bound else (function, args[0])
         )
         handover, payload = bound.handover, bound.payload(mapper, items, kwargs)
-        self._outstanding[job, index] = handover
-        if not _core.send_ticketed(self._near.fileno(), job, index, handover.cell, payload):
-            self._fail(job, index, *(self.broken or ("the pool was terminated", "")))
+        self._outstanding[call, index] = handover
+        if not _core.send_task(self._near.fileno(), call, index, handover.cell, payload):
+            self._fail(call, index, *(self.broken or ("the pool was terminated", "")))
 
-    def _fail(self, job: int, index: int, headline: str, report: str) -> None:
+    def _fail(self, call: int, index: int, headline: str, report: str) -> None:
         """Goes the way of results, so that one which the worker did send wins."""
-        data = tasks.dump_failure(tasks.lost(headline, report), "")
-        _core.send_ticketed(self._far.fileno(), job, index, _FATAL, data)
+        data = outcomes.dump_failure(outcomes.lost(headline, report), "")
+        _core.send_task(self._far.fileno(), call, index, _FATAL, data)
 
     def receive_result(self) -> tuple[int, int, tuple[bool, Any]] | None:
-        while packet := _core.receive_ticketed(self._near.fileno(), None):
-            job, index, cell, data = packet
-            if job == _STOP:
+        while packet := _core.receive_task(self._near.fileno(), None):
+            call, index, cell, data = packet
+            if call == _STOP:
                 return None
             # Held until the result is loaded, which may hold definitions that only it keeps alive.
-            if (handover := self._outstanding.pop((job, index), None)) is None:
+            if (handover := self._outstanding.pop((call, index), None)) is None:
                 continue
-            outcome = tasks.load_outcome(data, self._library.RemoteTraceback)
+            outcome = outcomes.load_outcome(data, self._library.RemoteTraceback)
             del handover
-            if cell == _FATAL and isinstance(result := self.jobs.get(job), self._library.MapResult):
+            if cell == _FATAL and isinstance(
+                result := self.calls.get(call), self._library.MapResult
+            ):
                 result._number_left = 1
-            return job, index, outcome
+            return call, index, outcome
         raise EOFError
 
     def put(self, stop: None) -> None:
         if self.terminator == threading.get_ident():
             _core.shut_down(self._near.fileno())
             self._outstanding.clear()
-            self.crew.first_snapshot = None
+            self.pool_state.first_snapshot = None
         elif self.terminator is None:
-            _core.send_ticketed(self._far.fileno(), _STOP, 0, 0, b"")
+            _core.send_task(self._far.fileno(), _STOP, 0, 0, b"")
 
     def abandon(self) -> None:
         """Workers end when they next look for a task, and are not replaced."""
@@ -122,20 +126,22 @@ class Channel:
         _core.shut_down(self._near.fileno())
 
     def note_exit(self, worker: Any) -> None:
-        board, ids = worker.board, [worker.id]
-        if board.held[0] >= 0:
-            job, index = board.held
-            self._fail(job, index, *tasks.describe_loss(ids))
-        elif not (board.was_ready or worker.was_signalled or here.is_cancelled(board.cell)):
+        status, ids = worker.status, [worker.id]
+        if status.held[0] >= 0:
+            call, index = status.held
+            self._fail(call, index, *outcomes.describe_loss(ids))
+        elif not (
+            status.was_ready or worker.was_signalled or roles.current.is_cancelled(status.cell)
+        ):
             # A replacement would fail in the same way, for ever, unless this was somebody's kill.
             self._killed_starts += 1
             killed = worker.returncode in (-signal.SIGKILL, -signal.SIGTERM)
             if not killed or self._killed_starts >= _MOST_KILLED_STARTS:
-                headline, report = tasks.describe_loss(ids)
+                headline, report = outcomes.describe_loss(ids)
                 self.break_down(f"the pool cannot start its workers: {headline}", report)
-        if board.was_ready:
+        if status.was_ready:
             self._killed_starts = 0
-        here.tell("claim", ids=ids, claimed=False)  # If no call was waiting, the relay prints it.
+        roles.current.relay.set_awaited(ids, False)  # If no call was waiting, the relay prints it.
 
     def break_down(self, headline: str, report: str) -> None:
         if self.broken:
@@ -143,37 +149,24 @@ class Channel:
         self.broken = headline, report
         with contextlib.suppress(OSError):
             self._near.shutdown(socket.SHUT_WR)
-        if not self.jobs:
-            here.warn_once(f"broken {self._name}", f"{headline}\n{report}")
-        for job, index in list(self._outstanding):
-            self._fail(job, index, headline, report)
+        if not self.calls:
+            notices.warn_once(f"broken {self._name}", f"{headline}\n{report}")
+        for call, index in list(self._outstanding):
+            self._fail(call, index, headline, report)
 
 
-class WorkerEnd:
-    def __init__(self, socket: int, make_runner: Callable[[], tasks.Runner]) -> None:
-        self._socket, self._make_runner = socket, make_runner
+class WorkerEnd(TaskLoop):
+    survives = Exception, KeyboardInterrupt
 
-    def serve(
-        self, library: Any, initializer: Any, initargs: tuple[Any, ...], most: int | None
-    ) -> None:
-        runner = self._make_runner()
-        runner.initialize(initializer, initargs)
-        board, done = runner.board, 0
-        while done != most and (packet := _core.receive_ticketed(self._socket, board)):
-            job, index, cell, payload = packet
-            if job == _STOP:
-                break
-            try:
-                succeeded, value = True, runner.run(cell, payload)
-            except (Exception, KeyboardInterrupt) as error:
-                succeeded, value = False, error
-                cell = _FATAL if isinstance(error, KeyboardInterrupt) else cell
-            data = tasks.dump_outcome(succeeded, value, library.MaybeEncodingError)
-            del packet, payload, value
-            _core.send_ticketed(self._socket, job, index, cell, data)
-            board.rest()
-            done += 1
+    def take(self) -> Task | None:
+        task = _core.receive_task(self.socket, self.status)
+        return task if task and task[0] != _STOP else None
+
+    def reply(self, task: Task, succeeded: bool, value: Any, is_last: bool) -> None:
+        cell = _FATAL if not succeeded and isinstance(value, KeyboardInterrupt) else task[2]
+        data = outcomes.dump_outcome(succeeded, value, _encoding_error)
+        _core.send_task(self.socket, task[0], task[1], cell, data)
 
 
-def _receive_end(descriptor: Any, name: str) -> WorkerEnd:
-    return WorkerEnd(descriptor.detach(), functools.partial(tasks.SpawnRunner, name))
+def _encoding_error(error: Exception, value: object) -> Any:
+    return sys.modules["multiprocessing.pool"].MaybeEncodingError(error, value)

@@ -15,20 +15,21 @@ from io import BytesIO
 from multiprocessing import popen_fork, resource_tracker, spawn, util
 from typing import Any
 
-from xspawn import _config, _core
-from xspawn._context import here
-from xspawn._transfer import buffers, kinds, sharing, snapshot, wire
-from xspawn._transfer.shipper import Shipper
-from xspawn._workers import boot, owner
+from xspawn import _core
+from xspawn._base import options, roles
+from xspawn._transfer import buffers, call_pickles, kinds, sharing, snapshot
+from xspawn._transfer.sender import Sender
+from xspawn._workers import spawner
+from xspawn._workers.order import Order
 
 
 @dataclass(eq=False)
-class Crew:
+class PoolState:
     """What the workers of one pool or executor have in common."""
 
     role: str
     forks: bool = False
-    shipper: Shipper = field(default_factory=Shipper)
+    sender: Sender = field(default_factory=Sender)
     # Replacements see what the first workers saw, and are not captured from a background thread.
     first_snapshot: snapshot.Snapshot | None = None
     started: int = 0
@@ -39,12 +40,13 @@ class Crew:
 
 
 @dataclass
-class Plan:
+class StartOptions:
     """For a process that is to start with more than its pickle holds."""
 
     role: str
     snapshot: snapshot.Snapshot | None
     variables: dict[str, str]
+    rank_fds: tuple[int, ...] = ()  # The last of the FixedDescriptors.
 
 
 starting = threading.local()
@@ -59,52 +61,32 @@ def _during(name: str, value: object) -> Iterator[None]:
         setattr(starting, name, None)
 
 
-def starting_for(crew: Crew) -> contextlib.AbstractContextManager[None]:
-    return _during("crew", crew)
+def starting_for(pool_state: PoolState) -> contextlib.AbstractContextManager[None]:
+    return _during("pool_state", pool_state)
 
 
-def starting_as(plan: Plan) -> contextlib.AbstractContextManager[None]:
-    return _during("plan", plan)
+def starting_as(how: StartOptions) -> contextlib.AbstractContextManager[None]:
+    return _during("how", how)
 
 
-def identify(process: Any, crew: Crew | None) -> tuple[str, str]:
+def identify(process: Any, pool_state: PoolState | None) -> tuple[str, str]:
     """A worker's role, and the label of its lines."""
     target = getattr(process, "_target", None)
     origin = getattr(target, "__module__", None), getattr(target, "__name__", None)
     role, label = "process", re.sub(r"^(Spawn|ForkServer|Fork)(?=\w+-[\d:]+$)", "", process.name)
-    if crew:
-        crew.started += 1
-        role, label = crew.role, f"worker {crew.started}"
+    if pool_state:
+        pool_state.started += 1
+        role, label = pool_state.role, f"worker {pool_state.started}"
     elif origin == ("torch.multiprocessing.spawn", "_wrap"):
         label = f"rank {process._args[1]}"
     elif origin[1] == "_run_server":
         role = "manager"
-    return role, f"{here.label}/{label}" if here.label else label
+    return role, f"{roles.current.label}/{label}" if roles.current.label else label
 
 
 def _close(*fds: int) -> None:
     for fd in fds:
         os.close(fd)
-
-
-class Wires:
-    """The pipes, line and board between the relay and one worker."""
-
-    def __init__(self, stack: contextlib.ExitStack) -> None:
-        def closed_later(*fds: int) -> tuple[int, ...]:
-            stack.callback(_close, *fds)
-            return fds
-
-        self._out_end, self.out = closed_later(*os.pipe())
-        self._err_end, self.err = closed_later(*os.pipe())
-        self._line_end, self.line = closed_later(*_core.stream_sockets())
-        (self.board,) = closed_later(_core.Board.make_file())
-        (self.shortcut,) = closed_later(_core.Outlet.make_shortcut_file())
-        _core.Board(self.board).start(here.cell)
-
-    @property
-    def relays_ends(self) -> list[int]:
-        return [self._out_end, self._err_end, self._line_end, self.board, self.shortcut]
 
 
 class Enrolled(popen_fork.Popen):
@@ -126,13 +108,16 @@ class Enrolled(popen_fork.Popen):
                 self.wait()
             raise
 
-    def _enrol(self, wires: Wires, role: str, label: str, why_cold: str, claimed: bool) -> None:
-        self.board = _core.Board(wires.board)
-        if here.hub:
-            here.tell("configure", **_config.current())
-        facts = {"pid": self.pid, "role": role, "label": label, "why_cold": why_cold}
-        self.id = here.ask("enrol", wires.relays_ends, cell=here.cell, claimed=claimed, **facts)
-        self._forget = util.Finalize(self, here.tell, ("forget",), {"ids": [self.id]})
+    def _enrol(
+        self, channels: _core.WorkerChannels, role: str, label: str, why_cold: str, is_awaited: bool
+    ) -> None:
+        relay = roles.current.relay
+        self.status = _core.StatusPage(channels.far_ends()[2])
+        if roles.is_host():
+            options.tell(relay)
+        who = {"pid": self.pid, "role": role, "label": label, "why_cold": why_cold}
+        self.id = channels.enrol(relay, who, is_awaited)
+        self._forget = util.Finalize(self, relay.forget, (self.id,))
 
     def poll(self, flag: int = os.WNOHANG) -> int | None:
         if self.returncode is not None or self._owner_pid != os.getpid():
@@ -144,7 +129,7 @@ class Enrolled(popen_fork.Popen):
         with self._reaping:
             if self.returncode is not None or super().poll(os.WNOHANG) is None:
                 return self.returncode
-            here.tell("reaped", ids=[self.id], exit_code=self.returncode)
+            roles.current.relay.reaped(self.id, self.returncode)
         self._after_exit()
         return self.returncode
 
@@ -155,7 +140,7 @@ class Enrolled(popen_fork.Popen):
         if self.returncode is None:
             self.was_signalled = True
             with contextlib.suppress(RuntimeError):
-                here.ask("expect_end", ids=[self.id])
+                roles.current.relay.expect_end(self.id)
         super()._send_signal(sig)  # type: ignore[misc]
 
 
@@ -165,7 +150,7 @@ class Popen(Enrolled):
     method = "spawn"
 
     def _pack(
-        self, process: Any, crew: Crew | None, plan: Plan
+        self, process: Any, pool_state: PoolState | None, how: StartOptions
     ) -> tuple[bytes, list[sharing.Name]]:
         stream, collector = BytesIO(), sharing.Collector()
         self._buffers: list[_core.StoredValue] = []
@@ -176,73 +161,74 @@ class Popen(Enrolled):
                 return False
             return True
 
-        pickler = wire.Collecting(stream, 5, buffer_callback=is_inline)
+        pickler = call_pickles.Collecting(stream, 5, buffer_callback=is_inline)
         with collector.collecting():
             pickler.dump(process)
-        taken = crew.first_snapshot if crew else plan.snapshot
-        if taken is None or any(record.token not in taken.tokens for record in pickler.records):
+        taken = pool_state.first_snapshot if pool_state else how.snapshot
+        if taken is None or any(record.uid not in taken.uids for record in pickler.records):
             taken = snapshot.take(
-                crew.shipper if crew else Shipper(), pickler.records, pickler.modules
+                pool_state.sender if pool_state else Sender(), pickler.records, pickler.modules
             )
-        if crew:
-            crew.first_snapshot = taken
+        if pool_state:
+            pool_state.first_snapshot = taken
         self._snapshot: snapshot.Snapshot | None = taken
-        owner.current().want(taken.modules)
-        self._why_cold = (crew and crew.why_cold) or owner.why_cold(taken.variables)
-        if not _config.get("warm"):
+        spawner.current().want(taken.modules)
+        self._why_cold = (pool_state and pool_state.why_cold) or spawner.why_cold(taken.variables)
+        if not options.get("warm"):
             self._why_cold = "warm start is turned off"
         self._snapshot_path = taken.path
         names = dict.fromkeys([*collector.names, *taken.descriptors])
         return stream.getvalue(), [name for name in names if sharing.is_open(name)]
 
     def _launch(self, process: Any) -> None:
-        crew: Crew | None = getattr(starting, "crew", None)
-        role, label = identify(process, crew)
-        plan: Plan = getattr(starting, "plan", None) or Plan(role, None, {})
+        pool_state: PoolState | None = getattr(starting, "pool_state", None)
+        role, label = identify(process, pool_state)
+        how: StartOptions = getattr(starting, "how", None) or StartOptions(role, None, {})
         vars(sys.modules["__main__"]).setdefault("__spec__", None)  # ipykernel's %reset drops it.
         preparation = spawn.get_preparation_data(process._name)
         preparation = {key: value for key, value in preparation.items() if "init_main" not in key}
         preparation.update(sys_path=list(sys.path), authkey=bytes(preparation["authkey"]))
-        own = owner.current()
-        pickled, descriptors = self._pack(process, crew, plan)
-        conditions = own.conditions(plan.variables)
-        order = boot.Order(
+        own = spawner.current()
+        pickled, descriptors = self._pack(process, pool_state, how)
+        conditions = own.conditions(how.variables)
+        order = Order(
             label=label,
-            token=here.token,
-            workspace=here.workspace,
-            options=_config.chosen,
+            marker=roles.current.marker,
+            shows_in_notebook=roles.current.shows_in_notebook,
+            workspace=roles.current.workspace,
+            options=options.chosen,
             variables=conditions["variables"],
             preparation=preparation,
-            main=kinds.namespace_record(vars(sys.modules["__main__"])).token,
+            main=kinds.namespace_record(vars(sys.modules["__main__"])).uid,
             snapshot=self._snapshot_path,
             process=pickled,
             buffers=[value.path for value in self._buffers],
             descriptors=descriptors,
             may_nest=not process.daemon and role != "manager",
-            runs_tasks=crew is not None or plan.role == "persistent rank",
+            runs_tasks=pool_state is not None or how.role == "persistent rank",
         )
         tracker: Any = resource_tracker.getfd()
         with contextlib.ExitStack() as stack:
-            wires = Wires(stack)
+            channels = _core.WorkerChannels(roles.current.cell)
+            stack.callback(channels.close)
+            out, err, status, ring, probes = channels.far_ends()
             self.pid, socket, why_cold = own.starter.start(
-                conditions, wires.out, wires.err, self._why_cold, here.cell
+                conditions, out, err, self._why_cold, roles.current.cell
             )
-            watch = _core.watch_process(self.pid)
+            exit_signal = _core.open_exit_signal(self.pid)
             # The worker never writes to its socket, which so serves where there is no better way.
-            self.sentinel = watch if watch >= 0 else socket
+            self.sentinel = exit_signal if exit_signal >= 0 else socket
             self.finalizer = util.Finalize(self, _close, tuple({socket, self.sentinel}))
-            claimed = crew is not None or plan.role == "rank"
-            self._enrol(wires, plan.role, label, why_cold, claimed)
-            fixed = boot.FixedDescriptors(
-                here.link, own.service.socket, wires.board, wires.shortcut, wires.line, tracker
-            )
-            _core.send(socket, pickle.dumps(tuple(order)), list(fixed))
+            is_awaited = pool_state is not None or how.role == "rank"
+            self._enrol(channels, how.role, label, why_cold, is_awaited)
+            fixed = status, ring, probes, roles.current.relay.socket, own.service.socket, tracker
+            _core.send(socket, pickle.dumps(tuple(order)), [*fixed, *how.rank_fds])
             for at in range(0, len(descriptors), _core.MOST_FDS):
                 _core.send(socket, b"", [fd for fd, _ in descriptors[at : at + _core.MOST_FDS]])
         self._started_cold = bool(why_cold)
-        own.note_start(why_cold, is_rank=bool(plan.variables))
-        if crew and not why_cold:
-            crew.has_warm_workers = True
+        own.note_start(why_cold, is_rank=bool(how.variables))
+        if pool_state and not why_cold:
+            pool_state.has_warm_workers = True
         _running.add(self)
 
     def _after_exit(self) -> None:
@@ -251,7 +237,7 @@ class Popen(Enrolled):
         # Now there is a processor to spare, and the worker has told what it imported.
         if not any(other._started_cold for other in list(_running)) and not util.is_exiting():
             with contextlib.suppress(RuntimeError, OSError):
-                owner.current().warm()
+                spawner.current().warm()
 
 
 def reap_ended() -> None:

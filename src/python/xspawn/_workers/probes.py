@@ -2,18 +2,19 @@
 
 import time
 
-from xspawn._context import here
+from xspawn._base import roles
 
 _PATIENCE = 0.5
 
 
 def probe(ids: list[int]) -> None:
     """Return when the relay has the workers' answers, or has waited long enough for them."""
-    here.tell("probe", ids=ids, by_signal=False)
+    relay = roles.current.relay
+    relay.probe(ids, False)
     deadline = time.monotonic() + _PATIENCE
-    while not here.ask("answered", ids=ids):
+    while not relay.answered(ids):
         if time.monotonic() > deadline:
-            here.tell("probe", ids=ids, by_signal=True)
+            relay.probe(ids, True)
             time.sleep(0.1)
             return
         time.sleep(0.005)
@@ -21,5 +22,4 @@ def probe(ids: list[int]) -> None:
 
 def stacks(ids: list[int]) -> str:
     probe(ids)
-    text: str = here.ask("sightings", ids=ids)
-    return text
+    return roles.current.relay.stacks(ids)

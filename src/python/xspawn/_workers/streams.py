@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from xspawn import _core
-from xspawn._context import here
+from xspawn._base import roles
 
 
 class _Pipe(io.FileIO):
@@ -17,7 +17,8 @@ class _Pipe(io.FileIO):
         return False  # In a template it is /dev/null, but only for now.
 
     def write(self, data: Any) -> int:
-        return here.outlet.write(self.fileno(), data) if here.outlet else super().write(data)
+        pipe = roles.current.pipe
+        return pipe.write(self.fileno(), data) if pipe else super().write(data)
 
 
 _streams: list[io.TextIOWrapper] = []
@@ -34,12 +35,12 @@ def install() -> None:
         _streams.append(stream)
 
 
-def connect(shortcut: int = -1) -> None:
+def connect(role: roles.Role, ring: int = -1) -> None:
     """Descriptors 1 and 2 must now be the relay's pipes."""
     if not _streams:  # A fork of another kernel.
         install()
-    here.outlet = _core.Outlet(here.token, shortcut)
-    vars(_streams[0])["write"] = here.outlet.text_writer()
+    role.pipe = _core.PipeWriter(role.marker, ring)
+    vars(_streams[0])["write"] = role.pipe.text_writer()
 
 
 def flush() -> None:

@@ -1,4 +1,4 @@
-"""Exceptions and stacks as the plain records that src/diagnose/trace.hpp describes."""
+"""Exceptions and stacks as the plain data that src/diagnose/trace.hpp describes."""
 
 import linecache
 import os
@@ -10,8 +10,9 @@ from types import FrameType
 from typing import Any
 
 from xspawn import _core
-from xspawn._context import here
-from xspawn._workers import post_mortem
+from xspawn._base import roles
+from xspawn._transfer import origin
+from xspawn._workers import local_variables
 
 _DEEPEST = 20
 # Set on an exception, or on its cause: the coloured text to show for it in a cell.
@@ -24,11 +25,11 @@ def _frames(places: Iterable[tuple[FrameType, int]]) -> list[dict[str, Any]]:
     frames = []
     for frame, line in places:
         file = frame.f_code.co_filename
-        record = {"file": file, "line": line or 0, "function": frame.f_code.co_name}
-        if here.notebook and line and not os.path.exists(file):
-            record["cell"] = here.notebook.cells.label(file, line)
-            record["text"] = linecache.getline(file, line).rstrip()
-        frames.append(record)
+        fields = {"file": file, "line": line or 0, "function": frame.f_code.co_name}
+        if roles.current.has_notebook and line and not os.path.exists(file):
+            fields["cell"] = origin.current.cells.label(file, line)
+            fields["text"] = linecache.getline(file, line).rstrip()
+        frames.append(fields)
     return frames
 
 
@@ -67,7 +68,7 @@ def trace_of(error: BaseException, outer: tuple[int, ...] = ()) -> dict[str, Any
     }
 
 
-def watch_raises() -> None:
+def time_raises() -> None:
     """Note when exceptions are raised. One may take seconds to unwind, while its peers fail."""
     monitoring = getattr(sys, "monitoring", None)
     tool = next((n for n in (4, 3) if monitoring and monitoring.get_tool(n) is None), None)
@@ -89,21 +90,21 @@ def time_of(error: BaseException | None) -> int:
 def keep_for_debugging(error: BaseException) -> None:
     places = list(traceback.walk_tb(error.__traceback__))[-_DEEPEST:]
     frames = [
-        {**record, "locals": post_mortem.locals_of(frame)}
-        for record, (frame, _) in zip(_frames(places), places, strict=True)
+        {**fields, "locals": local_variables.locals_of(frame)}
+        for fields, (frame, _) in zip(_frames(places), places, strict=True)
     ]
     trace = {"type": type(error).__name__, "message": message_of(error), "frames": frames}
-    here.emit("post_mortem", trace=trace, time=time_of(error))
+    roles.current.emit(_core.Event.post_mortem(trace, time_of(error)))
 
 
 def report_failure(error: BaseException) -> None:
     keep_for_debugging(error)
-    here.emit("error", trace=trace_of(error), time=time_of(error))
+    roles.current.emit(_core.Event.error(trace_of(error), time_of(error)))
 
 
 def render_task_failure(error: BaseException) -> str:
     keep_for_debugging(error)
-    title = f"\x1b[31m{here.label} (pid {os.getpid()}) failed\x1b[39m\n"
+    title = f"\x1b[31m{roles.current.label} (pid {os.getpid()}) failed\x1b[39m\n"
     return title + _core.render_trace(trace_of(error))
 
 

@@ -1,0 +1,185 @@
+#include "jobs/job.hpp"
+
+#include "base/digest.hpp"
+#include "jobs/engine.hpp"
+#include "os/files.hpp"
+#include "os/program.hpp"
+#include "workers/sweep.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <thread>
+
+namespace xspawn::jobs {
+namespace {
+
+constexpr const char* manifest_file = "manifest.json";
+constexpr int exit_code_of_lost = 125;
+
+std::vector<fs::path> job_folders() {
+    std::vector<fs::path> found;
+    std::error_code missing;
+    for (const auto& each : fs::directory_iterator(jobs_folder(), missing)) {
+        if (fs::exists(each.path() / manifest_file, missing)) {
+            found.push_back(each.path());
+        }
+    }
+    return found;
+}
+
+} // namespace
+
+fs::path jobs_folder() {
+    auto variables = os::own_environment();
+    if (const auto& chosen = variables["XSPAWN_STATE_DIR"]; !chosen.empty()) {
+        return fs::absolute(chosen) / "jobs";
+    }
+    if (const fs::path state = variables["XDG_STATE_HOME"]; state.is_absolute()) {
+        return state / "xspawn/jobs";
+    }
+    if (variables["HOME"].empty()) {
+        throw std::runtime_error("there is no place for jobs: set HOME or XSPAWN_STATE_DIR");
+    }
+    return fs::path(variables["HOME"]) / ".local/state/xspawn/jobs";
+}
+
+job::job(fs::path folder) : m_folder(std::move(folder)) {
+    const auto fields = read(manifest_file);
+    if (!fields.contains("version")) {
+        throw std::runtime_error((m_folder / manifest_file).string() + " is missing or damaged");
+    }
+    if (fields["version"] != m_plan.version) {
+        throw std::runtime_error(
+            fmt::format("{} was written by a later xspawn (format {}); upgrade xspawn",
+                        m_folder.string(), fields["version"].dump()));
+    }
+    m_plan = fields.get<manifest>();
+}
+
+job job::find(const std::string& name) {
+    if (name.find('/') != name.npos || name == ".") {
+        return job(fs::weakly_canonical(fs::absolute(name)));
+    }
+    auto found = job_folders();
+    std::erase_if(found, [&](const auto& folder) {
+        return name.empty() || !folder.filename().string().starts_with(name);
+    });
+    if (std::error_code ignored;
+        found.empty() && fs::exists(fs::path(name) / manifest_file, ignored)) {
+        return job(fs::absolute(name));
+    }
+    if (found.size() != 1) {
+        throw std::invalid_argument(
+            fmt::format("there {} '{}' in {}; `xspawn jobs` lists them",
+                        found.empty() ? "is no job" : "are several jobs that start with", name,
+                        jobs_folder().string()));
+    }
+    return job(found.front());
+}
+
+std::vector<job> job::all(std::vector<std::string>& complaints) {
+    std::vector<job> jobs;
+    for (const auto& folder : job_folders()) {
+        try {
+            jobs.emplace_back(folder);
+        } catch (const std::exception& error) {
+            complaints.emplace_back(error.what());
+        }
+    }
+    std::ranges::sort(jobs, {}, [](const job& each) { return each.plan().created; });
+    return jobs;
+}
+
+json job::read(const char* name) const {
+    auto content = json::parse(os::read_file(m_folder / name), nullptr, false);
+    return content.is_object() ? content : json::object();
+}
+
+void job::write(const char* name, const json& content) const {
+    os::replace_file(m_folder / name, to_text(content));
+}
+
+outcome job::state() const {
+    // In this order: the supervisor writes the outcome before it lets go of the lock.
+    const bool is_held = os::is_locked(m_folder / "lock");
+    if (const auto ended = read("outcome.json"); !ended.empty()) {
+        return ended.get<outcome>();
+    }
+    if (is_held) {
+        return {"running"};
+    }
+    const auto headline = fmt::format("job {} is lost: its supervisor was killed, or its host went "
+                                      "down, before the job had ended",
+                                      m_plan.id);
+    return {"lost", exit_code_of_lost, 0, headline, headline + "\n"};
+}
+
+fs::path job::result_of(int rank) const {
+    return m_folder / "results" / std::to_string(rank);
+}
+
+void job::request_stop() const {
+    os::write_file(m_folder / "stop", "");
+}
+
+bool job::is_asked_to_stop() const {
+    std::error_code ignored;
+    return fs::exists(m_folder / "stop", ignored);
+}
+
+void job::remove() const {
+    if (state().state == "running") {
+        throw std::runtime_error(
+            fmt::format("job {0} is running; end it first, with `xspawn stop {0}`", m_plan.id));
+    }
+    fs::remove_all(m_folder);
+}
+
+draft::draft() {
+    constexpr std::size_t id_length = 8;
+    const auto parent = jobs_folder();
+    fs::create_directories(parent.parent_path());
+    os::make_private_folder(parent);
+    while (m_folder.empty() || !os::make_private_folder(m_folder)) {
+        m_folder = parent / random_id().substr(0, id_length);
+    }
+    m_lock = os::lock_file(m_folder / "lock");
+}
+
+draft::~draft() {
+    if (std::error_code ignored; m_lock) {
+        fs::remove_all(m_folder, ignored);
+    }
+}
+
+job draft::start(manifest plan, const fs::path& program, bool detached) {
+    using namespace std::chrono_literals;
+    plan.id = m_folder.filename();
+    plan.created = wall_time();
+    plan.directory = fs::current_path();
+    check_plan(plan);
+    try {
+        os::replace_file(m_folder / manifest_file, json(plan).dump(1));
+    } catch (const json::exception&) {
+        throw std::invalid_argument("a job's arguments, folder and variables must be valid UTF-8");
+    }
+    const auto null = os::open_null();
+    const auto log = os::open_to_append(m_folder / "engine.log");
+    auto variables = os::own_environment();
+    variables.erase(session_variable); // Or that session's end would be the job's.
+    os::child first({{program, "supervise", m_folder, std::to_string(detached ? 0 : os::own_pid())},
+                     variables,
+                     {null.get(), log.get(), log.get(), m_lock.get()}});
+    while (!first.exit_code()) {
+        std::this_thread::sleep_for(1ms);
+    }
+    if (first.exit_code() != 0) {
+        throw std::runtime_error("the job's supervisor did not start: " +
+                                 os::read_file(m_folder / "engine.log"));
+    }
+    m_lock.close();
+    return job(m_folder);
+}
+
+} // namespace xspawn::jobs

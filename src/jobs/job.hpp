@@ -1,0 +1,106 @@
+// A job: a private folder in the user's state directory. Version 1 holds
+//
+//   manifest.json   what to run; see `manifest`. Its "version" is that of the whole folder.
+//   xspawn_*/       for a function: the extracted module, with its values
+//   journal         see journal.hpp
+//   results/N       what rank N returned or raised; see xspawn/_ranks/results.py
+//   outcome.json    how it ended; see `outcome`
+//   lock            held by the supervisor. A job with no outcome and no holder is lost.
+//   engine.log      what the engine itself wrote
+//   ranks.json      the panel and the progress bars, as of about a second ago
+//   contact.json    how agents reach the supervisor, with its secrets; only while it runs
+//   stop            asks the supervisor to stop the job
+#pragma once
+
+#include "jobs/journal.hpp"
+#include "os/process.hpp"
+#include "ranks/attempt.hpp"
+
+#include <filesystem>
+
+namespace xspawn::jobs {
+
+namespace fs = std::filesystem;
+using ranks::outcome;
+
+struct manifest {
+    int version = 1;
+    std::string id;
+    double created = 0;
+    std::string title;
+    std::string kind;                 // "function", "script", "module" or "command"
+    std::vector<std::string> command; // The extracted module's name, or what to run and arguments.
+    std::string directory;
+    os::environment variables; // On top of the launcher's, which are not stored.
+    std::string python;
+    std::vector<std::string> search_path;
+    std::string engine = "local";
+    std::vector<std::string> engine_args;
+    int nprocs = 1; // On each host.
+    int nnodes = 1;
+    bool has_ranks = true; // A plain command gets none of torchrun's variables.
+    int max_restarts = 0;
+    double timeout = 0;
+    double hang_after = 30;
+    double lost_after = 60;
+    std::string address;
+    std::string rdzv_endpoint;
+    std::string rdzv_backend = "c10d";
+    bool batch = false;
+
+    int world() const { return nprocs * nnodes; }
+};
+// Fields that a later release adds take their defaults in older folders.
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(manifest, version, id, created, title, kind,
+                                                command, directory, variables, python, search_path,
+                                                engine, engine_args, nprocs, nnodes, has_ranks,
+                                                max_restarts, timeout, hang_after, lost_after,
+                                                address, rdzv_endpoint, rdzv_backend, batch)
+
+fs::path jobs_folder();
+
+class job {
+public:
+    // Throws, with the reason, unless it is a job's folder that this version can read.
+    explicit job(fs::path folder);
+    // By its id, the start of that, or the path of its folder.
+    static job find(const std::string& name);
+    // The oldest first. What is wrong with the others goes to `complaints`.
+    static std::vector<job> all(std::vector<std::string>& complaints);
+
+    const fs::path& folder() const { return m_folder; }
+    const manifest& plan() const { return m_plan; }
+    outcome state() const;
+    fs::path result_of(int rank) const;
+    // Empty if it has no such file.
+    json read(const char* name) const;
+    void write(const char* name, const json& content) const;
+
+    void request_stop() const;
+    bool is_asked_to_stop() const;
+    // Throws if it runs.
+    void remove() const;
+
+private:
+    fs::path m_folder;
+    manifest m_plan;
+};
+
+// A new job's folder, which goes again unless the job is started.
+class draft {
+public:
+    draft();
+    draft(const draft&) = delete;
+    draft& operator=(const draft&) = delete;
+    ~draft();
+
+    const fs::path& folder() const { return m_folder; }
+    // `program` is xspawn-job. A job that is not `detached` ends with this process.
+    job start(manifest plan, const fs::path& program, bool detached);
+
+private:
+    fs::path m_folder;
+    os::descriptor m_lock;
+};
+
+} // namespace xspawn::jobs

@@ -1,0 +1,54 @@
+// One rank of a job, as its agent holds it: the process, with a relay of its own for it and its
+// workers. Nothing of it outlives this object, or the agent.
+//
+// A Python rank finds a socket at descriptor 3, gets its order there, tells there that it has
+// returned, and is released by its closing. xspawn/_programs/job_rank.py is the other side.
+#pragma once
+
+#include "jobs/job.hpp"
+#include "os/program.hpp"
+#include "ranks/enrolled_rank.hpp"
+#include "relay/event_loop.hpp"
+#include "relay/queue_sink.hpp"
+
+namespace xspawn::jobs {
+
+class rank_process {
+public:
+    // `listener` is the socket of the store that it is to serve, or -1.
+    rank_process(const job& work, const std::string& python, const std::string& label,
+                 os::environment variables, int listener);
+
+    relay::queue_sink& output() { return m_output; }
+    // Looks at it. Once it has ended, all its output is in the queue.
+    void poll();
+    const ranks::rank_state& state() const { return m_rank->state; }
+    // Where it leaves what it returned or raised.
+    fs::path result_file() const { return m_folder / "result"; }
+    relay::worker_row inspect(bool insists);
+    void release();
+    // poll() carries on.
+    void stop();
+
+private:
+    // Whether it has ended, with all that a command has left running in the background.
+    bool has_ended(std::optional<int> code);
+    // It and all that descends from it.
+    std::set<int> living() const;
+
+    const manifest& m_plan;
+    relay::queue_sink m_output;
+    relay::event_loop m_loop{m_output};
+    relay::client m_relay = m_loop.connect();
+    fs::path m_folder;
+    std::string m_workspace_id;
+    os::descriptor m_socket;
+    std::optional<os::child> m_child;
+    std::optional<ranks::enrolled_rank> m_rank;
+    std::optional<workers::clock::time_point> m_kill_due; // For a command.
+    workers::clock::time_point m_next_search;
+    bool m_is_reaped = false;
+    bool m_has_returned = false;
+};
+
+} // namespace xspawn::jobs

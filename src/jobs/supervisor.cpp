@@ -1,0 +1,262 @@
+#include "jobs/supervisor.hpp"
+
+#include "jobs/agent_table.hpp"
+#include "jobs/engine_run.hpp"
+#include "os/files.hpp"
+#include "os/network.hpp"
+#include "os/program.hpp"
+#include "os/survey.hpp"
+
+#include <fmt/format.h>
+
+namespace xspawn::jobs {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr int exit_code_of_stop = os::exit_code_of(SIGTERM);
+
+std::string address_for(const manifest& plan) {
+    if (!plan.address.empty()) {
+        return os::resolve(plan.address);
+    }
+    if (!plan.rdzv_endpoint.empty()) {
+        return os::address_towards(plan.rdzv_endpoint.substr(0, plan.rdzv_endpoint.rfind(':')));
+    }
+    return engine_named(plan.engine).may_leave_host(plan) ? os::outward_address() : os::loopback;
+}
+
+class supervisor {
+public:
+    supervisor(const job& work, journal_writer& journal, int owner)
+        : m_job(work), m_plan(work.plan()), m_engine(engine_named(m_plan.engine)),
+          m_journal(journal), m_channel(address_for(m_plan)), m_owner(os::facts_of(owner)) {
+        serve_agents();
+    }
+
+    outcome run() {
+        while (true) {
+            const auto at = publish_contact();
+            m_agents.emplace(m_plan, m_restarts, steady_time());
+            engine_run running(at);
+            auto result = follow(running);
+            const bool is_clean = m_agents->attempt.is_complete() &&
+                                  !m_agents->attempt.has_stop_reason() &&
+                                  result.state == "succeeded";
+            // sbatch notices the end only after a long wait, and has no more to tell.
+            if (!running.await(is_clean && !m_plan.batch         ? 30s
+                               : m_agents->attempt.is_complete() ? 1s
+                                                                 : 0s)) {
+                running.terminate();
+            }
+            if (const auto line = m_engine.cancel(m_plan); !line.empty() && !is_clean) {
+                os::run_briefly(line, 20s);
+            }
+            if (m_engine.is_elastic() || !announce_restart(result)) {
+                return result;
+            }
+        }
+    }
+
+    bool has_lost_owner() const {
+        const auto now = m_owner ? os::facts_of(m_owner->pid) : std::nullopt;
+        return m_owner && (!now || now->exit_code || now->started != m_owner->started);
+    }
+
+private:
+    host_plan publish_contact() {
+        auto reach = m_channel.reached_at();
+        reach.folder = m_job.folder();
+        reach.engine_port = os::listen_on(reach.address).port;
+        m_job.write("contact.json", reach);
+        if (m_plan.nnodes > 1 && m_engine.is_joined()) {
+            const bool is_numbered = !m_engine.is_elastic() || m_plan.rdzv_backend == "static";
+            m_journal.notice(
+                fmt::format("xspawn: on each other host, run: xspawn join {}{}\n"
+                            "        If it has no such folder, copy this one there first.\n",
+                            is_numbered ? "--node-rank N " : "", reach.folder));
+        }
+        return {m_plan, m_job.folder(), reach, os::own_program(), m_plan.python, reach.address};
+    }
+
+    bool announce_restart(const outcome& result) {
+        if (result.state != "failed" || m_restarts >= m_plan.max_restarts) {
+            return false;
+        }
+        m_journal.notice(fmt::format("{}xspawn: restarting the ranks ({} of {}).\n", result.report,
+                                     ++m_restarts, m_plan.max_restarts));
+        return true;
+    }
+
+    // Until an attempt is over which the engine will not repeat by itself.
+    outcome follow(engine_run& running) {
+        std::optional<outcome> earlier;
+        while (true) {
+            while (!m_agents->attempt.is_over()) {
+                hear();
+                if (const auto code = running.any_exit()) {
+                    m_agents->attempt.fail(engine_trouble(running, *code), steady_time());
+                }
+                check_limits();
+                m_journal.notice(m_agents->advance(steady_time()));
+                give_orders();
+            }
+            auto result = m_agents->attempt.conclude();
+            if (earlier && m_agents->agents.empty() && !m_agents->attempt.has_stop_reason()) {
+                return *earlier; // The engine gave up instead.
+            }
+            if (!m_engine.is_elastic() || !announce_restart(result)) {
+                return result;
+            }
+            earlier = result;
+            m_agents.emplace(m_plan, m_restarts, steady_time());
+        }
+    }
+
+    std::string engine_trouble(const engine_run& running, int code) const {
+        constexpr std::size_t tail = 3000;
+        const auto path = m_job.folder() / "engine.log";
+        std::error_code ignored;
+        const auto size = fs::file_size(path, ignored);
+        const auto log = os::read_part(path, size - std::min<std::size_t>(size, tail), tail);
+        return fmt::format("{} {} before the ranks had ended{}{}", running.name(),
+                           os::describe_exit(code), log.empty() ? "" : "\nIts last output:\n", log);
+    }
+
+    void check_limits() {
+        auto& attempt = m_agents->attempt;
+        if (attempt.has_stop_reason()) {
+            return;
+        }
+        if (m_plan.timeout > 0 && steady_time() - m_began > m_plan.timeout) {
+            attempt.time_out(m_plan.timeout, m_agents->seen, steady_time());
+        } else if (os::take_signal() != 0 || m_job.is_asked_to_stop() || has_lost_owner()) {
+            const auto text = fmt::format("job {} was stopped", m_plan.id);
+            const auto places = m_agents->agents.empty() || m_plan.kind == "command"
+                                    ? ""
+                                    : ": " + m_agents->seen.describe();
+            attempt.stop_with({"stopped", exit_code_of_stop, 0, text, text + places + "\n"},
+                              steady_time());
+        }
+    }
+
+    void hear() {
+        const auto end = steady_time() + 0.05;
+        for (auto wait = 50ms; steady_time() < end; wait = 0ms) {
+            const auto message = m_channel.receive(wait);
+            if (!message) {
+                return;
+            }
+            take(message->route, message->fields);
+        }
+    }
+
+    void take(const std::string& route, const json& fields) {
+        const double now = steady_time();
+        const bool is_new = from_agent::hello.matches(fields);
+        auto* from = is_new ? m_agents->admit(fields.at("agent"),
+                                              std::get<0>(from_agent::hello.read(fields)), now)
+                            : m_agents->find(fields.at("agent"));
+        if (from == nullptr) {
+            m_channel.send(route, orders{.stop = true, .dismiss = true});
+            return;
+        }
+        from->route = route;
+        from->heard_at = now;
+        from->unreachable_since = 0;
+        const std::int64_t number = fields.at("number");
+        if (number != std::exchange(from->next_number, number + 1) && !is_new) {
+            m_journal.notice("xspawn: the connection to " + from->label +
+                             " broke; output may be missing.\n");
+        }
+        m_messages(fields, *from);
+    }
+
+    void serve_agents() {
+        using sender = agent_table::entry&;
+        m_messages.on(from_agent::hello, [this](sender, const arrival& at) {
+            fs::create_directory(m_job.result_of(0).parent_path());
+            fs::remove(m_job.result_of(at.rank));
+        });
+        m_messages.on(from_agent::output, [this](sender from, const auto& type, json content) {
+            m_journal.append({from.at.rank, from.label, type, std::move(content)});
+        });
+        m_messages.on(from_agent::result, [this](sender from, const std::string& bytes) {
+            os::write_all(os::open_to_append(m_job.result_of(from.at.rank)).get(), bytes);
+        });
+        m_messages.on(from_agent::status, [this](sender from, const ranks::rank_state& state,
+                                                 std::string bars, std::size_t size) {
+            from.bars = std::move(bars);
+            m_agents->attempt.note(from.at.rank, state, from.heard_at);
+            std::error_code ignored;
+            if (size > 0 && size != fs::file_size(m_job.result_of(from.at.rank), ignored)) {
+                m_agents->attempt.fail(
+                    "part of the result of " + from.label + " was lost on its way", from.heard_at);
+            }
+        });
+    }
+
+    void give_orders() {
+        const double now = steady_time();
+        const bool is_due = now - m_ordered_at >= 0.5 || m_agents->attempt.is_over();
+        const json next = m_agents->next_orders();
+        if (is_due) {
+            m_ordered_at = now;
+            try {
+                m_job.write("ranks.json", m_agents->overview());
+            } catch (const std::system_error&) { // NOLINT: a full disk is no reason to end the job.
+            }
+        }
+        for (auto& [name, one] : m_agents->agents) {
+            if ((is_due || next != one.last_orders) && !m_channel.send(one.route, next) &&
+                one.unreachable_since == 0) {
+                one.unreachable_since = now;
+            }
+            one.last_orders = next;
+        }
+    }
+
+    const job& m_job;
+    const manifest& m_plan;
+    const engine& m_engine;
+    journal_writer& m_journal;
+    supervisor_end m_channel;
+    std::optional<os::process_facts> m_owner;
+    dispatcher<agent_table::entry&> m_messages;
+    std::optional<agent_table> m_agents;
+    int m_restarts = 0;
+    double m_began = steady_time();
+    double m_ordered_at = 0;
+};
+
+} // namespace
+
+void supervise_job(const job& work, int owner) {
+    os::catch_signals({SIGTERM, SIGINT});
+    std::signal(SIGHUP, SIG_IGN);
+    workers::workspace::remove_abandoned();
+    outcome result;
+    bool is_abandoned = false;
+    try {
+        journal_writer journal(work.folder() / "journal");
+        supervisor running(work, journal, owner);
+        result = running.run();
+        is_abandoned = running.has_lost_owner();
+        if (journal.has_lost_entries()) {
+            result.report += "xspawn: the disk was full, and the journal lacks some output.\n";
+        }
+    } catch (const std::exception& error) {
+        const auto text = fmt::format("job {} could not go on: {}", work.plan().id, error.what());
+        result = {"failed", 1, 0, text, text + "\n"};
+        fs::remove_all(work.result_of(0).parent_path()); // They may be what filled the disk.
+    }
+    result.ended = wall_time();
+    fs::remove(work.folder() / "contact.json");
+    if (is_abandoned) {
+        fs::remove_all(work.folder());
+    } else {
+        work.write("outcome.json", result);
+    }
+}
+
+} // namespace xspawn::jobs

@@ -1,0 +1,113 @@
+// Ranks and jobs, for Python.
+
+#include "diagnose/report.hpp"
+#include "jobs/engine.hpp"
+#include "jobs/follower.hpp"
+#include "os/network.hpp"
+#include "python/bindings.hpp"
+#include "ranks/local.hpp"
+#include "ranks/placement.hpp"
+
+namespace xspawn::python {
+namespace {
+
+using namespace jobs;
+using namespace ranks;
+
+// Shows a job's output in a cell, by way of the host's relay.
+class following final : public relay::sink {
+public:
+    following(const job& work, relay::client relay, const json& view)
+        : m_relay(relay),
+          m_follower(
+              work, *this,
+              {{view.at("labels"), view.at("output_cap"), view.at("folder").get<std::string>()},
+               std::nullopt,
+               view.at("panel"),
+               view.at("cell")}) {}
+
+    void publish(relay::cell_id cell, const std::string& type, json content) override {
+        m_relay(relay::request::post, cell, relay::event::show(type, content));
+    }
+    void continue_cell(relay::cell_id /*earlier*/, relay::cell_id /*later*/) override {}
+    json advance() { return m_follower.advance(); }
+
+private:
+    relay::client m_relay;
+    follower m_follower;
+};
+
+void bind_ranks(py::module_& module) {
+    module.def("listen_on_loopback", [] {
+        auto found = os::listen_on(os::loopback);
+        return std::pair(found.socket.release(), found.port);
+    });
+    module.def("rank_variables", [](int rank, int world, int port, const std::string& run_id,
+                                    int attempt, int max_restarts, const py::dict& inherited) {
+        const std::vector<std::string> hosts(static_cast<std::size_t>(world));
+        return rank_variables({hosts, os::loopback, port, run_id, attempt, max_restarts}, rank,
+                              to_json(inherited));
+    });
+    module.def("count_gpus", [](const py::str& program, const py::dict& variables) {
+        return count_gpus(to_bytes(program), to_json(variables));
+    });
+    module.def("names_of", diagnose::names_of);
+    module.def("first_cause", [](const py::list& raised) {
+        auto failures = to_json(raised).get<std::vector<diagnose::failure>>();
+        diagnose::sort_by_blame(failures);
+        return from_json(diagnose::first_cause(failures));
+    });
+    py::class_<monitor>(module, "Monitor")
+        .def(py::init<relay::client, relay::cell_id, relay::worker_ids, std::vector<std::string>,
+                      double, bool>())
+        .def("look", [](monitor& self, const std::vector<std::string>& endings,
+                        bool is_over) { without_lock([&] { self.look(endings, is_over); }); })
+        .def("seconds_until_due", &monitor::seconds_until_due)
+        .def("all_wait_for_peers", [](const monitor& self, double seconds) {
+            return self.seen.all_wait_for_peers(seconds);
+        });
+    py::class_<local_attempt>(module, "LocalAttempt")
+        .def(py::init<monitor&, double, double>(), py::keep_alive<1, 2>())
+        .def("advance",
+             [](local_attempt& self, const std::vector<std::pair<bool, bool>>& news) {
+                 json ended;
+                 without_lock([&] { ended = self.advance(news); });
+                 return from_json(ended);
+             })
+        .def("releases", &local_attempt::releases)
+        .def("patience", &local_attempt::patience);
+}
+
+void bind_jobs(py::module_& module) {
+    py::class_<job>(module, "JobFolder")
+        .def(py::init([](const py::str& name) { return job::find(to_bytes(name)); }))
+        .def_property_readonly("path",
+                               [](const job& self) { return to_text(self.folder().string()); })
+        .def_property_readonly("plan", [](const job& self) { return from_json(self.plan()); })
+        .def("outcome", [](const job& self) { return from_json(self.state()); })
+        .def("result_of",
+             [](const job& self, int rank) { return to_text(self.result_of(rank).string()); })
+        .def("request_stop", &job::request_stop)
+        .def("remove", &job::remove);
+    py::class_<draft>(module, "JobDraft")
+        .def(py::init<>())
+        .def_property_readonly("path",
+                               [](const draft& self) { return to_text(self.folder().string()); })
+        .def("start", [](draft& self, const py::dict& plan, const py::str& program, bool detached) {
+            return self.start(to_json(plan).get<manifest>(), to_bytes(program), detached);
+        });
+    py::class_<following>(module, "Follower")
+        .def(py::init([](const job& work, relay::client relay, const py::dict& view) {
+            return std::make_unique<following>(work, relay, to_json(view));
+        }))
+        .def("advance", [](following& self) { return from_json(self.advance()); });
+}
+
+} // namespace
+
+void bind_ranks_and_jobs(py::module_& module) {
+    bind_ranks(module);
+    bind_jobs(module);
+}
+
+} // namespace xspawn::python

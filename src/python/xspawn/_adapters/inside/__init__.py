@@ -1,0 +1,1 @@
+"""Adapters that only workers and ranks apply."""

@@ -1,0 +1,95 @@
+"""torch.distributed: a gloo deadlock, the store of a launch, and more ranks than devices.
+
+Read against torch 2.13.
+"""
+
+import _thread
+import collections
+import os
+import sys
+import time
+from typing import Any
+
+from xspawn._adapters.seams import needs
+from xspawn._base import roles
+from xspawn._base.patching import assign, wraps
+
+_visible_at_launch: list[str | None] = []  # In ranks only.
+
+
+@needs(distributed_c10d="destroy_process_group init_process_group _World.pg_map _world")
+def adapt(distributed: Any) -> None:
+    """If a DDP wrapper holds the last reference to a group, gloo's destructor runs with Python's
+    lock held while gloo's thread waits for that lock. Scripts escape by luck of import order."""
+    c10d = distributed.distributed_c10d
+    held: list[list[object]] = []
+
+    def hold(groups: list[object]) -> None:
+        # Not for good: peers learn that this rank has left when its connections close.
+        time.sleep(0.5)
+        groups.clear()
+
+    @wraps(c10d, "destroy_process_group")
+    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
+        groups = list(c10d._world.pg_map)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            held.append(groups)
+            _thread.start_new_thread(hold, (groups,))
+
+    @wraps(c10d, "init_process_group")
+    def _(original: Any, backend: object = None, *args: Any, **kwargs: Any) -> Any:
+        _check_devices(backend)
+        while held:
+            held.pop().clear()  # An old group's store would keep its port.
+        return original(backend, *args, **kwargs)
+
+    for name in ("destroy_process_group", "init_process_group"):
+        assign(distributed, name, getattr(c10d, name))
+
+
+def _check_devices(backend: object) -> None:
+    # A rank that has chosen its own device, or been given one by Slurm, sees only that.
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if _visible_at_launch != [visible] or "SLURM_PROCID" in os.environ:
+        return
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    # With a device for the CPU too, or none named, NCCL may never be used.
+    if str(backend).lower() in ("nccl", "cuda:nccl"):
+        devices = sys.modules["torch"].cuda.device_count()
+        if ranks > devices:
+            raise RuntimeError(
+                f"NCCL needs a GPU for each rank, but this host has {ranks} "
+                f"rank{'s' * (ranks != 1)} and {devices} visible GPU{'s' * (devices != 1)}. "
+                'Use nprocs="gpu", or the "gloo" backend, whose ranks need none.'
+            )
+
+
+@needs("TCPStore PrefixStore torch.distributed.rendezvous:_create_c10d_store")
+def adapt_for_rank(distributed: Any) -> None:
+    """The launch's variables promise a store that is served already, as torchrun's agent does."""
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    _visible_at_launch.append(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+    uses: collections.Counter[int] = collections.Counter()
+    rank = roles.current
+    if isinstance(rank, roles.Rank) and rank.listener is not None:
+        options = {"wait_for_workers": False, "multi_tenant": True}
+        if sys.modules["torch"].__version__ < "2.10":  # It compares as a version.
+            options["use_libuv"] = False  # In 2.7 that server cannot take over a socket.
+        rank.store = distributed.TCPStore(
+            address, port, None, True, master_listen_fd=rank.listener, **options
+        )
+
+    @wraps(sys.modules["torch.distributed.rendezvous"], "_create_c10d_store")
+    def _(original: Any, host: str, wanted: int, *args: Any, **kwargs: Any) -> Any:
+        if wanted != port:  # Code written for mp.spawn chooses its own, which nobody serves.
+            os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "False"
+            return original(host, wanted, *args, **kwargs)
+        os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+        # A second group must not find the first one's addresses, and torchrun keeps its
+        # store for a restart.
+        uses[roles.current.cell] += 1
+        prefix = f"xspawn/{attempt}/{roles.current.cell}/{uses[roles.current.cell]}"
+        return distributed.PrefixStore(prefix, original(host, wanted, *args, **kwargs))

@@ -1,0 +1,45 @@
+"""inspect, in a worker: the source of a notebook's class, which has no module file to look in.
+
+Read against CPython 3.11, 3.12 and 3.14.
+"""
+
+import ast
+import linecache
+from typing import Any
+
+from xspawn._adapters.seams import needs
+from xspawn._base.patching import wraps
+from xspawn._transfer import registry
+
+
+def _place_of(obj: object) -> tuple[str, int] | None:
+    record = registry.find(obj) if isinstance(obj, type) else None
+    return record.place if record else None
+
+
+def _first_line(node: ast.ClassDef) -> int:
+    return node.decorator_list[0].lineno if node.decorator_list else node.lineno
+
+
+@needs("getfile findsource")
+def adapt(inspect: Any) -> None:
+    @wraps(inspect, "getfile")
+    def _(original: Any, obj: object) -> Any:
+        place = _place_of(obj)
+        return place[0] if place else original(obj)
+
+    @wraps(inspect, "findsource")
+    def _(original: Any, obj: Any) -> Any:
+        if not (place := _place_of(obj)):
+            return original(obj)
+        lines = linecache.getlines(place[0])
+        starts = [
+            _first_line(node)
+            for node in ast.walk(ast.parse("".join(lines)))
+            if isinstance(node, ast.ClassDef)
+            and node.name == obj.__name__
+            and _first_line(node) <= place[1] <= (node.end_lineno or 0)
+        ]
+        if not starts:
+            raise OSError("could not find class definition")
+        return lines, max(starts) - 1

@@ -1,0 +1,45 @@
+"""tqdm, in a worker: each bar is a line that the relay updates in place, with no cursor moves.
+
+Read against tqdm 4.67.
+"""
+
+import sys
+from typing import Any
+
+from xspawn import _core
+from xspawn._adapters.seams import needs
+from xspawn._base import roles
+from xspawn._base.patching import assign, wraps
+
+
+def _is_relayed(bar: Any) -> bool:
+    file = getattr(bar.fp, "_wrapped", bar.fp)
+    return roles.is_worker() and file in (sys.__stdout__, sys.__stderr__)
+
+
+@needs(tqdm="display clear ().fp ().disable")
+def adapt(std: Any) -> None:
+    @wraps(std.tqdm, "display")
+    def _(original: Any, bar: Any, msg: str | None = None, pos: int | None = None) -> Any:
+        if not _is_relayed(bar):
+            return original(bar, msg, pos)
+        text = str(bar) if msg is None else msg
+        # tqdm disables a bar as it closes it, and then ends the line if the bar is to stay.
+        roles.current.emit(_core.Event.bar(f"{id(bar):x}", "" if bar.disable else text))
+        if bar.disable:
+            if roles.current.shows_in_notebook:  # Which shows stderr in the colour of an error.
+                bar.fp = sys.__stdout__
+            bar.fp.write(text)
+        return False
+
+    @wraps(std.tqdm, "clear")
+    def _(original: Any, bar: Any, *args: Any, **kwargs: Any) -> None:
+        if not bar.disable and not _is_relayed(bar):
+            original(bar, *args, **kwargs)
+
+
+@needs("std_tqdm tqdm tqdm_notebook")
+def adapt_notebook(notebook: Any) -> None:
+    """A worker cannot have widgets, so it gets the plain bar."""
+    for name in ("tqdm", "tqdm_notebook"):
+        assign(notebook, name, notebook.std_tqdm)

@@ -1,0 +1,162 @@
+"""What this process is to the relay: a notebook, a script, a worker, a rank or a fork of one."""
+
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+from xspawn import _core
+
+if TYPE_CHECKING:
+    from xspawn._core import Workspace
+
+
+class Role:
+    """That of a process with no relay, such as one that only imports a kept module."""
+
+    relay = _core.RelayClient(-1)
+    marker = ""  # Of frames in the output pipes.
+    pipe: _core.PipeWriter | None = None  # If descriptors 1 and 2 lead to the relay.
+    opened: "Workspace | None" = None
+    label = ""
+    has_notebook = False  # Whether `__main__` is the notebook, or a fork's copy of it.
+    shows_in_notebook = False
+
+    @property
+    def cell(self) -> int:
+        """The run of a cell that this process is working for."""
+        return 0
+
+    def is_cancelled(self, cell: int) -> bool:
+        return False
+
+    def emit(self, event: _core.Event) -> None:
+        """The event keeps its place in this process's output."""
+        if self.pipe:
+            self.pipe.send_event(event)
+        elif self.relay.socket >= 0:
+            self.relay.post(self.cell, event)
+
+    def drain(self) -> None:
+        """Show all that workers have written, if this process is the one that shows it."""
+
+    @property
+    def workspace(self) -> "Workspace":
+        """Made on first use."""
+        if self.opened is None:
+            self.opened = self.relay.open(program("xspawn-guardian"))
+            for sentence in _core.unknown_variables():
+                self.emit(_core.Event.notice(sentence, f"xspawn: {sentence}\n", 1))
+        return self.opened
+
+
+class Host(Role):
+    """The process that runs the relay and shows the output."""
+
+    def __init__(self, loop: _core.Relay) -> None:
+        self.loop, self.relay, self.marker = loop, loop.connect(), loop.marker
+        self.interrupted: set[int] = set()
+
+    @property
+    def cell(self) -> int:
+        return self.loop.cell
+
+    def is_cancelled(self, cell: int) -> bool:
+        return cell in self.interrupted
+
+    def drain(self) -> None:
+        self.loop.drain()
+
+
+class Notebook(Host):
+    has_notebook = shows_in_notebook = True
+
+
+class Script(Host):
+    def drain(self) -> None:
+        self.loop.end_cell()  # It has no other end of a cell.
+
+
+class Worker(Role):
+    def __init__(self, label: str, status_file: int, probe_socket: int) -> None:
+        self.label, self.status = label, _core.StatusPage(status_file)
+        self.probe_socket = probe_socket  # Crashes are reported on it too.
+
+    @property
+    def cell(self) -> int:
+        return self.status.cell
+
+    def is_cancelled(self, cell: int) -> bool:
+        return self.status.is_cancelled(cell)
+
+
+class Rank(Worker):
+    socket = -1  # To whoever waits for its result.
+    engine = "local"
+    # In rank 0: the socket on which the ranks are to meet, and then the store that listens on it.
+    listener: int | None = None
+    store: object = None
+
+
+class Fork(Role):
+    """The child of a plain os.fork(), whose output counts as its parent's."""
+
+    def __init__(self, parent: Role, cell: int) -> None:
+        self.label, self.pipe, self._cell = parent.label, parent.pipe, cell
+        if self.pipe:
+            self.pipe.drop_ring()
+        inherit(self, parent)
+
+    @property
+    def cell(self) -> int:
+        return self._cell
+
+
+def inherit(child: Role, parent: Role) -> None:
+    child.relay, child.marker, child.opened = parent.relay, parent.marker, parent.opened
+    child.has_notebook, child.shows_in_notebook = parent.has_notebook, parent.shows_in_notebook
+
+
+current = Role()
+_cell_at_fork = 0
+
+
+def _before_fork() -> None:
+    global _cell_at_fork
+    _cell_at_fork = current.cell
+    if current.relay.socket >= 0 and _core.cuda_initialised():
+        cure = _core.advice_for("fork after CUDA")[0]
+        text = f"xspawn: this process has initialised CUDA. {cure}\n"
+        current.emit(_core.Event.notice(f"fork {current.cell}", text, 1))
+
+
+def _after_fork() -> None:
+    global current
+    if type(current) is not Role:
+        current = Fork(current, _cell_at_fork)
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+
+
+def is_host() -> bool:
+    return isinstance(current, Host)
+
+
+def is_worker() -> bool:
+    return isinstance(current, Worker)
+
+
+def program(name: str) -> str:
+    """A file of the installed package, such as one of its helper programs."""
+    return os.path.join(os.path.dirname(_core.__file__), name)
+
+
+def running_shell() -> Any:
+    ipython = sys.modules.get("IPython")
+    return ipython and ipython.get_ipython()
+
+
+def join_shell() -> None:
+    """Load the extension, if this is IPython and nobody has."""
+    if not (current.has_notebook or is_worker()) and (shell := running_shell()):
+        shell.extension_manager.load_extension("xspawn")

@@ -1,0 +1,1 @@
+"""The entry points of new interpreters. They put the other parts together."""

@@ -1,0 +1,116 @@
+"""The entry point of a job's rank. src/jobs/rank_process.hpp is the other side."""
+
+import functools
+import json
+import os
+import runpy
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from xspawn import _adapters, _core
+from xspawn._base import roles
+from xspawn._ranks import call
+from xspawn._ranks.inside import rank
+from xspawn._transfer import kept
+from xspawn._workers import displays, streams, traces
+from xspawn._workers.inside import lifecycle
+
+_SOCKET = 3
+
+
+def _connect() -> dict[str, Any]:
+    os.set_inheritable(_SOCKET, False)
+    packet = _core.receive(_SOCKET)
+    if packet is None:
+        os._exit(1)
+    order: dict[str, Any] = json.loads(packet[0])
+    status, ring, probes, relay, *listener = packet[1]
+    role = roles.Rank(order["label"], status, probes)
+    role.relay, role.marker = _core.RelayClient(relay), order["marker"]
+    role.opened, role.engine = order["workspace"], order["plan"]["engine"]
+    role.socket, role.listener = _SOCKET, listener[0] if listener else None
+    lifecycle.connect(role, ring)
+    return order
+
+
+def _tell_mindspore(work: Callable[[], object]) -> object:
+    """It learns of a failure, and tells its cluster, through the hook for uncaught exceptions."""
+    try:
+        return work()
+    except Exception:
+        if "mindspore" in sys.modules and sys.excepthook is not sys.__excepthook__:
+            stderr = sys.stderr
+            with open(os.devnull, "w") as sys.stderr:
+                sys.excepthook(*sys.exc_info())
+            sys.stderr = stderr
+        raise
+
+
+def _run_function(order: dict[str, Any]) -> None:
+    module, uid = order["plan"]["command"]
+    names: dict[int, tuple[str, str]] = {}
+    held = []
+
+    def work() -> object:
+        main = vars(sys.modules["__main__"])
+        restoration = kept.restore_into(main, os.path.join(order["folder"], module))
+        held.append(restoration)
+        names.update(kept.definitions_in(restoration))
+        function, args, kwargs = call.parts_of(restoration.make(uid))
+        return _tell_mindspore(lambda: function(*args, **kwargs))
+
+    rank.run(work, Path(order["result_file"]).write_bytes, lambda obj: names.get(id(obj)))
+
+
+def _run_script(plan: dict[str, Any]) -> None:
+    target, sys.argv = plan["command"][0], list(plan["command"])
+    if plan["kind"] == "module":
+        sys.path.insert(0, os.getcwd())
+        runpy._run_module_as_main(target)  # type: ignore[attr-defined]
+        return
+    path, main = os.path.abspath(target), vars(sys.modules["__main__"])
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    main.update(__file__=path, __cached__=None)
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), main)
+
+
+def _work(order: dict[str, Any]) -> None:
+    plan = order["plan"]
+    if plan["kind"] == "function":
+        sys.path[:] = dict.fromkeys([*plan["search_path"], *sys.path])
+        _adapters.install(_adapters.EVERYWHERE, _adapters.STARTING)
+    _adapters.install(_adapters.IN_WORKERS)
+    if "MASTER_PORT" in os.environ and order["label"] != "scheduler":
+        _adapters.install(_adapters.IN_RANKS)
+    traces.time_raises()
+    if plan["kind"] == "function":
+        _run_function(order)
+    else:
+        try:
+            _tell_mindspore(functools.partial(_run_script, plan))
+        except SystemExit as leaving:
+            if leaving.code not in (None, 0):
+                raise
+    threading._shutdown()  # type: ignore[attr-defined]
+    _core.send(_SOCKET, b"returned", [])
+    rank.finish(rank.own_role())
+
+
+def main() -> NoReturn:
+    streams.install()
+    displays.install()
+    order = _connect()
+    code = 1
+    try:
+        lifecycle.guard(lambda: _work(order))
+        code = 0
+    except SystemExit as leaving:
+        if isinstance(leaving.code, int):
+            code = leaving.code
+        else:
+            print(leaving.code, file=sys.stderr)
+    finally:
+        lifecycle.leave(code)

@@ -1,0 +1,17 @@
+"""Giving a process a relay, when it first launches ranks or attaches a job."""
+
+from xspawn import _adapters, _core
+from xspawn._base import roles
+from xspawn._workers import prompts
+
+
+def ensure_relay() -> None:
+    """IPython gets the extension. A plain script gets a relay that writes to its own streams, and
+    its multiprocessing is left as it is."""
+    roles.join_shell()
+    if type(roles.current) is roles.Role:
+        _core.remove_abandoned()
+        roles.current = script = roles.Script(_core.Relay())
+        script.loop.begin_cell()
+        _adapters.install(_adapters.EVERYWHERE)
+        prompts.attend(script.relay, lambda cell: True)

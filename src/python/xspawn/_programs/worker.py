@@ -1,0 +1,158 @@
+"""The entry point of a new interpreter, which is either a worker or a template for workers."""
+
+import gc
+import importlib
+import os
+import pickle
+import sys
+import weakref
+from collections.abc import Iterator
+from multiprocessing import process, resource_tracker, spawn
+from typing import Any, NoReturn
+
+from xspawn import _adapters, _core
+from xspawn._base import imports, options, roles
+from xspawn._transfer import fetch, generators, kinds, registry, sharing
+from xspawn._workers import displays, spawner, streams, traces
+from xspawn._workers.inside import lifecycle
+from xspawn._workers.order import FixedDescriptors, Order
+
+_SOCKET = 3
+
+
+class _TemplateHost:
+    """See template_host in src/workers/template_server.hpp."""
+
+    def has_module(self, name: str) -> bool:
+        return name in sys.modules
+
+    def import_module(self, name: str) -> str:
+        before = set(sys.modules)
+        try:
+            importlib.import_module(name)
+        except Exception:
+            # The worker that needs it will meet the error and report it, but must not be left
+            # with the half that did import.
+            return "fails to import" if set(sys.modules) - before else ""
+        own = [new for new in set(sys.modules) - before if imports.is_local(sys.modules[new])]
+        return f"imports {own[0]}, which is not an installed module" if own else ""
+
+    def discard(self) -> None:
+        # Removes temporary folders. Those of the template that this is a clone of are exempt.
+        weakref.finalize._exitfunc()  # type: ignore[attr-defined]
+
+    def describe(self) -> dict[str, Any]:
+        # These take apart what imports have set up, which is not any one worker's to do.
+        for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+            finalizer.atexit = False
+        # The collector would otherwise write to, and so copy, every page in every worker.
+        gc.collect()
+        gc.freeze()
+        files = (imports.file_of(module) for module in list(sys.modules.values()))
+        return {
+            "packages": {name.partition(".")[0] for name in sys.modules} - {"__main__"},
+            "search_path": sys.path,
+            "files": {file for file in files if file},
+        }
+
+
+def _receive(socket: int) -> tuple[bytes, list[int]]:
+    packet = _core.receive(socket)
+    if packet is None:
+        os._exit(1)  # The owner has given up on this worker.
+    return packet
+
+
+def _more_descriptors(socket: int, count: int) -> Iterator[int]:
+    while count > 0:
+        fds = _receive(socket)[1]
+        count -= len(fds)
+        yield from fds
+
+
+def _refresh(order: Order, at_start: dict[str, str]) -> None:
+    """Undo what a fork of a template has that a new interpreter would not."""
+    for name in at_start.keys() - order.variables.keys():
+        os.environ.pop(name, None)
+    for name, value in order.variables.items():
+        if at_start.get(name) != value:
+            os.environ[name] = value
+    generators.refresh()
+    sys.path_importer_cache.clear()
+
+
+def _load(order: Order) -> Any:
+    main = sys.modules["__main__"]
+    main.__class__ = fetch.MainModule
+    registry.add(vars(main), kinds.NAMESPACE, "globals", order.main)
+    sharing.redeem.append(fetch.redeem)
+    # While this is set, a module that starts processes as it is imported is refused.
+    process.current_process()._inheriting = True  # type: ignore[attr-defined]
+    try:
+        spawn.prepare(order.preparation)
+        fetch.state.apply(order.snapshot, roles.current.cell)
+        buffers = [memoryview(_core.Mapping(path)) for path in order.buffers]
+        return pickle.loads(order.process, buffers=buffers)
+    finally:
+        del process.current_process()._inheriting  # type: ignore[attr-defined]
+        while sharing.inherited:
+            os.close(sharing.inherited.popitem()[1])
+
+
+def _work(order: Order, fds: FixedDescriptors, socket: int) -> NoReturn:
+    role = (roles.Worker if fds.rank is None else roles.Rank)(order.label, fds.status, fds.probes)
+    role.relay, role.marker = _core.RelayClient(fds.relay), order.marker
+    role.opened, role.shows_in_notebook = order.workspace, order.shows_in_notebook
+    fetch.state.owner, status = fds.owner, role.status
+    options.chosen.update(order.options)
+    resource_tracker._resource_tracker._fd = fds.tracker  # type: ignore[attr-defined]
+    lifecycle.connect(role, fds.ring)
+    os.close(fds.status)
+    os.close(fds.ring)
+    passed = _more_descriptors(socket, len(order.descriptors))
+    sharing.inherited.update(zip(order.descriptors, passed, strict=True))
+    code = 1
+
+    def load_and_run() -> None:
+        nonlocal code
+        if not order.runs_tasks:
+            lifecycle.accept_interrupts()
+        status.note_loading(True)
+        worker = _load(order)
+        status.note_loading(False)
+        if isinstance(role, roles.Rank) and fds.rank is not None:
+            role.socket, role.listener = fds.rank, fds.listener
+            _adapters.install(_adapters.IN_RANKS)
+        if not order.runs_tasks:
+            traces.time_raises()
+        run = worker.run
+        worker.run = lambda: lifecycle.guard(run)
+        code = worker._bootstrap(socket)
+
+    try:
+        lifecycle.guard(load_and_run)
+    finally:
+        lifecycle.leave(code)
+
+
+def main() -> NoReturn:
+    os.set_inheritable(_SOCKET, False)
+    streams.install()
+    _adapters.install(_adapters.EVERYWHERE, _adapters.STARTING, _adapters.IN_WORKERS)
+    displays.install()
+    socket, template, at_start = _SOCKET, None, dict(os.environ)
+    if sys.argv[-1] == "template":
+        template = _core.Template(socket, sys.orig_argv[:-1], _TemplateHost())
+        socket = template.run()
+    while True:
+        data, fds = _receive(socket)
+        order = Order(*pickle.loads(data))
+        if not (template and order.may_nest):
+            break
+        nested = template.fork_own(spawner.current().starter, [socket, *fds])
+        if nested is None:
+            break
+        socket = nested  # This is now a worker of that worker.
+    if template:
+        _refresh(order, at_start)
+    _work(order, FixedDescriptors(*fds), socket)

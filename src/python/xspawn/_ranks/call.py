@@ -1,0 +1,42 @@
+"""A function and its arguments, sent as globals are: packed once, and private to each process."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from xspawn._transfer import kinds, registry, restore, snapshot
+from xspawn._transfer.manifest import Key
+from xspawn._transfer.sender import Sender
+
+
+class Limits(NamedTuple):
+    nprocs: int
+    variables: dict[str, str]
+    timeout: float | None
+    max_restarts: int
+
+
+class Call:
+    """A context, in which it can be captured."""
+
+    def __init__(self, fn: object, args: Iterable[Any], kwargs: Mapping[str, Any]) -> None:
+        scope = self._scope = {"fn": fn, "args": tuple(args), "kwargs": dict(kwargs)}
+        self._record = registry.add(scope, kinds.NAMESPACE, "the call", target=lambda: scope)
+        self.uid = self._record.uid
+        self.roots: list[Key] = [(self.uid, name) for name in scope]
+
+    def __enter__(self) -> "Call":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._scope.clear()
+
+    def take_snapshot(self) -> snapshot.Snapshot:
+        return snapshot.take(Sender(), self.roots)
+
+
+def parts_of(scope: dict[str, Any]) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    return scope["fn"], scope["args"], scope["kwargs"]
+
+
+def received(uid: str) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    return parts_of(restore.definition(uid))

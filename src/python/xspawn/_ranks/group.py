@@ -1,0 +1,121 @@
+"""Ranks on this host, as their owner holds them: started, heard and ended together."""
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Callable
+from multiprocessing import connection, context
+from typing import Any
+
+from xspawn import _core
+from xspawn._base import options, roles
+from xspawn._ranks import results
+from xspawn._workers import popen, spawner
+
+
+class _Process(context.SpawnProcess):
+    """Starts through xspawn even in a script, whose multiprocessing is not adapted."""
+
+    _Popen = popen.Popen  # type: ignore[assignment]
+
+
+@dataclasses.dataclass
+class Member:
+    number: int
+    process: Any
+    socket: int
+    is_at_work: bool = False
+    outcome: bytes | None = None  # None, after its work, if it died.
+
+    @property
+    def id(self) -> int:
+        return int(self.process._popen.id)
+
+    @property
+    def label(self) -> str:
+        return f"rank {self.number}"
+
+    @property
+    def ending(self) -> str:
+        return "" if self.is_at_work else "returned" if results.is_value(self.outcome) else "failed"
+
+
+def monitor(ranks: list[Member], has_panel: bool = True) -> _core.Monitor:
+    role, ids, labels = roles.current, [rank.id for rank in ranks], [rank.label for rank in ranks]
+    has_panel = has_panel and bool(options.get("panel"))
+    return _core.Monitor(role.relay, role.cell, ids, labels, options.get("hang_after"), has_panel)
+
+
+class Group:
+    def __init__(self) -> None:
+        self.ranks: list[Member] = []
+
+    def start(
+        self,
+        count: int,
+        how: popen.StartOptions,
+        target: Callable[..., None],
+        args: tuple[object, ...] = (),
+        attempt: int = 0,
+        max_restarts: int = 0,
+    ) -> None:
+        run_id, own, folder = (
+            os.urandom(4).hex(),
+            spawner.current(),
+            roles.current.workspace["folder"],
+        )
+        inherited = own.conditions(how.variables)["variables"]
+        with contextlib.ExitStack() as stack:
+            listener, port = _core.listen_on_loopback()
+            stack.callback(os.close, listener)
+            for number in range(count):
+                torchruns = _core.rank_variables(
+                    number, count, port, run_id, attempt, max_restarts, inherited
+                )
+                error_file = os.path.join(folder, f"error-{number}.json")
+                variables = {**how.variables, **torchruns, "TORCHELASTIC_ERROR_FILE": error_file}
+                own.expect_ranks(variables)
+                near, far = _core.packet_sockets()
+                stack.callback(os.close, far)
+                fds = (far,) if number else (far, listener)
+                process = _Process(target=target, args=args, name=f"rank {number}")
+                self.ranks.append(Member(number, process, near, is_at_work=how.role == "rank"))
+                with popen.starting_as(dataclasses.replace(how, variables=variables, rank_fds=fds)):
+                    process.start()
+
+    def hear(self, seconds: float) -> list[bool]:
+        """Wait at most so long for a rank to answer or end. Returns whether each has ended."""
+        working = [rank for rank in self.ranks if rank.is_at_work]
+        living = [rank for rank in self.ranks if rank.process._popen.returncode is None]
+        handles = [rank.socket for rank in working] + [rank.process.sentinel for rank in living]
+        ready = connection.wait(handles, seconds if living else 0)
+        ended = [rank.process.exitcode is not None for rank in self.ranks]
+        for rank in working:
+            if rank.socket in ready or ended[rank.number]:
+                # Its children may hold the socket open after its death.
+                packet = _core.receive(rank.socket) if connection.wait([rank.socket], 0) else None
+                rank.outcome, rank.is_at_work = packet[0] if packet else None, False
+        return ended
+
+    def release(self) -> None:
+        """A rank that is not at work leaves when its socket is closed."""
+        for rank in self.ranks:
+            if rank.socket >= 0:
+                _core.shut_down(rank.socket)
+                os.close(rank.socket)
+                rank.socket, rank.is_at_work = -1, False
+
+    def close(self, patience: float) -> None:
+        """Those at work are stopped now. The others have so many seconds to leave by themselves."""
+        started = [rank for rank in self.ranks if rank.process.pid is not None]
+        try:
+            roles.current.relay.stop([rank.id for rank in started if rank.is_at_work])
+            self.release()
+            deadline = time.monotonic() + patience
+            for rank in started:
+                rank.process.join(max(deadline - time.monotonic(), 0))
+        finally:
+            roles.current.relay.stop([rank.id for rank in started])
+            for rank in started:
+                rank.process.join()

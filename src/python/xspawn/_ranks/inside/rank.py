@@ -1,0 +1,72 @@
+"""What every rank does around the user's function, whoever started it."""
+
+import sys
+from collections.abc import Callable
+
+from xspawn import _core
+from xspawn._base import roles
+from xspawn._ranks import call, results
+from xspawn._workers import streams, traces
+from xspawn._workers.inside import lifecycle
+
+
+def own_role() -> roles.Rank:
+    assert isinstance(roles.current, roles.Rank)
+    return roles.current
+
+
+def run(
+    work: Callable[[], object],
+    deliver: Callable[[bytes], object],
+    naming: results.Naming | None = None,
+) -> None:
+    """Deliver what `work` returns. Deliver what it raises too, and then exit."""
+    try:
+        try:
+            value = work()
+        except SystemExit as leaving:
+            if leaving.code not in (None, 0):
+                raise
+            value = None
+        data = results.dump_value(value, naming)
+    except Exception as error:
+        streams.flush()
+        traces.report_failure(error)
+        deliver(results.dump_error(error, naming))
+        raise SystemExit(1) from None
+    streams.flush()
+    deliver(data)
+
+
+def _leave_groups() -> None:
+    """Close the gloo connections, so that peers which wait for this rank fail and do not hang."""
+    distributed = sys.modules.get("torch.distributed")
+    if not (distributed and distributed.is_available() and distributed.is_initialized()):
+        return
+    if distributed.get_backend() in ("gloo", "undefined", "cpu:gloo"):
+        distributed.destroy_process_group()
+
+
+def finish(rank: roles.Rank) -> None:
+    """The rank that serves the store stays until its socket is closed: the others may need it."""
+    if rank.store is not None:
+        _leave_groups()
+        lifecycle.tell_imports()
+        rank.status.rest()
+        _core.receive(rank.socket)
+    # Workers end without the interpreter's last steps, in which mpi4py would do this.
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi and mpi.Is_initialized() and not mpi.Is_finalized():
+        mpi.Finalize()
+
+
+def main(uid: str) -> None:
+    """Of a rank that xspawn.launch has started on this host."""
+    rank = own_role()
+
+    def work() -> object:
+        function, args, kwargs = call.received(uid)
+        return function(*args, **kwargs)
+
+    run(work, lambda data: _core.send(rank.socket, data, []))
+    finish(rank)

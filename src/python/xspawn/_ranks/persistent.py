@@ -1,0 +1,181 @@
+"""%ranks and %%ranks: ranks that stay, and run cells. inside/persistent.py is the other side."""
+
+import itertools
+import os
+import re
+import time
+import types
+from collections.abc import Callable
+from multiprocessing import util
+from typing import Any
+
+from xspawn import _core
+from xspawn._base import notices, roles
+from xspawn._errors import WorkerLost
+from xspawn._ranks import results
+from xspawn._ranks.group import Group, Member, monitor
+from xspawn._ranks.inside import persistent as inside
+from xspawn._ranks.inside.persistent import ByRank
+from xspawn._workers import outcomes, popen, probes, tasks
+
+_RESTART = "`%ranks restart` starts them afresh, which loses their variables."
+# Seconds: for an interrupt to take, and in a collective that a failed peer will never join.
+_INTERRUPT, _DESERTED = 2.0, 2.0
+
+
+def _names(ranks: list[Member]) -> str:
+    return _core.names_of([rank.label for rank in ranks])
+
+
+class PersistentRanks:
+    def __init__(self, count: int) -> None:
+        self.group = Group()
+        self._pool_state = popen.PoolState("persistent rank")
+        # Cells that have defined functions, whose globals go on following the notebook.
+        self._definers: list[types.FunctionType] = []
+        try:
+            self.group.start(count, popen.StartOptions("persistent rank", None, {}), inside.main)
+            self._call(self.group.ranks, int)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self.group.close(patience=3)
+
+    def select(self, text: str) -> list[Member]:
+        """From "0,2-3"."""
+        ranks, words = self.group.ranks, text.strip().strip("[]").replace(",", " ").split()
+        numbers: set[int] = set()
+        for word in words:
+            match = re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", word)
+            if not match or not int(match[1]) <= int(match[2] or match[1]) < len(ranks):
+                raise ValueError(
+                    f"{word!r} names none of the ranks 0 to {len(ranks) - 1}; write 0,2-3"
+                )
+            numbers.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+        return [rank for rank in ranks if rank.number in numbers or not words]
+
+    def _stuck(self, ranks: list[Member]) -> str:
+        stuck = [rank for rank in ranks if rank.is_at_work]
+        if not stuck:
+            return ""
+        names = _names(stuck)
+        return (
+            f"\x1b[33mxspawn: \x1b[39m{names} cannot be freed: an interrupt does not reach into a "
+            f"collective or other native call. {_RESTART}\n"
+        )
+
+    def _require_ready(self, ranks: list[Member]) -> None:
+        self.group.hear(0)
+        if dead := [rank for rank in ranks if not rank.process.is_alive()]:
+            raise WorkerLost(f"{_names(dead)} ended earlier. {_RESTART}")
+        if busy := [rank for rank in ranks if rank.is_at_work]:
+            text = f"{_names(busy)}: still at an earlier cell. {_RESTART}"
+            raise results.with_report(
+                RuntimeError, text, f"{text}\n{probes.stacks([rank.id for rank in busy])}"
+            )
+
+    def _await(self, ranks: list[Member], view: _core.Monitor) -> None:
+        failed_at, has_told = None, False
+        try:
+            while any(rank.is_at_work for rank in ranks):
+                view.look([rank.ending for rank in ranks], False)
+                if failed := [rank for rank in ranks if rank.ending == "failed"]:
+                    failed_at = failed_at or time.monotonic()
+                    if view.all_wait_for_peers(_DESERTED):
+                        break
+                    if not has_told and time.monotonic() - failed_at > 2 * _DESERTED:
+                        has_told, names = True, _names(failed)
+                        notices.say(f"xspawn: {names} failed; the others are still at work.\n")
+                self.group.hear(view.seconds_until_due())
+        except KeyboardInterrupt:
+            end = time.monotonic() + _INTERRUPT
+            while any(rank.is_at_work for rank in ranks) and time.monotonic() < end:
+                self.group.hear(max(end - time.monotonic(), 0))
+            notices.say(self._stuck(ranks))
+            raise
+        finally:
+            view.look([rank.ending or "still at work" for rank in ranks], True)
+
+    def _failure(self, ranks: list[Member]) -> Exception:
+        failed = [rank for rank in ranks if rank.ending == "failed"]
+        if dead := [rank for rank in failed if rank.outcome is None]:
+            for rank in dead:
+                rank.process.join()
+            headline, report = outcomes.describe_loss([rank.id for rank in dead])
+            return results.with_report(WorkerLost, headline, f"{report}{_RESTART}\n")
+        found = _core.first_cause([results.failure_of(rank.outcome or b"") for rank in failed])
+        first = next(rank for rank in failed if rank.process.pid == found["pid"])
+        report = found["report"]
+        if waiting := [rank for rank in ranks if rank.is_at_work]:
+            report += f"\nThe others wait for it:\n{probes.stacks([rank.id for rank in waiting])}"
+            report += f"Make the missing call with `%%ranks {first.number}`, or: {_RESTART}\n"
+        return results.to_raise(first.outcome, {**found, "rank": first.number, "report": report})
+
+    def _call(
+        self, ranks: list[Member], function: Callable[..., object], *args: object
+    ) -> list[Any]:
+        self._require_ready(ranks)
+        call = function, args, {}  # type: ignore[var-annotated]
+        handover = tasks.Handover(self._pool_state, call, exact=True, freeze=True)
+        payload, ids = handover.payload(call), [rank.id for rank in ranks]
+        roles.current.relay.set_awaited(ids, True)
+        try:
+            for rank in ranks:
+                rank.is_at_work = True
+                _core.send_task(rank.socket, 0, 0, handover.cell, payload)
+            self._await(ranks, monitor(ranks, has_panel=function is inside.run_cell))
+            if any(rank.ending == "failed" for rank in ranks):
+                raise self._failure(ranks)
+            return [results.load_value(rank.outcome or b"", rank.number) for rank in ranks]
+        finally:
+            roles.current.relay.set_awaited(ids, False)
+            for rank in ranks:
+                rank.outcome = None
+
+    def run_cell(self, ranks: list[Member], steps: list[types.FunctionType]) -> None:
+        """`steps` are its statements and, if it ends in one, its expression."""
+        earlier = list(self._definers)
+        if any(isinstance(item, types.CodeType) for item in steps[0].__code__.co_consts):
+            self._definers.append(steps[0])
+        shown = self._call(ranks, inside.run_cell, steps, len(ranks) > 1, earlier)
+        roles.current.drain()
+        for content in itertools.chain.from_iterable(shown):
+            roles.current.emit(_core.Event.show("display_data", content))
+
+    def gather(self, name: str) -> list[Any]:
+        if not isinstance(name, str):
+            raise TypeError(
+                'xspawn.ranks takes the name of a variable, as in xspawn.ranks["loss"][0]'
+            )
+        found = self._call(self.group.ranks, inside.read, name)
+        if lacking := [f"rank {number}" for number, values in enumerate(found) if not values]:
+            raise KeyError(f"{name!r} is not defined on {_core.names_of(lacking)}")
+        return ByRank(values[0] for values in found)
+
+
+_current: list[PersistentRanks] = []
+os.register_at_fork(after_in_child=_current.clear)
+
+
+def running() -> PersistentRanks:
+    if not _current:
+        raise RuntimeError("no persistent ranks are running; start some with `%ranks start 2`")
+    return _current[0]
+
+
+def start(count: int) -> None:
+    stop()
+    _current.append(PersistentRanks(count))
+    util.Finalize(None, stop, exitpriority=1)  # Before multiprocessing waits for its children.
+
+
+def stop() -> None:
+    if _current:
+        _current.pop().close()
+
+
+def describe() -> str:
+    count = len(_current[0].group.ranks) if _current else 0
+    return f"<{count or 'no'} persistent rank{'s' * (count != 1)}>"

@@ -1,0 +1,142 @@
+"""What a rank returns or raises, as bytes. Jobs store these: see src/jobs/job.hpp.
+
+"+" and the pickle of the value, or "-" and the pickle of (the failure, the exception's
+pickle or None). The pickler is the plain one: torch's would lend tensors that die with the rank.
+"""
+
+import contextlib
+import io
+import os
+import pickle
+from collections.abc import Callable
+from multiprocessing.pool import RemoteTraceback  # type: ignore[attr-defined]
+from typing import TYPE_CHECKING, Any
+
+from xspawn import _stored
+from xspawn._base import roles
+from xspawn._errors import WorkerLost
+from xspawn._transfer import call_pickles
+from xspawn._workers import outcomes, traces
+
+if TYPE_CHECKING:
+    from xspawn._core import Outcome
+
+_NOT_FAILED = {"timed out": TimeoutError, "stopped": WorkerLost, "lost": WorkerLost}
+# Gives the name under which a definition is stored, if it has one, and finds it by that name.
+Naming = Callable[[object], object]
+Finding = Callable[[Any], object]
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        return call_pickles.reduce_for_anyone(self, obj)  # type: ignore[arg-type]
+
+
+def _dump(tag: bytes, value: object, naming: Naming | None) -> bytes:
+    stream = io.BytesIO()
+    stream.write(tag)
+    pickler = _Pickler(stream, 5)
+    if naming:
+        pickler.persistent_id = naming  # type: ignore[method-assign]
+    pickler.dump(value)
+    return stream.getvalue()
+
+
+def _load(data: bytes, finding: Finding | None) -> Any:
+    stream = io.BytesIO(data)
+    stream.seek(1)
+
+    class Unpickler(_stored.Unpickler):
+        def persistent_load(self, name: Any) -> object:
+            return finding and finding(name)
+
+    return Unpickler(stream).load()
+
+
+def dump_value(value: object, naming: Naming | None = None) -> bytes:
+    try:
+        return _dump(b"+", value, naming)
+    except Exception as error:
+        error.add_note(
+            f"The {type(value).__name__} that {roles.current.label} was to send back "
+            "cannot be pickled."
+        )
+        raise
+
+
+def dump_error(error: BaseException, naming: Naming | None = None) -> bytes:
+    failure = {
+        "worker": roles.current.label,
+        "pid": os.getpid(),
+        "time": traces.time_of(error),
+        "error": traces.trace_of(error),
+    }
+    pickled = None
+    with contextlib.suppress(Exception):
+        pickled = _dump(b"-", error, naming)
+    return _dump(b"-", (failure, pickled), None)
+
+
+def is_value(data: bytes | None) -> bool:
+    return data is not None and data.startswith(b"+")
+
+
+def failure_of(data: bytes) -> dict[str, Any]:
+    failure: dict[str, Any] = _load(data, None)[0]
+    return failure
+
+
+def load_value(data: bytes, rank: int, finding: Finding | None = None) -> Any:
+    try:
+        return _load(data, finding)
+    except Exception as error:
+        error.add_note(f"The result of rank {rank} could not be unpickled here.")
+        raise
+
+
+def with_report(sort: type[Exception], message: str, report: str) -> Exception:
+    error = sort(outcomes.with_report(message, report))
+    setattr(error, traces.REPORT, report)
+    return error
+
+
+def to_raise(
+    data: bytes | None,
+    cause: dict[str, Any],
+    finding: Finding | None = None,
+) -> Exception:
+    """`cause` has the first one's "rank", "headline" and "report", and whether it "raised"."""
+    error = None
+    if data and cause["raised"] and not is_value(data):
+        with contextlib.suppress(Exception):
+            error = _load(_load(data, None)[1], finding)
+    if isinstance(error, Exception):
+        BaseException.__setattr__(
+            error, "__cause__", traces.as_cause(RemoteTraceback, cause["report"])
+        )
+        vars(error)["__notes__"] = [
+            *getattr(error, "__notes__", ()),
+            f"Raised in rank {cause['rank']}.",
+        ]
+    else:
+        sort = RuntimeError if cause["raised"] else WorkerLost
+        error = with_report(sort, cause["headline"], cause["report"])
+    vars(error)[traces.ORIGIN] = cause["rank"], cause.get("pid", 0), cause["report"]
+    return error
+
+
+def collect(
+    outcome: "Outcome",
+    world: int,
+    read: Callable[[int], bytes | None],
+    pid: int = 0,
+    finding: Finding | None = None,
+) -> list[Any]:
+    """Return an attempt's results, or raise its failure. `read` gives what a rank sent back."""
+    if outcome["state"] == "succeeded":
+        sent = map(read, range(world))
+        return [data and load_value(data, rank, finding) for rank, data in enumerate(sent)]
+    if outcome["state"] in _NOT_FAILED or outcome["rank"] < 0:
+        sort = _NOT_FAILED.get(outcome["state"], RuntimeError)
+        raise with_report(sort, outcome["headline"], outcome["report"])
+    raise to_raise(read(outcome["rank"]), {**outcome, "pid": pid}, finding)

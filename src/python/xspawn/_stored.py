@@ -1,0 +1,85 @@
+"""Every name of xspawn's that a stored pickle can hold: in a kept module, or a job's result.
+
+Such a pickle says `xspawn._stored.NAME` wherever the code lives, so the code is free to move. None
+of these may ever go, or stop taking the arguments that it has taken.
+"""
+
+import importlib
+import io
+import pickle
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+_Stored = TypeVar("_Stored", bound=Callable[..., Any])
+
+# By the module that the first release named: the names, each after its spelling there and a colon
+# if that was another.
+_TABLE = {
+    "_adapters.numpy": "_new_view:_new_array_view _new_over:_new_array_over",
+    "_adapters.torch": "_new_storage _new_storage_over _new_shared_storage _new_typed_storage "
+    "_with_grad _load_script",
+    "_launch.persistent_rank": "ByRank",
+    "_transfer.classes": "_new_class _member _fill_member",
+    "_transfer.fetch": "resolve load_portable",
+    "_transfer.generators": "Seeding",
+    "_transfer.kinds": "_new_namespace _new_cell:_new_variable _new_function _new_cached "
+    "_new_type_form _new_alias",
+    "_transfer.packing": "_load_module",
+    "_transfer.reducers": "_library_object _new_method _new_proxy _set_attributes _new_property "
+    "_fill_cell:_fill_variable _new_weak _dead_reference _new_condition _new_view _new_exception "
+    "_fill_exception _new_handler",
+    "_transfer.restore": "definition main_module",
+    "_transfer.sharing": "Descriptor",
+    "_transfer.unsendable": "Unsendable",
+    "_transfer.views": "_map_again",
+}
+OLD_SPELLINGS = {
+    (f"xspawn.{module}", word.partition(":")[0]): word.rpartition(":")[2]
+    for module, words in _TABLE.items()
+    for word in words.split()
+}
+NAMES = {*OLD_SPELLINGS.values()}
+# Users hold these, and see their names, so they stay where they are. So do the public ones.
+IN_PLACE = {
+    "xspawn._errors.NotSent",
+    "xspawn._handles.Ranks",
+    "xspawn._kept.load",
+    "xspawn._kept.run",
+    "xspawn._notebook.explain.Explanation",
+    "xspawn._notebook.export.ExtractedModule",
+}
+# Importing these defines all of NAMES.
+_HOMES = "xspawn._transfer.fetch", "xspawn._ranks.inside.persistent"
+
+
+def stored(obj: _Stored) -> _Stored:
+    assert obj.__name__ in NAMES
+    obj.__module__ = __name__
+    globals()[obj.__name__] = obj
+    return obj
+
+
+def __getattr__(name: str) -> object:
+    for home in _HOMES if name in NAMES else ():
+        importlib.import_module(home)
+        if name in globals():
+            return globals()[name]
+    raise AttributeError(f"{name!r} was stored by a later xspawn; upgrade xspawn")
+
+
+class Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        new = OLD_SPELLINGS.get((module, name))
+        return super().find_class(__name__, new) if new else super().find_class(module, name)
+
+
+def loads(data: bytes) -> Any:
+    return Unpickler(io.BytesIO(data)).load()
+
+
+# For plain pickle, with which users save what `xspawn.ranks` gave them.
+for _gone in ("xspawn._launch", "xspawn._launch.persistent_rank"):
+    sys.modules[_gone] = types.ModuleType(_gone)
+    vars(sys.modules[_gone]).update(__path__=[], __getattr__=__getattr__)

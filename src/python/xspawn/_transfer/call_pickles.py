@@ -1,0 +1,148 @@
+"""Definitions inside multiprocessing's own pickles: arguments, results and what queues carry."""
+
+import functools
+import io
+import pickle
+import types
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from xspawn import _core
+from xspawn._base import roles
+from xspawn._transfer import fetch, kinds, reducers, registry, snapshot
+from xspawn._transfer.registry import Record
+from xspawn._transfer.restore import definition
+from xspawn._transfer.unsendable import Unsendable
+
+Refer = Callable[[Record], reducers.Reduced]
+_HARMLESS = (
+    types.MethodType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    functools.partial,
+)
+
+
+def _reduce(obj: Any, refer: Refer, new_sentinels: bool) -> Any:
+    cls = type(obj)
+    if cls is Unsendable:
+        return NotImplemented  # It raises its own error.
+    if issubclass(cls, type) and (reduced := reducers.reduce_native_type(obj)):
+        return reduced
+    if kind := kinds.kind_of(obj):
+        if issubclass(cls, type) and cls in ForkingPickler._copyreg_dispatch_table:  # type: ignore[attr-defined]
+            return NotImplemented
+        with registry.lock:
+            return refer(kinds.record_of(obj, kind))
+    if cls is object and (new_sentinels or registry.find(obj)):
+        with registry.lock:
+            return reducers.reduce_singleton(obj) or refer(kinds.record_of(obj, kinds.SENTINEL))
+    if issubclass(cls, BaseException) and cls not in ForkingPickler._copyreg_dispatch_table:  # type: ignore[attr-defined]
+        return reducers.reduce_exception(obj) or NotImplemented
+    if cls is types.MethodType:
+        return reducers.reduce_method(obj) or NotImplemented
+    return NotImplemented
+
+
+def _refer_anywhere(record: Record) -> Any:
+    if record.rooted:
+        return fetch.resolve, (
+            record.uid,
+            record.name,
+            roles.current.cell if roles.is_host() else 0,
+        )
+    # A fork of the kernel and the kernel have the same names, but not the same new uids.
+    if (
+        roles.current.has_notebook
+        and not roles.is_host()
+        and kinds.is_found_by_name(record.target())
+    ):
+        return NotImplemented
+    return fetch.load_portable, (record.uid, snapshot.portable(record))
+
+
+def reduce_for_anyone(pickler: ForkingPickler, obj: object) -> Any:
+    """ForkingPickler's reducer_override: the receiver is unknown."""
+    return _reduce(obj, _refer_anywhere, new_sentinels=False)
+
+
+class Collecting(ForkingPickler):
+    """Pickles a call whose definitions will go in a snapshot, and gathers them."""
+
+    def __init__(self, file: Any, protocol: int | None = None, **options: Any) -> None:
+        super(ForkingPickler, self).__init__(file, protocol, **options)
+        self.dispatch_table = {**self._copyreg_dispatch_table, **self._extra_reducers}  # type: ignore[attr-defined]
+        self.records: list[Record] = []
+        self.modules: set[str] = set()
+
+    def _refer(self, record: Record) -> reducers.Reduced:
+        self.records.append(record)
+        return definition, (record.uid,)
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is types.FunctionType or issubclass(type(obj), type):
+            self.modules.add(obj.__module__)
+        return _reduce(obj, self._refer, new_sentinels=True)
+
+
+class _Trial(Collecting):
+    """Leaves out what has an effect when it is pickled, such as a tensor or a connection."""
+
+    is_whole = True
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) in self._extra_reducers and type(obj) not in _HARMLESS:  # type: ignore[attr-defined]
+            self.is_whole = False
+            return tuple, ()
+        return super().reducer_override(obj)
+
+
+class _Sink:
+    def __init__(self, room: int) -> None:
+        self.room = room
+        self.parts: list[bytes] = []
+
+    def write(self, data: Any) -> None:
+        self.room -= memoryview(data).nbytes
+        if self.room >= 0:
+            self.parts.append(bytes(data))
+
+
+def survey(call: object, room: int) -> tuple[list[Record], set[str], bytes | None]:
+    """The definitions and modules in a call, and its pickle if that is whole and fits in `room`."""
+    sink = _Sink(room)
+    # Protocol 5 spares the copy of an array that will not be kept anyway.
+    trial = _Trial(sink, None if room > 0 else 5)
+    try:
+        trial.dump(call)
+    except Exception:
+        trial.is_whole = False  # It fails again when it is sent, in the library's usual way.
+    data = b"".join(sink.parts) if trial.is_whole and sink.room >= 0 else None
+    return trial.records, trial.modules, data
+
+
+class _ForTask(ForkingPickler):
+    uids: frozenset[str]
+    call_number: object
+
+    def _refer(self, record: Record) -> Any:
+        if record.uid in self.uids:
+            return definition, (record.uid,)
+        if record.rooted:
+            return fetch.resolve_for_task, (record.uid, record.name, self.call_number)
+        return _refer_anywhere(record)
+
+    def reducer_override(self, obj: Any) -> Any:
+        return _reduce(obj, self._refer, new_sentinels=False)
+
+
+def dump_task(call: object, uids: frozenset[str], call_number: object) -> bytes:
+    """Pickle a call for a worker that will have the definitions in `uids`."""
+    if _core.is_plain(call):
+        return pickle.dumps(call)
+    stream = io.BytesIO()
+    pickler = _ForTask(stream)
+    pickler.uids, pickler.call_number = uids, call_number
+    pickler.dump(call)
+    return stream.getvalue()

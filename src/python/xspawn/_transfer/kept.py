@@ -1,0 +1,104 @@
+"""Kept modules: a snapshot with its source and values, as an importable package."""
+
+import ast
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from xspawn import _core
+from xspawn._transfer import kinds, origin, registry, restore, settings, snapshot
+from xspawn._transfer.capture import capture
+from xspawn._transfer.manifest import Definition, Key
+from xspawn._transfer.registry import Record
+from xspawn._transfer.sender import Sender
+
+# Stored with each module: see xspawn/_kept.py.
+_LOADER = '''\
+"""Extracted from a notebook by xspawn. The definitions' text is in source.py."""
+
+__import__("importlib").import_module("xspawn._kept").load(
+    globals(), python={python!r}, entry={entry!r}, name={name!r}
+)
+'''
+_MAIN = '''\
+"""Run as `python -m NAME ARGS...` or `torchrun -m NAME ARGS...`, this calls {name}(*ARGS)."""
+
+__import__("importlib").import_module("xspawn._kept").run(__package__, name={name!r})
+'''
+
+
+def write(roots: Sequence[Record | Key], root: Path, entry: str = "", name: str = "") -> Path:
+    """`entry` and `name` are the uid and the name of what the module is for, if it has them."""
+    files: dict[str, bytes | _core.Mapping] = {}
+
+    def include(value: _core.StoredValue) -> str:
+        files[f"{value.digest}.value"] = _core.Mapping(value.path)
+        return f"{value.digest}.value"
+
+    with registry.lock:
+        found = capture(Sender(), roots)
+        origin.current.warn_about(found.modules)
+        files["manifest.pickle"] = snapshot.describe(found, include, _core.SOURCE_FILE)
+    if name:
+        files["__main__.py"] = _MAIN.format(name=name).encode()
+    loader = _LOADER.format(python=sys.version_info[:2], entry=entry, name=name)
+    files["__init__.py"] = loader.encode()
+    places = list(snapshot.places_in(found).values())
+    return origin.current.cells.write_module(places, root, files)[0]
+
+
+def require_python(module: str, python: tuple[int, int]) -> None:
+    if python != sys.version_info[:2]:
+        written, running = ".".join(map(str, python)), ".".join(map(str, sys.version_info[:2]))
+        raise ImportError(
+            f"{module} holds code compiled by Python {written}, and this is "
+            f"{running}. Import it with Python {written}, or extract it again."
+        )
+
+
+def _open(namespace: dict[str, Any], folder: str) -> restore.Restoration:
+    with open(os.path.join(folder, "__init__.py"), "rb") as file:
+        keywords = (node for node in ast.walk(ast.parse(file.read())) if type(node) is ast.keyword)
+        python = next(ast.literal_eval(each.value) for each in keywords if each.arg == "python")
+    require_python(os.path.basename(folder), python)
+    with open(os.path.join(folder, "manifest.pickle"), "rb") as file:
+        restoration = restore.Restoration(restore.read_manifest(file.read()), folder)
+    restoration.adopt(
+        Record(restoration.manifest.main, kinds.NAMESPACE, lambda: namespace, "globals")
+    )
+    return restoration
+
+
+def restore_into(namespace: dict[str, Any], folder: str) -> restore.Restoration:
+    """Load the module in `folder`, with `namespace` as its globals."""
+    restoration = _open(namespace, folder)
+    for record in settings.records():
+        restoration.adopt(record)
+    return restoration.run(cell=0)
+
+
+def restore_copies(folder: str) -> restore.Restoration:
+    """Load its definitions, and leave this process's settings alone."""
+    restoration = _open({"__name__": "__main__"}, folder)
+    manifest, ignored = restoration.manifest, {record.uid for record in settings.records()}
+    for key in [key for key in manifest.bindings if key[0] in ignored]:
+        if key in manifest.late:
+            manifest.late.remove(key)
+    for uid in ignored:
+        manifest.definitions.pop(uid, None)
+    return restoration.run(cell=0)
+
+
+def definitions_in(restoration: restore.Restoration) -> dict[int, tuple[str, str]]:
+    """By address, the uid and name of each class, function and sentinel that could be made."""
+    found = {}
+    for uid, fields in restoration.manifest.definitions.items():
+        entry = Definition(*fields)
+        if kinds.BY_NAME.get(entry.kind) not in (None, kinds.NAMESPACE, kinds.FREE_VARIABLE):
+            try:
+                found[id(restoration.make(uid))] = uid, entry.name
+            except Exception:
+                continue  # Raised again where it is used.
+    return found

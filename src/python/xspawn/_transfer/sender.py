@@ -1,0 +1,217 @@
+"""What one pool, or one process about to start, remembers between its hand-overs."""
+
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from xspawn import _core
+from xspawn._base import notices, roles
+from xspawn._transfer import origin, registry, views
+from xspawn._transfer.manifest import Key
+from xspawn._transfer.packing import PackedValue, Packer, has_identity, pack_simply
+from xspawn._transfer.registry import Record
+
+# `submit` and `apply` go on checking large values in each call until that has cost this many
+# seconds in one cell.
+_CHECKING_BUDGET = 0.1
+_LARGE_STREAM, _LARGE_VALUE = 16 * 1024, 1024 * 1024
+ROOT = -1  # As an index into a packed value's memo: the value itself.
+
+
+class _PackFirst(BaseException):
+    """Another binding seems to hold an object that was met, and must be packed before this one."""
+
+    def __init__(self, record: Record, name: str) -> None:
+        self.record, self.name = record, name
+
+
+class _Entry:
+    """A packed value, and the packer that knows which objects are in it."""
+
+    def __init__(self, value: object, packed: PackedValue, packer: Packer | None = None) -> None:
+        self.value, self.packed, self.packer = value, packed, packer
+        self.claims: _core.Claims | None = None
+
+    def __del__(self) -> None:
+        # In this order, so that the claims can tell which objects only the packer kept alive.
+        self.packer = None
+        self.claims = None
+
+
+def subject_of(record: Record, name: str) -> str:
+    """A binding's title, with the cell that bound it if that is known."""
+    title = f"`{record.kind.title(record, name)}`"
+    cell = origin.current.cell_of(record, name)
+    return f"{title} (from cell {cell})" if cell else title
+
+
+class Sender:
+    """Packs bindings so that objects which several share stay one.
+
+    Such an object travels with the binding that was first seen to hold it, and the others refer
+    into that one's pickle. Used under `registry.lock`.
+    """
+
+    def __init__(self, store: bool = True) -> None:
+        self._store = store
+        self._aliases = _core.Aliases(has_identity)
+        self._views = views.Views()
+        self._keys: list[Key] = []
+        self._numbers: dict[Key, int] = {}
+        self._entries: dict[Key, _Entry] = {}  # In this hand-over.
+        self._roots: dict[int, Key] = {}
+        self._waiting: list[Key] = []
+        self._large: dict[Key, _Entry] = {}  # In this cell.
+        self._steady: dict[Key, _Entry] = {}
+        self._unchecked: set[Key] = set()
+        self._spent = 0.0
+        self._exact = True
+        self.latest: Any = None  # The last snapshot, which the next may turn out to equal.
+        _senders.add(self)
+
+    def begin(self, exact: bool) -> None:
+        self._exact = exact
+        views.current, self._views.regions = self._views, None
+
+    def end(self) -> bool:
+        """False if what was packed must be packed again."""
+        self._entries, self._roots = {}, {}
+        if again := self._views.found_too_late:
+            self._views.found_too_late, self._large = False, {}
+        return not again
+
+    def pack(self, record: Record, name: str) -> PackedValue:
+        key = record.uid, name
+        pending = [(record, name)]
+        while key not in self._entries:
+            self._waiting = [(holder.uid, each) for holder, each in pending]
+            try:
+                self._entries[self._waiting[-1]] = self._pack_one(*pending[-1])
+                pending.pop()
+            except _PackFirst as other:
+                pending.append((other.record, other.name))
+        return self._entries[key].packed
+
+    def _require(self, key: Key) -> _Entry | None:
+        if key not in self._entries and key not in self._waiting:
+            holder = registry.by_uid.get(key[0])
+            if holder is not None and holder.target() is not None:
+                raise _PackFirst(holder, key[1])
+        return self._entries.get(key)
+
+    def _pack_one(self, record: Record, name: str) -> _Entry:
+        key = record.uid, name
+        value = record.kind.read(record.target(), name)
+        volatile = record.kind.volatile or name.startswith("(")
+        epoch = 0 if volatile else record.epoch(name, value)
+        if packed := pack_simply(value):
+            entry = _Entry(value, packed)
+        elif known := self._reusable(key, record, value):
+            return known
+        else:
+            started = time.perf_counter()
+            entry = self._pickle(key, value, lambda: subject_of(record, name), record.kind.lazy)
+            packed, earlier = entry.packed, self._large.pop(key, None)
+            if record.kind.volatile and record.kind.lazy:
+                self._steady[key] = entry
+            elif packed.stream_size > _LARGE_STREAM or packed.size > _LARGE_VALUE:
+                self._large[key] = entry
+                self._spent += time.perf_counter() - started
+            if earlier and earlier.value is value:
+                self._warn_if_missed(key, earlier.packed, packed)
+        needs = "".join(str(other.version) for other in entry.packed.needs.values())
+        entry.packed.version = epoch, entry.packed.digest, needs and _core.digest(needs.encode())
+        return entry
+
+    def _reusable(self, key: Key, record: Record, value: Any) -> _Entry | None:
+        if (known := self._steady.get(key)) and _is_equal(known.value, value):
+            return known
+        known = self._large.get(key)
+        if self._exact or self._spent < _CHECKING_BUDGET or not known or known.value is not value:
+            return None
+        for other, packed in known.packed.needs.items():
+            current = self._require(other)
+            if current is None or current.packed.version != packed.version:
+                return None
+        self._unchecked.add(key)
+        return known
+
+    def _pickle(self, key: Key, value: object, subject: Callable[[], str], alone: bool) -> _Entry:
+        packer = Packer(subject, self._store)
+        needs = packer.packed.needs
+        if alone:
+            return _Entry(value, packer.pack(value))
+        if key not in self._numbers:
+            self._numbers[key] = len(self._keys)
+            self._keys.append(key)
+
+        def refer(obj: object, number: int) -> tuple[Key, int] | None:
+            holder = self._keys[number]
+            other = self._require(holder)
+            index = other.packer.index_of(obj) if other and other.packer else None
+            if other is None or index is None:
+                return None
+            needs[holder] = other.packed
+            return holder, index
+
+        # Immutable values are not tracked, but two names for one are still one.
+        twin = self._roots.get(id(value)) if type(value) in (tuple, frozenset, str, bytes) else None
+        if twin is not None and twin in self._entries:
+            needs[twin] = self._entries[twin].packed
+            packer.persistent_id = lambda obj: (twin, ROOT) if obj is value else None  # type: ignore[method-assign]
+            return _Entry(value, packer.pack(value))
+        claims = _core.Claims(self._aliases, self._numbers[key], refer)
+        packer.persistent_id = claims.hook()  # type: ignore[method-assign]
+        try:
+            entry = _Entry(value, packer.pack(value), packer)
+        finally:
+            claims.finish()
+        entry.claims = claims
+        self._roots[id(value)] = key
+        return entry
+
+    def _warn_if_missed(self, key: Key, sent: PackedValue, now: PackedValue) -> None:
+        if key in self._unchecked and sent.digest != now.digest:
+            notices.warn_once(
+                f"missed {roles.current.cell} {key}",
+                f"{subject_of(registry.by_uid[key[0]], key[1])} was changed in place while this "
+                "cell was submitting tasks. It is too large to check in each call, so tasks "
+                "submitted after the change may have seen the old content. Bind the name to a new "
+                "object, pass the value as an argument, or use map.",
+            )
+        self._unchecked.discard(key)
+
+    def audit(self) -> None:
+        """Check what was taken on trust, and let go of all values."""
+        self.begin(exact=True)
+        try:
+            for uid, name in list(self._unchecked):
+                if (holder := registry.by_uid.get(uid)) and holder.target() is not None:
+                    self.pack(holder, name)
+        finally:
+            self.end()
+            self._large, self._unchecked, self._spent, self.latest = {}, set(), 0.0, None
+
+    @property
+    def holds_values(self) -> bool:
+        return bool(self._large) or self.latest is not None
+
+
+def _is_equal(a: Any, b: Any) -> bool:
+    try:
+        return bool(a == b)
+    except (ValueError, TypeError, RuntimeError):
+        return False
+
+
+_senders: weakref.WeakSet[Sender] = weakref.WeakSet()
+
+
+def audit_all() -> None:
+    """For the end of a cell, or of a worker's task."""
+    if _senders:
+        with registry.lock:
+            for sender in list(_senders):
+                if sender.holds_values:
+                    sender.audit()

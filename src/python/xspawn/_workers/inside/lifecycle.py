@@ -1,0 +1,140 @@
+"""A worker from the inside: its ties to the relay, the guard around its code, and its end."""
+
+import _io
+import _thread
+import atexit
+import contextlib
+import faulthandler
+import gc
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from xspawn import _core
+from xspawn._base import imports, roles
+from xspawn._transfer import fetch, registry, sender
+from xspawn._workers import streams, traces
+
+_TORCH_SPAWN = "torch.multiprocessing.spawn"
+_exit_at_once, _setsid = os._exit, os.setsid
+_modules_told: set[str] = set()
+
+
+def _answer_probes(probes: int, started: Callable[[], None]) -> None:
+    """It is not a `threading` thread, so that the user's code does not meet it."""
+    main = threading.main_thread().ident or 0
+    started()
+    with contextlib.suppress(OSError):
+        while os.read(probes, 64):
+            handling: Any = sys._current_exceptions().get(main)
+            handling = handling[1] if isinstance(handling, tuple) else handling  # Python 3.11
+            frames = traces.stack_of(sys._current_frames().get(main))
+            trace = traces.trace_of(handling) if isinstance(handling, Exception) else None
+            time, has_run = traces.time_of(handling), _core.main_thread_has_run()
+            roles.current.emit(_core.Event.position(frames, trace, time, has_run))
+            del handling
+
+
+def _flush_and_exit(status: int) -> NoReturn:
+    streams.flush()
+    _exit_at_once(status)
+
+
+def _start_session() -> None:
+    """A group's leader may not, and a worker is one only because xspawn made it so."""
+    pid = os.getpid()
+    if os.getpgrp() != pid or os.getsid(0) == pid:
+        _setsid()
+        return
+    os.setpgid(0, os.getpgid(os.getppid()))
+    try:
+        _setsid()
+    except PermissionError:
+        os.setpgid(0, 0)  # Its children keep the group alive. That must do for a session.
+
+
+def connect(worker: roles.Worker, ring: int) -> None:
+    """Take up that role. Descriptors 1 and 2 must be this worker's pipes."""
+    roles.current, probes = worker, worker.probe_socket
+    streams.connect(worker, ring)
+    _core.buffer_c_lines()
+    faulthandler.enable(probes)
+    faulthandler.register(_core.STACK_SIGNAL, probes, all_threads=False)
+    # Python 3.14's crash dump itself crashes on a thread that has yet to run.
+    (starting := _thread.allocate_lock()).acquire()
+    _thread.start_new_thread(_answer_probes, (probes, starting.release))
+    starting.acquire()
+    os._exit, os.setsid = _flush_and_exit, _start_session
+    _modules_told.update(sys.modules)
+    worker.status.work(worker.cell)
+
+
+def guard(run: Callable[[], object]) -> None:
+    """Run a worker's code. An uncaught exception goes to the relay, and ends it with code 1."""
+    stderr = sys.stderr
+    try:
+        run()
+    except SystemExit as leaving:
+        # torch's spawn catches the exception of its function, to exit in its own way.
+        caught = leaving.__context__
+        catcher = caught and caught.__traceback__ and caught.__traceback__.tb_frame
+        if caught and catcher and catcher.f_globals.get("__name__") == _TORCH_SPAWN:
+            streams.flush()
+            traces.report_failure(caught)
+        raise
+    except BaseException as error:
+        if sys.stderr is not stderr:  # The code keeps a log of its own, and expects this in it.
+            with contextlib.suppress(Exception):
+                traceback.print_exc()
+        streams.flush()
+        if not (
+            isinstance(error, KeyboardInterrupt) and roles.current.is_cancelled(roles.current.cell)
+        ):
+            traces.report_failure(error)
+        raise SystemExit(1) from None
+
+
+def accept_interrupts() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+
+
+def tell_imports() -> None:
+    """Let templates learn what this worker had to import."""
+    if len(sys.modules) != len(_modules_told):
+        # In this worker's order: a circle of imports may work from only one of its members.
+        new = [name for name in {**imports.sought, **sys.modules} if name not in _modules_told]
+        _modules_told.clear()
+        _modules_told.update(sys.modules)
+        roles.current.relay.learn([name for name in new if imports.is_installed(name)])
+
+
+def _flush_open_files() -> None:
+    threading.excepthook = lambda _: None  # Daemon threads are about to lose their globals.
+    namespace = vars(sys.modules["__main__"])
+    for name in reversed([name for name in namespace if name[:2] != "__"]):
+        namespace.pop(name, None)
+    registry.forget_all()
+    fetch.state.restoration = None
+    gc.collect()
+    for obj in gc.get_objects():
+        if issubclass(type(obj), _io._IOBase):
+            with contextlib.suppress(Exception):
+                obj.flush()
+
+
+def leave(code: int) -> NoReturn:
+    """End as an interpreter would, but without taking its libraries apart, which is most of what
+    a short torch worker costs."""
+    try:
+        sender.audit_all()
+        tell_imports()
+        atexit._run_exitfuncs()  # Still at work: the stop button must reach one that is stuck.
+        if isinstance(roles.current, roles.Worker):
+            roles.current.status.leave()
+        _flush_open_files()
+    finally:
+        _flush_and_exit(code)

@@ -1,0 +1,37 @@
+"""What an owner sends a new worker. _programs/worker.py receives it."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from xspawn._core import Workspace
+    from xspawn._transfer.sharing import Name
+
+
+class Order(NamedTuple):
+    label: str
+    marker: str
+    workspace: "Workspace"
+    shows_in_notebook: bool
+    options: dict[str, int]
+    variables: dict[str, str]
+    preparation: dict[str, Any]
+    main: str  # The uid of the namespace that is `__main__`.
+    snapshot: str
+    process: bytes
+    buffers: list[str]
+    descriptors: "list[Name]"  # These come in further packets.
+    may_nest: bool
+    runs_tasks: bool
+
+
+class FixedDescriptors(NamedTuple):
+    """They come with the order."""
+
+    status: int
+    ring: int
+    probes: int
+    relay: int
+    owner: int
+    tracker: int
+    rank: int | None = None
+    listener: int | None = None

@@ -1,0 +1,73 @@
+"""A task's result or exception as bytes, and the error for a worker that gave neither."""
+
+import contextlib
+import pickle
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from xspawn import _core
+from xspawn._base import roles
+from xspawn._errors import WorkerLost
+from xspawn._workers import traces
+
+# An outcome starts with one of these. A failure goes on with its report, up to a NUL.
+_SUCCESS, _FAILURE = b"+", b"-"
+
+
+def dump_failure(error: BaseException, report: str) -> bytes:
+    text = report.replace("\0", "\\0").encode(errors="backslashreplace")
+    return _FAILURE + text + b"\0" + ForkingPickler.dumps(error)
+
+
+def dump_outcome(
+    succeeded: bool, value: Any, wrap: Callable[[Exception, Any], BaseException]
+) -> bytes:
+    """A task's result or exception. `wrap` makes the library's error if that will not pickle."""
+    if succeeded and _core.is_plain(value):
+        return _SUCCESS + pickle.dumps(value)
+    report = "" if succeeded else traces.render_task_failure(value)
+    try:
+        return _SUCCESS + ForkingPickler.dumps(value) if succeeded else dump_failure(value, report)
+    except Exception as error:
+        report = report or traces.render_task_failure(error)
+        with contextlib.suppress(Exception):
+            return dump_failure(wrap(error, value), report)
+        return dump_failure(pickle.PicklingError(traces.message_of(error)), report)
+
+
+def load_outcome(data: bytes, cause_type: type) -> tuple[bool, Any]:
+    succeeded = data.startswith(_SUCCESS)
+    report = b"" if succeeded else data[1 : data.index(b"\0")]
+    try:
+        value = pickle.loads(memoryview(data)[1 if succeeded else len(report) + 2 :])
+    except Exception as error:
+        what = "result" if succeeded else "exception"
+        error.add_note(
+            f"The task's {what} could not be unpickled in the process that asked for it."
+        )
+        succeeded, value = False, error
+    if report:
+        BaseException.__setattr__(value, "__cause__", traces.as_cause(cause_type, report.decode()))
+    return succeeded, value
+
+
+def describe_loss(ids: list[int]) -> tuple[str, str]:
+    """The headline and the coloured report for workers that died at their work."""
+    if found := roles.current.relay.report(ids, True):
+        return found["headline"], found["report"]
+    return "a worker was stopped before it had finished", ""
+
+
+def with_report(message: str, report: str) -> str:
+    plain = _core.without_colour(report)
+    headline, _, rest = plain.partition("\n")
+    is_repeated = headline and message.endswith(headline)
+    return (f"{message}\n{rest}" if is_repeated else f"{message}\n\n{plain}").rstrip()
+
+
+def lost(headline: str, report: str) -> WorkerLost:
+    error = WorkerLost(with_report(headline, report))
+    if report:
+        setattr(error, traces.REPORT, report)
+    return error

@@ -1,0 +1,57 @@
+"""Asking the user on behalf of a worker's debugger. The relay signals the main thread for this."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Callable
+
+from xspawn import _core
+from xspawn._base import notices, roles
+
+
+def _answer(label: str) -> None:
+    typed: str | None = "continue"  # If the user interrupts.
+    try:
+        roles.current.drain()
+        with contextlib.suppress(EOFError, NotImplementedError, OSError):
+            typed = input(f"(Pdb, {label}) ")
+            return
+        typed = None
+    finally:
+        roles.current.relay.answer_prompt(typed)
+
+
+def converse() -> bool:
+    """Answer prompts for as long as they keep coming. False if none was waiting."""
+    quiet_from = None
+    while (prompt := roles.current.relay.waiting_prompt(True)) or (
+        quiet_from and time.monotonic() < quiet_from
+    ):
+        if prompt:
+            _answer(prompt[0])
+            quiet_from = time.monotonic() + 0.5
+        time.sleep(0.01)
+    return quiet_from is not None
+
+
+def attend(relay: _core.RelayClient, can_ask: Callable[[int], bool]) -> None:
+    """`can_ask(cell)` tells whether a prompt of a worker for that cell may be opened now."""
+
+    def on_signal(signum: int, frame: object) -> None:
+        if not roles.is_host() or not (prompt := relay.waiting_prompt(False)):
+            return
+        if not can_ask(prompt[1]):
+            text = f"{prompt[0]} waits at a breakpoint; `%xspawn debug` opens its prompt."
+            notices.warn_once(f"{text} {prompt[1]}", text)
+        elif prompt := relay.waiting_prompt(True):
+            _answer(prompt[0])
+
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(_core.PROMPT_SIGNAL, on_signal)
+        relay.attend(True)
+
+
+def leave(relay: _core.RelayClient) -> None:
+    relay.attend(False)
+    signal.signal(_core.PROMPT_SIGNAL, signal.SIG_DFL)

@@ -1,0 +1,141 @@
+"""What a process keeps for the workers that it starts: its starter, service and modules to warm."""
+
+import atexit
+import functools
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from xspawn import _core
+from xspawn._base import imports, options, roles
+from xspawn._transfer import fetch
+
+_BOOT = "__import__('importlib').import_module('xspawn._programs.worker').main()"
+# Importing these does something: they start a runtime, open a window or belong to a terminal.
+_NEVER_WARM = ("mpi4py.MPI", "antigravity", "this", "readline", "rlcompleter", "__main__")
+# Libraries read such variables as they are imported.
+_READ_AT_IMPORT = (
+    *("OMP_", "MKL_", "OPENBLAS_", "GOTO_", "KMP_", "NUMEXPR_", "NUMBA_", "NPY_", "POLARS_"),
+    *("TORCH_", "PYTORCH_", "TF_", "JAX_", "XLA_", "KERAS_", "HF_", "TQDM_", "MPLBACKEND"),
+)
+
+
+class Spawner:
+    def __init__(self) -> None:
+        self.starter = _core.Starter()
+        self._modules: dict[str, None] = {}
+        self._learned = 0
+        self.last_why_cold = ""
+        self._cold_since: float | None = None
+        self._wants_warming = False
+        self._warmed_for: object = None
+        # Ranks have variables that libraries read at import, and so a template of their own.
+        self._rank_variables: dict[str, str] = {}
+        # Since the last warming. A template that nobody has used is not worth a processor.
+        self._used: set[str] = set()
+
+    @functools.cached_property
+    def service(self) -> fetch.Service:
+        return fetch.Service()
+
+    def expect_ranks(self, variables: dict[str, str]) -> None:
+        early = {name: value for name, value in variables.items() if not _core.is_read_late(name)}
+        self._wants_warming |= early != self._rank_variables
+        self._rank_variables = early
+
+    def expect_launch(self) -> None:
+        """Before the first, take it to have several ranks and no variables of its own."""
+        if not self._rank_variables:
+            inherited = {**_core.thread_variables(options.get("threads")), **_core.environment()}
+            self.expect_ranks(_core.rank_variables(0, 2, 0, "", 0, 0, inherited))
+
+    def conditions(self, further: dict[str, str] | None = None) -> dict[str, Any]:
+        spawn = sys.modules.get("multiprocessing.spawn")
+        program = os.fsdecode(spawn.get_executable() if spawn else sys.executable)
+        flags = [flag for flag in subprocess._args_from_interpreter_flags() if flag != "-P"]  # type: ignore[attr-defined]
+        variables = {
+            **_core.thread_variables(options.get("threads")),
+            **_core.environment(),
+            **(further or {}),
+            _core.SESSION_VARIABLE: roles.current.workspace["id"],
+        }
+        return {
+            "command": [program, *flags, "-P", "-c", _BOOT],
+            "variables": variables,
+            "search_path": [
+                os.path.abspath(folder) for folder in sys.path if isinstance(folder, str)
+            ],
+        }
+
+    def want(self, modules: Iterable[str]) -> None:
+        """Have templates import these, if they are installed libraries."""
+        for name in modules:
+            if name not in self._modules and imports.is_installed(name):
+                self._add(name)
+
+    def _add(self, name: str) -> None:
+        if not name.endswith(".__main__") and name not in _NEVER_WARM and name not in self._modules:
+            self._modules[name] = None
+            self._wants_warming = True
+
+    def note_start(self, why_cold: str, is_rank: bool = False) -> None:
+        """A template is not started beside the first cold workers, which it would slow down."""
+        self._wants_warming = True
+        self._used.add("ranks" if is_rank else "plain")
+        self.last_why_cold = why_cold
+        if not why_cold:
+            self._cold_since = None
+        elif self._cold_since is None:
+            self._cold_since = time.monotonic()
+        elif time.monotonic() - self._cold_since > 2:
+            self.warm()
+
+    def warm(self) -> None:
+        """Bring the template up to date in the background, if there has been any use for one."""
+        if not options.get("warm"):
+            self.starter.release()
+            return
+        learned = roles.current.relay.learned(self._learned)
+        self._learned += len(learned)
+        for name in learned:
+            self._add(name)
+        conditions = self.conditions()
+        has_template = bool(self.starter.describe()["templates"])
+        if self._wants_warming or (has_template and conditions != self._warmed_for):
+            for sort, further in (("plain", {}), ("ranks", self._rank_variables)):
+                if sort in self._used or not self._used:
+                    wanted = self.conditions(further) if further else conditions
+                    self.starter.warm(wanted, list(self._modules), options.get("warm_idle"))
+            self._used.clear()
+        self._wants_warming, self._warmed_for = False, conditions
+
+
+def why_cold(variables: Iterable[str]) -> str:
+    """Why code that may set these variables must not run in a fork of a template."""
+    for name in sorted(variables):
+        if name.startswith(_READ_AT_IMPORT) and not _core.is_read_late(name):
+            return f"its code sets {name}, which libraries read when they are imported"
+    return ""
+
+
+_current: list[Spawner] = []
+os.register_at_fork(after_in_child=_current.clear)
+
+
+def current() -> Spawner:
+    if not _current:
+        _current.append(Spawner())
+    return _current[0]
+
+
+def existing() -> Spawner | None:
+    return _current[0] if _current else None
+
+
+@atexit.register
+def release() -> None:
+    if _current:
+        _current[0].starter.release()

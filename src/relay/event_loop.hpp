@@ -1,0 +1,97 @@
+// The relay: one thread, which never takes Python's lock, reads every pipe, observes every worker
+// and answers their owners; see messages.hpp. It runs in the host, the process that shows the
+// output. All public functions are thread-safe, and none may be called in a fork.
+#pragma once
+
+#include "relay/archive.hpp"
+#include "relay/messages.hpp"
+#include "relay/worker_table.hpp"
+#include "workers/workspace.hpp"
+
+#include <deque>
+#include <mutex>
+#include <thread>
+
+namespace xspawn::relay {
+
+class event_loop {
+public:
+    explicit event_loop(sink& to);
+    event_loop(const event_loop&) = delete;
+    event_loop& operator=(const event_loop&) = delete;
+    ~event_loop();
+
+    // Relays the host process's own output too. `on_error_text` sees the lines of its stderr.
+    void listen(os::descriptor out, os::descriptor err,
+                std::function<void(std::string_view)> on_error_text);
+
+    cell_id begin_cell();
+    cell_id cell() const { return m_cell; }
+    // Publishes all that has been written so far.
+    void drain();
+    // The same, with the failures that were being held and the tail of a flood.
+    void end_cell();
+    // Ends the workers and removes the workspace's files. The host's own output is still relayed.
+    void close_workspace();
+
+    const std::string& marker() const { return m_marker; }
+    client connect() const { return {m_socket.far.get()}; }
+
+private:
+    // These fill the two dispatchers.
+    void serve_workspace();
+    void serve_owners();
+    void serve_inquiries();
+    void serve_prompts();
+    void serve_events();
+
+    int enrol(const workers::worker_identity& who, cell_id cell, bool is_awaited);
+    cell_id interrupt();
+    worker_row row_of(worker_entry& each);
+    void call_for_input();
+
+    void run();
+    std::chrono::milliseconds patience();
+    std::size_t pump(const std::vector<int>* ready);
+    void observe(worker_entry& each, bool measure);
+    void publish(bool everything);
+    void serve(received& request);
+    void on_event(int id, cell_id cell, const json& event);
+    void on_text(cell_id cell, std::string_view text);
+    void print(cell_id cell, std::string text);
+    transcript& transcript_of(cell_id cell);
+    bool is_crowded(cell_id cell);
+
+    sink& m_sink;
+    const std::string m_marker;
+    os::socket_ends m_socket;
+    std::atomic<cell_id> m_cell = 0;
+
+    std::mutex m_mutex; // Guards all below.
+    dispatcher<> m_requests;
+    dispatcher<worker_entry*, cell_id> m_events;
+    received* m_serving = nullptr;
+    output_options m_options;
+    std::unique_ptr<workers::workspace> m_workspace;
+    std::unique_ptr<pipe_reader> m_own_output;
+    diagnose::fork_frames m_fork_frames;
+    worker_table m_workers;
+    archive m_archive;
+    std::optional<received> m_prompt; // A worker's request for input, not yet answered.
+    bool m_prompt_is_taken = false;
+    bool m_host_takes_prompts = false;
+    std::map<cell_id, transcript> m_transcripts;
+    std::set<cell_id> m_cells_with_news;
+    std::deque<cell_id> m_cancelled;
+    std::vector<std::string> m_learned;
+    std::map<std::string, std::set<int>> m_notices; // Who has given each.
+    std::size_t m_most_workers = 0;
+    int m_last_id = 0;
+    bool m_closing = false;
+    bool m_stop = false;
+    clock::time_point m_published_at;
+    clock::time_point m_measured_at;
+    std::thread m_thread;
+};
+
+} // namespace xspawn::relay

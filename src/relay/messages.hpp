@@ -1,0 +1,138 @@
+// All that a process can say to the relay.
+#pragma once
+
+#include "base/messages.hpp"
+#include "diagnose/report.hpp"
+#include "workers/worker.hpp"
+
+namespace xspawn::relay {
+
+using workers::cell_id;
+using worker_ids = std::vector<int>;
+
+struct workspace_info {
+    std::string id;
+    std::string folder;
+    std::vector<std::filesystem::path> value_folders;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(workspace_info, id, folder, value_folders)
+
+struct worker_row {
+    int id = 0;
+    workers::worker_identity identity;
+    cell_id cell = 0;
+    std::string state = "starting"; // Or "idle", "working" or "leaving".
+    bool busy = false;
+    double cpu_seconds = 0;
+    std::size_t memory = 0;
+    std::size_t output_count = 0;
+    bool is_debugged = false;
+    // Its answer to the last probe.
+    bool has_run = false;
+    diagnose::stack frames;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(worker_row, id, identity, cell, state, busy, cpu_seconds, memory,
+                                   output_count, is_debugged, has_run, frames)
+
+// Over the relay's socket, which owners at any depth inherit. Only a reply is waited for.
+namespace request {
+
+using std::optional;
+using std::string;
+using std::vector;
+using failures = std::pair<optional<diagnose::failure>, optional<diagnose::failure>>;
+using prompt_for = std::pair<string /*label*/, cell_id>;
+
+constexpr message<void()> wake{"wake"};
+// Makes the workspace and starts its guardian.
+constexpr message<workspace_info(string guardian)> open{"open"};
+constexpr message<void(bool labels, std::size_t cap, std::size_t workers)> configure{"configure"};
+// Ends the running cell's work. What the cell does from here on has the number in the reply.
+constexpr message<cell_id()> interrupt{"interrupt"};
+// Idle workers are left for their pools to end, so that exit handlers find things in order.
+constexpr message<bool()> shut_down{"shut_down"};
+// From a process that has no pipe to the relay.
+constexpr message<void(cell_id, json event)> post{"post"};
+// A fork that crashes can give no more than file names and line numbers.
+constexpr message<void(string file, string label, string source)> add_cell{"add_cell"};
+// The modules that workers had to import, for templates.
+constexpr message<void(vector<string> modules)> learn{"learn"};
+constexpr message<vector<string>(std::size_t since)> learned{"learned"};
+
+// See worker_channels.hpp. The failure of a worker that `is_awaited` is not printed.
+constexpr message<int(workers::worker_identity, cell_id, bool is_awaited)> enrol{"enrol"};
+constexpr message<void(worker_ids, bool is_awaited)> set_awaited{"set_awaited"};
+constexpr message<void(int id, int exit_code)> reaped{"reaped"};
+constexpr message<void(int id)> forget{"forget"};
+constexpr message<bool(int id)> expect_end{"expect_end"};
+constexpr message<bool(worker_ids)> stop{"stop"};
+// For the caller to raise. With `any_exit`, exit code 0 is a failure too.
+constexpr message<optional<diagnose::cause>(worker_ids, bool any_exit)> report{"report"};
+// Its failure, or else the exception that it was handling when it was last probed.
+constexpr message<failures(int id, bool any_exit)> failure{"failure"};
+
+constexpr message<vector<worker_row>()> list{"list"};
+// Also probes them. One whose native code holds Python's lock is signalled if the caller `insists`.
+constexpr message<vector<worker_row>(worker_ids, bool insists)> inspect{"inspect"};
+constexpr message<void(worker_ids, bool by_signal)> probe{"probe"};
+constexpr message<bool(worker_ids)> answered{"answered"};
+constexpr message<string(worker_ids)> stacks{"stacks"};
+constexpr message<string(string worker)> post_mortem{"post_mortem"};
+constexpr message<optional<std::tuple<cell_id, string /*text*/, string /*html*/>>()> timeline{
+    "timeline"};
+
+// Whether the host has a handler for the prompt signal.
+constexpr message<bool(bool attends)> attend{"attend"};
+// From a worker's debugger. The reply is what the user typed, or nothing if nobody can type.
+constexpr message<optional<string>(prompt_for)> prompt{"prompt"};
+// If it is `taken`, the host owes an answer.
+constexpr message<optional<prompt_for>(bool taken)> waiting_prompt{"waiting_prompt"};
+constexpr message<void(optional<string> typed)> answer_prompt{"answer_prompt"};
+
+} // namespace request
+
+// In a process's output pipe, where they keep their place among its text.
+namespace event {
+
+using std::string;
+
+// A Jupyter output message.
+constexpr message<void(string type, json content)> show{"show"};
+// xspawn's own words, which are never labelled or capped.
+constexpr message<void(string text)> say{"say"};
+// The same, once for each key, when `quorum` processes have sent it.
+constexpr message<void(string key, string text, std::size_t quorum)> notice{"notice"};
+constexpr message<void(string bar, string text)> bar{"bar"};
+// Times are monotonic nanoseconds, of the raise.
+constexpr message<void(diagnose::trace, std::int64_t time)> error{"error"};
+constexpr message<void(json trace_with_locals, std::int64_t time)> post_mortem{"post_mortem"};
+// The answer to a probe.
+constexpr message<void(diagnose::stack, std::optional<diagnose::trace> handling, std::int64_t time,
+                       bool has_run)>
+    position{"position"};
+
+} // namespace event
+
+// One end of the relay's socket. Throws std::runtime_error if the relay refuses or has gone.
+struct client {
+    int socket = -1;
+
+    template <class Message, class... Arguments>
+    Message::reply operator()(Message kind, const Arguments&... arguments) const {
+        if constexpr (std::is_void_v<typename Message::reply>) {
+            tell(socket, kind(arguments...));
+        } else {
+            return call(kind(arguments...)).template get<typename Message::reply>();
+        }
+    }
+    json call(json fields, std::vector<int> fds = {}) const {
+        auto reply = ask(socket, std::move(fields), std::move(fds))
+                         .value_or(json{{"error", "the kernel has gone"}});
+        if (reply.contains("error")) {
+            throw std::runtime_error("xspawn: " + reply["error"].get<std::string>());
+        }
+        return std::move(reply["value"]);
+    }
+};
+
+} // namespace xspawn::relay

@@ -1,0 +1,59 @@
+// xspawn-guardian OWNER_PID TOKEN FOLDER...
+// See workspace.hpp. Packets on descriptor 0 are "PID START_TIME [PIPE]", "?" to take stock, which
+// is answered, or empty to clear up now.
+
+#include "os/packet.hpp"
+#include "os/process.hpp"
+#include "workers/sweep.hpp"
+
+#include <filesystem>
+#include <sstream>
+
+namespace {
+
+using namespace xspawn;
+
+workers::known_processes listen_until_the_end(int owner, const std::string& session_id) {
+    using namespace std::chrono_literals;
+    workers::known_processes known;
+    // A fork of the owner can keep the socket open, so the owner itself is watched too.
+    const auto exit_signal = os::open_exit_signal(owner);
+    const std::vector<int> fds{0, exit_signal.get()};
+    while (true) {
+        const auto ready = os::wait_readable(fds, exit_signal ? os::forever : 500ms);
+        if (!ready.empty() && ready.front() == 0) {
+            os::packet packet;
+            if (!os::collect(0, packet) || packet.data.empty()) {
+                return known;
+            }
+            std::istringstream words(packet.data);
+            int pid = 0;
+            std::string pipe;
+            if (!(words >> pid)) {
+                workers::find_living(session_id, known);
+                os::deliver(0, "!");
+            } else if (words >> known.started[pid] >> pipe) {
+                known.pipes.insert(pipe);
+            }
+        } else if (!ready.empty() || os::parent_pid() != owner) {
+            return known;
+        }
+    }
+}
+
+} // namespace
+
+int main(int argc, char** argv) try {
+    const std::vector<std::string> arguments(argv + 1, argv + argc);
+    // Jupyter may signal all of a kernel's children on its way to killing the kernel.
+    const os::signals_blocked blocked;
+    workers::sweep(arguments.at(1),
+                   listen_until_the_end(std::stoi(arguments.at(0)), arguments.at(1)));
+    for (const auto& folder : std::span(arguments).subspan(2)) {
+        std::error_code ignored;
+        std::filesystem::remove_all(folder, ignored);
+    }
+    return 0;
+} catch (const std::exception&) {
+    return 2;
+}

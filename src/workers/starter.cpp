@@ -1,0 +1,207 @@
+#include "workers/starter.hpp"
+
+#include "os/survey.hpp"
+
+#include <algorithm>
+
+namespace xspawn::workers {
+namespace {
+
+using phase = warm_template::phase;
+
+// One for plain workers and one for ranks, whose thread settings differ.
+constexpr std::size_t most_slots = 2;
+// Each costs a new template, and dozens of a package's modules may lead to the same one.
+constexpr int most_unsafe_imports = 3;
+
+bool is_within(const std::string& module, const std::string& package) {
+    return (module + ".").starts_with(package + ".");
+}
+
+int spawn_interpreter(const conditions& wanted, const char* role, int out, int err, int socket) {
+    const auto null = os::open_null();
+    os::command command{wanted.command, wanted.variables, {null.get(), out, err, socket}, true};
+    command.arguments.emplace_back(role);
+    return os::spawn(command);
+}
+
+// What a template that has not reported yet will have been made from.
+template_origin expected_of(const conditions& wanted) {
+    template_origin made;
+    made.command = wanted.command;
+    made.traits = os::inherited_traits();
+    made.at_start = made.after_imports = wanted.variables;
+    return made;
+}
+
+} // namespace
+
+started_worker starter::start(const conditions& wanted, int out, int err, std::string why_cold,
+                              std::int64_t cell) {
+    const std::scoped_lock lock(m_mutex);
+    poll();
+    if (slot* found = why_cold.empty() ? find(wanted, why_cold) : nullptr) {
+        why_cold =
+            found->serving ? staleness(*found, wanted, cell) : "the template was still importing";
+        if (why_cold.empty()) {
+            auto sockets = os::make_packet_sockets();
+            if (const auto pid = found->serving->fork_worker(sockets.far.get(), out, err)) {
+                return {*pid, std::move(sockets.near), {}};
+            }
+            why_cold = "the template had gone";
+        }
+    }
+    auto sockets = os::make_packet_sockets();
+    const int pid = spawn_interpreter(wanted, "worker", out, err, sockets.far.get());
+    return {pid, std::move(sockets.near), std::move(why_cold)};
+}
+
+std::string starter::staleness(slot& which, const conditions& wanted, std::int64_t cell) {
+    using namespace std::chrono_literals;
+    const auto& made = which.serving->made();
+    auto why = changed_on_disk(made.folders);
+    // Installers change a folder. An edit in place shows only in the file, and there are thousands.
+    const auto now = std::chrono::steady_clock::now();
+    if (why.empty() && (cell != which.checked_in_cell || now - which.checked_at > 2s)) {
+        why = changed_on_disk(made.files);
+        which.checked_in_cell = cell;
+        which.checked_at = now;
+    }
+    if (!why.empty()) {
+        which.serving.reset();
+        which.coming.reset();
+        return why;
+    }
+    return shadowing(made, wanted);
+}
+
+starter::slot* starter::find(const conditions& wanted, std::string& why_not) {
+    std::string first_reason;
+    for (auto at = m_slots.begin(); at != m_slots.end(); ++at) {
+        const auto why =
+            mismatch(at->serving ? at->serving->made() : expected_of(at->wanted), wanted);
+        if (why.empty()) {
+            m_slots.splice(m_slots.begin(), m_slots, at);
+            return &m_slots.front();
+        }
+        first_reason = first_reason.empty() ? why : first_reason;
+    }
+    why_not = first_reason.empty() ? m_why_none : first_reason;
+    return nullptr;
+}
+
+void starter::warm(const conditions& wanted, const std::vector<std::string>& modules,
+                   double idle_seconds) {
+    const std::scoped_lock lock(m_mutex);
+    m_modules = modules;
+    m_idle_seconds = idle_seconds;
+    poll();
+    std::string ignored;
+    slot* found = find(wanted, ignored);
+    if (found == nullptr) {
+        found = &m_slots.emplace_front();
+        m_slots.resize(std::min(m_slots.size(), most_slots));
+    } else if (found->serving && !changed_on_disk(found->serving->made().folders).empty()) {
+        *found = {};
+    }
+    if (!found->coming) {
+        found->wanted = wanted;
+        grow(*found);
+    }
+}
+
+void starter::grow(slot& which) {
+    std::vector<std::string> missing;
+    for (const auto& name : m_modules) {
+        const auto covers = [&](const auto& entry) { return is_within(name, entry.first); };
+        if (std::ranges::none_of(m_left_out, covers) && !m_untried.contains(name) &&
+            !(which.serving && which.serving->modules().contains(name))) {
+            missing.push_back(name);
+        }
+    }
+    if (!which.serving) {
+        auto sockets = os::make_packet_sockets();
+        const auto null = os::open_null();
+        const int pid =
+            spawn_interpreter(which.wanted, "template", null.get(), null.get(), sockets.far.get());
+        which.coming = std::make_unique<warm_template>(pid, std::move(sockets.near));
+    } else if (!missing.empty()) {
+        which.coming = which.serving->clone();
+    }
+    if (which.coming) {
+        which.coming->order(missing, m_idle_seconds);
+    }
+}
+
+void starter::leave_out(const std::string& unsafe_module, const std::string& why) {
+    m_left_out[unsafe_module] = why;
+    const auto package = unsafe_module.substr(0, unsafe_module.find('.'));
+    const auto is_of_package = [&](const auto& entry) { return is_within(entry.first, package); };
+    if (std::ranges::count_if(m_left_out, is_of_package) < most_unsafe_imports) {
+        return;
+    }
+    // Those before the unsafe_module have just been imported without harm.
+    bool is_later = false;
+    for (const auto& name : m_modules) {
+        if (is_within(name, unsafe_module)) {
+            is_later = true;
+        } else if (is_later && name.starts_with(package + ".")) {
+            m_untried.insert(name);
+            m_left_out["untried parts of " + package] = "has too many unsafe imports";
+        }
+    }
+}
+
+void starter::poll() {
+    for (auto& each : m_slots) {
+        if (each.serving && each.serving->poll() == phase::gone) {
+            each.serving.reset();
+            m_why_none = "the template had been released";
+        }
+        const auto progress = each.coming ? each.coming->poll() : phase::importing;
+        if (progress == phase::ready) {
+            each.serving = std::move(each.coming);
+        } else if (progress == phase::gone) {
+            const auto failed = std::move(each.coming);
+            if (const auto& name = failed->unsafe_module(); !name.empty()) {
+                // One death may have been somebody's kill.
+                if (!failed->why_unsafe().empty() || !m_suspects.insert(name).second) {
+                    leave_out(name, failed->why_unsafe().empty() ? "ends the interpreter"
+                                                                 : failed->why_unsafe());
+                }
+                grow(each);
+            }
+        }
+    }
+    m_slots.remove_if([](const slot& each) { return !each.serving && !each.coming; });
+}
+
+void starter::adopt(int pid, os::descriptor socket, const template_origin& made) {
+    const std::scoped_lock lock(m_mutex);
+    m_slots.emplace_front().serving = std::make_unique<warm_template>(pid, std::move(socket), made);
+}
+
+void starter::release() {
+    const std::scoped_lock lock(m_mutex);
+    m_slots.clear();
+}
+
+json starter::describe() {
+    const std::scoped_lock lock(m_mutex);
+    poll();
+    auto templates = json::array();
+    for (const auto& each : m_slots) {
+        for (const auto* process : {each.serving.get(), each.coming.get()}) {
+            if (process != nullptr) {
+                const auto facts = os::facts_of(process->pid()).value_or(os::process_facts{});
+                templates.push_back({{"pid", process->pid()},
+                                     {"ready", process == each.serving.get()},
+                                     {"cpu_seconds", facts.cpu_seconds},
+                                     {"memory", facts.resident_bytes}});
+            }
+        }
+    }
+    return {{"templates", templates}, {"left_out", m_left_out}};
+}
+
+} // namespace xspawn::workers

@@ -1,0 +1,62 @@
+// Starts an owner's workers: from a template if one is ready and provably fresh, and otherwise
+// cold. It never waits for a template to get ready. Thread-safe.
+//
+// A new interpreter runs `conditions::command` with "worker" or "template" appended, and finds its
+// socket at descriptor 3.
+#pragma once
+
+#include "workers/warm_template.hpp"
+
+#include <list>
+#include <mutex>
+
+namespace xspawn::workers {
+
+struct started_worker {
+    int pid = 0;
+    os::descriptor socket;
+    std::string why_cold; // Empty if it came from a template.
+};
+
+class starter {
+public:
+    // `why_cold`, if given, rules a template out. `cell` bounds how often files are checked.
+    started_worker start(const conditions& wanted, int out, int err, std::string why_cold,
+                         std::int64_t cell);
+    // Sees to it, in the background, that a template for `wanted` has these modules.
+    void warm(const conditions& wanted, const std::vector<std::string>& modules,
+              double idle_seconds);
+    // Takes over the template that a worker forked at birth.
+    void adopt(int pid, os::descriptor socket, const template_origin& made);
+    void release();
+    // {"templates": [{"pid", "ready", "cpu_seconds", "memory"}], "left_out": {MODULE: WHY}}
+    json describe();
+
+private:
+    // A serving template, and the one that is to replace it.
+    struct slot {
+        conditions wanted;
+        std::unique_ptr<warm_template> serving;
+        std::unique_ptr<warm_template> coming;
+        std::int64_t checked_in_cell = -1;
+        std::chrono::steady_clock::time_point checked_at;
+    };
+
+    // Collects templates that have exited, and replaces those that met an unsafe import.
+    void poll();
+    void grow(slot& which);
+    void leave_out(const std::string& unsafe_module, const std::string& why);
+    slot* find(const conditions& wanted, std::string& why_not);
+    static std::string staleness(slot& which, const conditions& wanted, std::int64_t cell);
+
+    std::mutex m_mutex;
+    std::list<slot> m_slots; // The last used first.
+    std::vector<std::string> m_modules;
+    std::map<std::string, std::string> m_left_out;
+    std::set<std::string> m_untried; // Left out too, but not with their submodules.
+    std::set<std::string> m_suspects;
+    double m_idle_seconds = 0;
+    std::string m_why_none = "no template was ready yet";
+};
+
+} // namespace xspawn::workers

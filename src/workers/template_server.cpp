@@ -1,0 +1,173 @@
+#include "workers/template_server.hpp"
+
+#include "os/files.hpp"
+#include "os/survey.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <thread>
+
+namespace xspawn::workers {
+namespace {
+
+// Threads whose libraries look after them across a fork.
+bool survives_fork(const std::string& thread) {
+    return thread == "jemalloc_bg_thd";
+}
+
+std::vector<std::string> fragile_threads() {
+    auto threads = os::other_threads();
+    std::erase_if(threads, survives_fork);
+    return threads;
+}
+
+bool is_harmless(const std::string& file) {
+    return file == "/dev/null" || file == "/dev/urandom" || file == "/dev/random";
+}
+
+void silence_streams() {
+    const auto null = os::open_null();
+    os::redirect(null.get(), 1);
+    os::redirect(null.get(), 2);
+}
+
+} // namespace
+
+template_server::template_server(os::descriptor socket, std::vector<std::string> command,
+                                 template_host& host)
+    : m_socket(std::move(socket)), m_host(host) {
+    m_made.command = std::move(command);
+    m_made.traits = os::inherited_traits();
+    m_made.at_start = os::own_environment();
+}
+
+os::descriptor template_server::run() {
+    prepare();
+    return serve();
+}
+
+void template_server::prepare() {
+    const auto order = hear(m_socket.get());
+    if (!order) {
+        std::_Exit(0);
+    }
+    const auto [modules, idle_seconds] = to_template::prepare.read(order->fields);
+    m_idle_limit = std::chrono::milliseconds(static_cast<std::int64_t>(1000 * idle_seconds));
+    m_own_files = os::open_files();
+    m_package.clear();
+    for (const auto& name : modules) {
+        // Packages first, so that the blame falls on the right one.
+        for (std::size_t end = 0; end != name.npos;) {
+            end = name.find('.', end + 1);
+            import_or_exit(name.substr(0, end));
+        }
+    }
+    m_host.describe(m_made);
+    m_made.after_imports = os::own_environment();
+    // Stamps taken by an earlier template stay: they date the modules that it loaded.
+    for (auto& [path, stamp] : m_made.files) {
+        stamp = stamp != 0 ? stamp : os::change_stamp(path);
+    }
+    for (const auto& path : m_made.search_path) {
+        m_made.folders.try_emplace(path, os::change_stamp(path));
+    }
+    tell(m_socket.get(), from_template::ready(m_made));
+}
+
+void template_server::import_or_exit(const std::string& name) {
+    if (m_host.has_module(name)) {
+        return;
+    }
+    // Said first, in case the import kills us. Not for every module: nobody may be listening yet.
+    if (const auto package = name.substr(0, name.find('.'));
+        package != std::exchange(m_package, package)) {
+        tell(m_socket.get(), from_template::importing(name, ""));
+    }
+    auto why = m_host.import_module(name);
+    if (why.empty()) {
+        why = hazard();
+    }
+    if (!why.empty()) {
+        tell(m_socket.get(), from_template::importing(name, why));
+        m_host.discard();
+        std::_Exit(0);
+    }
+}
+
+std::string template_server::hazard() {
+    using namespace std::chrono_literals;
+    if (os::cuda_initialised()) {
+        return "initialises CUDA";
+    }
+    for (const auto& file : os::open_files()) {
+        if (!is_harmless(file) && std::ranges::find(m_own_files, file) == m_own_files.end()) {
+            return "keeps " + file + " open";
+        }
+    }
+    if (fragile_threads().empty()) {
+        return {};
+    }
+    // OpenBLAS parks its pool before any fork. Threads that stay would be missing in the child.
+    const int pid = ::fork();
+    if (pid == 0) {
+        std::_Exit(0);
+    }
+    os::kill_and_reap(os::checked(pid, "cannot fork"));
+    // A joined thread stays listed for a moment.
+    for (int tries = 0; tries < 50 && !fragile_threads().empty(); ++tries) {
+        std::this_thread::sleep_for(2ms);
+    }
+    return fragile_threads().empty() ? "" : "starts a thread";
+}
+
+os::descriptor template_server::serve() {
+    while (os::wait_readable(m_socket.get(), m_idle_limit)) {
+        auto request = hear(m_socket.get());
+        if (!request) {
+            break;
+        }
+        int pid = -1;
+        m_host.before_fork();
+        try {
+            pid = os::fork_orphan();
+        } catch (const std::system_error&) { // NOLINT: its owner starts the worker cold.
+        }
+        m_host.after_fork(pid == 0);
+        if (pid != 0) {
+            tell(m_socket.get(), from_template::forked(pid));
+        } else {
+            os::lead_process_group();
+            m_socket = std::move(request->fds.at(0));
+            if (const auto [is_clone] = to_template::fork.read(request->fields); !is_clone) {
+                os::redirect(request->fds.at(1).get(), 1);
+                os::redirect(request->fds.at(2).get(), 2);
+                return std::move(m_socket);
+            }
+            prepare();
+        }
+    }
+    os::remove_remains_of(os::own_pid());
+    std::_Exit(0);
+}
+
+os::descriptor template_server::fork_own_template(int& pid, std::span<const int> not_inherited) {
+    auto sockets = os::make_packet_sockets();
+    m_host.before_fork();
+    pid = ::fork();
+    m_host.after_fork(pid == 0);
+    if (os::checked(pid, "cannot fork") > 0) {
+        return std::move(sockets.near);
+    }
+    sockets.near.close();
+    for (const int fd : not_inherited) {
+        os::descriptor(fd).close();
+    }
+    os::lead_process_group();
+    silence_streams();
+    m_socket = std::move(sockets.far);
+    return serve();
+}
+
+} // namespace xspawn::workers

@@ -1,0 +1,50 @@
+// The inside of a template: an interpreter that has only imported libraries, and forks on request.
+#pragma once
+
+#include "workers/messages.hpp"
+
+namespace xspawn::workers {
+
+// What the template needs from the interpreter that it runs in.
+class template_host {
+public:
+    virtual ~template_host() = default;
+    virtual bool has_module(const std::string& name) = 0;
+    // Returns why the interpreter must not be forked after this import, or nothing.
+    virtual std::string import_module(const std::string& name) = 0;
+    // Clears up after this template's imports, as it is about to exit unused.
+    virtual void discard() = 0;
+    // Fills in packages, search_path and the keys of files.
+    virtual void describe(template_origin& made) = 0;
+    virtual void before_fork() = 0;
+    virtual void after_fork(bool in_child) = 0;
+};
+
+class template_server {
+public:
+    template_server(os::descriptor socket, std::vector<std::string> command, template_host& host);
+
+    // These two return only in a new worker, and give its socket. The template itself exits when
+    // its owner hangs up or has had no use for it for a while.
+    os::descriptor run();
+    // For a worker that may start workers: forks it a template of its own before user code runs.
+    // In the worker it gives that template's socket and sets `pid`; in the worker's workers, 0.
+    os::descriptor fork_own_template(int& pid, std::span<const int> not_inherited);
+
+    const template_origin& made() const { return m_made; }
+
+private:
+    void prepare();
+    void import_or_exit(const std::string& name);
+    std::string hazard();
+    os::descriptor serve();
+
+    os::descriptor m_socket;
+    template_host& m_host;
+    template_origin m_made;
+    std::vector<std::string> m_own_files;
+    std::string m_package; // The last that the owner was told of.
+    std::chrono::milliseconds m_idle_limit = os::forever;
+};
+
+} // namespace xspawn::workers

@@ -1,0 +1,74 @@
+#include "workers/warm_template.hpp"
+
+#include "os/files.hpp"
+
+namespace xspawn::workers {
+
+using namespace std::chrono_literals;
+
+warm_template::warm_template(int pid, os::descriptor socket, std::optional<template_origin> made)
+    : m_pid(pid), m_socket(std::move(socket)), m_phase(made ? phase::ready : phase::importing),
+      m_made(std::move(made).value_or(template_origin{})) {}
+
+warm_template::~warm_template() {
+    os::kill_and_reap(m_pid);
+    os::remove_remains_of(m_pid);
+}
+
+void warm_template::order(const std::vector<std::string>& modules, double idle_seconds) {
+    m_modules.insert(modules.begin(), modules.end());
+    tell(m_socket.get(), to_template::prepare(modules, idle_seconds));
+}
+
+warm_template::phase warm_template::poll() {
+    while (m_phase != phase::gone && os::wait_readable(m_socket.get(), 0ms)) {
+        const auto news = hear(m_socket.get());
+        if (!news) {
+            m_phase = phase::gone;
+        } else if (from_template::ready.matches(news->fields)) {
+            std::tie(m_made) = from_template::ready.read(news->fields);
+            m_phase = phase::ready;
+            m_unsafe_module.clear();
+        } else {
+            std::tie(m_unsafe_module, m_why_unsafe) = from_template::importing.read(news->fields);
+        }
+    }
+    return m_phase;
+}
+
+std::optional<int> warm_template::fork(bool is_clone, std::span<const int> fds) {
+    const os::adoption adopting;
+    if (tell(m_socket.get(), to_template::fork(is_clone), fds)) {
+        // A template that somebody has stopped must not hang its owner.
+        const auto deadline = std::chrono::steady_clock::now() + 10s;
+        while (std::chrono::steady_clock::now() < deadline) {
+            if (os::wait_readable(m_socket.get(), 1s)) {
+                const auto reply = hear(m_socket.get());
+                const int pid = reply ? std::get<0>(from_template::forked.read(reply->fields)) : -1;
+                if (pid > 0) {
+                    return pid;
+                }
+                break;
+            }
+        }
+    }
+    m_phase = phase::gone;
+    return std::nullopt;
+}
+
+std::optional<int> warm_template::fork_worker(int socket, int out, int err) {
+    return fork(false, std::array{socket, out, err});
+}
+
+std::unique_ptr<warm_template> warm_template::clone() {
+    auto sockets = os::make_packet_sockets();
+    const auto pid = fork(true, std::array{sockets.far.get()});
+    if (!pid) {
+        return nullptr;
+    }
+    auto copy = std::make_unique<warm_template>(*pid, std::move(sockets.near));
+    copy->m_modules = m_modules;
+    return copy;
+}
+
+} // namespace xspawn::workers

@@ -1,0 +1,46 @@
+// The owner's handle on one template process; template_server.hpp has the other side.
+// It is passive: it hears of the template's progress only when polled.
+#pragma once
+
+#include "workers/messages.hpp"
+
+#include <memory>
+
+namespace xspawn::workers {
+
+class warm_template {
+public:
+    enum class phase { importing, ready, gone };
+
+    // A template that is ready, if `made` is given, and otherwise one that awaits order().
+    warm_template(int pid, os::descriptor socket, std::optional<template_origin> made = {});
+    warm_template(const warm_template&) = delete;
+    warm_template& operator=(const warm_template&) = delete;
+    ~warm_template();
+
+    void order(const std::vector<std::string>& modules, double idle_seconds);
+    phase poll();
+    // Both give nothing if the template has gone. The new process is the caller's own child.
+    std::optional<int> fork_worker(int socket, int out, int err);
+    std::unique_ptr<warm_template> clone();
+
+    int pid() const { return m_pid; }
+    const template_origin& made() const { return m_made; }
+    const std::set<std::string>& modules() const { return m_modules; }
+    // The module whose import ended the template, if one did, and what it does, if that is known.
+    const std::string& unsafe_module() const { return m_unsafe_module; }
+    const std::string& why_unsafe() const { return m_why_unsafe; }
+
+private:
+    std::optional<int> fork(bool is_clone, std::span<const int> fds);
+
+    int m_pid;
+    os::descriptor m_socket;
+    phase m_phase;
+    template_origin m_made;
+    std::set<std::string> m_modules;
+    std::string m_unsafe_module;
+    std::string m_why_unsafe;
+};
+
+} // namespace xspawn::workers

@@ -1,0 +1,205 @@
+#include "workers/worker.hpp"
+
+#include "os/files.hpp"
+#include "os/packet.hpp"
+#include "os/process.hpp"
+
+namespace xspawn::workers {
+
+using namespace std::chrono_literals;
+
+namespace {
+
+// The signal that faulthandler's first line names.
+std::optional<int> signal_of_crash(std::string_view dump) {
+    constexpr std::array<std::pair<std::string_view, int>, 5> names{{{"Segmentation", SIGSEGV},
+                                                                     {"Aborted", SIGABRT},
+                                                                     {"Bus error", SIGBUS},
+                                                                     {"Floating", SIGFPE},
+                                                                     {"Illegal", SIGILL}}};
+    for (const auto& [name, signal] : names) {
+        if (dump.substr(0, dump.find('\n')).find(name) != dump.npos) {
+            return signal;
+        }
+    }
+    return std::nullopt;
+}
+
+} // namespace
+
+worker::worker(worker_identity identity, int status_file, os::descriptor probe_socket,
+               const diagnose::fork_frames& forks)
+    : m_identity(std::move(identity)), m_status(status_file),
+      m_probe_socket(std::move(probe_socket)), m_forks(&forks),
+      m_exit_signal(os::open_exit_signal(m_identity.pid)),
+      m_facts(os::facts_of(m_identity.pid).value_or(os::process_facts{})),
+      m_memory_kills(os::count_memory_kills()) {
+    m_facts.resident_bytes = 0; // Its size at birth says nothing.
+}
+
+bool worker::is_busy() const {
+    return is_alive() && m_identity.role != "manager" &&
+           (m_status.state() == activity::starting || m_status.state() == activity::working);
+}
+
+diagnose::track worker::track() const {
+    auto own = m_identity.role == "manager" ? diagnose::track{} : m_status.past().read();
+    own.label = m_identity.label;
+    return own;
+}
+
+void worker::add_fds(std::vector<int>& fds) const {
+    for (const auto* fd : {&m_probe_socket, &m_exit_signal}) {
+        if (*fd) {
+            fds.push_back(fd->get());
+        }
+    }
+}
+
+void worker::observe(bool measure) {
+    constexpr std::size_t longest_dump = std::size_t{1} << 20U;
+    if (m_probe_socket &&
+        (!os::read_available(m_probe_socket.get(), m_dump) || m_dump.size() > longest_dump)) {
+        m_probe_socket.close();
+    }
+    const bool ended = m_exit_signal && os::wait_readable(m_exit_signal.get(), 0ms);
+    if (!is_alive() || !(ended || measure)) {
+        return;
+    }
+    const auto now = os::facts_of(m_identity.pid);
+    if (now && now->started == m_facts.started) {
+        if (now->exit_code) {
+            note_exit(*now->exit_code);
+        } else if (now->resident_bytes > 0) {
+            m_facts = *now;
+            m_memory_kills = os::count_memory_kills();
+        }
+    } else if (measure && !m_exit_signal) {
+        // Its owner would have told us the code by now: somebody else has reaped it.
+        expect_end();
+        note_exit(0);
+    }
+    if (ended) {
+        m_exit_signal.close();
+    }
+}
+
+diagnose::failure worker::blank_failure(std::int64_t time) const {
+    diagnose::failure what;
+    what.worker = m_identity.label;
+    what.pid = m_identity.pid;
+    what.time = time;
+    return what;
+}
+
+void worker::note_exit(int code) {
+    if (m_exit_code) {
+        return;
+    }
+    m_exit_code = code;
+    os::remove_remains_of(m_identity.pid);
+    if (m_probe_socket) {
+        os::read_available(m_probe_socket.get(), m_dump);
+    }
+    m_probe_socket.close();
+    m_exit_signal.close();
+    auto death = blank_failure(std::chrono::nanoseconds(clock::now().time_since_epoch()).count());
+    death.exit_code = code;
+    death.last_size = m_facts.resident_bytes;
+    if (const auto at = m_dump.rfind("Fatal Python error"); at != m_dump.npos) {
+        const auto dump = std::string_view(m_dump).substr(at);
+        death.last_stack = m_forks->resolve(diagnose::parse_dump(dump));
+        if (const auto signal = signal_of_crash(dump); signal && m_end_expected) {
+            death.exit_code = -*signal; // It was stopped while it wrote the dump.
+        }
+    }
+    if (const auto kills = code == -SIGKILL ? os::count_memory_kills() : m_memory_kills;
+        kills.count > m_memory_kills.count) {
+        death.memory_evidence = std::string("at that moment the system killed a process ") +
+                                (kills.whole_host ? "on this host" : "in this control group") +
+                                " for lack of memory";
+    }
+    m_death = std::move(death);
+}
+
+void worker::note_error(diagnose::trace error, std::int64_t time) {
+    m_error = blank_failure(time);
+    m_error->error = std::move(error);
+}
+
+std::optional<diagnose::failure> worker::failure(bool any_exit) const {
+    if (m_error) {
+        return m_error;
+    }
+    // A crash is a crash even while it is being stopped.
+    const bool counts = m_death && (!m_death->last_stack.empty() ||
+                                    (!m_end_expected && (any_exit || m_exit_code != 0)));
+    return counts ? m_death : std::nullopt;
+}
+
+void worker::probe() {
+    m_answer.reset();
+    m_unwinding.reset();
+    m_dump_was_asked_for = false;
+    if (m_probe_socket) {
+        os::send_if_room(m_probe_socket.get(), "?");
+    }
+}
+
+void worker::probe_by_signal() {
+    // One that is starting has no handler yet, and would die of it.
+    if (is_alive() && !m_answer && m_status.state() == activity::working) {
+        m_dump.clear();
+        m_dump_was_asked_for = true;
+        os::signal_process(m_identity.pid, os::stack_signal());
+    }
+}
+
+void worker::note_answer(diagnose::stack frames, std::optional<diagnose::trace> handling,
+                         std::int64_t raised, bool has_run) {
+    m_has_run = has_run;
+    m_answer = m_forks->resolve(std::move(frames));
+    if (handling) {
+        m_unwinding = blank_failure(raised);
+        m_unwinding->error = std::move(handling);
+    }
+}
+
+bool worker::has_answered() const {
+    return m_answer || !is_alive() || m_status.state() == activity::starting;
+}
+
+diagnose::stack_sample worker::stack_sample() const {
+    if (!m_answer && m_dump_was_asked_for && !m_dump.empty()) {
+        return {m_identity.label, m_forks->resolve(diagnose::parse_dump(m_dump))};
+    }
+    const bool starting = m_status.state() == activity::starting;
+    return {m_identity.label, !m_answer && starting ? diagnose::stack{} : m_answer};
+}
+
+void worker::stop(std::span<const stop_step> steps, std::optional<cell_id> cell) {
+    m_steps = steps;
+    m_stopped_cell = cell;
+    m_next_step = clock::now();
+    continue_stop();
+}
+
+void worker::continue_stop() {
+    if (!is_stopping()) {
+        return;
+    }
+    const auto state = m_status.state();
+    if (m_stopped_cell && (state == activity::idle || m_status.cell() != *m_stopped_cell)) {
+        m_steps = {};
+    } else if (clock::now() >= m_next_step) {
+        const auto step = m_steps.front();
+        m_steps = m_steps.subspan(1);
+        m_next_step = clock::now() + step.then_wait;
+        // A pool's worker gets over an interrupt, and its later death would be news.
+        m_end_expected |=
+            step.signal != SIGINT || m_identity.role == "process" || m_identity.role == "rank";
+        os::signal_group(m_identity.pid, step.signal);
+    }
+}
+
+} // namespace xspawn::workers

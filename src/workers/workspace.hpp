@@ -1,0 +1,41 @@
+// A session's private folders, and the guardian that clears up after it.
+//
+// The guardian is a small process outside the kernel's group. When the kernel ends in any way, or
+// the workspace is destroyed, it sweeps the workers and removes the folders.
+#pragma once
+
+#include "os/folder.hpp"
+
+#include <memory>
+#include <vector>
+
+namespace xspawn::workers {
+
+class workspace {
+public:
+    explicit workspace(const std::string& guardian_program);
+    workspace(const workspace&) = delete;
+    workspace& operator=(const workspace&) = delete;
+    // Returns when nothing is left.
+    ~workspace();
+
+    const std::string& id() const { return m_id; }
+    const std::filesystem::path& folder() const { return m_folders.back()->path(); }
+    // Shared memory first, if there is any.
+    std::vector<std::filesystem::path> value_folders() const;
+    // Tells the guardian of a worker. A plain fork of the kernel does not carry the id.
+    void guard(int pid, int output_pipe = -1);
+    // Has it note the workers' descendants now, while their parents are there to show whose they
+    // are.
+    void take_stock();
+
+    static void remove_abandoned();
+
+private:
+    std::string m_id;
+    std::vector<std::unique_ptr<os::private_folder>> m_folders;
+    os::descriptor m_socket;
+    int m_guardian = 0;
+};
+
+} // namespace xspawn::workers
