@@ -12,6 +12,7 @@ and every "#: " directive in it holds.
     #: raises NAME          the cell ends in this exception (* for any)
     #: interrupt-after S    the stop button is pressed S seconds into the cell
     #: within S             the cell ends within S seconds (default 90)
+    #: cold TEXT            with warm start on, its workers may start cold for a reason with TEXT
 """
 
 import re
@@ -21,6 +22,21 @@ from pathlib import Path
 import pytest
 
 CASES = sorted((Path(__file__).parent / "cases").rglob("*.case"))
+
+# Keeps why each of the kernel's own workers started cold, or "" if it was warm.
+NOTE_STARTS = """
+def _note_starts():
+    from xspawn._workers.popen import Enrolled
+    enrol, Enrolled.starts = Enrolled._enrol, []
+    def noting(self, channels, role, label, why_cold, is_awaited):
+        if type(self).__name__ != "ForkPopen":
+            Enrolled.starts.append(why_cold)
+        enrol(self, channels, role, label, why_cold, is_awaited)
+    Enrolled._enrol = noting
+_note_starts()
+del _note_starts
+"""
+TAKE_STARTS = "[(s := __import__('xspawn')._workers.popen.Enrolled.starts).copy(), s.clear()][0]"
 
 
 def shows_times(out, want):
@@ -54,6 +70,14 @@ def run_cell(kernel, code, options):
     return kernel.interrupt_when(code, lambda _: time.monotonic() > due, within - delay)
 
 
+def check_starts(kernel, start, excuse):
+    reasons = kernel.value(f"(lambda: {TAKE_STARTS})()")
+    if start == "cold":
+        assert all(reasons)
+    else:
+        assert [why for why in reasons if why and not (excuse and excuse in why)] == []
+
+
 def runs():
     for path in CASES:
         for start in ("warm", "cold", "extension"):
@@ -68,7 +92,7 @@ def test_case(start_kernel, path, start):
     if start == "extension":
         kernel = start_kernel(prelude="%load_ext xspawn", name="python3")
     else:
-        kernel = start_kernel(prelude="", env={"XSPAWN_WARM": "1" if start == "warm" else "0"})
+        kernel = start_kernel(NOTE_STARTS, env={"XSPAWN_WARM": "1" if start == "warm" else "0"})
     later = []
     for code, directives in cells_of(path):
         if start == "warm":
@@ -78,6 +102,8 @@ def test_case(start_kernel, path, start):
         for word, want in directives:
             if word == "later":
                 later.append((out, want))
-            elif word not in ("within", "interrupt-after"):
+            elif word not in ("within", "interrupt-after", "cold"):
                 assert CHECKS[word](out, want), f"{word} {want}\n{out.text}"
+        if start != "extension":
+            check_starts(kernel, start, dict(directives).get("cold"))
     kernel.pump_until(lambda: all(want in out.text for out, want in later), 2)

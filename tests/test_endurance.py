@@ -82,7 +82,13 @@ def with_nesting(seeds):
 live = mp.Pool(2)
 """
 STYLES = ["pool", "live_pool", "executor", "processes", "nesting", "fork_pool", "fork_executor"]
-EXPECTED = {None, "KeyboardInterrupt", "WorkerLost", "BrokenProcessPool", "ValueError"}
+DEATHS = {"WorkerLost", "BrokenProcessPool"}
+
+
+def raises(seed):
+    """Whether `act` does."""
+    rng = random.Random(seed)
+    return rng.choice(range(7)) == 4 and rng.random() < 0.2
 
 
 def workers_and_templates(kernel):
@@ -96,17 +102,23 @@ def workers_and_templates(kernel):
 
 def play_round(kernel, seed):
     rng = random.Random(seed)
-    out = kernel.start(f"with_{rng.choice(STYLES)}(range({seed * 10}, {seed * 10 + 8}))")
+    style, seeds = rng.choice(STYLES), range(seed * 10, seed * 10 + 8)
+    out = kernel.start(f"with_{style}({seeds})")
+    # A bare process's failure is shown, and raises nothing.
+    fails = any(map(raises, seeds)) and style not in ("processes", "nesting")
+    expected = {"ValueError" if fails else None}
     for _ in range(rng.randrange(3)):
         due = time.monotonic() + rng.random() ** 2 * 0.3
         kernel.pump_until(lambda due=due: out.idle or time.monotonic() > due)
         if rng.random() < 0.4:
             kernel.manager.interrupt_kernel()
+            expected.add("KeyboardInterrupt")
         elif victims := workers_and_templates(kernel):
+            expected |= DEATHS
             with contextlib.suppress(psutil.Error):
                 rng.choice(victims).send_signal(rng.choice([9, 9, 15, 11]))
     kernel.finish(out, 40)
-    assert out.error in EXPECTED, f"round {seed}\n{out.text[-4000:]}"
+    assert out.error in expected, f"round {seed}\n{out.text[-4000:]}"
     kernel.outputs.clear()
 
 

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from harness import wait_until
+
 STATE = """
 def state():
     import concurrent.futures.process as futures, multiprocessing.pool as pool, signal
@@ -100,7 +102,9 @@ def test_loading_is_harmless_in_the_xspawn_kernel(kernel):
 
 def test_a_killed_ipykernel_leaves_nothing(ipykernel):
     ipykernel.run("%load_ext xspawn\nmp.Process(target=time.sleep, args=[600]).start()")
+    assert len(ipykernel.processes()) > 1
     ipykernel.manager.provisioner.process.kill()
+    wait_until(lambda: not ipykernel.processes())
 
 
 def test_importing_has_no_side_effects():

@@ -256,6 +256,8 @@ def test_handled_exceptions_and_asked_for_ends_print_nothing(notebook):
             in_worker(lambda: 1 / 0)
         except ZeroDivisionError as error:
             assert "1 / 0" in str(error.__cause__) and "Cell In[" in str(error.__cause__)
+        else:
+            assert False
         for stop in ("terminate", "kill"):
             child = mp.Process(target=time.sleep, args=(60,))
             child.start(); getattr(child, stop)(); child.join()

@@ -102,7 +102,7 @@ def test_a_failure_is_replayed_with_its_cell_and_class(xspawn, kernel):
     report = r"rank 1 .* failed.*Cell In\[1\], line 4, in fail.*Diverged: at step 9"
     assert re.search(report, xspawn("wait", kernel.value("job.id"), code=1).stderr, re.DOTALL)
     assert re.search(report, kernel.attempt("xspawn.attach(job.id)").text, re.DOTALL)
-    kernel.run("try: xspawn.attach(job)\nexcept Diverged: pass")
+    kernel.run("try: xspawn.attach(job)\nexcept Diverged: pass\nelse: assert False")
     assert "there is no job 'zzz'" in kernel.attempt("xspawn.attach('zzz')").text
 
 

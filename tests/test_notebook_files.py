@@ -18,7 +18,11 @@ PLAIN = with_cell(r""" "source": "a = 'é'\nNaN" """)
 WAYS = [
     PLAIN.encode(),
     (PLAIN + "\r\n").encode("utf-8-sig"),
-    *((mark + PLAIN).encode(f"utf-16-{order}") for mark in ("\ufeff", "") for order in ("le", "be")),
+    *(
+        (mark + PLAIN).encode(f"utf-16-{order}")
+        for mark in ("\ufeff", "")
+        for order in ("le", "be")
+    ),
     with_cell(r""" "source": ["a = '\u00e9'\r\n", "NaN"] """).encode(),
     with_cell(
         r""" "source": "a = 'é'\rNaN", "outputs": [NaN, -Infinity, "\ud83d", "\\ud83d\ud83d\ude00", "]\"}"] """
@@ -43,7 +47,10 @@ def test_they_read_the_same_however_they_were_saved(read_bytes, data):
 
 
 def test_the_second_format_has_lines_without_ends_and_headings(read_bytes):
-    cells = [{"cell_type": "code", "input": ["a", "b"]}, {"cell_type": "heading", "level": 2, "source": "Title"}]
+    cells = [
+        {"cell_type": "code", "input": ["a", "b"]},
+        {"cell_type": "heading", "level": 2, "source": "Title"},
+    ]
     found = read_bytes(json.dumps({"nbformat": 2, "worksheets": [{"cells": cells}]}).encode())
     assert [cell["source"] for cell in found["cells"]] == ["a\nb", "## Title"]
 
@@ -52,7 +59,10 @@ def test_only_outputs_and_widget_state_are_dropped(read_bytes):
     metadata = {"outputs": ["kept"], "widgets": {"kept": 1}}
     cell = {"cell_type": "code", "metadata": metadata, "source": '"outputs": [', "outputs": [{}]}
     found = read_bytes(json.dumps({"cells": [cell], "metadata": metadata}).encode())
-    assert (found["cells"][0]["metadata"], found["cells"][0]["source"]) == (metadata, cell["source"])
+    assert (found["cells"][0]["metadata"], found["cells"][0]["source"]) == (
+        metadata,
+        cell["source"],
+    )
     assert found["metadata"] == {"outputs": ["kept"]}
 
 
@@ -61,7 +71,9 @@ BROKEN = {
     "cut off: it ends at line 2": '{\n"cells": [',
     "cut off: it ends at line 3": with_cell('"outputs": [\n1,\n"a')[:-3],
     "merge conflict at line 2": "{\n<<<<<<< HEAD\n",
-    "merge conflict at line 3": with_cell('"source": "", "outputs": [\n\n<<<<<<< HEAD\n1\n=======\n2\n>>>>>>> b\n]'),
+    "merge conflict at line 3": with_cell(
+        '"source": "", "outputs": [\n\n<<<<<<< HEAD\n1\n=======\n2\n>>>>>>> b\n]'
+    ),
     "web page": "<!DOCTYPE html>",
     "Git LFS": "version https://git-lfs",
     "not a notebook": "print(1)",

@@ -55,7 +55,8 @@ def try_adapter(adapter, library):
     assert said_when_applied(adapter, library) == []
     names = {seams.locate(library, seam)[1] for seam in declared} | {"__init__"}
     replaced = {c.name for c in patching.changes if callable(c.before)}
-    assert replaced - names <= {"_spawn_worker"}, "these seams are not declared"  # It is optional.
+    undeclared = replaced - names - {"_spawn_worker"}  # That one is optional.
+    assert not undeclared, (adapter, undeclared)
     patching.undo()
     return len(declared)
 
@@ -63,7 +64,13 @@ def try_adapter(adapter, library):
 def main():
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1", WORLD_SIZE="1")
     pairs = dict.fromkeys(pair for table in TABLES for pair in table)
-    print(sum(try_adapter(adapter, importlib.import_module(module)) for module, adapter in pairs if importlib.util.find_spec(module.partition(".")[0])))
+    print(
+        sum(
+            try_adapter(adapter, importlib.import_module(module))
+            for module, adapter in pairs
+            if importlib.util.find_spec(module.partition(".")[0])
+        )
+    )
 
 
 def test_each_seam_removed_in_turn():

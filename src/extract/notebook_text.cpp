@@ -32,6 +32,8 @@ std::string without_outputs(std::string_view text) {
             hidden_from = hidden_from == path.size() ? 0 : hidden_from;
             path.pop_back();
             key = {};
+        } else if (letter == '<') {
+            hidden_from = 0; // The marker of a merge conflict, for the parser to meet.
         }
         if (!was_hidden || hidden_from == 0 || letter == '\n') {
             kept += text.substr(start, at - start + 1);

@@ -174,7 +174,8 @@ def _adapt_upkeep(library: Any) -> None:
 
 @needs(
     "_process_worker _ResultItem _RemoteTraceback BrokenProcessPool _CallItem().work_id",
-    "concurrent.futures:Future()._exception",
+    "concurrent.futures:Future()._exception concurrent.futures:Future.result",
+    "concurrent.futures:Future.exception",
     ProcessPoolExecutor="submit map _spawn_process _adjust_process_count ()._result_queue "
     "()._broken "
     "()._mp_context ()._processes ()._max_workers ()._executor_manager_thread "

@@ -47,7 +47,7 @@ class ForkPopen(Enrolled):
         pool_state: PoolState | None = getattr(starting, "pool_state", None)
         role, label = identify(process, pool_state)
 
-        def in_child(parent_sentinel: int) -> object:
+        def _bootstrap(parent_sentinel: int) -> object:  # fork_frames.cpp cuts stacks at this name.
             _connect_child(label, channels.far_ends())
             stack.close()
             self._adapt_child()
@@ -64,7 +64,7 @@ class ForkPopen(Enrolled):
             stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             channels = _core.WorkerChannels(roles.current.cell)
             stack.callback(channels.close)
-            super()._launch(SimpleNamespace(_bootstrap=in_child))  # type: ignore[misc]
+            super()._launch(SimpleNamespace(_bootstrap=_bootstrap))  # type: ignore[misc]
             # The library's pipe stays open for as long as any fork of the worker lives.
             if (exit_signal := _core.open_exit_signal(self.pid)) >= 0:
                 os.dup2(exit_signal, self.sentinel, inheritable=False)
