@@ -14,6 +14,7 @@
 #include <xeus/xsystem.hpp>
 
 #include <iostream>
+#include <random>
 
 namespace {
 
@@ -31,6 +32,14 @@ void start_python(const std::string& python, std::span<char*> arguments) {
     PyConfig_InitPythonConfig(&config);
     config.parse_argv = 0;
     config.use_frozen_modules = 0; // The debugger misses breakpoints in them, and says so.
+    // Python would choose a seed too, but then nobody could give it to the workers.
+    const char* chosen = std::getenv("PYTHONHASHSEED");
+    if (chosen == nullptr || std::isdigit(*chosen) == 0) {
+        config.use_hash_seed = 1;
+        config.hash_seed = std::max(std::random_device()(), 1U);
+        const auto option = L"xspawn_hash_seed=" + std::to_wstring(config.hash_seed);
+        PyWideStringList_Append(&config.xoptions, option.c_str());
+    }
     PyConfig_SetBytesString(&config, &config.program_name, python.c_str());
     py::initialize_interpreter(&config, static_cast<int>(arguments.size()), arguments.data(),
                                false);

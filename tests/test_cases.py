@@ -81,10 +81,16 @@ def check_starts(kernel, start, excuse):
 def runs():
     for path in CASES:
         for start in ("warm", "cold", "extension"):
+            if (path.stem, start) == ("string_sets_keep_their_order", "extension"):
+                continue  # ipykernel's own hash seed cannot be known.
             # These are slow, and do not depend on the front end. ./dev extension runs them.
             is_long = start == "extension" and path.parent.name in ("fidelity", "ranks")
-            name = f"{path.parent.name}/{path.stem}-{start}"
-            yield pytest.param(path, start, id=name, marks=[pytest.mark.soak] * is_long)
+            # These have another library than the main ones, or wait long on purpose.
+            is_rare = "# needs: ./dev libraries" in path.read_text(encoding="utf-8")
+            marks = [pytest.mark.libraries] if is_rare else [pytest.mark.soak] * is_long
+            yield pytest.param(
+                path, start, id=f"{path.parent.name}/{path.stem}-{start}", marks=marks
+            )
 
 
 @pytest.mark.parametrize(("path", "start"), list(runs()))

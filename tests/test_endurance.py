@@ -107,6 +107,8 @@ def play_round(kernel, seed):
     # A bare process's failure is shown, and raises nothing.
     fails = any(map(raises, seeds)) and style not in ("processes", "nesting")
     expected = {"ValueError" if fails else None}
+    if style == "live_pool" and vars(kernel).pop("live_pool_may_be_hit", False):
+        expected |= DEATHS
     for _ in range(rng.randrange(3)):
         due = time.monotonic() + rng.random() ** 2 * 0.3
         kernel.pump_until(lambda due=due: out.idle or time.monotonic() > due)
@@ -115,6 +117,7 @@ def play_round(kernel, seed):
             expected.add("KeyboardInterrupt")
         elif victims := workers_and_templates(kernel):
             expected |= DEATHS
+            kernel.live_pool_may_be_hit = True
             with contextlib.suppress(psutil.Error):
                 rng.choice(victims).send_signal(rng.choice([9, 9, 15, 11]))
     kernel.finish(out, 40)

@@ -132,14 +132,19 @@ def test_a_large_value_is_loaded_once_until_it_changes(notebook):
     notebook.run("executor.shutdown()")
 
 
-def test_a_change_that_submit_missed_is_warned_of_and_map_never_misses_one(notebook):
+def test_submit_has_a_change_or_warns_and_map_never_misses_one(notebook):
     notebook.run("data = list(range(1_000_000))\nfirst = lambda _=0: data[0]\npool = mp.Pool(1)")
     loop = "for _ in range(300): pool.apply(first)\n"
     assert notebook.run(loop).text == ""
     out = notebook.run(loop + "data[0] = 7\nprint('saw', pool.apply(first))")
-    assert "saw 0" in out.text
-    assert "`data`" in out.text
-    assert "changed in place" in out.text
+    assert out.text.endswith("saw 7\n")
+    out = notebook.run("""
+        for n in range(2000):
+            data[0] = n * (n == 1999)
+            last = pool.apply(first) if n == 1999 else pool.apply_async(first)
+            data[0] = 0
+    """)
+    assert notebook.value("last") == 1999 or "`data`" in out.text
     notebook.run(loop + "data[0] = 8\nassert pool.map(first, [0]) == [8]\npool.terminate()")
 
 

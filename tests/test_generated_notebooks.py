@@ -53,6 +53,23 @@ def in_workers_fork(*probes):
     return in_fork(*probes)
 '''
 
+SHOP = """
+import contextvars, threading
+OPTIONS, HOOKS, LEVEL, held = {"k": 0}, [], 0, threading.local()
+unit = contextvars.ContextVar("unit", default=0)
+class Settings:
+    shared = 0
+settings = Settings()
+def configure(**options): OPTIONS.update(options)
+def register(hook): HOOKS.append(hook); return hook
+def set_level(level):
+    global LEVEL
+    LEVEL = level
+def state():
+    attributes = [sorted(vars(each).items()) for each in (settings, held)]
+    return repr((OPTIONS, len(HOOKS), LEVEL, Settings.shared, attributes, unit.get()))
+"""
+
 VALUES, FUNCTIONS, CLASSES = "abcde", "fghk", "PQR"
 
 STATEMENTS = [
@@ -90,6 +107,31 @@ STATEMENTS = [
     "{C}.get = lambda self: ({x}, {n})",
     "del {C}.shared",
     "{f}()",
+    # Inside modules.
+    "shop.configure(k={n}, {v}={n})",
+    "shop.OPTIONS.pop('{v}')",
+    "shop.OPTIONS['{v}'] = [{n}]",
+    "shop.OPTIONS['{v}'].append({n})",
+    "shop.set_level({n} % 2)",
+    "shop.Settings.shared = {n}",
+    "shop.settings.{v} = {n}",
+    "del shop.settings.{v}",
+    "shop.held.{v} = {n}",
+    "shop.unit.set({n})",
+    "@shop.register\ndef {f}(): return {n}",
+    "shop.HOOKS.pop(0)",
+    "def {f}(): shop.set_level({n})",
+    "decimal.getcontext().prec = {n} + 1",
+    "calendar.setfirstweekday({n} % 7)",
+    "mimetypes.add_type('text/{n}', '.{v}')",
+    # In another thread, and undone.
+    "(_t := threading.Thread(target=shop.set_level, args=[{n}])).start(); _t.join()",
+    "(_t := threading.Thread(target={v}.append, args=[{n}])).start(); _t.join()",
+    "{v}.append({n})\n_compare(_live, oracle.in_workers_fork, lambda: {v})\n{v}.pop()",
+    "with decimal.localcontext(prec={n} + 1):\n"
+    "    _compare(_live, oracle.in_workers_fork, lambda: decimal.getcontext().prec)",
+    "_was = shop.LEVEL\nshop.set_level({n})\n"
+    "_compare(_live, oracle.in_workers_fork, shop.state)\nshop.set_level(_was)",
 ]
 
 PROBES = [
@@ -98,6 +140,8 @@ PROBES = [
     "lambda: {f}()",
     "lambda: {v}.get()",
     "lambda: {C}({n}).get()",
+    "shop.state",
+    "lambda: (decimal.getcontext().prec, calendar.firstweekday(), mimetypes.guess_type('a.{v}'))",
 ]
 
 
@@ -123,7 +167,7 @@ def generate(seed):
         lines = []
         for _ in range(rng.randint(2, 8)):
             statement = fill(rng.choice(STATEMENTS), rng).replace("\n", "\n    ")
-            lines.append(f"try:\n    {statement}\nexcept Exception:\n    pass")
+            lines.append(f"try:\n    {statement}\nexcept _EXPECTED:\n    pass")
         probes = ", ".join(fill(rng.choice(PROBES), rng) for _ in range(rng.randint(1, 5)))
         lines.append(f"_compare(_live, oracle.in_workers_fork, {probes})")
         if number == cells - 1:
@@ -133,8 +177,10 @@ def generate(seed):
 
 def check(kernel, seeds):
     (kernel.folder / "oracle.py").write_text(ORACLE)
+    (kernel.folder / "shop.py").write_text(SHOP)
     kernel.run("""
-        import oracle, warnings
+        import calendar, decimal, mimetypes, oracle, shop, threading, warnings
+        _EXPECTED = NameError, TypeError, AttributeError, LookupError, RecursionError
         warnings.simplefilter("ignore", DeprecationWarning)
         _live = ProcessPoolExecutor(1)
         def _compare(pool, how, *probes):
@@ -146,15 +192,17 @@ def check(kernel, seeds):
         cells = list(generate(seed))
         for cell in cells:
             out = kernel.attempt(cell, store_history=False)
-            assert out.text == "", f"seed {seed}\n" + "\n# %%\n".join(cells) + "\n" + out.text
+            assert out.text == "", f"seed {seed}\n{cell}\n{out.text}"
         kernel.outputs.clear()
 
 
-def test_generated_notebooks(kernel):
-    check(kernel, range(100))
+@pytest.mark.parametrize(("warm", "seeds"), [("1", range(50)), ("0", range(100, 110))])
+def test_generated_notebooks(start_kernel, warm, seeds):
+    check(start_kernel(env={"XSPAWN_WARM": warm}), seeds)
 
 
 @pytest.mark.soak
 @pytest.mark.parametrize("first", range(1000, 6000, 500))
-def test_many_generated_notebooks(kernel, first):
-    check(kernel, range(first, first + 500))
+@pytest.mark.parametrize("warm", "01")
+def test_many_generated_notebooks(start_kernel, first, warm):
+    check(start_kernel(env={"XSPAWN_WARM": warm}), range(first, first + 500))

@@ -1,4 +1,4 @@
-"""Settings made in cells follow the work; state that does not is pointed out."""
+"""The settings of the table in _transfer/state/table.py follow the work."""
 
 
 def test_settings_follow_into_live_and_nested_workers(kernel):
@@ -95,17 +95,3 @@ def test_the_notebooks_own_draws_do_not_undo_an_initializers_seed(kernel):
             np.random.rand()
             assert pool.apply(lambda: np.random.rand()) == np.random.RandomState(2).rand()
     """)
-
-
-def test_a_change_inside_a_local_module_is_pointed_out_once(kernel):
-    (kernel.folder / "helper.py").write_text(
-        "OPTIONS = {'mode': 'slow'}\nRATE = 1\ndef set_mode(mode): OPTIONS['mode'] = mode\n"
-    )
-    kernel.run("import helper\nhelper.RATE = 2\nrate = lambda: helper.RATE")
-    assert kernel.run("assert in_worker(rate) == 2").text == ""
-    kernel.run("x = 1\nhelper.set_mode('fast')")
-    assert kernel.run("in_worker(lambda: None)").text == ""
-    for out in (kernel.run("in_worker(rate);"), kernel.run("xspawn.explain(rate)")):
-        assert "cell In[3], line 2 changed `helper.OPTIONS`" in out.text
-        assert "initializer" in out.text
-    assert kernel.run("in_worker(rate);").text == ""

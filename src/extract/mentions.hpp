@@ -34,8 +34,9 @@ struct mentions {
     std::set<std::string> globals;
     std::set<std::string> attributes;
     std::set<std::string> words; // Identifiers inside string constants.
-    bool sets_environment = false;
-    bool any_global = false;     // It uses globals(), eval or the like.
+    std::set<std::string> imports;
+    std::set<std::string> variables; // Of the environment, that it sets; "" if one is computed.
+    bool any_global = false;         // It uses globals(), eval or the like.
     bool computed_query = false; // It calls a method named query or eval on a computed argument.
 };
 

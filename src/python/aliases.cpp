@@ -35,6 +35,9 @@ public:
     }
 
     py::object see(PyObject* object) {
+        if (PyAnySet_Check(object) && PySet_GET_SIZE(object) > 1) {
+            sets.append(py::handle(object));
+        }
         if (!has_identity(Py_TYPE(object))) {
             return py::none();
         }
@@ -54,6 +57,8 @@ public:
     }
 
     void finish() { m_on_conflict = py::none(); }
+
+    py::list sets; // Those that it has seen, for set_layout.cpp.
 
 private:
     bool has_identity(PyTypeObject* type) {
@@ -105,6 +110,7 @@ void bind_aliases(py::module_& module) {
         .def(py::init([](py::object test) { return std::make_shared<aliases>(std::move(test)); }));
     py::class_<claims, std::shared_ptr<claims>>(module, "Claims")
         .def(py::init<std::shared_ptr<aliases>, int, py::object>())
+        .def_readonly("sets", &claims::sets)
         .def("hook", make_hook)
         .def("finish", &claims::finish);
 }

@@ -124,7 +124,9 @@ void bind_code(py::module_& module) {
         .def_readonly("globals", &mentions::globals)
         .def_readonly("attributes", &mentions::attributes)
         .def_property_readonly("words", [](const mentions& self) { return from_json(self.words); })
-        .def_readonly("sets_environment", &mentions::sets_environment)
+        .def_readonly("imports", &mentions::imports)
+        .def_property_readonly("variables",
+                               [](const mentions& self) { return from_json(self.variables); })
         .def_readonly("any_global", &mentions::any_global)
         .def_readonly("computed_query", &mentions::computed_query);
     py::class_<reach_graph>(module, "ReachGraph")

@@ -100,6 +100,9 @@ public:
     std::string import_module(const std::string& name) override {
         return to_bytes(m_host.attr("import_module")(name));
     }
+    std::set<std::string> take_variables_read() override {
+        return to_json(m_host.attr("take_variables_read")());
+    }
     void discard() override { m_host.attr("discard")(); }
     void describe(template_origin& made) override {
         const auto found = to_json(m_host.attr("describe")());
@@ -131,7 +134,8 @@ struct python_template {
 
 conditions to_conditions(const py::dict& wanted) {
     const auto fields = to_json(wanted);
-    return {fields.at("command"), fields.at("variables"), fields.at("search_path")};
+    return {fields.at("command"), fields.at("variables"), fields.at("search_path"),
+            fields.at("varying")};
 }
 
 void bind_starting(py::module_& module) {

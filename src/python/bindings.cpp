@@ -104,5 +104,7 @@ PYBIND11_MODULE(_core, module) { // NOLINT
     bind_extract(module);
     bind_ranks_and_jobs(module);
     bind_relay(module);
+    bind_set_layout(module);
+    bind_state(module);
     bind_workers(module);
 }

@@ -73,6 +73,8 @@ void bind_aliases(py::module_& module);
 void bind_extract(py::module_& module);
 void bind_ranks_and_jobs(py::module_& module);
 void bind_relay(py::module_& module);
+void bind_set_layout(py::module_& module);
+void bind_state(py::module_& module);
 void bind_workers(py::module_& module);
 
 } // namespace xspawn::python

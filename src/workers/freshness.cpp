@@ -37,10 +37,16 @@ std::string mismatch(const template_origin& made, const conditions& wanted) {
     for (const auto* variables : {&wanted.variables, &made.at_start}) {
         for (const auto& [name, ignored] : *variables) {
             const auto value = value_in(wanted.variables, name);
+            const bool matters = !is_read_late(name) || made.variables_read.contains(name);
             if (value != value_in(made.at_start, name) &&
-                value != value_in(made.after_imports, name) && !is_read_late(name)) {
+                value != value_in(made.after_imports, name) && matters) {
                 return "the environment variable " + name + " changed";
             }
+        }
+    }
+    for (const auto& name : wanted.varying) {
+        if (made.variables_read.contains(name)) {
+            return "a library reads " + name + " as it is imported";
         }
     }
     if (made.traits != os::inherited_traits()) {

@@ -19,18 +19,20 @@ struct template_origin {
     std::vector<std::string> search_path;        // Its own sys.path.
     std::map<std::string, std::int64_t> folders; // Change stamps, here and below.
     std::map<std::string, std::int64_t> files;
+    std::set<std::string> variables_read; // By its imports, as far as Python shows it.
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(template_origin, command, traits, at_start, after_imports,
-                                   packages, search_path, folders, files)
+                                   packages, search_path, folders, files, variables_read)
 
 // What a worker is to start with.
 struct conditions {
     std::vector<std::string> command;
     os::environment variables;
     std::vector<std::string> search_path;
+    std::set<std::string> varying; // Variables that each such worker has its own value of.
 };
 
-// Whether libraries read this variable only when it is needed, and not when they are imported.
+// Whether native code reads this variable only when it is needed, and not when it is loaded.
 bool is_read_late(std::string_view variable);
 
 // Each gives the reason that the template will not do, or nothing.

@@ -8,7 +8,9 @@ namespace xspawn::workers {
 
 namespace to_template {
 // First, to a template that is new or a clone.
-constexpr message<void(std::vector<std::string> modules, double idle_seconds)> prepare{"prepare"};
+constexpr message<void(std::vector<std::string> modules, std::set<std::string> varying,
+                       double idle_seconds)>
+    prepare{"prepare"};
 // With the socket of the process to be, and for a worker its stdout and stderr. A clone is a second
 // template, which can import more while this one goes on serving.
 constexpr message<void(bool is_clone)> fork{"fork"};

@@ -40,7 +40,12 @@ started_worker starter::start(const conditions& wanted, int out, int err, std::s
                               std::int64_t cell) {
     const std::scoped_lock lock(m_mutex);
     poll();
-    if (slot* found = why_cold.empty() ? find(wanted, why_cold) : nullptr) {
+    slot* found = nullptr;
+    if (std::string ignored; why_cold.empty()) {
+        found = find(wanted, true, ignored);
+        found = found != nullptr ? found : find(wanted, false, why_cold);
+    }
+    if (found != nullptr) {
         why_cold =
             found->serving ? staleness(*found, wanted, cell) : "the template was still importing";
         if (why_cold.empty()) {
@@ -75,9 +80,12 @@ std::string starter::staleness(slot& which, const conditions& wanted, std::int64
     return shadowing(made, wanted);
 }
 
-starter::slot* starter::find(const conditions& wanted, std::string& why_not) {
+starter::slot* starter::find(const conditions& wanted, bool is_same_use, std::string& why_not) {
     std::string first_reason;
     for (auto at = m_slots.begin(); at != m_slots.end(); ++at) {
+        if (is_same_use && at->wanted.varying.empty() != wanted.varying.empty()) {
+            continue;
+        }
         const auto why =
             mismatch(at->serving ? at->serving->made() : expected_of(at->wanted), wanted);
         if (why.empty()) {
@@ -97,7 +105,7 @@ void starter::warm(const conditions& wanted, const std::vector<std::string>& mod
     m_idle_seconds = idle_seconds;
     poll();
     std::string ignored;
-    slot* found = find(wanted, ignored);
+    slot* found = find(wanted, true, ignored);
     if (found == nullptr) {
         found = &m_slots.emplace_front();
         m_slots.resize(std::min(m_slots.size(), most_slots));
@@ -111,10 +119,11 @@ void starter::warm(const conditions& wanted, const std::vector<std::string>& mod
 }
 
 void starter::grow(slot& which) {
+    const auto& [left_out, untried] = exclusions_of(which);
     std::vector<std::string> missing;
     for (const auto& name : m_modules) {
         const auto covers = [&](const auto& entry) { return is_within(name, entry.first); };
-        if (std::ranges::none_of(m_left_out, covers) && !m_untried.contains(name) &&
+        if (std::ranges::none_of(left_out, covers) && !untried.contains(name) &&
             !(which.serving && which.serving->modules().contains(name))) {
             missing.push_back(name);
         }
@@ -129,25 +138,26 @@ void starter::grow(slot& which) {
         which.coming = which.serving->clone();
     }
     if (which.coming) {
-        which.coming->order(missing, m_idle_seconds);
+        which.coming->order(missing, which.wanted.varying, m_idle_seconds);
     }
 }
 
-void starter::leave_out(const std::string& unsafe_module, const std::string& why) {
-    m_left_out[unsafe_module] = why;
+void starter::leave_out(exclusions& from, const std::string& unsafe_module,
+                        const std::string& why) {
+    from.left_out[unsafe_module] = why;
     const auto package = unsafe_module.substr(0, unsafe_module.find('.'));
     const auto is_of_package = [&](const auto& entry) { return is_within(entry.first, package); };
-    if (std::ranges::count_if(m_left_out, is_of_package) < most_unsafe_imports) {
+    if (std::ranges::count_if(from.left_out, is_of_package) < most_unsafe_imports) {
         return;
     }
-    // Those before the unsafe_module have just been imported without harm.
+    // Those before it have just been imported without harm.
     bool is_later = false;
     for (const auto& name : m_modules) {
         if (is_within(name, unsafe_module)) {
             is_later = true;
         } else if (is_later && name.starts_with(package + ".")) {
-            m_untried.insert(name);
-            m_left_out["untried parts of " + package] = "has too many unsafe imports";
+            from.untried.insert(name);
+            from.left_out["untried parts of " + package] = "has too many unsafe imports";
         }
     }
 }
@@ -166,8 +176,9 @@ void starter::poll() {
             if (const auto& name = failed->unsafe_module(); !name.empty()) {
                 // One death may have been somebody's kill.
                 if (!failed->why_unsafe().empty() || !m_suspects.insert(name).second) {
-                    leave_out(name, failed->why_unsafe().empty() ? "ends the interpreter"
-                                                                 : failed->why_unsafe());
+                    leave_out(exclusions_of(each), name,
+                              failed->why_unsafe().empty() ? "ends the interpreter"
+                                                           : failed->why_unsafe());
                 }
                 grow(each);
             }
@@ -201,7 +212,9 @@ json starter::describe() {
             }
         }
     }
-    return {{"templates", templates}, {"left_out", m_left_out}};
+    auto left_out = m_for_workers.left_out;
+    left_out.insert(m_for_ranks.left_out.begin(), m_for_ranks.left_out.end());
+    return {{"templates", templates}, {"left_out", left_out}};
 }
 
 } // namespace xspawn::workers

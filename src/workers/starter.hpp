@@ -42,18 +42,26 @@ private:
         std::chrono::steady_clock::time_point checked_at;
     };
 
+    struct exclusions {
+        std::map<std::string, std::string> left_out;
+        std::set<std::string> untried; // Left out too, but not with their submodules.
+    };
+
+    exclusions& exclusions_of(const slot& which) {
+        return which.wanted.varying.empty() ? m_for_workers : m_for_ranks;
+    }
     // Collects templates that have exited, and replaces those that met an unsafe import.
     void poll();
     void grow(slot& which);
-    void leave_out(const std::string& unsafe_module, const std::string& why);
-    slot* find(const conditions& wanted, std::string& why_not);
+    void leave_out(exclusions& from, const std::string& unsafe_module, const std::string& why);
+    slot* find(const conditions& wanted, bool is_same_use, std::string& why_not);
     static std::string staleness(slot& which, const conditions& wanted, std::int64_t cell);
 
     std::mutex m_mutex;
     std::list<slot> m_slots; // The last used first.
     std::vector<std::string> m_modules;
-    std::map<std::string, std::string> m_left_out;
-    std::set<std::string> m_untried; // Left out too, but not with their submodules.
+    exclusions m_for_workers;
+    exclusions m_for_ranks;
     std::set<std::string> m_suspects;
     double m_idle_seconds = 0;
     std::string m_why_none = "no template was ready yet";

@@ -53,7 +53,8 @@ void template_server::prepare() {
     if (!order) {
         std::_Exit(0);
     }
-    const auto [modules, idle_seconds] = to_template::prepare.read(order->fields);
+    const auto [modules, varying, idle_seconds] = to_template::prepare.read(order->fields);
+    m_varying = varying;
     m_idle_limit = std::chrono::milliseconds(static_cast<std::int64_t>(1000 * idle_seconds));
     m_own_files = os::open_files();
     m_package.clear();
@@ -86,6 +87,12 @@ void template_server::import_or_exit(const std::string& name) {
         tell(m_socket.get(), from_template::importing(name, ""));
     }
     auto why = m_host.import_module(name);
+    for (const auto& variable : m_host.take_variables_read()) {
+        m_made.variables_read.insert(variable);
+        if (m_varying.contains(variable)) {
+            why = "reads " + variable + ", which differs between ranks";
+        }
+    }
     if (why.empty()) {
         why = hazard();
     }

@@ -12,6 +12,8 @@ public:
     virtual bool has_module(const std::string& name) = 0;
     // Returns why the interpreter must not be forked after this import, or nothing.
     virtual std::string import_module(const std::string& name) = 0;
+    // The environment variables that imports have read since the last call.
+    virtual std::set<std::string> take_variables_read() = 0;
     // Clears up after this template's imports, as it is about to exit unused.
     virtual void discard() = 0;
     // Fills in packages, search_path and the keys of files.
@@ -43,6 +45,7 @@ private:
     template_host& m_host;
     template_origin m_made;
     std::vector<std::string> m_own_files;
+    std::set<std::string> m_varying;
     std::string m_package; // The last that the owner was told of.
     std::chrono::milliseconds m_idle_limit = os::forever;
 };

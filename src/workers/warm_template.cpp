@@ -15,9 +15,10 @@ warm_template::~warm_template() {
     os::remove_remains_of(m_pid);
 }
 
-void warm_template::order(const std::vector<std::string>& modules, double idle_seconds) {
+void warm_template::order(const std::vector<std::string>& modules,
+                          const std::set<std::string>& varying, double idle_seconds) {
     m_modules.insert(modules.begin(), modules.end());
-    tell(m_socket.get(), to_template::prepare(modules, idle_seconds));
+    tell(m_socket.get(), to_template::prepare(modules, varying, idle_seconds));
 }
 
 warm_template::phase warm_template::poll() {

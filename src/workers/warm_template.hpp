@@ -18,7 +18,8 @@ public:
     warm_template& operator=(const warm_template&) = delete;
     ~warm_template();
 
-    void order(const std::vector<std::string>& modules, double idle_seconds);
+    void order(const std::vector<std::string>& modules, const std::set<std::string>& varying,
+               double idle_seconds);
     phase poll();
     // Both give nothing if the template has gone. The new process is the caller's own child.
     std::optional<int> fork_worker(int socket, int out, int err);

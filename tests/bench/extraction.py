@@ -1,5 +1,7 @@
 """The cost of recording cells and of extraction, as notebooks grow. Timed inside the kernel."""
 
+import time
+
 from bench.measure import Row, kernel
 
 # Adds up the time spent in xspawn's hooks around each cell.
@@ -52,4 +54,27 @@ def extraction(runs):
         yield Row(f"{work}, among 20,000", large[index], "among 2,000", small[index], 10, "ms")
 
 
-BENCHES = {"extraction": extraction}
+BIG_IMPORTS = """
+import numpy as np, pandas as pd, sklearn.linear_model, torch
+if __import__("importlib").util.find_spec("transformers"):
+    from transformers import AutoModel, Trainer
+"""
+
+
+def watching(runs):
+    with kernel("xspawn", BIG_IMPORTS + STOPWATCH) as ours:
+        time.sleep(30)  # The template gets done.
+        for target, (work, code) in enumerate(
+            {
+                "Watch a cell that computes": "x = np.ones(3).sum()\ny = torch.ones(3).sum()",
+                "Watch a cell that sets a library up": "pd.set_option('display.max_rows', 9)",
+            }.items(),
+            1,
+        ):
+            for _ in range(10 * runs):
+                ours.run(code)
+            spent = ours.value(f"statistics.median(per_cell[-{10 * runs}:])")
+            yield Row(work, 1000 * spent, "an ordinary cell's limit", 5, target, "ms")
+
+
+BENCHES = {"extraction": extraction, "watching": watching}

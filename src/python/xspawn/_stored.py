@@ -40,7 +40,7 @@ OLD_SPELLINGS = {
     for module, words in _TABLE.items()
     for word in words.split()
 }
-NAMES = {*OLD_SPELLINGS.values()}
+NAMES = {*OLD_SPELLINGS.values(), "_follow_path", "_new_context_variable"}
 # Users hold these, and see their names, so they stay where they are. So do the public ones.
 IN_PLACE = {
     "xspawn._errors.NotSent",

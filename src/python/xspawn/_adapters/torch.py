@@ -22,9 +22,15 @@ from xspawn._workers import probes, traces
 _AFTER_QUEUES = -10  # As a finalizer's priority: a queue waits for its thread at -5.
 
 
-@needs("UntypedStorage.share_memory_ default_generator")
+@needs("UntypedStorage.share_memory_ default_generator random._seed_custom_device")
 def adapt_values(torch: Any) -> None:
     generators.TORCH.note_birth(torch)
+
+    @wraps(torch.random, "_seed_custom_device")
+    def count(original: Any, *args: Any) -> Any:
+        """manual_seed calls this, by whatever name it is itself called."""
+        generators.TORCH.seedings += 1
+        return original(*args)
 
     @wraps(torch.UntypedStorage, "share_memory_")
     def _(original: Any, storage: Any, *args: Any, **kwargs: Any) -> Any:

@@ -15,7 +15,6 @@ Hook = Callable[[Any], None]
 _hooks: dict[str, dict[object, Hook]] = {}
 # Where the notebook found its own modules, which today's folder and path may no longer tell.
 locations: dict[str, str] = {}
-on_local_import: list[Hook] = []
 # In the order in which their imports began; sys.modules has that in which they ended.
 sought: dict[str, None] = {}
 
@@ -35,12 +34,23 @@ def file_of(module: object) -> str | None:
     return path if isinstance(path, str) else None
 
 
-def _is_local_file(path: str | None) -> bool:
+def is_local_file(path: str | None) -> bool:
     return path is not None and os.path.isabs(path) and not path.startswith(_library_folders())
 
 
 def is_local(module: object) -> bool:
-    return _is_local_file(file_of(module))
+    return is_local_file(file_of(module))
+
+
+def is_users(scope: dict[str, Any]) -> bool:
+    """Whether these are the globals of the notebook or of a local module."""
+    if scope.get("__name__") == "__main__":
+        return scope is vars(sys.modules["__main__"]) or "__file__" not in scope
+    return isinstance(path := scope.get("__file__"), str) and is_local_file(path)
+
+
+def is_users_module(name: str) -> bool:
+    return name == "__main__" or is_local(sys.modules.get(name))
 
 
 def is_installed(name: str) -> bool:
@@ -48,7 +58,7 @@ def is_installed(name: str) -> bool:
     if name not in sys.modules or name in ("__main__", "__mp_main__"):
         return False
     if (path := file_of(sys.modules[name])) is not None:
-        return not _is_local_file(path)
+        return not is_local_file(path)
     package = name.rpartition(".")[0]
     return is_installed(package) if package else name in sys.stdlib_module_names
 
@@ -78,9 +88,6 @@ class _Loader:
         module = sys.modules.get(self._spec.name, module)
         for hook in _hooks.pop(self._spec.name, {}).values():
             hook(module)
-        if is_local(module):
-            for hook in on_local_import:
-                hook(module)
 
 
 class _Finder:
@@ -92,11 +99,10 @@ class _Finder:
         spec = None
         if name in locations and os.path.exists(locations[name]):
             spec = importlib.util.spec_from_file_location(name, locations[name])
-        elif name in _hooks or on_local_import:
+        elif name in _hooks:
             finders = (f for f in sys.meta_path if f is not cls and hasattr(f, "find_spec"))
             spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
-        watched = name in _hooks or (spec and on_local_import and _is_local_file(spec.origin))
-        if spec and watched and hasattr(spec.loader, "exec_module"):
+        if spec and name in _hooks and hasattr(spec.loader, "exec_module"):
             spec.loader = _Loader(spec)  # type: ignore[assignment]
         return spec
 
@@ -108,6 +114,5 @@ def install() -> None:
 
 def uninstall() -> None:
     _hooks.clear()
-    on_local_import.clear()
     if _Finder in sys.meta_path:
         sys.meta_path.remove(_Finder)

@@ -1,5 +1,6 @@
 """xspawn.explain: what a hand-over would send."""
 
+from collections.abc import Iterator
 from types import ModuleType
 
 from xspawn import _core
@@ -11,6 +12,8 @@ from xspawn._transfer.capture import capture as search
 from xspawn._transfer.packing import PackedValue, Packer
 from xspawn._transfer.registry import Record
 from xspawn._transfer.sender import Sender
+from xspawn._transfer.state import table
+from xspawn._transfer.state.places import Site
 
 
 def _chain(capture: Capture, node: int) -> str:
@@ -24,7 +27,7 @@ def _chain(capture: Capture, node: int) -> str:
 
 def _remark(packed: PackedValue) -> str:
     problems = [
-        f"cannot be sent: {holds} ({why}). {unsendable.cure_for(holds)}"
+        f"cannot be sent: {holds} ({why}). {unsendable.cure_for(holds, why)}"
         for holds, why in dict.fromkeys(packed.problems)
     ]
     shared = ["shared with the notebook"] if packed.shared or packed.descriptors else []
@@ -41,6 +44,16 @@ def _is_news(record: Record, name: str, packed: PackedValue) -> bool:
     return packed.form != "definition" and not title.startswith(("_", "("))
 
 
+def _settings(notebook: history.History) -> Iterator[list[object]]:
+    """A row for each line of a cell that has set something inside a module."""
+    titles: dict[Site, list[str]] = {}
+    for title, site in (*table.sites.items(), *notebook.watch.ledger.listing()):
+        titles.setdefault(site, []).append(title)
+    for site, names in titles.items():
+        more = f" and {len(names) - 1} more" * (len(names) > 1)
+        yield [names[0] + more, "setting", f"{site.cell}, line {site.line}", "", "", site.text]
+
+
 class Explanation(Table):
     """Shown as a table. It has a row for each name that a worker would be given."""
 
@@ -50,13 +63,9 @@ class Explanation(Table):
             root = Packer(lambda: "it", store=False).pack(fn)
             capture = search(Sender(), root.records)
         rows: list[list[object]] = []
-        following: dict[str, None] = {}
         for key, packed in capture.bindings.items():
             record, name = registry.by_uid[key[0]], key[1]
-            if record in settings.records():
-                is_logging = name.startswith(("logger ", "logging", "libraries' log"))
-                following["logging" if is_logging else record.kind.title(record, name)] = None
-            elif _is_news(record, name, packed):
+            if record not in settings.records() and _is_news(record, name, packed):
                 value = record.kind.read(record.target(), name)
                 is_code = packed.form == "definition" or isinstance(value, (type, ModuleType))
                 rows.append(
@@ -70,8 +79,9 @@ class Explanation(Table):
                     ]
                 )
         total = sum(packed.size for packed in capture.bindings.values())
-        notes = [f"In all: {_core.byte_size(total)}. Settings that follow: {', '.join(following)}."]
+        notes = [f"In all: {_core.byte_size(total)}."]
         if root.problems:
             notes.append(f"The object itself {_remark(root)}")
-        notes += notebook.local_modules.notes(capture.modules | root.modules).values()
+        notes += notebook.watch.ledger.staying(capture.uses(root.modules))
+        rows += _settings(notebook)
         super().__init__(["name", "type", "cell", "size", "reached through", "note"], rows, notes)

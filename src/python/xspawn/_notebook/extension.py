@@ -99,6 +99,8 @@ class _Front:
         self._shell, self._relay, self._publisher = shell, relay, publisher
         self._during_cell = contextlib.ExitStack()
         shell.events.register("pre_execute", self._before_cell)
+        if publisher:  # An adapter may have something to say at once.
+            publisher.begin_cell(relay.begin_cell())
         self._session = Session(shell, roles.Notebook(relay))
         shell.events.register("post_execute", self._end_cell)
         shell.observe(self._shut_down, "exit_now")

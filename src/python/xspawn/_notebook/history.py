@@ -3,20 +3,21 @@
 import ast
 import contextlib
 import dis
-import functools
 import linecache
 import os
 import sys
 import types
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from xspawn import _core
-from xspawn._base import roles
-from xspawn._notebook.local_modules import LocalModules
-from xspawn._transfer import generators, kinds, origin, settings
+from xspawn._base import loading, roles
+from xspawn._transfer import generators, kinds, origin, registry
 from xspawn._transfer.registry import ABSENT, Record
+from xspawn._transfer.state import run, watch
+from xspawn._transfer.state.places import Site
+from xspawn._transfer.state.statements import stores_attributes
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _SHELLS_OWN = ("open", "get_ipython", "exit", "quit")
@@ -53,51 +54,30 @@ def _spans(statements: list[ast.stmt], lines: list[str]) -> list[tuple[int, int]
     return spans
 
 
-def _dotted(node: ast.expr) -> list[str] | None:
-    if isinstance(node, ast.Attribute):
-        return (base := _dotted(node.value)) and [*base, node.attr]
-    return [node.id] if isinstance(node, ast.Name) else None
-
-
-def _assigned_paths(node: ast.stmt) -> Iterator[list[str]]:
-    targets = list(getattr(node, "targets", ())) if isinstance(node, ast.Assign) else []
-    if isinstance(node, (ast.AugAssign, ast.AnnAssign)):
-        targets = [node.target]
-    elif isinstance(node, ast.Expr):
-        match node.value:
-            case ast.Call(ast.Name("setattr"), [holder, ast.Constant(str(name)), _]):
-                targets = [ast.Attribute(holder, name)]
-    for target in targets:
-        for each in getattr(target, "elts", [target]):
-            if isinstance(each, ast.Attribute) and (path := _dotted(each)) and path[0] != "self":
-                yield path
-
-
 class History(origin.Origin):
     def __init__(self, shell: Any) -> None:
         super().__init__()
         self._shell = shell
-        self.namespace = kinds.namespace_record(shell.user_ns)
+        self.namespace: Record = kinds.namespace_record(shell.user_ns)
         self.label = ""  # Of the running cell.
         self.labels: dict[int, str] = {}  # By the relay's number for a run of a cell.
-        self.local_modules = LocalModules()
+        self.watch = watch.start(in_notebook=True)
+        self._lines_above: dict[str, int] = {}
+        self._reload_times: dict[str, float] = {}
         self._untold: dict[str, tuple[str, str]] = {}
         self._bound: dict[str, tuple[int, str]] = {}
         self._classes: weakref.WeakKeyDictionary[type, tuple[str, int]] = (
             weakref.WeakKeyDictionary()
         )
-        self._assignments: dict[str, None] = {}
         self._sources: dict[tuple[tuple[str, int], ...], tuple[str, list[int | None]]] = {}
         # Of the statement that is running, or has just run.
         self._names: tuple[str, ...] = ()
-        self._line = 0
         self._new_classes: list[tuple[str, str, int]] = []
-        self._new_paths: list[list[str]] = []
 
     def add_source(self, file: str, source: str, tree: ast.Module, lines_above: int = 0) -> None:
         lines = source.replace("\r\n", "\n").replace("\r", "\n").split("\n")
         self.cells.add(file, self.label, source, _spans(tree.body, lines), lines_above)
-        self._untold[file] = self.label, source
+        self._untold[file], self._lines_above[file] = (self.label, source), lines_above
         self._sources.clear()
 
     def prepare_fork(self) -> None:
@@ -121,7 +101,7 @@ class History(origin.Origin):
         for node in tree.body:
             statement = ast.Module([node], [])
             code = compile(statement, file, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
-            self.begin_statement(statement, code)
+            self._note_statement([node], code).collect_late()
             names.update(code.co_names)
             # The values are today's, so a name belongs to the last cell that bound it.
             self._names = tuple(
@@ -136,11 +116,29 @@ class History(origin.Origin):
         return names
 
     def begin_statement(self, tree: Any, code: types.CodeType) -> None:
+        is_expression = isinstance(tree, ast.Expression)
+        statements = (
+            [ast.copy_location(ast.Expr(tree.body), tree.body)] if is_expression else tree.body
+        )
+        statement = self._note_statement(statements, code)
+        statement.stores_attributes = stores_attributes(code)
+        self._note_reloads()
+        self.watch.begin(statement)
+
+    def _note_reloads(self) -> None:
+        """%autoreload can patch a module without importing it again."""
+        magics = self._shell.magics_manager.registry.get("AutoreloadMagics")
+        times = getattr(getattr(magics, "_reloader", None), "modules_mtimes", {})
+        for name in loading.loaded_at.keys() & times.keys() if times else ():
+            if self._reload_times.setdefault(name, times[name]) != times[name]:
+                self._reload_times[name] = times[name]
+                self.watch.tracking.note_reload(name)
+                self.watch.tracking.look(is_import=True)
+
+    def _note_statement(self, statements: list[ast.stmt], code: types.CodeType) -> run.Run:
         self.end_statement()
         self._names = code.co_names
         generators.note_statement(code.co_names)
-        statements = list(tree.body) if isinstance(tree.body, list) else []
-        self._line = statements[0].lineno if statements else 1
         pending = [(node, True) for node in reversed(statements)]
         while pending:
             node, at_top = pending.pop()
@@ -151,9 +149,11 @@ class History(origin.Origin):
                 self.imports.update((f"{node.module}.{alias.name}", None) for alias in node.names)
             elif isinstance(node, ast.ClassDef) and at_top:
                 self._new_classes.append((node.name, code.co_filename, node.lineno))
-            self._new_paths += _assigned_paths(node)
             at_top = at_top and not isinstance(node, _DEFINITIONS)
             pending += [(child, at_top) for child in reversed(list(_inner_statements(node)))]
+        file, line = code.co_filename, statements[0].lineno if statements else 1
+        site = Site(self.label, line + self._lines_above.get(file, 0), run.text_at(file, line))
+        return self.watch.new_run(site, statements, file, self._shell.user_ns)
 
     def end_statement(self) -> None:
         values = self._shell.user_ns
@@ -171,28 +171,10 @@ class History(origin.Origin):
             cls = values.get(name)
             if isinstance(cls, type) and type(cls).__hash__ is not None:
                 self._classes.setdefault(cls, (file, line))
-        self.assignments()
-        self.local_modules.check(self._names, values, f"cell {self.label}, line {self._line}")
-        self._names, self._new_classes, self._new_paths = (), [], []
-
-    def assignments(self) -> list[str]:
-        for first, *parents, last in self._new_paths:
-            start = self._shell.user_ns.get(first)
-            if not issubclass(type(start), (types.ModuleType, type)):
-                continue
-            holder: Any = functools.reduce(
-                lambda o, n: getattr(o, "__dict__", {}).get(n), parents, start
-            )
-            if issubclass(type(holder), types.ModuleType):
-                module, path = holder.__name__, last
-            elif issubclass(type(holder), type) and kinds.is_found_by_name(holder):
-                module, path = holder.__module__, f"{holder.__qualname__}.{last}"
-            else:
-                continue
-            if module != "__main__" and settings.follows(module, path):
-                self._assignments[f"{module}:{path}"] = None
-                self.local_modules.exempt(module, path)
-        return list(self._assignments)
+        with registry.lock:
+            registry.check_pins(keep=self.namespace)
+        self.watch.end()
+        self._names, self._new_classes = (), []
 
     def cell_of(self, record: Record, name: str) -> str:
         if record is self.namespace:
@@ -226,9 +208,6 @@ class History(origin.Origin):
             folder, shifts = self.cells.write_module(places, roles.current.workspace["folder"], {})
             self._sources[key] = os.path.join(folder, _core.SOURCE_FILE), shifts
         return self._sources[key]
-
-    def warn_about(self, modules: Iterable[str]) -> None:
-        self.local_modules.warn(modules)
 
     def libraries(self) -> list[str]:
         return [name for name in self.imports if name in sys.modules]

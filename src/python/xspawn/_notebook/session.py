@@ -15,7 +15,8 @@ from xspawn import _adapters
 from xspawn._base import imports, notices, patching, roles
 from xspawn._notebook import magics, tracebacks
 from xspawn._notebook.history import History
-from xspawn._transfer import buffers, origin, sender, settings
+from xspawn._transfer import buffers, origin, sender
+from xspawn._transfer.state import loggers, native, watch
 from xspawn._workers import probes, prompts, spawner, streams
 
 # A notebook that imports one of these is likely to start workers.
@@ -39,10 +40,11 @@ class Session:
         }
         for event, callback in self._events.items():
             shell.events.register(event, callback)
-        settings.shells_loggers.update(each.log.name for each in (shell, shell.parent) if each)
+        loggers.shells_loggers.update(each.log.name for each in (shell, shell.parent) if each)
         magics.register(shell)
         tracebacks.install(shell)
         _adapters.install(_adapters.EVERYWHERE, _adapters.STARTING)
+        native.record_registrations()
         prompts.attend(role.relay, self._can_ask)
 
     def close(self) -> None:
@@ -51,6 +53,7 @@ class Session:
             self._shell.events.unregister(event, callback)
         prompts.leave(self._role.relay)
         magics.unregister(self._shell)
+        watch.stop(free=True)
         patching.undo()
         imports.uninstall()
         spawner.release()
@@ -126,6 +129,7 @@ class Session:
         if self._depth > 0 or not roles.is_host():
             return
         self._notebook.end_statement()
+        self._notebook.watch.end_cell()
         if popen := sys.modules.get("xspawn._workers.popen"):
             popen.reap_ended()
         sender.audit_all()

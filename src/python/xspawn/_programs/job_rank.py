@@ -15,6 +15,7 @@ from xspawn._base import roles
 from xspawn._ranks import call
 from xspawn._ranks.inside import rank
 from xspawn._transfer import kept
+from xspawn._transfer.state import watch
 from xspawn._workers import displays, streams, traces
 from xspawn._workers.inside import lifecycle
 
@@ -82,6 +83,7 @@ def _work(order: dict[str, Any]) -> None:
     if plan["kind"] == "function":
         sys.path[:] = dict.fromkeys([*plan["search_path"], *sys.path])
         _adapters.install(_adapters.EVERYWHERE, _adapters.STARTING)
+        watch.start(in_notebook=False)
     _adapters.install(_adapters.IN_WORKERS)
     if "MASTER_PORT" in os.environ and order["label"] != "scheduler":
         _adapters.install(_adapters.IN_RANKS)

@@ -12,9 +12,10 @@ from typing import Any, NoReturn
 
 from xspawn import _adapters, _core
 from xspawn._base import imports, options, roles
-from xspawn._transfer import fetch, generators, kinds, registry, sharing
+from xspawn._transfer import fetch, kinds, registry, sharing
+from xspawn._transfer.state import watch
 from xspawn._workers import displays, spawner, streams, traces
-from xspawn._workers.inside import lifecycle
+from xspawn._workers.inside import lifecycle, warmth
 from xspawn._workers.order import FixedDescriptors, Order
 
 _SOCKET = 3
@@ -37,6 +38,11 @@ class _TemplateHost:
         own = [new for new in set(sys.modules) - before if imports.is_local(sys.modules[new])]
         return f"imports {own[0]}, which is not an installed module" if own else ""
 
+    def take_variables_read(self) -> list[str]:
+        names = list(warmth.variables_read)
+        warmth.variables_read.clear()
+        return names
+
     def discard(self) -> None:
         # Removes temporary folders. Those of the template that this is a clone of are exempt.
         weakref.finalize._exitfunc()  # type: ignore[attr-defined]
@@ -47,6 +53,7 @@ class _TemplateHost:
             finalizer.atexit = False
         # The collector would otherwise write to, and so copy, every page in every worker.
         gc.collect()
+        warmth.find_generators()
         gc.freeze()
         files = (imports.file_of(module) for module in list(sys.modules.values()))
         return {
@@ -68,17 +75,6 @@ def _more_descriptors(socket: int, count: int) -> Iterator[int]:
         fds = _receive(socket)[1]
         count -= len(fds)
         yield from fds
-
-
-def _refresh(order: Order, at_start: dict[str, str]) -> None:
-    """Undo what a fork of a template has that a new interpreter would not."""
-    for name in at_start.keys() - order.variables.keys():
-        os.environ.pop(name, None)
-    for name, value in order.variables.items():
-        if at_start.get(name) != value:
-            os.environ[name] = value
-    generators.refresh()
-    sys.path_importer_cache.clear()
 
 
 def _load(order: Order) -> Any:
@@ -141,7 +137,10 @@ def main() -> NoReturn:
     _adapters.install(_adapters.EVERYWHERE, _adapters.STARTING, _adapters.IN_WORKERS)
     displays.install()
     socket, template, at_start = _SOCKET, None, dict(os.environ)
+    warmth.watch_variables()
     if sys.argv[-1] == "template":
+        watch.start(in_notebook=False)
+        warmth.watch_generators()
         template = _core.Template(socket, sys.orig_argv[:-1], _TemplateHost())
         socket = template.run()
     while True:
@@ -153,6 +152,12 @@ def main() -> NoReturn:
         if nested is None:
             break
         socket = nested  # This is now a worker of that worker.
+    warmth.take_variables(order.variables, at_start)
     if template:
-        _refresh(order, at_start)
+        warmth.refresh_generators()
+        sys.path_importer_cache.clear()
+    if order.may_nest:
+        watch.start(in_notebook=False)
+    else:
+        watch.stop(free=False)
     _work(order, FixedDescriptors(*fds), socket)

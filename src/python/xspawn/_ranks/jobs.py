@@ -13,6 +13,7 @@ from xspawn._ranks import results
 from xspawn._ranks.call import Call, Limits
 from xspawn._transfer import kept, registry
 from xspawn._transfer.restore import Restoration
+from xspawn._workers import spawner
 
 if TYPE_CHECKING:
     from xspawn._core import Outcome
@@ -30,7 +31,7 @@ def start(
             "title": title,
             "command": [module.name, call.uid],
             "nprocs": limits.nprocs,
-            "variables": limits.variables,
+            "variables": {**spawner.HASH_SEED, **limits.variables},
             "timeout": limits.timeout or 0,
             "max_restarts": limits.max_restarts,
             "python": sys.executable,

@@ -12,8 +12,8 @@ from xspawn._transfer import buffers, reducers, views
 
 def _base(array: Any) -> Any:
     """The array that holds the memory which `array` shows."""
-    ndarray = sys.modules["numpy"].ndarray
-    if not isinstance(array, ndarray):
+    ndarray: Any = getattr(sys.modules.get("numpy"), "ndarray", ())
+    if not issubclass(type(array), ndarray):
         return None
     while isinstance(array.base, ndarray):
         array = array.base

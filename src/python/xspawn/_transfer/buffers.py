@@ -51,12 +51,14 @@ def put(data: Any) -> _core.StoredValue:
     return _values().put(data, options.get("shared_memory"))
 
 
+def base_of(obj: object) -> Any:
+    return next((base for find in base_finders if (base := find(obj)) is not None), None)
+
+
 def store(buffer: pickle.PickleBuffer) -> _core.StoredValue:
     raw = buffer.raw()
     value = put(raw)
-    exporter = memoryview(buffer).obj
-    base = next((o for find in base_finders if (o := find(exporter)) is not None), None)
-    if base is not None:
+    if (base := base_of(memoryview(buffer).obj)) is not None:
         kept = _kept.get(id(base)) or _kept.setdefault(id(base), _Kept(base))
         kept.values[raw.nbytes] = value
         kept.sample = kept.take_sample()

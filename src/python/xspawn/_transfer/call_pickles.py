@@ -10,7 +10,7 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._base import roles
-from xspawn._transfer import fetch, kinds, reducers, registry, snapshot
+from xspawn._transfer import fetch, kinds, moments, reducers, registry, snapshot, unsendable
 from xspawn._transfer.registry import Record
 from xspawn._transfer.restore import definition
 from xspawn._transfer.unsendable import Unsendable
@@ -30,6 +30,8 @@ def _reduce(obj: Any, refer: Refer, new_sentinels: bool) -> Any:
         return NotImplemented  # It raises its own error.
     if issubclass(cls, type) and (reduced := reducers.reduce_native_type(obj)):
         return reduced
+    if reduced := reducers.reduce_original(obj):
+        return reduced
     if kind := kinds.kind_of(obj):
         if issubclass(cls, type) and cls in ForkingPickler._copyreg_dispatch_table:  # type: ignore[attr-defined]
             return NotImplemented
@@ -47,6 +49,8 @@ def _reduce(obj: Any, refer: Refer, new_sentinels: bool) -> Any:
 
 def _refer_anywhere(record: Record) -> Any:
     if record.rooted:
+        if roles.is_host():
+            registry.lend(record, roles.current.cell)
         return fetch.resolve, (
             record.uid,
             record.name,
@@ -89,7 +93,7 @@ class Collecting(ForkingPickler):
 class _Trial(Collecting):
     """Leaves out what has an effect when it is pickled, such as a tensor or a connection."""
 
-    is_whole = True
+    is_whole, is_torn = True, False
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) in self._extra_reducers and type(obj) not in _HARMLESS:  # type: ignore[attr-defined]
@@ -111,14 +115,22 @@ class _Sink:
 
 def survey(call: object, room: int) -> tuple[list[Record], set[str], bytes | None]:
     """The definitions and modules in a call, and its pickle if that is whole and fits in `room`."""
-    sink = _Sink(room)
-    # Protocol 5 spares the copy of an array that will not be kept anyway.
-    trial = _Trial(sink, None if room > 0 else 5)
-    try:
-        trial.dump(call)
-    except Exception:
-        trial.is_whole = False  # It fails again when it is sent, in the library's usual way.
-    data = b"".join(sink.parts) if trial.is_whole and sink.room >= 0 else None
+
+    def take() -> tuple[_Trial, bytes | None]:
+        sink = _Sink(room)
+        # Protocol 5 spares the copy of an array that will not be kept anyway.
+        trial = _Trial(sink, None if room > 0 else 5)
+        try:
+            trial.dump(call)
+        except Exception as error:
+            # It fails again when it is sent, in the library's usual way.
+            trial.is_whole, trial.is_torn = False, unsendable.is_torn(str(error))
+        return trial, b"".join(sink.parts) if trial.is_whole and sink.room >= 0 else None
+
+    with registry.lock:
+        trial, data = moments.at_one_moment(
+            take, lambda taken: taken[0].is_torn, lambda a, b: ["an argument"] * (a[1] != b[1])
+        )
     return trial.records, trial.modules, data
 
 
@@ -130,6 +142,7 @@ class _ForTask(ForkingPickler):
         if record.uid in self.uids:
             return definition, (record.uid,)
         if record.rooted:
+            registry.lend(record, roles.current.cell)
             return fetch.resolve_for_task, (record.uid, record.name, self.call_number)
         return _refer_anywhere(record)
 

@@ -4,16 +4,18 @@ import builtins
 import re
 import sys
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from xspawn import _core
-from xspawn._transfer import annotations, kinds, origin, registry, settings
+from xspawn._transfer import annotations, kinds, moments, origin, registry, settings, unsendable
 from xspawn._transfer.classes import CLASS
 from xspawn._transfer.manifest import Key
+from xspawn._transfer.origin import subject_of
 from xspawn._transfer.packing import PackedValue, pack_skeleton
 from xspawn._transfer.registry import Record
 from xspawn._transfer.sender import Sender
+from xspawn._transfer.state import watch
 
 _NEVER_SENT = ("__name__", "__builtins__", "__builtin__", "__spec__", "__loader__", "__package__")
 _HISTORY = re.compile(r"_+|_i+|_i?\d+|_[iod]h|_exit_code|In|Out|exit|quit|get_ipython|__\w+__")
@@ -25,7 +27,14 @@ class Mentions(NamedTuple):
     attributes: frozenset[str]
     any_global: bool
     computed_query: bool
-    sets_environment: bool
+    imports: frozenset[str]
+    variables: frozenset[str]
+
+
+def _variables(known: list[str], words: Iterable[str]) -> frozenset[str]:
+    """Where a name is computed, it is likely to be among the words."""
+    guessed = [word for word in words if word.isupper()] if "" in known else []
+    return frozenset([*filter(None, known), *guessed] if guessed else known)
 
 
 def _mentions(record: Record, function: types.FunctionType) -> Mentions:
@@ -38,7 +47,8 @@ def _mentions(record: Record, function: types.FunctionType) -> Mentions:
             frozenset(found.attributes),
             found.any_global,
             found.computed_query,
-            found.sets_environment,
+            frozenset(found.imports),
+            _variables(found.variables, words),
         )
     return record.mentions
 
@@ -57,9 +67,12 @@ class Capture:
         self.nodes: dict[Key | str, int] = {}
         self.items: list[tuple[Record, str | None]] = [(self.main, None)]  # By node.
         self.modules: set[str] = set()
+        self.own_modules: set[str] = set()  # Without those that only settings lead to.
         self.attributes: set[str] = set()
         self.words: set[str] = set()
-        self.variables: set[str] = set()  # Of the environment, which the code may set.
+        self.imports: set[str] = set()  # Inside functions.
+        # Of the environment, which the code may set; "" for any.
+        self.variables: set[str] = set()
         self.wanted: list[Key] = []  # Left out for being portable.
         self.made_first: list[str] = []  # To be made first, in this order.
         self._sender = sender
@@ -74,7 +87,9 @@ class Capture:
                     self._reach(0, root)
                 else:
                     self._reach(0, registry.by_uid[root[0]], root[1])
-            for record in settings.records() if with_settings else ():
+            self._search()
+            self.own_modules = set(self.modules)
+            for record in settings.sent_records() if with_settings else ():
                 self._reach(0, record)
             self._search()
             while "__subclasses__" in self.attributes and self._reach_subclasses():
@@ -82,6 +97,23 @@ class Capture:
         finally:
             settled = self._sender.end()
         return settled
+
+    def is_torn(self) -> bool:
+        return any(
+            unsendable.is_torn(why) for each in self.bindings.values() for _, why in each.problems
+        )
+
+    def differing(self, other: "Capture") -> list[str]:
+        return [
+            subject_of(registry.by_uid[key[0]], key[1])
+            for key, packed in other.bindings.items()
+            if key not in self.bindings or self.bindings[key].digest != packed.digest
+        ]
+
+    def uses(self, modules: Iterable[str] = ()) -> Callable[[str], bool]:
+        """Tells whether the code uses a module."""
+        reached = {*modules, *self.imports, *self.own_modules}
+        return settings.uses(reached, self.attributes)
 
     def _search(self) -> None:
         while (node := self.graph.next()) is not None:
@@ -143,7 +175,8 @@ class Capture:
     def _open_code(self, node: int, scope: Record, mentions: Mentions) -> None:
         self.attributes |= mentions.attributes
         self.words.update(mentions.words)
-        self.variables.update(mentions.words if mentions.sets_environment else ())
+        self.variables |= mentions.variables
+        self.imports |= mentions.imports
         values = scope.target()
         for name in mentions.globals:
             # A name that is unbound today counts too: binding it later is a change.
@@ -196,6 +229,12 @@ def capture(
     portable: bool = False,
 ) -> Capture:
     """The caller holds `registry.lock`."""
-    while not (search := Capture(sender, portable)).run(roots, exact, with_settings):
-        pass
-    return search
+
+    def take() -> Capture:
+        if with_settings and watch.current:
+            watch.current.hand_over(exact)
+        while not (search := Capture(sender, portable)).run(roots, exact, with_settings):
+            pass
+        return search
+
+    return moments.at_one_moment(take, Capture.is_torn, Capture.differing)

@@ -69,7 +69,7 @@ def class_with_dict(content: object) -> type | None:
     return _by_dict.get(id(content))
 
 
-def _set(cls: type, name: str, value: object) -> None:
+def set_attribute(cls: type, name: str, value: object) -> None:
     meta: type = type(cls)
     guarded = next((vars(base)[name] for base in meta.__mro__ if name in vars(base)), None)
     if name not in _PLAIN and hasattr(type(guarded), "__set__"):
@@ -91,11 +91,11 @@ def _hooks_silenced(bases: tuple[type, ...]) -> Iterator[None]:
     }
     try:
         for base in hooks:
-            _set(base, "__init_subclass__", classmethod(lambda cls: None))
+            set_attribute(base, "__init_subclass__", classmethod(lambda cls: None))
         yield
     finally:
         for base, hook in hooks.items():
-            _set(base, "__init_subclass__", hook)
+            set_attribute(base, "__init_subclass__", hook)
 
 
 @stored
@@ -160,7 +160,7 @@ class _Class(Kind):
 
     def write(self, obj: Any, name: str, value: Any) -> None:
         if name not in (VIRTUAL_SUBCLASSES, VIRTUAL_BASES):
-            _set(obj, name, value)
+            set_attribute(obj, name, value)
             return
         for other in () if value is ABSENT else value:
             _abc._abc_register(*((obj, other) if name == VIRTUAL_SUBCLASSES else (other, obj)))
@@ -184,7 +184,7 @@ class _Class(Kind):
             hook.__get__(None, obj)()
         for name in {*before, *vars(obj)}:
             if vars(obj).get(name, ABSENT) is not before.get(name, ABSENT):
-                _set(obj, name, before.get(name, ABSENT))
+                set_attribute(obj, name, before.get(name, ABSENT))
 
     def title(self, record: Record, name: str) -> str:
         return f"{record.name} {name}" if name.startswith("(") else f"{record.name}.{name}"

@@ -17,10 +17,11 @@ class _Generator:
     cure = ""
 
     def __init__(self) -> None:
-        self.seedings = 0  # Statements that the notebook ran which look like seeding.
+        self.seedings = 0
+        self._seedings_when_given = 0
         self._given: Any = None
 
-    def is_seeded(self, module: Any) -> bool:
+    def count_seedings(self, module: Any) -> int:
         raise NotImplementedError
 
     def state(self, module: Any) -> Any:
@@ -29,11 +30,8 @@ class _Generator:
     def restore(self, module: Any, state: Any) -> None:
         raise NotImplementedError
 
-    def was_reseeded(self, module: Any, given: Any) -> bool:
-        raise NotImplementedError
-
     def read(self, module: Any) -> Any:
-        if self._given is None and not self.is_seeded(module):
+        if not self.count_seedings(module) and self._given is None:
             return None
         return Seeding(self.state(module), (self.seedings, self.seed(module)))
 
@@ -43,12 +41,14 @@ class _Generator:
     def write(self, module: Any, seeding: "Seeding | None") -> None:
         if seeding is not None:
             self.restore(module, seeding.state)
-            self._given = seeding.state
+            self._given, self._seedings_when_given = seeding.state, self.count_seedings(module)
 
     def warn_if_drawn(self, pool: str) -> None:
         """For a pool's worker after a task. The warning shows once a second worker has drawn."""
         module, given = sys.modules.get(self.module), self._given
-        if given is None or self.was_reseeded(module, given) or self.state(module) == given:
+        if given is None or self.count_seedings(module) != self._seedings_when_given:
+            return
+        if self.state(module) == given:
             return
         notices.warn_once(
             f"same numbers {self.module} {pool}",
@@ -76,9 +76,14 @@ class _Numpy(_Generator):
     module = "numpy.random"
     cure = "np.random.default_rng(seed)"
 
-    def is_seeded(self, module: Any) -> bool:
-        # Seeding the legacy way drops the seed sequence that the generator was born with.
-        return module.mtrand._rand._bit_generator._seed_seq is None
+    def count_seedings(self, module: Any) -> int:
+        # Seeding drops the generator's seed sequence. With a new one, the next seeding shows too.
+        if (bits := module.mtrand._rand._bit_generator)._seed_seq is None:
+            state = bits.state
+            bits.__init__(0)
+            bits.state = state
+            self.seedings += 1
+        return self.seedings
 
     def state(self, module: Any) -> Any:
         name, key, *rest = module.get_state()
@@ -87,12 +92,6 @@ class _Numpy(_Generator):
     def restore(self, module: Any, state: Any) -> None:
         name, key, *rest = state
         module.set_state((name, sys.modules["numpy"].frombuffer(key, "uint32"), *rest))
-
-    def was_reseeded(self, module: Any, given: Any) -> bool:
-        return self.is_seeded(module)
-
-    def refresh(self, module: Any) -> None:
-        module.mtrand._rand._bit_generator.state = module.MT19937().state
 
 
 class _Torch(_Generator):
@@ -110,8 +109,12 @@ class _Torch(_Generator):
     def seed(self, module: Any) -> int:
         return int(module.default_generator.initial_seed())
 
-    def is_seeded(self, module: Any) -> bool:
-        return self._born_with is not None and self.seed(module) != self._born_with
+    def count_seedings(self, module: Any) -> int:
+        """The adapter counts those by manual_seed."""
+        if self._born_with not in (None, seed := self.seed(module)):
+            self._born_with = seed
+            self.seedings += 1
+        return self.seedings
 
     def state(self, module: Any) -> Any:
         return self.seed(module), bytes(module.get_rng_state().tolist())
@@ -119,9 +122,6 @@ class _Torch(_Generator):
     def restore(self, module: Any, state: Any) -> None:
         module.manual_seed(state[0])  # For the devices' generators, whenever they come up.
         module.set_rng_state(module.frombuffer(bytearray(state[1]), dtype=module.uint8))
-
-    def was_reseeded(self, module: Any, given: Any) -> bool:
-        return bool(self.seed(module) != given[0])
 
     def refresh(self, module: Any) -> None:
         module.default_generator.seed()
@@ -131,14 +131,7 @@ class _Torch(_Generator):
 NUMPY, TORCH = _Numpy(), _Torch()
 
 
-def refresh() -> None:
-    """Give a fork of a template the streams of its own that a new interpreter would have."""
-    for generator in (NUMPY, TORCH):
-        if generator.module in sys.modules:
-            generator.refresh(sys.modules[generator.module])
-
-
 def note_statement(names: tuple[str, ...]) -> None:
-    everything = "seed_everything" in names or "set_seed" in names
-    NUMPY.seedings += everything or ("seed" in names and "random" in names)
-    TORCH.seedings += everything or "manual_seed" in names
+    """Setting a state leaves no other trace."""
+    NUMPY.seedings += "set_state" in names and "random" in names
+    TORCH.seedings += "set_rng_state" in names

@@ -13,6 +13,7 @@ from xspawn._transfer.capture import capture
 from xspawn._transfer.manifest import Definition, Key
 from xspawn._transfer.registry import Record
 from xspawn._transfer.sender import Sender
+from xspawn._transfer.state import watch
 
 # Stored with each module: see xspawn/_kept.py.
 _LOADER = '''\
@@ -39,7 +40,8 @@ def write(roots: Sequence[Record | Key], root: Path, entry: str = "", name: str 
 
     with registry.lock:
         found = capture(Sender(), roots)
-        origin.current.warn_about(found.modules)
+        if watch.current:
+            watch.current.ledger.warn(found.uses())
         files["manifest.pickle"] = snapshot.describe(found, include, _core.SOURCE_FILE)
     if name:
         files["__main__.py"] = _MAIN.format(name=name).encode()

@@ -1,6 +1,7 @@
 """Which objects are definitions, and how each kind but classes is taken apart and rebuilt."""
 
 import builtins
+import contextvars
 import functools
 import importlib
 import marshal
@@ -13,7 +14,7 @@ from typing import Any
 
 from xspawn._base import roles
 from xspawn._stored import stored
-from xspawn._transfer import annotations, registry
+from xspawn._transfer import annotations, reducers, registry
 from xspawn._transfer.classes import CLASS, class_with_dict, is_python_class, real_dict
 from xspawn._transfer.registry import ABSENT, Kind, Recipe, Record
 
@@ -248,6 +249,34 @@ class _Alias(Kind):
         _store(_alias_values[obj], name, value)
 
 
+@stored
+def _new_context_variable(name: str, *default: object) -> contextvars.ContextVar[Any]:
+    return contextvars.ContextVar(name, **dict(zip(["default"], default, strict=False)))
+
+
+class _ContextVariable(Kind):
+    def recipe(self, obj: Any) -> Recipe:
+        try:
+            return _new_context_variable, (obj.name, contextvars.Context().run(obj.get))
+        except LookupError:
+            return _new_context_variable, (obj.name,)
+
+    def names(self, obj: Any) -> Iterable[str]:
+        return () if obj.get(ABSENT) is ABSENT else ("value",)
+
+    def read(self, obj: Any, name: str) -> Any:
+        return obj.get(ABSENT)
+
+    def write(self, obj: Any, name: str, value: object) -> None:
+        if value is not ABSENT:
+            _first_tokens.setdefault(obj, obj.set(value))
+        elif obj in _first_tokens:
+            obj.reset(_first_tokens.pop(obj))
+
+
+_first_tokens: dict[object, contextvars.Token[Any]] = {}
+
+
 class _Sentinel(Kind):
     def recipe(self, obj: object) -> Recipe:
         return object, ()
@@ -260,11 +289,12 @@ NAMESPACE, FREE_VARIABLE, FUNCTION, SENTINEL = (
     _Sentinel(),
 )
 _CACHED, _DISPATCHER, _TYPE_FORM, _ALIAS = _Cached(), _Dispatcher(), _TypeForm(), _Alias()
+_CONTEXT_VARIABLE = _ContextVariable()
 # Manifests store these names.
 BY_NAME: dict[str, Kind] = {
     **{"_Namespace": NAMESPACE, "_Cell": FREE_VARIABLE, "_Function": FUNCTION, "_Class": CLASS},
     **{"_Sentinel": SENTINEL, "_Cached": _CACHED, "_Dispatcher": _DISPATCHER},
-    **{"_TypeForm": _TYPE_FORM, "_Alias": _ALIAS},
+    **{"_TypeForm": _TYPE_FORM, "_Alias": _ALIAS, "_ContextVariable": _CONTEXT_VARIABLE},
 }
 NAMES = {kind: name for name, kind in BY_NAME.items()}
 _DISPATCHER_CODE = functools.singledispatch(id).__code__  # type: ignore[attr-defined]
@@ -287,7 +317,8 @@ def module_of(scope: dict[str, Any]) -> str | None:
 
 
 def name_of(obj: Any) -> str:
-    return str(getattr(obj, "__qualname__", None) or getattr(obj, "__name__", "object()"))
+    name = obj.name if type(obj) is contextvars.ContextVar else getattr(obj, "__qualname__", None)
+    return str(name or getattr(obj, "__name__", "object()"))
 
 
 def is_found_by_name(obj: Any) -> bool:
@@ -301,7 +332,10 @@ def is_found_by_name(obj: Any) -> bool:
 
 
 def _is_importable(obj: Any) -> bool:
-    return getattr(obj, "__module__", None) != "__main__" and is_found_by_name(obj)
+    module = getattr(obj, "__module__", None)
+    if module == "__main__" or not is_found_by_name(obj):
+        return False
+    return not reducers.replaced or (module, name_of(obj)) not in reducers.replaced
 
 
 def kind_of(obj: Any) -> Kind | None:
@@ -313,6 +347,8 @@ def kind_of(obj: Any) -> Kind | None:
         return _DISPATCHER if obj.__code__ is _DISPATCHER_CODE else FUNCTION
     if issubclass(type(obj), type):
         return CLASS if not _is_importable(obj) and is_python_class(obj) else None
+    if type(obj) is contextvars.ContextVar:
+        return None if reducers.reduce_singleton(obj) else _CONTEXT_VARIABLE
     kind = _FOUND_BY_NAME.get(type(obj))
     if kind is None or _is_importable(obj):
         return None
@@ -343,7 +379,7 @@ def record_of(obj: Any, kind: Kind) -> Record:
     if record is None or (kind is FUNCTION and record.code is not obj.__code__):
         record = enter(obj, kind, name_of(obj))
         if roles.is_host() and (kind is CLASS or is_found_by_name(obj)):
-            registry.root(record)
+            record.rooted = True
     return record
 
 

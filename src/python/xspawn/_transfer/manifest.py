@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-FORMAT = 1
+FORMAT = 2  # 1 is a part of it: it lacks places, context variables and the layouts of sets.
 
 Key = tuple[str, str]  # A binding: the uid of what holds it, and its name.
 

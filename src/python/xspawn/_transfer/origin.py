@@ -1,7 +1,5 @@
 """What a hand-over asks of the notebook that its definitions come from."""
 
-from collections.abc import Iterable
-
 from xspawn import _core
 from xspawn._transfer.registry import Record
 
@@ -13,6 +11,7 @@ class Origin:
 
     def __init__(self) -> None:
         self.cells = _core.CellHistory()
+        self.namespace: Record | None = None  # The globals, if they are watched between statements.
         self.imports: dict[str, None] = {}
 
     def cell_of(self, record: Record, name: str) -> str:
@@ -30,15 +29,15 @@ class Origin:
         how far its lines have moved, or None if it is not in a cell."""
         return "", [None] * len(places)
 
-    def assignments(self) -> list[str]:
-        """The attributes of modules, and of their classes, that cells assign to."""
-        return []
-
-    def warn_about(self, modules: Iterable[str]) -> None:
-        """Tell what will not follow into a worker that uses these."""
-
     def prepare_fork(self) -> None:
         pass
 
 
 current = Origin()
+
+
+def subject_of(record: Record, name: str) -> str:
+    """A binding's title, with the cell that bound it if that is known."""
+    title = f"`{record.kind.title(record, name)}`"
+    cell = current.cell_of(record, name)
+    return f"{title} (from cell {cell})" if cell else title

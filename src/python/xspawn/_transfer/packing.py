@@ -133,7 +133,11 @@ def _load_module(name: str, file: str | None) -> types.ModuleType:
 class Packer(pickle.Pickler):
     """Packs one value. With `store`, large parts go to the value store and not into the pickle."""
 
-    def __init__(self, subject: Callable[[], str], store: bool) -> None:
+    def __init__(
+        self, subject: Callable[[], str], store: bool, locate: reducers.Reducer | None = None
+    ) -> None:
+        self._locate = locate
+        self.sets: list[Any] = []  # Whoever sees them, as they are pickled, lists them here.
         self._stream = io.BytesIO()
         self.packed = packed = PackedValue("pickle", None, "")
         self._large: list[pickle.PickleBuffer] = []
@@ -164,6 +168,7 @@ class Packer(pickle.Pickler):
                     self.dump(value)
             else:
                 self.dump(value)
+            self._dump_layouts()
         except (
             pickle.PickleError,
             RecursionError,
@@ -188,6 +193,14 @@ class Packer(pickle.Pickler):
             packed.content, packed.digest = data, _core.digest(data)
         packed.digest += "".join(buffer.digest for buffer in packed.buffers)
         return packed
+
+    def _dump_layouts(self) -> None:
+        """A second pickle, which the first release does not write."""
+        if self.sets:
+            indexes = self._indexes = self.memo.copy()
+            sets = {indexes[id(each)][0]: each for each in self.sets if id(each) in indexes}
+            pickle.dump({at: _core.set_layout(each) for at, each in sets.items()}, self._stream)
+            self.sets.clear()
 
     if sys.version_info < (3, 12):
 
@@ -232,6 +245,9 @@ class Packer(pickle.Pickler):
                 return reduced
             if cls in copyreg.dispatch_table and obj.__module__ != "__main__":
                 return copyreg.dispatch_table[cls](obj)
+        if reduced := reducers.reduce_original(obj):
+            self.packed.modules.add(obj.__module__)
+            return reduced
         if kind := kinds.kind_of(obj):
             return self._refer(kinds.record_of(obj, kind))
         if cls is types.FunctionType or issubclass(cls, type):
@@ -239,7 +255,8 @@ class Packer(pickle.Pickler):
             return NotImplemented
         if issubclass(cls, types.ModuleType):
             return self._reduce_module(obj)
-        if reduced := reducers.reduce_singleton(obj):
+        if reduced := reducers.reduce_singleton(obj) or (self._locate and self._locate(obj)):
+            self.packed.modules.add(reduced[1][0])
             return reduced
         if cls is object:
             return self._refer(kinds.record_of(obj, kinds.SENTINEL))

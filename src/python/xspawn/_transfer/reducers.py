@@ -1,6 +1,7 @@
 """How objects that plain pickle refuses, or would get wrong, are taken apart."""
 
 import _thread
+import contextvars
 import functools
 import gc
 import importlib
@@ -17,18 +18,43 @@ from xspawn._base import imports
 from xspawn._stored import stored
 from xspawn._transfer import annotations
 from xspawn._transfer.classes import native
+from xspawn._transfer.registry import ABSENT
 from xspawn._transfer.unsendable import Unsendable, message_of
 
 Reduced = tuple[Any, ...]
 Reducer = Callable[[Any], Reduced | None]
 
-# Originals of library attributes that the notebook has replaced, by module and name.
-replaced: dict[tuple[str, str], object] = {}
+# Originals of library attributes that the notebook has replaced, by module and dotted name.
+replaced: dict[tuple[Any, str], object] = {}
+
+
+def note_replaced(holder: Any, name: str, original: object, value: object) -> None:
+    if issubclass(type(holder), type):
+        key = holder.__module__, f"{holder.__qualname__}.{name}"
+    elif issubclass(type(holder), types.ModuleType):
+        key = holder.__name__, name
+    else:
+        return
+    if value is original:
+        replaced.pop(key, None)
+    else:
+        replaced[key] = original
+
+
+def reduce_original(obj: Any) -> Reduced | None:
+    """A function or class whose name the notebook has given to another."""
+    if replaced and (type(obj) is types.FunctionType or issubclass(type(obj), type)):
+        key = getattr(obj, "__module__", None), obj.__qualname__
+        if replaced.get(key) is obj:
+            return _library_object, (*key, "")
+    return None
 
 
 @stored
 def _library_object(module: str, name: str, sort: str) -> object:
-    found = replaced.get((module, name)) or getattr(importlib.import_module(module), name)
+    library = importlib.import_module(module)  # First, as this applies what waits for it.
+    if (found := replaced.get((module, name), ABSENT)) is ABSENT:
+        found = operator.attrgetter(name)(library)
     if sort and type(found).__name__ != sort:
         raise LookupError(f"{module}.{name} is not set up in a new process")
     return found
@@ -48,19 +74,19 @@ def _library_sentinels(size: int) -> dict[int, tuple[str, str]]:
         for module_name, module in list(sys.modules.items())
         if type(module) is types.ModuleType and module_name not in ("__main__", "__mp_main__")
         for name, value in list(vars(module).items())
-        if type(value) is object and module_name != "builtins"
+        if type(value) in (object, contextvars.ContextVar) and module_name != "builtins"
     }
 
 
 def reduce_singleton(obj: object) -> Reduced | None:
     """A library's one object (os.environ, dataclasses.MISSING) stands for the worker's own."""
-    if type(obj) is object:
+    if type(obj) in (object, contextvars.ContextVar):
         module, name = _library_sentinels(len(sys.modules)).get(id(obj), ("", ""))
     else:
         module = type(obj).__module__
         size = len(getattr(sys.modules.get(module), "__dict__", ()))
         name = _names_by_address(module, size).get(id(obj), "")
-    if name and vars(sys.modules[module]).get(name) is obj:
+    if name and vars(sys.modules[module]).get(name) is obj and (module, name) not in replaced:
         return _library_object, (module, name, type(obj).__name__)
     return None
 

@@ -1,5 +1,7 @@
 """Records of definitions, and the uids by which all processes of a kernel know the same one."""
 
+import collections
+import gc
 import itertools
 import os
 import threading
@@ -27,6 +29,8 @@ class Kind:
     volatile = False
     # Whether `write` takes a function that loads the value, to call when it is needed.
     lazy = False
+    # Whether `read` gives copies, so that an equal one means that nothing has changed.
+    is_summary = False
 
     def recipe(self, obj: Any) -> Recipe:
         raise NotImplementedError
@@ -45,6 +49,10 @@ class Kind:
     def finish(self, obj: Any) -> None:
         """Called once, when a rebuilt object has its bindings."""
 
+    def locate(self, obj: object) -> tuple[Any, ...] | None:
+        """How a receiver finds its own of an object in one of these bindings, if it has one."""
+        return None
+
     def title(self, record: "Record", name: str) -> str:
         """The binding, as a user would write it."""
         return f"{record.name}.{name}"
@@ -58,14 +66,17 @@ class Record:
         self.kind = kind
         self.target = target
         self.name = name
-        # Whether the kernel keeps it for good, so that the uid alone is enough to send.
+        # Whether the kernel can be asked for it, so that the uid alone is enough to send.
         self.rooted = False
+        self.kept: object = None  # In a worker: the object, until the kernel's has died.
         self.place: tuple[str, int] | None = None  # A line of a class's source.
         self.code: object = None  # The code object that a function had when it was recorded.
         self.mentions: Mentions | None = None
         self.variables: list[Record] = []
         # As a sender: by name, the address last seen and how often another object was bound.
         self.addresses: dict[str, tuple[int, int]] = {}
+        # What was sent, so that no other object gets its address unnoticed.
+        self.pins: dict[str, object] = {}
         self.skeleton: PackedValue | None = None
         # As a receiver.
         self.applied: dict[str, ReceivedValue] = {}
@@ -74,10 +85,26 @@ class Record:
 
     def epoch(self, name: str, value: object) -> int:
         address, count = self.addresses.get(name, (0, 0))
-        if address != id(value):
+        pin = self.pins.get(name)
+        if address != id(value) or (type(pin) is _WeakPin and pin() is not value):
             count += 1
             self.addresses[name] = id(value), count
+            self.pins.pop(name, None)
         return count
+
+    def pin(self, name: str, value: object, is_small: bool) -> None:
+        """A large value must be free to go when the user drops it."""
+        if name not in self.pins:
+            try:
+                self.pins[name] = _WeakPin(value)
+            except TypeError:
+                if is_small:
+                    self.pins[name] = value
+                    _pinning.add(self)
+
+
+class _WeakPin(weakref.ref[Any]):
+    __slots__ = ()
 
 
 # Held while capturing or restoring.
@@ -85,6 +112,10 @@ lock = threading.RLock()
 by_uid: weakref.WeakValueDictionary[str, Record] = weakref.WeakValueDictionary()
 _by_address: weakref.WeakValueDictionary[int, Record] = weakref.WeakValueDictionary()
 _living: dict[str, Record] = {}
+_pinning: weakref.WeakSet[Record] = weakref.WeakSet()
+dead: collections.deque[str] = collections.deque(maxlen=256)  # The uids of rooted ones.
+# By name: for the last two cells that sent such a definition as a mere uid, what they sent.
+_lent: dict[str, collections.deque[tuple[int, dict[str, object]]]] = {}
 _numbers = itertools.count()
 _origin = os.urandom(6).hex()
 
@@ -112,9 +143,14 @@ def add(
 ) -> Record:
     """Record `obj`. With a `target` that finds the object, the caller keeps the record alive."""
     key = uid or f"{_origin}.{next(_numbers)}"
-    living = _living
+    living, died = _living, dead
+
+    def on_death(_: object) -> None:
+        if (record := living.pop(key, None)) and record.rooted:
+            died.append(key)
+
     try:
-        finder = target or weakref.ref(obj, lambda _: living.pop(key, None))
+        finder = target or weakref.ref(obj, on_death)
     except TypeError:
         finder = lambda: obj  # noqa: E731
     record = by_uid[key] = _by_address[id(obj)] = Record(key, kind, finder, name)
@@ -129,7 +165,33 @@ def forget_all() -> None:
         record.applied.clear()
 
 
-def root(record: Record) -> None:
-    obj = record.target()
-    record.rooted = True
-    record.target = lambda: obj
+def check_pins(keep: Record | None) -> None:
+    """Note what has been rebound, and let go of what is pinned in any record but this one."""
+    for record in list(_pinning):
+        if (obj := record.target()) is not None:
+            for name in [name for name, pin in record.pins.items() if type(pin) is not _WeakPin]:
+                record.epoch(name, record.kind.read(obj, name))
+                if record is not keep:
+                    record.pins.pop(name, None)
+        if record is not keep:
+            _pinning.discard(record)
+
+
+def lend(record: Record, cell: int) -> None:
+    """Keep it for whoever takes its uid from a queue."""
+    loans = _lent.setdefault(record.name, collections.deque(maxlen=2))
+    if not loans or loans[-1][0] != cell:
+        loans.append((cell, {}))
+    loans[-1][1][record.uid] = record.target()
+
+
+def release(uids: Iterable[str]) -> None:
+    """For a worker: the kernel no longer has these."""
+    records = [record for uid in uids if (record := by_uid.get(uid)) and record.rooted]
+    for record in records:
+        record.rooted, record.kept = False, None
+        record.applied.clear()
+        for variable in record.variables:
+            variable.applied.clear()
+    if records:
+        gc.collect()

@@ -20,6 +20,7 @@ from xspawn._stored import stored
 from xspawn._transfer import kinds, registry, unsendable
 from xspawn._transfer.manifest import FORMAT, Binding, Definition, Key, Manifest
 from xspawn._transfer.registry import ABSENT, Record
+from xspawn._transfer.state import applying
 
 _active: list["Restoration"] = []
 _failures: dict[str, Exception] = {}  # Of the latest restoration.
@@ -88,6 +89,11 @@ class ReceivedValue:
             loader = _Loader(stream, buffers=map(memoryview, self._buffers))
             loader.needs = self._needs
             value = loader.load()
+            if stream.read(1):
+                stream.seek(-1, io.SEEK_CUR)
+                memo: dict[int, Any] = loader.memo.copy()
+                for index, layout in pickle.load(stream).items():
+                    _core.lay_out_set(memo[index], layout)
         self._loader, self._data, self._buffers = loader, b"", []
         return value
 
@@ -104,7 +110,7 @@ class ReceivedValue:
 
 def read_manifest(data: bytes) -> Manifest:
     version, fields = pickle.loads(data)
-    if version != FORMAT:
+    if version > FORMAT:
         raise ImportError(f"this was written by a later xspawn (format {version}); upgrade xspawn")
     return Manifest(*fields)
 
@@ -155,7 +161,7 @@ class Restoration:
         record = kinds.enter(obj, kind, entry.name, None if self._folder else uid)
         record.place = place
         if entry.rooted and not self._folder:
-            registry.root(record)
+            record.rooted, record.kept = True, obj
         return obj, record
 
     def _receive(self, key: Key) -> ReceivedValue:
@@ -220,24 +226,33 @@ class Restoration:
     def _bind(self, spare: Callable[[Record, str], bool] | None) -> None:
         manifest, late = self.manifest, set(self.manifest.late)
 
+        def is_lazy(key: Key) -> bool:
+            return key[0] in self._records and self._records[key[0]].kind.lazy
+
         def apply(keys: list[Key]) -> None:
             for key in keys:
                 record = self._records.get(key[0])
                 if record and (key[0] in self._new or not spare or not spare(record, key[1])):
                     self._apply(key)
 
+        # What is set inside modules comes first: loading the other values may depend on it.
+        apply([key for key in manifest.bindings if key not in late and is_lazy(key)])
+        applying.apply_due()
         for name in manifest.submodules:
             # Only once its package is wanted, and the module's own binding reports a failure.
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
         apply([key for key in manifest.bindings if key not in late])
         apply(manifest.late)
+        applying.apply_due()
         for uid, entry in manifest.definitions.items():
             names = Definition(*entry).names
             if spare is None and names is not None and uid in self._records:
                 self._unbind_missing(uid, names)
         for uid, record in self._new.items():
             record.kind.finish(self._objects[uid])
+        if self._new:
+            applying.drop_doubles()
 
 
 def load(path: str) -> Restoration:

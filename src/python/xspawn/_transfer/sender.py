@@ -6,15 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 from xspawn import _core
-from xspawn._base import notices, roles
-from xspawn._transfer import origin, registry, views
+from xspawn._transfer import origin, registry, settings, views
 from xspawn._transfer.manifest import Key
+from xspawn._transfer.origin import subject_of
 from xspawn._transfer.packing import PackedValue, Packer, has_identity, pack_simply
 from xspawn._transfer.registry import Record
+from xspawn._transfer.state.places import is_equal
+from xspawn._transfer.trust import Trust
 
-# `submit` and `apply` go on checking large values in each call until that has cost this many
-# seconds in one cell.
-_CHECKING_BUDGET = 0.1
 _LARGE_STREAM, _LARGE_VALUE = 16 * 1024, 1024 * 1024
 ROOT = -1  # As an index into a packed value's memo: the value itself.
 
@@ -33,17 +32,13 @@ class _Entry:
         self.value, self.packed, self.packer = value, packed, packer
         self.claims: _core.Claims | None = None
 
+    def holds(self, obj: object) -> bool:
+        return obj is self.value or bool(self.packer and self.packer.index_of(obj) is not None)
+
     def __del__(self) -> None:
         # In this order, so that the claims can tell which objects only the packer kept alive.
         self.packer = None
         self.claims = None
-
-
-def subject_of(record: Record, name: str) -> str:
-    """A binding's title, with the cell that bound it if that is known."""
-    title = f"`{record.kind.title(record, name)}`"
-    cell = origin.current.cell_of(record, name)
-    return f"{title} (from cell {cell})" if cell else title
 
 
 class Sender:
@@ -64,19 +59,20 @@ class Sender:
         self._waiting: list[Key] = []
         self._large: dict[Key, _Entry] = {}  # In this cell.
         self._steady: dict[Key, _Entry] = {}
-        self._unchecked: set[Key] = set()
-        self._spent = 0.0
+        self._trust = Trust()
         self._exact = True
         self.latest: Any = None  # The last snapshot, which the next may turn out to equal.
         _senders.add(self)
 
     def begin(self, exact: bool) -> None:
         self._exact = exact
+        self._trust.begin()
         views.current, self._views.regions = self._views, None
 
     def end(self) -> bool:
         """False if what was packed must be packed again."""
         self._entries, self._roots = {}, {}
+        self._trust.end()
         if again := self._views.found_too_late:
             self._views.found_too_late, self._large = False, {}
         return not again
@@ -111,37 +107,40 @@ class Sender:
             return known
         else:
             started = time.perf_counter()
-            entry = self._pickle(key, value, lambda: subject_of(record, name), record.kind.lazy)
+            entry = self._pickle(key, value, lambda: subject_of(record, name), record.kind)
             packed, earlier = entry.packed, self._large.pop(key, None)
-            if record.kind.volatile and record.kind.lazy:
+            if not volatile:
+                record.pin(name, value, packed.size < _LARGE_STREAM and not packed.buffers)
+            if record.kind.is_summary:
                 self._steady[key] = entry
             elif packed.stream_size > _LARGE_STREAM or packed.size > _LARGE_VALUE:
                 self._large[key] = entry
-                self._spent += time.perf_counter() - started
+                self._trust.note_check(time.perf_counter() - started)
             if earlier and earlier.value is value:
-                self._warn_if_missed(key, earlier.packed, packed)
+                self._trust.note_outcome(key, record, earlier.packed.digest != packed.digest)
         needs = "".join(str(other.version) for other in entry.packed.needs.values())
         entry.packed.version = epoch, entry.packed.digest, needs and _core.digest(needs.encode())
         return entry
 
     def _reusable(self, key: Key, record: Record, value: Any) -> _Entry | None:
-        if (known := self._steady.get(key)) and _is_equal(known.value, value):
+        if (known := self._steady.get(key)) and is_equal(known.value, value):
             return known
         known = self._large.get(key)
-        if self._exact or self._spent < _CHECKING_BUDGET or not known or known.value is not value:
+        if self._exact or not known or known.value is not value or self._trust.is_time_to_check:
             return None
         for other, packed in known.packed.needs.items():
             current = self._require(other)
             if current is None or current.packed.version != packed.version:
                 return None
-        self._unchecked.add(key)
-        return known
+        return known if self._trust.extends_to(key, record, known.holds) else None
 
-    def _pickle(self, key: Key, value: object, subject: Callable[[], str], alone: bool) -> _Entry:
-        packer = Packer(subject, self._store)
+    def _pickle(
+        self, key: Key, value: object, subject: Callable[[], str], kind: registry.Kind
+    ) -> _Entry:
+        packer = Packer(subject, self._store, kind.locate if kind.lazy else None)
         needs = packer.packed.needs
-        if alone:
-            return _Entry(value, packer.pack(value))
+        if kind.lazy:
+            return _Entry(value, packer.pack(value), packer)
         if key not in self._numbers:
             self._numbers[key] = len(self._keys)
             self._keys.append(key)
@@ -163,6 +162,7 @@ class Sender:
             return _Entry(value, packer.pack(value))
         claims = _core.Claims(self._aliases, self._numbers[key], refer)
         packer.persistent_id = claims.hook()  # type: ignore[method-assign]
+        packer.sets = claims.sets
         try:
             entry = _Entry(value, packer.pack(value), packer)
         finally:
@@ -171,38 +171,20 @@ class Sender:
         self._roots[id(value)] = key
         return entry
 
-    def _warn_if_missed(self, key: Key, sent: PackedValue, now: PackedValue) -> None:
-        if key in self._unchecked and sent.digest != now.digest:
-            notices.warn_once(
-                f"missed {roles.current.cell} {key}",
-                f"{subject_of(registry.by_uid[key[0]], key[1])} was changed in place while this "
-                "cell was submitting tasks. It is too large to check in each call, so tasks "
-                "submitted after the change may have seen the old content. Bind the name to a new "
-                "object, pass the value as an argument, or use map.",
-            )
-        self._unchecked.discard(key)
-
     def audit(self) -> None:
         """Check what was taken on trust, and let go of all values."""
         self.begin(exact=True)
         try:
-            for uid, name in list(self._unchecked):
+            for uid, name in list(self._trust.unchecked):
                 if (holder := registry.by_uid.get(uid)) and holder.target() is not None:
                     self.pack(holder, name)
         finally:
             self.end()
-            self._large, self._unchecked, self._spent, self.latest = {}, set(), 0.0, None
+            self._large, self._trust, self.latest = {}, Trust(), None
 
     @property
     def holds_values(self) -> bool:
         return bool(self._large) or self.latest is not None
-
-
-def _is_equal(a: Any, b: Any) -> bool:
-    try:
-        return bool(a == b)
-    except (ValueError, TypeError, RuntimeError):
-        return False
 
 
 _senders: weakref.WeakSet[Sender] = weakref.WeakSet()
@@ -210,8 +192,10 @@ _senders: weakref.WeakSet[Sender] = weakref.WeakSet()
 
 def audit_all() -> None:
     """For the end of a cell, or of a worker's task."""
-    if _senders:
+    if _senders or settings.holds_values():
         with registry.lock:
             for sender in list(_senders):
                 if sender.holds_values:
                     sender.audit()
+            settings.release()
+            registry.check_pins(keep=origin.current.namespace)

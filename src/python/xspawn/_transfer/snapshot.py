@@ -13,10 +13,11 @@ from xspawn._transfer import buffers, kinds, origin, registry
 from xspawn._transfer.capture import Capture, capture
 from xspawn._transfer.classes import CLASS
 from xspawn._transfer.manifest import FORMAT, Binding, Definition, Key, Manifest
-from xspawn._transfer.origin import Place
+from xspawn._transfer.origin import Place, subject_of
 from xspawn._transfer.packing import pack_skeleton
 from xspawn._transfer.registry import Record
-from xspawn._transfer.sender import Sender, subject_of
+from xspawn._transfer.sender import Sender
+from xspawn._transfer.state import watch
 
 
 def _place_of(record: Record) -> Place | None:
@@ -36,7 +37,7 @@ def places_in(found: Capture) -> dict[str, Place]:
 def _submodules(found: Capture) -> list[str]:
     """`xml.dom` is an attribute of `xml` only once somebody has imported it."""
     names = found.attributes | found.words
-    packages = sorted(name for name in found.modules if name and name != "__main__")
+    packages = sorted(name for name in found.own_modules if name and name != "__main__")
     imported = [
         name
         for name in origin.current.imports
@@ -121,6 +122,9 @@ class Snapshot:
         self.uids = frozenset(found.records)
         self.modules = found.modules
         self.variables = found.variables
+        loaded = {name.partition(".")[0] for name in found.own_modules if name}
+        packages = {name.partition(".")[0] for name in found.imports} - loaded
+        self.late_imports = sorted(packages - sys.stdlib_module_names - {""})
         values = list(found.bindings.values())
         self.descriptors = [name for packed in values for name in packed.descriptors]
         self._held = values, found.objects
@@ -139,7 +143,9 @@ def take(
     with registry.lock:
         found = capture(sender, roots, exact, with_settings)
         found.modules.update(modules)
-        origin.current.warn_about(found.modules)
+        found.own_modules.update(modules)
+        if with_settings and watch.current:
+            watch.current.ledger.warn(found.uses(modules))
         versions = [(key, packed.version) for key, packed in found.bindings.items()]
         signature = list(found.records), found.names, versions, found.modules
         if sender.latest is None or sender.latest.signature != signature:

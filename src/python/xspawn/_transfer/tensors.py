@@ -19,6 +19,13 @@ def _bytes_of(storage: Any) -> Any:
     return view
 
 
+def _storage_of(obj: Any) -> Any:
+    torch = sys.modules.get("torch")
+    if torch and issubclass(type(obj), torch.Tensor) and obj.layout == torch.strided:
+        return obj.untyped_storage()
+    return vars(obj).get("storage") if issubclass(type(obj), ctypes.Array) else None
+
+
 @stored
 def _new_storage(data: Any, device: str) -> Any:
     import torch
@@ -49,10 +56,8 @@ def _reduce_storage(storage: Any) -> reducers.Reduced:
     if device.type == "cpu" and getattr(storage, views.ON_PURPOSE, False):
         return _new_shared_storage, torch.multiprocessing.reductions.reduce_storage(storage)
     borrowed = device.type == "cpu" and not storage.resizable() and not storage.is_shared()
-    if borrowed and (
-        pool_state := views.current.shared_bytes(storage.data_ptr(), storage.nbytes())
-    ):
-        return _new_storage_over, (pool_state,)
+    if borrowed and (shared := views.current.shared_bytes(storage.data_ptr(), storage.nbytes())):
+        return _new_storage_over, (shared,)
     data = pickle.PickleBuffer(_bytes_of(storage.cpu())) if storage.nbytes() else b""
     return _new_storage, (data, str(device))
 
@@ -102,7 +107,5 @@ reducers.register("torch.jit._script.RecursiveScriptModule", _reduce_script)
 reducers.remarks[_new_storage] = lambda _, device: (
     "" if device == "cpu" else f"copied through host memory to {device}"
 )
-buffers.base_finders.append(
-    lambda e: vars(e).get("storage") if isinstance(e, ctypes.Array) else None
-)
+buffers.base_finders.append(_storage_of)
 buffers.viewers["UntypedStorage"] = _bytes_of

@@ -14,7 +14,13 @@ _CURES = {
 _USUAL_CURE = "Create it inside the worker instead: in the function, or in a pool's initializer."
 
 
-def cure_for(type_name: str) -> str:
+def is_torn(why: str) -> bool:
+    return "during iteration" in why
+
+
+def cure_for(type_name: str, why: str) -> str:
+    if is_torn(why):
+        return "Another thread was changing it. Stop that thread first, or send a copy."
     return _CURES.get(type_name.rpartition(".")[2], _USUAL_CURE)
 
 
@@ -27,7 +33,7 @@ def type_name(obj: object) -> str:
 def message(subject: str, holds: str, why: str) -> str:
     """`subject` is a binding's title with its cell; `holds` is the name of a type."""
     fact = f"{subject} holds a {holds}, which could not be sent to this worker ({why})."
-    return f"{fact} {cure_for(holds)}"
+    return f"{fact} {cure_for(holds, why)}"
 
 
 @stored

@@ -173,10 +173,11 @@ class Popen(Enrolled):
             pool_state.first_snapshot = taken
         self._snapshot: snapshot.Snapshot | None = taken
         spawner.current().want(taken.modules)
-        self._why_cold = (pool_state and pool_state.why_cold) or spawner.why_cold(taken.variables)
+        self._why_cold = (pool_state and pool_state.why_cold) or spawner.why_cold(taken)
         if not options.get("warm"):
             self._why_cold = "warm start is turned off"
         self._snapshot_path = taken.path
+        self._sets_before_import = taken.variables if taken.late_imports else ()
         names = dict.fromkeys([*collector.names, *taken.descriptors])
         return stream.getvalue(), [name for name in names if sharing.is_open(name)]
 
@@ -191,13 +192,18 @@ class Popen(Enrolled):
         own = spawner.current()
         pickled, descriptors = self._pack(process, pool_state, how)
         conditions = own.conditions(how.variables)
+        conditions["varying"] += self._sets_before_import
+        # The worker is started with the seed, and then sees the variable as the notebook does.
+        variables = {k: v for k, v in conditions["variables"].items() if k not in spawner.HASH_SEED}
+        for seen in (os.environ, how.variables):
+            variables.update((name, seen[name]) for name in spawner.HASH_SEED if name in seen)
         order = Order(
             label=label,
             marker=roles.current.marker,
             shows_in_notebook=roles.current.shows_in_notebook,
             workspace=roles.current.workspace,
             options=options.chosen,
-            variables=conditions["variables"],
+            variables=variables,
             preparation=preparation,
             main=kinds.namespace_record(vars(sys.modules["__main__"])).uid,
             snapshot=self._snapshot_path,

@@ -12,15 +12,25 @@ from typing import Any
 from xspawn import _core
 from xspawn._base import imports, options, roles
 from xspawn._transfer import fetch
+from xspawn._transfer.snapshot import Snapshot
 
 _BOOT = "__import__('importlib').import_module('xspawn._programs.worker').main()"
 # Importing these does something: they start a runtime, open a window or belong to a terminal.
 _NEVER_WARM = ("mpi4py.MPI", "antigravity", "this", "readline", "rlcompleter", "__main__")
-# Libraries read such variables as they are imported.
-_READ_AT_IMPORT = (
+# Native code reads such variables as it is loaded.
+READ_AT_IMPORT = (
     *("OMP_", "MKL_", "OPENBLAS_", "GOTO_", "KMP_", "NUMEXPR_", "NUMBA_", "NPY_", "POLARS_"),
     *("TORCH_", "PYTORCH_", "TF_", "JAX_", "XLA_", "KERAS_", "HF_", "TQDM_", "MPLBACKEND"),
 )
+
+
+def _hash_seed() -> str:
+    """That of this process, or else one for all its workers."""
+    given = str(sys._xoptions.get("xspawn_hash_seed") or os.environ.get("PYTHONHASHSEED"))
+    return given if given.isdigit() else str(int.from_bytes(os.urandom(4)) or 1)
+
+
+HASH_SEED = {"PYTHONHASHSEED": _hash_seed()}
 
 
 class Spawner:
@@ -42,9 +52,9 @@ class Spawner:
         return fetch.Service()
 
     def expect_ranks(self, variables: dict[str, str]) -> None:
-        early = {name: value for name, value in variables.items() if not _core.is_read_late(name)}
-        self._wants_warming |= early != self._rank_variables
-        self._rank_variables = early
+        alike = {name: "" if _core.is_read_late(name) else v for name, v in variables.items()}
+        self._wants_warming |= alike != self._rank_variables
+        self._rank_variables = alike
 
     def expect_launch(self) -> None:
         """Before the first, take it to have several ranks and no variables of its own."""
@@ -59,12 +69,14 @@ class Spawner:
         variables = {
             **_core.thread_variables(options.get("threads")),
             **_core.environment(),
+            **HASH_SEED,
             **(further or {}),
             _core.SESSION_VARIABLE: roles.current.workspace["id"],
         }
         return {
             "command": [program, *flags, "-P", "-c", _BOOT],
             "variables": variables,
+            "varying": [name for name in further or () if _core.is_read_late(name)],
             "search_path": [
                 os.path.abspath(folder) for folder in sys.path if isinstance(folder, str)
             ],
@@ -108,16 +120,20 @@ class Spawner:
             for sort, further in (("plain", {}), ("ranks", self._rank_variables)):
                 if sort in self._used or not self._used:
                     wanted = self.conditions(further) if further else conditions
+                    for name in wanted["varying"]:
+                        del wanted["variables"][name]
                     self.starter.warm(wanted, list(self._modules), options.get("warm_idle"))
             self._used.clear()
         self._wants_warming, self._warmed_for = False, conditions
 
 
-def why_cold(variables: Iterable[str]) -> str:
-    """Why code that may set these variables must not run in a fork of a template."""
-    for name in sorted(variables):
-        if name.startswith(_READ_AT_IMPORT) and not _core.is_read_late(name):
+def why_cold(taken: Snapshot) -> str:
+    """Why this code must not run in a fork of a template."""
+    for name in sorted(name for name in taken.variables if not _core.is_read_late(name)):
+        if name.startswith(READ_AT_IMPORT):
             return f"its code sets {name}, which libraries read when they are imported"
+        if taken.late_imports:
+            return f"its code sets {name or 'a variable'} and imports {taken.late_imports[0]}"
     return ""
 
 

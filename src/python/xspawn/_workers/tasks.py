@@ -51,7 +51,7 @@ class Handover:
         self._prefix = _prefix(self.snapshot.path, None)
         spawner.current().want(self.snapshot.modules)
         if self.snapshot.variables and not pool_state.why_cold:
-            _turn_cold(pool_state, spawner.why_cold(self.snapshot.variables))
+            _turn_cold(pool_state, spawner.why_cold(self.snapshot))
         pool_state.dismiss = None
 
     def __del__(self) -> None:

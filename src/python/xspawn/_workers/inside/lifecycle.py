@@ -18,6 +18,7 @@ from xspawn import _core
 from xspawn._base import imports, roles
 from xspawn._transfer import fetch, registry, sender
 from xspawn._workers import streams, traces
+from xspawn._workers.inside import warmth
 
 _TORCH_SPAWN = "torch.multiprocessing.spawn"
 _exit_at_once, _setsid = os._exit, os.setsid
@@ -109,6 +110,7 @@ def tell_imports() -> None:
         new = [name for name in {**imports.sought, **sys.modules} if name not in _modules_told]
         _modules_told.clear()
         _modules_told.update(sys.modules)
+        new = [name for name in new if name not in warmth.unlearnable]
         roles.current.relay.learn([name for name in new if imports.is_installed(name)])
 
 

@@ -1,0 +1,71 @@
+"""Telling listeners when the import of a package begins and ends, and what is being imported."""
+
+import importlib._bootstrap as bootstrap
+import sys
+import threading
+import time
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from typing import NamedTuple
+
+from xspawn import _core
+from xspawn._base import imports, notices, patching
+
+
+class Import(NamedTuple):
+    name: str
+    package: str
+    is_local: bool
+
+
+# They hear of an import unless a module of the same package asked for it.
+on_begin: list[Callable[[Import], None]] = []
+on_end: list[Callable[[Import], None]] = []
+loaded_at: dict[str, int] = {}  # When each local module last ran, in nanoseconds.
+
+_threads = threading.local()
+
+
+def under_way() -> list[Import]:
+    """This thread's imports, from the outermost. Listeners do not find their own in it."""
+    stack: list[Import] = vars(_threads).setdefault("stack", [])
+    return stack
+
+
+def _tell(listeners: list[Callable[[Import], None]], which: Import) -> None:
+    if (stack := under_way()) and stack[-1].package == which.package:
+        return
+    for listener in listeners:
+        try:
+            listener(which)
+        except Exception as error:  # It must not fail the user's import.
+            text = f"what is set inside `{which.package}` may not reach workers: {error!r}"
+            notices.warn_once(f"loading {which.package}", text)
+
+
+def _before(spec: ModuleSpec) -> None:
+    which = Import(spec.name, spec.name.partition(".")[0], imports.is_local_file(spec.origin))
+    _tell(on_begin, which)
+    under_way().append(which)
+
+
+def _after(spec: ModuleSpec) -> None:
+    which = under_way().pop()
+    if which.is_local:
+        loaded_at[which.name] = time.time_ns()
+    _tell(on_end, which)
+
+
+def is_asked_for_by_user() -> bool:
+    """For a listener: whether the import is written in the notebook or in a local module."""
+    frame = sys._getframe().f_back
+    while frame and str(frame.f_globals.get("__name__")).startswith(("xspawn.", "importlib")):
+        frame = frame.f_back
+    return bool(frame and imports.is_users(frame.f_globals))
+
+
+def install() -> None:
+    """The first function runs a module that has been found, and the second reloads one."""
+    for name in ("_load_unlocked", "_exec"):
+        if hasattr(function := getattr(bootstrap, name), "__code__"):
+            patching.assign(bootstrap, name, _core.around(function, _before, _after))

@@ -1,0 +1,40 @@
+"""What the code that is running could change in place, by the look of its text."""
+
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from xspawn._transfer import buffers
+from xspawn._transfer.state import statements, watch
+from xspawn._transfer.state.statements import Chain, Facts
+
+
+def _facts_of(frame: types.FrameType) -> Facts:
+    if watch.current and frame.f_code.co_name == "<module>":
+        return watch.current.run.facts
+    return statements.facts_of(frame.f_code)
+
+
+class Writers:
+    """It keeps what it has read of the code for as long as the same functions are running."""
+
+    def __init__(self) -> None:
+        self._running: list[Facts] = []
+        self._exposed: list[tuple[Chain, Facts, dict[str, Any]]] = []
+
+    def targets(self) -> Iterator[object]:
+        """The objects, and those that hold their memory."""
+        frames = {_facts_of(frame): frame for frame in statements.users_frames()}
+        if self._running != [*frames]:
+            self._running = [*frames]
+            found = statements.with_helpers((facts, at.f_globals) for facts, at in frames.items())
+            self._exposed = [
+                (chain, facts, scope)
+                for facts, scope in found
+                for chain in {each._replace(line=0) for each in facts.exposed if each.root}
+            ]
+        variables = {facts: frame.f_locals for facts, frame in frames.items()}
+        for chain, facts, scope in self._exposed:
+            for obj in statements.resolve(chain, facts, variables.get(facts, {}), scope):
+                if type(obj) not in (int, float, str, types.ModuleType):
+                    yield from (obj, buffers.base_of(obj))

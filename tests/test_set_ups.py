@@ -1,0 +1,48 @@
+"""Libraries' documented set-up calls, against fork.
+
+In set_ups/, an entry's first line imports, its last is an expression, and the rest sets up. An
+entry whose name is followed by "stays" need not follow, but then the cell has to say so.
+"""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ASK = """
+def ask(method):
+    with __import__("multiprocessing").get_context(method).Pool(1) as pool:
+        return pool.apply(probe)
+def probe():
+    try:
+        return repr(({}))
+    except Exception as error:
+        return f"raised {{error!r}}"
+"""
+
+
+def entries():
+    for path in sorted((Path(__file__).parent / "set_ups").glob("*.txt")):
+        for block in re.split(r"(?m)^# %% ", path.read_text())[1:]:
+            title, imports, *set_up, probe = block.splitlines()
+            name, *stays = title.split()
+            marks = [pytest.mark.libraries] * (path.stem == "libraries")
+            yield pytest.param(imports, "\n".join(set_up), probe, bool(stays), id=name, marks=marks)
+
+
+@pytest.mark.parametrize(("imports", "set_up", "probe", "stays"), list(entries()))
+def test_a_set_up_gives_forks_answer(start_kernel, imports, set_up, probe, stays):
+    kernel = start_kernel(prelude="")
+    kernel.run(imports + ASK.format(probe))
+    kernel.run("before = ask('fork')")
+    kernel.run(set_up)
+    kernel.run("expected = ask('fork')")
+    before, expected = kernel.value("before, expected")
+    assert expected != before and not expected.startswith("raised")
+    said = kernel.run("first = ask(None)").text
+    kernel.await_template()
+    kernel.run("second = ask('spawn')")
+    if stays:
+        assert re.search(r"xspawn: cell In\[\d\], line \d .* stays behind", said)
+    else:
+        assert (kernel.value("[first, second]"), said) == ([expected] * 2, "")
