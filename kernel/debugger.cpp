@@ -1,9 +1,17 @@
 #include "debugger.hpp"
 
+#include <xeus/xsystem.hpp>
+
+#include <filesystem>
+
 namespace xspawn::kernel {
 namespace {
 
 using nl::json;
+
+std::string folder_of_cells() {
+    return xeus::get_tmp_prefix("ipykernel");
+}
 
 // Calls a function of xspawn/_kernel/variables.py.
 std::string call(const char* function, const std::string& argument) {
@@ -13,6 +21,19 @@ std::string call(const char* function, const std::string& argument) {
 }
 
 } // namespace
+
+std::string file_of_cell(const std::string& code) {
+    return xeus::get_cell_tmp_file(folder_of_cells(), code, ".py");
+}
+
+xeus::xdebugger_info debugger::get_debugger_info() const {
+    return {xeus::get_tmp_hash_seed(), folder_of_cells(), ".py", true, {"Python Exceptions"}, true};
+}
+
+std::string debugger::get_cell_temporary_file(const std::string& code) const {
+    std::filesystem::create_directories(folder_of_cells());
+    return file_of_cell(code);
+}
 
 debugger::debugger(xeus::xcontext& context, const xeus::xkernel_configuration& config,
                    const std::string& user, const std::string& session, const json& options)

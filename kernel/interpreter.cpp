@@ -1,5 +1,6 @@
 #include "interpreter.hpp"
 
+#include "debugger.hpp"
 #include "lifetime.hpp"
 #include "os/process.hpp"
 
@@ -19,11 +20,6 @@ void handle_signals() {
     if (PyErr_CheckSignals() != 0) {
         PyErr_Clear();
     }
-}
-
-// As xeus-python's debugger names it.
-std::string file_of_cell(const std::string& code) {
-    return xeus::get_cell_tmp_file(xeus::get_tmp_prefix("xpython"), code, ".py");
 }
 
 json error_reply(const py::error_already_set& error) {

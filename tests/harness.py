@@ -141,6 +141,8 @@ class Kernel:
         self.manager.kernel_spec.argv[:0] = command_prefix
         variables = {**os.environ, "TEST_MARK": self.mark, **dict(env)}
         variables.setdefault("IPYTHONDIR", str(self.folder.parent / f"ipython-{self.mark}"))
+        # No kernel learns from another test's.
+        variables.setdefault("XSPAWN_CACHE_DIR", str(self.folder.parent / f"cache-{self.mark}"))
         variables.pop("PYTHONUNBUFFERED", None)  # It would hide output stuck in a worker's buffer.
         variables.pop("PYTHONDONTWRITEBYTECODE", None)
         variables.pop("PYTEST_CURRENT_TEST", None)  # ipykernel would not capture native output.

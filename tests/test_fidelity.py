@@ -310,8 +310,8 @@ def test_pickling_outside_multiprocessing_is_unchanged(notebook):
     assert notebook.attempt("pickle.dumps(lambda: 0)").error == "PicklingError"
 
 
-def test_joblib_loky_and_n_jobs(notebook):
-    notebook.run("""
+def test_joblib_loky_and_n_jobs(kernel):
+    kernel.run("""
         import joblib, loky, numpy as np
         from sklearn.linear_model import Ridge
         from sklearn.model_selection import cross_val_score

@@ -178,7 +178,7 @@ def test_a_workers_name_stays_text_in_html(notebook):
 @pytest.mark.parametrize(
     "call",
     [
-        "joblib.Parallel(2)([joblib.delayed(print)('from', 'loky')]);",
+        "joblib.Parallel(2, 'loky')([joblib.delayed(print)('from', 'loky')]);",
         "loky.get_reusable_executor(1).submit(print, 'from', 'loky').result()",
     ],
 )

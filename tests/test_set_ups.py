@@ -45,4 +45,4 @@ def test_a_set_up_gives_forks_answer(start_kernel, imports, set_up, probe, stays
     if stays:
         assert re.search(r"xspawn: cell In\[\d\], line \d .* stays behind", said)
     else:
-        assert (kernel.value("[first, second]"), said) == ([expected] * 2, "")
+        assert kernel.value("[first, second]") == [expected] * 2 and not said, said

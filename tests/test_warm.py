@@ -285,3 +285,42 @@ def test_tiny_shared_memory_is_only_slower_and_a_full_disk_is_an_error(start_ker
     assert out.error == "OSError"
     assert "TMPDIR" in out.text
     assert kernel.value("in_worker(abs, -1)") == 1
+
+
+@pytest.mark.libraries
+def test_numexprs_threads_do_not_make_pandas_cold(kernel):
+    kernel.run("import numexpr, numpy as np, pandas")
+    kernel.await_template()
+    assert "leave out" not in kernel.run("%xspawn ps").text
+    kernel.run("""
+        def total(): return numexpr.evaluate("a + 1", {"a": np.ones(10**6)}).sum()
+        assert in_worker(total) == 2e6
+    """)
+
+
+def test_workers_wait_for_a_template_that_imports_beside_the_notebook(start_kernel):
+    kernel = start_kernel(prelude="")
+    kernel.run("""
+        import multiprocessing as mp, torch
+        def seed(_): return id(torch.Tensor)
+        with mp.Pool(3) as pool:
+            addresses = set(pool.map(seed, range(30), 1))
+            %xspawn ps
+    """)
+    assert kernel.value("len(addresses)") == 1
+    assert "cold" not in kernel.run("with mp.Pool(1):\n    %xspawn ps").text
+
+
+@pytest.mark.parametrize("damage", [None, b"\xff\x00", b"xml.gone\nos; exit()\nxml.do"])
+def test_what_workers_imported_is_remembered_across_kernels(start_kernel, tmp_path, damage):
+    ask = "in_worker(lambda: ('xml.dom.minidom' in sys.modules, __import__('xml.dom.minidom'))[0])"
+    seen = []
+    for _ in range(2):
+        kernel = start_kernel(env={"XSPAWN_CACHE_DIR": str(tmp_path / "cache")})
+        kernel.run("import xml")
+        kernel.await_template()
+        seen.append(kernel.value(ask))
+        [file] = wait_until(lambda k=kernel: k.run("1") and list(tmp_path.glob("cache/*")))
+        if damage:
+            file.write_bytes(damage)
+    assert seen == [False, not damage]

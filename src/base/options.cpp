@@ -65,6 +65,8 @@ const std::vector<option>& all_options() {
         {"warm", kind::flag, 1,
          "fork workers from a clean template that has imported your libraries"},
         {"warm_idle", kind::count, 300, "seconds after which an unused template is released"},
+        {"last_resort", kind::flag, 1,
+         "fork for a start that has a value which cannot be sent, if no start method was chosen"},
         {"labels", kind::flag, 1, "label each line where several workers speak"},
         {"output_cap", kind::count, 2'500'000, "bytes of worker output that a cell shows"},
         {"max_workers", kind::count, std::max(256U, 4 * std::thread::hardware_concurrency()),
@@ -160,8 +162,8 @@ os::environment thread_variables(std::int64_t threads) {
 }
 
 std::vector<std::string> unknown_variables(const os::environment& variables) {
-    std::set<std::string> known{session_variable, "XSPAWN_STATE_DIR", "XSPAWN_RANK",
-                                "XSPAWN_DEV_DIR"};
+    std::set<std::string> known{session_variable, "XSPAWN_STATE_DIR", "XSPAWN_CACHE_DIR",
+                                "XSPAWN_RANK", "XSPAWN_DEV_DIR"};
     for (const auto& each : all_options()) {
         known.insert(variable_of(each.name));
     }

@@ -7,14 +7,20 @@
 
 #include "python/bindings.hpp"
 
+#include <algorithm>
+#include <map>
 #include <unordered_map>
 
 namespace xspawn::python {
 namespace {
 
+class claims;
+
 struct aliases {
     py::object has_identity; // Asked once for each type.
     std::unordered_map<PyObject*, int> holders;
+    // By number, those of values that are packed already. They have too many to list above.
+    std::map<int, std::weak_ptr<claims>> sealed;
 };
 
 class claims {
@@ -27,7 +33,7 @@ public:
     // Objects that only the pickler made die here. Their addresses will be reused.
     ~claims() {
         for (PyObject* object : m_claimed) {
-            if (Py_REFCNT(object) == 1) {
+            if (m_table && Py_REFCNT(object) == 1) {
                 m_table->holders.erase(object);
             }
             Py_DECREF(object);
@@ -40,6 +46,14 @@ public:
         }
         if (!has_identity(Py_TYPE(object))) {
             return py::none();
+        }
+        for (const auto& [number, other] : m_table->sealed) {
+            if (const auto held = other.lock(); held && number != m_number && held->has(object)) {
+                if (auto reference = m_on_conflict(py::handle(object), number);
+                    !reference.is_none()) {
+                    return reference;
+                }
+            }
         }
         const auto [entry, is_new] = m_table->holders.try_emplace(object, m_number);
         if (!is_new && entry->second == m_number) {
@@ -57,6 +71,26 @@ public:
     }
 
     void finish() { m_on_conflict = py::none(); }
+
+    // Takes its objects out of its table, so that any table can adopt it.
+    void seal() {
+        std::erase_if(m_table->holders, [&](const auto& each) { return each.second == m_number; });
+        m_table->holders.rehash(0);
+        m_table.reset();
+        std::ranges::sort(m_claimed);
+    }
+
+    // These two are for sealed ones.
+    bool has(PyObject* object) const { return std::ranges::binary_search(m_claimed, object); }
+
+    bool overlaps(const claims& other) const {
+        auto theirs = other.m_claimed.begin();
+        return std::ranges::any_of(m_claimed, [&](PyObject* object) {
+            theirs = std::find_if(theirs, other.m_claimed.end(),
+                                  [&](PyObject* each) { return each >= object; });
+            return theirs != other.m_claimed.end() && *theirs == object;
+        });
+    }
 
     py::list sets; // Those that it has seen, for set_layout.cpp.
 
@@ -80,6 +114,27 @@ private:
     std::vector<PyObject*> m_claimed;
     std::unordered_map<PyTypeObject*, bool> m_types;
 };
+
+// False if another number has any of its objects.
+bool adopt(aliases& table, int number, const std::shared_ptr<claims>& packed) {
+    if (table.sealed[number].lock() == packed) {
+        return true;
+    }
+    const auto is_taken = [&](const auto& entry) {
+        return entry.second != number && packed->has(entry.first);
+    };
+    const auto is_shared = [&](const auto& entry) {
+        const auto other = entry.second.lock();
+        return other && entry.first != number && packed->overlaps(*other);
+    };
+    if (std::ranges::any_of(table.holders, is_taken) ||
+        std::ranges::any_of(table.sealed, is_shared)) {
+        return false;
+    }
+    table.sealed[number] = packed;
+    std::erase_if(table.sealed, [](const auto& entry) { return entry.second.expired(); });
+    return true;
+}
 
 // A plain C function: pybind11's dispatch would cost more than pickling the object does.
 PyObject* persistent_id(PyObject* capsule, PyObject* object) {
@@ -107,11 +162,14 @@ py::object make_hook(const std::shared_ptr<claims>& self) {
 
 void bind_aliases(py::module_& module) {
     py::class_<aliases, std::shared_ptr<aliases>>(module, "Aliases")
-        .def(py::init([](py::object test) { return std::make_shared<aliases>(std::move(test)); }));
+        .def(py::init([](py::object test) { return std::make_shared<aliases>(std::move(test)); }))
+        .def("adopt", adopt);
     py::class_<claims, std::shared_ptr<claims>>(module, "Claims")
         .def(py::init<std::shared_ptr<aliases>, int, py::object>())
         .def_readonly("sets", &claims::sets)
         .def("hook", make_hook)
+        .def("seal", &claims::seal)
+        .def("has", [](const claims& self, py::handle object) { return self.has(object.ptr()); })
         .def("finish", &claims::finish);
 }
 

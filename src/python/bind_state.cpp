@@ -22,6 +22,22 @@ py::object around(const py::object& function, const py::object& before, const py
     });
 }
 
+// Each (module, name) that is bound to the object.
+py::list attribute_names(py::handle object) {
+    py::list found;
+    for (const auto& [name, module] : py::handle(PyImport_GetModuleDict()).cast<py::dict>()) {
+        PyObject* names = PyModule_Check(module.ptr()) ? PyModule_GetDict(module.ptr()) : nullptr;
+        PyObject* key = nullptr;
+        PyObject* value = nullptr;
+        for (Py_ssize_t at = 0; names != nullptr && PyDict_Next(names, &at, &key, &value) != 0;) {
+            if (value == object.ptr()) {
+                found.append(py::make_tuple(name, py::handle(key)));
+            }
+        }
+    }
+    return found;
+}
+
 } // namespace
 
 void bind_state(py::module_& module) {
@@ -33,6 +49,7 @@ void bind_state(py::module_& module) {
         .def("path_of", &state_tracker::path_of)
         .def("knows", &state_tracker::knows);
     module.def("around", around);
+    module.def("attribute_names", attribute_names);
 }
 
 } // namespace xspawn::python

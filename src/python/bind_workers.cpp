@@ -100,6 +100,9 @@ public:
     std::string import_module(const std::string& name) override {
         return to_bytes(m_host.attr("import_module")(name));
     }
+    std::string load_values(const std::string& snapshot) override {
+        return to_bytes(m_host.attr("load_values")(to_text(snapshot)));
+    }
     std::set<std::string> take_variables_read() override {
         return to_json(m_host.attr("take_variables_read")());
     }
@@ -141,21 +144,31 @@ conditions to_conditions(const py::dict& wanted) {
 void bind_starting(py::module_& module) {
     py::class_<starter>(module, "Starter")
         .def(py::init<>())
-        .def("start",
-             [](starter& self, const py::dict& wanted, int out, int err,
-                const std::string& why_cold, cell_id cell) {
-                 const auto needs = to_conditions(wanted);
-                 started_worker worker;
-                 without_lock([&] { worker = self.start(needs, out, err, why_cold, cell); });
-                 return py::make_tuple(worker.pid, worker.socket.release(),
-                                       to_text(worker.why_cold));
-             })
+        .def(
+            "start",
+            [](starter& self, const py::dict& wanted, int out, int err, const std::string& why_cold,
+               cell_id cell, const std::string& key, const py::str& snapshot) {
+                const offered_values values{key, to_bytes(snapshot)};
+                const auto needs = to_conditions(wanted);
+                started_worker worker;
+                without_lock([&] { worker = self.start(needs, out, err, why_cold, cell, values); });
+                return py::make_tuple(worker.pid, worker.socket.release(),
+                                      to_text(worker.why_cold));
+            })
         .def("warm",
              [](starter& self, const py::dict& wanted, const std::vector<std::string>& modules,
                 double idle) {
                  const auto needs = to_conditions(wanted);
                  without_lock([&] { self.warm(needs, modules, idle); });
              })
+        .def("is_worth_awaiting",
+             [](starter& self, const py::dict& wanted, const std::set<std::string>& packages) {
+                 const auto needs = to_conditions(wanted);
+                 bool is_worth = false;
+                 without_lock([&] { is_worth = self.is_worth_awaiting(needs, packages); });
+                 return is_worth;
+             })
+        .def("keep_values", &starter::keep_values, unlocked())
         .def("release", &starter::release, unlocked())
         .def("describe", [](starter& self) {
             json state;

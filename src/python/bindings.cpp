@@ -101,7 +101,9 @@ PYBIND11_MODULE(_core, module) { // NOLINT
         }
     });
     bind_aliases(module);
+    bind_deep_call(module);
     bind_extract(module);
+    bind_fingerprint(module);
     bind_ranks_and_jobs(module);
     bind_relay(module);
     bind_set_layout(module);

@@ -7,9 +7,9 @@
 namespace xspawn::workers {
 
 namespace to_template {
-// First, to a template that is new or a clone.
+// First, to a template that is new or a clone. `values` is a snapshot's path, or empty.
 constexpr message<void(std::vector<std::string> modules, std::set<std::string> varying,
-                       double idle_seconds)>
+                       double idle_seconds, std::string values)>
     prepare{"prepare"};
 // With the socket of the process to be, and for a worker its stdout and stderr. A clone is a second
 // template, which can import more while this one goes on serving.

@@ -14,7 +14,7 @@ namespace {
 
 // Threads whose libraries look after them across a fork.
 bool survives_fork(const std::string& thread) {
-    return thread == "jemalloc_bg_thd";
+    return thread == "jemalloc_bg_thd" || thread == "numexpr";
 }
 
 std::vector<std::string> fragile_threads() {
@@ -53,7 +53,7 @@ void template_server::prepare() {
     if (!order) {
         std::_Exit(0);
     }
-    const auto [modules, varying, idle_seconds] = to_template::prepare.read(order->fields);
+    const auto [modules, varying, idle_seconds, values] = to_template::prepare.read(order->fields);
     m_varying = varying;
     m_idle_limit = std::chrono::milliseconds(static_cast<std::int64_t>(1000 * idle_seconds));
     m_own_files = os::open_files();
@@ -64,6 +64,9 @@ void template_server::prepare() {
             end = name.find('.', end + 1);
             import_or_exit(name.substr(0, end));
         }
+    }
+    if (!values.empty()) {
+        exit_if_unsafe("values", m_host.load_values(values));
     }
     m_host.describe(m_made);
     m_made.after_imports = os::own_environment();
@@ -86,7 +89,10 @@ void template_server::import_or_exit(const std::string& name) {
         package != std::exchange(m_package, package)) {
         tell(m_socket.get(), from_template::importing(name, ""));
     }
-    auto why = m_host.import_module(name);
+    exit_if_unsafe(name, m_host.import_module(name));
+}
+
+void template_server::exit_if_unsafe(const std::string& name, std::string why) {
     for (const auto& variable : m_host.take_variables_read()) {
         m_made.variables_read.insert(variable);
         if (m_varying.contains(variable)) {

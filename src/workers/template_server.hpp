@@ -12,6 +12,8 @@ public:
     virtual bool has_module(const std::string& name) = 0;
     // Returns why the interpreter must not be forked after this import, or nothing.
     virtual std::string import_module(const std::string& name) = 0;
+    // Likewise, for the values that a snapshot offers to templates.
+    virtual std::string load_values(const std::string& snapshot) = 0;
     // The environment variables that imports have read since the last call.
     virtual std::set<std::string> take_variables_read() = 0;
     // Clears up after this template's imports, as it is about to exit unused.
@@ -38,6 +40,7 @@ public:
 private:
     void prepare();
     void import_or_exit(const std::string& name);
+    void exit_if_unsafe(const std::string& name, std::string why);
     std::string hazard();
     os::descriptor serve();
 

@@ -16,9 +16,10 @@ warm_template::~warm_template() {
 }
 
 void warm_template::order(const std::vector<std::string>& modules,
-                          const std::set<std::string>& varying, double idle_seconds) {
+                          const std::set<std::string>& varying, double idle_seconds,
+                          const std::string& values) {
     m_modules.insert(modules.begin(), modules.end());
-    tell(m_socket.get(), to_template::prepare(modules, varying, idle_seconds));
+    tell(m_socket.get(), to_template::prepare(modules, varying, idle_seconds, values));
 }
 
 warm_template::phase warm_template::poll() {
@@ -33,6 +34,13 @@ warm_template::phase warm_template::poll() {
         } else {
             std::tie(m_unsafe_module, m_why_unsafe) = from_template::importing.read(news->fields);
         }
+    }
+    return m_phase;
+}
+
+warm_template::phase warm_template::await() {
+    // A template that somebody has stopped must not hang its owner.
+    while (poll() == phase::importing && os::wait_readable(m_socket.get(), 120s)) {
     }
     return m_phase;
 }

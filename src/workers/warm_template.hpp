@@ -19,8 +19,9 @@ public:
     ~warm_template();
 
     void order(const std::vector<std::string>& modules, const std::set<std::string>& varying,
-               double idle_seconds);
+               double idle_seconds, const std::string& values = {});
     phase poll();
+    phase await();
     // Both give nothing if the template has gone. The new process is the caller's own child.
     std::optional<int> fork_worker(int socket, int out, int err);
     std::unique_ptr<warm_template> clone();

@@ -37,13 +37,18 @@ worker::worker(worker_identity identity, int status_file, os::descriptor probe_s
     m_facts.resident_bytes = 0; // Its size at birth says nothing.
 }
 
+// It waits for requests of its library's own, so it belongs to no cell.
+static bool is_service(const worker_identity& who) {
+    return who.role == "manager" || who.role == "service";
+}
+
 bool worker::is_busy() const {
-    return is_alive() && m_identity.role != "manager" &&
+    return is_alive() && !is_service(m_identity) &&
            (m_status.state() == activity::starting || m_status.state() == activity::working);
 }
 
 diagnose::track worker::track() const {
-    auto own = m_identity.role == "manager" ? diagnose::track{} : m_status.past().read();
+    auto own = is_service(m_identity) ? diagnose::track{} : m_status.past().read();
     own.label = m_identity.label;
     return own;
 }

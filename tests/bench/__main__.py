@@ -3,9 +3,9 @@
 import argparse
 import sys
 
-from bench import extraction, workers
+from bench import data, extraction, workers
 
-BENCHES = {**workers.BENCHES, **extraction.BENCHES}
+BENCHES = {**workers.BENCHES, **data.BENCHES, **extraction.BENCHES}
 
 
 def main():

@@ -32,12 +32,12 @@ class Row:
 
 
 @contextlib.contextmanager
-def kernel(name, setup="", module=""):
+def kernel(name, setup="", module="", env=()):
     """`module` is the text of work.py, for peers that need their functions in a file."""
     with tempfile.TemporaryDirectory() as root:
         (folder := Path(root, "notebook")).mkdir()
         (folder / "work.py").write_text(module)
-        with Kernel(folder, name) as started:
+        with Kernel(folder, name, env) as started:
             started.run(setup, within=300)
             yield started
 

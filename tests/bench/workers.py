@@ -4,6 +4,7 @@ import contextlib
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 
 import psutil
@@ -41,7 +42,50 @@ def start(runs):
             "Ten such epochs inside a rank": "epochs_in_a_rank",
         }.items():
             mine, fork = side_by_side(runs, (ours, f"{call}()"), (peer, f"{call}('fork')"))
-            yield Row(work, mine, "fork", fork, 2)
+            yield Row(work, mine, "fork", fork, 1.25 if call == "start_two" else 2)
+
+
+RUN_ALL = {
+    "Run All: import torch, and map over `Pool(4)`": (
+        1.15,
+        "import multiprocessing as mp, torch",
+        "def work(n): return torch.ones(n).sum().item()",
+        "with mp.Pool(4) as pool: pool.map(work, range(8))",
+    ),
+    "Run All: a two-rank DDP step under `notebook_launcher`": (
+        0.9,
+        "import torch\nfrom accelerate import notebook_launcher",
+        None,
+        "notebook_launcher(step, num_processes=2, use_port=free_port())",
+    ),
+    "Run All: import torch, and start no worker": (1.02, "import torch", "torch.ones(3).sum()"),
+}
+
+
+def run_all(runs):
+    def measure(name, cells):
+        started = time.perf_counter()
+        with kernel(name, env={"XSPAWN_CACHE_DIR": cache}) as fresh:
+            for cell in cells:
+                fresh.run(cell or DDP, within=300)
+            return time.perf_counter() - started
+
+    for work, (target, *cells) in RUN_ALL.items():
+        with tempfile.TemporaryDirectory() as cache:
+            times = [(measure("xspawn", cells), measure(PEER, cells)) for _ in range(4)][1:]
+        mine, theirs = map(statistics.median, zip(*times, strict=True))
+        yield Row(work, mine, "ipykernel", theirs, target)
+
+
+def many(runs):
+    starts = """
+        children = [mp.Process(target=use_torch) for _ in range({})]
+        for child in children: child.start()
+        for child in children: child.join()
+    """
+    with kernel("xspawn", TORCH) as ours:
+        large, small = side_by_side(runs, (ours, starts.format(32)), (ours, starts.format(2)))
+    yield Row("Each of 32 workers that use torch", large / 32, "each of 2", small / 2, 1)
 
 
 def first_start(runs):
@@ -116,7 +160,7 @@ def big_global(runs):
     )
     with kernel(PEER, BIG + "import loky") as peer:
         loky = statistics.median(seconds(peer, executor) for _ in range(min(runs, 3)))
-    with kernel("xspawn", BIG) as ours:
+    with kernel("xspawn", BIG) as ours, kernel(PEER, BIG) as peer:
         time.sleep(2)
         before = memory_in_use(ours)
         yield Row(
@@ -126,7 +170,9 @@ def big_global(runs):
             loky,
             0.15,
         )
-        yield Row("The same, again", *side_by_side(runs, (ours, pool)), "loky", loky, 0.03)
+        again, fork = side_by_side(runs, (ours, pool), (peer, pool))
+        yield Row("The same, again", again, "loky", loky, 0.03)
+        yield Row("The same, again", again, "fork", fork, 2)
         ours.run("pool = mp.Pool(4); pool.map(abs, range(40), 1)")
         idle = memory_in_use(ours) - before
         ours.run("pool.map(lambda _: big.sum(), range(8), 1)")
@@ -220,5 +266,16 @@ def kernel_itself(runs):
 
 BENCHES = {
     each.__name__: each
-    for each in (start, first_start, ddp, big_global, tiny_tasks, hot_loop, relay, kernel_itself)
+    for each in (
+        start,
+        many,
+        first_start,
+        run_all,
+        ddp,
+        big_global,
+        tiny_tasks,
+        hot_loop,
+        relay,
+        kernel_itself,
+    )
 }

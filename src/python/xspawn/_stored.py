@@ -40,7 +40,12 @@ OLD_SPELLINGS = {
     for module, words in _TABLE.items()
     for word in words.split()
 }
-NAMES = {*OLD_SPELLINGS.values(), "_follow_path", "_new_context_variable"}
+_SINCE_FORMAT_2 = (
+    "_follow_path _new_context_variable _new_module_scope _module_with _set_state _reopen "
+    "_closed_file _named_temporary _open_lmdb _set_up_sqlite _foreign_function _new_typed "
+    "_new_jitclass _new_jit_instance _new_operator _class_level_event _new_annotated"
+)
+NAMES = {*OLD_SPELLINGS.values(), *_SINCE_FORMAT_2.split()}
 # Users hold these, and see their names, so they stay where they are. So do the public ones.
 IN_PLACE = {
     "xspawn._errors.NotSent",

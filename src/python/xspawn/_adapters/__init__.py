@@ -27,6 +27,8 @@ STARTING: Table = [
     ("loky.backend.spawn", "loky.adapt"),
     ("joblib.externals.loky.backend.spawn", "loky.adapt"),
     ("torch.utils.data._utils.signal_handling", "torch.adapt_loader"),
+    ("torch.utils.data.dataloader", "torch.adapt_epoch"),
+    ("joblib.parallel", "joblib.adapt"),
     ("accelerate.launchers", "accelerate.adapt"),
     *(
         (f"{package}.strategies.launchers.multiprocessing", "lightning.adapt_launcher")
@@ -48,6 +50,9 @@ IN_WORKERS: Table = [
     *GROUPS,
     *DEBUGGING,
     ("inspect", "inside.inspect.adapt"),
+    ("joblib.func_inspect", "inside.caches.adapt_joblib"),
+    ("datasets.utils._dill", "inside.caches.adapt_datasets"),
+    ("transformers.utils.import_utils", "inside.transformers.adapt"),
     ("matplotlib.figure", "inside.matplotlib.adapt"),
     ("tqdm.std", "inside.tqdm.adapt"),
     ("tqdm.notebook", "inside.tqdm.adapt_notebook"),

@@ -25,11 +25,16 @@ _LEAVING = -2  # As a task's call; its index is the worker's pid.
 class _Task:
     """Takes the place of the submitted call. A worker receives its cell and payload."""
 
-    def __init__(self, handover: tasks.AnyHandover, call: object) -> None:
-        self._handover = handover
-        self._call = None if handover.frozen else call
+    def __init__(
+        self, pool_state: popen.PoolState, handover: tasks.AnyHandover, call: object
+    ) -> None:
+        self._pool_state, self._handover = pool_state, handover
+        self._call = None if handover.frozen and pool_state.started else call
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._pool_state.forks and type(self._handover) is tasks.Handover:  # The last resort.
+            cell, self._handover = self._handover.cell, tasks.ForkHandover(True)
+            self._handover.cell = cell
         return tuple, ([self._handover.cell, self._handover.payload(self._call)],)
 
 
@@ -195,10 +200,13 @@ def adapt(library: Any) -> None:
         if not (results := _results_of(executor)):
             return original(executor, fn, *args, **kwargs)
         if type(fn) is functools.partial and fn.args and type(mapped := fn.args[0]) is _Mapped:
-            task = _Task(mapped.handover, (fn.func, (mapped.function, *args), kwargs))
+            task = _Task(
+                results.pool_state, mapped.handover, (fn.func, (mapped.function, *args), kwargs)
+            )
         else:
             call, exact = (fn, args, kwargs), vars(results.exact).pop("next", False)
-            task = _Task(tasks.hand_over(results.pool_state, call, exact, freeze=True), call)
+            handover = tasks.hand_over(results.pool_state, call, exact, freeze=True)
+            task = _Task(results.pool_state, handover, call)
         # An interrupt between a worker's start and the manager's would leave it behind.
         may_start = len(executor._processes or ()) < executor._max_workers
         with interrupts.postponed() if may_start else contextlib.nullcontext():

@@ -16,15 +16,24 @@ from xspawn._base.patching import assign, wraps
 
 
 def _spawn(process: object) -> object:
-    from xspawn._workers.popen import Popen
+    from xspawn._workers import last_resort, popen
 
-    return Popen(process)
+    pool_state = getattr(popen.starting, "pool_state", None)
+    if pool_state and pool_state.forks:
+        return _fork(process, "its pool had to fork")
+    try:
+        return popen.Popen(process)
+    except last_resort.Needed as needed:
+        why = f"it is a fork, since {needed}"
+    if pool_state:
+        pool_state.forks = True
+    return _fork(process, why)
 
 
-def _fork(process: object) -> object:
+def _fork(process: object, why: str = "it is an explicit fork") -> object:
     from xspawn._workers.fork import ForkPopen
 
-    return ForkPopen(process, lambda: _adapters.install(_adapters.DEBUGGING))
+    return ForkPopen(process, lambda: _adapters.install(_adapters.DEBUGGING), why)
 
 
 @needs(
@@ -35,10 +44,11 @@ def _fork(process: object) -> object:
 )
 def adapt(multiprocessing: Any) -> None:
     from xspawn._transfer import call_pickles
+    from xspawn._workers import last_resort
 
     context = multiprocessing.context
     default = context._default_context
-    assign(default, "_default_context", context._concrete_contexts["spawn"])
+    assign(default, "_default_context", last_resort.Unchosen())
     assign(default, "_actual_context", default._actual_context)  # The first use changes it.
     assign(context.SpawnProcess, "_Popen", staticmethod(_spawn))
     assign(context.ForkServerProcess, "_Popen", staticmethod(_spawn))

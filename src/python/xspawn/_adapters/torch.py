@@ -17,7 +17,7 @@ from xspawn._adapters.seams import needs
 from xspawn._base import roles
 from xspawn._base.patching import wraps
 from xspawn._transfer import generators, views
-from xspawn._workers import probes, traces
+from xspawn._workers import probes, starts, traces
 
 _AFTER_QUEUES = -10  # As a finalizer's priority: a queue waits for its thread at -5.
 
@@ -114,6 +114,14 @@ def adapt_loader(signal_handling: Any) -> None:
         faulthandler.disable()
         original()
         faulthandler.enable(worker.probe_socket)
+
+
+@needs("_MultiProcessingDataLoaderIter")
+def adapt_epoch(dataloader: Any) -> None:
+    @wraps(dataloader._MultiProcessingDataLoaderIter, "__init__")
+    def _(original: Any, *args: Any, **kwargs: Any) -> None:
+        with starts.at_one_moment():
+            original(*args, **kwargs)
 
 
 def _wait_for_receivers() -> None:

@@ -16,12 +16,14 @@ class Import(NamedTuple):
     name: str
     package: str
     is_local: bool
+    began: float
 
 
 # They hear of an import unless a module of the same package asked for it.
 on_begin: list[Callable[[Import], None]] = []
 on_end: list[Callable[[Import], None]] = []
 loaded_at: dict[str, int] = {}  # When each local module last ran, in nanoseconds.
+seconds: dict[str, float] = {}  # How long each package's imports have taken.
 
 _threads = threading.local()
 
@@ -44,13 +46,17 @@ def _tell(listeners: list[Callable[[Import], None]], which: Import) -> None:
 
 
 def _before(spec: ModuleSpec) -> None:
-    which = Import(spec.name, spec.name.partition(".")[0], imports.is_local_file(spec.origin))
+    which = Import(
+        spec.name, spec.name.partition(".")[0], imports.is_local_file(spec.origin), time.monotonic()
+    )
     _tell(on_begin, which)
     under_way().append(which)
 
 
 def _after(spec: ModuleSpec) -> None:
     which = under_way().pop()
+    if not (stack := under_way()) or stack[-1].package != which.package:
+        seconds[which.package] = seconds.get(which.package, 0) + time.monotonic() - which.began
     if which.is_local:
         loaded_at[which.name] = time.time_ns()
     _tell(on_end, which)

@@ -111,6 +111,13 @@ class Fork(Role):
         return self._cell
 
 
+FOR_NOTEBOOK = "xspawn_for_notebook"  # An option of the interpreter, so that a template knows too.
+
+
+def is_for_notebook() -> bool:
+    return current.shows_in_notebook or FOR_NOTEBOOK in sys._xoptions
+
+
 def inherit(child: Role, parent: Role) -> None:
     child.relay, child.marker, child.opened = parent.relay, parent.marker, parent.opened
     child.has_notebook, child.shows_in_notebook = parent.has_notebook, parent.shows_in_notebook

@@ -1,6 +1,7 @@
 """Starts the shell, with the user's IPython profile. Read against IPython 9."""
 
 import faulthandler
+import importlib.util
 import os
 import sys
 import types
@@ -28,6 +29,16 @@ def _compiler_for(host: Host) -> type:
             return host.file_of_cell(raw_code)
 
     return Compiler
+
+
+def _answer_to_ipykernel() -> None:
+    """Libraries know a notebook by its shell's module, or by ipykernel's being imported."""
+    ZMQInteractiveShell.__module__ = "ipykernel.xspawn"
+    sys.modules["ipykernel.xspawn"] = sys.modules["xspawn._kernel.shell"]
+    if "ipykernel" not in sys.modules and (spec := importlib.util.find_spec("ipykernel")):
+        spec.loader = loader = importlib.util.LazyLoader(spec.loader)  # type: ignore[arg-type]
+        sys.modules["ipykernel"] = module = importlib.util.module_from_spec(spec)
+        loader.exec_module(module)
 
 
 class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[misc]
@@ -71,6 +82,7 @@ class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[
         # Before the user's code, so that workers get what startup files define.
         kernel.attach(self.shell, role)
         tqdm.install()
+        _answer_to_ipykernel()
         imports.when_imported("ipykernel.connect", self._tell_connection_file)
         # It would put Python subprocesses under debuggers, which Jupyter never connects to.
         imports.when_imported("debugpy.server.api", lambda api: api.configure(subProcess=False))

@@ -13,7 +13,7 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._base import loading, roles
-from xspawn._transfer import generators, kinds, origin, registry
+from xspawn._transfer import generators, kinds, origin, registry, retained
 from xspawn._transfer.registry import ABSENT, Record
 from xspawn._transfer.state import run, watch
 from xspawn._transfer.state.places import Site
@@ -173,6 +173,7 @@ class History(origin.Origin):
                 self._classes.setdefault(cls, (file, line))
         with registry.lock:
             registry.check_pins(keep=self.namespace)
+            retained.release_unused(values)
         self.watch.end()
         self._names, self._new_classes = (), []
 

@@ -15,12 +15,10 @@ from xspawn import _adapters
 from xspawn._base import imports, notices, patching, roles
 from xspawn._notebook import magics, tracebacks
 from xspawn._notebook.history import History
-from xspawn._transfer import buffers, origin, sender
+from xspawn._notebook.warming import Warming
+from xspawn._transfer import buffers, origin, retained, sender
 from xspawn._transfer.state import loggers, native, watch
-from xspawn._workers import probes, prompts, spawner, streams
-
-# A notebook that imports one of these is likely to start workers.
-_SIGNS_OF_WORKERS = ("multiprocessing", "torch", "concurrent.futures.ProcessPoolExecutor")
+from xspawn._workers import fork_safety, probes, prompts, spawner, streams
 
 
 class Session:
@@ -30,7 +28,7 @@ class Session:
         self._shell = shell
         self._depth = 0  # Magics such as %%capture run cells inside cells.
         self._starts_with_magic = False
-        self._imports_seen = 0
+        self._warming = Warming(self._notebook)
         self._record_compiling(shell.compile)
         self._began = 0.0
         self._events = {
@@ -45,6 +43,7 @@ class Session:
         tracebacks.install(shell)
         _adapters.install(_adapters.EVERYWHERE, _adapters.STARTING)
         native.record_registrations()
+        self._notebook.watch.tracking.look(is_import=True)  # Each process has its own adapters.
         prompts.attend(role.relay, self._can_ask)
 
     def close(self) -> None:
@@ -89,6 +88,7 @@ class Session:
                     )
                 elif symbol == "exec":
                     notebook.add_source(filename, source, tree, 1 if session._depth > 1 else 0)
+                    session._warming.before_cell(source, tree)
                 return tree
 
             def __call__(
@@ -114,6 +114,7 @@ class Session:
         self._depth = 0
 
     def _begin_cell(self) -> None:
+        fork_safety.watch()
         self._depth += 1
         self._began = time.monotonic()
 
@@ -133,28 +134,9 @@ class Session:
         if popen := sys.modules.get("xspawn._workers.popen"):
             popen.reap_ended()
         sender.audit_all()
+        retained.release_unused(self._shell.user_ns)
         buffers.release_changed()
-        self._warm()
-
-    def _warm(self) -> None:
-        imports = self._notebook.imports
-        if len(imports) != self._imports_seen:
-            self._imports_seen = len(imports)
-            signs = (
-                s for name in imports for s in _SIGNS_OF_WORKERS if f"{name}.".startswith(f"{s}.")
-            )
-            if any(signs):
-                spawner.current()
-            packages = {name.partition(".")[0] for name in imports}
-            if "torch" in packages and {"xspawn", "accelerate"} & packages:
-                spawner.current().expect_launch()
-        if own := spawner.existing():
-            # torch imports the last when an optimizer is made, which takes seconds.
-            own.want([*self._notebook.libraries(), "torch._dynamo"])
-            try:
-                own.warm()
-            except (OSError, RuntimeError, ValueError) as error:
-                notices.warn_once(f"warming {error}", f"workers will start cold: {error}")
+        self._warming.after_cell()
 
     def interrupt(self) -> None:
         """Show where the running cell's workers are, and end their work."""

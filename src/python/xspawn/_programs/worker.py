@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from xspawn import _adapters, _core
 from xspawn._base import imports, options, roles
-from xspawn._transfer import fetch, kinds, registry, sharing
+from xspawn._transfer import fetch, kinds, registry, restore, sharing
 from xspawn._transfer.state import watch
 from xspawn._workers import displays, spawner, streams, traces
 from xspawn._workers.inside import lifecycle, warmth
@@ -37,6 +37,9 @@ class _TemplateHost:
             return "fails to import" if set(sys.modules) - before else ""
         own = [new for new in set(sys.modules) - before if imports.is_local(sys.modules[new])]
         return f"imports {own[0]}, which is not an installed module" if own else ""
+
+    def load_values(self, snapshot: str) -> str:
+        return restore.load(snapshot).preload()
 
     def take_variables_read(self) -> list[str]:
         names = list(warmth.variables_read)
@@ -87,8 +90,12 @@ def _load(order: Order) -> Any:
     try:
         spawn.prepare(order.preparation)
         fetch.state.apply(order.snapshot, roles.current.cell)
-        buffers = [memoryview(_core.Mapping(path)) for path in order.buffers]
-        return pickle.loads(order.process, buffers=buffers)
+        if isinstance(order.process, bytes):
+            return pickle.loads(order.process)
+        assert fetch.state.restoration
+        started = fetch.state.restoration.value_of(order.process[0])
+        vars(started).update(order.process[1])
+        return started
     finally:
         del process.current_process()._inheriting  # type: ignore[attr-defined]
         while sharing.inherited:
@@ -141,12 +148,13 @@ def main() -> NoReturn:
     if sys.argv[-1] == "template":
         watch.start(in_notebook=False)
         warmth.watch_generators()
+        warmth.name_threads()
         template = _core.Template(socket, sys.orig_argv[:-1], _TemplateHost())
         socket = template.run()
     while True:
         data, fds = _receive(socket)
         order = Order(*pickle.loads(data))
-        if not (template and order.may_nest):
+        if not (template and order.may_nest and order.wants_template):
             break
         nested = template.fork_own(spawner.current().starter, [socket, *fds])
         if nested is None:

@@ -12,6 +12,7 @@ from xspawn import _core
 from xspawn._base import options, roles
 
 SMALLEST_STORED = 256 * 1024
+_SMALLEST_WATCHED = 32 << 20  # Below this, hashing costs too little to matter.
 
 # Given what exports a buffer, these return the object that holds the memory, or None.
 # Given that base, those in `viewers` return its bytes.
@@ -27,6 +28,7 @@ class _Kept:
         self.base = weakref.ref(base, lambda _: kept.pop(key, None))
         self.sample = self.take_sample()
         self.values: dict[int, _core.StoredValue] = {}
+        self.watched: tuple[_core.WriteWatch, _core.StoredValue] | None = None
 
     def take_sample(self) -> str:
         base = self.base()
@@ -55,13 +57,28 @@ def base_of(obj: object) -> Any:
     return next((base for find in base_finders if (base := find(obj)) is not None), None)
 
 
+def _is_only_written_here(base: Any) -> bool:
+    """Else another process, a file or a device may change it without touching our pages."""
+    owns = (
+        base.flags.owndata if hasattr(base, "flags") else base.resizable() and not base.is_shared()
+    )
+    return bool(owns) and not _core.cuda_initialised()
+
+
 def store(buffer: pickle.PickleBuffer) -> _core.StoredValue:
     raw = buffer.raw()
-    value = put(raw)
-    if (base := base_of(memoryview(buffer).obj)) is not None:
-        kept = _kept.get(id(base)) or _kept.setdefault(id(base), _Kept(base))
-        kept.values[raw.nbytes] = value
-        kept.sample = kept.take_sample()
+    if (base := base_of(memoryview(buffer).obj)) is None:
+        return put(raw)
+    kept = _kept.get(id(base)) or _kept.setdefault(id(base), _Kept(base))
+    if raw.nbytes >= _SMALLEST_WATCHED and _is_only_written_here(base):
+        if kept.watched and kept.watched[0].vouches_for(raw):
+            return kept.watched[1]
+        kept.watched = None
+        watch = _core.WriteWatch(raw)  # First, to see what another thread writes meanwhile.
+        kept.watched = watch, (value := put(raw))
+    else:
+        value = put(raw)
+    kept.values[raw.nbytes], kept.sample = value, kept.take_sample()
     return value
 
 

@@ -4,13 +4,27 @@ import functools
 import io
 import pickle
 import types
+import weakref
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from xspawn import _core
 from xspawn._base import roles
-from xspawn._transfer import fetch, kinds, moments, reducers, registry, snapshot, unsendable
+from xspawn._transfer import (
+    buffers,
+    by_name,
+    fetch,
+    kinds,
+    moments,
+    reducers,
+    registry,
+    restore,
+    snapshot,
+    unsendable,
+    views,
+)
+from xspawn._transfer.packing import Packer
 from xspawn._transfer.registry import Record
 from xspawn._transfer.restore import definition
 from xspawn._transfer.unsendable import Unsendable
@@ -32,7 +46,11 @@ def _reduce(obj: Any, refer: Refer, new_sentinels: bool) -> Any:
         return reduced
     if reduced := reducers.reduce_original(obj):
         return reduced
-    if kind := kinds.kind_of(obj):
+    kind = kinds.kind_of(obj)
+    is_sought = (kind or cls is not types.FunctionType) and by_name.is_librarys_callable(obj)
+    if is_sought and (reduced := by_name.as_attribute(obj)):
+        return reduced
+    if kind:
         if issubclass(cls, type) and cls in ForkingPickler._copyreg_dispatch_table:  # type: ignore[attr-defined]
             return NotImplemented
         with registry.lock:
@@ -71,6 +89,39 @@ def reduce_for_anyone(pickler: ForkingPickler, obj: object) -> Any:
     return _reduce(obj, _refer_anywhere, new_sentinels=False)
 
 
+class StoredArrays:
+    """Spares the hashing of an array that many tasks of one call are given."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[weakref.ref[Any], _core.StoredValue]] = {}
+
+    def store(self, buffer: pickle.PickleBuffer) -> _core.StoredValue:
+        array, known = memoryview(buffer).obj, self._known
+        if type(array).__name__ != "ndarray":
+            return buffers.store(buffer)
+        if (key := id(array)) not in known:
+            known[key] = weakref.ref(array, lambda _: known.pop(key, None)), buffers.store(buffer)
+        return known[key][1]
+
+
+class Prepacked:
+    """A task's argument, which goes as a global would: its large arrays are mapped, not copied.
+    They are there for as long as this object lives."""
+
+    def __init__(self, value: object, arrays: StoredArrays) -> None:
+        packer = Packer(lambda: "an argument", store=True)
+        packer.store_buffer = arrays.store
+        with registry.lock:
+            views.current = views.Views()
+            self.packed = packer.pack(value)
+            self._definitions = [record.target() for record in self.packed.records]
+
+    def __reduce__(self) -> reducers.Reduced:
+        content = self.packed.content
+        paths = [buffer.path for buffer in self.packed.buffers]
+        return restore.load_packed, (getattr(content, "path", content), paths)
+
+
 class Collecting(ForkingPickler):
     """Pickles a call whose definitions will go in a snapshot, and gathers them."""
 
@@ -87,6 +138,11 @@ class Collecting(ForkingPickler):
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is types.FunctionType or issubclass(type(obj), type):
             self.modules.add(obj.__module__)
+        elif type(obj) is Prepacked:
+            self.records += obj.packed.records
+            self.modules |= obj.packed.modules
+        elif by_name.is_librarys_callable(obj) and (module := getattr(obj, "__module__", None)):
+            self.modules.add(module)
         return _reduce(obj, self._refer, new_sentinels=True)
 
 

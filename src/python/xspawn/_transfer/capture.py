@@ -69,6 +69,7 @@ class Capture:
         self.modules: set[str] = set()
         self.own_modules: set[str] = set()  # Without those that only settings lead to.
         self.attributes: set[str] = set()
+        self.named: set[str] = set()  # The globals that code names outright.
         self.words: set[str] = set()
         self.imports: set[str] = set()  # Inside functions.
         # Of the environment, which the code may set; "" for any.
@@ -145,6 +146,8 @@ class Capture:
         self.modules |= packed.modules
         if "__main__" in packed.modules:
             self._reach_all(node, self.main)
+        for scope in packed.whole_scopes:
+            self._reach_all(node, scope)
 
     def _open_definition(self, node: int, record: Record) -> None:
         obj = record.target()
@@ -177,6 +180,7 @@ class Capture:
         self.words.update(mentions.words)
         self.variables |= mentions.variables
         self.imports |= mentions.imports
+        self.named.update(mentions.globals)
         values = scope.target()
         for name in mentions.globals:
             # A name that is unbound today counts too: binding it later is a change.
@@ -230,11 +234,19 @@ def capture(
 ) -> Capture:
     """The caller holds `registry.lock`."""
 
+    takes = 0
+
     def take() -> Capture:
+        nonlocal takes
+        if (takes := takes + 1) > 1:
+            sender.forget()
         if with_settings and watch.current:
             watch.current.hand_over(exact)
         while not (search := Capture(sender, portable)).run(roots, exact, with_settings):
             pass
         return search
 
-    return moments.at_one_moment(take, Capture.is_torn, Capture.differing)
+    found = moments.at_one_moment(take, Capture.is_torn, Capture.differing)
+    if takes > 1 and found.is_torn():
+        sender.forget()
+    return found

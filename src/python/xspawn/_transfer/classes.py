@@ -49,7 +49,7 @@ def real_dict(cls: type) -> dict[str, Any]:
 _by_dict: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 
 
-def _all_classes() -> Iterator[type]:
+def all_classes() -> Iterator[type]:
     pending, seen = [object], set()
     while pending:
         for cls in type.__subclasses__(pending.pop()):
@@ -65,7 +65,7 @@ def class_with_dict(content: object) -> type | None:
         return None
     # A class body's own namespace, which some metaclasses keep, still has its name.
     if id(content) not in _by_dict and "__qualname__" not in content:
-        _by_dict.update({id(real_dict(cls)): cls for cls in _all_classes()})
+        _by_dict.update({id(real_dict(cls)): cls for cls in all_classes()})
     return _by_dict.get(id(content))
 
 
@@ -117,7 +117,7 @@ def _registered_with(cls: type) -> list[type]:
 def _virtual_bases(registrations: object) -> weakref.WeakKeyDictionary[type, list[type]]:
     """For each class, the library ABCs that it was registered with."""
     found: weakref.WeakKeyDictionary[type, list[type]] = weakref.WeakKeyDictionary()
-    for cls in _all_classes():
+    for cls in all_classes():
         if "_abc_impl" in vars(cls) and cls.__module__ != "__main__":
             for member in _registered_with(cls):
                 found.setdefault(member, []).append(cls)
@@ -167,6 +167,8 @@ class _Class(Kind):
 
     def finish(self, obj: type) -> None:
         """Let a library that keeps a register of its subclasses hear of this one."""
+        if hasattr(obj, "_sa_registry"):
+            return  # SQLAlchemy's would map it again.
         for base in obj.__mro__[1:]:
             hook = vars(base).get("__init_subclass__")
             package = base.__module__.partition(".")[0]

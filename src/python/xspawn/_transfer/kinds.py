@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from xspawn._base import roles
+from xspawn._base import imports, roles
 from xspawn._stored import stored
 from xspawn._transfer import annotations, reducers, registry
 from xspawn._transfer.classes import CLASS, class_with_dict, is_python_class, real_dict
@@ -31,10 +31,32 @@ def _new_namespace(name: str) -> dict[str, Any]:
     return {"__name__": name, "__builtins__": builtins}
 
 
+modules_put: dict[str, None] = {}  # The names that a cell has itself put in sys.modules.
+_modules: dict[int, types.ModuleType] = {}  # By the address of their globals.
+
+
+@stored
+def _new_module_scope(name: str) -> dict[str, Any]:
+    module = types.ModuleType(name)
+    _modules[id(vars(module))] = module
+    return vars(module)
+
+
+@stored
+def _module_with(scope: dict[str, Any]) -> types.ModuleType:
+    return _modules[id(scope)]
+
+
+def reduce_made_module(module: types.ModuleType) -> reducers.Reduced:
+    return _module_with, (namespace_record(vars(module)),)
+
+
 class _Namespace(Kind):
-    """The notebook's globals, or those of a script or of exec."""
+    """The notebook's globals, or those of a script, of exec or of a module made by hand."""
 
     def recipe(self, obj: dict[str, Any]) -> Recipe:
+        if "__spec__" in obj and obj.get("__name__") not in ("__main__", None):
+            return _new_module_scope, (obj.get("__name__"),)
         return _new_namespace, (obj.get("__name__"),)
 
     def names(self, obj: dict[str, Any]) -> None:
@@ -48,6 +70,18 @@ class _Namespace(Kind):
 
     def title(self, record: Record, name: str) -> str:
         return name
+
+
+class _Start(_Namespace):
+    """Its one binding is a process that is being started."""
+
+    volatile = True
+
+    def is_argument(self, name: str) -> bool:
+        return True
+
+    def title(self, record: Record, name: str) -> str:
+        return "an argument"
 
 
 class _FreeVariable(Kind):
@@ -120,7 +154,7 @@ def _new_function(
 ) -> types.FunctionType:
     if isinstance(scope, str):
         scope = vars(importlib.import_module(scope))
-    function = types.FunctionType(marshal.loads(code), scope, closure=variables)
+    function = types.FunctionType(marshal.loads(code), scope, closure=variables or None)
     function.__name__, function.__qualname__, function.__module__, function.__doc__ = titles
     return function
 
@@ -289,12 +323,13 @@ NAMESPACE, FREE_VARIABLE, FUNCTION, SENTINEL = (
     _Sentinel(),
 )
 _CACHED, _DISPATCHER, _TYPE_FORM, _ALIAS = _Cached(), _Dispatcher(), _TypeForm(), _Alias()
-_CONTEXT_VARIABLE = _ContextVariable()
+_CONTEXT_VARIABLE, START = _ContextVariable(), _Start()
 # Manifests store these names.
 BY_NAME: dict[str, Kind] = {
     **{"_Namespace": NAMESPACE, "_Cell": FREE_VARIABLE, "_Function": FUNCTION, "_Class": CLASS},
     **{"_Sentinel": SENTINEL, "_Cached": _CACHED, "_Dispatcher": _DISPATCHER},
     **{"_TypeForm": _TYPE_FORM, "_Alias": _ALIAS, "_ContextVariable": _CONTEXT_VARIABLE},
+    "_Start": START,
 }
 NAMES = {kind: name for name, kind in BY_NAME.items()}
 _DISPATCHER_CODE = functools.singledispatch(id).__code__  # type: ignore[attr-defined]
@@ -331,9 +366,15 @@ def is_found_by_name(obj: Any) -> bool:
         return False
 
 
+def is_made(module: object) -> bool:
+    """Whether a cell has made this module by hand, and put it in sys.modules."""
+    is_put = any(sys.modules.get(name) is module for name in modules_put)
+    return is_put and not (imports.file_of(module) or getattr(module, "__spec__", None))
+
+
 def _is_importable(obj: Any) -> bool:
     module = getattr(obj, "__module__", None)
-    if module == "__main__" or not is_found_by_name(obj):
+    if module == "__main__" or not is_found_by_name(obj) or is_made(sys.modules[str(module)]):
         return False
     return not reducers.replaced or (module, name_of(obj)) not in reducers.replaced
 
@@ -383,6 +424,10 @@ def record_of(obj: Any, kind: Kind) -> Record:
     return record
 
 
+# By a function's file and line in an extracted module, the file of its cell.
+cell_files: dict[tuple[str, int], str] = {}
+
+
 def relocate(code: types.CodeType, file: str, shift: int) -> types.CodeType:
     """Point code, and the code inside it, at its text in an extracted module."""
     constants = tuple(
@@ -390,4 +435,5 @@ def relocate(code: types.CodeType, file: str, shift: int) -> types.CodeType:
         for item in code.co_consts
     )
     first = code.co_firstlineno + shift
+    cell_files[file, first] = code.co_filename
     return code.replace(co_filename=file, co_firstlineno=first, co_consts=constants)

@@ -1,8 +1,9 @@
 """The format of a snapshot. It is stored in kept modules: change it only with a new FORMAT."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-FORMAT = 2  # 1 is a part of it: it lacks places, context variables and the layouts of sets.
+FORMAT = 2  # 1 is a part of it: it has fewer kinds and names, and no layouts of sets.
 
 Key = tuple[str, str]  # A binding: the uid of what holds it, and its name.
 
@@ -18,7 +19,7 @@ class Definition(NamedTuple):
 
 
 class Binding(NamedTuple):
-    version: object  # Differs from the last one if the notebook has changed the binding.
+    version: Any  # Differs from the last one if the notebook has changed the binding.
     form: str
     content: Any  # An atom, a uid, a pickle, or the file that holds the pickle.
     buffers: list[str]  # Files.
@@ -37,3 +38,4 @@ class Manifest(NamedTuple):
     source: str
     submodules: list[str]
     local_files: dict[str, str]
+    for_templates: Sequence[Key] = ()

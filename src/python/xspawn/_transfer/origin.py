@@ -38,6 +38,7 @@ current = Origin()
 
 def subject_of(record: Record, name: str) -> str:
     """A binding's title, with the cell that bound it if that is known."""
-    title = f"`{record.kind.title(record, name)}`"
-    cell = current.cell_of(record, name)
+    title = record.kind.title(record, name)
+    title = title if record.kind.is_argument(name) else f"`{title}`"
+    cell = record.kind.cell_of(name) or current.cell_of(record, name)
     return f"{title} (from cell {cell})" if cell else title

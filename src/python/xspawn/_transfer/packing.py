@@ -1,26 +1,45 @@
 """Packing one value: a pickle in which definitions appear only as uids."""
 
+import contextlib
 import copyreg
 import enum
 import functools
 import importlib
 import io
+import itertools
 import pickle
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from xspawn import _core
 from xspawn._base import imports
 from xspawn._stored import stored
-from xspawn._transfer import arrays, buffers, classes, kinds, reducers, sharing, tensors, unsendable
+from xspawn._transfer import (
+    arrays,
+    buffers,
+    by_name,
+    classes,
+    compiled,
+    handles,
+    kinds,
+    mapped,
+    reducers,
+    sharing,
+    tensors,
+    unsendable,
+)
 from xspawn._transfer.manifest import Key
 from xspawn._transfer.registry import ABSENT, Record
 from xspawn._transfer.restore import definition, main_module
 
 # These register their reducers as they are imported.
-_LIBRARY_VALUES = arrays, tensors
+_LIBRARY_VALUES = arrays, compiled, handles, mapped, tensors
+# Of an argument's tensors, torch shares each through a descriptor. Beyond this, none is shared.
+_MOST_SHARED_TENSORS = 400
+# multiprocessing has its own way for these, which does less.
+_NOT_SHARED = types.MethodType, functools.partial
 _ATOMS = (type(None), bool, int, float, str)
 # Equal ones are interchangeable, or the worker finds the same one by itself.
 _WITHOUT_IDENTITY = frozenset(
@@ -98,6 +117,10 @@ class PackedValue:
         self.modules: set[str] = set()
         self.needs: dict[Key, PackedValue] = {}  # Those that hold objects which this one refers to.
         self.problems: list[tuple[str, str]] = []  # What could not go: its type, and why.
+        self.unsent: list[str] = []  # For each, a name by which the user may know it.
+        self.is_unsent = False  # As a whole.
+        self.is_inert: bool | None = None  # See preloading.py.
+        self.whole_scopes: list[Record] = []  # Namespaces of which any name may be wanted.
         self.remarks: list[str] = []
         self.descriptors: list[sharing.Name] = []
         self.shared: list[object] = []  # They must outlive the hand-over.
@@ -117,6 +140,7 @@ def pack_simply(value: Any) -> PackedValue | None:
     if type(value) is types.FunctionType and (kind := kinds.kind_of(value)):
         record = kinds.record_of(value, kind)
         packed = PackedValue("definition", record.uid, record.uid)
+        packed.type_name = "function"
         packed.records.append(record)
         return packed
     return None
@@ -134,9 +158,19 @@ class Packer(pickle.Pickler):
     """Packs one value. With `store`, large parts go to the value store and not into the pickle."""
 
     def __init__(
-        self, subject: Callable[[], str], store: bool, locate: reducers.Reducer | None = None
+        self,
+        subject: Callable[[], str],
+        store: bool,
+        locate: reducers.Reducer | None = None,
+        is_argument: bool = False,
     ) -> None:
-        self._locate = locate
+        self._locate, self._is_argument = locate, is_argument
+        self.store_buffer = buffers.store
+        self._root: object = None
+        self._failed: list[object] = []
+        self._refused: dict[int, str] = {}  # By address, why.
+        self._shares_tensors: bool | None = None if is_argument else False
+        self._tensors = 0  # That are to be shared, counted while that is undecided.
         self.sets: list[Any] = []  # Whoever sees them, as they are pickled, lists them here.
         self._stream = io.BytesIO()
         self.packed = packed = PackedValue("pickle", None, "")
@@ -162,30 +196,25 @@ class Packer(pickle.Pickler):
     def pack(self, value: object) -> PackedValue:
         packed = self.packed
         packed.type_name = unsendable.type_name(value)
+        self._root = value
         try:
-            if self._store:
-                with self._collector.collecting():
-                    self.dump(value)
-            else:
-                self.dump(value)
+            with self._collector.collecting() if self._store else contextlib.nullcontext():
+                self._dump_at_any_depth(value)
+                if self._settle():
+                    self._start_again()
+                    self._dump_at_any_depth(value)
             self._dump_layouts()
-        except (
-            pickle.PickleError,
-            RecursionError,
-            TypeError,
-            AttributeError,
-            RuntimeError,
-        ) as error:
-            self._stream.seek(0)
-            self._stream.truncate()
-            self._large.clear()
-            self.clear_memo()
-            pickle.dump(_Reduced(self._stand_in(value, error)), self._stream)
+        except (pickle.PickleError, TypeError, AttributeError, RuntimeError, OSError) as error:
+            self._start_again()
+            pickle.dump(reducers.Ready(self._stand_in(value, error)), self._stream)
+        packed.is_unsent = any(each is value for each in self._failed)
+        packed.unsent = [self._name_of(each) for each in self._failed[:3]]
+        self._root, self._failed = None, []
         data = self._stream.getvalue()
         self._stream.close()
         packed.stream_size = len(data)
         packed.size = len(data) + sum(buffer.raw().nbytes for buffer in self._large)
-        packed.buffers = [buffers.store(buffer) for buffer in self._large]
+        packed.buffers = [self.store_buffer(buffer) for buffer in self._large]
         if self._store and len(data) >= buffers.SMALLEST_STORED:
             packed.content = buffers.put(data)
             packed.digest = packed.content.digest
@@ -202,16 +231,47 @@ class Packer(pickle.Pickler):
             pickle.dump({at: _core.set_layout(each) for at, each in sets.items()}, self._stream)
             self.sets.clear()
 
-    if sys.version_info < (3, 12):
+    def _start_again(self) -> None:
+        self._stream.seek(0)
+        self._stream.truncate()
+        self.clear_memo()
+        packed = self.packed
+        for each in (self._large, self._failed, self.sets, packed.problems, packed.descriptors):
+            each.clear()
 
-        def dump(self, obj: Any) -> None:
-            """Here pickle's depth counts against the recursion limit. Give it what 3.12 does."""
-            limit = sys.getrecursionlimit()
-            sys.setrecursionlimit(max(limit, 10_000))
-            try:
-                super().dump(obj)
-            finally:
-                sys.setrecursionlimit(limit)
+    def _dump_at_any_depth(self, value: object) -> None:
+        try:
+            self.dump(value)
+        except RecursionError:
+            self._start_again()
+            self._tensors = 0
+            _core.call_deep(lambda: self.dump(value))
+
+    def _holders_of(self, wanted: object) -> Iterator[tuple[Any, str]]:
+        for _, obj in self.memo.copy().values():
+            if type(obj).__dictoffset__ and not issubclass(type(obj), type):
+                attributes = list(object.__getattribute__(obj, "__dict__").items())
+                yield from ((obj, name) for name, value in attributes if value is wanted)
+
+    def _name_of(self, obj: object) -> str:
+        names = (n for n, v in list(vars(sys.modules["__main__"]).items()) if v is obj)
+        held = (f"{type(holder).__name__}.{name}" for holder, name in self._holders_of(obj))
+        return next((name for name in itertools.chain(names, held) if name[0] != "_"), "")
+
+    def _settle(self) -> bool:
+        """Decide what only the whole value shows. Returns whether it must be packed again."""
+        # A library would hand the stand-in for its native handle to native code.
+        for obj, (_, why) in list(zip(self._failed, self.packed.problems, strict=True))[:20]:
+            package = type(obj).__module__.partition(".")[0]
+            is_handle = package not in sys.stdlib_module_names or "ctypes" in package
+            if type(obj).__name__ == "PyCapsule" or (
+                is_handle and not classes.is_python_class(type(obj))
+            ):
+                for holder, _ in self._holders_of(obj):
+                    if not imports.is_users_module(type(holder).__module__):
+                        self._refused[id(holder)] = why
+        self._shares_tensors = self._is_argument and self._tensors <= _MOST_SHARED_TENSORS
+        return bool(self._tensors or self._refused)
 
     def index_of(self, obj: object) -> int | None:
         """Where an object stands in the memo of whoever loads the packed value."""
@@ -222,7 +282,10 @@ class Packer(pickle.Pickler):
     def _stand_in(self, obj: object, error: BaseException) -> reducers.Reduced:
         holds, why = unsendable.type_name(obj), str(error) or type(error).__name__
         self.packed.problems.append((holds, why))
-        return unsendable.Unsendable, (unsendable.message(self._subject(), holds, why),)
+        self._failed.append(obj)
+        name = self._name_of(obj) if self._is_argument and len(self._failed) < 4 else ""
+        subject = f"the argument `{name}`" if name else self._subject()
+        return unsendable.Unsendable, (unsendable.message(subject, holds, why),)
 
     def reducer_override(self, obj: Any) -> Any:
         try:
@@ -230,7 +293,12 @@ class Packer(pickle.Pickler):
         except (RecursionError, MemoryError):
             raise
         except Exception as error:
-            return self._stand_in(obj, error)
+            return self._by_name(by_name.as_attribute(obj)) or self._stand_in(obj, error)
+
+    def _by_name(self, reduced: reducers.Reduced | None) -> reducers.Reduced | None:
+        if reduced:
+            self.packed.modules.add(reduced[1][0])
+        return reduced
 
     def _refer(self, record: Record) -> reducers.Reduced:
         self.packed.records.append(record)
@@ -241,23 +309,31 @@ class Packer(pickle.Pickler):
         if cls is Record:
             return self._refer(obj)
         if issubclass(cls, type):
-            if reduced := reducers.reduce_native_type(obj):
+            if reduced := reducers.reduce_native_type(obj) or compiled.reduce_jitclass(obj):
+                self.packed.runs_notebook_code |= reduced[0].__name__ == "_new_jitclass"
                 return reduced
             if cls in copyreg.dispatch_table and obj.__module__ != "__main__":
                 return copyreg.dispatch_table[cls](obj)
         if reduced := reducers.reduce_original(obj):
             self.packed.modules.add(obj.__module__)
             return reduced
-        if kind := kinds.kind_of(obj):
+        kind = kinds.kind_of(obj)
+        is_unnamed = (kind or cls is not types.FunctionType) and not self._locate
+        is_sought = is_unnamed and by_name.is_librarys_callable(obj)
+        if is_sought and (reduced := self._by_name(by_name.as_attribute(obj))):
+            return reduced
+        if kind:
             return self._refer(kinds.record_of(obj, kind))
         if cls is types.FunctionType or issubclass(cls, type):
             self.packed.modules.add(obj.__module__)
             return NotImplemented
         if issubclass(cls, types.ModuleType):
             return self._reduce_module(obj)
-        if reduced := reducers.reduce_singleton(obj) or (self._locate and self._locate(obj)):
-            self.packed.modules.add(reduced[1][0])
+        locate = self._locate or by_name.in_library
+        if reduced := self._by_name(reducers.reduce_singleton(obj) or locate(obj)):
             return reduced
+        if id(obj) in self._refused:
+            raise TypeError(self._refused[id(obj)])
         if cls is object:
             return self._refer(kinds.record_of(obj, kinds.SENTINEL))
         return self._reduce_instance(obj)
@@ -268,17 +344,27 @@ class Packer(pickle.Pickler):
         if name == "__main__":
             return main_module, ()
         file = imports.file_of(module) if imports.is_local(module) else None
-        if name not in sys.modules and file is None:
-            raise TypeError("it was not imported from anywhere")
+        is_elsewhere = sys.modules.get(name) is not module and imports.file_of(module) is None
+        if is_elsewhere or kinds.is_made(module):
+            self.packed.modules.discard(name)
+            self.packed.whole_scopes.append(kinds.namespace_record(vars(module)))
+            return kinds.reduce_made_module(module)
+        file = file or (None if name in sys.modules else imports.file_of(module))
         return _load_module, (name, file)
 
     def _reduce_instance(self, obj: Any) -> Any:
         cls = type(obj)
+        if self._is_argument and (reduced := self._reduce_argument(obj)):
+            return reduced
         if cls not in self._reducers:
             own = kinds.kind_of(cls) is not None
             self.packed.runs_notebook_code |= own and not issubclass(cls, enum.Enum)
             is_member = own and issubclass(cls, enum.Enum)
             self._reducers[cls] = classes.reduce_member if is_member else reducers.reducer_for(cls)
+            if own and issubclass(cls, tuple) and _is_plain_named_tuple(cls):
+                self._reducers[cls] = _reduce_named_tuple
+            elif cls in copyreg.dispatch_table:
+                self._reducers[cls] = None
         if (reducer := self._reducers[cls]) and (reduced := reducer(obj)):
             if remark := reducers.remark_on(reduced):
                 self.packed.remarks.append(remark)
@@ -292,23 +378,47 @@ class Packer(pickle.Pickler):
         if not isinstance(result, str):
             self.packed.remarks += filter(None, [reducers.remark_on(result)])
             self.packed.runs_notebook_code |= getattr(result[0], "__module__", "") == "__main__"
-            return result
-        if getattr(obj, "__module__", None) != "__main__":
-            return result
+            return reducers.without_hooks(obj, result)
+        if (module := getattr(obj, "__module__", None)) != "__main__":
+            if getattr(sys.modules.get(module or ""), result, None) is obj:
+                self.packed.modules.add(str(module))
+                return result
+            return self._by_name(by_name.as_attribute(obj)) or result
         # A singleton that pickles as its own name, which a worker cannot look up yet.
         return reducers.with_attributes(classes.native(cls, "__new__"), (cls,), vars(obj))
+
+    def _reduce_argument(self, obj: Any) -> Any:
+        """As multiprocessing would, where that gives it a meaning."""
+        cls = type(obj)
+        if obj is self._root and issubclass(
+            cls, sys.modules["multiprocessing"].process.BaseProcess
+        ):
+            return obj.__reduce_ex__(5)
+        if cls not in self._shared_types or cls in _NOT_SHARED or hasattr(cls, "_type_"):
+            return None
+        if cls.__module__.startswith("torch") and not obj.__class__.__name__.endswith("Event"):
+            if self._shares_tensors is False or (hasattr(obj, "is_leaf") and not obj.is_leaf):
+                return None
+            if self._shares_tensors is None:
+                self._tensors += 1
+                return tuple, ()
+        self.packed.remarks.append("shared with the notebook")
+        return self._shared_types[cls](obj)
 
     def _is_shared(self, obj: object) -> bool:
         # sharedctypes registers its way for a whole type, such as c_int, but marks the instances.
         return type(obj) in self._shared_types and "_wrapper" in getattr(obj, "__dict__", ())
 
 
-class _Reduced:
-    def __init__(self, reduced: reducers.Reduced) -> None:
-        self._reduced = reduced
+def _is_plain_named_tuple(cls: type) -> bool:
+    hooks = "__reduce__", "__reduce_ex__"
+    is_plain = all(getattr(cls, hook) is getattr(tuple, hook) for hook in hooks)
+    return is_plain and hasattr(cls, "_fields") and not cls.__dictoffset__
 
-    def __reduce__(self) -> reducers.Reduced:
-        return self._reduced
+
+def _reduce_named_tuple(obj: tuple[Any, ...]) -> reducers.Reduced:
+    """Without its class's __new__, which a template does not have."""
+    return tuple.__new__, (type(obj), tuple.__getitem__(obj, slice(None)))
 
 
 def pack_skeleton(record: Record) -> PackedValue:

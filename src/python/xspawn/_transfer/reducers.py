@@ -60,6 +60,40 @@ def _library_object(module: str, name: str, sort: str) -> object:
     return found
 
 
+library_object = _library_object
+
+
+class Ready:
+    """Pickles as what has been reduced already."""
+
+    def __init__(self, reduced: Reduced) -> None:
+        self._reduced = reduced
+
+    def __reduce__(self) -> Reduced:
+        return self._reduced
+
+
+@stored
+def _set_state(obj: object, state: Any) -> None:
+    attributes, slots = state if type(state) is tuple else (state, {})
+    if attributes:
+        object.__getattribute__(obj, "__dict__").update(attributes)
+    for name, value in slots.items():
+        object.__setattr__(obj, name, value)
+
+
+set_state = _set_state
+
+
+def without_hooks(obj: object, reduced: Reduced) -> Reduced:
+    """pickle asks an empty object for __setstate__, on which many a __getattr__ recurses."""
+    cls = type(obj)
+    has_state = 3 <= len(reduced) < 6 and type(reduced[2]) in (dict, tuple)
+    if has_state and hasattr(cls, "__getattr__") and not hasattr(cls, "__setstate__"):
+        return *(*reduced, None, None)[:5], _set_state
+    return reduced
+
+
 @functools.lru_cache(maxsize=512)
 def _names_by_address(module: str, size: int) -> dict[int, str]:
     if not imports.is_installed(module) or module == "builtins":
@@ -91,7 +125,7 @@ def reduce_singleton(obj: object) -> Reduced | None:
     return None
 
 
-def _reduce_stream(stream: object) -> Reduced | None:
+def reduce_stream(stream: object) -> Reduced | None:
     for name in ("stdout", "stderr", "stdin"):
         if stream is getattr(sys, name) or stream is getattr(sys, f"__{name}__"):
             return _library_object, ("sys", name, "")
@@ -128,7 +162,9 @@ def with_attributes(
 
 def reduce_method(method: types.MethodType) -> Reduced | None:
     # By name, a worker would find whatever the class calls so now, which may be another function.
-    if getattr(method.__func__, "__globals__", {}).get("__name__") == "__main__":
+    home = getattr(method.__func__, "__globals__", {}).get("__name__")
+    name = getattr(method.__func__, "__name__", "")
+    if home == "__main__" or (home and getattr(method.__self__, name, None) != method):
         return _new_method, (method.__func__, method.__self__)
     return None
 
@@ -244,6 +280,8 @@ def _native_type_names() -> dict[type, str]:
 def reduce_native_type(cls: Any) -> Reduced | None:
     if type(cls).__name__ == "PyCArrayType" and cls.__name__.endswith(f"_Array_{cls._length_}"):
         return operator.mul, (cls._type_, cls._length_)
+    if type(cls).__name__ == "PyCPointerType" and cls.__name__.startswith("LP_"):
+        return sys.modules["ctypes"].POINTER, (cls._type_,)
     if type(cls) is type and cls.__module__ == "builtins" and cls in _native_type_names():
         return _library_object, ("types", _native_type_names()[cls], "")
     return None
@@ -286,8 +324,7 @@ _BY_CLASS: dict[str, Reducer] = {
     "builtins.method": reduce_method,
     "builtins.property": _reduce_property,
     "builtins.BaseException": reduce_exception,
-    "_io.TextIOWrapper": _reduce_stream,
-    "_io._TextIOBase": _reduce_stream,
+    "_io._TextIOBase": reduce_stream,
     "_struct.Struct": lambda layout: (type(layout), (layout.format,)),
     "_thread.lock": lambda _: (_thread.allocate_lock, ()),
     "_thread.RLock": lambda _: (threading.RLock, ()),

@@ -6,7 +6,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, MutableMapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ class Kind:
     lazy = False
     # Whether `read` gives copies, so that an equal one means that nothing has changed.
     is_summary = False
+    keeps_values = True
 
     def recipe(self, obj: Any) -> Recipe:
         raise NotImplementedError
@@ -52,6 +53,14 @@ class Kind:
     def locate(self, obj: object) -> tuple[Any, ...] | None:
         """How a receiver finds its own of an object in one of these bindings, if it has one."""
         return None
+
+    def is_argument(self, name: str) -> bool:
+        """Whether what is in this binding keeps the meaning that multiprocessing gives it."""
+        return False
+
+    def cell_of(self, name: str) -> str:
+        """If it knows better than the notebook does."""
+        return ""
 
     def title(self, record: "Record", name: str) -> str:
         """The binding, as a user would write it."""
@@ -79,7 +88,9 @@ class Record:
         self.pins: dict[str, object] = {}
         self.skeleton: PackedValue | None = None
         # As a receiver.
-        self.applied: dict[str, ReceivedValue] = {}
+        self.applied: MutableMapping[str, ReceivedValue] = (
+            {} if kind.keeps_values else weakref.WeakValueDictionary()
+        )
         self.fresh_in = 0  # The cell whose values it was last given.
         self.fetched_for: object = None
 

@@ -5,13 +5,15 @@ only if its version is new, which is what lets a worker keep its own changes bet
 """
 
 import contextlib
+import gc
 import importlib
 import io
 import os
 import pickle
 import sys
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 from xspawn import _core, _stored
@@ -24,6 +26,10 @@ from xspawn._transfer.state import applying
 
 _active: list["Restoration"] = []
 _failures: dict[str, Exception] = {}  # Of the latest restoration.
+# What this process's template has loaded, until it is wanted: values, and their classes' skeletons.
+_preloaded: dict[Key, "ReceivedValue"] = {}
+_prebuilt: dict[str, Record] = {}
+_preloadings: list["Restoration"] = []  # To free any of it would be to copy its pages.
 
 
 @stored
@@ -41,6 +47,18 @@ def definition(uid: str) -> Any:
     return record.target()
 
 
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """It would go through a large value again and again as that grows."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class _Loader(_stored.Unpickler):
     needs: dict[Key, "ReceivedValue"]
 
@@ -56,6 +74,7 @@ class ReceivedValue:
         self._binding: Binding | None = binding
         self._needs = needs
         self._value: object = ABSENT
+        self.error: Exception | None = None  # Why its value is a stand-in.
         self._loader: _Loader | None = None
         self._memo: dict[int, Any] | None = None
         self.definitions: list[object] = []  # Kept alive for a value that loads later.
@@ -67,6 +86,10 @@ class ReceivedValue:
                 _core.Mapping(os.path.join(folder, binding.content)) if stored else binding.content
             )
 
+    def is_as(self, binding: Binding, needs: dict[Key, "ReceivedValue"]) -> bool:
+        """A version's second part is the digest."""
+        return self.version[1] == binding.version[1] and self._needs == needs
+
     def value(self) -> Any:
         if (binding := self._binding) is not None:
             try:
@@ -74,6 +97,7 @@ class ReceivedValue:
             except MemoryError:
                 raise
             except Exception as error:
+                self.error = error
                 why = f"loading it raised {type(error).__name__}: {error}"
                 text = unsendable.message(binding.subject, binding.type_name, why)
                 self._value = unsendable.Unsendable(text)
@@ -88,7 +112,8 @@ class ReceivedValue:
         with io.BytesIO(self._data) as stream:
             loader = _Loader(stream, buffers=map(memoryview, self._buffers))
             loader.needs = self._needs
-            value = loader.load()
+            with _without_collector() if isinstance(binding.content, str) else nullcontext():
+                value = loader.load()
             if stream.read(1):
                 stream.seek(-1, io.SEEK_CUR)
                 memo: dict[int, Any] = loader.memo.copy()
@@ -97,15 +122,27 @@ class ReceivedValue:
         self._loader, self._data, self._buffers = loader, b"", []
         return value
 
+    def whole(self) -> Any:
+        """For one that is of no use as a stand-in."""
+        value = self.value()
+        if self.error:
+            raise self.error
+        return value
+
     def part(self, index: int) -> object:
         value = self.value()
         if index < 0:
             return value
         if self._loader is None:
-            raise pickle.UnpicklingError(f"it shares an object with a value that failed: {value!r}")
+            raise self.error or pickle.UnpicklingError(f"it shares an object with {value!r}")
         if self._memo is None:
             self._memo = self._loader.memo.copy()
         return self._memo[index]
+
+
+def load_packed(content: bytes | str, paths: list[str]) -> Any:
+    """A value by itself, whose definitions this process has."""
+    return ReceivedValue(Binding(None, "pickle", content, paths, [], "", ""), {}, "").whole()
 
 
 def read_manifest(data: bytes) -> Manifest:
@@ -146,6 +183,8 @@ class Restoration:
                     raise
                 del self._failures[uid]
                 self._new[uid] = record
+            elif uid in _prebuilt:
+                self._new[uid] = _prebuilt.pop(uid)
             self._objects[uid], self._records[uid] = obj, record
         return self._objects[uid]
 
@@ -171,9 +210,30 @@ class Restoration:
             known = record.applied.get(key[1]) if record else None
             if known is None or known.version != binding.version:
                 needs = {other: self._receive(other) for other in binding.needs}
-                known = ReceivedValue(binding, needs, self._folder)
+                known = _preloaded.pop(key, None)
+                if known and known.is_as(binding, needs):
+                    known.version = binding.version
+                else:
+                    known = ReceivedValue(binding, needs, self._folder)
             self._received[key] = known
         return self._received[key]
+
+    def preload(self) -> str:
+        """For a template. Returns why it could not."""
+        _preloadings.append(self)
+        _active.append(self)
+        with _without_collector():
+            loaded = {key: self._receive(key) for key in self.manifest.for_templates}
+            for value in loaded.values():
+                value.value()
+            gc.freeze()
+        _active.pop()
+        _preloaded.update(loaded)
+        _prebuilt.update(self._new)
+        return next((repr(value.error) for value in loaded.values() if value.error), "")
+
+    def value_of(self, key: Key) -> Any:
+        return self._records[key[0]].applied[key[1]].whole()
 
     def _apply(self, key: Key) -> None:
         uid, name = key

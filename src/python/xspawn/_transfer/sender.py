@@ -6,16 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 from xspawn import _core
-from xspawn._transfer import origin, registry, settings, views
+from xspawn._transfer import kinds, origin, parts, registry, retained, settings, views
 from xspawn._transfer.manifest import Key
 from xspawn._transfer.origin import subject_of
 from xspawn._transfer.packing import PackedValue, Packer, has_identity, pack_simply
 from xspawn._transfer.registry import Record
+from xspawn._transfer.retained import ROOT, Entry
 from xspawn._transfer.state.places import is_equal
 from xspawn._transfer.trust import Trust
 
 _LARGE_STREAM, _LARGE_VALUE = 16 * 1024, 1024 * 1024
-ROOT = -1  # As an index into a packed value's memo: the value itself.
 
 
 class _PackFirst(BaseException):
@@ -23,22 +23,6 @@ class _PackFirst(BaseException):
 
     def __init__(self, record: Record, name: str) -> None:
         self.record, self.name = record, name
-
-
-class _Entry:
-    """A packed value, and the packer that knows which objects are in it."""
-
-    def __init__(self, value: object, packed: PackedValue, packer: Packer | None = None) -> None:
-        self.value, self.packed, self.packer = value, packed, packer
-        self.claims: _core.Claims | None = None
-
-    def holds(self, obj: object) -> bool:
-        return obj is self.value or bool(self.packer and self.packer.index_of(obj) is not None)
-
-    def __del__(self) -> None:
-        # In this order, so that the claims can tell which objects only the packer kept alive.
-        self.packer = None
-        self.claims = None
 
 
 class Sender:
@@ -54,13 +38,16 @@ class Sender:
         self._views = views.Views()
         self._keys: list[Key] = []
         self._numbers: dict[Key, int] = {}
-        self._entries: dict[Key, _Entry] = {}  # In this hand-over.
+        self._entries: dict[Key, Entry] = {}  # In this hand-over.
         self._roots: dict[int, Key] = {}
         self._waiting: list[Key] = []
-        self._large: dict[Key, _Entry] = {}  # In this cell.
-        self._steady: dict[Key, _Entry] = {}
+        self._large: dict[Key, Entry] = {}  # In this cell.
+        self._steady: dict[Key, Entry] = {}
         self._trust = Trust()
         self._exact = True
+        self._parts: list[parts.Part] = []
+        # While this is set, what has been packed serves the next hand-over too.
+        self.is_one_moment = False
         self.latest: Any = None  # The last snapshot, which the next may turn out to equal.
         _senders.add(self)
 
@@ -71,11 +58,25 @@ class Sender:
 
     def end(self) -> bool:
         """False if what was packed must be packed again."""
-        self._entries, self._roots = {}, {}
         self._trust.end()
         if again := self._views.found_too_late:
-            self._views.found_too_late, self._large = False, {}
+            self._views.found_too_late = False
+            self.forget()
+        elif not self.is_one_moment:
+            self._entries, self._roots, self._parts = {}, {}, []
         return not again
+
+    def forget(self) -> None:
+        """What has been packed may be wrong."""
+        for key in self._large:
+            retained.entries.pop(key, None)
+        self._entries, self._roots, self._large = {}, {}, {}
+
+    def drop(self, key: Key) -> None:
+        """This one is to be packed anew, and so is whatever refers into it."""
+        if self._entries.pop(key, None):
+            for other in [k for k, entry in self._entries.items() if key in entry.packed.needs]:
+                self.drop(other)
 
     def pack(self, record: Record, name: str) -> PackedValue:
         key = record.uid, name
@@ -89,32 +90,42 @@ class Sender:
                 pending.append((other.record, other.name))
         return self._entries[key].packed
 
-    def _require(self, key: Key) -> _Entry | None:
+    def _require(self, key: Key) -> Entry | None:
         if key not in self._entries and key not in self._waiting:
             holder = registry.by_uid.get(key[0])
             if holder is not None and holder.target() is not None:
                 raise _PackFirst(holder, key[1])
         return self._entries.get(key)
 
-    def _pack_one(self, record: Record, name: str) -> _Entry:
+    def _pack_one(self, record: Record, name: str) -> Entry:
         key = record.uid, name
         value = record.kind.read(record.target(), name)
         volatile = record.kind.volatile or name.startswith("(")
         epoch = 0 if volatile else record.epoch(name, value)
         if packed := pack_simply(value):
-            entry = _Entry(value, packed)
+            entry = Entry(value, packed)
         elif known := self._reusable(key, record, value):
             return known
+        elif known := self._retained(key, record, value):
+            entry = known
         else:
+            if self._store and not record.kind.lazy:
+                self._pack_parts(record, name, value)
             started = time.perf_counter()
             entry = self._pickle(key, value, lambda: subject_of(record, name), record.kind)
             packed, earlier = entry.packed, self._large.pop(key, None)
+            entry.part = parts.find(name) if record is parts.RECORD else None
             if not volatile:
                 record.pin(name, value, packed.size < _LARGE_STREAM and not packed.buffers)
             if record.kind.is_summary:
                 self._steady[key] = entry
-            elif packed.stream_size > _LARGE_STREAM or packed.size > _LARGE_VALUE:
+            elif record.kind is not kinds.START and (
+                packed.stream_size > _LARGE_STREAM or packed.size > _LARGE_VALUE
+            ):
                 self._large[key] = entry
+                retained.offer(key, entry)
+                if entry.fingerprint is not None and entry.claims:
+                    self._aliases.adopt(self._number_of(key), entry.claims)
                 self._trust.note_check(time.perf_counter() - started)
             if earlier and earlier.value is value:
                 self._trust.note_outcome(key, record, earlier.packed.digest != packed.digest)
@@ -122,33 +133,70 @@ class Sender:
         entry.packed.version = epoch, entry.packed.digest, needs and _core.digest(needs.encode())
         return entry
 
-    def _reusable(self, key: Key, record: Record, value: Any) -> _Entry | None:
+    def _reusable(self, key: Key, record: Record, value: Any) -> Entry | None:
         if (known := self._steady.get(key)) and is_equal(known.value, value):
             return known
         known = self._large.get(key)
         if self._exact or not known or known.value is not value or self._trust.is_time_to_check:
             return None
-        for other, packed in known.packed.needs.items():
+        is_trusted = self._has_needs(known) and self._trust.extends_to(key, record, known.holds)
+        return known if is_trusted else None
+
+    def _has_needs(self, entry: Entry) -> bool:
+        """Whether those that it refers into are as they were."""
+        for other, packed in entry.packed.needs.items():
             current = self._require(other)
             if current is None or current.packed.version != packed.version:
-                return None
-        return known if self._trust.extends_to(key, record, known.holds) else None
+                return False
+        return True
 
-    def _pickle(
-        self, key: Key, value: object, subject: Callable[[], str], kind: registry.Kind
-    ) -> _Entry:
-        packer = Packer(subject, self._store, kind.locate if kind.lazy else None)
-        needs = packer.packed.needs
-        if kind.lazy:
-            return _Entry(value, packer.pack(value), packer)
+    def _retained(self, key: Key, record: Record, value: Any) -> Entry | None:
+        known = retained.entries.get(key) if self._store else None
+        if not known or known.value is not value or not self._has_needs(known):
+            return None
+        started = time.perf_counter()
+        if not retained.unchanged(key, value) or not known.claims:
+            return None
+        if not self._aliases.adopt(self._number_of(key), known.claims):
+            return None
+        self._trust.note_check(time.perf_counter() - started)
+        if (earlier := self._large.get(key)) and earlier.value is value:
+            self._trust.note_outcome(key, record, earlier.packed.digest != known.packed.digest)
+        self._large[key] = known
+        return known
+
+    def _pack_parts(self, record: Record, name: str, value: Any) -> None:
+        found = [(obj, steps, False) for obj, steps in parts.large_in(value)]
+        if record.kind is kinds.START:
+            given = [*getattr(value, "_args", ()), *getattr(value, "_kwargs", {}).values()]
+            found = [(obj, "", True) for obj in given if parts.has_plain_attributes(obj)] + [
+                (obj, "", False) for obj, _ in parts.large_in([*given, dict(vars(value))])
+            ]
+        for obj, steps, is_argument in found:
+            title = record.kind.title(record, name) + steps
+            cell = record.kind.cell_of(name) or origin.current.cell_of(record, name)
+            self._parts.append(part := parts.enter(parts.Part(obj, title, cell, is_argument)))
+            self._require((parts.RECORD.uid, part.name))
+
+    def _number_of(self, key: Key) -> int:
         if key not in self._numbers:
             self._numbers[key] = len(self._keys)
             self._keys.append(key)
+        return self._numbers[key]
+
+    def _pickle(
+        self, key: Key, value: object, subject: Callable[[], str], kind: registry.Kind
+    ) -> Entry:
+        locate = kind.locate if kind.lazy else None
+        packer = Packer(subject, self._store, locate, kind.is_argument(key[1]))
+        needs = packer.packed.needs
+        if kind.lazy:
+            return Entry(value, packer.pack(value), packer)
 
         def refer(obj: object, number: int) -> tuple[Key, int] | None:
             holder = self._keys[number]
             other = self._require(holder)
-            index = other.packer.index_of(obj) if other and other.packer else None
+            index = other.index_of(obj) if other else None
             if other is None or index is None:
                 return None
             needs[holder] = other.packed
@@ -159,12 +207,12 @@ class Sender:
         if twin is not None and twin in self._entries:
             needs[twin] = self._entries[twin].packed
             packer.persistent_id = lambda obj: (twin, ROOT) if obj is value else None  # type: ignore[method-assign]
-            return _Entry(value, packer.pack(value))
-        claims = _core.Claims(self._aliases, self._numbers[key], refer)
+            return Entry(value, packer.pack(value))
+        claims = _core.Claims(self._aliases, self._number_of(key), refer)
         packer.persistent_id = claims.hook()  # type: ignore[method-assign]
         packer.sets = claims.sets
         try:
-            entry = _Entry(value, packer.pack(value), packer)
+            entry = Entry(value, packer.pack(value), packer)
         finally:
             claims.finish()
         entry.claims = claims

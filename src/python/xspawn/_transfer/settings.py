@@ -37,13 +37,16 @@ class _Settings(_Deferred):
         super().__init__()
         self._waiting: dict[str, Callable[[], Any]] = {}
         self._sent: dict[str, None] = {}
+        self._slow: dict[str, Any] = {}
 
     def names(self, obj: object) -> Iterable[str]:
         own = (name for name in loggers.configured() if not loggers.is_librarys(name))
         self._sent.update((table.LOGGER + name, None) for name in (*own, *loggers.customised))
         self.values = {name: load() for name, load in self._waiting.items()}
+        if not (watch.current and watch.current.is_repeating):
+            self._slow = {name: table.read(name) for name in table.SLOW}
         for name in {**table.TABLE, **self._sent}:
-            value = table.read(name)
+            value = self._slow[name] if name in self._slow else table.read(name)
             if value is not ABSENT and (name in self._sent or value != table.TABLE[name].default):
                 self._sent[name], self.values[name] = None, value
         return list(self.values)

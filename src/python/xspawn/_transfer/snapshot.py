@@ -4,20 +4,24 @@ The manifest is a pickle of plain data; its entries are described by the tuples 
 """
 
 import pickle
+import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 
 from xspawn import _core
 from xspawn._base import imports
-from xspawn._transfer import buffers, kinds, origin, registry
+from xspawn._transfer import buffers, kinds, origin, preloading, registry
 from xspawn._transfer.capture import Capture, capture
 from xspawn._transfer.classes import CLASS
 from xspawn._transfer.manifest import FORMAT, Binding, Definition, Key, Manifest
 from xspawn._transfer.origin import Place, subject_of
-from xspawn._transfer.packing import pack_skeleton
+from xspawn._transfer.packing import PackedValue, pack_skeleton
 from xspawn._transfer.registry import Record
 from xspawn._transfer.sender import Sender
 from xspawn._transfer.state import watch
+
+_COMPUTING = {"numpy", "pandas", "scipy", "torch"}
+_STARTING = re.compile("(?i)process|pool|loader|spawn|launch|manager|parallel|workers")
 
 
 def _place_of(record: Record) -> Place | None:
@@ -110,8 +114,31 @@ def describe(
         source_file or source,
         _submodules(found),
         _local_files(found.modules),
+        preloading.choose(found.bindings),
     )
     return pickle.dumps((FORMAT, tuple(manifest)), 5)
+
+
+def _first_problem(packed: PackedValue) -> tuple[str, str] | None:
+    """Its name, if it has one, and its type."""
+    if packed.problems:
+        return packed.unsent[0], packed.problems[0][0]
+    return next(filter(None, map(_first_problem, packed.needs.values())), None)
+
+
+def _unsent(found: Capture) -> tuple[list[str], dict[str, str]]:
+    """What arrives as a stand-in: among a process's arguments, and in the globals named."""
+    arguments, named = [], {}
+    has_any = any(each.problems for each in found.bindings.values())
+    for (uid, name), packed in found.bindings.items() if has_any else ():
+        if not (problem := _first_problem(packed)):
+            continue
+        if registry.by_uid[uid].kind is kinds.START:
+            subject = f"`{problem[0]}`" if problem[0] else "an argument"
+            arguments.append(f"{subject} (a {problem[1]})")
+        elif uid == found.main.uid and name in found.named:
+            named[name] = f"`{name}` (a {problem[1]})"
+    return arguments, named
 
 
 class Snapshot:
@@ -124,10 +151,18 @@ class Snapshot:
         self.variables = found.variables
         loaded = {name.partition(".")[0] for name in found.own_modules if name}
         packages = {name.partition(".")[0] for name in found.imports} - loaded
+        self.packages = (loaded | packages) - sys.stdlib_module_names - {"", "__main__", "xspawn"}
+        mentioned = found.attributes | found.named | found.imports | found.words
+        self.may_start_workers = bool(
+            self.packages - _COMPUTING or any(map(_STARTING.search, mentioned))
+        )
         self.late_imports = sorted(packages - sys.stdlib_module_names - {""})
         values = list(found.bindings.values())
         self.descriptors = [name for packed in values for name in packed.descriptors]
-        self._held = values, found.objects
+        self._held = found.objects
+        self.for_templates = {k: found.bindings[k] for k in preloading.choose(found.bindings)}
+        self.bindings = found.bindings
+        self.unsent_arguments, self.unsent_globals = _unsent(found)
         self._stored = buffers.put(describe(found))
         self.path = self._stored.path
 

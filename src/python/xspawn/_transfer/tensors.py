@@ -32,9 +32,11 @@ def _new_storage(data: Any, device: str) -> Any:
 
     if len(data) == 0:
         return torch.UntypedStorage(0, device=device)
-    large = len(data) >= buffers.SMALLEST_STORED
-    tensor = torch.frombuffer(data, dtype=torch.uint8)
-    return tensor.to(device, copy=not large).untyped_storage()
+    if len(data) < buffers.SMALLEST_STORED and device == "cpu":
+        storage = torch.UntypedStorage(len(data))  # torch's own copy could start its threads.
+        ctypes.memmove(storage.data_ptr(), bytes(data), len(data))
+        return storage
+    return torch.frombuffer(data, dtype=torch.uint8).to(device).untyped_storage()
 
 
 @stored

@@ -6,6 +6,7 @@ from xspawn._errors import NotSent
 from xspawn._stored import stored
 
 _CURES = {
+    "class": "Move its definition to a .py file beside the notebook, and import it from there.",
     "generator": "Turn it into a list first, or make it inside the worker.",
     "module": "Import it inside the function, or make it importable for the worker.",
     "Pool": "A worker cannot use the notebook's pool; let it make its own.",
@@ -25,7 +26,8 @@ def cure_for(type_name: str, why: str) -> str:
 
 
 def type_name(obj: object) -> str:
-    cls = type(obj)
+    if issubclass(cls := type(obj), type):
+        return "class"
     plain = cls.__module__ in ("builtins", "__main__")
     return cls.__qualname__ if plain else f"{cls.__module__}.{cls.__qualname__}"
 

@@ -1,4 +1,4 @@
-"""The explicit fork start method.
+"""Real forks: by that start method, or as the last resort.
 
 Read against CPython 3.12.
 """
@@ -36,8 +36,8 @@ def _connect_child(label: str, fds: list[int]) -> None:
 class ForkPopen(Enrolled):
     """A real fork, whose output and failure are relayed like any worker's."""
 
-    def __init__(self, process: Any, adapt_child: Callable[[], None]) -> None:
-        self._adapt_child = adapt_child
+    def __init__(self, process: Any, adapt_child: Callable[[], None], why: str) -> None:
+        self._adapt_child, self._why = adapt_child, why
         super().__init__(process)
 
     def _launch(self, process: Any) -> None:
@@ -69,4 +69,4 @@ class ForkPopen(Enrolled):
             if (exit_signal := _core.open_exit_signal(self.pid)) >= 0:
                 os.dup2(exit_signal, self.sentinel, inheritable=False)
                 os.close(exit_signal)
-            self._enrol(channels, role, label, "it is an explicit fork", pool_state is not None)
+            self._enrol(channels, role, label, self._why, pool_state is not None)

@@ -17,10 +17,12 @@ class Order(NamedTuple):
     preparation: dict[str, Any]
     main: str  # The uid of the namespace that is `__main__`.
     snapshot: str
-    process: bytes
-    buffers: list[str]
+    # A binding in the snapshot, and the attributes in which this process differs from that. Or, if
+    # the snapshot was taken for another purpose, a pickle.
+    process: tuple[tuple[str, str], dict[str, Any]] | bytes
     descriptors: "list[Name]"  # These come in further packets.
     may_nest: bool
+    wants_template: bool  # Forking one for it costs as much as its own start.
     runs_tasks: bool
 
 

@@ -11,15 +11,15 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from io import BytesIO
 from multiprocessing import popen_fork, resource_tracker, spawn, util
 from typing import Any
 
 from xspawn import _core
 from xspawn._base import options, roles
-from xspawn._transfer import buffers, call_pickles, kinds, sharing, snapshot
+from xspawn._transfer import kinds, sharing, snapshot
 from xspawn._transfer.sender import Sender
-from xspawn._workers import spawner
+from xspawn._transfer.state import statements
+from xspawn._workers import last_resort, spawner, starts
 from xspawn._workers.order import Order
 
 
@@ -31,10 +31,13 @@ class PoolState:
     forks: bool = False
     sender: Sender = field(default_factory=Sender)
     # Replacements see what the first workers saw, and are not captured from a background thread.
-    first_snapshot: snapshot.Snapshot | None = None
+    first_load: starts.Load | None = None
+    # Of the first task: a template may have its libraries and values, for those that start now.
+    first_work: snapshot.Snapshot | None = None
     started: int = 0
     why_cold: str = ""
     has_warm_workers: bool = False
+    awaited_packages: set[str] = field(default_factory=set)  # When its first worker started.
     # Ends the workers so that they are replaced; set for as long as they have run no code.
     dismiss: Callable[[], None] | None = None
 
@@ -69,6 +72,10 @@ def starting_as(how: StartOptions) -> contextlib.AbstractContextManager[None]:
     return _during("how", how)
 
 
+def _runs_users_code() -> bool:
+    return next(statements.users_frames(), None) is not None
+
+
 def identify(process: Any, pool_state: PoolState | None) -> tuple[str, str]:
     """A worker's role, and the label of its lines."""
     target = getattr(process, "_target", None)
@@ -81,6 +88,8 @@ def identify(process: Any, pool_state: PoolState | None) -> tuple[str, str]:
         label = f"rank {process._args[1]}"
     elif origin[1] == "_run_server":
         role = "manager"
+    elif threading.current_thread() is not threading.main_thread() and not _runs_users_code():
+        role = "service"
     return role, f"{roles.current.label}/{label}" if roles.current.label else label
 
 
@@ -149,37 +158,25 @@ class Popen(Enrolled):
 
     method = "spawn"
 
-    def _pack(
-        self, process: Any, pool_state: PoolState | None, how: StartOptions
-    ) -> tuple[bytes, list[sharing.Name]]:
-        stream, collector = BytesIO(), sharing.Collector()
-        self._buffers: list[_core.StoredValue] = []
-
-        def is_inline(buffer: pickle.PickleBuffer) -> bool:
-            if buffer.raw().nbytes >= buffers.SMALLEST_STORED:
-                self._buffers.append(buffers.store(buffer))
-                return False
-            return True
-
-        pickler = call_pickles.Collecting(stream, 5, buffer_callback=is_inline)
-        with collector.collecting():
-            pickler.dump(process)
-        taken = pool_state.first_snapshot if pool_state else how.snapshot
-        if taken is None or any(record.uid not in taken.uids for record in pickler.records):
-            taken = snapshot.take(
-                pool_state.sender if pool_state else Sender(), pickler.records, pickler.modules
+    def _pack(self, process: Any, pool_state: PoolState | None, how: StartOptions) -> starts.Load:
+        load = pool_state.first_load if pool_state else None
+        load = load or (starts.pack_beside(process, how.snapshot) if how.snapshot else None)
+        if load is None:
+            load = (starts.Starts(pool_state.sender) if pool_state else starts.current()).pack(
+                process
             )
+            last_resort.check(process, load.snapshot, is_pools=pool_state is not None)
+            if (packed := load.snapshot.bindings[load.process]).is_unsent:  # type: ignore[index]
+                raise pickle.PicklingError(packed.problems[-1][1])
         if pool_state:
-            pool_state.first_snapshot = taken
+            pool_state.first_load = load
+        taken = load.snapshot
         self._snapshot: snapshot.Snapshot | None = taken
         spawner.current().want(taken.modules)
         self._why_cold = (pool_state and pool_state.why_cold) or spawner.why_cold(taken)
         if not options.get("warm"):
             self._why_cold = "warm start is turned off"
-        self._snapshot_path = taken.path
-        self._sets_before_import = taken.variables if taken.late_imports else ()
-        names = dict.fromkeys([*collector.names, *taken.descriptors])
-        return stream.getvalue(), [name for name in names if sharing.is_open(name)]
+        return load
 
     def _launch(self, process: Any) -> None:
         pool_state: PoolState | None = getattr(starting, "pool_state", None)
@@ -190,9 +187,14 @@ class Popen(Enrolled):
         preparation = {key: value for key, value in preparation.items() if "init_main" not in key}
         preparation.update(sys_path=list(sys.path), authkey=bytes(preparation["authkey"]))
         own = spawner.current()
-        pickled, descriptors = self._pack(process, pool_state, how)
+        if last_resort.is_default():
+            del preparation["start_method"]
+        load = self._pack(process, pool_state, how)
+        taken = load.snapshot
+        descriptors = [name for name in dict.fromkeys(load.descriptors) if sharing.is_open(name)]
+        own_fields = {"_name": process._name, "_identity": process._identity}
         conditions = own.conditions(how.variables)
-        conditions["varying"] += self._sets_before_import
+        conditions["varying"] += taken.variables if taken.late_imports else ()
         # The worker is started with the seed, and then sees the variable as the notebook does.
         variables = {k: v for k, v in conditions["variables"].items() if k not in spawner.HASH_SEED}
         for seen in (os.environ, how.variables):
@@ -206,20 +208,26 @@ class Popen(Enrolled):
             variables=variables,
             preparation=preparation,
             main=kinds.namespace_record(vars(sys.modules["__main__"])).uid,
-            snapshot=self._snapshot_path,
-            process=pickled,
-            buffers=[value.path for value in self._buffers],
+            snapshot=taken.path,
+            process=load.process if isinstance(load.process, bytes) else (load.process, own_fields),
             descriptors=descriptors,
             may_nest=not process.daemon and role != "manager",
+            wants_template=bool(pool_state or how.variables) or taken.may_start_workers,
             runs_tasks=pool_state is not None or how.role == "persistent rank",
         )
         tracker: Any = resource_tracker.getfd()
+        work = (pool_state and pool_state.first_work) or taken
+        if not self._why_cold:
+            own.await_template(conditions, work.packages)
+        if pool_state and pool_state.started == 1:
+            pool_state.awaited_packages = own.coming_packages(conditions)
         with contextlib.ExitStack() as stack:
             channels = _core.WorkerChannels(roles.current.cell)
             stack.callback(channels.close)
             out, err, status, ring, probes = channels.far_ends()
+            offered = own.offer(work)
             self.pid, socket, why_cold = own.starter.start(
-                conditions, out, err, self._why_cold, roles.current.cell
+                conditions, out, err, self._why_cold, roles.current.cell, *offered
             )
             exit_signal = _core.open_exit_signal(self.pid)
             # The worker never writes to its socket, which so serves where there is no better way.
@@ -238,7 +246,7 @@ class Popen(Enrolled):
         _running.add(self)
 
     def _after_exit(self) -> None:
-        self._snapshot, self._buffers = None, []
+        self._snapshot = None
         _running.discard(self)
         # Now there is a processor to spare, and the worker has told what it imported.
         if not any(other._started_cold for other in list(_running)) and not util.is_exiting():

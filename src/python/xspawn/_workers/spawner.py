@@ -2,19 +2,24 @@
 
 import atexit
 import functools
+import importlib.util
 import os
 import subprocess
 import sys
 import time
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
 from xspawn import _core
-from xspawn._base import imports, options, roles
+from xspawn._base import imports, loading, options, roles
 from xspawn._transfer import fetch
+from xspawn._transfer.packing import PackedValue
 from xspawn._transfer.snapshot import Snapshot
+from xspawn._workers import learned
 
 _BOOT = "__import__('importlib').import_module('xspawn._programs.worker').main()"
+_WORTH_A_TEMPLATE = 0.3  # Seconds of importing.
 # Importing these does something: they start a runtime, open a window or belong to a terminal.
 _NEVER_WARM = ("mpi4py.MPI", "antigravity", "this", "readline", "rlcompleter", "__main__")
 # Native code reads such variables as it is loaded.
@@ -38,6 +43,8 @@ class Spawner:
         self.starter = _core.Starter()
         self._modules: dict[str, None] = {}
         self._learned = 0
+        self._recalled: set[str] = set()
+        self._offered: dict[str, list[weakref.ref[PackedValue]]] = {}
         self.last_why_cold = ""
         self._cold_since: float | None = None
         self._wants_warming = False
@@ -47,6 +54,22 @@ class Spawner:
         # Since the last warming. A template that nobody has used is not worth a processor.
         self._used: set[str] = set()
 
+    def offer(self, taken: Snapshot) -> tuple[str, str]:
+        """The key and the path of its values for a template, which are empty if it has none."""
+        if not taken.for_templates:
+            return "", ""
+        digests = [(key, packed.digest) for key, packed in taken.for_templates.items()]
+        key = _core.digest(repr(digests).encode())
+        self._offered[key] = [weakref.ref(packed) for packed in taken.for_templates.values()]
+        self.release_values()
+        return key, taken.path
+
+    def release_values(self) -> None:
+        """End the templates whose values this process no longer has."""
+        if gone := [key for key, each in self._offered.items() if not all(r() for r in each)]:
+            self._offered = {key: each for key, each in self._offered.items() if key not in gone}
+            self.starter.keep_values(set(self._offered))
+
     @functools.cached_property
     def service(self) -> fetch.Service:
         return fetch.Service()
@@ -55,6 +78,10 @@ class Spawner:
         alike = {name: "" if _core.is_read_late(name) else v for name, v in variables.items()}
         self._wants_warming |= alike != self._rank_variables
         self._rank_variables = alike
+
+    @property
+    def expects_ranks(self) -> bool:
+        return bool(self._rank_variables)
 
     def expect_launch(self) -> None:
         """Before the first, take it to have several ranks and no variables of its own."""
@@ -66,6 +93,7 @@ class Spawner:
         spawn = sys.modules.get("multiprocessing.spawn")
         program = os.fsdecode(spawn.get_executable() if spawn else sys.executable)
         flags = [flag for flag in subprocess._args_from_interpreter_flags() if flag != "-P"]  # type: ignore[attr-defined]
+        flags += ["-X", roles.FOR_NOTEBOOK] if roles.is_for_notebook() else []
         variables = {
             **_core.thread_variables(options.get("threads")),
             **_core.environment(),
@@ -88,10 +116,36 @@ class Spawner:
             if name not in self._modules and imports.is_installed(name):
                 self._add(name)
 
+    def expect(self, modules: Iterable[str]) -> None:
+        """Likewise, for those that this process is about to import."""
+        is_installed = functools.cache(_is_installed)
+        for name in modules:
+            if is_installed(name.partition(".")[0]):
+                self._add(name)
+
+    def await_template(self, conditions: dict[str, Any], packages: set[str]) -> None:
+        """For as long as that is likely to be quicker than workers' importing these themselves."""
+        if is_slow_to_import(packages):
+            deadline = time.monotonic() + 2 * max(loading.seconds.get(p, 0) for p in packages)
+            while (
+                self.starter.is_worth_awaiting(conditions, packages) and time.monotonic() < deadline
+            ):
+                time.sleep(0.005)
+
+    def coming_packages(self, conditions: dict[str, Any]) -> set[str]:
+        """The slow ones that a worker which starts now goes without, but a later one will have."""
+        slow = (package for package in list(loading.seconds) if is_slow_to_import({package}))
+        return {each for each in slow if self.starter.is_worth_awaiting(conditions, {each})}
+
     def _add(self, name: str) -> None:
         if not name.endswith(".__main__") and name not in _NEVER_WARM and name not in self._modules:
             self._modules[name] = None
             self._wants_warming = True
+
+    def want_remembered(self, packages: Iterable[str]) -> None:
+        for package in {*packages} - self._recalled:
+            self._recalled.add(package)
+            self.expect(learned.recall(package))
 
     def note_start(self, why_cold: str, is_rank: bool = False) -> None:
         """A template is not started beside the first cold workers, which it would slow down."""
@@ -105,26 +159,42 @@ class Spawner:
         elif time.monotonic() - self._cold_since > 2:
             self.warm()
 
-    def warm(self) -> None:
-        """Bring the template up to date in the background, if there has been any use for one."""
+    def warm(self, is_early: bool = False) -> None:
+        """Bring the template up to date in the background, if there has been any use for one.
+        An early one competes with the notebook for processors, so there is no more than one."""
         if not options.get("warm"):
             self.starter.release()
             return
-        learned = roles.current.relay.learned(self._learned)
-        self._learned += len(learned)
-        for name in learned:
+        new = roles.current.relay.learned(self._learned)
+        self._learned += len(new)
+        for name in new:
             self._add(name)
+        if new and roles.is_host():
+            learned.remember(new)
         conditions = self.conditions()
         has_template = bool(self.starter.describe()["templates"])
         if self._wants_warming or (has_template and conditions != self._warmed_for):
+            sorts = self._used or ({"ranks"} if is_early and self._rank_variables else None)
             for sort, further in (("plain", {}), ("ranks", self._rank_variables)):
-                if sort in self._used or not self._used:
+                if not sorts or sort in sorts:
                     wanted = self.conditions(further) if further else conditions
                     for name in wanted["varying"]:
                         del wanted["variables"][name]
                     self.starter.warm(wanted, list(self._modules), options.get("warm_idle"))
             self._used.clear()
-        self._wants_warming, self._warmed_for = False, conditions
+        self._wants_warming, self._warmed_for = is_early and self.expects_ranks, conditions
+
+
+def _is_installed(package: str) -> bool:
+    """It need not have been imported."""
+    if package in sys.modules:
+        return imports.is_installed(package)
+    origin = getattr(importlib.util.find_spec(package), "origin", None)
+    return origin is not None and not imports.is_local_file(origin)
+
+
+def is_slow_to_import(packages: set[str]) -> bool:
+    return any(loading.seconds.get(package, 0) > _WORTH_A_TEMPLATE for package in packages)
 
 
 def why_cold(taken: Snapshot) -> str:

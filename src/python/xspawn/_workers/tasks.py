@@ -32,6 +32,21 @@ def _turn_cold(pool_state: PoolState, why: str) -> None:
         )
 
 
+def _prepare_workers(pool_state: PoolState, work: snapshot.Snapshot) -> None:
+    """Workers that have run no code are replaced, if a template can spare each of them much."""
+    own = spawner.current()
+    if pool_state.why_cold or not (work.for_templates or work.packages):
+        return
+    pool_state.first_work = work
+    if pool_state.dismiss and pool_state.started > 1 and own.starter.describe()["templates"]:
+        own.await_template(own.conditions(), work.packages)
+        lacked = work.packages & pool_state.awaited_packages
+        if spawner.is_slow_to_import(lacked) or (
+            pool_state.has_warm_workers and work.for_templates
+        ):
+            pool_state.dismiss()
+
+
 class Handover:
     """One call that hands work to a pool: what it reached, at that moment."""
 
@@ -52,6 +67,8 @@ class Handover:
         spawner.current().want(self.snapshot.modules)
         if self.snapshot.variables and not pool_state.why_cold:
             _turn_cold(pool_state, spawner.why_cold(self.snapshot))
+        if pool_state.dismiss or not pool_state.started:
+            _prepare_workers(pool_state, self.snapshot)
         pool_state.dismiss = None
 
     def __del__(self) -> None:

@@ -99,6 +99,11 @@ def package_of(module: str) -> str:
     return module.partition(".")[0]
 
 
+def _is_direct(chain: Chain) -> bool:
+    """Else it is a method of what a call has made."""
+    return all(how != "unknown" for how, _ in chain.steps)
+
+
 def _fills_cache(chain: Chain) -> bool:
     return any(map(policy.is_cache, [chain.root, *(key for _, key in chain.steps[:-1])]))
 
@@ -170,7 +175,9 @@ class Intent:
         if module and module not in ("__main__", "builtins"):
             if _is_verb(name):
                 force = Force.VERB
-            elif call.is_bare and (callee is None or _is_procedure(callee)):
+            elif call.is_bare and (
+                _is_procedure(callee) if callee is not None else _is_direct(chain)
+            ):
                 force = Force.PROCEDURE
         if force:
             self.set_ups.append(SetUp(chain, facts.file, objects, module, force, False))

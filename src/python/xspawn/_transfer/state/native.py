@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 from xspawn._base import imports, loading, patching
+from xspawn._transfer.kinds import modules_put
 
 _DECIMAL = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
 _DIALECT = (
@@ -16,7 +17,6 @@ _DIALECT = (
 # codecs cannot list them. By the function that registered each: its arguments.
 _codecs: dict[str, list[tuple[Any, ...]]] = {"register": [], "register_error": []}
 virtual_subclasses: list[tuple[type, type]] = []
-modules_put: dict[str, None] = {}  # The names that a cell has itself put in sys.modules.
 
 
 def decimal_context(decimal: Any) -> dict[str, Any]:

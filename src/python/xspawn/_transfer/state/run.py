@@ -17,7 +17,6 @@ from xspawn._transfer import kinds, registry
 from xspawn._transfer.registry import ABSENT
 from xspawn._transfer.state import (
     judging,
-    native,
     places,
     policy,
     probes,
@@ -165,7 +164,7 @@ class Run:
         for name, module in list(sys.modules.items()) if self._modules else ():
             is_imported = name not in self._modules and name in imports.sought
             if module is not self._modules.get(name) and not is_imported:
-                native.modules_put[name] = None
+                kinds.modules_put[name] = None
         for set_up, place in self._probes:
             is_attribute = isinstance(place, places.Slot) and place.steps[-1][0] == "attribute"
             is_covered = intent.is_pure and (is_told or (has_changes and not set_up.is_store))
@@ -196,7 +195,7 @@ class Run:
         self.collect_named(self.intent.is_pure, is_told)
         cause = self._causes.get("")
         if cause and self._process and (gained := self._process.gained(self._numbers)):
-            cause.why_it_stays, cause.is_set_up = gained, True
+            cause.why_it_stays = gained
         if self.repeat and not is_told:
             self._repeat_if_unseen(self.repeat)
         for each in self.intent.set_ups if self.intent.is_pure else ():

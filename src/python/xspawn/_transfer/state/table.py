@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from xspawn._base import imports
-from xspawn._transfer import generators, registry
+from xspawn._transfer import compiled, generators, registry
 from xspawn._transfer.registry import ABSENT
 from xspawn._transfer.state import loggers, native
 from xspawn._transfer.state.places import Site, is_equal
@@ -196,6 +196,9 @@ TABLE: dict[str, Setting] = {
     "torch denormals": Setting(
         "torch", lambda _: sys.float_info.min / 2 == 0, lambda m, v: m.set_flush_denormal(v), False
     ),
+    "torch operators": Setting(
+        "torch._library.custom_ops", compiled.users_operators, lambda m, v: None, []
+    ),
     "torch sharing strategy": _accessors(
         "torch.multiprocessing", "get_sharing_strategy", "set_sharing_strategy", "file_descriptor"
     ),
@@ -212,6 +215,8 @@ TABLE: dict[str, Setting] = {
     },
 }
 
+# A loop of `submit` reads these again only if its code sets something up.
+SLOW = ("copyreg", "libraries' log levels", "pandas options", "matplotlib rcParams", "csv dialects")
 # What is set in these follows whenever it was set, and no call of theirs goes unseen.
 PACKAGES = frozenset(setting.module.partition(".")[0] for setting in TABLE.values())
 sites: dict[str, Site] = {}  # Where the notebook changed each.

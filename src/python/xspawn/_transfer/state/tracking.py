@@ -74,6 +74,7 @@ class Tracking:
         self._before_import, self._has_opaque = before_import, has_opaque
         self._thread = threading.get_ident()
         self._known: set[str] = set()
+        self._modules_seen = 0
         self._is_wanted = self._is_reload = False  # Of the outermost import.
         self._outermost = ""
         self._add_new_modules()
@@ -88,7 +89,9 @@ class Tracking:
     def look(self, packages: Iterable[str] | None = None, is_import: bool = False) -> list[Change]:
         """Lists, sets and the like are compared only in `packages`, or in all if that is None."""
         is_own = threading.get_ident() == self._thread
-        if not is_import and is_own and not loading.under_way():
+        is_calm = not is_import and is_own and not loading.under_way()
+        if is_calm and self._modules_seen != len(sys.modules):
+            self._modules_seen = len(sys.modules)
             self._add_new_modules()
         changes = []
         for fields in self.tracker.look(
@@ -114,13 +117,16 @@ class Tracking:
         if not (new := sys.modules.keys() - self._known):
             return
         busy = {each.package for each in loading.under_way()}
+        inside = tuple(f"{package}." for package in busy)
+        new = {name for name in new - busy if not str(name).startswith(inside)}
         batch = []
-        for name, module in [item for item in list(sys.modules.items()) if item[0] in new]:
+        for name in filter(new.__contains__, list(sys.modules)) if len(new) > 1 else new:
+            module = sys.modules.get(name)
             is_module = issubclass(type(module), types.ModuleType)
             names = paths.attributes_of(module) if is_module else {}
             is_lazy = type(module).__module__ == "importlib.util"
             is_running = getattr(names.get("__spec__"), "_initializing", False) is True
-            if is_lazy or is_running or intent.package_of(name) in busy:
+            if is_lazy or is_running:
                 continue
             self._known.add(name)
             for ignored in policy.IGNORED.get(name, "").split():

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterable
 from typing import Any
 
-from xspawn._transfer import registry
+from xspawn._transfer import by_name, registry
 from xspawn._transfer.state import applying
 from xspawn._transfer.state.intent import package_of
 from xspawn._transfer.state.ledger import Ledger
@@ -20,8 +20,10 @@ class Watch:
         self.run = Run(self.tracking, self.ledger, Site("In[0]" if in_notebook else "", 0, ""))
         self._idle = self.run  # Between statements. It has the site of the last that did anything.
         self._is_behind = False  # Whether code has run since the last whole look.
+        self.is_repeating = False  # Whether no setting can have changed since the last hand-over.
         self._mentioned: dict[str, Site] = {}  # Local packages, since their data was compared.
         applying.unwatched = self.tracking.unwatched
+        by_name.path_of = self.tracking.tracker.path_of
 
     def _before_import(self) -> bool:
         """Returns whether the import is part of a set-up."""
@@ -78,6 +80,7 @@ class Watch:
             run.collect_named()
             return
         intent = run.intent
+        self.is_repeating = not (is_first or exact or intent.set_ups or intent.runs_unseen_code)
         packages: Iterable[str] = {*self.tracking.local_packages, *map(package_of, intent.modules)}
         run.collect(None if is_first else packages)
         if intent.set_ups:
@@ -104,6 +107,6 @@ def stop(free: bool) -> None:
     global current
     if current:
         current.tracking.close()
-        applying.unwatched = applying.NOT_WATCHING
+        applying.unwatched, by_name.path_of = applying.NOT_WATCHING, lambda _: None
         _stopped.extend([] if free else [current])
     current = None

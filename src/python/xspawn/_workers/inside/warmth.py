@@ -68,6 +68,22 @@ def take_variables(wanted: dict[str, str], at_start: dict[str, str]) -> None:
     _reads.variables = _core.environment()
 
 
+def name_threads() -> None:
+    """For a template, which tells by its name that a thread's library replaces it in a fork."""
+    before: set[str] = set()
+
+    def begin(which: loading.Import) -> None:
+        before.update(os.listdir("/proc/self/task") if which.name == "numexpr" else ())
+
+    def end(which: loading.Import) -> None:
+        for thread in {*os.listdir("/proc/self/task")} - before if which.name == "numexpr" else ():
+            with open(f"/proc/self/task/{thread}/comm", "w") as name:
+                name.write(which.name)
+
+    loading.on_begin.append(begin)
+    loading.on_end.append(end)
+
+
 def watch_generators() -> None:
     """For a template."""
 

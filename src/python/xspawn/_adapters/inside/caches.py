@@ -1,0 +1,37 @@
+"""Libraries that key a cache by a function's file. In a worker they are shown its cell's.
+
+Read against joblib 1.6 and datasets 5.0.
+"""
+
+import linecache
+import types
+from typing import Any
+
+from xspawn._adapters.seams import needs
+from xspawn._base.patching import wraps
+from xspawn._transfer import kinds
+
+
+def _as_in_notebook(code: types.CodeType) -> types.CodeType:
+    file = kinds.cell_files.get((code.co_filename, code.co_firstlineno))
+    return code.replace(co_filename=file) if file else code
+
+
+@needs("get_func_name")
+def adapt_joblib(func_inspect: Any) -> None:
+    @wraps(func_inspect, "get_func_name")
+    def _(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(function) is types.FunctionType and function.__module__ == "__main__":
+            code = _as_in_notebook(function.__code__)
+            # inspect gives the name of a file that does not exist only if its lines are known.
+            linecache.cache.setdefault(code.co_filename, (0, None, [], code.co_filename))
+            twin = types.FunctionType(code, function.__globals__, closure=function.__closure__)
+            twin.__name__, twin.__qualname__ = function.__name__, function.__qualname__
+            function = twin
+        return original(function, *args, **kwargs)
+
+
+@needs("Pickler.dispatch")
+def adapt_datasets(hashing: Any) -> None:
+    save = hashing.Pickler.dispatch[types.CodeType]
+    hashing.Pickler.dispatch[types.CodeType] = lambda to, code: save(to, _as_in_notebook(code))

@@ -1,0 +1,199 @@
+"""joblib: its default back end is xspawn's workers, with what loky guarantees.
+
+Read against joblib 1.6.
+"""
+
+import importlib.util
+import io
+import os
+import pickle
+import sys
+import threading
+from typing import Any
+
+from xspawn._adapters.seams import needs
+from xspawn._base import options
+from xspawn._base.patching import assign
+from xspawn._transfer import call_pickles
+from xspawn._workers.inside import warmth
+
+_NAME = "xspawn"
+
+
+def _limit_threads(variables: dict[str, str]) -> None:
+    """The variables come too late for what a template has loaded."""
+    warmth.take_variables({**os.environ, **variables}, dict(os.environ))
+    if importlib.util.find_spec("threadpoolctl"):
+        limits = {"blas": variables["OPENBLAS_NUM_THREADS"], "openmp": variables["OMP_NUM_THREADS"]}
+        counts = {api: int(count) for api, count in limits.items() if count.isdigit()}
+        importlib.import_module("threadpoolctl").threadpool_limits(counts)
+
+
+class _ByValue(pickle.Pickler):
+    """multiprocessing's own would give each tensor a descriptor."""
+
+    reducer_override = call_pickles.reduce_for_anyone
+
+
+class _Results:
+    def __init__(self, results: object) -> None:
+        self._results = results
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        stream = io.BytesIO()
+        _ByValue(stream, 5).dump(self._results)
+        return pickle.loads, (stream.getvalue(),)
+
+
+def _run(batch: Any) -> _Results:
+    return _Results(batch())
+
+
+class _Workers:
+    """One executor serves all calls that want the same of it, until it has been idle too long."""
+
+    executor: Any
+    current: "_Workers | None" = None
+    lock = threading.RLock()
+
+    def __init__(self, wanted: tuple[Any, ...]) -> None:
+        import multiprocessing
+        from concurrent.futures import ProcessPoolExecutor
+
+        self.wanted, self.users = wanted, 0
+        count, variables, initializer, initargs, *_ = wanted
+        self.executor = ProcessPoolExecutor(
+            count, multiprocessing.get_context("spawn"), _start, (variables, initializer, initargs)
+        )
+        if not importlib.util.find_spec("threadpoolctl"):
+            why = "joblib limits their threads, and threadpoolctl is not installed"
+            self.executor._result_queue.pool_state.why_cold = why
+        self._timer: threading.Timer | None = None
+
+    @classmethod
+    def take(cls, wanted: tuple[Any, ...]) -> "_Workers":
+        with cls.lock:
+            old = cls.current
+            if old is None or old.wanted != wanted or old.executor._broken:
+                cls.current = _Workers(wanted)
+                if old and not old.users:
+                    old.end()
+            assert cls.current
+            cls.current.users += 1
+            if cls.current._timer:
+                cls.current._timer.cancel()
+            return cls.current
+
+    def give_back(self, idle_seconds: float) -> None:
+        with self.lock:
+            self.users -= 1
+            if not self.users and self is not _Workers.current:
+                self.end()
+            elif not self.users:
+                self._timer = threading.Timer(idle_seconds, self._end_if_idle)
+                self._timer.daemon = True
+                self._timer.start()
+
+    def _end_if_idle(self) -> None:
+        with self.lock:
+            if not self.users:
+                self.end()
+
+    def end(self, kills: bool = False) -> None:
+        if _Workers.current is self:
+            _Workers.current = None
+        if self._timer:
+            self._timer.cancel()
+        for process in list((self.executor._processes or {}).values()) if kills else ():
+            process.kill()
+        self.executor.shutdown(wait=False, cancel_futures=True)
+
+
+def _forget_workers() -> None:
+    _Workers.current, _Workers.lock = None, threading.RLock()
+
+
+os.register_at_fork(after_in_child=_forget_workers)
+
+
+def _start(variables: dict[str, str], initializer: Any, initargs: tuple[Any, ...]) -> None:
+    _limit_threads(variables)
+    if initializer:
+        initializer(*initargs)
+
+
+def _backend_from(backends: Any) -> type:
+    class XspawnBackend(backends.AutoBatchingMixin, backends.ParallelBackendBase):  # type: ignore[misc]
+        supports_retrieve_callback = supports_inner_max_num_threads = True
+        effective_n_jobs = backends.LokyBackend.effective_n_jobs
+        _workers: _Workers | None = None
+
+        def configure(self, n_jobs: int = 1, parallel: Any = None, **given: Any) -> int:
+            count: int = min(self.effective_n_jobs(n_jobs), options.get("max_workers"))
+            if count == 1:
+                sequential = backends.SequentialBackend(nesting_level=self.nesting_level)
+                raise backends.FallbackToBackend(sequential)
+            self._given = given = {**getattr(self, "backend_kwargs", {}), **given}
+            start = given.get("initializer"), given.get("initargs", ())
+            surroundings = dict(os.environ), os.getcwd(), list(sys.path)
+            wanted = count, self._prepare_worker_env(count), *start, surroundings
+            self.parallel, self._workers = parallel, _Workers.take(wanted)
+            self._arrays = call_pickles.StoredArrays()
+            return count
+
+        def start_call(self) -> None:
+            self._arrays, self._is_first = call_pickles.StoredArrays(), True
+
+        def submit(self, func: Any, callback: Any = None) -> Any:
+            assert self._workers
+            executor, batch = self._workers.executor, call_pickles.Prepacked(func, self._arrays)
+            executor._result_queue.exact.next, self._is_first = self._is_first, False
+            future = executor.submit(_run, batch)
+            future.get = future.result  # Before 1.5.
+            vars(future).pop("_xspawn_batch", None)  # joblib raises a failure, or has aborted.
+            future.add_done_callback(lambda done: batch and callback and callback(done))
+            return future
+
+        apply_async = submit
+
+        def retrieve_result_callback(self, future: Any) -> Any:
+            return future.result()
+
+        def terminate(self) -> None:
+            workers, self._workers = self._workers, None
+            if workers:
+                workers.give_back(self._given.get("idle_worker_timeout") or 300)
+            self._arrays = call_pickles.StoredArrays()
+            self.reset_batch_stats()
+
+        def abort_everything(self, ensure_ready: bool = True) -> None:
+            workers, self._workers = self._workers, None
+            if workers:
+                workers.end(kills=True)
+            if ensure_ready:
+                self.configure(self.parallel.n_jobs, self.parallel, **self._given)
+
+    return XspawnBackend
+
+
+@needs(
+    "BACKENDS DEFAULT_BACKEND",
+    *(
+        f"joblib._parallel_backends:{name}"
+        for name in (
+            "AutoBatchingMixin",
+            "ParallelBackendBase._prepare_worker_env",
+            "LokyBackend.effective_n_jobs",
+            "SequentialBackend",
+            "FallbackToBackend",
+        )
+    ),
+)
+def adapt(parallel: Any) -> None:
+    backend = _backend_from(sys.modules["joblib._parallel_backends"])
+    backend.__qualname__ = backend.__name__
+    globals()[backend.__name__] = backend  # So that it goes by name.
+    parallel.BACKENDS[_NAME] = backend
+    for name in ("DEFAULT_BACKEND", "DEFAULT_PROCESS_BACKEND"):
+        if getattr(parallel, name, None) == "loky":
+            assign(parallel, name, _NAME)

@@ -1,0 +1,72 @@
+"""What a process that is being started takes along: itself, and all that it reaches."""
+
+import contextlib
+import pickle
+import threading
+from collections.abc import Iterator
+from io import BytesIO
+from typing import Any, NamedTuple
+
+from xspawn._transfer import call_pickles, kinds, registry, sharing, snapshot
+from xspawn._transfer.manifest import Key
+from xspawn._transfer.sender import Sender
+from xspawn._transfer.snapshot import Snapshot
+
+# The owner's own end of a pipe or queue must close when the user drops it.
+_CLOSED_BY_DROPPING = ("multiprocessing.connection", "multiprocessing.queues")
+
+
+class Load(NamedTuple):
+    snapshot: Snapshot
+    process: Key | bytes
+    descriptors: list[sharing.Name]
+
+
+class Starts:
+    """Packs processes as globals are packed, so that the two can share objects."""
+
+    def __init__(self, sender: Sender) -> None:
+        self.sender = sender
+        scope = self._scope = dict[str, Any]()
+        self._record = registry.add(scope, kinds.START, "a start", target=lambda: scope)
+
+    def pack(self, process: Any) -> Load:
+        key, self._scope["process"] = (self._record.uid, "process"), process
+        try:
+            taken = snapshot.take(self.sender, [key])
+        finally:
+            self._scope.clear()
+            self.sender.drop(key)
+            self.sender.latest = None
+        packed = taken.bindings[key]
+        packed.shared = [x for x in packed.shared if type(x).__module__ not in _CLOSED_BY_DROPPING]
+        return Load(taken, key, taken.descriptors)
+
+
+def pack_beside(process: Any, taken: Snapshot) -> Load | None:
+    """For one of xspawn's own. None if it reaches definitions that the snapshot lacks."""
+    stream, collector = BytesIO(), sharing.Collector()
+    pickler = call_pickles.Collecting(stream, pickle.HIGHEST_PROTOCOL)
+    with collector.collecting():
+        pickler.dump(process)
+    if any(record.uid not in taken.uids for record in pickler.records):
+        return None
+    return Load(taken, stream.getvalue(), [*collector.names, *taken.descriptors])
+
+
+_together = threading.local()
+
+
+@contextlib.contextmanager
+def at_one_moment() -> Iterator[None]:
+    """The processes that this thread starts meanwhile all get the values that the first did."""
+    _together.starts = Starts(Sender())
+    _together.starts.sender.is_one_moment = True
+    try:
+        yield
+    finally:
+        _together.starts = None
+
+
+def current() -> Starts:
+    return getattr(_together, "starts", None) or Starts(Sender())
