@@ -122,6 +122,8 @@ def play_round(kernel, seed):
                 rng.choice(victims).send_signal(rng.choice([9, 9, 15, 11]))
     kernel.finish(out, 40)
     assert out.error in expected, f"round {seed}\n{out.text[-4000:]}"
+    if style == "live_pool" and "cannot start its workers" in out.text:
+        kernel.run("live.terminate(); live = mp.Pool(2)")  # A crash at a start ends a pool.
     kernel.outputs.clear()
 
 

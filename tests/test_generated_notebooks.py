@@ -11,7 +11,7 @@ import os, pickle, types
 def shape(value, seen):
     """A value's content and its pattern of identity."""
     if isinstance(value, (int, str, type(None))):
-        return value
+        return len(value) if isinstance(value, str) and len(value) > 9999 else value
     if isinstance(value, tuple):
         return [shape(item, seen) for item in value]
     if id(value) in seen:
@@ -23,8 +23,10 @@ def shape(value, seen):
     if isinstance(value, type):
         own = sorted((k, v) for k, v in vars(value).items() if not k.startswith("__"))
         return value.__name__, shape((tuple(own), value.__bases__[: value is not object]), seen)
-    if isinstance(value, (list, dict)):
-        return shape(tuple(value.items() if isinstance(value, dict) else value), seen)
+    if isinstance(value, list):
+        return len(value), shape((*value[:20], *value[20:][-20:]), seen)
+    if isinstance(value, dict):
+        return shape(tuple(value.items()), seen)
     return shape((type(value), tuple(sorted(getattr(value, "__dict__", {}).items()))), seen)
 
 def observe(*probes):
@@ -107,6 +109,12 @@ STATEMENTS = [
     "{C}.get = lambda self: ({x}, {n})",
     "del {C}.shared",
     "{f}()",
+    # Large enough to be kept packed, to be a part, and to be loaded by a template.
+    "{v} = ['x' * 300_000, [{n}], {x}]",
+    "{v} = [{x}, *(f'{{n:99}}' for n in range(1000)), [{n}]]",
+    "{v} = {{'k': [[{n}], *map(str, range(40_000)), {x}]}}",
+    "{v}['k'][0].append({n})",
+    "{v} = {w}['k'][0]",
     # Inside modules.
     "shop.configure(k={n}, {v}={n})",
     "shop.OPTIONS.pop('{v}')",

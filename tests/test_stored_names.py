@@ -71,6 +71,12 @@ def test_what_the_first_release_stored_opens_whole(xspawn, kernel):
     assert kernel.value("closure(), error.args, box.twice") == (9, ("ab",), 4)
 
 
+@with_its_python
+def test_a_module_of_format_2_opens_whole():
+    expected = ["text/x-ours", 6, "0.33333", "km", 3, "", 7, [0, 8, 16]]
+    assert summary_of(FIXTURE.with_name("format-2")) == expected
+
+
 @pytest.mark.skipif(sys.version_info < (3, 12), reason="the notebook has a `type` statement")
 def test_a_new_pickle_names_nothing_but_stored_names(xspawn, kernel):
     kernel.run((FIXTURE / "notebook.py").read_text())

@@ -305,7 +305,6 @@ def test_workers_wait_for_a_template_that_imports_beside_the_notebook(start_kern
         def seed(_): return id(torch.Tensor)
         with mp.Pool(3) as pool:
             addresses = set(pool.map(seed, range(30), 1))
-            %xspawn ps
     """)
     assert kernel.value("len(addresses)") == 1
     assert "cold" not in kernel.run("with mp.Pool(1):\n    %xspawn ps").text

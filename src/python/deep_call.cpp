@@ -13,10 +13,13 @@ constexpr int levels = stack_bytes / 1024;
 // Python counts levels up to 3.13. Later it compares addresses.
 PyObject* call_without_limit(PyObject* function, [[maybe_unused]] std::span<char> stack) {
     auto* thread = PyThreadState_Get();
-#if PY_VERSION_HEX >= 0x030E0000
+#if PY_VERSION_HEX >= 0x030E0100
     PyUnstable_ThreadState_SetStackProtection(thread, stack.data(), stack.size());
     PyObject* result = PyObject_CallNoArgs(function);
     PyUnstable_ThreadState_ResetStackProtection(thread);
+#elif PY_VERSION_HEX >= 0x030E0000
+    PyErr_SetString(PyExc_RecursionError, "a chain this long needs Python 3.14.1");
+    PyObject* result = nullptr;
 #else
 #if PY_VERSION_HEX >= 0x030C0000
     int& remaining = thread->c_recursion_remaining;

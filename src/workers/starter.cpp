@@ -28,11 +28,13 @@ int spawn_interpreter(const conditions& wanted, const char* role, int out, int e
 }
 
 // What a template that has not reported yet will have been made from.
-template_origin expected_of(const conditions& wanted) {
+template_origin expected_of(const conditions& wanted, const conditions& now) {
     template_origin made;
     made.command = wanted.command;
     made.traits = os::inherited_traits();
     made.at_start = made.after_imports = wanted.variables;
+    // The owner's imports may have added these, and then so will the template's.
+    made.after_imports.insert(now.variables.begin(), now.variables.end());
     return made;
 }
 
@@ -126,7 +128,7 @@ starter::slot* starter::find(const conditions& wanted, bool is_same_use, std::st
             continue;
         }
         const auto why =
-            mismatch(at->serving ? at->serving->made() : expected_of(at->wanted), wanted);
+            mismatch(at->serving ? at->serving->made() : expected_of(at->wanted, wanted), wanted);
         if (why.empty()) {
             m_slots.splice(m_slots.begin(), m_slots, at);
             return &m_slots.front();

@@ -41,6 +41,15 @@ def native(cls: type, method: str) -> Any:
     return next(m for m in found if isinstance(m, (types.BuiltinFunctionType, *_NATIVE_METHODS)))
 
 
+def own_attributes(obj: object) -> dict[str, Any]:
+    """An instance's, without asking its class."""
+    try:
+        found = object.__getattribute__(obj, "__dict__") if type(obj).__dictoffset__ else {}
+    except AttributeError:
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
 def real_dict(cls: type) -> dict[str, Any]:
     content: dict[str, Any] = gc.get_referents(vars(cls))[0]
     return content

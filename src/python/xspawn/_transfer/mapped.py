@@ -19,7 +19,7 @@ def _copy(obj: Any) -> Reduced | None:
     if issubclass(cls := type(obj), (str, tuple)):
         return None
     slots = {}
-    attributes = dict(object.__getattribute__(obj, "__dict__")) if cls.__dictoffset__ else {}
+    attributes = dict(classes.own_attributes(obj))
     for name in copyreg._slotnames(cls):  # type: ignore[attr-defined]
         with contextlib.suppress(AttributeError):
             slots[name] = object.__getattribute__(obj, name)
@@ -85,4 +85,6 @@ for _name in (
 reducers.register("sqlalchemy.event.attr._ClsLevelDispatch", _reduce_class_level)
 reducers.register("sqlalchemy.sql.annotation.Annotated", _reduce_annotated)
 reducers.register("sqlalchemy.util._collections.LRUCache", lambda c: (type(c), (c.capacity,)))
+# Its number is its name's hash.
+reducers.register("sqlalchemy.util.langhelpers.symbol", lambda s: (type(s), (s.name,)))
 reducers.register("sqlalchemy.pool.base.Pool", _reduce_pool)

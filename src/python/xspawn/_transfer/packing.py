@@ -249,8 +249,8 @@ class Packer(pickle.Pickler):
 
     def _holders_of(self, wanted: object) -> Iterator[tuple[Any, str]]:
         for _, obj in self.memo.copy().values():
-            if type(obj).__dictoffset__ and not issubclass(type(obj), type):
-                attributes = list(object.__getattribute__(obj, "__dict__").items())
+            if not issubclass(type(obj), type):
+                attributes = list(classes.own_attributes(obj).items())
                 yield from ((obj, name) for name, value in attributes if value is wanted)
 
     def _name_of(self, obj: object) -> str:

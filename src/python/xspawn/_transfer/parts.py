@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from xspawn._transfer import fingerprints, kinds, registry
+from xspawn._transfer import classes, fingerprints, kinds, registry
 from xspawn._transfer.registry import ABSENT, Kind, Recipe, Record
 
 _FEWEST_ITEMS = 1000
@@ -102,7 +102,7 @@ def _inside(obj: Any, enters_all: bool) -> Iterator[tuple[str, object, Any]]:
     elif has_plain_attributes(obj) or (
         enters_all and type(obj).__dictoffset__ and not issubclass(type(obj), _NOT_DATA)
     ):
-        attributes = list(object.__getattribute__(obj, "__dict__").items())
+        attributes = list(classes.own_attributes(obj).items())
         yield from ((".{}", *item) for item in attributes)
 
 

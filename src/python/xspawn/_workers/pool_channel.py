@@ -116,7 +116,7 @@ class Channel:
         if self.terminator == threading.get_ident():
             _core.shut_down(self._near.fileno())
             self._outstanding.clear()
-            self.pool_state.first_load = self.pool_state.first_work = None
+            self.pool_state.first_load = None
         elif self.terminator is None:
             _core.send_task(self._far.fileno(), _STOP, 0, 0, b"")
 

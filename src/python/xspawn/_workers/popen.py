@@ -9,6 +9,7 @@ import pickle
 import re
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from multiprocessing import popen_fork, resource_tracker, spawn, util
@@ -33,7 +34,7 @@ class PoolState:
     # Replacements see what the first workers saw, and are not captured from a background thread.
     first_load: starts.Load | None = None
     # Of the first task: a template may have its libraries and values, for those that start now.
-    first_work: snapshot.Snapshot | None = None
+    first_work: weakref.ref[snapshot.Snapshot] | None = None
     started: int = 0
     why_cold: str = ""
     has_warm_workers: bool = False
@@ -216,7 +217,7 @@ class Popen(Enrolled):
             runs_tasks=pool_state is not None or how.role == "persistent rank",
         )
         tracker: Any = resource_tracker.getfd()
-        work = (pool_state and pool_state.first_work) or taken
+        work = (pool_state and pool_state.first_work and pool_state.first_work()) or taken
         if not self._why_cold:
             own.await_template(conditions, work.packages)
         if pool_state and pool_state.started == 1:

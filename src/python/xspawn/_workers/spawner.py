@@ -183,6 +183,8 @@ class Spawner:
                     self.starter.warm(wanted, list(self._modules), options.get("warm_idle"))
             self._used.clear()
         self._wants_warming, self._warmed_for = is_early and self.expects_ranks, conditions
+        if not all(each["ready"] for each in self.starter.describe()["templates"]):
+            self._warmed_for = None  # Only a ready one shows what it was made for.
 
 
 def _is_installed(package: str) -> bool:

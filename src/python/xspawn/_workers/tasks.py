@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import weakref
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -37,7 +38,7 @@ def _prepare_workers(pool_state: PoolState, work: snapshot.Snapshot) -> None:
     own = spawner.current()
     if pool_state.why_cold or not (work.for_templates or work.packages):
         return
-    pool_state.first_work = work
+    pool_state.first_work = weakref.ref(work)
     if pool_state.dismiss and pool_state.started > 1 and own.starter.describe()["templates"]:
         own.await_template(own.conditions(), work.packages)
         lacked = work.packages & pool_state.awaited_packages

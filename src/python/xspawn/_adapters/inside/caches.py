@@ -11,10 +11,23 @@ from xspawn._adapters.seams import needs
 from xspawn._base.patching import wraps
 from xspawn._transfer import kinds
 
+_constants: dict[tuple[str, str, str], Any] = {}
+
 
 def _as_in_notebook(code: types.CodeType) -> types.CodeType:
     file = kinds.cell_files.get((code.co_filename, code.co_firstlineno))
-    return code.replace(co_filename=file) if file else code
+    if not file:
+        return code
+
+    def shared(value: Any) -> Any:
+        """The compiler makes one of a statement's equal constants, and a pickle shows that."""
+        if type(value) is tuple:
+            value = tuple(map(shared, value))
+        key = file, code.co_qualname.partition(".")[0], repr(value)
+        return _constants.setdefault(key, value) if type(value) in (tuple, bytes) else value
+
+    fields = "co_names", "co_consts", "co_linetable", "co_exceptiontable"
+    return code.replace(co_filename=file, **{name: shared(getattr(code, name)) for name in fields})
 
 
 @needs("get_func_name")

@@ -126,8 +126,9 @@ class Ledger:
         for cause, keys in parts.items():
             cause.is_vetted = True
             contents = [(place.steps, place.content(keys[place]) or ()) for place in keys]
-            if not cause.why_it_stays:
-                trial = Packer(str, store=True, locate=self.locate).pack(contents)
+            trial = Packer(str, store=True, locate=self.locate).pack(contents)
+            # A thread that listens to a multiprocessing queue is there for workers too.
+            if not cause.why_it_stays or trial.shared:
                 cause.why_it_stays = next((f"a {holds}" for holds, _ in trial.problems), "")
             # Else it was made at first use, as it will be in a worker.
             has_data = any(type(x) in (str, float) for _, each in contents for x in each)
