@@ -154,6 +154,10 @@ class Intent:
                 return path[0] if (path := self._tracker.path_of(obj)) else home_of(obj)
         return ""
 
+    def _is_singleton(self, obj: object) -> bool:
+        is_code = issubclass(type(obj), (types.ModuleType, type, types.FunctionType))
+        return not is_code and self._tracker.knows(obj)
+
     def _weigh(self, call: statements.Call, facts: Facts, scope: dict[str, Any]) -> None:
         chain, name = call.callee, call.callee.name
         self.runs_unseen_code |= name in _ANY_CODE
@@ -179,6 +183,8 @@ class Intent:
                 _is_procedure(callee) if callee is not None else _is_direct(chain)
             ):
                 force = Force.PROCEDURE
+            elif call.is_bare and len(objects) > 1 and self._is_singleton(objects[-2]):
+                force = Force.PROCEDURE  # Whatever it returns has been dropped.
         if force:
             self.set_ups.append(SetUp(chain, facts.file, objects, module, force, False))
         elif not call.is_argument:
