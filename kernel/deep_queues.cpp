@@ -1,6 +1,7 @@
 #include "deep_queues.hpp"
 
-#include <dlfcn.h>
+#include "interpose.hpp"
+
 #include <zmq.h>
 
 namespace {
@@ -15,9 +16,8 @@ xspawn::kernel::deep_queues::~deep_queues() {
     deepen = false;
 }
 
-extern "C" __attribute__((visibility("default"))) void* zmq_socket(void* context, int type) {
-    static const auto original =
-        reinterpret_cast<void* (*)(void*, int)>(::dlsym(RTLD_NEXT, "zmq_socket"));
+XSPAWN_INSTEAD_OF(void*, zmq_socket)(void* context, int type) {
+    static const auto original = XSPAWN_ORIGINAL(zmq_socket);
     void* socket = original(context, type);
     if (deepen && socket != nullptr) {
         constexpr int depth = 500'000;

@@ -34,7 +34,7 @@ interpreter::interpreter(relay::event_loop& loop, publisher& out, prompter& prom
 
 // xeus-python's own would replace the comm package, and run startup files before xspawn is there.
 void interpreter::configure_impl() {
-    m_kernel = py::module_::import("xspawn._shell").attr("start")(make_host());
+    m_kernel = py::module_::import("xspawn._kernel.app").attr("start")(make_host());
     m_ipython_shell = m_kernel.attr("shell");
     note_state();
     // xeus-python's copy of pybind11 keeps the state of the first thread that uses it.

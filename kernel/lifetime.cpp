@@ -22,9 +22,9 @@ bool is_alive(const os::process_facts& process) {
     const auto now = os::facts_of(process.pid);
     if (!now) {
         // Reading facts takes a descriptor, and a cell may have used them all up.
-        return ::kill(process.pid, 0) == 0 || errno != ESRCH;
+        return os::exists(process.pid);
     }
-    return now->started == process.started && !now->exit_code;
+    return now->started == process.started && !now->has_ended;
 }
 
 } // namespace

@@ -1,8 +1,8 @@
 #include "prompter.hpp"
 
+#include "interpose.hpp"
 #include "os/process.hpp"
 
-#include <dlfcn.h>
 #include <zmq.hpp>
 
 namespace {
@@ -11,10 +11,8 @@ thread_local bool impatient = false; // NOLINT
 
 // xeus-zmq 4.0 reads the stdin socket only after it has sent on it, and then waits for good. So the
 // kernel stands in front of ZeroMQ's receive, to turn that wait into an error.
-extern "C" __attribute__((visibility("default"))) int zmq_msg_recv(zmq_msg_t* part, void* socket,
-                                                                   int flags) {
-    static const auto original =
-        reinterpret_cast<int (*)(zmq_msg_t*, void*, int)>(::dlsym(RTLD_NEXT, "zmq_msg_recv"));
+XSPAWN_INSTEAD_OF(int, zmq_msg_recv)(zmq_msg_t* part, void* socket, int flags) {
+    static const auto original = XSPAWN_ORIGINAL(zmq_msg_recv);
     const int size = original(part, socket, impatient ? flags | ZMQ_DONTWAIT : flags);
     if (impatient && size < 0 && errno == EAGAIN) {
         errno = ENOMSG;

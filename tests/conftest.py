@@ -70,7 +70,12 @@ FAKE_DRIVER = """
 #include <string.h>
 #include <unistd.h>
 static int owner;
-int cuInit(unsigned flags) { owner = owner ? owner : getpid(); return owner == getpid() ? 0 : 3; }
+int cuInit(unsigned flags) {
+    const char* visible = getenv("CUDA_VISIBLE_DEVICES");
+    if (visible && !*visible) return 100;
+    owner = owner ? owner : getpid();
+    return owner == getpid() ? 0 : 3;
+}
 int cuDeviceGetCount(int* count) {
     const char* visible = getenv("CUDA_VISIBLE_DEVICES");
     *count = visible ? (strlen(visible) + 1) / 2 : 3;

@@ -136,6 +136,11 @@ class Kernel:
         self.mark = uuid.uuid4().hex
         self.outputs = defaultdict(Output)
         self.manager = KernelManager(kernel_name=name)
+        if prefix := os.environ.get("KERNELS_FROM"):  # Another environment, which is not activated.
+            self.manager.kernel_spec_manager.kernel_dirs = [f"{prefix}/share/jupyter/kernels"]
+            env = {"PATH": f"{prefix}/bin:/usr/bin:/bin", **dict(env)}
+            if self.manager.kernel_spec.argv[0] == "python":
+                self.manager.kernel_spec.argv[0] = f"{prefix}/bin/python"
         if command_prefix:  # It may enter another network namespace.
             self.manager.transport, self.manager.ip = "ipc", f"/tmp/kernel-{self.mark}"
         self.manager.kernel_spec.argv[:0] = command_prefix

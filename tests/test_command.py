@@ -216,7 +216,7 @@ def test_the_doctor_names_each_problem_with_its_cure(xspawn, fake_cuda):
     }
     out = xspawn("doctor", env={**os.environ, **broken}, code=1).stdout
     for line in (
-        "problem +kernelspec .*ln -s",
+        "problem +kernelspec .*xspawn register",
         "problem +configuration +XSPAWN_WARM",
         "problem +job folders .*XSPAWN_STATE_DIR",
     ):

@@ -30,7 +30,13 @@ SHOWN = {
     ],
     3: ["made the tart", "after two additions: 1"],
     4: [r"\[rank 2\] tensor\(\[ 7, 42\]\)", "received 99"],
-    5: [r"\[rank 1\] epoch 8", r"accuracy on unseen digits: 0\.(8[5-9]|9)"],
+    5: [
+        r"\[rank 1\] epoch 8",
+        r"accuracy on unseen digits: 0\.(8[5-9]|9)",
+        r"saved before step \d+",
+        r"digits +stopped",
+        r"from an unbroken run: 0\.0\n",
+    ],
     6: [r"numbers += +\[4.0\]", "SIGSEGV", "SIGKILL"],
     7: [r"\[rank 1\] round 40: 3\.1", "running\nstopped", r"\[3\.14159\d+, 3\.14159\d+\]"],
 }

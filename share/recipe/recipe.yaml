@@ -36,6 +36,7 @@ requirements:
   run:
     - python
     - comm
+    - ipykernel >=6.17.1
     - ipython >=9
     - nbformat
     # The kernel derives from its classes.

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <ctime>
 
 namespace xspawn {
 namespace {
@@ -64,6 +65,14 @@ std::string without_colour(std::string_view text) {
         text.remove_prefix(end == text.npos ? text.size() : end + 1);
     }
     return result.append(text);
+}
+
+std::string local_time(double seconds, const char* format) {
+    const auto whole = static_cast<std::time_t>(seconds);
+    std::tm parts{};
+    std::array<char, 48> text{};
+    std::strftime(text.data(), text.size(), format, ::localtime_r(&whole, &parts));
+    return text.data();
 }
 
 std::string duration_text(double seconds) {

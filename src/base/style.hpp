@@ -17,5 +17,7 @@ std::string without_colour(std::string_view text);
 std::string byte_size(std::size_t bytes);
 // "12 ms", "3.4 s", "5 min 6 s", "7 h 8 min"
 std::string duration_text(double seconds);
+// `seconds` is a wall time, and `format` is strftime's.
+std::string local_time(double seconds, const char* format);
 
 } // namespace xspawn

@@ -4,10 +4,13 @@
 #include "jobs/engine.hpp"
 #include "os/folder.hpp"
 #include "os/program.hpp"
+#include "os/survey.hpp"
+#include "os/write_watch.hpp"
 #include "ranks/placement.hpp"
 #include "relay/console.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 namespace xspawn::cli {
 namespace {
@@ -40,14 +43,8 @@ finding environment(const installation& own, const json& facts) {
                                    facts.at("libraries").get<std::string>())};
 }
 
-finding kernelspec(const installation& own, const json& facts) {
-    if (!fs::exists(own.kernel)) {
-        return {grade::note,
-                "this build has no kernel. Use %load_ext xspawn in ipykernel, or install "
-                "xeus-python and then xspawn again."};
-    }
-    const auto cure = fmt::format("Link it: ln -sfn {} ~/.local/share/jupyter/kernels/",
-                                  (own.prefix / "share/jupyter/kernels/xspawn").string());
+finding kernelspec(const json& facts) {
+    const std::string cure = "Run `xspawn register`.";
     if (facts.at("kernelspec").is_null()) {
         return {grade::problem, "Jupyter finds no kernel named xspawn. " + cure};
     }
@@ -57,12 +54,33 @@ finding kernelspec(const installation& own, const json& facts) {
         return {grade::problem,
                 fmt::format("{} runs {}, which is not there. {}", folder, program, cure)};
     }
-    if (!(fs::path(folder) / "").string().starts_with((own.prefix / "").string()) &&
-        fs::weakly_canonical(program) != own.kernel) {
+    if (!facts["kernelspec"].at("is_ours")) {
         return {grade::note, fmt::format("{} runs {}, which may be another environment's. {}",
                                          folder, program, cure)};
     }
-    return {grade::ok, folder};
+    const std::string why = facts.at("why_ipykernel");
+    return {grade::ok, why.empty()
+                           ? folder
+                           : fmt::format("{}: ipykernel with the extension, as {}", folder, why)};
+}
+
+finding system_calls() {
+    std::vector<std::string> lacks;
+    if (!os::can_adopt()) {
+        lacks.emplace_back("no subreaper, so workers start cold");
+    }
+    if (!os::open_exit_signal(os::own_pid())) {
+        lacks.emplace_back("no pidfd_open, so a death may be seen a quarter of a second late");
+    }
+    if (!os::shows_exit_codes()) {
+        lacks.emplace_back("no exit codes in /proc, so a signal that kills a worker's worker is "
+                           "named only if that is waited for");
+    }
+    if (std::string page(1U << 14U, ' '); !os::write_watch(page).vouches_for(page)) {
+        lacks.emplace_back("no tracking of written pages, so large arrays are hashed at each use");
+    }
+    return lacks.empty() ? finding{grade::ok, "all that xspawn can use"}
+                         : finding{grade::note, fmt::format("{}", fmt::join(lacks, "; "))};
 }
 
 finding configuration(const installation& own) {
@@ -147,9 +165,10 @@ int doctor(const installation& own) {
     json facts;
     check("environment", grade::problem, [&] { return environment(own, facts = ask_python(own)); });
     if (!facts.is_null()) {
-        check("kernelspec", grade::problem, [&] { return kernelspec(own, facts); });
+        check("kernelspec", grade::problem, [&] { return kernelspec(facts); });
         check("limits", grade::problem, [&] { return limits(facts); });
     }
+    check("system calls", grade::note, system_calls);
     check("configuration", grade::problem, [&] { return configuration(own); });
     check("shared memory", grade::note, [] {
         auto found = room_in(os::shared_memory_root(),
@@ -163,8 +182,8 @@ int doctor(const installation& own) {
     check("job folders", grade::problem, job_room);
     check("logout", grade::note, logout);
     check("devices", grade::note, [&] {
-        return finding{grade::ok,
-                       fmt::format("{} CUDA devices", ranks::count_gpus(own.job_program, {}))};
+        return finding{grade::ok, fmt::format("{} CUDA devices",
+                                              ranks::count_gpus(own.job_program, own.python, {}))};
     });
     for (const auto& name : jobs::engine_names()) {
         check("engine " + name, grade::note, [&] {

@@ -1,20 +1,18 @@
 #include "cli/installation.hpp"
 
-#include "os/program.hpp"
-#include "os/survey.hpp"
-
 namespace xspawn::cli {
 
-installation::installation()
-    : command(os::own_program()), prefix(command.parent_path().parent_path()),
-      python(prefix / "bin" / XSPAWN_PYTHON_NAME),
-      job_program(prefix / XSPAWN_PACKAGE_DIR / "xspawn-job"),
-      kernel(prefix / "bin/xspawn-kernel") {
-    // After `pip install --user`, the interpreter is elsewhere.
-    if (const auto found = os::find_program(XSPAWN_PYTHON_NAME, os::own_environment());
-        !fs::exists(python) && !found.empty()) {
-        python = found;
-    }
+installation::installation(const fs::path& program, fs::path interpreter, fs::path its_prefix)
+    : python(std::move(interpreter)), prefix(std::move(its_prefix)),
+      job_program(program.parent_path() / "xspawn-job") {}
+
+std::vector<std::string> installation::command() const {
+    return {python, "-P", "-m", "xspawn"};
+}
+
+std::vector<std::string> installation::kernel(const std::string& connection_file) const {
+    return {python, "-P",           "-c", "from xspawn._programs.kernel import main; main()",
+            "-f",   connection_file};
 }
 
 } // namespace xspawn::cli

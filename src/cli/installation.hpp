@@ -8,14 +8,16 @@ namespace xspawn::cli {
 namespace fs = std::filesystem;
 
 struct installation {
-    installation();
+    // xspawn/__main__.py gives these three.
+    installation(const fs::path& program, fs::path interpreter, fs::path its_prefix);
 
-    fs::path command;
-    fs::path prefix;
     fs::path python;
+    fs::path prefix;
     fs::path job_program;
-    fs::path kernel; // It may not exist: the extension builds without it.
 
+    // The words that run this command, and the kernel.
+    std::vector<std::string> command() const;
+    std::vector<std::string> kernel(const std::string& connection_file) const;
     xspawn::options options() const { return {prefix, os::own_environment()}; }
 };
 

@@ -1,15 +1,12 @@
 #include "cli/job_commands.hpp"
 
-#include "base/style.hpp"
-#include "base/table.hpp"
 #include "jobs/follower.hpp"
+#include "jobs/listing.hpp"
 #include "os/program.hpp"
 #include "relay/console.hpp"
 
 #include <fmt/format.h>
 
-#include <array>
-#include <ctime>
 #include <thread>
 
 namespace xspawn::cli {
@@ -19,14 +16,6 @@ using namespace std::chrono_literals;
 using jobs::job;
 using jobs::outcome;
 constexpr auto pace = 50ms;
-
-std::string local_time(double seconds) {
-    const auto whole = static_cast<std::time_t>(seconds);
-    std::tm parts{};
-    std::array<char, 32> text{};
-    std::strftime(text.data(), text.size(), "%F %H:%M", ::localtime_r(&whole, &parts));
-    return text.data();
-}
 
 outcome await_end(const job& work) {
     while (work.state().state == "running") {
@@ -75,37 +64,12 @@ std::vector<job> all_jobs() {
 } // namespace
 
 int list_jobs(bool as_json) {
-    constexpr std::size_t longest_title = 60;
+    const auto jobs = all_jobs();
     auto records = json::array();
-    table rows{{"ID", "STATE", "STARTED", "TIME", "RANKS", "ENGINE", "WHAT"}};
-    for (const auto& each : all_jobs()) {
-        const auto& plan = each.plan();
-        const auto state = each.state();
-        const bool runs = state.state == "running";
-        records.push_back({{"id", plan.id},
-                           {"state", state.state},
-                           {"exit_code", runs ? json() : json(state.exit_code)},
-                           {"created", plan.created},
-                           {"ended", state.ended > 0 ? json(state.ended) : json()},
-                           {"title", plan.title},
-                           {"engine", plan.engine},
-                           {"nprocs", plan.nprocs},
-                           {"nnodes", plan.nnodes},
-                           {"folder", each.folder()},
-                           {"cause", state.headline}});
-        auto title = plan.title.substr(
-            0, std::min(plan.title.find('\n'), plan.title.find(' ', longest_title)));
-        const double end = runs ? wall_time() : state.ended;
-        rows.push_back(
-            {plan.id,
-             state.state == "failed" ? fmt::format("failed ({})", state.exit_code) : state.state,
-             local_time(plan.created), end > 0 ? duration_text(end - plan.created) : "",
-             std::to_string(plan.world()), plan.engine,
-             title == plan.title ? title : title + " ..."});
-    }
+    std::ranges::transform(jobs, std::back_inserter(records), jobs::record_of);
     fmt::print("{}\n", as_json ? records.dump(2, ' ', false, json::error_handler_t::replace)
                        : records.empty() ? "There are no jobs."
-                                         : as_text(rows));
+                                         : as_text(jobs::table_of(jobs)));
     return 0;
 }
 
@@ -126,11 +90,11 @@ int wait_for(const job& work) {
     return state.exit_code;
 }
 
-int stop_jobs(const std::vector<std::string>& names) {
+int stop_jobs(const std::vector<std::string>& names, std::optional<double> grace) {
     const auto jobs = find_all(names);
     for (const auto& each : jobs) {
         if (const auto state = each.state().state; state == "running") {
-            each.request_stop();
+            each.request_stop(grace);
         } else {
             fmt::print(stderr, "xspawn: job {} is not running ({})\n", each.plan().id, state);
         }
@@ -162,6 +126,8 @@ int see_through(const installation& own, const job& work) {
         const int latest = out.is_broken() ? SIGPIPE : os::take_signal();
         if (latest != 0 && std::exchange(signal, latest) == 0) {
             work.request_stop();
+        } else if (latest == SIGINT) {
+            work.request_stop(0);
         }
         return true;
     });

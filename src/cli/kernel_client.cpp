@@ -37,15 +37,10 @@ kernel_client::kernel_client(const installation& own, listener on_message)
                               {"key", ""},
                               {"signature_scheme", "hmac-sha256"}}
                              .dump());
-    const bool has_kernel = fs::exists(own.kernel);
     const auto null = os::open_null();
     const auto log = os::open_to_append(m_folder.path() / "log");
-    os::command command{{own.python, "-m", "ipykernel_launcher", "-f", file},
-                        os::own_environment(),
-                        {null.get(), log.get(), log.get()}};
-    if (has_kernel) {
-        command.arguments = {own.kernel, "-f", file};
-    }
+    os::command command{
+        own.kernel(file), os::own_environment(), {null.get(), log.get(), log.get()}};
     command.variables["JPY_PARENT_PID"] = std::to_string(os::own_pid());
     m_process.emplace(command);
 
@@ -64,9 +59,6 @@ kernel_client::kernel_client(const installation& own, listener on_message)
             hear();
         }
         hear();
-    }
-    if (!has_kernel && execute("extension", "%load_ext xspawn", true)["status"] != "ok") {
-        throw std::runtime_error("ipykernel cannot load xspawn; see `xspawn doctor`");
     }
 }
 

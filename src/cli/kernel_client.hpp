@@ -18,7 +18,7 @@ public:
     // The id of the request that a message belongs to, and its type and content.
     using listener = std::function<void(const std::string&, const std::string&, json)>;
 
-    // In the current folder. Without the xspawn kernel, it is ipykernel with the extension.
+    // In the current folder.
     kernel_client(const installation& own, listener on_message);
     kernel_client(const kernel_client&) = delete;
     kernel_client& operator=(const kernel_client&) = delete;

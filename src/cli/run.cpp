@@ -14,7 +14,7 @@ namespace {
 int count_ranks(const installation& own, const run_request& request) {
     const auto& text = request.nprocs;
     if (text == "gpu") {
-        return ranks::count_gpus(own.job_program, request.plan.variables);
+        return ranks::count_gpus(own.job_program, own.python, request.plan.variables);
     }
     const bool is_number = text.size() < 7 && text.find_first_not_of("0123456789") == text.npos;
     const int count = text.empty() ? 1 : is_number ? std::stoi(text) : 0;
@@ -37,7 +37,8 @@ void check_and_wrap_notebook(const installation& own, run_request& request) {
             "a notebook's cells run once. Name the function for the ranks: --entry FN");
     }
     read_notebook(own, plan.command.front());
-    std::vector<std::string> line{own.command, "run", fs::absolute(plan.command.front())};
+    auto line = own.command();
+    line.insert(line.end(), {"run", fs::absolute(plan.command.front())});
     if (!request.output.empty()) {
         line.push_back("--output=" + request.output);
     }

@@ -26,7 +26,7 @@ std::string launch_line(const run_request& request) {
     const json usual = jobs::manifest();
     for (const std::string name :
          {"engine", "variables", "timeout", "max_restarts", "nnodes", "address", "rdzv_endpoint",
-          "rdzv_backend", "engine_args", "batch"}) {
+          "rdzv_backend", "engine_args", "batch", "name", "grace"}) {
         if (given[name] != usual[name]) {
             line += fmt::format(", {}={}", name == "variables" ? "env" : name,
                                 name == "batch" ? "True" : given[name].dump());

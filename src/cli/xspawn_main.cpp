@@ -1,7 +1,9 @@
 // The xspawn command: its options and help. See docs/command.md.
 
 #include "cli/doctor.hpp"
+#include "cli/gpu_check.hpp"
 #include "cli/job_commands.hpp"
+#include "cli/kernelspec.hpp"
 #include "cli/run.hpp"
 #include "jobs/engine_run.hpp"
 
@@ -53,6 +55,11 @@ CLI::App* add_run(CLI::App& app, run_options& into) {
     run->add_option("--timeout", plan.timeout, "End it after so long")
         ->type_name("SECONDS")
         ->check(CLI::PositiveNumber.description(""));
+    run->add_option("--grace", plan.grace,
+                    "At a stop, the ranks' time to see xspawn.stopping() and return")
+        ->type_name("SECONDS")
+        ->check(CLI::NonNegativeNumber.description(""));
+    run->add_option("--name", plan.name, "To find the job by")->type_name("NAME");
     run->add_option("--max-restarts", plan.max_restarts, "Start all ranks again after a failure")
         ->type_name("N")
         ->check(CLI::Range(0, 1'000'000).description(""));
@@ -126,13 +133,12 @@ int run(const cli::installation& own, run_options given) {
     return cli::run(own, std::move(given.request));
 }
 
-int dispatch(words line) {
+int dispatch(const cli::installation& own, words line) {
     CLI::App app(
         "Runs notebooks, scripts and commands as ranks, or as jobs that outlive the terminal.",
         "xspawn");
     app.get_formatter()->enable_footer_formatting(false);
     app.set_version_flag("--version", "xspawn " XSPAWN_VERSION);
-    const cli::installation own;
     int code = 0;
     run_options given;
     auto* running = add_run(app, given)->callback([&] { code = run(own, given); });
@@ -144,7 +150,7 @@ int dispatch(words line) {
         auto* command =
             app.add_subcommand(name, help)->callback([&code, action] { code = action(); });
         if (most_ids != 0) {
-            command->add_option("ID", ids, "A job's id, the start of one, or its folder")
+            command->add_option("ID", ids, "A job's id, the start of one, its name or its folder")
                 ->expected(1, most_ids)
                 ->type_name("")
                 ->required(std::string_view(name) != "rm");
@@ -163,7 +169,11 @@ int dispatch(words line) {
     logs->add_option("--rank", rank, "Only this rank's")->type_name("R");
 
     add("wait", "Wait for a job, and exit as it did", 1, [&] { return cli::wait_for(chosen()); });
-    add("stop", "End jobs", -1, [&] { return cli::stop_jobs(ids); });
+    std::optional<double> grace;
+    add("stop", "End jobs", -1, [&] { return cli::stop_jobs(ids, grace); })
+        ->add_option("--grace", grace, "Instead of the launch's; 0 ends them at once")
+        ->type_name("SECONDS")
+        ->check(CLI::NonNegativeNumber.description(""));
     add("rm", "Remove jobs that have ended, with their output and results", -1, [&] {
         return cli::remove_jobs(ids, flag);
     })->add_flag("--finished", flag, "All that are not running");
@@ -177,7 +187,17 @@ int dispatch(words line) {
     join->add_option("--node-rank", node_rank, "For MindSpore and a static rendezvous")
         ->type_name("N");
 
-    add("doctor", "Check the installation and this host", 0, [&] { return cli::doctor(own); });
+    std::string name = "xspawn";
+    std::string prefix;
+    auto* offer = add("register", "Offer this environment's kernel to any Jupyter of yours", 0,
+                      [&] { return cli::register_kernel(own, name, prefix); });
+    offer->add_option("--name", name, "Shown as \"Python (NAME)\"")->type_name("NAME");
+    offer->add_option("--prefix", prefix, "Only to the Jupyter of this environment")
+        ->type_name("FOLDER");
+
+    add("doctor", "Check the installation and this host", 0, [&] {
+        return flag ? cli::check_gpus(own) : cli::doctor(own);
+    })->add_flag("--gpu", flag, "Instead, try pools, launches and tensors on the GPUs");
     app.require_subcommand(0, 1);
 
     if (line.empty()) {
@@ -200,7 +220,11 @@ int dispatch(words line) {
 
 int main(int argc, char** argv) try {
     std::signal(SIGPIPE, SIG_IGN);
-    return dispatch({argv + 1, argv + argc});
+    const words line(argv, argv + argc);
+    if (line.size() < 3 || !std::filesystem::is_directory(line[2])) {
+        throw cli::usage_error("run this as `xspawn` or `python -m xspawn`");
+    }
+    return dispatch({line[0], line[1], line[2]}, {line.begin() + 3, line.end()});
 } catch (const std::exception& error) {
     std::cerr << "xspawn: " << error.what() << '\n';
     return dynamic_cast<const cli::usage_error*>(&error) != nullptr ? cli::exit_code_of_usage : 1;

@@ -43,6 +43,9 @@ const std::vector<known_error>& known_errors() {
           "No backend type associated with device type", "to use 'hccl'", "to use 'nccl'"},
          "The communication backend does not match the device. Use gloo (mccl in MindSpore) for "
          "the CPU, nccl for NVIDIA GPUs and hccl for Ascend, with the tensors on that device."},
+        {{"Duplicate GPU detected"},
+         "NCCL needs a GPU for each rank. Call torch.cuda.set_device(LOCAL_RANK) first, and start "
+         "no more ranks than there are GPUs (nprocs=\"gpu\")."},
         {{"defined after the fork"},
          "A fork knows only what was defined when it started. Make the pool again, or drop the "
          "explicit \"fork\" start method: xspawn's default workers follow the notebook."},

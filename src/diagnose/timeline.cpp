@@ -2,6 +2,7 @@
 
 #include "base/style.hpp"
 #include "base/table.hpp"
+#include "diagnose/svg.hpp"
 
 #include <fmt/format.h>
 
@@ -16,11 +17,13 @@ struct look {
     char letter;
     const char* colour;
 };
-// These colours stay apart for colour-blind readers, on a light or a dark page.
+// These colours stay apart for colour-blind readers.
 constexpr std::array<look, phase_count> looks{{{"starting", 's', "#e69f00"},
                                                {"loading", 'l', "#cc79a7"},
                                                {"working", '#', "#0072b2"},
-                                               {"idle", '.', "#8888"}}};
+                                               {"collectives", 'c', "#d55e00"},
+                                               {"data", 'd', "#009e73"},
+                                               {"idle", '.', "#c8c8c8"}}};
 
 struct span {
     double from; // As parts of the whole run.
@@ -73,14 +76,47 @@ private:
     std::int64_t m_end = 0;
 };
 
-std::string label_at(double x, double y, const char* anchor, const std::string& text) {
-    return fmt::format(R"(<text x="{:.0f}" y="{:.0f}" text-anchor="{}">{}</text>)", x, y, anchor,
-                       escape_html(text));
+// The two sorts of waiting are shown only where there was some.
+std::vector<std::size_t> phases_of(const std::vector<track>& tracks) {
+    std::vector<std::size_t> shown;
+    for (std::size_t at = 0; at < phase_count; ++at) {
+        const auto what = static_cast<phase>(at);
+        if ((what != phase::collective && what != phase::data) ||
+            std::ranges::any_of(tracks, [&](const track& one) { return one.totals.at(at) > 0; })) {
+            shown.push_back(at);
+        }
+    }
+    return shown;
 }
 
-std::string box_at(double x, double y, double width, double height, const look& what) {
-    return fmt::format(R"(<rect x="{:.1f}" y="{:.0f}" width="{:.1f}" height="{:.0f}" fill="{}"/>)",
-                       x, y, width, height, what.colour);
+double seconds_in(const track& one, phase what) {
+    return static_cast<double>(one.totals.at(static_cast<std::size_t>(what))) / 1e9;
+}
+
+// A rank that the others wait for is the one that waits least.
+std::string verdict(std::vector<track> ranks) {
+    const auto waited = [](const track& one) { return seconds_in(one, phase::collective); };
+    std::erase_if(ranks, [&](const track& one) { return waited(one) == 0; });
+    if (ranks.size() < 2) {
+        return {};
+    }
+    const auto [least, most] = std::ranges::minmax(ranks, {}, waited);
+    const double for_data = seconds_in(least, phase::data);
+    const double lead = waited(most) - waited(least);
+    if (lead < 0.1 * (waited(least) + for_data + seconds_in(least, phase::working))) {
+        return "No rank holds the others up.";
+    }
+    return fmt::format("The others wait for {}: it spent {} in collectives, and {} spent {}.{}",
+                       least.label, duration_text(waited(least)), most.label,
+                       duration_text(waited(most)),
+                       for_data - seconds_in(most, phase::data) > lead / 2
+                           ? " It waited " + duration_text(for_data) + " for its data."
+                           : "");
+}
+
+std::string with_verdict(const table& rows, const std::vector<track>& tracks) {
+    const auto words = verdict(tracks);
+    return as_text(rows) + (words.empty() ? "" : "\n") + words;
 }
 
 } // namespace
@@ -89,8 +125,9 @@ std::string timeline_text(const std::vector<track>& tracks) {
     constexpr std::size_t columns = 48;
     const run whole(tracks);
     table rows{{"", "0 to " + duration_text(whole.seconds())}};
-    for (const auto& each : looks) {
-        rows.front().push_back(fmt::format("{} ({})", each.name, each.letter));
+    const auto phases = phases_of(tracks);
+    for (const auto at : phases) {
+        rows.front().push_back(fmt::format("{} ({})", looks.at(at).name, looks.at(at).letter));
     }
     for (const auto& each : tracks) {
         std::string bar(columns, ' ');
@@ -101,9 +138,23 @@ std::string timeline_text(const std::vector<track>& tracks) {
             }
         }
         rows.push_back({each.label, bar});
-        std::ranges::move(whole.totals(each), std::back_inserter(rows.back()));
+        for (const auto totals = whole.totals(each); const auto at : phases) {
+            rows.back().push_back(totals[at]);
+        }
     }
-    return as_text(rows);
+    return with_verdict(rows, tracks);
+}
+
+std::string totals_text(const std::vector<track>& tracks) {
+    table rows(tracks.size() + 1, {""});
+    for (const auto at : phases_of(tracks)) {
+        rows.front().emplace_back(looks.at(at).name);
+        for (std::size_t row = 1; const auto& each : tracks) {
+            rows[row].front() = each.label;
+            rows[row++].push_back(duration_text(seconds_in(each, static_cast<phase>(at))));
+        }
+    }
+    return with_verdict(rows, tracks);
 }
 
 std::string timeline_html(const std::vector<track>& tracks) {
@@ -119,31 +170,31 @@ std::string timeline_html(const std::vector<track>& tracks) {
     const auto column_end = [left](std::size_t at) {
         return left + width + (column * static_cast<double>(at + 1));
     };
+    const auto phases = phases_of(tracks);
     std::string picture;
-    for (std::size_t at = 0; at < phase_count; ++at) {
-        picture += box_at(column_end(at) - 48, 19, 48, 4, looks.at(at)) +
-                   label_at(column_end(at), 14, "end", looks.at(at).name);
+    for (std::size_t at = 0; at < phases.size(); ++at) {
+        picture += svg::box(column_end(at) - 48, 19, 48, 4, looks.at(phases[at]).colour) +
+                   svg::text(column_end(at), 14, "end", looks.at(phases[at]).name);
     }
     double y = row + 6;
     for (const auto& each : tracks) {
-        picture += label_at(left - 8, y + 13, "end", each.label);
+        picture += svg::text(left - 8, y + 13, "end", each.label);
         for (const auto& piece : whole.spans(each)) {
-            picture += box_at(left + (width * piece.from), y, width * (piece.to - piece.from),
-                              row - 4, *piece.what);
+            picture += svg::box(left + (width * piece.from), y, width * (piece.to - piece.from),
+                                row - 4, piece.what->colour);
         }
         const auto totals = whole.totals(each);
-        for (std::size_t at = 0; at < phase_count; ++at) {
-            picture += label_at(column_end(at), y + 13, "end", totals[at]);
+        for (std::size_t at = 0; at < phases.size(); ++at) {
+            picture += svg::text(column_end(at), y + 13, "end", totals[phases[at]]);
         }
         y += row;
     }
-    picture += label_at(left, y + 12, "start", "0") +
-               label_at(left + (width / 2), y + 12, "middle", duration_text(whole.seconds() / 2)) +
-               label_at(left + width, y + 12, "end", duration_text(whole.seconds()));
-    return fmt::format(
-        R"svg(<svg viewBox="0 0 {0:.0f} {1:.0f}" width="{0:.0f}" height="{1:.0f}" )svg"
-        R"svg(style="max-width:100%" fill="currentColor" font-size="12">{2}</svg>)svg",
-        column_end(phase_count - 1) + 4, y + row, picture);
+    picture += svg::text(left, y + 12, "start", "0") +
+               svg::text(left + (width / 2), y + 12, "middle", duration_text(whole.seconds() / 2)) +
+               svg::text(left + width, y + 12, "end", duration_text(whole.seconds()));
+    const auto words = verdict(tracks);
+    return svg::image(column_end(phases.size() - 1) + 4, y + row, picture, "timeline") +
+           (words.empty() ? "" : "<p>" + escape_html(words) + "</p>");
 }
 
 } // namespace xspawn::diagnose

@@ -1,4 +1,4 @@
-// A picture of when each worker of one cell started, loaded, worked and idled.
+// A picture of when each worker of one cell started, loaded, worked, waited and idled.
 #pragma once
 
 #include <array>
@@ -8,8 +8,9 @@
 
 namespace xspawn::diagnose {
 
-enum class phase : int { starting, loading, working, idle };
-constexpr std::size_t phase_count = 4;
+enum class phase : int { starting, loading, working, collective, data, idle };
+constexpr std::size_t phase_count = 6;
+using phase_totals = std::array<std::int64_t, phase_count>;
 
 // The start of a phase, in monotonic nanoseconds.
 struct mark {
@@ -21,12 +22,13 @@ struct mark {
 struct track {
     std::string label;
     std::vector<mark> marks; // Not empty. The last is idle.
-    std::array<std::int64_t, phase_count> totals{};
+    phase_totals totals{};
     bool has_ended = false; // Otherwise it idles on after its last mark.
 };
 
 std::string timeline_text(const std::vector<track>& tracks);
-// Inline SVG, in the page's own text colour.
 std::string timeline_html(const std::vector<track>& tracks);
+// For tracks that have no marks.
+std::string totals_text(const std::vector<track>& tracks);
 
 } // namespace xspawn::diagnose

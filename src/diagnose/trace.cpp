@@ -255,6 +255,7 @@ bool waits_for_peers(const stack& frames) {
     const auto own = users_frame(frames);
     return std::any_of(own, frames.end(), [](const frame& at) {
         return at.file.find("/torch/distributed/") != std::string::npos ||
+               at.file == unfinished_collective ||
                (at.file.ends_with("/parallel/distributed.py") && at.function != "forward" &&
                 at.function != "_run_ddp_forward") ||
                at.function == "_engine_run_backward";

@@ -46,6 +46,8 @@ std::string render(const trace& error);
 std::string place_of(const stack& frames);
 // "in all_reduce at In[3] line 12": with the library function that was called there, if any.
 std::string whereabouts(const stack& frames);
+// The file of a made-up innermost frame: for a collective that has returned, but not finished.
+constexpr const char* unfinished_collective = "<unfinished>";
 // Whether it is in a call that other ranks must make too.
 bool waits_for_peers(const stack& frames);
 

@@ -70,13 +70,27 @@ private:
             m_heard_at = clock::now();
         }
         if (const int signal = os::take_signal(); signal != 0 && !m_orders.stop) {
-            m_signal = signal;
+            heed(signal);
         }
         if (clock::now() - m_heard_at > std::chrono::duration<double>(m_plan.lost_after)) {
             throw std::runtime_error(fmt::format(
                 "no word from the job's supervisor at {}:{}. It has ended, or this host cannot "
                 "reach it: launch with an `address` that it can reach.",
                 m_supervisor.address, m_supervisor.port));
+        }
+    }
+
+    // Slurm warns with the first two, and gives time after SIGTERM too.
+    void heed(int signal) {
+        const bool is_users = signal == SIGUSR1 || signal == SIGUSR2;
+        if (is_users && m_rank) {
+            m_rank->signal(signal);
+        }
+        if (m_plan.grace > 0 && m_rank && (is_users || signal == SIGTERM)) {
+            m_state.is_warned = true;
+            send_status();
+        } else if (!is_users) {
+            m_signal = signal;
         }
     }
 
@@ -149,7 +163,10 @@ private:
         while (!m_rank->state().has_ended) {
             exchange(m_rank->output().bell());
             if (is_to_stop()) {
-                m_rank->stop();
+                m_rank->stop(m_orders.stops_gently);
+            }
+            if (m_position.rank < std::ssize(m_orders.stop_at)) {
+                m_rank->wind_down(m_orders.stop_at[m_position.rank]);
             }
             if (m_orders.release) {
                 m_rank->release();
@@ -176,8 +193,10 @@ private:
             news.failure.reset();
         }
         const bool is_urgent = news.has_returned != m_state.has_returned ||
+                               news.questions != m_state.questions ||
                                news.failure.has_value() != m_state.failure.has_value();
-        m_state = {m_state.row, news.has_returned, false, news.failure, news.unwinding};
+        m_state = {m_state.row,    news.has_returned, false, news.failure, news.unwinding, 0,
+                   news.questions, m_state.is_warned};
         if (is_urgent) {
             send_status();
         }
@@ -189,8 +208,10 @@ private:
 
     void forward_output() {
         for (auto& [cell, type, content] : m_rank->output().take()) {
-            if (content.value("metadata", json::object()).contains(relay::live_mark)) {
-                m_bars = content["data"].value("text/plain", "");
+            if (const auto sort = content.value("metadata", json::object());
+                sort.contains(relay::live_mark)) {
+                m_bars = sort[relay::live_mark] == "bars" ? content["data"].value("text/plain", "")
+                                                          : m_bars;
                 continue;
             }
             if (type == "stream") {
@@ -238,7 +259,7 @@ private:
 } // namespace
 
 int run_agent(const job& work, const std::string& python) {
-    os::catch_signals({SIGTERM, SIGINT, SIGHUP});
+    os::catch_signals({SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2});
     const auto known = work.read("contact.json");
     if (known.empty()) {
         throw std::runtime_error("job " + work.plan().id + " is not running");

@@ -81,6 +81,10 @@ std::string agent_table::await_absent(double now) {
 
 orders agent_table::next_orders() const {
     orders next{attempt.is_stopping(), attempt.is_over(), attempt.releases(), seen.insists()};
+    next.stops_gently = attempt.stops_gently();
+    for (int rank = 0; attempt.has_stop_reason() && rank < m_plan.world(); ++rank) {
+        next.stop_at.push_back(attempt.stop_at(rank));
+    }
     if (m_engine.is_elastic() || attempt.is_complete()) {
         next.go = {.run_id = m_plan.id, .attempt = m_number, .max_restarts = m_plan.max_restarts};
     }
@@ -101,12 +105,16 @@ orders agent_table::next_orders() const {
 
 json agent_table::overview() const {
     auto bars = json::object();
+    std::vector<std::string> hosts(labels_of(m_plan).size());
     for (const auto& [name, one] : agents) {
+        hosts.at(one.at.rank) = one.at.host;
         if (!attempt.has_ended(one.at.rank)) {
             bars[std::to_string(one.at.rank)] = one.bars;
         }
     }
-    return {{"summary", seen.summary()}, {"bars", bars}};
+    auto all = overview_of(seen, attempt.samples(), hosts);
+    all["bars"] = std::move(bars);
+    return all;
 }
 
 } // namespace xspawn::jobs

@@ -269,6 +269,14 @@ const engine& engine_named(const std::string& name) {
 
 void check_plan(const manifest& plan) {
     const auto& chosen = engine_named(plan.engine);
+    const auto is_odd = [](unsigned char letter) { return letter == '/' || std::iscntrl(letter); };
+    if (plan.name.size() > 100 || plan.name == "." || std::ranges::any_of(plan.name, is_odd)) {
+        throw std::invalid_argument("a job's name is one line of at most 100 bytes, with no /");
+    }
+    if (plan.grace > 0 && plan.kind == "command") {
+        throw std::invalid_argument(
+            "a grace is for functions and scripts, which can ask xspawn.stopping()");
+    }
     if (plan.batch && plan.engine != "slurm") {
         throw std::invalid_argument("batch is for the slurm engine");
     }

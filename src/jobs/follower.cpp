@@ -37,6 +37,10 @@ void follower::replay(entry& what) {
         const auto where =
             what.content.value("name", "") == "stderr" ? relay::stream::err : relay::stream::out;
         m_transcript.write({what.rank + 1, what.label}, where, what.content.value("text", ""));
+    } else if (what.type == "metrics") {
+        for (const auto& [time, values] : metrics_in(what)) {
+            m_transcript.add_metrics({what.rank + 1, what.label}, time, values);
+        }
     } else {
         m_transcript.show(what.type, std::move(what.content));
     }
@@ -58,8 +62,9 @@ void follower::show_overview(bool is_over) {
                                   lines[at]);
         }
     }
-    if (auto shown =
-            m_view.shows_panel ? m_panel.update(overview["summary"], is_over) : std::nullopt) {
+    if (auto shown = m_view.shows_panel
+                         ? m_panel.update(overview["summary"], is_over, m_job.plan().id)
+                         : std::nullopt) {
         m_transcript.show(shown->first, std::move(shown->second));
     }
 }

@@ -44,6 +44,19 @@ fs::path jobs_folder() {
     return fs::path(variables["HOME"]) / ".local/state/xspawn/jobs";
 }
 
+json overview_of(const ranks::progress& seen, const std::vector<ranks::progress::sample>& samples,
+                 const std::vector<std::string>& hosts) {
+    constexpr std::size_t most = 256;
+    auto rows = json::array();
+    for (std::size_t at = 0; at < std::min(samples.size(), most); ++at) {
+        auto row = samples[at].row;
+        row.identity.label = samples[at].label;
+        rows.push_back(
+            {{"host", hosts.at(at)}, {"is_alive", samples[at].ending.empty()}, {"row", row}});
+    }
+    return {{"summary", seen.summary()}, {"ranks", rows}};
+}
+
 job::job(fs::path folder) : m_folder(std::move(folder)) {
     const auto fields = read(manifest_file);
     if (!fields.contains("version")) {
@@ -60,6 +73,16 @@ job::job(fs::path folder) : m_folder(std::move(folder)) {
 job job::find(const std::string& name) {
     if (name.find('/') != name.npos || name == ".") {
         return job(fs::weakly_canonical(fs::absolute(name)));
+    }
+    if (std::error_code ignored;
+        !name.empty() && !fs::exists(jobs_folder() / name / manifest_file, ignored)) {
+        std::vector<std::string> complaints;
+        const auto jobs = all(complaints);
+        const auto named = std::find_if(jobs.rbegin(), jobs.rend(),
+                                        [&](const job& each) { return each.plan().name == name; });
+        if (named != jobs.rend()) {
+            return *named;
+        }
     }
     auto found = job_folders();
     std::erase_if(found, [&](const auto& folder) {
@@ -109,9 +132,9 @@ outcome job::state() const {
     if (is_held) {
         return {"running"};
     }
-    const auto headline = fmt::format("job {} is lost: its supervisor was killed, or its host went "
+    const auto headline = fmt::format("job {} is lost: its {} was killed, or its host went "
                                       "down, before the job had ended",
-                                      m_plan.id);
+                                      m_plan.id, m_plan.in_background ? "kernel" : "supervisor");
     return {"lost", exit_code_of_lost, 0, headline, headline + "\n"};
 }
 
@@ -119,13 +142,21 @@ fs::path job::result_of(int rank) const {
     return m_folder / "results" / std::to_string(rank);
 }
 
-void job::request_stop() const {
-    os::write_file(m_folder / "stop", "");
+void job::write_overview(const json& content) const try {
+    write("ranks.json", content);
+} catch (const std::system_error&) { // NOLINT
 }
 
-bool job::is_asked_to_stop() const {
-    std::error_code ignored;
-    return fs::exists(m_folder / "stop", ignored);
+void job::request_stop(std::optional<double> grace) const {
+    os::replace_file(m_folder / "stop", grace ? std::to_string(*grace) : "");
+}
+
+std::optional<double> job::asked_grace() const {
+    if (std::error_code ignored; !fs::exists(m_folder / "stop", ignored)) {
+        return std::nullopt;
+    }
+    const auto given = json::parse(os::read_file(m_folder / "stop"), nullptr, false);
+    return given.is_number() ? given.get<double>() : m_plan.grace;
 }
 
 void job::remove() const {
@@ -153,8 +184,7 @@ draft::~draft() {
     }
 }
 
-job draft::start(manifest plan, const fs::path& program, bool detached) {
-    using namespace std::chrono_literals;
+void draft::write_plan(manifest plan) {
     plan.id = m_folder.filename();
     plan.created = wall_time();
     plan.directory = fs::current_path();
@@ -164,6 +194,17 @@ job draft::start(manifest plan, const fs::path& program, bool detached) {
     } catch (const json::exception&) {
         throw std::invalid_argument("a job's arguments, folder and variables must be valid UTF-8");
     }
+}
+
+job draft::keep(manifest plan, os::descriptor& lock) {
+    write_plan(std::move(plan));
+    lock = std::move(m_lock);
+    return job(m_folder);
+}
+
+job draft::start(manifest plan, const fs::path& program, bool detached) {
+    using namespace std::chrono_literals;
+    write_plan(std::move(plan));
     const auto null = os::open_null();
     const auto log = os::open_to_append(m_folder / "engine.log");
     auto variables = os::own_environment();

@@ -7,9 +7,9 @@
 //   outcome.json    how it ended; see `outcome`
 //   lock            held by the supervisor. A job with no outcome and no holder is lost.
 //   engine.log      what the engine itself wrote
-//   ranks.json      the panel and the progress bars, as of about a second ago
-//   contact.json    how agents reach the supervisor, with its secrets; only while it runs
-//   stop            asks the supervisor to stop the job
+//   ranks.json      the panel, the bars, the ranks' places and the latest metrics, as of about a
+//   second ago contact.json    how agents reach the supervisor, with its secrets; only while it
+//   runs stop            asks the supervisor to stop the job; it may hold a grace in seconds
 #pragma once
 
 #include "jobs/journal.hpp"
@@ -47,6 +47,9 @@ struct manifest {
     std::string rdzv_endpoint;
     std::string rdzv_backend = "c10d";
     bool batch = false;
+    std::string name;
+    double grace = 0;
+    bool in_background = false; // It ends with its launcher, but its folder stays.
 
     int world() const { return nprocs * nnodes; }
 };
@@ -55,15 +58,19 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(manifest, version, id, created, 
                                                 command, directory, variables, python, search_path,
                                                 engine, engine_args, nprocs, nnodes, has_ranks,
                                                 max_restarts, timeout, hang_after, lost_after,
-                                                address, rdzv_endpoint, rdzv_backend, batch)
+                                                address, rdzv_endpoint, rdzv_backend, batch, name,
+                                                grace, in_background)
 
 fs::path jobs_folder();
+// For ranks.json. `hosts` are by rank.
+json overview_of(const ranks::progress& seen, const std::vector<ranks::progress::sample>& samples,
+                 const std::vector<std::string>& hosts);
 
 class job {
 public:
     // Throws, with the reason, unless it is a job's folder that this version can read.
     explicit job(fs::path folder);
-    // By its id, the start of that, or the path of its folder.
+    // By its id, its name (the latest so named), the start of its id, or the path of its folder.
     static job find(const std::string& name);
     // The oldest first. What is wrong with the others goes to `complaints`.
     static std::vector<job> all(std::vector<std::string>& complaints);
@@ -76,8 +83,12 @@ public:
     json read(const char* name) const;
     void write(const char* name, const json& content) const;
 
-    void request_stop() const;
-    bool is_asked_to_stop() const;
+    // A full disk is no reason to end the job.
+    void write_overview(const json& content) const;
+
+    // Without a `grace`, that of its plan.
+    void request_stop(std::optional<double> grace = {}) const;
+    std::optional<double> asked_grace() const;
     // Throws if it runs.
     void remove() const;
 
@@ -97,8 +108,12 @@ public:
     const fs::path& folder() const { return m_folder; }
     // `program` is xspawn-job. A job that is not `detached` ends with this process.
     job start(manifest plan, const fs::path& program, bool detached);
+    // For a job that this process runs itself, for as long as it holds the `lock`.
+    job keep(manifest plan, os::descriptor& lock);
 
 private:
+    void write_plan(manifest plan);
+
     fs::path m_folder;
     os::descriptor m_lock;
 };

@@ -4,6 +4,7 @@
 
 #include "jobs/agent.hpp"
 #include "jobs/supervisor.hpp"
+#include "os/cuda.hpp"
 #include "os/program.hpp"
 
 #include <iostream>

@@ -13,11 +13,29 @@ std::string to_text(const json& value) {
     return value.dump(-1, ' ', false, json::error_handler_t::replace);
 }
 
+std::vector<std::pair<double, diagnose::metric_values>> metrics_in(const entry& what) try {
+    return what.type == "metrics" ? what.content.at("rows") : json::array();
+} catch (const json::exception&) {
+    return {};
+}
+
 journal_writer::journal_writer(const std::string& path) : m_file(os::open_to_append(path)) {
     os::write_all(m_file.get(), to_text({{"version", format_version}}) + "\n");
 }
 
 void journal_writer::append(const entry& what) {
+    constexpr std::size_t most_names = 8;
+    for (const auto& [time, values] : metrics_in(what)) {
+        for (const auto& value : values) {
+            const auto known =
+                std::ranges::find(m_latest, value.first, &std::pair<std::string, json>::first);
+            if (known != m_latest.end()) {
+                known->second = value.second;
+            } else if (m_latest.size() < most_names) {
+                m_latest.push_back(value);
+            }
+        }
+    }
     const auto line = to_text({{"time", wall_time()},
                                {"rank", what.rank},
                                {"label", what.label},

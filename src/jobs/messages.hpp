@@ -33,7 +33,10 @@ struct orders {
     bool insists = false; // On answers to probes.
     // Once the ranks may start. It has no hosts if the engine places them by itself.
     std::optional<ranks::meeting> go;
+    bool stops_gently = false;
+    std::vector<std::int64_t> stop_at; // By rank, or none. See attempt::stop_at.
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(orders, stop, dismiss, release, insists, go)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(orders, stop, dismiss, release, insists, go, stops_gently,
+                                   stop_at)
 
 } // namespace xspawn::jobs

@@ -21,6 +21,11 @@ rank_process::rank_process(const job& work, const std::string& python, const std
                            os::environment variables, int listener)
     : m_plan(work.plan()) {
     const auto cell = m_loop.begin_cell();
+    m_loop.record(cell, [this, cell](const auto& /*who*/, const auto& type, const json& content) {
+        if (type == "metrics") { // The rest reaches the queue by itself.
+            m_output.publish(cell, type, content);
+        }
+    });
     const auto workspace =
         m_relay(request::open, os::own_program().parent_path() / workers::guardian_name);
     m_folder = workspace.folder;
@@ -129,9 +134,9 @@ void rank_process::release() {
     m_socket.close();
 }
 
-void rank_process::stop() {
+void rank_process::stop(bool gently) {
     if (m_plan.kind != "command") {
-        m_rank->stop();
+        m_rank->stop(gently);
     }
     if (std::exchange(m_rank->is_stopping, true)) {
         return;

@@ -28,7 +28,9 @@ public:
     relay::worker_row inspect(bool insists);
     void release();
     // poll() carries on.
-    void stop();
+    void stop(bool gently);
+    void wind_down(std::int64_t stop_at) { m_rank->wind_down(stop_at); }
+    void signal(int number) { os::signal_process(m_is_reaped ? 0 : m_child->pid(), number); }
 
 private:
     // Whether it has ended, with all that a command has left running in the background.

@@ -14,8 +14,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr int exit_code_of_stop = os::exit_code_of(SIGTERM);
-
 std::string address_for(const manifest& plan) {
     if (!plan.address.empty()) {
         return os::resolve(plan.address);
@@ -60,7 +58,7 @@ public:
 
     bool has_lost_owner() const {
         const auto now = m_owner ? os::facts_of(m_owner->pid) : std::nullopt;
-        return m_owner && (!now || now->exit_code || now->started != m_owner->started);
+        return m_owner && (!now || now->has_ended || now->started != m_owner->started);
     }
 
 private:
@@ -80,7 +78,7 @@ private:
     }
 
     bool announce_restart(const outcome& result) {
-        if (result.state != "failed" || m_restarts >= m_plan.max_restarts) {
+        if (result.state != "failed" || result.was_asked || m_restarts >= m_plan.max_restarts) {
             return false;
         }
         m_journal.notice(fmt::format("{}xspawn: restarting the ranks ({} of {}).\n", result.report,
@@ -125,18 +123,19 @@ private:
 
     void check_limits() {
         auto& attempt = m_agents->attempt;
-        if (attempt.has_stop_reason()) {
-            return;
+        const double now = steady_time();
+        if (m_plan.timeout > 0 && now - m_began > m_plan.timeout && !attempt.has_stop_reason()) {
+            attempt.time_out(m_plan.timeout, m_agents->seen, m_plan.grace, now);
         }
-        if (m_plan.timeout > 0 && steady_time() - m_began > m_plan.timeout) {
-            attempt.time_out(m_plan.timeout, m_agents->seen, steady_time());
-        } else if (os::take_signal() != 0 || m_job.is_asked_to_stop() || has_lost_owner()) {
-            const auto text = fmt::format("job {} was stopped", m_plan.id);
-            const auto places = m_agents->agents.empty() || m_plan.kind == "command"
-                                    ? ""
-                                    : ": " + m_agents->seen.describe();
-            attempt.stop_with({"stopped", exit_code_of_stop, 0, text, text + places + "\n"},
-                              steady_time());
+        const bool is_warned = std::exchange(m_is_warned, false) && !attempt.is_failing();
+        const auto grace = has_lost_owner()                      ? 0
+                           : os::take_signal() != 0 || is_warned ? m_plan.grace
+                                                                 : m_job.asked_grace();
+        if (grace && !attempt.is_stopping()) {
+            const bool has_places = !m_agents->agents.empty() && m_plan.kind != "command";
+            attempt.ask_to_stop(fmt::format("job {} was stopped{}", m_plan.id,
+                                            is_warned ? " on its engine's warning" : ""),
+                                has_places ? m_agents->seen.describe() : "", *grace, now);
         }
     }
 
@@ -187,6 +186,7 @@ private:
         m_messages.on(from_agent::status, [this](sender from, const ranks::rank_state& state,
                                                  std::string bars, std::size_t size) {
             from.bars = std::move(bars);
+            m_is_warned |= state.is_warned && !m_agents->attempt.has_stop_reason();
             m_agents->attempt.note(from.at.rank, state, from.heard_at);
             std::error_code ignored;
             if (size > 0 && size != fs::file_size(m_job.result_of(from.at.rank), ignored)) {
@@ -202,10 +202,9 @@ private:
         const json next = m_agents->next_orders();
         if (is_due) {
             m_ordered_at = now;
-            try {
-                m_job.write("ranks.json", m_agents->overview());
-            } catch (const std::system_error&) { // NOLINT: a full disk is no reason to end the job.
-            }
+            auto overview = m_agents->overview();
+            overview["latest"] = m_journal.latest_metrics();
+            m_job.write_overview(overview);
         }
         for (auto& [name, one] : m_agents->agents) {
             if ((is_due || next != one.last_orders) && !m_channel.send(one.route, next) &&
@@ -224,6 +223,7 @@ private:
     std::optional<os::process_facts> m_owner;
     dispatcher<agent_table::entry&> m_messages;
     std::optional<agent_table> m_agents;
+    bool m_is_warned = false;
     int m_restarts = 0;
     double m_began = steady_time();
     double m_ordered_at = 0;
@@ -241,7 +241,7 @@ void supervise_job(const job& work, int owner) {
         journal_writer journal(work.folder() / "journal");
         supervisor running(work, journal, owner);
         result = running.run();
-        is_abandoned = running.has_lost_owner();
+        is_abandoned = running.has_lost_owner() && !work.plan().in_background;
         if (journal.has_lost_entries()) {
             result.report += "xspawn: the disk was full, and the journal lacks some output.\n";
         }

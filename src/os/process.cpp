@@ -119,6 +119,15 @@ int fork_orphan() {
     return checked(pid, "cannot fork");
 }
 
+bool can_adopt() {
+    static const bool can = [] {
+        int now = 0;
+        return ::prctl(PR_GET_CHILD_SUBREAPER, &now) == 0 &&
+               ::prctl(PR_SET_CHILD_SUBREAPER, 1) == 0 && ::prctl(PR_SET_CHILD_SUBREAPER, now) == 0;
+    }();
+    return can;
+}
+
 adoption::adoption() {
     ::prctl(PR_GET_CHILD_SUBREAPER, &m_before);
     checked(::prctl(PR_SET_CHILD_SUBREAPER, 1), "cannot adopt a process");
@@ -194,6 +203,9 @@ void signal_main_thread(int signal) {
 }
 
 std::string describe_exit(int code) {
+    if (code == unknown_exit) {
+        return "was killed or ended abruptly; the system does not tell which";
+    }
     return code < 0 ? "was killed by " + signal_name(-code)
                     : "exited with code " + std::to_string(code);
 }
@@ -207,6 +219,19 @@ std::string signal_name(int signal) {
         {SIGXFSZ, "SIGXFSZ"}, {SIGSYS, "SIGSYS"}};
     const auto found = names.find(signal);
     return found != names.end() ? found->second : "signal " + std::to_string(signal);
+}
+
+std::optional<int> peek_at_child(int pid) {
+    siginfo_t info{};
+    if (::waitid(P_PID, static_cast<id_t>(pid), &info, WEXITED | WNOHANG | WNOWAIT) != 0 ||
+        info.si_pid == 0) {
+        return std::nullopt;
+    }
+    return info.si_code == CLD_EXITED ? info.si_status : -info.si_status;
+}
+
+bool exists(int pid) {
+    return ::kill(pid, 0) == 0 || errno != ESRCH;
 }
 
 bool try_reap(int pid) {

@@ -28,6 +28,8 @@ int spawn(const command& what);
 // Returns 0 in that child, and its pid in the caller.
 int fork_orphan();
 
+bool can_adopt();
+
 // While one exists, this process adopts its orphaned descendants.
 class adoption {
 public:
@@ -68,12 +70,17 @@ int stack_signal();
 int prompt_signal();
 void signal_main_thread(int signal);
 std::string signal_name(int signal);
+// For a process that has ended in a way that the system does not tell.
+constexpr int unknown_exit = 256;
 // "exited with code 3" or "was killed by SIGKILL". A negative code is a signal's number.
 std::string describe_exit(int code);
 // What a shell reports for a command that this signal ended.
 constexpr int exit_code_of(int signal) {
     return 128 + signal;
 }
+// The exit code of a child that has ended, which is left for somebody else to reap.
+std::optional<int> peek_at_child(int pid);
+bool exists(int pid);
 // Collects a child that has ended. False if it still runs.
 bool try_reap(int pid);
 void kill_and_reap(int pid);

@@ -1,6 +1,5 @@
 #include "os/program.hpp"
 
-#include <dlfcn.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -85,19 +84,6 @@ std::pair<int, std::string> run_briefly(std::vector<std::string> arguments,
     }
     read_available(pipe.read.get(), text);
     return {running.exit_code().value_or(-SIGKILL), text};
-}
-
-int count_cuda_devices() {
-    void* driver = ::dlopen("libcuda.so.1", RTLD_LAZY);
-    if (driver == nullptr) {
-        return 0;
-    }
-    const auto initialise = reinterpret_cast<int (*)(unsigned)>(::dlsym(driver, "cuInit"));
-    const auto count = reinterpret_cast<int (*)(int*)>(::dlsym(driver, "cuDeviceGetCount"));
-    int devices = 0;
-    const bool known =
-        initialise != nullptr && count != nullptr && initialise(0) == 0 && count(&devices) == 0;
-    return known ? devices : 0;
 }
 
 child::~child() {

@@ -20,8 +20,6 @@ std::string find_program(const std::string& name, const environment& variables);
 std::pair<int, std::string> run_briefly(std::vector<std::string> arguments,
                                         std::chrono::milliseconds limit,
                                         environment variables = {});
-// Asks the CUDA driver, which initialises it in this process.
-int count_cuda_devices();
 
 // A child that is killed, with its group, if it is still there when this goes.
 class child {

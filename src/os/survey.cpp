@@ -2,7 +2,7 @@
 
 #include "os/process.hpp"
 
-#include <dlfcn.h>
+#include <fcntl.h>
 #include <sched.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -11,6 +11,7 @@
 
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
 #include <iterator>
 #include <sstream>
 
@@ -49,7 +50,19 @@ std::uint64_t number(const std::string& text) {
     return std::strtoull(text.c_str(), nullptr, 10);
 }
 
+// The words after the name.
+std::vector<std::string> fields_of(const std::string& stat) {
+    std::istringstream stream(stat.substr(stat.rfind(')') + 1));
+    return {std::istream_iterator<std::string>(stream), {}};
+}
+
 } // namespace
+
+bool shows_exit_codes() {
+    // gVisor has 0 in all the last fields, of which the one before the exit code is an address.
+    static const auto own = fields_of(proc_file(own_pid(), "stat"));
+    return own.size() >= 50 && own[48] != "0";
+}
 
 std::optional<process_facts> facts_of(int pid) {
     const auto text = proc_file(pid, "stat");
@@ -57,8 +70,7 @@ std::optional<process_facts> facts_of(int pid) {
     if (name_end == std::string::npos) {
         return std::nullopt;
     }
-    std::istringstream stream(text.substr(name_end + 1));
-    const std::vector<std::string> words(std::istream_iterator<std::string>(stream), {});
+    const auto words = fields_of(text);
     // Numbered as in proc(5), where the first word after the name is field 3.
     const auto field = [&](std::size_t n) {
         return n - 3 < words.size() ? number(words[n - 3]) : 0;
@@ -73,7 +85,8 @@ std::optional<process_facts> facts_of(int pid) {
         static_cast<double>(field(14) + field(15)) / static_cast<double>(::sysconf(_SC_CLK_TCK));
     facts.resident_bytes = field(24) * static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
     // A main thread that has ended before the others also shows as a zombie.
-    if (!words.empty() && (words[0] == "Z" || words[0] == "X") && field(20) <= 1) {
+    facts.has_ended = !words.empty() && (words[0] == "Z" || words[0] == "X") && field(20) <= 1;
+    if (facts.has_ended && shows_exit_codes()) {
         const auto status = static_cast<int>(field(52));
         facts.exit_code = WIFSIGNALED(status) ? -WTERMSIG(status) : WEXITSTATUS(status);
     }
@@ -90,6 +103,12 @@ std::vector<process_facts> all_processes() {
     return processes;
 }
 
+bool has_handler(int pid, int signal) {
+    const auto mask = after(proc_file(pid, "status"), "SigCgt:").value_or("0");
+    return ((std::strtoull(mask.c_str(), nullptr, 16) >> static_cast<unsigned>(signal - 1)) & 1U) !=
+           0;
+}
+
 bool started_with(int pid, std::string_view entry) {
     return ('\0' + proc_file(pid, "environ")).find('\0' + std::string(entry) + '\0') !=
            std::string::npos;
@@ -104,9 +123,23 @@ fs::path own_program() {
     return fs::read_symlink("/proc/self/exe");
 }
 
+std::vector<int> own_threads() {
+    return numbers_in("/proc/self/task");
+}
+
+std::vector<int> own_descriptors() {
+    auto fds = numbers_in("/proc/self/fd");
+    std::erase_if(fds, [](int fd) { return ::fcntl(fd, F_GETFD) < 0; }); // The listing's own.
+    return fds;
+}
+
+void name_thread(int thread, const std::string& name) {
+    std::ofstream("/proc/self/task/" + std::to_string(thread) + "/comm") << name;
+}
+
 std::vector<std::string> other_threads() {
     std::vector<std::string> names;
-    for (const int thread : numbers_in("/proc/self/task")) {
+    for (const int thread : own_threads()) {
         if (thread != own_thread_id()) {
             const auto name = proc_file(thread, "comm");
             names.push_back(name.substr(0, name.find('\n')));
@@ -117,7 +150,7 @@ std::vector<std::string> other_threads() {
 
 std::vector<std::string> open_files() {
     std::vector<std::string> files;
-    for (const int fd : numbers_in("/proc/self/fd")) {
+    for (const int fd : own_descriptors()) {
         if (auto target = file_behind(own_pid(), fd); !target.empty()) {
             files.push_back(std::move(target));
         }
@@ -127,7 +160,7 @@ std::vector<std::string> open_files() {
 
 std::vector<shared_region> shared_regions() {
     std::map<std::pair<std::string, std::uint64_t>, int> fds;
-    for (const int fd : numbers_in("/proc/self/fd")) {
+    for (const int fd : own_descriptors()) {
         struct stat status{};
         if (::fstat(fd, &status) == 0 && S_ISREG(status.st_mode)) {
             fds.try_emplace({file_behind(own_pid(), fd), status.st_ino}, fd);
@@ -171,19 +204,6 @@ std::int64_t change_stamp(const std::string& path) {
         return 0;
     }
     return status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec + status.st_size;
-}
-
-bool cuda_initialised() {
-    void* driver = ::dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-    if (driver == nullptr) {
-        return false;
-    }
-    constexpr int not_initialised = 3;
-    const auto count_devices = reinterpret_cast<int (*)(int*)>(::dlsym(driver, "cuDeviceGetCount"));
-    int count = 0;
-    const bool initialised = count_devices != nullptr && count_devices(&count) != not_initialised;
-    ::dlclose(driver);
-    return initialised;
 }
 
 memory_kills count_memory_kills() {

@@ -1,4 +1,4 @@
-// What the system tells about processes. Nothing here changes one.
+// What the system tells about processes.
 #pragma once
 
 #include <cstdint>
@@ -18,12 +18,15 @@ struct process_facts {
     std::uint64_t started = 0; // With the pid, this identifies a process for good.
     double cpu_seconds = 0;
     std::size_t resident_bytes = 0;
-    // Set once it has ended: the exit code, or minus the signal.
+    bool has_ended = false;
+    // Or minus the signal; if it has ended, and the system shows that.
     std::optional<int> exit_code;
 };
 
 std::optional<process_facts> facts_of(int pid);
+bool shows_exit_codes();
 std::vector<process_facts> all_processes();
+bool has_handler(int pid, int signal);
 // Whether the process was started with this NAME=value entry in its environment.
 bool started_with(int pid, std::string_view entry);
 
@@ -31,6 +34,10 @@ bool started_with(int pid, std::string_view entry);
 std::string file_behind(int pid, int fd);
 
 std::filesystem::path own_program();
+// Both are empty where the system does not tell.
+std::vector<int> own_threads();
+std::vector<int> own_descriptors();
+void name_thread(int thread, const std::string& name);
 // The names of this process's threads, but for the calling one.
 std::vector<std::string> other_threads();
 // What this process's descriptors refer to, such as "/dev/nvidia0" or "socket:[12]".
@@ -51,9 +58,6 @@ std::vector<shared_region> shared_regions();
 std::string inherited_traits();
 // Changes when the file or folder does.
 std::int64_t change_stamp(const std::string& path);
-
-// Whether anything in this process has initialised the CUDA driver. Asking does not initialise it.
-bool cuda_initialised();
 
 struct memory_kills {
     std::uint64_t count = 0;

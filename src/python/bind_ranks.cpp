@@ -3,6 +3,8 @@
 #include "diagnose/report.hpp"
 #include "jobs/engine.hpp"
 #include "jobs/follower.hpp"
+#include "jobs/hosted_job.hpp"
+#include "jobs/listing.hpp"
 #include "os/network.hpp"
 #include "python/bindings.hpp"
 #include "ranks/local.hpp"
@@ -48,9 +50,11 @@ void bind_ranks(py::module_& module) {
         return rank_variables({hosts, os::loopback, port, run_id, attempt, max_restarts}, rank,
                               to_json(inherited));
     });
-    module.def("count_gpus", [](const py::str& program, const py::dict& variables) {
-        return count_gpus(to_bytes(program), to_json(variables));
-    });
+    module.def("count_gpus",
+               [](const py::str& program, const py::str& python, const py::dict& variables) {
+                   return count_gpus(to_bytes(program), to_bytes(python), to_json(variables));
+               });
+    module.attr("UNFINISHED") = diagnose::unfinished_collective;
     module.def("names_of", diagnose::names_of);
     module.def("first_cause", [](const py::list& raised) {
         auto failures = to_json(raised).get<std::vector<diagnose::failure>>();
@@ -59,7 +63,7 @@ void bind_ranks(py::module_& module) {
     });
     py::class_<monitor>(module, "Monitor")
         .def(py::init<relay::client, relay::cell_id, relay::worker_ids, std::vector<std::string>,
-                      double, bool>())
+                      double, bool, std::string>())
         .def("look", [](monitor& self, const std::vector<std::string>& endings,
                         bool is_over) { without_lock([&] { self.look(endings, is_over); }); })
         .def("seconds_until_due", &monitor::seconds_until_due)
@@ -67,15 +71,35 @@ void bind_ranks(py::module_& module) {
             return self.seen.all_wait_for_peers(seconds);
         });
     py::class_<local_attempt>(module, "LocalAttempt")
-        .def(py::init<monitor&, double, double>(), py::keep_alive<1, 2>())
+        .def(py::init<monitor&, double, double, double>(), py::keep_alive<1, 2>())
         .def("advance",
              [](local_attempt& self, const std::vector<std::pair<bool, bool>>& news) {
                  json ended;
                  without_lock([&] { ended = self.advance(news); });
                  return from_json(ended);
              })
+        .def("ask_to_stop", &local_attempt::ask_to_stop)
+        .def("is_stopping", &local_attempt::is_stopping)
         .def("releases", &local_attempt::releases)
         .def("patience", &local_attempt::patience);
+}
+
+py::list read_metrics(journal_reader& journal) {
+    py::list rows;
+    do {
+        for (const auto& entry : journal.read()) {
+            for (const auto& [time, values] : metrics_in(entry)) {
+                py::dict row(py::arg("rank") = entry.rank, py::arg("time") = time);
+                for (const auto& [name, value] : values) {
+                    row[to_text(std::string_view(name))] =
+                        value.is_string() ? py::float_(diagnose::number_in(value))
+                                          : from_json(value);
+                }
+                rows.append(row);
+            }
+        }
+    } while (!journal.is_at_end());
+    return rows;
 }
 
 void bind_jobs(py::module_& module) {
@@ -88,7 +112,32 @@ void bind_jobs(py::module_& module) {
         .def("result_of",
              [](const job& self, int rank) { return to_text(self.result_of(rank).string()); })
         .def("request_stop", &job::request_stop)
+        .def("asked_grace", &job::asked_grace)
+        .def("ranks_here", [](const job& self) { return from_json(ranks_of(self, true)); })
+        .def("stacks", [](const job& self) { return to_text(stacks_of(self)); })
+        .def("timeline", [](const job& self) { return to_text(timeline_of(self)); })
         .def("remove", &job::remove);
+    module.def("all_jobs", [] {
+        std::vector<std::string> complaints;
+        auto found = job::all(complaints);
+        return std::pair(std::move(found), std::move(complaints));
+    });
+    module.def("table_of_jobs",
+               [](const std::vector<job>& jobs) { return from_json(table_of(jobs)); });
+    py::class_<journal_reader>(module, "MetricsReader")
+        .def(py::init([](const job& work) { return journal_reader(work.folder() / "journal"); }))
+        .def("read", read_metrics);
+    py::class_<hosted_job>(module, "HostedJob")
+        .def(py::init([](const py::dict& plan, py::handle loop, relay::cell_id cell) {
+            return std::make_unique<hosted_job>(to_json(plan).get<manifest>(),
+                                                loop.cast<relay::event_loop&>(), cell);
+        }))
+        .def_property_readonly("folder", [](const hosted_job& self) { return self.folder(); })
+        .def("describe", &hosted_job::describe)
+        .def("conclude", [](hosted_job& self, const py::dict& ended) {
+            const auto given = to_json(ended).get<outcome>();
+            without_lock([&] { self.conclude(given); });
+        });
     py::class_<draft>(module, "JobDraft")
         .def(py::init<>())
         .def_property_readonly("path",

@@ -131,7 +131,8 @@ void bind_messages(py::module_& module) {
          ...);
     };
     using namespace relay::event;
-    add_events(show, say, notice, bar, error, relay::event::post_mortem, position);
+    add_events(show, say, notice, bar, metrics, gpu_memory, error, relay::event::post_mortem,
+               position);
 
     py::class_<client> requests(module, "RelayClient");
     const auto add = [&]<class Message>(Message kind) {
@@ -149,8 +150,8 @@ void bind_messages(py::module_& module) {
     const auto add_requests = [&](auto... kinds) { (add(kinds), ...); };
     add_requests(relay::request::open, configure, interrupt, shut_down, add_cell, learn, learned,
                  set_awaited, reaped, forget, expect_end, stop, report, list, probe, answered,
-                 stacks, relay::request::post_mortem, timeline, attend, prompt, waiting_prompt,
-                 answer_prompt);
+                 stacks, relay::request::post_mortem, gpu_holders, timeline, attend, prompt,
+                 waiting_prompt, answer_prompt);
     requests.def(py::init<int>())
         .def_readonly("socket", &client::socket)
         .def("post", [](client self, relay::cell_id cell, const event& what) {
@@ -206,6 +207,7 @@ void bind_relay(py::module_& module) {
         .def(py::init([](queue_sink& to) { return new event_loop(to); }))
         .def(py::init([] { return new event_loop(*new relay::console()); }))
         .def("begin_cell", &event_loop::begin_cell, unlocked())
+        .def("branch", &event_loop::branch, unlocked())
         .def("end_cell", &event_loop::end_cell, unlocked())
         .def_property_readonly("marker", &event_loop::marker)
         .def("connect", &event_loop::connect)

@@ -2,8 +2,10 @@
 // Descriptors cross as plain numbers; the side that gets a new one must close it.
 
 #include "base/options.hpp"
+#include "os/cuda.hpp"
 #include "os/survey.hpp"
 #include "python/bindings.hpp"
+#include "workers/interrupt_filter.hpp"
 #include "workers/starter.hpp"
 #include "workers/status_page.hpp"
 #include "workers/sweep.hpp"
@@ -71,10 +73,21 @@ void bind_status_page(py::module_& module) {
     py::class_<status_page>(module, "StatusPage")
         .def(py::init<int>())
         .def("work", [](status_page& self, cell_id cell) { self.set(activity::working, cell); })
-        .def("note_loading",
-             [](status_page& self, bool begins) {
+        .def("mark",
+             [](status_page& self, std::string_view name) {
                  using diagnose::phase;
-                 self.past().mark(begins ? phase::loading : phase::working, self.cell());
+                 self.past().mark(name == "loading"      ? phase::loading
+                                  : name == "collective" ? phase::collective
+                                  : name == "data"       ? phase::data
+                                                         : phase::working,
+                                  self.cell());
+             })
+        .def("count_question", [](const status_page& self) { ++self.questions(); })
+        .def("is_stopping",
+             [](const status_page& self) {
+                 const std::int64_t at = self.stop_at();
+                 return at == status_page::hold ? std::nullopt
+                                                : std::optional(at > 0 && self.questions() >= at);
              })
         .def("rest",
              [](status_page& self) {
@@ -82,6 +95,11 @@ void bind_status_page(py::module_& module) {
                  self.set(activity::idle, self.cell());
              })
         .def("leave", [](status_page& self) { self.set(activity::leaving, self.cell()); })
+        .def("note_exit", [](status_page& self, int code) { self.exit_code() = code & 0xFF; })
+        .def("filter_interrupts",
+             [](const status_page& self, const py::str& folder) {
+                 filter_interrupts(to_bytes(folder), self);
+             })
         .def("is_cancelled", &status_page::is_cancelled)
         .def_property_readonly("cell", &status_page::cell)
         .def_property_readonly("was_ready", &status_page::was_ready)
@@ -198,8 +216,14 @@ void bind_starting(py::module_& module) {
     module.def("is_read_late", [](const py::str& name) { return is_read_late(to_bytes(name)); });
     module.def("environment", [] { return from_json(os::own_environment()); });
     module.def("open_exit_signal", [](int pid) { return os::open_exit_signal(pid).release(); });
+    module.def("can_adopt", os::can_adopt);
+    module.def("own_threads", os::own_threads);
+    module.def("own_descriptors", os::own_descriptors);
+    module.def("name_thread", os::name_thread);
+    module.def("file_behind", [](int fd) { return to_text(os::file_behind(os::own_pid(), fd)); });
     module.def("signal_name", os::signal_name);
     module.def("cuda_initialised", os::cuda_initialised);
+    module.def("is_pinned", os::is_pinned);
     module.def("buffer_c_lines", [] { std::setvbuf(stdout, nullptr, _IOLBF, 0); });
     module.def("flush_c_streams", [] { std::fflush(nullptr); });
 }

@@ -29,7 +29,11 @@ nlohmann::json to_json(py::handle value) {
         return value.cast<bool>();
     }
     if (py::isinstance<py::int_>(value)) {
-        return value.cast<std::int64_t>();
+        int overflow = 0; // JSON's readers make floats of such numbers too.
+        const std::int64_t number = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
+        return overflow == 0
+                   ? json(number)
+                   : json(py::float_(py::reinterpret_borrow<py::object>(value)).cast<double>());
     }
     if (py::isinstance<py::float_>(value)) {
         return value.cast<double>();

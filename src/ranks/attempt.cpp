@@ -70,17 +70,62 @@ void attempt::fail(std::string why, double now) {
     m_failed_at = m_failed_at.value_or(now);
 }
 
-void attempt::stop_with(outcome reason, double now) {
+void attempt::stop_with(outcome reason, double grace, double now) {
     m_stop_reason = m_stop_reason.value_or(std::move(reason));
-    stop(now);
+    const bool is_at_work = is_complete() && !m_stopped_at &&
+                            !all_of(world(), [](auto& one) { return one.state.has_returned; });
+    if (m_grace) {
+        m_grace->until = std::min(m_grace->until, now + grace);
+    } else if (grace > 0 && is_at_work) {
+        m_grace = {now, now + grace};
+    } else {
+        stop(now);
+    }
 }
 
-void attempt::time_out(double limit, const progress& seen, double now) {
+void attempt::ask_to_stop(const std::string& headline, const std::string& places, double grace,
+                          double now) {
+    const auto report = headline + (places.empty() ? "" : ": ") + places + "\n";
+    stop_with({"stopped", os::exit_code_of(SIGTERM), 0, headline, report}, grace, now);
+}
+
+void attempt::time_out(double limit, const progress& seen, double grace, double now) {
     const bool only_linger = all_of(world(), [](auto& one) { return one.state.has_returned; });
     const auto text =
         fmt::format("the ranks had not finished after {:g} s: {}{}", limit, seen.describe(),
                     only_linger ? ", but a thread or an exit handler was still running" : "");
-    stop_with({"timed out", exit_code_of_timeout, 0, text, text + "\n"}, now);
+    stop_with({"timed out", exit_code_of_timeout, 0, text, text + "\n"}, grace, now);
+}
+
+void attempt::wind_down(grace_period& period, double now) {
+    const auto is_held = [](const rank& one) {
+        return one.state.questions || one.state.has_returned || one.state.has_ended;
+    };
+    if (!period.agreed && all_of(world(), is_held)) {
+        std::int64_t most = 0;
+        for (const auto& one : world()) {
+            most = std::max(most, one.state.questions.value_or(0));
+        }
+        period.agreed = most + 1;
+    }
+    period.is_half_over = now >= (period.from + period.until) / 2;
+    period.has_failure |= !m_stopped_at && m_failed_at;
+    if (!m_stopped_at && now >= period.until) {
+        period.has_run_out = true;
+        stop(now);
+    }
+}
+
+std::int64_t attempt::stop_at(std::size_t number) const {
+    if (!m_grace) {
+        return 0;
+    }
+    if (!m_grace->agreed) {
+        return workers::status_page::hold;
+    }
+    // So far behind, it is not in step with the others, and would never get there in time.
+    const bool is_behind = *m_grace->agreed - m_ranks.at(number).state.questions.value_or(0) > 3;
+    return is_behind && m_grace->is_half_over ? 1 : *m_grace->agreed;
 }
 
 bool attempt::is_complete() const {
@@ -94,6 +139,9 @@ bool attempt::releases() const {
 }
 
 void attempt::advance(double now) {
+    if (m_grace) {
+        wind_down(*m_grace, now);
+    }
     if (m_failed_at) {
         // One that is still unwinding does not count: its exception has yet to be sent back.
         const bool has_cause = std::ranges::any_of(m_ranks, [](const rank& one) {
@@ -151,12 +199,29 @@ std::vector<failure> attempt::failures() const {
 }
 
 outcome attempt::conclude() const {
+    auto result = conclude_unasked();
+    const bool has_succeeded = result.state == "succeeded";
+    if (!m_stop_reason || (has_succeeded && !m_grace && m_stop_reason->state == "stopped")) {
+        return result;
+    }
+    if (!(m_grace && m_grace->has_failure && result.state == "failed")) {
+        result = *m_stop_reason;
+        result.has_results = has_succeeded && result.state == "stopped";
+    }
+    if (result.has_results) {
+        result.report = result.headline + ", and all ranks returned in time\n";
+    } else if (m_grace && m_grace->has_run_out && !has_succeeded) {
+        result.report += "The ranks were ended before all had returned. Does each ask "
+                         "xspawn.stopping() once a step?\n";
+    }
+    result.was_asked = true;
+    return result;
+}
+
+outcome attempt::conclude_unasked() const {
     const auto found = failures();
     const bool all_returned = all_of(world(), [](auto& one) { return one.state.has_returned; });
     const bool has_succeeded = all_returned && found.empty() && m_trouble.empty();
-    if (m_stop_reason && (!has_succeeded || m_stop_reason->state == "timed out")) {
-        return *m_stop_reason;
-    }
     if (found.empty() && m_trouble.empty()) {
         const std::string text = "the ranks were stopped before they had finished";
         return has_succeeded ? outcome{"succeeded"} : outcome{"stopped", 1, 0, text, text + "\n"};

@@ -13,9 +13,11 @@ struct rank_state {
     std::optional<diagnose::failure> failure;
     std::optional<diagnose::failure> unwinding; // The exception that it was handling when stopped.
     int signal = 0;                             // By which something else told it to stop.
+    std::optional<std::int64_t> questions; // How often it had called stopping() when it was held.
+    bool is_warned = false;                // Its engine has announced the end.
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(rank_state, row, has_returned, has_ended, failure, unwinding,
-                                   signal)
+                                   signal, questions, is_warned)
 
 // Jobs store it as outcome.json.
 struct outcome {
@@ -23,11 +25,14 @@ struct outcome {
     int exit_code = 0;
     double ended = 0;
     std::string headline;
-    std::string report;  // Coloured.
-    int rank = -1;       // Of the first cause.
-    bool raised = false; // Whether that was an exception.
+    std::string report;       // Coloured.
+    int rank = -1;            // Of the first cause.
+    bool raised = false;      // Whether that was an exception.
+    bool was_asked = false;   // To stop, by the user or a limit.
+    bool has_results = false; // Although it was stopped: all ranks returned within their grace.
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(outcome, state, exit_code, ended, headline, report, rank, raised)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(outcome, state, exit_code, ended, headline, report,
+                                                rank, raised, was_asked, has_results)
 
 class attempt {
 public:
@@ -40,9 +45,10 @@ public:
     // For a cause that is no rank's.
     void fail(std::string why, double now);
     void stop(double now) { m_stopped_at = m_stopped_at.value_or(now); }
-    // Unless all ranks have returned and ended by then, this is the outcome.
-    void stop_with(outcome reason, double now);
-    void time_out(double limit, const progress& seen, double now);
+    // The ranks get `grace` seconds to return. Asking again can only shorten that.
+    void ask_to_stop(const std::string& headline, const std::string& places, double grace,
+                     double now);
+    void time_out(double limit, const progress& seen, double grace, double now);
     void advance(double now);
 
     bool has_ended(std::size_t rank) const { return m_ranks.at(rank).state.has_ended; }
@@ -50,6 +56,11 @@ public:
     bool is_complete() const;
     bool is_failing() const { return m_failed_at.has_value(); }
     bool is_stopping() const { return m_stopped_at.has_value(); }
+    // Whether the user has stopped it, and the ranks have had no notice.
+    bool stops_gently() const { return m_stop_reason && !m_grace; }
+    // For status_page::stop_at. All ranks are held until each has told how often it has asked. The
+    // question after the highest is then one that no rank has had answered.
+    std::int64_t stop_at(std::size_t rank) const;
     bool has_stop_reason() const { return m_stop_reason.has_value(); }
     // Whether no rank can need the store any more, so that its server may leave.
     bool releases() const;
@@ -65,6 +76,18 @@ private:
         std::optional<diagnose::failure> loss; // While the others were being stopped.
     };
 
+    struct grace_period {
+        double from;
+        double until;
+        std::optional<std::int64_t> agreed;
+        bool is_half_over = false;
+        bool has_run_out = false;
+        bool has_failure = false;
+    };
+
+    void stop_with(outcome reason, double grace, double now);
+    void wind_down(grace_period& period, double now);
+    outcome conclude_unasked() const;
     std::vector<diagnose::failure> failures() const;
     std::span<const rank> world() const { return std::span(m_ranks).first(m_world); }
 
@@ -74,6 +97,7 @@ private:
     std::optional<double> m_stopped_at;
     std::optional<double> m_ranks_ended_at;
     std::optional<outcome> m_stop_reason;
+    std::optional<grace_period> m_grace;
     std::string m_trouble;
     bool m_is_over = false;
 };

@@ -17,20 +17,29 @@ public:
         auto [failure, unwinding] = m_relay(request::failure, m_id, any_exit);
         // Once it is being stopped, it may not live to answer another probe.
         unwinding = is_stopping && !unwinding ? state.unwinding : unwinding;
-        state = {state.row, has_returned, has_ended, failure, unwinding};
+        state = {state.row, has_returned, has_ended, failure, unwinding, 0, state.questions};
         if (m_stop_due && (steady_time() >= *m_stop_due || m_has_answered)) {
             m_stop_due.reset();
-            m_relay(request::stop, std::vector{m_id});
+            m_relay(request::stop, std::vector{m_id}, m_is_gentle);
         } else if (m_stop_due && !is_leaving()) {
             m_has_answered = m_relay(request::answered, std::vector{m_id});
         }
     }
 
     // One at work is asked first what it is handling. The others get time to leave by themselves.
-    void stop() {
+    void stop(bool gently) {
         if (!std::exchange(is_stopping, true)) {
+            m_is_gentle = gently;
             m_relay(relay::request::probe, std::vector{m_id}, false);
             m_stop_due = steady_time() + (is_leaving() ? 2.0 : 0.5);
+        }
+    }
+
+    // See attempt::stop_at.
+    void wind_down(std::int64_t stop_at) {
+        if (std::exchange(m_stop_at, stop_at) != stop_at) {
+            const auto questions = m_relay(relay::request::wind_down, m_id, stop_at);
+            state.questions = state.questions.value_or(questions);
         }
     }
 
@@ -45,7 +54,9 @@ private:
     relay::client m_relay;
     int m_id;
     std::optional<double> m_stop_due;
+    std::int64_t m_stop_at = 0;
     bool m_has_answered = false;
+    bool m_is_gentle = false;
 };
 
 } // namespace xspawn::ranks

@@ -9,7 +9,7 @@ namespace xspawn::ranks {
 class monitor {
 public:
     monitor(relay::client relay, relay::cell_id cell, relay::worker_ids ids,
-            std::vector<std::string> labels, double hang_after, bool has_panel);
+            std::vector<std::string> labels, double hang_after, bool has_panel, std::string job);
 
     // `endings` are by rank, as in progress::sample. Does nothing unless it is due or over.
     void look(const std::vector<std::string>& endings, bool is_over);
@@ -19,6 +19,8 @@ public:
     relay::worker_ids ids;
     std::vector<std::string> labels;
     progress seen;
+    std::vector<progress::sample> samples; // Of the last look.
+    std::string job;                       // Its name, if it is one.
 
 private:
     relay::cell_id m_cell;
@@ -31,10 +33,12 @@ private:
 class local_attempt {
 public:
     // `deadline` is on the steady clock; `timeout` is the limit that it stands for.
-    local_attempt(monitor& view, double timeout, double deadline);
+    local_attempt(monitor& view, double timeout, double deadline, double grace);
 
     // By rank: whether it has returned, and whether it has ended.
     std::optional<outcome> advance(const std::vector<std::pair<bool, bool>>& news);
+    void ask_to_stop(double grace);
+    bool is_stopping() const { return m_attempt.is_stopping(); }
     bool releases() const { return m_attempt.releases(); }
     // How long the caller may wait for news.
     double patience() const;
@@ -45,6 +49,7 @@ private:
     std::vector<enrolled_rank> m_ranks;
     double m_timeout;
     double m_deadline;
+    double m_grace;
 };
 
 } // namespace xspawn::ranks

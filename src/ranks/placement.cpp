@@ -42,14 +42,23 @@ os::environment rank_variables(const meeting& ranks, int rank, const os::environ
     return variables;
 }
 
-int count_gpus(const std::string& program, const os::environment& variables) {
-    const auto [code, text] =
-        os::run_briefly({program, "devices"}, std::chrono::seconds(60), variables);
-    const auto count = code == 0 ? std::strtol(text.c_str(), nullptr, 10) : 0;
+int count_gpus(const std::string& program, const std::string& python,
+               const os::environment& variables) {
+    const auto ask = [&](std::vector<std::string> command) {
+        const auto [code, text] =
+            os::run_briefly(std::move(command), std::chrono::seconds(120), variables);
+        const auto last_line = text.substr(text.rfind('\n', text.size() - 2) + 1);
+        return code == 0 ? std::strtol(last_line.c_str(), nullptr, 10) : 0;
+    };
+    auto count = ask({program, "devices"});
+    if (count < 1) { // Slower, but torch knows the other makers' too.
+        count = ask({python, "-P", "-c",
+                     "import torch; print(torch.cuda.device_count() or torch.xpu.device_count())"});
+    }
     if (count < 1) {
-        throw std::runtime_error(
-            "no CUDA device is visible, so there cannot be one rank for each GPU. Check nvidia-smi "
-            "and CUDA_VISIBLE_DEVICES, or give a number of ranks.");
+        throw std::runtime_error("no CUDA device is visible, nor another GPU, so there cannot be "
+                                 "one rank for each GPU. Check nvidia-smi "
+                                 "and CUDA_VISIBLE_DEVICES, or give a number of ranks.");
     }
     return static_cast<int>(count);
 }

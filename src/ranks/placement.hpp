@@ -21,6 +21,7 @@ os::environment rank_variables(const meeting& ranks, int rank, const os::environ
 
 // The CUDA devices that ranks with these further variables would see. `program` (xspawn-job) counts
 // them, so that the driver stays out of this process. Throws if there is none.
-int count_gpus(const std::string& program, const os::environment& variables);
+int count_gpus(const std::string& program, const std::string& python,
+               const os::environment& variables);
 
 } // namespace xspawn::ranks

@@ -3,6 +3,7 @@
 #include "base/digest.hpp"
 #include "base/style.hpp"
 #include "base/table.hpp"
+#include "base/time.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -138,7 +139,8 @@ json progress::summary() const {
     return rows;
 }
 
-std::optional<std::pair<std::string, json>> panel::update(const json& summary, bool is_over) {
+std::optional<std::pair<std::string, json>> panel::update(const json& summary, bool is_over,
+                                                          const std::string& job) {
     const bool is_new = m_id.empty();
     if (!summary.is_array() || (is_new && (is_over || summary.empty()))) {
         return std::nullopt;
@@ -147,7 +149,13 @@ std::optional<std::pair<std::string, json>> panel::update(const json& summary, b
     auto data = json::object();
     if (auto rows = summary.get<table>(); !rows.empty()) {
         rows.insert(rows.begin(), {"", "state", "time", "CPU", "memory"});
-        data = {{"text/plain", as_text(rows)}, {"text/html", as_html(rows)}};
+        // A page that is reloaded, or a notebook that is saved, gets no more updates.
+        const auto rest = job.empty() ? "%xspawn ps" : "xspawn.attach(" + json(job).dump() + ")";
+        const auto note = is_over ? ""
+                                  : fmt::format("As of {}. If that stands still, see {}",
+                                                local_time(wall_time(), "%F %T"), rest);
+        data = {{"text/plain", as_text(rows) + (is_over ? "" : "\n") + note},
+                {"text/html", as_html(rows) + (is_over ? "" : "<p>" + escape_html(note) + "</p>")}};
     }
     const json metadata{{relay::live_mark, is_over || data.empty() ? "over" : "panel"}};
     return std::pair(

@@ -59,8 +59,9 @@ private:
 // The table of ranks: one display, which is updated in place.
 class panel {
 public:
-    // The type and content of the message that shows this, if one is needed.
-    std::optional<std::pair<std::string, json>> update(const json& summary, bool is_over);
+    // The type and content of the message that shows this, if one is needed. `job` may be empty.
+    std::optional<std::pair<std::string, json>> update(const json& summary, bool is_over,
+                                                       const std::string& job);
 
 private:
     std::string m_id;

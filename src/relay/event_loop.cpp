@@ -199,6 +199,9 @@ void event_loop::publish(bool everything) {
         } else {
             each.flush(has_crowd);
         }
+        if (each.has_curves_waiting()) {
+            m_cells_with_news.insert(cell);
+        }
     }
 }
 
@@ -238,10 +241,24 @@ cell_id event_loop::begin_cell() {
     const std::scoped_lock lock(m_mutex);
     if (m_own_output) {
         m_own_output->read();
-        m_own_output->switch_cell(m_cell + 1);
+        m_own_output->switch_cell(m_last_cell + 1);
     }
     publish(false);
-    return ++m_cell;
+    return m_cell = ++m_last_cell;
+}
+
+cell_id event_loop::branch() {
+    const std::scoped_lock lock(m_mutex);
+    pump(nullptr);
+    publish(false);
+    m_sink.continue_cell(m_cell, ++m_last_cell);
+    return m_last_cell;
+}
+
+void event_loop::record(cell_id cell, recorder to) {
+    const std::scoped_lock lock(m_mutex);
+    pump(nullptr);
+    transcript_of(cell).record_with(std::move(to));
 }
 
 void event_loop::drain() {

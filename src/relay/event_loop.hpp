@@ -26,6 +26,10 @@ public:
                 std::function<void(std::string_view)> on_error_text);
 
     cell_id begin_cell();
+    // A number of its own for work that is to go on beside later cells. Its output goes to this
+    // one.
+    cell_id branch();
+    void record(cell_id cell, recorder to);
     cell_id cell() const { return m_cell; }
     // Publishes all that has been written so far.
     void drain();
@@ -48,6 +52,7 @@ private:
     int enrol(const workers::worker_identity& who, cell_id cell, bool is_awaited);
     cell_id interrupt();
     worker_row row_of(worker_entry& each);
+    std::string gpu_holders(const std::string& uuid);
     void call_for_input();
 
     void run();
@@ -84,8 +89,10 @@ private:
     std::set<cell_id> m_cells_with_news;
     std::deque<cell_id> m_cancelled;
     std::vector<std::string> m_learned;
-    std::map<std::string, std::set<int>> m_notices; // Who has given each.
+    std::map<std::string, std::size_t> m_gpu_memory; // The host's.
+    std::map<std::string, std::set<int>> m_notices;  // Who has given each.
     std::size_t m_most_workers = 0;
+    cell_id m_last_cell = 0;
     int m_last_id = 0;
     bool m_closing = false;
     bool m_stop = false;

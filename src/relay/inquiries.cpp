@@ -1,7 +1,11 @@
 // The requests that look at workers without changing them, and those of a worker's debugger.
 
+#include "base/style.hpp"
 #include "os/process.hpp"
 #include "relay/event_loop.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 namespace xspawn::relay {
 
@@ -19,10 +23,33 @@ worker_row event_loop::row_of(worker_entry& each) {
             each.output->output_count(),
             m_prompt.has_value(),
             process.has_run(),
-            process.stack_sample().frames.value_or(diagnose::stack{})};
+            process.stack_sample().frames.value_or(diagnose::stack{}),
+            process.track().totals};
+}
+
+std::string event_loop::gpu_holders(const std::string& uuid) {
+    std::vector<std::string> holders;
+    const auto add = [&](const std::string& who, const auto& held) {
+        if (const auto found = held.find(uuid); found != held.end()) {
+            holders.push_back(fmt::format("{} holds {}", who, byte_size(found->second)));
+        }
+    };
+    add("the kernel itself", m_gpu_memory);
+    for (auto& [id, each] : m_workers) {
+        if (const auto& one = each->process; one.is_alive() && !one.is_busy()) {
+            add(fmt::format("the idle {} (pid {})", one.identity().label, one.identity().pid),
+                each->gpu_memory);
+        }
+    }
+    return holders.empty()
+               ? ""
+               : fmt::format("{}, and each a CUDA context too. Delete such tensors and call "
+                             "torch.cuda.empty_cache() there, close the pool or use `%ranks stop`.",
+                             fmt::join(holders, ", "));
 }
 
 void event_loop::serve_inquiries() {
+    m_requests.on(request::gpu_holders, [this](const auto& uuid) { return gpu_holders(uuid); });
     m_requests.on(request::list, [this] {
         std::vector<worker_row> rows;
         for (auto& [id, each] : m_workers) {

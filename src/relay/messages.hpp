@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/messages.hpp"
+#include "diagnose/curves.hpp"
 #include "diagnose/report.hpp"
 #include "workers/worker.hpp"
 
@@ -30,9 +31,10 @@ struct worker_row {
     // Its answer to the last probe.
     bool has_run = false;
     diagnose::stack frames;
+    diagnose::phase_totals totals{};
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(worker_row, id, identity, cell, state, busy, cpu_seconds, memory,
-                                   output_count, is_debugged, has_run, frames)
+                                   output_count, is_debugged, has_run, frames, totals)
 
 // Over the relay's socket, which owners at any depth inherit. Only a reply is waited for.
 namespace request {
@@ -65,7 +67,10 @@ constexpr message<void(worker_ids, bool is_awaited)> set_awaited{"set_awaited"};
 constexpr message<void(int id, int exit_code)> reaped{"reaped"};
 constexpr message<void(int id)> forget{"forget"};
 constexpr message<bool(int id)> expect_end{"expect_end"};
-constexpr message<bool(worker_ids)> stop{"stop"};
+// Those that are stopped `gently` get KeyboardInterrupt first, unless they handle SIGTERM.
+constexpr message<bool(worker_ids, bool gently)> stop{"stop"};
+// Sets status_page::stop_at. The reply is how often the rank has asked by then.
+constexpr message<std::int64_t(int id, std::int64_t stop_at)> wind_down{"wind_down"};
 // For the caller to raise. With `any_exit`, exit code 0 is a failure too.
 constexpr message<optional<diagnose::cause>(worker_ids, bool any_exit)> report{"report"};
 // Its failure, or else the exception that it was handling when it was last probed.
@@ -78,6 +83,8 @@ constexpr message<void(worker_ids, bool by_signal)> probe{"probe"};
 constexpr message<bool(worker_ids)> answered{"answered"};
 constexpr message<string(worker_ids)> stacks{"stacks"};
 constexpr message<string(string worker)> post_mortem{"post_mortem"};
+// A sentence on what the host and the idle workers hold there; empty if they hold nothing.
+constexpr message<string(string uuid)> gpu_holders{"gpu_holders"};
 constexpr message<optional<std::tuple<cell_id, string /*text*/, string /*html*/>>()> timeline{
     "timeline"};
 
@@ -103,6 +110,9 @@ constexpr message<void(string text)> say{"say"};
 // The same, once for each key, when `quorum` processes have sent it.
 constexpr message<void(string key, string text, std::size_t quorum)> notice{"notice"};
 constexpr message<void(string bar, string text)> bar{"bar"};
+constexpr message<void(double wall_time, diagnose::metric_values)> metrics{"metrics"};
+// What the process holds on each GPU, by the GPU's UUID.
+constexpr message<void(std::map<string, std::size_t> bytes)> gpu_memory{"gpu_memory"};
 // Times are monotonic nanoseconds, of the raise.
 constexpr message<void(diagnose::trace, std::int64_t time)> error{"error"};
 constexpr message<void(json trace_with_locals, std::int64_t time)> post_mortem{"post_mortem"};

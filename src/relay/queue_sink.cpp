@@ -7,7 +7,14 @@ void queue_sink::publish(cell_id cell, const std::string& type, json content) {
     if (m_messages.empty()) {
         os::send_if_room(m_bell.far.get(), "!");
     }
-    m_messages.push_back({cell, type, std::move(content)});
+    m_messages.push_back(
+        {m_origins.contains(cell) ? m_origins[cell] : cell, type, std::move(content)});
+}
+
+void queue_sink::continue_cell(cell_id earlier, cell_id later) {
+    const std::scoped_lock lock(m_mutex);
+    const auto origin = m_origins.contains(earlier) ? m_origins[earlier] : earlier;
+    m_origins[later] = origin;
 }
 
 std::vector<queue_sink::message> queue_sink::take() {

@@ -17,7 +17,7 @@ public:
     };
 
     void publish(cell_id cell, const std::string& type, json content) override;
-    void continue_cell(cell_id /*earlier*/, cell_id /*later*/) override {}
+    void continue_cell(cell_id earlier, cell_id later) override;
 
     // Readable while messages wait.
     int bell() const { return m_bell.near.get(); }
@@ -27,6 +27,7 @@ private:
     os::socket_ends m_bell = os::make_stream_sockets();
     std::mutex m_mutex;
     std::vector<message> m_messages;
+    std::map<cell_id, cell_id> m_origins;
 };
 
 } // namespace xspawn::relay

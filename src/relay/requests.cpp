@@ -77,11 +77,11 @@ cell_id event_loop::interrupt() {
         each->process.stop(each->process.is_persistent() ? steps.first(1) : steps, cell);
     }
     transcript_of(cell).conclude(is_crowded(cell));
-    m_sink.continue_cell(cell, cell + 1);
+    m_sink.continue_cell(cell, ++m_last_cell);
     if (m_own_output) {
-        m_own_output->switch_cell(cell + 1);
+        m_own_output->switch_cell(m_last_cell);
     }
-    return ++m_cell;
+    return m_cell = m_last_cell;
 }
 
 int event_loop::enrol(const workers::worker_identity& who, cell_id cell, bool is_awaited) {
@@ -141,12 +141,17 @@ void event_loop::serve_owners() {
         }
         return true;
     });
-    m_requests.on(request::stop, [this](const worker_ids& ids) {
+    m_requests.on(request::stop, [this](const worker_ids& ids, bool gently) {
         for (auto* each : m_workers.find(ids)) {
             observe(*each, true);
-            each->process.stop(workers::rank_steps, std::nullopt);
+            each->process.stop_rank(gently);
         }
         return true;
+    });
+    m_requests.on(request::wind_down, [this](int id, std::int64_t stop_at) {
+        const auto& status = m_workers.find({id}).at(0)->process.status();
+        status.stop_at() = stop_at;
+        return status.questions().load();
     });
     m_requests.on(request::report, [this](const worker_ids& ids, bool any_exit) {
         const auto group = m_workers.find(ids);
@@ -186,6 +191,12 @@ void event_loop::serve_events() {
     });
     m_events.on(event::post_mortem, [=, this](sender from, cell_id at, const auto&... all) {
         m_archive.add_exception(at, who(from).label, all...);
+    });
+    m_events.on(event::metrics, [=, this](sender from, cell_id at, const auto&... all) {
+        transcript_of(at).add_metrics(who(from), all...);
+    });
+    m_events.on(event::gpu_memory, [this](sender from, cell_id, const auto& bytes) {
+        (from != nullptr ? from->gpu_memory : m_gpu_memory) = bytes;
     });
     m_events.on(event::error, [](sender from, cell_id, const auto&... all) {
         from != nullptr ? from->process.note_error(all...) : void();

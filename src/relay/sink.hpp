@@ -8,7 +8,8 @@ namespace xspawn::relay {
 
 using workers::cell_id;
 
-// The key in the metadata of a display that xspawn keeps redrawing: "bars", "panel" or "over".
+// The key in the metadata of a display that xspawn keeps redrawing: "bars", "curves", "panel" or
+// "over".
 constexpr const char* live_mark = "xspawn";
 
 class sink {
@@ -17,7 +18,8 @@ public:
     // `type` and `content` are those of a Jupyter output message; text may be invalid UTF-8.
     // Calls come from any thread, one at a time, and must not wait for Python's lock.
     virtual void publish(cell_id cell, const std::string& type, json content) = 0;
-    // `later` carries on `earlier` after an interrupt, and its output goes to the same place.
+    // `later` carries on `earlier`, after an interrupt or in the background, and its output goes to
+    // the same place.
     virtual void continue_cell(cell_id earlier, cell_id later) = 0;
 };
 

@@ -1,6 +1,7 @@
 #include "relay/transcript.hpp"
 
 #include "base/digest.hpp"
+#include "base/time.hpp"
 #include "extract/line_map.hpp"
 
 #include <fmt/format.h>
@@ -19,6 +20,12 @@ std::size_t index_of(stream where) {
 }
 
 } // namespace
+
+int rank_in(const std::string& label) {
+    constexpr std::string_view word = "rank ";
+    return label.starts_with(word) ? static_cast<int>(std::strtol(&label[word.size()], nullptr, 10))
+                                   : -1;
+}
 
 transcript::transcript(cell_id cell, sink& to, const output_options& options)
     : m_cell(cell), m_sink(to), m_options(options), m_message_allowance(message_burst) {}
@@ -54,6 +61,37 @@ void transcript::show(const std::string& type, json content) {
         std::erase_if(m_items, [](const item& each) { return !each.type.empty(); });
     }
     m_items.push_back({{}, stream::out, {}, type, std::move(content)});
+}
+
+void transcript::add_metrics(const speaker& who, double time,
+                             const diagnose::metric_values& values) {
+    m_curves.add(who.label, values);
+    m_curves_changed = true;
+    if (m_recorder) {
+        auto& rows = m_unrecorded_metrics.try_emplace(who.id, who, json::array()).first->second;
+        rows.second.push_back(json::array({time, values}));
+        m_bytes_waiting += 32 * values.size();
+    }
+}
+
+void transcript::record_with(recorder to) {
+    flush(false);
+    m_recorder = std::move(to);
+}
+
+void transcript::record() {
+    for (const auto& piece : m_items) {
+        if (piece.type.empty()) {
+            m_recorder(piece.who, "stream",
+                       {{"name", piece.where == stream::out ? "stdout" : "stderr"},
+                        {"text", extract::name_cells(piece.text, m_options.folder)}});
+        } else if (!piece.content.value("metadata", json::object()).contains(live_mark)) {
+            m_recorder(piece.who, piece.type, piece.content);
+        }
+    }
+    for (auto& [id, rows] : std::exchange(m_unrecorded_metrics, {})) {
+        m_recorder(rows.first, "metrics", {{"rows", std::move(rows.second)}});
+    }
 }
 
 void transcript::draw_bar(const speaker& who, const std::string& bar, std::string text) {
@@ -126,7 +164,10 @@ void transcript::publish_text(stream where, std::string& text) {
 }
 
 void transcript::flush(bool crowded) {
-    const bool labelled = m_options.labels && (crowded || m_speakers.size() > 1);
+    const bool labelled = m_options.labels && (crowded || m_speakers.size() > 1 || m_recorder);
+    if (m_recorder) {
+        record();
+    }
     std::array<std::string, 2> texts;
     const auto publish_texts = [&] {
         publish_text(stream::out, texts[0]);
@@ -143,6 +184,7 @@ void transcript::flush(bool crowded) {
             publish_texts();
             if (piece.type == "clear_output") {
                 m_bars_display.clear();
+                m_curves_display.clear();
                 m_mid_line = {-1, -1};
             }
             m_sink.publish(m_cell, piece.type, std::move(piece.content));
@@ -155,6 +197,27 @@ void transcript::flush(bool crowded) {
     if (std::exchange(m_bars_changed, false)) {
         publish_bars(labelled);
     }
+    publish_curves(false);
+}
+
+void transcript::publish_live(std::string& display, const char* sort, json data) {
+    const bool is_new = display.empty();
+    display = is_new ? random_id() : display;
+    m_sink.publish(m_cell, is_new ? "display_data" : "update_display_data",
+                   {{"data", std::move(data)},
+                    {"metadata", {{live_mark, sort}}},
+                    {"transient", {{"display_id", display}}}});
+}
+
+void transcript::publish_curves(bool at_once) {
+    constexpr double bytes_per_second = 40'000;
+    if (m_curves_changed && (at_once || steady_time() >= m_curves_due)) {
+        auto data = m_curves.draw();
+        const auto size = static_cast<double>(data["text/html"].get_ref<std::string&>().size());
+        m_curves_due = steady_time() + std::max(0.5, size / bytes_per_second);
+        m_curves_changed = false;
+        publish_live(m_curves_display, "curves", std::move(data));
+    }
 }
 
 void transcript::publish_bars(bool labelled) {
@@ -165,17 +228,10 @@ void transcript::publish_bars(bool labelled) {
     if (const auto latest = m_cap ? m_cap->latest_line() : ""; !latest.empty()) {
         text += "[xspawn: too much output to show. The latest line:]\n" + latest + "\n";
     }
-    const bool is_new = m_bars_display.empty();
-    if (is_new && text.empty()) {
-        return;
+    if (!m_bars_display.empty() || !text.empty()) {
+        publish_live(m_bars_display, "bars",
+                     text.empty() ? json::object() : json{{"text/plain", text}});
     }
-    if (is_new) {
-        m_bars_display = random_id();
-    }
-    m_sink.publish(m_cell, is_new ? "display_data" : "update_display_data",
-                   {{"data", text.empty() ? json::object() : json{{"text/plain", text}}},
-                    {"metadata", {{live_mark, "bars"}}},
-                    {"transient", {{"display_id", m_bars_display}}}});
 }
 
 void transcript::conclude(bool crowded) {
@@ -190,6 +246,7 @@ void transcript::conclude(bool crowded) {
               fmt::format("[xspawn: {} displays came too quickly to be shown.]\n", dropped));
     }
     flush(crowded);
+    publish_curves(true);
     if (m_cap) {
         m_cap->rest();
     }

@@ -2,6 +2,7 @@
 // speak, capped, and with all progress bars in one display that updates in place.
 #pragma once
 
+#include "diagnose/curves.hpp"
 #include "relay/output_cap.hpp"
 #include "relay/sink.hpp"
 
@@ -18,6 +19,12 @@ struct speaker {
     std::string label;
 };
 
+// The number in "rank 1" or "rank 1/worker 2"; otherwise -1.
+int rank_in(const std::string& label);
+
+// Gets text, displays and "metrics" as they came, for a journal; see jobs/journal.hpp.
+using recorder = std::function<void(const speaker&, const std::string& type, const json& content)>;
+
 struct output_options {
     bool labels = true;
     std::size_t cap = 2'500'000;  // Jupyter's default limit is 3 MB in any 3 seconds. 0 is none.
@@ -31,6 +38,10 @@ public:
     void write(const speaker& who, stream where, std::string text);
     // A display_data, update_display_data or clear_output message.
     void show(const std::string& type, json content);
+    void add_metrics(const speaker& who, double time, const diagnose::metric_values& values);
+    void record_with(recorder to);
+    // Whether a later flush has something to draw.
+    bool has_curves_waiting() const { return m_curves_changed; }
     // Empty text takes the bar away.
     void draw_bar(const speaker& who, const std::string& bar, std::string text);
     void remove_bars(const speaker& who);
@@ -54,6 +65,9 @@ private:
     std::string lay_out(const item& piece, bool labelled);
     void publish_text(stream where, std::string& text);
     void publish_bars(bool labelled);
+    void publish_curves(bool at_once);
+    void publish_live(std::string& display, const char* sort, json data);
+    void record();
     bool spend_message();
 
     cell_id m_cell;
@@ -68,6 +82,14 @@ private:
     std::map<std::pair<int, std::string>, std::pair<std::string, std::string>> m_bars;
     std::string m_bars_display;
     bool m_bars_changed = false;
+
+    diagnose::curves m_curves;
+    std::string m_curves_display;
+    bool m_curves_changed = false;
+    double m_curves_due = 0;
+
+    recorder m_recorder;
+    std::map<int, std::pair<speaker, json>> m_unrecorded_metrics;
 
     double m_message_allowance;
     std::chrono::steady_clock::time_point m_allowance_time = std::chrono::steady_clock::now();

@@ -23,6 +23,7 @@ struct worker_entry {
     bool forgotten = false;  // Its owner will not ask about it again.
     bool probed_for_peer = false;
     std::optional<clock::time_point> failed_at;
+    std::map<std::string, std::size_t> gpu_memory;
 };
 
 class worker_table {

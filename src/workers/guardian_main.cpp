@@ -4,6 +4,7 @@
 
 #include "os/packet.hpp"
 #include "os/process.hpp"
+#include "workers/interrupt_filter.hpp"
 #include "workers/sweep.hpp"
 
 #include <filesystem>
@@ -47,6 +48,7 @@ int main(int argc, char** argv) try {
     const std::vector<std::string> arguments(argv + 1, argv + argc);
     // Jupyter may signal all of a kernel's children on its way to killing the kernel.
     const os::signals_blocked blocked;
+    workers::note_interrupts(arguments.back());
     workers::sweep(arguments.at(1),
                    listen_until_the_end(std::stoi(arguments.at(0)), arguments.at(1)));
     for (const auto& folder : std::span(arguments).subspan(2)) {

@@ -17,7 +17,7 @@ private:
     void thin_out();
 
     std::size_t m_count;
-    std::array<std::int64_t, diagnose::phase_count> m_totals;
+    diagnose::phase_totals m_totals;
     std::array<diagnose::mark, 1024> m_marks;
 };
 

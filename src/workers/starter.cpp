@@ -44,6 +44,9 @@ started_worker starter::start(const conditions& wanted, int out, int err, std::s
                               std::int64_t cell, const offered_values& values) {
     const std::scoped_lock lock(m_mutex);
     poll();
+    if (why_cold.empty() && !os::can_adopt()) {
+        why_cold = "this system lets no process adopt another, which a template needs";
+    }
     slot* found = why_cold.empty() ? find_holder(wanted, values.key, cell) : nullptr;
     if (std::string ignored; why_cold.empty() && found == nullptr) {
         found = find(wanted, true, ignored);
@@ -141,6 +144,9 @@ starter::slot* starter::find(const conditions& wanted, bool is_same_use, std::st
 
 void starter::warm(const conditions& wanted, const std::vector<std::string>& modules,
                    double idle_seconds) {
+    if (!os::can_adopt()) {
+        return;
+    }
     const std::scoped_lock lock(m_mutex);
     m_modules = modules;
     m_idle_seconds = idle_seconds;

@@ -6,7 +6,9 @@ namespace xspawn::workers {
 
 os::descriptor status_page::make_file() {
     auto file = os::make_memory_file(sizeof(page));
-    status_page(file.get()).held() = {};
+    const status_page made(file.get());
+    made.held() = {};
+    made.m_page->made_at = std::chrono::steady_clock::now().time_since_epoch().count();
     return file;
 }
 

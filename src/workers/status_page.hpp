@@ -9,6 +9,7 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <optional>
 
 namespace xspawn::workers {
 
@@ -37,11 +38,21 @@ public:
     bool was_ready() const { return m_page->was_ready; }
     // The task that it holds, if the call is not negative.
     task_header& held() const { return m_page->held; }
+    // Noted just before its end, for where the system does not show it.
+    std::optional<int>& exit_code() const { return m_page->exit_code; }
+    // By the steady clock.
+    std::int64_t made_at() const { return m_page->made_at; }
     history& past() const { return m_page->past; }
 
     // Written by the relay. The latest few are remembered.
     void cancel(cell_id cell);
     bool is_cancelled(cell_id cell) const;
+
+    // xspawn.stopping(). The rank counts each question, and then reads from which one on the
+    // answer is yes: 0 for none, or `hold` while that is being decided.
+    static constexpr std::int64_t hold = -1;
+    std::atomic<std::int64_t>& questions() const { return m_page->questions; }
+    std::atomic<std::int64_t>& stop_at() const { return m_page->stop_at; }
 
     static constexpr std::size_t cancellations_kept = 16;
 
@@ -50,7 +61,11 @@ private:
         std::atomic<activity> state;
         std::atomic<cell_id> cell;
         std::atomic<bool> was_ready;
+        std::atomic<std::int64_t> questions;
+        std::atomic<std::int64_t> stop_at;
         task_header held;
+        std::optional<int> exit_code;
+        std::int64_t made_at;
         std::size_t cancellations;
         std::array<std::atomic<cell_id>, cancellations_kept> cancelled;
         history past;

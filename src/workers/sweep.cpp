@@ -32,7 +32,7 @@ std::set<int> find_living(const std::string& session_id, known_processes& known)
     }
     for (const auto& facts : processes) {
         // The guardian of a session inside this one has its own clearing up to do.
-        if (facts.exit_code || facts.name == guardian_name) {
+        if (facts.has_ended || facts.name == guardian_name) {
             ours.erase(facts.pid);
         } else if (ours.contains(facts.pid)) {
             known.started[facts.pid] = facts.started;

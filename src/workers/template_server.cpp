@@ -1,5 +1,6 @@
 #include "workers/template_server.hpp"
 
+#include "os/cuda.hpp"
 #include "os/files.hpp"
 #include "os/survey.hpp"
 
@@ -25,6 +26,11 @@ std::vector<std::string> fragile_threads() {
 
 bool is_harmless(const std::string& file) {
     return file == "/dev/null" || file == "/dev/urandom" || file == "/dev/random";
+}
+
+bool names_a_gpu(std::string_view list) {
+    return list.starts_with("GPU-") || list.starts_with("MIG-") ||
+           (!list.empty() && std::isdigit(list.front()) != 0);
 }
 
 void silence_streams() {
@@ -113,6 +119,11 @@ std::string template_server::hazard() {
     using namespace std::chrono_literals;
     if (os::cuda_initialised()) {
         return "initialises CUDA";
+    }
+    // A driver that has found no device says that it is not initialised, but will not look again.
+    if (const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+        visible != nullptr && !names_a_gpu(visible) && os::cuda_is_loaded()) {
+        return "loads CUDA's driver while the GPUs are hidden";
     }
     for (const auto& file : os::open_files()) {
         if (!is_harmless(file) && std::ranges::find(m_own_files, file) == m_own_files.end()) {

@@ -10,6 +10,8 @@ using namespace std::chrono_literals;
 
 namespace {
 
+constexpr const char* crash_title = "Fatal Python error";
+
 // The signal that faulthandler's first line names.
 std::optional<int> signal_of_crash(std::string_view dump) {
     constexpr std::array<std::pair<std::string_view, int>, 5> names{{{"Segmentation", SIGSEGV},
@@ -72,20 +74,31 @@ void worker::observe(bool measure) {
         return;
     }
     const auto now = os::facts_of(m_identity.pid);
-    if (now && now->started == m_facts.started) {
-        if (now->exit_code) {
-            note_exit(*now->exit_code);
-        } else if (now->resident_bytes > 0) {
-            m_facts = *now;
-            m_memory_kills = os::count_memory_kills();
-        }
-    } else if (measure && !m_exit_signal) {
-        // Its owner would have told us the code by now: somebody else has reaped it.
-        expect_end();
-        note_exit(0);
+    const bool is_same = now && now->started == m_facts.started;
+    if (const auto code = is_same && now->exit_code ? now->exit_code
+                          : now && !is_same         ? std::nullopt
+                                                    : os::peek_at_child(m_identity.pid)) {
+        note_exit(*code);
+    } else if (ended || (now ? !is_same || now->has_ended : !os::exists(m_identity.pid))) {
+        await_exit_code();
+    } else if (now && now->resident_bytes > 0) {
+        m_facts = *now;
+        m_memory_kills = os::count_memory_kills();
     }
     if (ended) {
         m_exit_signal.close();
+    }
+}
+
+// It has been reaped, or the system keeps the code for its owner, who is then about to tell us.
+void worker::await_exit_code() {
+    m_ended_at = m_ended_at.value_or(clock::now());
+    if (const auto code = m_status.exit_code()) {
+        note_exit(*code);
+    } else if (clock::now() - *m_ended_at > 1s) {
+        const auto at = std::min(m_dump.rfind(crash_title), m_dump.size());
+        const auto signal = signal_of_crash(std::string_view(m_dump).substr(at));
+        note_exit(signal ? -*signal : os::unknown_exit);
     }
 }
 
@@ -111,7 +124,7 @@ void worker::note_exit(int code) {
     auto death = blank_failure(std::chrono::nanoseconds(clock::now().time_since_epoch()).count());
     death.exit_code = code;
     death.last_size = m_facts.resident_bytes;
-    if (const auto at = m_dump.rfind("Fatal Python error"); at != m_dump.npos) {
+    if (const auto at = m_dump.rfind(crash_title); at != m_dump.npos) {
         const auto dump = std::string_view(m_dump).substr(at);
         death.last_stack = m_forks->resolve(diagnose::parse_dump(dump));
         if (const auto signal = signal_of_crash(dump); signal && m_end_expected) {
@@ -187,6 +200,18 @@ void worker::stop(std::span<const stop_step> steps, std::optional<cell_id> cell)
     m_stopped_cell = cell;
     m_next_step = clock::now();
     continue_stop();
+}
+
+void worker::stop_rank(bool gently) {
+    if (gently && is_stopping()) { // The stop button has reached it.
+        m_stopped_cell.reset();
+    } else if (gently && m_status.state() == activity::working &&
+               !os::has_handler(m_identity.pid, SIGTERM)) {
+        m_status.cancel(m_status.cell());
+        stop(gentle_steps, std::nullopt);
+    } else {
+        stop(rank_steps, std::nullopt);
+    }
 }
 
 void worker::continue_stop() {

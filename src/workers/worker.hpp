@@ -28,6 +28,8 @@ constexpr std::array interrupt_steps{stop_step{SIGINT, std::chrono::milliseconds
 // For ranks whose launch is over. Their code may have a handler that saves a checkpoint.
 constexpr std::array rank_steps{stop_step{SIGTERM, std::chrono::milliseconds(3000)},
                                 stop_step{SIGKILL, {}}};
+// For ranks that the user has stopped, and that have no such handler.
+constexpr std::array gentle_steps{interrupt_steps[0], rank_steps[0], rank_steps[1]};
 constexpr std::array shutdown_steps{stop_step{SIGTERM, std::chrono::milliseconds(500)},
                                     stop_step{SIGKILL, {}}};
 
@@ -81,10 +83,12 @@ public:
 
     // The steps end early if `cell` is given and the worker is done with it.
     void stop(std::span<const stop_step> steps, std::optional<cell_id> cell);
+    void stop_rank(bool gently);
     void continue_stop();
     bool is_stopping() const { return is_alive() && !m_steps.empty(); }
 
 private:
+    void await_exit_code();
     diagnose::failure blank_failure(std::int64_t time) const;
 
     worker_identity m_identity;
@@ -99,6 +103,7 @@ private:
     bool m_end_expected = false;
     bool m_has_run = false;
     std::optional<int> m_exit_code;
+    std::optional<clock::time_point> m_ended_at; // While its code is unknown.
     std::optional<diagnose::failure> m_error;
     std::optional<diagnose::failure> m_death;
     std::optional<diagnose::failure> m_unwinding;

@@ -264,6 +264,31 @@ def kernel_itself(runs):
     yield Row("An empty cell", mine, "ipykernel", theirs, 1)
 
 
+def gpu_start(runs):
+    module = "import torch\ndef touch(rank): torch.ones(1, device='cuda').item()\n"
+    cell = "torch.multiprocessing.spawn(touch)"
+    with kernel("xspawn", module) as ours, kernel(PEER, "from work import *", module) as peer:
+        if ours.value("torch.cuda.device_count()"):
+            mine, theirs = side_by_side(runs, (ours, cell), (peer, cell))
+            yield Row("Start a worker that uses CUDA", mine, "spawn", theirs, 1)
+
+
+def report(runs):
+    setup = """
+        import time, xspawn
+        def reporting():
+            started = time.perf_counter()
+            for step in range(100_000): xspawn.report(step=step, loss=0.5)
+            return (time.perf_counter() - started) * 10
+    """
+    with kernel("xspawn", setup) as ours:
+        ours.run("times = []")
+        for _ in range(runs):
+            ours.run("times += xspawn.launch(reporting, nprocs=1)")
+        mine = statistics.median(ours.value("times"))
+    yield Row("A call of `xspawn.report`", mine, "the limit", 20, 1, "µs")
+
+
 BENCHES = {
     each.__name__: each
     for each in (
@@ -277,5 +302,7 @@ BENCHES = {
         hot_loop,
         relay,
         kernel_itself,
+        gpu_start,
+        report,
     )
 }

@@ -254,7 +254,54 @@ def test_ddp_shows_labels_bars_a_figure_and_a_timeline(lab):
         assert len(re.findall(rf"\[rank {rank}\] +100%.*300/300", text)) == 1, text
     assert lab.find(".jp-RenderedImage img", cell).get_property("naturalWidth") > 300
     assert all(word in lab.output(timeline) for word in ("rank 0", "rank 1", "working"))
-    assert lab.find("svg rect[fill='#0072b2']", timeline).size["width"] > 0
+    assert lab.find("img", timeline).get_property("naturalWidth") > 300
+
+
+def test_a_background_run_draws_curves_and_stops_gracefully(lab):
+    first = lab.run("""
+        import math, os, time, xspawn
+
+        def train():
+            rank = int(os.environ["RANK"])
+            for step in range(10**6):
+                xspawn.report(step=step, loss=math.exp(-step / 90) + rank / 9, rate=step % 50)
+                if xspawn.stopping():
+                    print("saved at", step)
+                    return step
+                time.sleep(0.02)
+
+        run = xspawn.launch(train, nprocs=2, wait=False, name="demo", grace=60)
+    """)
+    drawn = lambda: lab.find("img[alt=loss]", first).get_attribute("src")  # noqa: E731
+    earlier = lab.until(drawn)
+    lab.until(lambda: drawn() != earlier)
+    lab.await_output(first, "As of")
+    assert lab.output(lab.run("print(run.state)")) == "running"
+    lab.photograph("background", first)
+    assert lab.output(lab.run("run.stop(); print(len(set(run.result())))")) == "1"
+    lab.await_output(first, r"\[demo/rank [01]\] saved at \d+", 2)
+
+    cell = lab.start("xspawn.launch(train, nprocs=2, grace=60)")
+    lab.find("img[alt=loss]", cell)
+    lab.press("notebook:interrupt-kernel")
+    assert len(set(re.findall(r"saved at (\d+)", lab.output(lab.finish(cell))))) == 1
+
+    lab.run("%xspawn timeline")
+    saved = lab.script("return panel.model.toJSON()")
+    for each in saved["cells"]:
+        each["metadata"].pop("trusted", None)
+    (lab.folder / "untrusted.ipynb").write_text(json.dumps(saved))
+    lab.command("docmanager:open", path="untrusted.ipynb")
+    lab.until(
+        lambda: lab.script(
+            "return panel.context?.path == 'untrusted.ipynb' && panel.context.isReady"
+        )
+    )
+    assert not lab.script("return panel.model.cells.get(0).trusted")
+    images = lambda: lab.driver.find_elements(By.CSS_SELECTOR, f"{NOTEBOOK} .jp-OutputArea img")  # noqa: E731
+    lab.until(
+        lambda: [image.get_property("naturalWidth") > 300 for image in images()] == [True] * 5
+    )
 
 
 def test_a_failure_report_starts_with_the_first_cause(lab):

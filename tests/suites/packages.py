@@ -1,6 +1,5 @@
-"""Each way to install, in a new environment away from the checkout, which is never activated."""
+"""Each way to build from source, in a new environment away from the checkout, which is never activated."""
 
-import json
 import os
 import re
 import shutil
@@ -18,11 +17,10 @@ SYSTEM_PATH = "/usr/bin:/bin"
 
 # The lists of docs/install.md.
 TOOLS = ["cxx-compiler", "cmake", "ninja", "pybind11", "nlohmann_json", "cli11", "cppzmq"]
-LIBRARIES = ["fmt", "xxhash", "zeromq"]
-KERNEL = ["xeus-python=0.18.3", "comm"]
+LIBRARIES = ["fmt", "xxhash", "zeromq", "ipykernel", "nbformat"]
+KERNEL = ["xeus-python=0.18.3"]
 PIP = ["pip", "scikit-build-core"]
 TORCH = ["pytorch=*=cpu*"]
-OPTIONAL = {"numpy", "torch", "mpi4py", "pandas", "matplotlib", "tqdm", "cloudpickle"}
 
 PLACES = """
 def places():
@@ -145,35 +143,17 @@ def test_git_url(folder, check):
     check(environment)
 
 
-def test_wheel(folder, check):
-    builder = Environment(folder / "builder", *TOOLS, *LIBRARIES, *KERNEL, *PIP)
-    builder.pip("wheel", "--wheel-dir", folder, ROOT)
-    environment = Environment(folder / "env", "pip", *LIBRARIES, *KERNEL, *TORCH)
-    environment.pip("install", *folder.glob("*.whl"))
-    check(environment)
-    environment.build("pip", "uninstall", "--yes", "xspawn")
-    assert [path for path in environment.prefix.rglob("xspawn*") if path.is_file()] == []
-
-
-def test_pip_without_xeus_gives_the_extension(folder, start_kernel, monkeypatch):
-    environment = Environment(folder / "env", *TOOLS, *LIBRARIES, *PIP, *TORCH, "ipykernel")
+def test_an_sdist_says_what_it_lacks_and_then_installs_without_xeus(folder, check):
+    environment = Environment(folder / "env", *TOOLS[:4], *LIBRARIES[-2:], *PIP, *TORCH)
+    build = f"import scikit_build_core.build as b; b.build_sdist({str(folder)!r})"
+    run(environment.python, "-Pc", build, cwd=ROOT)
+    [sdist] = folder.glob("*.tar.gz")
+    with pytest.raises(AssertionError, match=r"(?s)lacks these C\+\+ libraries.*cli11.*wheels"):
+        environment.pip("install", sdist)
+    environment.add(*TOOLS, *LIBRARIES)
     assert not list(environment.prefix.glob("conda-meta/xeus*"))
-    environment.pip("install", ROOT)
-    assert not (environment.prefix / "share/jupyter/kernels/xspawn").exists()
-    name = ("--name", "theirs")
-    environment.build("python", "-m", "ipykernel", "install", "--sys-prefix", *name)
-    environment.offer_kernels(monkeypatch)
-    check_files(environment)
-    kernel = start_kernel(name="theirs")
-    kernel.run("%load_ext xspawn")
-    check_places(environment, kernel)
-    notebook = json.loads((ROOT / "examples/ddp.ipynb").read_text())
-    notebook["metadata"]["kernelspec"]["name"] = "theirs"
-    first = next(cell for cell in notebook["cells"] if cell["cell_type"] == "code")
-    first["source"].insert(0, "%load_ext xspawn\n")
-    (folder / "ddp.ipynb").write_text(json.dumps(notebook))
-    check_demo(folder, folder / "ddp.ipynb")
-    check_command(environment, folder)
+    environment.pip("install", sdist)
+    check(environment)
 
 
 @pytest.fixture(scope="module")
@@ -188,28 +168,3 @@ def channel(tmp_path_factory):
 
 def test_conda_package(folder, channel, check):
     check(Environment(folder / "env", f"xspawn={VERSION}", *TORCH, channel=channel))
-
-
-def needs_only_the_standard_library(case):
-    pattern = r"(?m)^\s*(?:from (\S+) import|import ([^#;\n]+))"
-    lists = ("".join(found) for found in re.findall(pattern, case.read_text()))
-    packages = {re.search(r"\w+", name)[0] for names in lists for name in names.split(",")}
-    return packages <= {*sys.stdlib_module_names, "xspawn", "IPython"}
-
-
-def test_the_standard_library_cases_need_nothing_else(folder, channel, start_kernel, monkeypatch):
-    environment = Environment(folder / "env", "xspawn", channel=channel)
-    environment.offer_kernels(monkeypatch)
-    kernel = start_kernel()
-    check_places(environment, kernel)
-    kernel.run("from importlib.util import find_spec")
-    assert kernel.value(f"[name for name in {OPTIONAL} if find_spec(name)]") == []
-    cases = filter(needs_only_the_standard_library, (ROOT / "tests/cases").rglob("*.case"))
-    tests = [
-        f"tests/test_cases.py::test_case[{case.parent.name}/{case.stem}-{start}]"
-        for case in cases
-        for start in ("warm", "cold")
-    ]
-    out = run(sys.executable, "-m", "pytest", *tests, cwd=ROOT)
-    print(out.splitlines()[-1])
-    assert f" {len(tests)} passed" in out

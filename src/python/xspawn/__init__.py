@@ -1,18 +1,30 @@
 """Multiprocessing that just works in Jupyter. Importing this package changes nothing."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from xspawn import _stored  # noqa: F401 (old pickles need it imported)
 from xspawn._errors import WorkerLost
-from xspawn._handles import Job, Ranks
+from xspawn._handles import Job, Jobs, Ranks
 
 if TYPE_CHECKING:
     from xspawn._notebook.explain import Explanation
     from xspawn._notebook.export import ExtractedModule
 
-__all__ = ["Job", "WorkerLost", "attach", "explain", "extract", "launch", "ranks"]
+__all__ = [
+    "Job",
+    "WorkerLost",
+    "attach",
+    "explain",
+    "extract",
+    "jobs",
+    "launch",
+    "ranks",
+    "report",
+    "stopping",
+]
 
 _Result = TypeVar("_Result")
 
@@ -49,12 +61,23 @@ def launch(
 ) -> Job: ...
 @overload
 def launch(
+    fn: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    nprocs: int | str,
+    wait: Literal[False],
+    **options: Any,
+) -> Job: ...
+@overload
+def launch(
     fn: Callable[..., _Result],
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
     nprocs: int | str,
     detach: Literal[False] = False,
+    wait: Literal[True] = True,
     **options: Any,
 ) -> list[_Result]: ...
 def launch(  # type: ignore[misc]
@@ -65,6 +88,9 @@ def launch(  # type: ignore[misc]
     nprocs: int | str,
     engine: str = "local",
     detach: bool = False,
+    wait: bool = True,
+    name: str | None = None,
+    grace: float | None = None,
     env: Mapping[str, object] | None = None,
     timeout: float | None = None,
     max_restarts: int = 0,
@@ -83,6 +109,9 @@ def launch(  # type: ignore[misc]
     nprocs: ranks on each host, or "gpu" for one for each visible device.
     engine: "local", "torchrun", "mpi", "slurm" or "mindspore".
     detach: return a `Job` at once. It outlives this process; `attach` collects it.
+    wait: if false, return a `Job` at once. It runs beside later cells, and ends with this process.
+    name: by which `Job`, `attach` and the command find it. A named run is kept as a job.
+    grace: at a stop or a timeout, seconds for the ranks to see `stopping()` and return.
     env: further environment variables for the ranks.
     timeout: seconds after which the ranks are ended and TimeoutError is raised.
     max_restarts: how often all ranks are started again after a failure.
@@ -104,8 +133,49 @@ def launch(  # type: ignore[misc]
         "batch": batch,
     }
     script.ensure_relay()
-    done = request.launch(fn, args, kwargs, nprocs, env, timeout, max_restarts, detach, placing)
+    done = request.launch(
+        fn,
+        args,
+        kwargs,
+        nprocs,
+        env,
+        timeout,
+        max_restarts,
+        detach,
+        placing,
+        wait=wait,
+        name=name,
+        grace=grace,
+    )
     return done if isinstance(done, list) else Job(done.path)
+
+
+def report(**numbers: Any) -> None:
+    """In a worker, record a point on the run's curves; `step` is their axis. Elsewhere, nothing."""
+    _metrics().report(numbers)
+
+
+def stopping() -> bool:
+    """In a rank: has the run been asked to stop? Ranks that ask once a step all see it at one."""
+    return bool(_metrics().stopping())
+
+
+@functools.cache
+def _metrics() -> Any:
+    from xspawn._workers import metrics
+
+    return metrics
+
+
+def jobs() -> Jobs:
+    """The running and past jobs. A cell shows them as a table."""
+    from xspawn import _core
+    from xspawn._base import notices
+
+    found, complaints = _core.all_jobs()
+    for text in complaints:
+        notices.warn_once(text, text)
+    return Jobs(Job(folder.path) for folder in found)
 
 
 def attach(job_id: str | Job) -> list[Any]:
@@ -114,10 +184,10 @@ def attach(job_id: str | Job) -> list[Any]:
     Interrupting this leaves the job running.
     """
     from xspawn._programs import script
-    from xspawn._ranks import jobs
+    from xspawn._ranks.jobs import attach
 
     script.ensure_relay()
-    return jobs.attach((job_id if isinstance(job_id, Job) else Job(job_id))._folder)
+    return attach((job_id if isinstance(job_id, Job) else Job(job_id))._folder)
 
 
 def load_ipython_extension(shell: object) -> None:

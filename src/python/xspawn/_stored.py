@@ -45,7 +45,11 @@ _SINCE_FORMAT_2 = (
     "_closed_file _named_temporary _open_lmdb _set_up_sqlite _foreign_function _new_typed "
     "_new_jitclass _new_jit_instance _new_operator _class_level_event _new_annotated"
 )
-NAMES = {*OLD_SPELLINGS.values(), *_SINCE_FORMAT_2.split()}
+_FOR_DEVICES = (
+    "_new_waiting_storage _new_waiting_tensor _set_tensor_state _open_device_storage "
+    "_new_result_storage"
+)
+NAMES = {*OLD_SPELLINGS.values(), *_SINCE_FORMAT_2.split(), *_FOR_DEVICES.split()}
 # Users hold these, and see their names, so they stay where they are. So do the public ones.
 IN_PLACE = {
     "xspawn._errors.NotSent",

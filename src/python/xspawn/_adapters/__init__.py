@@ -54,6 +54,12 @@ IN_WORKERS: Table = [
     ("datasets.utils._dill", "inside.caches.adapt_datasets"),
     ("transformers.utils.import_utils", "inside.transformers.adapt"),
     ("matplotlib.figure", "inside.matplotlib.adapt"),
+    ("torch.utils.data.dataloader", "inside.waits.adapt_loader"),
+    ("torch.distributed", "inside.waits.adapt_collectives"),
+    ("torch.nn.parallel.distributed", "inside.waits.adapt_ddp"),
+    ("lightning.pytorch.trainer.call", "inside.trainers.adapt_lightning"),
+    ("pytorch_lightning.trainer.call", "inside.trainers.adapt_lightning"),
+    ("transformers.trainer_callback", "inside.trainers.adapt_transformers"),
     ("tqdm.std", "inside.tqdm.adapt"),
     ("tqdm.notebook", "inside.tqdm.adapt_notebook"),
 ]

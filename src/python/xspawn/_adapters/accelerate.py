@@ -1,6 +1,6 @@
 """accelerate: notebook_launcher starts clean ranks, where it would fork the kernel.
 
-Read against accelerate 1.13.
+Read against accelerate 1.10 and 1.13.
 """
 
 import inspect
@@ -36,7 +36,7 @@ def _launch(library: Any, given: dict[str, Any]) -> None:
     from xspawn._ranks import request
 
     count, function = given["num_processes"], given["function"]
-    device = library.get_current_device_type()[0]
+    device = getattr(library, "get_current_device_type", lambda: ["cuda"])()[0]  # Since 1.12.
     if device == "cuda" and not library.torch.cuda.is_available():
         device = "cpu"  # It says "cuda" where it finds nothing.
     # Set in the rank, since the kernel's variables decide whether it can start warm.
@@ -53,7 +53,7 @@ def _launch(library: Any, given: dict[str, Any]) -> None:
     print(f"Launching training on {count} {device.upper()}s.")
     args = function, given["args"], variables
     try:
-        request.launch(_train, args, None, count, None, None, given["max_restarts"])
+        request.launch(_train, args, None, count, None, None, given.get("max_restarts", 0))
     except Exception as error:
         if traces.ORIGIN not in vars(error):
             raise
@@ -70,7 +70,7 @@ def _spawn_for_several_hosts() -> None:
         return original(launcher, *args)
 
 
-@needs("notebook_launcher get_current_device_type check_cuda_p2p_ib_support PrecisionType torch")
+@needs("notebook_launcher check_cuda_p2p_ib_support PrecisionType torch")
 def adapt(library: Any) -> None:
     signature = inspect.signature(library.notebook_launcher)
 

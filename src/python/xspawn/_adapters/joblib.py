@@ -29,19 +29,13 @@ def _limit_threads(variables: dict[str, str]) -> None:
         importlib.import_module("threadpoolctl").threadpool_limits(counts)
 
 
-class _ByValue(pickle.Pickler):
-    """multiprocessing's own would give each tensor a descriptor."""
-
-    reducer_override = call_pickles.reduce_for_anyone
-
-
 class _Results:
     def __init__(self, results: object) -> None:
         self._results = results
 
     def __reduce__(self) -> tuple[Any, ...]:
         stream = io.BytesIO()
-        _ByValue(stream, 5).dump(self._results)
+        call_pickles.ByValue(stream, 5).dump(self._results)
         return pickle.loads, (stream.getvalue(),)
 
 

@@ -35,7 +35,10 @@ def file_of(module: object) -> str | None:
 
 
 def is_local_file(path: str | None) -> bool:
-    return path is not None and os.path.isabs(path) and not path.startswith(_library_folders())
+    if path is None or not os.path.isabs(path) or path.startswith(_library_folders()):
+        return False
+    # A cluster's modules and layered environments put further such folders on the path.
+    return not {"site-packages", "dist-packages"} & {*path.split(os.sep)}
 
 
 def is_local(module: object) -> bool:

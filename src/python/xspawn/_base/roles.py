@@ -1,7 +1,10 @@
 """What this process is to the relay: a notebook, a script, a worker, a rank or a fork of one."""
 
+import contextlib
 import os
 import sys
+import threading
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
@@ -29,6 +32,10 @@ class Role:
     def is_cancelled(self, cell: int) -> bool:
         return False
 
+    def branch(self) -> int:
+        """A number for work that the stop button is to leave alone. Its output goes to this cell."""
+        return self.cell
+
     def emit(self, event: _core.Event) -> None:
         """The event keeps its place in this process's output."""
         if self.pipe:
@@ -55,10 +62,15 @@ class Host(Role):
     def __init__(self, loop: _core.Relay) -> None:
         self.loop, self.relay, self.marker = loop, loop.connect(), loop.marker
         self.interrupted: set[int] = set()
+        self.origins: dict[int, int] = {}  # The cell of each branch.
 
     @property
     def cell(self) -> int:
-        return self.loop.cell
+        return getattr(_thread_state, "cell", 0) or self.loop.cell
+
+    def branch(self) -> int:
+        self.origins[number := self.loop.branch()] = self.loop.cell
+        return number
 
     def is_cancelled(self, cell: int) -> bool:
         return cell in self.interrupted
@@ -96,6 +108,10 @@ class Rank(Worker):
     listener: int | None = None
     store: object = None
 
+    def __init__(self, label: str, status_file: int, probe_socket: int) -> None:
+        super().__init__(label, status_file, probe_socket)
+        self.first_variables = dict(os.environ)
+
 
 class Fork(Role):
     """The child of a plain os.fork(), whose output counts as its parent's."""
@@ -109,6 +125,19 @@ class Fork(Role):
     @property
     def cell(self) -> int:
         return self._cell
+
+
+_thread_state = threading.local()
+
+
+@contextlib.contextmanager
+def working_for(branch: int | None) -> Iterator[None]:
+    """In a host, what this thread starts and says meanwhile belongs to that branch."""
+    before, _thread_state.cell = getattr(_thread_state, "cell", 0), branch
+    try:
+        yield
+    finally:
+        _thread_state.cell = before
 
 
 FOR_NOTEBOOK = "xspawn_for_notebook"  # An option of the interpreter, so that a template knows too.
@@ -125,12 +154,15 @@ def inherit(child: Role, parent: Role) -> None:
 
 current = Role()
 _cell_at_fork = 0
+_PROGRAM_STARTERS = ("subprocess", "pty", "ptyprocess._fork_pty", "sh")
 
 
 def _before_fork() -> None:
     global _cell_at_fork
     _cell_at_fork = current.cell
-    if current.relay.socket >= 0 and _core.cuda_initialised():
+    caller = sys._getframe().f_back
+    runs_a_program = caller and caller.f_globals.get("__name__") in _PROGRAM_STARTERS
+    if current.relay.socket >= 0 and not runs_a_program and _core.cuda_initialised():
         cure = _core.advice_for("fork after CUDA")[0]
         text = f"xspawn: this process has initialised CUDA. {cure}\n"
         current.emit(_core.Event.notice(f"fork {current.cell}", text, 1))

@@ -26,7 +26,8 @@ def _compiler_for(host: Host) -> type:
         get_filename = staticmethod(host.file_of_cell)  # xeus-python's debugger calls it.
 
         def get_code_name(self, raw_code: str, transformed_code: str, number: int) -> str:
-            return host.file_of_cell(raw_code)
+            # VS Code's interactive window names the cell for its debugger.
+            return os.environ.get("IPYKERNEL_CELL_NAME") or host.file_of_cell(raw_code)
 
     return Compiler
 

@@ -53,12 +53,7 @@ class _Publisher:
                 if hasattr(stream, "pub_thread"):
                     type(stream).flush(stream)
             for cell, kind, content in messages:
-                # After an interrupt, the rest of a cell has the next number.
-                parent = (
-                    self._parents.get(cell)
-                    or self._parents.get(cell - 1)
-                    or self._parents[max(self._parents)]
-                )
+                parent = self._parents.get(cell) or self._parents[max(self._parents)]
                 self._kernel.session.send(
                     self._kernel.iopub_socket,
                     kind,

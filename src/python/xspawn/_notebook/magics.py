@@ -2,9 +2,11 @@
 
 import ast
 import glob
+import html
 import itertools
 import os
 import re
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -19,11 +21,12 @@ from xspawn._workers import probes, prompts, spawner
 
 _USAGE = """\
 %xspawn ps                   the live workers and templates
+%xspawn jobs                 the running and past jobs
 %xspawn stacks               where the busy workers are
 %xspawn explain NAME         what a worker that runs NAME would be sent
 %xspawn log [N]              where the full output of cell N's workers is; by default, the latest
 %xspawn debug [WORKER]       a failed worker's frames and variables, or a waiting breakpoint
-%xspawn timeline             when each worker of the last run started, loaded, worked and idled
+%xspawn timeline [JOB]       when each worker of the last run worked and waited, and for whom
 %xspawn config [NAME VALUE]  show the options, or set one"""
 _RANKS_USAGE = """\
 %ranks start N   start N ranks that keep their state between cells; N may be gpu
@@ -34,18 +37,35 @@ _rank_files = (f"<ranks {number}>" for number in itertools.count(1))
 
 
 def _label(cell: int) -> str:
-    return history.require().labels.get(cell, "")
+    return history.require().labels.get(getattr(roles.current, "origins", {}).get(cell, cell), "")
+
+
+def _jobs_here() -> list[_core.JobFolder]:
+    """Those with ranks on this host that are not this kernel's own workers."""
+    own = {row["identity"]["pid"] for row in roles.current.relay.list()}
+    running = (job for job in _core.all_jobs()[0] if job.outcome()["state"] == "running")
+    return [job for job in running if {r["identity"]["pid"] for r in job.ranks_here()} - own]
+
+
+def _name_of(job: _core.JobFolder) -> str:
+    return str(job.plan["name"] or job.plan["id"])
+
+
+def _jobs(shell: Any, words: str) -> object:
+    return sys.modules["xspawn"].jobs()
 
 
 def _ps(shell: Any, words: str) -> object:
+    found = [(row, _label(row["cell"])) for row in roles.current.relay.list()]
+    found += [(row, f"job {_name_of(job)}") for job in _jobs_here() for row in job.ranks_here()]
     rows = [
         [
-            *(who["pid"], who["label"], who["role"], _label(row["cell"]), row["state"]),
+            *(who["pid"], who["label"], who["role"], origin, row["state"]),
             f"{row['cpu_seconds']:.1f} s",
             _core.byte_size(row["memory"]),
             f"cold: {who['why_cold']}" if who["why_cold"] else "warm",
         ]
-        for row in roles.current.relay.list()
+        for row, origin in found
         for who in [row["identity"]]
     ]
     notes = [] if rows else ["No worker is running."]
@@ -71,7 +91,9 @@ def _ps(shell: Any, words: str) -> object:
 
 def _stacks(shell: Any, words: str) -> None:
     busy = [row["id"] for row in roles.current.relay.list() if row["busy"]]
-    print(probes.stacks(busy) if busy else "No worker is busy.")
+    texts = [probes.stacks(busy)] if busy else []
+    texts += [f"Job {_name_of(job)}:\n{job.stacks()}" for job in _jobs_here()]
+    print("\n".join(texts) or "No worker is busy.")
 
 
 def _explain(shell: Any, words: str) -> object:
@@ -105,6 +127,12 @@ def _debug(shell: Any, words: str) -> None:
 
 
 def _timeline(shell: Any, words: str) -> object:
+    if words:
+        try:
+            text = _core.JobFolder(words).timeline()
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        return Picture(f"The ranks of job {words}", text, f"<pre>{html.escape(text)}</pre>")
     if not (found := roles.current.relay.timeline()):
         return Table([], [], ["No worker has run yet."])
     return Picture(f"The workers of {_label(found[0])}", found[1], found[2])
@@ -127,6 +155,7 @@ def _configure(shell: Any, words: str) -> object:
 
 _COMMANDS: dict[str, Callable[[Any, str], object]] = {
     "ps": _ps,
+    "jobs": _jobs,
     "stacks": _stacks,
     "explain": _explain,
     "log": _log,

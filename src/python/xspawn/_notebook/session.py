@@ -18,7 +18,7 @@ from xspawn._notebook.history import History
 from xspawn._notebook.warming import Warming
 from xspawn._transfer import buffers, origin, retained, sender
 from xspawn._transfer.state import loggers, native, watch
-from xspawn._workers import fork_safety, probes, prompts, spawner, streams
+from xspawn._workers import fork_safety, gpus, probes, prompts, spawner, streams
 
 
 class Session:
@@ -136,13 +136,14 @@ class Session:
         sender.audit_all()
         retained.release_unused(self._shell.user_ns)
         buffers.release_changed()
+        gpus.tell_memory()
         self._warming.after_cell()
 
     def interrupt(self) -> None:
         """Show where the running cell's workers are, and end their work."""
         if not roles.is_host() or roles.current.opened is None:
             return
-        cell = roles.current.cell
+        cell = self._role.loop.cell
         busy = [
             row["id"] for row in roles.current.relay.list() if row["busy"] and row["cell"] == cell
         ]

@@ -1,13 +1,16 @@
 """A table that a cell shows as HTML, and anything else as text."""
 
 import html
+from collections.abc import Sequence
 from typing import Any
 
 from xspawn import _core
 
 
 class Table:
-    def __init__(self, titles: list[str], rows: list[list[object]], notes: list[str]) -> None:
+    def __init__(
+        self, titles: list[str], rows: Sequence[Sequence[object]], notes: list[str]
+    ) -> None:
         self._rows = [titles, *([str(item) for item in row] for row in rows)] if rows else []
         self._notes = notes
 

@@ -6,20 +6,27 @@ import json
 import os
 import platform
 import resource
+import site
+import sys
+import sysconfig
 from typing import Any
 
 from xspawn import _core
+from xspawn._programs import kernel
 
 _LIBRARIES = "ipython", "ipykernel", "torch", "numpy", "mpi4py", "mindspore"
 
 
-def _kernelspec() -> dict[str, str] | None:
+def _kernelspec() -> dict[str, Any] | None:
     with contextlib.suppress(ImportError, KeyError):
         from jupyter_client.kernelspec import get_kernel_spec
 
         spec = get_kernel_spec("xspawn")
         program = spec.argv[0].replace("{resource_dir}", spec.resource_dir)
-        return {"folder": spec.resource_dir, "program": program}
+        homes = sys.prefix, sysconfig.get_path("data"), site.getuserbase()
+        place = os.path.realpath(os.path.dirname(os.path.dirname(program)))
+        is_ours = program == sys.executable or place in map(os.path.realpath, homes)
+        return {"folder": spec.resource_dir, "program": program, "is_ours": is_ours}
     return None
 
 
@@ -33,6 +40,7 @@ def _gather() -> dict[str, Any]:
         "python": platform.python_version(),
         "libraries": libraries,
         "kernelspec": _kernelspec(),
+        "why_ipykernel": kernel.why_ipykernel(),
         "processors": len(os.sched_getaffinity(0)),
         "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[1],
         "processes": resource.getrlimit(resource.RLIMIT_NPROC)[0],

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import runpy
+import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -88,6 +89,13 @@ def _work(order: dict[str, Any]) -> None:
     if "MASTER_PORT" in os.environ and order["label"] != "scheduler":
         _adapters.install(_adapters.IN_RANKS)
     traces.time_raises()
+    if plan["grace"]:  # Slurm may warn every process. The agent makes a stop of that.
+        for number in (
+            signal.SIGUSR1,
+            signal.SIGUSR2,
+            *[signal.SIGTERM] * (plan["engine"] == "slurm"),
+        ):
+            signal.signal(number, lambda *_: None)
     if plan["kind"] == "function":
         _run_function(order)
     else:

@@ -120,9 +120,9 @@ def _work(order: Order, fds: FixedDescriptors, socket: int) -> NoReturn:
         nonlocal code
         if not order.runs_tasks:
             lifecycle.accept_interrupts()
-        status.note_loading(True)
+        status.mark("loading")
         worker = _load(order)
-        status.note_loading(False)
+        status.mark("working")
         if isinstance(role, roles.Rank) and fds.rank is not None:
             role.socket, role.listener = fds.rank, fds.listener
             _adapters.install(_adapters.IN_RANKS)

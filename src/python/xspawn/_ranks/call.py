@@ -13,6 +13,7 @@ class Limits(NamedTuple):
     variables: dict[str, str]
     timeout: float | None
     max_restarts: int
+    grace: float
 
 
 class Call:

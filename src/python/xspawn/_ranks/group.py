@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import multiprocessing.process
 import os
 import time
 from collections.abc import Callable
@@ -41,14 +42,17 @@ class Member:
         return "" if self.is_at_work else "returned" if results.is_value(self.outcome) else "failed"
 
 
-def monitor(ranks: list[Member], has_panel: bool = True) -> _core.Monitor:
+def monitor(ranks: list[Member], has_panel: bool = True, name: str = "") -> _core.Monitor:
     role, ids, labels = roles.current, [rank.id for rank in ranks], [rank.label for rank in ranks]
     has_panel = has_panel and bool(options.get("panel"))
-    return _core.Monitor(role.relay, role.cell, ids, labels, options.get("hang_after"), has_panel)
+    return _core.Monitor(
+        role.relay, role.cell, ids, labels, options.get("hang_after"), has_panel, name
+    )
 
 
 class Group:
-    def __init__(self) -> None:
+    def __init__(self, job: str = "") -> None:
+        self._job = job  # Its name, if it runs in the background.
         self.ranks: list[Member] = []
 
     def start(
@@ -65,6 +69,7 @@ class Group:
             spawner.current(),
             roles.current.workspace["folder"],
         )
+        prefix = self._job and f"{self._job}/"
         inherited = own.conditions(how.variables)["variables"]
         with contextlib.ExitStack() as stack:
             listener, port = _core.listen_on_loopback()
@@ -79,10 +84,12 @@ class Group:
                 near, far = _core.packet_sockets()
                 stack.callback(os.close, far)
                 fds = (far,) if number else (far, listener)
-                process = _Process(target=target, args=args, name=f"rank {number}")
+                process = _Process(target=target, args=args, name=f"{prefix}rank {number}")
                 self.ranks.append(Member(number, process, near, is_at_work=how.role == "rank"))
                 with popen.starting_as(dataclasses.replace(how, variables=variables, rank_fds=fds)):
                     process.start()
+                if self._job:  # Other cells end or join "all their children".
+                    vars(multiprocessing.process)["_children"].discard(process)
 
     def hear(self, seconds: float) -> list[bool]:
         """Wait at most so long for a rank to answer or end. Returns whether each has ended."""
@@ -110,12 +117,12 @@ class Group:
         """Those at work are stopped now. The others have so many seconds to leave by themselves."""
         started = [rank for rank in self.ranks if rank.process.pid is not None]
         try:
-            roles.current.relay.stop([rank.id for rank in started if rank.is_at_work])
+            roles.current.relay.stop([rank.id for rank in started if rank.is_at_work], False)
             self.release()
             deadline = time.monotonic() + patience
             for rank in started:
                 rank.process.join(max(deadline - time.monotonic(), 0))
         finally:
-            roles.current.relay.stop([rank.id for rank in started])
+            roles.current.relay.stop([rank.id for rank in started], False)
             for rank in started:
                 rank.process.join()

@@ -1,14 +1,16 @@
 """Checking the arguments of xspawn.launch, and choosing who runs it."""
 
 import math
+import numbers
 import operator
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 from xspawn import _core
-from xspawn._base import options, roles
-from xspawn._ranks import jobs, local
+from xspawn._base import notices, options, roles
+from xspawn._ranks import background, jobs, local
 from xspawn._ranks.call import Call, Limits
 
 _ON_THIS_HOST = {
@@ -30,9 +32,16 @@ def _whole(name: str, value: Any, least: int) -> int:
     return operator.index(value)
 
 
+def seconds(name: str, value: Any) -> float:
+    value = value.total_seconds() if hasattr(value, "total_seconds") else value
+    if isinstance(value, bool) or not (isinstance(value, numbers.Real) and 0 <= float(value) < 1e9):
+        raise ValueError(f"{name} must be a number of seconds, not {value!r}")
+    return float(value)
+
+
 def count_ranks(nprocs: object, variables: dict[str, str]) -> int:
     if nprocs == "gpu":
-        return _core.count_gpus(roles.program("xspawn-job"), variables)
+        return _core.count_gpus(roles.program("xspawn-job"), sys.executable, variables)
     if isinstance(nprocs, str):
         raise ValueError(f'nprocs must be a number or "gpu", not {nprocs!r}')
     return _whole("nprocs", nprocs, 1)
@@ -59,8 +68,12 @@ def launch(
     max_restarts: object,
     detach: bool = False,
     placing: dict[str, Any] = _ON_THIS_HOST,
+    *,
+    wait: bool = True,
+    name: object = None,
+    grace: object = None,
 ) -> list[Any] | _core.JobFolder:
-    """The results, or else the job if it is detached."""
+    """The results, or else the job if nobody is to wait for them."""
     if not callable(fn):
         raise TypeError(f"launch takes a function, not {fn!r:.80}. Pass it without calling it.")
     if not isinstance(args, tuple | list):
@@ -72,21 +85,37 @@ def launch(
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
     words, nnodes = list(map(str, placing["engine_args"])), _whole("nnodes", placing["nnodes"], 1)
     placing = {**placing, "engine_args": words, "nnodes": nnodes}
+    if not (name is None or (isinstance(name, str) and name.strip())):
+        raise ValueError(f"name must be some text, not {name!r:.80}")
     variables = _variables(env)
     limits = Limits(
         count_ranks(nprocs, variables),
         variables,
         None if timeout == math.inf else timeout,
         _whole("max_restarts", max_restarts, 0),
+        0 if grace is None else seconds("grace", grace),
     )
     if placing["engine"] != "slurm" and limits.nprocs > (most := options.get("max_workers")):
         raise ValueError(
             f"nprocs is {limits.nprocs}, above the option max_workers, which is {most}"
         )
 
+    title = getattr(fn, "__qualname__", None) or type(fn).__name__
+    plan = {**jobs.plan_for(title, limits), **placing, "name": name or ""}
+    plan["in_background"] = not (wait or detach)
+    is_local = placing == _ON_THIS_HOST and not detach
     with Call(fn, args, kwargs or {}) as call:
-        if placing == _ON_THIS_HOST and not detach:
-            return local.run(call, limits)
-        title = getattr(fn, "__qualname__", None) or type(fn).__name__
-        job = jobs.start(call, title, limits, placing, detach)
-    return job if detach else jobs.see_through(job)
+        if is_local and not wait and roles.is_host():
+            return background.start(call, plan, limits)
+        if is_local and wait:
+            if name is None or not roles.is_host():
+                return local.run(call, limits)
+            return jobs.wait_for(background.start(call, plan, limits, reports_end=False))
+        job = jobs.start(call, plan, detach)
+    if detach:
+        key = name or job.plan["id"]
+        notices.say(
+            f"xspawn: job {job.plan['id']} is running. To follow it: xspawn.attach({key!r})\n"
+        )
+        return job
+    return jobs.see_through(job) if wait else background.follow(job)

@@ -1,13 +1,12 @@
 """What a rank returns or raises, as bytes. Jobs store these: see src/jobs/job.hpp.
 
 "+" and the pickle of the value, or "-" and the pickle of (the failure, the exception's
-pickle or None). The pickler is the plain one: torch's would lend tensors that die with the rank.
+pickle or None).
 """
 
 import contextlib
 import io
 import os
-import pickle
 from collections.abc import Callable
 from multiprocessing.pool import RemoteTraceback  # type: ignore[attr-defined]
 from typing import TYPE_CHECKING, Any
@@ -15,27 +14,23 @@ from typing import TYPE_CHECKING, Any
 from xspawn import _stored
 from xspawn._base import roles
 from xspawn._errors import WorkerLost
-from xspawn._transfer import call_pickles
+from xspawn._transfer import call_pickles, tensors
 from xspawn._workers import outcomes, traces
 
 if TYPE_CHECKING:
     from xspawn._core import Outcome
 
+NOT_LOADED = "_xspawn_not_loaded"  # Set on the error for a result that is there, but will not load.
 _NOT_FAILED = {"timed out": TimeoutError, "stopped": WorkerLost, "lost": WorkerLost}
 # Gives the name under which a definition is stored, if it has one, and finds it by that name.
 Naming = Callable[[object], object]
 Finding = Callable[[Any], object]
 
 
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        return call_pickles.reduce_for_anyone(self, obj)  # type: ignore[arg-type]
-
-
 def _dump(tag: bytes, value: object, naming: Naming | None) -> bytes:
     stream = io.BytesIO()
     stream.write(tag)
-    pickler = _Pickler(stream, 5)
+    pickler = call_pickles.ByValue(stream, 5)
     if naming:
         pickler.persistent_id = naming  # type: ignore[method-assign]
     pickler.dump(value)
@@ -49,6 +44,10 @@ def _load(data: bytes, finding: Finding | None) -> Any:
     class Unpickler(_stored.Unpickler):
         def persistent_load(self, name: Any) -> object:
             return finding and finding(name)
+
+        def find_class(self, module: str, name: str) -> Any:
+            is_storage = (module, name) == ("torch.storage", "_load_from_bytes")
+            return tensors.load_old_result if is_storage else super().find_class(module, name)
 
     return Unpickler(stream).load()
 
@@ -91,6 +90,7 @@ def load_value(data: bytes, rank: int, finding: Finding | None = None) -> Any:
         return _load(data, finding)
     except Exception as error:
         error.add_note(f"The result of rank {rank} could not be unpickled here.")
+        vars(error)[NOT_LOADED] = True
         raise
 
 
@@ -133,7 +133,7 @@ def collect(
     finding: Finding | None = None,
 ) -> list[Any]:
     """Return an attempt's results, or raise its failure. `read` gives what a rank sent back."""
-    if outcome["state"] == "succeeded":
+    if outcome["state"] == "succeeded" or outcome["has_results"]:
         sent = map(read, range(world))
         return [data and load_value(data, rank, finding) for rank, data in enumerate(sent)]
     if outcome["state"] in _NOT_FAILED or outcome["rank"] < 0:

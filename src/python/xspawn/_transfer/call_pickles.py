@@ -21,6 +21,7 @@ from xspawn._transfer import (
     registry,
     restore,
     snapshot,
+    tensors,
     unsendable,
     views,
 )
@@ -87,6 +88,13 @@ def _refer_anywhere(record: Record) -> Any:
 def reduce_for_anyone(pickler: ForkingPickler, obj: object) -> Any:
     """ForkingPickler's reducer_override: the receiver is unknown."""
     return _reduce(obj, _refer_anywhere, new_sentinels=False)
+
+
+class ByValue(pickle.Pickler):
+    """For results. multiprocessing's own would lend tensors, which die with their process."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        return tensors.reduce_in_result(obj) or _reduce(obj, _refer_anywhere, new_sentinels=False)
 
 
 class StoredArrays:

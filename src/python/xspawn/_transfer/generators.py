@@ -131,6 +131,49 @@ class _Torch(_Generator):
 NUMPY, TORCH = _Numpy(), _Torch()
 
 
+def _queued_seeds(cuda: Any) -> dict[str, Any]:
+    """Until CUDA is initialised, torch keeps the last call of each sort."""
+    found: dict[str, Any] = {}
+    for call, _ in filter(None, cuda._lazy_seed_tracker.get_calls()):
+        given = dict(zip(call.__code__.co_freevars, call.__closure__ or (), strict=True))
+        if "sent" in given:
+            found = dict(given["sent"].cell_contents)
+        elif "seed" in given and "seed_all" in call.__qualname__:
+            found = {"all": given["seed"].cell_contents}
+        elif "seed" in given:
+            found["current"] = given["seed"].cell_contents
+    return found
+
+
+def read_cuda(torch: Any) -> Seeding | None:
+    cuda = torch.cuda
+    if not cuda.is_initialized():
+        seeds = _queued_seeds(cuda)
+        return Seeding(seeds, (TORCH.seedings, repr(seeds))) if seeds else None
+    given = {
+        i: each for i, each in enumerate(cuda.default_generators) if each.initial_seed() < 2**32
+    }
+    states = {index: bytes(each.get_state().tolist()) for index, each in given.items()}
+    origin = TORCH.seedings, [each.initial_seed() for each in given.values()]
+    return Seeding({"states": states}, origin) if given else None
+
+
+def write_cuda(torch: Any, seeding: Seeding | None) -> None:
+    cuda, sent = torch.cuda, seeding.state if seeding else {}
+
+    def apply() -> None:
+        for index, generator in enumerate(cuda.default_generators):
+            if state := sent.get("states", {}).get(index):
+                generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+            elif "all" in sent:
+                generator.manual_seed(sent["all"])
+        if "current" in sent:
+            cuda.default_generators[cuda.current_device()].manual_seed(sent["current"])
+
+    if sent:  # As a seeding, it gives way to one that the worker's code makes.
+        cuda._lazy_call(apply, seed_all=True)
+
+
 def note_statement(names: tuple[str, ...]) -> None:
     """Setting a state leaves no other trace."""
     NUMPY.seedings += "set_state" in names and "random" in names

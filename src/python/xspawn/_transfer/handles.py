@@ -11,6 +11,7 @@ import sys
 import tempfile
 from typing import Any
 
+from xspawn import _core
 from xspawn._stored import stored
 from xspawn._transfer import reducers
 from xspawn._transfer.reducers import Reduced
@@ -21,7 +22,7 @@ _WOULD_LOSE = "it is open for writing, and workers would overwrite each other"
 
 def _path_of(fd: int) -> str:
     """Wherever the file, or the current folder, has gone since it was opened."""
-    path, facts = os.readlink(f"/proc/self/fd/{fd}"), os.fstat(fd)
+    path, facts = _core.file_behind(fd), os.fstat(fd)
     if not stat.S_ISREG(facts.st_mode) and path != os.devnull:
         raise TypeError("it is not a regular file")
     if not os.path.exists(path) or not os.path.samestat(facts, os.stat(path)):
@@ -169,7 +170,7 @@ def _reduce_lmdb(environment: Any) -> Reduced:
 def _reduce_parquet(file: Any) -> Reduced | None:
     """It does not tell its path, so that is looked for among the open files."""
     parquet, paths = sys.modules["pyarrow.parquet"], set()
-    for fd in map(int, os.listdir("/proc/self/fd")):
+    for fd in _core.own_descriptors():
         with contextlib.suppress(OSError, TypeError, ValueError):
             path = _path_of(fd)
             if os.pread(fd, 4, 0) == b"PAR1" and parquet.read_metadata(path).equals(file.metadata):

@@ -1,6 +1,7 @@
 """Packing one value: a pickle in which definitions appear only as uids."""
 
 import contextlib
+import contextvars
 import copyreg
 import enum
 import functools
@@ -22,6 +23,7 @@ from xspawn._transfer import (
     by_name,
     classes,
     compiled,
+    device_tensors,
     handles,
     kinds,
     mapped,
@@ -35,11 +37,13 @@ from xspawn._transfer.registry import ABSENT, Record
 from xspawn._transfer.restore import definition, main_module
 
 # These register their reducers as they are imported.
-_LIBRARY_VALUES = arrays, compiled, handles, mapped, tensors
+_LIBRARY_VALUES = arrays, compiled, device_tensors, handles, mapped, tensors
 # Of an argument's tensors, torch shares each through a descriptor. Beyond this, none is shared.
 _MOST_SHARED_TENSORS = 400
 # multiprocessing has its own way for these, which does less.
 _NOT_SHARED = types.MethodType, functools.partial
+# Of arguments. Sharing one starts CUDA in the worker, whether that uses it or not.
+copies_device_tensors = contextvars.ContextVar("copies_device_tensors", default=False)
 _ATOMS = (type(None), bool, int, float, str)
 # Equal ones are interchangeable, or the worker finds the same one by itself.
 _WITHOUT_IDENTITY = frozenset(
@@ -368,6 +372,8 @@ class Packer(pickle.Pickler):
         if (reducer := self._reducers[cls]) and (reduced := reducer(obj)):
             if remark := reducers.remark_on(reduced):
                 self.packed.remarks.append(remark)
+            if tensors.is_lent(obj):
+                self.packed.shared.append(obj)
             return reduced
         if cls.__module__.startswith("multiprocessing.") or self._is_shared(obj):
             self.packed.shared.append(obj)
@@ -397,6 +403,8 @@ class Packer(pickle.Pickler):
         if cls not in self._shared_types or cls in _NOT_SHARED or hasattr(cls, "_type_"):
             return None
         if cls.__module__.startswith("torch") and not obj.__class__.__name__.endswith("Event"):
+            if copies_device_tensors.get() and device_tensors.is_on_device(obj):
+                return None
             if self._shares_tensors is False or (hasattr(obj, "is_leaf") and not obj.is_leaf):
                 return None
             if self._shares_tensors is None:

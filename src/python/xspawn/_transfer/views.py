@@ -68,7 +68,7 @@ class Views:
         if self.regions is None:
             self.regions = _core.shared_regions()
         region = next((r for r in self.regions if r["start"] <= address < r["end"]), None)
-        if region is None:
+        if region is None or _core.is_pinned(address):  # That is shared with the GPU alone.
             return None
         file: object = region["path"]
         if not os.path.isfile(region["path"]):

@@ -1,6 +1,5 @@
 """Whether a fork of this process is certain to work: no device, no thread pool that has run."""
 
-import os
 import threading
 
 from xspawn import _core
@@ -8,12 +7,12 @@ from xspawn._base import loading
 from xspawn._transfer import moments
 
 # Those of the front end, and those that an import has made: OpenBLAS parks its own for a fork.
-_harmless: set[str] = set()
-_before_import: set[str] = set()
+_harmless: set[int] = set()
+_before_import: set[int] = set()
 
 
-def _threads() -> set[str]:
-    return set(os.listdir("/proc/self/task"))
+def _threads() -> set[int]:
+    return set(_core.own_threads())
 
 
 def _begin_import(_: loading.Import) -> None:
@@ -34,5 +33,5 @@ def watch() -> None:
 
 
 def is_certain() -> bool:
-    native = _threads() - _harmless - {str(thread.native_id) for thread in threading.enumerate()}
+    native = _threads() - _harmless - {thread.native_id for thread in threading.enumerate()}
     return not (native or _core.cuda_initialised() or moments.users_threads())

@@ -20,7 +20,7 @@ from xspawn._base import options, roles
 from xspawn._transfer import kinds, sharing, snapshot
 from xspawn._transfer.sender import Sender
 from xspawn._transfer.state import statements
-from xspawn._workers import last_resort, spawner, starts
+from xspawn._workers import gpus, last_resort, spawner, starts
 from xspawn._workers.order import Order
 
 
@@ -216,6 +216,7 @@ class Popen(Enrolled):
             wants_template=bool(pool_state or how.variables) or taken.may_start_workers,
             runs_tasks=pool_state is not None or how.role == "persistent rank",
         )
+        gpus.tell_memory()
         tracker: Any = resource_tracker.getfd()
         work = (pool_state and pool_state.first_work and pool_state.first_work()) or taken
         if not self._why_cold:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from io import BytesIO
 from typing import Any, NamedTuple
 
-from xspawn._transfer import call_pickles, kinds, registry, sharing, snapshot
+from xspawn._transfer import call_pickles, kinds, packing, registry, sharing, snapshot
 from xspawn._transfer.manifest import Key
 from xspawn._transfer.sender import Sender
 from xspawn._transfer.snapshot import Snapshot
@@ -59,13 +59,15 @@ _together = threading.local()
 
 @contextlib.contextmanager
 def at_one_moment() -> Iterator[None]:
-    """The processes that this thread starts meanwhile all get the values that the first did."""
+    """For a DataLoader's workers: all get the values that the first did, and stay off the GPU."""
+    before = packing.copies_device_tensors.set(True)
     _together.starts = Starts(Sender())
     _together.starts.sender.is_one_moment = True
     try:
         yield
     finally:
         _together.starts = None
+        packing.copies_device_tensors.reset(before)
 
 
 def current() -> Starts:

@@ -9,7 +9,7 @@ from typing import Any
 
 from xspawn._base import notices, roles
 from xspawn._transfer import call_pickles, snapshot
-from xspawn._workers import spawner
+from xspawn._workers import gpus, spawner
 from xspawn._workers.popen import PoolState
 
 _serials = itertools.count()
@@ -63,6 +63,7 @@ class Handover:
         Handover._room -= self._taken
         self.snapshot = snapshot.take(pool_state.sender, records, modules, exact)
         self.cell, self.is_one_call = roles.current.cell, freeze
+        gpus.tell_memory()
         self._serial = next(_serials)
         self._prefix = _prefix(self.snapshot.path, None)
         spawner.current().want(self.snapshot.modules)

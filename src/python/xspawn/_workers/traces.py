@@ -12,7 +12,7 @@ from typing import Any
 from xspawn import _core
 from xspawn._base import roles
 from xspawn._transfer import origin
-from xspawn._workers import local_variables
+from xspawn._workers import gpus, local_variables
 
 _DEEPEST = 20
 # Set on an exception, or on its cause: the coloured text to show for it in a cell.
@@ -88,6 +88,7 @@ def time_of(error: BaseException | None) -> int:
 
 
 def keep_for_debugging(error: BaseException) -> None:
+    gpus.explain(error)
     places = list(traceback.walk_tb(error.__traceback__))[-_DEEPEST:]
     frames = [
         {**fields, "locals": local_variables.locals_of(frame)}

@@ -4,7 +4,8 @@ Read against torch 2.13.
 """
 
 import _thread
-import collections
+import contextlib
+import itertools
 import os
 import sys
 import time
@@ -14,7 +15,8 @@ from xspawn._adapters.seams import needs
 from xspawn._base import roles
 from xspawn._base.patching import assign, wraps
 
-_visible_at_launch: list[str | None] = []  # In ranks only.
+_joining: list[Any] = []  # The store of the group that is being made.
+_VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 @needs(distributed_c10d="destroy_process_group init_process_group _World.pg_map _world")
@@ -43,16 +45,26 @@ def adapt(distributed: Any) -> None:
         _check_devices(backend)
         while held:
             held.pop().clear()  # An old group's store would keep its port.
-        return original(backend, *args, **kwargs)
+        _joining.clear()
+        try:
+            return original(backend, *args, **kwargs)
+        except BaseException:
+            with contextlib.suppress(IndexError, RuntimeError):
+                _joining[0].add("left", 1)
+            raise
+        finally:
+            _joining.clear()
 
     for name in ("destroy_process_group", "init_process_group"):
         assign(distributed, name, getattr(c10d, name))
 
 
 def _check_devices(backend: object) -> None:
-    # A rank that has chosen its own device, or been given one by Slurm, sees only that.
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if _visible_at_launch != [visible] or "SLURM_PROCID" in os.environ:
+    """Only where all ranks see the same devices. An engine, or its code, may give each one."""
+    rank = roles.current
+    if not isinstance(rank, roles.Rank) or rank.engine != "local":
+        return
+    if any(os.environ.get(name) != rank.first_variables.get(name) for name in _VISIBLE):
         return
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     # With a device for the CPU too, or none named, NCCL may never be used.
@@ -70,9 +82,7 @@ def _check_devices(backend: object) -> None:
 def adapt_for_rank(distributed: Any) -> None:
     """The launch's variables promise a store that is served already, as torchrun's agent does."""
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    _visible_at_launch.append(os.environ.get("CUDA_VISIBLE_DEVICES"))
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
-    uses: collections.Counter[int] = collections.Counter()
     rank = roles.current
     if isinstance(rank, roles.Rank) and rank.listener is not None:
         options = {"wait_for_workers": False, "multi_tenant": True}
@@ -83,13 +93,18 @@ def adapt_for_rank(distributed: Any) -> None:
         )
 
     @wraps(sys.modules["torch.distributed.rendezvous"], "_create_c10d_store")
-    def _(original: Any, host: str, wanted: int, *args: Any, **kwargs: Any) -> Any:
+    def _(
+        original: Any, host: str, wanted: int, number: int, world: int, *args: Any, **kwargs: Any
+    ) -> Any:
         if wanted != port:  # Code written for mp.spawn chooses its own, which nobody serves.
             os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "False"
-            return original(host, wanted, *args, **kwargs)
+            return original(host, wanted, number, world, *args, **kwargs)
         os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
-        # A second group must not find the first one's addresses, and torchrun keeps its
-        # store for a restart.
-        uses[roles.current.cell] += 1
-        prefix = f"xspawn/{attempt}/{roles.current.cell}/{uses[roles.current.cell]}"
-        return distributed.PrefixStore(prefix, original(host, wanted, *args, **kwargs))
+        store = original(host, wanted, number, world, *args, **kwargs)
+        # A second group must not find the first one's addresses, and torchrun keeps its store
+        # for a restart. A rank joins the first meeting that lacks it, and that nobody has left.
+        for count in itertools.count():
+            meeting = distributed.PrefixStore(f"xspawn/{attempt}/{world}/{count}", store)
+            if meeting.add(f"rank {number}", 1) == 1 and meeting.add("left", 0) == 0:
+                _joining[:] = [meeting]
+                return meeting

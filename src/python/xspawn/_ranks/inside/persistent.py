@@ -10,7 +10,7 @@ from xspawn._ranks import results
 from xspawn._ranks.inside import rank
 from xspawn._stored import stored
 from xspawn._transfer.registry import ABSENT
-from xspawn._workers import displays, traces
+from xspawn._workers import displays, gpus, traces
 from xspawn._workers.inside.task_loop import Task, TaskLoop
 
 
@@ -44,6 +44,7 @@ def run_cell(
     before = dict(values)
     try:
         last = [step() for step in steps][-1]
+        gpus.wait()
     finally:
         _own.update(item for item in values.items() if before.get(item[0], ABSENT) is not item[1])
         for name in _own.keys() - values.keys():

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from xspawn import _core
 from xspawn._base import roles
 from xspawn._ranks import call, results
-from xspawn._workers import streams, traces
+from xspawn._workers import gpus, streams, traces
 from xspawn._workers.inside import lifecycle
 
 
@@ -28,6 +28,7 @@ def run(
             if leaving.code not in (None, 0):
                 raise
             value = None
+        gpus.wait()
         data = results.dump_value(value, naming)
     except Exception as error:
         streams.flush()

@@ -5,7 +5,6 @@ In a worker, all the code that it has been given counts as one statement.
 
 import ast
 import linecache
-import os
 import sys
 import threading
 from collections.abc import Iterable
@@ -35,14 +34,14 @@ class _Process:
 
     def __init__(self) -> None:
         self.threads, self.has_device = set(threading.enumerate()), _core.cuda_initialised()
-        self.descriptors = {n for n in os.listdir("/dev/fd") if os.path.exists(f"/dev/fd/{n}")}
+        self.descriptors = set(_core.own_descriptors())
         self.variables = _core.environment()
 
     def gained(self, numbers: Iterable[int]) -> str:
         now = _Process()
         if now.threads - self.threads:
             return "a thread"
-        if (now.descriptors - self.descriptors) & {*map(str, numbers)}:
+        if (now.descriptors - self.descriptors) & {*numbers}:
             return "an open descriptor"
         return "a device" if now.has_device > self.has_device else ""
 

@@ -12,40 +12,14 @@ import operator
 import sys
 import warnings
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 from xspawn._base import imports
-from xspawn._transfer import compiled, generators, registry
+from xspawn._transfer import generators, registry
 from xspawn._transfer.registry import ABSENT
-from xspawn._transfer.state import loggers, native
+from xspawn._transfer.state import loggers, native, torch_table
 from xspawn._transfer.state.places import Site, is_equal
-
-
-class Setting(NamedTuple):
-    module: str
-    read: Callable[[Any], Any]  # Given the module.
-    write: Callable[[Any, Any], object]
-    default: Any = None  # Not sent while it has never differed from this.
-
-
-def _attribute(module: str, path: str, default: object) -> Setting:
-    *parents, name = path.split(".")
-
-    def holder(root: object) -> object:
-        return functools.reduce(getattr, parents, root)
-
-    return Setting(
-        module,
-        lambda m: getattr(holder(m), name),
-        lambda m, v: setattr(holder(m), name, v),
-        default,
-    )
-
-
-def _accessors(module: str, getter: str, setter: str, default: object) -> Setting:
-    return Setting(
-        module, lambda m: getattr(m, getter)(), lambda m, v: getattr(m, setter)(v), default
-    )
+from xspawn._transfer.state.setting import Setting, accessors
 
 
 def _options(
@@ -98,16 +72,6 @@ def _copyreg_entries(_: object) -> dict[type, Any]:
     }
 
 
-def _set_determinism(torch: Any, mode: int) -> None:
-    # torch's own setter imports its compiler, which takes a second.
-    torch._C._set_deterministic_algorithms(mode > 0, warn_only=mode == 1)
-
-
-def _default_device(torch: Any) -> str | None:
-    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
-    return context and str(context.device)
-
-
 _NUMPY_ERRORS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
 LOGGER = "logger "
 
@@ -133,10 +97,10 @@ TABLE: dict[str, Setting] = {
     ),
     "warning filters": Setting("warnings", loggers.warning_filters, loggers.set_warning_filters),
     "copyreg": Setting("copyreg", _copyreg_entries, lambda m, v: m.dispatch_table.update(v), {}),
-    "recursion limit": _accessors("sys", "getrecursionlimit", "setrecursionlimit", 1000),
-    "digits of an int": _accessors("sys", "get_int_max_str_digits", "set_int_max_str_digits", 4300),
-    "socket timeout": _accessors("socket", "getdefaulttimeout", "setdefaulttimeout", None),
-    "csv field size": _accessors("csv", "field_size_limit", "field_size_limit", 131072),
+    "recursion limit": accessors("sys", "getrecursionlimit", "setrecursionlimit", 1000),
+    "digits of an int": accessors("sys", "get_int_max_str_digits", "set_int_max_str_digits", 4300),
+    "socket timeout": accessors("socket", "getdefaulttimeout", "setdefaulttimeout", None),
+    "csv field size": accessors("csv", "field_size_limit", "field_size_limit", 131072),
     "csv dialects": Setting("csv", native.csv_dialects, native.set_csv_dialects, {}),
     "decimal context": Setting(
         "decimal", native.decimal_context, native.set_decimal_context, native.DECIMAL_DEFAULT
@@ -161,7 +125,7 @@ TABLE: dict[str, Setting] = {
     "numpy error state": Setting(
         "numpy", lambda m: m.geterr(), lambda m, v: m.seterr(**v), _NUMPY_ERRORS
     ),
-    "numpy error callback": _accessors("numpy", "geterrcall", "seterrcall", None),
+    "numpy error callback": accessors("numpy", "geterrcall", "seterrcall", None),
     "numpy print options": Setting(
         "numpy",
         lambda m: {k: v for k, v in m.get_printoptions().items() if k != "override_repr"},
@@ -170,49 +134,7 @@ TABLE: dict[str, Setting] = {
     "numpy seed": Setting("numpy.random", generators.NUMPY.read, generators.NUMPY.write),
     "pandas options": _options("pandas", _pandas_options, _put_pandas),
     "matplotlib rcParams": _options("matplotlib", _rc_params, _put_rc),
-    "torch seed": Setting("torch", generators.TORCH.read, generators.TORCH.write),
-    "torch default dtype": Setting(
-        "torch",
-        lambda m: str(m.get_default_dtype()).removeprefix("torch."),
-        lambda m, v: m.set_default_dtype(getattr(m, v)),
-        "float32",
-    ),
-    "torch default device": Setting("torch", _default_device, lambda m, v: m.set_default_device(v)),
-    "torch determinism": Setting(
-        "torch", lambda m: m.get_deterministic_debug_mode(), _set_determinism, 0
-    ),
-    "torch matmul precision": _accessors(
-        "torch", "get_float32_matmul_precision", "set_float32_matmul_precision", "highest"
-    ),
-    "torch gradients": Setting(
-        "torch", lambda m: m.is_grad_enabled(), lambda m, v: m._C._set_grad_enabled(v), True
-    ),
-    "torch anomaly detection": Setting(
-        "torch",
-        lambda m: (m.is_anomaly_enabled(), m.is_anomaly_check_nan_enabled()),
-        lambda m, v: m.set_anomaly_enabled(*v),
-        (False, True),
-    ),
-    "torch denormals": Setting(
-        "torch", lambda _: sys.float_info.min / 2 == 0, lambda m, v: m.set_flush_denormal(v), False
-    ),
-    "torch operators": Setting(
-        "torch._library.custom_ops", compiled.users_operators, lambda m, v: None, []
-    ),
-    "torch sharing strategy": _accessors(
-        "torch.multiprocessing", "get_sharing_strategy", "set_sharing_strategy", "file_descriptor"
-    ),
-    **{
-        f"torch.backends.{path}": _attribute("torch", f"backends.{path}", default)
-        for path, default in {
-            "cudnn.enabled": True,
-            "cudnn.benchmark": False,
-            "cudnn.deterministic": False,
-            "cudnn.allow_tf32": True,
-            "mkldnn.enabled": True,
-            "mkldnn.deterministic": False,
-        }.items()
-    },
+    **torch_table.TABLE,
 }
 
 # A loop of `submit` reads these again only if its code sets something up.

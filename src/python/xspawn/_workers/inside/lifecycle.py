@@ -5,6 +5,7 @@ import _thread
 import atexit
 import contextlib
 import faulthandler
+import functools
 import gc
 import os
 import signal
@@ -17,12 +18,13 @@ from typing import Any, NoReturn
 from xspawn import _core
 from xspawn._base import imports, roles
 from xspawn._transfer import fetch, registry, sender
-from xspawn._workers import streams, traces
+from xspawn._workers import gpus, streams, traces
 from xspawn._workers.inside import warmth
 
 _TORCH_SPAWN = "torch.multiprocessing.spawn"
-_exit_at_once, _setsid = os._exit, os.setsid
+_exit_at_once, _setsid, _set_handler = os._exit, os.setsid, signal.signal
 _modules_told: set[str] = set()
+_filtered_by: list[_core.StatusPage] = []  # A fork goes on reading its parent's.
 
 
 def _answer_probes(probes: int, started: Callable[[], None]) -> None:
@@ -36,13 +38,30 @@ def _answer_probes(probes: int, started: Callable[[], None]) -> None:
             frames = traces.stack_of(sys._current_frames().get(main))
             trace = traces.trace_of(handling) if isinstance(handling, Exception) else None
             time, has_run = traces.time_of(handling), _core.main_thread_has_run()
+            if frames and not has_run and gpus.has_unfinished_collective():
+                frames.append({"file": _core.UNFINISHED, "line": 0, "function": "a collective"})
             roles.current.emit(_core.Event.position(frames, trace, time, has_run))
             del handling
 
 
 def _flush_and_exit(status: int) -> NoReturn:
     streams.flush()
+    if isinstance(roles.current, roles.Worker):
+        roles.current.status.note_exit(status)
     _exit_at_once(status)
+
+
+def _filter_interrupts() -> None:
+    if isinstance(worker := roles.current, roles.Worker):
+        worker.status.filter_interrupts(worker.workspace["folder"])
+
+
+@functools.wraps(_set_handler)
+def _set_handler_behind_filter(signalnum: int, handler: Any) -> Any:
+    earlier = _set_handler(signalnum, handler)
+    if signalnum == signal.SIGINT:
+        _filter_interrupts()
+    return earlier
 
 
 def _start_session() -> None:
@@ -70,6 +89,9 @@ def connect(worker: roles.Worker, ring: int) -> None:
     _thread.start_new_thread(_answer_probes, (probes, starting.release))
     starting.acquire()
     os._exit, os.setsid = _flush_and_exit, _start_session
+    _filtered_by.append(worker.status)
+    signal.signal = _set_handler_behind_filter
+    _filter_interrupts()
     _modules_told.update(sys.modules)
     worker.status.work(worker.cell)
 
@@ -79,6 +101,7 @@ def guard(run: Callable[[], object]) -> None:
     stderr = sys.stderr
     try:
         run()
+        gpus.wait()
     except SystemExit as leaving:
         # torch's spawn catches the exception of its function, to exit in its own way.
         caught = leaving.__context__

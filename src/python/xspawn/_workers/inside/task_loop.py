@@ -9,7 +9,7 @@ from typing import Any
 from xspawn import _core
 from xspawn._base import roles
 from xspawn._transfer import fetch, generators, sender
-from xspawn._workers import streams
+from xspawn._workers import gpus, streams
 from xspawn._workers.inside import lifecycle
 
 Task = tuple[int, int, int, bytes]  # The call's number, the index in it, the cell, the payload.
@@ -46,6 +46,7 @@ class TaskLoop(abc.ABC):
             self._running = True
             initializer(*initargs)
             self._running = False
+        gpus.tell_memory()
         streams.flush()
         self.status.rest()
         done = 0
@@ -55,6 +56,7 @@ class TaskLoop(abc.ABC):
                 succeeded, value = True, self._run(task[2], task[3], done)
             except self.survives as error:
                 succeeded, value = False, error
+            gpus.tell_memory()
             self.reply(task, succeeded, value, done == most)
             del task, value
             self.status.rest()
@@ -89,12 +91,12 @@ class TaskLoop(abc.ABC):
 
     def _enter(self, prefix: bytes, cell: int) -> None:
         self._path = "?"  # Until all has gone well.
-        self.status.note_loading(True)
+        self.status.mark("loading")
         path, function = pickle.loads(prefix[4:])
         fetch.state.apply(path, cell)
         self._function = function and pickle.loads(function)
         self._prefix, self._path = prefix, path
-        self.status.note_loading(False)
+        self.status.mark("working")
 
 
 def _call_in_fork(payload: bytes) -> Any:

@@ -70,15 +70,14 @@ def take_variables(wanted: dict[str, str], at_start: dict[str, str]) -> None:
 
 def name_threads() -> None:
     """For a template, which tells by its name that a thread's library replaces it in a fork."""
-    before: set[str] = set()
+    before: set[int] = set()
 
     def begin(which: loading.Import) -> None:
-        before.update(os.listdir("/proc/self/task") if which.name == "numexpr" else ())
+        before.update(_core.own_threads() if which.name == "numexpr" else ())
 
     def end(which: loading.Import) -> None:
-        for thread in {*os.listdir("/proc/self/task")} - before if which.name == "numexpr" else ():
-            with open(f"/proc/self/task/{thread}/comm", "w") as name:
-                name.write(which.name)
+        for thread in {*_core.own_threads()} - before if which.name == "numexpr" else ():
+            _core.name_thread(thread, which.name)
 
     loading.on_begin.append(begin)
     loading.on_end.append(end)

@@ -1,0 +1,73 @@
+// xspawn._xeus: the kernel, as a module that xspawn/_programs/kernel.py runs.
+
+#include "debugger.hpp"
+#include "interpreter.hpp"
+#include "lifetime.hpp"
+#include "server.hpp"
+#include "streams.hpp"
+
+#include <pybind11/pybind11.h>
+#include <xeus-zmq/xzmq_context.hpp>
+#include <xeus/xhelper.hpp>
+#include <xeus/xkernel.hpp>
+#include <xeus/xsystem.hpp>
+
+namespace {
+
+using namespace xspawn;
+
+xeus::xconfiguration read_configuration(const std::string& file) {
+    auto config = xeus::load_configuration(file);
+    // An empty key turns signing off. xeus would make up a key, which no front end has.
+    std::visit(
+        [](auto& each) {
+            if (each.m_key.empty()) {
+                each.m_signature_scheme = "none";
+            }
+        },
+        config);
+    return config;
+}
+
+[[noreturn]] void run(const std::string& connection_file, const std::string& python, int& log) {
+    const auto config = read_configuration(connection_file);
+    workers::workspace::remove_abandoned();
+    kernel::exit_with_parent();
+    kernel::publisher out;
+    relay::event_loop loop(out);
+    log = kernel::capture_streams(loop);
+
+    kernel::prompter prompts;
+    auto owned = std::make_unique<kernel::interpreter>(loop, out, prompts, log);
+    auto& interpreter = *owned;
+    const auto make_server = [&](auto& context, const auto& configuration, auto errors) {
+        return std::make_unique<kernel::server>(context, configuration, errors, interpreter, loop,
+                                                out, prompts);
+    };
+    const auto make_debugger = [](auto&... settings) {
+        return std::make_unique<kernel::debugger>(settings...);
+    };
+    // Never destroyed: live widgets refer to it until Python has ended.
+    xeus::xkernel jupyter(config, xeus::get_user_name(), xeus::make_zmq_context(), std::move(owned),
+                          make_server, xeus::make_in_memory_history_manager(), nullptr,
+                          make_debugger, {{"python", python}}, json::error_handler_t::replace);
+    jupyter.start();
+    interpreter.finalize();
+    loop.close_workspace();
+    kernel::end_subprocesses();
+    std::_Exit(0);
+}
+
+} // namespace
+
+PYBIND11_MODULE(_xeus, module) { // NOLINT
+    module.def("run", [](const std::string& connection_file, const std::string& python) {
+        int log = 2;
+        try {
+            run(connection_file, python, log);
+        } catch (const std::exception& error) {
+            ::dprintf(log, "xspawn: the kernel failed: %s\n", error.what());
+            std::_Exit(1);
+        }
+    });
+}

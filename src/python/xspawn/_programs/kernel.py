@@ -1,0 +1,70 @@
+"""xspawn-kernel -f CONNECTION_FILE [IPYTHON_OPTIONS...]
+
+It is the xeus kernel where this installation has one, and otherwise ipykernel with the extension.
+"""
+
+import importlib
+import importlib.util
+import os
+import signal
+import sys
+from typing import NoReturn
+
+_USAGE = """usage: xspawn-kernel -f CONNECTION_FILE [IPYTHON_OPTIONS...]
+Jupyter starts this program when you choose "Python (xspawn)"."""
+# The current folder must not shadow what the kernel imports. IPython adds it later.
+_BOOT = (
+    "import sys; sys.flags.safe_path or sys.path.pop(0); "
+    "from xspawn._programs import kernel; kernel.serve()"
+)
+_SEED, _FROZEN = "xspawn_hash_seed", "frozen_modules"
+_OLDEST_IPYTHON = 9
+
+
+def why_ipykernel() -> str:
+    """Empty if the xeus kernel can run."""
+    if importlib.util.find_spec("xspawn._xeus") is None:
+        return "this build has no xeus kernel"
+    if importlib.import_module("IPython").version_info[0] < _OLDEST_IPYTHON:
+        return f"the xeus kernel needs IPython {_OLDEST_IPYTHON}"
+    return ""
+
+
+def main() -> NoReturn:
+    """Start the interpreter again: these choices can be made only before it runs."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Until the shell is there to take it.
+    variables = dict(os.environ)
+    flags = ["-X", f"{_FROZEN}=off"]  # The debugger misses breakpoints in them, and says so.
+    # Python would choose a seed too, but then nobody could give it to the workers.
+    if not variables.get("PYTHONHASHSEED", "").isdigit():
+        variables["PYTHONHASHSEED"] = seed = str(int.from_bytes(os.urandom(4)) or 1)
+        flags += ["-X", f"{_SEED}={seed}"]
+    os.execve(sys.executable, [sys.executable, *flags, "-c", _BOOT, *sys.argv[1:]], variables)
+
+
+def _connection_file(words: list[str]) -> str:
+    """VS Code puts quotation marks around a path that has a space."""
+    for before, word in zip(["", *words], words, strict=False):
+        if before == "-f" or word.startswith(("-f=", "--f=")):
+            return (word if before == "-f" else word.partition("=")[2]).strip('"')
+    return ""
+
+
+def serve() -> None:
+    if _SEED in sys._xoptions:
+        del os.environ["PYTHONHASHSEED"]
+    del sys._xoptions[_FROZEN]  # Workers start sooner with them.
+    vars(sys.modules["__main__"])["__name__"] = __name__  # Its frame is none of the user's.
+    sys.argv[0] = "xspawn-kernel"
+    if "--version" in sys.argv:
+        print("xspawn", importlib.import_module("xspawn._core").VERSION)
+        return
+    if not os.path.exists(file := _connection_file(sys.argv[1:])):
+        print(_USAGE, file=sys.stderr)
+        sys.exit(2)
+    sys.argv[1:] = [word.replace(f'"{file}"', file) for word in sys.argv[1:]]
+    if why_ipykernel():
+        sys.argv.append("--ext=xspawn")
+        importlib.import_module("ipykernel.kernelapp").launch_new_instance()
+    else:
+        importlib.import_module("xspawn._xeus").run(os.fsencode(file), os.fsencode(sys.executable))
