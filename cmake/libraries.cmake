@@ -2,19 +2,27 @@
 # makes XSPAWN_KERNEL true or false.
 
 if(XSPAWN_SELF_CONTAINED)
-    set(CMAKE_FIND_LIBRARY_SUFFIXES .a .so)
     # The unwinder stays the system's: exceptions pass between our two modules.
     add_compile_options(-ffunction-sections -fdata-sections)
     add_link_options(-static-libstdc++ LINKER:--exclude-libs,ALL,--gc-sections,--as-needed)
 endif()
+
+# An archive in any folder comes before a shared library in an earlier one.
+function(find_linked variable name)
+    if(XSPAWN_SELF_CONTAINED)
+        find_library(${variable} NAMES lib${name}.a ${name} ${ARGN})
+    else()
+        find_library(${variable} ${name} ${ARGN})
+    endif()
+endfunction()
 
 find_package(Threads REQUIRED)
 find_package(nlohmann_json 3.11 QUIET)
 find_package(fmt 9 QUIET)
 find_package(CLI11 2.6 QUIET)
 find_package(pybind11 3 QUIET)
-find_library(XXHASH_LIBRARY xxhash)
-find_library(ZMQ_LIBRARY zmq)
+find_linked(XXHASH_LIBRARY xxhash)
+find_linked(ZMQ_LIBRARY zmq)
 find_path(CPPZMQ_FOLDER zmq_addon.hpp)
 
 set(missing "")
@@ -58,7 +66,7 @@ if(NOT XSPAWN_SELF_CONTAINED)
 endif()
 
 set(fmt_library fmt::fmt-header-only)
-find_library(SODIUM_LIBRARY sodium REQUIRED)
+find_linked(SODIUM_LIBRARY sodium REQUIRED)
 set(zmq_libraries ${ZMQ_LIBRARY} ${SODIUM_LIBRARY} rt)
 if(XSPAWN_KERNEL)
     # Its archive holds pybind11 2, which would take the place of our pybind11 3 in the link.
@@ -74,7 +82,7 @@ if(XSPAWN_KERNEL)
                             ${original} ${renamed} COMMAND_ERROR_IS_FATAL ANY)
     set(xeus_libraries ${renamed})
     foreach(name xeus-zmq xeus crypto uuid)
-        find_library(${name}_file ${name} REQUIRED)
+        find_linked(${name}_file ${name} REQUIRED)
         list(APPEND xeus_libraries ${${name}_file})
     endforeach()
 endif()

@@ -55,7 +55,7 @@ def pictures_in(data):
 @pytest.mark.parametrize("front", ["xspawn", "python3"])
 def test_a_run_stays_in_its_cell_and_others_leave_it_alone(xspawn, start_kernel, front):
     kernel = start_kernel(name=front)
-    kernel.run("%load_ext xspawn" + LOOP)
+    kernel.run("%load_ext xspawn" + LOOP + "xspawn.launch(int, nprocs=2)")
     kernel.await_template()
     first = kernel.run("run = xspawn.launch(until_go, [7], nprocs=2, wait=False, name='a')")
     shown(kernel, first, "waiting", 2)

@@ -81,7 +81,8 @@ def test_vs_codes_start_up_code_and_variable_view(start_kernel, front):
 def test_register_offers_the_kernel_to_another_jupyter(xspawn, start_kernel, monkeypatch):
     monkeypatch.setenv("JUPYTER_DATA_DIR", str(data := xspawn.folder / "my data"))
     assert "Python (work)" in xspawn("register", "--name", "work").stdout
-    assert json.loads((data / "kernels/work/kernel.json").read_text())["argv"][0] == sys.executable
+    spec = json.loads((data / "kernels/work/kernel.json").read_text())
+    assert os.path.samefile(spec["argv"][0], sys.executable)
     kernel = start_kernel(name="work", env={"PATH": "/usr/bin:/bin"})
     assert kernel.value("in_worker(lambda: sys.prefix)") == sys.prefix
     assert "only a-z" in xspawn("register", "--name", "../up", code=2).stderr

@@ -33,7 +33,7 @@ class Role:
         return False
 
     def branch(self) -> int:
-        """A number for work that the stop button is to leave alone. Its output goes to this cell."""
+        """A number for work that the stop button is to spare. Its output goes to this cell."""
         return self.cell
 
     def emit(self, event: _core.Event) -> None:
@@ -67,6 +67,12 @@ class Host(Role):
     @property
     def cell(self) -> int:
         return getattr(_thread_state, "cell", 0) or self.loop.cell
+
+    def emit(self, event: _core.Event) -> None:
+        if branch := getattr(_thread_state, "cell", 0):  # The pipe belongs to the running cell.
+            self.relay.post(branch, event)
+        else:
+            super().emit(event)
 
     def branch(self) -> int:
         self.origins[number := self.loop.branch()] = self.loop.cell

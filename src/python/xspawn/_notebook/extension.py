@@ -171,9 +171,19 @@ class _Front:
             self._finish()
 
 
+def _earlier_cells(shell: Any) -> dict[str, int]:
+    """By file, the number."""
+    if hasattr(shell.compile, "_filename_map"):
+        return dict(shell.compile._filename_map)
+    # IPython 7 keeps only their texts.
+    numbers = {text.strip(): n for n, text in enumerate(shell.history_manager.input_hist_parsed)}
+    texts = {file: "".join(entry[2]) for file, entry in vars(linecache)["_ipython_cache"].items()}
+    return {file: numbers.get(text.strip(), 0) for file, text in texts.items()}
+
+
 def _adopt_earlier_cells(shell: Any) -> None:
     notebook, names = history.require(), set()
-    for file, number in list(getattr(shell.compile, "_filename_map", {}).items()):
+    for file, number in _earlier_cells(shell).items():
         with contextlib.suppress(SyntaxError):
             names |= notebook.add_earlier(file, f"In[{number}]", "".join(linecache.getlines(file)))
         notebook.labels[roles.current.cell] = notebook.label

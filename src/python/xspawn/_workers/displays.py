@@ -105,7 +105,7 @@ def display(
             )
     if not display_id:
         return None
-    return importlib.import_module("IPython.core.display_functions").DisplayHandle(display_id)
+    return importlib.import_module("IPython.display").DisplayHandle(display_id)
 
 
 def _replace_functions(module: Any) -> None:
@@ -117,6 +117,7 @@ def _replace_functions(module: Any) -> None:
 def install() -> None:
     builtins.display = display  # type: ignore[attr-defined]
     imports.when_imported("IPython.core.display_functions", _replace_functions)
+    imports.when_imported("IPython.core.display", _replace_functions)  # Their home in IPython 7.
 
 
 def install_in_fork() -> None:
