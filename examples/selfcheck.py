@@ -12,6 +12,9 @@ def self_check():
         print(f"Not yet: {hint}")
     except Exception as error:
         first_line = str(error).partition("\n")[0]
-        print(f"Not yet: your code raised {type(error).__name__}: {first_line}")
+        if "by peer" in first_line:  # torch's words for a collective that the other rank has left.
+            print("Not yet: a rank waited in vain. All ranks must make the same collective calls.")
+        else:
+            print(f"Not yet: your code raised {type(error).__name__}: {first_line}")
     else:
         print("Correct.")

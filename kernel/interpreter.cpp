@@ -45,9 +45,9 @@ void interpreter::configure_impl() {
 // xspawn/_kernel/host.py describes it. Its functions keep Python's lock, since a daemon thread that
 // takes that back while Python ends is torn down through these frames.
 py::object interpreter::make_host() {
-    const auto route = [this](const std::string& parent) {
+    const auto route = [this](const std::string& parent, bool is_batch) {
         m_side_output.flush();
-        m_out.set_parent(m_relay.begin_cell(), parent);
+        m_out.set_parent(m_relay.begin_cell(), parent, is_batch);
     };
     const auto write = [this](const std::string& parent, const std::string& stream,
                               const std::string& text) {
@@ -55,6 +55,7 @@ py::object interpreter::make_host() {
     };
     return py::module_::import("types").attr("SimpleNamespace")(
         "relay"_a = py::capsule(&m_relay, "xspawn.relay"), "log"_a = m_log,
+        "breakpoints_file"_a = breakpoints_file(),
         "file_of_cell"_a = py::cpp_function(file_of_cell), "route"_a = py::cpp_function(route),
         "write"_a = py::cpp_function(write),
         "publish"_a = py::cpp_function(

@@ -1,5 +1,6 @@
 #include "lifetime.hpp"
 
+#include "os/files.hpp"
 #include "os/process.hpp"
 #include "os/survey.hpp"
 
@@ -40,6 +41,7 @@ void exit_with_parent() {
             std::this_thread::sleep_for(std::chrono::milliseconds(500));
         }
         end_subprocesses();
+        os::remove_remains_of(os::own_pid());
         std::_Exit(1);
     }).detach();
 }

@@ -3,6 +3,8 @@
 #include "debugger.hpp"
 #include "interpreter.hpp"
 #include "lifetime.hpp"
+#include "os/files.hpp"
+#include "os/process.hpp"
 #include "server.hpp"
 #include "streams.hpp"
 
@@ -44,8 +46,8 @@ xeus::xconfiguration read_configuration(const std::string& file) {
         return std::make_unique<kernel::server>(context, configuration, errors, interpreter, loop,
                                                 out, prompts);
     };
-    const auto make_debugger = [](auto&... settings) {
-        return std::make_unique<kernel::debugger>(settings...);
+    const auto make_debugger = [&](auto&... settings) {
+        return std::make_unique<kernel::debugger>(settings..., loop);
     };
     // Never destroyed: live widgets refer to it until Python has ended.
     xeus::xkernel jupyter(config, xeus::get_user_name(), xeus::make_zmq_context(), std::move(owned),
@@ -55,6 +57,7 @@ xeus::xconfiguration read_configuration(const std::string& file) {
     interpreter.finalize();
     loop.close_workspace();
     kernel::end_subprocesses();
+    os::remove_remains_of(os::own_pid());
     std::_Exit(0);
 }
 

@@ -2,6 +2,8 @@
 
 #include "os/process.hpp"
 
+#include <xeus/xbase64.hpp>
+
 namespace xspawn::kernel {
 
 void publisher::connect(xeus::xserver& server, const json& first_header) {
@@ -16,16 +18,25 @@ void publisher::disconnect() {
     m_server = nullptr;
 }
 
-void publisher::set_parent(relay::cell_id cell, std::string header) {
+void publisher::set_parent(relay::cell_id cell, std::string header, bool is_batch) {
     const std::scoped_lock lock(m_mutex);
-    m_parents[cell] = std::move(header);
+    auto& own = m_parents[cell];
+    (is_batch ? m_batch_parent : own) = std::move(header);
+}
+
+void publisher::forget_cells(relay::cell_id first, const std::set<relay::cell_id>& in_use) {
+    const std::scoped_lock lock(m_mutex);
+    std::erase_if(m_parents, [&](const auto& entry) {
+        return entry.first < first && !in_use.contains(entry.first);
+    });
 }
 
 std::string publisher::parent_of(relay::cell_id cell) {
     const std::scoped_lock lock(m_mutex);
     // A thread may write between a cell's start and set_parent.
     const auto later = m_parents.upper_bound(cell);
-    return later == m_parents.begin() ? "{}" : std::prev(later)->second;
+    const auto own = later == m_parents.begin() ? "{}" : std::prev(later)->second;
+    return own.empty() ? m_batch_parent : own;
 }
 
 json publisher::make_header(const std::string& type) const {
@@ -45,11 +56,28 @@ void publisher::send(const json& parent, const std::string& type, json content) 
 }
 
 void publisher::publish(relay::cell_id cell, const std::string& type, json content) {
-    send(json::parse(parent_of(cell)), type, std::move(content));
+    const auto parent = json::parse(parent_of(cell));
+    if (!type.starts_with("comm_")) {
+        send(parent, type, std::move(content));
+        return;
+    }
+    // xspawn/_workers/comms.py has put the other parts of the message in its content.
+    const auto metadata = content["metadata"];
+    xeus::buffer_sequence buffers;
+    for (const auto& text : content["buffers"]) {
+        const auto bytes = xeus::base64decode(text);
+        buffers.emplace_back(bytes.begin(), bytes.end());
+    }
+    content.erase("metadata");
+    content.erase("buffers");
+    send({type, make_header(type), parent, metadata, std::move(content), std::move(buffers)});
 }
 
 void publisher::continue_cell(relay::cell_id earlier, relay::cell_id later) {
-    set_parent(later, parent_of(earlier));
+    const std::scoped_lock lock(m_mutex);
+    if (const auto next = m_parents.upper_bound(earlier); next != m_parents.begin()) {
+        m_parents[later] = std::prev(next)->second;
+    }
 }
 
 } // namespace xspawn::kernel

@@ -18,13 +18,15 @@ public:
     void disconnect();
 
     // `header` is JSON text, which is small enough to keep for every cell and widget message.
-    void set_parent(relay::cell_id cell, std::string header);
+    // A batch runner drops what comes for an earlier cell, so that goes to its latest.
+    void set_parent(relay::cell_id cell, std::string header, bool is_batch);
     json make_header(const std::string& type) const;
     void send(xeus::xpub_message message);
     void send(const json& parent, const std::string& type, json content);
 
     void publish(relay::cell_id cell, const std::string& type, json content) override;
     void continue_cell(relay::cell_id earlier, relay::cell_id later) override;
+    void forget_cells(relay::cell_id first, const std::set<relay::cell_id>& in_use) override;
 
 private:
     std::string parent_of(relay::cell_id cell);
@@ -33,7 +35,8 @@ private:
     xeus::xserver* m_server = nullptr;
     std::string m_user;
     std::string m_session;
-    std::map<relay::cell_id, std::string> m_parents;
+    std::map<relay::cell_id, std::string> m_parents; // Empty for a batch runner's cell.
+    std::string m_batch_parent;
 };
 
 } // namespace xspawn::kernel

@@ -23,13 +23,14 @@ def run_process(target, *args):
 
 
 def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="run the slow tests too")
     parser.addoption("--soak", action="store_true", help="run the long tests too")
     parser.addoption("--libraries", action="store_true", help="run those that need more libraries")
     parser.addoption("--cross-section", action="store_true", help="run only cross_section.txt")
 
 
 def pytest_collection_modifyitems(config, items):
-    for mark in ("soak", "libraries"):
+    for mark in ("slow", "soak", "libraries"):
         if not config.getoption(mark):
             items[:] = [item for item in items if not item.get_closest_marker(mark)]
     if config.getoption("cross_section"):
@@ -121,6 +122,12 @@ def start_kernel(tmp_path):
 @pytest.fixture
 def kernel(start_kernel):
     return start_kernel()
+
+
+@pytest.fixture(params=["xspawn", "python3"])
+def either(start_kernel, request):
+    """The kernel, and then the extension."""
+    return start_kernel("%load_ext xspawn" + PRELUDE, name=request.param)
 
 
 @pytest.fixture(scope="session")

@@ -186,7 +186,13 @@ class Kernel:
         deadline = time.monotonic() + seconds
         while not condition():
             assert time.monotonic() < deadline, f"still waiting after {seconds} s"
-            assert self.pump(0.02) or self.manager.is_alive(), "the kernel died"
+            assert self.pump(0.02) or self.manager.is_alive(), self._death()
+
+    def _death(self):
+        last = [out.text[-2000:] for out in self.outputs.values()][-2:]
+        return (
+            f"the kernel died with status {self.manager.provisioner.process.poll()}, after {last}"
+        )
 
     def finish(self, out, within=90):
         self.pump_until(lambda: out.idle, within)

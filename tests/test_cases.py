@@ -12,7 +12,7 @@ and every "#: " directive in it holds.
     #: raises NAME          the cell ends in this exception (* for any)
     #: interrupt-after S    the stop button is pressed S seconds into the cell
     #: within S             the cell ends within S seconds (default 90)
-    #: cold TEXT            with warm start on, its workers may start cold for a reason with TEXT
+    #: cold REGEX           with warm start on, its workers may start cold for such a reason
 """
 
 import re
@@ -75,7 +75,7 @@ def check_starts(kernel, start, excuse):
     if start == "cold":
         assert all(reasons)
     else:
-        assert [why for why in reasons if why and not (excuse and excuse in why)] == []
+        assert [why for why in reasons if why and not (excuse and re.search(excuse, why))] == []
 
 
 def runs():

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -53,6 +54,7 @@ def test_nothing_is_left(kernel, how):
 def test_the_next_kernel_clears_up_after_one_that_lost_its_guardian_too(start_kernel):
     crashed, living = start_kernel(), start_kernel()
     gone, kept = (each.value("str(xspawn.extract(lambda: 1).root)") for each in (crashed, living))
+    os.kill(crashed.pid, signal.SIGSTOP)  # It would start another.
     for child in psutil.Process(crashed.pid).children():
         child.kill()
     os.kill(crashed.pid, signal.SIGKILL)
@@ -92,3 +94,70 @@ def test_a_worker_can_make_its_own_session(notebook, method):
         with mp.get_context({method!r}).Pool(1) as pool:
             assert pool.apply(detach)
     """)
+
+
+def guardians(process):
+    found = [each for each in process.children() if each.status() != psutil.STATUS_ZOMBIE]
+    return [each for each in found if "guardian" in each.name()]
+
+
+def kill_guardian(process):
+    [first] = wait_until(lambda: guardians(process))
+    first.kill()
+    wait_until(lambda: [each for each in guardians(process) if each != first])
+
+
+def test_a_killed_guardian_is_replaced(kernel):
+    files = make_mess(kernel)
+    for _ in range(2):
+        kill_guardian(psutil.Process(kernel.pid))
+    os.kill(kernel.pid, signal.SIGKILL)
+    wait_until(lambda: not kernel.processes() and not any(map(os.path.exists, files)))
+
+
+def test_the_killed_guardian_of_a_jobs_agent_is_replaced(xspawn):
+    script = (
+        "import os, time\nos.system('setsid sleep 300 &')\nprint('up', flush=True)\ntime.sleep(300)"
+    )
+    job = xspawn.detach("-n", 1, xspawn.write("wait.py", script))
+    xspawn.await_log(job, "up")
+    [agent] = [each for each in xspawn.processes() if "agent" in each.cmdline()]
+    supervisor = agent.parent()
+    for each in agent, supervisor:
+        kill_guardian(each)
+    for each in supervisor, agent:
+        each.suspend()
+    for each in supervisor, agent:
+        each.kill()
+    wait_until(lambda: not xspawn.processes())
+
+
+@pytest.mark.parametrize("how", ["shutdown", "kill"])
+def test_openmp_leaves_no_file(kernel, how):
+    kernel.run("import numpy, torch; torch.ones(999, 999) @ torch.ones(999, 999); in_worker(int)")
+    assert os.path.exists(file := f"/dev/shm/__KMP_REGISTERED_LIB_{kernel.pid}_{os.getuid()}")
+    kernel.manager.shutdown_kernel() if how == "shutdown" else os.kill(kernel.pid, signal.SIGKILL)
+    wait_until(lambda: not os.path.exists(file))
+
+
+def test_another_hosts_folder_is_left_alone(start_kernel, tmp_path):
+    """Its lock need not show here."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    own, other = (tmp_path / f"xspawn-{os.geteuid()}-{name * 6}" for name in "ab")
+    for folder, mark in (own, boot), (other, "another-boot"):
+        folder.mkdir()
+        (folder / f".xspawn-session-{mark}").touch()
+    start_kernel(env={"TMPDIR": str(tmp_path)}).run("in_worker(int)")
+    assert (own.exists(), other.exists()) == (False, True)
+
+
+def test_a_cleaner_may_remove_all_our_files(kernel):
+    kernel.run("""
+        import numpy, shutil
+        from xspawn._base import roles
+        data, words = numpy.ones(10**6), list(map(str, range(10**5)))
+        def look(): return int(data.sum()), len(words)
+        pool = mp.Pool(1); pool.apply(look)
+        for folder in roles.current.workspace["value_folders"]: shutil.rmtree(folder)
+    """)
+    assert kernel.value("in_worker(look), pool.apply(look)") == ((10**6, 10**5),) * 2

@@ -162,7 +162,7 @@ def test_a_terminal_gets_colours_unless_it_declines(xspawn, no_colour):
         shown += os.read(terminal, 4096)
     os.close(terminal)
     os.close(far)
-    assert (b"\x1b[31m" in shown) == (not no_colour)
+    assert (b"\x1b[1m" in shown) == (not no_colour)
 
 
 @pytest.mark.parametrize(

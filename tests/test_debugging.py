@@ -1,5 +1,6 @@
 """breakpoint() in workers, %xspawn debug and %xspawn timeline."""
 
+import base64
 import re
 
 import pytest
@@ -96,6 +97,10 @@ def test_debug_shows_the_failed_workers_frames_and_variables(kernel):
     assert "step" in kernel.run("%xspawn debug rank 1").text
 
 
+def picture_in(shown):
+    return base64.b64decode(re.search(r"base64,([^\"]+)", shown["text/html"])[1]).decode()
+
+
 def seconds_in(row):
     times = re.findall(r"([\d.]+) (m?s)\b", row)
     return [float(number) / (1000 if unit == "ms" else 1) for number, unit in times]
@@ -116,7 +121,7 @@ def test_the_timeline_shows_imbalance(kernel):
     assert slow.count("#") > quick.count("#")
     assert seconds_in(slow)[2] >= 1.5
     assert seconds_in(quick)[3] > seconds_in(slow)[3]
-    assert shown["text/html"].count("<text") > 10
+    assert picture_in(shown).count("<text") > 10
 
 
 def test_the_timeline_survives_many_tasks_and_escapes_names(kernel):
@@ -128,4 +133,69 @@ def test_the_timeline_survives_many_tasks_and_escapes_names(kernel):
     shown = kernel.run("%xspawn timeline").displays[0]
     assert seconds_in(shown["text/plain"].splitlines()[-1])[2] >= 1
     assert "#" in shown["text/plain"].splitlines()[-1]
-    assert "<i>" not in shown["text/html"]
+    assert "<i>" not in shown["text/html"] + picture_in(shown)
+
+
+def test_pdb_counts_lines_as_the_cell_does_and_shows_no_frame_of_ours(kernel):
+    kernel.run("def unused(): pass\n\n\ndef outer():\n    return pause(4)")
+    kernel.run("other = 1\n\ndef pause(x):\n    breakpoint()\n    x += 1\n    x += 2\n    return x")
+    out, _ = converse(kernel, "in_worker(outer)", ["w", "ll", "b 7", "c", "p x * 100", "b 1", "c"])
+    assert re.search(
+        r"In\[1\], line 5, in outer.*In\[2\], line [45], in pause", out.text, re.DOTALL
+    )
+    assert re.search(r"\n  3 \s+def pause\(x\):\n", out.text), out.text
+    assert re.search(
+        r"Breakpoint 1 at Cell In\[2\], line 7.*700.*line 1 of In\[2\] is not", out.text, re.DOTALL
+    )
+    assert ".py" not in out.text
+
+
+FAIL = """
+import numpy as np
+LIMIT = 3
+def inner(row):
+    table, held = np.arange(6).reshape(2, 3), open(os.devnull)
+    return row[LIMIT]
+def outer(n=0):
+    return inner([n + 41])
+"""
+
+
+def test_debug_opens_in_the_workers_failing_frame(either):
+    either.run(FAIL)
+    for call in (
+        "in_worker(outer)",
+        "ProcessPoolExecutor(1).submit(outer).result()",
+        "xspawn.launch(outer, nprocs=2)",
+    ):
+        assert either.attempt(call).error == "IndexError"
+        typed = ["p row[0] * 1000 + int(table.sum()) + LIMIT", "p held", "up", "p n - 7", "q"]
+        out, _ = converse(either, "%debug", typed)
+        assert re.search(r"-> 5 +return row.*41018.*not kept.*-> 7 .*-7", out.text, re.DOTALL), (
+            out.text
+        )
+        assert "xspawn/" not in out.text
+    either.attempt("(lambda own: 1 / 0)(55)")
+    assert "56" in converse(either, "%debug", ["p own + 1", "q"])[0].text
+
+
+@pytest.mark.parametrize(
+    ("call", "named"),
+    [
+        ("mp.Pool(2).map(invert, items)", "0"),
+        ("mp.Pool(2).map(invert, items, 7)", "0"),
+        ("mp.Pool(2).starmap(invert, zip(items))", "(0,)"),
+        ("list(mp.Pool(2).imap(invert, iter(items)))", "0"),
+        ("list(mp.Pool(2).imap_unordered(invert, items, 4))", "0"),
+        ("list(ProcessPoolExecutor(2).map(invert, items, chunksize=5))", "0"),
+    ],
+)
+def test_a_failed_map_names_its_item(notebook, call, named):
+    out = notebook.attempt(f"items, invert = range(-23, 20), lambda n: 1 / n\n{call}")
+    assert f"The item at index 23 failed: {named}\n" in out.text
+    assert "The item" not in notebook.attempt("in_worker(invert, 0)").text
+
+
+def test_a_map_whose_worker_dies_names_its_item(notebook):
+    out = notebook.attempt("mp.Pool(2).map(lambda s: s == 'c' and os._exit(3), 'abcd', 1)")
+    assert "The item at index 2 failed: 'c'" in out.text

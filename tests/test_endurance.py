@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from harness import wait_until
+from test_cleanup import guardians
 
 DDP = """
 import tempfile, torch, torch.distributed as dist
@@ -115,6 +116,9 @@ def play_round(kernel, seed):
         if rng.random() < 0.4:
             kernel.manager.interrupt_kernel()
             expected.add("KeyboardInterrupt")
+        elif rng.random() < 0.05:
+            for guardian in guardians(psutil.Process(kernel.pid)):
+                guardian.kill()
         elif victims := workers_and_templates(kernel):
             expected |= DEATHS
             kernel.live_pool_may_be_hit = True
@@ -128,10 +132,17 @@ def play_round(kernel, seed):
 
 
 @pytest.mark.parametrize(
-    "rounds", [range(40), pytest.param(range(100, 600), marks=pytest.mark.soak)], ids=["40", "500"]
+    "rounds",
+    [
+        range(40),
+        *(pytest.param(range(n, n + 1000), marks=pytest.mark.soak) for n in range(100, 5100, 1000)),
+    ],
+    ids=str,
 )
 def test_chaos(start_kernel, rounds):
-    kernel = start_kernel(log=None)  # If it dies, its last words are in the test's report.
+    kernel = start_kernel(
+        log=None, env={"PYTHONFAULTHANDLER": "1"}
+    )  # If it dies, its last words are in the test's report.
     kernel.run(CHAOS)
     for seed in rounds:
         print("round", seed)

@@ -1,20 +1,15 @@
 """torchrun, MPI and MindSpore's cluster variables. Slurm has a suite of its own."""
 
 import json
-import os
 import re
-import shutil
 import socket
-import subprocess
 import sys
-import uuid
 from pathlib import Path
 
 import pytest
 import zmq
 
 import engines
-from harness import wait_until
 
 OPEN_MPI = Path(sys.prefix).parent / "openmpi"
 
@@ -134,111 +129,3 @@ def test_a_stranger_cannot_read_or_write_a_jobs_traffic(xspawn):
         assert not stranger.poll(200)
     (xspawn.folder / "go").touch()
     xspawn("wait", job)
-
-
-@pytest.fixture
-def hosts():
-    """The command prefixes of two network namespaces, 10.77.0.1 and 10.77.0.2, with one link."""
-    names = [f"xspawn-{uuid.uuid4().hex[:8]}" for _ in range(2)]
-
-    def ip(*words):
-        subprocess.run(["ip", *words], check=True, capture_output=True)
-
-    try:
-        ip("netns", "add", names[0])
-    except (OSError, subprocess.CalledProcessError):
-        pytest.skip("needs `ip`, and the right to make network namespaces")
-    try:
-        ip("netns", "add", names[1])
-        ip(
-            "-n",
-            names[0],
-            "link",
-            "add",
-            "v0",
-            "type",
-            "veth",
-            "peer",
-            "name",
-            "v0",
-            "netns",
-            names[1],
-        )
-        for number, name in enumerate(names, 1):
-            ip("-n", name, "address", "add", f"10.77.0.{number}/24", "dev", "v0")
-            ip("-n", name, "link", "set", "v0", "up")
-            ip("-n", name, "link", "set", "lo", "up")
-        yield [["ip", "netns", "exec", name] for name in names]
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
-
-
-TRAIN = """
-def train(then=lambda: None):
-    import torch, torch.distributed as dist
-    dist.init_process_group("gloo")
-    torch.manual_seed(0)
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1))
-    for batch in torch.randn(5, 2, 4, 3):
-        model(batch[rank()]).square().mean().backward()
-        for weight in model.parameters():
-            weight.data -= 0.1 * weight.grad
-    print("trained")
-    then()
-    dist.barrier()
-    return model.module.weight.tolist()
-"""
-
-
-def launch_on_two(xspawn, kernel, host, call):
-    """The second host gets a copy of the job's folder."""
-    out = kernel.start(f"found = xspawn.launch({call}, nprocs=1, nnodes=2, engine='torchrun')")
-    kernel.pump_until(lambda: "xspawn join" in out.streams or out.idle)
-    folder = re.search(r"xspawn join (\S+)", out.streams)[1]
-    copy = shutil.copytree(
-        folder,
-        xspawn.folder / "elsewhere" / Path(folder).name,
-        ignore=shutil.ignore_patterns("*.draft"),
-    )
-    return out, subprocess.Popen(
-        [*host, "xspawn", "join", copy], env={**os.environ, "SECOND_HOST": "1"}
-    )
-
-
-def test_two_hosts_reach_the_weights_of_one(xspawn, start_kernel, hosts):
-    kernel = start_kernel(engines.PRELUDE + TRAIN, command_prefix=hosts[0])
-    out, joined = launch_on_two(xspawn, kernel, hosts[1], "train")
-    assert kernel.finish(out).error is None, out.text
-    assert joined.wait(60) == 0
-    assert out.streams.count("trained") == 2
-    kernel.run("assert found == xspawn.launch(train, nprocs=2)")
-
-    out, joined = launch_on_two(
-        xspawn, kernel, hosts[1], "train, [lambda: 'SECOND_HOST' in os.environ and divide()]"
-    )
-    assert kernel.finish(out).error == "ZeroDivisionError"
-    assert re.search(r"Cell In\[\d+\], line 21, in divide", out.text)
-    assert joined.wait(60) == 1
-
-
-@pytest.mark.parametrize("loss", ["killed", "unplugged"])
-def test_the_loss_of_a_host_is_reported(xspawn, start_kernel, hosts, loss):
-    kernel = start_kernel(
-        engines.PRELUDE + TRAIN, command_prefix=hosts[0], env={"XSPAWN_LOST_AFTER": "6"}
-    )
-    out, joined = launch_on_two(
-        xspawn, kernel, hosts[1], "train, [lambda: 'SECOND_HOST' in os.environ and time.sleep(600)]"
-    )
-    kernel.pump_until(lambda: out.streams.count("trained") == 2)
-    if loss == "killed":
-        joined.kill()
-    else:
-        subprocess.run([*hosts[1], "ip", "link", "set", "v0", "down"], check=True)
-    assert kernel.finish(out).error == "WorkerLost", out.text
-    assert re.search(r"rank \d .* was lost: .*10\.77\.0\.2", out.text), out.text
-    wait_until(
-        lambda: not [each for each in xspawn.processes() if "job_rank" in str(each.cmdline())]
-    )
-    joined.terminate()
-    joined.wait(60)

@@ -280,7 +280,7 @@ def test_identical_failures_are_folded_and_groups_are_shown_in_colour(notebook):
     assert (
         len(re.findall(r"Process-\d+", out.text.split("two\n")[-1].replace("as Process", ""))) == 2
     )
-    assert "\x1b[31mExceptionGroup" in out.raw
+    assert "\x1b[1mExceptionGroup" in out.raw
 
 
 def test_the_first_cause_is_the_first_raised_not_the_first_to_exit(notebook):

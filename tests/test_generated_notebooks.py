@@ -4,6 +4,8 @@ import random
 
 import pytest
 
+from test_export import python
+
 # Lives in a module, so that it is the same code in every process and reaches no names of its own.
 ORACLE = '''
 import os, pickle, types
@@ -160,9 +162,7 @@ def fill(template, rng):
     return template.format(n=rng.randrange(100), **choices)
 
 
-def generate(seed):
-    """Cells. Now and then one compares a pool that lives through the notebook, or a new one."""
-    rng = random.Random(seed)
+def first_cell():
     start = [f"{v} = [{n}]" for n, v in enumerate(VALUES)] + [
         f"def {f}(): return 0" for f in FUNCTIONS
     ]
@@ -170,7 +170,13 @@ def generate(seed):
         f"class {c}:\n    def __init__(self, item): self.item = item\n    def get(self): return 1"
         for c in CLASSES
     ]
-    yield "\n".join(start)
+    return "\n".join(start)
+
+
+def generate(seed):
+    """Cells. Now and then one compares a pool that lives through the notebook, or a new one."""
+    rng = random.Random(seed)
+    yield first_cell()
     for number in range(cells := rng.randint(2, 5)):
         lines = []
         for _ in range(rng.randint(2, 8)):
@@ -214,3 +220,43 @@ def test_generated_notebooks(start_kernel, warm, seeds):
 @pytest.mark.parametrize("warm", "01")
 def test_many_generated_notebooks(start_kernel, first, warm):
     check(start_kernel(env={"XSPAWN_WARM": warm}), range(first, first + 500))
+
+
+def check_exports(start_kernel, seeds):
+    """Returns how many were refused."""
+    refused, usable = 0, [each for each in STATEMENTS if "_compare" not in each]
+    for seed in seeds:
+        rng = random.Random(seed)
+        kernel = start_kernel("import xspawn")
+        (kernel.folder / "oracle.py").write_text(ORACLE)
+        (kernel.folder / "shop.py").write_text(SHOP)
+        cells = ["import calendar, decimal, mimetypes, oracle, shop, threading", first_cell()]
+        cells += [fill(rng.choice(usable), rng) for _ in range(rng.randint(4, 20))]
+        probes = ", ".join(fill(rng.choice(PROBES), rng) for _ in range(rng.randint(1, 5)))
+        cells.append(f"def main(): return oracle.observe({probes})")
+        for cell in cells:
+            kernel.attempt(cell)
+        out = kernel.attempt("xspawn.export(main, 'out.py')")
+        if out.error:
+            assert out.error == "NotExported" and "cannot be exported" in out.text, (seed, out.text)
+            refused += 1
+        else:
+            found, text = python(kernel.folder, "out.py"), (kernel.folder / "out.py").read_text()
+            assert found == kernel.value("main()") + "\n", "\n".join(
+                [f"seed {seed}", *cells[2:], text]
+            )
+        assert kernel.close() == []
+    return refused
+
+
+@pytest.mark.parametrize(
+    "seeds",
+    [
+        range(10),
+        *(pytest.param(range(n, n + 50), marks=pytest.mark.soak) for n in range(100, 700, 50)),
+    ],
+    ids=str,
+)
+def test_exported_notebooks_agree_or_are_refused(start_kernel, seeds):
+    print("refused", refused := check_exports(start_kernel, seeds))
+    assert refused < len(seeds) / 3

@@ -165,7 +165,9 @@ def test_gvisor_gives_the_slower_route_and_true_endings(xspawn, gvisor):
     assert "no subreaper, so workers start cold" in xspawn("doctor", prefix=gvisor).stdout
 
 
-def test_large_values_with_64_mb_of_shared_memory(xspawn):
+@pytest.fixture
+def small():
+    """Commands with this prefix have 64 MB of shared memory."""
     small = (
         "unshare",
         "--mount",
@@ -176,6 +178,18 @@ def test_large_values_with_64_mb_of_shared_memory(xspawn):
     )
     if subprocess.run([*small, "true"], capture_output=True).returncode:
         pytest.skip("needs the right to mount")
+    return small
+
+
+def test_full_shared_memory_is_named(xspawn, small):
+    fill = "import multiprocessing as mp\n!cat /dev/zero >/dev/shm/all 2>/dev/null"
+    pool = "with mp.Pool(1) as pool: print(pool.map(abs, [-4]))"
+    for cell in "mp.Queue()", pool:
+        text = run_cells(xspawn, fill, cell, prefix=small)
+        assert "[4]" in text or re.search("xspawn: .*/dev/shm", text), text
+
+
+def test_large_values_with_64_mb_of_shared_memory(xspawn, small):
     cell = """import multiprocessing as mp, numpy
 parts = [numpy.full(5_000_000, n) for n in range(4)]
 with mp.Pool(2) as pool: print(pool.map(lambda n: int(parts[n].sum()), range(4)))"""

@@ -163,3 +163,11 @@ def test_ps_and_stacks_look_without_stopping(kernel):
     )
     assert "Process-1 at In[1] line 6" in kernel.run("%xspawn stacks").text
     assert kernel.value("child.is_alive()")
+
+
+def test_a_stop_that_lands_in_a_finalizer_is_not_lost(either):
+    cell = (
+        "class Slow:\n    def __del__(self): print('in'); time.sleep(600)\nSlow()\ntime.sleep(600)"
+    )
+    out = either.interrupt_when(cell, lambda out: "in" in out.streams)
+    assert out.error == "KeyboardInterrupt" and "ignored" not in out.text

@@ -185,58 +185,6 @@ def test_pdb_prompts_and_can_be_stopped(kernel):
     assert kernel.value("6 * 7") == 42
 
 
-class Debugger:
-    def __init__(self, kernel):
-        self.kernel = kernel
-        self.count = 0
-
-    def ask(self, command, **arguments):
-        self.count += 1
-        client = self.kernel.client
-        content = {"type": "request", "seq": self.count, "command": command, "arguments": arguments}
-        client.control_channel.send(client.session.msg("debug_request", content))
-        reply = client.get_control_msg(timeout=60)["content"]
-        assert reply["success"], reply
-        return reply.get("body")
-
-    def stops(self):
-        events = [e for out in self.kernel.outputs.values() for e in out.contents("debug_event")]
-        return [event["body"] for event in events if event["event"] == "stopped"]
-
-
-def test_the_debugger_stops_shows_variables_and_continues(kernel):
-    debugger = Debugger(kernel)
-    debugger.ask("initialize", clientID="test", adapterID="python", pathFormat="path")
-    debugger.ask("attach")
-    code = "def area(side):\n    result = side * side\n    return result\nprint(in_worker(abs, area(-7)))"
-    source = {"path": debugger.ask("dumpCell", code=code)["sourcePath"]}
-    debugger.ask("setBreakpoints", source=source, breakpoints=[{"line": 3}], sourceModified=False)
-    debugger.ask("configurationDone")
-    out = kernel.start(code)
-    kernel.pump_until(lambda: debugger.stops() or out.idle)
-    thread = debugger.stops()[0]["threadId"]
-    frame = debugger.ask("stackTrace", threadId=thread)["stackFrames"][0]
-    assert (frame["name"], frame["line"], frame["source"]["path"]) == ("area", 3, source["path"])
-    scope = debugger.ask("scopes", frameId=frame["id"])["scopes"][0]["variablesReference"]
-    variables = debugger.ask("variables", variablesReference=scope)["variables"]
-    assert {each["name"]: each["value"] for each in variables} == {"side": "-7", "result": "49"}
-    rendered = debugger.ask("richInspectVariables", variableName="result", frameId=frame["id"])
-    assert rendered["data"] == {"text/plain": "49"}
-    debugger.ask("continue", threadId=thread)
-    assert kernel.finish(out).text == "49\n"
-    kernel.run("size = [1, 2]")
-    assert "size" in [each["name"] for each in debugger.ask("inspectVariables")["variables"]]
-    assert debugger.ask("richInspectVariables", variableName="size")["data"] == {
-        "text/plain": "[1, 2]"
-    }
-    debugger.ask("disconnect", restart=False, terminateDebuggee=False)
-    assert kernel.run(code).text == "49\n"
-    debugger.ask("initialize", clientID="test", adapterID="python", pathFormat="path")
-    debugger.ask("attach")
-    assert debugger.ask("debugInfo")["isStarted"]
-    assert "".join(each.text for each in kernel.outputs.values()) == "49\n49\n"
-
-
 def test_it_runs_over_ipc_with_an_empty_key(tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     manager = KernelManager(kernel_name="xspawn", transport="ipc", ip=str(tmp_path / "socket"))

@@ -109,3 +109,128 @@ def test_a_lab_runs_unsolved_and_its_solutions_pass(xspawn, lab):
         "image/png" in each.get("data", ()) for cell in cells for each in cell.get("outputs", ())
     )
     assert figures == sum("plt.show()" in cell.source for cell in cells if cell.cell_type == "code")
+
+
+# By lab and exercise: plausible slips, each as a replacement in the solution.
+SLIPS = {
+    1: [
+        [
+            (
+                "limit * k // count, limit * (k + 1) // count",
+                "limit // count * k, limit // count * (k + 1)",
+            ),
+            ("(k + 1) // count)", "(k + 1) // count + 1)"),
+            ("range(count)", "range(1, count)"),
+        ],
+        [(", reverse=True", ""), ("sorted(costs, reverse=True)", "costs"), ("key=sum", "key=len")],
+    ],
+    2: [
+        [
+            ("sum(pool.map(count_line, lines), Counter())", "pool.map(count_line, lines)"),
+            (
+                "sum(pool.map(count_line, lines), Counter())",
+                "dict(i for c in pool.map(count_line, lines) for i in c.items())",
+            ),
+            ("return Counter(line.split())", "totals.update(line.split())\n    return totals"),
+        ],
+        [
+            ("[2024, task]", "2024"),
+            ("[2024, task]", ""),
+            ("np.random.default_rng([2024, task])", "rng"),
+        ],
+        [("    global shop\n", ""), ("shop = open", "return open"), ("open_shop()", "open_shop")],
+    ],
+    3: [
+        [("    outbox.put(None)", ""), (" is not None", ""), ("number**2", "number * 2")],
+        [
+            (
+                "with lock:\n        if balance.value >= amount:\n",
+                "lock.acquire()\n    if balance.value < amount:\n        return\n    with __import__('contextlib').ExitStack() as stack:\n            stack.callback(lock.release)\n",
+            ),
+            ("with lock", "with mp.Lock()"),
+            ("balance.value >= amount", "True"),
+            (">=", ">"),
+        ],
+        [
+            (", locks[max(source, target)]", ""),
+            ("min(source, target)], locks[max(source, target)", "target], locks[source"),
+            (
+                "with locks[min(source, target)], locks[max(source, target)]:",
+                "if not [lock.acquire() for lock in locks][0]:",
+            ),
+        ],
+    ],
+    4: [
+        [
+            ("[mine.sum(), len(mine)]", "[mine.mean(), 1]"),
+            ("sum_and_count[1]", "size"),
+            ("all_reduce(sum_and_count)", "reduce(sum_and_count, 0)"),
+        ],
+        [("[:rank]", "[: rank + 1]"), ("[:rank]", ""), ("sum(lengths[:rank])", "rank * len(mine)")],
+        [
+            ("size - 1", "1"),
+            ("size - 1", "size"),
+            ("incoming, incoming", "incoming, total + incoming"),
+        ],
+    ],
+    5: [
+        [
+            ("/= dist.get_world_size()", "/= 1"),
+            ("dist.all_reduce(", "dist.get_rank() == 0 and dist.all_reduce("),
+            ("all_reduce(parameter.grad)", "broadcast(parameter.grad, 0)"),
+        ],
+        [
+            ("dist.all_reduce(counts)", "pass"),
+            ("dist.all_reduce(", "dist.get_rank() == 0 and dist.all_reduce("),
+            (
+                "slice(dist.get_rank(), None, dist.get_world_size())",
+                "list(DistributedSampler(test_labels))",
+            ),
+        ],
+    ],
+    6: [
+        [
+            ("float(text)", "int(text)"),
+            ('print(f"skipped {text!r}")', "numbers.append(0)"),
+            ('print(f"skipped {text!r}")', "break"),
+        ],
+        [
+            ("xspawn.WorkerLost", "ValueError"),
+            ("return None", "return ''"),
+            ("task in tasks", "task in tasks if result_or_none(task)"),
+        ],
+        [
+            ("rank == 0", "True"),
+            ("rank == 0", "rank == 2"),
+            ("        receive()\n        send()", "        receive()"),
+        ],
+    ],
+    7: [
+        [("step + 1", "step"), ("range(first, count)", "range(count)"), ("step + 1", "step + 2")],
+        [
+            ("world.scatter(parts)", "world.bcast(words)"),
+            (", key=len", ""),
+            ("max(mine, key=len)", "mine"),
+        ],
+    ],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lab", LABS, ids=lambda path: path.stem)
+def test_every_check_refuses_plausible_wrong_answers(xspawn, start_kernel, lab):
+    kernel, cells = start_kernel(prelude=""), nbformat.read(lab, as_version=4).cells
+    shutil.copy(EXAMPLES / "selfcheck.py", kernel.folder)
+    slips = iter(SLIPS[int(lab.name[0])])
+    for at, cell in enumerate(cells):
+        if not tagged([cell], "check"):
+            if cell.cell_type == "code" and not tagged([cell], "raises-exception"):
+                kernel.run(cell.source, within=240)
+            continue
+        solution = re.search(r"```python\n(.*)\n```", cells[at + 1].source, re.DOTALL)[1]
+        assert len(own := next(slips)) >= 3
+        for right, wrong in own:
+            assert right in solution
+            kernel.run(solution.replace(right, wrong))
+            [verdict] = re.findall(r"(?m)^(?:Not yet:|Correct\.).*", kernel.run(cell.source).text)
+            assert verdict.startswith("Not yet:") and "gloo" not in verdict, (wrong, verdict)

@@ -196,3 +196,10 @@ def test_a_figures_own_show_works_in_a_worker(notebook):
     """)
     assert ["image/png" in data for data in out.displays] == [True]
     assert out.streams == ""
+
+
+def test_a_worker_displays_any_integer(notebook):
+    out = notebook.run(
+        "in_worker(lambda: display({'application/json': {'n': 2**70}}, raw=True) or display(2**70))"
+    )
+    assert out.displays[0]["application/json"]["n"] == 2**70 and str(2**70) in out.text

@@ -68,6 +68,7 @@ const std::vector<option>& all_options() {
         {"last_resort", kind::flag, 1,
          "fork for a start that has a value which cannot be sent, if no start method was chosen"},
         {"labels", kind::flag, 1, "label each line where several workers speak"},
+        {"hints", kind::flag, 1, "point out common mistakes with processes, and deadlocks"},
         {"output_cap", kind::count, 2'500'000, "bytes of worker output that a cell shows"},
         {"max_workers", kind::count, std::max(256U, 4 * std::thread::hardware_concurrency()),
          "live workers, at any depth"},

@@ -1,7 +1,5 @@
 #include "base/style.hpp"
 
-#include "base/text.hpp"
-
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -9,52 +7,17 @@
 #include <ctime>
 
 namespace xspawn {
-namespace {
-
-bool is_keyword(std::string_view word) {
-    constexpr std::string_view keywords =
-        " False None True and as assert async await break class continue def del elif else except "
-        "finally for from global if import in is lambda nonlocal not or pass raise return try "
-        "while with yield ";
-    return keywords.find(fmt::format(" {} ", word)) != std::string_view::npos;
-}
-
-std::size_t quoted_length(std::string_view text) {
-    std::size_t at = 1;
-    while (at < text.size() && text[at] != text[0]) {
-        at += text[at] == '\\' ? 2U : 1U;
-    }
-    return std::min(at + 1, text.size());
-}
-
-} // namespace
 
 std::string paint(ink colour, std::string_view text) {
     return fmt::format("\x1b[{}m{}\x1b[39m", static_cast<int>(colour), text);
 }
 
-std::string highlight(std::string_view line) {
-    std::string result;
-    while (!line.empty()) {
-        std::size_t length = 1;
-        if (line[0] == '#') {
-            length = line.size();
-            result += paint(ink::grey, line);
-        } else if (line[0] == '"' || line[0] == '\'') {
-            length = quoted_length(line);
-            result += paint(ink::yellow, line.substr(0, length));
-        } else if (is_identifier_byte(line[0])) {
-            length = static_cast<std::size_t>(std::ranges::find_if_not(line, is_identifier_byte) -
-                                              line.begin());
-            const auto word = line.substr(0, length);
-            const bool coloured = is_keyword(word) || (word[0] >= '0' && word[0] <= '9');
-            result += coloured ? paint(ink::green, word) : std::string(word);
-        } else {
-            result += line[0];
-        }
-        line.remove_prefix(length);
-    }
-    return result;
+std::string bold(std::string_view text) {
+    return fmt::format("\x1b[1m{}\x1b[22m", text);
+}
+
+std::string alarm(std::string_view text) {
+    return fmt::format("\x1b[38;2;255;255;255;48;2;178;43;49m{}\x1b[39;49m", text);
 }
 
 std::string without_colour(std::string_view text) {

@@ -1,4 +1,4 @@
-// Terminal colours, as IPython uses them in a notebook's own tracebacks.
+// How text, sizes and times are shown.
 #pragma once
 
 #include <string>
@@ -6,12 +6,14 @@
 
 namespace xspawn {
 
-enum class ink { red = 31, green = 32, yellow = 33, blue = 34, cyan = 36, grey = 90 };
+enum class ink { red = 31, green = 32, yellow = 33 };
 
+// For a terminal.
 std::string paint(ink colour, std::string_view text);
-// Colours the keywords, strings, numbers and comment of one line of Python. Pygments would need
-// the interpreter's lock, which a report on a crashed worker cannot wait for.
-std::string highlight(std::string_view line);
+// For reports. No colour of text is legible on both a light and a dark page, so these have none, or
+// bring their own background.
+std::string bold(std::string_view text);
+std::string alarm(std::string_view text);
 std::string without_colour(std::string_view text);
 // "1.5 GiB"
 std::string byte_size(std::size_t bytes);

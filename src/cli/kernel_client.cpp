@@ -91,7 +91,8 @@ void kernel_client::send(zmq::socket_t& socket, const std::string& id, const cha
 }
 
 void kernel_client::hear() {
-    if (const int signal = os::take_signal()) {
+    if (const int signal =
+            m_signal == 0 && steady_time() > m_deadline ? SIGALRM : os::take_signal()) {
         if (std::exchange(m_signal, signal) != 0) {
             throw std::runtime_error("interrupted again; the kernel is ended");
         }
@@ -137,6 +138,9 @@ json kernel_client::execute(const std::string& id, const std::string& code, bool
           {"stop_on_error", false},
           {"user_expressions", json::object()}});
     while (m_replied_to != id || m_idle_after != id) {
+        if (constexpr double patience = 10; steady_time() > m_deadline + patience) {
+            return {{"status", "aborted"}};
+        }
         hear();
     }
     return m_reply;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/messages.hpp"
+#include "base/time.hpp"
 #include "cli/installation.hpp"
 #include "os/folder.hpp"
 #include "os/program.hpp"
@@ -29,6 +30,8 @@ public:
     json execute(const std::string& id, const std::string& code, bool silent = false);
     // The signal that has interrupted a cell, or 0.
     int signal() const { return m_signal; }
+    // Then a cell is interrupted as if by SIGALRM. One that goes on regardless is given up.
+    void set_deadline(double seconds) { m_deadline = steady_time() + seconds; }
 
 private:
     static void send(zmq::socket_t& socket, const std::string& id, const char* type,
@@ -47,6 +50,7 @@ private:
     std::string m_replied_to;
     json m_reply;
     int m_signal = 0;
+    double m_deadline = std::numeric_limits<double>::infinity();
 };
 
 } // namespace xspawn::cli

@@ -42,6 +42,11 @@ void check_and_wrap_notebook(const installation& own, run_request& request) {
     if (!request.output.empty()) {
         line.push_back("--output=" + request.output);
     }
+    if (plan.timeout > 0) {
+        constexpr double to_say_where = 30;
+        line.push_back(fmt::format("--timeout={}", plan.timeout));
+        plan.timeout += to_say_where;
+    }
     line.emplace_back("--");
     line.insert(line.end(), plan.command.begin() + 1, plan.command.end());
     plan.kind = "command";
@@ -72,7 +77,7 @@ int run(const installation& own, run_request request) {
     plan.hang_after = static_cast<double>(options["hang_after"]);
     plan.lost_after = static_cast<double>(options["lost_after"]);
     if (plan.kind == "notebook") {
-        const bool is_plain = !request.detach && plan.timeout == 0 && plan.max_restarts == 0 &&
+        const bool is_plain = !request.detach && plan.name.empty() && plan.max_restarts == 0 &&
                               request.nprocs.empty() && plan.engine == "local" && plan.nnodes == 1;
         if (!request.entry.empty() || is_plain) {
             return run_notebook(own, request);

@@ -13,6 +13,10 @@ struct run_request {
     std::string entry;
     std::string output;
     bool detach = false;
+    // For `xspawn export`: where the entry is written, in place of its launch.
+    std::string script;
+    bool overwrites = false;
+    bool checks = false;
 };
 
 // Both return the exit code.

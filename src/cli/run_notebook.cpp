@@ -36,6 +36,12 @@ std::string launch_line(const run_request& request) {
            (request.detach ? "print(" + line + ", detach=True).id)" : line + ")");
 }
 
+std::string export_line(const run_request& request) {
+    return fmt::format("__import__('xspawn').export({}, {}, overwrite={}, check={});",
+                       request.entry, json(fs::absolute(request.script)).dump(),
+                       request.overwrites ? "True" : "False", request.checks ? "True" : "False");
+}
+
 void check_request(const run_request& request) {
     const auto& entry = request.entry;
     if (!std::ranges::all_of(entry, [](char c) { return is_identifier_byte(c) || c == '.'; })) {
@@ -68,6 +74,9 @@ public:
                                  json(m_request.plan.variables).dump());
         }
         kernel.execute("setup", setup, true);
+        if (m_request.entry.empty() && m_request.plan.timeout > 0) {
+            kernel.set_deadline(m_request.plan.timeout);
+        }
         for (std::size_t at = 0; at < m_cells.size() && kernel.signal() == 0; ++at) {
             const auto& cell = m_cells[at];
             const std::string source = cell["source"];
@@ -82,6 +91,13 @@ public:
                 !has_tag(cell, "raises-exception")) {
                 return fail(at, reply);
             }
+        }
+        if (kernel.signal() == SIGALRM) {
+            m_console.write(true,
+                            fmt::format("xspawn: cell {} of {} had not finished after {:g} s.\n",
+                                        m_running.value_or(0) + 1, m_request.plan.command.front(),
+                                        m_request.plan.timeout));
+            return 124;
         }
         return kernel.signal() != 0 ? os::exit_code_of(kernel.signal()) : 0;
     }
@@ -102,7 +118,8 @@ private:
         }
         m_console.write(
             true, is_launch(cell)
-                      ? fmt::format("xspawn: the launch of {} failed.\n", m_request.entry)
+                      ? fmt::format("xspawn: the {} of {} failed.\n",
+                                    m_request.script.empty() ? "launch" : "export", m_request.entry)
                       : fmt::format("xspawn: cell {} of {} failed, and the rest was not run.\n",
                                     cell + 1, m_request.plan.command.front()));
         return 1;
@@ -139,12 +156,13 @@ int run_notebook(const installation& own, const run_request& request) {
     check_request(request);
     const auto output = request.output.empty() ? fs::path() : fs::absolute(request.output);
     if (!request.entry.empty()) {
-        notebook["cells"].push_back({{"cell_type", "code"},
-                                     {"id", random_id().substr(0, 8)},
-                                     {"metadata", json::object()},
-                                     {"source", launch_line(request)},
-                                     {"execution_count", nullptr},
-                                     {"outputs", json::array()}});
+        notebook["cells"].push_back(
+            {{"cell_type", "code"},
+             {"id", random_id().substr(0, 8)},
+             {"metadata", json::object()},
+             {"source", request.script.empty() ? launch_line(request) : export_line(request)},
+             {"execution_count", nullptr},
+             {"outputs", json::array()}});
     }
     // The kernel runs where the notebook is, as in Jupyter.
     if (const char* state = std::getenv("XSPAWN_STATE_DIR"); state != nullptr && *state != '\0') {

@@ -143,6 +143,26 @@ int dispatch(const cli::installation& own, words line) {
     run_options given;
     auto* running = add_run(app, given)->callback([&] { code = run(own, given); });
 
+    std::string notebook;
+    auto* exporting = app.add_subcommand(
+        "export", "Run a notebook's cells, and write one of its functions as a script");
+    exporting->add_option("NOTEBOOK", notebook)->required()->type_name("");
+    exporting->add_option("--entry", given.request.entry, "The function")
+        ->required()
+        ->type_name("FN");
+    exporting->add_option("-o,--output", given.request.script, "FN.py by default")
+        ->type_name("FILE");
+    exporting->add_flag("--overwrite", given.request.overwrites, "Even a file that was edited");
+    exporting->add_flag("--check", given.request.checks,
+                        "Import the script, and compare its values");
+    exporting->callback([&] {
+        auto& request = given.request;
+        request.plan.kind = "notebook";
+        request.plan.command = {notebook};
+        request.script = request.script.empty() ? request.entry + ".py" : request.script;
+        code = cli::run_notebook(own, request);
+    });
+
     bool flag = false;
     words ids;
     const auto add = [&](const char* name, const char* help, int most_ids,

@@ -45,13 +45,13 @@ std::string ending(const failure& what) {
 std::string advice_lines(std::string_view about) {
     std::string text;
     for (const auto& sentence : advice_for(about)) {
-        text += paint(ink::yellow, "xspawn: ") + sentence + "\n";
+        text += bold("xspawn: ") + sentence + "\n";
     }
     return text;
 }
 
 std::string in_full(const failure& what) {
-    auto text = paint(ink::red, "\x1b[1m" + headline(what) + "\x1b[22m") + "\n";
+    auto text = alarm(headline(what)) + "\n";
     if (what.error) {
         text += render(*what.error);
     } else if (const auto frames = render(what.last_stack); !frames.empty()) {
@@ -147,7 +147,7 @@ std::string aside(const failure& what, const failure& reported) {
 }
 
 std::string post_mortem(const std::string& worker, const nlohmann::json& error) {
-    auto text = paint(ink::red, worker + " failed") + " (most recent call last):\n\n";
+    auto text = alarm(worker + " failed") + " (most recent call last):\n\n";
     for (const auto& at : error.at("frames")) {
         if (const auto shown = render(stack{at.get<frame>()}); !shown.empty()) {
             table locals;
@@ -157,7 +157,7 @@ std::string post_mortem(const std::string& worker, const nlohmann::json& error) 
             text += shown + as_text(locals) + (locals.empty() ? "" : "\n\n");
         }
     }
-    return text + paint(ink::red, error.at("type").get<std::string>()) + ": " +
+    return text + bold(error.at("type").get<std::string>()) + ": " +
            error.at("message").get<std::string>() + "\n";
 }
 
@@ -165,7 +165,7 @@ std::string report(std::span<const stack_sample> stack_samples) {
     std::string text;
     const auto same_place = [](const auto& a, const auto& b) { return a.frames == b.frames; };
     for (const auto& [seen, workers] : group(stack_samples, same_place)) {
-        const auto names = paint(ink::red, names_of(workers));
+        const auto names = bold(names_of(workers));
         const auto frames = seen->frames ? render(*seen->frames) : "";
         if (!seen->frames) {
             text += names + ": no answer\n";

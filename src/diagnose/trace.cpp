@@ -29,23 +29,17 @@ bool is_plumbing(const frame& at) {
 }
 
 std::string source_line(int number, bool marked, std::string_view text) {
-    auto margin = fmt::format("{:>7}", number);
-    if (marked) {
-        margin = fmt::format("{:->7}", fmt::format("> {}", number));
-    }
-    return fmt::format("{} {}\n", paint(ink::green, margin), highlight(text));
+    return marked ? bold(fmt::format("{:->7} {}", fmt::format("> {}", number), text)) + "\n"
+                  : fmt::format("{:>7} {}\n", number, text);
 }
 
 std::string render_frame(const frame& at) {
     const auto run = extract::line_map::beside(at.file).run_at(at.line);
     const auto cell = run ? run->cell : at.cell;
     const int shift = run ? run->cell_line - run->line : 0;
-    auto text =
-        cell.empty()
-            ? paint(ink::cyan, "File ") + paint(ink::green, fmt::format("{}:{}", at.file, at.line))
-            : paint(ink::cyan, "Cell ") +
-                  paint(ink::green, fmt::format("{}, line {}", cell, at.line + shift));
-    text += fmt::format(", in {}\n", paint(ink::cyan, at.function));
+    auto text = cell.empty() ? fmt::format("File {}:{}", at.file, at.line)
+                             : fmt::format("Cell {}, line {}", cell, at.line + shift);
+    text += fmt::format(", in {}\n", at.function);
 
     const auto lines = split_lines(at.cell.empty() ? os::read_file(at.file) : "");
     if (at.line < 1 || static_cast<std::size_t>(at.line) > lines.size()) {
@@ -211,11 +205,10 @@ std::string render(const trace& error) {
     if (const auto frames = render(error.frames); !frames.empty()) {
         constexpr std::string_view title = "Traceback (most recent call last)";
         const auto used = std::min(error.type.size() + title.size(), width - 1);
-        text += fmt::format("{}{}{}\n{}", paint(ink::red, error.type),
-                            std::string(width - used, ' '), title, frames);
+        text += fmt::format("{}{}{}\n{}", bold(error.type), std::string(width - used, ' '), title,
+                            frames);
     }
-    text +=
-        paint(ink::red, error.type) + (error.message.empty() ? "" : ": ") + error.message + "\n";
+    text += bold(error.type) + (error.message.empty() ? "" : ": ") + error.message + "\n";
     for (std::size_t index = 0; index < error.members.size(); ++index) {
         text += fmt::format("  +-- {} of {}\n{}", index + 1, error.members.size(),
                             indent(render(error.members[index])));

@@ -47,6 +47,11 @@ fs::path write_module(const fs::path& root, const module_text& text,
     }
     auto folder = root / ("xspawn_" + digest(digests).substr(0, 16));
     if (fs::exists(folder)) {
+        for (const auto& [name, content] : all) {
+            if (!fs::exists(folder / name)) { // A cleaner of temporary files has been here.
+                os::write_file(folder / name, content);
+            }
+        }
         return folder;
     }
     const auto draft = root / (".draft-" + random_id());

@@ -1,15 +1,29 @@
 #include "extract/store.hpp"
 
 #include "base/digest.hpp"
+#include "os/folder.hpp"
 #include "os/process.hpp"
 
 #include <fmt/format.h>
+
+#include <algorithm>
 
 namespace xspawn::extract {
 namespace fs = std::filesystem;
 
 stored_value::stored_value(std::string path, std::string digest, std::size_t size)
     : m_path(std::move(path)), m_digest(std::move(digest)), m_size(size), m_creator(os::own_pid()) {
+    try {
+        m_content.emplace(m_path);
+    } catch (const std::system_error&) { // NOLINT: it is usable all the same.
+    }
+}
+
+void stored_value::mend() {
+    if (std::error_code ignored; m_content && !fs::exists(m_path, ignored)) {
+        os::write_file(m_path, {m_content->bytes().data(), m_size});
+        m_content.emplace(m_path);
+    }
 }
 
 stored_value::~stored_value() {
@@ -38,6 +52,16 @@ std::shared_ptr<stored_value> value_store::put(std::string_view data, std::size_
     return value;
 }
 
+void value_store::mend() {
+    const std::scoped_lock lock(m_mutex);
+    std::ranges::for_each(m_folders, os::restore_private_folder);
+    for (const auto& [key, weak] : m_values) {
+        if (const auto value = weak.lock()) {
+            value->mend();
+        }
+    }
+}
+
 std::size_t value_store::bytes_in(const fs::path& folder) const {
     std::size_t total = 0;
     for (const auto& [key, weak] : m_values) {
@@ -63,6 +87,9 @@ std::string value_store::write(std::string_view data, std::size_t limit) {
             return folder / name;
         } catch (const std::system_error& error) {
             failure = error.code();
+            if (failure == std::errc::too_many_files_open) {
+                throw;
+            }
         }
     }
     throw std::system_error(

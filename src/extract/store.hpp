@@ -3,9 +3,12 @@
 // an error here and never a SIGBUS there. Thread-safe.
 #pragma once
 
+#include "os/mapping.hpp"
+
 #include <filesystem>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
@@ -22,12 +25,14 @@ public:
     const std::string& path() const { return m_path; }
     const std::string& digest() const { return m_digest; }
     std::size_t size() const { return m_size; }
+    void mend();
 
 private:
     std::string m_path;
     std::string m_digest;
     std::size_t m_size;
     int m_creator;
+    std::optional<os::mapping> m_content; // Never touched, unless the file has to be written again.
 };
 
 class value_store {
@@ -38,6 +43,8 @@ public:
 
     // With a `limit`, a folder other than the last holds no more than so many bytes of this store.
     std::shared_ptr<stored_value> put(std::string_view data, std::size_t limit = 0);
+    // Writes again what a cleaner of temporary files has removed.
+    void mend();
 
 private:
     std::string write(std::string_view data, std::size_t limit);

@@ -86,6 +86,9 @@ private:
         if (is_users && m_rank) {
             m_rank->signal(signal);
         }
+        if (signal == SIGTERM && m_rank && engine_named(m_plan.engine).gives_notice()) {
+            m_state.has_notice = true; // It has signalled the rank too.
+        }
         if (m_plan.grace > 0 && m_rank && (is_users || signal == SIGTERM)) {
             m_state.is_warned = true;
             send_status();
@@ -162,7 +165,7 @@ private:
         m_listener.socket.close();
         while (!m_rank->state().has_ended) {
             exchange(m_rank->output().bell());
-            if (is_to_stop()) {
+            if (is_to_stop() && (!m_state.has_notice || m_orders.stops_gently)) {
                 m_rank->stop(m_orders.stops_gently);
             }
             if (m_position.rank < std::ssize(m_orders.stop_at)) {
@@ -195,8 +198,9 @@ private:
         const bool is_urgent = news.has_returned != m_state.has_returned ||
                                news.questions != m_state.questions ||
                                news.failure.has_value() != m_state.failure.has_value();
-        m_state = {m_state.row,    news.has_returned, false, news.failure, news.unwinding, 0,
-                   news.questions, m_state.is_warned};
+        m_state = {m_state.row,    news.has_returned, false,
+                   news.failure,   news.unwinding,    0,
+                   news.questions, m_state.is_warned, m_state.has_notice};
         if (is_urgent) {
             send_status();
         }

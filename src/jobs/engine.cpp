@@ -1,5 +1,6 @@
 #include "jobs/engine.hpp"
 
+#include "base/options.hpp"
 #include "os/files.hpp"
 #include "os/program.hpp"
 
@@ -7,6 +8,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <sstream>
 
 namespace xspawn::jobs {
 namespace {
@@ -38,6 +40,12 @@ std::string tool(const manifest& plan, const std::string& name, const char* cure
                                              plan.engine, name, cure));
     }
     return path;
+}
+
+bool has_argument(const manifest& plan, const char* part) {
+    return std::ranges::any_of(plan.engine_args, [&](const std::string& word) {
+        return word.starts_with('-') && word.find(part) != word.npos;
+    });
 }
 
 class local : public engine {
@@ -171,6 +179,7 @@ public:
             if (!has_argument(plan, "--bind-to")) {
                 line = line + words{"--bind-to", "none"};
             }
+            line = line + (may_leave_host(plan) ? forwarding(plan) : words{});
         }
         if (plan.nnodes > 1) {
             line = line + words{is_open_mpi ? "-N" : "-ppn", to_string(plan.nprocs)};
@@ -197,12 +206,28 @@ private:
     static std::string mpiexec(const manifest& plan) {
         return tool(plan, "mpiexec", "Install mpich or openmpi, and mpi4py, from conda-forge.");
     }
-    static bool has_argument(const manifest& plan, const char* part) {
-        return std::ranges::any_of(plan.engine_args, [&](const std::string& word) {
-            return word.starts_with('-') && word.find(part) != word.npos;
-        });
+    // Unlike MPICH, Open MPI gives other hosts only the variables that it is told to.
+    static words forwarding(const manifest& plan) {
+        constexpr std::array of_this_host{
+            "OMPI_",    "PMIX_",      "PRTE_",           "SLURM",         "SSH_",
+            "HOSTNAME", "BASH_FUNC_", "XDG_RUNTIME_DIR", session_variable};
+        words line;
+        for (const auto& entry : variables_for(plan)) {
+            const auto& name = entry.first;
+            if (std::ranges::none_of(of_this_host,
+                                     [&](auto* own) { return name.starts_with(own); })) {
+                line.insert(line.end(), {"-x", name});
+            }
+        }
+        return line;
     }
 };
+
+// Since Slurm 22.05, srun does not inherit --cpus-per-task.
+constexpr const char* batch_script = R"(#!/bin/sh
+[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"
+exec srun "$@"
+)";
 
 class slurm final : public engine {
 public:
@@ -213,7 +238,9 @@ public:
         const words size{"--nodes=" + to_string(plan.nnodes), "--ntasks=" + to_string(plan.world()),
                          "--ntasks-per-node=" + to_string(plan.nprocs), "--job-name=" + name(plan)};
         if (!plan.batch) {
-            return {{words{find(plan, "srun")} + size + plan.engine_args + at.agent(), {}}};
+            return {
+                {words{find(plan, "srun")} + size + as_step(plan) + plan.engine_args + at.agent(),
+                 {}}};
         }
         words for_batch;
         words for_step;
@@ -221,7 +248,7 @@ public:
             (word.starts_with("--mpi=") ? for_step : for_batch).push_back(word);
         }
         // The script only passes its arguments on, so that none is ever read by a shell.
-        os::replace_file(at.folder / "batch.sh", "#!/bin/sh\nexec srun \"$@\"\n");
+        os::replace_file(at.folder / "batch.sh", batch_script);
         std::string log;
         for (const char letter : (at.folder / "engine.log").string()) {
             log.append(letter == '%' ? 2 : 1, letter);
@@ -237,11 +264,43 @@ public:
 
     bool may_leave_host(const manifest& /*plan*/) const override { return true; }
 
+    bool gives_notice() const override { return true; }
+
+    std::optional<int> requeues(const manifest& plan) const override {
+        if (!plan.batch) {
+            return std::nullopt;
+        }
+        const auto [code, text] = os::run_briefly(
+            {find(plan, "squeue"), "--noheader", "--name=" + name(plan), "--Format=restartcnt"},
+            20s);
+        return code == 0 && text.empty() ? std::nullopt : std::optional(number_in(text));
+    }
+
     words cancel(const manifest& plan) const override {
         return plan.batch ? words{find(plan, "scancel"), "--name=" + name(plan)} : words{};
     }
 
 private:
+    // In an allocation the kernel is often itself a step, which holds the processors.
+    static words as_step(const manifest& plan) {
+        auto variables = variables_for(plan);
+        if (!variables.contains("SLURM_JOB_ID")) {
+            return {};
+        }
+        int fewest = std::numeric_limits<int>::max();
+        std::istringstream hosts(variables["SLURM_JOB_CPUS_PER_NODE"]); // As in "8(x2),4".
+        for (std::string count; std::getline(hosts, count, ',');) {
+            fewest = std::min(fewest, number_in(count));
+        }
+        words line{"--overlap"};
+        if (fewest < std::numeric_limits<int>::max() && !has_argument(plan, "--cpus-per-")) {
+            line.push_back("--cpus-per-task=" + to_string(std::max(fewest / plan.nprocs, 1)));
+        }
+        if (variables.contains("SLURM_CPU_BIND")) {
+            line.emplace_back("--cpu-bind=none"); // That step's mask does not fit this one.
+        }
+        return line;
+    }
     static std::string name(const manifest& plan) { return "xspawn-" + plan.id; }
     static std::string find(const manifest& plan, const char* program) {
         return tool(plan, program, "Launch from a login node of the cluster.");

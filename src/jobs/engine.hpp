@@ -47,6 +47,10 @@ public:
     // Whether it gives the ranks torch's variables, and restarts them, by itself.
     virtual bool is_elastic() const { return false; }
     virtual int helpers() const { return 0; }
+    // Whether it follows its own SIGTERM with SIGKILL, when the ranks have had their time.
+    virtual bool gives_notice() const { return false; }
+    // How often its queue has taken the job back to run it again; nothing once the job has left it.
+    virtual std::optional<int> requeues(const manifest& /*plan*/) const { return {}; }
     // What ends a job that killing our own processes does not.
     virtual std::vector<std::string> cancel(const manifest& /*plan*/) const { return {}; }
 };

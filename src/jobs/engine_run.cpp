@@ -24,6 +24,7 @@ engine_run::engine_run(const host_plan& at)
 }
 
 std::optional<int> engine_run::any_exit() {
+    m_guard.keep_guarded();
     for (auto& each : m_processes) {
         if (each.exit_code()) {
             return each.exit_code();
@@ -34,6 +35,7 @@ std::optional<int> engine_run::any_exit() {
 
 bool engine_run::await(std::chrono::seconds limit) {
     const auto end = std::chrono::steady_clock::now() + limit;
+    m_guard.keep_guarded();
     const auto has_ended = [](os::child& each) { return each.exit_code().has_value(); };
     while (!std::ranges::all_of(m_processes, has_ended)) {
         if (std::chrono::steady_clock::now() >= end) {

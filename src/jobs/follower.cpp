@@ -2,6 +2,8 @@
 
 #include "base/text.hpp"
 
+#include <fmt/format.h>
+
 namespace xspawn::jobs {
 
 follower::follower(job work, relay::sink& to, view how)
@@ -42,7 +44,7 @@ void follower::replay(entry& what) {
             m_transcript.add_metrics({what.rank + 1, what.label}, time, values);
         }
     } else {
-        m_transcript.show(what.type, std::move(what.content));
+        m_transcript.show(what.type, std::move(what.content), {what.rank + 1, what.label});
     }
 }
 
@@ -58,8 +60,8 @@ void follower::show_overview(bool is_over) {
         auto& drawn = m_bars_drawn[rank];
         lines.resize(drawn = std::max(drawn, lines.size()));
         for (std::size_t at = 0; at < lines.size(); ++at) {
-            m_transcript.draw_bar({rank + 1, "rank " + std::to_string(rank)}, std::to_string(at),
-                                  lines[at]);
+            m_transcript.draw_bar({rank + 1, "rank " + std::to_string(rank)},
+                                  fmt::format("{:04}", at), lines[at]);
         }
     }
     if (auto shown = m_view.shows_panel

@@ -7,9 +7,9 @@
 //   outcome.json    how it ended; see `outcome`
 //   lock            held by the supervisor. A job with no outcome and no holder is lost.
 //   engine.log      what the engine itself wrote
-//   ranks.json      the panel, the bars, the ranks' places and the latest metrics, as of about a
-//   second ago contact.json    how agents reach the supervisor, with its secrets; only while it
-//   runs stop            asks the supervisor to stop the job; it may hold a grace in seconds
+//   ranks.json      the panel, bars, places and latest metrics, as of about a second ago
+//   contact.json    how agents reach the supervisor, with its secrets; only while it runs
+//   stop            asks the supervisor to stop the job; it may hold a grace in seconds
 #pragma once
 
 #include "jobs/journal.hpp"

@@ -38,6 +38,14 @@ public:
             m_agents.emplace(m_plan, m_restarts, steady_time());
             engine_run running(at);
             auto result = follow(running);
+            while (await_requeue(running, result)) {
+                m_agents.emplace(m_plan, m_restarts + m_requeues, steady_time());
+                result = follow(running);
+            }
+            // A command that runs a notebook keeps the limit itself, to say where that was.
+            if (m_plan.kind == "command" && m_plan.timeout > 0 && result.exit_code == 124) {
+                result.state = "timed out";
+            }
             const bool is_clean = m_agents->attempt.is_complete() &&
                                   !m_agents->attempt.has_stop_reason() &&
                                   result.state == "succeeded";
@@ -75,6 +83,25 @@ private:
                             is_numbered ? "--node-rank N " : "", reach.folder));
         }
         return {m_plan, m_job.folder(), reach, os::own_program(), m_plan.python, reach.address};
+    }
+
+    bool await_requeue(engine_run& running, const outcome& last) {
+        if (!std::exchange(m_was_signalled, false) || last.state == "timed out") {
+            return false;
+        }
+        for (const double end = steady_time() + 300; steady_time() < end && !running.await(1s);) {
+            const auto count = m_engine.requeues(m_plan);
+            if (!count || m_job.asked_grace() || has_lost_owner()) {
+                break;
+            }
+            if (*count > m_requeues) {
+                m_requeues = *count;
+                m_journal.notice(fmt::format("{}xspawn: {} has put job {} back in its queue.\n",
+                                             last.report, m_plan.engine, m_plan.id));
+                return true;
+            }
+        }
+        return false;
     }
 
     bool announce_restart(const outcome& result) {
@@ -186,6 +213,7 @@ private:
         m_messages.on(from_agent::status, [this](sender from, const ranks::rank_state& state,
                                                  std::string bars, std::size_t size) {
             from.bars = std::move(bars);
+            m_was_signalled |= state.is_warned || state.has_notice;
             m_is_warned |= state.is_warned && !m_agents->attempt.has_stop_reason();
             m_agents->attempt.note(from.at.rank, state, from.heard_at);
             std::error_code ignored;
@@ -224,7 +252,9 @@ private:
     dispatcher<agent_table::entry&> m_messages;
     std::optional<agent_table> m_agents;
     bool m_is_warned = false;
+    bool m_was_signalled = false;
     int m_restarts = 0;
+    int m_requeues = 0;
     double m_began = steady_time();
     double m_ordered_at = 0;
 };

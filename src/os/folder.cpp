@@ -1,5 +1,7 @@
 #include "os/folder.hpp"
 
+#include "os/network.hpp"
+
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
@@ -12,8 +14,16 @@ namespace fs = std::filesystem;
 namespace {
 
 constexpr std::size_t random_letters = 6;
-// Tells our folders from others that happen to be named alike.
-constexpr const char* mark = ".xspawn-session";
+
+// Tells our folders from others that happen to be named alike, and from those of other hosts, whose
+// locks a shared file system need not show here.
+const std::string& mark() {
+    static const auto name = [] {
+        const auto boot = read_file("/proc/sys/kernel/random/boot_id");
+        return ".xspawn-session-" + (boot.empty() ? host_name() : boot.substr(0, boot.find('\n')));
+    }();
+    return name;
+}
 
 std::string name_prefix() {
     return "xspawn-" + std::to_string(::geteuid()) + "-";
@@ -33,7 +43,7 @@ private_folder::private_folder(const fs::path& parent) : m_creator(::getpid()) {
     m_lock = open_folder(m_path);
     // Marked only once locked, so that nobody takes a new folder for an abandoned one.
     if (::flock(m_lock.get(), LOCK_EX) == 0) {
-        write_file(m_path / mark, "");
+        write_file(m_path / mark(), "");
     }
 }
 
@@ -57,9 +67,18 @@ void remove_abandoned_folders(const fs::path& parent) {
         struct stat status{};
         std::error_code ignored;
         if (folder && ::fstat(folder.get(), &status) == 0 && status.st_uid == ::geteuid() &&
-            fs::exists(path / mark, ignored) && ::flock(folder.get(), LOCK_EX | LOCK_NB) == 0) {
+            fs::exists(path / mark(), ignored) && ::flock(folder.get(), LOCK_EX | LOCK_NB) == 0) {
             fs::remove_all(path, ignored);
         }
+    }
+}
+
+void restore_private_folder(const fs::path& path) {
+    ::mkdir(path.c_str(), 0700);
+    struct stat status{};
+    checked(::lstat(path.c_str(), &status), "cannot make " + path.string() + " again");
+    if (!S_ISDIR(status.st_mode) || status.st_uid != ::geteuid()) {
+        throw std::runtime_error(path.string() + " was removed, and is now somebody else's");
     }
 }
 

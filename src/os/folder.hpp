@@ -24,8 +24,10 @@ private:
     int m_creator;
 };
 
-// Removes this user's private folders in `parent` whose creators have died.
+// Removes this user's private folders in `parent` whose creators have died on this host.
 void remove_abandoned_folders(const std::filesystem::path& parent);
+// For one that a cleaner may have removed.
+void restore_private_folder(const std::filesystem::path& path);
 
 std::filesystem::path temporary_root();
 // Where files are kept in memory. It may be missing or tiny.

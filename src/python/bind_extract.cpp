@@ -140,6 +140,13 @@ void bind_code(py::module_& module) {
                [](const py::bytes& text) { return py::bytes(extract::without_outputs(text)); });
     module.def("identifiers_in",
                [](const py::str& text) { return from_json(identifiers_in(to_bytes(text))); });
+    module.def("line_runs", [](const std::filesystem::path& source) {
+        py::list runs;
+        for (const auto& run : line_map::beside(source).runs) {
+            runs.append(py::make_tuple(run.line, run.count, run.cell, run.cell_line));
+        }
+        return runs;
+    });
     module.def("name_cells", [](const py::str& text, const py::str& folder) {
         return to_text(name_cells(to_bytes(text), to_bytes(folder)));
     });
@@ -188,6 +195,7 @@ void bind_values(py::module_& module) {
         .def_property_readonly("digest", &stored_value::digest);
     py::class_<value_store>(module, "ValueStore")
         .def(py::init<std::vector<std::filesystem::path>>())
+        .def("mend", &value_store::mend)
         // Python's lock stays held, so that no thread changes the value between digest and copy.
         .def(
             "put",

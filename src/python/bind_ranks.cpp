@@ -40,6 +40,7 @@ private:
 };
 
 void bind_ranks(py::module_& module) {
+    module.def("jobs_folder", [] { return to_text(jobs_folder().string()); });
     module.def("listen_on_loopback", [] {
         auto found = os::listen_on(os::loopback);
         return std::pair(found.socket.release(), found.port);

@@ -102,6 +102,8 @@ void bind_reports(py::module_& module) {
     });
     module.def("without_colour",
                [](const py::str& text) { return to_text(without_colour(to_bytes(text))); });
+    module.def("bold", [](const py::str& text) { return to_text(bold(to_bytes(text))); });
+    module.def("alarm", [](const py::str& text) { return to_text(xspawn::alarm(to_bytes(text))); });
     module.def("advice_for",
                [](const py::str& text) { return diagnose::advice_for(to_bytes(text)); });
     module.def("byte_size", byte_size);
@@ -150,10 +152,14 @@ void bind_messages(py::module_& module) {
     const auto add_requests = [&](auto... kinds) { (add(kinds), ...); };
     add_requests(relay::request::open, configure, interrupt, shut_down, add_cell, learn, learned,
                  set_awaited, reaped, forget, expect_end, stop, report, list, probe, answered,
-                 stacks, relay::request::post_mortem, gpu_holders, timeline, attend, prompt,
-                 waiting_prompt, answer_prompt);
+                 mark_changed, was_changed, stacks, relay::request::post_mortem, gpu_holders,
+                 timeline, attend, prompt, waiting_prompt, answer_prompt);
     requests.def(py::init<int>())
         .def_readonly("socket", &client::socket)
+        .def("offer_debugging",
+             [](client self, int socket) {
+                 without_lock([&] { self.call(offer_debugging(), {socket}); });
+             })
         .def("post", [](client self, relay::cell_id cell, const event& what) {
             without_lock([&] { self(post, cell, what.fields); });
         });

@@ -41,8 +41,10 @@ private:
 
 class walk {
 public:
-    walk(py::object plan_of, py::object reduce)
-        : m_plan_of(std::move(plan_of)), m_reduce(std::move(reduce)) {}
+    // With a limit to its `effort`, it goes by content alone and not by addresses.
+    walk(py::object plan_of, py::object reduce, std::optional<std::size_t> effort)
+        : m_plan_of(std::move(plan_of)), m_reduce(std::move(reduce)),
+          m_effort(effort.value_or(SIZE_MAX)), m_is_passing(effort.has_value()) {}
 
     std::uint64_t run(PyObject* root) {
         see(root);
@@ -59,17 +61,26 @@ public:
     }
 
 private:
+    // An object counts as one, and so does a kilobyte.
+    void spend(std::size_t effort) {
+        if (effort > m_effort) {
+            throw std::overflow_error("the value is too large");
+        }
+        m_effort -= effort;
+    }
     void mix(std::uint64_t word) {
         m_hash = std::rotl((m_hash ^ word) * 0x9E3779B97F4A7C15ULL, 29) + 1;
     }
     void mix(const void* address) { mix(reinterpret_cast<std::uintptr_t>(address)); }
     void mix_bytes(std::string_view bytes) {
+        spend(bytes.size() / 1024);
         mix(bytes.size() < 1024 ? std::hash<std::string_view>{}(bytes)
                                 : std::hash<std::string>{}(digest(bytes)));
     }
 
     void see(PyObject* object) {
         const auto* type = Py_TYPE(object);
+        spend(1);
         mix(type);
         if (type == &PyUnicode_Type || type == &PyBytes_Type) {
             mix(type->tp_hash(object));
@@ -125,6 +136,7 @@ private:
                    !(how == plan::tensor && mix_tensor(object))) {
             PyErr_Clear();
             m_is_passing = true;
+            spend(50);
             see(m_passing.emplace_back(m_reduce(py::handle(object))).ptr());
         }
     }
@@ -148,6 +160,7 @@ private:
         if (PyObject_GetBuffer(object, &view, PyBUF_ANY_CONTIGUOUS | PyBUF_FORMAT) != 0) {
             return false;
         }
+        const std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> held(&view, PyBuffer_Release);
         const std::string_view format = view.format != nullptr ? view.format : "";
         const bool holds_objects = format.find('O') != format.npos;
         if (!holds_objects) {
@@ -159,7 +172,6 @@ private:
             }
             mix_bytes({static_cast<const char*>(view.buf), static_cast<std::size_t>(view.len)});
         }
-        PyBuffer_Release(&view);
         return !holds_objects;
     }
 
@@ -203,9 +215,10 @@ private:
 
     py::object m_plan_of;
     py::object m_reduce;
+    std::size_t m_effort;
     std::uint64_t m_hash = 0;
     // Inside what `reduce` has given, objects may be made anew each time.
-    bool m_is_passing = false;
+    bool m_is_passing;
     std::vector<py::object> m_passing;
     std::vector<std::pair<py::object, bool>> m_pending;
     address_set m_seen;
@@ -228,8 +241,9 @@ void bind_fingerprint(py::module_& module) {
         .def("vouches_for", [](const os::write_watch& self, py::handle memory) {
             return self.vouches_for(buffer_view(memory).bytes());
         });
-    module.def("fingerprint", [](py::handle value, py::object plan_of, py::object reduce) {
-        return walk(std::move(plan_of), std::move(reduce)).run(value.ptr());
+    module.def("fingerprint", [](py::handle value, py::object plan_of, py::object reduce,
+                                 std::optional<std::size_t> effort) {
+        return walk(std::move(plan_of), std::move(reduce), effort).run(value.ptr());
     });
 }
 

@@ -14,6 +14,7 @@ using diagnose::failure;
 using std::ranges::all_of;
 
 constexpr double wait_for_stop = 15;
+constexpr double wait_for_engine = 900;
 constexpr double wait_for_helpers = 5;
 constexpr int exit_code_of_timeout = 124;
 
@@ -160,7 +161,10 @@ void attempt::advance(double now) {
     }
     const bool all_ended =
         all_of(m_ranks, [](const rank& one) { return one.state.has_ended || !one.has_come; });
-    m_is_over = m_stopped_at ? all_ended || now - *m_stopped_at > wait_for_stop
+    const bool has_notice = std::ranges::any_of(
+        m_ranks, [](const rank& one) { return one.state.has_notice && !one.state.has_ended; });
+    m_is_over = m_stopped_at ? all_ended || now - *m_stopped_at >
+                                                (has_notice ? wait_for_engine : wait_for_stop)
                              : all_ended && is_complete();
 }
 
@@ -237,11 +241,10 @@ outcome attempt::conclude_unasked() const {
         }
     }
     if (!returned.empty()) {
-        first.report +=
-            fmt::format("{}{} {} returned without making this call. All ranks must make "
-                        "the same collective calls, in the same order.\n",
-                        paint(ink::yellow, "xspawn: "), diagnose::names_of(returned),
-                        returned.size() > 1 ? "have" : "has");
+        first.report += fmt::format(
+            "{}{} {} returned without making this call. All ranks must make "
+            "the same collective calls, in the same order.\n",
+            bold("xspawn: "), diagnose::names_of(returned), returned.size() > 1 ? "have" : "has");
     }
     const auto at = std::ranges::find(m_ranks, found.front().worker, &rank::label);
     return {"failed",

@@ -15,9 +15,10 @@ struct rank_state {
     int signal = 0;                             // By which something else told it to stop.
     std::optional<std::int64_t> questions; // How often it had called stopping() when it was held.
     bool is_warned = false;                // Its engine has announced the end.
+    bool has_notice = false;               // And will itself kill it, when it has had its time.
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(rank_state, row, has_returned, has_ended, failure, unwinding,
-                                   signal, questions, is_warned)
+                                   signal, questions, is_warned, has_notice)
 
 // Jobs store it as outcome.json.
 struct outcome {

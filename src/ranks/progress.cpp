@@ -59,9 +59,8 @@ std::string progress::observe(const std::vector<sample>& samples, double now) {
     if (longest < m_hang_after || !m_reported.insert(places).second) {
         return {};
     }
-    return fmt::format("{}{} for {}: {}. Nothing has been stopped.\n",
-                       paint(ink::yellow, "xspawn: "), all_still ? "no progress" : "waiting",
-                       duration_text(longest), describe());
+    return fmt::format("{}{} for {}: {}. Nothing has been stopped.\n", bold("xspawn: "),
+                       all_still ? "no progress" : "waiting", duration_text(longest), describe());
 }
 
 bool progress::is_still(const rank& one) const {
@@ -146,7 +145,7 @@ std::optional<std::pair<std::string, json>> panel::update(const json& summary, b
         return std::nullopt;
     }
     m_id = is_new ? random_id() : m_id;
-    auto data = json::object();
+    json data{{"text/plain", ""}};
     if (auto rows = summary.get<table>(); !rows.empty()) {
         rows.insert(rows.begin(), {"", "state", "time", "CPU", "memory"});
         // A page that is reloaded, or a notebook that is saved, gets no more updates.
@@ -157,7 +156,7 @@ std::optional<std::pair<std::string, json>> panel::update(const json& summary, b
         data = {{"text/plain", as_text(rows) + (is_over ? "" : "\n") + note},
                 {"text/html", as_html(rows) + (is_over ? "" : "<p>" + escape_html(note) + "</p>")}};
     }
-    const json metadata{{relay::live_mark, is_over || data.empty() ? "over" : "panel"}};
+    const json metadata{{relay::live_mark, is_over || summary.empty() ? "over" : "panel"}};
     return std::pair(
         is_new ? "display_data" : "update_display_data",
         json{{"data", data}, {"metadata", metadata}, {"transient", {{"display_id", m_id}}}});

@@ -22,7 +22,7 @@ std::string text_in(const json& value) {
 
 std::string plain_form(const json& data) {
     auto text = text_in(data.value("text/plain", json()));
-    if (text.empty() && !data.empty()) {
+    if (!data.empty() && !data.contains("text/plain")) {
         text = "<" + data.begin().key() + ">";
     }
     return text.empty() || text.ends_with('\n') ? text : text + "\n";

@@ -66,6 +66,9 @@ void event_loop::run() {
         if (m_own_output) {
             m_own_output->add_fds(fds);
         }
+        if (m_workspace && m_workspace->guardian_socket() >= 0) {
+            fds.push_back(m_workspace->guardian_socket());
+        }
         for (const auto& [id, each] : m_workers) {
             each->output->add_fds(fds);
             each->process.add_fds(fds);
@@ -110,7 +113,8 @@ std::chrono::milliseconds event_loop::patience() {
     if (soon) {
         return batch_time / 2;
     }
-    return m_workers.count_alive() > 0 ? measure_time : os::forever;
+    const bool is_unguarded = m_workspace && m_workspace->guardian_socket() < 0;
+    return m_workers.count_alive() > 0 || is_unguarded ? measure_time : os::forever;
 }
 
 std::size_t event_loop::pump(const std::vector<int>* ready) {
@@ -131,8 +135,13 @@ std::size_t event_loop::pump(const std::vector<int>* ready) {
             }
             serve(*request);
         } catch (const std::exception& error) {
-            print(m_cell, std::string("xspawn: a request failed: ") + error.what() + "\n");
+            if (m_notices[error.what()].insert(0).second) {
+                print(m_cell, std::string("xspawn: a request failed: ") + error.what() + "\n");
+            }
         }
+    }
+    if (m_workspace) {
+        m_workspace->keep_guarded();
     }
     const bool measure = clock::now() - m_measured_at >= measure_time;
     if (measure) {
@@ -244,7 +253,28 @@ cell_id event_loop::begin_cell() {
         m_own_output->switch_cell(m_last_cell + 1);
     }
     publish(false);
+    forget_old_cells();
     return m_cell = ++m_last_cell;
+}
+
+void event_loop::forget_old_cells() {
+    constexpr cell_id kept = 1024;
+    constexpr std::size_t most_notices = 8192;
+    if (m_last_cell % kept != 0) {
+        return;
+    }
+    auto in_use = m_branches;
+    in_use.insert(m_cells_with_news.begin(), m_cells_with_news.end());
+    for (const auto& [id, each] : m_workers) {
+        in_use.insert({each->process.status().cell(), each->output->cell()});
+    }
+    std::erase_if(m_transcripts, [&](const auto& entry) {
+        return entry.first < m_last_cell - kept && !in_use.contains(entry.first);
+    });
+    m_sink.forget_cells(m_last_cell - kept, in_use);
+    if (m_notices.size() > most_notices) {
+        m_notices.clear();
+    }
 }
 
 cell_id event_loop::branch() {
@@ -252,6 +282,7 @@ cell_id event_loop::branch() {
     pump(nullptr);
     publish(false);
     m_sink.continue_cell(m_cell, ++m_last_cell);
+    m_branches.insert(m_last_cell);
     return m_last_cell;
 }
 

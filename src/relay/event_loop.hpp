@@ -38,6 +38,9 @@ public:
     // Ends the workers and removes the workspace's files. The host's own output is still relayed.
     void close_workspace();
 
+    // The socket of the worker that stands at a breakpoint, if one does. See offer_debugging.
+    os::descriptor debugged_worker();
+
     const std::string& marker() const { return m_marker; }
     client connect() const { return {m_socket.far.get()}; }
 
@@ -54,6 +57,8 @@ private:
     worker_row row_of(worker_entry& each);
     std::string gpu_holders(const std::string& uuid);
     void call_for_input();
+    bool has_debugged_worker() const;
+    void forget_old_cells();
 
     void run();
     std::chrono::milliseconds patience();
@@ -84,10 +89,13 @@ private:
     archive m_archive;
     std::optional<received> m_prompt; // A worker's request for input, not yet answered.
     bool m_prompt_is_taken = false;
+    os::descriptor m_debugged;
     bool m_host_takes_prompts = false;
     std::map<cell_id, transcript> m_transcripts;
     std::set<cell_id> m_cells_with_news;
+    std::set<cell_id> m_branches;
     std::deque<cell_id> m_cancelled;
+    std::set<std::string> m_changed_globals;
     std::vector<std::string> m_learned;
     std::map<std::string, std::size_t> m_gpu_memory; // The host's.
     std::map<std::string, std::set<int>> m_notices;  // Who has given each.

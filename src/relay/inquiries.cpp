@@ -21,10 +21,11 @@ worker_row event_loop::row_of(worker_entry& each) {
             process.facts().cpu_seconds,
             process.facts().resident_bytes,
             each.output->output_count(),
-            m_prompt.has_value(),
+            m_prompt || has_debugged_worker(),
             process.has_run(),
             process.stack_sample().frames.value_or(diagnose::stack{}),
-            process.track().totals};
+            process.track().totals,
+            process.wait()};
 }
 
 std::string event_loop::gpu_holders(const std::string& uuid) {
@@ -115,9 +116,22 @@ void event_loop::serve_inquiries() {
     });
 }
 
+bool event_loop::has_debugged_worker() const {
+    return m_debugged && !os::wait_readable(m_debugged.get(), {});
+}
+
+os::descriptor event_loop::debugged_worker() {
+    const std::scoped_lock lock(m_mutex);
+    return has_debugged_worker() ? os::duplicate(m_debugged.get()) : os::descriptor();
+}
+
 // Workers take turns by a lock of their own.
 void event_loop::serve_prompts() {
     using request::prompt_for;
+    m_requests.on(request::offer_debugging, [this] {
+        m_debugged = std::move(m_serving->fds.at(0));
+        return true;
+    });
     m_requests.on(request::attend, [this](bool attends) { return m_host_takes_prompts = attends; });
     m_requests.on(request::prompt, [this](const prompt_for& /*read later*/) {
         if (m_host_takes_prompts) { // Without its descriptors, the request is not answered yet.

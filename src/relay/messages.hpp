@@ -32,9 +32,11 @@ struct worker_row {
     bool has_run = false;
     diagnose::stack frames;
     diagnose::phase_totals totals{};
+    std::string wait;
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(worker_row, id, identity, cell, state, busy, cpu_seconds, memory,
-                                   output_count, is_debugged, has_run, frames, totals)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(worker_row, id, identity, cell, state, busy,
+                                                cpu_seconds, memory, output_count, is_debugged,
+                                                has_run, frames, totals, wait)
 
 // Over the relay's socket, which owners at any depth inherit. Only a reply is waited for.
 namespace request {
@@ -43,7 +45,7 @@ using std::optional;
 using std::string;
 using std::vector;
 using failures = std::pair<optional<diagnose::failure>, optional<diagnose::failure>>;
-using prompt_for = std::pair<string /*label*/, cell_id>;
+using prompt_for = std::tuple<string /*label*/, cell_id, string /*question*/, bool /*is secret*/>;
 
 constexpr message<void()> wake{"wake"};
 // Makes the workspace and starts its guardian.
@@ -60,6 +62,9 @@ constexpr message<void(string file, string label, string source)> add_cell{"add_
 // The modules that workers had to import, for templates.
 constexpr message<void(vector<string> modules)> learn{"learn"};
 constexpr message<vector<string>(std::size_t since)> learned{"learned"};
+// That a worker has changed a global. The question forgets it.
+constexpr message<void(string name)> mark_changed{"mark_changed"};
+constexpr message<bool(string name)> was_changed{"was_changed"};
 
 // See worker_channels.hpp. The failure of a worker that `is_awaited` is not printed.
 constexpr message<int(workers::worker_identity, cell_id, bool is_awaited)> enrol{"enrol"};
@@ -90,11 +95,15 @@ constexpr message<optional<std::tuple<cell_id, string /*text*/, string /*html*/>
 
 // Whether the host has a handler for the prompt signal.
 constexpr message<bool(bool attends)> attend{"attend"};
-// From a worker's debugger. The reply is what the user typed, or nothing if nobody can type.
+// From a worker's debugger or input(). The reply is what the user typed, or nothing if nobody can
+// type.
 constexpr message<optional<string>(prompt_for)> prompt{"prompt"};
 // If it is `taken`, the host owes an answer.
 constexpr message<optional<prompt_for>(bool taken)> waiting_prompt{"waiting_prompt"};
 constexpr message<void(optional<string> typed)> answer_prompt{"answer_prompt"};
+// From a worker that stands at a breakpoint of the front end's. It comes with a socket, on which
+// the worker answers the debug protocol's requests until it goes on.
+constexpr message<bool()> offer_debugging{"offer_debugging"};
 
 } // namespace request
 
@@ -118,7 +127,7 @@ constexpr message<void(diagnose::trace, std::int64_t time)> error{"error"};
 constexpr message<void(json trace_with_locals, std::int64_t time)> post_mortem{"post_mortem"};
 // The answer to a probe.
 constexpr message<void(diagnose::stack, std::optional<diagnose::trace> handling, std::int64_t time,
-                       bool has_run)>
+                       bool has_run, string wait)>
     position{"position"};
 
 } // namespace event
@@ -136,8 +145,13 @@ struct client {
         }
     }
     json call(json fields, std::vector<int> fds = {}) const {
-        auto reply = ask(socket, std::move(fields), std::move(fds))
-                         .value_or(json{{"error", "the kernel has gone"}});
+        auto answered = ask(socket, std::move(fields), std::move(fds));
+        // Nothing is ever sent this way, so it is readable only once the relay has closed it.
+        if (!answered && !os::wait_readable(socket, {})) {
+            throw std::system_error(std::make_error_code(std::errc::too_many_files_open),
+                                    "xspawn cannot reach its relay");
+        }
+        auto reply = std::move(answered).value_or(json{{"error", "the kernel has gone"}});
         if (reply.contains("error")) {
             throw std::runtime_error("xspawn: " + reply["error"].get<std::string>());
         }

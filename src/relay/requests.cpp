@@ -52,6 +52,10 @@ void event_loop::serve_workspace() {
     m_requests.on(request::post, [this](cell_id at, const json& what) { on_event(0, at, what); });
     m_requests.on(request::add_cell,
                   [this](const auto&... all) { m_fork_frames.add_cell(all...); });
+    m_requests.on(request::mark_changed,
+                  [this](const std::string& name) { m_changed_globals.insert(name); });
+    m_requests.on(request::was_changed,
+                  [this](const std::string& name) { return m_changed_globals.erase(name) > 0; });
     m_requests.on(request::learn, [this](const std::vector<std::string>& modules) {
         std::set known(m_learned.begin(), m_learned.end());
         std::ranges::copy_if(modules, std::back_inserter(m_learned),
@@ -90,10 +94,7 @@ int event_loop::enrol(const workers::worker_identity& who, cell_id cell, bool is
     }
     if (m_workers.count_alive() >= m_most_workers) {
         throw std::runtime_error(fmt::format(
-            "this kernel already has {} live workers, which is its limit. Does a worker start "
-            "workers that do the same, without end? If you do need more, use "
-            "`%xspawn config max_workers N` or set XSPAWN_MAX_WORKERS.",
-            m_most_workers));
+            "this kernel already has {} live workers, which is its limit.", m_most_workers));
     }
     const int id = ++m_last_id;
     auto& fds = m_serving->fds;
@@ -106,8 +107,9 @@ int event_loop::enrol(const workers::worker_identity& who, cell_id cell, bool is
         [this](cell_id at) -> transcript& { return transcript_of(at); },
         [this, id](cell_id at, const json& event) { on_event(id, at, event); },
         [this](cell_id at, stream, std::string_view text) { on_text(at, text); }};
-    auto output = std::make_unique<pipe_reader>(speaker{id, who.label}, cell, m_marker,
-                                                std::move(fds.at(0)), std::move(fds.at(1)), to);
+    auto output =
+        std::make_unique<pipe_reader>(speaker{id, who.label, who.has_peers}, cell, m_marker,
+                                      std::move(fds.at(0)), std::move(fds.at(1)), to);
     output->add_ring(fds.at(4).get());
     m_workers.add(id, std::move(process), std::move(output)).is_awaited = is_awaited;
     return id;
@@ -172,11 +174,11 @@ void event_loop::serve_events() {
     // Handlers get the sender, which is null unless it is a worker, and the cell.
     using sender = worker_entry*;
     const auto who = [](sender from) { return from != nullptr ? from->output->who() : speaker{}; };
-    m_events.on(event::show, [this](sender from, cell_id at, const auto& type, json content) {
+    m_events.on(event::show, [=, this](sender from, cell_id at, const auto& type, json content) {
         if (from != nullptr) {
             from->output->release_unfinished(clock::now());
         }
-        transcript_of(at).show(type, std::move(content));
+        transcript_of(at).show(type, std::move(content), who(from));
     });
     m_events.on(event::say, [this](sender, cell_id at, const auto& text) { print(at, text); });
     m_events.on(event::notice, [=, this](sender from, cell_id at, const auto& key, const auto& text,

@@ -4,6 +4,8 @@
 #include "base/messages.hpp"
 #include "workers/status_page.hpp"
 
+#include <set>
+
 namespace xspawn::relay {
 
 using workers::cell_id;
@@ -21,6 +23,8 @@ public:
     // `later` carries on `earlier`, after an interrupt or in the background, and its output goes to
     // the same place.
     virtual void continue_cell(cell_id earlier, cell_id later) = 0;
+    // No more output will come for the cells before `first`, but for those `in_use`.
+    virtual void forget_cells(cell_id /*first*/, const std::set<cell_id>& /*in_use*/) {}
 };
 
 } // namespace xspawn::relay

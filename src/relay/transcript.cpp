@@ -15,6 +15,31 @@ namespace {
 constexpr double message_burst = 1500;
 constexpr double messages_per_second = 300;
 
+// The bars move to the end when so many lines have come after them, or a display has.
+constexpr std::size_t most_lines_below_bars = 12;
+
+bool is_output(const std::string& type) {
+    return type.ends_with("display_data") || type == "clear_output";
+}
+
+// What a widget's update sets.
+std::vector<std::string> keys_set_by(const json& content) {
+    const auto state = content.value("/data/state"_json_pointer, json::object());
+    std::vector<std::string> keys;
+    for (const auto& entry : state.items()) {
+        keys.push_back(entry.key());
+    }
+    return keys;
+}
+
+bool replaces(const std::string& type, const json& later, const json& earlier) {
+    if (type == "comm_msg") {
+        return later.value("comm_id", "") == earlier.value("comm_id", "") &&
+               !keys_set_by(later).empty() && keys_set_by(later) == keys_set_by(earlier);
+    }
+    return later.value("transient", json()) == earlier.value("transient", json());
+}
+
 std::size_t index_of(stream where) {
     return static_cast<std::size_t>(where);
 }
@@ -32,7 +57,7 @@ transcript::transcript(cell_id cell, sink& to, const output_options& options)
 
 void transcript::note_speaker(const speaker& who) {
     if (who.id != 0 && m_speakers.size() < 2) {
-        m_speakers.insert(who.id);
+        m_speakers.insert({who.id, who.has_peers ? 0 : who.id});
     }
 }
 
@@ -50,17 +75,17 @@ void transcript::write(const speaker& who, stream where, std::string text) {
     }
 }
 
-void transcript::show(const std::string& type, json content) {
+void transcript::show(const std::string& type, json content, const speaker& who) {
+    note_speaker(who);
     // Only the last state counts of what is replaced before anybody has seen it.
-    if (type == "update_display_data") {
+    if (type == "update_display_data" || type == "comm_msg") {
         std::erase_if(m_items, [&](const item& each) {
-            return each.type == type &&
-                   each.content.value("transient", json()) == content.value("transient", json());
+            return each.type == type && replaces(type, content, each.content);
         });
     } else if (type == "clear_output") {
-        std::erase_if(m_items, [](const item& each) { return !each.type.empty(); });
+        std::erase_if(m_items, [](const item& each) { return is_output(each.type); });
     }
-    m_items.push_back({{}, stream::out, {}, type, std::move(content)});
+    m_items.push_back({who, stream::out, {}, type, std::move(content)});
 }
 
 void transcript::add_metrics(const speaker& who, double time,
@@ -85,7 +110,8 @@ void transcript::record() {
             m_recorder(piece.who, "stream",
                        {{"name", piece.where == stream::out ? "stdout" : "stderr"},
                         {"text", extract::name_cells(piece.text, m_options.folder)}});
-        } else if (!piece.content.value("metadata", json::object()).contains(live_mark)) {
+        } else if (is_output(piece.type) &&
+                   !piece.content.value("metadata", json::object()).contains(live_mark)) {
             m_recorder(piece.who, piece.type, piece.content);
         }
     }
@@ -157,6 +183,7 @@ bool transcript::spend_message() {
 
 void transcript::publish_text(stream where, std::string& text) {
     if (!text.empty()) {
+        m_lines_below_bars += static_cast<std::size_t>(std::ranges::count(text, '\n'));
         m_sink.publish(m_cell, "stream",
                        {{"name", where == stream::out ? "stdout" : "stderr"},
                         {"text", std::exchange(text, {})}});
@@ -181,6 +208,10 @@ void transcript::flush(bool crowded) {
             }
             texts.at(index_of(piece.where)) += lay_out(piece, labelled);
         } else if (spend_message() || piece.type != "display_data") {
+            if (piece.type == "display_data" && piece.who.id != 0) {
+                m_lines_below_bars += most_lines_below_bars;
+                texts[0] += labelled ? lay_out({piece.who, stream::out, "\n"}, true) : "";
+            }
             publish_texts();
             if (piece.type == "clear_output") {
                 m_bars_display.clear();
@@ -228,9 +259,13 @@ void transcript::publish_bars(bool labelled) {
     if (const auto latest = m_cap ? m_cap->latest_line() : ""; !latest.empty()) {
         text += "[xspawn: too much output to show. The latest line:]\n" + latest + "\n";
     }
+    if (!m_bars_display.empty() && !text.empty() && m_lines_below_bars >= most_lines_below_bars) {
+        publish_live(m_bars_display, "bars", {{"text/plain", ""}});
+        m_bars_display.clear();
+    }
+    m_lines_below_bars = m_bars_display.empty() ? 0 : m_lines_below_bars;
     if (!m_bars_display.empty() || !text.empty()) {
-        publish_live(m_bars_display, "bars",
-                     text.empty() ? json::object() : json{{"text/plain", text}});
+        publish_live(m_bars_display, "bars", {{"text/plain", text}});
     }
 }
 

@@ -17,6 +17,7 @@ enum class stream { out, err };
 struct speaker {
     int id = 0; // 0 is the kernel itself, and xspawn's reports: never labelled or capped.
     std::string label;
+    bool has_peers = false;
 };
 
 // The number in "rank 1" or "rank 1/worker 2"; otherwise -1.
@@ -36,8 +37,9 @@ public:
     transcript(cell_id cell, sink& to, const output_options& options);
 
     void write(const speaker& who, stream where, std::string text);
-    // A display_data, update_display_data or clear_output message.
-    void show(const std::string& type, json content);
+    // A display_data, update_display_data or clear_output message, or one of a comm or the
+    // debugger.
+    void show(const std::string& type, json content, const speaker& who = {});
     void add_metrics(const speaker& who, double time, const diagnose::metric_values& values);
     void record_with(recorder to);
     // Whether a later flush has something to draw.
@@ -82,6 +84,7 @@ private:
     std::map<std::pair<int, std::string>, std::pair<std::string, std::string>> m_bars;
     std::string m_bars_display;
     bool m_bars_changed = false;
+    std::size_t m_lines_below_bars = 0;
 
     diagnose::curves m_curves;
     std::string m_curves_display;

@@ -2,6 +2,7 @@
 // See workspace.hpp. Packets on descriptor 0 are "PID START_TIME [PIPE]", "?" to take stock, which
 // is answered, or empty to clear up now.
 
+#include "os/files.hpp"
 #include "os/packet.hpp"
 #include "os/process.hpp"
 #include "workers/interrupt_filter.hpp"
@@ -51,6 +52,9 @@ int main(int argc, char** argv) try {
     workers::note_interrupts(arguments.back());
     workers::sweep(arguments.at(1),
                    listen_until_the_end(std::stoi(arguments.at(0)), arguments.at(1)));
+    if (const int owner = std::stoi(arguments.at(0)); os::parent_pid() != owner) {
+        os::remove_remains_of(owner);
+    }
     for (const auto& folder : std::span(arguments).subspan(2)) {
         std::error_code ignored;
         std::filesystem::remove_all(folder, ignored);

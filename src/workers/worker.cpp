@@ -174,8 +174,9 @@ void worker::probe_by_signal() {
 }
 
 void worker::note_answer(diagnose::stack frames, std::optional<diagnose::trace> handling,
-                         std::int64_t raised, bool has_run) {
+                         std::int64_t raised, bool has_run, std::string wait) {
     m_has_run = has_run;
+    m_wait = std::move(wait);
     m_answer = m_forks->resolve(std::move(frames));
     if (handling) {
         m_unwinding = blank_failure(raised);

@@ -38,8 +38,10 @@ struct worker_identity {
     std::string label;
     std::string role;
     std::string why_cold;
+    bool has_peers = false; // It is one of several ranks, which need not have started yet.
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(worker_identity, pid, label, role, why_cold)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(worker_identity, pid, label, role, why_cold,
+                                                has_peers)
 
 class worker {
 public:
@@ -73,10 +75,12 @@ public:
     // For one that does not answer because native code holds Python's lock.
     void probe_by_signal();
     void note_answer(diagnose::stack frames, std::optional<diagnose::trace> handling,
-                     std::int64_t raised, bool has_run);
+                     std::int64_t raised, bool has_run, std::string wait);
     bool has_answered() const;
     // Whether its main thread ran any Python between its last two answers.
     bool has_run() const { return m_answer && m_has_run; }
+    // What it waited for at its last answer, if only another process can end that wait.
+    std::string wait() const { return m_answer ? m_wait : ""; }
     diagnose::stack_sample stack_sample() const;
     // The exception that it was handling when last probed, as if it had failed with that.
     const std::optional<diagnose::failure>& unwinding() const { return m_unwinding; }
@@ -99,6 +103,7 @@ private:
     os::process_facts m_facts;
     os::memory_kills m_memory_kills;
     std::string m_dump;
+    std::string m_wait;
     bool m_dump_was_asked_for = false;
     bool m_end_expected = false;
     bool m_has_run = false;

@@ -4,20 +4,25 @@
 #include "os/packet.hpp"
 #include "os/process.hpp"
 #include "os/survey.hpp"
+#include "workers/sweep.hpp"
 
 namespace xspawn::workers {
 
-workspace::workspace(const std::string& guardian_program) : m_id(random_id()) {
+workspace::workspace(const std::string& guardian_program)
+    : m_id(random_id()), m_program(guardian_program) {
     try {
         m_folders.push_back(std::make_unique<os::private_folder>(os::shared_memory_root()));
     } catch (const std::system_error&) {
         m_folders.clear(); // Values go to the disk instead.
     }
     m_folders.push_back(std::make_unique<os::private_folder>(os::temporary_root()));
+    start_guardian();
+}
 
+void workspace::start_guardian() {
     auto sockets = os::make_packet_sockets();
     const auto null = os::open_null();
-    os::command command{{guardian_program, std::to_string(os::own_pid()), m_id},
+    os::command command{{m_program, std::to_string(os::own_pid()), m_id},
                         os::own_environment(),
                         {sockets.far.get(), null.get(), null.get()},
                         true};
@@ -26,10 +31,31 @@ workspace::workspace(const std::string& guardian_program) : m_id(random_id()) {
     }
     m_guardian = os::spawn(command);
     m_socket = std::move(sockets.near);
+    for (const auto& [pid, text] : m_told) {
+        os::deliver(m_socket.get(), text);
+    }
+}
+
+void workspace::keep_guarded() {
+    using namespace std::chrono_literals;
+    if (os::packet late;
+        m_socket && os::wait_readable(m_socket.get(), 0ms) && !os::collect(m_socket.get(), late)) {
+        m_socket.close();
+        os::kill_and_reap(std::exchange(m_guardian, 0));
+    }
+    // One that cannot run is not tried without pause.
+    if (!m_socket && std::chrono::steady_clock::now() >= m_next_try) {
+        m_next_try = std::chrono::steady_clock::now() + 1s;
+        start_guardian();
+    }
 }
 
 workspace::~workspace() {
     using namespace std::chrono_literals;
+    if (!m_socket) {
+        sweep(m_id, {});
+        return;
+    }
     if (os::deliver(m_socket.get(), "")) {
         // Until it hangs up.
         for (os::packet late;
@@ -50,14 +76,21 @@ std::vector<std::filesystem::path> workspace::value_folders() const {
 
 void workspace::guard(int pid, int output_pipe) {
     if (const auto facts = os::facts_of(pid)) {
-        os::deliver(m_socket.get(), std::to_string(pid) + " " + std::to_string(facts->started) +
-                                        " " + os::file_behind(os::own_pid(), output_pipe));
+        constexpr std::size_t now_and_then = 256;
+        if (m_told.size() % now_and_then == 0) {
+            std::erase_if(m_told, [](const auto& entry) { return !os::exists(entry.first); });
+        }
+        m_told[pid] = std::to_string(pid) + " " + std::to_string(facts->started) + " " +
+                      os::file_behind(os::own_pid(), output_pipe);
+        if (m_socket) {
+            os::deliver(m_socket.get(), m_told[pid]);
+        }
     }
 }
 
 void workspace::take_stock() {
     os::packet done;
-    if (os::deliver(m_socket.get(), "?") &&
+    if (m_socket && os::deliver(m_socket.get(), "?") &&
         os::wait_readable(m_socket.get(), std::chrono::seconds(1))) {
         os::collect(m_socket.get(), done);
     }

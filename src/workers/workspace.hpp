@@ -6,6 +6,7 @@
 
 #include "os/folder.hpp"
 
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -29,13 +30,22 @@ public:
     // are.
     void take_stock();
 
+    // Replaces a guardian that has been killed, which shows in its socket's being readable.
+    void keep_guarded();
+    int guardian_socket() const { return m_socket.get(); }
+
     static void remove_abandoned();
 
 private:
+    void start_guardian();
+
     std::string m_id;
+    std::string m_program;
+    std::map<int, std::string> m_told; // By pid, what a new guardian must hear.
     std::vector<std::unique_ptr<os::private_folder>> m_folders;
     os::descriptor m_socket;
     int m_guardian = 0;
+    std::chrono::steady_clock::time_point m_next_try;
 };
 
 } // namespace xspawn::workers

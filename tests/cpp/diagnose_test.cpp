@@ -92,10 +92,9 @@ TEST(advice, covers_each_known_error_once) {
 }
 
 TEST(style, colour_never_changes_the_text) {
-    for (const std::string line : {"return f('a#\\'', 12)  # done", "x = 'open\\", "é = \"\"\""}) {
-        EXPECT_EQ(without_colour(highlight(line)), line);
+    for (const std::string line : {"x[1m", "é = 1;2"}) {
+        EXPECT_EQ(without_colour(alarm(bold(line))), line);
     }
-    EXPECT_EQ(highlight("if x"), "\x1b[32mif\x1b[39m x");
 }
 
 TEST(table, keeps_text_as_text) {

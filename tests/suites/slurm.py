@@ -10,15 +10,17 @@ import pytest
 
 import engines
 from harness import wait_until
+from test_hosts import run_cells
 
 CONFIGURATION = """
 ClusterName=test
 SlurmctldHost={host}(10.77.0.1)
 SlurmUser=root
-AuthInfo=socket={folder}/munge.socket
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
+KillWait=20
+AuthInfo=socket={folder}/munge.socket,cred_expire=5
 SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 StateSaveLocation={folder}
@@ -135,3 +137,41 @@ def test_a_detached_script_that_is_cancelled_in_slurm(xspawn, cluster):
     subprocess.run([*cluster, "scancel", f"--name=xspawn-{job}"], check=True)
     wait_until(lambda: xspawn.state(job) == "failed", 60)
     assert "SIGTERM" in xspawn("logs", job).stdout
+
+
+SAVING = """
+import os, signal, subprocess, sys, time
+def save(number, frame):
+    time.sleep(6)
+    print("saved after", signal.Signals(number).name, flush=True)
+    if number == signal.SIGTERM:
+        sys.exit(1)
+    if os.environ["RANK"] == "0":  # As Lightning does.
+        subprocess.run(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]], check=True)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+if os.environ.get("SLURM_RESTART_COUNT"):
+    sys.exit(print("resumed"))
+for number in signal.SIGUSR1, signal.SIGTERM:
+    signal.signal(number, save)
+print("up", flush=True)
+time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("how", ["SIGUSR1", "SIGTERM"])
+def test_a_preempted_job_saves_and_is_requeued_under_its_id(xspawn, cluster, how):
+    script = xspawn.write("save.py", SAVING)
+    job = xspawn.detach("--engine", "slurm", "--batch", "-n", 2, script, prefix=cluster)
+    xspawn.await_log(job, "] up", 2)
+    command = ["scancel", "--signal=USR1"] if how == "SIGUSR1" else ["scontrol", "requeue"]
+    subprocess.run([*cluster, *command, queue(cluster).split()[0]], check=True)
+    xspawn("wait", job, timeout=300)
+    log = xspawn("logs", job).stdout
+    assert f"[rank 0] saved after {how}" in log and log.count("] resumed") == 2, log
+    assert "back in its queue" in log
+
+
+def test_a_kernel_that_is_itself_a_step_launches_within_its_allocation(xspawn, cluster):
+    cell = "import os, xspawn\nprint(xspawn.launch(lambda: os.environ['SLURM_CPUS_PER_TASK'], nprocs=2, engine='slurm', timeout=40))"
+    step = [*cluster, "salloc", "--ntasks=4", "srun", "--ntasks=1", "--cpus-per-task=4"]
+    assert "['2', '2']" in run_cells(xspawn, cell, prefix=step)

@@ -10,6 +10,8 @@ from xspawn._errors import WorkerLost
 from xspawn._handles import Job, Jobs, Ranks
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from xspawn._notebook.explain import Explanation
     from xspawn._notebook.export import ExtractedModule
 
@@ -18,6 +20,7 @@ __all__ = [
     "WorkerLost",
     "attach",
     "explain",
+    "export",
     "extract",
     "jobs",
     "launch",
@@ -37,9 +40,26 @@ def extract(fn: Callable[..., Any], to: str | os.PathLike[str] | None = None) ->
     The module lasts as long as the kernel does, unless `to` names a folder to keep it in. Run as
     `python -m NAME` or `torchrun -m NAME`, it calls `fn` with the command line's arguments.
     """
-    from xspawn._notebook import export
+    from xspawn._notebook.export import extract
 
-    return export.extract(fn, to)
+    return extract(fn, to)
+
+
+def export(
+    fn: Callable[..., Any],
+    path: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    check: bool = False,
+) -> "Path":
+    """Write `fn` and what it reaches as a script that needs no xspawn, and return its path.
+
+    overwrite: even a file that export did not write, or that has been edited since.
+    check: import the script first, which runs its statements, and compare its values with these.
+    """
+    from xspawn._notebook.scripts import writing
+
+    return writing.export(fn, path, overwrite, check)
 
 
 def explain(fn: object) -> "Explanation":

@@ -9,3 +9,7 @@ class WorkerLost(RuntimeError):
 
 class NotSent(RuntimeError):
     """A worker used a value that could not be sent to it."""
+
+
+class NotExported(RuntimeError):
+    """A script would not compute what the notebook does."""

@@ -96,12 +96,17 @@ class Jobs(list[Job]):
 
 
 class Ranks:
-    """`xspawn.ranks["name"]` is that variable's value on each persistent rank."""
+    """`ranks["expression"]` is its value on each persistent rank. Assigning a list deals it out."""
 
     def __getitem__(self, name: str) -> list[Any]:
         from xspawn._ranks import persistent
 
         return persistent.running().gather(name)
+
+    def __setitem__(self, name: str, values: list[Any] | tuple[Any, ...]) -> None:
+        from xspawn._ranks import persistent
+
+        persistent.running().scatter(name, values)
 
     def __repr__(self) -> str:
         from xspawn._ranks import persistent

@@ -52,6 +52,7 @@ _FOR_DEVICES = (
 NAMES = {*OLD_SPELLINGS.values(), *_SINCE_FORMAT_2.split(), *_FOR_DEVICES.split()}
 # Users hold these, and see their names, so they stay where they are. So do the public ones.
 IN_PLACE = {
+    "xspawn._errors.NotExported",
     "xspawn._errors.NotSent",
     "xspawn._handles.Ranks",
     "xspawn._kept.load",

@@ -60,6 +60,8 @@ IN_WORKERS: Table = [
     ("lightning.pytorch.trainer.call", "inside.trainers.adapt_lightning"),
     ("pytorch_lightning.trainer.call", "inside.trainers.adapt_lightning"),
     ("transformers.trainer_callback", "inside.trainers.adapt_transformers"),
+    ("comm", "inside.comm.adapt"),
+    ("plotly.io._renderers", "inside.plotly.adapt"),
     ("tqdm.std", "inside.tqdm.adapt"),
     ("tqdm.notebook", "inside.tqdm.adapt_notebook"),
 ]

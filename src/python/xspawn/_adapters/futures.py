@@ -4,19 +4,20 @@ Read against CPython 3.11, 3.12 and 3.14.
 """
 
 import contextlib
+import dataclasses
 import functools
 import os
 import threading
 from concurrent.futures import Future, InvalidStateError
 from multiprocessing import reduction
-from typing import Any, NamedTuple
+from typing import Any
 
 from xspawn import _core
 from xspawn._adapters import unread
 from xspawn._adapters.seams import needs
 from xspawn._base import notices
 from xspawn._base.patching import wraps
-from xspawn._workers import interrupts, outcomes, popen, tasks, traces
+from xspawn._workers import chunks, interrupts, outcomes, popen, tasks, traces
 from xspawn._workers.inside.task_loop import Task, TaskLoop
 
 _LEAVING = -2  # As a task's call; its index is the worker's pid.
@@ -38,11 +39,13 @@ class _Task:
         return tuple, ([self._handover.cell, self._handover.payload(self._call)],)
 
 
-class _Mapped(NamedTuple):
-    """The function of a map with `buffersize`, whose tasks are submitted long after the call."""
+@dataclasses.dataclass
+class _Mapped:
+    """The function of a map. With `buffersize`, its tasks are submitted long after the call."""
 
     function: Any
-    handover: tasks.AnyHandover
+    handover: tasks.AnyHandover | None
+    count: int = 0  # Of the items so far.
 
 
 class _Results:
@@ -54,7 +57,6 @@ class _Results:
         self._name = os.urandom(8).hex()
         self._reader = self
         self.pool_state = popen.PoolState("executor", forks)
-        self.exact = threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _WorkerEnd, (reduction.DupFd(self._fds[1]), self._name)
@@ -199,14 +201,13 @@ def adapt(library: Any) -> None:
             raise library.BrokenProcessPool(cause)
         if not (results := _results_of(executor)):
             return original(executor, fn, *args, **kwargs)
+        call, handover, exact = (fn, args, kwargs), None, False
         if type(fn) is functools.partial and fn.args and type(mapped := fn.args[0]) is _Mapped:
-            task = _Task(
-                results.pool_state, mapped.handover, (fn.func, (mapped.function, *args), kwargs)
-            )
-        else:
-            call, exact = (fn, args, kwargs), vars(results.exact).pop("next", False)
-            handover = tasks.hand_over(results.pool_state, call, exact, freeze=True)
-            task = _Task(results.pool_state, handover, call)
+            call = chunks.for_executor, (fn.func, mapped.function, args[0], mapped.count), {}
+            handover, exact = mapped.handover, mapped.count == 0
+            mapped.count += len(args[0])
+        handover = handover or tasks.hand_over(results.pool_state, call, exact, freeze=True)
+        task = _Task(results.pool_state, handover, call)
         # An interrupt between a worker's start and the manager's would leave it behind.
         may_start = len(executor._processes or ()) < executor._max_workers
         with interrupts.postponed() if may_start else contextlib.nullcontext():
@@ -216,12 +217,13 @@ def adapt(library: Any) -> None:
 
     @wraps(executor_type, "map")
     def _(original: Any, executor: Any, /, fn: Any, *iterables: Any, **kwargs: Any) -> Any:
-        results = _results_of(executor)
+        # A subclass's own `submit` would be given what it cannot know.
+        results = _results_of(executor) if type(executor).submit is executor_type.submit else None
         if results and kwargs.get("buffersize") is not None:
             call = fn, [items for items in iterables if type(items) in (list, tuple)]
             fn = _Mapped(fn, tasks.hand_over(results.pool_state, call, exact=True, freeze=False))
         elif results:
-            results.exact.next = True
+            fn = _Mapped(fn, None)
         return original(executor, fn, *iterables, **kwargs)
 
     @wraps(executor_type, "__init__")

@@ -69,12 +69,16 @@ def _adapt_calls(pool_type: Any) -> None:
             # The library would count the live workers, of which there may be none just now.
             if chunksize is None:
                 chunksize = -(-len(iterable) // (4 * pool._processes))
+            func.chunk_size = chunksize
         return original(pool, func, iterable, mapper, chunksize, *rest, **named)
 
-    def lazy_map(original: Any, pool: Any, func: Any, iterable: Any, chunksize: int = 1) -> Any:
+    def lazy_map(
+        original: Any, pool: Any, func: Any, iterable: Any, chunksize: int = 1, **named: Any
+    ) -> Any:
         if channel := _channel_of(pool):
             func = _bind(pool, channel, func, (func, _in_sight(iterable)), exact=True, freeze=False)
-        return original(pool, func, iterable, chunksize)
+            func.chunk_size = chunksize
+        return original(pool, func, iterable, chunksize, **named)
 
     wraps(pool_type, "imap")(lazy_map)
     wraps(pool_type, "imap_unordered")(lazy_map)

@@ -22,7 +22,7 @@ class Role:
     opened: "Workspace | None" = None
     label = ""
     has_notebook = False  # Whether `__main__` is the notebook, or a fork's copy of it.
-    shows_in_notebook = False
+    shows_in_notebook = is_function_job = False
 
     @property
     def cell(self) -> int:

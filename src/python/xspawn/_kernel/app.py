@@ -1,5 +1,6 @@
 """Starts the shell, with the user's IPython profile. Read against IPython 9."""
 
+import builtins
 import faulthandler
 import importlib.util
 import os
@@ -40,6 +41,12 @@ def _answer_to_ipykernel() -> None:
         spec.loader = loader = importlib.util.LazyLoader(spec.loader)  # type: ignore[arg-type]
         sys.modules["ipykernel"] = module = importlib.util.module_from_spec(spec)
         loader.exec_module(module)
+
+
+def _prepare_debugpy(api: Any) -> None:
+    api.configure(subProcess=False)  # Jupyter would never connect to their debuggers.
+    # xeus-python imports it in the main thread's globals, and looks for it in the notebook's.
+    vars(builtins)["debugpy"] = sys.modules["debugpy"]
 
 
 class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[misc]
@@ -85,8 +92,7 @@ class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[
         tqdm.install()
         _answer_to_ipykernel()
         imports.when_imported("ipykernel.connect", self._tell_connection_file)
-        # It would put Python subprocesses under debuggers, which Jupyter never connects to.
-        imports.when_imported("debugpy.server.api", lambda api: api.configure(subProcess=False))
+        imports.when_imported("debugpy.server.api", _prepare_debugpy)
         if not os.environ.get("MPLBACKEND"):
             os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
         self.init_gui_pylab()

@@ -11,12 +11,14 @@ class Host(Protocol):
 
     relay: object
     log: int  # A descriptor for the Jupyter server's log.
+    breakpoints_file: str  # See kernel/debugger.hpp.
 
     def file_of_cell(self, code: str) -> str:
         """The name by which the debugger knows a cell."""
 
-    def route(self, parent: str) -> None:
-        """From now on, the output pipes and new workers belong to this request."""
+    def route(self, parent: str, is_batch: bool) -> None:
+        """From now on, the output pipes and new workers belong to this request. If it is a batch
+        runner's, so does what still comes for that runner's earlier ones."""
 
     def write(self, parent: str, stream: str, text: bytes) -> None:
         """Print for a request that the pipes do not belong to."""

@@ -9,6 +9,7 @@ import contextvars
 import functools
 import sys
 import threading
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,13 +17,20 @@ from weakref import WeakKeyDictionary
 from xspawn._base import imports, roles
 from xspawn._base.json_text import as_json
 from xspawn._kernel.host import Host, Message
-from xspawn._workers import displays, streams
+from xspawn._workers import comms, displays, streams
 
 
 class Request:
     def __init__(self, message: Message) -> None:
         self.message = message
         self.parent = as_json(message.get("header", {}))
+        # A front end that takes no input is a batch runner, which drops an ended cell's output.
+        content = message.get("content", {})
+        self.is_live = content.get("allow_stdin", True)
+        is_cell = content.get("store_history", True) and not content.get("silent")
+        # `xspawn run` is one that does not.
+        is_ours = message.get("header", {}).get("session") == "xspawn"
+        self.is_batch = bool(is_cell and not self.is_live and not is_ours)
 
 
 class Output:
@@ -54,7 +62,7 @@ class Output:
         """Give it the pipes too."""
         streams.flush()
         self.adopt(request)
-        self._host.route(request.parent)
+        self._host.route(request.parent, request.is_batch)
         self.piped = request
 
     def _writer(self, name: str, to_pipe: Callable[[str], int]) -> Callable[[str], int]:
@@ -73,11 +81,9 @@ class Output:
         @functools.wraps(plain_start)
         def start(thread: threading.Thread) -> None:
             request = self.request
-            # A front end that takes no input is a batch runner, which drops an ended cell's output.
-            is_live = request.message.get("content", {}).get("allow_stdin", True)
             starter = sys._getframe(1).f_globals.get("__name__", "")
             is_users = not imports.is_installed(starter)
-            if request.message and is_live and is_users and thread.ident is None:
+            if request.message and request.is_live and is_users and thread.ident is None:
                 self._of_thread[thread] = request
             plain_start(thread)
 
@@ -98,5 +104,8 @@ class Output:
         # A fork must not touch the sockets. The relay takes its displays, as it does a worker's.
         elif kind.endswith(("display_data", "clear_output")):
             displays.relayed.send(kind, content)
+        elif kind.startswith("comm_"):
+            comm = types.SimpleNamespace(comm_id=content["comm_id"])
+            comms.publish(comm, kind, metadata=metadata, buffers=list(buffers or ()), **content)
         elif kind == "error":
             print(*content["traceback"], sep="\n", file=sys.stderr)

@@ -34,6 +34,7 @@ class Kernel:
 
     def __init__(self, host: Host) -> None:
         self.output = Output(host)
+        self._breakpoints_file = host.breakpoints_file
         self.loop = Loop()
         self.interrupts = Interrupts(self.loop, lambda: self.output.request is self._request)
         self._prompts = Prompts(host)
@@ -46,7 +47,7 @@ class Kernel:
 
     def attach(self, shell: ZMQInteractiveShell, role: roles.Notebook) -> None:
         self.shell = shell
-        self._session = Session(shell, role)
+        self._session = Session(shell, role, self._breakpoints_file)
         shell.loop_runner_map = {**shell.loop_runner_map, "asyncio": (self.loop, True)}
         if str(shell.loop_runner) == "asyncio":
             shell.loop_runner = self.loop

@@ -15,6 +15,8 @@ from xspawn._transfer.sender import Sender
 from xspawn._transfer.state import table
 from xspawn._transfer.state.places import Site
 
+_IN_A_STRING = "only a word in a string; it matters only if the code looks names up"
+
 
 def _chain(capture: Capture, node: int) -> str:
     steps: list[str] = []
@@ -32,6 +34,10 @@ def _remark(packed: PackedValue) -> str:
     ]
     shared = ["shared with the notebook"] if packed.shared or packed.descriptors else []
     return " ".join(problems or [*shared, *dict.fromkeys(packed.remarks)])
+
+
+def _is_only_a_word(capture: Capture, record: Record, name: str) -> bool:
+    return record is capture.main and name in capture.words and name not in capture.named
 
 
 def _is_news(record: Record, name: str, packed: PackedValue) -> bool:
@@ -75,7 +81,7 @@ class Explanation(Table):
                         notebook.cell_of(record, name),
                         "" if is_code or packed.problems else _core.byte_size(packed.size),
                         _chain(capture, capture.nodes[key]),
-                        _remark(packed),
+                        _IN_A_STRING if _is_only_a_word(capture, record, name) else _remark(packed),
                     ]
                 )
         total = sum(packed.size for packed in capture.bindings.values())

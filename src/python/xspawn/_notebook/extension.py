@@ -5,6 +5,7 @@ publishes the relay's messages, and passes the stop button on. Read against ipyk
 """
 
 import _thread
+import base64
 import contextlib
 import json
 import linecache
@@ -30,13 +31,19 @@ class _Publisher:
         self._kernel, self._sink = kernel, _core.QueueSink()
         self.relay = _core.Relay(self._sink)
         self._parents: dict[int, Any] = {}
+        self._batch_parent: dict[str, Any] = {}
         self._lock = threading.RLock()
         _thread.start_new_thread(self._run, ())
 
     def begin_cell(self, cell: int) -> None:
-        self._parents[cell] = (
-            self._kernel.get_parent()["header"] if self._kernel.get_parent() else {}
-        )
+        request = self._kernel.get_parent() or {}
+        content, header = request.get("content", {}), request.get("header", {})
+        is_cell = content.get("store_history", True) and not content.get("silent")
+        if is_cell and not content.get("allow_stdin", True) and header.get("session") != "xspawn":
+            # A batch runner drops what comes for an earlier cell, so its cells share one parent.
+            self._batch_parent.update(header)
+            header = self._batch_parent
+        self._parents[cell] = header
 
     def _run(self) -> None:
         bell = select.poll()
@@ -54,11 +61,16 @@ class _Publisher:
                     type(stream).flush(stream)
             for cell, kind, content in messages:
                 parent = self._parents.get(cell) or self._parents[max(self._parents)]
+                fields, more = json.loads(content), {}
+                if kind.startswith("comm_"):  # See _workers/comms.py.
+                    more["buffers"] = list(map(base64.b64decode, fields.pop("buffers")))
+                    more["metadata"] = fields.pop("metadata")
                 self._kernel.session.send(
                     self._kernel.iopub_socket,
                     kind,
-                    json.loads(content),
-                    parent=parent,
+                    fields,
+                    **more,
+                    parent=dict(parent),
                     ident=kind.encode(),
                 )
 

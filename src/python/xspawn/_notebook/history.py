@@ -13,7 +13,11 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._base import loading, roles
+from xspawn._notebook.breakpoints import Breakpoints
+from xspawn._notebook.hints import Hints
+from xspawn._notebook.scripts.log import Log
 from xspawn._transfer import generators, kinds, origin, registry, retained
+from xspawn._transfer.capture import Capture
 from xspawn._transfer.registry import ABSENT, Record
 from xspawn._transfer.state import run, watch
 from xspawn._transfer.state.places import Site
@@ -55,14 +59,20 @@ def _spans(statements: list[ast.stmt], lines: list[str]) -> list[tuple[int, int]
 
 
 class History(origin.Origin):
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: Any, breakpoints_file: str) -> None:
         super().__init__()
         self._shell = shell
         self.namespace: Record = kinds.namespace_record(shell.user_ns)
         self.label = ""  # Of the running cell.
         self.labels: dict[int, str] = {}  # By the relay's number for a run of a cell.
+        # By label: each cell as it was typed, and the name by which the front end knows it.
+        self.texts: dict[str, str] = {}
+        self.files: dict[str, str] = {}
+        self.log = Log(shell.user_ns)
+        self._breakpoints = Breakpoints(shell, breakpoints_file)
+        self._hints = Hints(shell.user_ns)
+        self._sources_by_file: dict[str, str] = {}
         self.watch = watch.start(in_notebook=True)
-        self._lines_above: dict[str, int] = {}
         self._reload_times: dict[str, float] = {}
         self._untold: dict[str, tuple[str, str]] = {}
         self._bound: dict[str, tuple[int, str]] = {}
@@ -71,13 +81,28 @@ class History(origin.Origin):
         )
         self._sources: dict[tuple[tuple[str, int], ...], tuple[str, list[int | None]]] = {}
         # Of the statement that is running, or has just run.
+        self._code: types.CodeType | None = None
         self._names: tuple[str, ...] = ()
+        self._loop_targets: set[str] = set()
         self._new_classes: list[tuple[str, str, int]] = []
+
+    def add_cell(self, number: int, file: str, text: str) -> None:
+        self.label = self.labels[roles.current.cell] = label = f"In[{number}]"
+        self.files[label], self.texts[label] = file, text
+        self._breakpoints.tell_workers(self.files)
+
+    def label_of(self, cell: int) -> str:
+        return self.labels.get(getattr(roles.current, "origins", {}).get(cell, cell), "")
+
+    def review(self, found: Capture, is_kept: bool) -> list[str]:
+        self._breakpoints.warn_if_passed(found, self.files, in_job=is_kept)
+        return [] if is_kept else self._hints.review(found)
 
     def add_source(self, file: str, source: str, tree: ast.Module, lines_above: int = 0) -> None:
         lines = source.replace("\r\n", "\n").replace("\r", "\n").split("\n")
         self.cells.add(file, self.label, source, _spans(tree.body, lines), lines_above)
-        self._untold[file], self._lines_above[file] = (self.label, source), lines_above
+        self._untold[file], self.lines_above[file] = (self.label, source), lines_above
+        self._sources_by_file[file] = source
         self._sources.clear()
 
     def prepare_fork(self) -> None:
@@ -91,6 +116,7 @@ class History(origin.Origin):
         lines = source.splitlines(keepends=True)
         linecache.cache[file] = len(source), None, lines, file
         self.cells.add(file, self.label, source, [(1, len(lines))], lines_above)
+        self.lines_above[file] = lines_above
         self._sources.clear()
 
     def add_earlier(self, file: str, label: str, source: str) -> set[str]:
@@ -102,6 +128,7 @@ class History(origin.Origin):
             statement = ast.Module([node], [])
             code = compile(statement, file, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
             self._note_statement([node], code).collect_late()
+            self.log.add_unseen(label, source, node)
             names.update(code.co_names)
             # The values are today's, so a name belongs to the last cell that bound it.
             self._names = tuple(
@@ -124,6 +151,8 @@ class History(origin.Origin):
         statement.stores_attributes = stores_attributes(code)
         self._note_reloads()
         self.watch.begin(statement)
+        self._code, file = code, code.co_filename
+        self.log.begin(self.label, file, self._sources_by_file.get(file, ""), statements, code)
 
     def _note_reloads(self) -> None:
         """%autoreload can patch a module without importing it again."""
@@ -147,12 +176,14 @@ class History(origin.Origin):
             elif isinstance(node, ast.ImportFrom) and at_top and node.module and not node.level:
                 self.imports[node.module] = None
                 self.imports.update((f"{node.module}.{alias.name}", None) for alias in node.names)
+            elif isinstance(node, ast.For | ast.AsyncFor) and at_top:
+                self._loop_targets.update(getattr(each, "id", "") for each in ast.walk(node.target))
             elif isinstance(node, ast.ClassDef) and at_top:
                 self._new_classes.append((node.name, code.co_filename, node.lineno))
             at_top = at_top and not isinstance(node, _DEFINITIONS)
             pending += [(child, at_top) for child in reversed(list(_inner_statements(node)))]
         file, line = code.co_filename, statements[0].lineno if statements else 1
-        site = Site(self.label, line + self._lines_above.get(file, 0), run.text_at(file, line))
+        site = Site(self.label, line + self.lines_above.get(file, 0), run.text_at(file, line))
         return self.watch.new_run(site, statements, file, self._shell.user_ns)
 
     def end_statement(self) -> None:
@@ -165,6 +196,8 @@ class History(origin.Origin):
                 self._bound.pop(name, None)
             elif self._bound.get(name, (0,))[0] != id(value):
                 self._bound[name] = id(value), self.label
+                is_target = name in self._loop_targets
+                (self.loop_variables.add if is_target else self.loop_variables.discard)(name)
             if name in self.namespace.addresses:
                 self.namespace.epoch(name, value)  # Now, before its address can be reused.
         for name, file, line in self._new_classes:
@@ -174,8 +207,12 @@ class History(origin.Origin):
         with registry.lock:
             registry.check_pins(keep=self.namespace)
             retained.release_unused(values)
+        ended = self.watch.run
         self.watch.end()
-        self._names, self._new_classes = (), []
+        if self._code:
+            self.log.end(ended.set_up_packages)
+            self._hints.after_statement(self._code)
+        self._code, self._names, self._new_classes, self._loop_targets = None, (), [], set()
 
     def cell_of(self, record: Record, name: str) -> str:
         if record is self.namespace:
@@ -205,7 +242,7 @@ class History(origin.Origin):
 
     def write_source(self, places: list[tuple[str, int]]) -> tuple[str, list[int | None]]:
         key = tuple(places)
-        if key not in self._sources:
+        if key not in self._sources or not os.path.exists(self._sources[key][0]):
             folder, shifts = self.cells.write_module(places, roles.current.workspace["folder"], {})
             self._sources[key] = os.path.join(folder, _core.SOURCE_FILE), shifts
         return self._sources[key]

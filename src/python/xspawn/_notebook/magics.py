@@ -11,11 +11,11 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from IPython.core.error import UsageError
+from IPython.core.error import TryNext, UsageError
 
 from xspawn import _core
 from xspawn._base import options, roles
-from xspawn._notebook import history
+from xspawn._notebook import history, tracebacks
 from xspawn._notebook.tables import Picture, Table
 from xspawn._workers import probes, prompts, spawner
 
@@ -37,7 +37,7 @@ _rank_files = (f"<ranks {number}>" for number in itertools.count(1))
 
 
 def _label(cell: int) -> str:
-    return history.require().labels.get(getattr(roles.current, "origins", {}).get(cell, cell), "")
+    return history.require().label_of(cell)
 
 
 def _jobs_here() -> list[_core.JobFolder]:
@@ -168,15 +168,27 @@ _COMMANDS: dict[str, Callable[[Any, str], object]] = {
 def run_cell(shell: Any, ranks: Any, chosen: Any, cell: str) -> None:
     file = next(_rank_files)
     source = shell.transform_cell("pass\n" + cell).partition("\n")[2]  # Leading blank lines stay.
+    if cell.lstrip().startswith("%%"):
+        source = shell.transform_cell(cell)
     history.require().add_whole(file, source, lines_above=1)
+    try:
+        codes = _compile(source, file, shell.compile.flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    except SyntaxError as error:
+        error.filename = history.require().files.get(history.require().label, file)
+        error.lineno, error.end_lineno = (n and n + 1 for n in (error.lineno, error.end_lineno))
+        vars(error)[tracebacks.IN_CELL] = True
+        raise
+    ranks.run_cell(chosen, [types.FunctionType(code, shell.user_ns) for code in codes])
+
+
+def _compile(source: str, file: str, flags: int) -> list[types.CodeType]:
     tree = ast.parse(source, file)
     last = tree.body[-1] if tree.body else None
     parts: list[tuple[Any, str]] = [(tree, "exec")]
     if isinstance(last, ast.Expr) and not source.rstrip().endswith(";"):
         del tree.body[-1]
         parts.append((ast.Expression(last.value), "eval"))
-    codes = [compile(part, file, mode, shell.compile.flags, True) for part, mode in parts]
-    ranks.run_cell(chosen, [types.FunctionType(code, shell.user_ns) for code in codes])
+    return [compile(part, file, mode, flags, True) for part, mode in parts]
 
 
 def _ranks(shell: Any, line: str, cell: str | None) -> None:
@@ -205,6 +217,20 @@ def _ranks(shell: Any, line: str, cell: str | None) -> None:
         persistent.stop()
 
 
+def _complete(shell: Any, event: Any) -> list[str]:
+    words = event.text_until_cursor.removesuffix(event.symbol).split()
+    match words:
+        case ["%ranks"]:
+            return ["start", "restart", "stop"]
+        case ["%xspawn"]:
+            return list(_COMMANDS)
+        case ["%xspawn", "config"]:
+            return list(options.OPTIONS)
+        case ["%xspawn", "timeline"]:
+            return [_name_of(job) for job in _core.all_jobs()[0]]
+    raise TryNext
+
+
 def register(shell: Any) -> None:
     def xspawn(line: str) -> object:
         command, _, words = line.strip().partition(" ")
@@ -218,9 +244,12 @@ def register(shell: Any) -> None:
     xspawn.__doc__, ranks.__doc__ = _USAGE, _RANKS_USAGE
     shell.register_magic_function(xspawn)
     shell.register_magic_function(ranks, "line_cell")
+    for name in ("%xspawn", "%ranks"):
+        shell.set_hook("complete_command", _complete, str_key=name)
 
 
 def unregister(shell: Any) -> None:
     for table in shell.magics_manager.magics.values():
         for name in ("xspawn", "ranks"):
             table.pop(name, None)
+            shell.strdispatchers["complete_command"].strs.pop(f"%{name}", None)

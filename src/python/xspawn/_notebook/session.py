@@ -13,18 +13,24 @@ from typing import Any
 
 from xspawn import _adapters
 from xspawn._base import imports, notices, patching, roles
-from xspawn._notebook import magics, tracebacks
+from xspawn._notebook import completion, magics, post_mortem, tracebacks
 from xspawn._notebook.history import History
 from xspawn._notebook.warming import Warming
 from xspawn._transfer import buffers, origin, retained, sender
 from xspawn._transfer.state import loggers, native, watch
-from xspawn._workers import fork_safety, gpus, probes, prompts, spawner, streams
+from xspawn._workers import fork_safety, gpus, interrupts, probes, prompts, spawner, streams
+
+
+def _watch_for_deadlocks(popen: Any) -> None:
+    from xspawn._notebook import deadlocks
+
+    popen.on_start[:] = [deadlocks.start]
 
 
 class Session:
-    def __init__(self, shell: Any, role: roles.Notebook) -> None:
+    def __init__(self, shell: Any, role: roles.Notebook, breakpoints_file: str = "") -> None:
         roles.current = self._role = role
-        origin.current = self._notebook = History(shell)
+        origin.current = self._notebook = History(shell, breakpoints_file)
         self._shell = shell
         self._depth = 0  # Magics such as %%capture run cells inside cells.
         self._starts_with_magic = False
@@ -35,12 +41,17 @@ class Session:
             "pre_execute": self._begin_cell,
             "pre_run_cell": self._note_cell,
             "post_execute": self._end_cell,
+            "post_run_cell": self._note_outcome,
         }
         for event, callback in self._events.items():
             shell.events.register(event, callback)
         loggers.shells_loggers.update(each.log.name for each in (shell, shell.parent) if each)
         magics.register(shell)
         tracebacks.install(shell)
+        post_mortem.install(shell)
+        interrupts.outlast_finalizers()
+        completion.install(shell)
+        imports.when_imported("xspawn._workers.popen", _watch_for_deadlocks)
         _adapters.install(_adapters.EVERYWHERE, _adapters.STARTING)
         native.record_registrations()
         self._notebook.watch.tracking.look(is_import=True)  # Each process has its own adapters.
@@ -73,9 +84,10 @@ class Session:
             timed_file = ""
 
             def cache(self, code: str, number: int = 0, raw_code: str | None = None) -> str:
+                file = str(super().cache(code, number, raw_code))
                 if session._depth <= 1:
-                    notebook.label = notebook.labels[roles.current.cell] = f"In[{number}]"
-                return str(super().cache(code, number, raw_code))
+                    notebook.add_cell(number, file, raw_code or code)
+                return file
 
             def ast_parse(
                 self, source: str, filename: str = "<unknown>", symbol: str = "exec"
@@ -124,6 +136,10 @@ class Session:
 
     def _note_cell(self, info: Any) -> None:
         self._starts_with_magic = info.raw_cell.startswith("%%")
+
+    def _note_outcome(self, result: Any) -> None:
+        if result is not None and result.error_in_exec is not None:
+            self._notebook.log.note_failure()
 
     def _end_cell(self) -> None:
         self._depth = max(self._depth - 1, 0)

@@ -1,13 +1,15 @@
 """Errors in a cell: without xspawn's frames, with the worker's, and with advice on known errors."""
 
+import sys
 from types import TracebackType
 from typing import Any
 
 from xspawn import _core
 from xspawn._base import roles
-from xspawn._base.patching import assign
+from xspawn._base.patching import assign, wraps
 from xspawn._workers import traces
 
+IN_CELL = "_xspawn_in_cell"  # Set on a syntax error that is in the text of the running cell.
 _OWN = roles.program("")
 # Where an error that a worker had is raised again; nothing there is of use to the reader.
 _MESSENGERS = ("multiprocessing", "concurrent.futures", "torch.multiprocessing")
@@ -15,7 +17,7 @@ _MESSENGERS = ("multiprocessing", "concurrent.futures", "torch.multiprocessing")
 _WITHOUT_EXCEPTION = ("WorkerLost", "TimeoutError", "BrokenProcessPool", "ProcessExitedException")
 
 
-def _without_own_frames(tb: TracebackType | None, from_worker: bool) -> TracebackType | None:
+def without_own_frames(tb: TracebackType | None, from_worker: bool) -> TracebackType | None:
     kept: list[TracebackType] = []
     is_below_own = False
     while tb is not None:
@@ -34,7 +36,7 @@ def _without_own_frames(tb: TracebackType | None, from_worker: bool) -> Tracebac
     return tb
 
 
-def _report_in(error: BaseException | None) -> str:
+def report_in(error: BaseException | None) -> str:
     return str(getattr(error, "__dict__", {}).get(traces.REPORT, ""))
 
 
@@ -47,13 +49,13 @@ def install(shell: Any) -> None:
     ) -> Any:
         if not isinstance(error, BaseException) or not isinstance(tb, TracebackType):
             return format_plainly(etype, error, tb, *args, **kwargs)
-        own, remote = _report_in(error), _report_in(error.__cause__)
+        own, remote = report_in(error), report_in(error.__cause__)
         cause, suppressed = error.__cause__, error.__suppress_context__
         if remote:
             BaseException.__setattr__(error, "__cause__", None)
         try:
             parts = format_plainly(
-                etype, error, _without_own_frames(tb, bool(own or remote)), *args, **kwargs
+                etype, error, without_own_frames(tb, bool(own or remote)), *args, **kwargs
             )
         finally:
             BaseException.__setattr__(error, "__cause__", cause)
@@ -67,7 +69,7 @@ def install(shell: Any) -> None:
                 if _core.without_colour(part).startswith(f"{name}:")
             ]
             same = not own and f"\n{name}" in _core.without_colour(remote)
-            title = f"\x1b[31m{name}\x1b[39m:"
+            title = _core.bold(name) + ":"
             if ends and (own or same):
                 parts[ends[-1] :] = [] if same or name in _WITHOUT_EXCEPTION else [title]
             parts.append((own or remote).rstrip())
@@ -76,6 +78,12 @@ def install(shell: Any) -> None:
         if roles.current.opened:
             parts = [_core.name_cells(part, roles.current.opened["folder"]) for part in parts]
         advice = [] if own else _core.advice_for(traces.message_of(error))
-        return parts + [f"\x1b[33mxspawn: \x1b[39m{sentence}" for sentence in advice]
+        advice += traces.shortage_behind(error)
+        return parts + [_core.bold("xspawn: ") + sentence for sentence in advice]
+
+    @wraps(shell, "showsyntaxerror")
+    def _(original: Any, filename: object = None, running_compiled_code: bool = False) -> None:
+        is_typed = IN_CELL in getattr(sys.exception(), "__dict__", ())
+        original(filename, running_compiled_code and not is_typed)
 
     assign(formatter, "structured_traceback", structured_traceback)

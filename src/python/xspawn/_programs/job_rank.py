@@ -33,6 +33,7 @@ def _connect() -> dict[str, Any]:
     role = roles.Rank(order["label"], status, probes)
     role.relay, role.marker = _core.RelayClient(relay), order["marker"]
     role.opened, role.engine = order["workspace"], order["plan"]["engine"]
+    role.is_function_job = order["plan"]["kind"] == "function"
     role.socket, role.listener = _SOCKET, listener[0] if listener else None
     lifecycle.connect(role, ring)
     return order

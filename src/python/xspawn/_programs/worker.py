@@ -15,7 +15,7 @@ from xspawn._base import imports, options, roles
 from xspawn._transfer import fetch, kinds, registry, restore, sharing
 from xspawn._transfer.state import watch
 from xspawn._workers import displays, spawner, streams, traces
-from xspawn._workers.inside import lifecycle, warmth
+from xspawn._workers.inside import changes, lifecycle, warmth
 from xspawn._workers.order import FixedDescriptors, Order
 
 _SOCKET = 3
@@ -122,6 +122,8 @@ def _work(order: Order, fds: FixedDescriptors, socket: int) -> NoReturn:
             lifecycle.accept_interrupts()
         status.mark("loading")
         worker = _load(order)
+        # What a pool's initializer changes is meant for its own worker.
+        changes.exempt.update(order.watched) if order.runs_tasks else changes.watch(order.watched)
         status.mark("working")
         if isinstance(role, roles.Rank) and fds.rank is not None:
             role.socket, role.listener = fds.rank, fds.listener

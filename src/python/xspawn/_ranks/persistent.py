@@ -1,8 +1,11 @@
 """%ranks and %%ranks: ranks that stay, and run cells. inside/persistent.py is the other side."""
 
+import dis
 import itertools
+import keyword
 import os
 import re
+import sys
 import time
 import types
 from collections.abc import Callable
@@ -16,11 +19,14 @@ from xspawn._ranks import results
 from xspawn._ranks.group import Group, Member, monitor
 from xspawn._ranks.inside import persistent as inside
 from xspawn._ranks.inside.persistent import ByRank
+from xspawn._transfer import origin
 from xspawn._workers import outcomes, popen, probes, tasks
 
 _RESTART = "`%ranks restart` starts them afresh, which loses their variables."
 # Seconds: for an interrupt to take, and in a collective that a failed peer will never join.
 _INTERRUPT, _DESERTED = 2.0, 2.0
+_ANSWER = 2.0  # Seconds that the completer waits.
+Call = tuple[Callable[..., object], tuple[object, ...], dict[str, object]]
 
 
 def _names(ranks: list[Member]) -> str:
@@ -33,9 +39,12 @@ class PersistentRanks:
         self._pool_state = popen.PoolState("persistent rank")
         # Cells that have defined functions, whose globals go on following the notebook.
         self._definers: list[types.FunctionType] = []
+        self._handover: tasks.Handover | None = None
+        self._asked: list[Member] = []  # Still at a question of the completer's.
+        self.names: set[str] = set()  # That cells have bound there.
         try:
             self.group.start(count, popen.StartOptions("persistent rank", None, {}), inside.main)
-            self._call(self.group.ranks, int)
+            self._call(self.group.ranks, (int, (), {}))
         except BaseException:
             self.close()
             raise
@@ -62,11 +71,12 @@ class PersistentRanks:
             return ""
         names = _names(stuck)
         return (
-            f"\x1b[33mxspawn: \x1b[39m{names} cannot be freed: an interrupt does not reach into a "
+            f"{_core.bold('xspawn: ')}{names} cannot be freed: an interrupt does not reach into a "
             f"collective or other native call. {_RESTART}\n"
         )
 
     def _require_ready(self, ranks: list[Member]) -> None:
+        self._await_asked(10)
         self.group.hear(0)
         if dead := [rank for rank in ranks if not rank.process.is_alive()]:
             raise WorkerLost(f"{_names(dead)} ended earlier. {_RESTART}")
@@ -113,46 +123,113 @@ class PersistentRanks:
             report += f"Make the missing call with `%%ranks {first.number}`, or: {_RESTART}\n"
         return results.to_raise(first.outcome, {**found, "rank": first.number, "report": report})
 
+    def _send(self, ranks: list[Member], calls: list[Call]) -> None:
+        """One call for all, or one for each. The hand-over is kept until the next."""
+        is_one = len(calls) == 1
+        self._handover = tasks.Handover(self._pool_state, calls[0], exact=True, freeze=is_one)
+        for rank, payload in zip(ranks, itertools.cycle(map(self._handover.payload, calls))):
+            rank.is_at_work, rank.outcome = True, None
+            _core.send_task(rank.socket, 0, 0, self._handover.cell, payload)
+
     def _call(
-        self, ranks: list[Member], function: Callable[..., object], *args: object
+        self, ranks: list[Member], *calls: Call, on_value: Callable[[Any], None] | None = None
     ) -> list[Any]:
+        """`on_value` gets the values of those that return, even if others fail."""
         self._require_ready(ranks)
-        call = function, args, {}  # type: ignore[var-annotated]
-        handover = tasks.Handover(self._pool_state, call, exact=True, freeze=True)
-        payload, ids = handover.payload(call), [rank.id for rank in ranks]
+        ids = [rank.id for rank in ranks]
         roles.current.relay.set_awaited(ids, True)
         try:
-            for rank in ranks:
-                rank.is_at_work = True
-                _core.send_task(rank.socket, 0, 0, handover.cell, payload)
-            self._await(ranks, monitor(ranks, has_panel=function is inside.run_cell))
+            self._send(ranks, list(calls))
+            self._await(ranks, monitor(ranks, has_panel=on_value is not None))
+            returned = [rank for rank in ranks if rank.ending == "returned"]
+            values = [results.load_value(rank.outcome or b"", rank.number) for rank in returned]
+            roles.current.drain()
+            for value in values if on_value else ():
+                on_value(value)  # type: ignore[misc]
             if any(rank.ending == "failed" for rank in ranks):
                 raise self._failure(ranks)
-            return [results.load_value(rank.outcome or b"", rank.number) for rank in ranks]
+            return values
         finally:
             roles.current.relay.set_awaited(ids, False)
+            if not any(rank.is_at_work for rank in self.group.ranks):
+                self._handover = None
             for rank in ranks:
                 rank.outcome = None
 
+    def ask(self, ranks: list[Member], function: Callable[..., object], *args: object) -> Any:
+        """The answer of the first that is idle; None if there is none, or if it takes long."""
+        self.group.hear(0)
+        idle = [rank for rank in ranks if not rank.is_at_work and rank.process.is_alive()]
+        if not idle or any(rank.is_at_work for rank in self._asked):
+            return None
+        self._asked = idle[:1]
+        self._send(self._asked, [(function, args, {})])
+        self._await_asked(_ANSWER)
+        return (
+            results.load_value(data, 0)
+            if results.is_value(data := idle[0].outcome or b"")
+            else None
+        )
+
+    def _await_asked(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while any(rank.is_at_work for rank in self._asked) and time.monotonic() < end:
+            self.group.hear(max(end - time.monotonic(), 0))
+        self._asked = [rank for rank in self._asked if rank.is_at_work]
+
     def run_cell(self, ranks: list[Member], steps: list[types.FunctionType]) -> None:
         """`steps` are its statements and, if it ends in one, its expression."""
-        earlier = list(self._definers)
-        if any(isinstance(item, types.CodeType) for item in steps[0].__code__.co_consts):
-            self._definers.append(steps[0])
-        shown = self._call(ranks, inside.run_cell, steps, len(ranks) > 1, earlier)
-        roles.current.drain()
-        for content in itertools.chain.from_iterable(shown):
-            roles.current.emit(_core.Event.show("display_data", content))
 
-    def gather(self, name: str) -> list[Any]:
-        if not isinstance(name, str):
-            raise TypeError(
-                'xspawn.ranks takes the name of a variable, as in xspawn.ranks["loss"][0]'
+        def show(value: tuple[list[dict[str, Any]], list[str]]) -> None:
+            self.names.update(value[1])
+            for content in value[0]:
+                roles.current.emit(_core.Event.show("display_data", content))
+
+        earlier = list(self._definers)
+        for step in steps:
+            code = step.__code__
+            has_functions = any(isinstance(item, types.CodeType) for item in code.co_consts)
+            if has_functions or "run_cell_magic" in code.co_names:
+                self._definers.append(step)
+            self.names.update(
+                i.argval for i in dis.get_instructions(code) if i.opname == "STORE_NAME"
             )
-        found = self._call(self.group.ranks, inside.read, name)
+        args = steps, len(ranks) > 1, _loop_variables(), earlier
+        self._call(ranks, (inside.run_cell, args, {}), on_value=show)
+
+    def gather(self, text: str) -> list[Any]:
+        if not isinstance(text, str):
+            raise TypeError(
+                'xspawn.ranks takes a name or an expression, as in xspawn.ranks["loss"][0]'
+            )
+        wanted: object = text
+        if not text.isidentifier() or keyword.iskeyword(text):
+            code = compile(text.strip(), "<expression>", "eval")
+            wanted = types.FunctionType(code, vars(sys.modules["__main__"]))
+        found = self._call(self.group.ranks, (inside.read, (wanted, _loop_variables()), {}))
         if lacking := [f"rank {number}" for number, values in enumerate(found) if not values]:
-            raise KeyError(f"{name!r} is not defined on {_core.names_of(lacking)}")
+            raise KeyError(f"{text!r} is not defined on {_core.names_of(lacking)}")
         return ByRank(values[0] for values in found)
+
+    def scatter(self, name: str, values: Any) -> None:
+        ranks = self.group.ranks
+        if not (isinstance(name, str) and name.isidentifier()) or keyword.iskeyword(name):
+            raise ValueError(f"xspawn.ranks can be assigned to under a name, and not {name!r:.80}")
+        if not isinstance(values, list | tuple):
+            raise TypeError(
+                f"give a list with a value for each rank, not a {type(values).__name__}"
+            )
+        if len(values) != len(ranks):
+            raise ValueError(f"there are {len(ranks)} ranks, and the list has {len(values)} values")
+        pickles = [results.dump_value(value) for value in values]
+        self._call(
+            ranks, *((inside.write, (name, data, _loop_variables()), {}) for data in pickles)
+        )
+        self.names.add(name)
+
+
+def _loop_variables() -> list[str]:
+    return sorted(origin.current.loop_variables)
 
 
 _current: list[PersistentRanks] = []

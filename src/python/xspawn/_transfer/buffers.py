@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import pickle
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -38,6 +39,7 @@ class _Kept:
 
 
 _kept: dict[int, _Kept] = {}
+_mended = 0, 0  # In which cell and second.
 os.register_at_fork(after_in_child=_kept.clear)
 
 
@@ -51,6 +53,14 @@ os.register_at_fork(after_in_child=_values.cache_clear)
 
 def put(data: Any) -> _core.StoredValue:
     return _values().put(data, options.get("shared_memory"))
+
+
+def mend() -> None:
+    """A cleaner of temporary files may have been at work."""
+    global _mended
+    if _mended != (now := (roles.current.cell, int(time.monotonic()))):
+        _mended = now
+        _values().mend()
 
 
 def base_of(obj: object) -> Any:

@@ -2,6 +2,8 @@
 
 import copyreg
 import enum
+import re
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -20,6 +22,11 @@ _IMMUTABLE_BASES = {
     *("datetime.date", "datetime.time", "datetime.timedelta", "decimal.Decimal", "uuid.UUID"),
     *("pathlib.PurePath", "numpy.number", "numpy.character", "numpy.dtype", "builtins.complex"),
 }
+# Their hooks of pickle's only read.
+_TRANSPARENT = re.compile(
+    r"(builtins|_?collections|_?random|array|datetime|decimal|fractions|functools|pathlib|re|types|"
+    r"uuid|_cython\w*|numpy|pandas|pyarrow|scipy|sklearn|torch(?!.*(distributed|jit|_dynamo)))\b"
+)
 _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
 
 
@@ -62,6 +69,58 @@ def _reduce(obj: Any) -> object:
 
 def of(value: object) -> int | None:
     try:
-        return _core.fingerprint(value, _plan, _reduce)
+        return _core.fingerprint(value, _plan, _reduce, None)
+    except Exception:  # A hook of pickle's may raise anything.
+        return None
+
+
+def _plan_for_content(cls: type) -> int:
+    is_own = issubclass(cls, (type, types.FunctionType))
+    return _REDUCE if is_own or (plan := _plan(cls)) == _TENSOR else plan
+
+
+def _state_of_definition(obj: Any) -> object:
+    if type(obj) is not types.FunctionType:
+        is_own = type.__getattribute__(obj, "__module__") == "__main__"
+        return [item for item in vars(obj).items() if item[0][:2] != "__"] if is_own else id(obj)
+    variables = [each.cell_contents for each in obj.__closure__ or ()]
+    is_own = obj.__globals__.get("__name__") == "__main__"
+    state = id(obj.__code__), obj.__defaults__, obj.__kwdefaults__, vars(obj), variables
+    return state if is_own else id(obj)
+
+
+def of_content(value: object, effort: int) -> int | None:
+    """Without addresses, and with the state of the notebook's definitions. It runs no code of the
+    user's, and gives up after so many objects or kilobytes, or at what it cannot look into."""
+    is_definition = issubclass(type(value), (type, types.FunctionType))
+
+    def reduce(obj: Any) -> object:
+        cls = type(obj)
+        if issubclass(cls, (type, types.FunctionType)):
+            return _state_of_definition(obj)
+        homes = {b.__module__ for b in cls.__mro__ if any(hook in vars(b) for hook in _HOOKS)}
+        is_opaque = not all(map(_TRANSPARENT.match, homes))
+        if cls.__module__ == "_thread" or (is_opaque and is_definition):
+            return id(obj)
+        if is_opaque or cls.__module__.startswith("multiprocessing"):
+            raise TypeError
+        is_tensor = "torch.Tensor" in (f"{b.__module__}.{b.__name__}" for b in cls.__mro__)
+        if (is_tensor or cls.__name__ == "ndarray") and obj.nbytes > 1024 * effort:
+            raise OverflowError
+        if is_tensor:
+            if not obj.is_cpu:
+                raise TypeError
+            data = obj.detach().reshape(-1).contiguous().view(sys.modules["torch"].uint8).numpy()
+            gradient = obj.grad if obj.is_leaf else None
+            return [*obj.shape, str(obj.dtype), obj.requires_grad, gradient, data]
+        try:
+            return _reduce(obj)
+        except TypeError:
+            if is_definition:
+                return id(obj)
+            raise
+
+    try:
+        return _core.fingerprint(value, _plan_for_content, reduce, effort)
     except Exception:  # A hook of pickle's may raise anything.
         return None

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from xspawn import _core
-from xspawn._transfer import kinds, origin, registry, restore, settings, snapshot
+from xspawn._transfer import buffers, kinds, origin, registry, restore, settings, snapshot
 from xspawn._transfer.capture import capture
 from xspawn._transfer.manifest import Definition, Key
 from xspawn._transfer.registry import Record
@@ -39,7 +39,10 @@ def write(roots: Sequence[Record | Key], root: Path, entry: str = "", name: str 
         return f"{value.digest}.value"
 
     with registry.lock:
+        buffers.mend()
         found = capture(Sender(), roots)
+        if not name:  # It is a job's.
+            origin.current.review(found, is_kept=True)
         if watch.current:
             watch.current.ledger.warn(found.uses())
         files["manifest.pickle"] = snapshot.describe(found, include, _core.SOURCE_FILE)

@@ -20,12 +20,13 @@ def _switches() -> tuple[int, int]:
     return usage.ru_nvcsw, usage.ru_nivcsw
 
 
-def users_threads() -> list[str]:
-    """The others that are running code of the notebook or of a local module."""
-    found = []
+def users_threads(but: int | None = None) -> list[str]:
+    """Those that are running code of the notebook or of a local module. This thread,
+    or the one with that identifier, is left out."""
+    found, but = [], but or threading.get_ident()
     frames: dict[int, Any] = sys._current_frames()
     for thread in threading.enumerate():
-        frame = frames.get(thread.ident or 0) if thread is not threading.current_thread() else None
+        frame = frames.get(thread.ident or 0) if thread.ident != but else None
         while frame and not imports.is_users(frame.f_globals):
             frame = frame.f_back
         found += [thread.name] if frame else []

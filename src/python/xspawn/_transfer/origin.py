@@ -1,7 +1,12 @@
 """What a hand-over asks of the notebook that its definitions come from."""
 
+from typing import TYPE_CHECKING
+
 from xspawn import _core
 from xspawn._transfer.registry import Record
+
+if TYPE_CHECKING:
+    from xspawn._transfer.capture import Capture
 
 Place = tuple[str, int]  # A file and a line.
 
@@ -13,6 +18,17 @@ class Origin:
         self.cells = _core.CellHistory()
         self.namespace: Record | None = None  # The globals, if they are watched between statements.
         self.imports: dict[str, None] = {}
+        self.loop_variables: set[str] = set()  # The globals that a `for` was the last to bind.
+        self.lines_above: dict[str, int] = {}  # By file, as for the line of a cell magic.
+
+    def label_of(self, cell: int) -> str:
+        """From the relay's number for a run of a cell."""
+        return ""
+
+    def review(self, found: "Capture", is_kept: bool) -> list[str]:
+        """Point out what will surprise the user in a hand-over. Returns the globals of which
+        workers are to tell if they change them."""
+        return []
 
     def cell_of(self, record: Record, name: str) -> str:
         """The cell that made a binding."""

@@ -163,6 +163,7 @@ class Snapshot:
         self.for_templates = {k: found.bindings[k] for k in preloading.choose(found.bindings)}
         self.bindings = found.bindings
         self.unsent_arguments, self.unsent_globals = _unsent(found)
+        self.watched = origin.current.review(found, is_kept=False)
         self._stored = buffers.put(describe(found))
         self.path = self._stored.path
 
@@ -176,6 +177,7 @@ def take(
 ) -> Snapshot:
     """`modules` are those that the call itself names."""
     with registry.lock:
+        buffers.mend()
         found = capture(sender, roots, exact, with_settings)
         found.modules.update(modules)
         found.own_modules.update(modules)

@@ -7,15 +7,18 @@ import builtins
 import functools
 import importlib
 import os
+import sys
+import types
 from typing import Any
 
 from xspawn import _core
 from xspawn._base import imports, roles
+from xspawn._transfer.state import figures
 from xspawn._workers import streams
 
 Message = dict[str, Any]
-# Nothing in the notebook stands behind a worker's widget.
 _WIDGET = "application/vnd.jupyter.widget-view+json"
+_figures: figures.Choice | None = None  # What the formatter has been told.
 
 
 def _for_relay(content: Message) -> Message:
@@ -24,7 +27,8 @@ def _for_relay(content: Message) -> Message:
     from xspawn._base.json_text import as_json
 
     plain: Message = json.loads(as_json(content))
-    plain.get("data", {}).pop(_WIDGET, None)
+    if not roles.current.shows_in_notebook:  # It would outlive the process behind it.
+        plain.get("data", {}).pop(_WIDGET, None)
     return plain
 
 
@@ -65,15 +69,29 @@ def clear_output(wait: bool = False) -> None:
 
 
 @functools.cache
-def _formatter() -> Any:
-    formatter = importlib.import_module("IPython.core.formatters").DisplayFormatter()
+def _plain_formatter() -> Any:
+    return importlib.import_module("IPython.core.formatters").DisplayFormatter()
 
-    def draw(figure: object) -> object:
-        tools = importlib.import_module("IPython.core.pylabtools")
-        return tools.print_figure(figure, "png", bbox_inches="tight")
 
-    formatter.formatters["image/png"].for_type("matplotlib.figure.Figure", draw)
-    return formatter
+def formatter() -> Any:
+    global _figures
+    found = _plain_formatter()
+    if _figures is not figures.chosen and "matplotlib.figure" in sys.modules:
+        _figures = formats, options = figures.chosen
+        select = importlib.import_module("IPython.core.pylabtools").select_figure_formats
+        select(types.SimpleNamespace(display_formatter=found), formats, **options)
+    return found
+
+
+def open_figures(but: object) -> list[object]:
+    """Close them, as a notebook does at the end of a cell. `but` is a result, which has its own."""
+    pyplot = sys.modules.get("matplotlib.pyplot")
+    if not (pyplot and pyplot.get_fignums() and "inline" in pyplot.get_backend()):
+        return []
+    inner: Any = but.values() if type(but) is dict else but if type(but) in (list, tuple) else [but]
+    found = list(map(pyplot.figure, pyplot.get_fignums()))
+    pyplot.close("all")
+    return [figure for figure in found if not any(figure is each for each in inner)]
 
 
 def display(
@@ -98,7 +116,7 @@ def display(
     if display_id and not objs:
         objs, raw = ({},), True
     for obj in objs:
-        data, own = (obj, {}) if raw else _formatter().format(obj, include, exclude)
+        data, own = (obj, {}) if raw else formatter().format(obj, include, exclude)
         if data or raw:
             publish_display_data(
                 data, {**own, **(metadata or {})}, transient=transient, update=update
@@ -129,8 +147,7 @@ def install_in_fork() -> None:
 
 def labelled(value: object, label: str) -> list[dict[str, Any]]:
     """The contents of the messages that show a value, and who has it."""
-    data, metadata = _formatter().format(value)
-    data.pop(_WIDGET, None)
+    data, metadata = formatter().format(value)
     shown = [(data, metadata)] if data else []
     if label and set(data) == {"text/plain"}:
         gap = "\n" if "\n" in data["text/plain"] else " "

@@ -1,11 +1,18 @@
-"""Holding the stop button back from code that a KeyboardInterrupt would leave half done."""
+"""Holding the stop button back from code that it would leave half done, or that would lose it."""
 
+import _thread
 import contextlib
 import os
 import signal
+import sys
 import threading
+import time
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
+
+from xspawn._base import roles
+from xspawn._base.patching import wraps
 
 
 @contextlib.contextmanager
@@ -29,3 +36,20 @@ def postponed() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         if is_waiting and os.getpid() == pid:
             signal.raise_signal(signal.SIGINT)
+
+
+def _press_again(main: int) -> None:
+    time.sleep(0.005)
+    signal.pthread_kill(main, signal.SIGINT)
+
+
+def outlast_finalizers() -> None:
+    """Python drops a KeyboardInterrupt that lands in one, and a loop of pools runs many."""
+
+    @wraps(sys, "unraisablehook")
+    def _(original: Any, dropped: Any) -> None:
+        is_main = threading.current_thread() is threading.main_thread()
+        if dropped.exc_type is KeyboardInterrupt and is_main and roles.is_host():
+            _thread.start_new_thread(_press_again, (threading.get_ident(),))
+        else:
+            original(dropped)

@@ -56,7 +56,7 @@ def _array(value: Any) -> str:
     return text
 
 
-def _describe(value: object) -> str:
+def describe(value: object) -> str:
     try:
         return " ".join(_Brief().repr(value).splitlines())[:_WIDEST]
     except Exception:
@@ -68,4 +68,4 @@ def locals_of(frame: FrameType) -> list[tuple[str, str]]:
     if is_own or frame.f_locals is frame.f_globals:
         return []
     names = itertools.islice(frame.f_locals.items(), _MOST_NAMES)
-    return [(str(name), _describe(value)) for name, value in names]
+    return [(str(name), describe(value)) for name, value in names]

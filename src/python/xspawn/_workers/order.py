@@ -24,6 +24,7 @@ class Order(NamedTuple):
     may_nest: bool
     wants_template: bool  # Forking one for it costs as much as its own start.
     runs_tasks: bool
+    watched: list[str]  # See inside/changes.py.
 
 
 class FixedDescriptors(NamedTuple):

@@ -15,7 +15,7 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._base import notices, roles
-from xspawn._workers import outcomes, popen, tasks
+from xspawn._workers import chunks, local_variables, outcomes, popen, tasks
 from xspawn._workers.inside.task_loop import Task, TaskLoop
 
 _STOP = -2  # As a task's call.
@@ -28,6 +28,7 @@ class Bound:
 
     def __init__(self, function: Any, handover: tasks.AnyHandover) -> None:
         self.function, self.handover = function, handover
+        self.chunk_size = 1
         self._repeat: Callable[[object], bytes] | None = None
 
     def payload(self, mapper: Any, items: Any, kwargs: dict[str, Any]) -> bytes:
@@ -35,14 +36,20 @@ class Bound:
         if self.handover.is_one_call:
             return self.handover.payload((self.function, items, kwargs))
         if type(self.function) is not types.FunctionType:
-            return self.handover.payload((_call, (mapper, self.function, items), {}))
+            return self.handover.payload(
+                (_call, (mapper, self.function, self.chunk_size, items), {})
+            )
         if self._repeat is None:
-            self._repeat = self.handover.repeat(functools.partial(_call, mapper, self.function))
+            self._repeat = self.handover.repeat(
+                functools.partial(_call, mapper, self.function, self.chunk_size)
+            )
         return self._repeat(items)
 
 
-def _call(mapper: Any, function: Any, items: Any) -> Any:
-    return mapper((function, items)) if mapper else function(*items)
+def _call(mapper: Any, function: Any, size: int, items: Any) -> Any:
+    if mapper:
+        return chunks.run(lambda rest: mapper((function, rest)), items, size)
+    return chunks.run(lambda rest: function(*rest), items, size)
 
 
 class Channel:
@@ -54,7 +61,7 @@ class Channel:
         for end in (self._near, self._far):
             end.setblocking(True)  # Whatever socket.setdefaulttimeout says.
         self._name = os.urandom(8).hex()
-        self._outstanding: dict[tuple[int, int], tasks.AnyHandover] = {}
+        self._outstanding: dict[tuple[int, int], tuple[Bound, Any]] = {}
         self._killed_starts = 0
         self.pool_state = popen.PoolState("pool", forks)
         self.calls: dict[int, Any] = {}
@@ -62,8 +69,9 @@ class Channel:
         self.terminator: int | None = None
 
     def __del__(self) -> None:
-        self._near.close()
-        self._far.close()
+        if hasattr(self, "_far"):  # Descriptors may have run out.
+            self._near.close()
+            self._far.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WorkerEnd, (reduction.DupFd(self._far.fileno()), self._name)
@@ -86,7 +94,7 @@ class Channel:
             (None, (function, args)) if type(function) is Bound else (function, args[0])
         )
         handover, payload = bound.handover, bound.payload(mapper, items, kwargs)
-        self._outstanding[call, index] = handover
+        self._outstanding[call, index] = bound, () if handover.is_one_call else items
         if not _core.send_task(self._near.fileno(), call, index, handover.cell, payload):
             self._fail(call, index, *(self.broken or ("the pool was terminated", "")))
 
@@ -125,11 +133,21 @@ class Channel:
         self.broken = self.broken or ("the pool was terminated", "")
         _core.shut_down(self._near.fileno())
 
+    def _items_of(self, call: int, index: int) -> str:
+        bound, items = self._outstanding.get((call, index), (None, ()))
+        if not (bound and items):
+            return ""
+        first = index * bound.chunk_size
+        if len(items) == 1:
+            return f"The item at index {first} failed: {local_variables.describe(items[0])}\n"
+        return f"It was at one of the items from index {first} to {first + len(items) - 1}.\n"
+
     def note_exit(self, worker: Any) -> None:
         status, ids = worker.status, [worker.id]
         if status.held[0] >= 0:
             call, index = status.held
-            self._fail(call, index, *outcomes.describe_loss(ids))
+            headline, report = outcomes.describe_loss(ids)
+            self._fail(call, index, headline, report and report + self._items_of(call, index))
         elif not (
             status.was_ready or worker.was_signalled or roles.current.is_cancelled(status.cell)
         ):

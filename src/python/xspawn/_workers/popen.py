@@ -3,12 +3,14 @@
 Read against CPython 3.12.
 """
 
+import collections
 import contextlib
 import os
 import pickle
 import re
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -17,10 +19,10 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._base import options, roles
-from xspawn._transfer import kinds, sharing, snapshot
+from xspawn._transfer import buffers, kinds, origin, sharing, snapshot
 from xspawn._transfer.sender import Sender
 from xspawn._transfer.state import statements
-from xspawn._workers import gpus, last_resort, spawner, starts
+from xspawn._workers import gpus, interrupts, last_resort, spawner, starts
 from xspawn._workers.order import Order
 
 
@@ -54,6 +56,7 @@ class StartOptions:
 
 
 starting = threading.local()
+on_start: list[Callable[[], None]] = []
 
 
 @contextlib.contextmanager
@@ -94,6 +97,33 @@ def identify(process: Any, pool_state: PoolState | None) -> tuple[str, str]:
     return role, f"{roles.current.label}/{label}" if roles.current.label else label
 
 
+def _has_peers(label: str) -> bool:
+    """Whether it is one of several ranks."""
+    how: StartOptions | None = getattr(starting, "how", None)
+    if how or not re.search(r"rank \d+$", label):
+        return bool(how and how.role == "rank" and how.variables.get("WORLD_SIZE") != "1")
+    stack = traceback.walk_stack(sys._getframe())
+    spawning = (frame for frame, _ in stack if frame.f_code.co_name == "start_processes")
+    return any(frame.f_locals.get("nprocs", 1) > 1 for frame in spawning)
+
+
+def _who_holds_the_places() -> str:
+    rows = roles.current.relay.list()
+    more = "If you do need more, use `%xspawn config max_workers N` or set XSPAWN_MAX_WORKERS."
+    if any(row["identity"]["label"].count("/") > 1 for row in rows):
+        return f"Does a worker start workers that do the same, without end? {more}"
+    counts = collections.Counter(
+        (row["busy"], origin.current.label_of(row["cell"])) for row in rows
+    )
+    groups = [
+        f"{count} {'busy' if is_busy else 'idle'}{cell and f' from {cell}'}"
+        for (is_busy, cell), count in counts.items()
+    ]
+    has_idle = any(not is_busy for is_busy, _ in counts)
+    cure = "A pool keeps its workers until `pool.terminate()`, or the end of its `with` block. "
+    return f"They are: {', '.join(groups)}. {cure * has_idle}{more}"
+
+
 def _close(*fds: int) -> None:
     for fd in fds:
         os.close(fd)
@@ -126,7 +156,14 @@ class Enrolled(popen_fork.Popen):
         if roles.is_host():
             options.tell(relay)
         who = {"pid": self.pid, "role": role, "label": label, "why_cold": why_cold}
-        self.id = channels.enrol(relay, who, is_awaited)
+        try:
+            self.id = channels.enrol(relay, {**who, "has_peers": _has_peers(label)}, is_awaited)
+        except RuntimeError as error:
+            if "live workers" not in str(error):
+                raise
+            raise RuntimeError(f"{error} {_who_holds_the_places()}") from None
+        for hook in on_start:
+            hook()
         self._forget = util.Finalize(self, relay.forget, (self.id,))
 
     def poll(self, flag: int = os.WNOHANG) -> int | None:
@@ -215,15 +252,18 @@ class Popen(Enrolled):
             may_nest=not process.daemon and role != "manager",
             wants_template=bool(pool_state or how.variables) or taken.may_start_workers,
             runs_tasks=pool_state is not None or how.role == "persistent rank",
+            watched=taken.watched,
         )
         gpus.tell_memory()
+        buffers.mend()
         tracker: Any = resource_tracker.getfd()
         work = (pool_state and pool_state.first_work and pool_state.first_work()) or taken
         if not self._why_cold:
             own.await_template(conditions, work.packages)
         if pool_state and pool_state.started == 1:
             pool_state.awaited_packages = own.coming_packages(conditions)
-        with contextlib.ExitStack() as stack:
+        # The stop button must not come between a worker's birth and its being known.
+        with interrupts.postponed(), contextlib.ExitStack() as stack:
             channels = _core.WorkerChannels(roles.current.cell)
             stack.callback(channels.close)
             out, err, status, ring, probes = channels.far_ends()
@@ -231,6 +271,8 @@ class Popen(Enrolled):
             self.pid, socket, why_cold = own.starter.start(
                 conditions, out, err, self._why_cold, roles.current.cell, *offered
             )
+            self._started_cold = bool(why_cold)
+            _running.add(self)
             exit_signal = _core.open_exit_signal(self.pid)
             # The worker never writes to its socket, which so serves where there is no better way.
             self.sentinel = exit_signal if exit_signal >= 0 else socket
@@ -241,11 +283,9 @@ class Popen(Enrolled):
             _core.send(socket, pickle.dumps(tuple(order)), [*fixed, *how.rank_fds])
             for at in range(0, len(descriptors), _core.MOST_FDS):
                 _core.send(socket, b"", [fd for fd, _ in descriptors[at : at + _core.MOST_FDS]])
-        self._started_cold = bool(why_cold)
         own.note_start(why_cold, is_rank=bool(how.variables))
         if pool_state and not why_cold:
             pool_state.has_warm_workers = True
-        _running.add(self)
 
     def _after_exit(self) -> None:
         self._snapshot = None

@@ -1,6 +1,7 @@
-"""Asking the user on behalf of a worker's debugger. The relay signals the main thread for this."""
+"""Asking the user for a worker's debugger or input(). The relay signals the main thread for it."""
 
 import contextlib
+import getpass
 import signal
 import threading
 import time
@@ -10,12 +11,12 @@ from xspawn import _core
 from xspawn._base import notices, roles
 
 
-def _answer(label: str) -> None:
-    typed: str | None = "continue"  # If the user interrupts.
+def _answer(question: str, is_secret: bool) -> None:
+    typed: str | None = "continue" if question.startswith("(Pdb") else None  # At an interrupt.
     try:
         roles.current.drain()
         with contextlib.suppress(EOFError, NotImplementedError, OSError):
-            typed = input(f"(Pdb, {label}) ")
+            typed = getpass.getpass(question) if is_secret else input(question)
             return
         typed = None
     finally:
@@ -29,7 +30,7 @@ def converse() -> bool:
         quiet_from and time.monotonic() < quiet_from
     ):
         if prompt:
-            _answer(prompt[0])
+            _answer(*prompt[2:])
             quiet_from = time.monotonic() + 0.5
         time.sleep(0.01)
     return quiet_from is not None
@@ -45,7 +46,7 @@ def attend(relay: _core.RelayClient, can_ask: Callable[[int], bool]) -> None:
             text = f"{prompt[0]} waits at a breakpoint; `%xspawn debug` opens its prompt."
             notices.warn_once(f"{text} {prompt[1]}", text)
         elif prompt := relay.waiting_prompt(True):
-            _answer(prompt[0])
+            _answer(*prompt[2:])
 
     if threading.current_thread() is threading.main_thread():
         signal.signal(_core.PROMPT_SIGNAL, on_signal)

@@ -15,9 +15,9 @@ from xspawn._workers.popen import PoolState
 _serials = itertools.count()
 
 
-def _prefix(snapshot_path: str, function: bytes | None) -> bytes:
+def _prefix(taken: snapshot.Snapshot, function: bytes | None) -> bytes:
     """The start of a payload, which a worker reads only if it differs from the last."""
-    data = pickle.dumps((snapshot_path, function))
+    data = pickle.dumps((taken.path, function, taken.watched))
     return (len(data) + 4).to_bytes(4) + data
 
 
@@ -65,7 +65,7 @@ class Handover:
         self.cell, self.is_one_call = roles.current.cell, freeze
         gpus.tell_memory()
         self._serial = next(_serials)
-        self._prefix = _prefix(self.snapshot.path, None)
+        self._prefix = _prefix(self.snapshot, None)
         spawner.current().want(self.snapshot.modules)
         if self.snapshot.variables and not pool_state.why_cold:
             _turn_cold(pool_state, spawner.why_cold(self.snapshot))
@@ -85,7 +85,7 @@ class Handover:
     def repeat(self, function: Callable[[Any], Any]) -> Callable[[object], bytes]:
         """For many calls of one stateless function: makes the payload for an argument."""
         uids, serial = self.snapshot.uids, self._serial
-        prefix = _prefix(self.snapshot.path, call_pickles.dump_task(function, uids, serial))
+        prefix = _prefix(self.snapshot, call_pickles.dump_task(function, uids, serial))
         return lambda argument: prefix + call_pickles.dump_task(argument, uids, serial)
 
 

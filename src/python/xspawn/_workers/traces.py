@@ -1,5 +1,7 @@
 """Exceptions and stacks as the plain data that src/diagnose/trace.hpp describes."""
 
+import contextlib
+import errno
 import linecache
 import os
 import sys
@@ -12,7 +14,7 @@ from typing import Any
 from xspawn import _core
 from xspawn._base import roles
 from xspawn._transfer import origin
-from xspawn._workers import gpus, local_variables
+from xspawn._workers import chunks, failed_frames, gpus, local_variables
 
 _DEEPEST = 20
 # Set on an exception, or on its cause: the coloured text to show for it in a cell.
@@ -87,8 +89,20 @@ def time_of(error: BaseException | None) -> int:
     return min(times)
 
 
+def shortage_behind(error: BaseException) -> list[str]:
+    """A lock or queue that finds shared memory full says no more than "No space left"."""
+    is_bare = isinstance(error, OSError) and error.errno == errno.ENOSPC and not error.filename
+    with contextlib.suppress(OSError):
+        if is_bare and "xspawn" not in message_of(error) and os.statvfs("/dev/shm").f_bavail < 16:
+            return _core.advice_for("out of shared memory")
+    return []
+
+
 def keep_for_debugging(error: BaseException) -> None:
     gpus.explain(error)
+    for sentence in shortage_behind(error):
+        error.add_note(f"xspawn: {sentence}")
+    failed_frames.keep(error)
     places = list(traceback.walk_tb(error.__traceback__))[-_DEEPEST:]
     frames = [
         {**fields, "locals": local_variables.locals_of(frame)}
@@ -105,8 +119,8 @@ def report_failure(error: BaseException) -> None:
 
 def render_task_failure(error: BaseException) -> str:
     keep_for_debugging(error)
-    title = f"\x1b[31m{roles.current.label} (pid {os.getpid()}) failed\x1b[39m\n"
-    return title + _core.render_trace(trace_of(error))
+    title = _core.alarm(f"{roles.current.label} (pid {os.getpid()}) failed")
+    return f"{title}\n{chunks.failed_item()}" + _core.render_trace(trace_of(error))
 
 
 def as_cause(sort: Any, report: str) -> BaseException:

@@ -84,6 +84,8 @@ def adapt_for_rank(distributed: Any) -> None:
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
     rank = roles.current
+    # With etcd, or if it is told to, torchrun's agent serves none.
+    is_served = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "False"
     if isinstance(rank, roles.Rank) and rank.listener is not None:
         options = {"wait_for_workers": False, "multi_tenant": True}
         if sys.modules["torch"].__version__ < "2.10":  # It compares as a version.
@@ -96,7 +98,8 @@ def adapt_for_rank(distributed: Any) -> None:
     def _(
         original: Any, host: str, wanted: int, number: int, world: int, *args: Any, **kwargs: Any
     ) -> Any:
-        if wanted != port:  # Code written for mp.spawn chooses its own, which nobody serves.
+        # Code written for mp.spawn chooses its own port, which nobody serves.
+        if wanted != port or not is_served:
             os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "False"
             return original(host, wanted, number, world, *args, **kwargs)
         os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"

@@ -1,77 +1,123 @@
 """pdb, in a worker: `breakpoint()` opens a prompt in the cell, by way of _workers/prompts.py.
 
-Read against CPython 3.12.
+The code stands in an extracted module, but the user reads and types the lines of its cell.
+Read against CPython 3.11, 3.12 and 3.14.
 """
 
-import fcntl
-import os
+import re
 import sys
-import threading
 from typing import Any
 
 from xspawn import _core
 from xspawn._adapters.seams import needs
-from xspawn._base import roles
+from xspawn._base import imports, roles
 from xspawn._base.patching import assign
+from xspawn._transfer import cell_lines
+from xspawn._workers.inside import turns
 
-# A worker that steps keeps its turn this long. Not for good: the step may wait for a peer.
-_STEP = 0.3
+_PLUMBING = ["xspawn.*", "multiprocessing.*", "concurrent.futures.*", "importlib.*"]
+_TAKES_LINES = re.compile(
+    r"\s*(b|break|tbreak|unt|until|j|jump|l|list)\s+(\d+)(\s*,\s*\d+\s*$|(?![\w:]).*)"
+)
 
 
 class _Keyboard:
-    """Stands in for stdin. Workers take turns by a lock that a death releases too."""
-
-    def __init__(self) -> None:
-        self._turn = os.open(
-            os.path.join(roles.current.workspace["folder"], "turn"), os.O_CREAT, 0o600
-        )
-        self._timer: threading.Timer | None = None
-
-    def __del__(self) -> None:
-        os.close(self._turn)
-
-    def take_turn(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer.join()
-        fcntl.flock(self._turn, fcntl.LOCK_EX)
-
-    def end_turn(self, delay: float) -> None:
-        self._timer = threading.Timer(delay, lambda: fcntl.flock(self._turn, fcntl.LOCK_UN))
-        self._timer.daemon = True
-        self._timer.start()
-
     def readline(self) -> str:
-        if roles.current.is_cancelled(roles.current.cell):
+        role = roles.current
+        if role.is_cancelled(role.cell):
             return "continue\n"
-        typed = roles.current.relay.prompt((roles.current.label, roles.current.cell))
+        typed = role.relay.prompt((role.label, role.cell, f"(Pdb, {role.label}) ", False))
         if typed is None:
             print("xspawn: nobody can type here, so this breakpoint is passed.", file=sys.stderr)
         return "continue\n" if typed is None else f"{typed}\n"
 
 
-@needs("set_trace", Pdb="interaction format_stack_entry canonic ().stoplineno")
+def _named(text: str) -> str:
+    return _core.name_cells(text, roles.current.workspace["folder"])
+
+
+def _span_of(frame: Any) -> cell_lines.Span | None:
+    return cell_lines.span_at(frame.f_code.co_filename, frame.f_lineno)
+
+
+def _line_in_module(frame: Any, own: cell_lines.Span, line: int) -> int | None:
+    spans = cell_lines.spans_in(frame.f_code.co_filename)
+    same = (s for s in spans if s.cell == own.cell and 0 <= line - s.cell_line < s.length)
+    return next((line - span.shift for span in same), None)
+
+
+@needs(
+    "set_trace",
+    Pdb="interaction format_stack_entry canonic get_stack precmd message _print_lines "
+    "().stoplineno ().curframe",
+)
 def adapt(pdb: Any) -> None:
     # A fork of a kernel has IPython's there.
     plain: Any = next(cls for cls in pdb.Pdb.__mro__ if cls.__module__ == "pdb")
 
     class Debugger(plain):  # type: ignore[misc]
         def __init__(self) -> None:
-            super().__init__(stdin=_Keyboard(), stdout=sys.stdout, nosigint=True, readrc=False)
-            self.use_rawinput, self.prompt = False, ""
+            super().__init__(
+                stdin=_Keyboard(), stdout=sys.stdout, skip=_PLUMBING, nosigint=True, readrc=False
+            )
+            self.use_rawinput, self.prompt, self._turn = False, "", turns.Turn()
+
+        def get_stack(self, *args: Any) -> tuple[list[Any], int]:
+            stack, index = super().get_stack(*args)
+            own = (
+                imports.is_users(f.f_globals) and f.f_code.co_filename != "<string>"
+                for f, _ in stack
+            )
+            first = min(next((at for at, is_own in enumerate(own) if is_own), 0), index)
+            kept = [
+                place
+                for place in stack[first:]
+                if place is stack[index]
+                or not self.is_skipped_module(place[0].f_globals.get("__name__"))
+            ]
+            return kept, kept.index(stack[index])
 
         def format_stack_entry(self, place: Any, *args: Any, **kwargs: Any) -> str:
             text: str = super().format_stack_entry(place, *args, **kwargs)
             file, line = self.canonic(place[0].f_code.co_filename), place[1]
-            named = _core.name_cells(f"{file}:{line}", roles.current.workspace["folder"])
-            return text.replace(f"{file}({line})", f"{named}, in ", 1)
+            return text.replace(f"{file}({line})", f"{_named(f'{file}:{line}')}, in ", 1)
+
+        def message(self, text: object, *args: Any, **kwargs: Any) -> None:
+            super().message(_named(str(text)), *args, **kwargs)
+
+        def _print_lines(
+            self, lines: list[str], start: int, breaks: Any = (), frame: Any = None
+        ) -> None:
+            if not (frame and (own := _span_of(frame))):
+                super()._print_lines(lines, start, breaks, frame)
+                return
+            for number, line in enumerate(lines, start):
+                span = cell_lines.span_at(frame.f_code.co_filename, number)
+                if span and span.cell == own.cell:
+                    marks = ("B" if number in breaks else " ") + "->" * (number == frame.f_lineno)
+                    self.message(f"{number + span.shift:3} {marks}\t{line.rstrip()}")
+
+        def precmd(self, line: str) -> str:
+            line = super().precmd(line)
+            if not ((typed := _TAKES_LINES.match(line)) and (own := _span_of(self.curframe))):
+                return line
+            command, number, rest = typed[1], int(typed[2]), typed[3]
+            moved = _line_in_module(self.curframe, own, number)
+            if command[0] == "l":
+                last = int(rest.strip(" ,") or 0)
+                count = f", {last - own.shift if last >= number else last}" if last else ""
+                return f"list {moved or number - own.shift}{count}"
+            if moved is None:
+                self.error(f"line {number} of {own.cell} is not among the code of this worker")
+                return "!None"
+            return f"{command} {moved}{rest}"
 
         def interaction(self, *args: Any) -> None:
-            self.stdin.take_turn()
+            self._turn.take()
             try:
                 super().interaction(*args)
             finally:
-                self.stdin.end_turn(_STEP if self.stoplineno != -1 else 0)
+                self._turn.end(turns.STEP if self.stoplineno != -1 else 0)
             if roles.current.is_cancelled(roles.current.cell):
                 raise KeyboardInterrupt  # pdb takes one at its prompt for a change of mind.
 

@@ -3,6 +3,7 @@
 Read against tqdm 4.67.
 """
 
+import itertools
 import sys
 from typing import Any
 
@@ -10,6 +11,8 @@ from xspawn import _core
 from xspawn._adapters.seams import needs
 from xspawn._base import roles
 from xspawn._base.patching import assign, wraps
+
+_numbers = itertools.count()
 
 
 def _is_relayed(bar: Any) -> bool:
@@ -25,9 +28,11 @@ def adapt(std: Any) -> None:
             return original(bar, msg, pos)
         text = str(bar) if msg is None else msg
         # tqdm disables a bar as it closes it, and then ends the line if the bar is to stay.
-        roles.current.emit(_core.Event.bar(f"{id(bar):x}", "" if bar.disable else text))
+        key = vars(bar).setdefault("_xspawn_key", f"{next(_numbers):09}")  # They are shown by key.
+        roles.current.emit(_core.Event.bar(key, "" if bar.disable else text))
         if bar.disable:
-            if roles.current.shows_in_notebook:  # Which shows stderr in the colour of an error.
+            if roles.current.shows_in_notebook or roles.current.is_function_job:
+                # A notebook shows stderr in the colour of an error.
                 bar.fp = sys.__stdout__
             bar.fp.write(text)
         return False
@@ -40,6 +45,6 @@ def adapt(std: Any) -> None:
 
 @needs("std_tqdm tqdm tqdm_notebook")
 def adapt_notebook(notebook: Any) -> None:
-    """A worker cannot have widgets, so it gets the plain bar."""
+    """The plain bar gets the worker's label, and is still there in a saved notebook."""
     for name in ("tqdm", "tqdm_notebook"):
         assign(notebook, name, notebook.std_tqdm)

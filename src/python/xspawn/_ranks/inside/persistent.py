@@ -1,7 +1,14 @@
 """A persistent rank from the inside."""
 
+import builtins
+import functools
+import getpass
+import importlib
+import inspect
+import os
 import sys
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Collection
 from typing import Any
 
 from xspawn import _core
@@ -11,6 +18,7 @@ from xspawn._ranks.inside import rank
 from xspawn._stored import stored
 from xspawn._transfer.registry import ABSENT
 from xspawn._workers import displays, gpus, traces
+from xspawn._workers.inside import turns
 from xspawn._workers.inside.task_loop import Task, TaskLoop
 
 
@@ -22,48 +30,95 @@ class ByRank(list[Any]):
 _own: dict[str, object] = {}  # The globals that this rank's cells have bound.
 
 
-def _keep_own(values: dict[str, Any]) -> None:
+def _globals(loop_variables: Collection[str] = ()) -> dict[str, Any]:
     """The notebook's changes have just been applied."""
+    values = vars(sys.modules["__main__"])
     for name, value in list(_own.items()):
         now = values.get(name, ABSENT)
-        if now is ABSENT or type(now) is ByRank:
+        if now is ABSENT or type(now) is ByRank or name in loop_variables:
             values[name] = value
         elif now is not value:
             del _own[name]
             text = f"the notebook has changed `{name}`, which replaces the ranks' own value."
             notices.warn_once(f"replaced {name} {roles.current.cell}", text)
+    return values
+
+
+@functools.cache
+def _event_loop() -> Any:
+    return importlib.import_module("asyncio").new_event_loop()
+
+
+def _shell() -> Any:
+    return importlib.import_module("xspawn._ranks.inside.shell").get()
+
+
+def _run(step: types.FunctionType) -> object:
+    if not step.__code__.co_flags & inspect.CO_COROUTINE:
+        return step()
+    task = _event_loop().create_task(step())
+    try:
+        return _event_loop().run_until_complete(task)
+    finally:
+        task.cancel()
 
 
 def run_cell(
-    steps: list[Callable[[], object]], is_one_of_several: bool, earlier: object
-) -> list[dict[str, Any]]:
-    """Returns what the notebook is to show, in the order of the ranks. `earlier` is here so that
-    what it reaches is sent."""
-    values = vars(sys.modules["__main__"])
-    _keep_own(values)
+    steps: list[types.FunctionType], is_one_of_several: bool, loops: list[str], earlier: object
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """Returns what the notebook is to show, in the order of the ranks, and this rank's names.
+    `earlier` is here so that what it reaches is sent."""
+    values = _globals(loops)
     before = dict(values)
     try:
-        last = [step() for step in steps][-1]
+        last = [_run(step) for step in steps][-1]
         gpus.wait()
     finally:
         _own.update(item for item in values.items() if before.get(item[0], ABSENT) is not item[1])
         for name in _own.keys() - values.keys():
             del _own[name]
         del before
-    shown = [] if last is None else [last]
-    if pyplot := sys.modules.get("matplotlib.pyplot"):  # As a notebook does at the end of a cell.
-        shown += [
-            figure for figure in map(pyplot.figure, pyplot.get_fignums()) if figure is not last
-        ]
-        pyplot.close("all")
+    shown = [*([] if last is None else [last]), *displays.open_figures(but=[last])]
     label = roles.current.label if is_one_of_several else ""
-    return [content for value in shown for content in displays.labelled(value, label)]
+    return [content for value in shown for content in displays.labelled(value, label)], list(_own)
 
 
-def read(name: str) -> list[object]:
-    values = vars(sys.modules["__main__"])
-    _keep_own(values)
-    return [values[name]] if name in values else []
+def read(wanted: str | Callable[[], object], loops: list[str]) -> list[object]:
+    values = _globals(loops)
+    return [wanted()] if callable(wanted) else [values[wanted]] if wanted in values else []
+
+
+def write(name: str, data: bytes, loops: list[str]) -> None:
+    _globals(loops)[name] = _own[name] = results.load_value(data, int(os.environ["RANK"]))
+
+
+def attributes_of(path: str) -> list[str]:
+    root, *steps = path.split(".")
+    try:
+        return dir(functools.reduce(getattr, steps, _own[root]))
+    except Exception:
+        return []
+
+
+def describe(path: str, detail: int) -> dict[str, str] | None:
+    try:
+        return dict(_shell().object_inspect_mime(path, detail_level=detail))
+    except Exception:
+        return None
+
+
+def _ask(question: object = "", *_: object, is_secret: bool = False, **ignored: object) -> str:
+    role, turn = roles.current, turns.Turn()
+    turn.take()
+    try:
+        typed = role.relay.prompt((role.label, role.cell, f"[{role.label}] {question}", is_secret))
+    finally:
+        del turn
+    if role.is_cancelled(role.cell):
+        raise KeyboardInterrupt
+    if typed is None:
+        raise EOFError("nobody can type here")
+    return typed
 
 
 class _Cells(TaskLoop):
@@ -81,4 +136,6 @@ class _Cells(TaskLoop):
 
 def main() -> None:
     traces.time_raises()
+    vars(builtins).update(input=_ask, get_ipython=_shell)
+    vars(getpass)["getpass"] = lambda prompt="Password: ", stream=None: _ask(prompt, is_secret=True)
     _Cells(rank.own_role().socket, "persistent ranks").serve()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from xspawn import _core
 from xspawn._base import roles
 from xspawn._ranks import call, results
-from xspawn._workers import gpus, streams, traces
+from xspawn._workers import displays, gpus, streams, traces
 from xspawn._workers.inside import lifecycle
 
 
@@ -29,6 +29,7 @@ def run(
                 raise
             value = None
         gpus.wait()
+        displays.display(*displays.open_figures(but=value))
         data = results.dump_value(value, naming)
     except Exception as error:
         streams.flush()

@@ -55,7 +55,7 @@ def words_in(name: str) -> list[str]:
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def _is_verb(name: str) -> bool:
+def is_verb(name: str) -> bool:
     words = words_in(name) or [""]
     return words[0] not in _READERS and bool(_VERBS & {*words} or _RUN_TOGETHER.match(words[0]))
 
@@ -161,7 +161,7 @@ class Intent:
     def _weigh(self, call: statements.Call, facts: Facts, scope: dict[str, Any]) -> None:
         chain, name = call.callee, call.callee.name
         self.runs_unseen_code |= name in _ANY_CODE
-        is_candidate = call.is_bare or _is_verb(name)
+        is_candidate = call.is_bare or is_verb(name)
         if not is_candidate and (call.is_argument or not self.is_pure):
             return
         objects = statements.resolve(chain, facts, scope)
@@ -177,7 +177,7 @@ class Intent:
         if callee is not None and module and package_of(home_of(callee)) == package_of(module):
             module = home_of(callee)
         if module and module not in ("__main__", "builtins"):
-            if _is_verb(name):
+            if is_verb(name):
                 force = Force.VERB
             elif call.is_bare and (
                 _is_procedure(callee) if callee is not None else _is_direct(chain)

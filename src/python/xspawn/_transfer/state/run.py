@@ -61,6 +61,7 @@ class Run:
         self.facts = statements.Facts(self._nodes, file)
         self.has_handed_over = self.stores_attributes = False
         self._has_changes = self._is_repeated = False
+        self.set_up_packages: set[str] = set()  # Those in which it has changed a setting.
         self._intent: Intent | None = None
         self._stage: object = None
         self._causes: dict[str, Cause] = {}
@@ -131,6 +132,7 @@ class Run:
                         change, key, old, new, self._cause(change.module, change.is_local)
                     )
                     self._has_changes = True
+                    self.set_up_packages.add(package_of(change.module))
                     self._numbers += [new] if type(new) is int and self._process else []
                 elif self._ledger.has(change, key):
                     self._ledger.note(change, key, old, new, None)
@@ -177,6 +179,7 @@ class Run:
                 # What an assignment cannot send arrives as a stand-in, as a global would.
                 cause = Cause(self._site_of([set_up]), is_vetted=is_attribute)
                 self._ledger.note_named(place, before, cause)
+                self.set_up_packages.add(package_of(place.module))
         self._has_changes |= self._ledger.note_opaque(self._seeded())
 
     def _collect_settings(self) -> bool:
@@ -185,6 +188,7 @@ class Run:
             before = self._settings.get(name, None if self.intent.is_pure else value)
             if not places.is_equal(value, before):
                 table.note_change(name, self._site_of(self._in(table.package_of(name))), before)
+                self.set_up_packages.add(table.package_of(name))
                 changed = True
         return changed
 
@@ -201,6 +205,8 @@ class Run:
             if self._has_changes or is_told:
                 self._ledger.effective.add((each.module, each.chain.name))
             self._note_if_unseen(each)
+            if self._is_unseen_native_setter(each):
+                self.set_up_packages.add(package_of(each.module))
 
     def _repeat_if_unseen(self, candidate: repeats.Candidate) -> None:
         is_native = any(map(self._is_unseen_native_setter, self.intent.set_ups))
@@ -210,6 +216,7 @@ class Run:
         if place := candidate.place():
             self._ledger.note_named(place, ABSENT, Cause(self.site))
             self._is_repeated = True
+            self.set_up_packages.add(package_of(candidate.module))
 
     def _is_unseen_native_setter(self, call: SetUp) -> bool:
         return bool(

@@ -32,9 +32,15 @@ _HAND_OVERS = frozenset(
         "notebook_launcher",
         "explain",
         "extract",
+        "export",
     ]
 )
 _MOST_HELPERS = 300
+# Methods by which the built-in containers change.
+MUTATORS = frozenset(
+    "append appendleft extend insert add update setdefault pop popitem popleft remove discard "
+    "clear sort reverse".split()
+)
 
 
 class Chain(NamedTuple):
@@ -176,10 +182,14 @@ def _functions_in(source: str) -> dict[int, list[ast.AST]]:
     return bodies
 
 
+def body_of(code: types.CodeType) -> list[ast.AST]:
+    source = "".join(linecache.getlines(code.co_filename))
+    return _functions_in(source).get(code.co_firstlineno, [])
+
+
 @functools.lru_cache(maxsize=2048)
 def _facts_of(code: types.CodeType, file: str) -> Facts:
-    source = "".join(linecache.getlines(file))
-    return Facts(_functions_in(source).get(code.co_firstlineno, ()), file)
+    return Facts(body_of(code), file)
 
 
 def facts_of(code: types.CodeType) -> Facts:

@@ -17,7 +17,7 @@ from typing import Any
 from xspawn._base import imports
 from xspawn._transfer import generators, registry
 from xspawn._transfer.registry import ABSENT
-from xspawn._transfer.state import loggers, native, torch_table
+from xspawn._transfer.state import figures, loggers, native, torch_table
 from xspawn._transfer.state.places import Site, is_equal
 from xspawn._transfer.state.setting import Setting, accessors
 
@@ -134,11 +134,19 @@ TABLE: dict[str, Setting] = {
     "numpy seed": Setting("numpy.random", generators.NUMPY.read, generators.NUMPY.write),
     "pandas options": _options("pandas", _pandas_options, _put_pandas),
     "matplotlib rcParams": _options("matplotlib", _rc_params, _put_rc),
+    "inline figures": Setting("builtins", figures.read, figures.write, figures.USUAL),
     **torch_table.TABLE,
 }
 
 # A loop of `submit` reads these again only if its code sets something up.
-SLOW = ("copyreg", "libraries' log levels", "pandas options", "matplotlib rcParams", "csv dialects")
+SLOW: tuple[str, ...] = (
+    "copyreg",
+    "libraries' log levels",
+    "pandas options",
+    "matplotlib rcParams",
+    "csv dialects",
+)
+SLOW += ("inline figures",)
 # What is set in these follows whenever it was set, and no call of theirs goes unseen.
 PACKAGES = frozenset(setting.module.partition(".")[0] for setting in TABLE.values())
 sites: dict[str, Site] = {}  # Where the notebook changed each.

@@ -17,10 +17,11 @@ from typing import Any, NoReturn
 
 from xspawn import _core
 from xspawn._base import imports, roles
-from xspawn._transfer import fetch, registry, sender
-from xspawn._workers import gpus, streams, traces
-from xspawn._workers.inside import warmth
+from xspawn._transfer import fetch, moments, registry, sender
+from xspawn._workers import gpus, streams, traces, waits
+from xspawn._workers.inside import changes, warmth
 
+BREAKPOINTS = "breakpoints.json"  # In the workspace, while the front end has any.
 _TORCH_SPAWN = "torch.multiprocessing.spawn"
 _exit_at_once, _setsid, _set_handler = os._exit, os.setsid, signal.signal
 _modules_told: set[str] = set()
@@ -35,13 +36,14 @@ def _answer_probes(probes: int, started: Callable[[], None]) -> None:
         while os.read(probes, 64):
             handling: Any = sys._current_exceptions().get(main)
             handling = handling[1] if isinstance(handling, tuple) else handling  # Python 3.11
-            frames = traces.stack_of(sys._current_frames().get(main))
+            frames = traces.stack_of(frame := sys._current_frames().get(main))
+            wait = waits.describe(frame) if frame and not moments.users_threads(main) else ""
             trace = traces.trace_of(handling) if isinstance(handling, Exception) else None
             time, has_run = traces.time_of(handling), _core.main_thread_has_run()
             if frames and not has_run and gpus.has_unfinished_collective():
                 frames.append({"file": _core.UNFINISHED, "line": 0, "function": "a collective"})
-            roles.current.emit(_core.Event.position(frames, trace, time, has_run))
-            del handling
+            roles.current.emit(_core.Event.position(frames, trace, time, has_run, wait))
+            del handling, frame
 
 
 def _flush_and_exit(status: int) -> NoReturn:
@@ -96,10 +98,19 @@ def connect(worker: roles.Worker, ring: int) -> None:
     worker.status.work(worker.cell)
 
 
+def heed_breakpoints() -> None:
+    path = os.path.join(roles.current.workspace["folder"], BREAKPOINTS)
+    if os.path.exists(path) or "xspawn._workers.inside.gutter" in sys.modules:
+        from xspawn._workers.inside import gutter
+
+        gutter.refresh(path)
+
+
 def guard(run: Callable[[], object]) -> None:
     """Run a worker's code. An uncaught exception goes to the relay, and ends it with code 1."""
     stderr = sys.stderr
     try:
+        heed_breakpoints()
         run()
         gpus.wait()
     except SystemExit as leaving:
@@ -155,6 +166,7 @@ def leave(code: int) -> NoReturn:
     """End as an interpreter would, but without taking its libraries apart, which is most of what
     a short torch worker costs."""
     try:
+        changes.tell()
         sender.audit_all()
         tell_imports()
         atexit._run_exitfuncs()  # Still at work: the stop button must reach one that is stuck.

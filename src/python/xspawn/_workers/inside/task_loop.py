@@ -9,8 +9,8 @@ from typing import Any
 from xspawn import _core
 from xspawn._base import roles
 from xspawn._transfer import fetch, generators, sender
-from xspawn._workers import gpus, streams
-from xspawn._workers.inside import lifecycle
+from xspawn._workers import chunks, gpus, streams
+from xspawn._workers.inside import changes, lifecycle
 
 Task = tuple[int, int, int, bytes]  # The call's number, the index in it, the cell, the payload.
 
@@ -56,6 +56,7 @@ class TaskLoop(abc.ABC):
                 succeeded, value = True, self._run(task[2], task[3], done)
             except self.survives as error:
                 succeeded, value = False, error
+            chunks.task_index = task[1]
             gpus.tell_memory()
             self.reply(task, succeeded, value, done == most)
             del task, value
@@ -70,6 +71,7 @@ class TaskLoop(abc.ABC):
         if cell != self._cell:
             self._cell = cell
             self._pipe.switch_cell(cell)
+            lifecycle.heed_breakpoints()
         try:
             self._running = True
             if self.status.is_cancelled(cell):
@@ -84,6 +86,7 @@ class TaskLoop(abc.ABC):
             self._running = False
             streams.flush()
             sender.audit_all()
+            changes.tell_now_and_then()
             if self._pool_id and (number & (number - 1) == 0 or number % 1024 == 0):
                 lifecycle.tell_imports()
                 for generator in (generators.NUMPY, generators.TORCH):
@@ -92,8 +95,9 @@ class TaskLoop(abc.ABC):
     def _enter(self, prefix: bytes, cell: int) -> None:
         self._path = "?"  # Until all has gone well.
         self.status.mark("loading")
-        path, function = pickle.loads(prefix[4:])
+        path, function, watched = pickle.loads(prefix[4:])
         fetch.state.apply(path, cell)
+        changes.watch(watched)
         self._function = function and pickle.loads(function)
         self._prefix, self._path = prefix, path
         self.status.mark("working")

@@ -1,0 +1,58 @@
+"""The front end's breakpoints: telling workers of them, or the user that they will be passed."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+from xspawn._base import notices, roles
+from xspawn._transfer import cell_lines, kinds
+from xspawn._transfer.capture import Capture
+from xspawn._workers.inside import lifecycle
+
+
+def _lines_of(code: CodeType) -> Iterator[int]:
+    yield from (line for _, _, line in code.co_lines() if line and line != code.co_firstlineno)
+    for inner in code.co_consts:
+        yield from _lines_of(inner) if isinstance(inner, CodeType) else ()
+
+
+class Breakpoints:
+    def __init__(self, shell: Any, file: str) -> None:
+        """`file` is where the kernel keeps them, if it is one whose debugger reaches workers."""
+        self._shell, self._file, self._has_told = shell, file, False
+
+    def _by_path(self) -> dict[str, list[dict[str, Any]]]:
+        if not self._file:
+            own = getattr(getattr(self._shell, "kernel", None), "__dict__", {})
+            debugger = own.get("_debugger") or own.get("debugger")  # Its property would make one.
+            return dict(getattr(debugger, "breakpoint_list", None) or {})
+        with contextlib.suppress(FileNotFoundError), open(self._file, "rb") as file:
+            return dict(json.load(file))
+        return {}
+
+    def tell_workers(self, files: dict[str, str]) -> None:
+        """`files` are the cells' paths, by label."""
+        has_any = os.path.exists(self._file)
+        if has_any or self._has_told:
+            path = os.path.join(roles.current.workspace["folder"], lifecycle.BREAKPOINTS)
+            with open(f"{path}.draft", "w") as draft:
+                json.dump({"breakpoints": self._file, "cells": files}, draft)
+            os.replace(draft.name, path)
+            if not has_any:
+                os.unlink(path)
+            self._has_told = has_any
+
+    def warn_if_passed(self, found: Capture, files: dict[str, str], in_job: bool) -> None:
+        if (self._file and not in_job) or not (marks := self._by_path()):
+            return
+        why = "in a job" if in_job else "on this kernel; `breakpoint()` does stop them"
+        for record in found.records.values():
+            code = record.target().__code__ if record.kind is kinds.FUNCTION else None
+            for line in _lines_of(code) if code else ():
+                cell, line = cell_lines.place_of(code.co_filename, line) or ("", 0)  # type: ignore[union-attr]
+                if any(each["line"] == line for each in marks.get(files.get(cell, ""), ())):
+                    text = f"the breakpoint at {cell} line {line} cannot stop workers {why}."
+                    notices.warn_once(f"{text} {roles.current.cell}", text)

@@ -1,0 +1,75 @@
+"""Saying who waits for what, when the notebook and all its busy workers wait for one another."""
+
+import contextlib
+import sys
+import threading
+import time
+from types import FrameType
+from typing import Any
+
+from xspawn._base import notices, options, roles
+from xspawn._transfer import moments
+from xspawn._workers import probes, waits
+
+_CURES = {
+    waits.EMPTYING: "Get the items first, and join the process afterwards.",
+    waits.LOCK: "Take locks in the same order everywhere, and release each.",
+    waits.ROOM: "Somebody has to get the items while they are being put.",
+    waits.ITEM: "Put an item for each get, such as a final None for each reader.",
+}
+_thread: threading.Thread | None = None
+
+
+def _waits_of_workers(rows: list[Any]) -> list[str] | None:
+    """None unless all of them wait."""
+    ids = [row["id"] for row in rows]
+    for _ in range(2):  # An answer tells whether it has run since the one before.
+        probes.probe(ids)
+        time.sleep(0.5)
+    busy = [row for row in roles.current.relay.list() if row["busy"]]
+    if [row["id"] for row in busy] != ids or any(r["has_run"] or not r["wait"] for r in busy):
+        return None
+    groups: dict[str, list[str]] = {}
+    for row in busy:
+        groups.setdefault(row["wait"], []).append(row["identity"]["label"])
+    return [
+        f"{', '.join(who)} wait{'s' * (len(who) == 1)} for {what}" for what, who in groups.items()
+    ]
+
+
+def _look(main: int, earlier: object) -> object:
+    """Returns how things stand, for the next look."""
+    frame: FrameType | None = sys._current_frames().get(main)
+    if not (frame and options.get("hints") and (own := waits.describe(frame))):
+        return None
+    rows = roles.current.relay.list()
+    busy = [row for row in rows if row["busy"]]
+    now = frame, frame.f_lasti, [(row["id"], row["cpu_seconds"]) for row in busy]
+    has_helpers = moments.users_threads(main) or any(
+        isinstance(thread, threading.Timer) for thread in threading.enumerate()
+    )
+    has_helpers = has_helpers or any(row["identity"]["role"] == "service" for row in rows)
+    if now != earlier or has_helpers or not (busy or own.startswith((waits.ITEM, waits.ROOM))):
+        return now
+    others = _waits_of_workers(busy)
+    if others is not None and sys._current_frames().get(main) is frame:
+        text = "; ".join([f"the notebook waits for {own}", *(others or ["no worker is at work"])])
+        cure = next((cure for what, cure in _CURES.items() if what in text), "")
+        key = f"deadlock {roles.current.cell} {text}"
+        notices.warn_once(key, f"a deadlock: {text}. {cure} Nothing has been stopped.")
+    return now
+
+
+def _watch() -> None:
+    main, earlier = threading.main_thread().ident or 0, None
+    while True:
+        time.sleep(1)
+        with contextlib.suppress(OSError, RuntimeError):
+            earlier = _look(main, earlier) if isinstance(roles.current, roles.Notebook) else None
+
+
+def start() -> None:
+    global _thread
+    if _thread is None and isinstance(roles.current, roles.Notebook):
+        _thread = threading.Thread(target=_watch, name="xspawn-deadlocks", daemon=True)
+        _thread.start()

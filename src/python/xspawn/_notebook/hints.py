@@ -1,0 +1,172 @@
+"""Mistakes with processes that give no error: a lost change, and a tool meant for threads."""
+
+import ast
+import dis
+import functools
+import queue
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+from xspawn import _core
+from xspawn._base import notices, options, roles
+from xspawn._transfer import cell_lines, fingerprints, kinds, registry
+from xspawn._transfer.capture import Capture
+from xspawn._transfer.state import statements
+from xspawn._workers.inside import changes
+
+_STORES = {
+    dis.opmap[name] for name in dis.opmap if re.match("STORE_(GLOBAL|SUBSCR|SLICE|ATTR)", name)
+}
+_FOR_THREADS: dict[type, str] = {
+    type(threading.Lock()): "Lock",
+    type(threading.RLock()): "RLock",
+    **{getattr(threading, name): name for name in ("Event", "Semaphore", "Barrier", "Condition")},
+    threading.BoundedSemaphore: "BoundedSemaphore",
+    **dict.fromkeys((queue.Queue, queue.LifoQueue, queue.PriorityQueue), "Queue"),
+}
+_OUTSIDE = {"print", "open", "write", "to_csv", "save", "dump"}
+
+
+def _root(node: ast.AST) -> str:
+    return statements.chain_of(node).root
+
+
+def _names(node: ast.AST) -> set[str]:
+    return {each.id for each in ast.walk(node) if type(each) is ast.Name}
+
+
+@functools.lru_cache(maxsize=2048)
+def _changed_by(code: CodeType, file: str) -> dict[str, int]:
+    """The globals that it may change, each with a line, but for those that it uses as a cache."""
+    if not (_STORES & {*code.co_code[::2]} or statements.MUTATORS & {*code.co_names}):
+        return {}
+    changed: dict[str, int] = {}
+    tested, added_to = set[str](), set[str]()
+    for node in (inner for each in statements.body_of(code) for inner in ast.walk(each)):
+        targets: list[ast.expr] = []
+        match node:
+            case ast.AugAssign(target=target):
+                targets = [target]
+                added_to.add(_root(target))
+            case ast.Assign(targets=given, value=value):
+                targets = [part for each in given for part in getattr(each, "elts", [each])]
+                added_to |= {*map(_root, targets)} & _names(value)
+            case ast.Call(ast.Attribute(holder, method)) if method in statements.MUTATORS:
+                targets = [holder]
+                if method == "setdefault":
+                    tested.add(_root(holder))
+                elif type(holder) is not ast.Name:
+                    added_to.add(_root(holder))
+            case ast.Call(ast.Attribute(holder, "get")) | ast.UnaryOp(ast.Not(), holder):
+                tested.add(_root(holder))
+            case ast.Compare(left, [ast.In() | ast.NotIn() | ast.Is() | ast.IsNot()], [right]):
+                tested |= {_root(left), _root(right)}
+            case ast.Call(ast.Name("hasattr"), [holder, _]):
+                tested.add(_root(holder))
+            case ast.Try(body=[first, *_]) if type(first) in (ast.Return, ast.Assign, ast.Expr):
+                tested |= _names(getattr(first, "value", None) or first)
+        for each in targets:
+            changed.setdefault(_root(each), each.lineno)
+    wanted = _core.Mentions(code).globals - (tested - added_to)
+    return {name: line for name, line in changed.items() if name in wanted}
+
+
+def _functions(found: Capture) -> Iterator[CodeType]:
+    for record in found.records.values():
+        if record.kind is kinds.FUNCTION and record.target().__globals__ is found.main.target():
+            yield record.target().__code__
+
+
+def _loads(code: CodeType, after: int = -1) -> set[str]:
+    steps = (step for step in dis.get_instructions(code) if step.offset > after)
+    return {step.argval for step in steps if step.opname in ("LOAD_NAME", "LOAD_GLOBAL")}
+
+
+def _say(key: str, text: str) -> None:
+    notices.warn_once(f"hint {key}", f"hint: {text}")
+
+
+def _place(code: CodeType, line: int) -> str:
+    return "{} line {}".format(*cell_lines.place_of(code.co_filename, line) or ("a cell,", line))
+
+
+class Hints:
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._values = values
+        # By name: where workers may change it, and the notebook's value when they got it.
+        self._watched: dict[str, tuple[str, int]] = {}
+        self._read_next: set[str] = set()  # By the code that has handed the work over.
+        self._handed_over_in: CodeType | None = None
+
+    def review(self, found: Capture) -> list[str]:
+        if not options.get("hints") or not roles.is_host():
+            return []
+        self._point_out_thread_tools(found)
+        watched = {}
+        for code in _functions(found):
+            for name, line in _changed_by(code, code.co_filename).items():
+                packed = found.bindings.get((found.main.uid, name))
+                if not packed or packed.shared or packed.descriptors or packed.remarks:
+                    continue
+                value = self._values.get(name)
+                if type(value) is type(sys) or packed.problems or code.co_name == "<module>":
+                    continue
+                if (before := fingerprints.of_content(value, changes.EFFORT)) is not None:
+                    watched[name] = _place(code, line), before
+        self._watched.update(watched)
+        for frame in statements.users_frames() if watched else ():
+            self._read_next |= _loads(frame.f_code, frame.f_lasti)
+            self._handed_over_in = frame.f_code
+        return list(watched)
+
+    def after_statement(self, code: CodeType) -> None:
+        if not self._watched:
+            return
+        read = self._read_next if code is self._handed_over_in else _loads(code)
+        self._read_next, self._handed_over_in = set(), None
+        for name in read & self._watched.keys():
+            place, before = self._watched[name]
+            if not roles.current.relay.was_changed(name):
+                continue
+            del self._watched[name]
+            if fingerprints.of_content(self._values.get(name), changes.EFFORT) == before:
+                _say(
+                    f"lost {name}",
+                    f"a worker changed `{name}` at {place}, but only its own copy: here it is as "
+                    "it was. Return the result, or share it through a Queue, a Value or a Manager.",
+                )
+
+    def _point_out_thread_tools(self, found: Capture) -> None:
+        tools = [
+            (n, self._values[n]) for n in found.named if type(self._values.get(n)) in _FOR_THREADS
+        ]
+        starts = [key for key in found.bindings if registry.by_uid[key[0]].kind is kinds.START]
+        process = starts and registry.by_uid[starts[0][0]].target().get("process")
+        given = [*getattr(process, "_args", ()), *getattr(process, "_kwargs", {}).values()]
+        tools += [("", each) for each in given if type(each) in _FOR_THREADS]
+        words = found.named | found.attributes
+        if not tools or any(re.search("(?i)thread|timer", word) for word in words):
+            return
+        is_shared = any(each.shared for each in found.bindings.values())
+        for name, tool in tools:
+            sort = _FOR_THREADS[type(tool)]
+            users = [code for code in _functions(found) if not name or name in code.co_names]
+            used = {word for code in users for word in code.co_names}
+            is_for_itself = {
+                "Queue": {"put", "put_nowait"} & used and {"get", "get_nowait"} & used,
+                "Event": not {"wait", "set", "is_set"} & used,
+            }.get(sort, name and not is_shared and not _OUTSIDE & used)
+            if users and not is_for_itself:
+                code, home = users[0], "queue" if sort == "Queue" else "threading"
+                steps = (s for s in dis.get_instructions(code) if name and s.argval == name)
+                line = next((s.positions and s.positions.lineno for s in steps), None)
+                _say(
+                    f"threads {name} {sort}",
+                    f"{f'`{name}`' if name else 'an argument'} at "
+                    f"{_place(code, line or code.co_firstlineno)} is a {home}.{sort}, of which "
+                    f"each process has its own copy. Use multiprocessing.{sort} instead.",
+                )

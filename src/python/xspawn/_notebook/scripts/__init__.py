@@ -1,0 +1,1 @@
+"""xspawn.export; see "Scripts" in docs/architecture.md."""

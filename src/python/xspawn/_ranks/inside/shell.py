@@ -1,0 +1,42 @@
+"""The IPython shell of a persistent rank, made when first needed. Read against IPython 9."""
+
+import functools
+import sys
+from typing import Any
+
+from IPython.core import page
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+from xspawn._workers import displays
+
+
+class _Shell(InteractiveShell):  # type: ignore[misc]
+    def init_virtualenv(self) -> None:
+        pass
+
+    def init_prompts(self) -> None:
+        pass
+
+    def enable_gui(self, gui: str | None = None) -> None:
+        pass
+
+    def showtraceback(self, *args: Any, **kwargs: Any) -> None:
+        """A magic's failure is the cell's."""
+        if error := sys.exception():
+            raise error
+
+
+def _page(text: Any, *ignored: object, **_: object) -> None:
+    print(text["text/plain"] if isinstance(text, dict) else text)
+
+
+@functools.cache
+def get() -> Any:
+    config = Config()
+    config.HistoryManager.enabled = False
+    shell = _Shell.instance(config=config, user_module=sys.modules["__main__"])
+    shell.display_pub.publish = displays.publish_display_data
+    shell.display_pub.clear_output = displays.clear_output
+    shell.set_hook("show_in_pager", page.as_hook(_page), 99)
+    return shell

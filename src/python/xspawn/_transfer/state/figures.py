@@ -1,0 +1,30 @@
+"""How the notebook draws matplotlib's figures. Read against matplotlib-inline 0.2."""
+
+import sys
+from typing import Any
+
+from xspawn._base import roles
+
+Choice = tuple[list[str], dict[str, Any]]  # The formats, and savefig's options.
+USUAL: Choice = ["png"], {"bbox_inches": "tight"}
+chosen = USUAL
+
+
+def read(_: object) -> Choice:
+    if not (roles.current.has_notebook and (shell := roles.running_shell())):
+        return chosen
+    figure = getattr(sys.modules.get("matplotlib.figure"), "Figure", None)
+    formatters = shell.display_formatter.formatters.values() if figure else ()
+    printers = [each.type_printers.get(figure) for each in formatters]
+    if given := [dict(each.keywords) for each in printers if hasattr(each, "keywords")]:
+        formats = sorted(each.pop("fmt", "retina") for each in given)
+        return formats, {name: value for name, value in given[0].items() if name != "base64"}
+    # Nothing has been drawn here yet.
+    section = shell.config.get("InlineBackend", {})
+    named = section.get("figure_formats") or [section.get("figure_format") or "png"]
+    return sorted(named), dict(section.get("print_figure_kwargs", USUAL[1]))
+
+
+def write(_: object, choice: Choice) -> None:
+    global chosen
+    chosen = choice

@@ -1,0 +1,240 @@
+"""Stopping at the front end's breakpoints. kernel/debugger.cpp brings the debugger's requests.
+
+A worker imports this only while there are breakpoints; _notebook/breakpoints.py tells it of them.
+"""
+
+import contextlib
+import functools
+import itertools
+import json
+import os
+import reprlib
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+from xspawn import _core
+from xspawn._base import imports, roles
+from xspawn._base.json_text import as_json
+from xspawn._transfer import cell_lines
+from xspawn._workers import displays, streams
+from xspawn._workers.inside import turns
+
+Message = dict[str, Any]
+_THREAD = 1 << 30  # As in kernel/debugger.cpp.
+_MOST_CHILDREN = 500
+_GOING_ON = ("continue", "next", "stepIn", "stepOut", "disconnect")
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 300
+_brief.maxlist = _brief.maxtuple = _brief.maxdict = _brief.maxset = 20
+
+
+def _read(path: str) -> Message:
+    try:
+        with open(path, "rb") as file:
+            return dict(json.load(file))
+    except FileNotFoundError:
+        return {}
+
+
+class _Breakpoints:
+    def __init__(self) -> None:
+        self.file = ""
+        self.cells: dict[str, str] = {}  # By label, the path that the front end knows.
+        self.conditions: dict[str, dict[int, str]] = {}  # By path and line.
+
+    def read(self) -> None:
+        self.conditions = {
+            path: {each["line"]: each.get("condition") or "True" for each in marks}
+            for path, marks in _read(self.file).items()
+        }
+
+
+_breakpoints = _Breakpoints()
+
+
+@functools.lru_cache(maxsize=4096)
+def _source_at(file: str, first: int) -> tuple[str, int] | None:
+    """For the user's own code: its path, and what is added to its lines there."""
+    if place := cell_lines.place_of(file, first):
+        return _breakpoints.cells.get(place[0], file), place[1] - first
+    return (file, 0) if imports.is_local_file(file) else None
+
+
+def _source_of(code: CodeType) -> tuple[str, int] | None:
+    return _source_at(code.co_filename, code.co_firstlineno)
+
+
+def _users_frames(frame: FrameType | None) -> list[FrameType]:
+    return [f for f, _ in traceback.walk_stack(frame) if _source_of(f.f_code)] if frame else []
+
+
+def _announce(event: str, **body: object) -> None:
+    """Not by the pipe: one worker's going on must come before the next one's stop."""
+    fields = {"type": "event", "seq": 0, "event": event, "body": {"threadId": _THREAD, **body}}
+    roles.current.relay.post(roles.current.cell, _core.Event.show("debug_event", fields))
+
+
+def _children(value: Any) -> Iterator[tuple[str, object]]:
+    if isinstance(value, dict):
+        yield from ((repr(key), item) for key, item in value.items())
+    elif isinstance(value, list | tuple | set | frozenset):
+        yield from ((str(at), item) for at, item in enumerate(value))
+    elif not isinstance(value, type | ModuleType):
+        if hasattr(type(value), "shape"):
+            yield "shape", tuple(value.shape)
+        yield from getattr(value, "__dict__", {}).items()
+
+
+class _Scope(dict[str, object]):
+    pass
+
+
+class _Stop:
+    """Has a method for each request. Frames and values are numbered by their place in a list."""
+
+    def __init__(self, frame: FrameType) -> None:
+        self.frames = _users_frames(frame)
+        self._locals = [each.f_locals for each in self.frames]
+        self._values: list[object] = []
+
+    def _scopes(self, arguments: Message) -> tuple[dict[str, Any], dict[str, Any]]:
+        at = max((arguments.get("frameId") or 0) - _THREAD, 0)
+        return self.frames[at].f_globals, self._locals[at]
+
+    def _number(self, value: object) -> int:
+        self._values.append(value)
+        return _THREAD + len(self._values) - 1
+
+    def _describe(self, value: object) -> Message:
+        number = self._number(value) if next(_children(value), None) else 0
+        text = _brief.repr(value)
+        return {"value": text, "type": type(value).__name__, "variablesReference": number}
+
+    def threads(self, arguments: Message) -> Message:
+        return {"threads": [{"id": _THREAD, "name": roles.current.label}]}
+
+    def stackTrace(self, arguments: Message) -> Message:
+        frames = []
+        for number, frame in enumerate(self.frames, _THREAD):
+            path, shift = _source_of(frame.f_code) or ("", 0)
+            name = f"{frame.f_code.co_name} [{roles.current.label}]"
+            place = {"source": {"path": path}, "line": frame.f_lineno + shift, "column": 1}
+            frames.append({"id": number, "name": name, **place})
+        return {"stackFrames": frames, "totalFrames": len(frames)}
+
+    def scopes(self, arguments: Message) -> Message:
+        found = []
+        for name, values in zip(("Locals", "Globals"), self._scopes(arguments)[::-1], strict=True):
+            own = _Scope((key, value) for key, value in values.items() if key[:2] != "__")
+            found.append(
+                {"name": name, "variablesReference": self._number(own), "expensive": False}
+            )
+        return {"scopes": found}
+
+    def variables(self, arguments: Message) -> Message:
+        value = self._values[arguments["variablesReference"] - _THREAD]
+        pairs = value.items() if type(value) is _Scope else _children(value)
+        return {
+            "variables": [
+                {"name": name, "evaluateName": name, **self._describe(item)}
+                for name, item in itertools.islice(pairs, _MOST_CHILDREN)
+            ]
+        }
+
+    def evaluate(self, arguments: Message) -> Message:
+        try:
+            code = compile(arguments["expression"], "<debugger>", "eval")
+        except SyntaxError:
+            code = compile(arguments["expression"], "<debugger>", "exec")
+        described = self._describe(eval(code, *self._scopes(arguments)))
+        return {"result": described.pop("value"), **described}
+
+    def richInspectVariables(self, arguments: Message) -> Message:
+        value = eval(arguments["variableName"], *self._scopes(arguments))
+        return dict(zip(("data", "metadata"), displays.formatter().format(value), strict=True))
+
+    def serve(self, socket: int) -> str:
+        """Returns the request that lets the worker go on."""
+        while packet := _core.receive(socket):
+            request = json.loads(packet[0])
+            command = str(request["command"])
+            try:
+                method = dict if command in _GOING_ON else getattr(self, command)
+                reply = {"success": True, "body": method(request.get("arguments") or {})}
+            except Exception as error:
+                reply = {"success": False, "message": f"{type(error).__name__}: {error}"}
+            _core.send(socket, as_json(reply).encode(), [])
+            if command in _GOING_ON:
+                return command
+        return "continue"
+
+
+class _Tracer(threading.local):
+    frame: FrameType | None = None  # A step ends at its next line.
+    is_stepping_in = False
+    turn: turns.Turn | None = None
+
+    def trace(self, frame: FrameType, event: str, _: object) -> Any:
+        if not (source := _source_of(frame.f_code)):
+            return None
+        if event == "call":
+            return self.trace if self.frame or source[0] in _breakpoints.conditions else None
+        if event == "return" and frame is self.frame:
+            self.frame = next(iter(_users_frames(frame.f_back)), None)
+        elif event == "line":
+            is_step = self.frame is not None and (frame is self.frame or self.is_stepping_in)
+            if is_step or self._is_hit(frame, *source):
+                self._stop(frame, *source, is_step)
+        return self.trace
+
+    def _is_hit(self, frame: FrameType, path: str, shift: int) -> bool:
+        condition = _breakpoints.conditions.get(path, {}).get(frame.f_lineno + shift)
+        with contextlib.suppress(Exception):
+            return condition is not None and bool(eval(condition, frame.f_globals, frame.f_locals))
+        return True
+
+    def _stop(self, frame: FrameType, path: str, shift: int, is_step: bool) -> None:
+        self.turn, self.frame, command = self.turn or turns.Turn(), None, "continue"
+        self.turn.take()
+        try:
+            _breakpoints.read()  # The user may have removed it while this worker waited its turn.
+            if is_step or self._is_hit(frame, path, shift):
+                command = self._attend(_Stop(frame), "step" if is_step else "breakpoint")
+                _breakpoints.read()
+        finally:
+            self.turn.end(turns.STEP if self.frame else 0)
+        self.is_stepping_in = command == "stepIn"
+
+    def _attend(self, stop: _Stop, reason: str) -> str:
+        streams.flush()
+        near, far = _core.packet_sockets()
+        try:
+            roles.current.relay.offer_debugging(far)
+            _announce("stopped", reason=reason, text=roles.current.label, allThreadsStopped=False)
+            command = stop.serve(near)
+        finally:
+            os.close(near)
+            os.close(far)
+            _announce("continued", allThreadsContinued=False)
+        for frame in stop.frames:
+            frame.f_trace = self.trace
+        if command in ("next", "stepIn", "stepOut"):
+            self.frame = [*stop.frames, None][command == "stepOut"]
+        return command
+
+
+_tracer = _Tracer()
+
+
+def refresh(path: str) -> None:
+    told = _read(path)
+    _breakpoints.file, _breakpoints.cells = told.get("breakpoints", ""), told.get("cells", {})
+    _breakpoints.read()
+    _source_at.cache_clear()
+    function = _tracer.trace if _breakpoints.conditions else None
+    sys.settrace(function)
+    threading.settrace(function)

@@ -1,0 +1,31 @@
+"""Workers take turns at the user's attention, by a lock that a death releases too."""
+
+import fcntl
+import os
+import threading
+
+from xspawn._base import roles
+
+# A worker that steps keeps its turn this long. Not for good: the step may wait for a peer.
+STEP = 0.3
+
+
+class Turn:
+    def __init__(self) -> None:
+        path = os.path.join(roles.current.workspace["folder"], "turn")
+        self._lock = os.open(path, os.O_CREAT, 0o600)
+        self._timer: threading.Timer | None = None
+
+    def __del__(self) -> None:
+        os.close(self._lock)
+
+    def take(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer.join()
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+
+    def end(self, delay: float) -> None:
+        self._timer = threading.Timer(delay, lambda: fcntl.flock(self._lock, fcntl.LOCK_UN))
+        self._timer.daemon = True
+        self._timer.start()

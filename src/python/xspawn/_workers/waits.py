@@ -1,0 +1,57 @@
+"""What a thread waits for, if only another process can end that wait. Read against CPython 3.12."""
+
+import linecache
+import re
+import traceback
+from types import FrameType
+
+from xspawn._base import imports
+from xspawn._transfer import cell_lines
+
+LOCK, ITEM, ROOM, END = "a lock", "an item in a queue", "room in a queue", "a process to end"
+EMPTYING, SIGNAL, TASK = "its queue to be emptied", "a signal from another process", "a task"
+_IN_LIBRARY = {
+    "synchronize.SemLock.__enter__": LOCK,
+    "synchronize.Condition.wait": SIGNAL,
+    "synchronize.Event.wait": SIGNAL,
+    "queues.Queue.get": ITEM,
+    "queues.SimpleQueue.get": ITEM,
+    "queues.Queue.put": ROOM,
+    "queues.JoinableQueue.put": ROOM,
+    "queues.SimpleQueue.put": ROOM,
+    "queues.JoinableQueue.join": "task_done() for each item of a queue",
+    "queues.Queue._finalize_join": EMPTYING,
+    "process.BaseProcess.join": END,
+    "pool.ApplyResult.wait": TASK,
+    "pool.IMapIterator.next": TASK,
+    "pool.Pool.join": TASK,
+}
+_OF_PROXIES = {"get": ITEM, "put": ROOM, "acquire": LOCK, "wait": SIGNAL}
+
+
+def _in_library(frame: FrameType) -> str:
+    module = str(frame.f_globals.get("__name__")).removeprefix("multiprocessing.")
+    name = f"{module}.{frame.f_code.co_qualname}"
+    if name == "managers.BaseProxy._callmethod":
+        given = [*frame.f_locals["args"], *frame.f_locals["kwds"].values()]
+        method = frame.f_locals["methodname"]
+        is_timed = any(type(each) in (int, float) for each in given[method == "put" :])
+        return "" if is_timed else _OF_PROXIES.get(method, "")
+    found = TASK if name == "concurrent.futures._base.Future.result" else _IN_LIBRARY.get(name, "")
+    return found if found and frame.f_locals.get("timeout") is None else ""
+
+
+def describe(top: FrameType) -> str:
+    """As in "a lock at In[3] line 5 (`with second:`)". Empty for any other wait, and for none."""
+    what = ""
+    for frame, line in traceback.walk_stack(top):
+        file = frame.f_code.co_filename
+        if not imports.is_users(frame.f_globals) or file == "<string>":
+            what = _in_library(frame) or what
+            continue
+        text = linecache.getline(file, line).strip()
+        if frame is top and re.fullmatch(r"[\w.\[\]]+\.acquire\(\)\s*(#.*)?", text):
+            what = LOCK
+        cell, line = cell_lines.place_of(file, line) or (file, line)
+        return what and f"{what} at {cell} line {line} (`{text[:60]}`)"
+    return what if what == EMPTYING else ""

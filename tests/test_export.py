@@ -1,0 +1,331 @@
+"""xspawn.export: the script computes what the notebook does, without xspawn, or is refused."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+
+from test_labs import EXAMPLES
+
+# On the path of a script, this stands for an environment that lacks xspawn.
+MISSING = "raise ModuleNotFoundError(\"No module named 'xspawn'\")"
+
+
+def python(folder, *words, code=0):
+    (hiding := Path(folder).parent / "hiding").mkdir(exist_ok=True)
+    (hiding / "xspawn.py").write_text(MISSING)
+    done = subprocess.run(
+        [sys.executable, *map(str, words)],
+        cwd=folder,
+        env={**os.environ, "PYTHONPATH": str(hiding), "PYTHONHASHSEED": "7"},
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert done.returncode == code, done.stdout + done.stderr
+    return done.stdout
+
+
+def export(kernel, *cells, name="f"):
+    for cell in cells:
+        kernel.run(cell)
+    kernel.told = kernel.run(f"xspawn.export({name}, 'out.py');").text
+    return (kernel.folder / "out.py").read_text()
+
+
+def agrees(kernel, *cells):
+    """Exports `f`, which the script must give as the notebook does."""
+    text = export(kernel, *cells)
+    found = python(kernel.folder, "out.py")
+    assert found == kernel.run("print(f())").streams, text
+    return text
+
+
+def passes_ruff(kernel):
+    if shutil.which("ruff"):  # The environments of other Pythons have no linters.
+        done = subprocess.run(
+            ["ruff", "check", "--isolated", "out.py"],
+            cwd=kernel.folder,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stdout + (kernel.folder / "out.py").read_text()
+
+
+@pytest.fixture
+def book(start_kernel):
+    return start_kernel("import xspawn")
+
+
+def test_it_holds_the_current_text_of_what_is_reached_and_no_more(either):
+    text = agrees(
+        either,
+        "import functools, json, math as m, re\n%config Completer.use_jedi = False\nunused = 1",
+        "def helper(n):\n    return 'old'",
+        "RATE = 0.5  # per step\n\n# Remembers.\n@functools.cache\ndef helper(n):\n    return m.sqrt(n) * RATE  # why not\nprint(helper.__name__)",
+        "def f(n: int = 16, label='x', loud=False):\n    'Says it.'\n    return label, helper(n), loud",
+    )
+    assert (
+        "RATE = 0.5  # per step\n\n\n# Remembers.\n@functools.cache\n" in text
+        and "# why not" in text
+    )
+    assert not re.search(r"unused|old|json|xspawn|get_ipython|import re|print\(helper", text)
+    assert (
+        python(either.folder, "out.py", "--n", 4, "--label", "y", "--loud") == "('y', 1.0, True)\n"
+    )
+    assert re.search(
+        r"Says it.*--n N +int \(default: 16\)", python(either.folder, "out.py", "--help"), re.DOTALL
+    )
+    assert python(either.folder, "-c", "import out") == ""
+    passes_ruff(either)
+
+
+# Each is the cells of a notebook, and what must be in its script.
+NOTEBOOKS = {
+    "a loop's result": (["t = 0\nfor i in range(5): t += i\ndef f(): return t"], "t = 10"),
+    "a seeded array": (
+        [
+            "import numpy as np\nrng = np.random.default_rng(3)\na = rng.random(500)\nb = rng.random(500)\nb[0] = 7",
+            "def f(): return b.sum()",
+        ],
+        "b[0] = 7",
+    ),
+    "a global seed": (
+        [
+            "import random\nrandom.seed(1)\nxs = [random.random() for _ in range(999)]",
+            "def f(): return sum(xs)",
+        ],
+        "random.seed(1)",
+    ),
+    "no seed": (
+        ["import numpy as np\na = np.random.rand(500)\ndef f(): return a.sum()"],
+        'np.load(SAVED / "a.npy")',
+    ),
+    "the time": (
+        ["import datetime\nwhen = datetime.datetime.now()\ndef f(): return when"],
+        "when.pkl",
+    ),
+    "an alias": (
+        ["a = [1]\nb = {'k': a}\na.append(2)", "def f():\n    a.append(3)\n    return b"],
+        "a.append(2)",
+    ),
+    "a name used twice": (
+        ["import numpy as np\nn = 300\na = np.arange(n)\nn = 5", "def f(): return a.sum(), n"],
+        "n = 300",
+    ),
+    "changed by a function": (
+        [
+            "import numpy as np\na = np.zeros(400)\ndef bump(v): v += 1",
+            "bump(a)",
+            "bump(a)",
+            "def f(): return a.sum()",
+        ],
+        "def f",
+    ),
+    "changed by a thread": (
+        [
+            "import threading\nxs = list(range(999))",
+            "(t := threading.Thread(target=xs.reverse)).start(); t.join()",
+            "def f(): return xs[0]",
+        ],
+        "xs.pkl",
+    ),
+    "classes": (
+        [
+            "import dataclasses, enum, random\nclass Kind(enum.Enum):\n    A = 1\n@dataclasses.dataclass\nclass Row:\n    kind: Kind\n    n: float",
+            "row = Row(Kind.A, random.random())\nRow.unit = 'm'",
+            "def f(): return row, row.unit, type(row) is Row",
+        ],
+        "Row.unit = 'm'",
+    ),
+    "a registry": (
+        [
+            "REG = {}\ndef reg(g):\n    REG[g.__name__] = g\n    return g",
+            "@reg\ndef one(): return 1",
+            "def f(): return {k: g() for k, g in REG.items()}",
+        ],
+        "@reg",
+    ),
+    "a closure": (
+        ["def make(n): return lambda x: x + n\nadd = make(4)\ndef f(): return add(1)"],
+        "add = make(4)",
+    ),
+    "settings": (
+        [
+            "import decimal, os\nimport numpy as np\nnp.set_printoptions(precision=2)\ndecimal.getcontext().prec = 4\n%env MODE=fast",
+            "def f(): return np.array([1 / 3]), decimal.Decimal(1) / 3, os.environ['MODE']",
+        ],
+        "precision=2",
+    ),
+    "a file that was read": (
+        [
+            "open('n.csv', 'w').write('a\\n1\\n2\\n')",
+            "import pandas as pd\ndf = pd.read_csv('n.csv')\ndf['b'] = df.a * 2\ndf.head()",
+            "def f(): return df.b.sum()",
+        ],
+        "pd.read_csv('n.csv')",
+    ),
+    "a file that has changed": (
+        [
+            "open('n.csv', 'w').write('a\\n1\\n')",
+            "import pandas as pd\ndf = pd.read_csv('n.csv')",
+            "open('n.csv', 'w').write('a\\n5\\n')",
+            "def f(): return df.a.sum()",
+        ],
+        "read_pickle",
+    ),
+    "a local module": (
+        [
+            "open('tools.py', 'w').write('K = 1\\ndef g(): return K')",
+            "import tools\ntools.K = 4\ndef f(): return tools.g()",
+        ],
+        "tools.K = 4",
+    ),
+    "a timed cell": (
+        ["import numpy as np", "%%time\na = np.arange(900) ** 2", "def f(): return a.sum()"],
+        "a = np.arange(900) ** 2",
+    ),
+    "a star import": (["from math import *\ndef f(): return floor(pi)"], "from math import floor"),
+    "numbers that go on": (
+        ["import random\nrandom.seed(5)\nrandom.random()", "def f(): return random.random()"],
+        "setstate",
+    ),
+    "a set's order": (
+        ["words = list({f'w{n}' for n in range(300)})\ndef f(): return words[:3]"],
+        "words.pkl",
+    ),
+    "a pool": (
+        [
+            "import multiprocessing as mp\nimport pandas as pd\nsales = pd.DataFrame({'shop': list('abab'), 'n': range(4)})",
+            "def total(shop):\n    return int(sales[sales.shop == shop].n.sum())",
+            "def f():\n    with mp.Pool(2) as pool:\n        return pool.map(total, 'ab')",
+            "f()",
+        ],
+        "sales = pd.DataFrame",
+    ),
+    "report": (
+        ["def f():\n    xspawn.report(loss=1)\n    return xspawn.stopping()"],
+        "except ImportError",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_the_script_gives_the_notebooks_result(book, name):
+    cells, part = NOTEBOOKS[name]
+    text = agrees(book, *cells)
+    assert part in text, text + book.told
+    if name == "a pool":
+        passes_ruff(book)
+
+
+def test_a_trained_model_is_saved_and_the_cell_says_what_went_how(book):
+    agrees(
+        book,
+        "import torch\ntorch.manual_seed(0)\nclass Net(torch.nn.Linear): pass\nx = torch.randn(64, 4)\nnet = Net(4, 1)",
+        "opt = torch.optim.SGD(net.parameters(), 0.1)\nfor _ in range(3): net(x).sum().backward(); opt.step()\nlast = _",
+        "def f(): return net(x).sum().item(), last",
+    )
+    wanted = r"last +In\[2\] +a literal.*net +In\[1\] +a file.*x +In\[1\] +its statements.*needs Python 3.*torch 2"
+    assert re.search(wanted, book.told, re.DOTALL), book.told
+    book.run("xspawn.export(f, 'checked.py', check=True)")
+
+
+@pytest.mark.parametrize(
+    ("cell", "words"),
+    [
+        (
+            "import time\nclock = iter(time.time, 0)\ngen = (n for n in [time.time()])\ndef f(): return next(gen)",
+            "`gen` (from cell In[1])",
+        ),
+        ("def f():\n    !ls", "a magic or a ! command"),
+        ("def f(): return xspawn.launch(print)", "xspawn.launch"),
+        ("def f(token='hf_abcdefghijklmnopqrstuvwx'): return token", "secret"),
+    ],
+)
+def test_a_refusal_names_its_cause_and_touches_no_file(book, cell, words):
+    book.run(cell)
+    out = book.attempt("xspawn.export(f, 'out.py')")
+    assert out.error == "NotExported" and words in out.text, out.text
+    assert list(book.folder.iterdir()) == []
+
+
+def test_secrets_are_read_from_the_environment(start_kernel):
+    book = start_kernel("import os, xspawn", env={"HUB_TOKEN": "Zq81xxP0aa"})
+    text = export(
+        book, "key = os.environ['HUB_TOKEN']\nheaders = {'auth': key}\ndef f(): return key, headers"
+    )
+    assert "Zq81" not in text and text.count('os.environ["HUB_TOKEN"]') == 2, text
+    assert not (book.folder / "out_data").exists()
+
+
+def test_exporting_runs_nothing_repeats_its_bytes_and_overwrites_only_its_own(book):
+    cells = (
+        "import random\nA = 1\nB = 2",
+        "runs = []\ndef made():\n    runs.append(1)\n    return range(3)\nC = made()\nD = [random.random()] * 999",
+        "def f(): return A, B, C, D[0]",
+    )
+    first = export(book, *cells)
+    saved = (book.folder / "out_data/D.pkl").read_bytes()
+    assert (export(book), (book.folder / "out_data/D.pkl").read_bytes(), book.value("runs")) == (
+        first,
+        saved,
+        [1],
+    )
+    assert export(book, cells[0].replace("A = 1", "A = 9")) == first.replace("A = 1", "A = 9")
+    (book.folder / "out.py").write_text(edited := first + "# mine\n")
+    assert "has been edited" in book.attempt("xspawn.export(f, 'out.py')").text
+    (book.folder / "other.py").write_text("mine")
+    assert "export did not write it" in book.attempt("xspawn.export(f, 'other.py')").text
+    assert (book.folder / "out.py").read_text() == edited and not (
+        book.folder / "other_data"
+    ).exists()
+    assert book.value("str(xspawn.export(f, 'out.py', overwrite=True))").endswith("out.py")
+
+
+def test_the_command_exports_from_a_notebook(xspawn):
+    cells = [nbformat.v4.new_code_cell(text) for text in ("K = 3", "def f(n: int): return K * n")]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), xspawn.folder / "it's.ipynb")
+    assert "Wrote a b.py" in xspawn("export", "it's.ipynb", "--entry", "f", "-o", "a b.py").stdout
+    assert python(xspawn.folder, "a b.py", "--n", 5) == "15\n"
+    assert "export of g failed" in xspawn("export", "it's.ipynb", "--entry", "g", code=1).stderr
+
+
+@pytest.mark.slow
+def test_the_ddp_lab_gives_the_reference_script_and_the_notebooks_losses(book):
+    shutil.copy(EXAMPLES / "selfcheck.py", book.folder)
+    cells = [
+        c.source for c in nbformat.read(EXAMPLES / "5-ddp.ipynb", 4).cells if c.cell_type == "code"
+    ]
+    last = next(at for at, cell in enumerate(cells) if "def train(" in cell)
+    text = export(book, *cells[: last + 1], name="train")
+    passes_ruff(book)
+    # The docstring has the versions.
+    assert text.split('"""', 2)[2] == (EXAMPLES / "ddp_exported.py").read_text().split('"""', 2)[2]
+    for words, losses in [
+        (["out.py"], "reference_losses"),
+        (
+            ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "out.py"],
+            "losses_1",
+        ),
+    ]:
+        assert repr(book.value(losses)[-1])[:6] in python(book.folder, *words)
+
+
+@pytest.mark.libraries
+def test_a_trainer_notebook(book):
+    text = export(
+        book,
+        "import torch\nfrom transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments, set_seed",
+        "set_seed(1)\nconfig = BertConfig(vocab_size=30, hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)\nmodel = BertForSequenceClassification(config)",
+        "rows = [{'input_ids': torch.randint(30, (6,)), 'labels': n % 2} for n in range(32)]",
+        "def f(steps=4):\n    options = TrainingArguments('runs', max_steps=steps, report_to=[], use_cpu=True, save_strategy='no')\n    return Trainer(model, options, train_dataset=rows).train().training_loss",
+    )
+    passes_ruff(book)
+    book.run("loss = f()", within=240)
+    assert python(book.folder, "out.py").split()[-1] == repr(book.value("loss")), text
