@@ -1,7 +1,7 @@
 """breakpoint() in workers, %xspawn debug and %xspawn timeline."""
 
-import base64
 import re
+import urllib.parse
 
 import pytest
 
@@ -98,7 +98,7 @@ def test_debug_shows_the_failed_workers_frames_and_variables(kernel):
 
 
 def picture_in(shown):
-    return base64.b64decode(re.search(r"base64,([^\"]+)", shown["text/html"])[1]).decode()
+    return urllib.parse.unquote(shown["text/html"])
 
 
 def seconds_in(row):
@@ -133,7 +133,7 @@ def test_the_timeline_survives_many_tasks_and_escapes_names(kernel):
     shown = kernel.run("%xspawn timeline").displays[0]
     assert seconds_in(shown["text/plain"].splitlines()[-1])[2] >= 1
     assert "#" in shown["text/plain"].splitlines()[-1]
-    assert "<i>" not in shown["text/html"] + picture_in(shown)
+    assert "<i>" not in picture_in(shown)
 
 
 def test_pdb_counts_lines_as_the_cell_does_and_shows_no_frame_of_ours(kernel):

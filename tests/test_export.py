@@ -66,7 +66,7 @@ def test_it_holds_the_current_text_of_what_is_reached_and_no_more(either):
     text = agrees(
         either,
         "import functools, json, math as m, re\n%config Completer.use_jedi = False\nunused = 1",
-        "def helper(n):\n    return 'old'",
+        "RATE = 1\ndef helper(n):\n    return 'old'",
         "RATE = 0.5  # per step\n\n# Remembers.\n@functools.cache\ndef helper(n):\n    return m.sqrt(n) * RATE  # why not\nprint(helper.__name__)",
         "def f(n: int = 16, label='x', loud=False):\n    'Says it.'\n    return label, helper(n), loud",
     )
@@ -302,8 +302,9 @@ def test_the_ddp_lab_gives_the_reference_script_and_the_notebooks_losses(book):
     cells = [
         c.source for c in nbformat.read(EXAMPLES / "5-ddp.ipynb", 4).cells if c.cell_type == "code"
     ]
-    last = next(at for at, cell in enumerate(cells) if "def train(" in cell)
-    text = export(book, *cells[: last + 1], name="train")
+    alone = next(at for at, cell in enumerate(cells) if "reference = " in cell)
+    text = export(book, *cells[:alone], cells[alone + 1], name="train")
+    book.run(cells[alone])
     passes_ruff(book)
     # The docstring has the versions.
     assert text.split('"""', 2)[2] == (EXAMPLES / "ddp_exported.py").read_text().split('"""', 2)[2]

@@ -138,6 +138,6 @@ def test_the_extension_says_that_it_cannot_stop(start_kernel):
     kernel.run(CODE)
     debugger.mark(CODE, 4)
     assert "line 4 cannot stop workers on this kernel" in kernel.run("in_worker(g, 2)").text
-    for each in kernel.processes():  # ipykernel would leave its debugger's adapter behind.
-        if "debugpy/adapter" in str(each.cmdline()):
+    for each in kernel.processes():  # ipykernel would leave its debugger's processes behind.
+        if "debugpy" in str(each.cmdline()):
             each.kill()

@@ -74,14 +74,14 @@ def launch_on_two(xspawn, kernel, host, call):
     """The second host gets a copy of the job's folder."""
     out = kernel.start(f"found = xspawn.launch({call}, nprocs=1, nnodes=2, engine='torchrun')")
     kernel.pump_until(lambda: "xspawn join" in out.streams or out.idle)
-    folder = re.search(r"xspawn join (\S+)", out.streams)[1]
+    *words, folder = re.search(r"xspawn join (.*)", out.streams)[1].replace(" N ", " 1 ").split()
     copy = shutil.copytree(
         folder,
         xspawn.folder / "elsewhere" / Path(folder).name,
         ignore=shutil.ignore_patterns("*.draft"),
     )
     return out, subprocess.Popen(
-        [*host, "xspawn", "join", copy], env={**os.environ, "SECOND_HOST": "1"}
+        [*host, "xspawn", "join", *words, copy], env={**os.environ, "SECOND_HOST": "1"}
     )
 
 

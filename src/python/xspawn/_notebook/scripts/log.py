@@ -64,7 +64,10 @@ def _generator_states() -> dict[str, object]:
         states["random"] = random.getstate()
     with contextlib.suppress(AttributeError, KeyError):  # It is missing, or half imported.
         state = sys.modules["numpy.random"].get_state(legacy=False)
-        states["numpy"] = pickle.dumps(state)
+        # numpy imports its generator on first use, and an untouched one has this first word.
+        own = state["state"]
+        if (own.get("pos"), own.get("key", [0])[0]) != (623, 1 << 31):
+            states["numpy"] = pickle.dumps(state)
     with contextlib.suppress(AttributeError, KeyError):
         torch = sys.modules["torch"]
         devices = torch.cuda.default_generators if torch.cuda._initialized else ()

@@ -68,7 +68,7 @@ def add_settings(plan: Plan) -> dict[Step, set[str]]:
         lines = range(step.node.lineno + above, (step.node.end_lineno or 0) + above + 1)
         packages = set().union(*(sites.get((step.ran.cell, line), ()) for line in lines))
         if step.own.calls or step.own.writes:
-            packages |= step.ran.sets_up
+            packages |= step.ran.sets_up - {"builtins"}  # How figures are shown is kept there.
         is_seeding = len(step.own.calls) == 1 and plan.judge.seeds(step) and not step.runs
         # Before xspawn was loaded, or in a magic, it is known only from its text.
         if not step.ran.file and type(step.node) in (ast.Expr, ast.Assign) and not step.own.binds:

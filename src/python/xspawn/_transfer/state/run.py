@@ -132,7 +132,8 @@ class Run:
                         change, key, old, new, self._cause(change.module, change.is_local)
                     )
                     self._has_changes = True
-                    self.set_up_packages.add(package_of(change.module))
+                    if change.is_local or self._in(package_of(change.module)):
+                        self.set_up_packages.add(package_of(change.module))
                     self._numbers += [new] if type(new) is int and self._process else []
                 elif self._ledger.has(change, key):
                     self._ledger.note(change, key, old, new, None)
