@@ -23,21 +23,29 @@ def run_process(target, *args):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="run the slow tests too")
+    parser.addoption("--half", help="quick or slow: leave out slow.txt, or the rest")
     parser.addoption("--soak", action="store_true", help="run the long tests too")
     parser.addoption("--libraries", action="store_true", help="run those that need more libraries")
     parser.addoption("--cross-section", action="store_true", help="run only cross_section.txt")
 
 
+def listed_in(name):
+    lines = Path(__file__).with_name(name).read_text().splitlines()
+    return [line for line in lines if line and not line.startswith("#")]
+
+
 def pytest_collection_modifyitems(config, items):
-    for mark in ("slow", "soak", "libraries"):
+    for mark in ("soak", "libraries"):
         if not config.getoption(mark):
             items[:] = [item for item in items if not item.get_closest_marker(mark)]
+    is_named = config.getoption("keyword") or config.getoption("file_or_dir")
     if config.getoption("cross_section"):
-        lines = Path(__file__).with_name("cross_section.txt").read_text().splitlines()
-        parts = [line for line in lines if line and not line.startswith("#")]
+        parts = listed_in("cross_section.txt")
         assert [part for part in parts if not any(part in item.nodeid for item in items)] == []
         items[:] = [item for item in items if any(part in item.nodeid for part in parts)]
+    elif (half := config.getoption("half")) and not is_named:
+        parts, wanted = listed_in("slow.txt"), half == "slow"
+        items[:] = [item for item in items if any(p in item.nodeid for p in parts) == wanted]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -79,6 +79,10 @@ class Output:
     def text(self):
         return plain(self.raw)
 
+    @property
+    def without_hints(self):
+        return re.sub(r"xspawn: hint: .*\n", "", self.text)
+
 
 def wait_until(condition, seconds=20):
     deadline = time.monotonic() + seconds

@@ -135,7 +135,8 @@ def test_the_killed_guardian_of_a_jobs_agent_is_replaced(xspawn):
 @pytest.mark.parametrize("how", ["shutdown", "kill"])
 def test_openmp_leaves_no_file(kernel, how):
     kernel.run("import numpy, torch; torch.ones(999, 999) @ torch.ones(999, 999); in_worker(int)")
-    assert os.path.exists(file := f"/dev/shm/__KMP_REGISTERED_LIB_{kernel.pid}_{os.getuid()}")
+    file = f"/dev/shm/__KMP_REGISTERED_LIB_{kernel.pid}_{os.getuid()}"
+    assert os.path.exists(file)
     kernel.manager.shutdown_kernel() if how == "shutdown" else os.kill(kernel.pid, signal.SIGKILL)
     wait_until(lambda: not os.path.exists(file))
 

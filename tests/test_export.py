@@ -88,6 +88,14 @@ def test_it_holds_the_current_text_of_what_is_reached_and_no_more(either):
 # Each is the cells of a notebook, and what must be in its script.
 NOTEBOOKS = {
     "a loop's result": (["t = 0\nfor i in range(5): t += i\ndef f(): return t"], "t = 10"),
+    "a loop that fills": (
+        [
+            "import collections\nfor k in 'dead': w = k",
+            "index = collections.defaultdict(list)\nfor k, w in enumerate('aba'):\n    n = k * 2\n    index[w].append(n)",
+            "def f(): return index",
+        ],
+        "import collections\n\nindex = collections.defaultdict(list)\nfor k, w in",
+    ),
     "a seeded array": (
         [
             "import numpy as np\nrng = np.random.default_rng(3)\na = rng.random(500)\nb = rng.random(500)\nb[0] = 7",
@@ -296,7 +304,6 @@ def test_the_command_exports_from_a_notebook(xspawn):
     assert "export of g failed" in xspawn("export", "it's.ipynb", "--entry", "g", code=1).stderr
 
 
-@pytest.mark.slow
 def test_the_ddp_lab_gives_the_reference_script_and_the_notebooks_losses(book):
     shutil.copy(EXAMPLES / "selfcheck.py", book.folder)
     cells = [

@@ -35,7 +35,7 @@ def test_a_worker_gives_what_the_notebook_gives(notebook, name):
         assert seen == expected, f"\\n{seen}\\n{expected}"
         assert seen_nested == expected, f"\\n{seen_nested}\\n{expected}"
     """)
-    assert out.text == ""
+    assert out.without_hints == ""
 
 
 @from_python(14)

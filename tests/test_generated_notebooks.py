@@ -206,7 +206,7 @@ def check(kernel, seeds):
         cells = list(generate(seed))
         for cell in cells:
             out = kernel.attempt(cell, store_history=False)
-            assert out.text == "", f"seed {seed}\n{cell}\n{out.text}"
+            assert out.without_hints == "", f"seed {seed}\n{cell}\n{out.text}"
         kernel.outputs.clear()
 
 

@@ -216,7 +216,6 @@ SLIPS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("lab", LABS, ids=lambda path: path.stem)
 def test_every_check_refuses_plausible_wrong_answers(xspawn, start_kernel, lab):
     kernel, cells = start_kernel(prelude=""), nbformat.read(lab, as_version=4).cells
@@ -228,7 +227,8 @@ def test_every_check_refuses_plausible_wrong_answers(xspawn, start_kernel, lab):
                 kernel.run(cell.source, within=240)
             continue
         solution = re.search(r"```python\n(.*)\n```", cells[at + 1].source, re.DOTALL)[1]
-        assert len(own := next(slips)) >= 3
+        own = next(slips)
+        assert len(own) >= 3
         for right, wrong in own:
             assert right in solution
             kernel.run(solution.replace(right, wrong))

@@ -211,7 +211,7 @@ def test_slow_ranks_are_no_hang_and_the_panel_follows_them(ranks):
     assert len(out.contents("display_data")) == 1
     panels = [data["text/plain"] for data in out.displays if data]
     assert any(re.search(r"rank 1 +running +[\d.]+ s +\d+% +\d+ MiB", text) for text in panels)
-    assert out.displays[-1] == {} or panels[-1].count("returned") == 2
+    assert panels[-1] == "" or panels[-1].count("returned") == 2
     assert "<td" in out.displays[0]["text/html"]
 
 

@@ -38,7 +38,7 @@ def test_a_fork_moves_the_notebooks_widget(kernel):
 
 def test_open_figures_show_in_the_notebooks_format(either):
     either.run("import matplotlib.pyplot as plt\ndef draw(): plt.plot([1, 2])")
-    kinds = lambda out: [k for data in out.displays for k in data if "image" in k]  # noqa: E731
+    kinds = lambda out: [k for data in out.displays for k in data if "image" in k]
     assert kinds(either.run("xspawn.launch(draw, nprocs=2);")) == ["image/png"] * 2
     either.run("%config InlineBackend.figure_format = 'svg'")
     assert kinds(either.run("in_worker(lambda: (draw(), plt.show()));")) == ["image/svg+xml"]
@@ -51,8 +51,8 @@ def test_open_figures_show_in_the_notebooks_format(either):
     )
 
 
-def test_a_plain_worker_imports_none_of_this(notebook):
-    loaded = notebook.value("in_worker(lambda: list(sys.modules))")
+def test_a_plain_worker_imports_none_of_this(kernel):
+    loaded = kernel.value("in_worker(lambda: list(sys.modules))")
     assert not {"IPython", "comm", "ipywidgets", "bdb"} & {*loaded}
 
 

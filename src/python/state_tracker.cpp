@@ -1,5 +1,7 @@
 #include "python/state_tracker.hpp"
 
+#include "python/dict_watch.hpp"
+
 #include <algorithm>
 #include <array>
 #include <span>
@@ -16,51 +18,6 @@ constexpr std::size_t largest_copied = 100'000;
 
 constexpr std::array access_names{"attribute", "item",    "members", "slot",
                                   "variable",  "context", "opaque"};
-
-#if PY_VERSION_HEX >= 0x030C0000
-constexpr bool dicts_report = true;
-
-std::unordered_set<PyObject*>& changed_dicts() {
-    static auto* changed = new std::unordered_set<PyObject*>; // Dicts change until the very end.
-    return *changed;
-}
-
-int watcher() {
-    static const int id =
-        PyDict_AddWatcher([](PyDict_WatchEvent, PyObject* dict, PyObject*, PyObject*) {
-            changed_dicts().insert(dict);
-            return 0;
-        });
-    return id;
-}
-
-void watch(PyObject* dict, bool begins) {
-    if ((begins ? PyDict_Watch(watcher(), dict) : PyDict_Unwatch(watcher(), dict)) != 0) {
-        throw py::error_already_set();
-    }
-}
-
-std::uint64_t version_of(PyObject*) {
-    return 0;
-}
-
-std::vector<PyObject*> take_changed_dicts() {
-    const auto changed = std::exchange(changed_dicts(), {});
-    return {changed.begin(), changed.end()};
-}
-#else
-constexpr bool dicts_report = false;
-
-void watch(PyObject*, bool) {}
-
-std::uint64_t version_of(PyObject* dict) {
-    return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
-}
-
-std::vector<PyObject*> take_changed_dicts() {
-    return {};
-}
-#endif
 
 bool is_dict(const state_node& node) {
     return node.how == access::attribute || node.how == access::item;

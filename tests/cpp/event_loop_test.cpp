@@ -4,6 +4,8 @@
 #include "relay/worker_channels.hpp"
 #include "support.hpp"
 
+#include <numeric>
+
 namespace xspawn::relay {
 namespace {
 
@@ -67,7 +69,7 @@ TEST(history, stays_in_its_space_and_keeps_its_totals) {
     const auto track = status_page.past().read();
     EXPECT_LE(track.marks.size(), 1024);
     EXPECT_TRUE(std::ranges::is_sorted(track.marks, {}, &diagnose::mark::time));
-    EXPECT_EQ(track.totals[2] + track.totals[3],
+    EXPECT_EQ(std::reduce(track.totals.begin(), track.totals.end()),
               track.marks.back().time - track.marks.front().time);
 }
 

@@ -275,7 +275,7 @@ def test_a_background_run_draws_curves_and_stops_gracefully(lab):
 
         run = xspawn.launch(train, nprocs=2, wait=False, name="demo", grace=60)
     """)
-    drawn = lambda: lab.find("img[alt=loss]", first).get_attribute("src")  # noqa: E731
+    drawn = lambda: lab.find("img[alt=loss]", first).get_attribute("src")
     earlier = lab.until(drawn)
     lab.until(lambda: drawn() != earlier)
     lab.await_output(first, "As of")
@@ -301,7 +301,7 @@ def test_a_background_run_draws_curves_and_stops_gracefully(lab):
         )
     )
     assert not lab.script("return panel.model.cells.get(0).trusted")
-    images = lambda: lab.driver.find_elements(By.CSS_SELECTOR, f"{NOTEBOOK} .jp-OutputArea img")  # noqa: E731
+    images = lambda: lab.driver.find_elements(By.CSS_SELECTOR, f"{NOTEBOOK} .jp-OutputArea img")
     lab.until(
         lambda: [image.get_property("naturalWidth") > 300 for image in images()] == [True] * 5
     )

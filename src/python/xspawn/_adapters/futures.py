@@ -57,6 +57,7 @@ class _Results:
         self._name = os.urandom(8).hex()
         self._reader = self
         self.pool_state = popen.PoolState("executor", forks)
+        self.exact = threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _WorkerEnd, (reduction.DupFd(self._fds[1]), self._name)
@@ -201,7 +202,7 @@ def adapt(library: Any) -> None:
             raise library.BrokenProcessPool(cause)
         if not (results := _results_of(executor)):
             return original(executor, fn, *args, **kwargs)
-        call, handover, exact = (fn, args, kwargs), None, False
+        call, handover, exact = (fn, args, kwargs), None, vars(results.exact).pop("next", False)
         if type(fn) is functools.partial and fn.args and type(mapped := fn.args[0]) is _Mapped:
             call = chunks.for_executor, (fn.func, mapped.function, args[0], mapped.count), {}
             handover, exact = mapped.handover, mapped.count == 0

@@ -3,7 +3,6 @@
 import copyreg
 import enum
 import re
-import sys
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -89,6 +88,16 @@ def _state_of_definition(obj: Any) -> object:
     return state if is_own else id(obj)
 
 
+def memory_of(tensor: Any) -> memoryview:
+    """Not through numpy, after which the tensor could no longer be resized."""
+    import ctypes
+
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    raw = (ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())
+    vars(raw)["owner"] = flat
+    return memoryview(raw)
+
+
 def of_content(value: object, effort: int) -> int | None:
     """Without addresses, and with the state of the notebook's definitions. It runs no code of the
     user's, and gives up after so many objects or kilobytes, or at what it cannot look into."""
@@ -110,9 +119,8 @@ def of_content(value: object, effort: int) -> int | None:
         if is_tensor:
             if not obj.is_cpu:
                 raise TypeError
-            data = obj.detach().reshape(-1).contiguous().view(sys.modules["torch"].uint8).numpy()
             gradient = obj.grad if obj.is_leaf else None
-            return [*obj.shape, str(obj.dtype), obj.requires_grad, gradient, data]
+            return [*obj.shape, str(obj.dtype), obj.requires_grad, gradient, memory_of(obj)]
         try:
             return _reduce(obj)
         except TypeError:

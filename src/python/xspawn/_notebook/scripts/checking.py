@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from xspawn._errors import NotExported
+from xspawn._transfer.fingerprints import memory_of
 
 
 def _canonical(value: Any, met: dict[int, object]) -> object:
@@ -29,8 +30,7 @@ def _canonical(value: Any, met: dict[int, object]) -> object:
         items = [_canonical(each, met) for each in value]
         return cls.__name__, sorted(items, key=repr) if cls in (set, frozenset) else items
     if hasattr(cls, "untyped_storage"):
-        flat = value.detach().cpu().reshape(-1).contiguous().view(sys.modules["torch"].uint8)
-        return str(value.dtype), tuple(value.shape), _canonical(flat.numpy().tobytes(), met)
+        return str(value.dtype), tuple(value.shape), _canonical(bytes(memory_of(value)), met)
     try:
         reduced = value.__reduce_ex__(4)
     except Exception:

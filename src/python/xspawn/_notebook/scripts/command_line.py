@@ -84,6 +84,14 @@ def _type_of(hint: Any, default: Any) -> Any:
     return None if default is None or default is inspect.Parameter.empty else type(default)
 
 
+def _call(callee: str, words: list[str]) -> str:
+    """As a formatter would write it in the body of a function."""
+    if len(callee) + len(line := ", ".join(words)) <= 82:
+        return f"{callee}({line})"
+    inside = line if len(line) <= 80 else ",\n        ".join(words) + ","
+    return f"{callee}(\n        {inside}\n    )"
+
+
 class Main:
     def __init__(self, name: str, function: Any, header: Header) -> None:
         self._name, self._function, self._header = name, function, header
@@ -142,45 +150,34 @@ class Main:
             if conversion or default == "required=True":
                 how, meaning = conversion or (f"type={self._any_literal()}", "a Python literal")
                 flags = dict.fromkeys(f'"--{each}"' for each in (key.replace("_", "-"), key))
-                words = f'{", ".join(flags)}, {how}, {default}, help="{meaning}"'
-                is_short = len(words) + len(parser) < 70
-                lines.append(
-                    f"{parser}.add_argument({words})"
-                    if is_short
-                    else f"{parser}.add_argument(\n        {words}\n    )"
-                )
+                words = [*flags, how, default, f'help="{meaning}"']
+                lines.append(_call(f"{parser}.add_argument", words))
             elif key in last or each.kind is each.POSITIONAL_ONLY:
                 value = default.removeprefix("default=")
             else:
                 continue
             given.append(value if each.kind is each.POSITIONAL_ONLY else f"{key}={value}")
-        return self._compose(
-            lines, f"{name}({', '.join(given)})", (parser, options, known), needs_ranks
-        )
+        return self._compose(lines, given, (parser, options, known), needs_ranks)
 
     def _compose(
-        self, lines: list[str], call: str, names: tuple[str, ...], needs_ranks: bool
+        self, lines: list[str], given: list[str], names: tuple[str, ...], needs_ranks: bool
     ) -> str:
         header, name, (parser, options, known) = self._header, self._name, names
-        argparse, main, result = (
-            header.name_of("argparse"),
-            header.unused("main"),
-            header.unused("result"),
-        )
+        argparse, result = header.name_of("argparse"), header.unused("result")
+        main = header.unused("command_line" if "main" in header.taken else "main")
         settings = [
             f"description={name}.__doc__",
             f"formatter_class={argparse}.ArgumentDefaultsHelpFormatter",
+            *['conflict_handler="resolve"'] * any('"--help"' in line for line in lines),
         ]
-        settings += ['conflict_handler="resolve"'] * any('"--help"' in line for line in lines)
+        call = _call(f"{result} = {name}", given)
         if inspect.iscoroutinefunction(self._function):
-            call = f"{header.name_of('asyncio')}.run({call})"
+            call = _call(f"{result} = {header.name_of('asyncio')}.run({name}", given) + ")"
         body = [
-            f"{parser} = {argparse}.ArgumentParser("
-            + "".join(f"\n        {s}," for s in settings)
-            + "\n    )",
+            _call(f"{parser} = {argparse}.ArgumentParser", settings),
             *lines,
             f"{options} = " * bool(lines) + f"{parser}.parse_args()",
-            f"{result} = {call}",
+            call,
             f"if {result} is not None:\n        print({result})",
         ]
         if f"{known}[" in "".join(body):

@@ -48,6 +48,31 @@ def bound_by(node: ast.AST) -> list[str]:
     return []
 
 
+def read_before_bound(nodes: Iterable[ast.AST], bound: set[str]) -> set[str]:
+    """At least the names whose earlier values they may read. `bound` grows as they run."""
+    found: set[str] = set()
+    for node in nodes:
+        match node:
+            case ast.For(target, source, body, rest):
+                found |= read_before_bound([source], bound)
+                found |= read_before_bound([target, *body], bound | _plain_targets(target))
+                found |= read_before_bound(rest, {*bound})
+            case ast.If(test, body, rest) | ast.While(test, body, rest):
+                found |= read_before_bound([test, *body], {*bound})
+                found |= read_before_bound(rest, {*bound})
+            case _:
+                targets = node.targets if type(node) is ast.Assign else []
+                names = (each for each in ast.walk(node) if type(each) is ast.Name)
+                found |= {n.id for n in names if not targets or type(n.ctx) is ast.Load} - bound
+                bound.update(*map(_plain_targets, targets))
+    return found
+
+
+def _plain_targets(node: ast.expr) -> set[str]:
+    parts = getattr(node, "elts", ())
+    return {node.id} if type(node) is ast.Name else set[str]().union(*map(_plain_targets, parts))
+
+
 def _body(function: ast.AST) -> list[ast.AST]:
     body = vars(function)["body"]
     return list(body) if type(body) is list else [body]

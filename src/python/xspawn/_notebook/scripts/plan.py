@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import re
 import sys
 
 from xspawn._errors import NotExported
@@ -196,7 +197,9 @@ class Plan:
                 self.ways[name] = "its statements", ""
             else:
                 self.literals[name] = text
-                self.ways[name] = "the environment" if "\0" in text else "a literal", ""
+                secrets = ", ".join(dict.fromkeys(re.findall(r'\0.environ\["(\w+)', text)))
+                remark = secrets and f"it looks like a secret; set {secrets} to run the script"
+                self.ways[name] = "the environment" if secrets else "a literal", remark
             return
         if not binder and (dotted := self._import_of(name)):
             self.imports[name], self.ways[name] = dotted, ("definition", "")

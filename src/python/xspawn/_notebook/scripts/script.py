@@ -38,7 +38,10 @@ class Script:
         self.packages = surroundings.modules_used(plan)
         self._named = {n for step in plan.steps for n in step.own.loads | step.deferred} | {name}
         self._named |= {each.id for each in last.values() if type(each) is ast.Name}
-        self._header = Header({*plan.ways, *self._named, *(n for s in plan.steps for n in s.binds)})
+        bound = {
+            n for s in plan.steps for n in s.binds if plan.past.imported_as(n, s.index + 1) != n
+        }
+        self._header = Header({*plan.ways, *self._named, *bound})
         self._saved = SavedFiles(self.folder.name, self._header)
         self.files = self._saved.contents
         self._preamble: list[str] = []

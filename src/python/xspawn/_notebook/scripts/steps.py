@@ -7,7 +7,13 @@ import itertools
 import re
 from typing import Any
 
-from xspawn._notebook.scripts.effects import FUNCTIONS, Effects, bound_by, own_scope
+from xspawn._notebook.scripts.effects import (
+    FUNCTIONS,
+    Effects,
+    bound_by,
+    own_scope,
+    read_before_bound,
+)
 from xspawn._notebook.scripts.log import Log, Ran, Sight
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -36,7 +42,7 @@ class Step:
         self.is_definition = isinstance(node, _DEFINITIONS)
         self.is_import = isinstance(node, ast.Import | ast.ImportFrom)
         self.runs: list[Effects] = []
-        self.loads, self.binds = set(own.loads), set(own.binds)
+        self.loads, self.binds = own.loads & read_before_bound([node], set()), set(own.binds)
         self.writes, self.touches = set(own.writes), set(own.touches)
         self.draws = ran.draws if own.calls or len(ran.nodes) == 1 else set()
 
@@ -253,5 +259,5 @@ class Steps:
         """Else it was a built-in, or nothing."""
         sights = self._sights_of(name)
         return self.binder(name, moment) is not None or bool(
-            sights and (sights[0][0] <= moment or not self._suspects[name])
+            sights and (sights[0][0] < moment or not self._suspects[name])
         )
