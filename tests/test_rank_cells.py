@@ -27,6 +27,7 @@ def matches(kernel, code):
 
 
 def test_magics_commands_help_and_await(ranks):
+    assert "[rank 0] first\n" in ranks.run("%%ranks\ntime.sleep(rank / 2); print('first')").text
     assert ranks.run("%%ranks\n%time timed = rank + 5").text.count("Wall time") == 2
     ranks.run("FACTOR = 3")
     assert ranks.run("%%ranks\n%%time\ntimed *= FACTOR").text.count("Wall time") == 2

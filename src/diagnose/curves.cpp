@@ -68,7 +68,7 @@ std::string gap_text(const chart& of, const series& line) {
 
 struct range {
     double from = INFINITY;
-    double to = -INFINITY;
+    double to = -HUGE_VAL;
 
     void add(double value) {
         from = std::min(from, value);

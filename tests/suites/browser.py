@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import textwrap
+import urllib.parse
 import uuid
 from pathlib import Path
 
@@ -256,7 +257,8 @@ def test_ddp_shows_labels_bars_a_figure_and_a_timeline(lab):
         assert re.search(rf"^\[rank {rank}\] final loss 0\.\d+$", text, re.MULTILINE), text
         assert len(re.findall(rf"\[rank {rank}\] +100%.*300/300", text)) == 1, text
     assert lab.find(".jp-RenderedImage img", cell).get_property("naturalWidth") > 300
-    assert all(word in lab.output(timeline) for word in ("rank 0", "rank 1", "working"))
+    picture = urllib.parse.unquote(lab.find("img", timeline).get_attribute("src"))
+    assert all(word in picture for word in ("rank 0", "rank 1", "working"))
     assert lab.find("img", timeline).get_property("naturalWidth") > 300
 
 
@@ -404,10 +406,10 @@ def test_a_gutter_breakpoint_stops_each_rank(lab):
     ).click().perform()
     lab.until(lambda: "4" in lab.find(".jp-DebuggerBreakpoints-body").text)
     call, seen = lab.start("xspawn.launch(g, [70], nprocs=2)"), []
+    stack = lambda: lab.script(
+        "return document.querySelector('.jp-DebuggerCallstack-body').innerText"
+    )
     for _ in range(2):
-        stack = lambda: lab.script(
-            "return document.querySelector('.jp-DebuggerCallstack-body').innerText"
-        )
         seen.append(
             lab.until(
                 lambda: next(
@@ -427,8 +429,9 @@ def test_a_ranks_cell_has_magics_input_widgets_and_completion(lab):
     lab.run("%ranks start 2")
     cell = lab.start("""
         %%ranks
-        import ipywidgets
-        %time answer_of_user = input("Value? ") if __import__("os").environ["RANK"] == "1" else "3"
+        import ipywidgets, os
+        answer_of_user = input("Value? ") if os.environ["RANK"] == "1" else "3"
+        %time pass
         display(bar := ipywidgets.IntProgress(max=10))
         bar.value = int(answer_of_user)
     """)

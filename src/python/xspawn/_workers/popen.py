@@ -101,7 +101,7 @@ def _has_peers(label: str) -> bool:
     """Whether it is one of several ranks."""
     how: StartOptions | None = getattr(starting, "how", None)
     if how or not re.search(r"rank \d+$", label):
-        return bool(how and how.role == "rank" and how.variables.get("WORLD_SIZE") != "1")
+        return bool(how and how.role.endswith("rank") and how.variables.get("WORLD_SIZE") != "1")
     stack = traceback.walk_stack(sys._getframe())
     spawning = (frame for frame, _ in stack if frame.f_code.co_name == "start_processes")
     return any(frame.f_locals.get("nprocs", 1) > 1 for frame in spawning)

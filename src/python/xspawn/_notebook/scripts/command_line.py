@@ -124,7 +124,7 @@ class Main:
         return None
 
     def text(self, last: dict[str, ast.expr], scope: dict[str, Any], needs_ranks: bool) -> str:
-        header, name, hints = self._header, self._name, {}
+        header, hints = self._header, {}
         with contextlib.suppress(Exception):
             hints = typing.get_type_hints(self._function)
         parser, options, known = (
