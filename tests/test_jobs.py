@@ -221,3 +221,12 @@ def test_jobs_of_released_formats_open_whole(xspawn, kernel, folder):
         assert "compiled by Python 3.12" in out.text
     assert any(data.get("text/html") == "<b>shown</b>" for data in out.displays)
     assert kernel.attempt(f"xspawn.attach({bad!r})").error == "ValueError"
+
+
+def test_a_kept_run_with_a_name_and_metrics_opens_whole(xspawn, kernel):
+    shutil.copytree(Path(__file__).parent / "kept/metrics-1", xspawn.folder / "state/jobs")
+    rows = kernel.value(
+        "[(m['rank'], m['step'], str(m['loss'])) for m in xspawn.Job('kept').metrics]"
+    )
+    assert rows == [(0, 0, "1.5"), (0, 1, "0.5"), (0, 2, "nan")]
+    assert kernel.value("xspawn.Job('kept').result()") == [7]
