@@ -59,6 +59,29 @@ TEST_F(event_loops, refuse_a_message_that_is_not_declared_so) {
     EXPECT_THAT(relay(request::list), IsEmpty());
 }
 
+struct forgetful_sink final : sink {
+    void publish(cell_id /*cell*/, const std::string& /*type*/, json /*content*/) override {}
+    void continue_cell(cell_id /*earlier*/, cell_id /*later*/) override {}
+    void forget_cells(cell_id first, const std::set<cell_id>& in_use) override {
+        first_kept = first;
+        also_kept = in_use;
+    }
+    cell_id first_kept = 0;
+    std::set<cell_id> also_kept;
+};
+
+TEST(long_lives, forget_old_cells_but_for_those_in_the_background) {
+    forgetful_sink shown;
+    event_loop loop(shown);
+    loop.begin_cell();
+    const auto background = loop.branch();
+    for (int cell = 0; cell < 5000; ++cell) {
+        loop.begin_cell();
+    }
+    EXPECT_GT(shown.first_kept, 2900);
+    EXPECT_THAT(shown.also_kept, ElementsAre(background));
+}
+
 TEST(history, stays_in_its_space_and_keeps_its_totals) {
     const auto file = workers::status_page::make_file();
     workers::status_page status_page(file.get());

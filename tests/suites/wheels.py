@@ -64,7 +64,8 @@ def test_the_kernel_runs_the_venvs_python_for_a_jupyter_elsewhere(
     kernel = start_kernel(name="mine", env={"PATH": "/usr/bin:/bin"})
     assert kernel.value("sys.prefix, in_worker(lambda: sys.prefix)") == (str(venv), str(venv))
     assert kernel.value("'xspawn._xeus' in sys.modules") == (version != "3.13")
-    assert kernel.value("xspawn.launch(lambda: os.environ['RANK'], nprocs=2, detach=True) and 1")
+    kernel.run("job = xspawn.launch(lambda: os.environ['RANK'], nprocs=2, detach=True)")
+    assert kernel.value("job.result()") == ["0", "1"]
 
 
 def test_the_readmes_first_cell(version, venv, start_kernel, monkeypatch):
