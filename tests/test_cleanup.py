@@ -1,5 +1,6 @@
 """Nothing outlives the kernel."""
 
+import contextlib
 import os
 import signal
 from pathlib import Path
@@ -97,8 +98,11 @@ def test_a_worker_can_make_its_own_session(notebook, method):
 
 
 def guardians(process):
-    found = [each for each in process.children() if each.status() != psutil.STATUS_ZOMBIE]
-    return [each for each in found if "guardian" in each.name()]
+    found = []
+    for each in process.children():
+        with contextlib.suppress(psutil.Error):
+            found += [each] * ("guardian" in each.name() and each.status() != psutil.STATUS_ZOMBIE)
+    return found
 
 
 def kill_guardian(process):

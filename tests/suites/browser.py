@@ -443,7 +443,8 @@ def test_a_ranks_cell_has_magics_input_widgets_and_completion(lab):
     lab.photograph("ranks", lab.finish(cell))
     last = lab.driver.find_elements(By.CSS_SELECTOR, f"{NOTEBOOK} .jp-Cell .cm-content")[-1]
     last.send_keys("%%ranks", Keys.ENTER, "answer_of", Keys.TAB)
-    lab.until(lambda: "answer_of_user" in last.text)
+    assert "answer_of_user" in lab.find(".jp-Completer-item").text
+    last.send_keys(Keys.ESCAPE)
 
 
 def test_a_job_is_attached_after_a_restart(lab):
