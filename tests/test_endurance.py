@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import signal
 import time
 
 import psutil
@@ -101,6 +102,15 @@ def workers_and_templates(kernel):
     return found
 
 
+def stacks_of(kernel):
+    """Of the kernel, which this ends, and the states of its processes."""
+    states = [(each.pid, each.status(), each.cmdline()[-1:]) for each in kernel.processes()]
+    if kernel.manager.is_alive():
+        psutil.Process(kernel.pid).send_signal(signal.SIGABRT)  # They go to its log.
+        wait_until(lambda: not kernel.manager.is_alive())
+    return states
+
+
 def play_round(kernel, seed):
     rng = random.Random(seed)
     style, seeds = rng.choice(STYLES), range(seed * 10, seed * 10 + 8)
@@ -124,7 +134,11 @@ def play_round(kernel, seed):
             kernel.live_pool_may_be_hit = True
             with contextlib.suppress(psutil.Error):
                 rng.choice(victims).send_signal(rng.choice([9, 9, 15, 11]))
-    kernel.finish(out, 40)
+    try:
+        kernel.finish(out, 40)
+    except AssertionError as error:
+        error.add_note(f"round {seed}\n{out.text[-2000:]}\n{stacks_of(kernel)}")
+        raise
     assert out.error in expected, f"round {seed}\n{out.text[-4000:]}"
     if style == "live_pool" and "cannot start its workers" in out.text:
         kernel.run("live.terminate(); live = mp.Pool(2)")  # A crash at a start ends a pool.

@@ -419,3 +419,18 @@ def test_a_kill_for_lack_of_memory_is_named_with_the_last_size(memory_cap, start
     """)
     assert out.error == "WorkerLost"
     assert re.search(r"ran out of memory.*last known size was [12]\d\d MiB", out.text), out.text
+
+
+def test_an_executor_shuts_down_though_a_worker_dies_with_its_queues_lock(notebook):
+    notebook.run(
+        """
+        import threading
+        executor, both = ProcessPoolExecutor(2), mp.Barrier(2)
+        list(executor.map(lambda _: both.wait(), range(2)))
+        first, second = executor._processes
+        executor._call_queue.put_nowait = lambda item: None  # It keeps them waiting at the lock.
+        threading.Timer(0.5, os.kill, [first, signal.SIGKILL]).start()
+        executor.shutdown()
+    """,
+        within=20,
+    )

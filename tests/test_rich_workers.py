@@ -130,5 +130,7 @@ def test_plotly_and_transformers_show_what_they_do_in_a_notebook(either):
 def test_a_jobs_finished_bar_is_no_error_and_leaves_no_empty_display(xspawn, kernel):
     kernel.run("import tqdm\ndef count(): [time.sleep(0.1) for _ in tqdm.trange(15)]")
     out = kernel.run("xspawn.attach(xspawn.launch(count, nprocs=1, detach=True).id);")
-    assert [each["name"] for each in out.contents("stream") if "15/15" in each["text"]] == ["stdout"]
+    assert [each["name"] for each in out.contents("stream") if "15/15" in each["text"]] == [
+        "stdout"
+    ]
     assert all(out.displays)

@@ -9,7 +9,7 @@ import functools
 import os
 import threading
 from concurrent.futures import Future, InvalidStateError
-from multiprocessing import reduction
+from multiprocessing import connection, reduction
 from typing import Any
 
 from xspawn import _core
@@ -21,6 +21,7 @@ from xspawn._workers import chunks, interrupts, outcomes, popen, tasks, traces
 from xspawn._workers.inside.task_loop import Task, TaskLoop
 
 _LEAVING = -2  # As a task's call; its index is the worker's pid.
+_TO_LEAVE = 2.0  # Seconds.
 
 
 class _Task:
@@ -125,6 +126,16 @@ def _explain_break(library: Any, manager: Any) -> None:
             manager.pending_work_items.popitem()[1].future.set_exception(error)
 
 
+def _see_out(workers: list[Any]) -> None:
+    """One that is killed now may keep the lock behind which the others await their dismissal."""
+    while living := [each for each in workers if each.exitcode is None]:
+        has_lost_one = any(each.exitcode for each in workers)
+        sentinels = [each.sentinel for each in living]
+        if not connection.wait(sentinels, _TO_LEAVE) and has_lost_one:
+            for each in living:
+                each.kill()
+
+
 def _adapt_upkeep(library: Any) -> None:
     executor_type = library.ProcessPoolExecutor
 
@@ -167,6 +178,12 @@ def _adapt_upkeep(library: Any) -> None:
                 _explain_break(library, manager)
         original(manager, cause, *rest)
 
+    @wraps(library._ExecutorManagerThread, "shutdown_workers")
+    def _(original: Any, manager: Any) -> None:
+        original(manager)
+        if _results_of(manager, "result_queue"):
+            _see_out(list(manager.processes.values()))
+
     @wraps(library, "_process_worker")
     def _(
         original: Any, calls: Any, results: Any, initializer: Any, initargs: Any, most: Any = None
@@ -188,8 +205,8 @@ def _adapt_upkeep(library: Any) -> None:
     "()._broken "
     "()._mp_context ()._processes ()._max_workers ()._executor_manager_thread "
     "()._executor_manager_thread_wakeup",
-    _ExecutorManagerThread="terminate_broken ().processes ().pending_work_items "
-    "().executor_reference ().result_queue",
+    _ExecutorManagerThread="terminate_broken shutdown_workers ().processes "
+    "().pending_work_items ().executor_reference ().result_queue",
 )
 def adapt(library: Any) -> None:
     executor_type = library.ProcessPoolExecutor

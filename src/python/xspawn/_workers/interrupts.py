@@ -38,9 +38,10 @@ def postponed() -> Iterator[None]:
             signal.raise_signal(signal.SIGINT)
 
 
-def _press_again(main: int) -> None:
+def _press_again(main: int, cell: int) -> None:
     time.sleep(0.005)
-    signal.pthread_kill(main, signal.SIGINT)
+    if roles.current.cell == cell:
+        signal.pthread_kill(main, signal.SIGINT)
 
 
 def outlast_finalizers() -> None:
@@ -50,6 +51,6 @@ def outlast_finalizers() -> None:
     def _(original: Any, dropped: Any) -> None:
         is_main = threading.current_thread() is threading.main_thread()
         if dropped.exc_type is KeyboardInterrupt and is_main and roles.is_host():
-            _thread.start_new_thread(_press_again, (threading.get_ident(),))
+            _thread.start_new_thread(_press_again, (threading.get_ident(), roles.current.cell))
         else:
             original(dropped)
