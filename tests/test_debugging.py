@@ -190,12 +190,12 @@ def test_debug_opens_in_the_workers_failing_frame(either):
         ("list(ProcessPoolExecutor(2).map(invert, items, chunksize=5))", "0"),
     ],
 )
-def test_a_failed_map_names_its_item(notebook, call, named):
-    out = notebook.attempt(f"items, invert = range(-23, 20), lambda n: 1 / n\n{call}")
+def test_a_failed_map_names_its_item(kernel, call, named):
+    out = kernel.attempt(f"items, invert = range(-23, 20), lambda n: 1 / n\n{call}")
     assert f"The item at index 23 failed: {named}\n" in out.text
-    assert "The item" not in notebook.attempt("in_worker(invert, 0)").text
+    assert "The item" not in kernel.attempt("in_worker(invert, 0)").text
 
 
-def test_a_map_whose_worker_dies_names_its_item(notebook):
-    out = notebook.attempt("mp.Pool(2).map(lambda s: s == 'c' and os._exit(3), 'abcd', 1)")
+def test_a_map_whose_worker_dies_names_its_item(kernel):
+    out = kernel.attempt("mp.Pool(2).map(lambda s: s == 'c' and os._exit(3), 'abcd', 1)")
     assert "The item at index 2 failed: 'c'" in out.text
