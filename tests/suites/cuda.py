@@ -55,7 +55,7 @@ def test_programs_draw_no_warning_about_forks(gpu):
     assert out.text.split() == ["hello"]
 
 
-def test_a_result_arrives_where_its_device_is_missing(variables, start_kernel):
+def test_a_result_arrives_where_its_device_is_missing(shared, variables, start_kernel):
     login = start_kernel(PRELUDE, env={**variables, "CUDA_VISIBLE_DEVICES": ""})
     out = login.run("""
         def make():
