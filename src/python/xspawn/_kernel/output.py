@@ -15,6 +15,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from xspawn._base import imports, roles
+from xspawn._base.batch_runs import is_batch_cell
 from xspawn._base.json_text import as_json
 from xspawn._kernel.host import Host, Message
 from xspawn._workers import comms, displays, streams
@@ -25,12 +26,8 @@ class Request:
         self.message = message
         self.parent = as_json(message.get("header", {}))
         # A front end that takes no input is a batch runner, which drops an ended cell's output.
-        content = message.get("content", {})
-        self.is_live = content.get("allow_stdin", True)
-        is_cell = content.get("store_history", True) and not content.get("silent")
-        # `xspawn run` is one that does not.
-        is_ours = message.get("header", {}).get("session") == "xspawn"
-        self.is_batch = bool(is_cell and not self.is_live and not is_ours)
+        self.is_live = message.get("content", {}).get("allow_stdin", True)
+        self.is_batch = is_batch_cell(message)
 
 
 class Output:

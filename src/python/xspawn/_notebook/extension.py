@@ -20,6 +20,7 @@ from IPython.core.error import UsageError
 
 from xspawn import _core
 from xspawn._base import patching, roles
+from xspawn._base.batch_runs import is_batch_cell
 from xspawn._notebook import history
 from xspawn._notebook.session import Session
 
@@ -37,9 +38,8 @@ class _Publisher:
 
     def begin_cell(self, cell: int) -> None:
         request = self._kernel.get_parent() or {}
-        content, header = request.get("content", {}), request.get("header", {})
-        is_cell = content.get("store_history", True) and not content.get("silent")
-        if is_cell and not content.get("allow_stdin", True) and header.get("session") != "xspawn":
+        header = request.get("header", {})
+        if is_batch_cell(request):
             # A batch runner drops what comes for an earlier cell, so its cells share one parent.
             self._batch_parent.update(header)
             header = self._batch_parent

@@ -139,14 +139,14 @@ TABLE: dict[str, Setting] = {
 }
 
 # A loop of `submit` reads these again only if its code sets something up.
-SLOW: tuple[str, ...] = (
+SLOW = (
     "copyreg",
     "libraries' log levels",
     "pandas options",
     "matplotlib rcParams",
     "csv dialects",
+    "inline figures",
 )
-SLOW += ("inline figures",)
 # What is set in these follows whenever it was set, and no call of theirs goes unseen.
 PACKAGES = frozenset(setting.module.partition(".")[0] for setting in TABLE.values())
 sites: dict[str, Site] = {}  # Where the notebook changed each.
