@@ -1,6 +1,7 @@
 """Fail on an include or import that goes against the tables in docs/architecture.md.
 
 In each table, a row may use only the rows above it. Imports inside functions count too.
+Only src/os/ and _os/ may name what one system has and another lacks.
 """
 
 import ast
@@ -21,8 +22,8 @@ def levels(title: str) -> dict[str, int]:
 
 
 def includes() -> Iterator[tuple[Path, str, str]]:
-    for path in [*ROOT.glob("src/*/*.[ch]pp"), *ROOT.glob("kernel/*.[ch]pp")]:
-        own = str(path.parent.relative_to(ROOT))
+    for path in [*ROOT.glob("src/**/*.[ch]pp"), *ROOT.glob("kernel/*.[ch]pp")]:
+        own = "/".join(path.parent.relative_to(ROOT).parts[:2])
         yield path, own, own
         for folder in re.findall(r'#include "(\w+)/', path.read_text()):
             yield path, own, f"src/{folder}"
@@ -42,7 +43,28 @@ def imports() -> Iterator[tuple[Path, str, str]]:
                         yield path, own, inner if inner.startswith("_") else "__init__"
 
 
+SYSTEMS_CPP = re.compile(
+    r"#include <(?!Python|structmember|xxhash|zmq|fmt/|pybind11/)[\w/]+\.h>|#\s*if.*(WIN32|APPLE|linux)"
+    r"|(?<![\w>)])::[a-z_]+\("
+)
+SYSTEMS_PYTHON = re.compile(
+    r"(?m)^\s*import (fcntl|resource|select|msvcrt|_winapi)\b|signal\.(pthread_|SIG(?!INT|TERM|_))"
+    r"|\bos\.(register_at_fork|fork|exec|wait|[gs]etpg|[gs]etsid|statvfs|pread|sched_)\w*\((?!\))"
+)
+# The linker's way around xeus; and an explicit fork, which is POSIX's by its nature.
+EXEMPT = "src/os/", "xspawn/_os/", "kernel/interpose.hpp", "_workers/fork.py"
+
+
+def system_calls() -> Iterator[str]:
+    sources = [*ROOT.glob("src/*/*.[ch]pp"), *ROOT.glob("kernel/*.[ch]pp"), *PACKAGE.rglob("*.py")]
+    for path in (each for each in sources if not any(part in str(each) for part in EXEMPT)):
+        pattern = SYSTEMS_PYTHON if path.suffix == ".py" else SYSTEMS_CPP
+        for found in pattern.finditer(path.read_text()):
+            yield f"{path}: {found[0].strip()} belongs behind src/os/ or _os/"
+
+
 def offences() -> Iterator[str]:
+    yield from system_calls()
     for table, uses in ((levels("Folder"), includes()), (levels("In the package"), imports())):
         for path, own, used in uses:
             if used not in table or own not in table:

@@ -1,5 +1,5 @@
-# Finds what xspawn links. Sets fmt_library, XXHASH_LIBRARY, zmq_libraries and xeus_libraries, and
-# makes XSPAWN_KERNEL true or false.
+# Finds what xspawn links on Linux. Sets base_libraries, cli_libraries, zmq_libraries and
+# xeus_libraries, and makes XSPAWN_KERNEL true or false.
 
 if(XSPAWN_SELF_CONTAINED)
     # The unwinder stays the system's: exceptions pass between our two modules.
@@ -16,7 +16,6 @@ function(find_linked variable name)
     endif()
 endfunction()
 
-find_package(Threads REQUIRED)
 find_package(nlohmann_json 3.11 QUIET)
 find_package(fmt 9 QUIET)
 find_package(CLI11 2.6 QUIET)
@@ -58,14 +57,16 @@ elseif(XSPAWN_KERNEL)
     find_package(xeus-python 0.18.3 EXACT REQUIRED)
 endif()
 
+set(base_libraries nlohmann_json::nlohmann_json ${XXHASH_LIBRARY})
+set(cli_libraries CLI11::CLI11)
 if(NOT XSPAWN_SELF_CONTAINED)
-    set(fmt_library fmt::fmt)
+    list(APPEND base_libraries fmt::fmt)
     set(zmq_libraries ${ZMQ_LIBRARY})
     set(xeus_libraries xeus-python)
     return()
 endif()
 
-set(fmt_library fmt::fmt-header-only)
+list(APPEND base_libraries fmt::fmt-header-only)
 find_linked(SODIUM_LIBRARY sodium REQUIRED)
 set(zmq_libraries ${ZMQ_LIBRARY} ${SODIUM_LIBRARY} rt)
 if(XSPAWN_KERNEL)

@@ -3,6 +3,7 @@
 #include "debugger.hpp"
 #include "lifetime.hpp"
 #include "os/process.hpp"
+#include "os/signal_filter.hpp"
 
 #include <pybind11/stl.h>
 #include <xeus/xhelper.hpp>
@@ -137,7 +138,8 @@ void interpreter::note_state() {
 }
 
 void interpreter::log(const char* what, const std::exception& error) const {
-    ::dprintf(m_log, "xspawn: an error while %s: %s\n", what, error.what());
+    os::write_once(m_log,
+                   std::string("xspawn: an error while ") + what + ": " + error.what() + "\n");
 }
 
 json interpreter::answer() {

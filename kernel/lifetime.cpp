@@ -49,14 +49,11 @@ void exit_with_parent() {
 void interrupt_for_shutdown(const std::atomic<bool>& is_running) {
     os::signal_process(os::own_pid(), SIGINT);
     // Python misses a signal that comes just before it blocks, until another one wakes it.
-    struct sigaction wake{};
-    wake.sa_handler = [](int /*signal*/) {};
-    ::sigaction(SIGURG, &wake, nullptr);
     const os::signals_blocked blocked;
     std::thread([&is_running] {
         std::this_thread::sleep_for(std::chrono::milliseconds(300));
         if (is_running) {
-            os::signal_main_thread(SIGURG);
+            os::wake_main_thread();
         }
     }).detach();
 }

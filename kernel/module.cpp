@@ -5,6 +5,7 @@
 #include "lifetime.hpp"
 #include "os/files.hpp"
 #include "os/process.hpp"
+#include "os/signal_filter.hpp"
 #include "server.hpp"
 #include "streams.hpp"
 
@@ -69,7 +70,7 @@ PYBIND11_MODULE(_xeus, module) { // NOLINT
         try {
             run(connection_file, python, log);
         } catch (const std::exception& error) {
-            ::dprintf(log, "xspawn: the kernel failed: %s\n", error.what());
+            os::write_once(log, std::string("xspawn: the kernel failed: ") + error.what() + "\n");
             std::_Exit(1);
         }
     });

@@ -1,8 +1,8 @@
 #include "streams.hpp"
 
 #include "os/descriptor.hpp"
-
-#include <unistd.h>
+#include "os/process.hpp"
+#include "os/signal_filter.hpp"
 
 #include <csignal>
 #include <cstdio>
@@ -31,17 +31,13 @@ void remember(std::string_view text) {
 
 // Runs after Python's faulthandler, which has written the stacks and raised the signal again.
 void on_crash(int signal) {
-    if (::getpid() == last_words.pid) {
-        const auto say = [](const char* text, std::size_t size) {
-            return ::write(last_words.log, text, size) >= 0;
-        };
-        constexpr std::string_view title = "xspawn: the kernel crashed. The last of its stderr:\n";
-        say(title.data(), title.size());
-        say(last_words.recent.data(), last_words.size);
+    if (os::own_pid() == last_words.pid) {
+        const int log = last_words.log;
+        os::write_once(log, "xspawn: the kernel crashed. The last of its stderr:\n");
+        os::write_once(log, {last_words.recent.data(), last_words.size});
         std::array<char, 4096> unread{};
         if (os::bytes_waiting(last_words.error_pipe) > 0) {
-            const auto count = ::read(last_words.error_pipe, unread.data(), unread.size());
-            say(unread.data(), count > 0 ? static_cast<std::size_t>(count) : 0);
+            os::write_once(log, os::read_once(last_words.error_pipe, unread));
         }
     }
     std::signal(signal, SIG_DFL);
@@ -53,8 +49,11 @@ thread_local bool to_log = false; // NOLINT
 class error_buffer final : public std::streambuf {
     std::streamsize xsputn(const char* text, std::streamsize size) override {
         const auto count = static_cast<std::size_t>(size);
-        return to_log ? std::max<std::streamsize>(::write(last_words.log, text, count), size)
-                      : static_cast<std::streamsize>(std::fwrite(text, 1, count, stderr));
+        if (to_log) {
+            os::write_once(last_words.log, {text, count});
+            return size;
+        }
+        return static_cast<std::streamsize>(std::fwrite(text, 1, count, stderr));
     }
 
     int_type overflow(int_type letter) override {
@@ -76,15 +75,15 @@ int capture_streams(relay::event_loop& loop) {
     auto err = os::make_pipe();
     last_words.log = os::duplicate(2).release();
     last_words.error_pipe = err.read.get();
-    last_words.pid = ::getpid();
+    last_words.pid = os::own_pid();
     os::redirect(out.write.get(), 1);
     os::redirect(err.write.get(), 2);
-    std::setvbuf(stdout, nullptr, _IOLBF, 0);
+    os::buffer_c_lines();
     auto* const errors = new error_buffer; // Libraries write until the very end.
     std::cerr.rdbuf(errors);
     std::clog.rdbuf(errors);
     loop.listen(std::move(out.read), std::move(err.read), remember);
-    for (const int signal : {SIGSEGV, SIGABRT, SIGBUS, SIGFPE, SIGILL}) {
+    for (const int signal : {SIGSEGV, SIGABRT, os::sigbus, SIGFPE, SIGILL}) {
         std::signal(signal, on_crash);
     }
     return last_words.log;

@@ -112,13 +112,13 @@ class Command:
             [*prefix, "xspawn", *map(str, words)],
             **{"cwd": self.folder, "timeout": 120, "stdin": subprocess.DEVNULL, **options},
             capture_output=True,
-            text=True,
+            encoding="utf-8",
         )
         assert done.returncode == code, done.stdout + done.stderr
         return done
 
     def write(self, name, text):
-        (self.folder / name).write_text(textwrap.dedent(text).lstrip("\n"))
+        (self.folder / name).write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
         return name
 
     def detach(self, *words, **options):

@@ -99,9 +99,14 @@ def test_case(start_kernel, path, start):
         kernel = start_kernel(prelude="%load_ext xspawn", name="python3")
     else:
         kernel = start_kernel(NOTE_STARTS, env={"XSPAWN_WARM": "1" if start == "warm" else "0"})
+    play(kernel, path, start == "warm", "" if start == "extension" else start)
+
+
+def play(kernel, path, awaits_templates, start=""):
+    """With a `start`, all workers must start so."""
     later = []
     for code, directives in cells_of(path):
-        if start == "warm":
+        if awaits_templates:
             kernel.await_template()
         out = run_cell(kernel, code, dict(directives))
         assert "raises" in dict(directives) or out.error is None, out.text
@@ -110,6 +115,6 @@ def test_case(start_kernel, path, start):
                 later.append((out, want))
             elif word not in ("within", "interrupt-after", "cold"):
                 assert CHECKS[word](out, want), f"{word} {want}\n{out.text}"
-        if start != "extension":
+        if start:
             check_starts(kernel, start, dict(directives).get("cold"))
     kernel.pump_until(lambda: all(want in out.text for out, want in later), 2)

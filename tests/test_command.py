@@ -202,6 +202,10 @@ def test_the_doctor_names_each_problem_with_its_cure(xspawn, fake_cuda):
         "3 CUDA devices",
         "ok +engine mpi",
         "note +engine mindspore",
+        "pass +a crash is explained .*SIGSEGV",
+        "pass +the stop button",
+        r"pass +workers start from a template .* \d+ ms\n",
+        "ok +self-test",
     ):
         assert re.search(line, out), out
     spec = xspawn.folder / "kernels/xspawn"

@@ -162,7 +162,10 @@ def test_gvisor_gives_the_slower_route_and_true_endings(xspawn, gvisor):
         r"idle/exit .* code 3.*rank 0 \(pid \d+\) was killed by SIGKILL", text, re.DOTALL
     )
     assert "fine (pid" not in text and "code 0" not in text
-    assert "no subreaper, so workers start cold" in xspawn("doctor", prefix=gvisor).stdout
+    assert (
+        "no subreaper, so each template gives only one worker"
+        in xspawn("doctor", prefix=gvisor).stdout
+    )
 
 
 @pytest.fixture

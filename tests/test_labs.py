@@ -1,5 +1,6 @@
 """The course in examples/ runs as it is handed out, and its solutions pass its self-checks."""
 
+import os
 import re
 import shutil
 from pathlib import Path
@@ -18,7 +19,7 @@ SHOWN = {
     1: [
         r"sees \['notebook'\]",
         "The workers of In",
-        "fork: the lock is held",
+        "fork: the lock is held" if hasattr(os, "fork") else "this system cannot fork",
         "spawn: the lock is free",
     ],
     2: [
@@ -82,6 +83,10 @@ def test_the_labs_are_listed_and_saved_without_outputs():
 
 @pytest.mark.parametrize("lab", LABS, ids=lambda path: path.stem)
 def test_a_lab_runs_unsolved_and_its_solutions_pass(xspawn, lab):
+    check_lab(xspawn, lab)
+
+
+def check_lab(xspawn, lab, has_figures=True):
     notebook, number = nbformat.read(lab, as_version=4), int(lab.name[0])
     add_solutions(notebook.cells)
     nbformat.write(notebook, xspawn.folder / lab.name)
@@ -108,7 +113,8 @@ def test_a_lab_runs_unsolved_and_its_solutions_pass(xspawn, lab):
     figures = sum(
         "image/png" in each.get("data", ()) for cell in cells for each in cell.get("outputs", ())
     )
-    assert figures == sum("plt.show()" in cell.source for cell in cells if cell.cell_type == "code")
+    shows = sum("plt.show()" in cell.source for cell in cells if cell.cell_type == "code")
+    assert figures == shows * has_figures
 
 
 # By lab and exercise: plausible slips, each as a replacement in the solution.

@@ -1,5 +1,7 @@
 #include "base/options.hpp"
 
+#include "os/platform.hpp"
+
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
@@ -48,11 +50,13 @@ const option& option_named(const std::string& name, const std::string& source) {
 std::vector<fs::path> configuration_path(const fs::path& prefix, os::environment variables) {
     std::vector<fs::path> folders;
     std::istringstream listed(variables["JUPYTER_CONFIG_PATH"]);
-    for (std::string folder; std::getline(listed, folder, ':');) {
+    for (std::string folder; std::getline(listed, folder, os::this_platform.list_separator);) {
         folders.emplace_back(folder);
     }
     const auto& own = variables["JUPYTER_CONFIG_DIR"];
-    folders.push_back(own.empty() ? fs::path(variables["HOME"]) / ".jupyter" : fs::path(own));
+    folders.push_back(own.empty()
+                          ? fs::path(variables[os::this_platform.home_variable]) / ".jupyter"
+                          : fs::path(own));
     folders.insert(folders.end(),
                    {prefix / "etc/jupyter", "/usr/local/etc/jupyter", "/etc/jupyter"});
     return folders;
@@ -63,8 +67,10 @@ std::vector<fs::path> configuration_path(const fs::path& prefix, os::environment
 const std::vector<option>& all_options() {
     static const std::vector<option> table = {
         {"warm", kind::flag, 1,
-         "fork workers from a clean template that has imported your libraries"},
+         "start workers from a clean template that has imported your libraries"},
         {"warm_idle", kind::count, 300, "seconds after which an unused template is released"},
+        {"warm_memory", kind::size, std::int64_t{1} << 30,
+         "bytes for all templates, where each can give only one worker; 0 is no limit"},
         {"last_resort", kind::flag, 1,
          "fork for a start that has a value which cannot be sent, if no start method was chosen"},
         {"labels", kind::flag, 1, "label each line where several workers speak"},

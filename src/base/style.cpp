@@ -1,5 +1,7 @@
 #include "base/style.hpp"
 
+#include "os/clock.hpp"
+
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -31,10 +33,9 @@ std::string without_colour(std::string_view text) {
 }
 
 std::string local_time(double seconds, const char* format) {
-    const auto whole = static_cast<std::time_t>(seconds);
-    std::tm parts{};
+    const auto parts = os::local_parts(static_cast<std::time_t>(seconds));
     std::array<char, 48> text{};
-    std::strftime(text.data(), text.size(), format, ::localtime_r(&whole, &parts));
+    std::strftime(text.data(), text.size(), format, &parts);
     return text.data();
 }
 

@@ -1,8 +1,10 @@
 #include "cli/doctor.hpp"
 
 #include "base/style.hpp"
+#include "cli/checks.hpp"
 #include "jobs/engine.hpp"
 #include "os/folder.hpp"
+#include "os/platform.hpp"
 #include "os/program.hpp"
 #include "os/survey.hpp"
 #include "os/write_watch.hpp"
@@ -27,19 +29,21 @@ json ask_python(const installation& own) {
     const auto [code, text] =
         os::run_briefly({own.python, "-P", "-m", "xspawn._programs.facts"}, 120s);
     if (code != 0) {
-        throw std::runtime_error(fmt::format("{} cannot import xspawn. Install xspawn again.\n{}",
-                                             own.python.string(), text));
+        throw std::runtime_error(
+            fmt::format("{} cannot import xspawn. Install xspawn again.\n{}", own.python, text));
     }
     return json::parse(text.substr(text.rfind("\n{") + 1));
 }
 
 finding environment(const installation& own, const json& facts) {
-    if (facts.at("xspawn") != XSPAWN_VERSION || !fs::exists(own.job_program)) {
+    if (facts.at("xspawn") != XSPAWN_VERSION ||
+        (os::this_platform.has_jobs && !fs::exists(own.job_program))) {
         return {grade::problem,
                 "the command and the Python package do not match. Install xspawn again."};
     }
-    return {grade::ok, fmt::format("xspawn {}, Python {} ({}){}", XSPAWN_VERSION,
-                                   facts.at("python").get<std::string>(), own.python.string(),
+    return {grade::ok, fmt::format("xspawn {}, Python {} ({}) on {}{}", XSPAWN_VERSION,
+                                   facts.at("python").get<std::string>(), own.python,
+                                   facts.at("system").get<std::string>(),
                                    facts.at("libraries").get<std::string>())};
 }
 
@@ -65,9 +69,13 @@ finding kernelspec(const json& facts) {
 }
 
 finding system_calls() {
+    if (!os::this_platform.has_jobs) {
+        return {grade::ok,
+                "each template gives one worker; docs/platforms.md has the other differences"};
+    }
     std::vector<std::string> lacks;
     if (!os::can_adopt()) {
-        lacks.emplace_back("no subreaper, so workers start cold");
+        lacks.emplace_back("no subreaper, so each template gives only one worker");
     }
     if (!os::open_exit_signal(os::own_pid())) {
         lacks.emplace_back("no pidfd_open, so a death may be seen a quarter of a second late");
@@ -120,6 +128,9 @@ finding job_room() {
 }
 
 finding limits(const json& facts) {
+    if (facts.at("open_files").is_null()) {
+        return {grade::ok, fmt::format("{} processors", facts.at("processors").get<int>())};
+    }
     const std::int64_t files = facts.at("open_files");
     const std::int64_t processes = facts.at("processes");
     const auto text =
@@ -168,24 +179,30 @@ int doctor(const installation& own) {
         check("kernelspec", grade::problem, [&] { return kernelspec(facts); });
         check("limits", grade::problem, [&] { return limits(facts); });
     }
+    const bool is_whole = os::this_platform.has_jobs;
     check("system calls", grade::note, system_calls);
     check("configuration", grade::problem, [&] { return configuration(own); });
-    check("shared memory", grade::note, [] {
-        auto found = room_in(os::shared_memory_root(),
-                             "Values then go to disk, but DataLoader workers need "
-                             "room there: enlarge it (--shm-size for a container).");
-        found.level = std::min(found.level, grade::note);
-        return found;
-    });
+    if (is_whole) {
+        check("shared memory", grade::note, [] {
+            auto found = room_in(os::shared_memory_root(),
+                                 "Values then go to disk, but DataLoader workers need "
+                                 "room there: enlarge it (--shm-size for a container).");
+            found.level = std::min(found.level, grade::note);
+            return found;
+        });
+        check("logout", grade::note, logout);
+    }
     check("temporary files", grade::problem,
           [] { return room_in(os::temporary_root(), "Set TMPDIR to a folder with room."); });
     check("job folders", grade::problem, job_room);
-    check("logout", grade::note, logout);
     check("devices", grade::note, [&] {
         return finding{grade::ok, fmt::format("{} CUDA devices",
                                               ranks::count_gpus(own.job_program, own.python, {}))};
     });
-    for (const auto& name : jobs::engine_names()) {
+    if (!is_whole) {
+        check("jobs", grade::note, [] { return jobs::require_jobs(), finding{}; });
+    }
+    for (const auto& name : is_whole ? jobs::engine_names() : std::vector<std::string>()) {
         check("engine " + name, grade::note, [&] {
             jobs::check_plan({.python = own.python, .engine = name});
             const auto needed = name == "mpi" ? "mpi4py" : name == "mindspore" ? name : "";
@@ -198,7 +215,14 @@ int doctor(const installation& own) {
             return finding{grade::ok, "ready"};
         });
     }
-    return has_problem ? 1 : 0;
+    int code = 0;
+    out.write(false, "\n");
+    check("self-test", grade::problem, [&] {
+        code = run_checks(own, "self_test.txt");
+        return code == 0 ? finding{grade::ok, "all passed"}
+                         : finding{grade::problem, "please paste all of this into a report"};
+    });
+    return std::max(code, has_problem ? 1 : 0);
 }
 
 } // namespace xspawn::cli

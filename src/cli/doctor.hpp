@@ -1,4 +1,4 @@
-// xspawn doctor: what works on this host, and the cure for what does not.
+// xspawn doctor: what works on this host, the cure for what does not, and a self-test.
 #pragma once
 
 #include "cli/installation.hpp"

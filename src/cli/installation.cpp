@@ -2,17 +2,19 @@
 
 namespace xspawn::cli {
 
-installation::installation(const fs::path& program, fs::path interpreter, fs::path its_prefix)
-    : python(std::move(interpreter)), prefix(std::move(its_prefix)),
-      job_program(program.parent_path() / "xspawn-job") {}
+installation::installation(const fs::path& program, std::string interpreter, fs::path its_prefix)
+    : python(std::move(interpreter)), prefix(std::move(its_prefix)), package(program.parent_path()),
+      job_program((package / "xspawn-job").string()) {}
 
 std::vector<std::string> installation::command() const {
     return {python, "-P", "-m", "xspawn"};
 }
 
 std::vector<std::string> installation::kernel(const std::string& connection_file) const {
-    return {python, "-P",           "-c", "from xspawn._programs.kernel import main; main()",
-            "-f",   connection_file};
+    // Not with -P, under which IPython would not put the notebook's folder on the path later.
+    const auto* boot = "import sys; sys.flags.safe_path or sys.path.pop(0); "
+                       "from xspawn._programs.kernel import main; main()";
+    return {python, "-c", boot, "-f", connection_file};
 }
 
 } // namespace xspawn::cli

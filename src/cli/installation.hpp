@@ -9,11 +9,12 @@ namespace fs = std::filesystem;
 
 struct installation {
     // xspawn/__main__.py gives these three.
-    installation(const fs::path& program, fs::path interpreter, fs::path its_prefix);
+    installation(const fs::path& program, std::string interpreter, fs::path its_prefix);
 
-    fs::path python;
+    std::string python;
     fs::path prefix;
-    fs::path job_program;
+    fs::path package;
+    std::string job_program;
 
     // The words that run this command, and the kernel.
     std::vector<std::string> command() const;

@@ -78,7 +78,7 @@ int show_logs(const installation& own, const job& work, bool follows, std::optio
     os::catch_signals({SIGINT});
     int signal = 0;
     follow(own, work, out, rank, [&](bool has_caught_up) {
-        signal = out.is_broken() ? SIGPIPE : os::take_signal();
+        signal = out.is_broken() ? os::sigpipe : os::take_signal();
         return signal == 0 && (follows || !has_caught_up);
     });
     return signal != 0 ? os::exit_code_of(signal) : 0;
@@ -120,10 +120,10 @@ int remove_jobs(const std::vector<std::string>& names, bool all_finished) {
 
 int see_through(const installation& own, const job& work) {
     relay::console out;
-    os::catch_signals({SIGINT, SIGTERM, SIGHUP});
+    os::catch_signals({SIGINT, SIGTERM, os::sighup});
     int signal = 0;
     const auto state = follow(own, work, out, std::nullopt, [&](bool /*has_caught_up*/) {
-        const int latest = out.is_broken() ? SIGPIPE : os::take_signal();
+        const int latest = out.is_broken() ? os::sigpipe : os::take_signal();
         if (latest != 0 && std::exchange(signal, latest) == 0) {
             work.request_stop();
         } else if (latest == SIGINT) {

@@ -1,14 +1,8 @@
-// A kernel of the command's own, and the little of Jupyter's protocol that running cells takes.
-// The sockets are files in a private folder, so messages need no signature.
+// The little of Jupyter's protocol that running cells takes.
 #pragma once
 
-#include "base/messages.hpp"
 #include "base/time.hpp"
-#include "cli/installation.hpp"
-#include "os/folder.hpp"
-#include "os/program.hpp"
-
-#include <zmq.hpp>
+#include "cli/kernel_link.hpp"
 
 #include <functional>
 
@@ -31,21 +25,14 @@ public:
     // The signal that has interrupted a cell, or 0.
     int signal() const { return m_signal; }
     // Then a cell is interrupted as if by SIGALRM. One that goes on regardless is given up.
-    void set_deadline(double seconds) { m_deadline = steady_time() + seconds; }
+    void set_deadline(double seconds);
 
 private:
-    static void send(zmq::socket_t& socket, const std::string& id, const char* type,
-                     const json& content);
     // Takes what has come within a short while.
     void hear();
 
-    os::private_folder m_folder;
+    std::unique_ptr<kernel_link> m_link;
     listener m_on_message;
-    zmq::context_t m_context;
-    zmq::socket_t m_shell{m_context, zmq::socket_type::dealer};
-    zmq::socket_t m_control{m_context, zmq::socket_type::dealer};
-    zmq::socket_t m_iopub{m_context, zmq::socket_type::sub};
-    std::optional<os::child> m_process;
     std::string m_idle_after;
     std::string m_replied_to;
     json m_reply;

@@ -1,7 +1,7 @@
 #include "cli/kernelspec.hpp"
 
 #include "base/messages.hpp"
-#include "os/descriptor.hpp"
+#include "os/program.hpp"
 
 #include <fmt/format.h>
 
@@ -10,14 +10,15 @@
 namespace xspawn::cli {
 namespace {
 
-fs::path users_data_folder() {
-    auto variables = os::own_environment();
-    if (const auto& own = variables["JUPYTER_DATA_DIR"]; !own.empty()) {
-        return own;
+fs::path users_data_folder(const installation& own) {
+    const auto [code, text] = os::run_briefly(
+        {own.python, "-P", "-c",
+         "import json, jupyter_core.paths as p; print('\\n', json.dumps([p.jupyter_data_dir()]))"},
+        std::chrono::minutes(1));
+    if (code != 0) {
+        throw std::runtime_error("cannot find Jupyter's folder; use --prefix.\n" + text);
     }
-    const auto& shared = variables["XDG_DATA_HOME"];
-    return (shared.empty() ? fs::path(variables["HOME"]) / ".local/share" : fs::path(shared)) /
-           "jupyter";
+    return json::parse(text.substr(text.rfind("\n ["))).at(0).get<std::string>();
 }
 
 bool is_allowed(unsigned char letter) {
@@ -33,7 +34,7 @@ int register_kernel(const installation& own, const std::string& name, const std:
                           "'");
     }
     const auto folder =
-        fs::absolute(prefix.empty() ? users_data_folder() : fs::path(prefix) / "share/jupyter") /
+        fs::absolute(prefix.empty() ? users_data_folder(own) : fs::path(prefix) / "share/jupyter") /
         "kernels" / name;
     if (fs::is_symlink(folder)) {
         fs::remove(folder); // Writing through it would change another environment's files.
@@ -44,8 +45,7 @@ int register_kernel(const installation& own, const std::string& name, const std:
                     {"language", "python"},
                     {"metadata", {{"debugger", true}}}};
     os::write_file(folder / "kernel.json", spec.dump(2) + "\n");
-    fs::copy_file(own.job_program.parent_path() / "logo-svg.svg", folder / "logo-svg.svg",
-                  fs::copy_options::overwrite_existing);
+    os::write_file(folder / "logo-svg.svg", os::read_file(own.package / "logo-svg.svg"));
     fmt::print("Registered \"Python ({})\" in {}\n", name, folder.string());
     return 0;
 }

@@ -7,8 +7,9 @@
 namespace xspawn::cli {
 
 json read_notebook(const installation& own, const fs::path& path) {
-    const auto [code, text] = os::run_briefly(
-        {own.python, "-P", "-m", "xspawn._programs.read_notebook", path}, std::chrono::minutes(2));
+    const auto [code, text] =
+        os::run_briefly({own.python, "-P", "-m", "xspawn._programs.read_notebook", path.string()},
+                        std::chrono::minutes(2));
     if (code != 0) {
         throw std::runtime_error(path.string() + " " + text.substr(0, text.rfind('\n')));
     }

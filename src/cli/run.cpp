@@ -2,6 +2,7 @@
 
 #include "cli/job_commands.hpp"
 #include "cli/notebook_file.hpp"
+#include "jobs/engine.hpp"
 #include "os/files.hpp"
 #include "ranks/placement.hpp"
 
@@ -38,7 +39,7 @@ void check_and_wrap_notebook(const installation& own, run_request& request) {
     }
     read_notebook(own, plan.command.front());
     auto line = own.command();
-    line.insert(line.end(), {"run", fs::absolute(plan.command.front())});
+    line.insert(line.end(), {"run", fs::absolute(plan.command.front()).string()});
     if (!request.output.empty()) {
         line.push_back("--output=" + request.output);
     }
@@ -82,6 +83,9 @@ int run(const installation& own, run_request request) {
         if (!request.entry.empty() || is_plain) {
             return run_notebook(own, request);
         }
+    }
+    jobs::require_jobs();
+    if (plan.kind == "notebook") {
         check_and_wrap_notebook(own, request);
     } else if (!request.entry.empty() || !request.output.empty()) {
         throw usage_error("--entry and --output are for notebooks");

@@ -4,6 +4,7 @@
 #include "cli/notebook_file.hpp"
 #include "cli/run.hpp"
 #include "jobs/engine.hpp"
+#include "os/program.hpp"
 #include "relay/console.hpp"
 
 #include <fmt/format.h>
@@ -46,6 +47,9 @@ void check_request(const run_request& request) {
     const auto& entry = request.entry;
     if (!std::ranges::all_of(entry, [](char c) { return is_identifier_byte(c) || c == '.'; })) {
         throw usage_error("--entry takes the name of a function, not '" + entry + "'");
+    }
+    if (request.detach) {
+        jobs::require_jobs();
     }
     if (!entry.empty()) {
         jobs::check_plan(request.plan); // Before the cells, which may take long.
@@ -92,7 +96,7 @@ public:
                 return fail(at, reply);
             }
         }
-        if (kernel.signal() == SIGALRM) {
+        if (kernel.signal() == os::sigalrm) {
             m_console.write(true,
                             fmt::format("xspawn: cell {} of {} had not finished after {:g} s.\n",
                                         m_running.value_or(0) + 1, m_request.plan.command.front(),
@@ -127,7 +131,7 @@ private:
 
     void on_message(const std::string& id, const std::string& type, json content) {
         const bool is_cells = !id.empty() && id.find_first_not_of("0123456789") == id.npos;
-        const auto cell = is_cells ? std::optional(std::stoul(id)) : m_running;
+        const auto cell = is_cells ? std::optional<std::size_t>(std::stoul(id)) : m_running;
         if (!cell) {
             return;
         }
@@ -165,11 +169,11 @@ int run_notebook(const installation& own, const run_request& request) {
              {"outputs", json::array()}});
     }
     // The kernel runs where the notebook is, as in Jupyter.
-    if (const char* state = std::getenv("XSPAWN_STATE_DIR"); state != nullptr && *state != '\0') {
-        ::setenv("XSPAWN_STATE_DIR", fs::absolute(state).c_str(), 1);
+    if (const auto state = os::own_environment()["XSPAWN_STATE_DIR"]; !state.empty()) {
+        os::set_variable("XSPAWN_STATE_DIR", fs::absolute(state).string());
     }
     fs::current_path(path.parent_path());
-    os::catch_signals({SIGINT, SIGTERM, SIGHUP});
+    os::catch_signals({SIGINT, SIGTERM, os::sighup});
     notebook_run running(notebook["cells"], request);
     const auto save = [&] {
         if (!output.empty()) {

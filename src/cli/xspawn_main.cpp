@@ -1,11 +1,12 @@
 // The xspawn command: its options and help. See docs/command.md.
 
+#include "cli/checks.hpp"
 #include "cli/doctor.hpp"
-#include "cli/gpu_check.hpp"
 #include "cli/job_commands.hpp"
 #include "cli/kernelspec.hpp"
 #include "cli/run.hpp"
 #include "jobs/engine_run.hpp"
+#include "relay/console.hpp"
 
 #include <CLI/CLI.hpp>
 
@@ -215,8 +216,8 @@ int dispatch(const cli::installation& own, words line) {
     offer->add_option("--prefix", prefix, "Only to the Jupyter of this environment")
         ->type_name("FOLDER");
 
-    add("doctor", "Check the installation and this host", 0, [&] {
-        return flag ? cli::check_gpus(own) : cli::doctor(own);
+    add("doctor", "Check the installation and this host, and try workers in a kernel", 0, [&] {
+        return flag ? cli::run_checks(own, "gpu_check.txt") : cli::doctor(own);
     })->add_flag("--gpu", flag, "Instead, try pools, launches and tensors on the GPUs");
     app.require_subcommand(0, 1);
 
@@ -239,13 +240,13 @@ int dispatch(const cli::installation& own, words line) {
 } // namespace
 
 int main(int argc, char** argv) try {
-    std::signal(SIGPIPE, SIG_IGN);
-    const words line(argv, argv + argc);
+    os::ignore_signal(os::sigpipe);
+    const auto line = os::own_arguments(argc, argv);
     if (line.size() < 3 || !std::filesystem::is_directory(line[2])) {
         throw cli::usage_error("run this as `xspawn` or `python -m xspawn`");
     }
     return dispatch({line[0], line[1], line[2]}, {line.begin() + 3, line.end()});
 } catch (const std::exception& error) {
-    std::cerr << "xspawn: " << error.what() << '\n';
+    relay::console().write(true, std::string("xspawn: ") + error.what() + "\n");
     return dynamic_cast<const cli::usage_error*>(&error) != nullptr ? cli::exit_code_of_usage : 1;
 }

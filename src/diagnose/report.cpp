@@ -57,7 +57,7 @@ std::string in_full(const failure& what) {
     } else if (const auto frames = render(what.last_stack); !frames.empty()) {
         text += "It was here (most recent call last):\n" + frames;
     }
-    if (!what.error && what.exit_code == -SIGKILL) {
+    if (!what.error && what.exit_code == -os::sigkill) {
         const auto size = what.last_size == 0 ? ""
                                               : fmt::format(" Its last known size was {}.",
                                                             byte_size(what.last_size));

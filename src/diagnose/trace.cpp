@@ -18,14 +18,21 @@ namespace {
 
 constexpr std::size_t width = 75;
 
+// With the same separators on all systems.
+std::string file_of(const frame& at) {
+    auto file = at.file;
+    std::ranges::replace(file, '\\', '/');
+    return file;
+}
+
 bool is_plumbing(const frame& at) {
     static constexpr std::array files = std::to_array<std::string_view>(
         {"/multiprocessing/process.py", "/multiprocessing/spawn.py", "/multiprocessing/pool.py",
          "/concurrent/futures/process.py", "<frozen runpy>"});
-    return at.file.find("/xspawn/_") != std::string::npos ||
-           at.file.starts_with("<frozen importlib") ||
+    const auto own = file_of(at);
+    return own.find("/xspawn/_") != std::string::npos || at.file.starts_with("<frozen importlib") ||
            (at.file == "<string>" && at.function == "<module>" && at.line == 1) ||
-           std::ranges::any_of(files, [&](auto file) { return at.file.ends_with(file); });
+           std::ranges::any_of(files, [&](auto file) { return own.ends_with(file); });
 }
 
 std::string source_line(int number, bool marked, std::string_view text) {
@@ -65,7 +72,8 @@ std::string indent(const std::string& text) {
 }
 
 bool is_installed(const frame& at) {
-    return at.file.find("/lib/python3") != std::string::npos || at.file.starts_with("<");
+    return file_of(at).find("/lib/python3") != std::string::npos ||
+           at.file.find("\\Lib\\") != std::string::npos || at.file.starts_with("<");
 }
 
 bool is_in_cell(const frame& at) {
@@ -93,7 +101,9 @@ std::string unescape(std::string_view text) {
         const auto kind =
             text.size() > 1 && text[0] == '\\' ? std::string_view("xuU").find(text[1]) : text.npos;
         const std::size_t digits = kind == text.npos ? 0 : std::size_t{2} << kind;
-        if (digits == 0 || text.size() < digits + 2) {
+        // It leaves a backslash as it is, as in C:\Users.
+        if (digits == 0 ||
+            std::min(text.find_first_not_of("0123456789abcdef", 2), text.size()) < digits + 2) {
             result += text[0];
             text.remove_prefix(1);
             continue;
@@ -238,7 +248,7 @@ std::string whereabouts(const stack& frames) {
                at.function != "decorate_context" && at.function != "inner";
     };
     auto call = std::find_if(std::next(own), frames.end(), [&](const frame& at) {
-        return is_named(at) && at.file.ends_with("/distributed_c10d.py");
+        return is_named(at) && file_of(at).ends_with("/distributed_c10d.py");
     });
     call = call != frames.end() ? call : std::find_if(std::next(own), frames.end(), is_named);
     return (call != frames.end() ? "in " + call->function + " at " : "at ") + place_of(frames);
@@ -247,9 +257,9 @@ std::string whereabouts(const stack& frames) {
 bool waits_for_peers(const stack& frames) {
     const auto own = users_frame(frames);
     return std::any_of(own, frames.end(), [](const frame& at) {
-        return at.file.find("/torch/distributed/") != std::string::npos ||
+        return file_of(at).find("/torch/distributed/") != std::string::npos ||
                at.file == unfinished_collective ||
-               (at.file.ends_with("/parallel/distributed.py") && at.function != "forward" &&
+               (file_of(at).ends_with("/parallel/distributed.py") && at.function != "forward" &&
                 at.function != "_run_ddp_forward") ||
                at.function == "_engine_run_backward";
     });

@@ -1,7 +1,7 @@
 #include "extract/module.hpp"
 
 #include "base/digest.hpp"
-#include "os/descriptor.hpp"
+#include "os/files.hpp"
 
 namespace xspawn::extract {
 namespace fs = std::filesystem;
@@ -63,7 +63,7 @@ fs::path write_module(const fs::path& root, const module_text& text,
         }
         fs::rename(draft, folder);
     } catch (const std::system_error&) {
-        fs::remove_all(draft, ignored);
+        os::remove_folder(draft);
         if (!fs::exists(folder, ignored)) {
             throw;
         }

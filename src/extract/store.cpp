@@ -1,6 +1,7 @@
 #include "extract/store.hpp"
 
 #include "base/digest.hpp"
+#include "os/files.hpp"
 #include "os/folder.hpp"
 #include "os/process.hpp"
 
@@ -28,8 +29,8 @@ void stored_value::mend() {
 
 stored_value::~stored_value() {
     if (os::own_pid() == m_creator) {
-        std::error_code ignored;
-        fs::remove(m_path, ignored);
+        m_content.reset();
+        os::remove_when_free(m_path);
     }
 }
 
@@ -54,6 +55,7 @@ std::shared_ptr<stored_value> value_store::put(std::string_view data, std::size_
 
 void value_store::mend() {
     const std::scoped_lock lock(m_mutex);
+    os::remove_when_free();
     std::ranges::for_each(m_folders, os::restore_private_folder);
     for (const auto& [key, weak] : m_values) {
         if (const auto value = weak.lock()) {
@@ -84,7 +86,7 @@ std::string value_store::write(std::string_view data, std::size_t limit) {
         }
         try {
             os::write_file(folder / name, data);
-            return folder / name;
+            return (folder / name).string();
         } catch (const std::system_error& error) {
             failure = error.code();
             if (failure == std::errc::too_many_files_open) {
@@ -93,10 +95,10 @@ std::string value_store::write(std::string_view data, std::size_t limit) {
         }
     }
     throw std::system_error(
-        failure,
-        fmt::format("xspawn cannot store {} bytes for its workers, in shared memory or in "
-                    "{}. Free some space, or start Jupyter with TMPDIR set to a larger disk",
-                    data.size(), m_folders.back().string()));
+        failure, fmt::format("xspawn cannot store {} bytes for its workers, in shared memory or in "
+                             "{}. Free some space, or start Jupyter with TMPDIR (on Windows, TMP) "
+                             "set to a larger disk",
+                             data.size(), m_folders.back().string()));
 }
 
 } // namespace xspawn::extract

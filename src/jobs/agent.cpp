@@ -1,6 +1,7 @@
 #include "jobs/agent.hpp"
 
 #include "extract/line_map.hpp"
+#include "jobs/channel.hpp"
 #include "jobs/engine.hpp"
 #include "jobs/messages.hpp"
 #include "jobs/rank_process.hpp"
@@ -82,7 +83,7 @@ private:
 
     // Slurm warns with the first two, and gives time after SIGTERM too.
     void heed(int signal) {
-        const bool is_users = signal == SIGUSR1 || signal == SIGUSR2;
+        const bool is_users = signal == os::sigusr1 || signal == os::sigusr2;
         if (is_users && m_rank) {
             m_rank->signal(signal);
         }
@@ -263,7 +264,7 @@ private:
 } // namespace
 
 int run_agent(const job& work, const std::string& python) {
-    os::catch_signals({SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2});
+    os::catch_signals({SIGTERM, SIGINT, os::sighup, os::sigusr1, os::sigusr2});
     const auto known = work.read("contact.json");
     if (known.empty()) {
         throw std::runtime_error("job " + work.plan().id + " is not running");

@@ -5,6 +5,7 @@
 // can read. No socket is shared between threads.
 #pragma once
 
+#include "jobs/contact.hpp"
 #include "relay/sink.hpp"
 
 #include <zmq.hpp>
@@ -13,16 +14,6 @@
 #include <optional>
 
 namespace xspawn::jobs {
-
-struct contact {
-    std::string address;
-    int port = 0;
-    std::string key;
-    std::string token;
-    std::string folder;  // The job's, on the supervisor's host.
-    int engine_port = 0; // A free one, for an engine that must be told where to meet.
-};
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(contact, address, port, key, token, folder, engine_port)
 
 class supervisor_end {
 public:

@@ -2,6 +2,7 @@
 
 #include "base/options.hpp"
 #include "os/files.hpp"
+#include "os/platform.hpp"
 #include "os/program.hpp"
 
 #include <fmt/format.h>
@@ -31,7 +32,7 @@ int number_in(const std::string& text) {
 // That of the Python environment comes first: it is the one that its mpi4py was built for.
 std::string tool(const manifest& plan, const std::string& name, const char* cure) {
     const auto variables = variables_for(plan);
-    auto path = os::find_program(fs::path(plan.python).parent_path() / name, variables);
+    auto path = os::find_program((fs::path(plan.python).parent_path() / name).string(), variables);
     if (plan.variables.contains("PATH") || path.empty()) {
         path = os::find_program(name, variables);
     }
@@ -254,8 +255,9 @@ public:
             log.append(letter == '%' ? 2 : 1, letter);
         }
         const words line{find(plan, "sbatch"), "--wait", "--open-mode=append", "--output=" + log};
-        return {
-            {line + size + for_batch + words{at.folder / "batch.sh"} + for_step + at.agent(), {}}};
+        return {{line + size + for_batch + words{(at.folder / "batch.sh").string()} + for_step +
+                     at.agent(),
+                 {}}};
     }
 
     rank_position position_of(const manifest& /*plan*/, os::environment variables) const override {
@@ -326,8 +328,20 @@ const engine& engine_named(const std::string& name) {
     return *all.at(static_cast<std::size_t>(at));
 }
 
+void require_jobs() {
+    if (!os::this_platform.has_jobs) {
+        throw std::runtime_error(fmt::format(
+            "detached jobs, engines and the running of scripts need Linux; on {}, launch a "
+            "function on this host, with wait=False for the background.",
+            os::this_platform.name));
+    }
+}
+
 void check_plan(const manifest& plan) {
     const auto& chosen = engine_named(plan.engine);
+    if (plan.engine != "local" || plan.nnodes > 1) {
+        require_jobs();
+    }
     const auto is_odd = [](unsigned char letter) { return letter == '/' || std::iscntrl(letter); };
     if (plan.name.size() > 100 || plan.name == "." || std::ranges::any_of(plan.name, is_odd)) {
         throw std::invalid_argument("a job's name is one line of at most 100 bytes, with no /");

@@ -2,7 +2,7 @@
 // the agents run the ranks, and report to the supervisor.
 #pragma once
 
-#include "jobs/channel.hpp"
+#include "jobs/contact.hpp"
 #include "jobs/job.hpp"
 
 namespace xspawn::jobs {
@@ -18,7 +18,7 @@ struct host_plan {
     int node_rank = 0;
     bool is_supervisors = true;
 
-    std::vector<std::string> agent() const { return {program, "agent", folder, python}; }
+    std::vector<std::string> agent() const { return {program, "agent", folder.string(), python}; }
 };
 
 struct invocation {
@@ -57,6 +57,8 @@ public:
 
 const std::vector<std::string>& engine_names();
 const engine& engine_named(const std::string& name);
+// Throws where the platform has no supervisors.
+void require_jobs();
 // Throws std::invalid_argument or std::runtime_error unless the job can start.
 void check_plan(const manifest& plan);
 // The launcher's variables, and the job's.

@@ -71,7 +71,7 @@ int join_job(const job& work, const fs::path& program, const std::string& python
     }
     const auto reach = known.get<contact>();
     const auto own = address.empty() ? os::address_towards(reach.address) : os::resolve(address);
-    os::catch_signals({SIGTERM, SIGINT, SIGHUP});
+    os::catch_signals({SIGTERM, SIGINT, os::sighup});
     engine_run running({plan, work.folder(), reach, program, python, own, node_rank, false});
     while (!running.await(1s)) {
         if (const int signal = os::take_signal()) {

@@ -8,7 +8,7 @@ namespace xspawn::jobs {
 
 follower::follower(job work, relay::sink& to, view how)
     : m_job(std::move(work)), m_view(std::move(how)), m_transcript(m_view.cell, to, m_view.output),
-      m_journal(m_job.folder() / "journal") {
+      m_journal((m_job.folder() / "journal").string()) {
     m_view.output.labels &= !m_view.rank && m_job.plan().world() > 1;
     if (m_view.rank && (*m_view.rank < 0 || *m_view.rank >= m_job.plan().world())) {
         throw std::invalid_argument("job " + m_job.plan().id + " has the ranks 0 to " +

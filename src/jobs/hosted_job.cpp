@@ -6,7 +6,7 @@ namespace xspawn::jobs {
 
 // The relay's thread writes it.
 struct hosted_job::shared_journal {
-    explicit shared_journal(const fs::path& file) : writer(file) {}
+    explicit shared_journal(const fs::path& file) : writer(file.string()) {}
 
     std::mutex mutex;
     journal_writer writer;

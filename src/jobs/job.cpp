@@ -3,6 +3,7 @@
 #include "base/digest.hpp"
 #include "jobs/engine.hpp"
 #include "os/files.hpp"
+#include "os/platform.hpp"
 #include "os/program.hpp"
 #include "workers/sweep.hpp"
 
@@ -38,10 +39,11 @@ fs::path jobs_folder() {
     if (const fs::path state = variables["XDG_STATE_HOME"]; state.is_absolute()) {
         return state / "xspawn/jobs";
     }
-    if (variables["HOME"].empty()) {
+    const auto& home = variables[os::this_platform.home_variable];
+    if (home.empty()) {
         throw std::runtime_error("there is no place for jobs: set HOME or XSPAWN_STATE_DIR");
     }
-    return fs::path(variables["HOME"]) / ".local/state/xspawn/jobs";
+    return (fs::path(home) / ".local/state/xspawn/jobs").make_preferred();
 }
 
 json overview_of(const ranks::progress& seen, const std::vector<ranks::progress::sample>& samples,
@@ -71,7 +73,7 @@ job::job(fs::path folder) : m_folder(std::move(folder)) {
 }
 
 job job::find(const std::string& name) {
-    if (name.find('/') != name.npos || name == ".") {
+    if (fs::path(name).has_parent_path() || name == ".") {
         return job(fs::weakly_canonical(fs::absolute(name)));
     }
     if (std::error_code ignored;
@@ -164,7 +166,9 @@ void job::remove() const {
         throw std::runtime_error(
             fmt::format("job {0} is running; end it first, with `xspawn stop {0}`", m_plan.id));
     }
-    fs::remove_all(m_folder);
+    if (!os::remove_folder(m_folder)) {
+        throw std::runtime_error("cannot remove all of " + m_folder.string());
+    }
 }
 
 draft::draft() {
@@ -179,15 +183,16 @@ draft::draft() {
 }
 
 draft::~draft() {
-    if (std::error_code ignored; m_lock) {
-        fs::remove_all(m_folder, ignored);
+    if (m_lock) {
+        m_lock.close();
+        os::remove_folder(m_folder);
     }
 }
 
 void draft::write_plan(manifest plan) {
-    plan.id = m_folder.filename();
+    plan.id = m_folder.filename().string();
     plan.created = wall_time();
-    plan.directory = fs::current_path();
+    plan.directory = fs::current_path().string();
     check_plan(plan);
     try {
         os::replace_file(m_folder / manifest_file, json(plan).dump(1));
@@ -204,12 +209,14 @@ job draft::keep(manifest plan, os::descriptor& lock) {
 
 job draft::start(manifest plan, const fs::path& program, bool detached) {
     using namespace std::chrono_literals;
+    require_jobs();
     write_plan(std::move(plan));
     const auto null = os::open_null();
     const auto log = os::open_to_append(m_folder / "engine.log");
     auto variables = os::own_environment();
     variables.erase(session_variable); // Or that session's end would be the job's.
-    os::child first({{program, "supervise", m_folder, std::to_string(detached ? 0 : os::own_pid())},
+    os::child first({{program.string(), "supervise", m_folder.string(),
+                      std::to_string(detached ? 0 : os::own_pid())},
                      variables,
                      {null.get(), log.get(), log.get(), m_lock.get()}});
     while (!first.exit_code()) {

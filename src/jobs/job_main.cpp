@@ -12,7 +12,7 @@
 int main(int argc, char** argv) try {
     using namespace xspawn;
     const std::vector<std::string> words(argv + 1, argv + argc);
-    std::signal(SIGPIPE, SIG_IGN);
+    os::ignore_signal(os::sigpipe);
     if (words.size() == 3 && words[0] == "supervise") {
         const jobs::job work(words[1]);
         os::leave_session();

@@ -99,7 +99,7 @@ void rank_process::poll() {
     }
     if (m_kill_due && clock::now() >= *m_kill_due) {
         m_kill_due.reset();
-        m_child->signal(SIGKILL);
+        m_child->signal(os::sigkill);
     }
     const bool is_over = has_ended(code);
     if (is_over) {

@@ -1,4 +1,5 @@
 #include "jobs/supervisor.hpp"
+#include "jobs/channel.hpp"
 
 #include "jobs/agent_table.hpp"
 #include "jobs/engine_run.hpp"
@@ -263,7 +264,7 @@ private:
 
 void supervise_job(const job& work, int owner) {
     os::catch_signals({SIGTERM, SIGINT});
-    std::signal(SIGHUP, SIG_IGN);
+    os::ignore_signal(os::sighup);
     workers::workspace::remove_abandoned();
     outcome result;
     bool is_abandoned = false;

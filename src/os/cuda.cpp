@@ -1,31 +1,23 @@
 #include "os/cuda.hpp"
 
-#include <dlfcn.h>
+#include "os/library.hpp"
 
 namespace xspawn::os {
 namespace {
 
-constexpr const char* driver_name = "libcuda.so.1";
 constexpr int not_initialised = 3;
 
 // Also gives `not_initialised` where the driver is not loaded.
 template <class... Arguments>
 int call(const char* name, Arguments... arguments) {
-    void* driver = ::dlopen(driver_name, RTLD_LAZY | RTLD_NOLOAD);
-    if (driver == nullptr) {
-        return not_initialised;
-    }
-    const auto function = reinterpret_cast<int (*)(Arguments...)>(::dlsym(driver, name));
-    const int result = function != nullptr ? function(arguments...) : not_initialised;
-    ::dlclose(driver);
-    return result;
+    const auto function = reinterpret_cast<int (*)(Arguments...)>(find_loaded(cuda_driver, name));
+    return function != nullptr ? function(arguments...) : not_initialised;
 }
 
 } // namespace
 
 bool cuda_is_loaded() {
-    void* driver = ::dlopen(driver_name, RTLD_LAZY | RTLD_NOLOAD);
-    return driver != nullptr && ::dlclose(driver) == 0;
+    return find_loaded(cuda_driver, "cuInit") != nullptr;
 }
 
 bool cuda_initialised() {
@@ -42,7 +34,7 @@ bool is_pinned(std::uintptr_t address) {
 
 int count_cuda_devices() {
     int count = 0;
-    const bool is_known = ::dlopen(driver_name, RTLD_LAZY) != nullptr && call("cuInit", 0U) == 0 &&
+    const bool is_known = load_library(cuda_driver) && call("cuInit", 0U) == 0 &&
                           call("cuDeviceGetCount", &count) == 0;
     return is_known ? count : 0;
 }

@@ -1,9 +1,12 @@
 // File descriptors: ownership, pipes and plain reads and writes.
 // Every descriptor made here is close-on-exec. Failures throw std::system_error.
+// On Windows they are the C runtime's, which Python shares. Text and paths are UTF-8 there.
 #pragma once
 
 #include <chrono>
 #include <cstdint>
+#include <filesystem>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -42,21 +45,25 @@ int checked(long result, const std::string& what);
 pipe_ends make_pipe();
 descriptor duplicate(int fd);
 descriptor open_null();
-// A nameless file in memory, which does not count against /dev/shm.
+// A nameless file, which does not count against /dev/shm. On Linux it is in memory.
 descriptor make_memory_file(std::size_t size = 0);
 // Makes `target` (1 or 2, say) refer to what `fd` does. Children inherit it.
 void redirect(int fd, int target);
 // Equal for two descriptors of one file or pipe.
 std::uint64_t identity_of(int fd);
-// Bytes waiting in a pipe, asked of either end, or in a stream socket.
+// In a stream socket, or at the reading end of a pipe.
 std::size_t bytes_waiting(int fd);
+// The same, asked of a pipe's writing end; nothing where the system does not tell.
+std::optional<std::size_t> bytes_unread(int fd);
+// Makes the C library's stdout pass each line on.
+void buffer_c_lines();
 
 void write_all(int fd, std::string_view data);
 // Appends what can be read at once. False at the end of the stream.
 bool read_available(int fd, std::string& into);
 // The whole file, or nothing if it cannot be read.
-std::string read_file(const std::string& path);
-void write_file(const std::string& path, std::string_view data);
+std::string read_file(const std::filesystem::path& path);
+void write_file(const std::filesystem::path& path, std::string_view data);
 
 constexpr std::chrono::milliseconds forever{-1};
 // The descriptors that are readable or closed. A signal ends the wait early.

@@ -30,7 +30,8 @@ void remove_abandoned_folders(const std::filesystem::path& parent);
 void restore_private_folder(const std::filesystem::path& path);
 
 std::filesystem::path temporary_root();
-// Where files are kept in memory. It may be missing or tiny.
+// Where files are kept in memory. It may be missing or tiny, and is empty on other systems than
+// Linux.
 std::filesystem::path shared_memory_root();
 
 } // namespace xspawn::os

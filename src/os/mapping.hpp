@@ -1,8 +1,8 @@
 // A file mapped into memory. It holds no descriptor, and stays valid if the file is removed.
 #pragma once
 
+#include <filesystem>
 #include <span>
-#include <string>
 #include <utility>
 
 namespace xspawn::os {
@@ -13,7 +13,7 @@ public:
 
     mapping(int fd, sharing mode);
     // Copy-on-write.
-    explicit mapping(const std::string& path);
+    explicit mapping(const std::filesystem::path& path);
     mapping(mapping&& other) noexcept : m_bytes(std::exchange(other.m_bytes, {})) {}
     mapping(const mapping&) = delete;
     mapping& operator=(const mapping&) = delete;

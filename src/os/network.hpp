@@ -12,10 +12,13 @@ struct listener {
     int port = 0;
 };
 
-// On a port that the system chooses.
+// On a port that the system chooses. Windows gives only the port, which was free a moment ago.
 listener listen_on(const std::string& address);
 
 std::string host_name();
+
+// The rest is there only where jobs are.
+
 // The numeric address of a name. Throws if it has none.
 std::string resolve(const std::string& host);
 // The address that this host would use to reach another. Nothing is sent.

@@ -21,7 +21,8 @@ enum class transfer { done, interrupted, closed };
 
 constexpr std::size_t most_fds_in_packet = 200;
 
-socket_ends make_packet_sockets();
+// One that `is_for_tasks` blocks its sender early, however large the packets are.
+socket_ends make_packet_sockets(bool is_for_tasks = false);
 socket_ends make_stream_sockets();
 
 // Blocks while the socket is full.
@@ -29,14 +30,18 @@ transfer send_packet(int socket, std::string_view data, std::span<const int> fds
                      std::string_view header = {});
 // Blocks while the socket is empty. The system writes the sender's header straight into `header`:
 // if that is shared memory, others can tell who took the packet even if the taker dies at once.
+// On Windows it is copied there a few instructions later.
 transfer receive_packet(int socket, packet& into, std::span<char> header = {});
 
 // The same, carrying on after signals. False if the other end has gone.
 bool deliver(int socket, std::string_view data, std::span<const int> fds = {});
 bool collect(int socket, packet& into);
 
-// Ends both directions, for every process that holds either end.
+// Of a near end: ends both directions, for every process that holds either end. What has not been
+// received may be lost.
 void shut_down(int socket);
+// Before that, for an end at which large packets may wait: Windows would keep their files.
+void drop_waiting(int socket, std::size_t header_size);
 // Writes to a stream socket if it has room, and otherwise drops the data.
 void send_if_room(int socket, std::string_view data);
 

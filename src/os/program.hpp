@@ -7,12 +7,14 @@
 
 namespace xspawn::os {
 
-// Carries on in a child that has no parent and leads a session with no terminal.
+std::vector<std::string> own_arguments(int count, char** given);
+// Carries on in a child that has no parent and leads a session with no terminal. Only with jobs.
 void leave_session();
 // From now on these signals are only noted, and end a wait early.
 void catch_signals(std::initializer_list<int> signals);
 // The latest since the last call, or 0.
 int take_signal();
+void set_variable(const std::string& name, const std::string& value);
 // The path of a program, as a shell would find it with these variables; or nothing.
 std::string find_program(const std::string& name, const environment& variables);
 // Runs a program to its end, and returns its exit code and what it wrote. One that takes longer

@@ -1,4 +1,4 @@
-// Deciding about SIGINT by who has sent it.
+// Deciding about SIGINT by who has sent it. On Windows, where only xspawn sends it, none is needed.
 #pragma once
 
 #include <span>
@@ -17,5 +17,8 @@ void catch_interrupts(interrupt_test tell);
 // For the start of a small file. Both are safe in a handler, and ignore errors.
 void read_in_handler(const std::string& path, std::span<std::byte> into);
 void write_in_handler(const std::string& path, std::span<const std::byte> data);
+// Likewise, but not on Windows. The first gives the part that was read.
+std::string_view read_once(int fd, std::span<char> into);
+void write_once(int fd, std::string_view data);
 
 } // namespace xspawn::os

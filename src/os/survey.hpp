@@ -25,6 +25,7 @@ struct process_facts {
 
 std::optional<process_facts> facts_of(int pid);
 bool shows_exit_codes();
+// Empty on Windows, where the system itself ends what descends from workers.
 std::vector<process_facts> all_processes();
 bool has_handler(int pid, int signal);
 // Whether the process was started with this NAME=value entry in its environment.
@@ -33,10 +34,14 @@ bool started_with(int pid, std::string_view entry);
 // What a descriptor of a process refers to, such as "pipe:[12]"; empty if that cannot be told.
 std::string file_behind(int pid, int fd);
 
-std::filesystem::path own_program();
-// Both are empty where the system does not tell.
-std::vector<int> own_threads();
 std::vector<int> own_descriptors();
+// Only with jobs.
+std::filesystem::path own_program();
+// How often this thread has had to wait, and how often it has lost its processor; if that is known.
+std::optional<std::pair<long, long>> thread_switches();
+
+// These four serve forks, and do nothing on other systems than Linux.
+std::vector<int> own_threads();
 void name_thread(int thread, const std::string& name);
 // The names of this process's threads, but for the calling one.
 std::vector<std::string> other_threads();
@@ -48,7 +53,7 @@ struct shared_region {
     std::uintptr_t end = 0;
     std::uint64_t offset = 0;
     bool writable = false;
-    std::string path; // Not a file's, if that has been removed or there never was one.
+    std::string path; // Not a file's, if that is unknown, removed or there never was one.
     int fd = -1;      // A descriptor of that file, if this process has one.
 };
 // This process's mappings whose writes other processes see.
@@ -57,7 +62,7 @@ std::vector<shared_region> shared_regions();
 // What a child inherits besides the environment: user, umask, limits, priority, processors.
 std::string inherited_traits();
 // Changes when the file or folder does.
-std::int64_t change_stamp(const std::string& path);
+std::int64_t change_stamp(const std::filesystem::path& path);
 
 struct memory_kills {
     std::uint64_t count = 0;

@@ -118,6 +118,7 @@ void bind_jobs(py::module_& module) {
         .def("stacks", [](const job& self) { return to_text(stacks_of(self)); })
         .def("timeline", [](const job& self) { return to_text(timeline_of(self)); })
         .def("remove", &job::remove);
+    module.def("require_jobs", require_jobs);
     module.def("all_jobs", [] {
         std::vector<std::string> complaints;
         auto found = job::all(complaints);
@@ -126,7 +127,8 @@ void bind_jobs(py::module_& module) {
     module.def("table_of_jobs",
                [](const std::vector<job>& jobs) { return from_json(table_of(jobs)); });
     py::class_<journal_reader>(module, "MetricsReader")
-        .def(py::init([](const job& work) { return journal_reader(work.folder() / "journal"); }))
+        .def(py::init(
+            [](const job& work) { return journal_reader((work.folder() / "journal").string()); }))
         .def("read", read_metrics);
     py::class_<hosted_job>(module, "HostedJob")
         .def(py::init([](const py::dict& plan, py::handle loop, relay::cell_id cell) {

@@ -2,17 +2,14 @@
 // Descriptors cross as plain numbers; the side that gets a new one must close it.
 
 #include "base/options.hpp"
-#include "os/cuda.hpp"
-#include "os/survey.hpp"
 #include "python/bindings.hpp"
+#include "python/fork_hooks.hpp"
 #include "workers/interrupt_filter.hpp"
 #include "workers/starter.hpp"
 #include "workers/status_page.hpp"
 #include "workers/sweep.hpp"
 #include "workers/template_server.hpp"
 #include "workers/workspace.hpp"
-
-#include <cstdio>
 
 namespace xspawn::python {
 namespace {
@@ -30,10 +27,30 @@ std::vector<int> release_all(std::vector<os::descriptor>& fds) {
 
 void bind_packets(py::module_& module) {
     module.def("packet_sockets", [] {
-        auto ends = os::make_packet_sockets();
+        auto ends = os::make_packet_sockets(true);
         return std::pair(ends.near.release(), ends.far.release());
     });
     module.def("shut_down", os::shut_down);
+    module.def("drop_tasks", [](int socket) { os::drop_waiting(socket, sizeof(task_header)); });
+    // False once the other end has gone.
+    module.def("skip_bytes", [](int socket) {
+        bool is_open = false;
+        without_lock([&] {
+            std::string dropped;
+            do {
+                os::wait_readable(socket, os::forever);
+                is_open = os::read_available(socket, dropped);
+            } while (is_open && dropped.empty());
+        });
+        return is_open;
+    });
+    module.def("await_readable", [](int socket, int milliseconds) {
+        bool is_readable = false;
+        without_lock([&] {
+            is_readable = os::wait_readable(socket, std::chrono::milliseconds(milliseconds));
+        });
+        return is_readable;
+    });
     module.attr("MOST_FDS") = os::most_fds_in_packet;
     module.def("send", [](int socket, const py::bytes& data, const std::vector<int>& fds) {
         const std::string_view bytes = data;
@@ -133,22 +150,16 @@ public:
             made.files.try_emplace(file.get<std::string>(), 0);
         }
     }
-    void before_fork() override { PyOS_BeforeFork(); }
-    void after_fork(bool in_child) override {
-        if (in_child) {
-            PyOS_AfterFork_Child();
-        } else {
-            PyOS_AfterFork_Parent();
-        }
-    }
+    void before_fork() override { python::before_fork(); }
+    void after_fork(bool in_child) override { python::after_fork(in_child); }
 
 private:
     py::object m_host;
 };
 
 struct python_template {
-    python_template(int socket, std::vector<std::string> command, py::object python)
-        : host(std::move(python)), server(os::descriptor(socket), std::move(command), host) {}
+    python_template(int socket, py::object python)
+        : host(std::move(python)), server(os::descriptor(socket), host) {}
     python_host host;
     template_server server;
 };
@@ -161,7 +172,7 @@ conditions to_conditions(const py::dict& wanted) {
 
 void bind_starting(py::module_& module) {
     py::class_<starter>(module, "Starter")
-        .def(py::init<>())
+        .def(py::init(&starter::make))
         .def(
             "start",
             [](starter& self, const py::dict& wanted, int out, int err, const std::string& why_cold,
@@ -175,9 +186,9 @@ void bind_starting(py::module_& module) {
             })
         .def("warm",
              [](starter& self, const py::dict& wanted, const std::vector<std::string>& modules,
-                double idle) {
+                double idle, std::size_t bytes) {
                  const auto needs = to_conditions(wanted);
-                 without_lock([&] { self.warm(needs, modules, idle); });
+                 without_lock([&] { self.warm(needs, modules, {idle, bytes}); });
              })
         .def("is_worth_awaiting",
              [](starter& self, const py::dict& wanted, const std::set<std::string>& packages) {
@@ -194,38 +205,23 @@ void bind_starting(py::module_& module) {
             return from_json(state);
         });
     py::class_<python_template>(module, "Template")
-        .def(py::init([](int socket, const py::list& command, py::object host) {
-            return std::make_unique<python_template>(socket, to_json(command), std::move(host));
-        }))
+        .def(py::init<int, py::object>())
         .def("run", [](python_template& self) { return self.server.run().release(); })
         // Gives None in the worker, and in each of the worker's workers that one's socket.
-        .def("fork_own",
-             [](python_template& self, starter& own, const std::vector<int>& not_inherited) {
-                 int pid = 0;
-                 auto socket = self.server.fork_own_template(pid, not_inherited);
-                 if (pid == 0) {
-                     return std::optional(socket.release());
-                 }
-                 own.adopt(pid, std::move(socket), self.server.made());
-                 return std::optional<int>();
-             });
+        .def("fork_own", [](python_template& self, starter& own,
+                            const std::vector<int>& not_inherited) {
+            int pid = 0;
+            auto socket = self.server.fork_own_template(pid, not_inherited);
+            if (pid == 0) {
+                return std::optional(socket.release());
+            }
+            own.adopt(std::make_unique<warm_template>(pid, std::move(socket), self.server.made()));
+            return std::optional<int>();
+        });
     module.attr("SESSION_VARIABLE") = session_variable;
-    module.attr("STACK_SIGNAL") = os::stack_signal();
-    module.attr("PROMPT_SIGNAL") = os::prompt_signal();
+    module.def("try_out", [](const py::str& guardian) { workspace::try_out(to_bytes(guardian)); });
     module.def("remove_abandoned", workspace::remove_abandoned);
     module.def("is_read_late", [](const py::str& name) { return is_read_late(to_bytes(name)); });
-    module.def("environment", [] { return from_json(os::own_environment()); });
-    module.def("open_exit_signal", [](int pid) { return os::open_exit_signal(pid).release(); });
-    module.def("can_adopt", os::can_adopt);
-    module.def("own_threads", os::own_threads);
-    module.def("own_descriptors", os::own_descriptors);
-    module.def("name_thread", os::name_thread);
-    module.def("file_behind", [](int fd) { return to_text(os::file_behind(os::own_pid(), fd)); });
-    module.def("signal_name", os::signal_name);
-    module.def("cuda_initialised", os::cuda_initialised);
-    module.def("is_pinned", os::is_pinned);
-    module.def("buffer_c_lines", [] { std::setvbuf(stdout, nullptr, _IOLBF, 0); });
-    module.def("flush_c_streams", [] { std::fflush(nullptr); });
 }
 
 void bind_options(py::module_& module) {

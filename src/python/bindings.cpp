@@ -101,13 +101,16 @@ PYBIND11_MODULE(_core, module) { // NOLINT
             std::rethrow_exception(std::move(thrown));
         } catch (const std::system_error& error) {
             PyErr_SetObject(PyExc_OSError,
-                            py::make_tuple(error.code().value(), to_text(error.what())).ptr());
+                            py::make_tuple(error.code().default_error_condition().value(),
+                                           to_text(error.what()))
+                                .ptr());
         }
     });
     bind_aliases(module);
     bind_deep_call(module);
     bind_extract(module);
     bind_fingerprint(module);
+    bind_os(module);
     bind_ranks_and_jobs(module);
     bind_relay(module);
     bind_set_layout(module);

@@ -1,5 +1,6 @@
 #include "ranks/placement.hpp"
 
+#include "os/platform.hpp"
 #include "os/program.hpp"
 
 #include <algorithm>
@@ -50,7 +51,7 @@ int count_gpus(const std::string& program, const std::string& python,
         const auto last_line = text.substr(text.rfind('\n', text.size() - 2) + 1);
         return code == 0 ? std::strtol(last_line.c_str(), nullptr, 10) : 0;
     };
-    auto count = ask({program, "devices"});
+    auto count = os::this_platform.has_jobs ? ask({program, "devices"}) : 0;
     if (count < 1) { // Slower, but torch knows the other makers' too.
         count = ask({python, "-P", "-c",
                      "import torch; print(torch.cuda.device_count() or torch.xpu.device_count())"});

@@ -1,6 +1,7 @@
 #include "relay/frames.hpp"
 
-#include <climits>
+#include "os/platform.hpp"
+
 #include <cstring>
 #include <utility>
 
@@ -16,7 +17,6 @@ struct header {
 
 constexpr std::size_t token_size = 16;
 constexpr std::size_t overhead = 1 + token_size + sizeof(header);
-constexpr std::size_t most_in_frame = PIPE_BUF - overhead;
 constexpr std::size_t most_unfinished = std::size_t{512} << 20U;
 
 std::string magic_for(std::string_view marker) {
@@ -31,7 +31,7 @@ std::vector<std::string> encode_frames(std::string_view marker, frame_kind kind,
                                        std::uint32_t writer, std::string_view payload) {
     std::vector<std::string> frames;
     while (frames.empty() || !payload.empty()) {
-        const auto piece = payload.substr(0, most_in_frame);
+        const auto piece = payload.substr(0, os::this_platform.atomic_write - overhead);
         payload.remove_prefix(piece.size());
         const header head{kind, static_cast<char>(!payload.empty()),
                           static_cast<std::uint16_t>(piece.size()), writer};

@@ -7,7 +7,7 @@ namespace xspawn::relay {
 pipe_writer::pipe_writer(std::string marker, int ring_file)
     : m_marker(std::move(marker)), m_out(os::duplicate(1)), m_err(os::duplicate(2)),
       m_out_identity(os::identity_of(1)), m_err_identity(os::identity_of(2)) {
-    if (ring_file >= 0) {
+    if (ring_file >= 0 && os::bytes_unread(1)) {
         m_ring_memory.emplace(ring_file, os::mapping::sharing::shared);
     }
 }
@@ -36,7 +36,7 @@ bool pipe_writer::is_pipe_clear() {
     if (now - std::exchange(m_clear_at, now) < m_quickest_call) {
         return true;
     }
-    const bool empty = os::bytes_waiting(1) == 0;
+    const bool empty = os::bytes_unread(1) == 0U;
     m_quickest_call = std::min(m_quickest_call, clock::now() - now);
     const bool clear = empty && os::identity_of(1) == m_out_identity;
     m_clear_at = clear ? clock::now() : clock::time_point();
@@ -56,7 +56,7 @@ void pipe_writer::write_output(std::string_view bytes) {
 
 void pipe_writer::write_error(std::string_view bytes) {
     // The relay takes the first pipe first, so a frame would overtake what waits in the second.
-    if (os::identity_of(2) == m_err_identity && os::bytes_waiting(2) == 0) {
+    if (os::identity_of(2) == m_err_identity && os::bytes_unread(2).value_or(0) == 0) {
         send(m_out.get(), frame_kind::error_text, bytes);
     } else {
         os::write_all(2, bytes);

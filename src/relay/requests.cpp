@@ -30,7 +30,8 @@ void event_loop::serve_workspace() {
             m_workspace = std::make_unique<workers::workspace>(guardian);
             m_options.folder = m_workspace->folder();
         }
-        return workspace_info{m_workspace->id(), m_options.folder, m_workspace->value_folders()};
+        return workspace_info{m_workspace->id(), m_options.folder.string(),
+                              m_workspace->value_folders()};
     });
     m_requests.on(request::configure, [this](bool labels, std::size_t cap, std::size_t workers) {
         m_options.labels = labels;

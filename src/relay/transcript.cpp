@@ -109,7 +109,7 @@ void transcript::record() {
         if (piece.type.empty()) {
             m_recorder(piece.who, "stream",
                        {{"name", piece.where == stream::out ? "stdout" : "stderr"},
-                        {"text", extract::name_cells(piece.text, m_options.folder)}});
+                        {"text", extract::name_cells(piece.text, m_options.folder.string())}});
         } else if (is_output(piece.type) &&
                    !piece.content.value("metadata", json::object()).contains(live_mark)) {
             m_recorder(piece.who, piece.type, piece.content);
@@ -141,7 +141,7 @@ void transcript::remove_bars(const speaker& who) {
 std::string transcript::lay_out(const item& piece, bool labelled) {
     int& mid_line = m_mid_line.at(index_of(piece.where));
     std::string text = mid_line >= 0 && mid_line != piece.who.id ? "\n" : "";
-    const auto named = extract::name_cells(piece.text, m_options.folder);
+    const auto named = extract::name_cells(piece.text, m_options.folder.string());
     if (!labelled || piece.who.id == 0) {
         text += named;
     } else {

@@ -1,15 +1,16 @@
 // xspawn-guardian OWNER_PID TOKEN FOLDER...
 // See workspace.hpp. Packets on descriptor 0 are "PID START_TIME [PIPE]", "?" to take stock, which
-// is answered, or empty to clear up now.
+// is answered, or empty to clear up now. With no arguments, it only shows that it can run.
 
 #include "os/files.hpp"
 #include "os/packet.hpp"
-#include "os/process.hpp"
+#include "os/program.hpp"
 #include "workers/interrupt_filter.hpp"
 #include "workers/sweep.hpp"
 
 #include <filesystem>
 #include <sstream>
+#include <thread>
 
 namespace {
 
@@ -43,10 +44,23 @@ workers::known_processes listen_until_the_end(int owner, const std::string& sess
     }
 }
 
+// On Windows, its files stay for as long as the processes that map them take to end.
+void clear_away(const std::filesystem::path& folder) {
+    for (int tries = 0; tries < 100 && !os::remove_folder(folder); ++tries) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    }
+}
+
 } // namespace
 
 int main(int argc, char** argv) try {
-    const std::vector<std::string> arguments(argv + 1, argv + argc);
+    auto arguments = os::own_arguments(argc, argv);
+    arguments.erase(arguments.begin());
+    if (arguments.empty()) {
+        return 0;
+    }
+    // Windows does not let a folder go while it is a process's current one.
+    std::filesystem::current_path(std::filesystem::path(arguments.back()).root_path());
     // Jupyter may signal all of a kernel's children on its way to killing the kernel.
     const os::signals_blocked blocked;
     workers::note_interrupts(arguments.back());
@@ -56,8 +70,7 @@ int main(int argc, char** argv) try {
         os::remove_remains_of(owner);
     }
     for (const auto& folder : std::span(arguments).subspan(2)) {
-        std::error_code ignored;
-        std::filesystem::remove_all(folder, ignored);
+        clear_away(folder);
     }
     return 0;
 } catch (const std::exception&) {

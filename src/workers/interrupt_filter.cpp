@@ -49,13 +49,13 @@ bool is_meant(int sender) {
 } // namespace
 
 void note_interrupts(const std::filesystem::path& folder) {
-    known.file = folder / file_name;
+    known.file = (folder / file_name).string();
     os::catch_interrupts(note);
 }
 
 void filter_interrupts(const std::filesystem::path& folder, const status_page& status) {
     if (known.status != &status) {
-        known = {folder / file_name, &status, status.made_at()};
+        known = {(folder / file_name).string(), &status, status.made_at()};
     }
     os::filter_interrupts(is_meant);
 }

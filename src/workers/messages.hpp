@@ -6,22 +6,34 @@
 
 namespace xspawn::workers {
 
+struct template_order {
+    // That it was started with. Its own arguments may differ, after a launcher of macOS's.
+    std::vector<std::string> command;
+    std::vector<std::string> modules;
+    std::set<std::string> varying;
+    double idle_seconds = 0;
+    std::string values;         // A snapshot's path, or empty.
+    std::size_t most_bytes = 0; // It exits if it is then larger. 0 is no limit.
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(template_order, command, modules, varying, idle_seconds, values,
+                                   most_bytes)
+
 namespace to_template {
-// First, to a template that is new or a clone. `values` is a snapshot's path, or empty.
-constexpr message<void(std::vector<std::string> modules, std::set<std::string> varying,
-                       double idle_seconds, std::string values)>
-    prepare{"prepare"};
+// First, to a template that is new or a clone. One that cannot fork gets further ones.
+constexpr message<void(template_order)> prepare{"prepare"};
 // With the socket of the process to be, and for a worker its stdout and stderr. A clone is a second
-// template, which can import more while this one goes on serving.
-constexpr message<void(bool is_clone)> fork{"fork"};
+// template, which can import more while this one goes on serving. One that cannot fork becomes the
+// worker itself.
+constexpr message<void(bool is_clone)> give{"give"};
 } // namespace to_template
 
 namespace from_template {
 // With a reason, the import was unsafe and the template exits.
 constexpr message<void(std::string module, std::string why_unsafe)> importing{"importing"};
-constexpr message<void(template_origin)> ready{"ready"};
+// When no order is waiting. It has done so many since it last said this.
+constexpr message<void(template_origin, int orders)> ready{"ready"};
 // Negative if it could not.
-constexpr message<void(int pid)> forked{"forked"};
+constexpr message<void(int pid)> given{"given"};
 } // namespace from_template
 
 } // namespace xspawn::workers

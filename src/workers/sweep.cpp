@@ -55,12 +55,12 @@ void sweep(const std::string& session_id, known_processes known) {
         const auto count = stopped.size();
         stopped.insert(living.begin(), living.end());
         for (const int pid : living) {
-            os::signal_process(pid, stopped.size() > count ? SIGSTOP : SIGKILL);
+            os::signal_process(pid, stopped.size() > count ? os::sigstop : os::sigkill);
         }
         std::this_thread::sleep_for(2ms);
     }
     for (const int pid : find_living(session_id, known)) {
-        os::signal_process(pid, SIGKILL);
+        os::signal_process(pid, os::sigkill);
     }
 }
 

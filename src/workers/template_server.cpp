@@ -4,8 +4,6 @@
 #include "os/files.hpp"
 #include "os/survey.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstdlib>
 #include <thread>
@@ -41,25 +39,15 @@ void silence_streams() {
 
 } // namespace
 
-template_server::template_server(os::descriptor socket, std::vector<std::string> command,
-                                 template_host& host)
+template_server::template_server(os::descriptor socket, template_host& host)
     : m_socket(std::move(socket)), m_host(host) {
-    m_made.command = std::move(command);
     m_made.traits = os::inherited_traits();
     m_made.at_start = os::own_environment();
 }
 
-os::descriptor template_server::run() {
-    prepare();
-    return serve();
-}
-
-void template_server::prepare() {
-    const auto order = hear(m_socket.get());
-    if (!order) {
-        std::_Exit(0);
-    }
-    const auto [modules, varying, idle_seconds, values] = to_template::prepare.read(order->fields);
+void template_server::prepare(const template_order& order) {
+    const auto& [command, modules, varying, idle_seconds, values, most_bytes] = order;
+    m_made.command = command;
     m_varying = varying;
     m_idle_limit = std::chrono::milliseconds(static_cast<std::int64_t>(1000 * idle_seconds));
     m_own_files = os::open_files();
@@ -74,6 +62,10 @@ void template_server::prepare() {
     if (!values.empty()) {
         exit_if_unsafe("values", m_host.load_values(values));
     }
+    ++m_orders_done;
+    if (os::wait_readable(m_socket.get(), {})) {
+        return; // With another order.
+    }
     m_host.describe(m_made);
     m_made.after_imports = os::own_environment();
     // Stamps taken by an earlier template stay: they date the modules that it loaded.
@@ -83,7 +75,12 @@ void template_server::prepare() {
     for (const auto& path : m_made.search_path) {
         m_made.folders.try_emplace(path, os::change_stamp(path));
     }
-    tell(m_socket.get(), from_template::ready(m_made));
+    m_made.resident_bytes =
+        os::facts_of(os::own_pid()).value_or(os::process_facts{}).resident_bytes;
+    tell(m_socket.get(), from_template::ready(m_made, std::exchange(m_orders_done, 0)));
+    if (most_bytes > 0 && m_made.resident_bytes > most_bytes) {
+        leave();
+    }
 }
 
 void template_server::import_or_exit(const std::string& name) {
@@ -115,6 +112,14 @@ void template_server::exit_if_unsafe(const std::string& name, std::string why) {
     }
 }
 
+void template_server::leave() {
+    if (!os::can_adopt()) { // Else its workers may still need what its imports have made.
+        m_host.discard();
+    }
+    os::remove_remains_of(os::own_pid());
+    std::_Exit(0);
+}
+
 std::string template_server::hazard() {
     using namespace std::chrono_literals;
     if (os::cuda_initialised()) {
@@ -125,6 +130,9 @@ std::string template_server::hazard() {
         visible != nullptr && !names_a_gpu(visible) && os::cuda_is_loaded()) {
         return "loads CUDA's driver while the GPUs are hidden";
     }
+    if (!os::can_adopt()) {
+        return {};
+    }
     for (const auto& file : os::open_files()) {
         if (!is_harmless(file) && std::ranges::find(m_own_files, file) == m_own_files.end()) {
             return "keeps " + file + " open";
@@ -134,11 +142,11 @@ std::string template_server::hazard() {
         return {};
     }
     // OpenBLAS parks its pool before any fork. Threads that stay would be missing in the child.
-    const int pid = ::fork();
+    const int pid = os::fork_child();
     if (pid == 0) {
         std::_Exit(0);
     }
-    os::kill_and_reap(os::checked(pid, "cannot fork"));
+    os::kill_and_reap(pid);
     // A joined thread stays listed for a moment.
     for (int tries = 0; tries < 50 && !fragile_threads().empty(); ++tries) {
         std::this_thread::sleep_for(2ms);
@@ -146,42 +154,67 @@ std::string template_server::hazard() {
     return fragile_threads().empty() ? "" : "starts a thread";
 }
 
-os::descriptor template_server::serve() {
-    while (os::wait_readable(m_socket.get(), m_idle_limit)) {
-        auto request = hear(m_socket.get());
-        if (!request) {
-            break;
-        }
-        int pid = -1;
-        m_host.before_fork();
-        try {
-            pid = os::fork_orphan();
-        } catch (const std::system_error&) { // NOLINT: its owner starts the worker cold.
-        }
-        m_host.after_fork(pid == 0);
-        if (pid != 0) {
-            tell(m_socket.get(), from_template::forked(pid));
-        } else {
+std::optional<received> template_server::await_request() {
+    // Windows does not let a folder go while it is a process's current one.
+    std::error_code ignored;
+    const auto folder =
+        os::can_adopt() ? std::filesystem::path() : std::filesystem::current_path(ignored);
+    if (!folder.empty()) {
+        std::filesystem::current_path(folder.root_path(), ignored);
+    }
+    auto request =
+        os::wait_readable(m_socket.get(), m_idle_limit) ? hear(m_socket.get()) : std::nullopt;
+    if (!folder.empty()) {
+        std::filesystem::current_path(folder, ignored);
+    }
+    return request;
+}
+
+bool template_server::branch_off() {
+    if (!os::can_adopt()) {
+        return tell(m_socket.get(), from_template::given(os::own_pid()));
+    }
+    int pid = -1;
+    m_host.before_fork();
+    try {
+        pid = os::fork_orphan();
+    } catch (const std::system_error&) { // NOLINT: its owner starts the worker cold.
+    }
+    m_host.after_fork(pid == 0);
+    if (pid != 0) {
+        tell(m_socket.get(), from_template::given(pid));
+    }
+    return pid == 0;
+}
+
+os::descriptor template_server::run() {
+    while (auto request = await_request()) {
+        if (to_template::prepare.matches(request->fields)) {
+            prepare(std::get<0>(to_template::prepare.read(request->fields)));
+        } else if (branch_off()) {
             os::lead_process_group();
             m_socket = std::move(request->fds.at(0));
-            if (const auto [is_clone] = to_template::fork.read(request->fields); !is_clone) {
+            if (const auto [is_clone] = to_template::give.read(request->fields); !is_clone) {
                 os::redirect(request->fds.at(1).get(), 1);
                 os::redirect(request->fds.at(2).get(), 2);
                 return std::move(m_socket);
             }
-            prepare();
         }
     }
-    os::remove_remains_of(os::own_pid());
-    std::_Exit(0);
+    leave();
 }
 
 os::descriptor template_server::fork_own_template(int& pid, std::span<const int> not_inherited) {
     auto sockets = os::make_packet_sockets();
     m_host.before_fork();
-    pid = ::fork();
+    try {
+        pid = os::fork_child();
+    } catch (const std::system_error&) {
+        m_host.after_fork(false);
+        throw;
+    }
     m_host.after_fork(pid == 0);
-    if (os::checked(pid, "cannot fork") > 0) {
+    if (pid > 0) {
         return std::move(sockets.near);
     }
     sockets.near.close();
@@ -191,7 +224,7 @@ os::descriptor template_server::fork_own_template(int& pid, std::span<const int>
     os::lead_process_group();
     silence_streams();
     m_socket = std::move(sockets.far);
-    return serve();
+    return run();
 }
 
 } // namespace xspawn::workers

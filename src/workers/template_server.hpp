@@ -1,4 +1,4 @@
-// The inside of a template: an interpreter that has only imported libraries, and forks on request.
+// The inside of a template: an interpreter that has only imported libraries, and gives workers.
 #pragma once
 
 #include "workers/messages.hpp"
@@ -26,7 +26,7 @@ public:
 
 class template_server {
 public:
-    template_server(os::descriptor socket, std::vector<std::string> command, template_host& host);
+    template_server(os::descriptor socket, template_host& host);
 
     // These two return only in a new worker, and give its socket. The template itself exits when
     // its owner hangs up or has had no use for it for a while.
@@ -38,11 +38,14 @@ public:
     const template_origin& made() const { return m_made; }
 
 private:
-    void prepare();
+    std::optional<received> await_request();
+    void prepare(const template_order& order);
     void import_or_exit(const std::string& name);
     void exit_if_unsafe(const std::string& name, std::string why);
     std::string hazard();
-    os::descriptor serve();
+    // True in the process that is to be the worker or the clone.
+    bool branch_off();
+    [[noreturn]] void leave();
 
     os::descriptor m_socket;
     template_host& m_host;
@@ -50,6 +53,7 @@ private:
     std::vector<std::string> m_own_files;
     std::set<std::string> m_varying;
     std::string m_package; // The last that the owner was told of.
+    int m_orders_done = 0;
     std::chrono::milliseconds m_idle_limit = os::forever;
 };
 

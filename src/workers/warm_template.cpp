@@ -11,15 +11,17 @@ warm_template::warm_template(int pid, os::descriptor socket, std::optional<templ
       m_made(std::move(made).value_or(template_origin{})) {}
 
 warm_template::~warm_template() {
-    os::kill_and_reap(m_pid);
-    os::remove_remains_of(m_pid);
+    if (m_pid != 0) {
+        os::kill_and_reap(m_pid);
+        os::remove_remains_of(m_pid);
+    }
 }
 
-void warm_template::order(const std::vector<std::string>& modules,
-                          const std::set<std::string>& varying, double idle_seconds,
-                          const std::string& values) {
-    m_modules.insert(modules.begin(), modules.end());
-    tell(m_socket.get(), to_template::prepare(modules, varying, idle_seconds, values));
+void warm_template::order(const template_order& what) {
+    m_modules.insert(what.modules.begin(), what.modules.end());
+    ++m_orders;
+    m_phase = m_phase == phase::gone ? m_phase : phase::importing;
+    tell(m_socket.get(), to_template::prepare(what));
 }
 
 warm_template::phase warm_template::poll() {
@@ -28,8 +30,10 @@ warm_template::phase warm_template::poll() {
         if (!news) {
             m_phase = phase::gone;
         } else if (from_template::ready.matches(news->fields)) {
-            std::tie(m_made) = from_template::ready.read(news->fields);
-            m_phase = phase::ready;
+            int done = 0;
+            std::tie(m_made, done) = from_template::ready.read(news->fields);
+            m_orders -= done;
+            m_phase = m_orders == 0 ? phase::ready : phase::importing;
             m_unsafe_module.clear();
         } else {
             std::tie(m_unsafe_module, m_why_unsafe) = from_template::importing.read(news->fields);
@@ -38,22 +42,23 @@ warm_template::phase warm_template::poll() {
     return m_phase;
 }
 
-warm_template::phase warm_template::await() {
-    // A template that somebody has stopped must not hang its owner.
-    while (poll() == phase::importing && os::wait_readable(m_socket.get(), 120s)) {
+warm_template::phase warm_template::await(std::chrono::milliseconds limit) {
+    using clock = std::chrono::steady_clock;
+    for (const auto end = clock::now() + limit; poll() == phase::importing && clock::now() < end;) {
+        os::wait_readable(m_socket.get(), std::min(limit, 50ms));
     }
     return m_phase;
 }
 
-std::optional<int> warm_template::fork(bool is_clone, std::span<const int> fds) {
+std::optional<int> warm_template::give(bool is_clone, std::span<const int> fds) {
     const os::adoption adopting;
-    if (tell(m_socket.get(), to_template::fork(is_clone), fds)) {
+    if (tell(m_socket.get(), to_template::give(is_clone), fds)) {
         // A template that somebody has stopped must not hang its owner.
         const auto deadline = std::chrono::steady_clock::now() + 10s;
         while (std::chrono::steady_clock::now() < deadline) {
             if (os::wait_readable(m_socket.get(), 1s)) {
                 const auto reply = hear(m_socket.get());
-                const int pid = reply ? std::get<0>(from_template::forked.read(reply->fields)) : -1;
+                const int pid = reply ? std::get<0>(from_template::given.read(reply->fields)) : -1;
                 if (pid > 0) {
                     return pid;
                 }
@@ -65,13 +70,15 @@ std::optional<int> warm_template::fork(bool is_clone, std::span<const int> fds) 
     return std::nullopt;
 }
 
-std::optional<int> warm_template::fork_worker(int socket, int out, int err) {
-    return fork(false, std::array{socket, out, err});
+std::optional<int> warm_template::give_worker(int socket, int out, int err) {
+    const auto pid = give(false, std::array{socket, out, err});
+    m_pid = pid == m_pid ? 0 : m_pid;
+    return pid;
 }
 
 std::unique_ptr<warm_template> warm_template::clone() {
     auto sockets = os::make_packet_sockets();
-    const auto pid = fork(true, std::array{sockets.far.get()});
+    const auto pid = give(true, std::array{sockets.far.get()});
     if (!pid) {
         return nullptr;
     }

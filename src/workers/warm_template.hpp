@@ -18,15 +18,16 @@ public:
     warm_template& operator=(const warm_template&) = delete;
     ~warm_template();
 
-    void order(const std::vector<std::string>& modules, const std::set<std::string>& varying,
-               double idle_seconds, const std::string& values = {});
+    void order(const template_order& what);
     phase poll();
-    phase await();
+    // The limit is for one that somebody has stopped, which must not hang its owner.
+    phase await(std::chrono::milliseconds limit = std::chrono::minutes(5));
     // Both give nothing if the template has gone. The new process is the caller's own child.
-    std::optional<int> fork_worker(int socket, int out, int err);
+    std::optional<int> give_worker(int socket, int out, int err);
     std::unique_ptr<warm_template> clone();
 
     int pid() const { return m_pid; }
+    bool has_reported() const { return !m_made.command.empty(); }
     const template_origin& made() const { return m_made; }
     const std::set<std::string>& modules() const { return m_modules; }
     // The module whose import ended the template, if one did, and what it does, if that is known.
@@ -34,9 +35,10 @@ public:
     const std::string& why_unsafe() const { return m_why_unsafe; }
 
 private:
-    std::optional<int> fork(bool is_clone, std::span<const int> fds);
+    std::optional<int> give(bool is_clone, std::span<const int> fds);
 
-    int m_pid;
+    int m_pid;        // 0 once it has become a worker.
+    int m_orders = 0; // Those that it has yet to report on.
     os::descriptor m_socket;
     phase m_phase;
     template_origin m_made;

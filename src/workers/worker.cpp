@@ -14,11 +14,11 @@ constexpr const char* crash_title = "Fatal Python error";
 
 // The signal that faulthandler's first line names.
 std::optional<int> signal_of_crash(std::string_view dump) {
-    constexpr std::array<std::pair<std::string_view, int>, 5> names{{{"Segmentation", SIGSEGV},
-                                                                     {"Aborted", SIGABRT},
-                                                                     {"Bus error", SIGBUS},
-                                                                     {"Floating", SIGFPE},
-                                                                     {"Illegal", SIGILL}}};
+    const std::array<std::pair<std::string_view, int>, 5> names{{{"Segmentation", SIGSEGV},
+                                                                 {"Aborted", SIGABRT},
+                                                                 {"Bus error", os::sigbus},
+                                                                 {"Floating", SIGFPE},
+                                                                 {"Illegal", SIGILL}}};
     for (const auto& [name, signal] : names) {
         if (dump.substr(0, dump.find('\n')).find(name) != dump.npos) {
             return signal;
@@ -124,14 +124,20 @@ void worker::note_exit(int code) {
     auto death = blank_failure(std::chrono::nanoseconds(clock::now().time_since_epoch()).count());
     death.exit_code = code;
     death.last_size = m_facts.resident_bytes;
-    if (const auto at = m_dump.rfind(crash_title); at != m_dump.npos) {
+    // On Windows it also writes of exceptions that are then handled.
+    const auto* title = os::is_exception_code(code) && m_dump.find(crash_title) == m_dump.npos
+                            ? "Windows fatal exception"
+                            : crash_title;
+    if (const auto at = m_dump.rfind(title); at != m_dump.npos) {
         const auto dump = std::string_view(m_dump).substr(at);
         death.last_stack = m_forks->resolve(diagnose::parse_dump(dump));
-        if (const auto signal = signal_of_crash(dump); signal && m_end_expected) {
-            death.exit_code = -*signal; // It was stopped while it wrote the dump.
+        if (const auto signal = signal_of_crash(dump); signal && (m_end_expected || code > 0)) {
+            // It was stopped while it wrote the dump, or Windows gave it code 3, as for all
+            // signals.
+            death.exit_code = -*signal;
         }
     }
-    if (const auto kills = code == -SIGKILL ? os::count_memory_kills() : m_memory_kills;
+    if (const auto kills = code == -os::sigkill ? os::count_memory_kills() : m_memory_kills;
         kills.count > m_memory_kills.count) {
         death.memory_evidence = std::string("at that moment the system killed a process ") +
                                 (kills.whole_host ? "on this host" : "in this control group") +

@@ -6,11 +6,11 @@
 
 #include "diagnose/fork_frames.hpp"
 #include "diagnose/report.hpp"
+#include "os/signals.hpp"
 #include "os/survey.hpp"
 #include "workers/status_page.hpp"
 
 #include <chrono>
-#include <csignal>
 
 namespace xspawn::workers {
 
@@ -24,14 +24,14 @@ struct stop_step {
 // After the stop button, for as long as the worker stays at the interrupted work.
 constexpr std::array interrupt_steps{stop_step{SIGINT, std::chrono::milliseconds(2000)},
                                      stop_step{SIGTERM, std::chrono::milliseconds(1000)},
-                                     stop_step{SIGKILL, {}}};
+                                     stop_step{os::sigkill, {}}};
 // For ranks whose launch is over. Their code may have a handler that saves a checkpoint.
 constexpr std::array rank_steps{stop_step{SIGTERM, std::chrono::milliseconds(3000)},
-                                stop_step{SIGKILL, {}}};
+                                stop_step{os::sigkill, {}}};
 // For ranks that the user has stopped, and that have no such handler.
 constexpr std::array gentle_steps{interrupt_steps[0], rank_steps[0], rank_steps[1]};
 constexpr std::array shutdown_steps{stop_step{SIGTERM, std::chrono::milliseconds(500)},
-                                    stop_step{SIGKILL, {}}};
+                                    stop_step{os::sigkill, {}}};
 
 struct worker_identity {
     int pid = 0;

@@ -1,8 +1,9 @@
 #include "workers/workspace.hpp"
 
 #include "base/digest.hpp"
+#include "os/mapping.hpp"
 #include "os/packet.hpp"
-#include "os/process.hpp"
+#include "os/program.hpp"
 #include "os/survey.hpp"
 #include "workers/sweep.hpp"
 
@@ -11,7 +12,9 @@ namespace xspawn::workers {
 workspace::workspace(const std::string& guardian_program)
     : m_id(random_id()), m_program(guardian_program) {
     try {
-        m_folders.push_back(std::make_unique<os::private_folder>(os::shared_memory_root()));
+        if (const auto root = os::shared_memory_root(); !root.empty()) {
+            m_folders.push_back(std::make_unique<os::private_folder>(root));
+        }
     } catch (const std::system_error&) {
         m_folders.clear(); // Values go to the disk instead.
     }
@@ -25,9 +28,10 @@ void workspace::start_guardian() {
     os::command command{{m_program, std::to_string(os::own_pid()), m_id},
                         os::own_environment(),
                         {sockets.far.get(), null.get(), null.get()},
+                        true,
                         true};
     for (const auto& each : m_folders) {
-        command.arguments.push_back(each->path());
+        command.arguments.push_back(each->path().string());
     }
     m_guardian = os::spawn(command);
     m_socket = std::move(sockets.near);
@@ -93,6 +97,17 @@ void workspace::take_stock() {
     if (m_socket && os::deliver(m_socket.get(), "?") &&
         os::wait_readable(m_socket.get(), std::chrono::seconds(1))) {
         os::collect(m_socket.get(), done);
+    }
+}
+
+void workspace::try_out(const std::string& guardian_program) {
+    const auto sockets = os::make_packet_sockets();
+    const os::private_folder folder(os::temporary_root());
+    const auto file = os::make_memory_file(1);
+    const os::mapping memory(file.get(), os::mapping::sharing::shared);
+    const auto [code, text] = os::run_briefly({guardian_program}, std::chrono::seconds(30));
+    if (code != 0) {
+        throw std::runtime_error(guardian_program + " " + os::describe_exit(code) + " " + text);
     }
 }
 

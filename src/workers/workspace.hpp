@@ -34,6 +34,8 @@ public:
     void keep_guarded();
     int guardian_socket() const { return m_socket.get(); }
 
+    // Throws if this host will not let a workspace, or a worker's channels, be made.
+    static void try_out(const std::string& guardian_program);
     static void remove_abandoned();
 
 private:

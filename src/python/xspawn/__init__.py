@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
@@ -210,14 +211,18 @@ def attach(job_id: str | Job) -> list[Any]:
     return attach((job_id if isinstance(job_id, Job) else Job(job_id))._folder)
 
 
-def load_ipython_extension(shell: object) -> None:
+def load_ipython_extension(shell: Any) -> None:
     """For `%load_ext xspawn`. In the xspawn kernel there is nothing to do."""
-    from xspawn._notebook import extension
+    try:
+        from xspawn._notebook import extension
 
-    extension.load(shell)
+        extension.load(shell)
+    except (ImportError, OSError, RuntimeError) as error:
+        from xspawn._notebook import absence
+
+        absence.announce(shell, error)
 
 
 def unload_ipython_extension(shell: object) -> None:
-    from xspawn._notebook import extension
-
-    extension.unload()
+    if extension := sys.modules.get("xspawn._notebook.extension"):
+        extension.unload()

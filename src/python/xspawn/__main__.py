@@ -4,10 +4,12 @@ import os
 import sys
 from typing import NoReturn
 
+from xspawn._os import programs
+
 
 def main() -> NoReturn:
     program = os.path.join(os.path.dirname(os.path.abspath(__file__)), "xspawn-command")
-    os.execv(program, [program, sys.executable, sys.prefix, *sys.argv[1:]])
+    programs.become([program, sys.executable, sys.prefix, *sys.argv[1:]], dict(os.environ))
 
 
 if __name__ == "__main__":

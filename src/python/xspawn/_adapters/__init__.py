@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 from typing import Any
 
 from xspawn._adapters import seams
@@ -17,7 +18,6 @@ EVERYWHERE: Table = [
 ]
 STARTING: Table = [
     ("multiprocessing", "multiprocessing.adapt"),
-    ("multiprocessing.util", "multiprocessing.adapt_helpers"),
     ("multiprocessing.queues", "multiprocessing.adapt_queues"),
     ("multiprocessing.pool", "pool.adapt"),
     ("multiprocessing.pool", "pool_subclass.adapt"),
@@ -69,6 +69,22 @@ IN_RANKS: Table = [
     ("torch.distributed", "inside.distributed.adapt_for_rank"),
     ("mpi4py.MPI", "inside.mpi4py.check_world"),
 ]
+IN_NOTEBOOKS: Table = []
+if sys.platform == "win32":
+    EVERYWHERE += [
+        ("multiprocessing.synchronize", "windows.adapt_locks"),
+        ("multiprocessing.connection", "windows.adapt_pipes"),
+    ]
+    IN_NOTEBOOKS += [
+        ("threading", "windows.adapt_waits"),
+        ("ipykernel.parentpoller", "windows.adapt_stop_button"),
+        ("ipykernel.kernelbase", "windows.adapt_shutdown"),
+    ]
+else:
+    STARTING += [
+        ("multiprocessing", "multiprocessing.adapt_forks"),
+        ("multiprocessing.util", "multiprocessing.adapt_helpers"),
+    ]
 
 
 def find(name: str) -> seams.Adapter:

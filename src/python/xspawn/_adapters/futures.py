@@ -9,7 +9,7 @@ import functools
 import os
 import threading
 from concurrent.futures import Future, InvalidStateError
-from multiprocessing import connection, reduction
+from multiprocessing import connection
 from typing import Any
 
 from xspawn import _core
@@ -17,7 +17,7 @@ from xspawn._adapters import unread
 from xspawn._adapters.seams import needs
 from xspawn._base import notices
 from xspawn._base.patching import wraps
-from xspawn._workers import chunks, interrupts, outcomes, popen, tasks, traces
+from xspawn._workers import chunks, interrupts, outcomes, popen, sockets, tasks, traces
 from xspawn._workers.inside.task_loop import Task, TaskLoop
 
 _LEAVING = -2  # As a task's call; its index is the worker's pid.
@@ -54,23 +54,23 @@ class _Results:
 
     def __init__(self, library: Any, forks: bool) -> None:
         self._library = library
-        self._fds = list(_core.packet_sockets())
+        self._near, self._far = sockets.pair()
         self._name = os.urandom(8).hex()
         self._reader = self
         self.pool_state = popen.PoolState("executor", forks)
         self.exact = threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _WorkerEnd, (reduction.DupFd(self._fds[1]), self._name)
+        return _WorkerEnd, (self._far.for_worker(), self._name)
 
     def end_in_fork(self) -> "_WorkerEnd":
-        return _WorkerEnd(self._fds[1], None)
+        return _WorkerEnd(self._far.fd, None)
 
     def fileno(self) -> int:
-        return self._fds[0]
+        return self._near.fileno()
 
     def recv(self) -> Any:
-        packet = _core.receive_task(self.fileno(), None)
+        packet = _core.receive_task(self._near.fd, None)
         if packet is None:
             raise EOFError
         call, pid, _, data = packet
@@ -81,17 +81,21 @@ class _Results:
         return self._library._ResultItem(call, exit_pid=pid or None, **outcome)
 
     def close(self) -> None:
-        while self._fds:
-            os.close(self._fds.pop())
-
-    __del__ = close
+        if self._near.fd >= 0:
+            _core.drop_tasks(self._near.fd)
+        self._near.close()
+        self._far.close()
 
 
 class _WorkerEnd(TaskLoop):
     queue: Any
 
     def take(self) -> Task | None:
-        if (item := self.queue.get(block=True)) is None:
+        try:
+            item = self.queue.get(block=True)
+        except InterruptedError:  # Windows ends the wait even if the handler raises nothing.
+            return self.take()
+        if item is None:
             _core.send_task(self.socket, _LEAVING, os.getpid(), 0, b"")
             return None
         return item.work_id, 0, *item.fn

@@ -14,6 +14,7 @@ from typing import Any
 from xspawn._adapters.seams import needs
 from xspawn._base import options
 from xspawn._base.patching import assign
+from xspawn._os.this import system
 from xspawn._transfer import call_pickles
 from xspawn._workers.inside import warmth
 
@@ -107,7 +108,7 @@ def _forget_workers() -> None:
     _Workers.current, _Workers.lock = None, threading.RLock()
 
 
-os.register_at_fork(after_in_child=_forget_workers)
+system.after_fork(_forget_workers)
 
 
 def _start(variables: dict[str, str], initializer: Any, initargs: tuple[Any, ...]) -> None:

@@ -38,8 +38,7 @@ def _fork(process: object, why: str = "it is an explicit fork") -> object:
 
 @needs(
     "set_start_method reduction.ForkingPickler._extra_reducers",
-    context="SpawnProcess._Popen SpawnProcess._after_fork ForkServerProcess._Popen "
-    "ForkProcess._Popen _concrete_contexts _default_context DefaultContext()._default_context "
+    context="SpawnProcess._Popen _concrete_contexts _default_context DefaultContext()._default_context "
     "DefaultContext()._actual_context",
 )
 def adapt(multiprocessing: Any) -> None:
@@ -51,10 +50,6 @@ def adapt(multiprocessing: Any) -> None:
     assign(default, "_default_context", last_resort.Unchosen())
     assign(default, "_actual_context", default._actual_context)  # The first use changes it.
     assign(context.SpawnProcess, "_Popen", staticmethod(_spawn))
-    assign(context.ForkServerProcess, "_Popen", staticmethod(_spawn))
-    assign(context.ForkProcess, "_Popen", staticmethod(_fork))
-    # Nothing is inherited, so nothing needs to be reset.
-    assign(context.ForkServerProcess, "_after_fork", staticmethod(context.SpawnProcess._after_fork))
     assign(
         multiprocessing.reduction.ForkingPickler, "reducer_override", call_pickles.reduce_for_anyone
     )
@@ -67,6 +62,15 @@ def adapt(multiprocessing: Any) -> None:
 
     assign(multiprocessing, "set_start_method", set_start_method)
     assign(default, "set_start_method", set_start_method)
+
+
+@needs(context="SpawnProcess._after_fork ForkServerProcess._Popen ForkProcess._Popen")
+def adapt_forks(multiprocessing: Any) -> None:
+    context = multiprocessing.context
+    assign(context.ForkServerProcess, "_Popen", staticmethod(_spawn))
+    assign(context.ForkProcess, "_Popen", staticmethod(_fork))
+    # Nothing is inherited, so nothing needs to be reset.
+    assign(context.ForkServerProcess, "_after_fork", staticmethod(context.SpawnProcess._after_fork))
 
 
 def _default_size() -> int | None:

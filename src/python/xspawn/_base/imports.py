@@ -22,7 +22,9 @@ sought: dict[str, None] = {}
 @functools.cache
 def _library_folders() -> tuple[str, ...]:
     folders = [os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages()]
-    return tuple(folder + os.sep for folder in folders)
+    # Windows keeps native modules apart, and lists the prefix, which may be the user's project.
+    folders = [os.path.join(sys.base_exec_prefix, "DLLs"), *{*folders} - {sys.prefix}]
+    return tuple(os.path.normcase(folder) + os.sep for folder in folders)
 
 
 def file_of(module: object) -> str | None:
@@ -35,7 +37,9 @@ def file_of(module: object) -> str | None:
 
 
 def is_local_file(path: str | None) -> bool:
-    if path is None or not os.path.isabs(path) or path.startswith(_library_folders()):
+    if path is None or not os.path.isabs(path):
+        return False
+    if (path := os.path.normcase(path)).startswith(_library_folders()):
         return False
     # A cluster's modules and layered environments put further such folders on the path.
     return not {"site-packages", "dist-packages"} & {*path.split(os.sep)}

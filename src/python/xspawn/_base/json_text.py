@@ -2,6 +2,7 @@
 
 import base64
 import datetime
+import functools
 import json
 import numbers
 from collections.abc import Iterable
@@ -26,12 +27,16 @@ def _plain(value: object) -> object:
     raise TypeError(f"the front end takes JSON, which has no form for {type(value).__name__}")
 
 
+# A cell may have changed JSONEncoder's separators.
+_dumps = functools.partial(json.dumps, default=_plain, separators=(",", ":"))
+
+
 def as_json(value: object) -> str:
     try:
-        text = json.dumps(value, default=_plain, ensure_ascii=False, allow_nan=False)
+        text = _dumps(value, ensure_ascii=False, allow_nan=False)
     except ValueError:
         # JSON has no NaN or infinity, and front ends drop a message that holds one.
-        loose = json.dumps(value, default=_plain)
+        loose = _dumps(value)
         strict = json.loads(loose, parse_constant=lambda name: repr(float(name)))
-        text = json.dumps(strict, ensure_ascii=False)
+        text = _dumps(strict, ensure_ascii=False)
     return text if text.isascii() else text.encode(errors="replace").decode()

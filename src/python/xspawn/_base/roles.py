@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
+from xspawn._os.this import system
 
 if TYPE_CHECKING:
     from xspawn._core import Workspace
@@ -180,7 +181,8 @@ def _after_fork() -> None:
         current = Fork(current, _cell_at_fork)
 
 
-os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+system.before_fork(_before_fork)
+system.after_fork(_after_fork)
 
 
 def is_host() -> bool:
@@ -192,8 +194,13 @@ def is_worker() -> bool:
 
 
 def program(name: str) -> str:
-    """A file of the installed package, such as one of its helper programs."""
-    return os.path.join(os.path.dirname(_core.__file__), name)
+    """One of the package's helper programs."""
+    return os.path.join(os.path.dirname(_core.__file__), name + _core.PROGRAM_SUFFIX)
+
+
+def try_out() -> None:
+    """Raises OSError or RuntimeError if no worker could be started on this host."""
+    _core.try_out(program("xspawn-guardian"))
 
 
 def running_shell() -> Any:

@@ -1,10 +1,10 @@
 """tqdm: widgets in the kernel, and text in its forks. Read against tqdm 4.70."""
 
 import importlib
-import os
 from typing import Any
 
 from xspawn._base import imports, roles
+from xspawn._os.this import system
 
 
 def _choose_widgets(autonotebook: Any) -> None:
@@ -25,7 +25,7 @@ def _use_text_in_forks(notebook: Any) -> None:
     def switch() -> None:
         notebook.tqdm_notebook.__new__ = staticmethod(make_plain)
 
-    os.register_at_fork(after_in_child=switch)
+    system.after_fork(switch)
 
 
 def install() -> None:

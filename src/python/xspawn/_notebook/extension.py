@@ -9,7 +9,6 @@ import base64
 import contextlib
 import json
 import linecache
-import select
 import signal
 import sys
 import threading
@@ -46,9 +45,8 @@ class _Publisher:
         self._parents[cell] = header
 
     def _run(self) -> None:
-        bell = select.poll()
-        bell.register(self._sink.bell, select.POLLIN)
-        while bell.poll():
+        while True:
+            _core.await_readable(self._sink.bell, -1)
             with contextlib.suppress(Exception):  # The kernel is shutting down.
                 self.publish()
 
@@ -226,6 +224,7 @@ def load(shell: Any) -> None:
     if roles.current.has_notebook:
         return
     if not _publishers:
+        roles.try_out()  # Before anything is changed.
         _core.remove_abandoned()
         kernel = getattr(shell, "kernel", None)
         _publishers.append(_Publisher(kernel) if hasattr(kernel, "iopub_socket") else None)

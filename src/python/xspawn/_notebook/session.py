@@ -52,7 +52,7 @@ class Session:
         interrupts.outlast_finalizers()
         completion.install(shell)
         imports.when_imported("xspawn._workers.popen", _watch_for_deadlocks)
-        _adapters.install(_adapters.EVERYWHERE, _adapters.STARTING)
+        _adapters.install(_adapters.EVERYWHERE, _adapters.STARTING, _adapters.IN_NOTEBOOKS)
         native.record_registrations()
         self._notebook.watch.tracking.look(is_import=True)  # Each process has its own adapters.
         prompts.attend(role.relay, self._can_ask)

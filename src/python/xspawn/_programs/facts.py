@@ -5,13 +5,13 @@ import importlib.metadata
 import json
 import os
 import platform
-import resource
 import site
 import sys
 import sysconfig
 from typing import Any
 
 from xspawn import _core
+from xspawn._os.this import system
 from xspawn._programs import kernel
 
 _LIBRARIES = "ipython", "ipykernel", "torch", "numpy", "mpi4py", "mindspore"
@@ -23,6 +23,7 @@ def _kernelspec() -> dict[str, Any] | None:
 
         spec = get_kernel_spec("xspawn")
         program = spec.argv[0].replace("{resource_dir}", spec.resource_dir)
+        program = sys.executable if program == "python" else program  # As Jupyter reads it.
         homes = sys.prefix, sysconfig.get_path("data"), site.getuserbase()
         place = os.path.realpath(os.path.dirname(os.path.dirname(program)))
         is_ours = program == sys.executable or place in map(os.path.realpath, homes)
@@ -41,9 +42,8 @@ def _gather() -> dict[str, Any]:
         "libraries": libraries,
         "kernelspec": _kernelspec(),
         "why_ipykernel": kernel.why_ipykernel(),
-        "processors": len(os.sched_getaffinity(0)),
-        "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[1],
-        "processes": resource.getrlimit(resource.RLIMIT_NPROC)[0],
+        "system": f"{platform.system()} {platform.release()} {platform.machine()}",
+        **system.limits(),
     }
 
 

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from xspawn import _adapters, _core
 from xspawn._base import roles
+from xspawn._os.this import system
 from xspawn._ranks import call
 from xspawn._ranks.inside import rank
 from xspawn._transfer import kept
@@ -92,8 +93,7 @@ def _work(order: dict[str, Any]) -> None:
     traces.time_raises()
     if plan["grace"]:  # Slurm may warn every process. The agent makes a stop of that.
         for number in (
-            signal.SIGUSR1,
-            signal.SIGUSR2,
+            *system.WARNING_SIGNALS,
             *[signal.SIGTERM] * (plan["engine"] == "slurm"),
         ):
             signal.signal(number, lambda *_: None)

@@ -8,7 +8,8 @@ import importlib.util
 import os
 import signal
 import sys
-from typing import NoReturn
+
+from xspawn._os import programs
 
 _USAGE = """usage: xspawn-kernel -f CONNECTION_FILE [IPYTHON_OPTIONS...]
 Jupyter starts this program when you choose "Python (xspawn)"."""
@@ -27,19 +28,27 @@ def why_ipykernel() -> str:
         return "this build has no xeus kernel"
     if importlib.import_module("IPython").version_info[0] < _OLDEST_IPYTHON:
         return f"the xeus kernel needs IPython {_OLDEST_IPYTHON}"
+    try:
+        importlib.import_module("xspawn._xeus")
+        roles = importlib.import_module("xspawn._base.roles")
+        roles.try_out()
+    except (ImportError, OSError, RuntimeError) as error:
+        return f"the xeus kernel cannot start: {error}"
     return ""
 
 
-def main() -> NoReturn:
+def main() -> None:
     """Start the interpreter again: these choices can be made only before it runs."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Until the shell is there to take it.
+    if not programs.CAN_EXEC:
+        return serve()
     variables = dict(os.environ)
     flags = ["-X", f"{_FROZEN}=off"]  # The debugger misses breakpoints in them, and says so.
     # Python would choose a seed too, but then nobody could give it to the workers.
     if not variables.get("PYTHONHASHSEED", "").isdigit():
         variables["PYTHONHASHSEED"] = seed = str(int.from_bytes(os.urandom(4)) or 1)
         flags += ["-X", f"{_SEED}={seed}"]
-    os.execve(sys.executable, [sys.executable, *flags, "-c", _BOOT, *sys.argv[1:]], variables)
+    programs.become([sys.executable, *flags, "-c", _BOOT, *sys.argv[1:]], variables)
 
 
 def _connection_file(words: list[str]) -> str:
@@ -53,7 +62,7 @@ def _connection_file(words: list[str]) -> str:
 def serve() -> None:
     if _SEED in sys._xoptions:
         del os.environ["PYTHONHASHSEED"]
-    del sys._xoptions[_FROZEN]  # Workers start sooner with them.
+    sys._xoptions.pop(_FROZEN, None)  # Workers start sooner with them.
     vars(sys.modules["__main__"])["__name__"] = __name__  # Its frame is none of the user's.
     sys.argv[0] = "xspawn-kernel"
     if "--version" in sys.argv:

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from xspawn import _adapters, _core
 from xspawn._base import imports, options, roles
+from xspawn._os.this import system
 from xspawn._transfer import fetch, kinds, registry, restore, sharing
 from xspawn._transfer.state import watch
 from xspawn._workers import displays, spawner, streams, traces
@@ -51,9 +52,9 @@ class _TemplateHost:
         weakref.finalize._exitfunc()  # type: ignore[attr-defined]
 
     def describe(self) -> dict[str, Any]:
-        # These take apart what imports have set up, which is not any one worker's to do.
+        # These take apart what imports have set up, which is not any one fork's to do.
         for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
-            finalizer.atexit = False
+            finalizer.atexit &= not _core.can_adopt()
         # The collector would otherwise write to, and so copy, every page in every worker.
         gc.collect()
         warmth.find_generators()
@@ -75,7 +76,7 @@ def _receive(socket: int) -> tuple[bytes, list[int]]:
 
 def _more_descriptors(socket: int, count: int) -> Iterator[int]:
     while count > 0:
-        fds = _receive(socket)[1]
+        fds = system.received_handles(_receive(socket))
         count -= len(fds)
         yield from fds
 
@@ -99,7 +100,7 @@ def _load(order: Order) -> Any:
     finally:
         del process.current_process()._inheriting  # type: ignore[attr-defined]
         while sharing.inherited:
-            os.close(sharing.inherited.popitem()[1])
+            system.close_handle(sharing.inherited.popitem()[1])
 
 
 def _work(order: Order, fds: FixedDescriptors, socket: int) -> NoReturn:
@@ -119,7 +120,7 @@ def _work(order: Order, fds: FixedDescriptors, socket: int) -> NoReturn:
     def load_and_run() -> None:
         nonlocal code
         if not order.runs_tasks:
-            lifecycle.accept_interrupts()
+            _core.accept_interrupts()
         status.mark("loading")
         worker = _load(order)
         # What a pool's initializer changes is meant for its own worker.
@@ -132,7 +133,7 @@ def _work(order: Order, fds: FixedDescriptors, socket: int) -> NoReturn:
             traces.time_raises()
         run = worker.run
         worker.run = lambda: lifecycle.guard(run)
-        code = worker._bootstrap(socket)
+        code = worker._bootstrap(system.parent_sentinel(socket))
 
     try:
         lifecycle.guard(load_and_run)
@@ -151,12 +152,12 @@ def main() -> NoReturn:
         watch.start(in_notebook=False)
         warmth.watch_generators()
         warmth.name_threads()
-        template = _core.Template(socket, sys.orig_argv[:-1], _TemplateHost())
+        template = _core.Template(socket, _TemplateHost())
         socket = template.run()
     while True:
         data, fds = _receive(socket)
         order = Order(*pickle.loads(data))
-        if not (template and order.may_nest and order.wants_template):
+        if not (template and _core.can_adopt() and order.may_nest and order.wants_template):
             break
         nested = template.fork_own(spawner.current().starter, [socket, *fds])
         if nested is None:
@@ -170,4 +171,4 @@ def main() -> NoReturn:
         watch.start(in_notebook=False)
     else:
         watch.stop(free=False)
-    _work(order, FixedDescriptors(*fds), socket)
+    _work(order, FixedDescriptors(**dict(zip(order.fixed, fds, strict=True))), socket)

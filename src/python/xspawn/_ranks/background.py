@@ -1,6 +1,5 @@
 """Launches with wait=False. A thread sees each through, and shows it in the cell that made it."""
 
-import os
 import threading
 import time
 import traceback
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
 from xspawn._base import notices, roles
+from xspawn._os.this import system
 from xspawn._ranks import jobs, local
 from xspawn._ranks.call import Call, Limits
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from xspawn._core import Outcome
 
 _running: dict[threading.Thread, _core.JobFolder] = {}
-os.register_at_fork(after_in_child=_running.clear)
+system.after_fork(_running.clear)
 
 
 def _end_with_the_kernel() -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from xspawn import _core
 from xspawn._base import options, roles
 from xspawn._ranks import results
-from xspawn._workers import popen, spawner
+from xspawn._workers import popen, sockets, spawner
 
 
 class _Process(context.SpawnProcess):
@@ -25,7 +25,7 @@ class _Process(context.SpawnProcess):
 class Member:
     number: int
     process: Any
-    socket: int
+    socket: sockets.Socket
     is_at_work: bool = False
     outcome: bytes | None = None  # None, after its work, if it died.
 
@@ -73,17 +73,21 @@ class Group:
         inherited = own.conditions(how.variables)["variables"]
         with contextlib.ExitStack() as stack:
             listener, port = _core.listen_on_loopback()
-            stack.callback(os.close, listener)
+            for_first, served = {"listener": listener}, {}
+            if listener >= 0:
+                stack.callback(os.close, listener)
+            else:  # The socket cannot be handed on, so torch's rank 0 opens the port itself.
+                for_first, served = {}, {"TORCHELASTIC_USE_AGENT_STORE": "False"}
             for number in range(count):
                 torchruns = _core.rank_variables(
                     number, count, port, run_id, attempt, max_restarts, inherited
                 )
-                error_file = os.path.join(folder, f"error-{number}.json")
-                variables = {**how.variables, **torchruns, "TORCHELASTIC_ERROR_FILE": error_file}
+                torchruns["TORCHELASTIC_ERROR_FILE"] = os.path.join(folder, f"error-{number}.json")
+                variables = {**how.variables, **torchruns, **served}
                 own.expect_ranks(variables)
-                near, far = _core.packet_sockets()
-                stack.callback(os.close, far)
-                fds = (far,) if number else (far, listener)
+                near, far = sockets.pair()
+                stack.callback(far.close)
+                fds = {"rank": far.fd, **({} if number else for_first)}
                 process = _Process(target=target, args=args, name=f"{prefix}rank {number}")
                 self.ranks.append(Member(number, process, near, is_at_work=how.role == "rank"))
                 with popen.starting_as(dataclasses.replace(how, variables=variables, rank_fds=fds)):
@@ -95,23 +99,26 @@ class Group:
         """Wait at most so long for a rank to answer or end. Returns whether each has ended."""
         working = [rank for rank in self.ranks if rank.is_at_work]
         living = [rank for rank in self.ranks if rank.process._popen.returncode is None]
-        handles = [rank.socket for rank in working] + [rank.process.sentinel for rank in living]
-        ready = connection.wait(handles, seconds if living else 0)
+        handles: list[Any] = [rank.socket for rank in working] + [
+            rank.process.sentinel for rank in living
+        ]
+        ready: list[Any] = connection.wait(handles, seconds if living else 0)
         ended = [rank.process.exitcode is not None for rank in self.ranks]
         for rank in working:
             if rank.socket in ready or ended[rank.number]:
                 # Its children may hold the socket open after its death.
-                packet = _core.receive(rank.socket) if connection.wait([rank.socket], 0) else None
+                has_sent = _core.await_readable(rank.socket.fd, 0)
+                packet = _core.receive(rank.socket.fd) if has_sent else None
                 rank.outcome, rank.is_at_work = packet[0] if packet else None, False
         return ended
 
     def release(self) -> None:
         """A rank that is not at work leaves when its socket is closed."""
         for rank in self.ranks:
-            if rank.socket >= 0:
-                _core.shut_down(rank.socket)
-                os.close(rank.socket)
-                rank.socket, rank.is_at_work = -1, False
+            if rank.socket.fd >= 0:
+                _core.shut_down(rank.socket.fd)
+                rank.socket.close()
+                rank.is_at_work = False
 
     def close(self, patience: float) -> None:
         """Those at work are stopped now. The others have so many seconds to leave by themselves."""

@@ -37,6 +37,7 @@ def plan_for(title: str, limits: Limits) -> dict[str, Any]:
 
 
 def start(call: Call, plan: dict[str, Any], detach: bool) -> _core.JobFolder:
+    _core.require_jobs()
     draft = _core.JobDraft()
     try:
         module = kept.write(call.roots, Path(draft.path))

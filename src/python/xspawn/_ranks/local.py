@@ -2,7 +2,6 @@
 
 import math
 import sys
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +22,7 @@ class Run:
     def __init__(self, call: Call, limits: Limits, name: str = "") -> None:
         self._how = popen.StartOptions("rank", call.take_snapshot(), limits.variables)
         self._uid, self._limits, self._name = call.uid, limits, name
-        self._deadline = time.monotonic() + (limits.timeout or math.inf)
+        self._deadline = _core.steady_time() + (limits.timeout or math.inf)
         self._restarts = 0
         self.was_interrupted = False
         # Called between looks at the ranks. It gives a grace if they are to stop.

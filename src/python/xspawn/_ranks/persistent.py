@@ -3,7 +3,6 @@
 import dis
 import itertools
 import keyword
-import os
 import re
 import sys
 import time
@@ -15,6 +14,7 @@ from typing import Any
 from xspawn import _core
 from xspawn._base import notices, roles
 from xspawn._errors import WorkerLost
+from xspawn._os.this import system
 from xspawn._ranks import results
 from xspawn._ranks.group import Group, Member, monitor
 from xspawn._ranks.inside import persistent as inside
@@ -129,7 +129,7 @@ class PersistentRanks:
         self._handover = tasks.Handover(self._pool_state, calls[0], exact=True, freeze=is_one)
         for rank, payload in zip(ranks, itertools.cycle(map(self._handover.payload, calls))):
             rank.is_at_work, rank.outcome = True, None
-            _core.send_task(rank.socket, 0, 0, self._handover.cell, payload)
+            _core.send_task(rank.socket.fd, 0, 0, self._handover.cell, payload)
 
     def _call(
         self, ranks: list[Member], *calls: Call, on_value: Callable[[Any], None] | None = None
@@ -233,7 +233,7 @@ def _loop_variables() -> list[str]:
 
 
 _current: list[PersistentRanks] = []
-os.register_at_fork(after_in_child=_current.clear)
+system.after_fork(_current.clear)
 
 
 def running() -> PersistentRanks:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import pickle
 import time
 import weakref
@@ -11,6 +10,7 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._base import options, roles
+from xspawn._os.this import system
 
 SMALLEST_STORED = 256 * 1024
 _SMALLEST_WATCHED = 32 << 20  # Below this, hashing costs too little to matter.
@@ -40,7 +40,7 @@ class _Kept:
 
 _kept: dict[int, _Kept] = {}
 _mended = 0, 0  # In which cell and second.
-os.register_at_fork(after_in_child=_kept.clear)
+system.after_fork(_kept.clear)
 
 
 @functools.cache
@@ -48,7 +48,7 @@ def _values() -> _core.ValueStore:
     return _core.ValueStore(roles.current.workspace["value_folders"])
 
 
-os.register_at_fork(after_in_child=_values.cache_clear)
+system.after_fork(_values.cache_clear)
 
 
 def put(data: Any) -> _core.StoredValue:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from xspawn import _core
 from xspawn._base import roles
+from xspawn._os.this import system
 from xspawn._stored import stored
 from xspawn._transfer import registry, restore, sharing, snapshot
 from xspawn._transfer.manifest import Key
@@ -31,14 +32,15 @@ class _ForSnapshot(NamedTuple):
 
 class _ForDescriptor(NamedTuple):
     name: sharing.Name
+    pid: int
 
 
 _Request = _ForSnapshot | _ForDescriptor
 
 
 @contextlib.contextmanager
-def _request(request: _Request) -> Iterator[tuple[Any, list[int]]]:
-    """What the answer names stays valid inside the block."""
+def _request(request: _Request) -> Iterator[tuple[Any, int]]:
+    """What the answer names stays valid inside the block. More may follow it on the socket."""
     if state.owner is None:
         raise LookupError("this process has no owner to ask")
     near, far = _core.packet_sockets()
@@ -51,14 +53,16 @@ def _request(request: _Request) -> Iterator[tuple[Any, list[int]]]:
         succeeded, value = pickle.loads(reply[0]) if reply else (False, "its owner has gone")
         if not reply or not succeeded:
             raise LookupError(value)
-        yield value, reply[1]
+        yield value, near
     finally:
         os.close(near)
 
 
 def redeem(name: sharing.Name) -> int:
-    with _request(_ForDescriptor(name)) as (_, fds):
-        return fds[0]
+    with _request(_ForDescriptor(name, os.getpid())) as (_, socket):
+        if not (packet := _core.receive(socket)):
+            raise LookupError("its owner has gone")
+        return system.received_handles(packet)[0]
 
 
 def is_applied(record: Record, name: str) -> bool:
@@ -185,7 +189,8 @@ class Service:
                 _core.send(fds[0], pickle.dumps((True, taken.path)), [])
                 _core.receive(fds[0])
             elif sharing.is_open(request.name):
-                _core.send(fds[0], pickle.dumps((True, None)), [request.name[0]])
+                _core.send(fds[0], pickle.dumps((True, None)), [])
+                system.send_handles(fds[0], [request.name[0]], request.pid)
             else:
                 raise OSError("the notebook has closed it")
         except Exception as error:

@@ -173,7 +173,9 @@ def _reduce_parquet(file: Any) -> Reduced | None:
     for fd in _core.own_descriptors():
         with contextlib.suppress(OSError, TypeError, ValueError):
             path = _path_of(fd)
-            if os.pread(fd, 4, 0) == b"PAR1" and parquet.read_metadata(path).equals(file.metadata):
+            with open(path, "rb") as opened:
+                is_parquet = opened.read(4) == b"PAR1"
+            if is_parquet and parquet.read_metadata(path).equals(file.metadata):
                 paths.add(path)
     return _again("pyarrow.parquet.ParquetFile", *paths) if len(paths) == 1 else None
 

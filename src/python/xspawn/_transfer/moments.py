@@ -1,23 +1,23 @@
 """Taking values at one moment, although other threads may be changing them."""
 
-import resource
 import sys
 import threading
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from xspawn import _core
 from xspawn._base import imports, notices, roles
 
 _Taken = TypeVar("_Taken")
 _TRIES = 5
 
 
-def _switches() -> tuple[int, int]:
+def _switches() -> tuple[int, object]:
     """How often this thread has had to wait, and how often the system has taken its processor.
-    Another thread gets Python's lock only with one of the two."""
-    usage = resource.getrusage(resource.RUSAGE_THREAD)
-    return usage.ru_nvcsw, usage.ru_nivcsw
+    Another thread gets Python's lock only with one of the two. Where the system does not tell, the
+    second is taken to have happened."""
+    return _core.thread_switches() or (0, object())
 
 
 def users_threads(but: int | None = None) -> list[str]:

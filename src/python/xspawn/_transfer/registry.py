@@ -9,6 +9,8 @@ import weakref
 from collections.abc import Callable, Iterable, MutableMapping
 from typing import TYPE_CHECKING, Any
 
+from xspawn._os.this import system
+
 if TYPE_CHECKING:
     from xspawn._transfer.capture import Mentions
     from xspawn._transfer.packing import PackedValue
@@ -137,7 +139,7 @@ def _after_fork() -> None:
     lock._at_fork_reinit()  # type: ignore[attr-defined]
 
 
-os.register_at_fork(after_in_child=_after_fork)
+system.after_fork(_after_fork)
 
 
 def find(obj: object) -> Record | None:

@@ -1,10 +1,10 @@
 """Packed values, and those of them that are kept between hand-overs since packing them is slow."""
 
-import os
 import sys
 from typing import Any
 
 from xspawn import _core
+from xspawn._os.this import system
 from xspawn._transfer import fingerprints, parts, registry
 from xspawn._transfer.manifest import Key
 from xspawn._transfer.packing import PackedValue, Packer
@@ -53,7 +53,7 @@ def _after_fork() -> None:
     entries.clear()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+system.after_fork(_after_fork)
 
 
 def offer(key: Key, entry: Entry) -> None:

@@ -1,24 +1,24 @@
 """Globals that the user made shared: locks, queues, pipes, values and proxies.
 
 multiprocessing pickles them only while it starts a process. A live pool needs them later too, so a
-descriptor travels as a name, which the worker redeems at its start or with its owner.
+handle travels as a name, which the worker redeems at its start or with its owner.
 """
 
 import contextlib
-import os
 import sys
 from collections.abc import Callable, Iterator
 
+from xspawn._os.this import system
 from xspawn._stored import stored
 
-Name = tuple[int, int]  # The descriptor's number in the owner, and its inode.
+Name = tuple[int, int]  # The handle's number in the owner, and what it is of.
 
 inherited: dict[Name, int] = {}
 redeem: list[Callable[[Name], int]] = []
 
 
 def name_of(fd: int) -> Name:
-    return fd, os.fstat(fd).st_ino
+    return fd, system.identity_of(fd)
 
 
 def is_open(name: Name) -> bool:
@@ -37,10 +37,16 @@ class Descriptor:
 
     def detach(self) -> int:
         if self.name in inherited:
-            return os.dup(inherited[self.name])
+            return system.copy_handle(inherited[self.name])
         if not redeem:
             raise OSError("what is shared with workers cannot be used outside them")
         return redeem[0](self.name)
+
+
+def collector() -> "Collector | None":
+    """The one that is at work in this thread."""
+    popen = sys.modules["multiprocessing.context"].get_spawning_popen()
+    return popen if type(popen) is Collector else None
 
 
 class Collector:

@@ -4,11 +4,14 @@ A small view of a large array goes as a copy of what it shows, unless the worker
 same memory another way: then both go as views of the whole. A view of shared memory stays one.
 """
 
+import gc
 import mmap
 import os
+import sys
 from typing import Any
 
 from xspawn import _core
+from xspawn._os.this import system
 from xspawn._stored import stored
 from xspawn._transfer.reducers import Reduced, remarks
 
@@ -18,16 +21,27 @@ ON_PURPOSE = "_xspawn_shared"
 
 @stored
 def _map_again(file: Any, offset: int, size: int, writable: bool) -> memoryview:
-    if isinstance(file, str):
-        fd = os.open(file, os.O_RDWR if writable else os.O_RDONLY)
-    else:
-        fd = file.detach()
-    try:
-        skip = offset % mmap.ALLOCATIONGRANULARITY
-        access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
-        return memoryview(mmap.mmap(fd, skip + size, access=access, offset=offset - skip))[skip:]
-    finally:
-        os.close(fd)
+    skip = offset % mmap.ALLOCATIONGRANULARITY
+    access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
+    if not isinstance(file, str):
+        return memoryview(system.map_shared(file, skip + size, access, offset - skip))[skip:]
+    with open(file, "r+b" if writable else "rb", buffering=0) as opened:
+        memory = mmap.mmap(opened.fileno(), skip + size, access=access, offset=offset - skip)
+    return memoryview(memory)[skip:]
+
+
+def _owner_of(address: int) -> tuple[object, int] | None:
+    """For where the system does not tell: multiprocessing's object there, and the offset in it."""
+    import ctypes
+
+    homes = {"multiprocessing.heap": "Arena", "multiprocessing.shared_memory": "SharedMemory"}
+    sorts = tuple(getattr(sys.modules[m], name) for m, name in homes.items() if m in sys.modules)
+    for owner in (each for each in gc.get_objects() if issubclass(type(each), sorts)):
+        if memory := vars(owner).get("buffer") or vars(owner).get("_mmap"):
+            offset = address - ctypes.addressof(ctypes.c_char.from_buffer(memory))
+            if 0 <= offset < len(memory):
+                return owner, offset
+    return None
 
 
 class SharedBytes:
@@ -71,15 +85,16 @@ class Views:
         if region is None or _core.is_pinned(address):  # That is shared with the GPU alone.
             return None
         file: object = region["path"]
+        offset = region["offset"] + address - region["start"]
         if not os.path.isfile(region["path"]):
             if not region["writable"]:
                 return None
-            if region["fd"] < 0:
+            if region["fd"] >= 0:
+                file = system.share(region["fd"])
+            elif found := _owner_of(address):
+                file, offset = system.memory_behind(found[0]), found[1]
+            else:
                 raise TypeError("it shows shared memory that has no name; use RawArray")
-            from multiprocessing import reduction
-
-            file = reduction.DupFd(region["fd"])
-        offset = region["offset"] + address - region["start"]
         return SharedBytes(file, offset, size, region["writable"])
 
 

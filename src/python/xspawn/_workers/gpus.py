@@ -2,16 +2,16 @@
 
 import contextlib
 import json
-import os
 import re
 import sys
 from typing import Any
 
 from xspawn import _core
 from xspawn._base import roles
+from xspawn._os.this import system
 
 _told: dict[str, int] = {}
-os.register_at_fork(after_in_child=_told.clear)
+system.after_fork(_told.clear)
 
 
 def _cuda() -> Any:

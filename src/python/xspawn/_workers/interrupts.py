@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from xspawn import _core
 from xspawn._base import roles
 from xspawn._base.patching import wraps
 
@@ -38,10 +39,10 @@ def postponed() -> Iterator[None]:
             signal.raise_signal(signal.SIGINT)
 
 
-def _press_again(main: int, cell: int) -> None:
+def _press_again(cell: int) -> None:
     time.sleep(0.005)
     if roles.current.cell == cell:
-        signal.pthread_kill(main, signal.SIGINT)
+        _core.signal_main_thread(signal.SIGINT)
 
 
 def outlast_finalizers() -> None:
@@ -51,6 +52,6 @@ def outlast_finalizers() -> None:
     def _(original: Any, dropped: Any) -> None:
         is_main = threading.current_thread() is threading.main_thread()
         if dropped.exc_type is KeyboardInterrupt and is_main and roles.is_host():
-            _thread.start_new_thread(_press_again, (threading.get_ident(), roles.current.cell))
+            _thread.start_new_thread(_press_again, (roles.current.cell,))
         else:
             original(dropped)

@@ -5,6 +5,7 @@ import types
 from multiprocessing import context
 from typing import Any
 
+from xspawn import _core
 from xspawn._base import notices, options, roles
 from xspawn._transfer.snapshot import Snapshot
 from xspawn._workers import fork_safety
@@ -34,7 +35,8 @@ def _only_reads(function: object, name: str) -> bool:
 
 def check(process: Any, taken: Snapshot, is_pools: bool) -> None:
     """Raises Needed if this start is to be a fork."""
-    if not (taken.unsent_arguments or taken.unsent_globals) or not options.get("last_resort"):
+    is_allowed = _core.FORKS_BY_DEFAULT and options.get("last_resort")
+    if not (is_allowed and (taken.unsent_arguments or taken.unsent_globals)):
         return
     if type(process)._Popen is context.Process._Popen:
         if not is_default():

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
 
 
 class Order(NamedTuple):
+    fixed: list[str]  # The names of the FixedDescriptors that come with it.
     label: str
     marker: str
     workspace: "Workspace"
@@ -35,6 +36,6 @@ class FixedDescriptors(NamedTuple):
     probes: int
     relay: int
     owner: int
-    tracker: int
+    tracker: int | None = None
     rank: int | None = None
     listener: int | None = None

@@ -1,21 +1,18 @@
-"""One packet socket between a Pool and its workers, in place of its two queues: a queue's lock
+"""Packet sockets between a Pool and its workers, in place of its two queues: a queue's lock
 would stay locked if the worker that held it were killed."""
 
-import contextlib
 import functools
 import os
-import signal
-import socket
 import sys
 import threading
 import types
 from collections.abc import Callable
-from multiprocessing import reduction
 from typing import Any
 
 from xspawn import _core
 from xspawn._base import notices, roles
-from xspawn._workers import chunks, local_variables, outcomes, popen, tasks
+from xspawn._os.this import system
+from xspawn._workers import chunks, local_variables, outcomes, popen, sockets, tasks
 from xspawn._workers.inside.task_loop import Task, TaskLoop
 
 _STOP = -2  # As a task's call.
@@ -57,9 +54,8 @@ class Channel:
 
     def __init__(self, library: Any, forks: bool) -> None:
         self._library = library
-        self._near, self._far = (socket.socket(fileno=fd) for fd in _core.packet_sockets())
-        for end in (self._near, self._far):
-            end.setblocking(True)  # Whatever socket.setdefaulttimeout says.
+        self._tasks, self._workers_tasks = sockets.pair()
+        self._results, self._workers_results = sockets.pair()
         self._name = os.urandom(8).hex()
         self._outstanding: dict[tuple[int, int], tuple[Bound, Any]] = {}
         self._killed_starts = 0
@@ -68,16 +64,15 @@ class Channel:
         self.broken: tuple[str, str] | None = None
         self.terminator: int | None = None
 
-    def __del__(self) -> None:
-        if hasattr(self, "_far"):  # Descriptors may have run out.
-            self._near.close()
-            self._far.close()
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return WorkerEnd, (reduction.DupFd(self._far.fileno()), self._name)
+        return WorkerEnd, (
+            self._workers_tasks.for_worker(),
+            self._workers_results.for_worker(),
+            self._name,
+        )
 
     def end_in_fork(self) -> "WorkerEnd":
-        return WorkerEnd(self._far.fileno(), None)
+        return WorkerEnd(self._workers_tasks.fd, self._workers_results.fd, None)
 
     def check(self) -> None:
         if self.broken:
@@ -85,7 +80,7 @@ class Channel:
 
     def send_task(self, task: tuple[Any, ...] | None) -> None:
         if task is None:
-            _core.send_task(self._near.fileno(), _STOP, 0, 0, b"")
+            _core.send_task(self._tasks.fd, _STOP, 0, 0, b"")
             return
         call, index, function, args, kwargs = task
         if function is self._library._helper_reraises_exception:
@@ -95,16 +90,16 @@ class Channel:
         )
         handover, payload = bound.handover, bound.payload(mapper, items, kwargs)
         self._outstanding[call, index] = bound, () if handover.is_one_call else items
-        if not _core.send_task(self._near.fileno(), call, index, handover.cell, payload):
+        if not _core.send_task(self._tasks.fd, call, index, handover.cell, payload):
             self._fail(call, index, *(self.broken or ("the pool was terminated", "")))
 
     def _fail(self, call: int, index: int, headline: str, report: str) -> None:
         """Goes the way of results, so that one which the worker did send wins."""
         data = outcomes.dump_failure(outcomes.lost(headline, report), "")
-        _core.send_task(self._far.fileno(), call, index, _FATAL, data)
+        _core.send_task(self._workers_results.fd, call, index, _FATAL, data)
 
     def receive_result(self) -> tuple[int, int, tuple[bool, Any]] | None:
-        while packet := _core.receive_task(self._near.fileno(), None):
+        while packet := _core.receive_task(self._results.fd, None):
             call, index, cell, data = packet
             if call == _STOP:
                 return None
@@ -122,16 +117,21 @@ class Channel:
 
     def put(self, stop: None) -> None:
         if self.terminator == threading.get_ident():
-            _core.shut_down(self._near.fileno())
+            self._shut_down()
             self._outstanding.clear()
             self.pool_state.first_load = None
         elif self.terminator is None:
-            _core.send_task(self._far.fileno(), _STOP, 0, 0, b"")
+            _core.send_task(self._workers_results.fd, _STOP, 0, 0, b"")
 
     def abandon(self) -> None:
         """Workers end when they next look for a task, and are not replaced."""
         self.broken = self.broken or ("the pool was terminated", "")
-        _core.shut_down(self._near.fileno())
+        self._shut_down()
+
+    def _shut_down(self) -> None:
+        for near, receiver in (self._tasks, self._workers_tasks), (self._results, self._results):
+            _core.drop_tasks(receiver.fd)
+            _core.shut_down(near.fd)
 
     def _items_of(self, call: int, index: int) -> str:
         bound, items = self._outstanding.get((call, index), (None, ()))
@@ -153,7 +153,7 @@ class Channel:
         ):
             # A replacement would fail in the same way, for ever, unless this was somebody's kill.
             self._killed_starts += 1
-            killed = worker.returncode in (-signal.SIGKILL, -signal.SIGTERM)
+            killed = worker.returncode in system.KILLED
             if not killed or self._killed_starts >= _MOST_KILLED_STARTS:
                 headline, report = outcomes.describe_loss(ids)
                 self.break_down(f"the pool cannot start its workers: {headline}", report)
@@ -165,8 +165,7 @@ class Channel:
         if self.broken:
             return
         self.broken = headline, report
-        with contextlib.suppress(OSError):
-            self._near.shutdown(socket.SHUT_WR)
+        _core.shut_down(self._tasks.fd)
         if not self.calls:
             notices.warn_once(f"broken {self._name}", f"{headline}\n{report}")
         for call, index in list(self._outstanding):
@@ -176,6 +175,10 @@ class Channel:
 class WorkerEnd(TaskLoop):
     survives = Exception, KeyboardInterrupt
 
+    def __init__(self, tasks: Any, results: Any, pool_id: str | None) -> None:
+        super().__init__(tasks, pool_id)
+        self._results = sockets.from_owner(results)
+
     def take(self) -> Task | None:
         task = _core.receive_task(self.socket, self.status)
         return task if task and task[0] != _STOP else None
@@ -183,7 +186,7 @@ class WorkerEnd(TaskLoop):
     def reply(self, task: Task, succeeded: bool, value: Any, is_last: bool) -> None:
         cell = _FATAL if not succeeded and isinstance(value, KeyboardInterrupt) else task[2]
         data = outcomes.dump_outcome(succeeded, value, _encoding_error)
-        _core.send_task(self.socket, task[0], task[1], cell, data)
+        _core.send_task(self._results, task[0], task[1], cell, data)
 
 
 def _encoding_error(error: Exception, value: object) -> Any:

@@ -14,11 +14,13 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from multiprocessing import popen_fork, resource_tracker, spawn, util
+from multiprocessing import spawn, util
 from typing import Any
 
 from xspawn import _core
 from xspawn._base import options, roles
+from xspawn._os.children import Child
+from xspawn._os.this import system
 from xspawn._transfer import buffers, kinds, origin, sharing, snapshot
 from xspawn._transfer.sender import Sender
 from xspawn._transfer.state import statements
@@ -52,7 +54,7 @@ class StartOptions:
     role: str
     snapshot: snapshot.Snapshot | None
     variables: dict[str, str]
-    rank_fds: tuple[int, ...] = ()  # The last of the FixedDescriptors.
+    rank_fds: dict[str, int] = field(default_factory=dict)  # Of the FixedDescriptors.
 
 
 starting = threading.local()
@@ -124,12 +126,7 @@ def _who_holds_the_places() -> str:
     return f"They are: {', '.join(groups)}. {cure * has_idle}{more}"
 
 
-def _close(*fds: int) -> None:
-    for fd in fds:
-        os.close(fd)
-
-
-class Enrolled(popen_fork.Popen):
+class Enrolled(Child):
     """Tells the relay what only the parent knows: the signals that it sends, and the exit code."""
 
     id = 0
@@ -166,17 +163,17 @@ class Enrolled(popen_fork.Popen):
             hook()
         self._forget = util.Finalize(self, relay.forget, (self.id,))
 
-    def poll(self, flag: int = os.WNOHANG) -> int | None:
+    def poll(self, flag: int = 1) -> int | None:
+        """With a `flag` of 0, it waits."""
         if self.returncode is not None or self._owner_pid != os.getpid():
             return self.returncode
         if flag == 0:
-            with contextlib.suppress(ChildProcessError):
-                os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+            _core.await_child(self.pid)
         # One thread at a time: the loser of a race would see no child, and no exit code either.
         with self._reaping:
-            if self.returncode is not None or super().poll(os.WNOHANG) is None:
+            if self.returncode is not None or (code := self._reap()) is None:
                 return self.returncode
-            roles.current.relay.reaped(self.id, self.returncode)
+            roles.current.relay.reaped(self.id, code)
         self._after_exit()
         return self.returncode
 
@@ -234,10 +231,15 @@ class Popen(Enrolled):
         conditions = own.conditions(how.variables)
         conditions["varying"] += taken.variables if taken.late_imports else ()
         # The worker is started with the seed, and then sees the variable as the notebook does.
-        variables = {k: v for k, v in conditions["variables"].items() if k not in spawner.HASH_SEED}
+        for_start = spawner.HASH_SEED.keys() | system.interpreter(spawner.program())[1]
+        variables = {k: v for k, v in conditions["variables"].items() if k not in for_start}
         for seen in (os.environ, how.variables):
             variables.update((name, seen[name]) for name in spawner.HASH_SEED if name in seen)
+        further = {"relay": roles.current.relay.socket, "owner": own.service.socket, **how.rank_fds}
+        if (tracker := system.tracker()) is not None:
+            further["tracker"] = tracker
         order = Order(
+            fixed=["status", "ring", "probes", *further],
             label=label,
             marker=roles.current.marker,
             shows_in_notebook=roles.current.shows_in_notebook,
@@ -255,8 +257,7 @@ class Popen(Enrolled):
             watched=taken.watched,
         )
         gpus.tell_memory()
-        buffers.mend()
-        tracker: Any = resource_tracker.getfd()
+        buffers.mend()  # A pool's replacements and a launch's restarts take no new snapshot.
         work = (pool_state and pool_state.first_work and pool_state.first_work()) or taken
         if not self._why_cold:
             own.await_template(conditions, work.packages)
@@ -273,16 +274,15 @@ class Popen(Enrolled):
             )
             self._started_cold = bool(why_cold)
             _running.add(self)
-            exit_signal = _core.open_exit_signal(self.pid)
-            # The worker never writes to its socket, which so serves where there is no better way.
-            self.sentinel = exit_signal if exit_signal >= 0 else socket
-            self.finalizer = util.Finalize(self, _close, tuple({socket, self.sentinel}))
+            self._watch(socket)
             is_awaited = pool_state is not None or how.role == "rank"
             self._enrol(channels, how.role, label, why_cold, is_awaited)
-            fixed = status, ring, probes, roles.current.relay.socket, own.service.socket, tracker
-            _core.send(socket, pickle.dumps(tuple(order)), [*fixed, *how.rank_fds])
+            _core.send(
+                socket, pickle.dumps(tuple(order)), [status, ring, probes, *further.values()]
+            )
             for at in range(0, len(descriptors), _core.MOST_FDS):
-                _core.send(socket, b"", [fd for fd, _ in descriptors[at : at + _core.MOST_FDS]])
+                handles = [handle for handle, _ in descriptors[at : at + _core.MOST_FDS]]
+                system.send_handles(socket, handles, self.pid)
         own.note_start(why_cold, is_rank=bool(how.variables))
         if pool_state and not why_cold:
             pool_state.has_warm_workers = True
@@ -303,4 +303,4 @@ def reap_ended() -> None:
 
 
 _running: set[Popen] = set()
-os.register_at_fork(after_in_child=_running.clear)
+system.after_fork(_running.clear)

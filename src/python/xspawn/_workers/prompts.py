@@ -50,6 +50,7 @@ def attend(relay: _core.RelayClient, can_ask: Callable[[int], bool]) -> None:
 
     if threading.current_thread() is threading.main_thread():
         signal.signal(_core.PROMPT_SIGNAL, on_signal)
+        _core.note_main_thread()
         relay.attend(True)
 
 

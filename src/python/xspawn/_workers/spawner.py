@@ -13,6 +13,7 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._base import imports, loading, options, roles
+from xspawn._os.this import system
 from xspawn._transfer import fetch
 from xspawn._transfer.packing import PackedValue
 from xspawn._transfer.snapshot import Snapshot
@@ -36,6 +37,11 @@ def _hash_seed() -> str:
 
 
 HASH_SEED = {"PYTHONHASHSEED": _hash_seed()}
+
+
+def program() -> str:
+    spawn = sys.modules.get("multiprocessing.spawn")
+    return os.fsdecode(spawn.get_executable() if spawn else sys.executable)
 
 
 class Spawner:
@@ -90,19 +96,19 @@ class Spawner:
             self.expect_ranks(_core.rank_variables(0, 2, 0, "", 0, 0, inherited))
 
     def conditions(self, further: dict[str, str] | None = None) -> dict[str, Any]:
-        spawn = sys.modules.get("multiprocessing.spawn")
-        program = os.fsdecode(spawn.get_executable() if spawn else sys.executable)
+        python, for_start = system.interpreter(program())
         flags = [flag for flag in subprocess._args_from_interpreter_flags() if flag != "-P"]  # type: ignore[attr-defined]
         flags += ["-X", roles.FOR_NOTEBOOK] if roles.is_for_notebook() else []
         variables = {
             **_core.thread_variables(options.get("threads")),
             **_core.environment(),
             **HASH_SEED,
+            **for_start,
             **(further or {}),
             _core.SESSION_VARIABLE: roles.current.workspace["id"],
         }
         return {
-            "command": [program, *flags, "-P", "-c", _BOOT],
+            "command": [python, *flags, "-P", "-c", _BOOT],
             "variables": variables,
             "varying": [name for name in further or () if _core.is_read_late(name)],
             "search_path": [
@@ -162,7 +168,8 @@ class Spawner:
     def warm(self, is_early: bool = False) -> None:
         """Bring the template up to date in the background, if there has been any use for one.
         An early one competes with the notebook for processors, so there is no more than one."""
-        if not options.get("warm"):
+        # Where each template gives one worker, the bound on their memory is the kernel's alone.
+        if not options.get("warm") or not (_core.can_adopt() or roles.is_host()):
             self.starter.release()
             return
         new = roles.current.relay.learned(self._learned)
@@ -174,13 +181,14 @@ class Spawner:
         conditions = self.conditions()
         has_template = bool(self.starter.describe()["templates"])
         if self._wants_warming or (has_template and conditions != self._warmed_for):
+            limits = options.get("warm_idle"), options.get("warm_memory")
             sorts = self._used or ({"ranks"} if is_early and self._rank_variables else None)
             for sort, further in (("plain", {}), ("ranks", self._rank_variables)):
                 if not sorts or sort in sorts:
                     wanted = self.conditions(further) if further else conditions
                     for name in wanted["varying"]:
                         del wanted["variables"][name]
-                    self.starter.warm(wanted, list(self._modules), options.get("warm_idle"))
+                    self.starter.warm(wanted, list(self._modules), *limits)
             self._used.clear()
         self._wants_warming, self._warmed_for = is_early and self.expects_ranks, conditions
         if not all(each["ready"] for each in self.starter.describe()["templates"]):
@@ -200,7 +208,7 @@ def is_slow_to_import(packages: set[str]) -> bool:
 
 
 def why_cold(taken: Snapshot) -> str:
-    """Why this code must not run in a fork of a template."""
+    """Why this code must not run in a worker from a template."""
     for name in sorted(name for name in taken.variables if not _core.is_read_late(name)):
         if name.startswith(READ_AT_IMPORT):
             return f"its code sets {name}, which libraries read when they are imported"
@@ -210,7 +218,7 @@ def why_cold(taken: Snapshot) -> str:
 
 
 _current: list[Spawner] = []
-os.register_at_fork(after_in_child=_current.clear)
+system.after_fork(_current.clear)
 
 
 def current() -> Spawner:

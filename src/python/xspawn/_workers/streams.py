@@ -28,7 +28,7 @@ def install() -> None:
     for fd, name in ((1, "stdout"), (2, "stderr")):
         raw = _Pipe(fd, "w", closefd=False)
         raw.name = f"<{name}>"
-        stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
+        stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", "\n", write_through=True)
         stream.mode = "w"  # type: ignore[misc]
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+from xspawn import _core
 from xspawn._base import notices, roles
 from xspawn._transfer import call_pickles, snapshot
 from xspawn._workers import gpus, spawner
@@ -43,7 +44,7 @@ def _prepare_workers(pool_state: PoolState, work: snapshot.Snapshot) -> None:
         own.await_template(own.conditions(), work.packages)
         lacked = work.packages & pool_state.awaited_packages
         if spawner.is_slow_to_import(lacked) or (
-            pool_state.has_warm_workers and work.for_templates
+            pool_state.has_warm_workers and work.for_templates and _core.can_adopt()
         ):
             pool_state.dismiss()
 

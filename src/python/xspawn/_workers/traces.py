@@ -5,7 +5,6 @@ import errno
 import linecache
 import os
 import sys
-import time
 import traceback
 from collections.abc import Iterable
 from types import FrameType
@@ -13,6 +12,7 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._base import roles
+from xspawn._os.this import system
 from xspawn._transfer import origin
 from xspawn._workers import chunks, failed_frames, gpus, local_variables
 
@@ -82,7 +82,7 @@ def time_raises() -> None:
 
 def time_of(error: BaseException | None) -> int:
     """When the first exception of its chain was raised."""
-    times = [time.monotonic_ns()]
+    times = [int(_core.steady_time() * 1e9)]
     while error is not None and len(times) < _DEEPEST:
         times.append(_core.raise_time(error) or times[0])
         error = _earlier(error)
@@ -93,7 +93,7 @@ def shortage_behind(error: BaseException) -> list[str]:
     """A lock or queue that finds shared memory full says no more than "No space left"."""
     is_bare = isinstance(error, OSError) and error.errno == errno.ENOSPC and not error.filename
     with contextlib.suppress(OSError):
-        if is_bare and "xspawn" not in message_of(error) and os.statvfs("/dev/shm").f_bavail < 16:
+        if is_bare and "xspawn" not in message_of(error) and system.is_shared_memory_full():
             return _core.advice_for("out of shared memory")
     return []
 

@@ -94,4 +94,5 @@ def is_native_setter(call: SetUp) -> bool:
     used = (callee.__globals__.get(name) for name in callee.__code__.co_names)
     homes = (sys.modules.get(intent.home_of(each)) for each in used if each is not None)
     files = (str(vars(module).get("__file__")) for module in homes if module)
-    return any(file.endswith((".so", ".pyd")) and "lib-dynload" not in file for file in files)
+    others = (file for file in files if "lib-dynload" not in file and "DLLs" not in file)
+    return any(file.endswith((".so", ".pyd")) for file in others)

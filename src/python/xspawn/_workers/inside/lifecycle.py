@@ -17,13 +17,14 @@ from typing import Any, NoReturn
 
 from xspawn import _core
 from xspawn._base import imports, roles
+from xspawn._os.this import system
 from xspawn._transfer import fetch, moments, registry, sender
 from xspawn._workers import gpus, streams, traces, waits
 from xspawn._workers.inside import changes, warmth
 
 BREAKPOINTS = "breakpoints.json"  # In the workspace, while the front end has any.
 _TORCH_SPAWN = "torch.multiprocessing.spawn"
-_exit_at_once, _setsid, _set_handler = os._exit, os.setsid, signal.signal
+_exit_at_once, _set_handler = os._exit, signal.signal
 _modules_told: set[str] = set()
 _filtered_by: list[_core.StatusPage] = []  # A fork goes on reading its parent's.
 
@@ -33,7 +34,7 @@ def _answer_probes(probes: int, started: Callable[[], None]) -> None:
     main = threading.main_thread().ident or 0
     started()
     with contextlib.suppress(OSError):
-        while os.read(probes, 64):
+        while _core.skip_bytes(probes):
             handling: Any = sys._current_exceptions().get(main)
             handling = handling[1] if isinstance(handling, tuple) else handling  # Python 3.11
             frames = traces.stack_of(frame := sys._current_frames().get(main))
@@ -66,31 +67,18 @@ def _set_handler_behind_filter(signalnum: int, handler: Any) -> Any:
     return earlier
 
 
-def _start_session() -> None:
-    """A group's leader may not, and a worker is one only because xspawn made it so."""
-    pid = os.getpid()
-    if os.getpgrp() != pid or os.getsid(0) == pid:
-        _setsid()
-        return
-    os.setpgid(0, os.getpgid(os.getppid()))
-    try:
-        _setsid()
-    except PermissionError:
-        os.setpgid(0, 0)  # Its children keep the group alive. That must do for a session.
-
-
 def connect(worker: roles.Worker, ring: int) -> None:
     """Take up that role. Descriptors 1 and 2 must be this worker's pipes."""
     roles.current, probes = worker, worker.probe_socket
     streams.connect(worker, ring)
     _core.buffer_c_lines()
     faulthandler.enable(probes)
-    faulthandler.register(_core.STACK_SIGNAL, probes, all_threads=False)
+    system.set_up_worker(probes)
     # Python 3.14's crash dump itself crashes on a thread that has yet to run.
     (starting := _thread.allocate_lock()).acquire()
     _thread.start_new_thread(_answer_probes, (probes, starting.release))
     starting.acquire()
-    os._exit, os.setsid = _flush_and_exit, _start_session
+    os._exit = _flush_and_exit
     _filtered_by.append(worker.status)
     signal.signal = _set_handler_behind_filter
     _filter_interrupts()
@@ -131,10 +119,6 @@ def guard(run: Callable[[], object]) -> None:
         ):
             traces.report_failure(error)
         raise SystemExit(1) from None
-
-
-def accept_interrupts() -> None:
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
 
 
 def tell_imports() -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from xspawn import _core
 from xspawn._base import roles
 from xspawn._transfer import fetch, generators, sender
-from xspawn._workers import chunks, gpus, streams
+from xspawn._workers import chunks, gpus, sockets, streams
 from xspawn._workers.inside import changes, lifecycle
 
 Task = tuple[int, int, int, bytes]  # The call's number, the index in it, the cell, the payload.
@@ -21,8 +21,8 @@ class TaskLoop(abc.ABC):
     survives: tuple[type[BaseException], ...] = (BaseException,)
 
     def __init__(self, socket: Any, pool_id: str | None) -> None:
-        """`socket` may be a DupFd. An explicit fork has no `pool_id`, and gets no snapshots."""
-        self.socket: int = socket if isinstance(socket, int) else socket.detach()
+        """An explicit fork has no `pool_id`, and gets no snapshots."""
+        self.socket: int = sockets.from_owner(socket)
         self._pool_id = pool_id
         self._running = False
         self._prefix, self._path = b"", "?"
@@ -41,7 +41,7 @@ class TaskLoop(abc.ABC):
         assert isinstance(worker, roles.Worker) and worker.pipe
         self.status, self._pipe, self._cell = worker.status, worker.pipe, worker.cell
         signal.signal(signal.SIGINT, self._on_interrupt)
-        lifecycle.accept_interrupts()
+        _core.accept_interrupts()
         if initializer is not None:
             self._running = True
             initializer(*initargs)

@@ -1,10 +1,10 @@
 """Workers take turns at the user's attention, by a lock that a death releases too."""
 
-import fcntl
 import os
 import threading
 
 from xspawn._base import roles
+from xspawn._os.this import system
 
 # A worker that steps keeps its turn this long. Not for good: the step may wait for a peer.
 STEP = 0.3
@@ -13,7 +13,8 @@ STEP = 0.3
 class Turn:
     def __init__(self) -> None:
         path = os.path.join(roles.current.workspace["folder"], "turn")
-        self._lock = os.open(path, os.O_CREAT, 0o600)
+        self._lock = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
+        self._is_held = False
         self._timer: threading.Timer | None = None
 
     def __del__(self) -> None:
@@ -23,9 +24,15 @@ class Turn:
         if self._timer:
             self._timer.cancel()
             self._timer.join()
-        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        if not self._is_held:
+            system.lock(self._lock)
+            self._is_held = True
+
+    def _give_up(self) -> None:
+        system.unlock(self._lock)
+        self._is_held = False
 
     def end(self, delay: float) -> None:
-        self._timer = threading.Timer(delay, lambda: fcntl.flock(self._lock, fcntl.LOCK_UN))
+        self._timer = threading.Timer(delay, self._give_up)
         self._timer.daemon = True
         self._timer.start()

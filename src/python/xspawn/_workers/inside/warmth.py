@@ -1,4 +1,4 @@
-"""What imports do that would let a program tell a fork of a template from a new interpreter."""
+"""What imports do that would let a program tell a worker from a template from a new interpreter."""
 
 import gc
 import os

@@ -1,0 +1,111 @@
+"""What only Windows needs of the standard library and ipykernel.
+
+Read against CPython 3.13 and ipykernel 7.
+"""
+
+import math
+import operator
+import signal
+import time
+from collections.abc import Callable
+from typing import Any
+
+from xspawn import _core
+from xspawn._adapters.seams import needs
+from xspawn._base.patching import assign, wraps
+from xspawn._transfer import reducers, sharing
+
+_SLICE = 0.05  # Seconds.
+
+
+@needs("SemLock.__getstate__")
+def adapt_locks(synchronize: Any) -> None:
+    """The library copies a handle into a process that exists. A hand-over may serve many."""
+
+    @wraps(synchronize.SemLock, "__getstate__")
+    def _(original: Any, lock: Any) -> Any:
+        handle, *rest = original(lock)
+        if sharing.collector():
+            handle = reducers.Ready(
+                (operator.methodcaller("detach"), (sharing.Descriptor(handle),))
+            )
+        return handle, *rest
+
+
+@needs("PipeConnection reduce_pipe_connection rebuild_pipe_connection")
+def adapt_pipes(connection: Any) -> None:
+    def reduce(end: Any) -> Any:
+        if not (collector := sharing.collector()):
+            return connection.reduce_pipe_connection(end)
+        handle = sharing.Descriptor(collector.duplicate_for_child(end.fileno()))
+        return connection.rebuild_pipe_connection, (handle, end.readable, end.writable)
+
+    connection.reduction.register(connection.PipeConnection, reduce)
+
+
+def _in_slices(wait: Callable[[float], bool], seconds: float) -> bool:
+    """Signal handlers run between the slices."""
+    deadline = time.monotonic() + seconds
+    while not wait(min(max(deadline - time.monotonic(), 0), _SLICE)):
+        if time.monotonic() >= deadline:
+            return False
+    return True
+
+
+class _SlicedLock:
+    def __init__(self, lock: Any) -> None:
+        self._lock = lock
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._lock, name)
+
+    def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
+        seconds = 0 if not blocking else timeout if timeout >= 0 else math.inf
+        return _in_slices(lambda part: self._lock.acquire(True, part), seconds)
+
+
+@needs("_allocate_lock Thread.join")
+def adapt_waits(threading: Any) -> None:
+    """Nothing interrupts the wait for a lock, behind which pools and futures wait."""
+
+    def is_main() -> bool:
+        return bool(threading.get_ident() == threading.main_thread().ident)
+
+    @wraps(threading, "_allocate_lock")  # A condition makes one for each wait.
+    def _(original: Any) -> Any:
+        return _SlicedLock(original()) if is_main() else original()
+
+    @wraps(threading.Thread, "join")
+    def _(original: Any, thread: Any, timeout: float | None = None) -> None:
+        def wait(seconds: float) -> bool:
+            original(thread, seconds)
+            return not thread.is_alive()
+
+        if is_main():
+            _in_slices(wait, math.inf if timeout is None else timeout)
+        else:
+            original(thread, timeout)
+
+
+@needs("interrupt_main")
+def adapt_stop_button(poller: Any) -> None:
+    """ipykernel's own way does not end a sleep, or the wait for a pipe or semaphore."""
+    assign(poller, "interrupt_main", lambda: _core.signal_main_thread(signal.SIGINT))
+
+
+@needs("Kernel._process_children psutil")
+def adapt_shutdown(kernelbase: Any) -> None:
+    """ipykernel kills its process group, but here all its children, again and again. Pools would
+    replace their workers, and the guardian must be the last to go."""
+
+    def is_ours(process: Any) -> bool:
+        try:
+            return (
+                process.name().startswith("xspawn-") or _core.SESSION_VARIABLE in process.environ()
+            )
+        except kernelbase.psutil.Error:
+            return True  # It has gone.
+
+    @wraps(kernelbase.Kernel, "_process_children")
+    def _(original: Any, kernel: Any) -> list[Any]:
+        return [each for each in original(kernel) if not is_ours(each)]

@@ -1,0 +1,10 @@
+"""`Child` is multiprocessing's Popen for this system, without its way of starting a process."""
+
+import sys
+
+if sys.platform == "win32":
+    from xspawn._os.windows_child import Child
+else:
+    from xspawn._os.posix_child import Child
+
+__all__ = ["Child"]

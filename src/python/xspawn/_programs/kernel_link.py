@@ -1,0 +1,58 @@
+"""python -m ... FOLDER KERNEL_COMMAND...: a kernel, for a command that was built without ZeroMQ.
+
+src/cli/link_python.cpp is the other side. This ends when the kernel does, or the command.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from typing import Any
+
+import zmq
+from jupyter_client.kernelspec import KernelSpec
+from jupyter_client.manager import KernelManager
+
+from xspawn import _core
+from xspawn._base.json_text import as_json
+
+_SOCKET = 0
+
+
+def _carry(manager: Any, client: Any) -> None:
+    channels = {each.socket: each for each in (client.iopub_channel, client.shell_channel)}
+    poller = zmq.Poller()
+    for socket in channels:
+        poller.register(socket, zmq.POLLIN)
+    while (ready := poller.poll(10)) or manager.is_alive():
+        for socket, _ in ready:
+            message = channels[socket].get_msg()
+            is_output, parent = socket is client.iopub_channel.socket, message["parent_header"]
+            fields = is_output, message["msg_type"], parent.get("msg_id", ""), message["content"]
+            _core.send(_SOCKET, as_json(fields).encode(), [])
+        if not _core.await_readable(_SOCKET, 0):
+            continue
+        if not (packet := _core.receive(_SOCKET)):
+            return
+        name, kind, content = json.loads(packet[0])
+        if kind == "interrupt":
+            manager.interrupt_kernel()
+        else:
+            request = client.session.msg(kind, content)
+            request["header"]["msg_id"] = name
+            is_control = kind == "shutdown_request"
+            (client.control_channel if is_control else client.shell_channel).send(request)
+
+
+def main() -> None:
+    manager: Any = KernelManager(connection_file=os.path.join(sys.argv[1], "connection.json"))
+    manager._kernel_spec = KernelSpec(argv=sys.argv[2:])
+    manager.start_kernel(stdin=subprocess.DEVNULL)
+    try:
+        _carry(manager, manager.client())
+    finally:
+        manager.shutdown_kernel(now=True)
+
+
+if __name__ == "__main__":
+    main()

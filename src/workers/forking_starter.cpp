@@ -1,0 +1,210 @@
+#include "workers/forking_starter.hpp"
+
+#include <algorithm>
+
+namespace xspawn::workers {
+namespace {
+
+using phase = warm_template::phase;
+
+// One for plain workers and one for ranks, whose thread settings differ.
+constexpr std::size_t most_slots = 2;
+// Such as for training, validation and testing.
+constexpr std::size_t most_holders = 3;
+} // namespace
+
+started_worker forking_starter::start_warm(const request& asked) {
+    const auto& wanted = asked.wanted;
+    slot* found = find_holder(wanted, asked.values.key, asked.cell);
+    std::string why_cold;
+    if (std::string ignored; found == nullptr) {
+        found = find(wanted, true, ignored);
+        found = found != nullptr ? found : find(wanted, false, why_cold);
+        if (found != nullptr) {
+            why_cold = found->serving ? staleness(*found, wanted, asked.cell)
+                                      : "the template was still importing";
+        }
+        if (auto* holder = why_cold.empty() ? add_holder(*found, asked.values) : nullptr) {
+            found = holder;
+        }
+    }
+    return why_cold.empty() ? start_from(*found->serving, asked)
+                            : started_worker{.why_cold = why_cold};
+}
+
+forking_starter::slot* forking_starter::find_holder(const conditions& wanted,
+                                                    const std::string& key, std::int64_t cell) {
+    for (auto at = m_holders.begin(); at != m_holders.end(); ++at) {
+        if (at->values == key && at->serving && mismatch(at->serving->made(), wanted).empty() &&
+            staleness(*at, wanted, cell).empty()) {
+            m_holders.splice(m_holders.begin(), m_holders, at);
+            return &m_holders.front();
+        }
+    }
+    return nullptr;
+}
+
+forking_starter::slot* forking_starter::add_holder(const slot& plain,
+                                                   const offered_values& values) {
+    auto clone =
+        values.key.empty() || m_unloadable.contains(values.key) ? nullptr : plain.serving->clone();
+    if (!clone) {
+        return nullptr;
+    }
+    m_holders.resize(std::min(m_holders.size(), most_holders - 1));
+    clone->order({plain.serving->made().command,
+                  {},
+                  plain.wanted.varying,
+                  m_limits.idle_seconds,
+                  values.snapshot});
+    if (clone->await() != phase::ready) {
+        m_unloadable.insert(values.key);
+        return nullptr;
+    }
+    return &m_holders.emplace_front(plain.wanted, values.key, std::move(clone), nullptr,
+                                    plain.checked_in_cell, plain.checked_at);
+}
+
+void forking_starter::keep_values(const std::set<std::string>& keys) {
+    const std::scoped_lock lock(m_mutex);
+    m_holders.remove_if([&](const slot& each) { return !keys.contains(each.values); });
+    std::erase_if(m_unloadable, [&](const auto& key) { return !keys.contains(key); });
+}
+
+std::string forking_starter::staleness(slot& which, const conditions& wanted, std::int64_t cell) {
+    using namespace std::chrono_literals;
+    const auto& made = which.serving->made();
+    auto why = changed_on_disk(made.folders);
+    // Installers change a folder. An edit in place shows only in the file, and there are thousands.
+    const auto now = std::chrono::steady_clock::now();
+    if (why.empty() && (cell != which.checked_in_cell || now - which.checked_at > 2s)) {
+        why = changed_on_disk(made.files);
+        which.checked_in_cell = cell;
+        which.checked_at = now;
+    }
+    if (!why.empty()) {
+        which.serving.reset();
+        which.coming.reset();
+        return why;
+    }
+    return shadowing(made, wanted);
+}
+
+forking_starter::slot* forking_starter::find(const conditions& wanted, bool is_same_use,
+                                             std::string& why_not) {
+    std::string first_reason;
+    for (auto at = m_slots.begin(); at != m_slots.end(); ++at) {
+        if (is_same_use && at->wanted.varying.empty() != wanted.varying.empty()) {
+            continue;
+        }
+        const auto why = mismatch_of(at->serving.get(), at->wanted, wanted);
+        if (why.empty()) {
+            m_slots.splice(m_slots.begin(), m_slots, at);
+            return &m_slots.front();
+        }
+        first_reason = first_reason.empty() ? why : first_reason;
+    }
+    why_not = first_reason.empty() ? m_why_none : first_reason;
+    return nullptr;
+}
+
+void forking_starter::prepare_for(const conditions& wanted) {
+    std::string ignored;
+    slot* found = find(wanted, true, ignored);
+    if (found == nullptr) {
+        found = &m_slots.emplace_front();
+        m_slots.resize(std::min(m_slots.size(), most_slots));
+    } else if (found->serving && !changed_on_disk(found->serving->made().folders).empty()) {
+        *found = {};
+    }
+    if (!found->coming) {
+        found->wanted = wanted;
+        grow(*found);
+    }
+    for (auto& holder : m_holders) {
+        if (!holder.coming && mismatch(holder.serving->made(), wanted).empty()) {
+            grow(holder);
+        }
+    }
+}
+
+void forking_starter::grow(slot& which) {
+    const auto modules = missing(which.wanted, which.serving.get());
+    if (!which.serving && which.values.empty()) {
+        which.coming = new_template(which.wanted);
+    } else if (which.serving && !modules.empty()) {
+        which.coming = which.serving->clone();
+    }
+    if (which.coming) {
+        which.coming->order(
+            {which.wanted.command, modules, which.wanted.varying, m_limits.idle_seconds});
+    }
+}
+
+void forking_starter::poll(slot& each) {
+    if (each.serving && each.serving->poll() == phase::gone) {
+        each.serving.reset();
+        m_why_none = "the template had been released";
+    }
+    const auto progress = each.coming ? each.coming->poll() : phase::importing;
+    if (progress == phase::ready) {
+        each.serving = std::move(each.coming);
+    } else if (progress == phase::gone) {
+        if (const auto failed = std::move(each.coming); note_end(each.wanted, *failed)) {
+            grow(each);
+        }
+    }
+}
+
+void forking_starter::poll() {
+    for (auto* list : {&m_slots, &m_holders}) {
+        for (auto& each : *list) {
+            poll(each);
+        }
+    }
+    m_slots.remove_if([](const slot& each) { return !each.serving && !each.coming; });
+    m_holders.remove_if([](const slot& each) { return !each.serving; });
+}
+
+bool forking_starter::is_worth_awaiting(const conditions& wanted,
+                                        const std::set<std::string>& packages) {
+    const std::scoped_lock lock(m_mutex);
+    poll();
+    std::string ignored;
+    const slot* found = find(wanted, true, ignored);
+    if (found == nullptr || !found->coming) {
+        return false;
+    }
+    return std::ranges::any_of(found->coming->modules(), [&](const auto& name) {
+        const auto package = name.substr(0, name.find('.'));
+        return packages.contains(package) &&
+               !(found->serving && found->serving->made().packages.contains(package));
+    });
+}
+
+void forking_starter::adopt(std::unique_ptr<warm_template> forked) {
+    const std::scoped_lock lock(m_mutex);
+    m_slots.emplace_front().serving = std::move(forked);
+}
+
+void forking_starter::release() {
+    const std::scoped_lock lock(m_mutex);
+    m_slots.clear();
+    m_holders.clear();
+}
+
+json forking_starter::list_templates() const {
+    auto rows = json::array();
+    for (const auto* list : {&m_slots, &m_holders}) {
+        for (const auto& each : *list) {
+            for (const auto* one : {each.serving.get(), each.coming.get()}) {
+                if (one != nullptr) {
+                    rows.push_back(row_of(*one, one == each.serving.get(), !each.values.empty()));
+                }
+            }
+        }
+    }
+    return rows;
+}
+
+} // namespace xspawn::workers
