@@ -44,8 +44,8 @@ def imports() -> Iterator[tuple[Path, str, str]]:
 
 
 SYSTEMS_CPP = re.compile(
-    r"#include <(?!Python|structmember|xxhash|zmq|fmt/|pybind11/)[\w/]+\.h>|#\s*if.*(WIN32|APPLE|linux)"
-    r"|(?<![\w>)])::[a-z_]+\("
+    r"#include <(?!Python|structmember|xxhash|zmq|fmt/|pybind11/)[\w/]+\.h>"
+    r"|#\s*if.*(WIN32|APPLE|linux)|(?<![\w>)])::[a-z_]+\("
 )
 SYSTEMS_PYTHON = re.compile(
     r"(?m)^\s*import (fcntl|resource|select|msvcrt|_winapi)\b|signal\.(pthread_|SIG(?!INT|TERM|_))"

@@ -44,16 +44,18 @@ def main() -> int:
         *system_headers(commands[0]["command"].split()[0]),
     ]
     named = {(ROOT / name).with_suffix(".cpp") for name in sys.argv[2:]}
-    commands = [entry for entry in commands if Path(entry["file"]) in named]
+    # Files of the portable build get the options of their neighbours. These need other headers.
+    foreign = {"windows", "darwin"}
+    sources = [path for path in sorted(named) if path.exists() and path.parent.name not in foreign]
     passed = build / "tidy"
     passed.mkdir(exist_ok=True)
 
-    def check(entry: dict[str, str]) -> bool:
-        inputs = sorted(with_headers(Path(entry["file"]), {ROOT / ".clang-tidy"}))
+    def check(source: Path) -> bool:
+        inputs = sorted(with_headers(source, {ROOT / ".clang-tidy"}))
         stamp = passed / hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()
         if not stamp.exists():
             run = subprocess.run(
-                ["clang-tidy", "-p", build, *options, entry["file"]], capture_output=True, text=True
+                ["clang-tidy", "-p", build, *options, source], capture_output=True, text=True
             )
             if run.returncode != 0:
                 print(run.stdout + run.stderr, flush=True)
@@ -62,7 +64,7 @@ def main() -> int:
         return True
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = list(pool.map(check, commands))
+        results = list(pool.map(check, sources))
     print(f"clang-tidy: {sum(results)} of {len(results)} files are clean")
     return 0 if all(results) else 1
 

@@ -100,7 +100,8 @@ child::~child() {
 
 std::optional<int> child::exit_code() {
     if (!m_exit_code) {
-        if ((m_exit_code = peek_at_child(m_pid))) {
+        m_exit_code = peek_at_child(m_pid);
+        if (m_exit_code) {
             try_reap(m_pid);
         } else if (!exists(m_pid)) {
             m_exit_code = 0; // Somebody else has reaped it, and its code is lost.

@@ -23,7 +23,10 @@ int fork_orphan() {
 }
 
 adoption::adoption() = default;
-adoption::~adoption() = default;
+
+adoption::~adoption() {
+    static_cast<void>(m_before);
+}
 
 std::vector<int> own_threads() {
     return {};

@@ -216,11 +216,13 @@ def load_ipython_extension(shell: Any) -> None:
     try:
         from xspawn._notebook import extension
 
-        extension.load(shell)
+        extension.prepare(shell)
     except (ImportError, OSError, RuntimeError) as error:
         from xspawn._notebook import absence
 
         absence.announce(shell, error)
+    else:
+        extension.load(shell)
 
 
 def unload_ipython_extension(shell: object) -> None:

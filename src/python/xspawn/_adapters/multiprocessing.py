@@ -38,8 +38,8 @@ def _fork(process: object, why: str = "it is an explicit fork") -> object:
 
 @needs(
     "set_start_method reduction.ForkingPickler._extra_reducers",
-    context="SpawnProcess._Popen _concrete_contexts _default_context DefaultContext()._default_context "
-    "DefaultContext()._actual_context",
+    context="SpawnProcess._Popen _concrete_contexts _default_context "
+    "DefaultContext()._default_context DefaultContext()._actual_context",
 )
 def adapt(multiprocessing: Any) -> None:
     from xspawn._transfer import call_pickles

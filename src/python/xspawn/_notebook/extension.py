@@ -220,14 +220,18 @@ _publishers: list[_Publisher | None] = []  # The relay stays, for a later load.
 _loaded: list[tuple[_Front, Any]] = []
 
 
-def load(shell: Any) -> None:
-    if roles.current.has_notebook:
-        return
-    if not _publishers:
-        roles.try_out()  # Before anything is changed.
+def prepare(shell: Any) -> None:
+    """All that the system may refuse. It changes nothing in the shell or in any library."""
+    if not (_publishers or roles.current.has_notebook):
+        roles.try_out()
         _core.remove_abandoned()
         kernel = getattr(shell, "kernel", None)
         _publishers.append(_Publisher(kernel) if hasattr(kernel, "iopub_socket") else None)
+
+
+def load(shell: Any) -> None:
+    if roles.current.has_notebook:
+        return
     publisher = _publishers[0]
     relay = publisher.relay if publisher else getattr(roles.current, "loop", None) or _core.Relay()
     _loaded.append((_Front(shell, relay, publisher), shell))

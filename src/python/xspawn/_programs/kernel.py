@@ -30,8 +30,7 @@ def why_ipykernel() -> str:
         return f"the xeus kernel needs IPython {_OLDEST_IPYTHON}"
     try:
         importlib.import_module("xspawn._xeus")
-        roles = importlib.import_module("xspawn._base.roles")
-        roles.try_out()
+        importlib.import_module("xspawn._base.roles").try_out()
     except (ImportError, OSError, RuntimeError) as error:
         return f"the xeus kernel cannot start: {error}"
     return ""
