@@ -5,7 +5,7 @@ import struct
 import sys
 import zipfile
 
-ARM64, SYMBOL_TABLE, LOADS_LIBRARY, FOUND_AT_RUN_TIME = 0x0100000C, 0x2, 0xC, 0xFE
+ARM64, SYMBOL_TABLE, LOADS_LIBRARY, FIRST_LIBRARY = 0x0100000C, 0x2, 0xC, 1
 
 
 def text_at(binary, offset):
@@ -24,7 +24,7 @@ def check(binary):
             for name, sort, _, notes, _ in struct.iter_unpack(
                 "<IBBHQ", binary[first:][: 16 * second]
             ):
-                if sort == 1 and notes >> 8 == FOUND_AT_RUN_TIME:
+                if sort == 1 and notes >> 8 != FIRST_LIBRARY:
                     unbound.append(text_at(binary, third + name))
         at += size
     assert libraries == ["/usr/lib/libSystem.B.dylib"], libraries
