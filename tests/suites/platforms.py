@@ -50,7 +50,9 @@ def can_run(path):
 
 
 @pytest.mark.parametrize(
-    "path", filter(can_run, test_cases.CASES), ids=lambda path: f"{path.parent.name}/{path.stem}"
+    "path",
+    list(filter(can_run, test_cases.CASES)),
+    ids=lambda path: f"{path.parent.name}/{path.stem}",
 )
 def test_case(start_kernel, path):
     """A cell's first workers come from templates, and any further ones start cold."""
