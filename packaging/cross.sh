@@ -46,7 +46,7 @@ build_windows_wheel() {
 
 build_macos_wheel() {
     cross_tools
-    side_environment cross/zig zig=0.15
+    need_zig
     CONDA_OVERRIDE_OSX=13.3 side_environment cross/python-macos --platform osx-arm64 python=3.13
     local tool
     for tool in 'c++ -target aarch64-macos.13.3' ar ranlib; do # CMake takes each as one word.

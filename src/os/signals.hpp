@@ -43,7 +43,7 @@ public:
     signals_blocked();
     signals_blocked(const signals_blocked&) = delete;
     signals_blocked& operator=(const signals_blocked&) = delete;
-    ~signals_blocked();
+    ~signals_blocked(); // NOLINT: it has nothing to do only on Windows.
 
 private:
     std::array<std::uint64_t, 16> m_before{}; // Room for the system's mask.

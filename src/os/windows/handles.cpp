@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <random>
 #include <system_error>
+#include <tuple>
 
 // The C runtime has it, and mingw's headers do not.
 extern "C" __declspec(dllimport)
@@ -34,7 +35,7 @@ descriptor descriptor_of(HANDLE owned, const std::string& what) {
     handle held(owned);
     descriptor made(checked(
         ::_open_osfhandle(reinterpret_cast<std::intptr_t>(owned), _O_BINARY | _O_NOINHERIT), what));
-    static_cast<void>(held.release());
+    std::ignore = held.release();
     return made;
 }
 

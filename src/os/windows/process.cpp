@@ -10,7 +10,7 @@
 #include <winternl.h>
 
 // The C runtime's own splitting. CommandLineToArgvW would load the whole shell into each worker.
-extern "C" int __wgetmainargs(int*, wchar_t***, wchar_t***, int, int*);
+extern "C" int __wgetmainargs(int*, wchar_t***, wchar_t***, int, int*); // NOLINT
 
 namespace xspawn::os {
 namespace {
