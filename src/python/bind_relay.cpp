@@ -170,6 +170,7 @@ void bind_channels(py::module_& module) {
     struct closable {
         channels open;
     };
+    py::register_local_exception<relay::worker_limit>(module, "WorkerLimit", PyExc_RuntimeError);
     py::class_<closable>(module, "WorkerChannels")
         .def(py::init([](relay::cell_id cell) { return closable{channels(cell)}; }))
         .def("far_ends",

@@ -132,6 +132,11 @@ constexpr message<void(diagnose::stack, std::optional<diagnose::trace> handling,
 
 } // namespace event
 
+// The refusal of one worker too many.
+struct worker_limit : std::runtime_error {
+    using std::runtime_error::runtime_error;
+};
+
 // One end of the relay's socket. Throws std::runtime_error if the relay refuses or has gone.
 struct client {
     int socket = -1;
@@ -152,6 +157,9 @@ struct client {
                                     "xspawn cannot reach its relay");
         }
         auto reply = std::move(answered).value_or(json{{"error", "the kernel has gone"}});
+        if (reply.contains("limit")) {
+            throw worker_limit("xspawn: " + reply["limit"].get<std::string>());
+        }
         if (reply.contains("error")) {
             throw std::runtime_error("xspawn: " + reply["error"].get<std::string>());
         }

@@ -12,6 +12,8 @@ void event_loop::serve(received& request) {
     try {
         m_serving = &request;
         reply["value"] = m_requests(request.fields);
+    } catch (const worker_limit& error) {
+        reply = {{"limit", error.what()}};
     } catch (const std::exception& error) {
         reply = {{"error", error.what()}};
     }
@@ -94,7 +96,7 @@ int event_loop::enrol(const workers::worker_identity& who, cell_id cell, bool is
         throw std::runtime_error("the kernel is shutting down");
     }
     if (m_workers.count_alive() >= m_most_workers) {
-        throw std::runtime_error(fmt::format(
+        throw worker_limit(fmt::format(
             "this kernel already has {} live workers, which is its limit.", m_most_workers));
     }
     const int id = ++m_last_id;

@@ -64,6 +64,7 @@ def describe(
     found: Capture,
     locate: Callable[[_core.StoredValue], str] = lambda value: value.path,
     source_file: str = "",
+    for_templates: Iterable[Key] = (),
 ) -> bytes:
     places = places_in(found)
     source, shifts = "", {}
@@ -114,7 +115,7 @@ def describe(
         source_file or source,
         _submodules(found),
         _local_files(found.modules),
-        preloading.choose(found.bindings),
+        list(for_templates),
     )
     return pickle.dumps((FORMAT, tuple(manifest)), 5)
 
@@ -164,7 +165,7 @@ class Snapshot:
         self.bindings = found.bindings
         self.unsent_arguments, self.unsent_globals = _unsent(found)
         self.watched = origin.current.review(found, is_kept=False)
-        self._stored = buffers.put(describe(found))
+        self._stored = buffers.put(describe(found, for_templates=self.for_templates))
         self.path = self._stored.path
 
 

@@ -155,9 +155,7 @@ class Enrolled(Child):
         who = {"pid": self.pid, "role": role, "label": label, "why_cold": why_cold}
         try:
             self.id = channels.enrol(relay, {**who, "has_peers": _has_peers(label)}, is_awaited)
-        except RuntimeError as error:
-            if "live workers" not in str(error):
-                raise
+        except _core.WorkerLimit as error:
             raise RuntimeError(f"{error} {_who_holds_the_places()}") from None
         for hook in on_start:
             hook()

@@ -53,6 +53,7 @@ class Plan:
         self.imports: dict[str, str] = {}  # Those that no statement shows, with their sources.
         self.ways: dict[str, tuple[str, str]] = {}  # By name: how it goes, and a remark.
         self._asked: set[str] = set()
+        self._objections: dict[tuple[Step, bool], str] = {}  # Many chains pass through one step.
         self._pending = collections.deque(roots)
         self.finish()
 
@@ -83,6 +84,18 @@ class Plan:
                     return found
         raise Unknown(f"it depends on {generator}'s random numbers, which had no seed")
 
+    def _objection(self, step: Step, is_strict: bool) -> str:
+        if (key := (step, is_strict)) not in self._objections:
+            variable = self.secrets.find(ast.unparse(step.node))
+            self._objections[key] = variable and (
+                f"{step.place} spells out a secret ({variable}); read it from the environment"
+            )
+            try:
+                self.judge.check(step, is_strict)
+            except Unknown as unknown:
+                self._objections[key] = str(unknown)
+        return self._objections[key]
+
     def follow(self, steps: list[Step], is_strict: bool) -> Chain:
         """These, and all that they need. Raises Unknown."""
         chain, pending = Chain(), list(steps)
@@ -90,11 +103,8 @@ class Plan:
             if (step := pending.pop()) in chain.steps or step in self.steps:
                 continue
             chain.steps.add(step)
-            self.judge.check(step, is_strict)
-            if variable := self.secrets.find(ast.unparse(step.node)):
-                raise Unknown(
-                    f"{step.place} spells out a secret ({variable}); read it from the environment"
-                )
+            if objection := self._objection(step, is_strict):
+                raise Unknown(objection)
             for name in sorted(n for n in step.loads if self.past.is_known(n, step.index)):
                 is_final = name in self.values and self.last_change(name) < step.index
                 if is_final and (name in self._reached or not is_strict or self._literal(name)):
