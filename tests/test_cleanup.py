@@ -52,6 +52,15 @@ def test_nothing_is_left(kernel, how):
     wait_until(lambda: not any(map(os.path.exists, files)))
 
 
+def test_a_workers_stray_fork_does_not_hold_up_the_kernels_exit(kernel):
+    kernel.run("lock = mp.Lock(); run_process(lambda: os.fork() or time.sleep(300))")
+    file = kernel.value("'/dev/shm/sem.' + lock._semlock.name[1:]")
+    assert os.path.exists(file)
+    kernel.client.shutdown()  # The manager would soon kill it.
+    assert kernel.manager.provisioner.process.wait(60) == 0
+    wait_until(lambda: not kernel.processes() and not os.path.exists(file))
+
+
 def test_the_next_kernel_clears_up_after_one_that_lost_its_guardian_too(start_kernel):
     crashed, living = start_kernel(), start_kernel()
     gone, kept = (each.value("str(xspawn.extract(lambda: 1).root)") for each in (crashed, living))

@@ -55,7 +55,7 @@ def try_adapter(adapter, library):
     assert said_when_applied(adapter, library) == []
     names = {seams.locate(library, seam)[1] for seam in declared} | {"__init__"}
     replaced = {c.name for c in patching.changes if callable(c.before)}
-    undeclared = replaced - names - {"_spawn_worker"}  # That one is optional.
+    undeclared = replaced - names - {"_spawn_worker", "__del__"}  # Those are optional.
     assert not undeclared, (adapter, undeclared)
     patching.undo()
     return len(declared)

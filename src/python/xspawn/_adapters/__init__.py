@@ -84,6 +84,7 @@ else:
     STARTING += [
         ("multiprocessing", "multiprocessing.adapt_forks"),
         ("multiprocessing.util", "multiprocessing.adapt_helpers"),
+        ("multiprocessing.resource_tracker", "multiprocessing.adapt_tracker"),
     ]
 
 

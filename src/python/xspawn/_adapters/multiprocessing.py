@@ -130,3 +130,11 @@ def adapt_helpers(util: Any) -> None:
     own_temp_dir = util.get_temp_dir
     assign(util, "spawnv_passfds", spawnv_passfds)
     assign(util, "get_temp_dir", get_temp_dir)
+
+
+@needs("ResourceTracker")
+def adapt_tracker(resource_tracker: Any) -> None:
+    """Newer Pythons wait at their exit for the tracker, and it for all that hold its pipe: a
+    worker's stray fork, or in gVisor the unread order of a killed worker. Those end only after
+    the kernel, and the tracker clears up then."""
+    assign(resource_tracker.ResourceTracker, "__del__", lambda self: None)
