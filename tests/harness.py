@@ -5,7 +5,9 @@ import json
 import os
 import queue
 import re
+import socket
 import subprocess
+import sys
 import textwrap
 import time
 import uuid
@@ -14,6 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
+from jupyter_client.connect import port_names
 from jupyter_client.manager import KernelManager
 
 ANSI = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
@@ -134,6 +137,21 @@ class Command:
         wait_until(lambda: self("logs", job).stdout.count(text) >= times, 90)
 
 
+@contextlib.contextmanager
+def reserved_ports(manager):
+    """Jupyter frees the ports that it picks, and another test may get one before the kernel does.
+    Linux lets the kernel listen on a port that is held in this way, and gives it to nobody else."""
+    with contextlib.ExitStack() as held:
+        if sys.platform == "linux" and manager.transport == "tcp":
+            manager.cache_ports = False
+            for name in port_names:
+                holder = held.enter_context(socket.socket())
+                holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                holder.bind((manager.ip, 0))
+                setattr(manager, name, holder.getsockname()[1])
+        yield
+
+
 class Kernel:
     def __init__(self, folder, name="xspawn", env=(), command_prefix=(), log=subprocess.DEVNULL):
         self.folder = Path(folder)
@@ -155,11 +173,16 @@ class Kernel:
         variables.pop("PYTHONUNBUFFERED", None)  # It would hide output stuck in a worker's buffer.
         variables.pop("PYTHONDONTWRITEBYTECODE", None)
         variables.pop("PYTEST_CURRENT_TEST", None)  # ipykernel would not capture native output.
-        self.manager.start_kernel(cwd=str(folder), env=variables, stdout=log, stderr=log)
-        self.pid = self.manager.provisioner.pid
-        self.client = self.manager.client()
-        self.client.start_channels()
-        self.client.wait_for_ready(timeout=60)
+        with reserved_ports(self.manager):
+            self.manager.start_kernel(cwd=str(folder), env=variables, stdout=log, stderr=log)
+            self.pid = self.manager.provisioner.pid
+            self.client = self.manager.client()
+            self.client.start_channels()
+            try:
+                self.client.wait_for_ready(timeout=60)
+            except RuntimeError as error:
+                error.add_note(f"Its exit status is {self.manager.provisioner.process.poll()}.")
+                raise
 
     def __enter__(self):
         return self

@@ -123,6 +123,7 @@ def gvisor(tmp_path):
     )
 
 
+GVISORS_SECONDS = 300  # Each command takes most of a minute there, with nothing else running.
 DEATHS = """
 import ctypes, multiprocessing as mp, os, signal, time, xspawn
 ENDS = {"kill": lambda: os.kill(os.getpid(), 9), "exit": lambda: os._exit(3), "crash": lambda: ctypes.string_at(0), "fine": int}
@@ -149,6 +150,7 @@ def test_gvisor_gives_the_slower_route_and_true_endings(xspawn, gvisor):
         "xspawn.launch(ENDS['kill'], nprocs=1)",
         "print('job', xspawn.launch(lambda: os.environ['RANK'], nprocs=2, detach=True).result())",
         prefix=gvisor,
+        timeout=GVISORS_SECONDS,
     )
     assert "sum 14" in text and "job ['0', '1']" in text, text
     for owner in "", "outer/":
@@ -164,7 +166,7 @@ def test_gvisor_gives_the_slower_route_and_true_endings(xspawn, gvisor):
     assert "fine (pid" not in text and "code 0" not in text
     assert (
         "no subreaper, so each template gives only one worker"
-        in xspawn("doctor", prefix=gvisor).stdout
+        in xspawn("doctor", prefix=gvisor, timeout=GVISORS_SECONDS).stdout
     )
 
 
