@@ -3,13 +3,16 @@
 src/cli/link_python.cpp is the other side. This ends when the kernel does, or the command.
 """
 
+import contextlib
 import json
-import os
 import subprocess
 import sys
+import time
+from pathlib import Path
 from typing import Any
 
 import zmq
+from jupyter_client.blocking.client import BlockingKernelClient
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import KernelManager
 
@@ -44,12 +47,30 @@ def _carry(manager: Any, client: Any) -> None:
             (client.control_channel if is_control else client.shell_channel).send(request)
 
 
+def _connect(manager: Any, file: Path) -> Any:
+    """None if the kernel ends before it has written its ports."""
+    client = BlockingKernelClient(connection_file=str(file))
+    while not client.shell_port:
+        if not manager.is_alive():
+            return None
+        time.sleep(0.01)
+        with contextlib.suppress(OSError, ValueError):  # It is being written.
+            client.load_connection_file()
+    return client
+
+
 def main() -> None:
-    manager: Any = KernelManager(connection_file=os.path.join(sys.argv[1], "connection.json"))
-    manager._kernel_spec = KernelSpec(argv=sys.argv[2:])
+    # The kernel picks its own ports. Those that the manager picks may be taken before it starts.
+    file = Path(sys.argv[1], "connection.json")
+    file.write_text("{}")
+    manager: Any = KernelManager(connection_file=str(file.with_name("unused.json")))
+    command = [str(file) if word == "{connection_file}" else word for word in sys.argv[2:]]
+    manager._kernel_spec = KernelSpec(argv=command)
     manager.start_kernel(stdin=subprocess.DEVNULL)
     try:
-        _carry(manager, manager.client())
+        manager._close_control_socket()
+        if client := _connect(manager, file):
+            _carry(manager, client)
     finally:
         manager.shutdown_kernel(now=True)
 
