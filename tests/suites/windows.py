@@ -127,3 +127,9 @@ def test_the_command_takes_names_and_prints_text_outside_the_code_page(xspawn):
     name = xspawn.write("тетрадь 1.ipynb", json.dumps({"cells": [cell]}, indent=1))
     assert xspawn("run", name, "--", 'a "β" \\').stdout == "['a \"β\" \\\\'] 李\n"
     assert "нет.ipynb" in xspawn("run", "нет.ipynb", code=1).stderr
+
+
+def test_no_request_is_lost_in_a_quick_series(kernel):
+    """ipykernel 7.2 by itself stops answering within a few hundred."""
+    for _ in range(2000):
+        kernel.run("", silent=True, within=30)

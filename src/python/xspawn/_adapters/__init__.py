@@ -69,7 +69,7 @@ IN_RANKS: Table = [
     ("torch.distributed", "inside.distributed.adapt_for_rank"),
     ("mpi4py.MPI", "inside.mpi4py.check_world"),
 ]
-IN_NOTEBOOKS: Table = []
+IN_NOTEBOOKS: Table = [("ipykernel.kernelbase", "ipykernel.adapt_replies")]
 if sys.platform == "win32":
     EVERYWHERE += [
         ("multiprocessing.synchronize", "windows.adapt_locks"),
