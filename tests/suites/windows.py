@@ -130,6 +130,6 @@ def test_the_command_takes_names_and_prints_text_outside_the_code_page(xspawn):
 
 
 def test_no_request_is_lost_in_a_quick_series(kernel):
-    """ipykernel 7.2 by itself stops answering within a few hundred."""
+    """ipykernel 7.2 by itself soon stops answering."""
     for _ in range(2000):
         kernel.run("", silent=True, within=30)
