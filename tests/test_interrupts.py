@@ -2,6 +2,7 @@
 
 import re
 
+import psutil
 import pytest
 
 from harness import wait_until
@@ -131,6 +132,27 @@ def test_stop_while_a_pool_starts_or_ends_leaves_no_worker(kernel, method, make,
     """)
     assert out.error == "KeyboardInterrupt", out.text
     wait_until(lambda: "No worker is running" in kernel.run("%xspawn ps").text)
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_stopped_pools_workers_are_reaped_with_no_further_cell(kernel, method):
+    """These end after their cell has, whose end would reap them."""
+    out = kernel.attempt(f"""
+        def linger(began):
+            signal.signal(signal.SIGINT, signal.SIG_IGN); signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            began.set()
+            while not os.path.exists("go"): time.sleep(0.01)
+        def then_stop(process, start=mp.process.BaseProcess.start):
+            start(process); began.wait()
+            print(process.pid)
+            signal.raise_signal(signal.SIGINT)
+        mp.process.BaseProcess.start = then_stop
+        context = mp.get_context({method!r})
+        context.Pool(2, linger, [began := context.Event()])
+    """)
+    assert out.error == "KeyboardInterrupt", out.text
+    (kernel.folder / "go").touch()
+    wait_until(lambda: not psutil.pid_exists(int(out.text.split()[0])))
 
 
 def test_stop_reaches_a_worker_that_is_stuck_in_an_exit_handler(notebook):

@@ -124,9 +124,10 @@ class Channel:
             _core.send_task(self._workers_results.fd, _STOP, 0, 0, b"")
 
     def abandon(self) -> None:
-        """Workers end when they next look for a task, and are not replaced."""
+        """Its workers end, and are not replaced."""
         self.broken = self.broken or ("the pool was terminated", "")
         self._shut_down()
+        self.pool_state.end_workers()
 
     def _shut_down(self) -> None:
         for near, receiver in (self._tasks, self._workers_tasks), (self._results, self._results):

@@ -14,7 +14,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from multiprocessing import spawn, util
+from multiprocessing import active_children, spawn, util
 from typing import Any
 
 from xspawn import _core
@@ -34,6 +34,7 @@ class PoolState:
 
     role: str
     forks: bool = False
+    id: object = field(default_factory=object)  # For its workers, which must not keep it alive.
     sender: Sender = field(default_factory=Sender)
     # Replacements see what the first workers saw, and are not captured from a background thread.
     first_load: starts.Load | None = None
@@ -45,6 +46,13 @@ class PoolState:
     awaited_packages: set[str] = field(default_factory=set)  # When its first worker started.
     # Ends the workers so that they are replaced; set for as long as they have run no code.
     dismiss: Callable[[], None] | None = None
+
+    def end_workers(self) -> None:
+        """In place of the library, whose list an interrupt can leave short. It does not wait."""
+        for worker in (child._popen for child in active_children()):  # type: ignore[attr-defined]
+            if isinstance(worker, Enrolled) and worker.pool_id is self.id:
+                worker.terminate()
+                threading.Thread(target=worker.wait, name="xspawn-reaper", daemon=True).start()
 
 
 @dataclass
@@ -136,6 +144,7 @@ class Enrolled(Child):
         self._owner_pid = os.getpid()
         self._reaping = threading.RLock()  # A signal handler may poll too.
         self.pid = 0
+        self.pool_id = getattr(getattr(starting, "pool_state", None), "id", None)
         try:
             super().__init__(process)
         except BaseException:
