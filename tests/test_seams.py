@@ -12,7 +12,15 @@ from xspawn import _adapters
 from xspawn._adapters import seams
 from xspawn._base import patching
 
-TABLES = _adapters.EVERYWHERE, _adapters.STARTING, _adapters.IN_WORKERS, _adapters.IN_RANKS
+TABLES = (
+    _adapters.EVERYWHERE,
+    _adapters.STARTING,
+    _adapters.IN_NOTEBOOKS,
+    _adapters.IN_WORKERS,
+    _adapters.IN_RANKS,
+)
+# Replaced in the versions that have it.
+OPTIONAL = {"futures.adapt": "_spawn_worker", "multiprocessing.adapt_tracker": "__del__"}
 
 
 @contextlib.contextmanager
@@ -55,7 +63,7 @@ def try_adapter(adapter, library):
     assert said_when_applied(adapter, library) == []
     names = {seams.locate(library, seam)[1] for seam in declared} | {"__init__"}
     replaced = {c.name for c in patching.changes if callable(c.before)}
-    undeclared = replaced - names - {"_spawn_worker", "__del__"}  # Those are optional.
+    undeclared = replaced - names - {OPTIONAL.get(adapter)}
     assert not undeclared, (adapter, undeclared)
     patching.undo()
     return len(declared)
