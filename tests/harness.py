@@ -46,6 +46,10 @@ def plain(text):
     return GLOOS_GREETING.sub("", ANSI.sub("", text))
 
 
+def display_id(content):
+    return content.get("transient", {}).get("display_id")
+
+
 @dataclass
 class Output:
     """What one request has shown so far."""
@@ -68,12 +72,20 @@ class Output:
     def streams(self):
         return plain("".join(content["text"] for content in self.contents("stream")))
 
+    def removed_panels(self):
+        """The tables of ranks that came and went. A quicker machine would have shown none."""
+        last = {}
+        for content in self.contents("display_data", "update_display_data"):
+            if display_id(content) in last or content["metadata"].get("xspawn") == "panel":
+                last[display_id(content)] = content["data"]
+        return {display for display, data in last.items() if data == {"text/plain": ""}}
+
     @property
     def raw(self):
-        parts = []
+        parts, removed = [], self.removed_panels()
         for content in (message["content"] for message in self.messages):
             parts.append(content.get("text", ""))
-            if "text/plain" in content.get("data", ()):
+            if "text/plain" in content.get("data", ()) and display_id(content) not in removed:
                 parts.append(content["data"]["text/plain"] + "\n")
             parts += [line + "\n" for line in content.get("traceback", ())]
         return "".join(parts)
