@@ -147,6 +147,7 @@ def test_gvisor_gives_the_slower_route_and_true_endings(xspawn, gvisor):
         "each(unwatched)",
         "(outer := mp.Process(target=each, args=[mp.Process.join], name='outer')).start(); outer.join()",
         "(outer := mp.Process(target=start, args=['exit', unwatched], name='idle')).start(); outer.join()",
+        "(outer := mp.Process(target=start, args=['kill', lambda c: (unwatched(c), c.join())], name='late')).start(); outer.join()",
         "xspawn.launch(ENDS['kill'], nprocs=1)",
         "print('job', xspawn.launch(lambda: os.environ['RANK'], nprocs=2, detach=True).result())",
         prefix=gvisor,
@@ -163,6 +164,7 @@ def test_gvisor_gives_the_slower_route_and_true_endings(xspawn, gvisor):
     assert re.search(
         r"idle/exit .* code 3.*rank 0 \(pid \d+\) was killed by SIGKILL", text, re.DOTALL
     )
+    assert re.search(r"late/kill \(pid \d+\) was killed by SIGKILL", text), text
     assert "fine (pid" not in text and "code 0" not in text
     assert (
         "no subreaper, so each template gives only one worker"

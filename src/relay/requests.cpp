@@ -127,6 +127,7 @@ void event_loop::serve_owners() {
     });
     m_requests.on(request::reaped, [this](int id, int exit_code) {
         for (auto* each : m_workers.find({id})) {
+            each->reported &= !each->process.has_unknown_exit();
             each->process.note_exit(exit_code);
             observe(*each, false);
         }

@@ -110,8 +110,12 @@ diagnose::failure worker::blank_failure(std::int64_t time) const {
     return what;
 }
 
+bool worker::has_unknown_exit() const {
+    return m_exit_code == os::unknown_exit;
+}
+
 void worker::note_exit(int code) {
-    if (m_exit_code) {
+    if (m_exit_code && !has_unknown_exit()) {
         return;
     }
     m_exit_code = code;
@@ -122,6 +126,7 @@ void worker::note_exit(int code) {
     m_probe_socket.close();
     m_exit_signal.close();
     auto death = blank_failure(std::chrono::nanoseconds(clock::now().time_since_epoch()).count());
+    death.time = m_death ? m_death->time : death.time;
     death.exit_code = code;
     death.last_size = m_facts.resident_bytes;
     // On Windows it also writes of exceptions that are then handled.

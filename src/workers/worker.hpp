@@ -63,6 +63,8 @@ public:
 
     // Reads its probe socket, and looks at the process if it may have ended or if `measure`.
     void observe(bool measure);
+    bool has_unknown_exit() const;
+    // Only an unknown code is replaced: its owner may learn it however late.
     void note_exit(int code);
     void note_error(diagnose::trace error, std::int64_t time);
     // Its end will be no failure: the user or xspawn has asked for it.
