@@ -2,6 +2,8 @@
 
 import re
 
+from harness import having_word
+
 PRELUDE = """
 import os, signal, time, xspawn
 def rank():
@@ -52,4 +54,4 @@ def check_interrupt(kernel, options):
     out = kernel.interrupt_when(code, lambda out: out.streams.count("up") == 2, 40)
     assert out.error == "KeyboardInterrupt"
     assert "was stopped" in out.text
-    assert not [each for each in kernel.processes() if "agent" in each.cmdline()]
+    assert not having_word("agent", kernel.processes())

@@ -116,6 +116,16 @@ def marked_processes(variable, mark):
     return found
 
 
+def having_word(pattern, processes):
+    """Those with such a word on their command line. One that has ended meanwhile is left out."""
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if any(re.fullmatch(pattern, word) for word in process.cmdline()):
+                found.append(process)
+    return found
+
+
 class Command:
     """Runs `xspawn` in a folder."""
 

@@ -7,10 +7,9 @@ import signal
 import urllib.parse
 from xml.etree import ElementTree
 
-import psutil
 import pytest
 
-from harness import wait_until
+from harness import having_word, wait_until
 
 LOOP = """
 def rank():
@@ -257,9 +256,8 @@ def test_an_engines_warning_is_a_graceful_stop(xspawn, warning):
     script = xspawn.write("train.py", f"import os, time, xspawn{LOOP}print('saved', loop())")
     xspawn.detach("--nprocs", 2, "--grace", 600, "--name", "warned", script)
     xspawn.await_log("warned", "begun", 2)
-    for each in xspawn.processes():
-        if psutil.pid_exists(each.pid) and each.cmdline()[1:2] == ["agent"]:
-            each.send_signal(warning)
+    for agent in having_word("agent", xspawn.processes()):
+        agent.send_signal(warning)
     assert "engine's warning" in xspawn("wait", "warned", code=143).stderr
     steps = re.findall(r"saved (\d+)", xspawn("logs", "warned").stdout)
     assert len(steps) == 2 and steps[0] == steps[1]

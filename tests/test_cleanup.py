@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import wait_until
+from harness import having_word, wait_until
 
 MESS = """
 import subprocess
@@ -134,7 +134,7 @@ def test_the_killed_guardian_of_a_jobs_agent_is_replaced(xspawn):
     )
     job = xspawn.detach("-n", 1, xspawn.write("wait.py", script))
     xspawn.await_log(job, "up")
-    [agent] = [each for each in xspawn.processes() if "agent" in each.cmdline()]
+    [agent] = having_word("agent", xspawn.processes())
     supervisor = agent.parent()
     for each in agent, supervisor:
         kill_guardian(each)

@@ -5,6 +5,7 @@ import time
 import pytest
 
 from debug_client import Debugger
+from harness import having_word
 
 CODE = """def half(n):
     return n / 2
@@ -138,6 +139,6 @@ def test_the_extension_says_that_it_cannot_stop(start_kernel):
     kernel.run(CODE)
     debugger.mark(CODE, 4)
     assert "line 4 cannot stop workers on this kernel" in kernel.run("in_worker(g, 2)").text
-    for each in kernel.processes():  # ipykernel would leave its debugger's processes behind.
-        if "debugpy" in str(each.cmdline()):
-            each.kill()
+    # ipykernel would leave its debugger's processes behind.
+    for each in having_word(".*debugpy.*", kernel.processes()):
+        each.kill()

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import wait_until
+from harness import having_word, wait_until
 
 GATED = """
 import os, pathlib, time, torch, torch.distributed as dist
@@ -129,7 +129,7 @@ def test_a_killed_supervisor_shows_as_lost_and_leaves_no_ranks(xspawn, kernel):
     )
     job = xspawn.detach("--nprocs", 2, "wait.py")
     xspawn.await_log(job, "up", 2)
-    next(each for each in xspawn.processes() if "supervise" in each.cmdline()).kill()
+    having_word("supervise", xspawn.processes())[0].kill()
     wait_until(lambda: xspawn.state(job) == "lost")
     wait_until(lambda: set(xspawn.processes()) == set(kernel.processes()))
     assert "is lost" in xspawn("wait", job, code=125).stderr

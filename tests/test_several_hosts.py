@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import engines
-from harness import wait_until
+from harness import having_word, wait_until
 from test_engines import OPEN_MPI
 
 
@@ -116,9 +116,7 @@ def test_the_loss_of_a_host_is_reported(xspawn, start_kernel, hosts, loss):
         subprocess.run([*hosts[1], "ip", "link", "set", "v0", "down"], check=True)
     assert kernel.finish(out).error == "WorkerLost", out.text
     assert re.search(r"rank \d .* was lost: .*10\.77\.0\.2", out.text), out.text
-    wait_until(
-        lambda: not [each for each in xspawn.processes() if "job_rank" in str(each.cmdline())]
-    )
+    wait_until(lambda: not having_word(".*job_rank.*", xspawn.processes()))
     joined.terminate()
     joined.wait(60)
 

@@ -1,6 +1,5 @@
 """Workers forked from a template, and large values in shared memory."""
 
-import contextlib
 import os
 import re
 import shutil
@@ -11,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import wait_until
+from harness import having_word, wait_until
 
 HOW = """
 def how_started():
@@ -186,9 +185,8 @@ def test_templates_learn_what_workers_import_but_never_the_users_modules(warm, l
 
 def test_a_killed_template_costs_only_time(warm):
     warm.await_template()
-    for child in psutil.Process(warm.pid).children():
-        if child.cmdline()[-1:] == ["template"]:
-            child.kill()
+    for child in having_word("template", psutil.Process(warm.pid).children()):
+        child.kill()
     assert why_cold(warm) != ""
     warm.await_template()
     assert why_cold(warm) == ""
@@ -204,9 +202,7 @@ def test_an_idle_template_is_released(start_kernel):
     kernel = start_kernel(env={"XSPAWN_WARM_IDLE": "1"})
 
     def templates():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return [p for p in kernel.processes() if p.cmdline()[-1:] == ["template"]]
-        return templates()  # One ended while it was looked at.
+        return having_word("template", kernel.processes())
 
     wait_until(templates)
     wait_until(lambda: not templates())

@@ -10,7 +10,7 @@ import pytest
 
 import test_cases
 import test_labs
-from harness import wait_until
+from harness import having_word, wait_until
 
 IS_WINDOWS = sys.platform == "win32"
 NEEDS_LINUX = {
@@ -123,7 +123,9 @@ def test_templates_keep_within_their_memory(kernel):
 def test_a_template_that_outgrows_its_share_leaves_by_itself(start_kernel):
     kernel = start_kernel(prelude="", env={"XSPAWN_WARM_MEMORY": "1M"})
     kernel.run("import multiprocessing")
-    wait_until(lambda: not [each for each in kernel.processes() if "template" in each.cmdline()])
+    wait_until(lambda: not having_word("template", kernel.processes()))
+    kernel.run("worker = multiprocessing.Process(target=int); worker.start(); worker.join()")
+    assert re.search("had been released|leaves no room", kernel.run("%xspawn ps").text)
 
 
 def test_an_import_that_fails_there_is_left_out(kernel):
