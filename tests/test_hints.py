@@ -120,3 +120,17 @@ def test_a_long_wait_is_no_deadlock(kernel):
         box.get();
     """)
     assert out.text == ""
+
+
+def test_many_short_waits_at_one_line_are_no_deadlock(kernel):
+    out = kernel.run("""
+        import subprocess
+        box = mp.SimpleQueue()
+        run_process(abs, 1)
+        feed = "import multiprocessing.connection as c, time\\nend = c.Connection(1)\\n"
+        feed += "for n in range(40, -1, -1): time.sleep(0.1); end.send(n)"
+        feeder = subprocess.Popen([sys.executable, "-c", feed], stdout=box._writer.fileno())
+        while box.get(): pass
+        feeder.wait();
+    """)
+    assert out.text == ""

@@ -4,9 +4,9 @@ import contextlib
 import sys
 import threading
 import time
-from types import FrameType
 from typing import Any
 
+from xspawn import _core
 from xspawn._base import notices, options, roles
 from xspawn._transfer import moments
 from xspawn._workers import probes, waits
@@ -37,22 +37,29 @@ def _waits_of_workers(rows: list[Any]) -> list[str] | None:
     ]
 
 
+def _wait_of(thread: int) -> str:
+    """A frame must not be kept: all its callers' variables would outlive their return."""
+    frame = sys._current_frames().get(thread)
+    return waits.describe(frame) if frame else ""
+
+
 def _look(main: int, earlier: object) -> object:
     """Returns how things stand, for the next look."""
-    frame: FrameType | None = sys._current_frames().get(main)
-    if not (frame and options.get("hints") and (own := waits.describe(frame))):
+    if not (options.get("hints") and (own := _wait_of(main))):
         return None
     rows = roles.current.relay.list()
     busy = [row for row in rows if row["busy"]]
-    now = frame, frame.f_lasti, [(row["id"], row["cpu_seconds"]) for row in busy]
+    now = own, [(row["id"], row["cpu_seconds"]) for row in busy]
+    if _core.main_thread_has_run() or now != earlier:
+        return now
     has_helpers = moments.users_threads(main) or any(
         isinstance(thread, threading.Timer) for thread in threading.enumerate()
     )
     has_helpers = has_helpers or any(row["identity"]["role"] == "service" for row in rows)
-    if now != earlier or has_helpers or not (busy or own.startswith((waits.ITEM, waits.ROOM))):
+    if has_helpers or not (busy or own.startswith((waits.ITEM, waits.ROOM))):
         return now
     others = _waits_of_workers(busy)
-    if others is not None and sys._current_frames().get(main) is frame:
+    if others is not None and not _core.main_thread_has_run():
         text = "; ".join([f"the notebook waits for {own}", *(others or ["no worker is at work"])])
         cure = next((cure for what, cure in _CURES.items() if what in text), "")
         key = f"deadlock {roles.current.cell} {text}"
