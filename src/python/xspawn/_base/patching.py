@@ -52,7 +52,10 @@ def wraps(holder: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 
         @functools.wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:
-            return replacement(original, *args, **kwargs)
+            try:
+                return replacement(original, *args, **kwargs)
+            finally:
+                del args, kwargs  # An argument that holds the exception would make a circle.
 
         assign(holder, name, staticmethod(patched) if is_static else patched)
 
