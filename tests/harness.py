@@ -1,6 +1,7 @@
 """Drives a real kernel as a front end would."""
 
 import contextlib
+import itertools
 import json
 import os
 import queue
@@ -159,18 +160,34 @@ class Command:
         wait_until(lambda: self("logs", job).stdout.count(text) >= times, 90)
 
 
+def own_ports():
+    """Free ones below those that a system hands out, in a range for each of pytest's processes."""
+    first = 20000 + 1000 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+    for port in itertools.cycle(range(first, first + 1000)):
+        try:
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            continue
+        yield port
+
+
+OWN_PORTS = own_ports()
+
+
 @contextlib.contextmanager
 def reserved_ports(manager):
     """Jupyter frees the ports that it picks, and another test may get one before the kernel does.
     Linux lets the kernel listen on a port that is held in this way, and gives it to nobody else."""
     with contextlib.ExitStack() as held:
-        if sys.platform == "linux" and manager.transport == "tcp":
-            manager.cache_ports = False
-            for name in port_names:
+        manager.cache_ports = False
+        for name in port_names if manager.transport == "tcp" else ():
+            if sys.platform == "linux":
                 holder = held.enter_context(socket.socket())
                 holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 holder.bind((manager.ip, 0))
                 setattr(manager, name, holder.getsockname()[1])
+            else:
+                setattr(manager, name, next(OWN_PORTS))
         yield
 
 
