@@ -1,10 +1,10 @@
 """The C++ core; src/python/bind_*.cpp define it. Descriptors that it returns are the caller's."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from collections.abc import Mapping as _Mapping
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, TypedDict
 
 from typing_extensions import Buffer
@@ -77,6 +77,7 @@ class WriteWatch:
     def vouches_for(self, memory: memoryview, /) -> bool: ...
 
 def call_deep(function: Callable[[], object], /) -> object: ...
+def variables_of(frame: FrameType, names: Iterable[str], /) -> dict[str, Any]: ...
 def fingerprint(
     value: object,
     plan: Callable[[type], int],

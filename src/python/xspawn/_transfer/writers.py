@@ -4,6 +4,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from xspawn import _core
 from xspawn._transfer import buffers
 from xspawn._transfer.state import statements, watch
 from xspawn._transfer.state.statements import Chain, Facts
@@ -33,8 +34,8 @@ class Writers:
                 for facts, scope in found
                 for chain in {each._replace(line=0) for each in facts.exposed if each.root}
             ]
-        variables = {facts: frame.f_locals for facts, frame in frames.items()}
         for chain, facts, scope in self._exposed:
-            for obj in statements.resolve(chain, facts, variables.get(facts, {}), scope):
+            own = _core.variables_of(frames[facts], [chain.root]) if facts in frames else {}
+            for obj in statements.resolve(chain, facts, own, scope):
                 if type(obj) not in (int, float, str, types.ModuleType):
                     yield from (obj, buffers.base_of(obj))

@@ -5,6 +5,7 @@ import re
 import traceback
 from types import FrameType
 
+from xspawn import _core
 from xspawn._base import imports
 from xspawn._transfer import cell_lines
 
@@ -33,12 +34,12 @@ def _in_library(frame: FrameType) -> str:
     module = str(frame.f_globals.get("__name__")).removeprefix("multiprocessing.")
     name = f"{module}.{frame.f_code.co_qualname}"
     if name == "managers.BaseProxy._callmethod":
-        given = [*frame.f_locals["args"], *frame.f_locals["kwds"].values()]
-        method = frame.f_locals["methodname"]
+        call = _core.variables_of(frame, ["methodname", "args", "kwds"])
+        method, given = call["methodname"], [*call["args"], *call["kwds"].values()]
         is_timed = any(type(each) in (int, float) for each in given[method == "put" :])
         return "" if is_timed else _OF_PROXIES.get(method, "")
     found = TASK if name == "concurrent.futures._base.Future.result" else _IN_LIBRARY.get(name, "")
-    return found if found and frame.f_locals.get("timeout") is None else ""
+    return found if found and _core.variables_of(frame, ["timeout"]).get("timeout") is None else ""
 
 
 def describe(top: FrameType) -> str:
