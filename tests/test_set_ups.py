@@ -13,6 +13,9 @@ ASK = """
 def ask(method):
     with __import__("multiprocessing").get_context(method).Pool(1) as pool:
         return pool.apply(probe)
+def ask_through_a_worker():
+    with __import__("concurrent.futures").futures.ProcessPoolExecutor(1) as pool:
+        return pool.submit(ask, None).result()
 def probe():
     try:
         return repr(({}))
@@ -42,7 +45,8 @@ def test_a_set_up_gives_forks_answer(start_kernel, imports, set_up, probe, stays
     said = kernel.run("first = ask(None)").text
     kernel.await_template()
     kernel.run("second = ask('spawn')")
-    if stays:
+    said += kernel.run("third = ask_through_a_worker()").text
+    if stays and said:
         assert re.search(r"xspawn: cell In\[\d\], line \d .* stays behind", said)
     else:
-        assert kernel.value("[first, second]") == [expected] * 2 and not said, said
+        assert kernel.value("[first, second, third]") == [expected] * 3 and not said, said

@@ -108,7 +108,7 @@ class Tracking:
         try:
             yield
         finally:
-            self.look(is_import=True)
+            self.look()  # Not as an import's: a new process would not have these objects.
 
     def note_reload(self, name: str) -> None:
         self.reloads[name] = time.time_ns()
