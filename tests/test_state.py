@@ -87,6 +87,15 @@ def test_a_cache_is_neither_sent_nor_warned_of(kernel_with_library):
     assert out.text == ""
 
 
+@pytest.mark.parametrize("code", ["%pwd", "%time in_worker(int)", "exec('x = 1')"])
+def test_a_magic_is_not_taken_to_have_set_what_ran_before_it(kernel, code):
+    kernel.run("import numba\ntwice = numba.njit(lambda x: 2 * x)")
+    kernel.run("x = twice(1)")
+    kernel.run("x = twice(1.5)")
+    kernel.run(code)
+    assert "setting" not in (text := kernel.run("xspawn.explain(twice)").text), text
+
+
 def test_explain_lists_what_was_set_and_no_more(kernel_with_library):
     kernel = kernel_with_library
     kernel.run("import decimal, logging, numpy as np")

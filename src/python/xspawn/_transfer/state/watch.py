@@ -41,8 +41,10 @@ class Watch:
     def begin(self, run: Run) -> None:
         with registry.lock:
             if run.facts.can_change_modules:
-                if self._is_behind and (run.intent.force or run.intent.local_packages):
-                    self._idle.collect(None if run.intent.force else self.tracking.local_packages)
+                # Else what earlier statements have cached would count as set by this one.
+                may_set = run.intent.force or run.intent.runs_unseen_code
+                if self._is_behind and (may_set or run.intent.local_packages):
+                    self._idle.collect(None if may_set else self.tracking.local_packages)
                 if run.intent.set_ups or run.repeat:
                     run.prepare()
                 self._idle, self._is_behind = Run(self.tracking, self.ledger, run.site), True
