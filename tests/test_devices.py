@@ -54,6 +54,8 @@ def test_results_keep_tied_weights_and_are_ordinary_tensors(with_torch):
 
 
 def test_a_rank_that_waits_after_its_collective_has_returned_is_noticed(with_torch):
+    if not with_torch.value("hasattr(torch._C._distributed_c10d, '_dump_fr_trace_json')"):
+        pytest.skip("this torch records only NCCL's collectives")
     code = """
         def train():
             dist.init_process_group("gloo")
@@ -109,11 +111,14 @@ def test_settings_for_gpus_follow(start_kernel):
     kernel = start_kernel(PRELUDE)
     kernel.run("""
         import torch._dynamo, torch._inductor.config
+        has_parts = hasattr(torch.backends, "fp32_precision")  # From torch 2.9.
         def read():
             backends, cuda = torch.backends, torch.backends.cuda
             return (
-                backends.fp32_precision, cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision,
-                backends.cudnn.rnn.fp32_precision, backends.mkldnn.matmul.fp32_precision,
+                torch.get_float32_matmul_precision() if not has_parts else [
+                    each.fp32_precision for each in
+                    (backends, cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul)
+                ],
                 cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled(),
                 cuda.cudnn_sdp_enabled(), cuda.matmul.allow_bf16_reduced_precision_reduction,
                 torch._dynamo.config.cache_size_limit, torch._inductor.config.max_autotune,
@@ -131,6 +136,8 @@ def test_settings_for_gpus_follow(start_kernel):
         "torch._inductor.config.max_autotune = torch._inductor.config.triton.cudagraphs = True",
         "torch.autograd.set_detect_anomaly(True)",
     ):
+        if "fp32_precision" in change and not kernel.value("has_parts"):
+            continue
         before = kernel.value("read()")
         kernel.run(change)
         assert before != kernel.value("read()") == kernel.value("pool.apply(read)"), change

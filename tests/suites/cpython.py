@@ -80,6 +80,8 @@ def outcomes(run, folder, variables, words):
 
 
 def main(folder, words):
+    # A shell's background job ignores SIGINT, and the plain interpreter would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     shutil.rmtree(folder, ignore_errors=True)
     # Only the tests come from Debian. The library that they test is this interpreter's.
     (folder / "path").mkdir(parents=True)
