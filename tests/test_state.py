@@ -3,13 +3,23 @@
 import pytest
 
 LIBRARY = """
-import socket, threading
+import gc, socket, threading
 import numpy as np
 OPTIONS = {"mode": "slow"}
 WEIGHTS = np.zeros(3)
 HOOKS, _cache, server, session = [], {}, None, None
 def set_mode(mode): OPTIONS["mode"] = mode
 def register(hook): HOOKS.append(hook); return hook
+level, _state = 0, {"unit": "m"}
+def set_level(wanted, unit):
+    global level
+    level, _state["unit"] = wanted, unit
+users = 0
+def enable_counting():
+    global users
+    if not users: gc.callbacks.append(slice)
+    users += 1
+def count(): enable_counting(); return gc.callbacks.count(slice)
 def square(x): return _cache.setdefault(x, x * x)
 def start_server():
     global server
@@ -55,6 +65,30 @@ def test_set_ups_follow_by_every_route(kernel_with_library):
             assert live.submit(mode).result() == wanted
     """)
     assert "xspawn:" not in out.text.replace("xspawn: job", "")
+
+
+def test_a_setter_counts_however_it_is_called(kernel_with_library):
+    kernel = kernel_with_library
+    kernel.run("import threading\nlook = lambda: (shop.level, shop._state['unit'])")
+    for level, code in enumerate(
+        (
+            "for library in [shop]: library.set_level({})",
+            "getattr(shop, 'set_' + 'level')({})",
+            "t = threading.Thread(target=shop.set_level, args=({})); t.start(); t.join()",
+            "eval('shop.set_level({})')",
+            "%timeit -n1 -r1 shop.set_level({})",
+            "%%prun -q\nshop.set_level({})",
+        ),
+        1,
+    ):
+        kernel.run(code.format(f'{level}, "u{level}"'))
+        assert kernel.value("in_worker(look)") == (level, f"u{level}"), code
+
+
+@pytest.mark.parametrize("kernel_with_library", ["installed"], indirect=True)
+def test_half_of_what_a_first_use_has_set_up_is_not_sent(kernel_with_library):
+    kernel_with_library.run("first = shop.count()")
+    assert kernel_with_library.value("in_worker(shop.count)") == 1
 
 
 def test_what_a_worker_sets_follows_into_its_own_workers(kernel_with_library):

@@ -1,6 +1,10 @@
 """Telling a setting from a cache, by the code that ran and by what changed."""
 
+import builtins
+import dis
+import functools
 import re
+import sys
 import types
 from typing import Any
 
@@ -13,6 +17,7 @@ from xspawn._transfer.state.tracking import Change
 
 _SETTINGS = re.compile(r"(?i)config|option|setting|default|preference")
 _FIRST_USE = re.compile(r"(?i)init|loaded|warn|count|pid$|_done|once|seen|last|next")
+_SETTER = re.compile(r"set[_A-Z]|(en|dis)able|use_|configure")
 
 
 def _code_in(values: list[Any]) -> list[str]:
@@ -22,6 +27,32 @@ def _code_in(values: list[Any]) -> list[str]:
     unbound = (v.__self__ if type(v) is types.MethodType else v for v in (*values, *inner))
     found = (v for v in unbound if issubclass(type(v), (type, types.FunctionType)))
     return [home_of(each) for each in found]
+
+
+def _only_stores(function: types.FunctionType) -> bool:
+    """One that calls on may leave more than can be seen, and half of that is worse than none."""
+    steps = dis.get_instructions(function)
+    stored = {step.argval for step in steps if step.opname.startswith("STORE_")}
+    used = {*function.__code__.co_names} - stored - {*vars(builtins)}
+    scope = function.__globals__
+    return used <= scope.keys() and not any(callable(scope[name]) for name in used)
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def _named_by_setters(module: str) -> list[set[Any]]:
+    return [
+        {*each.__code__.co_names, *each.__code__.co_consts}
+        for name, each in list(getattr(sys.modules.get(module), "__dict__", {}).items())
+        if type(each) is types.FunctionType and _SETTER.match(str(name)) and _only_stores(each)
+    ]
+
+
+def _has_setter(change: Change, key: Any) -> bool:
+    """Then it may have been set by a call that no text shows, such as one in a thread."""
+    keys = [*(each for _, each in change.steps), key]
+    return all(type(each) is str for each in keys) and any(
+        named.issuperset(keys) for named in _named_by_setters(change.module)
+    )
 
 
 def is_setting(change: Change, key: Any, old: Any, new: Any, intent: Intent) -> bool:
@@ -44,7 +75,7 @@ def is_setting(change: Change, key: Any, old: Any, new: Any, intent: Intent) -> 
         return True  # One library has patched another.
     if type(key) is str and change.how != "item" and _FIRST_USE.search(key):
         return False
-    if change.module in intent.modules:
+    if change.module in intent.modules or (_has_setter(change, key) and is_plain(new)):
         return True
     if package in intent.packages or intent.runs_unseen_code:
         return is_plain(new) or change.how != "attribute"
