@@ -55,7 +55,7 @@ def test_a_workers_workers_are_warm_and_see_its_environment(warm):
             return in_worker(lambda: (how_started(), os.getppid(), os.environ["RANK"])), os.getpid()
         with ProcessPoolExecutor(1) as pool:
             inner, pid = pool.submit(outer).result()
-        assert inner == ("", pid, "7")
+        assert inner == ("", pid, "7"), inner
     """)
 
 

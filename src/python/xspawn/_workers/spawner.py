@@ -98,6 +98,9 @@ class Spawner:
     def conditions(self, further: dict[str, str] | None = None) -> dict[str, Any]:
         python, for_start = system.interpreter(program())
         flags = [flag for flag in subprocess._args_from_interpreter_flags() if flag != "-P"]  # type: ignore[attr-defined]
+        if roles.FOR_NOTEBOOK in flags:  # Python 3.14 hands on every -X option.
+            at = flags.index(roles.FOR_NOTEBOOK)
+            del flags[at - 1 : at + 1]
         flags += ["-X", roles.FOR_NOTEBOOK] if roles.is_for_notebook() else []
         variables = {
             **_core.thread_variables(options.get("threads")),
