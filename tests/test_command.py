@@ -236,6 +236,7 @@ def test_plain_torchrun_runs_an_extracted_folder(notebook):
             dist.init_process_group("gloo")
             value = torch.tensor([SCALE])
             dist.all_reduce(value)
+            dist.destroy_process_group()  # Else gloo's thread can hang the interpreter's exit.
             os.write(1, f"{word} {value.item()} {type(pickle.loads(pickle.dumps(Saved()))) is Saved}\\n".encode())
         module = xspawn.extract(train, to="kept")
     """)

@@ -15,7 +15,9 @@ def rank():
 
 @pytest.fixture(scope="module")
 def with_torch(tmp_path_factory):
-    with Kernel(tmp_path_factory.mktemp("torch"), env={"XSPAWN_HANG_AFTER": "2"}) as kernel:
+    # Without a buffer, torch 2.10 does not record gloo's collectives, which stand in for NCCL's.
+    variables = {"XSPAWN_HANG_AFTER": "2", "TORCH_FR_BUFFER_SIZE": "100"}
+    with Kernel(tmp_path_factory.mktemp("torch"), env=variables) as kernel:
         kernel.run(PRELUDE)
         kernel.await_template()
         yield kernel
