@@ -1,11 +1,13 @@
 """What GPUs need, as far as a CPU build of torch shows it. `./dev cuda` has the rest."""
 
 import re
+from importlib.metadata import version
 
 import pytest
 
 from harness import Kernel
 
+TORCH = tuple(map(int, version("torch").split(".")[:2]))
 PRELUDE = """
 import multiprocessing as mp, os, time, torch, torch.distributed as dist, xspawn
 def rank():
@@ -15,8 +17,9 @@ def rank():
 
 @pytest.fixture(scope="module")
 def with_torch(tmp_path_factory):
-    # Without a buffer, torch 2.10 does not record gloo's collectives, which stand in for NCCL's.
-    variables = {"XSPAWN_HANG_AFTER": "2", "TORCH_FR_BUFFER_SIZE": "100"}
+    variables = {"XSPAWN_HANG_AFTER": "2"}
+    if TORCH <= (2, 10):  # Else it does not record gloo's collectives, which stand in for NCCL's.
+        variables["TORCH_FR_BUFFER_SIZE"] = "100"
     with Kernel(tmp_path_factory.mktemp("torch"), env=variables) as kernel:
         kernel.run(PRELUDE)
         kernel.await_template()
@@ -55,9 +58,8 @@ def test_results_keep_tied_weights_and_are_ordinary_tensors(with_torch):
     """)
 
 
+@pytest.mark.skipif(TORCH <= (2, 7), reason="this torch records only NCCL's collectives")
 def test_a_rank_that_waits_after_its_collective_has_returned_is_noticed(with_torch):
-    if not with_torch.value("hasattr(torch._C._distributed_c10d, '_dump_fr_trace_json')"):
-        pytest.skip("this torch records only NCCL's collectives")
     code = """
         def train():
             dist.init_process_group("gloo")
@@ -113,7 +115,7 @@ def test_settings_for_gpus_follow(start_kernel):
     kernel = start_kernel(PRELUDE)
     kernel.run("""
         import torch._dynamo, torch._inductor.config
-        has_parts = hasattr(torch.backends, "fp32_precision")  # From torch 2.9.
+        has_parts = torch.__version__ >= "2.8"
         def read():
             backends, cuda = torch.backends, torch.backends.cuda
             return (

@@ -5,6 +5,7 @@ entry whose name is followed by "stays" need not follow, but then the cell has t
 """
 
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,8 @@ def entries():
         for block in re.split(r"(?m)^# %% ", path.read_text())[1:]:
             title, imports, *set_up, probe = block.splitlines()
             name, *stays = title.split()
+            if name == "urllib-opener" and sys.version_info < (3, 12):
+                stays = []  # It holds no SSL context there, and so has to follow.
             marks = [pytest.mark.libraries] * (path.stem == "libraries")
             yield pytest.param(imports, "\n".join(set_up), probe, bool(stays), id=name, marks=marks)
 
@@ -45,8 +48,8 @@ def test_a_set_up_gives_forks_answer(start_kernel, imports, set_up, probe, stays
     said = kernel.run("first = ask(None)").text
     kernel.await_template()
     kernel.run("second = ask('spawn')")
-    said += kernel.run("third = ask_through_a_worker()").text
-    if stays and said:
+    if stays:
         assert re.search(r"xspawn: cell In\[\d\], line \d .* stays behind", said)
     else:
+        said += kernel.run("third = ask_through_a_worker()").text
         assert kernel.value("[first, second, third]") == [expected] * 3 and not said, said
