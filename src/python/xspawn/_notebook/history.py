@@ -8,7 +8,7 @@ import os
 import sys
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from xspawn import _core
@@ -16,6 +16,7 @@ from xspawn._base import loading, roles
 from xspawn._notebook.breakpoints import Breakpoints
 from xspawn._notebook.hints import Hints
 from xspawn._notebook.scripts.log import Log
+from xspawn._notebook.scripts.past import Past
 from xspawn._transfer import generators, kinds, origin, registry, retained
 from xspawn._transfer.capture import Capture
 from xspawn._transfer.registry import ABSENT, Record
@@ -69,6 +70,7 @@ class History(origin.Origin):
         self.texts: dict[str, str] = {}
         self.files: dict[str, str] = {}
         self.log = Log(shell.user_ns)
+        self.past = Past(shell.user_ns)
         self._breakpoints = Breakpoints(shell, breakpoints_file)
         self._hints = Hints(shell.user_ns)
         self._sources_by_file: dict[str, str] = {}
@@ -93,6 +95,16 @@ class History(origin.Origin):
 
     def label_of(self, cell: int) -> str:
         return self.labels.get(getattr(roles.current, "origins", {}).get(cell, cell), "")
+
+    def note_launch(
+        self,
+        function: object,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        nprocs: int,
+        variables: Mapping[str, str],
+    ) -> None:
+        self.past.note_launch(function, args, kwargs, nprocs, variables)
 
     def review(self, found: Capture, is_kept: bool) -> list[str]:
         self._breakpoints.warn_if_passed(found, self.files, in_job=is_kept)
@@ -122,6 +134,7 @@ class History(origin.Origin):
     def add_earlier(self, file: str, label: str, source: str) -> set[str]:
         """A cell that ran before xspawn was loaded. Returns the names that it mentions."""
         self.label, names = label, set[str]()
+        self.past.add_earlier(label, file, source)
         tree = ast.parse(source)
         self.add_source(file, source, tree)
         for node in tree.body:

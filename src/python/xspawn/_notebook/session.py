@@ -87,6 +87,7 @@ class Session:
                 file = str(super().cache(code, number, raw_code))
                 if session._depth <= 1:
                     notebook.add_cell(number, file, raw_code or code)
+                    notebook.past.begin(notebook.label, file, code)
                 return file
 
             def ast_parse(
@@ -138,6 +139,9 @@ class Session:
         self._starts_with_magic = info.raw_cell.startswith("%%")
 
     def _note_outcome(self, result: Any) -> None:
+        if self._depth == 0 and result is not None:
+            error = result.error_before_exec
+            self._notebook.past.end(result.error_in_exec if error is None else error)
         if result is not None and result.error_in_exec is not None:
             self._notebook.log.note_failure()
 

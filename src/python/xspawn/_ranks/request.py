@@ -12,6 +12,7 @@ from xspawn import _core
 from xspawn._base import notices, options, roles
 from xspawn._ranks import background, jobs, local
 from xspawn._ranks.call import Call, Limits
+from xspawn._transfer import origin
 
 _ON_THIS_HOST = {
     "engine": "local",
@@ -100,6 +101,7 @@ def launch(
             f"nprocs is {limits.nprocs}, above the option max_workers, which is {most}"
         )
 
+    origin.current.note_launch(fn, args, kwargs or {}, limits.nprocs, variables)
     title = getattr(fn, "__qualname__", None) or type(fn).__name__
     plan = {**jobs.plan_for(title, limits), **placing, "name": name or ""}
     plan["in_background"] = not (wait or detach)

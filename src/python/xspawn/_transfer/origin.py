@@ -1,5 +1,6 @@
 """What a hand-over asks of the notebook that its definitions come from."""
 
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from xspawn import _core
@@ -24,6 +25,16 @@ class Origin:
     def label_of(self, cell: int) -> str:
         """From the relay's number for a run of a cell."""
         return ""
+
+    def note_launch(
+        self,
+        function: object,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        nprocs: int,
+        variables: Mapping[str, str],
+    ) -> None:
+        """Hear of a call that is handed to ranks, or to a single process if `nprocs` is 0."""
 
     def review(self, found: "Capture", is_kept: bool) -> list[str]:
         """Point out what will surprise the user in a hand-over. Returns the globals of which

@@ -93,14 +93,17 @@ def _runs_users_code() -> bool:
 def identify(process: Any, pool_state: PoolState | None) -> tuple[str, str]:
     """A worker's role, and the label of its lines."""
     target = getattr(process, "_target", None)
-    origin = getattr(target, "__module__", None), getattr(target, "__name__", None)
+    if target is not None and not pool_state:
+        args, kwargs = getattr(process, "_args", ()), getattr(process, "_kwargs", {})
+        origin.current.note_launch(target, args, kwargs, 0, {})
+    home = getattr(target, "__module__", None), getattr(target, "__name__", None)
     role, label = "process", re.sub(r"^(Spawn|ForkServer|Fork)(?=\w+-[\d:]+$)", "", process.name)
     if pool_state:
         pool_state.started += 1
         role, label = pool_state.role, f"worker {pool_state.started}"
-    elif origin == ("torch.multiprocessing.spawn", "_wrap"):
+    elif home == ("torch.multiprocessing.spawn", "_wrap"):
         label = f"rank {process._args[1]}"
-    elif origin[1] == "_run_server":
+    elif home[1] == "_run_server":
         role = "manager"
     elif threading.current_thread() is not threading.main_thread() and not _runs_users_code():
         role = "service"

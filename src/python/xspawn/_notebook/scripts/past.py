@@ -1,0 +1,76 @@
+"""What export has to know of the cells that have run, and cannot find out afterwards.
+
+This is all that export does before it is called. It keeps text, numbers and small pickles, and no
+reference to any of the user's objects.
+"""
+
+import contextlib
+import os
+import types
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xspawn import _core
+from xspawn._notebook.scripts import launches
+
+_traceback_of = vars(BaseException)["__traceback__"].__get__
+
+
+@dataclass(slots=True)
+class Cell:
+    """One run of a cell."""
+
+    label: str
+    file: str
+    source: str  # As Python, with its magics translated.
+    seconds: float = 0  # It stays 0 for a cell that ran before xspawn was loaded.
+    failed_at: int | None = None  # The line. Nothing after its statement has run.
+
+
+class Past:
+    def __init__(self, scope: dict[str, Any]) -> None:
+        self.cells: list[Cell] = []
+        self.first_variables = dict(os.environ)
+        self.launches: dict[str, launches.Launch] = {}  # The latest of each function, by its name.
+        self._scope = scope
+        self._began: float | None = None
+
+    def add_earlier(self, label: str, file: str, source: str) -> None:
+        """Add a cell that ran before xspawn was loaded."""
+        self.cells.append(Cell(label, file, source))
+
+    def begin(self, label: str, file: str, source: str) -> None:
+        self.cells.append(Cell(label, file, source))
+        self._began = _core.steady_time()
+
+    def end(self, error: BaseException | None) -> None:
+        if self._began is None:
+            return
+        cell = self.cells[-1]
+        cell.seconds, self._began = self.running_for(), None
+        if error is None:
+            return
+        cell.failed_at = 0
+        entry: types.TracebackType | None = _traceback_of(error)
+        while entry and entry.tb_frame.f_code.co_filename != cell.file:
+            entry = entry.tb_next
+        if entry:
+            cell.failed_at = entry.tb_lineno
+
+    def running_for(self) -> float:
+        """Return the seconds since the running cell began, or 0 between cells."""
+        return 0 if self._began is None else _core.steady_time() - self._began
+
+    def note_launch(
+        self,
+        function: object,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        nprocs: int,
+        variables: Mapping[str, str],
+    ) -> None:
+        # A launch must not fail for the sake of an export that may never come.
+        with contextlib.suppress(Exception):
+            call = launches.Call(function, tuple(args), dict(kwargs), nprocs, dict(variables))
+            launches.record(self.launches, call, self._scope, len(self.cells) - 1)
