@@ -1,3 +1,3 @@
 # run the cases that need many more libraries, in an environment of their own
-prepare
+DEV_LIBRARIES=1 prepare
 exec pytest --libraries -m libraries "$@"

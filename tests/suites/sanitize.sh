@@ -1,6 +1,6 @@
 # run the C++ tests under AddressSanitizer, UndefinedBehaviorSanitizer and ThreadSanitizer
 mkdir -p "$state"
-make_environment
+make_environment environment_file "$build"
 activate
 for sanitizers in address,undefined thread; do
     folder=$state/sanitize-${sanitizers%,*}
