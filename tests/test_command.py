@@ -56,6 +56,13 @@ def test_a_failing_cell_ends_the_run_and_what_ran_is_saved(xspawn, source, messa
     assert nbformat.read(xspawn.folder / "a.ipynb", 4).cells[0].outputs[0].text == "first\n"
 
 
+def test_a_failing_cell_is_named_by_the_number_in_its_traceback(xspawn):
+    book = json.loads(notebook_of("pass", "", "1 / 0"))
+    book["cells"].insert(0, {"cell_type": "markdown", "metadata": {}, "source": "# Title"})
+    said = xspawn("run", xspawn.write("a.ipynb", json.dumps(book)), code=1).stderr
+    assert "Cell In[2]" in said and "cell 2 of a.ipynb failed" in said
+
+
 ENTRY = notebook_of(
     "import os\nprint('cells ran')",
     "def train(word):\n    print(word, os.environ['RANK'], os.environ.get('EXTRA'))\n    return int(os.environ['RANK']) + 5",

@@ -89,6 +89,7 @@ public:
                 continue;
             }
             m_running = at;
+            ++m_execution_count;
             const auto reply = kernel.execute(std::to_string(at), source);
             m_console.clear();
             if (kernel.signal() == 0 && reply["status"] != "ok" &&
@@ -99,7 +100,7 @@ public:
         if (kernel.signal() == os::sigalrm) {
             m_console.write(true,
                             fmt::format("xspawn: cell {} of {} had not finished after {:g} s.\n",
-                                        m_running.value_or(0) + 1, m_request.plan.command.front(),
+                                        m_execution_count, m_request.plan.command.front(),
                                         m_request.plan.timeout));
             return 124;
         }
@@ -125,14 +126,14 @@ private:
                       ? fmt::format("xspawn: the {} of {} failed.\n",
                                     m_request.script.empty() ? "launch" : "export", m_request.entry)
                       : fmt::format("xspawn: cell {} of {} failed, and the rest was not run.\n",
-                                    cell + 1, m_request.plan.command.front()));
+                                    m_execution_count, m_request.plan.command.front()));
         return 1;
     }
 
     void on_message(const std::string& id, const std::string& type, json content) {
         const bool is_cells = !id.empty() && id.find_first_not_of("0123456789") == id.npos;
         const auto cell = is_cells ? std::optional<std::size_t>(std::stoul(id)) : m_running;
-        if (!cell) {
+        if (!cell || type.starts_with("comm_")) { // There is no page for a widget to be on.
             return;
         }
         if (m_request.detach && is_launch(*cell) && content.value("name", "") == "stdout") {
@@ -150,6 +151,7 @@ private:
     output_recorder m_recorder;
     relay::console m_console;
     std::optional<std::size_t> m_running;
+    int m_execution_count = 0; // The N of the running cell's In[N], which tracebacks show.
 };
 
 } // namespace
