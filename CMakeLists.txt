@@ -126,7 +126,8 @@ if(XSPAWN_KERNEL)
     pybind11_add_module(_xeus NO_EXTRAS ${kernel_sources})
     target_link_libraries(_xeus PRIVATE xspawn_relay ${xeus_libraries} ${zmq_libraries})
     if(XSPAWN_SELF_CONTAINED)
-        # The kernel stands in front of three functions; see kernel/interpose.hpp and dates.cpp.
+        # The kernel stands in front of four functions; see kernel/interpose.hpp, dates.cpp and
+        # welcome.cpp.
         target_compile_definitions(_xeus PRIVATE XSPAWN_SELF_CONTAINED)
         target_include_directories(_xeus SYSTEM PRIVATE
             $<TARGET_PROPERTY:xeus,INTERFACE_INCLUDE_DIRECTORIES>)

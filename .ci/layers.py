@@ -44,7 +44,8 @@ def imports() -> Iterator[tuple[Path, str, str]]:
 
 
 SYSTEMS_CPP = re.compile(
-    r"#include <(?!Python|structmember|internal/pycore_|xxhash|zmq|fmt/|pybind11/)[\w/]+\.h>"
+    r"#include <(?!Python|structmember|internal/pycore_|xxhash|zmq|fmt/|openssl/|pybind11/)"
+    r"[\w/]+\.h>"
     r"|#\s*if.*(WIN32|APPLE|linux)|(?<![\w>)])::[a-z_]+\("
 )
 SYSTEMS_PYTHON = re.compile(

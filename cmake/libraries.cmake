@@ -62,7 +62,10 @@ set(cli_libraries CLI11::CLI11)
 if(NOT XSPAWN_SELF_CONTAINED)
     list(APPEND base_libraries fmt::fmt)
     set(zmq_libraries ${ZMQ_LIBRARY})
-    set(xeus_libraries xeus-python)
+    if(XSPAWN_KERNEL)
+        find_linked(CRYPTO_LIBRARY crypto REQUIRED) # xeus-zmq needs it too.
+        set(xeus_libraries xeus-python ${CRYPTO_LIBRARY})
+    endif()
     return()
 endif()
 

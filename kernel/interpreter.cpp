@@ -5,6 +5,7 @@
 #include "os/process.hpp"
 #include "os/signal_filter.hpp"
 
+#include <fmt/format.h>
 #include <pybind11/stl.h>
 #include <xeus/xhelper.hpp>
 #include <xeus/xsystem.hpp>
@@ -26,6 +27,34 @@ void handle_signals() {
 json error_reply(const py::error_already_set& error) {
     return xeus::create_error_reply(PyExceptionClass_Name(error.type().ptr()), "", {error.what()});
 }
+
+// The arguments with which the Python side takes a message: its JSON text, and its buffers.
+py::tuple arguments_for(const request& incoming) {
+    const auto& message = incoming.message;
+    const auto metadata = message.metadata().is_object() ? message.metadata() : json::object();
+    const auto text = fmt::format(
+        R"({{"header":{},"parent_header":{},"metadata":{},"content":{}}})", message.header().dump(),
+        message.parent_header().dump(), metadata.dump(), incoming.exact_content);
+    py::list buffers;
+    for (const auto& buffer : message.buffers()) {
+        buffers.append(py::bytes(buffer.data(), buffer.size()));
+    }
+    return py::make_tuple(text, buffers);
+}
+
+// While one exists, no debugger or profiler sees this thread, which must hold the GIL. At a
+// breakpoint debugpy stops every thread that it sees, and a stopped control thread could never pass
+// on the request to continue.
+class untraced {
+public:
+    untraced() { PyThreadState_EnterTracing(m_thread); }
+    untraced(const untraced&) = delete;
+    untraced& operator=(const untraced&) = delete;
+    ~untraced() { PyThreadState_LeaveTracing(m_thread); }
+
+private:
+    PyThreadState* m_thread = PyThreadState_Get();
+};
 
 } // namespace
 
@@ -86,8 +115,7 @@ void interpreter::publish(const std::string& parent, const std::string& type,
         m_relay.end_cell(); // The failures of workers come before the error that they caused.
     }
     drain();
-    m_out.send({type, m_out.make_header(type), json::parse(parent), json::parse(metadata),
-                json::parse(content), std::move(copies)});
+    m_out.send(type, {parent, metadata, content, std::move(copies)});
 }
 
 std::string interpreter::ask(const std::string& prompt, bool password) {
@@ -106,19 +134,10 @@ bool interpreter::answers(std::string_view type) {
     return std::ranges::find(types, type) != types.end();
 }
 
-void interpreter::begin(const xeus::xmessage& request) {
-    const json message{
-        {"header", request.header()},
-        {"parent_header", request.parent_header()},
-        {"metadata", request.metadata().is_object() ? request.metadata() : json::object()},
-        {"content", request.content()}};
+void interpreter::begin(const request& incoming) {
     const py::gil_scoped_acquire held;
     handle_signals(); // An interrupt from before this request is not meant for it.
-    py::list buffers;
-    for (const auto& buffer : request.buffers()) {
-        buffers.append(py::bytes(buffer.data(), buffer.size()));
-    }
-    m_kernel.attr("begin")(message.dump(), buffers);
+    m_kernel.attr("begin")(*arguments_for(incoming));
     m_busy = true;
 }
 
@@ -153,6 +172,51 @@ json interpreter::answer() {
     }
     drain();
     return reply;
+}
+
+void interpreter::connect_comms(int shell_fd, const comm_source& source) {
+    const auto receive = [this](const request& incoming) {
+        try {
+            m_kernel.attr("receive_during_cell")(*arguments_for(incoming));
+        } catch (const py::error_already_set& error) {
+            log("handling a widget's message", error);
+        }
+    };
+    const py::gil_scoped_acquire held;
+    m_kernel.attr("loop").attr("watch_during_cells")(
+        shell_fd, py::cpp_function([source, receive] { source(receive); }));
+}
+
+json interpreter::ask_debugging(const char* method, const json& argument) {
+    const py::gil_scoped_acquire held;
+    const untraced hidden;
+    try {
+        const auto answer = m_kernel.attr("debugging").attr("answer")(method, argument.dump());
+        return json::parse(answer.cast<std::string>());
+    } catch (const py::error_already_set& error) {
+        throw std::runtime_error(error.what()); // Ending the original runs Python code too.
+    }
+}
+
+// The debugger's one request to the main thread.
+json interpreter::internal_request_impl(const json& /*content*/) {
+    const py::gil_scoped_acquire held;
+    try {
+        m_kernel.attr("debugging").attr("listen")();
+        return json::object();
+    } catch (const py::error_already_set& error) {
+        return {{"error", error.what()}};
+    }
+}
+
+void interpreter::give_tasks_a_turn() {
+    try {
+        const py::gil_scoped_acquire held;
+        m_kernel.attr("loop").attr("run_ready_tasks")();
+        note_state();
+    } catch (const std::exception& error) {
+        log("running background tasks", error);
+    }
 }
 
 void interpreter::idle(std::span<const int> fds) {

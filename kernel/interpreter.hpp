@@ -4,6 +4,7 @@
 
 #include "prompter.hpp"
 #include "relay/event_loop.hpp"
+#include "request.hpp"
 #include "side_output.hpp"
 
 #include <xeus-python/xinterpreter.hpp>
@@ -12,17 +13,27 @@ namespace xspawn::kernel {
 
 class interpreter final : public xpyt::interpreter {
 public:
+    // Calls its argument with each comm message that is waiting.
+    using comm_source = std::function<void(const std::function<void(const request&)>&)>;
+
     // `log` is a descriptor for the Jupyter server's log.
     interpreter(relay::event_loop& loop, publisher& out, prompter& prompts, int log);
 
     // Whether the shell, and not xeus, answers messages of this type.
     static bool answers(std::string_view type);
     // These two go around each such message, and each execute_request.
-    void begin(const xeus::xmessage& request);
+    void begin(const request& incoming);
     void end() noexcept;
     // The content of the reply.
     json answer();
 
+    // A cell that awaits turns to `source` whenever the descriptor is readable.
+    void connect_comms(int shell_fd, const comm_source& source);
+    // For the control thread: calls a method of xspawn/_kernel/debugging.py, unseen by debugpy.
+    json ask_debugging(const char* method, const json& argument = nullptr);
+
+    // Runs those background tasks that are ready.
+    void give_tasks_a_turn();
     // Runs background tasks and signal handlers until one of these descriptors is readable.
     void idle(std::span<const int> fds);
     // Whether the user's code has asked the kernel to end.
@@ -38,6 +49,7 @@ private:
     void execute_request_impl(send_reply_callback reply, int count, const std::string& code,
                               xeus::execute_request_config config, json user_expressions) override;
     json kernel_info_request_impl() override;
+    json internal_request_impl(const json& content) override;
     json interrupt_request_impl() override;
     json shutdown_request_impl(bool restart) override;
     void set_request_context(xeus::xrequest_context context) override;

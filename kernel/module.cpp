@@ -7,6 +7,7 @@
 #include "os/process.hpp"
 #include "os/signal_filter.hpp"
 #include "server.hpp"
+#include "socket_options.hpp"
 #include "streams.hpp"
 
 #include <pybind11/pybind11.h>
@@ -32,8 +33,10 @@ xeus::xconfiguration read_configuration(const std::string& file) {
     return config;
 }
 
-[[noreturn]] void run(const std::string& connection_file, const std::string& python, int& log) {
+[[noreturn]] void run(const std::string& connection_file, int& log) {
     const auto config = read_configuration(connection_file);
+    const auto secret_key =
+        json::parse(os::read_file(connection_file)).value("curve_secretkey", "");
     workers::workspace::remove_abandoned();
     kernel::exit_with_parent();
     kernel::publisher out;
@@ -44,16 +47,17 @@ xeus::xconfiguration read_configuration(const std::string& file) {
     auto owned = std::make_unique<kernel::interpreter>(loop, out, prompts, log);
     auto& interpreter = *owned;
     const auto make_server = [&](auto& context, const auto& configuration, auto errors) {
+        const kernel::socket_options options(secret_key);
         return std::make_unique<kernel::server>(context, configuration, errors, interpreter, loop,
                                                 out, prompts);
     };
-    const auto make_debugger = [&](auto&... settings) {
-        return std::make_unique<kernel::debugger>(settings..., loop);
+    const auto make_debugger = [&](auto&... /*settings*/) {
+        return std::make_unique<kernel::debugger>(interpreter, loop, out);
     };
     // Never destroyed: live widgets refer to it until Python has ended.
     xeus::xkernel jupyter(config, xeus::get_user_name(), xeus::make_zmq_context(), std::move(owned),
                           make_server, xeus::make_in_memory_history_manager(), nullptr,
-                          make_debugger, {{"python", python}}, json::error_handler_t::replace);
+                          make_debugger, json::object(), json::error_handler_t::replace);
     jupyter.start();
     interpreter.finalize();
     loop.close_workspace();
@@ -65,10 +69,10 @@ xeus::xconfiguration read_configuration(const std::string& file) {
 } // namespace
 
 PYBIND11_MODULE(_xeus, module) { // NOLINT
-    module.def("run", [](const std::string& connection_file, const std::string& python) {
+    module.def("run", [](const std::string& connection_file) {
         int log = 2;
         try {
-            run(connection_file, python, log);
+            run(connection_file, log);
         } catch (const std::exception& error) {
             os::write_once(log, std::string("xspawn: the kernel failed: ") + error.what() + "\n");
             std::_Exit(1);

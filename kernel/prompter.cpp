@@ -1,24 +1,9 @@
 #include "prompter.hpp"
 
-#include "interpose.hpp"
 #include "os/process.hpp"
+#include "receiving.hpp"
 
 #include <zmq.hpp>
-
-namespace {
-thread_local bool impatient = false; // NOLINT
-} // namespace
-
-// xeus-zmq 4.0 reads the stdin socket only after it has sent on it, and then waits for good. So the
-// kernel stands in front of ZeroMQ's receive, to turn that wait into an error.
-XSPAWN_INSTEAD_OF(int, zmq_msg_recv)(zmq_msg_t* part, void* socket, int flags) {
-    static const auto original = XSPAWN_ORIGINAL(zmq_msg_recv);
-    const int size = original(part, socket, impatient ? flags | ZMQ_DONTWAIT : flags);
-    if (impatient && size < 0 && errno == EAGAIN) {
-        errno = ENOMSG;
-    }
-    return size;
-}
 
 namespace xspawn::kernel {
 namespace {
@@ -39,20 +24,19 @@ void prompter::connect(xeus::xserver& server) {
     });
 }
 
-// Sends a request, and takes one reply if one is waiting.
+// Sends a request, and takes one reply if one is waiting. xeus-zmq 4.0 reads the stdin socket only
+// after it has sent on it, and would then wait for good.
 bool prompter::exchange(xeus::xmessage request) {
     const os::signals_blocked blocked;
-    impatient = true;
+    const without_waiting impatient;
     try {
         m_server->send_stdin(std::move(request));
     } catch (const zmq::error_t& error) {
-        impatient = false;
         if (error.num() != ENOMSG) {
             throw;
         }
         return false;
     }
-    impatient = false;
     return true;
 }
 

@@ -5,17 +5,47 @@
 #include <xeus/xbase64.hpp>
 
 namespace xspawn::kernel {
+namespace {
 
-void publisher::connect(xeus::xserver& server, const json& first_header) {
+std::string text_of(const json& value) {
+    return value.dump(-1, ' ', false, json::error_handler_t::replace);
+}
+
+// Removes a field, and returns it as JSON text. A worker sends the exact text of some fields beside
+// their parsed form; see xspawn/_base/json_text.py.
+std::string take_field(json& content, const std::string& name) {
+    const auto exact = content.find("exact_" + name);
+    auto text = exact != content.end() ? exact->get<std::string>() : text_of(content[name]);
+    content.erase("exact_" + name);
+    content.erase(name);
+    return text;
+}
+
+std::string exact_text_of(json content) {
+    std::string fields;
+    for (const std::string name : {"data", "metadata"}) {
+        if (content.contains("exact_" + name)) {
+            fields += '"' + name + "\":" + take_field(content, name) + ',';
+        }
+    }
+    if (content.empty() && !fields.empty()) {
+        fields.pop_back();
+    }
+    return text_of(content).insert(1, fields);
+}
+
+} // namespace
+
+void publisher::connect(iopub_socket& socket, const json& first_header) {
     const std::scoped_lock lock(m_mutex);
-    m_server = &server;
+    m_socket = &socket;
     m_user = first_header.value("username", "");
     m_session = first_header.value("session", "");
 }
 
 void publisher::disconnect() {
     const std::scoped_lock lock(m_mutex);
-    m_server = nullptr;
+    m_socket = nullptr;
 }
 
 void publisher::set_parent(relay::cell_id cell, std::string header, bool is_batch) {
@@ -43,34 +73,31 @@ json publisher::make_header(const std::string& type) const {
     return xeus::make_header(type, m_user, m_session);
 }
 
-void publisher::send(xeus::xpub_message message) {
+void publisher::send(const std::string& type, const message_parts& parts) {
     const os::signals_blocked blocked; // ZeroMQ would give up in the middle of the message.
     const std::scoped_lock lock(m_mutex);
-    if (m_server != nullptr) {
-        m_server->publish(std::move(message), xeus::channel::SHELL);
+    if (m_socket != nullptr) {
+        m_socket->send(type, text_of(make_header(type)), parts);
     }
 }
 
-void publisher::send(const json& parent, const std::string& type, json content) {
-    send({type, make_header(type), parent, json::object(), std::move(content), {}});
+void publisher::send(const json& parent, const std::string& type, const json& content) {
+    send(type, {.parent = text_of(parent), .content = text_of(content)});
 }
 
 void publisher::publish(relay::cell_id cell, const std::string& type, json content) {
-    const auto parent = json::parse(parent_of(cell));
-    if (!type.starts_with("comm_")) {
-        send(parent, type, std::move(content));
-        return;
+    message_parts parts{.parent = parent_of(cell)};
+    if (type.starts_with("comm_")) {
+        // xspawn/_workers/comms.py has put the other parts of the message in its content.
+        parts.metadata = take_field(content, "metadata");
+        for (const auto& text : content["buffers"]) {
+            const auto bytes = xeus::base64decode(text);
+            parts.buffers.emplace_back(bytes.begin(), bytes.end());
+        }
+        content.erase("buffers");
     }
-    // xspawn/_workers/comms.py has put the other parts of the message in its content.
-    const auto metadata = content["metadata"];
-    xeus::buffer_sequence buffers;
-    for (const auto& text : content["buffers"]) {
-        const auto bytes = xeus::base64decode(text);
-        buffers.emplace_back(bytes.begin(), bytes.end());
-    }
-    content.erase("metadata");
-    content.erase("buffers");
-    send({type, make_header(type), parent, metadata, std::move(content), std::move(buffers)});
+    parts.content = exact_text_of(std::move(content));
+    send(type, parts);
 }
 
 void publisher::continue_cell(relay::cell_id earlier, relay::cell_id later) {

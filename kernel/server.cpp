@@ -1,7 +1,7 @@
 #include "server.hpp"
 
-#include "deep_queues.hpp"
 #include "interpreter.hpp"
+#include "receiving.hpp"
 #include "shell_runner.hpp"
 #include "streams.hpp"
 
@@ -18,6 +18,11 @@ std::string type_of(const json& header) {
     return found != header.end() && found->is_string() ? found->get<std::string>() : "";
 }
 
+bool is_comm_message(const request& each) {
+    const auto type = type_of(each.message.header());
+    return type == "comm_open" || type == "comm_msg" || type == "comm_close";
+}
+
 json with_count(json content, int count) {
     content["execution_count"] = count;
     return content;
@@ -29,13 +34,13 @@ server::server(xeus::xcontext& context, const xeus::xconfiguration& config,
                json::error_handler_t errors, interpreter& python, relay::event_loop& loop,
                publisher& out, prompter& prompts)
     : m_python(python), m_relay(loop), m_out(out), m_config(config) {
-    const deep_queues deep;
     m_inner = xeus::make_xserver_shell(
         context, config, errors, std::make_unique<xeus::xcontrol_default_runner>(),
-        std::make_unique<shell_runner>(python, [this] { m_blocked.reset(); }));
+        std::make_unique<shell_runner>(python, [this](int shell_fd) { on_start(shell_fd); }));
+    m_iopub.emplace(context, config);
     m_inner->register_shell_listener([this](xeus::xmessage m) { on_shell(std::move(m)); });
     m_inner->register_control_listener(
-        [this](xeus::xmessage m) { handle(std::move(m), xeus::channel::CONTROL); });
+        [this](xeus::xmessage m) { handle({std::move(m)}, xeus::channel::CONTROL); });
     m_inner->register_internal_listener(
         [this](json m) { return notify_internal_listener(std::move(m)); });
     prompts.connect(*m_inner);
@@ -45,23 +50,35 @@ server::exchange& server::current(xeus::channel channel) {
     return m_exchanges.at(static_cast<std::size_t>(channel));
 }
 
-void server::on_shell(xeus::xmessage request) {
-    handle(std::move(request), xeus::channel::SHELL);
-    while (!m_behind_error.empty()) {
-        for (auto& queued : std::exchange(m_behind_error, {})) {
-            if (type_of(queued.header()) != "execute_request") {
-                handle(std::move(queued), xeus::channel::SHELL);
-                continue;
+void server::on_start(int shell_fd) {
+    m_blocked.reset();
+    m_python.connect_comms(shell_fd, [this](const auto& receive) { pass_comm_messages(receive); });
+}
+
+void server::on_shell(xeus::xmessage message) {
+    m_queue.push_back({std::move(message), take_received_content()});
+    while (!m_queue.empty()) {
+        auto next = std::move(m_queue.front());
+        m_queue.pop_front();
+        const auto header = next.message.header();
+        if (type_of(header) != "execute_request") {
+            handle(std::move(next), xeus::channel::SHELL);
+        } else if (next.is_behind_error || m_python.is_leaving()) {
+            publish_status(header, "busy");
+            reply(next.message.identities(), header, xeus::channel::SHELL, {{"status", "aborted"}});
+            publish_status(header, "idle");
+        } else {
+            handle(std::move(next), xeus::channel::SHELL);
+            m_python.give_tasks_a_turn();
+            if (os::own_pid() != m_pid) {
+                std::_Exit(0); // The child of an os.fork() in a background task.
             }
-            publish_status(queued.header(), "busy");
-            reply(queued.identities(), queued.header(), xeus::channel::SHELL,
-                  {{"status", "aborted"}});
-            publish_status(queued.header(), "idle");
         }
     }
 }
 
-void server::handle(xeus::xmessage request, xeus::channel channel) {
+void server::handle(request incoming, xeus::channel channel) {
+    auto& request = incoming.message;
     const auto header = request.header();
     const auto sender = request.identities();
     const auto type = type_of(header);
@@ -70,14 +87,15 @@ void server::handle(xeus::xmessage request, xeus::channel channel) {
         return content.is_object() && content.contains(name) ? content[name] == true : standard;
     };
     current(channel) = {.stop_on_error = flag("stop_on_error", true) && !flag("silent", false),
-                        .started = xeus::iso8601_now()};
+                        .started = xeus::iso8601_now(),
+                        .header = header};
     const bool on_shell = channel == xeus::channel::SHELL;
     const bool in_python = on_shell && (type == "execute_request" || interpreter::answers(type));
     std::string problem = "the kernel could not handle this " + type;
     std::optional<notes_to_log> notes;
     try {
         if (in_python) {
-            m_python.begin(request);
+            m_python.begin(incoming);
         } else {
             notes.emplace();
         }
@@ -118,18 +136,51 @@ void server::answer_from_shell(const xeus::xmessage& request) {
     }
 }
 
+// Moves what waits in the shell socket to the queue. False if nothing did.
+bool server::read_ahead() {
+    const os::signals_blocked blocked;
+    const notes_to_log notes;
+    const auto before = m_queue.size();
+    const auto keep = [this](xeus::xmessage message) {
+        m_queue.push_back({std::move(message), take_received_content()});
+    };
+    m_inner->abort_queue(keep, 0);
+    return m_queue.size() > before;
+}
+
 // "Run all" sends its cells one by one, and the first may fail before the last has come.
-void server::take_queue() {
+void server::abort_queued_cells() {
     constexpr std::chrono::milliseconds lull(20);
     constexpr int most_lulls = 25;
     for (int count = 0; count < most_lulls; ++count) {
-        const auto before = m_behind_error.size();
         std::this_thread::sleep_for(lull);
-        m_inner->abort_queue([this](xeus::xmessage m) { m_behind_error.push_back(std::move(m)); },
-                             0);
-        if (m_behind_error.size() == before) {
+        if (!read_ahead()) {
+            break;
+        }
+    }
+    for (auto& each : m_queue) {
+        each.is_behind_error = true;
+    }
+}
+
+// The running cell may be waiting for one of these, so they overtake the cells in the queue.
+void server::pass_comm_messages(const std::function<void(const request&)>& receive) {
+    read_ahead();
+    while (true) {
+        const auto found = std::ranges::find_if(m_queue, is_comm_message);
+        if (found == m_queue.end()) {
             return;
         }
+        const auto next = std::move(*found);
+        m_queue.erase(found);
+        publish_status(next.message.header(), "busy");
+        receive(next);
+        if (os::own_pid() != m_pid) {
+            std::_Exit(0); // The child of an os.fork() in a widget's callback.
+        }
+        // A widget sends no further change until it has seen this, but the kernel is still busy.
+        publish_status(next.message.header(), "idle");
+        publish_status(current(xeus::channel::SHELL).header, "busy");
     }
 }
 
@@ -161,7 +212,7 @@ void server::send_shell_impl(xeus::xmessage message) {
         const auto status = message.content().value("status", "");
         // Taken before the reply goes out: a request sent in answer to it is not behind the error.
         if (now.stop_on_error && status == "error") {
-            take_queue();
+            abort_queued_cells();
         }
         // xeus counts requests; the number in tracebacks is IPython's.
         message = {message.identities(),
@@ -197,12 +248,12 @@ void server::publish_impl(xeus::xpub_message message, xeus::channel channel) {
                    with_count(message.content(), m_python.execution_count()));
     } else {
         m_relay.drain();
-        m_out.send(std::move(message));
+        m_out.send(message.parent_header(), type, message.content());
     }
 }
 
 void server::start_impl(xeus::xpub_message message) {
-    m_out.connect(*m_inner, message.header());
+    m_out.connect(*m_iopub, message.header());
     m_blocked.emplace(); // xeus's threads inherit this; the shell runner lifts it for the main one.
     m_inner->start(std::move(message));
     m_out.disconnect();

@@ -2,15 +2,20 @@
 // - every request gets exactly one reply and one idle status, whatever its handler does;
 // - what has been printed goes out before a display, a reply or a prompt;
 // - signals reach the main thread only, and never abort it;
-// - cells queued behind an error are answered as aborted.
+// - cells queued behind an error are answered as aborted;
+// - background tasks get a turn between cells, and a cell that awaits gets the widgets' messages.
 #pragma once
 
 #include "os/process.hpp"
 #include "prompter.hpp"
 #include "publisher.hpp"
 #include "relay/event_loop.hpp"
+#include "request.hpp"
 
 #include <xeus/xeus_context.hpp>
+#include <xeus/xserver.hpp>
+
+#include <deque>
 
 namespace xspawn::kernel {
 
@@ -29,6 +34,7 @@ private:
         bool idle = false;
         bool stop_on_error = false;
         std::string started;
+        json header;
     };
 
     xeus::xcontrol_messenger& get_control_messenger_impl() override;
@@ -41,10 +47,13 @@ private:
     void stop_impl() override;
     void update_config_impl(xeus::xkernel_configuration& config) const override;
 
-    void on_shell(xeus::xmessage request);
-    void handle(xeus::xmessage request, xeus::channel channel);
+    void on_start(int shell_fd);
+    void on_shell(xeus::xmessage message);
+    void handle(request incoming, xeus::channel channel);
     void answer_from_shell(const xeus::xmessage& request);
-    void take_queue();
+    bool read_ahead();
+    void abort_queued_cells();
+    void pass_comm_messages(const std::function<void(const request&)>& receive);
     void reply(const xeus::xmessage::guid_list& to, const json& request, xeus::channel channel,
                json content);
     void publish_status(const json& request, const char* state);
@@ -55,9 +64,10 @@ private:
     publisher& m_out;
     xeus::xconfiguration m_config;
     std::unique_ptr<xeus::xserver> m_inner;
+    std::optional<iopub_socket> m_iopub;
     std::optional<os::signals_blocked> m_blocked;
     std::array<exchange, 2> m_exchanges;
-    std::vector<xeus::xmessage> m_behind_error;
+    std::deque<request> m_queue; // Read from the shell socket, and not yet handled.
     const int m_pid = os::own_pid();
 };
 

@@ -16,13 +16,13 @@ auto undisturbed(Call call) {
 
 } // namespace
 
-shell_runner::shell_runner(interpreter& python, std::function<void()> on_start)
+shell_runner::shell_runner(interpreter& python, std::function<void(int)> on_start)
     : m_python(python), m_on_start(std::move(on_start)) {}
 
 void shell_runner::run_impl() {
     const std::array fds{get_shell_fd(), get_shell_controller_fd()};
     const int pid = os::own_pid();
-    m_on_start();
+    m_on_start(get_shell_fd());
     while (!m_python.is_leaving()) {
         // The descriptors tell only of what comes after a poll that found nothing.
         const auto channel = undisturbed([&] { return poll_channels(0); });

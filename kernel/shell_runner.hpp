@@ -11,14 +11,14 @@ class interpreter;
 
 class shell_runner final : public xeus::xshell_runner {
 public:
-    // `on_start` runs once xeus has started its threads.
-    shell_runner(interpreter& python, std::function<void()> on_start);
+    // `on_start` runs once xeus has started its threads, and gets the shell socket's descriptor.
+    shell_runner(interpreter& python, std::function<void(int)> on_start);
 
 private:
     void run_impl() override;
 
     interpreter& m_python;
-    std::function<void()> m_on_start;
+    std::function<void(int)> m_on_start;
 };
 
 } // namespace xspawn::kernel

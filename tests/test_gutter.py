@@ -121,9 +121,7 @@ def test_turning_the_debugger_off_lets_the_workers_go(kernel, debugger):
     assert debugger.await_stop(out)
     debugger.ask("disconnect", restart=False, terminateDebuggee=False)
     assert "[5.0, 5.0]" in kernel.finish(out).text
-    assert (
-        kernel.value("in_worker(lambda: 'xspawn._workers.inside.gutter' in sys.modules)") is False
-    )
+    assert kernel.value("in_worker(sys.gettrace)") is None
 
 
 def test_a_job_says_that_it_cannot_stop(kernel, debugger):

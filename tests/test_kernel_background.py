@@ -1,6 +1,7 @@
 """What goes on beside a cell: threads, asyncio tasks, GUI toolkits and forks."""
 
 import os
+import re
 import signal
 
 from harness import wait_until
@@ -55,6 +56,45 @@ def test_tasks_run_while_idle_and_print_in_their_cell(notebook):
     notebook.pump_until(lambda: sorted(first.text.split()) == ["one", "two"], 20)
     assert second.text == ""
     assert notebook.value("type(tasks[2].exception()).__name__") == "SystemExit"
+
+
+def test_tasks_get_as_far_between_queued_cells_as_on_ipykernel(start_kernel):
+    def steps_seen(name):
+        kernel = start_kernel(prelude="import asyncio, os, time", name=name)
+        kernel.start("""
+            steps = []
+            async def count():
+                for _ in range(1000):
+                    steps.append(None)
+                    await asyncio.sleep(0)
+            task = asyncio.ensure_future(count())
+            time.sleep(1)  # The next cell arrives meanwhile.
+        """)
+        return int(kernel.run("print(len(steps))").text)
+
+    assert steps_seen("xspawn") >= steps_seen("python3") > 0
+
+
+def test_a_cell_can_run_loops_although_the_kernels_counts_as_running(notebook):
+    notebook.run("""
+        import asyncio
+        kernels = asyncio.get_running_loop()
+        async def which(): return asyncio.get_running_loop()
+        assert kernels.run_until_complete(which()) is kernels
+        assert asyncio.run(which()) is not kernels
+        with asyncio.Runner() as runner:
+            assert runner.run(which()) is runner.get_loop()
+        other = asyncio.new_event_loop()
+        assert other.run_until_complete(which()) is other
+        other.close()
+        assert asyncio.get_running_loop() is kernels and kernels.is_running()
+        def in_fork():
+            assert asyncio.run(asyncio.sleep(0, 1)) and asyncio._get_running_loop() is None
+        child = mp.get_context("fork").Process(target=in_fork); child.start(); child.join()
+        assert child.exitcode == 0
+    """)
+    nested = "async def outer(): asyncio.run(which())\nawait outer()"
+    assert "cannot be called from a running event loop" in notebook.attempt(nested).text
 
 
 def test_context_variables_outlast_a_cell_that_awaits(kernel):
@@ -144,7 +184,8 @@ def test_a_fork_prints_and_displays_into_the_cell(notebook):
         "if (pid := os.fork()) == 0:\n    show(); sys.exit(3)\nassert os.waitpid(pid, 0)[1] == 3 << 8",
     ):
         out = notebook.run(code)
-        assert "out\nerr\n" in out.streams
+        # Python's warning about forking with threads may come at any place among these.
+        assert re.sub(r"/\S+ DeprecationWarning: .*\n.*\n", "", out.streams) == "out\nerr\n"
         assert [data["text/html"] for data in out.displays] == ["<b>rich</b>"]
     out = notebook.run("if (pid := os.fork()) == 0:\n    1 / 0\nos.waitpid(pid, 0)[1] >> 8")
     assert "ZeroDivisionError" in out.streams

@@ -12,7 +12,7 @@ ACCIDENTS = {
     r"0x[0-9a-f]{6,}": "ADDRESS",
     r"/(ipykernel|xpython)_\d+/\d+\.py": "/CELL",
     r"/notebook\d+": "/FOLDER",
-    r"[\d.]+ [nμm]?s\b": "TIME",
+    r"[\d.]+(e\+\d+)? [nμm]?s\b": "TIME",
 }
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -13,7 +14,10 @@ from pathlib import Path
 import jupyter_kernel_test
 import nbformat
 import pytest
+from jupyter_client.connect import port_names, write_connection_file
 from jupyter_client.manager import KernelManager
+
+from harness import reserved_ports
 
 
 class TestConformance(jupyter_kernel_test.KernelTests):
@@ -122,6 +126,66 @@ def test_the_front_end_opens_lists_and_closes_comms(kernel):
     assert send(kernel, "comm_close", {"comm_id": "1", "data": {}}).text == "closed\n"
 
 
+EXACT = {"zebra": 2**70 + 1, "apple": {"b": -(2**64) - 1, "a": [0.1, 10**400]}}
+SHOW_EXACT = f"""
+import comm
+def show():
+    display({{"application/json": {EXACT}}}, metadata={EXACT}, raw=True)
+    comm.create_comm(target_name="exact", data={EXACT}, metadata={EXACT})
+"""
+
+
+@pytest.mark.parametrize("call", ["show()", "in_worker(show)"])
+def test_json_keeps_its_order_and_its_large_integers(either, call):
+    either.run(SHOW_EXACT + "import ipywidgets")
+    out = either.run(call)
+    [shown] = out.contents("display_data")
+    [opening] = [each for each in out.messages if each["msg_type"] == "comm_open"]
+    found = shown["data"]["application/json"], shown["metadata"]
+    found += opening["content"]["data"], opening["metadata"]
+    assert [repr(each) for each in found] == [repr(EXACT)] * 4
+    assert sorted(shown) == ["data", "metadata", "transient"]
+
+
+def test_json_from_the_front_end_keeps_them_too(kernel):
+    kernel.run("""
+        import comm
+        line = comm.create_comm(target_name="exact")
+        line.on_msg(lambda message: print(message["content"]["data"]))
+    """)
+    data = {"zebra": 10**40 + 1, "apple": {"b": -(2**64) - 1, "a": 0.1}}
+    content = {"comm_id": kernel.value("line.comm_id"), "data": data}
+    assert send(kernel, "comm_msg", content).text == f"{data}\n"
+
+
+@pytest.mark.parametrize("name", ["xspawn", "python3"])
+def test_a_cell_can_await_a_widget(start_kernel, name):
+    kernel = start_kernel(prelude="", name=name)
+    kernel.run("""
+        import asyncio, ipywidgets
+        slider, moved = ipywidgets.IntSlider(), asyncio.Future()
+        slider.observe(lambda change: print("callback") or moved.set_result(change.new), "value")
+    """)
+    change = {"method": "update", "state": {"value": 7}, "buffer_paths": []}
+    content = {"comm_id": kernel.value("slider.model_id"), "data": change}
+    waiting = kernel.start("print('waiting')\nprint(await moved)")
+    queued = kernel.start("print(slider.value + 1)")
+    kernel.pump_until(lambda: waiting.text)
+    message = kernel.client.session.msg("comm_msg", content)
+    kernel.client.shell_channel.send(message)
+    assert kernel.finish(queued, 20).text == "8\n"
+    assert waiting.text == "waiting\n7\n"
+    assert kernel.outputs[message["header"]["msg_id"]].text == "callback\n"
+
+
+def test_the_welcome_has_objects_where_the_protocol_has(notebook):
+    with notebook.manager.connect_iopub() as subscriber:
+        assert subscriber.poll(30_000)
+        _, welcome = notebook.client.session.clone().recv(subscriber)
+    assert welcome["msg_type"] == "iopub_welcome"
+    assert (welcome["parent_header"], welcome["metadata"]) == ({}, {})
+
+
 def prompt_of(kernel):
     return kernel.client.get_stdin_msg(timeout=30)
 
@@ -200,6 +264,41 @@ def test_it_runs_over_ipc_with_an_empty_key(tmp_path, monkeypatch):
     finally:
         client.stop_channels()
         manager.shutdown_kernel()
+
+
+def test_required_encryption_covers_all_five_sockets(tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    manager = KernelManager(kernel_name="xspawn", transport_encryption="required")
+    with reserved_ports(manager):
+        manager.start_kernel()
+        client = manager.client()
+        client.start_channels()
+        client.wait_for_ready(timeout=60)
+    try:
+        shown = []
+        reply = client.execute_interactive(
+            "print(input())",
+            timeout=30,
+            stdin_hook=lambda request: client.input("secret"),
+            output_hook=lambda message: shown.append(message["content"].get("text", "")),
+        )
+        assert (reply["content"]["status"], "".join(shown)) == ("ok", "secret\n")
+        for name in port_names:
+            # In ZeroMQ's greeting, a socket names the one mechanism that it accepts.
+            with socket.create_connection((manager.ip, getattr(manager, name)), 30) as peer:
+                peer.sendall(b"\xff" + bytes(8) + b"\x7f\x03")
+                assert peer.makefile("rb").read(32)[12:].rstrip(b"\0") == b"CURVE", name
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel()
+
+
+def test_a_broken_encryption_key_ends_the_kernel(tmp_path):
+    file, _ = write_connection_file(
+        str(tmp_path / "kernel.json"), curve_publickey=b"short", curve_secretkey=b"short"
+    )
+    run = subprocess.run(["xspawn-kernel", "-f", file], capture_output=True, text=True, timeout=60)
+    assert run.returncode == 1 and "curve_secretkey is no CurveZMQ key" in run.stderr
 
 
 BATCH = [

@@ -27,6 +27,7 @@ requirements:
     - cppzmq
     - fmt
     - nlohmann_json
+    - openssl
     - pybind11
     - xeus
     - xeus-python ==0.18.3

@@ -40,10 +40,11 @@ int register_kernel(const installation& own, const std::string& name, const std:
         fs::remove(folder); // Writing through it would change another environment's files.
     }
     fs::create_directories(folder);
-    const json spec{{"display_name", fmt::format("Python ({})", name)},
-                    {"argv", own.kernel("{connection_file}")},
-                    {"language", "python"},
-                    {"metadata", {{"debugger", true}}}};
+    const json spec{
+        {"display_name", fmt::format("Python ({})", name)},
+        {"argv", own.kernel("{connection_file}")},
+        {"language", "python"},
+        {"metadata", {{"debugger", true}, {"supported_encryption", json::array({"curve"})}}}};
     os::write_file(folder / "kernel.json", spec.dump(2) + "\n");
     os::write_file(folder / "logo-svg.svg", os::read_file(own.package / "logo-svg.svg"));
     fmt::print("Registered \"Python ({})\" in {}\n", name, folder.string());

@@ -6,6 +6,9 @@ import functools
 import json
 import numbers
 from collections.abc import Iterable
+from typing import Any
+
+_EXACT_FIELDS = "data", "metadata"
 
 
 def _plain(value: object) -> object:
@@ -40,3 +43,34 @@ def as_json(value: object) -> str:
         strict = json.loads(loose, parse_constant=lambda name: repr(float(name)))
         text = _dumps(strict, ensure_ascii=False)
     return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def _as_relays_number(digits: str) -> int | float:
+    number = int(digits)
+    return number if number.bit_length() < 64 else float(digits)
+
+
+def _holds_only_text(bundle: object) -> bool:
+    return isinstance(bundle, dict) and all(isinstance(each, str) for each in bundle.values())
+
+
+def for_relay(content: dict[str, Any]) -> dict[str, Any]:
+    """Make a message's content plain JSON, and keep it exact on its way through the relay.
+
+    The relay's C++ sorts keys, and makes floats of integers beyond 64 bits. So each field that
+    holds more than strings is sent once more as text, which the kernel and the extension put back.
+    """
+    plain: dict[str, Any] = json.loads(as_json(content), parse_int=_as_relays_number)
+    for name in _EXACT_FIELDS:
+        if name in plain and ("comm_id" in plain or not _holds_only_text(plain[name])):
+            plain[f"exact_{name}"] = as_json(content[name])
+    return plain
+
+
+def from_relay(text: str) -> dict[str, Any]:
+    """Undo `for_relay`, as kernel/publisher.cpp does for the kernel."""
+    content: dict[str, Any] = json.loads(text)
+    for name in _EXACT_FIELDS:
+        if exact := content.pop(f"exact_{name}", None):
+            content[name] = json.loads(exact)
+    return content

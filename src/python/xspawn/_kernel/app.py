@@ -1,6 +1,5 @@
 """Starts the shell, with the user's IPython profile. Read against IPython 9."""
 
-import builtins
 import faulthandler
 import importlib.util
 import os
@@ -24,8 +23,6 @@ from xspawn._workers import streams
 
 def _compiler_for(host: Host) -> type:
     class Compiler(CachingCompiler):  # type: ignore[misc]
-        get_filename = staticmethod(host.file_of_cell)  # xeus-python's debugger calls it.
-
         def get_code_name(self, raw_code: str, transformed_code: str, number: int) -> str:
             # VS Code's interactive window names the cell for its debugger.
             return os.environ.get("IPYKERNEL_CELL_NAME") or host.file_of_cell(raw_code)
@@ -33,20 +30,18 @@ def _compiler_for(host: Host) -> type:
     return Compiler
 
 
+def _stand_in_for_shell(zmqshell: Any) -> None:
+    zmqshell.ZMQInteractiveShell = ZMQInteractiveShell
+
+
 def _answer_to_ipykernel() -> None:
-    """Libraries know a notebook by its shell's module, or by ipykernel's being imported."""
-    ZMQInteractiveShell.__module__ = "ipykernel.xspawn"
-    sys.modules["ipykernel.xspawn"] = sys.modules["xspawn._kernel.shell"]
+    """Libraries know a notebook by its shell's class, or by ipykernel's being imported."""
+    ZMQInteractiveShell.__module__ = "ipykernel.zmqshell"
+    imports.when_imported("ipykernel.zmqshell", _stand_in_for_shell)
     if "ipykernel" not in sys.modules and (spec := importlib.util.find_spec("ipykernel")):
         spec.loader = loader = importlib.util.LazyLoader(spec.loader)  # type: ignore[arg-type]
         sys.modules["ipykernel"] = module = importlib.util.module_from_spec(spec)
         loader.exec_module(module)
-
-
-def _prepare_debugpy(api: Any) -> None:
-    api.configure(subProcess=False)  # Jupyter would never connect to their debuggers.
-    # xeus-python imports it in the main thread's globals, and looks for it in the notebook's.
-    vars(builtins)["debugpy"] = sys.modules["debugpy"]
 
 
 class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[misc]
@@ -92,7 +87,6 @@ class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[
         tqdm.install()
         _answer_to_ipykernel()
         imports.when_imported("ipykernel.connect", self._tell_connection_file)
-        imports.when_imported("debugpy.server.api", _prepare_debugpy)
         if not os.environ.get("MPLBACKEND"):
             os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
         self.init_gui_pylab()

@@ -1,20 +1,25 @@
 """The kernel's asyncio loop. It runs while the kernel is idle, and under a cell that awaits.
 
-It does not run under an ordinary cell, so that `asyncio.run` works there as in a script.
+Under an ordinary cell it only poses as running; see running_loop.py.
 """
 
 import asyncio
 import contextlib
 import contextvars
-import functools
 import selectors
-import sys
-import threading
 import types
-from collections.abc import Callable, Coroutine, Sequence
-from typing import Any
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from xspawn._base import roles
+from xspawn._kernel.running_loop import Pose
+
+# Between two queued cells, ipykernel's loop goes round up to this many times.
+_ROUNDS_BETWEEN_CELLS = 4
+
+
+class _Watched(NamedTuple):
+    fd: int
+    on_readable: Callable[[], None]
 
 
 class _Selector(selectors.DefaultSelector):
@@ -41,12 +46,18 @@ class Loop:
     def __init__(self) -> None:
         self._gui_hook: Callable[[Any], None] | None = None
         self.cell: asyncio.Task[Any] | None = None  # The running cell, if it awaits.
+        self.pose = Pose()
+        self._watched: _Watched | None = None
         self._renew()
 
     def _renew(self) -> None:
         self._selector = _Selector()
         self._selector.share_with(self._gui_hook)
         self._loop = asyncio.SelectorEventLoop(self._selector)
+
+    @property
+    def current(self) -> asyncio.AbstractEventLoop:
+        return self._loop
 
     def prepare(self) -> asyncio.AbstractEventLoop:
         """Make it the main thread's. A cell may have unset or closed it, or given it a thread."""
@@ -65,20 +76,53 @@ class Loop:
         with contextlib.suppress(RuntimeError):  # It is closed.
             self._loop.call_soon_threadsafe(callback)
 
+    def watch_during_cells(self, fd: int, on_readable: Callable[[], None]) -> None:
+        """While a cell awaits, call a function at its start and whenever `fd` is readable."""
+        self._watched = _Watched(fd, on_readable)
+
+    def _run_in_background(self, loop: asyncio.AbstractEventLoop) -> None:
+        # These have ended the task that they were raised in.
+        with contextlib.suppress(KeyboardInterrupt, SystemExit):
+            loop.run_forever()
+
     def run_until_readable(self, fds: Sequence[int]) -> None:
         loop = self.prepare()
         for fd in fds:
             loop.add_reader(fd, loop.stop)
         try:
-            loop.run_forever()
-        except (KeyboardInterrupt, SystemExit):
-            pass  # It has ended the task that it was raised in.
+            self._run_in_background(loop)
         finally:
             for fd in fds:
                 loop.remove_reader(fd)
 
+    def run_ready_tasks(self) -> None:
+        """Give tasks a turn, although another request may be waiting already."""
+        loop = self.prepare()
+        for _ in range(_ROUNDS_BETWEEN_CELLS):
+            loop.stop()  # The loop then goes round exactly once.
+            self._run_in_background(loop)
+
+    @contextlib.contextmanager
+    def _watching(self, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+        if self._watched is None:  # It is a cell of a startup file.
+            yield
+            return
+        fd, on_readable = self._watched
+        # The descriptor tells only of what comes after a read that found nothing.
+        first_read = loop.call_soon(on_readable)
+        loop.add_reader(fd, on_readable)
+        try:
+            yield
+        finally:
+            first_read.cancel()
+            loop.remove_reader(fd)
+
     def __call__(self, cell: Coroutine[Any, Any, Any]) -> Any:
         """Run a cell that awaits. Its task never outlives the call."""
+        with self.pose.put_aside():
+            return self._run_cell(cell)
+
+    def _run_cell(self, cell: Coroutine[Any, Any, Any]) -> Any:
         loop = self.prepare()
         if loop.is_running():
             cell.close()
@@ -87,13 +131,14 @@ class Loop:
         self.cell = task = loop.create_task(cell, context=context)
         task.add_done_callback(lambda _: loop.stop())
         try:
-            while not task.done():
-                try:
-                    loop.run_forever()
-                except KeyboardInterrupt:
-                    task.cancel()
-                except SystemExit:
-                    pass  # Another task's, which whoever awaits that one gets.
+            with self._watching(loop):
+                while not task.done():
+                    try:
+                        loop.run_forever()
+                    except KeyboardInterrupt:
+                        task.cancel()
+                    except SystemExit:
+                        pass  # Another task's, which whoever awaits that one gets.
         finally:
             self.cell = None
         # numpy's print options and decimal's precision, for two, must last into the next cell.
@@ -103,26 +148,3 @@ class Loop:
 
     def __str__(self) -> str:
         return "asyncio"
-
-    def stand_in_for_running_loop(self, namespace: dict[str, Any]) -> None:
-        """Notebooks written for ipykernel, whose loop always runs, start tasks from any cell."""
-        create_task, get_running_loop = asyncio.create_task, asyncio.get_running_loop
-
-        def is_missed() -> bool:
-            on_main = threading.current_thread() is threading.main_thread()
-            return on_main and roles.is_host() and asyncio._get_running_loop() is None
-
-        @functools.wraps(create_task)
-        def create(coro: Any, **options: Any) -> Any:
-            return (self.prepare().create_task if is_missed() else create_task)(coro, **options)
-
-        def get() -> asyncio.AbstractEventLoop:
-            # Libraries ask in order to choose how to wait, and must be told the truth.
-            if sys._getframe(1).f_globals is namespace and is_missed():
-                return self.prepare()
-            return get_running_loop()
-
-        get.__module__, get.__doc__ = "asyncio", get_running_loop.__doc__
-        get.__name__ = get.__qualname__ = "get_running_loop"
-        vars(asyncio).update(create_task=create, get_running_loop=get)
-        vars(asyncio.tasks).update(create_task=create)

@@ -38,9 +38,12 @@ class Output:
         )
         self._of_thread: WeakKeyDictionary[threading.Thread, Request] = WeakKeyDictionary()
         self.piped = Request({})  # The one that descriptors 1 and 2 belong to.
-        for name in ("stdout", "stderr"):
-            stream = getattr(sys, name)
+        self._streams: dict[str, Any] = {"stdout": sys.stdout, "stderr": sys.stderr}
+        for name, stream in self._streams.items():
             stream.write = self._writer(name, stream.write)
+            # ipykernel's streams have these two, and recipes for threads' output use them.
+            stream.set_parent = self.set_parent
+            stream.parent_header = {}
         self._track_threads()
 
     @property
@@ -55,12 +58,20 @@ class Output:
         """Give the calling task's or thread's output to this request."""
         self._own.set(request)
 
+    def set_parent(self, parent: Message) -> None:
+        """The same, given a request's message or its header."""
+        message = parent if "header" in parent else {"header": parent}
+        is_piped = message["header"] == self.piped.message.get("header")
+        self.adopt(self.piped if is_piped else Request(message))
+
     def route(self, request: Request) -> None:
         """Give it the pipes too."""
         streams.flush()
         self.adopt(request)
         self._host.route(request.parent, request.is_batch)
         self.piped = request
+        for stream in self._streams.values():
+            stream.parent_header = request.message.get("header", {})
 
     def _writer(self, name: str, to_pipe: Callable[[str], int]) -> Callable[[str], int]:
         def write(text: str) -> int:

@@ -3,6 +3,9 @@
 For each, kernel/interpreter.cpp calls `begin`, then `execute` or `answer`, then `end`.
 """
 
+import contextvars
+import importlib
+import inspect
 import json
 import os
 import signal
@@ -16,6 +19,7 @@ from xspawn._base import roles
 from xspawn._base.json_text import as_json
 from xspawn._kernel import queries
 from xspawn._kernel.comms import Comms
+from xspawn._kernel.debugging import Debugging
 from xspawn._kernel.host import Host, Message
 from xspawn._kernel.interrupts import Interrupts, interruptible
 from xspawn._kernel.loop import Loop
@@ -29,8 +33,16 @@ from xspawn._workers import streams
 _SECONDS_FOR_THREADS = 1.5
 
 
+def _request_from(text: str, buffers: Sequence[bytes]) -> Request:
+    message = json.loads(text)
+    header = message["header"]
+    message.update(msg_id=header.get("msg_id"), msg_type=header["msg_type"])
+    return Request({**message, "buffers": [memoryview(each) for each in buffers]})
+
+
 class Kernel:
     shell: ZMQInteractiveShell
+    debugging: Debugging
 
     def __init__(self, host: Host) -> None:
         self.output = Output(host)
@@ -47,18 +59,33 @@ class Kernel:
 
     def attach(self, shell: ZMQInteractiveShell, role: roles.Notebook) -> None:
         self.shell = shell
+        self.debugging = Debugging(shell)  # Its event hook must be the first.
         self._session = Session(shell, role, self._breakpoints_file)
         shell.loop_runner_map = {**shell.loop_runner_map, "asyncio": (self.loop, True)}
         if str(shell.loop_runner) == "asyncio":
             shell.loop_runner = self.loop
         self.loop.prepare()
-        self.loop.stand_in_for_running_loop(shell.user_ns)
+        self.loop.pose.install()
+        self.debugging.note_kernels_modules()
+        self._takes_cell_meta = "cell_meta" in inspect.signature(shell.run_cell).parameters
         self.interrupts.stop_workers = self._session.interrupt
         self.interrupts.reset(in_request=False)
 
     @property
     def comm_manager(self) -> Any:
         return self._comms.manager
+
+    @property
+    def execution_count(self) -> int:
+        return int(self.shell.execution_count)
+
+    @property
+    def io_loop(self) -> Any:
+        """The kernel's event loop in Tornado's wrapper, through which threads schedule calls."""
+        tornado = importlib.import_module("tornado.platform.asyncio")
+        loop = self.loop.current
+        wrapper = tornado.IOLoop._ioloop_for_asyncio.get(loop)
+        return wrapper or tornado.AsyncIOLoop(asyncio_loop=loop, make_current=False)
 
     def get_parent(self, channel: str | None = None) -> Message:
         return self.output.request.message
@@ -74,16 +101,14 @@ class Kernel:
         self.loop.run_until_readable(fds)
 
     def begin(self, text: str, buffers: Sequence[bytes]) -> None:
-        message = json.loads(text)
-        header = message["header"]
-        message.update(msg_id=header.get("msg_id"), msg_type=header["msg_type"])
-        self._request = Request({**message, "buffers": [memoryview(b) for b in buffers]})
+        self._request = _request_from(text, buffers)
         self.interrupts.reset(in_request=True)
         self.output.adopt(self._request)
-        self.loop.prepare()
+        self.loop.pose.begin(self.loop.prepare())
 
     def end(self) -> None:
         self.interrupts.reset(in_request=False)
+        self.loop.pose.end()
         self._request, self._silent, self._prompts.allowed = None, False, False
         self._session.after_request()
         # What is still at work belongs to the cell, not to a widget's or a silent request.
@@ -113,8 +138,11 @@ class Kernel:
             self._latest_cell = self._request
         self._silent, self._prompts.allowed = silent, allow_stdin
         self.output.route(self._request)
-        cell_id = self._request.message["metadata"].get("cellId")
-        result = self.shell.run_cell(code, store_history, silent, cell_id=cell_id)
+        metadata = self._request.message["metadata"]
+        options = {"cell_id": metadata.get("cellId")}
+        if self._takes_cell_meta:
+            options["cell_meta"] = metadata
+        result = self.shell.run_cell(code, store_history, silent, **options)
         error = (
             result.error_in_exec if result.error_before_exec is None else result.error_before_exec
         )
@@ -162,12 +190,22 @@ class Kernel:
         else:
             reply = {}
             self.output.route(self._request)
-            try:
-                self._call_back(self._request.message)
-            except (KeyboardInterrupt, SystemExit):
-                self.shell.showtraceback()
-            streams.flush()
+            self._receive(self._request.message)
         return as_json({"status": "ok", **reply})
+
+    def receive_during_cell(self, text: str, buffers: Sequence[bytes]) -> None:
+        """Handle a comm message while a cell awaits. That cell keeps the output pipes."""
+        request = _request_from(text, buffers)
+        context = contextvars.copy_context()
+        context.run(self.output.adopt, request)
+        context.run(self._receive, request.message)
+
+    def _receive(self, message: Message) -> None:
+        try:
+            self._call_back(message)
+        except (KeyboardInterrupt, SystemExit):
+            self.shell.showtraceback()
+        streams.flush()
 
     @interruptible
     def _call_back(self, message: Message) -> None:

@@ -19,7 +19,6 @@ from xspawn._kernel import magics
 from xspawn._kernel.display import Displays, Results
 from xspawn._kernel.host import Message
 from xspawn._kernel.interrupts import interruptible, shielded
-from xspawn._kernel.output import Request
 from xspawn._workers import traces
 
 if TYPE_CHECKING:
@@ -51,7 +50,6 @@ class ZMQInteractiveShell(InteractiveShell):  # type: ignore[misc]
     displayhook_class = Type(Results)
     exiter = Instance(ZMQExitAutocall)
     keepkernel_on_exit = False
-    last_error: list[object] | None = None  # xeus-python's debugger reads it.
 
     @default("exiter")
     def _make_exiter(self) -> Any:
@@ -108,10 +106,7 @@ class ZMQInteractiveShell(InteractiveShell):  # type: ignore[misc]
 
     def set_parent(self, parent: Message) -> None:
         """Send the calling thread's output where that of the request `parent` goes."""
-        output = self.kernel.output
-        message = parent if "header" in parent else {"header": parent}
-        is_piped = message["header"] == output.piped.message.get("header")
-        output.adopt(output.piped if is_piped else Request(message))
+        self.kernel.output.set_parent(parent)
 
     @interruptible
     async def run_code(self, *args: Any, **kwargs: Any) -> Any:
@@ -153,6 +148,4 @@ class ZMQInteractiveShell(InteractiveShell):  # type: ignore[misc]
         super().debugger(*args, **kwargs)
 
     def _showtraceback(self, etype: type, evalue: BaseException, stb: list[str]) -> None:
-        error = {**describe(evalue, stb), "ename": etype.__name__}
-        self.last_error = [error["ename"], error["evalue"], stb]
-        self.kernel.show_error(error)
+        self.kernel.show_error({**describe(evalue, stb), "ename": etype.__name__})

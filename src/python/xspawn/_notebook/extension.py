@@ -7,7 +7,6 @@ publishes the relay's messages, and passes the stop button on. Read against ipyk
 import _thread
 import base64
 import contextlib
-import json
 import linecache
 import signal
 import sys
@@ -20,6 +19,7 @@ from IPython.core.error import UsageError
 from xspawn import _core
 from xspawn._base import patching, roles
 from xspawn._base.batch_runs import is_batch_cell
+from xspawn._base.json_text import from_relay
 from xspawn._notebook import history
 from xspawn._notebook.session import Session
 
@@ -59,7 +59,7 @@ class _Publisher:
                     type(stream).flush(stream)
             for cell, kind, content in messages:
                 parent = self._parents.get(cell) or self._parents[max(self._parents)]
-                fields, more = json.loads(content), {}
+                fields, more = from_relay(content), {}
                 if kind.startswith("comm_"):  # See _workers/comms.py.
                     more["buffers"] = list(map(base64.b64decode, fields.pop("buffers")))
                     more["metadata"] = fields.pop("metadata")

@@ -5,6 +5,7 @@ It is the xeus kernel where this installation has one, and otherwise ipykernel w
 
 import importlib
 import importlib.util
+import json
 import os
 import signal
 import sys
@@ -58,6 +59,19 @@ def _connection_file(words: list[str]) -> str:
     return ""
 
 
+def _run_ipykernel(connection_file: str) -> None:
+    kernelapp = importlib.import_module("ipykernel.kernelapp")
+    with open(connection_file, "rb") as file:
+        is_encrypted = "curve_secretkey" in json.load(file)
+    if is_encrypted and not hasattr(kernelapp.IPKernelApp, "curve_secretkey"):
+        sys.exit(
+            "xspawn: Jupyter asks for transport encryption, which this ipykernel lacks. "
+            "Upgrade ipykernel, or set transport_encryption to 'disabled'."
+        )
+    sys.argv.append("--ext=xspawn")
+    kernelapp.launch_new_instance()
+
+
 def serve() -> None:
     if _SEED in sys._xoptions:
         del os.environ["PYTHONHASHSEED"]
@@ -72,7 +86,6 @@ def serve() -> None:
         sys.exit(2)
     sys.argv[1:] = [word.replace(f'"{file}"', file) for word in sys.argv[1:]]
     if why_ipykernel():
-        sys.argv.append("--ext=xspawn")
-        importlib.import_module("ipykernel.kernelapp").launch_new_instance()
+        _run_ipykernel(file)
     else:
-        importlib.import_module("xspawn._xeus").run(os.fsencode(file), os.fsencode(sys.executable))
+        importlib.import_module("xspawn._xeus").run(os.fsencode(file))

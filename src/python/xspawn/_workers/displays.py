@@ -22,14 +22,13 @@ _figures: figures.Choice | None = None  # What the formatter has been told.
 
 
 def _for_relay(content: Message) -> Message:
-    import json
+    from xspawn._base.json_text import for_relay
 
-    from xspawn._base.json_text import as_json
-
-    plain: Message = json.loads(as_json(content))
-    if not roles.current.shows_in_notebook:  # It would outlive the process behind it.
-        plain.get("data", {}).pop(_WIDGET, None)
-    return plain
+    data = content.get("data")
+    # A widget would outlive the process behind it.
+    if isinstance(data, dict) and _WIDGET in data and not roles.current.shows_in_notebook:
+        content = {**content, "data": {kind: data[kind] for kind in data if kind != _WIDGET}}
+    return for_relay(content)
 
 
 class Publisher:
