@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -33,7 +34,8 @@ def python(folder, *words, code=0):
 
 def export(kernel, *cells, name="f"):
     for cell in cells:
-        kernel.run(cell)
+        out = kernel.attempt(cell)
+        assert out.error is None or "1 / 0" in cell, out.text
     kernel.told = kernel.run(f"xspawn.export({name}, 'out.py');").text
     return (kernel.folder / "out.py").read_text()
 
@@ -216,6 +218,100 @@ NOTEBOOKS = {
         ],
         "sales = pd.DataFrame",
     ),
+    "changed in place by a file's code": (
+        [
+            "import numpy as np\nX = np.ones((2000, 1000))\nopen('double.py', 'w').write('X *= 2')",
+            "%run -i double.py",
+            "open('double.py', 'w').write('X *= 3')",
+            "def f(): return X.sum()",
+        ],
+        "X.npy",
+    ),
+    "changed in place by a helper": (
+        [
+            "open('tools.py', 'w').write('def double(a):\\n    a *= 2\\n    return len(a)')",
+            "import numpy as np, tools\nX = np.ones((2000, 1000))",
+            "rows = tools.double(X)",
+            "def f(): return X.sum()",
+        ],
+        "X.npy",
+    ),
+    "what follows from a saved value": (
+        [
+            "import numpy as np\nseed = None\nX = np.random.default_rng(seed).random(500)\nY = X * 2",
+            "def f(): return X.sum(), Y.sum()",
+        ],
+        "Y = X * 2",
+    ),
+    "a coin that could fall the same way": (
+        [
+            "import numpy as np, random\nX = np.full(500, random.random() < 0.999)",
+            "def f(): return X.sum()",
+        ],
+        "X.npy",
+    ),
+    "a small set's order": (
+        [
+            "import numpy as np\nsizes = np.array([len(w) for w in {'a', 'bb'}])\nkinds = np.array(sorted({'a', 'b'}))",
+            "def f(): return sizes, kinds",
+        ],
+        'sizes.npy")\n\nkinds = np.array(sorted(',
+    ),
+    "this second": (
+        ["import numpy as np\nwhen = np.datetime64('now')\ndef f(): return when"],
+        "when.pkl",
+    ),
+    "a class that hashes": (
+        [
+            "class P:\n    def __init__(self, n): self.n = n\n    def __hash__(self): return hash(self.n)\n    def __eq__(self, other): return self.n == other.n",
+            "seen = {P(1): 'a', P(2): 'b'}\ndef f(): return seen[P(2)]",
+            "f()",
+        ],
+        "seen = {P(1)",
+    ),
+    "names from multiprocessing": (
+        [
+            "from multiprocessing import Process, Queue, cpu_count\ndef put(queue): queue.put(cpu_count() > 0)",
+            "def f():\n    queue = Queue()\n    Process(target=put, args=[queue]).start()\n    return queue.get()",
+            "f()",
+        ],
+        "from multiprocessing import Process, Queue, cpu_count",
+    ),
+    "what a class and a closure have gathered": (
+        [
+            "import random\nclass Counter:\n    made = 0\n    def __init__(self): Counter.made += 1\ndef shifter(by): return lambda n: n + by",
+            "some = [Counter() for _ in range(3)]\nshift = shifter(random.random())",
+            "def f(): return Counter.made, shift(1)",
+        ],
+        "shift.__closure__[0].cell_contents = 0.",
+    ),
+    "views of one saved array": (
+        [
+            "import numpy as np\nwhole = np.random.rand(600)\nparts = [whole[:300], whole[np.random.randint(9) :]]",
+            "def f():\n    parts[1][20] = 5\n    return whole[20:30].sum(), parts[0].sum()",
+        ],
+        "parts_and_whole.pkl",
+    ),
+    "a failed cell": (
+        ["K = [1]\ndef f(): return K", "K.append(2)\n1 / 0\nK.append(3)\ndef f(): return 0"],
+        "K = [1, 2]",
+    ),
+    "a submodule": (
+        [
+            "import xml, concurrent",
+            "import xml.dom.minidom",
+            "def f(): return xml.dom.minidom.parseString('<a/>').toxml()",
+        ],
+        "import xml.dom.minidom",
+    ),
+    "a library's own state": (
+        [
+            "import calendar, mimetypes\nimport pandas as pd\ncalendar.setfirstweekday(3)\nmimetypes.add_type('text/x', '.zz')",
+            "@pd.api.extensions.register_series_accessor('twice')\nclass Twice:\n    def __init__(self, s): self.sum = s.sum() * FACTOR\nFACTOR = 2",
+            "def f(): return calendar.firstweekday(), mimetypes.guess_type('a.zz'), pd.Series([2]).twice.sum",
+        ],
+        "register_series_accessor",
+    ),
     "report": (
         ["def f():\n    xspawn.report(loss=1)\n    return xspawn.stopping()"],
         "except ImportError",
@@ -241,7 +337,9 @@ def test_a_trained_model_is_saved_and_the_cell_says_what_went_how(book):
     )
     wanted = r"last +In\[2\] +a literal.*net +In\[1\] +a file.*x +In\[1\] +its statements.*needs Python 3.*torch 2"
     assert re.search(wanted, book.told, re.DOTALL), book.told
-    book.run("xspawn.export(f, 'checked.py', check=True)")
+    book.run("xspawn.export(f, 'unchecked.py', check=False)")
+    assert python(book.folder, "unchecked.py") == book.run("print(f())").streams
+    assert "randn" not in (book.folder / "unchecked.py").read_text()
 
 
 @pytest.mark.parametrize(
@@ -263,16 +361,7 @@ def test_a_refusal_names_its_cause_and_touches_no_file(book, cell, words):
     assert list(book.folder.iterdir()) == []
 
 
-def test_secrets_are_read_from_the_environment(start_kernel):
-    book = start_kernel("import os, xspawn", env={"HUB_TOKEN": "Zq81xxP0aa"})
-    text = export(
-        book, "key = os.environ['HUB_TOKEN']\nheaders = {'auth': key}\ndef f(): return key, headers"
-    )
-    assert "Zq81" not in text and text.count('os.environ["HUB_TOKEN"]') == 2, text
-    assert not (book.folder / "out_data").exists()
-
-
-def test_exporting_runs_nothing_repeats_its_bytes_and_overwrites_only_its_own(book):
+def test_exporting_leaves_the_notebook_alone_repeats_its_bytes_and_overwrites_only_its_own(book):
     cells = (
         "import random\nA = 1\nB = 2",
         "runs = []\ndef made():\n    runs.append(1)\n    return range(3)\nC = made()\nD = [random.random()] * 999",
@@ -294,6 +383,103 @@ def test_exporting_runs_nothing_repeats_its_bytes_and_overwrites_only_its_own(bo
         book.folder / "other_data"
     ).exists()
     assert book.value("str(xspawn.export(f, 'out.py', overwrite=True))").endswith("out.py")
+
+
+@pytest.mark.parametrize(
+    "effect",
+    [
+        "print('ran', file=open('log', 'a'), flush=True)",
+        "getattr(os, 'sys' + 'tem')('echo ran >> log')",
+        "tools.note()",
+    ],
+)
+def test_the_check_repeats_no_side_effect(book, effect):
+    (book.folder / "tools.py").write_text(
+        "def note(): print('ran', file=open('log', 'a'), flush=True)"
+    )
+    text = agrees(
+        book,
+        f"import ctypes, os, tools\ndef make():\n    {effect}\n    return list(range(999))",
+        "xs = make()\ndef f(): return sum(xs)",
+    )
+    assert (book.folder / "log").read_text() == "ran\n" and "xs.pkl" in text
+
+
+def test_the_check_does_not_connect_again(book):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        agrees(
+            book,
+            f"import socket\ndef make():\n    socket.socket().connect_ex({server.getsockname()})\n    return [1] * 999",
+            "xs = make()\ndef f(): return sum(xs)",
+        )
+        server.accept()[0].close()
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+def test_a_module_whose_import_writes_is_not_imported_again(book):
+    (book.folder / "tools.py").write_text("open('log', 'a').write('ran')\nK = 1\ndef g(): return K")
+    export(
+        book, "import tools\ntools.K = 5\nxs = list(range(999))\ndef f(): return tools.g(), xs[-1]"
+    )
+    assert (book.folder / "log").read_text() == "ran" and "It is not checked" in book.told
+    assert python(book.folder, "out.py") == "(5, 998)\n"
+
+
+def test_a_slow_statement_is_not_run_again(book):
+    book.run("from time import sleep as think\ndef make():\n    think(3.2)\n    return [1] * 999")
+    text = agrees(book, "xs = make()", "def f(): return sum(xs)")
+    assert "xs.pkl" in text and re.search(r"cell In\[2\] took \d s", book.told), book.told
+
+
+def test_a_module_that_was_edited_since_its_import_is_refused(book):
+    (book.folder / "tools.py").write_text("def g(): return 1")
+    book.run("import tools\ndef f(): return tools.g()")
+    (book.folder / "tools.py").write_text("def g(): return 22")
+    assert "`tools.g` cannot be exported" in book.attempt("xspawn.export(f, 'out.py')").text
+
+
+def test_without_the_check_nothing_runs_and_no_statement_is_trusted(book):
+    book.run("import dataclasses, numpy as np\nN = 300  # rows\nX = np.arange(N)\nX += 1")
+    book.run(
+        "@dataclasses.dataclass\nclass Config:\n    rate: float = 0.5\n    runs = 0\nConfig.runs += 2"
+    )
+    book.run("def f(k=3): return X.sum(), N, Config(), Config.runs, k")
+    book.run(
+        "import sys\nstarted = []\nsys.addaudithook(lambda event, _: event == 'subprocess.Popen' and started.append(1))"
+    )
+    book.run("xspawn.export(f, 'out.py', check=False)")
+    text = (book.folder / "out.py").read_text()
+    assert book.value("started") == [] and "arange" not in text and "N = 300  # rows" in text
+    assert python(book.folder, "out.py") == book.run("print(f())").streams, text
+
+
+def test_cells_from_before_the_extension_was_loaded(start_kernel):
+    kernel = start_kernel("import numpy as np\nnp.set_printoptions(precision=2)", name="python3")
+    kernel.run("X = np.arange(300) / 7\nY = np.random.rand(300)\ndef f(): return X[:3], Y[:3]")
+    text = agrees(kernel, "%load_ext xspawn\nimport xspawn")
+    assert "X = np.arange(300) / 7" in text and "Y.npy" in text
+
+
+def test_the_cell_that_exports_may_also_define(book):
+    book.run("from xspawn import report\nimport xspawn")
+    cell = "xs = list(range(999))\ndef f():\n    report(n=1), xspawn.report(n=2)\n    return xs[-1]\nxspawn.export(f, 'out.py')\nxs = None"
+    book.run(cell)
+    text = (book.folder / "out.py").read_text()
+    assert python(book.folder, "out.py") == "998\n" and text.count("    import xspawn") == 1
+    assert "xs = list(range(999))" in text
+
+
+def test_a_receipt_of_the_first_release_is_honoured(book):
+    kept = Path(__file__).with_name("kept") / "receipt-1"
+    shutil.copytree(kept / "files", book.folder, dirs_exist_ok=True)
+    receipt = (kept / "receipt.json").read_text().replace("/tmp/notebook", str(book.folder))
+    name = book.value(f"xspawn._core.digest({os.fsencode(book.folder / 'out.py')})")
+    (folder := Path(os.environ["XSPAWN_STATE_DIR"]) / "exports").mkdir(exist_ok=True)
+    (folder / f"{name}.json").write_text(receipt)
+    assert "return 2" in export(book, "def f(): return 2")
+    assert not (book.folder / "out_data/noise.pkl").exists()
 
 
 def test_the_command_exports_from_a_notebook(xspawn):

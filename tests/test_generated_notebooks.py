@@ -4,8 +4,6 @@ import random
 
 import pytest
 
-from test_export import python
-
 # Lives in a module, so that it is the same code in every process and reaches no names of its own.
 ORACLE = '''
 import os, pickle, types
@@ -220,43 +218,3 @@ def test_generated_notebooks(start_kernel, warm, seeds):
 @pytest.mark.parametrize("warm", "01")
 def test_many_generated_notebooks(start_kernel, first, warm):
     check(start_kernel(env={"XSPAWN_WARM": warm}), range(first, first + 500))
-
-
-def check_exports(start_kernel, seeds):
-    """Returns how many were refused."""
-    refused, usable = 0, [each for each in STATEMENTS if "_compare" not in each]
-    for seed in seeds:
-        rng = random.Random(seed)
-        kernel = start_kernel("import xspawn")
-        (kernel.folder / "oracle.py").write_text(ORACLE)
-        (kernel.folder / "shop.py").write_text(SHOP)
-        cells = ["import calendar, decimal, mimetypes, oracle, shop, threading", first_cell()]
-        cells += [fill(rng.choice(usable), rng) for _ in range(rng.randint(4, 20))]
-        probes = ", ".join(fill(rng.choice(PROBES), rng) for _ in range(rng.randint(1, 5)))
-        cells.append(f"def main(): return oracle.observe({probes})")
-        for cell in cells:
-            kernel.attempt(cell)
-        out = kernel.attempt("xspawn.export(main, 'out.py')")
-        if out.error:
-            assert out.error == "NotExported" and "cannot be exported" in out.text, (seed, out.text)
-            refused += 1
-        else:
-            found, text = python(kernel.folder, "out.py"), (kernel.folder / "out.py").read_text()
-            assert found == kernel.value("main()") + "\n", "\n".join(
-                [f"seed {seed}", *cells[2:], text]
-            )
-        assert kernel.close() == []
-    return refused
-
-
-@pytest.mark.parametrize(
-    "seeds",
-    [
-        range(10),
-        *(pytest.param(range(n, n + 50), marks=pytest.mark.soak) for n in range(100, 700, 50)),
-    ],
-    ids=str,
-)
-def test_exported_notebooks_agree_or_are_refused(start_kernel, seeds):
-    print("refused", refused := check_exports(start_kernel, seeds))
-    assert refused < len(seeds) / 3

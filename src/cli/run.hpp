@@ -16,7 +16,7 @@ struct run_request {
     // For `xspawn export`: where the entry is written, in place of its launch.
     std::string script;
     bool overwrites = false;
-    bool checks = false;
+    bool checks = true;
 };
 
 // Both return the exit code.

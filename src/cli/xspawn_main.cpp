@@ -154,8 +154,8 @@ int dispatch(const cli::installation& own, words line) {
     exporting->add_option("-o,--output", given.request.script, "FN.py by default")
         ->type_name("FILE");
     exporting->add_flag("--overwrite", given.request.overwrites, "Even a file that was edited");
-    exporting->add_flag("--check", given.request.checks,
-                        "Import the script, and compare its values");
+    exporting->add_flag("--check,!--no-check", given.request.checks,
+                        "Keep statements that give their value again, or save every value");
     exporting->callback([&] {
         auto& request = given.request;
         request.plan.kind = "notebook";

@@ -51,12 +51,17 @@ def export(
     path: str | os.PathLike[str],
     *,
     overwrite: bool = False,
-    check: bool = False,
+    check: bool = True,
 ) -> "Path":
     """Write `fn` and what it reaches as a script that needs no xspawn, and return its path.
 
-    overwrite: even a file that export did not write, or that has been edited since.
-    check: import the script first, which runs its statements, and compare its values with these.
+    A statement of the notebook is written only if it has given the notebook's value again in a
+    clean process. Any other value is saved to a file beside the script. Secrets are never written.
+
+    overwrite: replace even a file that export did not write, or that has been edited since.
+    check: if false, run nothing, and write only definitions, literals and saved values.
+
+    It raises `NotExported`, naming the value, if something can be neither made again nor saved.
     """
     from xspawn._notebook.scripts import writing
 

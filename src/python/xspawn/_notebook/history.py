@@ -15,7 +15,6 @@ from xspawn import _core
 from xspawn._base import loading, roles
 from xspawn._notebook.breakpoints import Breakpoints
 from xspawn._notebook.hints import Hints
-from xspawn._notebook.scripts.log import Log
 from xspawn._notebook.scripts.past import Past
 from xspawn._transfer import generators, kinds, origin, registry, retained
 from xspawn._transfer.capture import Capture
@@ -69,11 +68,9 @@ class History(origin.Origin):
         # By label: each cell as it was typed, and the name by which the front end knows it.
         self.texts: dict[str, str] = {}
         self.files: dict[str, str] = {}
-        self.log = Log(shell.user_ns)
         self.past = Past(shell.user_ns)
         self._breakpoints = Breakpoints(shell, breakpoints_file)
         self._hints = Hints(shell.user_ns)
-        self._sources_by_file: dict[str, str] = {}
         self.watch = watch.start(in_notebook=True)
         self._reload_times: dict[str, float] = {}
         self._untold: dict[str, tuple[str, str]] = {}
@@ -114,7 +111,6 @@ class History(origin.Origin):
         lines = source.replace("\r\n", "\n").replace("\r", "\n").split("\n")
         self.cells.add(file, self.label, source, _spans(tree.body, lines), lines_above)
         self._untold[file], self.lines_above[file] = (self.label, source), lines_above
-        self._sources_by_file[file] = source
         self._sources.clear()
 
     def prepare_fork(self) -> None:
@@ -141,7 +137,6 @@ class History(origin.Origin):
             statement = ast.Module([node], [])
             code = compile(statement, file, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
             self._note_statement([node], code).collect_late()
-            self.log.add_unseen(label, source, node)
             names.update(code.co_names)
             # The values are today's, so a name belongs to the last cell that bound it.
             self._names = tuple(
@@ -164,8 +159,7 @@ class History(origin.Origin):
         statement.stores_attributes = stores_attributes(code)
         self._note_reloads()
         self.watch.begin(statement)
-        self._code, file = code, code.co_filename
-        self.log.begin(self.label, file, self._sources_by_file.get(file, ""), statements, code)
+        self._code = code
 
     def _note_reloads(self) -> None:
         """%autoreload can patch a module without importing it again."""
@@ -220,10 +214,8 @@ class History(origin.Origin):
         with registry.lock:
             registry.check_pins(keep=self.namespace)
             retained.release_unused(values)
-        ended = self.watch.run
         self.watch.end()
         if self._code:
-            self.log.end(ended.set_up_packages)
             self._hints.after_statement(self._code)
         self._code, self._names, self._new_classes, self._loop_targets = None, (), [], set()
 

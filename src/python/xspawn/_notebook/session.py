@@ -142,8 +142,6 @@ class Session:
         if self._depth == 0 and result is not None:
             error = result.error_before_exec
             self._notebook.past.end(result.error_in_exec if error is None else error)
-        if result is not None and result.error_in_exec is not None:
-            self._notebook.log.note_failure()
 
     def _end_cell(self) -> None:
         self._depth = max(self._depth - 1, 0)

@@ -1,65 +1,87 @@
-"""Comparing a script's values with the notebook's. Run as a program, this gives the script's."""
+"""Running a script's statements in a clean process (trial.py), with a limit on their time."""
 
-import hashlib
-import json
-import runpy
+import contextlib
+import os
+import pickle
+import queue
 import subprocess
 import sys
-import types
-from pathlib import Path
-from typing import Any
+import tempfile
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import IO
 
 from xspawn._errors import NotExported
-from xspawn._transfer.fingerprints import memory_of
+from xspawn._notebook.scripts.trial import Findings, Report, Request
+
+_PROGRAM = "from xspawn._notebook.scripts import trial; trial.main()"
+LONG_LIMIT = 600  # In seconds, for importing, loading saved files, and comparing.
 
 
-def _canonical(value: Any, met: dict[int, object]) -> object:
-    cls = type(value)
-    if cls in (type(None), bool, int, float, complex, str):
-        return repr(value)
-    if cls in (bytes, bytearray):
-        return hashlib.sha256(value).hexdigest()
-    if issubclass(cls, (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)):
-        return getattr(value, "__qualname__", value.__name__)
-    if id(value) in met:
-        return "a circle"
-    met = {**met, id(value): value}
-    if cls is dict:
-        return [_canonical(item, met) for item in value.items()]
-    if cls in (list, tuple, set, frozenset):
-        items = [_canonical(each, met) for each in value]
-        return cls.__name__, sorted(items, key=repr) if cls in (set, frozenset) else items
-    if hasattr(cls, "untyped_storage"):
-        return str(value.dtype), tuple(value.shape), _canonical(bytes(memory_of(value)), met)
-    try:
-        reduced = value.__reduce_ex__(4)
-    except Exception:
-        return cls.__name__
-    parts = [reduced] if isinstance(reduced, str) else reduced[1:]
-    return cls.__name__, [_canonical(list(p) if hasattr(p, "__next__") else p, met) for p in parts]
+@dataclass
+class Outcome:
+    reports: dict[int, Report] = field(default_factory=dict)  # By line, in the order of the run.
+    findings: Findings | None = None  # There are none if a statement ended the process.
 
 
-def digests(scope: dict[str, Any], names: list[str]) -> dict[str, str]:
-    texts = {name: repr(_canonical(scope.get(name), {})) for name in names}
-    return {
-        name: hashlib.sha256(text.encode(errors="replace")).hexdigest()
-        for name, text in texts.items()
-    }
+def _read_events(stream: IO[bytes], events: queue.SimpleQueue[object]) -> None:
+    with contextlib.suppress(Exception):  # The process has ended.
+        while True:
+            events.put(pickle.load(stream))
+    events.put(None)
 
 
-def compare(script: Path, scope: dict[str, Any], names: list[str]) -> list[str]:
-    """The names whose values differ."""
-    command = [sys.executable, "-P", "-m", __name__, str(script), *names]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-    if done.returncode:
-        raise NotExported(f"the script fails when it is imported:\n{done.stderr[-3000:]}")
-    theirs = json.loads(done.stdout.splitlines()[-1])
-    return [name for name, digest in digests(scope, names).items() if theirs[name] != digest]
+def _environment(variables: dict[str, str]) -> dict[str, str]:
+    seed = "2718" if os.environ.get("PYTHONHASHSEED") != "2718" else "3141"
+    # A figure must not open a window, nor look for the notebook.
+    return {**os.environ, **variables, "PYTHONHASHSEED": seed, "MPLBACKEND": "agg"}
 
 
-if __name__ == "__main__":
-    sys.path.insert(
-        0, str(Path(sys.argv[1]).parent.parent)
-    )  # It is a draft, in a folder of its own.
-    found = runpy.run_path(sys.argv[1], run_name="exported")
-    print("\n" + json.dumps(digests(found, sys.argv[2:])))
+def _follow(events: queue.SimpleQueue[object], limit_at: Callable[[int], float]) -> Outcome:
+    outcome, line = Outcome(), 0
+    while True:
+        limit = limit_at(line) if line else LONG_LIMIT
+        try:
+            event = events.get(timeout=limit)
+        except queue.Empty:
+            event = f"takes more than {limit:.0f} s"
+        if isinstance(event, int):
+            line = event
+        elif isinstance(event, Report):
+            outcome.reports[line], line = event, 0
+        elif isinstance(event, Findings):
+            outcome.findings = event
+            return outcome
+        else:
+            effect = str(event or "ends the process")
+            outcome.reports[line] = Report(effect=effect)
+            return outcome
+
+
+def run(request: Request, variables: dict[str, str], limit_at: Callable[[int], float]) -> Outcome:
+    """Run the check. `limit_at` gives the seconds that the statement at a line may take."""
+    events: queue.SimpleQueue[object] = queue.SimpleQueue()
+    with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as errors:
+        pickle.dump(request, given)
+        given.seek(0)
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-B", "-c", _PROGRAM],
+            stdin=given,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            env=_environment(variables),
+        )
+        reader = threading.Thread(target=_read_events, args=(process.stdout, events), daemon=True)
+        with process:
+            try:
+                reader.start()
+                outcome = _follow(events, limit_at)
+            finally:
+                process.kill()
+                reader.join(5)
+        if 0 in outcome.reports:
+            errors.seek(0)
+            text = errors.read()[-2000:].decode(errors="replace")
+            raise NotExported(f"the check {outcome.reports[0].effect}; try check=False.\n{text}")
+    return outcome

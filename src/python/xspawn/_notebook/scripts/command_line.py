@@ -1,17 +1,19 @@
 """A script's main function, which makes the parameters of the exported one into options."""
 
-import ast
 import contextlib
 import inspect
 import pathlib
+import shlex
 import types
 import typing
-from typing import Any
+from typing import Any, NamedTuple
 
+from xspawn._base import secrets
 from xspawn._notebook.scripts import values
+from xspawn._notebook.scripts.arguments import Given, LatestCall
 from xspawn._notebook.scripts.header import Header
-from xspawn._notebook.scripts.log import Log
-from xspawn._transfer.state.statements import chain_of
+from xspawn._notebook.scripts.plan import Notebook
+from xspawn._notebook.scripts.reach import global_
 
 _FROM_LAUNCHER = {"rank": "RANK", "local_rank": "LOCAL_RANK", "world_size": "WORLD_SIZE"}
 _ONE_RANK = """\
@@ -19,6 +21,14 @@ _ONE_RANK = """\
         {os}.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
         {os}.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
 """
+_OWN_STORE = """\
+    # The code chooses its own port, where torchrun's store does not listen.
+    {os}.environ["TORCHELASTIC_USE_AGENT_STORE"] = "False"
+"""
+_NEEDS_VARIABLES = """\
+for variable in {names}:
+        if variable not in {os}.environ:
+            {parser}.error(f"the environment variable {{variable}} is not set")"""
 _LITERAL = '''\
 def {name}(text):
     """A number, list or other literal of Python's, or else the text itself."""
@@ -29,48 +39,6 @@ def {name}(text):
 
 
 '''
-
-
-def _arguments_in(call: ast.Call, name: str) -> tuple[list[Any], dict[Any, Any]] | None:
-    keywords: dict[Any, Any] = {each.arg: each.value for each in call.keywords}
-    if getattr(call.func, "id", "") == name:
-        return call.args, keywords
-    first = call.args[0] if call.args else keywords.get("target")
-    callee = chain_of(call.func).name
-    if getattr(first, "id", "") != name or callee not in (
-        "launch",
-        "notebook_launcher",
-        "spawn",
-        "Process",
-    ):
-        return None
-    given = getattr(call.args[1] if len(call.args) > 1 else keywords.get("args"), "elts", [])
-    named = keywords.get("kwargs")
-    pairs = zip(named.keys, named.values, strict=True) if type(named) is ast.Dict else ()
-    return [None] * (callee == "spawn") + given, {getattr(k, "value", None): v for k, v in pairs}
-
-
-def last_arguments(log: Log, name: str, function: Any) -> dict[str, ast.expr]:
-    """What the latest call gave to the parameters that have no default: a constant, or a global."""
-    nodes = (
-        node
-        for ran in reversed(log.entries)
-        for each in ran.nodes
-        if not isinstance(each, ast.FunctionDef | ast.ClassDef)
-        for node in ast.walk(each)
-    )
-    calls = (_arguments_in(node, name) for node in nodes if type(node) is ast.Call)
-    signature = inspect.signature(function)
-    with contextlib.suppress(StopIteration, TypeError):
-        args, kwargs = next(filter(None, calls))
-        return {
-            parameter: node
-            for parameter, node in signature.bind_partial(*args, **kwargs).arguments.items()
-            if signature.parameters[parameter].default is inspect.Parameter.empty
-            and parameter not in _FROM_LAUNCHER
-            and type(node) in (ast.Name, ast.Constant)
-        }
-    return {}
 
 
 def _type_of(hint: Any, default: Any) -> Any:
@@ -85,24 +53,59 @@ def _type_of(hint: Any, default: Any) -> Any:
 
 
 def _call(callee: str, words: list[str]) -> str:
-    """As a formatter would write it in the body of a function."""
+    """Write a call as a formatter would in the body of a function."""
     if len(callee) + len(line := ", ".join(words)) <= 82:
         return f"{callee}({line})"
     inside = line if len(line) <= 80 else ",\n        ".join(words) + ","
     return f"{callee}(\n        {inside}\n    )"
 
 
+class Needs(NamedTuple):
+    """What the script's code needs of its environment."""
+
+    ranks: bool
+    own_store: bool
+    variables: list[str]
+
+
+def _words_for(flag: str, value: Any, how: str) -> list[str] | None:
+    """Return the words that give an option this value, if any do."""
+    if "BooleanOptionalAction" in how:
+        return [flag if value else f"--no-{flag[2:]}"] if type(value) is bool else None
+    if "nargs" in how:
+        return [flag, *map(str, value)] if type(value) is list else None
+    if how.startswith("type=literal"):
+        text = repr(value)
+        is_literal = values.is_plain(value) and not any(w in text for w in ("inf", "nan", "range("))
+        if not is_literal:
+            return None
+        return [f"{flag}={text}"] if text.startswith("-") else [flag, text]
+    type_name = how.removeprefix("type=").partition(",")[0]
+    is_path = isinstance(value, pathlib.PurePath) and type_name.startswith("Path")
+    if not is_path and type(value).__name__ != type_name:
+        return None
+    return [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
+
+
 class Main:
-    def __init__(self, name: str, function: Any, header: Header) -> None:
-        self._name, self._function, self._header = name, function, header
+    def __init__(self, name: str, notebook: Notebook, header: Header, call: LatestCall) -> None:
+        self.notes: list[str] = []
+        self.words: list[str] = []  # These options make the script repeat the latest call.
+        self.is_exact = call.is_known  # Whether they do.
+        self._name, self._notebook, self._header, self._call = name, notebook, header, call
+        self._function = notebook.reach.scope[name]
         self._literal = ""
+        self._parser, self._options = header.unused("parser"), header.unused("options")
+        self._parameters = header.unused("parameters")
+        self._lines: list[str] = []
+        self._has_ranks = False
 
     def _any_literal(self) -> str:
         self._literal = self._literal or self._header.unused("literal")
         return self._literal
 
     def _conversion(self, sort: Any) -> tuple[str, str] | None:
-        """The arguments of add_argument, and the help. None if no text could give such a value."""
+        """Return the arguments of add_argument and the help, if text can give such a value."""
         origin, inner = typing.get_origin(sort), typing.get_args(sort)
         if sort is bool:
             return f"action={self._header.name_of('argparse')}.BooleanOptionalAction", "on or off"
@@ -110,7 +113,7 @@ class Main:
             return f"type={sort.__name__}", sort.__name__
         if isinstance(sort, type) and issubclass(sort, pathlib.PurePath):
             return f"type={self._header.name_of('pathlib', 'Path')}", "path"
-        if origin is list and inner[0] in (int, float, str):
+        if origin is list and inner and inner[0] in (int, float, str):
             return f'type={inner[0].__name__}, nargs="*"', f"any number of {inner[0].__name__}"
         if (
             origin is typing.Literal
@@ -123,68 +126,155 @@ class Main:
             return f"type={self._any_literal()}", "a Python literal"
         return None
 
-    def text(self, last: dict[str, ast.expr], scope: dict[str, Any], needs_ranks: bool) -> str:
-        header, hints = self._header, {}
-        with contextlib.suppress(Exception):
-            hints = typing.get_type_hints(self._function)
-        parser, options, known = (
-            header.unused(each) for each in ("parser", "options", "parameters")
+    def _add_option(self, key: str, conversion: tuple[str, str], default: str) -> str:
+        flags = dict.fromkeys(f'"--{each}"' for each in (key.replace("_", "-"), key))
+        words = [*flags, conversion[0], default, f'help="{conversion[1]}"']
+        self._lines.append(_call(f"{self._parser}.add_argument", words))
+        return f"{self._options}.{key}"
+
+    def _expression_for(self, given: Given) -> str:
+        literal = None if given.name else values.literal(given.value, None)
+        return literal.text.replace("\n", "\n    ") if literal else given.name
+
+    def _note_given(self, key: str, given: Given, is_option: bool) -> None:
+        if given.expression:
+            what = f"is `{given.expression}`, as the latest call wrote it"
+        elif given.name and given.is_copy:
+            what = "is the value that the latest call had"
+        elif given.name:
+            what = f"is the notebook's `{given.name}`, which the latest call was given"
+        else:
+            what = f"is `{self._expression_for(given):.60}`, as in the latest call"
+        self.notes.append(f"`{key}` {what}{', unless you give it' if is_option else ''}.")
+
+    def _from_latest_call(self, parameter: inspect.Parameter, hint: Any, given: Given) -> str:
+        key, has_default = parameter.name, parameter.default is not parameter.empty
+        expression = self._expression_for(given)
+        sample = parameter.default if has_default else given.value
+        conversion = self._conversion(_type_of(hint, sample))
+        is_plain = values.is_plain(given.value) or isinstance(given.value, pathlib.PurePath)
+        if given.expression or not conversion or not is_plain:
+            self._note_given(key, given, is_option=False)
+            return expression
+        is_secret = self._notebook.secrets.in_text(str(given.value))
+        flag = f"--{key.replace('_', '-')}"
+        words = None if is_secret else _words_for(flag, given.value, conversion[0])
+        if has_default and words:
+            if values.literal(given.value, None) != values.literal(parameter.default, None):
+                self.words += words
+            return self._add_option(key, conversion, self._own_default(key))
+        if type(given.value) is str and not conversion[0].startswith("type=str"):
+            conversion = "type=str", "str"  # argparse converts a default that is text.
+        self._note_given(key, given, is_option=True)
+        return self._add_option(key, conversion, f"default={expression}")
+
+    def _own_default(self, key: str) -> str:
+        return f"default={self._parameters}[{values.quoted(key)}].default"
+
+    def _argument_for(self, parameter: inspect.Parameter, hint: Any) -> str:
+        """Return what to pass for a parameter, or "" to leave it its default."""
+        key, given = parameter.name, self._call.given.get(parameter.name)
+        has_default = parameter.default is not parameter.empty
+        variable = self._call.from_launcher.get(key)
+        if not (variable or given or has_default):
+            variable = _FROM_LAUNCHER.get(key)
+        if variable:
+            self._has_ranks = True
+            default = f'default={self._header.name_of("os")}.environ["{variable}"]'
+            return self._add_option(key, ("type=int", "int"), default)
+        if given and not given.lost:
+            return self._from_latest_call(parameter, hint, given)
+        conversion = self._conversion(_type_of(hint, parameter.default))
+        if given:
+            self.is_exact = False
+            self.notes.append(f"`{key}` is not known: {given.lost}.")
+        if has_default and conversion:
+            return self._add_option(key, conversion, self._own_default(key))
+        if has_default:
+            is_positional = parameter.kind is parameter.POSITIONAL_ONLY
+            return self._own_default(key).removeprefix("default=") if is_positional else ""
+        if conversion and (not given or given.may_be_text):
+            self.is_exact = False
+            self.words += [f"--{key.replace('_', '-')}", key.upper()]
+            return self._add_option(key, conversion, "required=True")
+        why = given.lost if given else "no call is known that gave it a value"
+        raise self._notebook.refuse(
+            global_(self._name),
+            f"no option's text can stand for its parameter `{key}`, and {why}. Give the parameter "
+            "a default, or call the function once with a global variable for it",
         )
-        lines, given = [], []
-        for key, each in inspect.signature(self._function).parameters.items():
+
+    def _arguments(self) -> list[str]:
+        hints: dict[str, Any] = {}
+        with contextlib.suppress(Exception):  # An annotation may be anything.
+            hints = typing.get_type_hints(self._function)
+        parameters = inspect.signature(self._function).parameters
+        others = {key: given for key, given in self._call.given.items() if key not in parameters}
+        has_rest = any(key.startswith("*") for key in others)
+        positional, named = [], []
+        for key, each in parameters.items():
             if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
                 continue
-            sample, default = each.default, f"default={known}[{values.quoted(key)}].default"
-            if key in last:
-                node = last[key]
-                sample = scope[node.id] if type(node) is ast.Name else ast.literal_eval(node)
-                is_text = type(node) is ast.Constant and type(sample) is str
-                default = f"default={values.quoted(sample) if is_text else ast.unparse(node)}"
-            elif sample is each.empty and key in _FROM_LAUNCHER:
-                sample, needs_ranks = 0, True
-                default = f'default={header.name_of("os")}.environ["{_FROM_LAUNCHER[key]}"]'
-            elif sample is each.empty:
-                default = "required=True"
-            conversion = self._conversion(_type_of(hints.get(key), sample))
-            value = f"{options}.{key}"
-            if conversion or default == "required=True":
-                how, meaning = conversion or (f"type={self._any_literal()}", "a Python literal")
-                flags = dict.fromkeys(f'"--{each}"' for each in (key.replace("_", "-"), key))
-                words = [*flags, how, default, f'help="{meaning}"']
-                lines.append(_call(f"{parser}.add_argument", words))
-            elif key in last or each.kind is each.POSITIONAL_ONLY:
-                value = default.removeprefix("default=")
+            value = self._argument_for(each, hints.get(key))
+            if each.kind is each.POSITIONAL_ONLY or (has_rest and each.kind < each.VAR_POSITIONAL):
+                positional.append(value)
+            elif value:
+                named.append(f"{key}={value}")
+        for key, given in others.items():
+            if given.lost:
+                raise self._notebook.refuse(global_(self._name), f"for `{key}`, {given.lost}")
+            self._note_given(key, given, is_option=False)
+            if key.startswith("*"):
+                positional.append(self._expression_for(given))
             else:
-                continue
-            given.append(value if each.kind is each.POSITIONAL_ONLY else f"{key}={value}")
-        return self._compose(lines, given, (parser, options, known), needs_ranks)
+                named.append(f"**{{{values.quoted(key)}: {self._expression_for(given)}}}")
+        return positional + named
 
-    def _compose(
-        self, lines: list[str], given: list[str], names: tuple[str, ...], needs_ranks: bool
-    ) -> str:
-        header, name, (parser, options, known) = self._header, self._name, names
+    def text(self, needs: Needs) -> str:
+        header, name, parser = self._header, self._name, self._parser
+        given = self._arguments()
         argparse, result = header.name_of("argparse"), header.unused("result")
         main = header.unused("command_line" if "main" in header.taken else "main")
         settings = [
             f"description={name}.__doc__",
             f"formatter_class={argparse}.ArgumentDefaultsHelpFormatter",
-            *['conflict_handler="resolve"'] * any('"--help"' in line for line in lines),
         ]
+        if any('"--help"' in line for line in self._lines):
+            settings.append('conflict_handler="resolve"')
         call = _call(f"{result} = {name}", given)
         if inspect.iscoroutinefunction(self._function):
             call = _call(f"{result} = {header.name_of('asyncio')}.run({name}", given) + ")"
-        body = [
-            _call(f"{parser} = {argparse}.ArgumentParser", settings),
-            *lines,
-            f"{options} = " * bool(lines) + f"{parser}.parse_args()",
-            call,
-            f"if {result} is not None:\n        print({result})",
-        ]
-        if f"{known}[" in "".join(body):
-            body.insert(0, f"{known} = {header.name_of('inspect')}.signature({name}).parameters")
-        start = (
-            _LITERAL.format(name=self._literal, ast=header.name_of("ast")) if self._literal else ""
+        body = [_call(f"{parser} = {argparse}.ArgumentParser", settings), *self._lines]
+        body.append(
+            f"{self._options} = {parser}.parse_args()" if self._lines else f"{parser}.parse_args()"
         )
-        ranks = _ONE_RANK.format(os=header.name_of("os")) if needs_ranks else ""
-        text = "".join(f"    {line}\n" for line in body)
-        return f'{start}def {main}():\n{ranks}{text}\n\nif __name__ == "__main__":\n    {main}()\n'
+        if needs.variables:
+            names = f"[{', '.join(map(values.quoted, needs.variables))}]"
+            body.append(
+                _NEEDS_VARIABLES.format(names=names, os=header.name_of("os"), parser=parser)
+            )
+        body += [call, f"if {result} is not None:\n        print({result})"]
+        if f"{self._parameters}[" in "".join(body):
+            signature = f"{header.name_of('inspect')}.signature({name})"
+            body.insert(0, f"{self._parameters} = {signature}.parameters")
+        text = f"def {main}():\n"
+        if self._literal and f"type={self._literal}" in "".join(body):
+            text = _LITERAL.format(name=self._literal, ast=header.name_of("ast")) + text
+        if needs.ranks or self._has_ranks:
+            text += _ONE_RANK.format(os=header.name_of("os"))
+            text += _OWN_STORE.format(os=header.name_of("os")) if needs.own_store else ""
+        text += "".join(f"    {line}\n" for line in body)
+        return f'{text}\n\nif __name__ == "__main__":\n    {main}()\n'
+
+    def command(self, script: str, needs: Needs) -> str:
+        """Return the shell's line that runs the script as the notebook last ran the function."""
+        start = ["python"]
+        if self._call.nprocs > 1 or (self._call.nprocs and (needs.ranks or self._has_ranks)):
+            start = ["torchrun", "--standalone", f"--nproc-per-node={self._call.nprocs}"]
+        variables = []
+        for name, value in self._call.variables.items():
+            is_secret = self._notebook.secrets.in_text(value) or secrets.is_secret(name, value)
+            variables.append(f'{name}="${name}"' if is_secret else f"{name}={shlex.quote(value)}")
+        # torchrun would take an option such as --n for an abbreviation of one of its own.
+        dashes = ["--"] if self.words and start[0] == "torchrun" else []
+        return " ".join([*variables, shlex.join([*start, *dashes, script, *self.words])])

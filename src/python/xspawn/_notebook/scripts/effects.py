@@ -1,37 +1,47 @@
-"""What the text of a statement or a function shows of its effect on the notebook's globals."""
+"""What the text of a statement or function suggests that it reads, binds and changes.
+
+All of this is a guess. It picks the statements that are worth trying, and the check decides.
+"""
 
 import ast
-import re
 from collections.abc import Iterable, Iterator
 
-from xspawn._transfer.state.statements import MUTATORS, chain_of
-
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
-_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-# Calls by these names change neither their receiver nor their arguments, unless told to.
-_READERS = frozenset(
-    """len print repr str int float bool sum min max abs sorted range enumerate zip isinstance type
-    list tuple dict set frozenset any all round format display reversed get keys values items count
-    index copy deepcopy clone head tail describe info mean std var median size dim numel item tolist
-    astype reshape view groupby agg value_counts unique nunique sort_values isna isnull notna dropna
-    fillna query merge join split strip lower upper startswith endswith replace to_numpy numpy cpu
-    detach argmax argmin plot imshow scatter hist bar array asarray tensor from_numpy concatenate
-    concat stack cat allclose equal array_equal array_split dot matmul dumps exists""".split()
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+# A statement that only calls one of these is there for what it shows.
+_SHOWING = frozenset(
+    """print pprint display repr len type list sorted sum min max mean std head tail describe info
+    keys values items get count size item tolist value_counts unique nunique corr sample score
+    predict plot show imshow scatter hist bar summary explain extract export launch""".split()
 )
-# Their result shares nothing with what they are given.
-_COPIERS = frozenset(
-    "deepcopy clone array tensor len sum mean std int float str tolist item".split()
-)
-_LAUNCHERS = frozenset(["launch", "notebook_launcher", "explain", "extract", "export"])
-_OF_POOLS = re.compile(r"(i?map|starmap|apply|submit)(_async|_unordered)?")
-_STARTERS = frozenset(["Process", "spawn", "Pool", "ProcessPoolExecutor"])
+# These change their receiver and leave their arguments alone.
+_COLLECTING = frozenset(["append", "extend", "add", "update", "insert", "setdefault"])
+
+
+def root_of(node: ast.AST) -> str:
+    """Return the name that an expression such as `a.b[0].c()` starts from, if there is one."""
+    while isinstance(node, ast.Attribute | ast.Subscript | ast.Starred | ast.Call):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def last_word(node: ast.AST) -> str:
+    """Return `c` for `a.b.c`, and for `c`."""
+    if isinstance(node, ast.Attribute):
+        return node.attr
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def arguments_of(call: ast.Call) -> list[ast.expr]:
+    return [*call.args, *(each.value for each in call.keywords)]
 
 
 def own_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     pending = list(nodes)
     while pending:
         yield (node := pending.pop())
-        if not isinstance(node, (*FUNCTIONS, ast.ClassDef, *_COMPREHENSIONS)):
+        if not isinstance(node, (*FUNCTIONS, ast.ClassDef, *COMPREHENSIONS)):
             pending += ast.iter_child_nodes(node)
 
 
@@ -48,29 +58,39 @@ def bound_by(node: ast.AST) -> list[str]:
     return []
 
 
+def _names_bound_in(nodes: Iterable[ast.AST]) -> set[str]:
+    return {name for node in own_scope(nodes) for name in bound_by(node)}
+
+
 def read_before_bound(nodes: Iterable[ast.AST], bound: set[str]) -> set[str]:
-    """At least the names whose earlier values they may read. `bound` grows as they run."""
+    """Return at least the names whose earlier values these statements may read.
+
+    The names that they bind in any case are added to `bound`.
+    """
     found: set[str] = set()
     for node in nodes:
         match node:
             case ast.For(target, source, body, rest):
                 found |= read_before_bound([source], bound)
-                found |= read_before_bound([target, *body], bound | _plain_targets(target))
+                found |= read_before_bound([target, *body], bound | _names_bound_in([target]))
                 found |= read_before_bound(rest, {*bound})
             case ast.If(test, body, rest) | ast.While(test, body, rest):
-                found |= read_before_bound([test, *body], {*bound})
-                found |= read_before_bound(rest, {*bound})
+                in_body, in_rest = {*bound}, {*bound}
+                found |= read_before_bound([test, *body], in_body)
+                found |= read_before_bound(rest, in_rest)
+                bound |= in_body & in_rest
+            case ast.With(items, body):
+                found |= read_before_bound([*items, *body], bound)
+            case ast.Try(body, handlers, rest, last):
+                found |= read_before_bound(handlers, {*bound})
+                found |= read_before_bound([*body, *rest, *last], bound)
             case _:
-                targets = node.targets if type(node) is ast.Assign else []
-                names = (each for each in ast.walk(node) if type(each) is ast.Name)
-                found |= {n.id for n in names if not targets or type(n.ctx) is ast.Load} - bound
-                bound.update(*map(_plain_targets, targets))
+                names = [each for each in ast.walk(node) if isinstance(each, ast.Name)]
+                if not isinstance(node, ast.AugAssign):
+                    names = [each for each in names if not isinstance(each.ctx, ast.Store)]
+                found |= {each.id for each in names} - bound
+                bound |= _names_bound_in([node])
     return found
-
-
-def _plain_targets(node: ast.expr) -> set[str]:
-    parts = getattr(node, "elts", ())
-    return {node.id} if type(node) is ast.Name else set[str]().union(*map(_plain_targets, parts))
 
 
 def _body(function: ast.AST) -> list[ast.AST]:
@@ -79,102 +99,96 @@ def _body(function: ast.AST) -> list[ast.AST]:
 
 
 class Effects:
-    """Of the code that runs when these nodes do. `functions` has that of the bodies among them."""
+    """Those of the code that runs when these nodes do. Function bodies are in `functions`."""
 
-    def __init__(
-        self, nodes: list[ast.AST], pools: set[str], local: frozenset[str] = frozenset()
-    ) -> None:
-        self.name = ""  # Of a method.
+    def __init__(self, nodes: list[ast.AST], local: frozenset[str] = frozenset()) -> None:
+        self.nodes = nodes
+        self.method = ""  # The name, if this is the body of a method.
         self.loads: set[str] = set()
         self.binds: set[str] = set()
-        self.writes: set[str] = set()  # In place, for certain.
-        self.touches: set[str] = set()  # In place, perhaps.
-        self.iterates: set[str] = set()
-        self.shares: set[str] = set()  # What it binds may hold a part of these.
-        self.handed_over: set[str] = set()  # They run elsewhere.
-        self.changes_locals = False  # Which may stand for any value that it can reach.
+        self.stores: set[str] = set()  # It assigns to an item or attribute of these.
+        self.touches: set[str] = set()  # It gives these to a call whose result it ignores.
+        self.changes_locals = False  # They may stand for any value that it was given.
         self.calls: list[ast.Call] = []
-        self.words: set[str] = set()  # The names of what it calls, and some syntax.
+        self.words: set[str] = set()  # The names of what it calls.
+        self.attributes: set[str] = set()
         self.strings: set[str] = set()
+        self.has_loop = False
         self.functions: list[Effects] = []
-        self._pools = pools
-        # Not by recursion: a sum of a thousand terms is that deep.
-        self._pending = [(node, local, True) for node in reversed(nodes)]
+        self._loops: list[ast.For] = []
+        # The walk does not recurse, since a sum of a thousand terms is that deep.
+        self._pending = [(node, local) for node in reversed(nodes)]
         while self._pending:
             self._visit(*self._pending.pop())
         self.calls.sort(key=lambda call: (call.lineno, call.col_offset))
+        for loop in reversed(self._loops):
+            self._follow_loop_variable(loop, local)
 
-    def _add(self, nodes: Iterable[ast.AST | None], local: frozenset[str], is_kept: bool) -> None:
-        self._pending += [(node, local, is_kept) for node in nodes if node]
+    def _add(self, nodes: Iterable[ast.AST | None], local: frozenset[str]) -> None:
+        self._pending += [(node, local) for node in nodes if node]
 
     def _change(self, node: ast.AST, local: frozenset[str], into: set[str]) -> None:
-        node = node.value if type(node) is ast.Starred else node
-        if (root := chain_of(node).root) in local:
+        if (root := root_of(node)) in local:
             self.changes_locals = True
         elif root:
             into.add(root)
-        else:
-            for inner in getattr(node, "elts", ()) or getattr(node, "values", ()):
-                self._change(inner, local, into)
 
-    def _visit(self, node: ast.AST, local: frozenset[str], is_kept: bool) -> None:
+    def _follow_loop_variable(self, loop: ast.For, local: frozenset[str]) -> None:
+        """To change `row` in `for row in table` is to change the table."""
+        if _names_bound_in([loop.target]) & (self.stores | self.touches):
+            names = {each.id for each in ast.walk(loop.iter) if isinstance(each, ast.Name)}
+            self.touches |= names - local
+
+    def _visit(self, node: ast.AST, local: frozenset[str]) -> None:
+        if isinstance(node, ast.AnnAssign) and node.value is None:
+            self._add([node.annotation], local)
+            return
         self.binds.update(name for name in bound_by(node) if name not in local)
         match node:
             case ast.Name(name, ast.Load()) if name not in local:
                 self.loads.add(name)
-                self.shares.update([name] if is_kept else [])
             case ast.Constant(str(text)):
                 self.strings.add(text)
-            case (
-                ast.Attribute(ctx=ast.Store() | ast.Del())
-                | ast.Subscript(ctx=ast.Store() | ast.Del())
-            ):
-                self._change(node, local, self.writes)
-            case ast.Attribute(attr="environ" | "argv" as word):
-                self.words.add(word)
+            case ast.Attribute() | ast.Subscript():
+                self.attributes.add(last_word(node))
+                if not isinstance(node.ctx, ast.Load):
+                    self._change(node, local, self.stores)
             case ast.AugAssign(ast.Name(name) as target):
                 self.loads.update({name} - local)
-                self._change(target, local, self.writes)
-            case ast.For(iter=source) | ast.comprehension(iter=source):
-                self.iterates.update({getattr(source, "id", "")} - local)
+                self._change(target, local, self.stores)
+            case ast.For():
+                self._loops.append(node)
             case ast.Await() | ast.AsyncFor() | ast.AsyncWith():
                 self.words.add("await")
-            case ast.Set() | ast.SetComp():
-                self.words.add("set")
-            case ast.BinOp() | ast.Compare() | ast.JoinedStr():
-                is_kept = is_kept and type(getattr(node, "op", None)) in (ast.Add, ast.BitOr)
+            case ast.Expr(ast.Call() as call):
+                self._note_ignored_call(call, local)
             case ast.Call():
-                self._visit_call(node, local, is_kept)
-                return
+                self._note_call(node, local)
+        self.has_loop |= isinstance(node, (ast.For, ast.While, *COMPREHENSIONS))
         if isinstance(node, FUNCTIONS):
             self._visit_function(node, local)
         elif isinstance(node, ast.ClassDef):
             self._visit_class(node, local)
         else:
-            if isinstance(node, _COMPREHENSIONS):
-                targets = (n for each in node.generators for n in ast.walk(each.target))
-                local |= {name for each in targets for name in bound_by(each)}
-            self._add(ast.iter_child_nodes(node), local, is_kept)
+            if isinstance(node, COMPREHENSIONS):
+                local |= _names_bound_in(each.target for each in node.generators)
+            self._add(ast.iter_child_nodes(node), local)
 
-    def _visit_call(self, node: ast.Call, local: frozenset[str], is_kept: bool) -> None:
-        callee = chain_of(node.func)
-        name, given = callee.name, [*node.args, *(each.value for each in node.keywords)]
-        self.calls.append(node)
-        self.words.add(name)
-        is_pools = callee.root in self._pools and bool(_OF_POOLS.fullmatch(name))
-        if is_pools or name in _LAUNCHERS | _STARTERS:
-            self.words.add("Process")
-            self.handed_over.update(each.id for each in given if type(each) is ast.Name)
-        is_told = any(each.arg in ("out", "inplace") for each in node.keywords)
-        is_in_place = name in MUTATORS or re.fullmatch(r"[a-z]\w*[a-z]_|register\w*", name)
-        if name in ("setattr", "delattr") and node.args:
-            self._change(node.args[0], local, self.writes)
-        elif callee.steps and (is_in_place or any(each.arg == "inplace" for each in node.keywords)):
-            self._change(node.func, local, self.writes)
-        if is_told or not (is_pools or name in _READERS | _LAUNCHERS):
-            for each in [node.func, *([] if name in MUTATORS else given)]:
+    def _note_call(self, call: ast.Call, local: frozenset[str]) -> None:
+        self.calls.append(call)
+        self.words.add(word := last_word(call.func))
+        if word in _COLLECTING or word.startswith(("pop", "fit")):
+            self._change(call.func, local, self.touches)
+
+    def _note_ignored_call(self, call: ast.Call, local: frozenset[str]) -> None:
+        word = last_word(call.func)
+        if word in _SHOWING or root_of(call.func) in ("plt", "sns", "ax", "axes", "fig"):
+            return
+        if isinstance(call.func, ast.Attribute):
+            self._change(call.func, local, self.touches)
+        for each in [] if word in _COLLECTING else arguments_of(call):
+            if not (isinstance(each, ast.Call) and isinstance(each.func, ast.Name)):
                 self._change(each, local, self.touches)
-        self._add([node.func, *given], local, is_kept and name not in _COPIERS)
 
     def _visit_function(
         self,
@@ -182,35 +196,40 @@ class Effects:
         local: frozenset[str],
         is_method: bool = False,
     ) -> None:
-        decorators = getattr(node, "decorator_list", [])
-        self._add([node.args, getattr(node, "returns", None), *decorators], local, True)
-        self._apply(decorators, local)
-        inside = list(own_scope(_body(node)))
-        own = {each.arg for each in ast.walk(node.args) if type(each) is ast.arg}
-        own |= {name for each in inside for name in bound_by(each)}
-        own |= {each.name for each in getattr(node, "type_params", ())}
-        declared = {name for each in inside if type(each) is ast.Global for name in each.names}
-        inner = Effects(_body(node), self._pools, (local | own) - declared)
-        inner.name = getattr(node, "name", "") if is_method else ""
+        local |= {each.name for each in getattr(node, "type_params", ())}
+        self._add([node.args, getattr(node, "returns", None)], local)
+        self._apply(getattr(node, "decorator_list", []), local)
+        own = {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)}
+        own |= _names_bound_in(_body(node))
+        statements = (each for each in own_scope(_body(node)) if isinstance(each, ast.Global))
+        declared = {name for each in statements for name in each.names}
+        inner = Effects(_body(node), (local | own) - declared)
+        inner.method = getattr(node, "name", "") if is_method else ""
         self.functions += [inner, *inner.functions]
 
     def _apply(self, decorators: list[ast.expr], local: frozenset[str]) -> None:
         for each in decorators:
-            if type(each) is not ast.Call:
-                self._visit_call(ast.copy_location(ast.Call(each, [], []), each), local, True)
+            callee = each.func if isinstance(each, ast.Call) else each
+            if isinstance(callee, ast.Attribute):
+                self._change(callee, local, self.touches)
+            if not isinstance(each, ast.Call):
+                each = ast.copy_location(ast.Call(each, [], []), each)
+            self._add([each], local)
 
     def _visit_class(self, node: ast.ClassDef, local: frozenset[str]) -> None:
-        self._add([*node.bases, *node.keywords, *node.decorator_list], local, True)
+        self._add([*node.bases, *node.keywords], local)
         self._apply(node.decorator_list, local)
-        self.words.add("class")
-        for base in [*node.bases, *(keyword.value for keyword in node.keywords)]:
-            self._change(base, local, self.touches)
+        if node.bases or node.keywords:
+            self.words.add("__init_subclass__")
         for each in node.body:
             if isinstance(each, FUNCTIONS):
                 self._visit_function(each, local, is_method=True)
-            else:  # Its names are the class's, but one that is read before it is bound is a global.
-                inner = Effects([each], self._pools, local)
-                for field in ("loads", "touches", "writes", "shares", "words", "strings"):
-                    vars(self)[field] |= vars(inner)[field]
-                self.calls += inner.calls
-                self.functions += inner.functions
+                continue
+            # What the statement binds belongs to the class, and what it reads may be a global.
+            inner = Effects([each], local)
+            self.loads |= inner.loads
+            self.words |= inner.words
+            self.attributes |= inner.attributes
+            self.strings |= inner.strings
+            self.calls += inner.calls
+            self.functions += inner.functions

@@ -35,7 +35,6 @@ class Argument(NamedTuple):
 @dataclass
 class Launch:
     cell: int  # An index into `Past.cells`.
-    code_address: int  # It tells this definition of the function from another.
     args: list[Argument]
     kwargs: dict[str, Argument]
     nprocs: int
@@ -105,7 +104,6 @@ def record(latest: dict[str, Launch], call: Call, scope: dict[str, Any], cell: i
         return
     latest[function.__name__] = Launch(
         cell,
-        id(function.__code__),
         [_argument(each, scope) for each in args],
         {key: _argument(each, scope) for key, each in call.kwargs.items()},
         nprocs,

@@ -1,11 +1,11 @@
 """The text of a script's body: the user's statements, and the lines that stand for values."""
 
+import ast
 import heapq
 import re
 from dataclasses import dataclass, field
 
-from xspawn._notebook.scripts import surroundings
-from xspawn._notebook.scripts.plan import Plan
+from xspawn._notebook.scripts.digests import Target
 from xspawn._notebook.scripts.steps import Step
 
 
@@ -17,6 +17,7 @@ class Piece:
     reads: set[str] = field(default_factory=set)
     writes: set[str] = field(default_factory=set)
     step: Step | None = None
+    targets: tuple[Target, ...] = ()  # Those that it gives their values, if it is not a step.
 
     @property
     def is_definition(self) -> bool:
@@ -24,11 +25,11 @@ class Piece:
 
 
 def _lines_of(step: Step) -> list[str]:
-    return re.split(r"\r\n?|\n", step.ran.source)
+    return re.split(r"\r\n?|\n", step.source)
 
 
 def _first_line(step: Step) -> int:
-    """That of the comments right above it."""
+    """Return the first line of the step, or of the comments right above it."""
     lines, node = _lines_of(step), step.node
     first: int = [*getattr(node, "decorator_list", ()), node][0].lineno
     while first > 1 and re.match(r"""\s*#(?! *%%|!|.*('''|\"\"\"))""", lines[first - 2]):
@@ -59,38 +60,22 @@ def text_of(step: Step) -> str:
     return "\n".join(line.removeprefix(before) for line in own)
 
 
-def pieces_of(plan: Plan, steps: set[Step], settings: dict[Step, set[str]]) -> list[Piece]:
-    firsts: dict[str, int] = {}
-    for step in plan.past.all:
-        firsts.setdefault(surroundings.shape_of(step), step.index)
-    pieces = []
-    for step in steps:
-        reads = step.loads | (
-            {"<all>"} if step.own.calls or step.is_import or step.loads else set()
-        )
-        writes = step.binds | step.writes | step.touches - _modules(plan, step)
-        writes |= {f"<{name} numbers>" for name in step.draws} | (
-            {"<all>"} if step in settings else set()
-        )
-        rank = firsts[surroundings.shape_of(step)]
-        pieces.append(Piece(text_of(step), step.index, rank, reads, writes, step))
-    return pieces
-
-
-def _modules(plan: Plan, step: Step) -> set[str]:
-    return {name for name in step.touches if plan.past.imported_as(name, step.index)}
-
-
-def for_values(plan: Plan, names: tuple[str, ...], text: str, reads: set[str]) -> Piece:
-    firsts = (step.index for step in plan.past.all if step.binds & {*names})
-    moment = plan.last_change(names[0]) + 0.5
-    binders = [plan.past.binder(name, plan.past.now) for name in reads]
-    moment = max([moment, *(each.index + 0.5 for each in binders if each)])
-    return Piece(text, moment, next(firsts, -1), {*reads, "<all>"}, {*names})
+def shape_of(step: Step) -> str:
+    """Return the same for two runs of a statement in which the user has changed a value."""
+    node = step.node
+    if step.own.binds:
+        return f"{type(node).__name__} {sorted(step.own.binds)}"
+    match node:
+        case ast.Assign(targets=targets):
+            return " = ".join(map(ast.unparse, targets))
+        case ast.Expr(ast.Call(callee, args, keywords)):
+            keys = [ast.unparse(each) for each in args[:-1]] + [str(each.arg) for each in keywords]
+            return f"{ast.unparse(callee)}({keys})"
+    return f"{step.index}"
 
 
 def in_order(pieces: list[Piece]) -> list[Piece]:
-    """By rank, as far as what they read and write allows."""
+    """Sort the pieces by rank, as far as what they read and write allows."""
     pieces = sorted(pieces, key=lambda each: (each.moment, each.text))
     writer: dict[str, int] = {}
     readers: dict[str, list[int]] = {}
@@ -121,13 +106,18 @@ def _gap(earlier: Piece, later: Piece) -> str:
         return "\n\n\n"
     if not (earlier.step and later.step):
         return "\n" if earlier.step is later.step else "\n\n"
-    is_next = earlier.step.ran.source == later.step.ran.source
+    is_next = earlier.step.source == later.step.source
     between = _lines_of(later.step)[earlier.step.node.end_lineno : later.step.node.lineno - 1]
     return (
         "\n" if is_next and all(map(str.strip, between)) and not earlier.step.is_import else "\n\n"
     )
 
 
-def joined(pieces: list[Piece]) -> str:
-    gaps = ["", *map(_gap, pieces, pieces[1:])]
-    return "".join(gap + piece.text for gap, piece in zip(gaps, pieces, strict=False))
+def joined(pieces: list[Piece]) -> tuple[str, list[int]]:
+    """Return the text of the pieces, and how many lines stand before each."""
+    text, lines, offsets = [], 0, []
+    for gap, piece in zip(["", *map(_gap, pieces, pieces[1:])], pieces, strict=False):
+        offsets.append(lines + gap.count("\n"))
+        lines = offsets[-1] + piece.text.count("\n")
+        text += [gap, piece.text]
+    return "".join(text), offsets

@@ -1,243 +1,316 @@
-"""Deciding how each value that a function reaches gets into its script."""
+"""Deciding how each value that a function reaches gets into its script.
+
+A plan is made afresh after each check, with what the checks so far have ruled out (`Lessons`).
+"""
 
 import ast
 import collections
-import re
-import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+from xspawn._base import secrets as secret_forms
 from xspawn._errors import NotExported
 from xspawn._notebook.history import History
-from xspawn._notebook.scripts import values
-from xspawn._notebook.scripts.repeatable import Judge
-from xspawn._notebook.scripts.steps import Step, Steps, Unknown
-from xspawn._transfer import kinds, registry
-from xspawn._transfer.capture import Capture, capture
-from xspawn._transfer.manifest import Key
-from xspawn._transfer.sender import Sender
+from xspawn._notebook.scripts import secret_texts, values
+from xspawn._notebook.scripts.chains import Chain, Chains, Effort, Unknown, is_constant
+from xspawn._notebook.scripts.digests import Target
+from xspawn._notebook.scripts.header import Import
+from xspawn._notebook.scripts.reach import Reach, global_
+from xspawn._notebook.scripts.secret_texts import Secrets
+from xspawn._notebook.scripts.steps import Step, Steps
 
 # A plain value that comes from these is meant to follow the machine.
 _OF_THE_MACHINE = {"is_available", "device_count", "device"}
-_OPENS_GLOBALS = {"globals", "eval", "exec"}
 
 
-def _groups(found: Capture) -> dict[str, list[Key]]:
-    """By global, all the bindings with which it shares an object."""
-    groups: dict[Key, set[Key]] = {}
-    for key, packed in found.bindings.items():
-        if packed.needs:
-            joined = {key, *packed.needs}.union(*(groups.get(k, ()) for k in (key, *packed.needs)))
-            groups.update(dict.fromkeys(joined, joined))
-    return {name: sorted(keys) for (uid, name), keys in groups.items() if uid == found.main.uid}
+class Way(NamedTuple):
+    how: str
+    remark: str = ""
 
 
-class Chain:
-    def __init__(self) -> None:
-        self.steps: set[Step] = set()
-        self.wanted: set[str] = set()  # Names whose present values they need.
+@dataclass
+class Lessons:
+    """What the checks so far have ruled out."""
+
+    # For each value, the statements that did not give it, with the effort and the reason.
+    tried: dict[Target, list[tuple[Effort, set[Step], str]]] = field(
+        default_factory=lambda: collections.defaultdict(list)
+    )
+    unsaveable: dict[Target, str] = field(default_factory=dict)
+    idle_settings: set[Step] = field(default_factory=set)  # They have changed nothing.
+    wide_packages: set[str] = field(default_factory=set)  # Their evident settings were too few.
+    files: dict[tuple[Target, ...], values.Saved] = field(default_factory=dict)
+
+
+@dataclass
+class Notebook:
+    """All that is known of the notebook during one export."""
+
+    history: History
+    steps: Steps
+    reach: Reach
+    secrets: Secrets
+    chains: Chains
+    changed_places: list[str]  # The titles of what cells have changed inside modules.
+    variables: dict[str, str]  # Those of the environment that cells have set.
+    distributions: Mapping[str, list[str]]  # By package, what has installed it.
+
+    def cell_of(self, target: Target) -> str:
+        if target.module:
+            return ""
+        if binder := self.steps.binder(target.path[0], self.steps.now):
+            return self.steps.cells[binder.cell].label
+        return self.history.cell_of(self.history.namespace, target.path[0])
+
+    def refuse(self, target: Target, why: str) -> NotExported:
+        cell = self.cell_of(target)
+        subject = f"`{target}` (from cell {cell})" if cell else f"`{target}`"
+        text = secret_forms.mask(why, self.secrets.texts())
+        return NotExported(f"{subject} cannot be exported: {text}.")
+
+    def has_changed(self, target: Target) -> bool:
+        """Tell whether a cell has changed this part of a local module."""
+        return any(
+            title == str(target) or title.startswith((f"{target}.", f"{target}["))
+            for title in self.changed_places
+        )
 
 
 class Plan:
-    def __init__(self, notebook: History, roots: list[str]) -> None:
-        self.notebook, self.values = notebook, notebook.namespace.target()
-        with registry.lock:
-            keys = [(notebook.namespace.uid, name) for name in roots]
-            self.found = found = capture(Sender(), keys, with_settings=False)
-        own = {name: each for (uid, name), each in found.bindings.items() if uid == found.main.uid}
-        shared = {name for name, each in own.items() if each.shared or each.descriptors}
-        self.past = Steps(notebook.log, self.values, shared)
-        self.judge, self.secrets = Judge(self.past, self.values), values.Secrets(self.values)
-        self._groups, self._reached = _groups(found), {*roots, *found.named} & self.values.keys()
+    def __init__(self, notebook: Notebook, lessons: Lessons) -> None:
+        self.notebook, self.lessons = notebook, lessons
+        self.ways: dict[Target, Way] = {}
+        self.chains: dict[Target, Chain] = {}
+        self.efforts: dict[Target, Effort] = {}
+        self.literals: dict[Target, values.Literal] = {}
+        self.saved: dict[tuple[Target, ...], values.Saved] = {}
         self.steps: set[Step] = set()
-        self.literals: dict[str, str] = {}
-        self.saved: dict[tuple[str, ...], values.Saved] = {}
-        self.imports: dict[str, str] = {}  # Those that no statement shows, with their sources.
-        self.ways: dict[str, tuple[str, str]] = {}  # By name: how it goes, and a remark.
-        self._asked: set[str] = set()
-        self._objections: dict[tuple[Step, bool], str] = {}  # Many chains pass through one step.
-        self._pending = collections.deque(roots)
-        self.finish()
+        self.imports: set[tuple[int, Import]] = set()
+        self._reach, self._steps, self._chains = notebook.reach, notebook.steps, notebook.chains
+        self._to_save: list[Target] = []
+        self._pending: collections.deque[Target] = collections.deque()
+        self._queued: set[Target] = set()
+        self._unsteady_owners: dict[Target, str] = {}
+        self._known = -1
+        self.groups: dict[Target, frozenset[Target]] = {}
 
-    def refuse(self, name: str, why: str) -> NotExported:
-        cell = self.notebook.cell_of(self.notebook.namespace, name)
-        return NotExported(f"`{name}`{cell and f' (from cell {cell})'} cannot be exported: {why}.")
+    def want(self, name: str) -> None:
+        """Have the script give this global the value that it has now."""
+        self._reach.add(name)
+        if source := self._reach.imports.get(name):
+            binder = self._steps.binder(name, self._steps.now)
+            self.imports.add((binder.index if binder else -1, source))
+        elif global_(name) in self._reach.digests:
+            self._queue(global_(name))
 
-    def last_change(self, name: str) -> int:
-        group = [other for uid, other in self._groups.get(name, ()) if uid == self.found.main.uid]
-        return max(map(self.past.last_change, group or [name]))
-
-    def _literal(self, name: str) -> str | None:
-        """A NUL stands for the name of the module `os`."""
-
-        def read(variable: str) -> str:
-            return f"\0.environ[{values.quoted(variable)}]"
-
-        if name not in self.values or (name in self._groups and type(self.values[name]) is not str):
-            return None
-        return values.literal(self.values[name], self.secrets, read, len(name) + 3)
-
-    def _drawn(self, generator: str, moment: int) -> list[Step]:
-        found = []
-        for step in reversed(self.past.all[:moment]):
-            if generator in step.draws:
-                found.append(step)
-                if generator in self.judge.seeds(step):
-                    return found
-        raise Unknown(f"it depends on {generator}'s random numbers, which had no seed")
-
-    def _objection(self, step: Step, is_strict: bool) -> str:
-        if (key := (step, is_strict)) not in self._objections:
-            variable = self.secrets.find(ast.unparse(step.node))
-            self._objections[key] = variable and (
-                f"{step.place} spells out a secret ({variable}); read it from the environment"
-            )
-            try:
-                self.judge.check(step, is_strict)
-            except Unknown as unknown:
-                self._objections[key] = str(unknown)
-        return self._objections[key]
-
-    def follow(self, steps: list[Step], is_strict: bool) -> Chain:
-        """These, and all that they need. Raises Unknown."""
-        chain, pending = Chain(), list(steps)
-        while pending:
-            if (step := pending.pop()) in chain.steps or step in self.steps:
-                continue
-            chain.steps.add(step)
-            if objection := self._objection(step, is_strict):
-                raise Unknown(objection)
-            for name in sorted(n for n in step.loads if self.past.is_known(n, step.index)):
-                is_final = name in self.values and self.last_change(name) < step.index
-                if is_final and (name in self._reached or not is_strict or self._literal(name)):
-                    chain.wanted.add(name)
-                else:
-                    pending += self.past.makers(name, step.index)
-            for generator in step.draws - self.judge.seeds(step):
-                pending += self._drawn(generator, step.index)
-        return chain
-
-    def follow_generator(self, generator: str) -> Chain:
-        return self.follow(self._drawn(generator, self.past.now), is_strict=True)
+    def _queue(self, target: Target) -> None:
+        if target not in self._queued:
+            self._queued.add(target)
+            self._pending.append(target)
 
     def take(self, chain: Chain) -> None:
         self.steps |= chain.steps
-        self._pending += sorted(chain.wanted)
+        self.imports |= chain.imports
+        for name in sorted(chain.wanted):
+            self.want(name)
+        for _, source in chain.imports:
+            self._reach.add_module(source.module)
 
-    def finish(self) -> None:
+    def settle(self) -> None:
+        """Decide on all that is wanted, and on all that this needs in turn."""
         while True:
-            while self._pending:
-                name = self._pending.popleft()
-                is_own = self.notebook.is_shells_own(self.found.main, name) or name.startswith("__")
-                if name in self.values and name not in self.ways and not is_own:
-                    self._decide(name)
-            bound = self.ways.keys() | {name for step in self.steps for name in step.own.binds}
-            named = {name for step in self.steps for name in step.deferred} - bound
-            self._pending += sorted(n for n in named & self.values.keys() if n not in self._asked)
-            self._asked |= named
+            for target in [each for each in self._reach.digests if each.module]:
+                self._queue(target)
             if not self._pending:
-                return
+                break
+            if self._known != len(self._reach.digests):
+                self._known, self.groups = len(self._reach.digests), self._reach.groups()
+            for target in [self._pending.popleft() for _ in range(len(self._pending))]:
+                self._decide(target)
+                for name in sorted(self._reach.globals_of[target]):
+                    self.want(name)
+                for slot in sorted(self._reach.slots.get(target, ())):
+                    self._queue(Target(target.module, (*target.path, slot)))
+        self._fill_files()
 
-    def _own_statement(self, name: str) -> Chain | None:
-        """For a plain value: the user's line, if that says no more than a literal would."""
+    def _fill_files(self) -> None:
+        """Values that share an object go into one file."""
+        self.saved = {}
+        for target in self._to_save:
+            members = tuple(sorted(self.groups.get(target, {target}) & {*self._to_save}))
+            try:
+                self.saved[members] = self._file_for(members)
+            except Exception as error:  # A hook of pickle's may raise anything.
+                raise self.notebook.refuse(target, f"it cannot be saved ({error})") from None
+
+    def _file_for(self, targets: tuple[Target, ...]) -> values.Saved:
+        if targets not in self.lessons.files:
+            given = [each.read(self._reach.scope) for each in targets]
+            saved = values.save(given[0] if len(given) == 1 else tuple(given), self._reach.named)
+            if secret := self.notebook.secrets.in_data(saved.data):
+                raise ValueError(f"it holds what may be a secret, from {secret.origin}")
+            self.lessons.files[targets] = saved
+        return self.lessons.files[targets]
+
+    def _by_value(self, target: Target, why: str) -> str:
+        """Write a literal or a file, or else say why neither is possible."""
+        value = target.read(self._reach.scope)
+        literal = values.literal(value, self.notebook.secrets, len(str(target)) + 3)
+        if literal and target not in self.groups:
+            self.literals[target] = literal
+            self.ways[target] = Way("a literal")
+            if literal.variables:
+                remark = f"it may be a secret; set {', '.join(literal.variables)} to run the script"
+                self.ways[target] = Way("the environment", remark)
+            return ""
+        if target in self.lessons.unsaveable:
+            return self.lessons.unsaveable[target]
         try:
-            step, *earlier = self.past.makers(name, self.past.now)
-            chain = self.follow([step], is_strict=True)
-        except Unknown:
-            return None
-        if earlier or not isinstance(step.node, ast.Assign | ast.AnnAssign):
-            return None
-        if step.own.calls:
-            return chain if step.own.words <= _OF_THE_MACHINE else None
-        return chain if chain.steps <= {step} and chain.wanted <= self._reached else None
-
-    def _by_statements(self, names: list[str], is_strict: bool) -> None:
-        makers = [step for name in names for step in self.past.makers(name, self.past.now)]
-        self.take(self.follow(makers, is_strict))
-        for name in names:
-            is_defined = any(s.is_definition or s.is_import for s in makers if name in s.own.binds)
-            remark = "" if is_strict or is_defined else "they are taken to give the same again"
-            self.ways[name] = "definition" if is_defined else "its statements", remark
-        # What a function looks up when it is called is the value of today.
-        self._pending += sorted(
-            name for step in self.steps for name in step.deferred & self._reached
-        )
-        for step in makers:
-            self._check_functions(step, names[0])
-
-    def _check_functions(self, step: Step, name: str) -> None:
-        units = step.own.functions
-        calls = [call for each in units for call in each.calls]
-        if any("get_ipython" in each.loads for each in units):
-            raise self.refuse(name, "it uses a magic or a ! command, which only IPython has")
-        if any(getattr(call.func, "id", "") in _OPENS_GLOBALS for call in calls) or any(
-            "modules" in ast.unparse(step.node) and "__main__" in each.strings for each in units
-        ):
-            names = [n for uid, n in self.found.bindings if uid == self.found.main.uid]
-            self._pending += [n for n in names if self.past.binder(n, self.past.now)]
-
-    def _save(self, names: list[str], why: str) -> None:
-        given = [self.values[name] for name in names]
-        saved = values.save(given[0] if len(given) == 1 else tuple(given))
-        if variable := self.secrets.find(saved.data):
-            raise ValueError(f"it holds a secret ({variable})")
-        self.saved[tuple(names)] = saved
-        self.ways.update(dict.fromkeys(names, ("a file", why)))
-        self._pending += sorted(saved.definitions)
-
-    def _import_of(self, name: str) -> str:
-        value = self.values[name]
-        if type(value) is type(sys):
-            return (
-                value.__name__
-                if sys.modules.get(value.__name__) is value and value.__spec__
-                else ""
-            )
-        home, own = getattr(value, "__module__", None), getattr(value, "__name__", "")
-        for module in [home, *self.notebook.imports]:
-            for attribute in (own, name):
-                is_there = vars(sys.modules.get(module or "", sys)).get(attribute, self) is value
-                if is_there and module in sys.modules and module != "__main__":
-                    return f"{module}:{attribute}"
+            self._file_for((target,))
+        except Exception as error:  # A hook of pickle's may raise anything.
+            self.lessons.unsaveable[target] = f"it cannot be saved ({error})"
+            return self.lessons.unsaveable[target]
+        self._to_save.append(target)
+        self.ways[target] = Way("a file", why)
         return ""
 
-    def _decide(self, name: str) -> None:
-        binder = self.past.binder(name, self.past.now)
-        if (text := self._literal(name)) is not None and not (binder and binder.is_import):
-            if "\0" not in text and (chain := self._own_statement(name)):
-                self.take(chain)
-                self.ways[name] = "its statements", ""
-            else:
-                self.literals[name] = text
-                secrets = ", ".join(dict.fromkeys(re.findall(r'\0.environ\["(\w+)', text)))
-                remark = secrets and f"it looks like a secret; set {secrets} to run the script"
-                self.ways[name] = "the environment" if secrets else "a literal", remark
-            return
-        if not binder and (dotted := self._import_of(name)):
-            self.imports[name], self.ways[name] = dotted, ("definition", "")
-            return
-        keys = self._groups.get(name, [(self.found.main.uid, name)])
-        names = [other for uid, other in keys if uid == self.found.main.uid]
-        holders = [registry.by_uid[uid] for uid, _ in keys if uid != self.found.main.uid]
-        # A file could not give it back the objects that it shares with a class or function.
-        is_tied = any(
-            each.kind in kinds.NAMES and each.kind is not kinds.NAMESPACE for each in holders
-        )
+    def _chain_for(self, target: Target, effort: Effort) -> Chain:
+        name, now, chains = target.path[0], self._steps.now, self._chains
+        makers = self._steps.makers(name, now)
+        if not makers:
+            raise Unknown("no statement of a cell is known to have made it")
+        is_definition = target in self._reach.slots
+        binders = [each for each in makers if name in each.binds]
+        opaque = self._reach.digests[target].opaque
+        if opaque and not (is_definition or binders[-1].is_definition):
+            raise Unknown(f"it holds a {opaque}, whose state cannot be compared")
+        if not chains.may_run and is_definition:
+            self._require_only_slots_changed(target, makers)
+        required = binders if is_definition or effort is Effort.WIDE else makers
+        forgiven = {each for each in binders if is_definition and chains.may_run}
+        chain = chains.follow(required, effort, forgiven)
+        for step in self._steps.makers(name, now, widely=effort is Effort.WIDE):
+            if chains.may_run:
+                chains.add_if_possible(chain, step, effort)
+        for step in forgiven & chains.unsteady.keys():
+            self._unsteady_owners[target] = chains.unsteady[step]
+        for tried, steps, why in self.lessons.tried[target]:
+            if tried >= effort or steps == chain.steps:
+                raise Unknown(why)
+        return chain
+
+    def _require_only_slots_changed(self, target: Target, makers: list[Step]) -> None:
+        for step in (each for each in makers if target.path[0] not in each.binds):
+            attributes = (each for each in ast.walk(step.node) if isinstance(each, ast.Attribute))
+            stored = [each.attr for each in attributes if not isinstance(each.ctx, ast.Load)]
+            is_slot = stored and self._reach.slots[target].issuperset(stored)
+            if not is_slot and (step.is_definition or target.path[0] in step.own.stores):
+                raise Unknown(f"{step.place} has changed it, and that needs the check")
+
+    def _is_better_than_literal(self, target: Target, chain: Chain) -> bool:
+        """Tell whether the statements of a plain value say something that its literal would not."""
+        name, value = target.path[0], target.read(self._reach.scope)
+        step, *later = self._steps.makers(name, self._steps.now)
+        if not self._chains.may_run:
+            return not later and _gives(step, name, value)
+        secrets = self.notebook.secrets
+        texts = [text for _, text in secret_texts.texts_in(name, value)]
+        if secrets.is_from_outside(name) or any(map(secrets.in_text, texts)):
+            return True
+        if any(secret_forms.is_opaque(text) and not secrets.is_spelled(text) for text in texts):
+            return True
+        if later or not isinstance(step.node, ast.Assign | ast.AnnAssign):
+            return False
+        if step.own.calls:
+            return step.own.words <= _OF_THE_MACHINE
+        return chain.steps == {step} and all(map(self._reach.has, chain.wanted))
+
+    def _by_statements(self, target: Target, effort: Effort) -> str:
+        """Take the statements that seem to have made a global, or else say why not."""
         try:
-            self._by_statements(names, is_strict=True)
-            return
+            chain = self._chain_for(target, effort)
         except Unknown as unknown:
-            why = str(unknown)
-        if text is not None:
-            self.literals[name], self.ways[name] = text, ("a literal", "")
+            return str(unknown)
+        is_plain = target not in self.groups and values.is_plain(target.read(self._reach.scope))
+        if is_plain and effort is Effort.USUAL and not self._is_better_than_literal(target, chain):
+            return "it is a plain value"
+        if not self._chains.may_run and not is_plain and target not in self._reach.slots:
+            if not all(step.is_definition for step in chain.steps if not is_constant(step)):
+                return "nothing was run"
+            if target.path[0] not in {n for s in chain.steps if s.is_definition for n in s.binds}:
+                return "nothing was run"
+        self.take(chain)
+        self.chains[target], self.efforts[target] = chain, effort
+        self.ways[target] = Way("definition" if target in self._reach.slots else "its statements")
+        return ""
+
+    def _decide(self, target: Target) -> None:
+        if not target.is_global:
+            self._decide_attribute(target)
             return
-        if not (
-            is_tied or kinds.kind_of(self.values[name]) or type(self.values[name]) is type(sys)
-        ):
-            try:
-                self._save(names, why)
+        if not (why := self._by_statements(target, Effort.USUAL)):
+            return
+        reasons = [why]
+        if target not in self._reach.slots:
+            if not (why := self._by_value(target, why)):
                 return
-            except Exception as error:
-                why += f", and it cannot be saved ({error})"
-        try:
-            self._by_statements(names, is_strict=False)
-        except Unknown as unknown:
-            raise self.refuse(name, why if str(unknown) in why else f"{why}; {unknown}") from None
+            reasons.append(why)
+        for effort in (Effort.COSTLY, Effort.WIDE):
+            if not (why := self._by_statements(target, effort)):
+                return
+        if why not in reasons:
+            reasons[0] = why
+        raise self.notebook.refuse(target, ", and ".join(reasons))
+
+    def _decide_attribute(self, target: Target) -> None:
+        """An attribute comes with its class, function or module, until that proves wrong."""
+        self.ways[target] = Way("definition")
+        tried = self.lessons.tried[target]
+        why = tried[-1][2] if tried else self._unsteady_owners.get(global_(target.path[0]), "")
+        if not self._chains.may_run and self._may_differ_unchecked(target):
+            why = "nothing was run"
+        if not why or target in self._reach.slots:
+            return
+        hindrance = self._by_value(target, why)
+        if hindrance and not self._chains.may_run and self.notebook.has_changed(target):
+            raise self.notebook.refuse(target, f"a cell has changed it, and {hindrance}")
+
+    def _may_differ_unchecked(self, target: Target) -> bool:
+        if target.module:
+            if target in self._reach.slots and self.notebook.has_changed(target):
+                is_in_slots = any(
+                    self.notebook.has_changed(Target(target.module, (*target.path, slot)))
+                    for slot in self._reach.slots[target]
+                )
+                if not is_in_slots:
+                    raise self.notebook.refuse(target, "a cell has changed it; use the check")
+            return self.notebook.has_changed(target)
+        owner, slot = target.path
+        binder, value = self._steps.binder(owner, self._steps.now), target.read(self._reach.scope)
+        node = binder.node if binder else None
+        if isinstance(node, ast.ClassDef):
+            lines = (self._steps.beside(binder, ast.unparse(each)) for each in node.body if binder)
+            return not any(_gives(each, slot, value) for each in lines)
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and slot == "__defaults__":
+            return not _is_literal_of(ast.Tuple(node.args.defaults), value)
+        return True
+
+
+def _is_literal_of(node: ast.expr, value: Any) -> bool:
+    try:
+        written = values.literal(ast.literal_eval(node), None)
+    except (ValueError, TypeError):
+        return False
+    return written is not None and written == values.literal(value, None)
+
+
+def _gives(step: Step, name: str, value: Any) -> bool:
+    """Tell, without running it, whether the step binds the name to a literal of this value."""
+    match step.node:
+        case ast.Assign([ast.Name(bound)], given) | ast.AnnAssign(ast.Name(bound), _, given):
+            return bound == name and given is not None and _is_literal_of(given, value)
+        case ast.Assign([ast.Tuple(names)], ast.Tuple(items)):
+            pairs = zip(names, items, strict=False)
+            return any(getattr(n, "id", "") == name and _is_literal_of(i, value) for n, i in pairs)
+    return False

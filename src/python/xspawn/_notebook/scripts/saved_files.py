@@ -20,7 +20,7 @@ class SavedFiles:
     def __init__(self, folder: str, header: Header) -> None:
         self.contents: dict[str, bytes] = {}
         self._folder, self._header = folder, header
-        self._constant = self._unpickler = ""
+        self.constant = self._unpickler = ""
 
     def add(self, stem: str, saved: values.Saved) -> str:
         """Returns the expression that loads it."""
@@ -28,8 +28,8 @@ class SavedFiles:
         while (file := stem + saved.suffix).lower() in map(str.lower, self.contents):
             stem += "_"
         self.contents[file] = saved.data
-        self._constant = self._constant or self._header.unused("SAVED")
-        path = f'{self._constant} / "{file}"'
+        self.constant = self.constant or self._header.unused("SAVED")
+        path = f'{self.constant} / "{file}"'
         if saved.definitions and not self._unpickler:
             self._unpickler = self._header.unused("Unpickler")
         if saved.form == "torch":
@@ -51,9 +51,9 @@ class SavedFiles:
     def preamble(self) -> list[str]:
         """What those expressions need."""
         blocks, name_of = [], self._header.name_of
-        if self._constant:
+        if self.constant:
             here = f"{name_of('pathlib', 'Path')}(__file__)"
-            blocks.append(f"{self._constant} = {here}.with_name({values.quoted(self._folder)})")
+            blocks.append(f"{self.constant} = {here}.with_name({values.quoted(self._folder)})")
         if self._unpickler:
             names = {each: name_of(each) for each in ("pickle", "functools")}
             blocks.append(_UNPICKLER.format(name=self._unpickler, **names))

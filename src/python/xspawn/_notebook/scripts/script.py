@@ -1,6 +1,7 @@
 """A plan, as the text of a script and the files beside it."""
 
 import ast
+import bisect
 import importlib.metadata
 import itertools
 import os
@@ -12,143 +13,247 @@ from typing import Any
 from xspawn._base import imports
 from xspawn._errors import NotExported
 from xspawn._notebook.scripts import layout, stand_ins, surroundings, values
-from xspawn._notebook.scripts.command_line import Main
-from xspawn._notebook.scripts.effects import bound_by
-from xspawn._notebook.scripts.header import Header
+from xspawn._notebook.scripts.arguments import LatestCall
+from xspawn._notebook.scripts.command_line import Main, Needs
+from xspawn._notebook.scripts.digests import Target
+from xspawn._notebook.scripts.header import Header, Import
 from xspawn._notebook.scripts.layout import Piece
 from xspawn._notebook.scripts.plan import Plan
+from xspawn._notebook.scripts.reach import global_, is_local
 from xspawn._notebook.scripts.saved_files import SavedFiles
 from xspawn._notebook.scripts.steps import Step
 
-# The module, its getter and its setter.
+# The getter and the setter of each global generator's state.
 _STATES = {
-    "random": ("random", "getstate", "setstate"),
-    "numpy": ("numpy", "random.get_state", "random.set_state"),
-    "torch": ("torch", "get_rng_state", "set_rng_state"),
+    "random": ("getstate", "setstate"),
+    "numpy": ("random.get_state", "random.set_state"),
+    "torch": ("get_rng_state", "set_rng_state"),
 }
+_RANK_WORDS = {"init_process_group", "RANK", "LOCAL_RANK", "WORLD_SIZE"}
+
+
+def _sets_own_port(text: str) -> bool:
+    """Tell whether the code puts its own rendezvous in the place of torchrun's."""
+    has_fallback = re.search(
+        r"""(setdefault\(|get\(|getenv\()["']MASTER_PORT|_PORT["'] not in""", text
+    )
+    sets_variable = re.search(r"""MASTER_PORT["']\] *=[^=]|MASTER_PORT=|MASTER_PORT["']:""", text)
+    return bool((sets_variable and not has_fallback) or "tcp://" in text)
 
 
 class Script:
-    def __init__(self, plan: Plan, name: str, path: Path, last: dict[str, ast.expr]) -> None:
-        self._plan, self._path = plan, path
+    def __init__(
+        self,
+        plan: Plan,
+        settings: surroundings.Settings,
+        name: str,
+        path: Path,
+        call: LatestCall,
+        states: list[str],
+    ) -> None:
+        """`states` are the global generators whose state is to be saved."""
+        self._plan, self._path, self._notebook = plan, path, plan.notebook
+        self.settings = settings
         self.folder = path.with_name(f"{path.stem}_data")
         self.notes: list[str] = []
-        self._settings = surroundings.add_settings(plan)
-        generators = surroundings.add_generators(plan)
-        self.packages = surroundings.modules_used(plan)
-        self._named = {n for step in plan.steps for n in step.own.loads | step.deferred} | {name}
-        self._named |= {each.id for each in last.values() if type(each) is ast.Name}
-        bound = {
-            n for s in plan.steps for n in s.binds if plan.past.imported_as(n, s.index + 1) != n
-        }
-        self._header = Header({*plan.ways, *self._named, *bound})
+        self.packages = surroundings.packages_used(plan)
+        self._named = {n for step in plan.steps for n in step.needs | step.deferred | step.binds}
+        self._named |= {target.path[0] for target in plan.ways if not target.module}
+        aliases = {each.alias for _, each in plan.imports if each.alias != each.module}
+        modules = {each.alias for _, each in plan.imports} - aliases
+        self._header = Header((self._named | aliases) - modules)
         self._saved = SavedFiles(self.folder.name, self._header)
         self.files = self._saved.contents
         self._preamble: list[str] = []
-        pieces = layout.pieces_of(
-            plan, {s for s in plan.steps if not self._hoist(s)}, self._settings
-        )
-        self._add_unseen_imports()
-        pieces += self._value_pieces() + [self._state_of(each) for each in generators]
-        body = layout.joined(layout.in_order(pieces))
-        words = plan.found.attributes | plan.found.named | plan.found.words
-        needs_ranks = bool({"init_process_group", "RANK", "LOCAL_RANK", "WORLD_SIZE"} & words)
-        main = Main(name, plan.values[name], self._header).text(last, plan.values, needs_ranks)
-        self.text = self._compose(name, body, main)
-        self._check()
+        pieces = [*self._import_pieces(), *self._step_pieces(), *self._value_pieces()]
+        self._pieces = layout.in_order(pieces) + [self._state_of(each) for each in states]
+        body, self._offsets = layout.joined(self._pieces)
+        early, withheld = self._variable_lines()
+        code = "\n".join([*early, body])
+        has_ranks = bool(_RANK_WORDS & self._notebook.reach.words)
+        required = [each for each in withheld if re.search(rf"""['"]{each}['"]""", body)]
+        needs = Needs(has_ranks, _sets_own_port(code), required)
+        main = Main(name, self._notebook, self._header, call)
+        ending = main.text(needs)
+        self.command = main.command(self._as_typed(path), needs)
+        self._is_exact = main.is_exact
+        self.notes += main.notes
+        self.text = self._compose(name, early, body, ending)
+        self._first_line = self.text[: self.text.rindex(body)].count("\n") + 1
+        self._last_line = self._first_line + body.count("\n")
+        self._vet()
 
-    def _hoist(self, step: Step) -> bool:
-        """Moves an import to the header, unless its place matters."""
-        node = step.node
-        if not isinstance(node, ast.Import | ast.ImportFrom):
-            return False
-        module = getattr(node, "module", None) or ""
-        wanted = [a for a in node.names if {*bound_by(a)} & (self._named | self._plan.ways.keys())]
-        others = [each for each in self._plan.steps if each is not step]
-        is_late = module and any(
-            each.index < step.index and module.partition(".")[0] in packages and each.own.writes
-            for each, packages in self._settings.items()
+    @property
+    def folder_constant(self) -> str:
+        return self._saved.constant
+
+    @staticmethod
+    def _as_typed(path: Path) -> str:
+        return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+    def piece_at(self, line: int) -> Piece | None:
+        if not self._first_line <= line <= self._last_line:
+            return None
+        return self._pieces[bisect.bisect_right(self._offsets, line - self._first_line) - 1]
+
+    def line(self, number: int) -> str:
+        return self.text.split("\n")[number - 1].strip()
+
+    def _must_stay_in_place(self, moment: int, source: Import) -> bool:
+        """Tell whether an import would give something else at the top of the script."""
+        earlier = [step for step in self._plan.steps if step.index < moment]
+        if any(source.alias in step.binds for step in earlier):
+            return True
+        if any(
+            at < moment and each.alias == source.alias and each != source
+            for at, each in self._plan.imports
+        ):
+            return True
+        is_data = (
+            is_local(source.module) and global_(source.alias) not in self._notebook.reach.slots
         )
-        is_contested = any(
-            self._plan.past.imported_as(n, each.index + 1)
-            != self._plan.past.imported_as(n, step.index + 1)
-            for alias in wanted
-            for n in bound_by(alias)
-            for each in others
-            if n in each.binds
+        settings = [step for step in earlier if step in self.settings.chains]
+        return bool(source.member) and any(
+            (step.own.stores and source.member in step.own.attributes)
+            or (
+                is_data
+                and source.alias not in step.needs
+                and not callable(self._notebook.reach.scope.get(source.alias))
+            )
+            for step in settings
         )
-        if is_late or is_contested:
-            return False
-        for alias in wanted:
-            if (module or alias.name).partition(".")[0] == "xspawn":
-                names = bound_by(alias)[0], alias.name if module else ""
-                text = stand_ins.guarded_import(self._plan, self._header, *names)
-                self._preamble = sorted({*self._preamble, text})
-            elif module:
-                self._header.add(module, alias.name, alias.asname or "")
+
+    def _import_pieces(self) -> list[Piece]:
+        """Put the imports into the header, and return those whose place matters."""
+        pieces = []
+        for moment, source in sorted(self._plan.imports):
+            if source.module.partition(".")[0] == "xspawn":
+                text = stand_ins.guarded_import(self._plan, self._header, source)
+                self._preamble += [] if text in self._preamble else [text]
+            elif self._must_stay_in_place(moment, source):
+                alone = Header(set())
+                alone.add(*source)
+                pieces.append(Piece(alone.text(), moment, moment, {"<all>"}, {source.alias}))
             else:
-                self._header.add(alias.name, alias=alias.asname or "")
-        return True
+                self._header.add(*source)
+        self._add_unnamed_imports()
+        return pieces
 
-    def _add_unseen_imports(self) -> None:
+    def _add_unnamed_imports(self) -> None:
+        """Add the imports that bind no name of their own: submodules, features and set-up."""
         plan = self._plan
-        for name, dotted in plan.imports.items():
-            module, _, member = dotted.partition(":")
-            self._header.add(module, member, name)
-        for step in plan.past.all:
-            if getattr(step.node, "module", "") == "__future__":
-                for alias in vars(step.node)["names"]:
+        code = [each for step in plan.steps for each in (step.own, *step.own.functions)]
+        attributes = {word for each in code for word in each.attributes}
+        roots = {each.module for _, each in plan.imports if not each.member}
+        for step in self._notebook.steps.all:
+            if isinstance(step.node, ast.ImportFrom) and step.node.module == "__future__":
+                for alias in step.node.names:
                     self._header.add("__future__", alias.name)
-        if "display" in self._named and "display" not in plan.values:
+        for module in self._notebook.history.imports:
+            parts = module.split(".")
+            if module not in sys.modules or not (
+                prefixes := roots & {*itertools.accumulate(parts, "{}.{}".format)}
+            ):
+                continue
+            depth = known = max(prefixes, key=len).count(".") + 1
+            while depth < len(parts) and parts[depth] in attributes:
+                depth += 1
+            is_hidden = parts[0] in self._header.taken
+            if depth > known and not is_hidden and not self._comes_with_parent(parts[:depth]):
+                self._header.add(".".join(parts[:depth]))
+        if "display" in self._named and "display" not in self._notebook.reach.scope:
             self._preamble.append("display = print")
         if effective := surroundings.imports_for_their_effect(plan):
             load = self._header.name_of("importlib", "import_module")
-            self._preamble.append(
-                "\n".join(
-                    ["# These set up other libraries.", *(f'{load}("{m}")' for m in effective)]
-                )
-            )
+            lines = ["# These set up other libraries.", *(f'{load}("{m}")' for m in effective)]
+            self._preamble.append("\n".join(lines))
             self.packages.update(each.partition(".")[0] for each in effective)
 
+    def _comes_with_parent(self, parts: list[str]) -> bool:
+        """Tell whether the script has this submodule without a further import."""
+        name = ".".join(parts)
+        imported = (f"{each.module}.{each.member}." for _, each in self._plan.imports)
+        is_always_there = name in ("os.path", "numpy.random", "numpy.linalg", "torch.nn")
+        return is_always_there or any(each.startswith(f"{name}.") for each in imported)
+
+    def _step_pieces(self) -> list[Piece]:
+        firsts: dict[str, int] = {}
+        for step in self._notebook.steps.all:
+            firsts.setdefault(layout.shape_of(step), step.index)
+        pieces = []
+        for step in self._plan.steps:
+            reads = step.needs | ({"<all>"} if step.own.calls or step.needs else set())
+            writes = step.binds | {name for name in step.changes if not self._is_module(name)}
+            seeds, draws = self._notebook.chains.numbers_of(step)
+            writes |= {f"<{name} numbers>" for name in seeds | draws}
+            writes |= {"<all>"} if step in self.settings.chains else set()
+            rank = firsts.get(layout.shape_of(step), step.index)
+            pieces.append(Piece(layout.text_of(step), step.index, rank, reads, writes, step))
+        return pieces
+
+    def _is_module(self, name: str) -> bool:
+        return type(self._notebook.reach.scope.get(name)) is type(sys)
+
+    def _expression_for(self, target: Target) -> str:
+        if not target.module:
+            return str(target)
+        return ".".join([self._header.name_of(target.module), *target.path])
+
+    def _piece_for(self, targets: tuple[Target, ...], value: str, reads: set[str]) -> Piece:
+        """Place an assignment after the steps that make what it needs, or an earlier value."""
+        steps, plan = self._notebook.steps, self._plan
+        names = {target.path[0] for target in targets if not target.module}
+        binders = [steps.binder(name, steps.now) for name in names | reads]
+        earlier: list[Step] = [each for each in binders if each]
+        earlier += [step for step in plan.steps if names & (step.binds | step.changes)]
+        moment = max((step.index for step in earlier), default=-1) + 0.5
+        rank: float = next((step.index for step in steps.all if step.binds & names), moment)
+        writes = set(names)
+        if not all(target.is_global for target in targets):
+            moment = rank = steps.now
+            writes.add("<all>")
+        text = f"{', '.join(map(self._expression_for, targets))} = {value}"
+        return Piece(text, moment, rank, {*reads, "<all>"}, writes, targets=targets)
+
     def _value_pieces(self) -> list[Piece]:
-        plan, pieces = self._plan, []
-        for name, text in sorted(plan.literals.items()):
-            text = text.replace("\0", self._header.name_of("os")) if "\0" in text else text
-            pieces.append(layout.for_values(plan, (name,), f"{name} = {text}", set()))
-        changed = {
-            name for step in plan.steps for each in step.own.functions for name in each.writes
-        }
-        for names, saved in sorted(plan.saved.items()):
-            if saved.has_views and changed & {*names}:
-                raise plan.refuse(
-                    min(changed & {*names}),
-                    "it is changed in place, and a file would not keep its views",
-                )
-            text = f"{', '.join(names)} = {self._saved.add('_and_'.join(names)[:100], saved)}"
-            pieces.append(layout.for_values(plan, names, text, saved.definitions))
+        pieces = []
+        for target, literal in sorted(self._plan.literals.items()):
+            text = literal.text
+            if literal.variables:
+                text = text.replace(values.OS, self._header.name_of("os"))
+            pieces.append(self._piece_for((target,), text, set()))
+        for targets, saved in sorted(self._plan.saved.items()):
+            stem = re.sub(r"\W+", "_", "_and_".join(map(str, targets)))[:100]
+            loading = self._saved.add(stem, saved)
+            pieces.append(self._piece_for(targets, loading, saved.definitions))
         return pieces
 
     def _state_of(self, generator: str) -> Piece:
-        module, getter, setter = _STATES[generator]
-        state = eval(f"module.{getter}()", {"module": sys.modules[module]})
-        loading = self._saved.add(f"{generator}_random_state", values.save(state))
+        getter, setter = _STATES[generator]
+        state = eval(f"module.{getter}()", {"module": sys.modules[generator]})
+        loading = self._saved.add(f"{generator}_random_state", values.save(state, {}))
         self.notes.append(
             f"{generator}'s random numbers go on from the notebook's, by a saved state."
         )
+        self.packages.add(generator)
         text = "# Random numbers go on from where the notebook was.\n"
-        text += f"{self._header.name_of(module)}.{setter}({loading})"
-        return Piece(
-            text, now := self._plan.past.now + 1, now, writes={f"<{generator} numbers>", "<all>"}
-        )
+        text += f"{self._header.name_of(generator)}.{setter}({loading})"
+        return Piece(text, 0, 0)
 
-    def _before_libraries(self, local: dict[str, str]) -> list[str]:
-        header, lines = self._header, []
-        for name, value in sorted(surroundings.variables_set(self._plan).items()):
-            if self._plan.secrets.find(value):
-                self.notes.append(f"{name} looks like a secret, and is left for you to set.")
+    def _variable_lines(self) -> tuple[list[str], list[str]]:
+        """Return the lines that set the environment's variables, and the variables left unset."""
+        lines, withheld = [], []
+        for name, value in sorted(self._notebook.variables.items()):
+            if self._notebook.secrets.in_text(value):
+                self.notes.append(f"{name} may be a secret, and its value is not in the script.")
+                withheld.append(name)
             else:
-                place = f"{header.name_of('os')}.environ[{values.quoted(name)}]"
+                place = f"{self._header.name_of('os')}.environ[{values.quoted(name)}]"
                 lines.append(f"{place} = {values.quoted(value)}")
+        return lines, withheld
+
+    def _path_lines(self, local: dict[str, str]) -> list[str]:
+        header, lines = self._header, []
         for folder in sorted({*local.values()} - {str(self._path.parent)}):
             relative = values.quoted(os.path.relpath(folder, self._path.parent))
             here = f"{header.name_of('pathlib', 'Path')}(__file__).parent"
@@ -156,51 +261,66 @@ class Script:
         return lines
 
     def _needs(self) -> tuple[list[str], dict[str, str]]:
-        """Packages with their versions, and local modules with the folders that they are in."""
-        known, versions, local = importlib.metadata.packages_distributions(), set(), {}
+        """Return packages with their versions, and local modules with the folders they are in."""
+        versions, local = set(), {}
         for package in sorted(self.packages - sys.stdlib_module_names - {"xspawn"}):
             module: Any = sys.modules.get(package)
             if imports.is_local(module):
                 local[package] = str(Path(module.__file__).parents[hasattr(module, "__path__")])
-            elif names := known.get(package):
+            elif folders := self._folders_of_namespace(module):
+                local[package] = str(Path(folders[0]).parent)
+            elif names := self._notebook.distributions.get(package):
                 versions.add(f"{names[0]} {importlib.metadata.version(names[0])}")
-            else:
+            elif module and not package.startswith("_"):
                 versions.add(f"{package} {getattr(module, '__version__', '')}".strip())
         return sorted(versions, key=str.lower), local
 
-    def _compose(self, name: str, body: str, main: str) -> str:
+    @staticmethod
+    def _folders_of_namespace(module: object) -> list[str]:
+        """Return the user's folders of a package that has no `__init__.py`."""
+        folders = [] if imports.file_of(module) else list(getattr(module, "__path__", ()))
+        return [each for each in folders if imports.is_local_file(os.path.join(each, ""))]
+
+    def _summary(self, name: str, needs: str) -> str:
+        how = "This repeats the notebook's latest run:" if self._is_exact else "To run it:"
+        self.notes.append(f"{how} {self.command}")
+        command = self.command.replace("\\", "\\\\").replace('"""', '\\"\\"\\"')
+        lines = [f"Runs {name}. Exported from a notebook.", how, f"    {command}", needs]
+        return '"""' + "\n\n".join(lines) + '\n"""'
+
+    def _compose(self, name: str, early: list[str], body: str, main: str) -> str:
         header, (versions, local) = self._header, self._needs()
-        early, blocks = self._before_libraries(local), self._preamble + self._saved.preamble()
+        early, blocks = early + self._path_lines(local), self._preamble + self._saved.preamble()
         needs = ", ".join(["Python {}.{}".format(*sys.version_info), *versions])
-        own = ", ".join(local)
-        self.notes.append(f"It needs {needs}{f', and your {own}' * bool(own)}.")
-        read = sorted(
-            {path for step in self._plan.steps for path in self._plan.judge.files.get(step, ())}
+        self.notes.append(
+            f"It needs {needs}" + (f", and your {', '.join(local)}." if local else ".")
         )
-        self.notes += [f"It reads {', '.join(read)}."] * bool(read)
-        summary = f'"""Runs {name}. Exported from a notebook, with {needs}."""'
-        if len(summary) > 88:
-            summary = f'"""Runs {name}. Exported from a notebook.\n\n{needs}\n"""'
-        start = (
-            [header.text(True), "\n".join(early), header.text(False)] if early else [header.text()]
-        )
-        parts = [Piece(text, 0, 0) for text in (summary, *start, *blocks, body, main) if text]
-        text = parts[0].text
+        start = [header.text()]
+        if early:
+            start = [header.text(True), "\n".join(early), header.text(False)]
+        parts = [text for text in (self._summary(name, needs), *start, *blocks, body, main) if text]
+        text = parts[0]
         for earlier, later in itertools.pairwise(parts):
-            last = re.findall(r"(?m)^[^\s#)\]}].*", earlier.text)[-1]
-            first = re.findall(r"(?m)^[^\s#].*", later.text)[0]
+            last = re.findall(r"(?m)^[^\s#)\]}].*", earlier)[-1]
+            first = re.findall(r"(?m)^[^\s#].*", later)[0]
             is_wide = any(re.match(r"(def|class|async def) |@", line) for line in (last, first))
-            text += "\n" * (2 + is_wide) + later.text
+            text += ("\n\n\n" if is_wide else "\n\n") + later
         return text
 
-    def _check(self) -> None:
-        if variable := self._plan.secrets.find(self.text):
-            raise NotExported(
-                f"the script would spell out a secret ({variable}), in a comment or a default."
-            )
+    def _vet(self) -> None:
         try:
             compile(self.text, str(self._path), "exec", dont_inherit=True)
         except SyntaxError as error:
+            line = (error.text or self.line(error.lineno or 1)).strip()
+            raise NotExported(f"`{line}` cannot stand in a script: {error.msg}.") from None
+        if secret := self._notebook.secrets.in_source(self.text, ast.parse(self.text)):
+            raise NotExported(f"the script would spell out a secret ({secret.origin}).")
+        for step in self._plan.steps:
+            if any("get_ipython" in each.loads for each in step.own.functions):
+                why = "it uses a magic or a ! command, which only IPython has"
+                raise self._notebook.refuse(global_(min(step.binds, default="it")), why)
+        if self._path.stem in self.packages:
+            hidden = self._path.stem
             raise NotExported(
-                f"`{(error.text or '').strip()}` cannot stand in a script: {error.msg}."
-            ) from None
+                f"{self._path.name} would hide the module {hidden}, which it imports."
+            )

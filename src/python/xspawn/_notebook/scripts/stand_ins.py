@@ -2,28 +2,34 @@
 
 import ast
 
-from xspawn._notebook.scripts.header import Header
+from xspawn._notebook.scripts.header import Header, Import
 from xspawn._notebook.scripts.plan import Plan
+from xspawn._notebook.scripts.reach import global_
 
 _FUNCTIONS = {"report": ("**numbers", "None"), "stopping": ("", "False")}
 
 
-def _refuse_others(plan: Plan, name: str, member: str) -> None:
+def _refuse_others(plan: Plan, source: Import) -> None:
     for step in plan.steps:
-        used = {member} if member and name in step.own.loads | step.deferred else set()
-        for node in ast.walk(step.node) if not member else ():
-            if type(node) is ast.Attribute and getattr(node.value, "id", "") == name:
-                used.add(node.attr)
+        if source.member:
+            used = {source.member} if source.alias in step.own.loads | step.deferred else set()
+        else:
+            attributes = (node for node in ast.walk(step.node) if isinstance(node, ast.Attribute))
+            used = {
+                each.attr for each in attributes if getattr(each.value, "id", "") == source.alias
+            }
         if others := used - _FUNCTIONS.keys():
             why = f"it uses xspawn.{min(others)}, which a script lacks"
-            raise plan.refuse(min(step.binds, default=name), why)
+            raise plan.notebook.refuse(global_(min(step.binds, default=source.alias)), why)
 
 
-def guarded_import(plan: Plan, header: Header, name: str, member: str) -> str:
-    """`name` is what the notebook calls the package, or that member of it."""
-    _refuse_others(plan, name, member)
+def guarded_import(plan: Plan, header: Header, source: Import) -> str:
+    """Return an import of xspawn, or of a member of it, that also works without xspawn."""
+    _refuse_others(plan, source)
+    name, member = source.alias, source.member
     line = f"from xspawn import {member}" if member else "import xspawn"
-    line += f" as {name}" * (name != (member or "xspawn"))
+    if name != (member or "xspawn"):
+        line += f" as {name}"
     if member:
         instead = "\n    def {}({}):\n        return {}".format(name, *_FUNCTIONS[member])
     else:

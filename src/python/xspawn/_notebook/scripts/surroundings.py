@@ -6,160 +6,215 @@ import re
 import sys
 
 from xspawn._base import imports
-from xspawn._errors import NotExported
-from xspawn._notebook.scripts.log import GENERATORS
+from xspawn._notebook.scripts import secret_texts
+from xspawn._notebook.scripts.chains import Chain, Effort, Unknown
+from xspawn._notebook.scripts.effects import last_word, root_of
+from xspawn._notebook.scripts.layout import shape_of
 from xspawn._notebook.scripts.plan import Plan
-from xspawn._notebook.scripts.steps import Step, Unknown
-from xspawn._transfer.state import intent
-from xspawn._transfer.state.statements import chain_of
+from xspawn._notebook.scripts.reach import is_local
+from xspawn._notebook.scripts.steps import Step
 
+GENERATORS = ("random", "numpy", "torch")
 # Any code may be affected by what is set in these.
-_EVERYWHERE = {"warnings", "sys", "copyreg", "codecs", "locale", "builtins", "abc"}
-_DRAWING = {
-    "random": set[str](),
-    "numpy": {"sklearn", "scipy"},
-    "torch": {"torch", "transformers", "lightning", "pytorch_lightning"},
-}
+_EVERYWHERE = {"warnings", "logging", "sys", "copyreg", "codecs", "locale", "builtins", "dotenv"}
+_SETTER = re.compile(
+    r"(?i)_?(set|use|register|unregister|enable|disable|config|basicconfig|add_|rc$|filterwarn|"
+    r"simplefilter|load_dotenv|field_size_limit|activate|pandas$)"
+)
+_NEVER_DRAWING = {"numpy", "pandas", "xspawn"}  # Unless code asks them for random numbers.
 
 
-def modules_used(plan: Plan) -> set[str]:
-    named = {plan.past.imported_as(name, plan.past.now) for name in plan.ways}
-    named |= plan.found.own_modules | plan.found.imports | {*plan.imports.values()}
-    named.update(module for each in plan.saved.values() for module in each.modules)
-    named.update(package for step in plan.steps for package in plan.judge.packages(step))
-    packages = [*{re.split("[.:]", name)[0] for name in named if name} - {"__main__", ""}]
-    for package in packages:
-        if imports.is_local(module := sys.modules.get(package)):
-            homes = (intent.home_of(each).partition(".")[0] for each in list(vars(module).values()))
-            packages += {*homes} - {*packages, "__main__", "builtins"}
-    return {*packages}
+def packages_used(plan: Plan) -> set[str]:
+    modules = {*plan.notebook.reach.modules, *(source.module for _, source in plan.imports)}
+    modules.update(module for each in plan.saved.values() for module in each.modules)
+    return {name.partition(".")[0] for name in modules} - {"__main__", "", "None"}
 
 
-def shape_of(step: Step) -> str:
-    """The same for two runs of a statement of which the user has changed a value."""
-    node = step.node
-    if step.own.binds:
-        return f"{type(node).__name__} {sorted(step.own.binds)}"
-    match node:
-        case ast.Assign(targets=targets):
-            return " = ".join(map(ast.unparse, targets))
-        case ast.Expr(ast.Call(callee, args, keywords)):
-            keys = [ast.unparse(each) for each in args[:-1]] + [str(each.arg) for each in keywords]
-            return f"{ast.unparse(callee)}({keys})"
-    return ast.unparse(node)
+class Settings:
+    """The statements that seem to have set up the libraries and local modules of a script."""
 
+    def __init__(self, plan: Plan, changed_in: dict[str, set[str]], sets_variables: bool) -> None:
+        """`changed_in` gives, by package, the cells that are known to have changed something."""
+        self.chains: dict[Step, Chain] = {}
+        self.on_trial: set[Step] = set()  # They stay only if the check sees them change something.
+        self.left_out: dict[Step, str] = {}
+        self._plan, self._steps = plan, plan.notebook.steps
+        self._changed_in, self._sets_variables = changed_in, sets_variables
+        used: set[str] = set()
+        # What a setting needs may bring in further packages.
+        while not used >= packages_used(plan) | _EVERYWHERE:
+            used |= packages_used(plan) | _EVERYWHERE
+            for step in self._candidates(used):
+                self._take(step)
+            plan.settle()
 
-def _is_replaced(step: Step, later: Step) -> bool:
-    is_setter = type(step.node) is ast.Assign or any(
-        re.match("set|use$", chain_of(call.func).name) for call in step.own.calls[:1]
-    )
-    return is_setter and shape_of(step) == shape_of(later) and not step.own.binds
+    def _package_at(self, name: str, step: Step) -> str:
+        source = self._steps.import_of(name, step.index + 1)
+        return source.module.partition(".")[0] if source else ""
 
+    def _evidently_sets(self, step: Step) -> set[str]:
+        """Return the packages that the step assigns into, or whose setter it calls."""
+        found: set[str] = set()
+        is_for_effect = not step.own.binds or step.is_definition
+        for code in step.active if is_for_effect else ():
+            setters = [call for call in code.calls if _SETTER.match(last_word(call.func))]
+            names = code.stores | {root_of(call.func) for call in setters}
+            if "rcParams" in code.attributes or "options" in code.attributes:
+                names |= code.touches
+            found.update(self._package_at(name, step) for name in names)
+        words = {word for code in step.active for word in code.attributes}
+        if words & {"environ", "path", "argv", "stdout", "stderr"}:
+            found -= {"os", "sys"}  # Variables and the search path have lines of their own.
+        is_drawing = step.words & {"plot", "show", "figure", "subplots", "imshow"}
+        has_other_work = len(step.active) > 1 and (step.own.has_loop or is_drawing)
+        return set() if has_other_work else found - {""}
 
-def add_settings(plan: Plan) -> dict[Step, set[str]]:
-    """Returns them, each with the packages that it sets up."""
-    used = modules_used(plan) | _EVERYWHERE
-    sites: dict[tuple[str, int], set[str]] = {}
-    for title, site in plan.notebook.watch.ledger.listing():
-        sites.setdefault((site.cell, site.line), set()).add(re.split(r"[.\[ ]", title)[0])
-    found: dict[Step, set[str]] = {}
-    for step in plan.past.all:
-        above = plan.notebook.lines_above.get(step.ran.file, 0)
-        lines = range(step.node.lineno + above, (step.node.end_lineno or 0) + above + 1)
-        packages = set().union(*(sites.get((step.ran.cell, line), ()) for line in lines))
-        if step.own.calls or step.own.writes:
-            packages |= step.ran.sets_up - {"builtins"}  # How figures are shown is kept there.
-        is_seeding = len(step.own.calls) == 1 and plan.judge.seeds(step) and not step.runs
-        # Before xspawn was loaded, or in a magic, it is known only from its text.
-        if not step.ran.file and type(step.node) in (ast.Expr, ast.Assign) and not step.own.binds:
-            callees = [chain_of(call.func).name for call in step.own.calls[:1]]
-            if step.own.writes or any(map(intent.is_verb, callees)):
-                packages |= plan.judge.packages(step) - {"os", "sys"}
-        if (
-            packages & used
-            and not is_seeding
-            and not step.is_import
-            and "get_ipython" not in step.own.loads
-        ):
-            found[step] = packages & used
-    for step, packages in list(found.items()):
-        later = next(
-            (each for each in found if each.index > step.index and _is_replaced(step, each)), None
+    def _may_set(self, step: Step) -> set[str]:
+        """Return the packages for which the step is worth a trial."""
+        label, lessons = self._steps.cells[step.cell].label, self._plan.lessons
+        packages = self._steps.packages_of(step)
+        for name in step.own.stores | step.own.touches:
+            binder = self._steps.binder(name, step.index)
+            packages |= self._steps.packages_of(binder) if binder else set()
+        if step.is_import or not (step.own.words or step.own.stores):
+            return set()
+        found = packages & lessons.wide_packages
+        is_bare_call = isinstance(step.node, ast.Expr) and step.changes
+        if is_bare_call or (step.is_definition and step.own.calls):
+            found |= {each for each in packages if label in self._changed_in.get(each, ())}
+        return found
+
+    def _reads_variables_in(self, step: Step) -> bool:
+        """Tell whether the step fills the environment from a file."""
+        stores = any(
+            "environ" in each.attributes and each.stores | each.touches for each in step.code
         )
-        between = [
-            s for s in plan.steps if later and step.index < s.index < later.index and s.own.calls
-        ]
-        if later and not any(plan.judge.packages(each) & packages for each in between):
-            del found[step]
-            continue
+        is_from_file = "open" in step.words or "read_text" in step.words
+        is_from_file |= any(map(self._plan.notebook.secrets.is_from_outside, step.needs))
+        return self._sets_variables and stores and is_from_file and secret_texts.reads_outside(step)
+
+    def _candidates(self, used: set[str]) -> list[Step]:
+        plan, found = self._plan, list[Step]()
+        may_run = plan.notebook.chains.may_run
+        for step in self._steps.all:
+            if step in plan.lessons.idle_settings or "get_ipython" in step.own.loads:
+                continue
+            packages = self._evidently_sets(step) & used
+            is_local_call = any(map(is_local, packages)) and not step.own.stores
+            if plan.notebook.chains.numbers_of(step)[0] and len(step.words) == 1:
+                continue  # It only seeds.
+            if not may_run and (any(map(is_local, packages)) or len(step.active) > 1):
+                continue
+            if (packages and not is_local_call) or (may_run and self._reads_variables_in(step)):
+                found.append(step)
+            elif may_run and (packages or self._may_set(step) & used):
+                found.append(step)
+                self.on_trial.add(step)
+        return [step for step in found if not self._is_replaced(step, found)]
+
+    def _is_replaced(self, step: Step, others: list[Step]) -> bool:
+        """Tell whether a later step sets the same, with no statement of the script in between."""
+        words = step.own.words
+        is_setter = all(re.match("set|use|filterwarn|simplefilter", word) for word in words)
+        for later in (each for each in others if each.index > step.index):
+            is_same = ast.dump(step.node) == ast.dump(later.node) and is_setter
+            is_newer = shape_of(step) == shape_of(later) and not step.own.binds
+            if is_same or (is_newer and all(re.match("set|use", word) for word in words)):
+                between = (s for s in self._plan.steps if step.index < s.index < later.index)
+                return not any(each.own.calls and each not in others for each in between)
+        return False
+
+    def _take(self, step: Step) -> None:
+        plan, chains = self._plan, self._plan.notebook.chains
+        if step in self.chains or step in self.left_out:
+            return
         try:
-            plan.take(plan.follow([step], is_strict=False))
+            if step in chains.failed:
+                raise Unknown("it fails in a new process")
+            chain = chains.follow([step], Effort.COSTLY, None if chains.may_run else {step})
         except Unknown as unknown:
-            text = f"what {step.place} has set in {min(packages)} cannot be exported: {unknown}."
-            raise NotExported(text) from None
-    plan.finish()
-    return found
+            if step not in self.on_trial:
+                self.left_out[step] = str(unknown)
+            return
+        # A function that it puts into a library looks up its globals later.
+        chain.wanted |= {name for name in step.deferred if plan.notebook.reach.is_there(name)}
+        self.chains[step] = chain
+        plan.take(chain)
 
 
 def imports_for_their_effect(plan: Plan) -> list[str]:
-    """Those that the notebook has made, that set up a library which the script uses, and that none
-    of the script's own imports brings with it."""
-    used, effects = modules_used(plan), plan.notebook.watch.tracking.effects
+    """Return the notebook's imports that set up a library of the script's, and that it lacks."""
+    history = plan.notebook.history
+    used, effects = packages_used(plan), history.watch.tracking.effects
     found = []
-    for module in plan.notebook.imports:
+    for module in history.imports:
         package = module.partition(".")[0]
-        changed = {
-            p for name, each in effects.items() if name.partition(".")[0] == package for p in each
-        }
-        is_local = imports.is_local(sys.modules.get(module))
-        changed -= set() if is_local else sys.stdlib_module_names
+        changed: set[str] = set()
+        for name, packages in effects.items():
+            changed |= packages if name.partition(".")[0] == package else set()
+        if not imports.is_local(sys.modules.get(module)):
+            changed -= sys.stdlib_module_names
         if module in sys.modules and package not in used | {"xspawn"} and changed & used:
             found.append(module)
     return found
 
 
-def variables_set(plan: Plan) -> dict[str, str]:
-    """Those of the environment that a cell names, and that have changed since the start."""
-    before, texts = (
-        plan.notebook.log.first_variables,
-        {each.source for each in plan.notebook.log.entries},
-    )
-    earlier = {each.source for each in plan.notebook.log.entries if not each.file}
-    found = {}
+def variables_set(sources: list[str], first: dict[str, str]) -> dict[str, str]:
+    """Return the variables of the environment that a cell names, and that a cell has set."""
+    text, found = "\n".join(sources), {}
     for name, value in os.environ.items():
-        pattern = rf"""['"(]{re.escape(name)}\b"""
-        is_changed = before.get(name) != value and any(re.search(pattern, text) for text in texts)
-        if is_changed or any(re.search(rf"{pattern}.\] *=[^=]", text) for text in earlier):
+        pattern = rf"""['"(, ]{re.escape(name)}\b"""
+        is_changed = first.get(name) != value and re.search(pattern, text)
+        # A cell that ran before xspawn was loaded shows only in its text.
+        if is_changed or re.search(rf"""environ\[{pattern}.\] *=[^=]|'env', '{name}[= ]""", text):
             found[name] = value
     return found
 
 
-def add_generators(plan: Plan) -> list[str]:
-    """A function that draws goes on from the notebook's state. Returns the generators whose state
-    must be saved, since the script's statements do not lead to it."""
-    used, now, saved = modules_used(plan), plan.past.now, []
-    units = [each for step in plan.steps for each in step.own.functions]
-    reseeded = set().union(
-        *(plan.judge.seeded_by(call, now) for each in units for call in each.calls)
-    )
-    words = plan.found.attributes | plan.found.named
-    for generator in GENERATORS:
-        may_draw = _DRAWING[generator] & used or {
-            "random": "random" in used,
-            "numpy": {"numpy", "pandas"} & used and {"random", "sample"} & words,
-        }.get(generator)
-        seeders = {step for step in plan.past.all if generator in plan.judge.seeds(step)}
-        if not may_draw or not seeders or generator in reseeded:
+def _is_seeded_first(plan: Plan, generator: str, name: str) -> bool:
+    """Tell whether the function seeds the generator before it does anything else."""
+    steps, doubts = plan.notebook.steps, plan.notebook.chains.doubts
+    binder = steps.binder(name, steps.now)
+    for node in getattr(binder.node, "body", ()) if binder and binder.is_definition else ():
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
             continue
-        try:
-            chain = plan.follow_generator(generator)
-        except Unknown:
-            chain = None
-        if chain and all(
-            step in seeders or step.is_import or step.is_definition for step in chain.steps
-        ):
+        call = node.value if isinstance(node, ast.Expr) else None
+        if not isinstance(call, ast.Call) or not (seeded := doubts.seeded_by(call, steps.now)):
+            return False
+        if generator in seeded:
+            return True
+    return False
+
+
+def generators_that_go_on(plan: Plan, name: str) -> list[str]:
+    """Return the global generators that the notebook has seeded, and the function may draw from."""
+    notebook, used = plan.notebook, packages_used(plan)
+    others = {each for each in used - sys.stdlib_module_names if not is_local(each)}
+    words = {word for word in notebook.reach.words if re.search("rand|sample|shuffle|choice", word)}
+    sources = {source.module for _, source in plan.imports}
+    may_draw = {
+        "random": "random" in used or others - _NEVER_DRAWING - {"torch", "scipy", "sklearn"},
+        "numpy": words or "numpy.random" in sources or others - _NEVER_DRAWING - {"torch"},
+        "torch": others - _NEVER_DRAWING - {"scipy", "sklearn", "matplotlib"},
+    }
+    return [
+        generator
+        for generator in GENERATORS
+        if generator in sys.modules
+        and may_draw[generator]
+        and (generator == "random" or used & (others | {"numpy"}))
+        and notebook.chains.since_seeding(generator, notebook.steps.now)
+        and not _is_seeded_first(plan, generator, name)
+    ]
+
+
+def add_seeds(plan: Plan, generators: list[str]) -> None:
+    """Keep the statement that seeded a generator, if nothing seems to have drawn from it since."""
+    chains = plan.notebook.chains
+    for generator in generators if chains.may_run else ():
+        seeder, *draws = chains.since_seeding(generator, plan.notebook.steps.now)
+        if not draws and not chains.numbers_of(seeder)[1] and not seeder.own.binds:
+            chain = Chain()
+            chains.add_if_possible(chain, seeder, Effort.USUAL)
             plan.take(chain)
-        else:
-            saved.append(generator)
-    plan.finish()
-    return saved
+    plan.settle()

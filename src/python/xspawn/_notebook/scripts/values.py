@@ -2,24 +2,17 @@
 
 import io
 import math
-import os
+import operator
 import pickle
-import re
 import sys
 import types
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from xspawn._transfer import kinds
+from xspawn._notebook.scripts.secret_texts import Secrets
 
+OS = "\0"  # In a literal, this stands for the script's name of the module `os`.
 _MOST_ITEMS, _LONGEST_LITERAL, _WIDTH = 200, 4000, 88
-_SECRET_NAME = re.compile(
-    r"(?i)(^|_)(token|secret|passw(or)?d|pwd|credentials?|(api|access|private)_?key)($|_)"
-)
-_SECRET_TEXT = re.compile(
-    r"\b(hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pous]_\w{20,}|AKIA[0-9A-Z]{16}|xox[bp]-[\w-]{10,})"
-)
 _BRACKETS: dict[type, tuple[str, str]] = {
     list: ("[", "]"),
     tuple: ("(", ")"),
@@ -29,98 +22,91 @@ _BRACKETS: dict[type, tuple[str, str]] = {
 }
 
 
-class Secrets:
-    """Texts that must not be written, each with the variable that is to hold it."""
-
-    def __init__(self, values: dict[str, Any]) -> None:
-        self.variables: dict[str, str] = {}
-        named = [*os.environ.items(), *values.items()]
-        named += [
-            pair for v in values.values() if type(v) is dict and len(v) < 100 for pair in v.items()
-        ]
-        for name, value in named:
-            if type(name) is str and type(value) is str and self._is_one(name, value):
-                self.variables.setdefault(value, re.sub(r"\W", "_", name).upper())
-
-    @staticmethod
-    def _is_one(name: str, text: str) -> bool:
-        if _SECRET_TEXT.fullmatch(text):
-            return True
-        is_password = "passw" in name.lower() and len(text) >= 4
-        is_path = name.upper().endswith(("PWD", "FILE", "PATH", "DIR", "URL")) and "/" in text
-        is_opaque = re.fullmatch(r"[\w./+=:~-]{8,}", text) and not re.fullmatch(
-            r"[a-z_]{,12}", text
-        )
-        return bool(_SECRET_NAME.search(name) and (is_password or is_opaque) and not is_path)
-
-    def find(self, data: str | bytes) -> str:
-        """The variable of one that is in there; else empty."""
-        for text, variable in self.variables.items():
-            if text in data if isinstance(data, str) else text.encode(errors="replace") in data:
-                return variable
-        return "a token" if isinstance(data, str) and _SECRET_TEXT.search(data) else ""
-
-
 def quoted(text: str | bytes) -> str:
     shown = repr(text)
     at = shown.index(shown[-1])
     return f'{shown[:at]}"{shown[at + 1 : -1]}"' if shown[-1] == "'" and '"' not in shown else shown
 
 
-def literal(
-    value: object, secrets: Secrets, read: Callable[[str], str], indent: int = 0
-) -> str | None:
-    """`read` gives the expression for a variable of the environment."""
-    met: set[int] = set()
+class Literal(NamedTuple):
+    text: str
+    variables: dict[str, str]  # The secrets that it reads from the environment.
 
-    def write(value: Any, indent: int, start: int) -> str:
-        cls = type(value)
-        if cls is str and value in secrets.variables:
-            return read(secrets.variables[value])
-        if cls in (str, bytes):
-            if len(value) > _LONGEST_LITERAL or secrets.find(value):
-                raise ValueError
+
+class _LiteralWriter:
+    """Its methods raise ValueError for a value that has no literal."""
+
+    def __init__(self, secrets: Secrets | None) -> None:
+        self.variables: dict[str, str] = {}
+        self._secrets = secrets
+        self._met: set[int] = set()
+
+    def _terms(self, text: str) -> list[str]:
+        """Return expressions whose sum is the text, with each secret read from a variable."""
+        found = self._secrets.in_text(text) if self._secrets else []
+        if not found:
+            return [quoted(text)] if text else []
+        known, secret = found[0]
+        if not secret.variable:
+            raise ValueError
+        self.variables[secret.variable] = known
+        before, _, after = text.partition(known)
+        reading = f"{OS}.environ[{quoted(secret.variable)}]"
+        return [*self._terms(before), reading, *self._terms(after)]
+
+    def _text(self, value: str | bytes) -> str:
+        if len(value) > _LONGEST_LITERAL:
+            raise ValueError
+        if isinstance(value, str):
+            return " + ".join(self._terms(value)) or '""'
+        if not (self._secrets and self._secrets.in_text(value.decode(errors="surrogateescape"))):
             return quoted(value)
+        terms = self._terms(value.decode())
+        return f"{terms[0]}.encode()" if len(terms) == 1 else f"({' + '.join(terms)}).encode()"
+
+    def write(self, value: Any, indent: int, column: int) -> str:
+        cls = type(value)
+        if cls in (str, bytes):
+            return self._text(value)
         if cls is float and not math.isfinite(value):
             return f'float("{value}")'
         if cls in (type(None), bool, int, float, range):
             return repr(value)
-        if (
-            cls not in _BRACKETS
-            or len(value) > _MOST_ITEMS
-            or (id(value) in met and cls not in (tuple, frozenset))
-        ):
-            raise ValueError
-        met.add(id(value))
-        if len(met) > _MOST_ITEMS:
+        is_shared = id(value) in self._met and cls not in (tuple, frozenset)
+        self._met.add(id(value))
+        if cls not in _BRACKETS or is_shared or max(len(value), len(self._met)) > _MOST_ITEMS:
             raise ValueError
         inner = indent + 4
-        if cls is dict:
-            keys = [write(key, inner, inner) for key in value]
-            items = [
-                f"{k}: {write(v, inner, inner + len(k) + 2)}"
-                for k, v in zip(keys, value.values(), strict=True)
-            ]
-        else:
-            items = [write(each, inner, inner) for each in value]
-        if cls in (set, frozenset) and not items:
-            return f"{cls.__name__}()"
-        items = sorted(items) if cls in (set, frozenset) else items
+        items = []
+        for each in value:
+            items.append(item := self.write(each, inner, inner))
+            if cls is dict:
+                items[-1] += ": " + self.write(value[each], inner, inner + len(item) + 2)
+        if cls in (set, frozenset):
+            if not items:
+                return f"{cls.__name__}()"
+            items.sort()
         opening, closing = _BRACKETS[cls]
-        line = opening + ", ".join(items) + "," * (cls is tuple and len(items) == 1) + closing
-        if start + len(line) <= _WIDTH and "\n" not in line:
+        comma = "," if cls is tuple and len(items) == 1 else ""
+        line = opening + ", ".join(items) + comma + closing
+        if column + len(line) <= _WIDTH and "\n" not in line:
             return line
-        return (
-            opening
-            + "".join(f"\n{' ' * inner}{each}," for each in items)
-            + f"\n{' ' * indent}{closing}"
-        )
+        rows = "".join(f"\n{' ' * inner}{each}," for each in items)
+        return f"{opening}{rows}\n{' ' * indent}{closing}"
 
+
+def literal(value: object, secrets: Secrets | None, column: int = 0) -> Literal | None:
+    """Return the value as Python's text that starts in this column, if it is plain and small."""
+    writer = _LiteralWriter(secrets)
     try:
-        text = write(value, 0, indent)
+        text = writer.write(value, 0, column)
     except (ValueError, RecursionError):
         return None
-    return text if len(text) <= 2 * _LONGEST_LITERAL else None
+    return Literal(text, writer.variables) if len(text) <= 2 * _LONGEST_LITERAL else None
+
+
+def is_plain(value: object) -> bool:
+    return literal(value, None) is not None
 
 
 @dataclass
@@ -129,7 +115,6 @@ class Saved:
     data: bytes
     definitions: set[str]  # The notebook's, which loading it looks up.
     modules: set[str]
-    has_views: bool
 
     @property
     def suffix(self) -> str:
@@ -141,44 +126,95 @@ class _Nowhere:
         pass
 
 
+class _Call:
+    """Loading a pickle of this makes the call."""
+
+    def __init__(self, function: Any, *args: object) -> None:
+        self._reduced = function, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+def _base_of(array: Any) -> Any:
+    base = array
+    while type(base.base) is type(array):
+        base = base.base
+    return base
+
+
 class _Survey(pickle.Pickler):
-    def __init__(self) -> None:
+    """Finds out what a value holds, without copying its buffers."""
+
+    def __init__(self, named: dict[int, str]) -> None:
         super().__init__(_Nowhere(), 5, buffer_callback=lambda buffer: False)
         self.definitions: set[str] = set()
         self.modules: set[str] = set()
-        self.bases: list[object] = []
+        self.arrays: dict[int, list[Any]] = {}  # By the address of the array that they view.
+        self.with_gradients: list[Any] = []
+        self._named = named
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
-        is_code = issubclass(cls, (type, types.FunctionType)) or kinds.kind_of(obj)
+        if id(obj) in self._named:
+            self.definitions.add(self._named[id(obj)])
+            return tuple, ()
+        is_code = issubclass(cls, type | types.FunctionType)
         module = str(getattr(obj, "__module__", "") if is_code else cls.__module__)
         self.modules.add(module)
-        if module.partition(".")[0] in ("xspawn", "multiprocessing", "IPython") or cls is object:
+        if module.partition(".")[0] in ("xspawn", "multiprocessing", "IPython"):
             raise pickle.PicklingError(f"it holds a {cls.__name__}, which has no meaning in a file")
         if is_code and module == "__main__":
             self.definitions.add(obj.__qualname__.partition(".")[0])
+        elif module == "__main__" and id(cls) in self._named:
+            self.definitions.add(self._named[id(cls)])
         if module == "torch.storage" and not is_code:
             return tuple, ()
-        if cls.__name__ == "ndarray":
-            base = obj
-            while type(base.base) is cls:
-                base = base.base
-            self.bases.append(base)
+        if module == "numpy" and cls.__name__ == "ndarray":
+            self.arrays.setdefault(id(_base_of(obj)), []).append(obj)
+        elif module.startswith("torch") and hasattr(cls, "grad") and obj.is_leaf:
+            self.with_gradients += [] if obj.grad is None else [obj]
         return NotImplemented
 
 
-def save(value: Any) -> Saved:
-    """Raises whatever pickle does."""
-    (survey := _Survey()).dump(value)
-    stream, package = io.BytesIO(), type(value).__module__.partition(".")[0]
-    if type(value).__name__ == "ndarray" and not value.dtype.hasobject:
+def _pickler_for(survey: _Survey, named: dict[int, str]) -> type[pickle.Pickler]:
+    class Pickler(pickle.Pickler):
+        """Refers to a lambda by its global's name, and keeps views of one array as views."""
+
+        def reducer_override(self, obj: Any) -> Any:
+            if id(obj) in named:
+                return named[id(obj)]
+            if type(obj).__name__ != "ndarray" or (base := _base_of(obj)) is obj:
+                return NotImplemented
+            is_shared = len(survey.arrays.get(id(base), ())) > 1
+            if not is_shared or not base.flags.forc or base.dtype.hasobject:
+                return NotImplemented
+            offset = obj.ctypes.data - base.ctypes.data
+            return type(obj), (obj.shape, obj.dtype, base, offset, obj.strides)
+
+    return Pickler
+
+
+def save(value: Any, named: dict[int, str]) -> Saved:
+    """Return the content of a file for the value, or raise whatever pickle does.
+
+    `named` gives, by address, the globals that are the notebook's functions and classes.
+    """
+    survey, stream = _Survey(named), io.BytesIO()
+    survey.dump(value)
+    pickler, package = _pickler_for(survey, named), type(value).__module__.partition(".")[0]
+    if package == "numpy" and type(value).__name__ == "ndarray" and not value.dtype.hasobject:
         form = "numpy"
         sys.modules["numpy"].save(stream, value)
     elif any(module.partition(".")[0] == "torch" for module in survey.modules):
         form = "torch"
-        sys.modules["torch"].save(value, stream)
+        if survey.with_gradients:  # torch would leave them out.
+            setters = [_Call(setattr, each, "grad", each.grad) for each in survey.with_gradients]
+            value = _Call(operator.getitem, [value, *setters], 0)
+            survey.modules.add("operator")
+        module = types.SimpleNamespace(__name__="pickle", Pickler=pickler, dump=pickle.dump)
+        sys.modules["torch"].save(value, stream, pickle_module=module, pickle_protocol=2)
     else:
         form = "pandas" if package == "pandas" and not survey.definitions else "pickle"
-        pickle.dump(value, stream, 5)
-    has_views = len({*map(id, survey.bases)}) < len(survey.bases)
-    return Saved(form, stream.getvalue(), survey.definitions, survey.modules, has_views)
+        pickler(stream, 5).dump(value)
+    return Saved(form, stream.getvalue(), survey.definitions, survey.modules)

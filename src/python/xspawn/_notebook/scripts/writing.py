@@ -1,97 +1,214 @@
-"""xspawn.export: from the function to the files, of which none is touched unless all can be."""
+"""xspawn.export: plan a script, check it, and plan again until it gives the notebook's values."""
 
 import ast
-import contextlib
-import json
+import functools
+import importlib.metadata
 import os
+import re
+import sys
 import tempfile
+import warnings
 from pathlib import Path
+from typing import Any
 
+from IPython import get_ipython
 from IPython.display import display
 
-from xspawn import _core
+from xspawn._base import secrets as secret_forms
 from xspawn._errors import NotExported
 from xspawn._notebook import history
-from xspawn._notebook.scripts import checking, command_line
-from xspawn._notebook.scripts.plan import Plan
+from xspawn._notebook.scripts import (
+    arguments,
+    checking,
+    guard,
+    receipts,
+    statements,
+    surroundings,
+    values,
+)
+from xspawn._notebook.scripts.chains import Chains, Effort, Unknown
+from xspawn._notebook.scripts.module_state import Changes
+from xspawn._notebook.scripts.plan import Lessons, Notebook, Plan
+from xspawn._notebook.scripts.reach import Reach, global_
 from xspawn._notebook.scripts.script import Script
+from xspawn._notebook.scripts.secret_texts import Secrets
+from xspawn._notebook.scripts.steps import Step, Steps
+from xspawn._notebook.scripts.trial import Request
+from xspawn._notebook.scripts.verdict import CannotRun, Verdict
 from xspawn._notebook.tables import Table
 
-_VERSION = (
-    1  # Of a receipt: {"version", "digests": {path: digest}}. One that is lost costs a question.
-)
+_MOST_CHECKS = 20
+# In seconds: what a statement may take if its cell was slow, and if only load can make it slow.
+_SHORT_LIMIT, _USUAL_LIMIT = 5, 60
 
 
-def _receipt_of(path: Path) -> Path:
-    """It is not kept in the script, where each change would show twice."""
-    name = _core.digest(os.fsencode(path))
-    return Path(_core.jobs_folder()).with_name("exports") / f"{name}.json"
+@functools.cache
+def _distributions(modules_loaded: int) -> dict[str, list[str]]:
+    """This takes a second, and can have changed only if something has been imported since."""
+    return dict(importlib.metadata.packages_distributions())
 
 
-def _written_before(path: Path) -> dict[str, str]:
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        receipt = json.loads(_receipt_of(path).read_bytes())
-        return dict(receipt["digests"]) if receipt["version"] == _VERSION else {}
-    return {}
+class _Export:
+    def __init__(self, name: str, path: Path, may_run: bool) -> None:
+        self._name, self._path = name, path
+        self.notes: list[str] = []
+        cells = history.require()
+        past = cells.past
+        # The copy gets further names, for the arguments that no global holds.
+        scope = dict(cells.namespace.target())
+        steps = Steps(past, statements.read(past, get_ipython().transform_cell), scope)
+        launch = past.launches.get(getattr(scope[name], "__name__", ""))
+        self._call = arguments.latest_call(name, steps, scope, launch)
+        given = {key: each.value for key, each in self._call.given.items()}
+        secrets = Secrets({**given, **scope}, steps, past.first_variables)
+        self._argument_steps = self._name_arguments(scope, steps, secrets)
+        reach = Reach(cells, scope, steps)
+        self._changes = Changes(cells.watch)
+        sources = [cell.source for cell in past.cells]
+        self.notebook = Notebook(
+            cells,
+            steps,
+            reach,
+            secrets,
+            Chains(steps, reach, secrets, may_run),
+            self._changes.titles,
+            surroundings.variables_set(sources, past.first_variables),
+            _distributions(len({name.partition(".")[0] for name in sys.modules})),
+        )
+        self._lessons = Lessons()
 
+    def _name_arguments(
+        self, scope: dict[str, Any], steps: Steps, secrets: Secrets
+    ) -> dict[str, Step]:
+        """Give a global to each argument that needs one. Return the steps that compute some."""
+        found = {}
+        for key, given in self._call.given.items():
+            literal = values.literal(given.value, secrets)
+            is_inline = literal and not literal.variables and not given.expression
+            if given.lost or given.name or is_inline:
+                continue
+            given.name, given.is_copy = "latest_" + re.sub(r"\W", "_", key), True
+            while given.name in scope:
+                given.name += "_"
+            if given.expression and self._call.step:
+                found[key] = steps.beside(self._call.step, f"{given.name} = {given.expression}")
+            else:
+                scope[given.name] = given.value
+        return found
 
-def _digest(path: Path, data: bytes) -> str:
-    """git may have changed a script's line ends."""
-    return _core.digest(data.replace(b"\r\n", b"\n") if path.suffix == ".py" else data)
+    def _add_arguments(self, plan: Plan) -> None:
+        """An argument's expression has no value to be compared with, so it must leave no doubt."""
+        chains = self.notebook.chains
+        for key, step in list(self._argument_steps.items()):
+            try:
+                if (
+                    step in chains.failed
+                    or chains.numbers_of(step)[1]
+                    or chains.doubts.cost_of(step)
+                ):
+                    raise Unknown("cannot be computed again")
+                chain = chains.follow([step], Effort.COSTLY)
+                if chain.steps != {step}:
+                    raise Unknown("needs values that have changed since")
+                plan.take(chain)
+            except Unknown:
+                text = self._call.given[key].expression
+                why = f"the latest call gave it `{text}`, which may not give the same again"
+                self._call.given[key] = arguments.Given(lost=why, may_be_text=False)
+                del self._argument_steps[key]
+        for key, given in self._call.given.items():
+            if given.name and key not in self._argument_steps:
+                plan.want(given.name)
 
+    def _plan(self) -> tuple[Plan, surroundings.Settings, list[str]]:
+        plan = Plan(self.notebook, self._lessons)
+        plan.want(self._name)
+        self._add_arguments(plan)
+        plan.settle()
+        withholds = any(map(self.notebook.secrets.in_text, self.notebook.variables.values()))
+        settings = surroundings.Settings(plan, self._changes.cells, withholds)
+        generators = surroundings.generators_that_go_on(plan, self._name)
+        surroundings.add_seeds(plan, generators)
+        return plan, settings, generators
 
-def _check(script: Script, path: Path, plan: Plan) -> None:
-    # Beside the real one, since it finds its neighbours by its own place.
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as folder:
-        draft = Path(folder, path.name)
-        text = script.text.replace("(__file__).parent /", "(__file__).parent.parent /")
-        draft.write_text(text, encoding="utf-8")
-        (saved := draft.with_name(script.folder.name)).mkdir()
+    def _check(self, plan: Plan, script: Script, draft: Path) -> checking.Outcome:
+        reach, cells = self.notebook.reach, self.notebook.steps.cells
         for name, data in script.files.items():
-            (saved / name).write_bytes(data)
-        names = [name for name, (way, _) in plan.ways.items() if way != "definition"]
-        for name in checking.compare(draft, plan.values, names):
-            raise plan.refuse(
-                name, "the script's statements give another value than the notebook has"
-            )
+            (draft / name).write_bytes(data)
+        lines = {node.lineno: script.piece_at(node.lineno) for node in ast.parse(script.text).body}
+        steps = {line: piece.step for line, piece in lines.items() if piece and piece.step}
+
+        def limit_at(line: int) -> float:
+            if line not in steps or steps[line].is_definition or steps[line].is_import:
+                return checking.LONG_LIMIT
+            is_slow = cells[steps[line].cell].seconds > _SHORT_LIMIT
+            return _SHORT_LIMIT if is_slow else _USUAL_LIMIT
+
+        request = Request(
+            script.text,
+            str(self._path),
+            (script.folder_constant, str(draft)),
+            {target: reach.slots.get(target) for target in plan.ways},
+            [name for name in reach.named.values() if global_(name) in plan.ways],
+            reach.notebook_words,
+            self._changes.places,
+            {line for line, step in steps.items() if step in script.settings.on_trial},
+        )
+        variables = {k: v for each in plan.literals.values() for k, v in each.variables.items()}
+        return checking.run(request, variables, limit_at)
+
+    def _checked(self, draft: Path) -> tuple[Plan, Script]:
+        for _ in range(_MOST_CHECKS):
+            plan, settings, generators = self._plan()
+            script = Script(plan, settings, self._name, self._path, self._call, [])
+            outcome = self._check(plan, script, draft)
+            if Verdict(plan, script, outcome).is_right and outcome.findings:
+                break
+        else:
+            why = f"no script gave the notebook's values in {_MOST_CHECKS} checks"
+            raise self.notebook.refuse(global_(self._name), why)
+        ours, theirs = guard.generator_states(), outcome.findings.generators
+        if states := [each for each in generators if ours[each] != theirs.get(each)]:
+            script = Script(plan, settings, self._name, self._path, self._call, states)
+        read = {path for report in outcome.reports.values() for path in report.files_read}
+        if read := {
+            path for path in read if not path.startswith(str(draft)) and os.path.isfile(path)
+        }:
+            self.notes.append(f"It reads {', '.join(sorted(read))}.")
+        if unset := self._changes.differing(outcome.findings.places, script.packages):
+            self.notes.append(f"Unlike the notebook, it does not set {', '.join(unset)}.")
+        return plan, script
+
+    def run(self) -> tuple[Plan, Script]:
+        if self.notebook.chains.may_run:
+            with tempfile.TemporaryDirectory(dir=self._path.parent, prefix=".export-") as draft:
+                return self._checked(Path(draft))
+        plan, settings, generators = self._plan()
+        return plan, Script(plan, settings, self._name, self._path, self._call, generators)
 
 
-def _write(path: Path, files: dict[Path, bytes], overwrite: bool) -> None:
-    before = _written_before(path)
-    digests = {str(file): _digest(file, data) for file, data in files.items()}
-    for file in (each for each in files if each.exists() and not overwrite):
-        if _digest(file, file.read_bytes()) not in (before.get(str(file)), digests[str(file)]):
-            how = (
-                "has been edited since it was exported"
-                if str(file) in before
-                else "exists, and export did not write it"
-            )
-            raise FileExistsError(f"{file} {how}. Choose another name, or pass overwrite=True.")
-    drafts = {file: file.with_name(f".{file.name}.draft") for file in files}
-    try:
-        for file, data in files.items():
-            file.parent.mkdir(exist_ok=True)
-            drafts[file].write_bytes(data)
-        for file, draft in drafts.items():
-            with contextlib.suppress(FileNotFoundError):
-                draft.chmod(file.stat().st_mode)
-            draft.replace(file)
-    finally:
-        for draft in drafts.values():
-            draft.unlink(missing_ok=True)
-    with contextlib.suppress(OSError):
-        for old in map(Path, before.keys() - digests.keys()):
-            if old.exists() and _digest(old, old.read_bytes()) == before[str(old)]:
-                old.unlink()
-    with contextlib.suppress(OSError):
-        _receipt_of(path).parent.mkdir(0o700, parents=True, exist_ok=True)
-        _receipt_of(path).write_text(json.dumps({"version": _VERSION, "digests": digests}))
+def _account(done: _Export, plan: Plan, script: Script, path: Path) -> Table:
+    notebook = done.notebook
+    rows = [
+        [str(target), notebook.cell_of(target), way.how, way.remark]
+        for target, way in sorted(plan.ways.items())
+        if way.how != "definition"
+    ]
+    wrote = (
+        f"Wrote {path.name}, and {script.folder.name}/." if script.files else f"Wrote {path.name}."
+    )
+    notes = [wrote, *done.notes]
+    for step, why in script.settings.left_out.items():
+        notes.append(f"It leaves out `{ast.unparse(step.node).splitlines()[0]:.60}`: {why}.")
+    hide = functools.partial(secret_forms.mask, known=notebook.secrets.texts())
+    rows = [[*row[:3], hide(row[3])] for row in rows]
+    return Table(["name", "cell", "comes from", "note"], rows, [*map(hide, notes), *script.notes])
 
 
 def export(fn: object, given: str | os.PathLike[str], overwrite: bool, check: bool) -> Path:
-    notebook, path = history.require(), Path(given).expanduser().resolve()
-    scope = notebook.namespace.target()
-    names = [name for name, value in scope.items() if value is fn and name[0] != "_"]
+    scope, path = history.require().namespace.target(), Path(given).expanduser().resolve()
+    names = [name for name, value in scope.items() if value is fn]
+    names = [name for name in names if not re.fullmatch(r"_+|_\d+", name)]
     if not callable(fn) or isinstance(fn, type) or not names:
         raise TypeError(
             f"export takes a function that the notebook has under a name, not {fn!r:.80}"
@@ -101,28 +218,19 @@ def export(fn: object, given: str | os.PathLike[str], overwrite: bool, check: bo
     if not path.parent.is_dir():
         raise FileNotFoundError(f"there is no folder {path.parent}")
     name = next((each for each in names if each == getattr(fn, "__name__", "")), names[0])
-    last = command_line.last_arguments(notebook.log, name, fn)
-    last = {key: node for key, node in last.items() if getattr(node, "id", name) in scope}
-    plan = Plan(notebook, [name, *(node.id for node in last.values() if type(node) is ast.Name)])
-    script = Script(plan, name, path, last)
-    if path.stem in script.packages:
-        raise NotExported(f"{path.name} would hide the module {path.stem}, which it imports.")
-    if check:
-        _check(script, path, plan)
+    # Looking into values sets off libraries' warnings about their deprecated parts.
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            done = _Export(name, path, may_run=check)
+            plan, script = done.run()
+        except CannotRun as hindrance:
+            try:
+                done = _Export(name, path, may_run=False)
+                plan, script = done.run()
+            except NotExported as refusal:
+                raise NotExported(f"{refusal} Nothing is checked, since {hindrance}.") from None
+            done.notes.append(f"It is not checked, since {hindrance}.")
     files = {script.folder / file: data for file, data in script.files.items()}
-    _write(path, {**files, path: script.text.encode()}, overwrite)
-    rows = [
-        [key, notebook.cell_of(notebook.namespace, key), way, remark]
-        for key, (way, remark) in sorted(plan.ways.items())
-        if way != "definition"
-    ]
-    notes = [
-        f"Wrote {path.name}" + f", and {script.folder.name}/" * bool(files) + ".",
-        *script.notes,
-    ]
-    notes += [
-        f"`{key}` is `{ast.unparse(node)}` unless you give it, as in the latest call."
-        for key, node in last.items()
-    ]
-    display(Table(["name", "cell", "comes from", "note"], rows, notes))
+    receipts.write(path, {**files, path: script.text.encode()}, overwrite)
+    display(_account(done, plan, script, path))
     return path

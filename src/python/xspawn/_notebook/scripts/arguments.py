@@ -1,0 +1,187 @@
+"""What the notebook's latest call of a function was given, as far as that is known for certain."""
+
+import ast
+import builtins
+import inspect
+import pickle
+from dataclasses import dataclass, field
+from typing import Any
+
+from xspawn._notebook.scripts import launches, values
+from xspawn._notebook.scripts.chains import is_constant
+from xspawn._notebook.scripts.digests import Digester
+from xspawn._notebook.scripts.effects import COMPREHENSIONS, FUNCTIONS, arguments_of, last_word
+from xspawn._notebook.scripts.steps import Step, Steps
+
+_NOT_CALLING = frozenset("export extract explain help print getsource signature".split())
+_SIZE_NAMES = frozenset("world_size world size nprocs num_procs n_gpus num_gpus ngpus".split())
+_CONDITIONAL = (ast.For, ast.While, ast.If, ast.IfExp, ast.BoolOp, ast.Match, *COMPREHENSIONS)
+
+
+@dataclass
+class Given:
+    """One argument. It has a `value`, unless `expression` or `lost` is set."""
+
+    value: Any = None
+    name: str = ""  # A global that holds it.
+    is_copy: bool = False  # That global exists only in the script.
+    expression: str = ""  # The call's own text, whose value the notebook has not kept.
+    lost: str = ""  # Why it is not known.
+    may_be_text: bool = True  # For a lost one: whether an option could stand for it.
+
+
+@dataclass
+class LatestCall:
+    given: dict[str, Given] = field(default_factory=dict)
+    from_launcher: dict[str, str] = field(default_factory=dict)  # Each has torchrun's variable.
+    nprocs: int = 0
+    variables: dict[str, str] = field(default_factory=dict)
+    step: Step | None = None
+    is_known: bool = False
+
+
+def _bind(function: Any, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the arguments by parameter. Those of `*args` are under "*0", "*1" and so on."""
+    signature = inspect.signature(function)
+    try:
+        bound = signature.bind_partial(*args, **kwargs).arguments
+    except TypeError:  # The function has been changed since.
+        return None
+    found = {}
+    for name, given in bound.items():
+        kind = signature.parameters[name].kind
+        if kind is inspect.Parameter.VAR_POSITIONAL:
+            found.update({f"*{index}": each for index, each in enumerate(given)})
+        elif kind is inspect.Parameter.VAR_KEYWORD:
+            found.update(given)
+        else:
+            found[name] = given
+    return found
+
+
+def _from_record(argument: launches.Argument, scope: dict[str, Any]) -> Given:
+    now = scope.get(argument.name)
+    is_still_there = id(now) == argument.address and type(now).__name__ == argument.type_name
+    if argument.copy is not None:
+        try:
+            value = pickle.loads(argument.copy)
+        except Exception:  # Its class is gone.
+            value = argument
+        if value is not argument:
+            digester = Digester({}, frozenset())
+            is_same = is_still_there and digester.of(value).content == digester.of(now).content
+            if values.is_plain(value) or not is_same:
+                return Given(value)
+    if is_still_there:
+        return Given(now, argument.name)
+    why = f"the latest launch was given a {argument.type_name} that the notebook no longer has"
+    return Given(lost=why, may_be_text=False)
+
+
+def _from_launch(launch: launches.Launch, function: Any, scope: dict[str, Any]) -> LatestCall:
+    bound = _bind(function, launch.args, launch.kwargs)
+    call = LatestCall(nprocs=launch.nprocs, variables=launch.variables, is_known=bound is not None)
+    call.given = {name: _from_record(each, scope) for name, each in (bound or {}).items()}
+    names = list(call.given)
+    if launch.passes_rank and names:
+        call.from_launcher[names[0]] = "LOCAL_RANK" if names[0] == "local_rank" else "RANK"
+    elif not launch.nprocs and "rank" in names and type(call.given["rank"].value) is int:
+        # A loop has started a process for each rank, and this was the last.
+        call.from_launcher["rank"], call.nprocs = "RANK", call.given["rank"].value + 1
+    for name, given in call.given.items():
+        is_count = type(given.value) is int and given.value == call.nprocs
+        if is_count and name in _SIZE_NAMES and (call.from_launcher or name == "world_size"):
+            call.from_launcher[name] = "WORLD_SIZE"
+    for name in call.from_launcher:
+        del call.given[name]
+    return call
+
+
+def _calls_in(node: ast.AST, name: str) -> list[tuple[ast.Call, bool]]:
+    """Return the calls of the function, each with whether it has run exactly once."""
+    found, pending = [], [(node, True)]
+    while pending:
+        node, is_once = pending.pop()
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "") == name:
+            found.append((node, is_once))
+        is_once = is_once and not isinstance(node, (*_CONDITIONAL, *FUNCTIONS))
+        pending += [(child, is_once) for child in ast.iter_child_nodes(node)]
+    return sorted(found, key=lambda each: (each[0].end_lineno, each[0].end_col_offset))
+
+
+def _may_call(step: Step, name: str) -> bool:
+    if step.is_definition:
+        return False
+    for code in step.active:
+        for call in code.calls:
+            is_passed = any(getattr(each, "id", "") == name for each in arguments_of(call))
+            is_called = getattr(call.func, "id", "") == name
+            if is_called or (is_passed and last_word(call.func) not in _NOT_CALLING):
+                return True
+    return False
+
+
+class _Text:
+    """Reads the arguments of a call in a cell, where no record of their values exists."""
+
+    def __init__(self, step: Step, steps: Steps, scope: dict[str, Any]) -> None:
+        self._step, self._steps, self._scope = step, steps, scope
+
+    def _is_unchanged(self, name: str) -> bool:
+        step, steps = self._step, self._steps
+        if name not in self._scope:
+            return hasattr(builtins, name) and not steps.binder(name, steps.now)
+        is_rebound = steps.binder(name, steps.now) is not steps.binder(name, step.index)
+        return not is_rebound and steps.last_change(name) <= step.index
+
+    def _earlier_constant(self, name: str) -> Given | None:
+        makers = self._steps.makers(name, self._step.index)
+        match [each.node for each in makers if is_constant(each)]:
+            case [ast.Assign([ast.Name()], value)] if len(makers) == 1:
+                if name not in self._step.binds:
+                    return Given(ast.literal_eval(value))
+        return None
+
+    def given(self, node: ast.expr, is_once: bool) -> Given:
+        try:
+            return Given(ast.literal_eval(node))
+        except (ValueError, TypeError):
+            pass
+        names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+        is_local = self._step.own.has_loop and not names <= self._step.needs
+        is_unchanged = not is_local and all(map(self._is_unchanged, names))
+        if isinstance(node, ast.Name) and node.id in self._scope and is_unchanged:
+            return Given(self._scope[node.id], node.id)
+        is_global = isinstance(node, ast.Name) and not is_local
+        if is_global and (earlier := self._earlier_constant(ast.unparse(node))):
+            return earlier
+        if is_unchanged and is_once:
+            return Given(expression=ast.unparse(node))
+        held = [self._scope[name] for name in names & self._scope.keys()]
+        why = f"the latest call, in {self._step.place}, gave it `{ast.unparse(node)}`"
+        return Given(
+            lost=f"{why}, whose value is gone", may_be_text=all(map(values.is_plain, held))
+        )
+
+
+def latest_call(
+    name: str, steps: Steps, scope: dict[str, Any], launch: launches.Launch | None
+) -> LatestCall:
+    step = next((each for each in reversed(steps.all) if _may_call(each, name)), None)
+    calls = _calls_in(step.node, name) if step else []
+    if launch and (
+        step is None or step.cell < launch.cell or (step.cell == launch.cell and not calls)
+    ):
+        return _from_launch(launch, scope[name], scope)
+    if step is None or not calls:
+        return LatestCall()
+    call, is_once = calls[-1]
+    keywords = {each.arg: each.value for each in call.keywords if each.arg}
+    is_unpacked = len(keywords) < len(call.keywords) or ast.Starred in map(type, call.args)
+    bound = None if is_unpacked else _bind(scope[name], call.args, keywords)
+    # Of several calls under conditions, the last in the text need not be the last that ran.
+    if bound is None or (len(calls) > 1 and not is_once):
+        return LatestCall()
+    text = _Text(step, steps, scope)
+    given = {key: text.given(node, is_once) for key, node in bound.items()}
+    return LatestCall(given, step=step, is_known=True)

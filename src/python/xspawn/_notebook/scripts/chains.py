@@ -1,0 +1,166 @@
+"""Following a value back through the statements that seem to have made it."""
+
+import ast
+import enum
+from dataclasses import dataclass, field
+
+from xspawn._notebook.scripts import doubts, layout, values
+from xspawn._notebook.scripts.doubts import Doubts
+from xspawn._notebook.scripts.header import Import
+from xspawn._notebook.scripts.reach import Reach
+from xspawn._notebook.scripts.secret_texts import Secrets
+from xspawn._notebook.scripts.steps import Step, Steps
+
+
+class Unknown(Exception):
+    """Why the statements that made a value cannot be given."""
+
+
+class Effort(enum.IntEnum):
+    """How far to go for a value's statements. All but the first are for what cannot be saved."""
+
+    USUAL = 0
+    COSTLY = 1  # Statements that train or wait are run too.
+    WIDE = 2  # So is every statement that has used the value.
+
+
+@dataclass
+class Chain:
+    steps: set[Step] = field(default_factory=set)
+    optional: set[Step] = field(default_factory=set)  # The value may not need these.
+    wanted: set[str] = field(default_factory=set)  # The globals whose present values they need.
+    imports: set[tuple[int, Import]] = field(default_factory=set)  # Each with its moment.
+
+    def absorb(self, other: "Chain", is_optional: bool) -> None:
+        self.optional |= other.steps - self.steps if is_optional else other.optional
+        self.steps |= other.steps
+        self.wanted |= other.wanted
+        self.imports |= other.imports
+
+
+def is_constant(step: Step) -> bool:
+    """Tell whether the step only gives names to literals."""
+    if not isinstance(step.node, ast.Assign | ast.AnnAssign) or step.own.stores:
+        return False
+    try:
+        ast.literal_eval(step.node.value or step.node)
+    except (ValueError, TypeError, RecursionError):
+        return False
+    return True
+
+
+class Chains:
+    def __init__(self, steps: Steps, reach: Reach, secrets: Secrets, may_run: bool) -> None:
+        self.doubts = Doubts(steps, reach.scope)
+        self.may_run = may_run
+        # What the check has found out about steps.
+        self.barred: dict[Step, str] = {}
+        self.unsteady: dict[Step, str] = {}
+        self.failed: set[Step] = set()
+        self._steps, self._reach, self._secrets = steps, reach, secrets
+        self._seen: set[Step] = set()
+        self._followed: dict[tuple[object, ...], Chain | None] = {}
+        self._costs: dict[Step, str] = {}
+        self._draws: dict[Step, tuple[set[str], set[str]]] = {}
+
+    def _look_at(self, step: Step) -> None:
+        if step in self._seen:
+            return
+        self._seen.add(step)
+        if secret := self._secrets.in_source(layout.text_of(step), step.node):
+            why = (
+                f"{step.place} spells out a secret ({secret.origin}); read it from the environment"
+            )
+            self.barred[step] = why
+        elif why := doubts.effect_of(step) or self.doubts.slowness_of(step):
+            self.barred[step] = why
+        if why := self.doubts.unsteadiness_of(step):
+            self.unsteady[step] = why
+        self._costs[step] = "" if step.is_definition else self.doubts.cost_of(step)
+
+    def _object_to(self, step: Step, effort: Effort, is_forgiven: bool) -> None:
+        self._look_at(step)
+        if step in self.barred:
+            raise Unknown(self.barred[step])
+        if step in self.unsteady and not is_forgiven:
+            raise Unknown(self.unsteady[step])
+        if effort is Effort.USUAL and self._costs[step]:
+            raise Unknown(self._costs[step])
+        is_lambda = isinstance(getattr(step.node, "value", None), ast.Lambda)
+        if not (self.may_run or is_forgiven or is_lambda or is_constant(step)):
+            raise Unknown(f"the statements of {step.place} are not written without the check")
+
+    def numbers_of(self, step: Step) -> tuple[set[str], set[str]]:
+        """Return the global generators that the step seems to seed, and to draw from."""
+        if step not in self._draws:
+            self._draws[step] = self.doubts.seeds(step), self.doubts.draws(step)
+        return self._draws[step]
+
+    def since_seeding(self, generator: str, moment: int) -> list[Step]:
+        """Return the last step before `moment` that seeded a generator, and the draws since."""
+        found: list[Step] = []
+        for step in reversed(self._steps.all[:moment]):
+            seeds, draws = self.numbers_of(step)
+            if generator in seeds | draws:
+                found.insert(0, step)
+            if generator in seeds:
+                return found
+        return []
+
+    def _trace(self, name: str, step: Step, effort: Effort, chain: Chain) -> list[Step]:
+        """Note in the chain where the step gets a name from, or return the steps that make it."""
+        steps, reach = self._steps, self._reach
+        binder, last = steps.binder(name, step.index), steps.binder(name, steps.now)
+        is_current = binder is last and reach.is_there(name)
+        source = reach.import_for(name) if is_current else None
+        if source is None and binder and binder.is_import and not (is_current and reach.has(name)):
+            source = steps.import_of(name, step.index)
+        if source:
+            chain.imports.add((binder.index if binder else -1, source))
+            return []
+        if is_current and binder is None:
+            chain.wanted.add(name)
+            return []
+        if is_current and name not in step.changes:
+            # A definition keeps the object, so that it does not matter what has become of it.
+            is_final = step.is_definition or steps.last_change(name) <= step.index
+            is_needed = reach.has(name) or values.is_plain(reach.scope[name])
+            if is_final and (is_needed or step.is_definition or effort is not Effort.USUAL):
+                chain.wanted.add(name)
+                return []
+        return steps.makers(name, step.index)
+
+    def follow(self, first: list[Step], effort: Effort, forgiven: set[Step] | None = None) -> Chain:
+        """Return these steps with all that they need, or raise Unknown.
+
+        The `forgiven` ones may be unsteady, and are written even if nothing is run.
+        """
+        chain, pending = Chain(), list(first)
+        drawing: set[Step] = set()
+        while pending:
+            if (step := pending.pop()) in chain.steps:
+                continue
+            chain.steps.add(step)
+            is_forgiven = step in (forgiven or ()) or (step.is_definition and not self.may_run)
+            self._object_to(step, effort, is_forgiven)
+            for name in sorted(step.needs):
+                pending += self._trace(name, step, effort, chain)
+            seeds, draws = self.numbers_of(step)
+            for generator in draws - seeds:
+                drawing.update(self.since_seeding(generator, step.index))
+        for step in sorted(drawing - chain.steps, key=lambda each: each.index):
+            self.add_if_possible(chain, step, effort)
+        return chain
+
+    def add_if_possible(self, chain: Chain, step: Step, effort: Effort) -> None:
+        if step in chain.steps or step in self.failed:
+            return
+        key = step, effort, len(self.barred), len(self.unsteady), len(self.failed)
+        if key not in self._followed:
+            self._followed[key] = None
+            try:
+                self._followed[key] = self.follow([step], effort)
+            except Unknown:
+                return
+        if other := self._followed[key]:
+            chain.absorb(other, is_optional=True)

@@ -1,0 +1,101 @@
+"""Reading the state of libraries, in the notebook and in the check alike."""
+
+import re
+import sys
+from typing import Any, NamedTuple
+
+from xspawn._base import imports
+from xspawn._notebook.scripts import values
+from xspawn._transfer import registry
+from xspawn._transfer.registry import ABSENT
+from xspawn._transfer.state import paths, table
+from xspawn._transfer.state.watch import Watch
+
+# Of the table's settings, a script must have these as the notebook does. The others differ between
+# a kernel and a plain process, or are compared in another way.
+_COMPARED = ("numpy", "pandas", "torch", "decimal", "csv", "digits of an int")
+_NOT_COMPARED = ("seed", "operators", "callback", "sharing strategy")
+
+
+class Place(NamedTuple):
+    """Something inside a module that has changed since its import."""
+
+    module: str
+    steps: paths.Steps
+
+    def read(self) -> Any:
+        obj: Any = sys.modules.get(self.module, ABSENT)
+        try:
+            for step in self.steps:
+                obj = obj if obj is ABSENT else paths.read(obj, *step)
+        except Exception:  # A property may raise anything.
+            return ABSENT
+        return obj
+
+    def literal(self) -> str | None:
+        found = values.literal(self.read(), None)
+        return found.text if found else None
+
+
+def settings() -> dict[str, str]:
+    """Return the compared settings of the libraries that are imported, each as text."""
+    found = {}
+    for name in table.TABLE:
+        if name.startswith(_COMPARED) and not any(word in name for word in _NOT_COMPARED):
+            value = table.read(name)
+            if name == "pandas options" and value is not ABSENT:
+                value = {key: each for key, each in value.items() if not callable(each)}
+            if name == "numpy print options" and value is not ABSENT:
+                value = {**value, "formatter": sorted(value["formatter"] or ())}
+            if value is not ABSENT:
+                found[name] = repr(value)
+    return found
+
+
+def glance(places: list[Place]) -> list[object]:
+    """Return objects that stay the very same for as long as nothing changes in these places."""
+    seen: list[object] = []
+    for value in (place.read() for place in places):
+        seen.append(value)
+        if issubclass(type(value), dict):
+            seen += [*dict.keys(value), *dict.values(value)]
+        elif type(value) in (list, set):
+            seen += value
+    return seen
+
+
+class Changes:
+    """What the notebook's cells have changed inside modules, according to its ledger."""
+
+    def __init__(self, watch: Watch) -> None:
+        with registry.lock:
+            watch.hand_over(exact=True)
+            bindings = watch.ledger.bindings()
+            listing = [
+                (title, getattr(site, "cell", site)) for title, site in watch.ledger.listing()
+            ]
+            watch.ledger.release()
+        self.titles = [title for title, _ in listing]
+        self.places: list[Place] = []  # Without those that look like a library's caches.
+        self.cells: dict[str, set[str]] = {}  # By package, the cells that changed these places.
+        for name, payload in bindings.items():
+            module = name.partition(" ")[0]
+            if type(payload) is not tuple or not values.is_plain(payload[0]):
+                continue
+            title = paths.title(module, payload[0])
+            if imports.is_local(sys.modules.get(module)) or not re.search("(?i)cach|memo", title):
+                self.places.append(Place(module, payload[0]))
+                cells = self.cells.setdefault(module.partition(".")[0], set())
+                cells.update(str(cell) for each, cell in listing if each.startswith(title))
+
+    def differing(self, theirs: list[str | None], packages: set[str]) -> list[str]:
+        """Return the public, plain places of installed libraries that the check found otherwise."""
+        found = []
+        for place, literal in zip(self.places, theirs, strict=True):
+            title = paths.title(*place)
+            if place.module.partition(".")[0] not in packages or "._" in title:
+                continue
+            is_installed = not imports.is_local(sys.modules.get(place.module))
+            if is_installed and literal is not None and place.literal() not in (None, literal):
+                found.append(title)
+        return found

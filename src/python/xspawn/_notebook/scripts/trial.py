@@ -1,0 +1,124 @@
+"""The check's process. It runs a script a statement at a time, and reports on each.
+
+It reads a pickled `Request` from its input, and writes pickled events to its output: a line number
+before each statement, a `Report` after it, and at last the `Findings`.
+"""
+
+import ast
+import importlib
+import linecache
+import operator
+import os
+import pickle
+import sys
+import types
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+from xspawn._notebook.scripts import digests, guard, module_state
+from xspawn._notebook.scripts.digests import Digest, Digester, Target
+
+
+@dataclass
+class Request:
+    text: str
+    path: str  # Where the script is to be.
+    saved_in: tuple[str, str]  # The global that names the folder of its files, and their draft.
+    targets: dict[Target, frozenset[str] | None]  # A definition has its slots.
+    named: list[str]  # The globals that are definitions.
+    words: frozenset[str]
+    places: list[module_state.Place]
+    setting_lines: set[int]  # It is to tell whether these statements change a library's state.
+
+
+@dataclass
+class Report:
+    error: str = ""
+    effect: str = ""
+    chance: str = ""
+    has_set_something: bool = False
+    files_read: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Findings:
+    contents: dict[Target, str]  # It lacks the values that the script lacks.
+    sharing: dict[Target, list[tuple[int, Target, int]]]
+    settings: dict[str, str]
+    places: list[str | None]
+    generators: dict[str, object]
+
+
+def _run(node: ast.stmt, flags: int, request: Request, scope: dict[str, Any]) -> str:
+    try:
+        code = compile(ast.Module([node], []), request.path, "exec", flags, dont_inherit=True)
+        exec(code, scope)
+    except BaseException as error:  # It may call sys.exit.
+        return f"{type(error).__name__}: {error}"[:300]
+    return ""
+
+
+def _findings(request: Request, scope: dict[str, Any]) -> Findings:
+    named = {id(scope[name]): name for name in request.named if digests.home_of(scope.get(name))}
+    digester = Digester(named, request.words)
+    found: dict[Target, Digest] = {}
+    for target, slots in request.targets.items():
+        try:
+            found[target] = digester.of(target.read(scope), str(target), slots)
+        except Exception:  # The statements have not made it.
+            continue
+    return Findings(
+        {target: digest.content for target, digest in found.items()},
+        digests.sharing(found),
+        module_state.settings(),
+        [place.literal() for place in request.places],
+        guard.generator_states(),
+    )
+
+
+def _try(request: Request, events: IO[bytes]) -> None:
+    def tell(event: object) -> None:
+        pickle.dump(event, events)
+        events.flush()
+
+    script = sys.modules["__main__"] = types.ModuleType("__main__")
+    scope = vars(script)
+    scope["__file__"] = request.path
+    sys.argv = [request.path]
+    sys.path.insert(0, os.path.dirname(request.path))
+    linecache.cache[request.path] = 0, None, request.text.splitlines(True), request.path
+    flags = 0
+    watcher = guard.Guard()
+    # The last statement calls the function.
+    for node in ast.parse(request.text).body[:-1]:
+        if isinstance(node, ast.ImportFrom) and node.module == "__future__":
+            features = importlib.import_module("__future__")
+            flags |= sum({getattr(features, each.name).compiler_flag for each in node.names})
+        tell(node.lineno)
+        is_setting = node.lineno in request.setting_lines
+        settings = module_state.settings() if is_setting else {}
+        before = module_state.glance(request.places) if is_setting else []
+        watcher.begin()
+        error = _run(node, flags, request, scope)
+        watcher.end()
+        report = Report(error, watcher.effect, watcher.chance, files_read=watcher.files_read)
+        if is_setting:
+            after = module_state.glance(request.places)
+            is_same = len(before) == len(after) and all(map(operator.is_, before, after))
+            report.has_set_something = not is_same or settings != module_state.settings()
+        name, draft = request.saved_in
+        if name in scope:
+            scope[name] = type(scope[name])(draft)
+        tell(report)
+    watcher.begin()  # Comparing runs the values' hooks for pickle, and may import local modules.
+    tell(_findings(request, scope))
+
+
+def main() -> None:
+    request = pickle.load(sys.stdin.buffer)
+    events = os.fdopen(os.dup(1), "wb")
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nowhere, 0)
+    os.dup2(nowhere, 1)
+    _try(request, events)
+    os._exit(0)  # The script's exit handlers and threads are not to run.
