@@ -63,6 +63,15 @@ def test_a_failing_cell_is_named_by_the_number_in_its_traceback(xspawn):
     assert "Cell In[2]" in said and "cell 2 of a.ipynb failed" in said
 
 
+def test_a_saved_notebook_keeps_large_integers(xspawn):
+    data = {"list": [2**70 + 1, -(10**400), 2**63, 1e300, True], "text": f'\\" {2**70}\\'}
+    book = notebook_of(f"display({{'application/json': {data}}}, raw=True)", seed=2**100 + 1)
+    xspawn("run", xspawn.write("a.ipynb", book), "-o", "a.ipynb")
+    saved = json.loads((xspawn.folder / "a.ipynb").read_text())
+    assert repr(saved["cells"][0]["outputs"][0]["data"]["application/json"]) == repr(data)
+    assert saved["metadata"]["seed"] == 2**100 + 1
+
+
 ENTRY = notebook_of(
     "import os\nprint('cells ran')",
     "def train(word):\n    print(word, os.environ['RANK'], os.environ.get('EXTRA'))\n    return int(os.environ['RANK']) + 5",

@@ -1,5 +1,6 @@
 // By way of jupyter_client: xspawn/_programs/kernel_link.py is the other side.
 
+#include "cli/exact_json.hpp"
 #include "cli/kernel_link.hpp"
 #include "os/files.hpp"
 #include "os/folder.hpp"
@@ -39,7 +40,7 @@ public:
             std::this_thread::sleep_for(5ms); // It is ending.
             return std::nullopt;
         }
-        auto fields = json::parse(packet.data);
+        auto fields = parse_exactly(packet.data);
         return message{fields.at(0), fields.at(1), fields.at(2), std::move(fields.at(3))};
     }
 

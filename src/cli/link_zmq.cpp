@@ -1,5 +1,6 @@
 // The sockets are files in a private folder, so messages need no signature.
 
+#include "cli/exact_json.hpp"
 #include "cli/kernel_link.hpp"
 #include "os/files.hpp"
 #include "os/folder.hpp"
@@ -102,7 +103,7 @@ std::optional<kernel_link::message> zmq_link::receive() {
     const auto parent = json::parse(parts.peekstr(2));
     return message{is_output, json::parse(parts.peekstr(1)).at("msg_type"),
                    parent.is_object() ? parent.value("msg_id", "") : "",
-                   json::parse(parts.peekstr(4), nullptr, false)};
+                   parse_exactly(parts.peekstr(4), false)};
 }
 
 } // namespace

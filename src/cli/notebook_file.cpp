@@ -1,6 +1,7 @@
 #include "cli/notebook_file.hpp"
 
 #include "base/digest.hpp"
+#include "cli/exact_json.hpp"
 #include "os/files.hpp"
 #include "os/program.hpp"
 
@@ -13,11 +14,11 @@ json read_notebook(const installation& own, const fs::path& path) {
     if (code != 0) {
         throw std::runtime_error(path.string() + " " + text.substr(0, text.rfind('\n')));
     }
-    return json::parse(text.substr(text.rfind("\n{") + 1));
+    return parse_exactly(text.substr(text.rfind("\n{") + 1));
 }
 
 void write_notebook(const fs::path& path, const json& notebook) {
-    const auto text = notebook.dump(1, ' ', false, json::error_handler_t::replace) + "\n";
+    const auto text = dump_exactly(notebook, 1) + "\n";
     if (fs::exists(path) && !fs::is_regular_file(path)) {
         os::write_all(os::open_to_append(path).get(), text);
         return;
