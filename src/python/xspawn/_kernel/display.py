@@ -1,5 +1,7 @@
 """IPython's displays and results, as messages."""
 
+import threading
+from collections.abc import Callable
 from typing import Any
 
 from IPython.core.displayhook import DisplayHook
@@ -8,11 +10,51 @@ from IPython.core.displaypub import DisplayPublisher
 from xspawn._kernel.host import Message
 from xspawn._workers import displays
 
+_Hook = Callable[[Message], Message | None]
+
+
+class _ThreadsHooks(threading.local):
+    def __init__(self) -> None:
+        self.hooks: list[_Hook] = []
+
 
 class Displays(displays.Publisher, DisplayPublisher):  # type: ignore[misc]
+    """Besides IPython's interface it has the hooks of ipykernel's, which widget libraries use."""
+
+    _of_thread = _ThreadsHooks()
+
+    @property
+    def parent_header(self) -> Message:
+        return dict(self.shell.get_parent().get("header", {}))
+
+    def set_parent(self, parent: Message) -> None:
+        self.shell.set_parent(parent)
+
+    def register_hook(self, hook: _Hook) -> None:
+        """The hook gets this thread's messages. It returns one to be sent, or None to drop it."""
+        self._of_thread.hooks.append(hook)
+
+    def unregister_hook(self, hook: _Hook) -> bool:
+        is_registered = hook in self._of_thread.hooks
+        if is_registered:
+            self._of_thread.hooks.remove(hook)
+        return is_registered
+
     def send(self, kind: str, content: Message) -> None:
         self._validate_data(content.get("data", {}), content.get("metadata"))
-        self.shell.kernel.output.publish(kind, content)
+        message: Message = {
+            "header": {"msg_type": kind},
+            "msg_type": kind,
+            "parent_header": self.parent_header,
+            "metadata": {},
+            "content": content,
+        }
+        for hook in self._of_thread.hooks:
+            passed_on = hook(message)
+            if passed_on is None:
+                return
+            message = passed_on
+        self.shell.kernel.output.publish(kind, message["content"], message["metadata"])
 
 
 class Results(DisplayHook):  # type: ignore[misc]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from xspawn._kernel.running_loop import Pose
 
-# Between two queued cells, ipykernel's loop goes round up to this many times.
+# Between two queued cells, the loop goes round at least this often, as ipykernel's does.
 _ROUNDS_BETWEEN_CELLS = 4
 
 
@@ -40,6 +40,26 @@ class _Selector(selectors.DefaultSelector):
     def select(self, timeout: float | None = None) -> Any:
         gui = self._with_gui
         return gui.select(timeout) if gui and timeout != 0 else super().select(timeout)
+
+
+def _run_until(signal: asyncio.Future[None]) -> None:
+    """Run the future's loop until that is done, or until the user's code stops the loop.
+
+    The kernel never calls `stop` itself. Under nest_asyncio a task may be running the loop again
+    from inside, and that inner run is the one that would end.
+    """
+    loop = signal.get_loop()
+    try:
+        loop.run_until_complete(signal)
+    except RuntimeError:
+        if loop.is_closed() or loop.is_running():  # Otherwise it has only been stopped.
+            raise
+
+
+def _run_in_background_until(signal: asyncio.Future[None]) -> None:
+    # These have ended the task that they were raised in.
+    with contextlib.suppress(KeyboardInterrupt, SystemExit):
+        _run_until(signal)
 
 
 class Loop:
@@ -80,27 +100,38 @@ class Loop:
         """While a cell awaits, call a function at its start and whenever `fd` is readable."""
         self._watched = _Watched(fd, on_readable)
 
-    def _run_in_background(self, loop: asyncio.AbstractEventLoop) -> None:
-        # These have ended the task that they were raised in.
-        with contextlib.suppress(KeyboardInterrupt, SystemExit):
-            loop.run_forever()
-
     def run_until_readable(self, fds: Sequence[int]) -> None:
         loop = self.prepare()
-        for fd in fds:
-            loop.add_reader(fd, loop.stop)
-        try:
-            self._run_in_background(loop)
-        finally:
+        readable: asyncio.Future[None] = loop.create_future()
+
+        def stop_watching() -> None:
             for fd in fds:
                 loop.remove_reader(fd)
+
+        def on_readable() -> None:
+            stop_watching()
+            readable.set_result(None)
+
+        for fd in fds:
+            loop.add_reader(fd, on_readable)
+        try:
+            _run_in_background_until(readable)
+        finally:
+            stop_watching()
 
     def run_ready_tasks(self) -> None:
         """Give tasks a turn, although another request may be waiting already."""
         loop = self.prepare()
-        for _ in range(_ROUNDS_BETWEEN_CELLS):
-            loop.stop()  # The loop then goes round exactly once.
-            self._run_in_background(loop)
+        turn_over: asyncio.Future[None] = loop.create_future()
+
+        def count_down(rounds: int) -> None:
+            if rounds > 1:
+                loop.call_soon(count_down, rounds - 1)
+            else:
+                turn_over.set_result(None)
+
+        loop.call_soon(count_down, _ROUNDS_BETWEEN_CELLS)
+        _run_in_background_until(turn_over)
 
     @contextlib.contextmanager
     def _watching(self, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
@@ -129,12 +160,13 @@ class Loop:
             raise RuntimeError("a cell that awaits cannot run another such cell")
         context = contextvars.copy_context()
         self.cell = task = loop.create_task(cell, context=context)
-        task.add_done_callback(lambda _: loop.stop())
+        ended: asyncio.Future[None] = loop.create_future()
+        task.add_done_callback(lambda _: ended.set_result(None))
         try:
             with self._watching(loop):
                 while not task.done():
                     try:
-                        loop.run_forever()
+                        _run_until(ended)
                     except KeyboardInterrupt:
                         task.cancel()
                     except SystemExit:
