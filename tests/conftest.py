@@ -21,11 +21,28 @@ def run_process(target, *args):
     return child.exitcode
 """
 
+# What these files test happens only in clean workers, so their kernels have the option fork off.
+ABOUT_CLEAN_WORKERS = {
+    "test_big_data",
+    "test_export",
+    "test_fidelity",
+    "test_set_ups",
+    "test_settings",
+    "test_state",
+    "test_stored_names",
+    "test_values",
+    "test_warm",
+}
+# These test the choice itself, or say which kind of worker they want.
+CHOOSING_WORKERS = {"test_cases", "test_endurance", "test_forks", "test_generated_notebooks"}
+
 
 def pytest_addoption(parser):
+    parser.addoption("--workers", help="forked or clean: the default kind, in all files that can")
     parser.addoption("--half", help="quick or slow: leave out slow.txt, or the rest")
     parser.addoption("--soak", action="store_true", help="run the long tests too")
     parser.addoption("--libraries", action="store_true", help="run those that need more libraries")
+    parser.addoption("--science", action="store_true", help="run the cases of ./dev science")
     parser.addoption("--cross-section", action="store_true", help="run only cross_section.txt")
 
 
@@ -35,7 +52,7 @@ def listed_in(name):
 
 
 def pytest_collection_modifyitems(config, items):
-    for mark in ("soak", "libraries"):
+    for mark in ("soak", "libraries", "science"):
         if not config.getoption(mark):
             items[:] = [item for item in items if not item.get_closest_marker(mark)]
     is_named = config.getoption("keyword") or config.getoption("file_or_dir")
@@ -53,6 +70,26 @@ def no_jobs_in_the_users_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XSPAWN_STATE_DIR", str(tmp_path_factory.mktemp("state")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def forks(request, monkeypatch):
+    """Whether this test's kernels fork by default. A test may take it as a parameter."""
+    file, wanted = request.path.stem, request.config.getoption("workers")
+    if hasattr(request, "param"):
+        is_on = request.param == "forked"
+    elif wanted and file not in CHOOSING_WORKERS:
+        is_on = wanted == "forked"
+    else:
+        is_on = file not in ABOUT_CLEAN_WORKERS
+    if not is_on:
+        monkeypatch.setenv("XSPAWN_FORK", "0")
+    return is_on
+
+
+# For a test that both kinds of worker are to pass.
+with_both_kinds = pytest.mark.parametrize("forks", ["forked", "clean"], indirect=True)
+with_clean_workers = pytest.mark.parametrize("forks", ["clean"], indirect=True)
 
 
 @pytest.fixture
@@ -145,9 +182,9 @@ def long_lived_kernel(tmp_path_factory):
 
 
 @pytest.fixture
-def notebook(long_lived_kernel, tmp_path):
+def notebook(long_lived_kernel, tmp_path, forks):
     """An emptied notebook on a kernel that other tests use too: for those that change no setting."""
-    long_lived_kernel.run(f"%reset -f\n%cd -q {tmp_path}")
+    long_lived_kernel.run(f"%reset -f\n%cd -q {tmp_path}\n%xspawn config fork {forks:d}")
     long_lived_kernel.folder = tmp_path
     long_lived_kernel.run(PRELUDE)
     return long_lived_kernel

@@ -1,4 +1,4 @@
-"""The acceptance notebooks in cases/, each with warm start on and off, and in ipykernel.
+"""The acceptance notebooks in cases/, each with no start method and with spawn, and in ipykernel.
 
 A case is a text notebook: cells are separated by "# %%" lines. A cell passes when it raises nothing
 and every "#: " directive in it holds.
@@ -13,6 +13,13 @@ and every "#: " directive in it holds.
     #: interrupt-after S    the stop button is pressed S seconds into the cell
     #: within S             the cell ends within S seconds (default 90)
     #: cold REGEX           with warm start on, its workers may start cold for such a reason
+    #: clean REGEX          with no method chosen, from here on workers may be clean for such a reason
+
+A line before the first cell can say where a case runs:
+
+    # needs: ./dev libraries    only in that suite's environment
+    # needs: no start method    never with spawn chosen for it
+    # needs: spawn              never without
 """
 
 import re
@@ -21,22 +28,24 @@ from pathlib import Path
 
 import pytest
 
-CASES = sorted((Path(__file__).parent / "cases").rglob("*.case"))
+FOLDER = Path(__file__).parent / "cases"
+CASES = sorted(FOLDER.rglob("*.case"))
 
-# Keeps why each of the kernel's own workers started cold, or "" if it was warm.
+# Keeps how each of the kernel's own workers started.
 NOTE_STARTS = """
 def _note_starts():
     from xspawn._workers.popen import Enrolled
     enrol, Enrolled.starts = Enrolled._enrol, []
-    def noting(self, channels, role, label, why_cold, is_awaited):
-        if type(self).__name__ != "ForkPopen":
-            Enrolled.starts.append(why_cold)
-        enrol(self, channels, role, label, why_cold, is_awaited)
+    def noting(self, channels, role, label, how, is_awaited):
+        Enrolled.starts.append(tuple(how))
+        enrol(self, channels, role, label, how, is_awaited)
     Enrolled._enrol = noting
 _note_starts()
 del _note_starts
 """
 TAKE_STARTS = "[(s := __import__('xspawn')._workers.popen.Enrolled.starts).copy(), s.clear()][0]"
+CHOOSE_SPAWN = "__import__('multiprocessing').set_start_method('spawn')"
+ASKED_FOR_CLEAN = "(spawn|forkserver) was chosen|ranks are always clean"
 
 
 def shows_times(out, want):
@@ -70,51 +79,78 @@ def run_cell(kernel, code, options):
     return kernel.interrupt_when(code, lambda _: time.monotonic() > due, within - delay)
 
 
-def check_starts(kernel, start, excuse):
-    reasons = kernel.value(f"(lambda: {TAKE_STARTS})()")
-    if start == "cold":
-        assert all(reasons)
-    else:
-        assert [why for why in reasons if why and not (excuse and re.search(excuse, why))] == []
+def check_starts(kernel, start, why_cold_allowed, why_clean_allowed):
+    starts = kernel.value(f"(lambda: {TAKE_STARTS})()")
+    for is_fork, why_kind, why_cold in starts:
+        if start in ("default", "extension"):
+            assert is_fork or re.search(why_clean_allowed, why_kind), why_kind
+        elif is_fork:
+            assert why_kind == "fork was chosen"
+        elif start == "cold":
+            assert why_cold
+        elif start == "warm" and why_cold:
+            assert why_cold_allowed and re.search(why_cold_allowed, why_cold), why_cold
+
+
+def starts_for(path):
+    """With "default" and "extension" no method is chosen. With the others, spawn is."""
+    folder, text = path.parent.name, path.read_text(encoding="utf-8")
+    if folder in ("default", "no_workers", "export") or "# needs: no start method" in text:
+        return ["default", "extension"]
+    with_spawn = ["warm", "cold", "spawn-extension"]
+    if folder == "clean" or "# needs: spawn" in text:
+        return with_spawn
+    return ["default", "extension", *with_spawn]
+
+
+def marks_for(path, start):
+    if "science" in path.relative_to(FOLDER).parts:
+        return [pytest.mark.science]
+    # These have another library than the main ones, or wait long on purpose.
+    if "# needs: ./dev libraries" in path.read_text(encoding="utf-8"):
+        return [pytest.mark.libraries]
+    # These are slow, or differ little from another run. ./dev extension runs them.
+    is_long = start.endswith("extension") and path.parent.name in ("fidelity", "ranks")
+    is_second = start == "spawn-extension" and "extension" in starts_for(path)
+    return [pytest.mark.soak] if is_long or is_second else []
 
 
 def runs():
     for path in CASES:
-        for start in ("warm", "cold", "extension"):
-            if (path.stem, start) == ("string_sets_keep_their_order", "extension"):
+        for start in starts_for(path):
+            if (path.stem, start) == ("string_sets_keep_their_order", "spawn-extension"):
                 continue  # ipykernel's own hash seed cannot be known.
-            # These are slow, and do not depend on the front end. ./dev extension runs them.
-            is_long = start == "extension" and path.parent.name in ("fidelity", "ranks")
-            # These have another library than the main ones, or wait long on purpose.
-            is_rare = "# needs: ./dev libraries" in path.read_text(encoding="utf-8")
-            marks = [pytest.mark.libraries] if is_rare else [pytest.mark.soak] * is_long
-            yield pytest.param(
-                path, start, id=f"{path.parent.name}/{path.stem}-{start}", marks=marks
-            )
+            name = path.relative_to(FOLDER).with_suffix("").as_posix()
+            yield pytest.param(path, start, id=f"{name}-{start}", marks=marks_for(path, start))
 
 
 @pytest.mark.parametrize(("path", "start"), list(runs()))
 def test_case(start_kernel, path, start):
-    if start == "extension":
-        kernel = start_kernel(prelude="%load_ext xspawn", name="python3")
+    if start.endswith("extension"):
+        kernel = start_kernel(f"%load_ext xspawn{NOTE_STARTS}", name="python3")
     else:
-        kernel = start_kernel(NOTE_STARTS, env={"XSPAWN_WARM": "1" if start == "warm" else "0"})
-    play(kernel, path, start == "warm", "" if start == "extension" else start)
+        kernel = start_kernel(NOTE_STARTS, env={"XSPAWN_WARM": "0"} if start == "cold" else {})
+    if start not in ("default", "extension"):
+        kernel.run(CHOOSE_SPAWN, store_history=False)
+    play(kernel, path, start == "warm", start)
 
 
 def play(kernel, path, awaits_templates, start=""):
     """With a `start`, all workers must start so."""
-    later = []
+    later, why_clean_allowed = [], ASKED_FOR_CLEAN
     for code, directives in cells_of(path):
+        options = dict(directives)
         if awaits_templates:
             kernel.await_template()
-        out = run_cell(kernel, code, dict(directives))
-        assert "raises" in dict(directives) or out.error is None, out.text
+        out = run_cell(kernel, code, options)
+        assert "raises" in options or out.error is None, out.text
         for word, want in directives:
             if word == "later":
                 later.append((out, want))
+            elif word == "clean":
+                why_clean_allowed += f"|{want}"
             elif word not in ("within", "interrupt-after", "cold"):
                 assert CHECKS[word](out, want), f"{word} {want}\n{out.text}"
         if start:
-            check_starts(kernel, start, dict(directives).get("cold"))
+            check_starts(kernel, start, options.get("cold"), why_clean_allowed)
     kernel.pump_until(lambda: all(want in out.text for out, want in later), 2)

@@ -5,6 +5,8 @@ import urllib.parse
 
 import pytest
 
+from conftest import with_both_kinds
+
 PAUSE = """
 def pause(x):
     doubled = 2 * x
@@ -136,6 +138,7 @@ def test_the_timeline_survives_many_tasks_and_escapes_names(kernel):
     assert "<i>" not in picture_in(shown)
 
 
+@with_both_kinds
 def test_pdb_counts_lines_as_the_cell_does_and_shows_no_frame_of_ours(kernel):
     kernel.run("def unused(): pass\n\n\ndef outer():\n    return pause(4)")
     kernel.run("other = 1\n\ndef pause(x):\n    breakpoint()\n    x += 1\n    x += 2\n    return x")

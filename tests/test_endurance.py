@@ -8,6 +8,7 @@ import time
 import psutil
 import pytest
 
+from conftest import with_both_kinds
 from harness import wait_until
 from test_cleanup import guardians
 
@@ -69,6 +70,8 @@ def with_pool(seeds, context=mp):
     with context.Pool(2) as pool: check(pool.map(act, seeds, 1), seeds)
 def with_fork_pool(seeds):
     with_pool(seeds, mp.get_context("fork"))
+def with_replacements(seeds):
+    with mp.Pool(2, maxtasksperchild=2) as pool: check(pool.map(act, seeds, 1), seeds)
 def with_live_pool(seeds):
     check(live.imap(act, seeds), seeds)
 def with_executor(seeds, context=None):
@@ -83,7 +86,7 @@ def with_nesting(seeds):
     with_processes(seeds, lambda seed: with_pool(range(seed, seed + 3)))
 live = mp.Pool(2)
 """
-STYLES = ["pool", "live_pool", "executor", "processes", "nesting", "fork_pool", "fork_executor"]
+STYLES = "pool live_pool replacements executor processes nesting fork_pool fork_executor".split()
 DEATHS = {"WorkerLost", "BrokenProcessPool"}
 
 
@@ -145,6 +148,7 @@ def play_round(kernel, seed):
     kernel.outputs.clear()
 
 
+@with_both_kinds
 @pytest.mark.parametrize(
     "rounds",
     [

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from conftest import with_both_kinds
+
 from harness import wait_until
 
 # Each kind of failure, as a statement, with what the cell must then show.
@@ -29,11 +31,6 @@ CALLS = {
     "pool": "with mp.Pool(2, initializer) as pool:\n    pool.map(task, [argument] * 3)",
     "executor": "with ProcessPoolExecutor(2, None, initializer) as pool:\n    pool.submit(task, argument).result()",
 }
-FORK_CALLS = {
-    "fork pool": CALLS["pool"].replace("mp.Pool", "mp.get_context('fork').Pool"),
-    "fork executor": CALLS["executor"].replace("None", "mp.get_context('fork')"),
-}
-CALLS |= FORK_CALLS
 TRAPS = """
 class OnLoad:
     def __reduce__(self): return fail, ()
@@ -44,10 +41,12 @@ on_load = OnLoad()
 
 
 @pytest.mark.parametrize(
-    ("phase", "call"),
+    ("phase", "forks"),
     # A fork has the globals already.
-    [(p, c) for p in PHASES for c in CALLS if p != "loading a global" or c not in FORK_CALLS],
+    [(p, "clean") for p in PHASES] + [(p, "forked") for p in PHASES if p != "loading a global"],
+    indirect=["forks"],
 )
+@pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_of_failure_in_each_phase(notebook, kind, phase, call):
     statement, sign = KINDS[kind]
@@ -61,6 +60,7 @@ def test_each_kind_of_failure_in_each_phase(notebook, kind, phase, call):
     assert notebook.value("mp.active_children()") == []
 
 
+@with_both_kinds
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize(
     ("setup", "error"),
@@ -322,6 +322,7 @@ def test_a_killed_rank_outranks_its_peers_connection_error(notebook):
     )
 
 
+@with_both_kinds
 def test_a_loaders_error_names_the_cell(notebook):
     out = notebook.attempt("""
         import torch
@@ -335,17 +336,13 @@ def test_a_loaders_error_names_the_cell(notebook):
     [
         ("in_worker(lambda: in_worker(abs, 1))", "ProcessPoolExecutor for the outer level"),
         (
-            "with mp.get_context('fork').Pool(1) as pool:\n    def late(): pass\n    pool.apply(late)",
-            "Make the pool again",
-        ),
-        (
             "import socket\nheld = socket.create_server(('127.0.0.1', 0)); address = held.getsockname()\n"
             "run_process(lambda: socket.create_server(address))",
             "Choose another port",
         ),
         (
             "open('unguarded.py', 'w').write('import multiprocessing as mp\\ndef f(): pass\\n"
-            "p = mp.Process(target=f); p.start(); p.join()')\n"
+            "p = mp.get_context(\"spawn\").Process(target=f); p.start(); p.join()')\n"
             "import importlib; importlib.invalidate_caches()\nimport unguarded",
             'under `if __name__ == "__main__":`',
         ),

@@ -208,13 +208,23 @@ def check(kernel, seeds):
         kernel.outputs.clear()
 
 
-@pytest.mark.parametrize(("warm", "seeds"), [("1", range(50)), ("0", range(100, 110))])
-def test_generated_notebooks(start_kernel, warm, seeds):
-    check(start_kernel(env={"XSPAWN_WARM": warm}), seeds)
+WORKERS = {
+    "forked": {},
+    "warm": {"XSPAWN_FORK": "0"},
+    "cold": {"XSPAWN_FORK": "0", "XSPAWN_WARM": "0"},
+}
+
+
+@pytest.mark.parametrize(
+    ("workers", "seeds"),
+    [("warm", range(50)), ("cold", range(100, 110)), ("forked", range(200, 250))],
+)
+def test_generated_notebooks(start_kernel, workers, seeds):
+    check(start_kernel(env=WORKERS[workers]), seeds)
 
 
 @pytest.mark.soak
 @pytest.mark.parametrize("first", range(1000, 6000, 500))
-@pytest.mark.parametrize("warm", "01")
-def test_many_generated_notebooks(start_kernel, first, warm):
-    check(start_kernel(env={"XSPAWN_WARM": warm}), range(first, first + 500))
+@pytest.mark.parametrize("workers", WORKERS)
+def test_many_generated_notebooks(start_kernel, first, workers):
+    check(start_kernel(env=WORKERS[workers]), range(first, first + 500))

@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from conftest import with_both_kinds
+
 
 def test_output_arrives_while_the_worker_runs(notebook):
     out = notebook.start("""
@@ -150,6 +152,7 @@ def test_a_flood_of_displays_stays_under_jupyters_rate_limit(notebook):
     assert len(out.displays) + (int(dropped[1]) if dropped else 0) == 6000
 
 
+@with_both_kinds
 def test_warnings_and_printed_tracebacks_name_cells(notebook):
     out = notebook.run("""
         import traceback, warnings

@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from conftest import with_clean_workers
+
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
@@ -51,6 +53,7 @@ def test_open_figures_show_in_the_notebooks_format(either):
     )
 
 
+@with_clean_workers
 def test_a_plain_worker_imports_none_of_this(kernel):
     loaded = kernel.value("in_worker(lambda: list(sys.modules))")
     assert not {"IPython", "comm", "ipywidgets", "bdb"} & {*loaded}

@@ -66,6 +66,7 @@ std::vector<fs::path> configuration_path(const fs::path& prefix, os::environment
 
 const std::vector<option>& all_options() {
     static const std::vector<option> table = {
+        {"fork", kind::flag, 1, "fork workers while that is safe, if no start method was chosen"},
         {"warm", kind::flag, 1,
          "start workers from a clean template that has imported your libraries"},
         {"warm_idle", kind::count, 300, "seconds after which an unused template is released"},

@@ -16,7 +16,7 @@ const std::vector<known_error>& known_errors() {
         {{"Cannot re-initialize CUDA in forked subprocess", "CUDA error: initialization error",
           "fork after CUDA"},
          "A forked process cannot use CUDA once its parent has initialised it. Drop the explicit "
-         "\"fork\" start method: xspawn's default workers start as quickly and inherit no device."},
+         "\"fork\" start method: with none chosen, xspawn then starts clean workers."},
         {{"finished its bootstrapping phase"},
          "A script or module starts processes while it is being imported, so each new process "
          "would start more. Put that code under `if __name__ == \"__main__\":`, or run the script "
@@ -46,9 +46,6 @@ const std::vector<known_error>& known_errors() {
         {{"Duplicate GPU detected"},
          "NCCL needs a GPU for each rank. Call torch.cuda.set_device(LOCAL_RANK) first, and start "
          "no more ranks than there are GPUs (nprocs=\"gpu\")."},
-        {{"defined after the fork"},
-         "A fork knows only what was defined when it started. Make the pool again, or drop the "
-         "explicit \"fork\" start method: xspawn's default workers follow the notebook."},
         {{"_finalize_join"},
          "A process cannot end until what it has put in a queue is taken. Get the items first, "
          "and join the process afterwards."},

@@ -44,12 +44,36 @@ line_map line_map::beside(const std::filesystem::path& source) {
     }
 }
 
+namespace {
+
+// A place as Python prints it: `File "PATH", line 3` in a traceback, or `PATH:3` in a warning.
+struct mention {
+    std::size_t start = 0;
+    std::size_t end = 0;
+    int line = 0;
+};
+
+std::optional<mention> mention_of(std::string_view text, std::size_t at, std::size_t path_size) {
+    constexpr std::string_view opening = "File \"";
+    constexpr std::string_view in_traceback = "\", line ";
+    auto rest = text.substr(at + path_size);
+    const bool quoted = rest.starts_with(in_traceback) && text.substr(0, at).ends_with(opening);
+    if (!quoted && !rest.starts_with(':')) {
+        return std::nullopt;
+    }
+    rest.remove_prefix(quoted ? in_traceback.size() : 1);
+    int line = 0;
+    const auto parsed = std::from_chars(rest.data(), rest.data() + rest.size(), line);
+    return mention{at - (quoted ? opening.size() : 0),
+                   static_cast<std::size_t>(parsed.ptr - text.data()), line};
+}
+
+} // namespace
+
 std::string name_cells(std::string text, const std::string& folder) {
     if (folder.empty() || text.find(folder) == std::string::npos) {
         return text;
     }
-    constexpr std::string_view opening = "File \"";
-    constexpr std::string_view in_traceback = "\", line ";
     constexpr std::size_t longest_tail = 80;
     const std::string_view all = text;
     const std::string_view file_name = source_file_name;
@@ -61,18 +85,40 @@ std::string name_cells(std::string text, const std::string& folder) {
             continue;
         }
         const auto path = all.substr(at, folder.size() + name_at + file_name.size());
-        auto rest = all.substr(at + path.size());
-        const bool quoted = rest.starts_with(in_traceback) && all.substr(0, at).ends_with(opening);
-        if (!quoted && !rest.starts_with(':')) {
+        const auto found = mention_of(all, at, path.size());
+        if (!found) {
             continue;
         }
-        rest.remove_prefix(quoted ? in_traceback.size() : 1);
-        int line = 0;
-        const auto parsed = std::from_chars(rest.data(), rest.data() + rest.size(), line);
-        if (const auto run = line_map::beside(path).run_at(line)) {
-            result += all.substr(copied, at - (quoted ? opening.size() : 0) - copied);
-            result += fmt::format("Cell {}, line {}", run->cell, run->cell_line + line - run->line);
-            copied = static_cast<std::size_t>(parsed.ptr - all.data());
+        if (const auto run = line_map::beside(path).run_at(found->line)) {
+            result += all.substr(copied, found->start - copied);
+            result += fmt::format("Cell {}, line {}", run->cell,
+                                  run->cell_line + found->line - run->line);
+            copied = found->end;
+        }
+    }
+    return result.append(all.substr(copied));
+}
+
+std::string name_cell_files(std::string text,
+                            const std::function<std::string(const std::string&, int)>& label_of) {
+    constexpr std::string_view ending = ".py";
+    if (text.find(ending) == std::string::npos) {
+        return text;
+    }
+    const std::string_view all = text;
+    std::string result;
+    std::size_t copied = 0;
+    for (auto dot = all.find(ending); dot != all.npos; dot = all.find(ending, dot + 1)) {
+        const auto at = std::max(all.find_last_of("\" \t\n", dot) + 1, copied);
+        const auto path = all.substr(at, dot + ending.size() - at);
+        const auto found = mention_of(all, at, path.size());
+        if (!found) {
+            continue;
+        }
+        if (const auto label = label_of(std::string(path), found->line); !label.empty()) {
+            result += all.substr(copied, found->start - copied);
+            result += fmt::format("Cell {}, line {}", label, found->line);
+            copied = found->end;
         }
     }
     return result.append(all.substr(copied));

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -34,5 +35,9 @@ struct line_map {
 // Rewrites mentions of extracted modules under `folder`, as in Python's plain tracebacks and
 // warnings, to name cells.
 std::string name_cells(std::string text, const std::string& folder);
+// The same for the files of the cells themselves, whose code forks run. `label_of` is given a file
+// and a line, and returns nothing if that is not in a cell.
+std::string name_cell_files(std::string text,
+                            const std::function<std::string(const std::string&, int)>& label_of);
 
 } // namespace xspawn::extract

@@ -42,7 +42,7 @@ public:
     ~adoption();
 
 private:
-    int m_before = 0;
+    bool m_is_counted = false;
 };
 
 int own_pid();

@@ -40,11 +40,9 @@ std::filesystem::path own_program();
 // How often this thread has had to wait, and how often it has lost its processor; if that is known.
 std::optional<std::pair<long, long>> thread_switches();
 
-// These four serve forks, and do nothing on other systems than Linux.
+// These three serve forks, and do nothing on other systems than Linux.
 std::vector<int> own_threads();
 void name_thread(int thread, const std::string& name);
-// The names of this process's threads, but for the calling one.
-std::vector<std::string> other_threads();
 // What this process's descriptors refer to, such as "/dev/nvidia0" or "socket:[12]".
 std::vector<std::string> open_files();
 

@@ -80,6 +80,14 @@ public:
         std::ranges::sort(m_claimed);
     }
 
+    py::list objects() const {
+        py::list all;
+        for (PyObject* object : m_claimed) {
+            all.append(py::handle(object));
+        }
+        return all;
+    }
+
     // These two are for sealed ones.
     bool has(PyObject* object) const { return std::ranges::binary_search(m_claimed, object); }
 
@@ -168,6 +176,7 @@ void bind_aliases(py::module_& module) {
         .def(py::init<std::shared_ptr<aliases>, int, py::object>())
         .def_readonly("sets", &claims::sets)
         .def("hook", make_hook)
+        .def("objects", &claims::objects)
         .def("seal", &claims::seal)
         .def("has", [](const claims& self, py::handle object) { return self.has(object.ptr()); })
         .def("finish", &claims::finish);

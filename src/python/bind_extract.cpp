@@ -147,6 +147,11 @@ void bind_code(py::module_& module) {
         }
         return runs;
     });
+    module.def("name_cell_files", [](const py::str& text, const py::function& label_of) {
+        return to_text(name_cell_files(to_bytes(text), [&](const std::string& file, int line) {
+            return to_bytes(label_of(to_text(file), line));
+        }));
+    });
     module.def("name_cells", [](const py::str& text, const py::str& folder) {
         return to_text(name_cells(to_bytes(text), to_bytes(folder)));
     });

@@ -110,6 +110,7 @@ PYBIND11_MODULE(_core, module) { // NOLINT
     bind_deep_call(module);
     bind_extract(module);
     bind_fingerprint(module);
+    bind_forks(module);
     bind_frames(module);
     bind_os(module);
     bind_ranks_and_jobs(module);

@@ -73,6 +73,7 @@ void bind_aliases(py::module_& module);
 void bind_deep_call(py::module_& module);
 void bind_extract(py::module_& module);
 void bind_fingerprint(py::module_& module);
+void bind_forks(py::module_& module);
 void bind_frames(py::module_& module);
 void bind_os(py::module_& module);
 void bind_ranks_and_jobs(py::module_& module);

@@ -5,11 +5,11 @@
 
 #include "base/digest.hpp"
 #include "os/write_watch.hpp"
+#include "python/address_set.hpp"
 #include "python/state_tracker.hpp"
 
 #include <algorithm>
 #include <bit>
-#include <bitset>
 #include <span>
 
 namespace xspawn::python {
@@ -18,25 +18,24 @@ namespace {
 // The answers of `plan` in _transfer/fingerprints.py.
 enum class plan : std::uint8_t { address, immutable, attributes, slots, buffer, tensor, reduce };
 
-// A bit for each address. Neighbours in a container are mostly neighbours in memory.
-class address_set {
-public:
-    bool insert(const void* pointer) {
-        const auto address = reinterpret_cast<std::uintptr_t>(pointer) / alignof(void*) / 2;
-        if (address / block_size != m_last_number) {
-            m_last_number = address / block_size;
-            m_last = &m_blocks[m_last_number];
-        }
-        const bool was_there = (*m_last)[address % block_size];
-        (*m_last)[address % block_size] = true;
-        return !was_there;
-    }
+// What a walk notes for _transfer/surveys.py, which compares a value with a fork's copy of it.
+struct findings {
+    using regions = std::vector<std::pair<std::uintptr_t, std::uintptr_t>>;
 
-private:
-    static constexpr std::size_t block_size = 1 << 14;
-    std::unordered_map<std::uintptr_t, std::bitset<block_size>> m_blocks;
-    std::uintptr_t m_last_number = ~std::uintptr_t{0};
-    std::bitset<block_size>* m_last = nullptr;
+    py::object ask_for_regions; // Gives the starts and ends of the shared mappings.
+    std::optional<regions> shared_regions;
+    py::list named;        // The objects that count by their address alone, and all types.
+    py::list large_memory; // Views of large buffers, which the hash leaves out.
+
+    bool is_shared(std::string_view memory) {
+        if (!shared_regions) {
+            shared_regions = ask_for_regions().cast<regions>();
+        }
+        const auto address = reinterpret_cast<std::uintptr_t>(memory.data());
+        return std::ranges::any_of(*shared_regions, [&](const auto& region) {
+            return region.first <= address && address < region.second;
+        });
+    }
 };
 
 class walk {
@@ -45,6 +44,14 @@ public:
     walk(py::object plan_of, py::object reduce, std::optional<std::size_t> effort)
         : m_plan_of(std::move(plan_of)), m_reduce(std::move(reduce)),
           m_effort(effort.value_or(SIZE_MAX)), m_is_passing(effort.has_value()) {}
+
+    walk(py::object plan_of, py::object reduce, findings noted, bool by_content, std::size_t effort)
+        : m_plan_of(std::move(plan_of)), m_reduce(std::move(reduce)), m_effort(effort),
+          m_is_passing(by_content), m_findings(std::move(noted)) {}
+
+    const findings& found() const { return m_findings.value(); }
+    bool has_met(py::handle object) const { return m_seen.contains(object.ptr()); }
+    std::size_t effort_left() const { return m_effort; }
 
     std::uint64_t run(PyObject* root) {
         see(root);
@@ -76,6 +83,20 @@ private:
         spend(bytes.size() / 1024);
         mix(bytes.size() < 1024 ? std::hash<std::string_view>{}(bytes)
                                 : std::hash<std::string>{}(digest(bytes)));
+    }
+
+    void mix_memory(std::string_view memory) {
+        constexpr std::size_t large = 64 * 1024;
+        if (m_findings && m_findings->is_shared(memory)) {
+            return; // Both processes see the same content, whatever that is just now.
+        }
+        if (m_findings && memory.size() >= large) {
+            spend(memory.size() / 1024);
+            m_findings->large_memory.append(py::memoryview::from_memory(
+                memory.data(), static_cast<py::ssize_t>(memory.size())));
+        } else {
+            mix_bytes(memory);
+        }
     }
 
     void see(PyObject* object) {
@@ -130,6 +151,9 @@ private:
         const auto how = plan_for(Py_TYPE(object));
         if (how == plan::address || (how == plan::immutable && !m_is_passing)) {
             mix(object);
+            if (m_findings && how == plan::address) {
+                m_findings->named.append(py::handle(object));
+            }
         } else if (how == plan::attributes || how == plan::slots) {
             enter_attributes(object, how == plan::slots);
         } else if (!(how == plan::buffer && mix_buffer(object)) &&
@@ -170,7 +194,7 @@ private:
                 mix(view.shape[axis]);
                 mix(view.strides[axis]);
             }
-            mix_bytes({static_cast<const char*>(view.buf), static_cast<std::size_t>(view.len)});
+            mix_memory({static_cast<const char*>(view.buf), static_cast<std::size_t>(view.len)});
         }
         return !holds_objects;
     }
@@ -206,6 +230,9 @@ private:
         if (known == m_plans.end()) {
             const auto answer = m_plan_of(py::handle(reinterpret_cast<PyObject*>(type)));
             known = m_plans.emplace(type, static_cast<plan>(answer.cast<int>())).first;
+            if (m_findings) {
+                m_findings->named.append(py::handle(reinterpret_cast<PyObject*>(type)));
+            }
         }
         return known->second;
     }
@@ -219,6 +246,7 @@ private:
     std::uint64_t m_hash = 0;
     // Inside what `reduce` has given, objects may be made anew each time.
     bool m_is_passing;
+    std::optional<findings> m_findings;
     std::vector<py::object> m_passing;
     std::vector<std::pair<py::object, bool>> m_pending;
     address_set m_seen;
@@ -241,6 +269,29 @@ void bind_fingerprint(py::module_& module) {
         .def("vouches_for", [](const os::write_watch& self, py::handle memory) {
             return self.vouches_for(buffer_view(memory).bytes());
         });
+    py::class_<walk>(module, "Walk")
+        .def(py::init([](py::object plan_of, py::object reduce, py::object ask_for_regions,
+                         bool by_content, std::size_t effort) {
+            return std::make_unique<walk>(std::move(plan_of), std::move(reduce),
+                                          findings{.ask_for_regions = std::move(ask_for_regions)},
+                                          by_content, effort);
+        }))
+        .def("run", [](walk& self, py::handle value) { return self.run(value.ptr()); })
+        .def("has_met", &walk::has_met)
+        .def("met_among",
+             [](const walk& self, const py::list& objects) {
+                 py::list met;
+                 for (const auto& object : objects) {
+                     if (self.has_met(object)) {
+                         met.append(object);
+                     }
+                 }
+                 return met;
+             })
+        .def_property_readonly("effort_left", &walk::effort_left)
+        .def_property_readonly("named", [](const walk& self) { return self.found().named; })
+        .def_property_readonly("large_memory",
+                               [](const walk& self) { return self.found().large_memory; });
     module.def("fingerprint", [](py::handle value, py::object plan_of, py::object reduce,
                                  std::optional<std::size_t> effort) {
         return walk(std::move(plan_of), std::move(reduce), effort).run(value.ptr());

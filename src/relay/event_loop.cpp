@@ -3,6 +3,8 @@
 #include "base/digest.hpp"
 #include "diagnose/advice.hpp"
 #include "os/process.hpp"
+#include "os/survey.hpp"
+#include "workers/fork_threads.hpp"
 
 #include <algorithm>
 
@@ -26,7 +28,10 @@ event_loop::event_loop(sink& to)
     serve_prompts();
     serve_events();
     const os::signals_blocked blocked;
-    m_thread = std::thread([this] { run(); });
+    m_thread = std::thread([this] {
+        os::name_thread(os::own_thread_id(), workers::own_thread_name);
+        run();
+    });
 }
 
 event_loop::~event_loop() {

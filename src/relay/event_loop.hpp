@@ -84,7 +84,6 @@ private:
     output_options m_options;
     std::unique_ptr<workers::workspace> m_workspace;
     std::unique_ptr<pipe_reader> m_own_output;
-    diagnose::fork_frames m_fork_frames;
     worker_table m_workers;
     archive m_archive;
     std::optional<received> m_prompt; // A worker's request for input, not yet answered.

@@ -54,7 +54,7 @@ void event_loop::serve_workspace() {
     });
     m_requests.on(request::post, [this](cell_id at, const json& what) { on_event(0, at, what); });
     m_requests.on(request::add_cell,
-                  [this](const auto&... all) { m_fork_frames.add_cell(all...); });
+                  [this](const auto&... all) { m_options.forks.add_cell(all...); });
     m_requests.on(request::mark_changed,
                   [this](const std::string& name) { m_changed_globals.insert(name); });
     m_requests.on(request::was_changed,
@@ -101,7 +101,7 @@ int event_loop::enrol(const workers::worker_identity& who, cell_id cell, bool is
     }
     const int id = ++m_last_id;
     auto& fds = m_serving->fds;
-    workers::worker process(who, fds.at(3).get(), std::move(fds.at(2)), m_fork_frames);
+    workers::worker process(who, fds.at(3).get(), std::move(fds.at(2)), m_options.forks);
     for (const auto cancelled : m_cancelled) {
         process.status().cancel(cancelled);
     }

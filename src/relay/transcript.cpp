@@ -141,7 +141,10 @@ void transcript::remove_bars(const speaker& who) {
 std::string transcript::lay_out(const item& piece, bool labelled) {
     int& mid_line = m_mid_line.at(index_of(piece.where));
     std::string text = mid_line >= 0 && mid_line != piece.who.id ? "\n" : "";
-    const auto named = extract::name_cells(piece.text, m_options.folder.string());
+    auto named = extract::name_cells(piece.text, m_options.folder.string());
+    if (piece.who.id != 0) {
+        named = m_options.forks.name_cells(std::move(named));
+    }
     if (!labelled || piece.who.id == 0) {
         text += named;
     } else {

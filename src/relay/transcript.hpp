@@ -3,6 +3,7 @@
 #pragma once
 
 #include "diagnose/curves.hpp"
+#include "diagnose/fork_frames.hpp"
 #include "relay/output_cap.hpp"
 #include "relay/sink.hpp"
 
@@ -30,6 +31,7 @@ struct output_options {
     bool labels = true;
     std::size_t cap = 2'500'000;  // Jupyter's default limit is 3 MB in any 3 seconds. 0 is none.
     std::filesystem::path folder; // The session's: logs go there, and extracted modules are there.
+    diagnose::fork_frames forks;
 };
 
 class transcript {

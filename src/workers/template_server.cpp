@@ -3,24 +3,13 @@
 #include "os/cuda.hpp"
 #include "os/files.hpp"
 #include "os/survey.hpp"
+#include "workers/fork_threads.hpp"
 
 #include <algorithm>
 #include <cstdlib>
-#include <thread>
 
 namespace xspawn::workers {
 namespace {
-
-// Threads whose libraries look after them across a fork.
-bool survives_fork(const std::string& thread) {
-    return thread == "jemalloc_bg_thd" || thread == "numexpr";
-}
-
-std::vector<std::string> fragile_threads() {
-    auto threads = os::other_threads();
-    std::erase_if(threads, survives_fork);
-    return threads;
-}
 
 bool is_harmless(const std::string& file) {
     return file == "/dev/null" || file == "/dev/urandom" || file == "/dev/random";
@@ -121,7 +110,6 @@ void template_server::leave() {
 }
 
 std::string template_server::hazard() {
-    using namespace std::chrono_literals;
     if (os::cuda_initialised()) {
         return "initialises CUDA";
     }
@@ -138,20 +126,7 @@ std::string template_server::hazard() {
             return "keeps " + file + " open";
         }
     }
-    if (fragile_threads().empty()) {
-        return {};
-    }
-    // OpenBLAS parks its pool before any fork. Threads that stay would be missing in the child.
-    const int pid = os::fork_child();
-    if (pid == 0) {
-        std::_Exit(0);
-    }
-    os::kill_and_reap(pid);
-    // A joined thread stays listed for a moment.
-    for (int tries = 0; tries < 50 && !fragile_threads().empty(); ++tries) {
-        std::this_thread::sleep_for(2ms);
-    }
-    return fragile_threads().empty() ? "" : "starts a thread";
+    return threads_lost_in_fork(foreign_threads({})).empty() ? "" : "starts a thread";
 }
 
 std::optional<received> template_server::await_request() {

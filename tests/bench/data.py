@@ -3,7 +3,7 @@
 import statistics
 import time
 
-from bench.measure import PEER, Row, kernel, seconds, side_by_side
+from bench.measure import CLEAN, PEER, Row, kernel, seconds, side_by_side
 
 DATASET = """
 import multiprocessing as mp, numpy as np, pandas as pd, torch
@@ -29,7 +29,7 @@ KINDS = {
 
 
 def epochs(runs):
-    with kernel("xspawn", DATASET) as ours, kernel(PEER, DATASET) as peer:
+    with kernel("xspawn", DATASET, env=CLEAN) as ours, kernel(PEER, DATASET) as peer:
         side_by_side(1, *[(each, "data = Data([]); epoch()") for each in (ours, peer)])
         for factor, target in ((1, 2), (10, 3)):
             for kind, (count, make) in KINDS.items():
@@ -91,7 +91,7 @@ X, y = load_iris(return_X_y=True)
 def joblib(runs):
     cell, firsts = "cross_val_score(LogisticRegression(max_iter=500), X, y, n_jobs=2);", []
     for count in range(3):
-        with kernel("xspawn", SEARCH) as ours, kernel(PEER, SEARCH) as peer:
+        with kernel("xspawn", SEARCH, env=CLEAN) as ours, kernel(PEER, SEARCH) as peer:
             time.sleep(5)
             firsts.append([seconds(each, cell) for each in (ours, peer)])
             if count == 2:

@@ -10,6 +10,7 @@ from pathlib import Path
 from harness import Kernel
 
 PEER = "python3"  # ipykernel
+CLEAN = {"XSPAWN_FORK": "0"}  # The variables of a kernel whose default workers are clean.
 
 
 @dataclass

@@ -9,7 +9,7 @@ import time
 
 import psutil
 
-from bench.measure import PEER, Row, kernel, seconds, side_by_side
+from bench.measure import CLEAN, PEER, Row, kernel, seconds, side_by_side
 
 TORCH = """
 import multiprocessing as mp, torch
@@ -35,10 +35,10 @@ def ten_epochs(rank, method):
 
 
 def start(runs):
-    with kernel("xspawn", TORCH) as ours, kernel(PEER, TORCH) as peer:
+    with kernel("xspawn", TORCH, env=CLEAN) as ours, kernel(PEER, TORCH) as peer:
         for work, call in {
-            "Start and join 2 workers that use torch": "start_two",
-            "A short DataLoader epoch with 2 workers": "epoch",
+            "Start and join 2 clean workers that use torch": "start_two",
+            "A short DataLoader epoch with 2 clean workers": "epoch",
             "Ten such epochs inside a rank": "epochs_in_a_rank",
         }.items():
             mine, fork = side_by_side(runs, (ours, f"{call}()"), (peer, f"{call}('fork')"))
@@ -83,7 +83,7 @@ def many(runs):
         for child in children: child.start()
         for child in children: child.join()
     """
-    with kernel("xspawn", TORCH) as ours:
+    with kernel("xspawn", TORCH, env=CLEAN) as ours:
         large, small = side_by_side(runs, (ours, starts.format(32)), (ours, starts.format(2)))
     yield Row("Each of 32 workers that use torch", large / 32, "each of 2", small / 2, 1)
 
@@ -160,7 +160,7 @@ def big_global(runs):
     )
     with kernel(PEER, BIG + "import loky") as peer:
         loky = statistics.median(seconds(peer, executor) for _ in range(min(runs, 3)))
-    with kernel("xspawn", BIG) as ours, kernel(PEER, BIG) as peer:
+    with kernel("xspawn", BIG, env=CLEAN) as ours, kernel(PEER, BIG) as peer:
         time.sleep(2)
         before = memory_in_use(ours)
         yield Row(
@@ -222,7 +222,7 @@ def hot_loop(runs):
     times = {"reading": [], "allocating": []}
     # A kernel each time: memory layout moves this by a few percent, and forks all share one.
     for _ in range(3 * runs):
-        with kernel("xspawn", LOOP + "import multiprocessing as mp") as ours:
+        with kernel("xspawn", LOOP + "import multiprocessing as mp", env=CLEAN) as ours:
             ours.await_template()
             for loop, pairs in times.items():
                 cell = f"with mp.Pool(1) as pool: print(pool.apply({loop}))"

@@ -25,7 +25,6 @@ NEEDS_POSIX = {
     "nothing_outlives_the_kernel": "sleep, setsid",
     "segfault_shows_python_stack": "SIGSEGV, which ctypes catches on Windows",
     "forkserver_too": "forkserver",
-    "default_pool_is_not_a_fork_of_the_kernel": "register_at_fork",
     "native_and_thread_output": "sh",
     "every_kind_of_write_arrives": "dprintf, echo",
     "store_files_removed": "unlink of a mapped file",
@@ -43,6 +42,8 @@ def can_run(path):
     text = path.read_text(encoding="utf-8")
     return not (
         path.stem in NEEDS_LINUX
+        or path.parent.name == "default"  # Only Linux forks by default.
+        or "science" in path.parts
         or (IS_WINDOWS and path.stem in NEEDS_POSIX)
         or "# needs: ./dev libraries" in text
         or re.search(rf"(?m)^\s*(import|from) .*\b({ABSENT})\b", text)

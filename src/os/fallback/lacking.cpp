@@ -25,7 +25,7 @@ int fork_orphan() {
 adoption::adoption() = default;
 
 adoption::~adoption() {
-    static_cast<void>(m_before);
+    static_cast<void>(m_is_counted);
 }
 
 std::vector<int> own_threads() {
@@ -33,10 +33,6 @@ std::vector<int> own_threads() {
 }
 
 void name_thread(int /*thread*/, const std::string& /*name*/) {}
-
-std::vector<std::string> other_threads() {
-    return {};
-}
 
 std::vector<std::string> open_files() {
     return {};

@@ -32,17 +32,6 @@ void name_thread(int thread, const std::string& name) {
     std::ofstream("/proc/self/task/" + std::to_string(thread) + "/comm") << name;
 }
 
-std::vector<std::string> other_threads() {
-    std::vector<std::string> names;
-    for (const int thread : own_threads()) {
-        if (thread != own_thread_id()) {
-            const auto name = proc_file(thread, "comm");
-            names.push_back(name.substr(0, name.find('\n')));
-        }
-    }
-    return names;
-}
-
 std::vector<std::string> open_files() {
     std::vector<std::string> files;
     for (const int fd : own_descriptors()) {

@@ -3,12 +3,15 @@
 #include "os/platform.hpp"
 #include "os/posix/parts.hpp"
 
+#include <pthread.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <memory>
+#include <mutex>
 #include <system_error>
 
 namespace xspawn::os {
@@ -18,6 +21,20 @@ namespace {
 // The same on every architecture, and newer than the headers that conda builds against.
 constexpr long pidfd_open_call = 434;
 constexpr long close_range_call = 436;
+
+// Several threads may adopt at once, and the last of them puts the setting back.
+struct adoptions {
+    std::mutex mutex;
+    int count = 0;
+    int setting_before = 0;
+};
+
+adoptions& own_adoptions() {
+    static adoptions state;
+    [[maybe_unused]] static const int registered =
+        ::pthread_atfork(nullptr, nullptr, [] { std::construct_at(&state); });
+    return state;
+}
 
 // Runs after vfork, so it makes system calls only.
 [[noreturn]] void become(char* const* arguments, char* const* variables,
@@ -103,14 +120,25 @@ bool can_adopt() {
 }
 
 adoption::adoption() {
-    if (can_adopt()) {
-        ::prctl(PR_GET_CHILD_SUBREAPER, &m_before);
+    if (!can_adopt()) {
+        return;
+    }
+    auto& state = own_adoptions();
+    const std::scoped_lock lock(state.mutex);
+    if (state.count == 0) {
+        ::prctl(PR_GET_CHILD_SUBREAPER, &state.setting_before);
         checked(::prctl(PR_SET_CHILD_SUBREAPER, 1), "cannot adopt a process");
     }
+    ++state.count;
+    m_is_counted = true;
 }
 
 adoption::~adoption() {
-    ::prctl(PR_SET_CHILD_SUBREAPER, m_before);
+    auto& state = own_adoptions();
+    const std::scoped_lock lock(state.mutex);
+    if (m_is_counted && --state.count == 0) {
+        ::prctl(PR_SET_CHILD_SUBREAPER, state.setting_before);
+    }
 }
 
 descriptor open_exit_signal(int pid) {

@@ -17,6 +17,7 @@ EVERYWHERE: Table = [
     ("torch", "torch.adapt_exit"),
 ]
 STARTING: Table = [
+    ("random", "random.adapt"),
     ("multiprocessing", "multiprocessing.adapt"),
     ("multiprocessing.queues", "multiprocessing.adapt_queues"),
     ("multiprocessing.pool", "pool.adapt"),
@@ -46,7 +47,7 @@ STARTING: Table = [
 ]
 GROUPS: Table = [("torch.distributed", "inside.distributed.adapt")]
 DEBUGGING: Table = [("pdb", "inside.pdb.adapt")]
-IN_WORKERS: Table = [
+IN_FORKS: Table = [
     *GROUPS,
     *DEBUGGING,
     ("inspect", "inside.inspect.adapt"),
@@ -61,10 +62,10 @@ IN_WORKERS: Table = [
     ("pytorch_lightning.trainer.call", "inside.trainers.adapt_lightning"),
     ("transformers.trainer_callback", "inside.trainers.adapt_transformers"),
     ("comm", "inside.comm.adapt"),
-    ("plotly.io._renderers", "inside.plotly.adapt"),
     ("tqdm.std", "inside.tqdm.adapt"),
     ("tqdm.notebook", "inside.tqdm.adapt_notebook"),
 ]
+IN_WORKERS: Table = [*IN_FORKS, ("plotly.io._renderers", "inside.plotly.adapt")]
 IN_RANKS: Table = [
     ("torch.distributed", "inside.distributed.adapt_for_rank"),
     ("mpi4py.MPI", "inside.mpi4py.check_world"),
@@ -94,13 +95,32 @@ def find(name: str) -> seams.Adapter:
     return adapter
 
 
+_is_supported: set[tuple[str, int]] = set()  # An adapter's name, and the address of its library.
+
+
+def _lacking(name: str, library: Any) -> list[str]:
+    if (name, id(library)) in _is_supported:
+        return []
+    lacking = [seam for seam in seams.declared[find(name)] if not seams.is_there(library, seam)]
+    if not lacking:
+        _is_supported.add((name, id(library)))
+    return lacking
+
+
+def prepare(table: Table) -> None:
+    """Import these adapters and check their seams once, so that no fork has to."""
+    for module, name in table:
+        if module in sys.modules:
+            _lacking(name, sys.modules[module])
+
+
 def apply(name: str, library: Any) -> None:
     adapter = find(name)
     # torch has the package even where it was built without what is in it.
     if library.__name__ == "torch.distributed" and not library.is_available():
         return
     try:
-        if lacking := [s for s in seams.declared[adapter] if not seams.is_there(library, s)]:
+        if lacking := _lacking(name, library):
             raise AttributeError(f"it lacks {', '.join(lacking)}")
         with patching.whole_or_not_at_all():
             adapter(library)

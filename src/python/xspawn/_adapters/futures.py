@@ -17,7 +17,7 @@ from xspawn._adapters import unread
 from xspawn._adapters.seams import needs
 from xspawn._base import notices
 from xspawn._base.patching import wraps
-from xspawn._workers import chunks, interrupts, outcomes, popen, sockets, tasks, traces
+from xspawn._workers import choice, chunks, interrupts, outcomes, popen, sockets, tasks, traces
 from xspawn._workers.inside.task_loop import Task, TaskLoop
 
 _LEAVING = -2  # As a task's call; its index is the worker's pid.
@@ -27,17 +27,12 @@ _TO_LEAVE = 2.0  # Seconds.
 class _Task:
     """Takes the place of the submitted call. A worker receives its cell and payload."""
 
-    def __init__(
-        self, pool_state: popen.PoolState, handover: tasks.AnyHandover, call: object
-    ) -> None:
-        self._pool_state, self._handover = pool_state, handover
-        self._call = None if handover.frozen and pool_state.started else call
+    def __init__(self, handover: tasks.Handover, call: object) -> None:
+        self.handover = handover
+        self._call = None if handover.frozen else call
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._pool_state.forks and type(self._handover) is tasks.Handover:  # The last resort.
-            cell, self._handover = self._handover.cell, tasks.ForkHandover(True)
-            self._handover.cell = cell
-        return tuple, ([self._handover.cell, self._handover.payload(self._call)],)
+        return tuple, ([self.handover.cell, self.handover.payload(self._call)],)
 
 
 @dataclasses.dataclass
@@ -45,26 +40,27 @@ class _Mapped:
     """The function of a map. With `buffersize`, its tasks are submitted long after the call."""
 
     function: Any
-    handover: tasks.AnyHandover | None
+    handover: tasks.Handover | None
     count: int = 0  # Of the items so far.
 
 
 class _Results:
     """Replaces the result queue, which a worker killed in mid-write would leave blocked."""
 
-    def __init__(self, library: Any, forks: bool) -> None:
+    def __init__(self, library: Any) -> None:
         self._library = library
         self._near, self._far = sockets.pair()
         self._name = os.urandom(8).hex()
         self._reader = self
-        self.pool_state = popen.PoolState("executor", forks)
+        self.pool_state = popen.PoolState("executor")
         self.exact = threading.local()
+        self.starting = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _WorkerEnd, (self._far.for_worker(), self._name)
 
     def end_in_fork(self) -> "_WorkerEnd":
-        return _WorkerEnd(self._far.fd, None)
+        return _WorkerEnd(self._far.fd, self._name)
 
     def fileno(self) -> int:
         return self._near.fileno()
@@ -81,6 +77,7 @@ class _Results:
         return self._library._ResultItem(call, exit_pid=pid or None, **outcome)
 
     def close(self) -> None:
+        self.pool_state.release()
         if self._near.fd >= 0:
             _core.drop_tasks(self._near.fd)
         self._near.close()
@@ -138,6 +135,35 @@ def _see_out(workers: list[Any]) -> None:
         if not connection.wait(sentinels, _TO_LEAVE) and has_lost_one:
             for each in living:
                 each.kill()
+
+
+def _hand_over(executor: Any, results: _Results, call: object, **how: bool) -> tasks.Handover:
+    """Start the executor's workers before its first hand-over, if they are to be forks."""
+    pool_state = results.pool_state
+    if pool_state.started or executor._shutdown_thread:
+        return tasks.Handover(pool_state, call, **how)
+    context = executor._mp_context
+    method = None if type(context) is choice.Unchosen else context.get_start_method()
+    with results.starting:
+        pool_state.choice = pool_state.choice or choice.choose(method)
+        # Clean workers may have to start otherwise for this work, so it comes first.
+        handover = None if pool_state.forks else tasks.Handover(pool_state, call, **how)
+        # An interrupt between a worker's start and the manager's would leave it behind.
+        with executor._shutdown_lock, interrupts.postponed(), pool_state.starting_together():
+            try:
+                if not pool_state.started:
+                    executor._spawn_process()
+                    executor._idle_worker_semaphore.release()
+                # All start now, as on ipykernel. The first may have forked as the last resort.
+                while pool_state.forks and len(executor._processes) < executor._max_workers:
+                    executor._spawn_process()
+            finally:
+                if executor._processes:
+                    executor._safe_to_dynamically_spawn_children = True
+                    executor._start_executor_manager_thread()
+    if handover is None or pool_state.forks:
+        handover = tasks.Handover(pool_state, call, **how)
+    return handover
 
 
 def _adapt_upkeep(library: Any) -> None:
@@ -206,7 +232,8 @@ def _adapt_upkeep(library: Any) -> None:
     "concurrent.futures:Future()._exception concurrent.futures:Future.result",
     "concurrent.futures:Future.exception",
     ProcessPoolExecutor="submit map _spawn_process _adjust_process_count ()._result_queue "
-    "()._broken "
+    "_start_executor_manager_thread ()._broken ()._shutdown_lock ()._shutdown_thread "
+    "()._idle_worker_semaphore ()._safe_to_dynamically_spawn_children "
     "()._mp_context ()._processes ()._max_workers ()._executor_manager_thread "
     "()._executor_manager_thread_wakeup",
     _ExecutorManagerThread="terminate_broken shutdown_workers ().processes "
@@ -228,9 +255,9 @@ def adapt(library: Any) -> None:
             call = chunks.for_executor, (fn.func, mapped.function, args[0], mapped.count), {}
             handover, exact = mapped.handover, mapped.count == 0
             mapped.count += len(args[0])
-        handover = handover or tasks.hand_over(results.pool_state, call, exact, freeze=True)
-        task = _Task(results.pool_state, handover, call)
-        # An interrupt between a worker's start and the manager's would leave it behind.
+        handover = handover or _hand_over(executor, results, call, exact=exact, freeze=True)
+        task = _Task(handover, call)
+        # An interrupt in a worker's start would leave it behind.
         may_start = len(executor._processes or ()) < executor._max_workers
         with interrupts.postponed() if may_start else contextlib.nullcontext():
             future = original(executor, task)
@@ -243,7 +270,7 @@ def adapt(library: Any) -> None:
         results = _results_of(executor) if type(executor).submit is executor_type.submit else None
         if results and kwargs.get("buffersize") is not None:
             call = fn, [items for items in iterables if type(items) in (list, tuple)]
-            fn = _Mapped(fn, tasks.hand_over(results.pool_state, call, exact=True, freeze=False))
+            fn = _Mapped(fn, _hand_over(executor, results, call, exact=True, freeze=False))
         elif results:
             fn = _Mapped(fn, None)
         return original(executor, fn, *iterables, **kwargs)
@@ -251,6 +278,6 @@ def adapt(library: Any) -> None:
     @wraps(executor_type, "__init__")
     def _(original: Any, executor: Any, /, *args: Any, **kwargs: Any) -> None:
         original(executor, *args, **kwargs)
-        if (method := executor._mp_context.get_start_method()) in ("spawn", "forkserver", "fork"):
+        if executor._mp_context.get_start_method() in ("spawn", "forkserver", "fork"):
             executor._result_queue.close()
-            executor._result_queue = _Results(library, forks=method == "fork")
+            executor._result_queue = _Results(library)

@@ -22,7 +22,7 @@ _NAME = "xspawn"
 
 
 def _limit_threads(variables: dict[str, str]) -> None:
-    """The variables come too late for what a template has loaded."""
+    """The variables come too late for what a template or a forked owner has loaded."""
     warmth.take_variables({**os.environ, **variables}, dict(os.environ))
     if importlib.util.find_spec("threadpoolctl"):
         limits = {"blas": variables["OPENBLAS_NUM_THREADS"], "openmp": variables["OMP_NUM_THREADS"]}
@@ -55,12 +55,18 @@ class _Workers:
         import multiprocessing
         from concurrent.futures import ProcessPoolExecutor
 
+        from xspawn._workers import choice
+
         self.wanted, self.users = wanted, 0
         count, variables, initializer, initargs, *_ = wanted
+        can_limit_threads = importlib.util.find_spec("threadpoolctl") is not None
+        # loky does not fork an unsafe process just because fork is the chosen method.
+        may_fork = can_limit_threads and choice.chosen_method() in (None, "fork")
+        context = choice.Unchosen() if may_fork else multiprocessing.get_context("spawn")
         self.executor = ProcessPoolExecutor(
-            count, multiprocessing.get_context("spawn"), _start, (variables, initializer, initargs)
+            count, context, _start, (variables, initializer, initargs)
         )
-        if not importlib.util.find_spec("threadpoolctl"):
+        if not can_limit_threads:
             why = "joblib limits their threads, and threadpoolctl is not installed"
             self.executor._result_queue.pool_state.why_cold = why
         self._timer: threading.Timer | None = None

@@ -1,4 +1,4 @@
-"""multiprocessing: spawn by default, xspawn's workers, and cell definitions in its pickles.
+"""multiprocessing: the default start method, xspawn's workers, and cell definitions in its pickles.
 
 Read against CPython 3.12.
 """
@@ -15,25 +15,31 @@ from xspawn._base import options, roles
 from xspawn._base.patching import assign, wraps
 
 
-def _spawn(process: object) -> object:
-    from xspawn._workers import last_resort, popen
+def _start(process: Any) -> object:
+    """Stands for the Popen class of every start method."""
+    from xspawn._workers import choice, popen
 
-    pool_state = getattr(popen.starting, "pool_state", None)
-    if pool_state and pool_state.forks:
-        return _fork(process, "its pool had to fork")
-    try:
-        return popen.Popen(process)
-    except last_resort.Needed as needed:
-        why = f"it is a fork, since {needed}"
+    pool_state: popen.PoolState | None = getattr(popen.starting, "pool_state", None)
+    made = (pool_state and pool_state.choice) or choice.choose(choice.chosen_method(process))
     if pool_state:
-        pool_state.forks = True
-    return _fork(process, why)
+        pool_state.choice = made
+    if not made.forks:
+        try:
+            return popen.Popen(process, made.why)
+        except choice.LastResort as needed:
+            made = choice.Choice(True, str(needed))
+        if pool_state:
+            pool_state.choice, pool_state.started = made, 0
+    return _fork(process, made.why)
 
 
-def _fork(process: object, why: str = "it is an explicit fork") -> object:
+def _fork(process: Any, why: str) -> object:
     from xspawn._workers.fork import ForkPopen
 
-    return ForkPopen(process, lambda: _adapters.install(_adapters.DEBUGGING), why)
+    # A worker has these adapters already.
+    table = [] if roles.is_worker() else _adapters.IN_FORKS
+    _adapters.prepare(table)
+    return ForkPopen(process, why, lambda: _adapters.install(table))
 
 
 @needs(
@@ -43,13 +49,13 @@ def _fork(process: object, why: str = "it is an explicit fork") -> object:
 )
 def adapt(multiprocessing: Any) -> None:
     from xspawn._transfer import call_pickles
-    from xspawn._workers import last_resort
+    from xspawn._workers import choice
 
     context = multiprocessing.context
     default = context._default_context
-    assign(default, "_default_context", last_resort.Unchosen())
+    assign(default, "_default_context", choice.Unchosen())
     assign(default, "_actual_context", default._actual_context)  # The first use changes it.
-    assign(context.SpawnProcess, "_Popen", staticmethod(_spawn))
+    assign(context.SpawnProcess, "_Popen", staticmethod(_start))
     assign(
         multiprocessing.reduction.ForkingPickler, "reducer_override", call_pickles.reduce_for_anyone
     )
@@ -67,8 +73,8 @@ def adapt(multiprocessing: Any) -> None:
 @needs(context="SpawnProcess._after_fork ForkServerProcess._Popen ForkProcess._Popen")
 def adapt_forks(multiprocessing: Any) -> None:
     context = multiprocessing.context
-    assign(context.ForkServerProcess, "_Popen", staticmethod(_spawn))
-    assign(context.ForkProcess, "_Popen", staticmethod(_fork))
+    assign(context.ForkServerProcess, "_Popen", staticmethod(_start))
+    assign(context.ForkProcess, "_Popen", staticmethod(_start))
     # Nothing is inherited, so nothing needs to be reset.
     assign(context.ForkServerProcess, "_after_fork", staticmethod(context.SpawnProcess._after_fork))
 

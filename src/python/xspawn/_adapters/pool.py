@@ -33,7 +33,7 @@ def _until_cancelled(calls: Iterable[Any], channel: Channel, cell: int) -> Itera
 def _bind(pool: Any, channel: Channel, function: Any, call: object, **how: bool) -> Bound:
     pool._check_running()
     channel.check()
-    return Bound(function, tasks.hand_over(channel.pool_state, call, **how))
+    return Bound(function, tasks.Handover(channel.pool_state, call, **how))
 
 
 def _adapt_calls(pool_type: Any) -> None:
@@ -149,11 +149,13 @@ def _adapt_upkeep(library: Any) -> None:
 
     @wraps(pool_type, "_repopulate_pool")
     def _(original: Any, pool: Any) -> Any:
-        if channel := _channel_of(pool):
-            channel.calls = pool._cache
-            if pool._initializer is None:
-                channel.pool_state.dismiss = functools.partial(_dismiss, pool._pool)
-        return original(pool)
+        if not (channel := _channel_of(pool)):
+            return original(pool)
+        channel.calls = pool._cache
+        if pool._initializer is None:
+            channel.pool_state.dismiss = functools.partial(_dismiss, pool._pool)
+        with channel.pool_state.starting_together():
+            return original(pool)
 
     @wraps(pool_type, "_repopulate_pool_static")
     def _(
@@ -228,6 +230,6 @@ def adapt(library: Any) -> None:
 
     @wraps(library.Pool, "_setup_queues")
     def _(original: Any, pool: Any) -> None:
-        channel = Channel(library, forks=pool._ctx.get_start_method() == "fork")
+        channel = Channel(library)
         pool._inqueue = pool._outqueue = channel
         pool._quick_put, pool._quick_get = channel.send_task, channel.receive_result

@@ -18,7 +18,7 @@ from xspawn._kernel import tqdm
 from xspawn._kernel.host import Host
 from xspawn._kernel.requests import Kernel
 from xspawn._kernel.shell import ZMQInteractiveShell
-from xspawn._workers import streams
+from xspawn._workers import fork_safety, streams
 
 
 def _compiler_for(host: Host) -> type:
@@ -100,5 +100,6 @@ def start(host: Host) -> Kernel:
     streams.install()
     roles.current = role = roles.Notebook(_core.Relay(host.relay))
     streams.connect(role)
-    kernel: Kernel = IPKernelApp.instance().start_kernel(host, role)
+    with fork_safety.starting_kernel():
+        kernel: Kernel = IPKernelApp.instance().start_kernel(host, role)
     return kernel

@@ -60,6 +60,18 @@ def _settings(notebook: history.History) -> Iterator[list[object]]:
         yield [names[0] + more, "setting", f"{site.cell}, line {site.line}", "", "", site.text]
 
 
+def _how_it_would_start() -> str:
+    from xspawn._workers import choice
+
+    made = choice.choose(choice.chosen_method())
+    if made.forks:
+        return (
+            f"A worker that starts now is a fork, since {made.why}. It inherits everything; the "
+            "table shows what a clean worker, such as a rank, would be sent."
+        )
+    return f"A worker that starts now is a clean one, since {made.why}."
+
+
 class Explanation(Table):
     """Shown as a table. It has a row for each name that a worker would be given."""
 
@@ -85,7 +97,7 @@ class Explanation(Table):
                     ]
                 )
         total = sum(packed.size for packed in capture.bindings.values())
-        notes = [f"In all: {_core.byte_size(total)}."]
+        notes = [f"In all: {_core.byte_size(total)}.", _how_it_would_start()]
         if root.problems:
             notes.append(f"The object itself {_remark(root)}")
         notes += notebook.watch.ledger.staying(capture.uses(root.modules))

@@ -17,7 +17,7 @@ from xspawn import _core
 from xspawn._base import options, roles
 from xspawn._notebook import history, tracebacks
 from xspawn._notebook.tables import Picture, Table
-from xspawn._workers import probes, prompts, spawner
+from xspawn._workers import frozen, probes, prompts, spawner
 
 _USAGE = """\
 %xspawn ps                   the live workers and templates
@@ -55,6 +55,14 @@ def _jobs(shell: Any, words: str) -> object:
     return sys.modules["xspawn"].jobs()
 
 
+def _start_of(who: dict[str, Any]) -> str:
+    """Say which kind of worker this is, and why."""
+    if who["is_fork"]:
+        return f"fork: {who['why_kind']}"
+    warmth = f"cold: {who['why_cold']}" if who["why_cold"] else "warm"
+    return f"clean: {who['why_kind'] or 'ranks are always clean'}; {warmth}"
+
+
 def _ps(shell: Any, words: str) -> object:
     found = [(row, _label(row["cell"])) for row in roles.current.relay.list()]
     found += [(row, f"job {_name_of(job)}") for job in _jobs_here() for row in job.ranks_here()]
@@ -63,12 +71,13 @@ def _ps(shell: Any, words: str) -> object:
             *(who["pid"], who["label"], who["role"], origin, row["state"]),
             f"{row['cpu_seconds']:.1f} s",
             _core.byte_size(row["memory"]),
-            f"cold: {who['why_cold']}" if who["why_cold"] else "warm",
+            _start_of(who),
         ]
         for row, origin in found
         for who in [row["identity"]]
     ]
     notes = [] if rows else ["No worker is running."]
+    rows += [[each.pid, "", "frozen fork", "", "ready", "", "", ""] for each in frozen.living()]
     if own := spawner.existing():
         warming = own.starter.describe()
         for each in warming["templates"]:

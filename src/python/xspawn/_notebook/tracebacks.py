@@ -7,6 +7,7 @@ from typing import Any
 from xspawn import _core
 from xspawn._base import roles
 from xspawn._base.patching import assign, wraps
+from xspawn._transfer import cell_lines
 from xspawn._workers import traces
 
 IN_CELL = "_xspawn_in_cell"  # Set on a syntax error that is in the text of the running cell.
@@ -76,7 +77,7 @@ def install(shell: Any) -> None:
             if own and name in _WITHOUT_EXCEPTION:
                 parts.append(f"\n{title} {str(error).splitlines()[0]}")
         if roles.current.opened:
-            parts = [_core.name_cells(part, roles.current.opened["folder"]) for part in parts]
+            parts = [cell_lines.name_cells(part) for part in parts]
         advice = [] if own else _core.advice_for(traces.message_of(error))
         advice += traces.shortage_behind(error)
         return parts + [_core.bold("xspawn: ") + sentence for sentence in advice]

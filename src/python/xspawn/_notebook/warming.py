@@ -1,15 +1,27 @@
-"""When a notebook gets a template, and what that imports."""
+"""When a notebook gets a template, and what that imports. Only clean workers need one."""
 
 import ast
+import contextlib
+import json
+import os
+import re
 import sys
 import time
 from collections.abc import Iterable
 
-from xspawn._base import notices, roles
+from xspawn import _core
+from xspawn._base import notices, options, roles
 from xspawn._notebook.history import History
-from xspawn._workers import spawner
+from xspawn._workers import fork_safety, spawner
 
-# A notebook that imports one of these is likely to start workers.
+# All of these are guesses, which can cost a cold start or an unused template but no more.
+_ASKS_FOR_CLEAN_WORKERS = re.compile(
+    r"\bspawn\b|forkserver|start_processes|launch|%ranks|ddp_|xspawn\.map|Fabric|SubprocVecEnv"
+)
+_USES_WORKERS = re.compile(r"multiprocessing|ProcessPool|num_workers|num_proc|n_jobs")
+_USES_CUDA = re.compile(r"\bcuda\b")
+_LARGEST_NOTEBOOK = 20 << 20
+# Where no worker is a fork, a notebook that imports one of these is likely to start workers.
 _SIGNS = ("multiprocessing", "torch", "joblib", "sklearn", "concurrent.futures.ProcessPoolExecutor")
 _CHANGES = ("environ", "run_line_magic", ".system(", "sys.path")
 
@@ -24,13 +36,49 @@ def _imported_by(tree: ast.Module) -> list[str]:
     return names
 
 
-def _heed_signs(modules: Iterable[str]) -> None:
-    names = [f"{name}." for name in modules]
-    if any(name.startswith(f"{sign}.") for name in names for sign in _SIGNS):
-        spawner.current()
-    packages = {name.partition(".")[0] for name in names}
-    if "torch" in packages and {"xspawn", "accelerate"} & packages:
-        spawner.current().expect_launch()
+def _saved_notebook() -> str:
+    """Return the text of the notebook's file, which shows the cells to come."""
+    name = os.environ.get("JPY_SESSION_NAME", "")
+    for path in (name, os.path.basename(name)):
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            if os.path.isfile(path) and os.path.getsize(path) < _LARGEST_NOTEBOOK:
+                with open(path, "rb") as file:
+                    cells = json.loads(file.read())["cells"]
+                return "".join(str(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    return ""
+
+
+class _Outlook:
+    """Whether the notebook's text makes clean workers likely."""
+
+    def __init__(self) -> None:
+        self._asks_for_clean = self._uses_workers = self._uses_cuda = False
+        self._has_read_file = False
+
+    def read(self, text: str) -> None:
+        self._asks_for_clean |= bool(_ASKS_FOR_CLEAN_WORKERS.search(text))
+        self._uses_workers |= bool(_USES_WORKERS.search(text))
+        self._uses_cuda |= bool(_USES_CUDA.search(text))
+
+    def _expects_clean_workers(self, names: list[str]) -> bool:
+        if not (_core.FORKS_BY_DEFAULT and options.get("fork")) or options.get("threads"):
+            return any(name.startswith(f"{sign}.") for name in names for sign in _SIGNS)
+        if names and not self._has_read_file:
+            self._has_read_file = True
+            self.read(_saved_notebook())
+        if self._asks_for_clean:
+            return True
+        if not (self._uses_workers or "xspawn._workers.fork" in sys.modules):
+            return False
+        return (self._uses_cuda and os.path.exists("/dev/nvidiactl")) or fork_safety.seems_unsafe()
+
+    def heed(self, modules: Iterable[str]) -> None:
+        """Have templates from now on, if a notebook with these imports is likely to need them."""
+        names = [f"{name}." for name in modules]
+        if spawner.existing() or (names and self._expects_clean_workers(names)):
+            own, packages = spawner.current(), {name.partition(".")[0] for name in names}
+            if "torch" in packages and {"xspawn", "accelerate"} & packages:
+                own.expect_launch()
 
 
 def _warm(own: spawner.Spawner, is_early: bool) -> None:
@@ -43,17 +91,18 @@ def _warm(own: spawner.Spawner, is_early: bool) -> None:
 class Warming:
     def __init__(self, notebook: History) -> None:
         self._notebook = notebook
-        self._imports_seen = 0
+        self._outlook = _Outlook()
         self._last_end, self._is_run_all = time.monotonic(), False
 
     def before_cell(self, source: str, tree: ast.Module) -> None:
         """Import beside the notebook, unless the cell may change what those imports would do."""
         self._is_run_all = time.monotonic() - self._last_end < 0.5
+        self._outlook.read(source)
         names = _imported_by(tree)
         is_new = any(name.partition(".")[0] not in sys.modules for name in names)
         if not is_new or not roles.is_host() or any(word in source for word in _CHANGES):
             return
-        _heed_signs([*self._notebook.imports, *names])
+        self._outlook.heed([*self._notebook.imports, *names])
         if own := spawner.existing():
             own.expect(names)
             if own.expects_ranks:  # They go on to import much, and a clone would come too late.
@@ -61,10 +110,7 @@ class Warming:
             _warm(own, is_early=True)
 
     def after_cell(self) -> None:
-        imports = self._notebook.imports
-        if len(imports) != self._imports_seen:
-            self._imports_seen = len(imports)
-            _heed_signs(imports)
+        self._outlook.heed(self._notebook.imports)
         if own := spawner.existing():
             own.release_values()
             libraries = self._notebook.libraries()

@@ -15,7 +15,7 @@ from xspawn._base import imports, options, roles
 from xspawn._os.this import system
 from xspawn._transfer import fetch, kinds, registry, restore, sharing
 from xspawn._transfer.state import watch
-from xspawn._workers import displays, spawner, streams, traces
+from xspawn._workers import displays, fork_safety, redirects, spawner, streams, traces, unseeded
 from xspawn._workers.inside import changes, lifecycle, warmth
 from xspawn._workers.order import FixedDescriptors, Order
 
@@ -57,7 +57,7 @@ class _TemplateHost:
             finalizer.atexit &= not _core.can_adopt()
         # The collector would otherwise write to, and so copy, every page in every worker.
         gc.collect()
-        warmth.find_generators()
+        unseeded.find_all()
         gc.freeze()
         files = (imports.file_of(module) for module in list(sys.modules.values()))
         return {
@@ -83,9 +83,7 @@ def _more_descriptors(socket: int, count: int) -> Iterator[int]:
 
 def _load(order: Order) -> Any:
     main = sys.modules["__main__"]
-    main.__class__ = fetch.MainModule
     registry.add(vars(main), kinds.NAMESPACE, "globals", order.main)
-    sharing.redeem.append(fetch.redeem)
     # While this is set, a module that starts processes as it is imported is refused.
     process.current_process()._inheriting = True  # type: ignore[attr-defined]
     try:
@@ -107,7 +105,8 @@ def _work(order: Order, fds: FixedDescriptors, socket: int) -> NoReturn:
     role = (roles.Worker if fds.rank is None else roles.Rank)(order.label, fds.status, fds.probes)
     role.relay, role.marker = _core.RelayClient(fds.relay), order.marker
     role.opened, role.shows_in_notebook = order.workspace, order.shows_in_notebook
-    fetch.state.owner, status = fds.owner, role.status
+    fetch.state.join(fds.owner)
+    status = role.status
     options.chosen.update(order.options)
     resource_tracker._resource_tracker._fd = fds.tracker  # type: ignore[attr-defined]
     lifecycle.connect(role, fds.ring)
@@ -122,6 +121,7 @@ def _work(order: Order, fds: FixedDescriptors, socket: int) -> NoReturn:
         if not order.runs_tasks:
             _core.accept_interrupts()
         status.mark("loading")
+        redirects.follow(order.spool)
         worker = _load(order)
         # What a pool's initializer changes is meant for its own worker.
         changes.exempt.update(order.watched) if order.runs_tasks else changes.watch(order.watched)
@@ -148,10 +148,9 @@ def main() -> NoReturn:
     displays.install()
     socket, template, at_start = _SOCKET, None, dict(os.environ)
     warmth.watch_variables()
+    fork_safety.watch()
     if sys.argv[-1] == "template":
         watch.start(in_notebook=False)
-        warmth.watch_generators()
-        warmth.name_threads()
         template = _core.Template(socket, _TemplateHost())
         socket = template.run()
     while True:

@@ -15,6 +15,7 @@ from xspawn._transfer import (
     buffers,
     by_name,
     fetch,
+    inherited,
     kinds,
     moments,
     reducers,
@@ -25,6 +26,7 @@ from xspawn._transfer import (
     unsendable,
     views,
 )
+from xspawn._transfer.classes import CLASS
 from xspawn._transfer.packing import Packer
 from xspawn._transfer.registry import Record
 from xspawn._transfer.restore import definition
@@ -75,14 +77,14 @@ def _refer_anywhere(record: Record) -> Any:
             record.name,
             roles.current.cell if roles.is_host() else 0,
         )
-    # A fork of the kernel and the kernel have the same names, but not the same new uids.
-    if (
-        roles.current.has_notebook
-        and not roles.is_host()
-        and kinds.is_found_by_name(record.target())
-    ):
+    # The child of a plain os.fork() and the kernel have the same names, but not the same new uids.
+    is_plain_fork = roles.current.has_notebook and isinstance(roles.current, roles.Fork)
+    if is_plain_fork and kinds.is_found_by_name(record.target()):
         return NotImplemented
-    return fetch.load_portable, (record.uid, snapshot.portable(record))
+    portable = record.uid, snapshot.portable(record)
+    if record.kind is CLASS and inherited.is_fork():
+        return fetch.load_class_of_fork, (inherited.landmark_of(record), *portable)
+    return fetch.load_portable, portable
 
 
 def reduce_for_anyone(pickler: ForkingPickler, obj: object) -> Any:

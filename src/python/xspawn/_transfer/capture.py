@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from xspawn import _core
 from xspawn._transfer import annotations, kinds, moments, origin, registry, settings, unsendable
 from xspawn._transfer.classes import CLASS
-from xspawn._transfer.manifest import Key
+from xspawn._transfer.manifest import Key, Landmark
 from xspawn._transfer.origin import subject_of
 from xspawn._transfer.packing import PackedValue, pack_skeleton
 from xspawn._transfer.registry import Record
@@ -76,6 +76,8 @@ class Capture:
         self.variables: set[str] = set()
         self.wanted: list[Key] = []  # Left out for being portable.
         self.made_first: list[str] = []  # To be made first, in this order.
+        self.inherited: dict[str, Landmark | None] = {}  # By uid, the definitions that forks have.
+        self.is_for_forks = sender.inheritance is not None
         self._sender = sender
         self._portable = portable
         self._opened: set[str] = set()
@@ -156,8 +158,12 @@ class Capture:
             return
         self.records[record.uid] = record
         self.objects.append(obj)
+        inheritance, names = self._sender.inheritance, record.kind.names(obj)
+        if inheritance and inheritance.has_definition(record):
+            self.inherited[record.uid] = inheritance.landmark_of(record)
+            names = None if names is None else inheritance.names(record, names)
         self._follow(node, pack_skeleton(record))
-        if (names := record.kind.names(obj)) is not None:
+        if names is not None:
             self.names[record.uid] = tuple(names)
             for name in self.names[record.uid]:
                 self._reach(node, record, name)

@@ -18,8 +18,9 @@ from xspawn import _core
 from xspawn._base import roles
 from xspawn._os.this import system
 from xspawn._stored import stored
-from xspawn._transfer import registry, restore, sharing, snapshot
-from xspawn._transfer.manifest import Key
+from xspawn._transfer import baseline, inherited, kinds, registry, restore, sharing, snapshot
+from xspawn._transfer.classes import CLASS
+from xspawn._transfer.manifest import Key, Landmark
 from xspawn._transfer.registry import Record
 from xspawn._transfer.sender import Sender
 
@@ -28,6 +29,7 @@ class _ForSnapshot(NamedTuple):
     """The answer is its path."""
 
     roots: list[Key]
+    baseline: int  # The number of the one that the worker was forked at, or 0 for a clean worker.
 
 
 class _ForDescriptor(NamedTuple):
@@ -77,6 +79,17 @@ class State:
         self.path = ""
         self.restoration: restore.Restoration | None = None
         self.fetched: list[restore.Restoration] = []
+        self._baseline = 0
+
+    def join(self, owner: int, forked_at: int = 0) -> None:
+        """Ask the Service behind that socket from now on, also for names that `__main__` lacks."""
+        self.owner, self._baseline, self.path = owner, forked_at, ""
+        sharing.redeem[:] = [redeem]
+        main = sys.modules["__main__"]
+        if type(main) is types.ModuleType:
+            main.__class__ = MainModule
+        else:  # IPython has a class for this module alone.
+            type(main).__getattr__ = MainModule.__getattr__  # type: ignore[method-assign, assignment]
 
     def apply(self, path: str, cell: int) -> None:
         if path != self.path:
@@ -87,7 +100,7 @@ class State:
     def fetch(
         self, roots: list[Key], cell: int, spare: Callable[[Record, str], bool] | None
     ) -> None:
-        with _request(_ForSnapshot(roots)) as (path, _):
+        with _request(_ForSnapshot(roots, self._baseline)) as (path, _):
             self.fetched = [*self.fetched[-16:], restore.load(path).run(cell, spare)]
         self.path = "" if spare is not is_applied else self.path
 
@@ -99,7 +112,7 @@ state = State()
 
 
 def _known(uid: str) -> Any:
-    record = registry.by_uid.get(uid)
+    record = inherited.record_for(uid)
     return record.target() if record else None
 
 
@@ -129,7 +142,8 @@ def resolve_for_task(uid: str, name: str, call_number: object) -> Any:
     record = registry.by_uid.get(uid)
     if record is None or record.fetched_for != call_number:
         state.fetch([(uid, "")], roles.current.cell, state.is_current)
-        registry.by_uid[uid].fetched_for = call_number
+        if record := inherited.record_for(uid):
+            record.fetched_for = call_number
     return _known(uid)
 
 
@@ -152,10 +166,19 @@ def load_portable(uid: str, data: bytes) -> Any:
     )
 
 
+def load_class_of_fork(landmark: Landmark, uid: str, data: bytes) -> Any:
+    """Return this process's own class, if the fork that sent one had only inherited it."""
+    if uid not in registry.by_uid and (cls := inherited.find_class(landmark)) is not None:
+        registry.by_uid[uid] = kinds.record_of(cls, CLASS)
+    return load_portable(uid, data)
+
+
 class MainModule(types.ModuleType):
     """A worker's `__main__`, which asks for the names that it lacks."""
 
     def __getattr__(self, name: str) -> Any:
+        if name in vars(self):  # IPython's module finds all its names this way.
+            return vars(self)[name]
         record = registry.find(vars(self))
         if record and not name.startswith("__") and name not in record.applied:
             with contextlib.suppress(LookupError):
@@ -183,9 +206,9 @@ class Service:
         try:
             request: _Request = pickle.loads(data)
             if isinstance(request, _ForSnapshot):
-                taken = snapshot.take(
-                    Sender(), [self._root(*key) for key in request.roots], with_settings=False
-                )
+                sender = Sender(inheritance=baseline.by_number.get(request.baseline))
+                roots = [self._root(*key) for key in request.roots]
+                taken = snapshot.take(sender, roots, with_settings=False)
                 _core.send(fds[0], pickle.dumps((True, taken.path)), [])
                 _core.receive(fds[0])
             elif sharing.is_open(request.name):
@@ -205,3 +228,12 @@ class Service:
         if state.owner is not None and (record is None or (name and name not in record.target())):
             state.fetch([(uid, name)], roles.current.cell, is_applied)
         return (uid, name) if name else registry.by_uid[uid]
+
+
+@functools.cache
+def service() -> Service:
+    """Return this process's service, which its first worker makes necessary."""
+    return Service()
+
+
+system.after_fork(service.cache_clear)

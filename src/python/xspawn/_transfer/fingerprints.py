@@ -10,12 +10,24 @@ from typing import Any
 from xspawn import _core
 from xspawn._transfer import classes, reducers
 
-_ADDRESS, _IMMUTABLE, _ATTRIBUTES, _SLOTS, _BUFFER, _TENSOR, _REDUCE = range(7)
+
+class Plan(enum.IntEnum):
+    """How the walk treats the instances of a type."""
+
+    ADDRESS = 0
+    IMMUTABLE = 1
+    ATTRIBUTES = 2
+    SLOTS = 3
+    BUFFER = 4
+    TENSOR = 5
+    REDUCE = 6
+
+
 _BY_NAME = {
-    **dict.fromkeys(("numpy.ndarray", "builtins.bytearray", "array.array"), _BUFFER),
-    **dict.fromkeys(("pickle.PickleBuffer", "builtins.memoryview"), _BUFFER),
-    "torch.Tensor": _TENSOR,
-    "builtins.object": _ADDRESS,
+    **dict.fromkeys(("numpy.ndarray", "builtins.bytearray", "array.array"), Plan.BUFFER),
+    **dict.fromkeys(("pickle.PickleBuffer", "builtins.memoryview"), Plan.BUFFER),
+    "torch.Tensor": Plan.TENSOR,
+    "builtins.object": Plan.ADDRESS,
 }
 _IMMUTABLE_BASES = {
     *("datetime.date", "datetime.time", "datetime.timedelta", "decimal.Decimal", "uuid.UUID"),
@@ -39,25 +51,29 @@ def is_pickled_plainly(cls: type) -> bool:
     )
 
 
-def _plan(cls: type) -> int:
+def plan_for(cls: type) -> Plan:
     names = [f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__]
     if issubclass(cls, (type, types.FunctionType, types.ModuleType, enum.Enum)):
-        return _ADDRESS
+        return Plan.ADDRESS
     if names[0] in _BY_NAME:
         return _BY_NAME[names[0]]
     if cls.__module__ != "__main__" and _IMMUTABLE_BASES & {*names}:
-        return _IMMUTABLE
+        return Plan.IMMUTABLE
     if is_pickled_plainly(cls):
-        return _SLOTS if any(vars(base).get("__slots__") for base in cls.__mro__) else _ATTRIBUTES
-    return _REDUCE
+        return Plan.SLOTS if any(vars(base).get("__slots__") for base in cls.__mro__) else Plan.ATTRIBUTES
+    return Plan.REDUCE
+
+
+def reduce_as_pickle_does(obj: Any) -> Any:
+    registered = copyreg.dispatch_table.get(type(obj))
+    return registered(obj) if registered else obj.__reduce_ex__(5)
 
 
 def _reduce(obj: Any) -> object:
     if issubclass(type(obj), tuple) and not type(obj).__dictoffset__:
         return tuple.__getitem__(obj, slice(None))
     try:
-        registered = copyreg.dispatch_table.get(type(obj))
-        reduced: Any = registered(obj) if registered else obj.__reduce_ex__(5)
+        reduced = reduce_as_pickle_does(obj)
     except Exception:
         if not (reducer := reducers.reducer_for(type(obj))) or not (reduced := reducer(obj)):
             raise
@@ -68,14 +84,14 @@ def _reduce(obj: Any) -> object:
 
 def of(value: object) -> int | None:
     try:
-        return _core.fingerprint(value, _plan, _reduce, None)
+        return _core.fingerprint(value, plan_for, _reduce, None)
     except Exception:  # A hook of pickle's may raise anything.
         return None
 
 
 def _plan_for_content(cls: type) -> int:
     is_own = issubclass(cls, (type, types.FunctionType))
-    return _REDUCE if is_own or (plan := _plan(cls)) == _TENSOR else plan
+    return Plan.REDUCE if is_own or (plan := plan_for(cls)) == Plan.TENSOR else plan
 
 
 def _state_of_definition(obj: Any) -> object:

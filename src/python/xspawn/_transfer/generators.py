@@ -41,7 +41,15 @@ class _Generator:
     def write(self, module: Any, seeding: "Seeding | None") -> None:
         if seeding is not None:
             self.restore(module, seeding.state)
-            self._given, self._seedings_when_given = seeding.state, self.count_seedings(module)
+            self.note_given(module, seeding)
+
+    def note_given(self, module: Any, seeding: "Seeding") -> None:
+        """Remember that this worker has the same state as the others of its pool."""
+        self._given, self._seedings_when_given = seeding.state, self.count_seedings(module)
+
+    def refresh(self, module: Any) -> None:
+        """Give a fork a stream of its own, which does not count as seeded."""
+        raise NotImplementedError
 
     def warn_if_drawn(self, pool: str) -> None:
         """For a pool's worker after a task. The warning shows once a second worker has drawn."""
@@ -92,6 +100,10 @@ class _Numpy(_Generator):
     def restore(self, module: Any, state: Any) -> None:
         name, key, *rest = state
         module.set_state((name, sys.modules["numpy"].frombuffer(key, "uint32"), *rest))
+
+    def refresh(self, module: Any) -> None:
+        (bits := module.mtrand._rand._bit_generator).__init__()
+        module.set_state(bits.state)  # This drops a normal deviate that was kept for later.
 
 
 class _Torch(_Generator):

@@ -6,6 +6,23 @@ from typing import Any, NamedTuple
 FORMAT = 2  # 1 is a part of it: it has fewer kinds and names, and no layouts of sets.
 
 Key = tuple[str, str]  # A binding: the uid of what holds it, and its name.
+Address = tuple[int, int]  # Of an object and of its type.
+
+
+class Landmark(NamedTuple):
+    """How a fork finds a definition that it inherited."""
+
+    address: Address
+    signature: int
+    kind: str
+    name: str
+
+
+class Inherited(NamedTuple):
+    """What a snapshot for forks refers to without sending it. No kept module has this."""
+
+    definitions: dict[str, Landmark | None]  # By uid. Forks know those without a landmark.
+    addresses: list[Address]
 
 
 class Definition(NamedTuple):
@@ -39,3 +56,4 @@ class Manifest(NamedTuple):
     submodules: list[str]
     local_files: dict[str, str]
     for_templates: Sequence[Key] = ()
+    inherited: Inherited | None = None

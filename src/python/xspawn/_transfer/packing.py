@@ -32,7 +32,7 @@ from xspawn._transfer import (
     tensors,
     unsendable,
 )
-from xspawn._transfer.manifest import Key
+from xspawn._transfer.manifest import Address, Key
 from xspawn._transfer.registry import ABSENT, Record
 from xspawn._transfer.restore import definition, main_module
 
@@ -111,7 +111,7 @@ class PackedValue:
     """A packed value, and what it leads to."""
 
     def __init__(self, form: str, content: Any, digest: str) -> None:
-        self.form = form  # "absent", "atom", "definition" or "pickle"
+        self.form = form  # "absent", "atom", "definition", "pickle" or "inherited"
         self.content = content
         self.digest = digest
         self.buffers: list[_core.StoredValue] = []
@@ -120,6 +120,7 @@ class PackedValue:
         self.records: list[Record] = []
         self.modules: set[str] = set()
         self.needs: dict[Key, PackedValue] = {}  # Those that hold objects which this one refers to.
+        self.addresses: list[Address] = []  # Of the objects in it that forks have inherited.
         self.problems: list[tuple[str, str]] = []  # What could not go: its type, and why.
         self.unsent: list[str] = []  # For each, a name by which the user may know it.
         self.is_unsent = False  # As a whole.
@@ -133,13 +134,17 @@ class PackedValue:
         self.version: object = None
 
 
+def is_atom(value: object) -> bool:
+    return type(value) in _ATOMS and sys.getsizeof(value) < 1000
+
+
 def pack_simply(value: Any) -> PackedValue | None:
     """Most bindings need no pickler."""
     if value is ABSENT:
         return PackedValue("absent", None, "")
-    if type(value) in _ATOMS and (size := sys.getsizeof(value)) < 1000:
+    if is_atom(value):
         packed = PackedValue("atom", value, repr(value))
-        packed.size = size
+        packed.size = sys.getsizeof(value)
         return packed
     if type(value) is types.FunctionType and (kind := kinds.kind_of(value)):
         record = kinds.record_of(value, kind)
@@ -172,6 +177,7 @@ class Packer(pickle.Pickler):
         self.store_buffer = buffers.store
         self._root: object = None
         self._failed: list[object] = []
+        self.unsent_objects: list[object] = []  # Once it has packed, those with a stand-in.
         self._refused: dict[int, str] = {}  # By address, why.
         self._shares_tensors: bool | None = None if is_argument else False
         self._tensors = 0  # That are to be shared, counted while that is undecided.
@@ -213,7 +219,7 @@ class Packer(pickle.Pickler):
             pickle.dump(reducers.Ready(self._stand_in(value, error)), self._stream)
         packed.is_unsent = any(each is value for each in self._failed)
         packed.unsent = [self._name_of(each) for each in self._failed[:3]]
-        self._root, self._failed = None, []
+        self._root, self.unsent_objects, self._failed = None, self._failed, []
         data = self._stream.getvalue()
         self._stream.close()
         packed.stream_size = len(data)

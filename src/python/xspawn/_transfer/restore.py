@@ -19,7 +19,7 @@ from typing import Any
 from xspawn import _core, _stored
 from xspawn._base import imports, notices
 from xspawn._stored import stored
-from xspawn._transfer import kinds, registry, unsendable
+from xspawn._transfer import inherited, kinds, registry, unsendable
 from xspawn._transfer.manifest import FORMAT, Binding, Definition, Key, Manifest
 from xspawn._transfer.registry import ABSENT, Record
 from xspawn._transfer.state import applying
@@ -42,7 +42,7 @@ def definition(uid: str) -> Any:
     """What a uid in a packed value stands for."""
     if _active:
         return _active[-1].make(uid)
-    if (record := registry.by_uid.get(uid)) is None:
+    if (record := inherited.record_for(uid)) is None:
         raise _failures.get(uid) or LookupError("a definition was not sent to this process")
     return record.target()
 
@@ -62,7 +62,9 @@ def _without_collector() -> Iterator[None]:
 class _Loader(_stored.Unpickler):
     needs: dict[Key, "ReceivedValue"]
 
-    def persistent_load(self, reference: tuple[Key, int]) -> object:
+    def persistent_load(self, reference: tuple[Key, Any]) -> object:
+        if reference[0] == inherited.HOLDER:
+            return inherited.object_at(reference[1])
         return self.needs[reference[0]].part(reference[1])
 
 
@@ -172,7 +174,7 @@ class Restoration:
         if uid in self._failures:
             raise self._failures[uid]
         if uid not in self._objects:
-            record = None if self._folder else registry.by_uid.get(uid)
+            record = None if self._folder else inherited.record_for(uid)
             obj = record.target() if record else None
             if record is None or obj is None:
                 self._failures[uid] = RecursionError("it is defined in terms of itself")
@@ -246,7 +248,12 @@ class Restoration:
             received.definitions = list(self._objects.values())
             record.kind.write(obj, name, received.value)
         # A global that the worker has bound for itself is not undone by first mention.
-        elif earlier is not None or record.kind is not kinds.NAMESPACE or name not in obj:
+        elif (
+            earlier is not None
+            or record.kind is not kinds.NAMESPACE
+            or name not in obj
+            or inherited.was_bound(obj, name)
+        ):
             try:
                 record.kind.write(obj, name, value := received.value())
             except TypeError:
@@ -270,6 +277,7 @@ class Restoration:
             _active.append(self)
             try:
                 imports.locations.update(manifest.local_files)
+                inherited.expect(manifest)
                 for uid in (*manifest.made_first, *manifest.definitions):
                     with contextlib.suppress(Exception):  # Raised again where it is needed.
                         self.make(uid)
@@ -278,7 +286,8 @@ class Restoration:
                 _active.pop()
                 _failures.clear()
                 _failures.update(self._failures)
-        for record in self._records.values():
+        uids = manifest.inherited.definitions if manifest.inherited else ()
+        for record in (*self._records.values(), *filter(None, map(registry.by_uid.get, uids))):
             if spare is None or record.uid in self._new:
                 record.fresh_in = cell
         return self

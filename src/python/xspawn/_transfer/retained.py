@@ -19,6 +19,7 @@ class Entry:
     def __init__(self, value: object, packed: PackedValue, packer: Packer | None = None) -> None:
         self.value, self.packed, self.packer = value, packed, packer
         self.claims: _core.Claims | None = None
+        self.walk: _core.Walk | None = None  # Of a value that forks have, and that is not packed.
         self.part: parts.Part | None = None
         self.fingerprint: int | None = None
         self.size = _size_of(value)
@@ -30,6 +31,8 @@ class Entry:
         return self.packer.index_of(obj) if self.packer else None
 
     def holds(self, obj: object) -> bool:
+        if self.walk:
+            return self.walk.has_met(obj)
         if self.fingerprint is not None and self.claims:
             return obj is self.value or self.claims.has(obj)
         return self.index_of(obj) is not None
@@ -62,7 +65,7 @@ def offer(key: Key, entry: Entry) -> None:
     is_costly = packed.stream_size >= _SMALLEST_STREAM or (entry.part and packed.buffers)
     if not is_costly or not entry.claims:
         return
-    if packed.shared or packed.descriptors or packed.problems:
+    if packed.shared or packed.descriptors or packed.problems or packed.addresses:
         return
     entry.fingerprint = fingerprints.of(entry.value)
     if entry.fingerprint is not None:

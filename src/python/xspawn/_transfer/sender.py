@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from xspawn import _core
-from xspawn._transfer import kinds, origin, parts, registry, retained, settings, views
+from xspawn._base import notices
+from xspawn._transfer import inherited, kinds, origin, parts, registry, retained, settings, views
+from xspawn._transfer.baseline import Inheritance
 from xspawn._transfer.manifest import Key
 from xspawn._transfer.origin import subject_of
 from xspawn._transfer.packing import PackedValue, Packer, has_identity, pack_simply
@@ -16,6 +18,7 @@ from xspawn._transfer.state.places import is_equal
 from xspawn._transfer.trust import Trust
 
 _LARGE_STREAM, _LARGE_VALUE = 16 * 1024, 1024 * 1024
+_SMALL_SURVEY, _LARGE_SURVEY = 500, 2000  # In objects, or kilobytes of memory.
 
 
 class _PackFirst(BaseException):
@@ -29,11 +32,14 @@ class Sender:
     """Packs bindings so that objects which several share stay one.
 
     Such an object travels with the binding that was first seen to hold it, and the others refer
-    into that one's pickle. Used under `registry.lock`.
+    into that one's pickle. A binding that forks have as their `inheritance` is not packed, and the
+    others refer to its objects by address. Used under `registry.lock`.
     """
 
-    def __init__(self, store: bool = True) -> None:
+    def __init__(self, store: bool = True, inheritance: Inheritance | None = None) -> None:
         self._store = store
+        self.inheritance = inheritance
+        self._by_address: set[int] = set()  # The objects to refer to so, in this hand-over.
         self._aliases = _core.Aliases(has_identity)
         self._views = views.Views()
         self._keys: list[Key] = []
@@ -62,9 +68,41 @@ class Sender:
         if again := self._views.found_too_late:
             self._views.found_too_late = False
             self.forget()
+        elif self.inheritance and self._finds_inherited_objects(self.inheritance):
+            again = True
         elif not self.is_one_moment:
+            self._by_address = set()
             self._entries, self._roots, self._parts = {}, {}, []
         return not again
+
+    def _finds_inherited_objects(self, inheritance: Inheritance) -> bool:
+        """Drop what has been packed with a copy of an object that forks must keep as they have it:
+        one that an unchanged binding holds too, or one that cannot be sent."""
+        sent = [(key, entry) for key, entry in self._entries.items() if entry.claims]
+        walks = [entry.walk for entry in self._entries.values() if entry.walk] if sent else []
+        has_found = False
+        for key, entry in sent:
+            assert entry.claims and entry.packer
+            copied = entry.claims.objects() if walks else []
+            objects = [obj for walk in walks for obj in walk.met_among(copied)]
+            # A value that was bound later may have a new object at the address of an old one.
+            objects += [
+                obj
+                for obj in entry.packer.unsent_objects
+                if inheritance.was_changed_in_place(key) or inheritance.is_global(obj)
+            ]
+            if found := inheritance.existing(objects) - self._by_address if objects else set():
+                if entry.packed.is_unsent and inheritance.was_changed_in_place(key):
+                    _warn_of_stale(key)
+                self._by_address |= found
+                has_found = True
+        if has_found:
+            for key, _ in sent:
+                retained.entries.pop(key, None)
+                self._large.pop(key, None)
+                self._steady.pop(key, None)
+                self.drop(key)
+        return has_found
 
     def forget(self) -> None:
         """What has been packed may be wrong."""
@@ -102,6 +140,8 @@ class Sender:
         value = record.kind.read(record.target(), name)
         volatile = record.kind.volatile or name.startswith("(")
         epoch = 0 if volatile else record.epoch(name, value)
+        if self.inheritance and (kept := self._inherited(self.inheritance, key, record, value)):
+            return kept
         if packed := pack_simply(value):
             entry = Entry(value, packed)
         elif known := self._reusable(key, record, value):
@@ -131,6 +171,30 @@ class Sender:
                 self._trust.note_outcome(key, record, earlier.packed.digest != packed.digest)
         needs = "".join(str(other.version) for other in entry.packed.needs.values())
         entry.packed.version = epoch, entry.packed.digest, needs and _core.digest(needs.encode())
+        return entry
+
+    def _inherited(
+        self, inheritance: Inheritance, key: Key, record: Record, value: Any
+    ) -> Entry | None:
+        earlier = self._large.get(key)
+        if earlier and earlier.walk and self._reusable(key, record, value):
+            return earlier
+        started = time.perf_counter()
+        unchanged = inheritance.unchanged(record, key[1], value)
+        if earlier and earlier.walk:
+            del self._large[key]
+            if earlier.value is value:
+                self._trust.note_outcome(key, record, unchanged is None)
+        if unchanged is None:
+            return None
+        entry = Entry(value, unchanged.packed)
+        if unchanged.survey:
+            entry.walk = unchanged.survey.walk
+            if unchanged.survey.effort > _LARGE_SURVEY:
+                self._large[key] = entry
+                self._trust.note_check(time.perf_counter() - started)
+            elif not record.kind.volatile:
+                record.pin(key[1], value, is_small=unchanged.survey.effort < _SMALL_SURVEY)
         return entry
 
     def _reusable(self, key: Key, record: Record, value: Any) -> Entry | None:
@@ -210,6 +274,8 @@ class Sender:
             return Entry(value, packer.pack(value))
         claims = _core.Claims(self._aliases, self._number_of(key), refer)
         packer.persistent_id = claims.hook()  # type: ignore[method-assign]
+        if self._by_address:
+            self._refer_by_address(packer)
         packer.sets = claims.sets
         try:
             entry = Entry(value, packer.pack(value), packer)
@@ -218,6 +284,17 @@ class Sender:
         entry.claims = claims
         self._roots[id(value)] = key
         return entry
+
+    def _refer_by_address(self, packer: Packer) -> None:
+        otherwise, wanted, used = packer.persistent_id, self._by_address, packer.packed.addresses
+
+        def persistent_id(obj: object) -> object:
+            if id(obj) not in wanted:
+                return otherwise(obj)
+            used.append(inherited.address_of(obj))
+            return inherited.HOLDER, used[-1]
+
+        packer.persistent_id = persistent_id  # type: ignore[method-assign]
 
     def audit(self) -> None:
         """Check what was taken on trust, and let go of all values."""
@@ -235,7 +312,21 @@ class Sender:
         return bool(self._large) or self.latest is not None
 
 
+def _warn_of_stale(key: Key) -> None:
+    subject = subject_of(registry.by_uid[key[0]], key[1])
+    notices.warn_once(
+        f"stale {key}",
+        f"{subject} has changed since the pool's workers were forked, but cannot be sent, so they "
+        "keep it as it was. Make the pool again.",
+    )
+
+
 _senders: weakref.WeakSet[Sender] = weakref.WeakSet()
+
+
+def forget_senders() -> None:
+    """For a fork, whose owner's pools are not its own."""
+    _senders.clear()
 
 
 def audit_all() -> None:

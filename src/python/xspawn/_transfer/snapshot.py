@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterable, Sequence
 from xspawn import _core
 from xspawn._base import imports
 from xspawn._transfer import buffers, kinds, origin, preloading, registry
+from xspawn._transfer.baseline import INHERITED
 from xspawn._transfer.capture import Capture, capture
 from xspawn._transfer.classes import CLASS
-from xspawn._transfer.manifest import FORMAT, Binding, Definition, Key, Manifest
+from xspawn._transfer.manifest import FORMAT, Binding, Definition, Inherited, Key, Manifest
 from xspawn._transfer.origin import Place, subject_of
 from xspawn._transfer.packing import PackedValue, pack_skeleton
 from xspawn._transfer.registry import Record
@@ -66,7 +67,9 @@ def describe(
     source_file: str = "",
     for_templates: Iterable[Key] = (),
 ) -> bytes:
-    places = places_in(found)
+    sent = {key: packed for key, packed in found.bindings.items() if packed.form != INHERITED}
+    holders = {uid for uid, _ in sent}
+    places = {uid: at for uid, at in places_in(found).items() if uid not in found.inherited}
     source, shifts = "", {}
     if places:
         source, moved = origin.current.write_source(list(places.values()))
@@ -84,6 +87,7 @@ def describe(
             )
         )
         for uid, record in found.records.items()
+        if uid in holders or uid not in found.inherited
     }
     bindings = {
         key: tuple(
@@ -99,7 +103,7 @@ def describe(
                 packed.type_name,
             )
         )
-        for key, packed in found.bindings.items()
+        for key, packed in sent.items()
     }
     # What runs the notebook's code as it loads comes last, after all that this code reaches.
     ordered = (found.items[node] for node in found.graph.load_order())
@@ -117,7 +121,11 @@ def describe(
         _local_files(found.modules),
         list(for_templates),
     )
-    return pickle.dumps((FORMAT, tuple(manifest)), 5)
+    fields: tuple[object, ...] = manifest[:-1]
+    if found.is_for_forks:
+        addresses = [address for packed in sent.values() for address in packed.addresses]
+        fields += (Inherited(found.inherited, addresses),)
+    return pickle.dumps((FORMAT, fields), 5)
 
 
 def _first_problem(packed: PackedValue) -> tuple[str, str] | None:
@@ -161,7 +169,8 @@ class Snapshot:
         values = list(found.bindings.values())
         self.descriptors = [name for packed in values for name in packed.descriptors]
         self._held = found.objects
-        self.for_templates = {k: found.bindings[k] for k in preloading.choose(found.bindings)}
+        chosen = () if found.is_for_forks else preloading.choose(found.bindings)
+        self.for_templates = {key: found.bindings[key] for key in chosen}
         self.bindings = found.bindings
         self.unsent_arguments, self.unsent_globals = _unsent(found)
         self.watched = origin.current.review(found, is_kept=False)
@@ -182,7 +191,7 @@ def take(
         found = capture(sender, roots, exact, with_settings)
         found.modules.update(modules)
         found.own_modules.update(modules)
-        if with_settings and watch.current:
+        if with_settings and watch.current and not found.is_for_forks:
             watch.current.ledger.warn(found.uses(modules))
         versions = [(key, packed.version) for key, packed in found.bindings.items()]
         signature = list(found.records), found.names, versions, found.modules

@@ -14,7 +14,7 @@ from typing import Any
 from xspawn import _core
 from xspawn._base import imports, roles
 from xspawn._transfer.state import figures
-from xspawn._workers import streams
+from xspawn._workers import redirects, streams
 
 Message = dict[str, Any]
 _WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -49,7 +49,8 @@ class Publisher:
         **ignored: object,
     ) -> None:
         content = {"data": data, "metadata": metadata or {}, "transient": transient or {}}
-        self.send("update_display_data" if update else "display_data", content)
+        if not redirects.divert(redirects.DISPLAYS, {**content, "update": update}):
+            self.send("update_display_data" if update else "display_data", content)
 
     def clear_output(self, wait: bool = False) -> None:
         self.send("clear_output", {"wait": bool(wait)})

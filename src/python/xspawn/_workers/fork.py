@@ -1,72 +1,181 @@
-"""Real forks: by that start method, or as the last resort.
+"""Workers that are forks of their owner: by default, by that start method, or as the last resort.
 
-Read against CPython 3.12.
+Read against CPython 3.11, 3.12 and 3.14.
 """
 
 import contextlib
+import functools
 import os
+import pickle
 import signal
-from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
 from xspawn import _core
 from xspawn._base import roles
-from xspawn._transfer import origin
-from xspawn._workers import displays, interrupts, streams
-from xspawn._workers.inside import lifecycle
-from xspawn._workers.popen import Enrolled, PoolState, identify, starting
+from xspawn._os.this import system
+from xspawn._transfer import fetch, origin
+from xspawn._transfer.baseline import Baseline
+from xspawn._workers import (
+    choice,
+    fork_safety,
+    frozen,
+    inherited_files,
+    interrupts,
+    redirects,
+    starts,
+    streams,
+)
+from xspawn._workers.inside import forked
+from xspawn._workers.order import ForkOrder, Heritage
+from xspawn._workers.popen import Enrolled, PoolState, Started, identify, starting
 
 
-def _connect_child(label: str, fds: list[int]) -> None:
-    out, err, status, ring, probes = fds
-    os.environ[_core.SESSION_VARIABLE] = roles.current.workspace["id"]
-    vars(starting).clear()
-    os.dup2(out, 1)
-    os.dup2(err, 2)
-    worker = roles.Worker(label, status, os.dup(probes))
-    roles.inherit(worker, roles.current)
-    lifecycle.connect(worker, ring)
-    displays.install_in_fork()
-    if worker.has_notebook:
-        os.setpgid(0, 0)  # Jupyter interrupts the kernel's group, whichever cell it works for.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # This drops one that came before.
+@contextlib.contextmanager
+def _without_interrupts() -> Iterator[None]:
+    """An interrupt in a fork hook would be swallowed, and would leave that hook's lock held."""
+    with interrupts.postponed():
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # The child keeps this.
+        try:
+            yield
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _leave_owners_group() -> None:
+    """Jupyter interrupts the kernel's whole group, whichever cell a process works for."""
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # This drops one that came before.
+
+
+def _live(heritage: Heritage, order: ForkOrder, fds: list[int]) -> NoReturn:
+    """Be a worker. src/diagnose/fork_frames.cpp cuts the owner's frames off at this name."""
+    try:
+        _leave_owners_group()
+        vars(starting).clear()
+        forked.run(heritage, order, fds)
+    finally:
+        os._exit(1)
+
+
+def _fork_replacement(heritage: Heritage, socket: int, order: ForkOrder, fds: list[int]) -> int:
+    """In a frozen fork: start a worker that passes to the owner, and return its pid."""
+    if (pid := _core.fork_orphan()) == 0:
+        os.close(socket)
+        _live(heritage, order, fds)
+    return pid
+
+
+def _freeze(heritage: Heritage, baseline: Baseline) -> frozen.FrozenFork:
+    near, far = _core.packet_sockets()
+    try:
+        if (pid := os.fork()) == 0:
+            try:
+                _leave_owners_group()
+                os.close(near)
+                start = functools.partial(_fork_replacement, heritage, far)
+                frozen.serve(far, baseline.state, start)
+            finally:
+                os._exit(0)
+    except BaseException:
+        os.close(near)
+        raise
+    finally:
+        os.close(far)
+    return frozen.FrozenFork(pid, near)
 
 
 class ForkPopen(Enrolled):
-    """A real fork, whose output and failure are relayed like any worker's."""
+    """Starts a fork. A pool's first one also leaves a frozen fork, for its later hand-overs."""
 
-    def __init__(self, process: Any, adapt_child: Callable[[], None], why: str) -> None:
-        self._adapt_child, self._why = adapt_child, why
+    def __init__(self, process: Any, why: str, adapt_child: Callable[[], None]) -> None:
+        self._why, self._adapt_child = why, adapt_child
         super().__init__(process)
 
     def _launch(self, process: Any) -> None:
-        _ = roles.current.workspace
-        origin.current.prepare_fork()
-        streams.flush()
         pool_state: PoolState | None = getattr(starting, "pool_state", None)
         role, label = identify(process, pool_state)
-
-        def _bootstrap(parent_sentinel: int) -> object:  # fork_frames.cpp cuts stacks at this name.
-            _connect_child(label, channels.far_ends())
-            stack.close()
-            self._adapt_child()
-            if roles.current.has_notebook:
-                signal.signal(signal.SIGINT, signal.default_int_handler)
-            run = process.run
-            process.run = lambda: lifecycle.guard(run)
-            return process._bootstrap(parent_sentinel=parent_sentinel)
-
-        with contextlib.ExitStack() as stack:
-            # Raised in a fork hook, one would be swallowed and leave that hook's lock held.
-            stack.enter_context(interrupts.postponed())
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # For the child.
-            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        self._catcher = pool_state.catcher_for_start() if pool_state else redirects.current()
+        if pool_state and pool_state.watched is not None:
+            watched = pool_state.watched
+        else:
+            watched = starts.review_for_fork(process)
+        spool = self._catcher.spool if self._catcher else None
+        order = ForkOrder(label, process._name, process._identity, watched, spool)
+        if pool_state:
+            pool_state.watched = watched
+        is_later = pool_state and pool_state.frozen and not pool_state.is_starting_together
+        heritage = None if is_later else self._prepare(process, pool_state)
+        with _without_interrupts(), contextlib.ExitStack() as stack:
+            if heritage and pool_state and not pool_state.frozen:
+                pool_state.frozen = _freeze(heritage, self._baseline)
+                self._baseline.consult(pool_state.frozen.ask)
             channels = _core.WorkerChannels(roles.current.cell)
             stack.callback(channels.close)
-            super()._launch(SimpleNamespace(_bootstrap=_bootstrap))  # type: ignore[misc]
-            # The library's pipe stays open for as long as any fork of the worker lives.
-            if (exit_signal := _core.open_exit_signal(self.pid)) >= 0:
-                os.dup2(exit_signal, self.sentinel, inheritable=False)
-                os.close(exit_signal)
-            self._enrol(channels, role, label, self._why, pool_state is not None)
+            near, far = _core.packet_sockets()
+            stack.callback(os.close, far)
+            try:
+                fds = [*channels.far_ends(), far]
+                if pool_state and is_later:
+                    self.pid = self._replace(pool_state, order, fds)
+                if not self.pid:
+                    heritage = heritage or self._prepare(process, pool_state)
+                    self.pid = self._fork(heritage, order, fds, near, channels)
+            except BaseException:
+                os.close(near)
+                raise
+            self._watch(near)
+            how = Started(is_fork=True, why_kind=self._why, why_cold="")
+            self._enrol(channels, role, label, how, is_awaited=pool_state is not None)
+
+    def _prepare(self, process: Any, pool_state: PoolState | None) -> Heritage:
+        _ = roles.current.workspace
+        system.tracker()  # A fork that had to start its own would take it along when it ends.
+        origin.current.prepare_fork()
+        known = pool_state.sender.inheritance if pool_state else None
+        self._baseline = known if isinstance(known, Baseline) else Baseline(pool_state is not None)
+        if pool_state and not known:
+            pool_state.follow_forks(self._baseline)
+        streams.flush()
+        return Heritage(
+            process=process,
+            parent=roles.current,
+            baseline=self._baseline.number,
+            service=fetch.service().socket,
+            files=inherited_files.prepare(),
+            on_interrupt=interrupts.users_handler(),
+            runs_tasks=pool_state is not None,
+            adapt=self._adapt_child,
+        )
+
+    def _fork(
+        self,
+        heritage: Heritage,
+        order: ForkOrder,
+        fds: list[int],
+        near: int,
+        channels: _core.WorkerChannels,
+    ) -> int:
+        forks_before = _core.count_forks()
+        if (pid := os.fork()) == 0:
+            try:
+                os.close(near)
+                fds = list(map(os.dup, fds))
+                channels.close()
+                _live(heritage, order, fds)
+            finally:
+                os._exit(1)
+        pool_state: PoolState | None = getattr(starting, "pool_state", None)
+        if pool_state and pool_state.is_starting_together:
+            self._baseline.note_own_fork(forks_before)
+        return pid
+
+    def _replace(self, pool_state: PoolState, order: ForkOrder, fds: list[int]) -> int:
+        """Return the pid of a fork of the frozen one, or 0 if the owner is to fork itself."""
+        assert pool_state.frozen
+        if _core.can_adopt() and (pid := pool_state.frozen.start(pickle.dumps(order), fds)):
+            return pid
+        is_unchosen = pool_state.choice == choice.SAFE_FORK
+        if is_unchosen and (hazard := fork_safety.find_hazard()) and hazard.is_fatal:
+            raise RuntimeError(f"its frozen fork has been killed, and {hazard.reason}")
+        return 0

@@ -1,37 +1,157 @@
-"""Whether a fork of this process is certain to work: no device, no thread pool that has run."""
+"""Whether this process is safe to fork, judged from its threads and descriptors."""
 
+import contextlib
+import os
+import sys
 import threading
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from xspawn import _core
-from xspawn._base import loading
-from xspawn._transfer import moments
-
-# Those of the front end, and those that an import has made: OpenBLAS parks its own for a fork.
-_harmless: set[int] = set()
-_before_import: set[int] = set()
+from xspawn._base import loading, roles
+from xspawn._workers import inherited_files
 
 
-def _threads() -> set[int]:
-    return set(_core.own_threads())
+class Hazard(NamedTuple):
+    reason: str  # It completes "a fork is not safe, since".
+    # Whether a fork could hang or crash. Otherwise it would share a connection or a database.
+    is_fatal: bool = True
 
 
-def _begin_import(_: loading.Import) -> None:
-    global _before_import
-    _before_import = _before_import if loading.under_way() else _threads()
+class _Threads:
+    """What is known of this process's native threads, by the system's numbers for them."""
+
+    def __init__(self) -> None:
+        self.lost_in_forks: set[int] = set()
+        self.born_in_imports: set[int] = set()
+        self.before_imports: dict[str, set[int]] = {}
+        # Those that the user's start-up files made, until the kernel's own have been named.
+        self.from_start_up: set[int] | None = None
+        self.is_watching = False
 
 
-def _end_import(_: loading.Import) -> None:
-    _harmless.update(() if loading.under_way() else _threads() - _before_import)
+_threads = _Threads()
+
+
+def _begin_import(which: loading.Import) -> None:
+    if not loading.under_way() or which.name == "numexpr":
+        _threads.before_imports[which.name] = set(_core.own_threads())
+
+
+def _end_import(which: loading.Import) -> None:
+    if (before := _threads.before_imports.pop(which.name, None)) is None:
+        return
+    born = set(_core.own_threads()) - before
+    _threads.born_in_imports |= born
+    if which.name == "numexpr":  # src/workers/fork_threads.cpp knows its pool by this name.
+        for thread in born:
+            _core.name_thread(thread, which.name)
+
+
+@contextlib.contextmanager
+def starting_kernel() -> Iterator[None]:
+    """Wrap the kernel's start-up code, which ends before xeus starts its own threads."""
+    before = set(_core.own_threads())
+    yield
+    _threads.from_start_up = set(_core.own_threads()) - before
 
 
 def watch() -> None:
-    """For a process in which none of the user's code has run."""
-    if not _harmless:
-        _harmless.update(_threads())
+    """Note the threads that imports start. A notebook calls this before each cell."""
+    if _threads.from_start_up is not None:
+        for thread in _core.foreign_threads(_threads.from_start_up):
+            _core.name_thread(thread, _core.OWN_THREAD_NAME)
+        _threads.from_start_up = None
+    if not _threads.is_watching:
+        _threads.is_watching = True
         loading.on_begin.append(_begin_import)
         loading.on_end.append(_end_import)
 
 
-def is_certain() -> bool:
-    native = _threads() - _harmless - {thread.native_id for thread in threading.enumerate()}
-    return not (native or _core.cuda_initialised() or moments.users_threads())
+def _python_threads() -> dict[int, int]:
+    """Return Python's number for each other thread that is in Python code, by the system's."""
+    running = sys._current_frames().keys() - {threading.get_ident()}
+    return {native: ident for native, ident in _core.python_threads().items() if ident in running}
+
+
+def _runtime_hazard() -> Hazard | None:
+    if _core.cuda_initialised():
+        return Hazard("CUDA is initialised")
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi and hasattr(mpi, "Is_initialized") and mpi.Is_initialized():
+        return Hazard("MPI is initialised")
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and hasattr(distributed, "is_initialized") and distributed.is_initialized():
+        return Hazard("there is a process group")
+    return None
+
+
+def _thread_hazard() -> Hazard | None:
+    in_python = _python_threads()
+    if (busy := _core.find_computing_thread(set(in_python))) is not None:
+        names = {thread.ident: thread.name for thread in threading.enumerate()}
+        name = names.get(in_python[busy])
+        return Hazard(f"the thread {name!r} is computing" if name else "a thread is computing")
+    native = _core.foreign_threads(set(_python_threads()))
+    _threads.lost_in_forks &= native
+    if not _threads.lost_in_forks:
+        # A Python thread that was just starting has had the time to show itself by now.
+        _threads.lost_in_forks = _core.threads_lost_in_fork(native) - set(_core.python_threads())
+    if _threads.lost_in_forks:
+        return Hazard("a library has native threads, such as OpenMP's, that a fork would lack")
+    return None
+
+
+def _is_safely_shared(descriptor: _core.OpenDescriptor) -> bool:
+    if descriptor.kind == "connection":
+        # A manager's proxies connect again in a fork.
+        managers = sys.modules.get("multiprocessing.managers")
+        addresses = list(managers.BaseProxy._address_to_local) if managers else []
+        return any(
+            descriptor.name.endswith(f":{address[1]}")
+            if isinstance(address, tuple)
+            else descriptor.name == address
+            for address in addresses
+        )
+    history = getattr(roles.running_shell(), "history_manager", None)
+    own = [str(history.hist_file)] if history else []
+    if roles.current.opened:
+        own += [roles.current.opened["folder"], *roles.current.opened["value_folders"]]
+    return descriptor.name.startswith(tuple(map(os.path.realpath, own)))
+
+
+def _is_database(descriptor: _core.OpenDescriptor) -> bool:
+    """SQLite has neither a header nor a lock on a file until it makes the first table."""
+    if descriptor.kind == "empty file":
+        return "sqlite3" in sys.modules and not inherited_files.is_pythons(descriptor.fd)
+    return descriptor.kind == "database"
+
+
+def _descriptor_hazard(descriptors: Iterable[_core.OpenDescriptor]) -> Hazard | None:
+    found = None
+    for each in descriptors:
+        if each.kind == "device":
+            return Hazard(f"the device {each.name} is open")
+        if each.kind == "connection" and not _is_safely_shared(each):
+            found = Hazard(f"a connection to {each.name} is open", is_fatal=False)
+        elif _is_database(each) and not _is_safely_shared(each):
+            found = Hazard(f"the database {each.name} is open", is_fatal=False)
+    return found
+
+
+def find_hazard() -> Hazard | None:
+    """Return the gravest reason against a fork at this moment, or None if it is safe."""
+    if hazard := _runtime_hazard():
+        return hazard
+    shared = _descriptor_hazard(_core.survey_descriptors())
+    if shared and shared.is_fatal:
+        return shared
+    return _thread_hazard() or shared
+
+
+def seems_unsafe() -> bool:
+    """Guess whether the next start will be clean. Unlike a judgement, this has no effects."""
+    native = _core.foreign_threads(set(_core.python_threads()))
+    if native & _threads.lost_in_forks or native - _threads.born_in_imports:
+        return True
+    return _core.cuda_initialised() or bool(_descriptor_hazard(_core.survey_descriptors()))

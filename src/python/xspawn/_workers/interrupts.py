@@ -39,6 +39,14 @@ def postponed() -> Iterator[None]:
             signal.raise_signal(signal.SIGINT)
 
 
+def users_handler() -> Any:
+    """Return the handler of SIGINT that the user has set, or else Python's usual one."""
+    handler = signal.getsignal(signal.SIGINT)
+    if handler is None or str(getattr(handler, "__module__", "")).startswith("xspawn."):
+        return signal.default_int_handler
+    return handler
+
+
 def _press_again(cell: int) -> None:
     time.sleep(0.005)
     if roles.current.cell == cell:

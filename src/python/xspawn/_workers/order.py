@@ -1,10 +1,13 @@
-"""What an owner sends a new worker. _programs/worker.py receives it."""
+"""What an owner sends a new worker. _programs/worker.py or inside/forked.py receives it."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from xspawn._core import Workspace
+    from xspawn._base.roles import Role
+    from xspawn._core import OpenDescriptor, Workspace
     from xspawn._transfer.sharing import Name
+    from xspawn._workers.redirects import Spool
 
 
 class Order(NamedTuple):
@@ -26,6 +29,7 @@ class Order(NamedTuple):
     wants_template: bool  # Forking one for it costs as much as its own start.
     runs_tasks: bool
     watched: list[str]  # See inside/changes.py.
+    spool: "Spool | None"
 
 
 class FixedDescriptors(NamedTuple):
@@ -39,3 +43,26 @@ class FixedDescriptors(NamedTuple):
     tracker: int | None = None
     rank: int | None = None
     listener: int | None = None
+
+
+class Heritage(NamedTuple):
+    """What a fork finds in its memory. A frozen fork keeps it for the pool's replacements."""
+
+    process: Any
+    parent: "Role"
+    baseline: int  # Its number.
+    service: int  # The socket to the owner's.
+    files: "list[OpenDescriptor]"  # Those to open again.
+    on_interrupt: Any  # The handler of SIGINT.
+    runs_tasks: bool
+    adapt: Callable[[], None]  # Applies the adapters that workers have.
+
+
+class ForkOrder(NamedTuple):
+    """What differs between the forks of one pool."""
+
+    label: str
+    name: str
+    identity: tuple[int, ...]
+    watched: list[str]
+    spool: "Spool | None"

@@ -9,7 +9,7 @@ from typing import Any
 from xspawn import _core
 from xspawn._base import roles
 from xspawn._errors import WorkerLost
-from xspawn._workers import traces
+from xspawn._workers import redirects, traces
 
 # An outcome starts with one of these. A failure goes on with its report, up to a NUL.
 _SUCCESS, _FAILURE = b"+", b"-"
@@ -37,6 +37,7 @@ def dump_outcome(
 
 
 def load_outcome(data: bytes, cause_type: type) -> tuple[bool, Any]:
+    redirects.deliver()
     succeeded = data.startswith(_SUCCESS)
     report = b"" if succeeded else data[1 : data.index(b"\0")]
     try:

@@ -23,7 +23,7 @@ _MOST_KILLED_STARTS = 5
 class Bound:
     """A call's function, which carries the hand-over through the pool's own code."""
 
-    def __init__(self, function: Any, handover: tasks.AnyHandover) -> None:
+    def __init__(self, function: Any, handover: tasks.Handover) -> None:
         self.function, self.handover = function, handover
         self.chunk_size = 1
         self._repeat: Callable[[object], bytes] | None = None
@@ -52,14 +52,14 @@ def _call(mapper: Any, function: Any, size: int, items: Any) -> Any:
 class Channel:
     """Stands for both queues in the pool's owner."""
 
-    def __init__(self, library: Any, forks: bool) -> None:
+    def __init__(self, library: Any) -> None:
         self._library = library
         self._tasks, self._workers_tasks = sockets.pair()
         self._results, self._workers_results = sockets.pair()
         self._name = os.urandom(8).hex()
         self._outstanding: dict[tuple[int, int], tuple[Bound, Any]] = {}
         self._killed_starts = 0
-        self.pool_state = popen.PoolState("pool", forks)
+        self.pool_state = popen.PoolState("pool")
         self.calls: dict[int, Any] = {}
         self.broken: tuple[str, str] | None = None
         self.terminator: int | None = None
@@ -72,7 +72,7 @@ class Channel:
         )
 
     def end_in_fork(self) -> "WorkerEnd":
-        return WorkerEnd(self._workers_tasks.fd, self._workers_results.fd, None)
+        return WorkerEnd(self._workers_tasks.fd, self._workers_results.fd, self._name)
 
     def check(self) -> None:
         if self.broken:
@@ -80,6 +80,7 @@ class Channel:
 
     def send_task(self, task: tuple[Any, ...] | None) -> None:
         if task is None:
+            self.pool_state.release()
             _core.send_task(self._tasks.fd, _STOP, 0, 0, b"")
             return
         call, index, function, args, kwargs = task
@@ -130,6 +131,7 @@ class Channel:
         self.pool_state.end_workers()
 
     def _shut_down(self) -> None:
+        self.pool_state.release()
         for near, receiver in (self._tasks, self._workers_tasks), (self._results, self._results):
             _core.drop_tasks(receiver.fd)
             _core.shut_down(near.fd)
@@ -176,7 +178,7 @@ class Channel:
 class WorkerEnd(TaskLoop):
     survives = Exception, KeyboardInterrupt
 
-    def __init__(self, tasks: Any, results: Any, pool_id: str | None) -> None:
+    def __init__(self, tasks: Any, results: Any, pool_id: str) -> None:
         super().__init__(tasks, pool_id)
         self._results = sockets.from_owner(results)
 

@@ -15,16 +15,18 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from multiprocessing import active_children, spawn, util
-from typing import Any
+from typing import Any, NamedTuple
 
 from xspawn import _core
 from xspawn._base import options, roles
 from xspawn._os.children import Child
 from xspawn._os.this import system
-from xspawn._transfer import buffers, kinds, origin, sharing, snapshot
+from xspawn._transfer import buffers, fetch, kinds, origin, sharing, snapshot
+from xspawn._transfer.baseline import Baseline
 from xspawn._transfer.sender import Sender
 from xspawn._transfer.state import statements
-from xspawn._workers import gpus, interrupts, last_resort, spawner, starts
+from xspawn._workers import choice, gpus, interrupts, redirects, spawner, starts
+from xspawn._workers.frozen import FrozenFork
 from xspawn._workers.order import Order
 
 
@@ -33,7 +35,7 @@ class PoolState:
     """What the workers of one pool or executor have in common."""
 
     role: str
-    forks: bool = False
+    choice: "choice.Choice | None" = None  # Made when its first worker starts.
     id: object = field(default_factory=object)  # For its workers, which must not keep it alive.
     sender: Sender = field(default_factory=Sender)
     # Replacements see what the first workers saw, and are not captured from a background thread.
@@ -46,6 +48,38 @@ class PoolState:
     awaited_packages: set[str] = field(default_factory=set)  # When its first worker started.
     # Ends the workers so that they are replaced; set for as long as they have run no code.
     dismiss: Callable[[], None] | None = None
+    first_catcher: redirects.Catcher | None = None  # Of what its initializer prints.
+    # These three are for forks.
+    frozen: FrozenFork | None = None
+    watched: list[str] | None = None  # The globals that its initializer may change.
+    is_starting_together: bool = False  # Whether none of the user's code runs between starts.
+
+    @property
+    def forks(self) -> bool:
+        return self.choice is not None and self.choice.forks
+
+    def follow_forks(self, baseline: Baseline) -> None:
+        """Hand over only what changes from now on."""
+        self.sender, self.dismiss = Sender(inheritance=baseline), None
+
+    @contextlib.contextmanager
+    def starting_together(self) -> Iterator[None]:
+        self.is_starting_together = True
+        try:
+            yield
+        finally:
+            self.is_starting_together = False
+
+    def catcher_for_start(self) -> redirects.Catcher | None:
+        """A replacement is started by a thread, whatever the notebook is redirecting just then."""
+        if self.started == 1:
+            self.first_catcher = redirects.current()
+        return self.first_catcher
+
+    def release(self) -> None:
+        """No more workers will start, and no more work will be handed over."""
+        if self.frozen:
+            self.frozen.close()
 
     def end_workers(self) -> None:
         """In place of the library, whose list an interrupt can leave short. It does not wait."""
@@ -53,6 +87,14 @@ class PoolState:
             if isinstance(worker, Enrolled) and worker.pool_id is self.id:
                 worker.terminate()
                 threading.Thread(target=worker.wait, name="xspawn-reaper", daemon=True).start()
+
+
+class Started(NamedTuple):
+    """How a worker came to be, for `%xspawn ps`."""
+
+    is_fork: bool
+    why_kind: str
+    why_cold: str
 
 
 @dataclass
@@ -142,6 +184,8 @@ class Enrolled(Child):
 
     id = 0
     was_signalled = False
+    started_cold = False
+    _catcher: redirects.Catcher | None = None
 
     def __init__(self, process: Any) -> None:
         self._owner_pid = os.getpid()
@@ -158,17 +202,18 @@ class Enrolled(Child):
             raise
 
     def _enrol(
-        self, channels: _core.WorkerChannels, role: str, label: str, why_cold: str, is_awaited: bool
+        self, channels: _core.WorkerChannels, role: str, label: str, how: Started, is_awaited: bool
     ) -> None:
         relay = roles.current.relay
         self.status = _core.StatusPage(channels.far_ends()[2])
         if roles.is_host():
             options.tell(relay)
-        who = {"pid": self.pid, "role": role, "label": label, "why_cold": why_cold}
+        who = {"pid": self.pid, "role": role, "label": label, **how._asdict()}
         try:
             self.id = channels.enrol(relay, {**who, "has_peers": _has_peers(label)}, is_awaited)
         except _core.WorkerLimit as error:
             raise RuntimeError(f"{error} {_who_holds_the_places()}") from None
+        _running.add(self)
         for hook in on_start:
             hook()
         self._forget = util.Finalize(self, relay.forget, (self.id,))
@@ -188,7 +233,9 @@ class Enrolled(Child):
         return self.returncode
 
     def _after_exit(self) -> None:
-        pass
+        _running.discard(self)
+        redirects.deliver()
+        self._catcher = None
 
     def _send_signal(self, sig: int) -> None:
         if self.returncode is None:
@@ -203,6 +250,10 @@ class Popen(Enrolled):
 
     method = "spawn"
 
+    def __init__(self, process: Any, why: str = "ranks are always clean") -> None:
+        self._why = why
+        super().__init__(process)
+
     def _pack(self, process: Any, pool_state: PoolState | None, how: StartOptions) -> starts.Load:
         load = pool_state.first_load if pool_state else None
         load = load or (starts.pack_beside(process, how.snapshot) if how.snapshot else None)
@@ -210,7 +261,7 @@ class Popen(Enrolled):
             load = (starts.Starts(pool_state.sender) if pool_state else starts.current()).pack(
                 process
             )
-            last_resort.check(process, load.snapshot, is_pools=pool_state is not None)
+            choice.check_last_resort(process, load.snapshot, is_pools=pool_state is not None)
             if (packed := load.snapshot.bindings[load.process]).is_unsent:  # type: ignore[index]
                 raise pickle.PicklingError(packed.problems[-1][1])
         if pool_state:
@@ -232,7 +283,7 @@ class Popen(Enrolled):
         preparation = {key: value for key, value in preparation.items() if "init_main" not in key}
         preparation.update(sys_path=list(sys.path), authkey=bytes(preparation["authkey"]))
         own = spawner.current()
-        if last_resort.is_default():
+        if choice.is_default():
             del preparation["start_method"]
         load = self._pack(process, pool_state, how)
         taken = load.snapshot
@@ -245,9 +296,11 @@ class Popen(Enrolled):
         variables = {k: v for k, v in conditions["variables"].items() if k not in for_start}
         for seen in (os.environ, how.variables):
             variables.update((name, seen[name]) for name in spawner.HASH_SEED if name in seen)
-        further = {"relay": roles.current.relay.socket, "owner": own.service.socket, **how.rank_fds}
+        further = {"relay": roles.current.relay.socket, "owner": fetch.service().socket, **how.rank_fds}
         if (tracker := system.tracker()) is not None:
             further["tracker"] = tracker
+        if how.role != "persistent rank":
+            self._catcher = pool_state.catcher_for_start() if pool_state else redirects.current()
         order = Order(
             fixed=["status", "ring", "probes", *further],
             label=label,
@@ -265,6 +318,7 @@ class Popen(Enrolled):
             wants_template=bool(pool_state or how.variables) or taken.may_start_workers,
             runs_tasks=pool_state is not None or how.role == "persistent rank",
             watched=taken.watched,
+            spool=self._catcher.spool if self._catcher else None,
         )
         gpus.tell_memory()
         buffers.mend()  # A pool's replacements and a launch's restarts take no new snapshot.
@@ -282,11 +336,10 @@ class Popen(Enrolled):
             self.pid, socket, why_cold = own.starter.start(
                 conditions, out, err, self._why_cold, roles.current.cell, *offered
             )
-            self._started_cold = bool(why_cold)
-            _running.add(self)
+            self.started_cold = bool(why_cold)
             self._watch(socket)
             is_awaited = pool_state is not None or how.role == "rank"
-            self._enrol(channels, how.role, label, why_cold, is_awaited)
+            self._enrol(channels, how.role, label, Started(False, self._why, why_cold), is_awaited)
             _core.send(
                 socket, pickle.dumps(tuple(order)), [status, ring, probes, *further.values()]
             )
@@ -298,10 +351,10 @@ class Popen(Enrolled):
             pool_state.has_warm_workers = True
 
     def _after_exit(self) -> None:
+        super()._after_exit()
         self._snapshot = None
-        _running.discard(self)
         # Now there is a processor to spare, and the worker has told what it imported.
-        if not any(other._started_cold for other in list(_running)) and not util.is_exiting():
+        if not any(other.started_cold for other in list(_running)) and not util.is_exiting():
             with contextlib.suppress(RuntimeError, OSError):
                 spawner.current().warm()
 
@@ -310,7 +363,8 @@ def reap_ended() -> None:
     """Until a worker is reaped, the values that it was sent are kept."""
     for worker in list(_running):
         worker.poll()
+    redirects.deliver()
 
 
-_running: set[Popen] = set()
+_running: set[Enrolled] = set()
 system.after_fork(_running.clear)

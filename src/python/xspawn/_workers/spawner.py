@@ -1,4 +1,4 @@
-"""What a process keeps for the workers that it starts: its starter, service and modules to warm."""
+"""What a process keeps for its clean workers: its starter, and the modules to warm."""
 
 import atexit
 import functools
@@ -14,7 +14,6 @@ from typing import Any
 from xspawn import _core
 from xspawn._base import imports, loading, options, roles
 from xspawn._os.this import system
-from xspawn._transfer import fetch
 from xspawn._transfer.packing import PackedValue
 from xspawn._transfer.snapshot import Snapshot
 from xspawn._workers import learned
@@ -75,10 +74,6 @@ class Spawner:
         if gone := [key for key, each in self._offered.items() if not all(r() for r in each)]:
             self._offered = {key: each for key, each in self._offered.items() if key not in gone}
             self.starter.keep_values(set(self._offered))
-
-    @functools.cached_property
-    def service(self) -> fetch.Service:
-        return fetch.Service()
 
     def expect_ranks(self, variables: dict[str, str]) -> None:
         alike = {name: "" if _core.is_read_late(name) else v for name, v in variables.items()}

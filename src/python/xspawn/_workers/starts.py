@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from io import BytesIO
 from typing import Any, NamedTuple
 
-from xspawn._transfer import call_pickles, kinds, packing, registry, sharing, snapshot
+from xspawn._base import roles
+from xspawn._transfer import call_pickles, kinds, origin, packing, registry, sharing, snapshot
+from xspawn._transfer.baseline import Inheritance
+from xspawn._transfer.capture import capture
 from xspawn._transfer.manifest import Key
 from xspawn._transfer.sender import Sender
 from xspawn._transfer.snapshot import Snapshot
@@ -42,6 +45,16 @@ class Starts:
         packed.shared = [x for x in packed.shared if type(x).__module__ not in _CLOSED_BY_DROPPING]
         return Load(taken, key, taken.descriptors)
 
+    def review(self, process: Any) -> list[str]:
+        """Give the hints that packing would. Returns the globals that the worker is to watch."""
+        self._scope["process"] = process
+        try:
+            with registry.lock:
+                found = capture(self.sender, [(self._record.uid, "process")], with_settings=False)
+                return origin.current.review(found, is_kept=False)
+        finally:
+            self._scope.clear()
+
 
 def pack_beside(process: Any, taken: Snapshot) -> Load | None:
     """For one of xspawn's own. None if it reaches definitions that the snapshot lacks."""
@@ -63,6 +76,7 @@ def at_one_moment() -> Iterator[None]:
     before = packing.copies_device_tensors.set(True)
     _together.starts = Starts(Sender())
     _together.starts.sender.is_one_moment = True
+    _together.watched = None
     try:
         yield
     finally:
@@ -72,3 +86,19 @@ def at_one_moment() -> Iterator[None]:
 
 def current() -> Starts:
     return getattr(_together, "starts", None) or Starts(Sender())
+
+
+def leave_moment() -> None:
+    """For a fork, which never gets to the end of its owner's `at_one_moment`."""
+    _together.starts = None
+    packing.copies_device_tensors.set(False)
+
+
+def review_for_fork(process: Any) -> list[str]:
+    if not roles.is_host():
+        return []
+    is_one_of_several = getattr(_together, "starts", None) is not None
+    if not is_one_of_several or _together.watched is None:
+        _together.watched = Starts(Sender(inheritance=Inheritance())).review(process)
+    watched: list[str] = _together.watched
+    return watched

@@ -6,6 +6,7 @@ They hold nothing back, so that half a line shows, and survives a kill.
 import contextlib
 import io
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from xspawn import _core
@@ -41,6 +42,23 @@ def connect(role: roles.Role, ring: int = -1) -> None:
         install()
     role.pipe = _core.PipeWriter(role.marker, ring)
     vars(_streams[0])["write"] = role.pipe.text_writer()
+
+
+def _divert_ipykernels(stream: Any, own: io.TextIOWrapper) -> None:
+    """Log handlers and bars may hold ipykernel's stream, which would bypass the relay."""
+    vars(stream).update(write=own.write, flush=own.flush)
+
+
+@contextlib.contextmanager
+def taking_over(is_redirection: Callable[[object], bool]) -> Iterator[None]:
+    """For a fork, around `connect`. A wrapper that the user has put in a stream's place stays."""
+    inherited = sys.stdout, sys.stderr
+    yield
+    for name, stream, own in zip(("stdout", "stderr"), inherited, _streams, strict=True):
+        is_ipykernels = type(stream).__module__ == "ipykernel.iostream"
+        if is_ipykernels:
+            _divert_ipykernels(stream, own)
+        setattr(sys, name, own if is_ipykernels or is_redirection(stream) else stream)
 
 
 def flush() -> None:

@@ -4,22 +4,15 @@ import itertools
 import pickle
 import weakref
 from collections.abc import Callable
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from xspawn import _core
 from xspawn._base import notices, roles
 from xspawn._transfer import call_pickles, snapshot
-from xspawn._workers import gpus, spawner
+from xspawn._workers import gpus, redirects, spawner
 from xspawn._workers.popen import PoolState
 
 _serials = itertools.count()
-
-
-def _prefix(taken: snapshot.Snapshot, function: bytes | None) -> bytes:
-    """The start of a payload, which a worker reads only if it differs from the last."""
-    data = pickle.dumps((taken.path, function, taken.watched))
-    return (len(data) + 4).to_bytes(4) + data
 
 
 def _turn_cold(pool_state: PoolState, why: str) -> None:
@@ -66,7 +59,13 @@ class Handover:
         self.cell, self.is_one_call = roles.current.cell, freeze
         gpus.tell_memory()
         self._serial = next(_serials)
-        self._prefix = _prefix(self.snapshot, None)
+        # A persistent rank's output is relayed whatever the cell does.
+        self._catcher = None if pool_state.role == "persistent rank" else redirects.current()
+        self._prefix = self._prefix_with(None)
+        if not pool_state.forks:
+            self._prepare_clean_workers(pool_state)
+
+    def _prepare_clean_workers(self, pool_state: PoolState) -> None:
         spawner.current().want(self.snapshot.modules)
         if self.snapshot.variables and not pool_state.why_cold:
             _turn_cold(pool_state, spawner.why_cold(self.snapshot))
@@ -77,6 +76,12 @@ class Handover:
     def __del__(self) -> None:
         type(self)._room += self._taken
 
+    def _prefix_with(self, function: bytes | None) -> bytes:
+        """Make the start of a payload, which a worker reads only if it differs from the last."""
+        spool = self._catcher.spool if self._catcher else None
+        data = pickle.dumps((self.snapshot.path, function, self.snapshot.watched, spool))
+        return (len(data) + 4).to_bytes(4) + data
+
     def payload(self, call: object) -> bytes:
         """A call of the form (function, args, kwargs), for a TaskLoop."""
         return self._prefix + (
@@ -86,27 +91,5 @@ class Handover:
     def repeat(self, function: Callable[[Any], Any]) -> Callable[[object], bytes]:
         """For many calls of one stateless function: makes the payload for an argument."""
         uids, serial = self.snapshot.uids, self._serial
-        prefix = _prefix(self.snapshot, call_pickles.dump_task(function, uids, serial))
+        prefix = self._prefix_with(call_pickles.dump_task(function, uids, serial))
         return lambda argument: prefix + call_pickles.dump_task(argument, uids, serial)
-
-
-class ForkHandover:
-    """The same for explicit forks, which keep the notebook as it was when they started."""
-
-    frozen = None
-
-    def __init__(self, is_one_call: bool) -> None:
-        self.cell, self.is_one_call = roles.current.cell, is_one_call
-
-    def payload(self, call: object) -> bytes:
-        return bytes(ForkingPickler.dumps(call))
-
-    def repeat(self, function: Callable[[Any], Any]) -> Callable[[object], bytes]:
-        return lambda argument: self.payload((function, (argument,), {}))
-
-
-AnyHandover = Handover | ForkHandover
-
-
-def hand_over(pool_state: PoolState, call: object, exact: bool, freeze: bool) -> AnyHandover:
-    return ForkHandover(freeze) if pool_state.forks else Handover(pool_state, call, exact, freeze)

@@ -9,12 +9,16 @@ from typing import Any
 
 from xspawn._adapters.seams import needs
 from xspawn._base.patching import wraps
-from xspawn._transfer import registry
+from xspawn._transfer import origin, registry
 
 
 def _place_of(obj: object) -> tuple[str, int] | None:
-    record = registry.find(obj) if isinstance(obj, type) else None
-    return record.place if record else None
+    if not isinstance(obj, type):
+        return None
+    if (record := registry.find(obj)) and record.place:
+        return record.place
+    # A fork has the class where its cell made it.
+    return origin.current.place_of_class(obj) if obj.__module__ == "__main__" else None
 
 
 def _first_line(node: ast.ClassDef) -> int:

@@ -8,14 +8,14 @@ import re
 import sys
 from typing import Any
 
-from xspawn import _core
 from xspawn._adapters.seams import needs
 from xspawn._base import imports, roles
 from xspawn._base.patching import assign
 from xspawn._transfer import cell_lines
-from xspawn._workers.inside import turns
+from xspawn._workers.inside import lifecycle, turns
 
 _PLUMBING = ["xspawn.*", "multiprocessing.*", "concurrent.futures.*", "importlib.*"]
+_GUARD = lifecycle.guard.__code__
 _TAKES_LINES = re.compile(
     r"\s*(b|break|tbreak|unt|until|j|jump|l|list)\s+(\d+)(\s*,\s*\d+\s*$|(?![\w:]).*)"
 )
@@ -33,7 +33,7 @@ class _Keyboard:
 
 
 def _named(text: str) -> str:
-    return _core.name_cells(text, roles.current.workspace["folder"])
+    return cell_lines.name_cells(text)
 
 
 def _span_of(frame: Any) -> cell_lines.Span | None:
@@ -64,6 +64,10 @@ def adapt(pdb: Any) -> None:
 
         def get_stack(self, *args: Any) -> tuple[list[Any], int]:
             stack, index = super().get_stack(*args)
+            # A fork's stack begins with the frames of the cell that made it.
+            births = (at for at, (f, _) in enumerate(stack) if f.f_code is _GUARD)
+            born = min(max(births, default=0), index)
+            stack, index = stack[born:], index - born
             own = (
                 imports.is_users(f.f_globals) and f.f_code.co_filename != "<string>"
                 for f, _ in stack

@@ -46,5 +46,12 @@ def adapt(std: Any) -> None:
 @needs("std_tqdm tqdm tqdm_notebook")
 def adapt_notebook(notebook: Any) -> None:
     """The plain bar gets the worker's label, and is still there in a saved notebook."""
+
+    def make_plain(cls: type, *args: Any, **kwargs: Any) -> object:
+        kwargs.pop("display", None)
+        return notebook.std_tqdm(*args, **kwargs)
+
+    # A fork has the widget's class under the names that the notebook imported.
+    assign(notebook.tqdm_notebook, "__new__", staticmethod(make_plain))
     for name in ("tqdm", "tqdm_notebook"):
         assign(notebook, name, notebook.std_tqdm)

@@ -18,8 +18,8 @@ from typing import Any, NoReturn
 from xspawn import _core
 from xspawn._base import imports, roles
 from xspawn._os.this import system
-from xspawn._transfer import fetch, moments, registry, sender
-from xspawn._workers import gpus, streams, traces, waits
+from xspawn._transfer import fetch, inherited, moments, registry, sender
+from xspawn._workers import gpus, inherited_files, streams, traces, waits
 from xspawn._workers.inside import changes, warmth
 
 BREAKPOINTS = "breakpoints.json"  # In the workspace, while the front end has any.
@@ -82,7 +82,8 @@ def connect(worker: roles.Worker, ring: int) -> None:
     _filtered_by.append(worker.status)
     signal.signal = _set_handler_behind_filter
     _filter_interrupts()
-    _modules_told.update(sys.modules)
+    if not inherited.is_fork():
+        _modules_told.update(sys.modules)
     worker.status.work(worker.cell)
 
 
@@ -123,7 +124,7 @@ def guard(run: Callable[[], object]) -> None:
 
 def tell_imports() -> None:
     """Let templates learn what this worker had to import."""
-    if len(sys.modules) != len(_modules_told):
+    if not inherited.is_fork() and len(sys.modules) != len(_modules_told):
         # In this worker's order: a circle of imports may work from only one of its members.
         new = [name for name in {**imports.sought, **sys.modules} if name not in _modules_told]
         _modules_told.clear()
@@ -133,6 +134,9 @@ def tell_imports() -> None:
 
 
 def _flush_open_files() -> None:
+    if inherited.is_fork():  # Its globals are the owner's to finalize.
+        inherited_files.flush(_core.survey_descriptors())
+        return
     threading.excepthook = lambda _: None  # Daemon threads are about to lose their globals.
     namespace = vars(sys.modules["__main__"])
     for name in reversed([name for name in namespace if name[:2] != "__"]):

@@ -9,7 +9,7 @@ from typing import Any
 from xspawn import _core
 from xspawn._base import roles
 from xspawn._transfer import fetch, generators, sender
-from xspawn._workers import chunks, gpus, sockets, streams
+from xspawn._workers import chunks, gpus, redirects, sockets, streams
 from xspawn._workers.inside import changes, lifecycle
 
 Task = tuple[int, int, int, bytes]  # The call's number, the index in it, the cell, the payload.
@@ -20,8 +20,7 @@ class TaskLoop(abc.ABC):
 
     survives: tuple[type[BaseException], ...] = (BaseException,)
 
-    def __init__(self, socket: Any, pool_id: str | None) -> None:
-        """An explicit fork has no `pool_id`, and gets no snapshots."""
+    def __init__(self, socket: Any, pool_id: str) -> None:
         self.socket: int = sockets.from_owner(socket)
         self._pool_id = pool_id
         self._running = False
@@ -76,8 +75,6 @@ class TaskLoop(abc.ABC):
             self._running = True
             if self.status.is_cancelled(cell):
                 raise KeyboardInterrupt
-            if self._pool_id is None:
-                return _call_in_fork(payload)
             if not payload.startswith(self._prefix) or fetch.state.path != self._path:
                 self._enter(payload[: int.from_bytes(payload[:4])], cell)
             call = pickle.loads(memoryview(payload)[len(self._prefix) :])
@@ -87,7 +84,7 @@ class TaskLoop(abc.ABC):
             streams.flush()
             sender.audit_all()
             changes.tell_now_and_then()
-            if self._pool_id and (number & (number - 1) == 0 or number % 1024 == 0):
+            if number & (number - 1) == 0 or number % 1024 == 0:
                 lifecycle.tell_imports()
                 for generator in (generators.NUMPY, generators.TORCH):
                     generator.warn_if_drawn(self._pool_id)
@@ -95,19 +92,10 @@ class TaskLoop(abc.ABC):
     def _enter(self, prefix: bytes, cell: int) -> None:
         self._path = "?"  # Until all has gone well.
         self.status.mark("loading")
-        path, function, watched = pickle.loads(prefix[4:])
+        path, function, watched, spool = pickle.loads(prefix[4:])
+        redirects.follow(spool)
         fetch.state.apply(path, cell)
         changes.watch(watched)
         self._function = function and pickle.loads(function)
         self._prefix, self._path = prefix, path
         self.status.mark("working")
-
-
-def _call_in_fork(payload: bytes) -> Any:
-    try:
-        function, args, kwargs = pickle.loads(payload)
-    except AttributeError as error:
-        if "__main__" in str(error):
-            error.add_note(f"xspawn: {_core.advice_for('defined after the fork')[0]}")
-        raise
-    return function(*args, **kwargs)

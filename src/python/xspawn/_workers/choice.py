@@ -1,0 +1,92 @@
+"""Choosing between a fork of the owner and a clean worker. docs/promise.md states the rule."""
+
+import dis
+import types
+from multiprocessing import context
+from typing import Any, NamedTuple
+
+from xspawn import _core
+from xspawn._base import notices, options, roles
+from xspawn._transfer.snapshot import Snapshot
+from xspawn._workers import fork_safety
+
+
+class SpawnProcess(context.SpawnProcess):
+    """A process for which nobody has chosen a start method."""
+
+    _start_method = None  # Else its own children would count as chosen.
+
+
+class Unchosen(context.SpawnContext):
+    Process = SpawnProcess
+
+
+class Choice(NamedTuple):
+    forks: bool
+    why: str
+
+
+SAFE_FORK = Choice(True, "a fork is safe")
+
+
+class LastResort(Exception):
+    """Raised by a clean start that has to become a fork. Its text is the reason."""
+
+
+def _default_context() -> Any:
+    default: Any = context._default_context
+    return default._actual_context or default._default_context
+
+
+def is_default() -> bool:
+    return type(_default_context()) is Unchosen
+
+
+def chosen_method(process: Any = None) -> str | None:
+    """Return the start method that was chosen for a process, or for the default context."""
+    if process is None or type(process)._Popen is context.Process._Popen:
+        return None if is_default() else str(_default_context().get_start_method())
+    return None if isinstance(process, SpawnProcess) else process._start_method or "spawn"
+
+
+def choose(method: str | None) -> Choice:
+    if method:
+        return Choice(method == "fork", f"{method} was chosen")
+    if not _core.FORKS_BY_DEFAULT:
+        return Choice(False, "only Linux forks by default")
+    if not options.get("fork"):
+        return Choice(False, "the option fork is off")
+    if options.get("threads"):  # Libraries read their variables once, as they are loaded.
+        return Choice(False, "the option threads is set")
+    if hazard := fork_safety.find_hazard():
+        return Choice(False, hazard.reason)
+    return SAFE_FORK
+
+
+def _only_reads(function: object, name: str) -> bool:
+    steps = dis.get_instructions(function) if type(function) is types.FunctionType else ()
+    return {step.opname for step in steps if step.argval == name} == {"LOAD_GLOBAL"}
+
+
+def check_last_resort(process: Any, taken: Snapshot, is_pools: bool) -> None:
+    """Raise LastResort if this clean start has a value that only a fork can give it."""
+    is_allowed = _core.FORKS_BY_DEFAULT and options.get("last_resort")
+    if not (is_allowed and (taken.unsent_arguments or taken.unsent_globals)):
+        return
+    if chosen_method(process):
+        return
+    subjects = list(taken.unsent_arguments)
+    if not subjects and not ((hazard := fork_safety.find_hazard()) and hazard.is_fatal):
+        # An initializer that binds the name itself has no need of the notebook's value.
+        subjects = [
+            subject
+            for name, subject in taken.unsent_globals.items()
+            if not is_pools or any(_only_reads(each, name) for each in process._args)
+        ]
+    if subjects:
+        why = f"{subjects[0]} cannot be sent"
+        notices.warn_once(
+            f"fork {roles.current.cell} {why}",
+            f"{why}, so this start is a fork, as on ipykernel.",
+        )
+        raise LastResort(why)

@@ -1,0 +1,129 @@
+"""A pool's frozen fork, which keeps the owner's memory as it was when the pool's workers started.
+
+It runs none of the user's code. It tells what has changed since (_transfer/original.py), and it
+forks the pool's replacement workers, so that they see what the first ones saw.
+"""
+
+import contextlib
+import functools
+import gc
+import os
+import pickle
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from xspawn import _core
+from xspawn._base import notices, roles
+from xspawn._os.this import system
+from xspawn._transfer import inherited
+from xspawn._transfer.baseline import OriginalLost
+from xspawn._transfer.manifest import Key
+from xspawn._transfer.original import Original
+from xspawn._workers.order import ForkOrder
+
+_START = "start"
+
+
+def serve(
+    socket: int, state: dict[Key, object], start: Callable[[ForkOrder, list[int]], int]
+) -> None:
+    """Answer the owner until it closes its end."""
+    gc.freeze()
+    inherited.note_birth()
+    roles.current = roles.Role()
+    silence = os.open(os.devnull, os.O_WRONLY)
+    for fd in (1, 2):
+        os.dup2(silence, fd)
+    os.close(silence)
+    original = Original(state)
+    while packet := _core.receive(socket):
+        number, question, arguments = pickle.loads(packet[0])
+        if question == _START:
+            answer = start(pickle.loads(arguments[0]), packet[1])
+        else:
+            answer = getattr(original, question)(*arguments)
+        for fd in packet[1]:
+            os.close(fd)
+        _core.send(socket, pickle.dumps((number, answer)), [])
+
+
+def _end(pid: int, socket: int, owner: int) -> None:
+    if os.getpid() == owner:
+        _core.shut_down(socket)
+        with contextlib.suppress(RuntimeError):  # The interpreter is ending.
+            reaper = functools.partial(_core.kill_and_reap, pid)
+            threading.Thread(target=reaper, name="xspawn-reaper", daemon=True).start()
+
+
+class FrozenFork:
+    """The owner's side. The process ends with `close`, or when this object is dropped."""
+
+    def __init__(self, pid: int, socket: int) -> None:
+        self.pid, self._socket = pid, socket
+        self._lock = threading.RLock()
+        self._count = 0
+        self.close = weakref.finalize(self, _end, pid, socket, os.getpid())
+        self.close.atexit = False
+        _all.add(self)
+
+    def __del__(self) -> None:
+        self.close()
+        self.drop_socket()
+
+    def drop_socket(self) -> None:
+        socket, self._socket = self._socket, -1
+        if socket >= 0:
+            os.close(socket)
+
+    def _call(self, question: str, arguments: Sequence[object], fds: list[int]) -> Any:
+        with self._lock:
+            self._count += 1
+            request = pickle.dumps((self._count, question, arguments))
+            if self.close.alive and self._socket >= 0 and _core.send(self._socket, request, fds):
+                # An interrupt may have left the answer to an earlier question unread.
+                while packet := _core.receive(self._socket):
+                    number, answer = pickle.loads(packet[0])
+                    if number == self._count:
+                        return answer
+            if self.close.alive:
+                self.close()
+                notices.warn_once(
+                    f"frozen {self.pid}",
+                    f"a pool's frozen fork (pid {self.pid}) has ended. Its workers still get names "
+                    "that are bound again, but no longer values that are changed in place.",
+                )
+        raise OriginalLost
+
+    def ask(self, question: str, *arguments: object) -> Any:
+        """Call that method of the Original."""
+        return self._call(question, arguments, [])
+
+    def start(self, order: bytes, fds: list[int]) -> int:
+        """Start a worker as a child of this process. Returns its pid, or 0 if the fork is gone."""
+        try:
+            with self._lock:
+                pid: int = _core.while_adopting(lambda: self._call(_START, [order], fds))
+        except OriginalLost:
+            return 0
+        if pid < 0:
+            raise BlockingIOError("the system refuses another process")
+        return pid
+
+
+_all = weakref.WeakSet[FrozenFork]()
+
+
+def living() -> list[FrozenFork]:
+    return [each for each in list(_all) if each.close.alive]
+
+
+def _forget_all() -> None:
+    """A frozen fork ends when its owner does only if nobody else has the owner's socket."""
+    for each in list(_all):
+        each.drop_socket()
+    _all.clear()
+
+
+system.after_fork(_forget_all)

@@ -1,0 +1,88 @@
+"""The first steps of a forked worker, after which it runs the same code as a clean one."""
+
+import atexit
+import gc
+import os
+import signal
+import sys
+from multiprocessing import process
+from typing import NoReturn
+
+from xspawn import _core
+from xspawn._base import roles
+from xspawn._transfer import fetch, generators, inherited, sender
+from xspawn._transfer.state import watch
+from xspawn._workers import displays, redirects, starts, streams, traces, unseeded
+from xspawn._workers.inside import changes, lifecycle
+from xspawn._workers.order import ForkOrder, Heritage
+
+
+def _disown() -> None:
+    """Leave the owner's garbage, exit handlers and hand-overs to the owner."""
+    gc.freeze()
+    atexit._clear()
+    inherited.note_birth()
+    sender.forget_senders()
+    starts.leave_moment()
+
+
+def _connect(heritage: Heritage, label: str, fds: list[int]) -> None:
+    out, err, status, ring, probes = fds
+    worker = roles.Worker(label, status, probes)
+    roles.inherit(worker, heritage.parent)
+    os.environ[_core.SESSION_VARIABLE] = worker.workspace["id"]
+    os.dup2(out, 1)
+    os.dup2(err, 2)
+    redirects.follow(None)
+    with streams.taking_over(redirects.is_target):
+        lifecycle.connect(worker, ring)
+    for fd in (out, err, status, ring):
+        os.close(fd)
+    displays.install_in_fork()
+    fetch.state.join(heritage.service, heritage.baseline)
+
+
+def _separate_generators(runs_tasks: bool) -> None:
+    """Give this worker a stream of its own from each generator that nobody has seeded."""
+    unseeded.refresh()
+    for generator in (generators.NUMPY, generators.TORCH):
+        if module := sys.modules.get(generator.module):
+            if (seeding := generator.read(module)) is None:
+                generator.refresh(module)
+            elif runs_tasks:
+                generator.note_given(module, seeding)
+
+
+def run(heritage: Heritage, order: ForkOrder, fds: list[int]) -> NoReturn:
+    """`fds` are the far ends of the worker's channels, and then its parent's sentinel."""
+    worker, code = heritage.process, 1
+    _disown()
+    for file in heritage.files:
+        file.unshare_offset()
+    _connect(heritage, order.label, fds[:-1])
+    signal.signal(signal.SIGINT, heritage.on_interrupt)
+
+    def set_up_and_run() -> None:
+        nonlocal code
+        if worker.daemon:  # It can start no workers, so what it sets need not be found.
+            watch.stop(free=False)
+        heritage.adapt()
+        _separate_generators(heritage.runs_tasks)
+        redirects.follow(order.spool)
+        if heritage.runs_tasks:
+            changes.exempt.update(order.watched)
+        else:
+            changes.watch(order.watched)
+            traces.time_raises()
+            _core.accept_interrupts()
+        # A frozen fork has only the pool's first process. Under spawn, nothing would be reset.
+        worker._name, worker._identity = order.name, order.identity
+        worker._after_fork = process.BaseProcess._after_fork  # type: ignore[attr-defined]
+        own_run = worker.run
+        worker.run = lambda: lifecycle.guard(own_run)
+        code = worker._bootstrap(fds[-1])
+
+    try:
+        lifecycle.guard(set_up_and_run)
+    finally:
+        lifecycle.leave(code)

@@ -1,0 +1,75 @@
+"""The random generators that imports have made and nobody has seeded.
+
+A new interpreter would have other streams in them, so every fork, of a template or of its owner,
+seeds them again. A generator that the notebook has made is a value, and keeps its state.
+"""
+
+import gc
+import itertools
+import random
+import sys
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from xspawn import _core
+from xspawn._base import loading
+
+_seed = random.Random.seed
+_standard = weakref.WeakValueDictionary[int, random.Random]()  # By address.
+_numpys: list[tuple[str, str]] = []  # The module and the name of each.
+_modules_seen = 0
+_in_template: list[Any] = []  # numpy's bit generators.
+
+
+def note_seeding(generator: random.Random, is_from_system: bool) -> None:
+    if not is_from_system:
+        _standard.pop(id(generator), None)
+    elif loading.under_way():
+        _standard[id(generator)] = generator
+
+
+def note_new_modules(_: object = None) -> None:
+    """Find numpy's generators among the globals of the modules that have just been imported."""
+    global _modules_seen
+    numpy = sys.modules.get("numpy.random")
+    if loading.under_way() or not (numpy and hasattr(numpy, "Generator")):
+        return
+    modules = list(sys.modules.items())
+    new, _modules_seen = modules[_modules_seen:], len(modules)
+    for name, module in new:
+        if type(module) is type(sys) and not name.startswith(("numpy.", "__main__")):
+            values = vars(module).copy()
+            for found in _core.instances_among([*values.values()], _numpy_types(numpy)):
+                _numpys.extend((name, key) for key, value in values.items() if value is found)
+
+
+def _numpy_types(numpy: Any) -> tuple[type, ...]:
+    return numpy.Generator, numpy.RandomState
+
+
+def _seeded_by_system(bit_generators: Iterable[Any]) -> list[Any]:
+    """The system gives 128 bits, which no seed that people type has."""
+    entropies = ((bits, getattr(bits._seed_seq, "entropy", None)) for bits in bit_generators)
+    return [bits for bits, entropy in entropies if type(entropy) is int and entropy >> 96]
+
+
+def find_all() -> None:
+    """For a template, which has the time to search everywhere."""
+    if numpy := sys.modules.get("numpy.random"):
+        found = _core.instances_among(gc.get_objects(), (numpy.BitGenerator,))
+        _in_template[:] = _seeded_by_system(found)
+
+
+def refresh() -> None:
+    for generator in list(_standard.values()):
+        _seed(generator)
+    numpy = sys.modules.get("numpy.random")
+    named = [getattr(sys.modules.get(module), name, None) for module, name in _numpys]
+    generators = _core.instances_among(named, _numpy_types(numpy)) if named and numpy else []
+    in_modules = _seeded_by_system(each._bit_generator for each in generators)
+    for bits in itertools.chain(_in_template, in_modules):
+        # numpy's global generator is _transfer/generators.py's concern once a worker is running.
+        if _in_template or not numpy or bits is not numpy.mtrand._rand._bit_generator:
+            bits.__init__()
+    _in_template.clear()
