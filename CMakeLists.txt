@@ -36,6 +36,16 @@ function(ask_python variable expression)
     set(${variable} "${answer}" PARENT_SCOPE)
 endfunction()
 
+# The state tracker and the debugger read the interpreter's own structures, under the GIL.
+if(NOT CMAKE_CROSSCOMPILING)
+    ask_python(is_free_threaded "bool(sysconfig.get_config_var('Py_GIL_DISABLED'))")
+    if(Python_VERSION VERSION_GREATER_EQUAL 3.15 OR is_free_threaded)
+        message(FATAL_ERROR "xspawn supports CPython 3.11 to 3.14, and no free-threaded build. "
+                            "${Python_EXECUTABLE} is Python ${Python_VERSION}"
+                            " (free-threaded: ${is_free_threaded}).")
+    endif()
+endif()
+
 # The interpreter's environment has the libraries and takes the install, activated or not.
 ask_python(python_base "sys.base_prefix")
 ask_python(python_prefix "sysconfig.get_path('data')")

@@ -43,9 +43,22 @@ def imports() -> Iterator[tuple[Path, str, str]]:
                         yield path, own, inner if inner.startswith("_") else "__init__"
 
 
+def transfer_imports() -> Iterator[tuple[Path, str, str]]:
+    """Those that serve only annotations do not count."""
+    for path in (PACKAGE / "_transfer").rglob("*.py"):
+        own = path.relative_to(PACKAGE / "_transfer").parts[0].removesuffix(".py")
+        tree = ast.parse(path.read_text())
+        tree.body = [n for n in tree.body if not ast.unparse(n).startswith("if TYPE_CHECKING")]
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom) and own != "__init__":
+                for name in (f"{node.module}.{alias.name}" for alias in node.names):
+                    if name.startswith("xspawn._transfer."):
+                        yield path, own, name.split(".")[2]
+
+
 SYSTEMS_CPP = re.compile(
-    r"#include <(?!Python|structmember|internal/pycore_|xxhash|zmq|fmt/|openssl/|pybind11/)"
-    r"[\w/]+\.h>"
+    r"#include <(?!Python|datetime|structmember|internal/pycore_|xxhash|zmq|fmt/|openssl/)"
+    r"(?!pybind11/)[\w/]+\.h>"
     r"|#\s*if.*(WIN32|APPLE|linux)|(?<![\w>)])::[a-z_]+\("
 )
 SYSTEMS_PYTHON = re.compile(
@@ -66,7 +79,9 @@ def system_calls() -> Iterator[str]:
 
 def offences() -> Iterator[str]:
     yield from system_calls()
-    for table, uses in ((levels("Folder"), includes()), (levels("In the package"), imports())):
+    tables = {"Folder": includes, "In the package": imports, "In `_transfer/`": transfer_imports}
+    for title, find_uses in tables.items():
+        table, uses = levels(title), find_uses()
         for path, own, used in uses:
             if used not in table or own not in table:
                 yield f"{path}: {used if own in table else own} is not in the table"

@@ -34,7 +34,13 @@ ABOUT_CLEAN_WORKERS = {
     "test_warm",
 }
 # These test the choice itself, or say which kind of worker they want.
-CHOOSING_WORKERS = {"test_cases", "test_endurance", "test_forks", "test_generated_notebooks"}
+CHOOSING_WORKERS = {
+    "test_cases",
+    "test_endurance",
+    "test_forks",
+    "test_generated_libraries",
+    "test_generated_notebooks",
+}
 
 
 def pytest_addoption(parser):

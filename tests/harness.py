@@ -28,7 +28,7 @@ GLOOS_GREETING = re.compile(r"(?m)^(\[[^]\n]+\] )?\[Gloo\] Rank \d+ is connected
 AWAIT_TEMPLATE = """
 def _await_template():
     import time
-    from xspawn._transfer import origin
+    from xspawn._transfer.model import origin
     from xspawn._workers import spawner
     own = spawner.current()
     own.want(["multiprocessing.pool", *origin.current.libraries()])

@@ -95,12 +95,13 @@ def test_a_datasets_samples_are_packed_and_loaded_once_and_then_let_go(kernel):
             given.rows[0]["row"].n += 1
             return given.epoch, given.rows[0]["row"].n, id(given.rows[5]), isinstance(given.rows[0]["row"], Row)
         first, [holder] = in_process(read, data), holders()
-        [packed] = [entry.packed for entry in xspawn._transfer.retained.entries.values()]
+        from xspawn._transfer.changes import retained
+        [packed] = [entry.packed for entry in retained.entries.values()]
     """)
     kernel.run("""
         data.epoch = 1
         assert in_process(read, data) == in_process(lambda: read(data)) == (1, 1, first[2], True)
-        assert [entry.packed for entry in xspawn._transfer.retained.entries.values()] == [packed]
+        assert [entry.packed for entry in retained.entries.values()] == [packed]
         assert holders()
         alive = weakref.ref(data.rows[0]["row"])
     """)
@@ -163,4 +164,32 @@ def test_any_write_to_a_huge_array_is_seen(kernel):
         ):
             exec(change)
             assert in_process(totals) == totals() == in_process(lambda: (float(alias.numpy().sum()),))
+    """)
+
+
+def test_a_write_to_pinned_pages_is_seen(kernel):
+    """io_uring pins a registered buffer, and the kernel then writes to it without a fault."""
+    kernel.run("""
+        import ctypes, mmap, struct
+        array, syscall = np.zeros(2**23), ctypes.CDLL(None).syscall
+        total = lambda: (float(array.sum()),)
+        parameters = ctypes.create_string_buffer(120)
+        ring = syscall(425, 1, parameters)
+        address = array.ctypes.data + 2**20
+        pinned = ring >= 0 and syscall(427, ring, 0, struct.pack("QQ", address, 4096), 1) == 0
+    """)
+    if not kernel.value("pinned"):
+        pytest.skip("this system refuses io_uring")
+    kernel.run("""
+        assert in_process(total) == (0,)
+        open("ones", "wb").write(np.ones(9).tobytes())
+        source = os.open("ones", os.O_RDONLY)
+        tail, slots = (struct.unpack_from("I", parameters, at)[0] for at in (44, 64))
+        queue, entries = mmap.mmap(ring, slots + 4), mmap.mmap(ring, 64, offset=0x10000000)
+        read_fixed = 4
+        struct.pack_into("BBHiQQI", entries, 0, read_fixed, 0, 0, source, 0, address, 72)
+        struct.pack_into("I", queue, tail, 1)
+        assert syscall(426, ring, 1, 1, 1, None, 0) == 1
+        assert total() == (9,)
+        assert in_process(total) == (9,)
     """)

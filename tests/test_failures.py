@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from conftest import with_both_kinds
-
 from harness import wait_until
 
 # Each kind of failure, as a statement, with what the cell must then show.
@@ -342,7 +341,7 @@ def test_a_loaders_error_names_the_cell(notebook):
         ),
         (
             "open('unguarded.py', 'w').write('import multiprocessing as mp\\ndef f(): pass\\n"
-            "p = mp.get_context(\"spawn\").Process(target=f); p.start(); p.join()')\n"
+            'p = mp.get_context("spawn").Process(target=f); p.start(); p.join()\')\n'
             "import importlib; importlib.invalidate_caches()\nimport unguarded",
             'under `if __name__ == "__main__":`',
         ),

@@ -369,7 +369,9 @@ def frozen_forks(kernel):
 )
 def test_a_frozen_fork_ends_with_its_pool(kernel, end):
     is_pool = end.count("pool")
-    kernel.run("pool = mp.Pool(1)" if is_pool else "(executor := ProcessPoolExecutor(1)).submit(id, 1);")
+    kernel.run(
+        "pool = mp.Pool(1)" if is_pool else "(executor := ProcessPoolExecutor(1)).submit(id, 1);"
+    )
     [pid] = frozen_forks(kernel)
     kernel.run(end)
     wait_until(lambda: not psutil.pid_exists(pid))
@@ -439,7 +441,11 @@ def test_redirections_catch_the_output_of_a_calls_workers(either):
         with contextlib.redirect_stdout(io.StringIO()):
             pool = mp.Pool(1)
     """)
-    for call in ("pool.apply(talk)", "run_process(talk)", "ProcessPoolExecutor(1).submit(talk).result()"):
+    for call in (
+        "pool.apply(talk)",
+        "run_process(talk)",
+        "ProcessPoolExecutor(1).submit(talk).result()",
+    ):
         out = either.run(f"""
             with contextlib.redirect_stdout(io.StringIO()) as caught:
                 {call}

@@ -1,4 +1,4 @@
-"""The settings of the table in _transfer/state/table.py follow the work."""
+"""The settings of the table in _transfer/modules/table.py follow the work."""
 
 
 def test_settings_follow_into_live_and_nested_workers(kernel):

@@ -1,6 +1,10 @@
 """What a cell has set inside a module follows, or the cell says that it stays behind."""
 
+import sys
+
 import pytest
+
+from conftest import with_both_kinds
 
 LIBRARY = """
 import gc, socket, threading
@@ -113,16 +117,16 @@ def test_what_is_bound_to_the_process_stays_and_is_said_once(kernel_with_library
     assert kernel.run("in_worker(mode);").text == ""
 
 
-def test_a_cache_is_neither_sent_nor_warned_of(kernel_with_library):
+def test_a_cache_is_sent_without_a_word(kernel_with_library):
     out = kernel_with_library.run("""
         total = sum(shop.square(x) for x in range(100))
-        assert in_worker(lambda: len(shop._cache)) == 0
+        assert in_worker(lambda: len(shop._cache)) == 100
     """)
     assert out.text == ""
 
 
-@pytest.mark.parametrize("code", ["%pwd", "%time in_worker(int)", "exec('x = 1')"])
-def test_a_magic_is_not_taken_to_have_set_what_ran_before_it(kernel, code):
+@pytest.mark.parametrize("code", ["%pwd", "%time in_worker(int)"])
+def test_what_a_compiler_has_built_is_not_sent(kernel, code):
     kernel.run("import numba\ntwice = numba.njit(lambda x: 2 * x)")
     kernel.run("x = twice(1)")
     kernel.run("x = twice(1.5)")
@@ -136,7 +140,7 @@ def test_explain_lists_what_was_set_and_no_more(kernel_with_library):
     assert "setting" not in kernel.run("xspawn.explain(mode)").text
     kernel.run("x = 1\nshop.set_mode('fast')\ndecimal.getcontext().prec = 9")
     rows = [row for row in kernel.run("xspawn.explain(mode)").text.split("\n") if "setting" in row]
-    assert len(rows) == 2
+    assert len(rows) == 3 and rows[2].startswith("decimal context")
     assert any("shop.OPTIONS['mode']" in row and "In[4], line 2" in row for row in rows)
     assert any("decimal" in row and "In[4], line 3" in row for row in rows)
 
@@ -159,7 +163,7 @@ def test_an_import_for_its_effect_follows(kernel):
     """)
 
 
-def test_computing_with_big_libraries_sends_and_says_nothing(start_kernel):
+def test_computing_with_big_libraries_imports_none_in_a_worker_and_says_nothing(start_kernel):
     kernel = start_kernel(env={"XSPAWN_WARM": "0"})
     kernel.run("""
         import matplotlib.pyplot as plt, numpy as np, pandas as pd, torch
@@ -181,9 +185,8 @@ def test_computing_with_big_libraries_sends_and_says_nothing(start_kernel):
         big = {"torch", "pandas", "sklearn", "matplotlib"}
         loaded = lambda: np.pi and big & {*getattr(sys, "mod" + "ules")}
     """)
-    assert kernel.run("assert in_worker(loaded) == set()").text == ""
-    assert "setting" not in (text := kernel.run("xspawn.explain(lambda: (pd, torch, plt))").text)
-    assert "stays behind" not in text
+    assert kernel.run("assert (found := in_worker(loaded)) == set(), found").text == ""
+    assert "stays behind" not in kernel.run("xspawn.explain(lambda: (pd, torch, plt))").text
 
 
 def test_sets_keep_their_order(kernel):
@@ -255,3 +258,78 @@ def test_a_redefined_class_is_freed_in_the_notebook_and_in_a_live_worker(kernel)
     assert max(kernel.value("counts")) <= 2
     stored = kernel.value("xspawn._base.roles.current.workspace")["value_folders"][0] + "/*"
     assert 2**23 <= kernel.value(f"sum(map(os.path.getsize, glob.glob({stored!r})))") < 3 * 2**23
+
+
+@with_both_kinds
+def test_an_object_stays_one_between_a_global_and_a_module(kernel_with_library, forks):
+    out = kernel_with_library.run("""
+        from shop import OPTIONS
+        live = mp.Pool(1)
+        nested, mine, unnamed = {"options": OPTIONS}, [1], [2]
+        shop.session = shop.twin = unnamed
+        shop.HOOKS.append(mine)
+        del unnamed
+        def look():
+            same = OPTIONS is nested["options"] is shop.OPTIONS, shop.HOOKS[0] is mine
+            return *same, shop.session is shop.twin, OPTIONS["mode"], len(shop.HOOKS), len(mine)
+        assert live.apply(lambda: len(shop.HOOKS)) == 1
+        assert live.apply(look) == in_worker(look) == look()
+        OPTIONS["mode"] = "fast"
+        mine.append(2)
+        assert live.apply(look) == in_worker(look) == look()
+        live.terminate()
+    """)
+    assert out.text == ""
+
+
+@with_both_kinds
+def test_a_live_pool_follows_what_was_set_before_it_started(kernel_with_library, forks):
+    out = kernel_with_library.run("""
+        from unittest import mock
+        shop.register([1])
+        with mock.patch("shop.square", lambda x: -x), mock.patch("os.getlogin", lambda: "ada"):
+            live = mp.Pool(1)
+            assert live.apply(lambda: (shop.square(3), os.getlogin())) == (-3, "ada")
+        shop.register([2])
+        assert live.apply(lambda: (shop.HOOKS, shop.square(3))) == ([[1], [2]], 9)
+        assert live.apply(lambda: os.getlogin.__module__) == os.getlogin.__module__
+        with ProcessPoolExecutor(1) as executor:
+            assert executor.submit(lambda: shop.level).result() == 0
+            shop.set_level(4, "km")
+            assert executor.submit(lambda: shop.level).result() == 4
+        live.terminate()
+    """)
+    assert out.text == ""
+
+
+@with_both_kinds
+def test_binding_a_name_again_resets_it_in_live_workers(kernel, forks):
+    kernel.run("""
+        def count():
+            global step
+            step += 1
+            return step
+        def reset():
+            global step
+            step = 0
+        step, live = 0, mp.Pool(1)
+        assert [live.apply(count), live.apply(count)] == [1, 2]
+    """)
+    kernel.run("step = 0\nassert live.apply(count) == 1")
+    kernel.run("if step:\n    step = 0\nassert live.apply(count) == 2")
+    if sys.version_info >= (3, 12):
+        kernel.run("reset()\nassert live.apply(count) == 1")
+        kernel.run("""
+            for trial in range(3):
+                for _ in range(1000):
+                    step = 0
+                assert [live.apply(count), live.apply(count)] == [1, 2]
+        """)
+        kernel.run("live.terminate()")
+        assert kernel.value("[sys.monitoring.get_tool(n) for n in (3, 4)]") == [None, None]
+
+
+def test_a_setting_whose_private_name_has_gone_is_said_once(kernel):
+    kernel.run("import pandas as pd\ndel pd._config.config._registered_options")
+    assert "'pandas options' will not follow" in kernel.run("in_worker(int);").text
+    assert "will not follow" not in kernel.run("in_worker(int);").text

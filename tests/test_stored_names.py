@@ -77,6 +77,12 @@ def test_a_module_of_format_2_opens_whole():
     assert summary_of(FIXTURE.with_name("format-2")) == expected
 
 
+@with_its_python
+def test_a_module_of_format_3_opens_whole():
+    expected = ["text/x-ours", True, 33, 2, "kg", 1, 0o027]
+    assert summary_of(FIXTURE.with_name("format-3")) == expected
+
+
 @pytest.mark.skipif(sys.version_info < (3, 12), reason="the notebook has a `type` statement")
 def test_a_new_pickle_names_nothing_but_stored_names(xspawn, kernel):
     kernel.run((FIXTURE / "notebook.py").read_text())

@@ -1,33 +1,26 @@
 // What a piece of compiled Python code may look up: the edges of the reach graph.
 #pragma once
 
-#include <optional>
+#include <cstdint>
 #include <set>
+#include <span>
 #include <string>
-#include <string_view>
-#include <vector>
 
 namespace xspawn::extract {
 
-// The numbers of the instructions that matter, as the running interpreter gives them.
-struct instruction_set {
-    int extended_arg = 0;
-    int load_global = 0;
-    int load_attribute = 0;
-    int load_method = 0;
-    int load_constant = 0;
-    int import_name = 0;
-    int store_item = 0;
-    int attribute_shift = 0;   // Flag bits below the name in load_attribute's argument.
-    std::set<int> global_uses; // Other instructions whose argument names a global.
-    std::set<int> calls;       // Instructions that follow a call's last argument.
-    std::set<int> fillers;     // Instructions that stand for nothing.
-};
-
-struct code_view {
-    std::string_view instructions;
-    std::vector<std::string> names;
-    std::vector<std::optional<std::string>> strings; // By constant; empty for other constants.
+// One step of compiled code, as the interpreter's own `dis` reads it.
+struct instruction {
+    enum class kind : std::uint8_t {
+        global,     // It reads, binds or deletes the global `text`.
+        attribute,  // It reads the attribute `text`.
+        imported,   // It imports the module `text`.
+        constant,   // It loads a constant, whose strings are in `text`.
+        store_item, // It assigns to an item.
+        call,       // It follows a call's last argument.
+        other,
+    };
+    kind sort = kind::other;
+    std::string text;
 };
 
 struct mentions {
@@ -40,7 +33,7 @@ struct mentions {
     bool computed_query = false; // It calls a method named query or eval on a computed argument.
 };
 
-// Adds what `code` mentions to `found`. Nested code objects are the caller's to add.
-void scan(const instruction_set& set, const code_view& code, mentions& found);
+// Adds what `program` mentions to `found`. Nested code objects are the caller's to add.
+void scan(std::span<const instruction> program, mentions& found);
 
 } // namespace xspawn::extract

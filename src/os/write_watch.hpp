@@ -1,5 +1,6 @@
 // Tells that no page of some private memory has been written, without reading any.
-// It needs Linux 6.7 and leave to use userfaultfd. Without them, nothing counts as untouched.
+// It needs Linux 6.7 and leave to use userfaultfd. Without them, or while pages may be pinned,
+// nothing counts as untouched.
 #pragma once
 
 #include <cstdint>

@@ -3,9 +3,10 @@
 // A Claims object is a pickler's persistent_id, so it sees every object that is pickled and must be
 // quick. It notes each mutable one in the Aliases table under its own number, and calls back into
 // Python only when the table already has another number. The table holds no references: an entry is
-// a hint, which Python checks.
+// a hint, which Python checks. It calls back too for an object that an import may have made.
 
 #include "python/bindings.hpp"
+#include "python/state_tracker.hpp"
 
 #include <algorithm>
 #include <map>
@@ -25,8 +26,14 @@ struct aliases {
 
 class claims {
 public:
-    claims(std::shared_ptr<aliases> table, int number, py::object on_conflict)
-        : m_table(std::move(table)), m_number(number), m_on_conflict(std::move(on_conflict)) {}
+    // The number by which `on_conflict` hears of an object that the tracker knows.
+    static constexpr int in_a_module = -1;
+
+    // The tracker may be null. It must live until `finish`.
+    claims(std::shared_ptr<aliases> table, int number, py::object on_conflict,
+           const state_tracker* tracker)
+        : m_table(std::move(table)), m_number(number), m_on_conflict(std::move(on_conflict)),
+          m_tracker(tracker) {}
     claims(const claims&) = delete;
     claims& operator=(const claims&) = delete;
 
@@ -46,6 +53,12 @@ public:
         }
         if (!has_identity(Py_TYPE(object))) {
             return py::none();
+        }
+        if (m_tracker != nullptr && m_tracker->may_know(object)) {
+            if (auto reference = m_on_conflict(py::handle(object), in_a_module);
+                !reference.is_none()) {
+                return reference;
+            }
         }
         for (const auto& [number, other] : m_table->sealed) {
             if (const auto held = other.lock(); held && number != m_number && held->has(object)) {
@@ -70,7 +83,10 @@ public:
         return py::none();
     }
 
-    void finish() { m_on_conflict = py::none(); }
+    void finish() {
+        m_on_conflict = py::none();
+        m_tracker = nullptr;
+    }
 
     // Takes its objects out of its table, so that any table can adopt it.
     void seal() {
@@ -119,6 +135,7 @@ private:
     std::shared_ptr<aliases> m_table;
     int m_number;
     py::object m_on_conflict;
+    const state_tracker* m_tracker;
     std::vector<PyObject*> m_claimed;
     std::unordered_map<PyTypeObject*, bool> m_types;
 };
@@ -173,7 +190,7 @@ void bind_aliases(py::module_& module) {
         .def(py::init([](py::object test) { return std::make_shared<aliases>(std::move(test)); }))
         .def("adopt", adopt);
     py::class_<claims, std::shared_ptr<claims>>(module, "Claims")
-        .def(py::init<std::shared_ptr<aliases>, int, py::object>())
+        .def(py::init<std::shared_ptr<aliases>, int, py::object, const state_tracker*>())
         .def_readonly("sets", &claims::sets)
         .def("hook", make_hook)
         .def("objects", &claims::objects)

@@ -15,6 +15,7 @@
 
 #include <algorithm>
 #include <list>
+#include <map>
 #include <span>
 
 namespace xspawn::python {
@@ -23,23 +24,29 @@ namespace {
 using namespace extract;
 using place = std::pair<std::string, int>;
 
-instruction_set running_instruction_set() {
-    const py::dict numbers = py::module_::import("opcode").attr("opmap");
-    const auto number = [&](const char* name) {
-        return numbers.contains(name) ? numbers[name].cast<int>() : -1;
-    };
-    return {.extended_arg = number("EXTENDED_ARG"),
-            .load_global = number("LOAD_GLOBAL"),
-            .load_attribute = number("LOAD_ATTR"),
-            .load_method = number("LOAD_METHOD"),
-            .load_constant = number("LOAD_CONST"),
-            .import_name = number("IMPORT_NAME"),
-            .store_item = number("STORE_SUBSCR"),
-            .attribute_shift = PY_VERSION_HEX >= 0x030C0000 ? 1 : 0,
-            .global_uses = {number("STORE_GLOBAL"), number("DELETE_GLOBAL"), number("LOAD_NAME"),
-                            number("LOAD_FROM_DICT_OR_GLOBALS")},
-            .calls = {number("CALL"), number("PRECALL"), number("KW_NAMES"), number("CALL_KW")},
-            .fillers = {number("CACHE"), number("NOP"), number("PUSH_NULL")}};
+// By the name of an operation. Those that stand for nothing have no kind.
+const std::map<std::string, std::optional<instruction::kind>>& kinds_of_operations() {
+    using enum instruction::kind;
+    static const std::map<std::string, std::optional<instruction::kind>> kinds{
+        {"LOAD_GLOBAL", global},
+        {"STORE_GLOBAL", global},
+        {"DELETE_GLOBAL", global},
+        {"LOAD_NAME", global},
+        {"LOAD_FROM_DICT_OR_GLOBALS", global},
+        {"LOAD_ATTR", attribute},
+        {"LOAD_METHOD", attribute},
+        {"IMPORT_NAME", imported},
+        {"LOAD_CONST", constant},
+        {"LOAD_SMALL_INT", constant},
+        {"STORE_SUBSCR", store_item},
+        {"CALL", call},
+        {"CALL_KW", call},
+        {"KW_NAMES", call},
+        {"PRECALL", call},
+        {"EXTENDED_ARG", std::nullopt},
+        {"NOP", std::nullopt},
+        {"PUSH_NULL", std::nullopt}};
+    return kinds;
 }
 
 // The strings in a constant, which may be a tuple or set of them.
@@ -56,16 +63,22 @@ std::string strings_in(py::handle constant) {
 }
 
 void scan_code(py::handle code, mentions& found) {
-    static const auto instructions = running_instruction_set();
-    const py::bytes bytes = code.attr("co_code");
-    code_view view{bytes, code.attr("co_names").cast<std::vector<std::string>>(), {}};
+    const auto& kinds = kinds_of_operations();
+    std::vector<instruction> program;
+    for (const auto& step : py::module_::import("dis").attr("get_instructions")(code)) {
+        const auto known = kinds.find(step.attr("opname").cast<std::string>());
+        if (known == kinds.end()) {
+            program.emplace_back();
+        } else if (const auto sort = known->second) {
+            program.push_back({*sort, strings_in(step.attr("argval"))});
+        }
+    }
+    scan(program, found);
     for (const auto& constant : code.attr("co_consts")) {
-        view.strings.emplace_back(strings_in(constant));
         if (PyCode_Check(constant.ptr())) {
             scan_code(constant, found);
         }
     }
-    scan(instructions, view, found);
 }
 
 // Returns the module's folder, and for each place how far its lines moved, or None if it is not in

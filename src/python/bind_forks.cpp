@@ -75,7 +75,8 @@ py::list instances_among(const py::list& objects, const py::tuple& types) {
     py::list found;
     for (const auto& object : objects) {
         for (const auto& type : types) {
-            if (PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr())) != 0) {
+            if (PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr())) !=
+                0) {
                 found.append(object);
             }
         }
@@ -104,12 +105,13 @@ std::string digest_of_parts(py::handle memory, const parts& wanted) {
 
 void bind_descriptors(py::module_& module) {
     using os::open_descriptor;
-    constexpr static std::array kind_names{"device", "connection", "database", "empty file", "read file",
-                                           "written file"};
+    constexpr static std::array kind_names{"device",     "connection", "database",
+                                           "empty file", "read file",  "written file"};
     py::class_<open_descriptor>(module, "OpenDescriptor")
         .def_readonly("fd", &open_descriptor::fd)
         .def_readonly("is_writable", &open_descriptor::is_writable)
-        .def_property_readonly("name", [](const open_descriptor& self) { return to_text(self.name); })
+        .def_property_readonly("name",
+                               [](const open_descriptor& self) { return to_text(self.name); })
         .def_property_readonly("kind",
                                [](const open_descriptor& self) {
                                    return kind_names.at(static_cast<std::size_t>(self.sort));

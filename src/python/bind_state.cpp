@@ -38,16 +38,59 @@ py::list attribute_names(py::handle object) {
     return found;
 }
 
+// The names in sys.modules that `known` lacks, or for which it has another address.
+py::list rebound_modules(const py::dict& known) {
+    py::list names;
+    PyObject* name = nullptr;
+    PyObject* module = nullptr;
+    for (Py_ssize_t at = 0; PyDict_Next(PyImport_GetModuleDict(), &at, &name, &module) != 0;) {
+        if (!PyUnicode_CheckExact(name)) {
+            continue;
+        }
+        PyObject* address = PyDict_GetItem(known.ptr(), name);
+        if (address == nullptr || PyLong_AsVoidPtr(address) != module) {
+            names.append(py::handle(name));
+        }
+    }
+    return names;
+}
+
+// The (key, result) of each entry of a functools.lru_cache, the least recently used first.
+py::list cache_entries(py::handle cache) {
+    if (!is_lru_cache(cache.ptr())) {
+        throw py::type_error("this is not a functools.lru_cache");
+    }
+    std::vector<held> content;
+    read_content(access::cached, cache.ptr(), content);
+    // Making a tuple may run the collector, and with it code that empties the cache.
+    std::vector<std::pair<py::object, py::object>> entries;
+    entries.reserve(content.size());
+    for (const auto& [key, result] : content) {
+        entries.emplace_back(py::reinterpret_borrow<py::object>(key),
+                             py::reinterpret_borrow<py::object>(result));
+    }
+    return py::cast(entries);
+}
+
 } // namespace
 
 void bind_state(py::module_& module) {
     py::class_<state_tracker>(module, "StateTracker")
         .def(py::init<py::object>())
-        .def("ignore", &state_tracker::ignore)
-        .def("add_modules", &state_tracker::add_modules)
+        .def("close", &state_tracker::close)
         .def("look", &state_tracker::look)
+        .def("absorb", &state_tracker::absorb)
+        .def("changes_since", &state_tracker::changes_since)
+        .def_property_readonly("serial", &state_tracker::serial)
+        .def("packages_changed_since", &state_tracker::packages_changed_since)
+        .def("mute", &state_tracker::mute)
+        .def("opaque_objects", &state_tracker::opaque_objects)
         .def("path_of", &state_tracker::path_of)
-        .def("knows", &state_tracker::knows);
+        .def("displaced", &state_tracker::displaced)
+        .def("had", &state_tracker::had);
+    module.def("rebound_modules", rebound_modules);
+    module.def("cache_entries", cache_entries);
+    module.def("swap_cached_function", swap_cached_function);
     module.def("around", around);
     module.def("attribute_names", attribute_names);
 }

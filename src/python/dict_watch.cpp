@@ -1,30 +1,28 @@
 #include "python/dict_watch.hpp"
 
-#include <unordered_set>
-
 namespace xspawn::python {
 
 #if PY_VERSION_HEX >= 0x030C0000
 namespace {
 
-std::unordered_set<PyObject*>& changed_dicts() {
-    static auto* changed = new std::unordered_set<PyObject*>; // Dicts change until the very end.
-    return *changed;
-}
+dict_listener* current_listener = nullptr;
 
-int watcher() {
-    static const int id =
-        PyDict_AddWatcher([](PyDict_WatchEvent, PyObject* dict, PyObject*, PyObject*) {
-            changed_dicts().insert(dict);
-            return 0;
-        });
-    return id;
+int tell_listener(PyDict_WatchEvent event, PyObject* dict, PyObject* /*key*/, PyObject* /*value*/) {
+    if (current_listener != nullptr) {
+        current_listener->on_dict_event(dict, event == PyDict_EVENT_DEALLOCATED);
+    }
+    return 0;
 }
 
 } // namespace
 
-void watch(PyObject* dict, bool begins) {
-    if ((begins ? PyDict_Watch(watcher(), dict) : PyDict_Unwatch(watcher(), dict)) != 0) {
+void listen_to_dicts(dict_listener* listener) {
+    current_listener = listener;
+}
+
+void watch(PyObject* dict) {
+    static const int watcher = PyDict_AddWatcher(tell_listener);
+    if (PyDict_Watch(watcher, dict) != 0) {
         throw py::error_already_set();
     }
 }
@@ -32,20 +30,13 @@ void watch(PyObject* dict, bool begins) {
 std::uint64_t version_of(PyObject* /*dict*/) {
     return 0;
 }
-
-std::vector<PyObject*> take_changed_dicts() {
-    const auto changed = std::exchange(changed_dicts(), {});
-    return {changed.begin(), changed.end()};
-}
 #else
-void watch(PyObject* /*dict*/, bool /*begins*/) {}
+void listen_to_dicts(dict_listener* /*listener*/) {}
+
+void watch(PyObject* /*dict*/) {}
 
 std::uint64_t version_of(PyObject* dict) {
     return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
-}
-
-std::vector<PyObject*> take_changed_dicts() {
-    return {};
 }
 #endif
 

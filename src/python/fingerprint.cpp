@@ -1,24 +1,31 @@
-// Tells that a large value has not changed, many times quicker than pickling it again would.
+// The one answer to "has this value changed?". Equal fingerprints imply equal pickles.
 //
-// It hashes what pickle would see, and the addresses of the mutable objects. Those mean something
-// only for as long as the caller keeps the objects alive, as a pickler's memo does.
+// The walk hashes what pickle would see, and numbers objects as pickle's memo does. It also hashes
+// the addresses of objects that last, so that a replaced object counts as a change even if it is
+// equal. _transfer/changes/fingerprints.py says how to look into each type.
 
 #include "base/digest.hpp"
 #include "os/write_watch.hpp"
 #include "python/address_set.hpp"
-#include "python/state_tracker.hpp"
+#include "python/state_holders.hpp"
+
+#include <datetime.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
+#include <map>
 #include <span>
+#include <unordered_map>
 
 namespace xspawn::python {
 namespace {
 
-// The answers of `plan` in _transfer/fingerprints.py.
-enum class plan : std::uint8_t { address, immutable, attributes, slots, buffer, tensor, reduce };
+// `Plan` in _transfer/changes/fingerprints.py.
+enum class plan : std::uint8_t { address, text, time, attributes, slots, buffer, tensor, reduce };
 
-// What a walk notes for _transfer/surveys.py, which compares a value with a fork's copy of it.
+// What a walk notes for _transfer/changes/surveys.py, which compares a value with a fork's copy of
+// it.
 struct findings {
     using regions = std::vector<std::pair<std::uintptr_t, std::uintptr_t>>;
 
@@ -36,6 +43,30 @@ struct findings {
             return region.first <= address && address < region.second;
         });
     }
+};
+
+py::object steal(PyObject* object) {
+    return py::reinterpret_steal<py::object>(object);
+}
+py::object name(const char* text) {
+    return steal(PyUnicode_InternFromString(text));
+}
+
+struct tensor_names {
+    py::object data_ptr = name("data_ptr");
+    py::object dtype = name("dtype");
+    py::object grad = name("grad");
+    py::object is_conj = name("is_conj");
+    py::object is_cpu = name("is_cpu");
+    py::object is_leaf = name("is_leaf");
+    py::object is_neg = name("is_neg");
+    py::object is_quantized = name("is_quantized");
+    py::object nbytes = name("nbytes");
+    py::object requires_grad = name("requires_grad");
+    py::object shape = name("shape");
+    py::object storage_offset = name("storage_offset");
+    py::object stride = name("stride");
+    py::object untyped_storage = name("untyped_storage");
 };
 
 class walk {
@@ -116,10 +147,25 @@ private:
         } else if (object == Py_None || type == &PyBool_Type) {
             mix(object);
         } else {
-            mix(m_is_passing ? nullptr : object);
-            if (m_seen.insert(object)) {
-                m_pending.emplace_back(py::reinterpret_borrow<py::object>(object), m_is_passing);
+            see_shared(object);
+        }
+    }
+
+    // An object that may be met again. A passing one has no lasting address, and gets a number.
+    void see_shared(PyObject* object) {
+        if (m_seen.insert(object)) {
+            ++m_count;
+            if (!m_is_passing) {
+                mix(object);
+            } else if (Py_REFCNT(object) > 1) {
+                m_numbers.emplace(object, m_count);
             }
+            mix(std::uint64_t{0});
+            m_pending.emplace_back(py::reinterpret_borrow<py::object>(object), m_is_passing);
+        } else if (const auto known = m_numbers.find(object); known != m_numbers.end()) {
+            mix(known->second);
+        } else {
+            mix(object);
         }
     }
 
@@ -149,11 +195,12 @@ private:
 
     void enter_instance(PyObject* object) {
         const auto how = plan_for(Py_TYPE(object));
-        if (how == plan::address || (how == plan::immutable && !m_is_passing)) {
-            mix(object);
-            if (m_findings && how == plan::address) {
-                m_findings->named.append(py::handle(object));
-            }
+        if (how == plan::address) {
+            mix_named(object);
+        } else if (how == plan::text) {
+            mix(py::hash(py::str(py::handle(object))));
+        } else if (how == plan::time) {
+            mix_time(object);
         } else if (how == plan::attributes || how == plan::slots) {
             enter_attributes(object, how == plan::slots);
         } else if (!(how == plan::buffer && mix_buffer(object)) &&
@@ -165,6 +212,33 @@ private:
         }
     }
 
+    // A function or a class that is made later may get the address of one that has been freed.
+    void mix_named(PyObject* object) {
+        mix(object);
+        if (PyFunction_Check(object)) {
+            auto* code = reinterpret_cast<PyCodeObject*>(PyFunction_GET_CODE(object));
+            mix(py::hash(reinterpret_cast<PyObject*>(code)));
+            mix(py::hash(code->co_filename));
+        } else if (PyType_Check(object)) {
+            mix(reinterpret_cast<PyTypeObject*>(object)->tp_mro);
+        }
+        if (m_findings) {
+            m_findings->named.append(py::handle(object));
+        }
+    }
+
+    // It is exactly a date or a datetime, which only the size of the object tells apart.
+    void mix_time(PyObject* object) {
+        mix((PyDateTime_GET_YEAR(object) * 16 + PyDateTime_GET_MONTH(object)) * 32 +
+            PyDateTime_GET_DAY(object));
+        if (std::cmp_greater(Py_TYPE(object)->tp_basicsize, sizeof(PyDateTime_Date))) {
+            mix((PyDateTime_DATE_GET_HOUR(object) * 64 + PyDateTime_DATE_GET_MINUTE(object)) * 64 +
+                PyDateTime_DATE_GET_SECOND(object));
+            mix(PyDateTime_DATE_GET_MICROSECOND(object) * 2 + PyDateTime_DATE_GET_FOLD(object));
+            see(PyDateTime_DATE_GET_TZINFO(object));
+        }
+    }
+
     void enter_attributes(PyObject* object, bool has_slots) {
         if (const auto dict = steal(PyObject_GenericGetDict(object, nullptr))) {
             enter(dict.ptr());
@@ -172,9 +246,11 @@ private:
             PyErr_Clear();
         }
         if (has_slots) {
-            for (const auto& [name, value] : content_of(access::slot, object)) {
-                see(name.ptr());
-                see(value.ptr());
+            std::vector<held> slots;
+            read_content(access::slot, object, slots);
+            for (const auto& [name, value] : slots) {
+                see(name);
+                see(value);
             }
         }
     }
@@ -188,6 +264,7 @@ private:
         const std::string_view format = view.format != nullptr ? view.format : "";
         const bool holds_objects = format.find('O') != format.npos;
         if (!holds_objects) {
+            see_base(object);
             mix_bytes(format);
             mix(view.readonly);
             for (int axis = 0; axis < view.ndim; ++axis) {
@@ -199,29 +276,62 @@ private:
         return !holds_objects;
     }
 
-    // The version counts changes of shape too, but not what numpy or `.data` has written.
+    // A view of an array may be sent with all of that array.
+    void see_base(PyObject* object) {
+        if (std::string_view(Py_TYPE(object)->tp_name) == "numpy.ndarray") {
+            const py::object base = py::handle(object).attr(m_base);
+            if (Py_TYPE(base.ptr()) == Py_TYPE(object)) {
+                see(base.ptr());
+            }
+        }
+    }
+
+    // It returns false, perhaps with an exception set, unless this is a dense tensor on the CPU.
     bool mix_tensor(PyObject* tensor) {
-        const auto get = [&](const py::object& name) {
-            return steal(PyErr_Occurred() ? nullptr : PyObject_GetAttr(tensor, name.ptr()));
+        const auto get = [](PyObject* holder, const py::object& name) {
+            return steal(PyErr_Occurred() ? nullptr : PyObject_GetAttr(holder, name.ptr()));
         };
-        const auto call = [&](const py::object& name) {
+        const auto call = [](PyObject* holder, const py::object& name) {
             return steal(PyErr_Occurred() ? nullptr
-                                          : PyObject_CallMethodNoArgs(tensor, name.ptr()));
+                                          : PyObject_CallMethodNoArgs(holder, name.ptr()));
         };
-        if (get(m_is_cpu).ptr() != Py_True || get(m_requires_grad).ptr() != Py_False ||
-            call(m_is_contiguous).ptr() != Py_True) {
+        const tensor_names& names = m_tensor_names;
+        if (get(tensor, names.is_cpu).ptr() != Py_True ||
+            get(tensor, names.is_quantized).ptr() != Py_False) {
             return false;
         }
-        const auto address = call(m_data_ptr);
-        const auto size = get(m_nbytes);
-        const auto version = get(m_version);
-        if (!version) {
+        const auto storage = call(tensor, names.untyped_storage);
+        const auto address = call(storage.ptr(), names.data_ptr);
+        const auto size = call(storage.ptr(), names.nbytes);
+        const auto shape = get(tensor, names.shape);
+        const auto strides = call(tensor, names.stride);
+        const bool is_leaf = get(tensor, names.is_leaf).ptr() == Py_True;
+        const std::array facts{call(tensor, names.storage_offset), get(tensor, names.requires_grad),
+                               call(tensor, names.is_conj), call(tensor, names.is_neg),
+                               is_leaf ? get(tensor, names.grad) : py::none()};
+        const auto dtype = get(tensor, names.dtype);
+        if (!dtype) {
             return false;
         }
-        see(address.ptr());
-        see(version.ptr());
-        mix_bytes({static_cast<const char*>(PyLong_AsVoidPtr(address.ptr())),
-                   PyLong_AsSize_t(size.ptr())});
+        const auto* memory = static_cast<const char*>(PyLong_AsVoidPtr(address.ptr()));
+        const std::size_t bytes = memory != nullptr ? PyLong_AsSize_t(size.ptr()) : 0;
+        mix(dtype.ptr());
+        for (const auto* sizes : {shape.ptr(), strides.ptr()}) {
+            mix(PyTuple_GET_SIZE(sizes));
+            for (Py_ssize_t axis = 0; axis < PyTuple_GET_SIZE(sizes); ++axis) {
+                see(PyTuple_GET_ITEM(sizes, axis));
+            }
+        }
+        for (const py::object& fact : facts) {
+            see(fact.ptr());
+        }
+        // Tensors that view one storage are pickled with one copy of all of it.
+        const auto [known, is_new] = m_storages.try_emplace({memory, bytes}, m_storages.size());
+        mix(known->second);
+        if (is_new) {
+            mix_memory({memory, bytes});
+        }
+        enter_attributes(tensor, false);
         return true;
     }
 
@@ -237,9 +347,6 @@ private:
         return known->second;
     }
 
-    static py::object steal(PyObject* object) { return py::reinterpret_steal<py::object>(object); }
-    static py::object name(const char* text) { return steal(PyUnicode_InternFromString(text)); }
-
     py::object m_plan_of;
     py::object m_reduce;
     std::size_t m_effort;
@@ -251,12 +358,11 @@ private:
     std::vector<std::pair<py::object, bool>> m_pending;
     address_set m_seen;
     std::unordered_map<PyTypeObject*, plan> m_plans;
-    py::object m_is_cpu = name("is_cpu");
-    py::object m_requires_grad = name("requires_grad");
-    py::object m_is_contiguous = name("is_contiguous");
-    py::object m_data_ptr = name("data_ptr");
-    py::object m_nbytes = name("nbytes");
-    py::object m_version = name("_version");
+    std::size_t m_count = 0; // Of the objects that have been met.
+    std::unordered_map<PyObject*, std::size_t> m_numbers;
+    std::map<std::pair<const char*, std::size_t>, std::size_t> m_storages;
+    py::object m_base = name("base");
+    tensor_names m_tensor_names;
 };
 
 } // namespace

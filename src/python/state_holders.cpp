@@ -1,112 +1,219 @@
-// Reading the holders that state_tracker.hpp copies, without running any Python code.
-
-#include "python/state_tracker.hpp"
+#include "python/state_holders.hpp"
 
 #include <structmember.h>
 
 #include <algorithm>
 #include <span>
+#include <unordered_map>
 
 namespace xspawn::python {
 namespace {
 
-// These call `visit(key, value)` while it returns true, and say whether it always did.
-template <class Visit>
-bool each_slot(PyObject* object, Visit visit) {
+// The names of slots are interned once and never freed, so that entries can borrow them.
+PyObject* slot_name(const char* name) {
+    static auto* names = new std::unordered_map<std::string_view, PyObject*>;
+    if (const auto known = names->find(name); known != names->end()) {
+        return known->second;
+    }
+    PyObject* text = PyUnicode_InternFromString(name);
+    if (text == nullptr) {
+        throw py::error_already_set();
+    }
+    names->emplace(PyUnicode_AsUTF8(text), text);
+    return text;
+}
+
+void read_function_fields(PyObject* object, std::vector<held>& content) {
+    static PyObject* const closure = slot_name("__closure__");
+    static PyObject* const defaults = slot_name("__defaults__");
+    static PyObject* const keyword_defaults = slot_name("__kwdefaults__");
+    const auto* function = reinterpret_cast<PyFunctionObject*>(object);
+    for (const held field :
+         {held{closure, function->func_closure}, held{defaults, function->func_defaults},
+          held{keyword_defaults, function->func_kwdefaults}}) {
+        if (field.value != nullptr) {
+            content.push_back(field);
+        }
+    }
+}
+
+void read_slots(PyObject* object, std::vector<held>& content) {
+    static PyObject* const receiver = slot_name("__self__");
+    if (PyFunction_Check(object)) {
+        read_function_fields(object, content);
+        return;
+    }
+    if (PyCFunction_Check(object)) {
+        if (PyObject* self = reinterpret_cast<PyCFunctionObject*>(object)->m_self) {
+            content.push_back({receiver, self});
+        }
+        return;
+    }
     for (auto* type = Py_TYPE(object); type != nullptr; type = type->tp_base) {
-        const bool has_slots = PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) && Py_SIZE(type) > 0;
-        for (auto* member = has_slots ? type->tp_members : nullptr;
-             member != nullptr && member->name != nullptr; ++member) {
-            if (member->type != T_OBJECT_EX) {
+        for (auto* member = type->tp_members; member != nullptr && member->name != nullptr;
+             ++member) {
+            // Native types list their __dict__ and their weak references among their members.
+            const bool is_layout =
+                member->offset == type->tp_dictoffset || member->offset == type->tp_weaklistoffset;
+            if (is_layout || (member->type != T_OBJECT_EX && member->type != T_OBJECT)) {
                 continue;
             }
-            auto* value =
-                *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object) + member->offset);
-            if (value != nullptr && !visit(member->name, value)) {
-                return false;
+            auto* place = reinterpret_cast<char*>(object) + member->offset;
+            if (PyObject* value = *reinterpret_cast<PyObject**>(place)) {
+                content.push_back({slot_name(member->name), value});
             }
         }
     }
-    return true;
+    // A method-wrapper, such as a counter's __next__, declares no member for its receiver.
+    if (content.empty() && std::string_view(Py_TYPE(object)->tp_name) == "method-wrapper") {
+        content.push_back({receiver, first_referent(object)});
+    }
 }
 
-template <class Visit>
-bool each_member(PyObject* holder, Visit visit) {
-    if (PyAnySet_Check(holder)) {
-        const auto* set = reinterpret_cast<PySetObject*>(holder);
-        return std::ranges::all_of(std::span(set->table, set->mask + 1), [&](const auto& entry) {
-            return entry.key == nullptr || entry.hash == -1 || visit(entry.key);
-        });
+// What the garbage collector would visit, by the rules of `type`.
+std::vector<PyObject*> referents_of(PyObject* object, const PyTypeObject* type) {
+    std::vector<PyObject*> found;
+    if (type->tp_traverse != nullptr) {
+        const auto collect = [](PyObject* referent, void* list) {
+            static_cast<std::vector<PyObject*>*>(list)->push_back(referent);
+            return 0;
+        };
+        type->tp_traverse(object, collect, &found);
     }
-    auto items = py::reinterpret_borrow<py::object>(holder);
-    if (!PyList_Check(holder) && !PyTuple_Check(holder)) {
-        items = py::list(items); // A deque.
-    }
-    return std::ranges::all_of(std::span(PySequence_Fast_ITEMS(items.ptr()), Py_SIZE(items.ptr())),
-                               visit);
+    return found;
 }
 
-py::object only_value(access how, PyObject* holder) {
-    if (how == access::variable) {
-        return py::reinterpret_borrow<py::object>(PyCell_GET(holder));
+PyTypeObject* base_named(PyTypeObject* type, std::string_view name) {
+    while (type != nullptr && name != type->tp_name) {
+        type = type->tp_base;
     }
-    PyObject* value = nullptr;
-    PyContextVar_Get(holder, nullptr, &value);
-    return py::reinterpret_steal<py::object>(value);
+    return type;
 }
 
-py::object borrow(PyObject* object) {
-    return py::reinterpret_borrow<py::object>(object);
+void read_members(PyObject* container, std::vector<held>& content) {
+    if (PyAnySet_Check(container)) {
+        const auto* set = reinterpret_cast<PySetObject*>(container);
+        for (const auto& entry : std::span(set->table, set->mask + 1)) {
+            const bool is_deleted = entry.hash == -1;
+            if (entry.key != nullptr && !is_deleted) {
+                content.push_back({nullptr, entry.key});
+            }
+        }
+    } else if (PyList_Check(container) || PyTuple_Check(container)) {
+        for (PyObject* member : std::span(PySequence_Fast_ITEMS(container), Py_SIZE(container))) {
+            content.push_back({nullptr, member});
+        }
+    } else {
+        // A deque visits its members in order, after its class if that is a heap type.
+        const auto referents =
+            referents_of(container, base_named(Py_TYPE(container), "collections.deque"));
+        for (PyObject* member : std::span(referents).last(Py_SIZE(container))) {
+            content.push_back({nullptr, member});
+        }
+    }
+}
+
+void read_dict(PyObject* dict, std::vector<held>& content) {
+    held entry{};
+    for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &entry.key, &entry.value) != 0;) {
+        content.push_back(entry);
+    }
+}
+
+// A cache visits its class; then, if it is bounded, the key, the result and the link's class of
+// each entry; and then its dict. An unbounded cache has the results themselves in that dict.
+void read_cache(PyObject* cache, std::vector<held>& content) {
+    constexpr std::size_t per_link = 3;
+    const auto referents = referents_of(cache, Py_TYPE(cache));
+    std::size_t at = 1;
+    // No key is a dict, since a key has to be hashable.
+    for (; at + per_link < referents.size() && !PyDict_CheckExact(referents[at]); at += per_link) {
+        content.push_back({referents[at], referents[at + 1]});
+    }
+    if (content.empty() && at < referents.size() && PyDict_CheckExact(referents[at])) {
+        read_dict(referents[at], content);
+    }
 }
 
 } // namespace
 
-std::vector<held> content_of(access how, PyObject* holder) {
-    std::vector<held> content;
-    if (PyDict_Check(holder) && (how == access::attribute || how == access::item)) {
-        content.reserve(PyDict_GET_SIZE(holder));
-        PyObject* key = nullptr;
-        PyObject* value = nullptr;
-        for (Py_ssize_t at = 0; PyDict_Next(holder, &at, &key, &value) != 0;) {
-            content.push_back({borrow(key), borrow(value)});
-        }
-    } else if (how == access::members) {
-        each_member(holder, [&](PyObject* item) {
-            content.push_back({{}, borrow(item)});
-            return true;
-        });
-    } else if (how == access::slot) {
-        each_slot(holder, [&](const char* name, PyObject* value) {
-            content.push_back({py::reinterpret_steal<py::object>(PyUnicode_InternFromString(name)),
-                               borrow(value)});
-            return true;
-        });
-    } else if (how == access::variable || how == access::context) {
-        if (auto value = only_value(how, holder)) {
-            content.push_back({py::none(), std::move(value)});
-        }
+void read_content(access how, PyObject* container, std::vector<held>& content) {
+    content.clear();
+    PyObject* value = nullptr;
+    switch (how) {
+    case access::attribute:
+    case access::item:
+        read_dict(container, content);
+        break;
+    case access::members:
+        read_members(container, content);
+        break;
+    case access::slot:
+        read_slots(container, content);
+        break;
+    case access::cached:
+        read_cache(container, content);
+        break;
+    case access::variable:
+        value = PyCell_GET(container);
+        break;
+    case access::context:
+        // The context, or the variable itself for its default, keeps the value alive.
+        PyContextVar_Get(container, nullptr, &value);
+        Py_XDECREF(value);
+        break;
     }
-    return content;
+    if (value != nullptr) {
+        content.push_back({nullptr, value});
+    }
 }
 
-bool still_holds(const state_node& node) {
-    PyObject* holder = node.holder.ptr();
-    auto next = node.content.begin();
-    const auto is_next = [&](PyObject* value) {
-        if (next == node.content.end()) {
-            return false;
-        }
-        return (next++)->value.ptr() == value;
-    };
-    bool is_same = true;
-    if (node.how == access::members) {
-        is_same = each_member(holder, is_next);
-    } else if (node.how == access::slot) {
-        is_same = each_slot(holder, [&](const char*, PyObject* value) { return is_next(value); });
-    } else if (const auto value = only_value(node.how, holder)) {
-        is_same = is_next(value.ptr());
+std::size_t size_of(PyObject* container) {
+    if (PyDict_Check(container)) {
+        return PyDict_GET_SIZE(container);
     }
-    return is_same && next == node.content.end();
+    if (PyAnySet_Check(container)) {
+        return PySet_GET_SIZE(container);
+    }
+    const bool is_sequence =
+        PyList_Check(container) || PyTuple_Check(container) || is_deque(container);
+    return is_sequence ? Py_SIZE(container) : 0;
+}
+
+bool derives_from(PyTypeObject* type, std::string_view name) {
+    return base_named(type, name) != nullptr;
+}
+
+bool is_deque(PyObject* object) {
+    return derives_from(Py_TYPE(object), "collections.deque");
+}
+
+bool is_lru_cache(PyObject* object) {
+    return std::string_view(Py_TYPE(object)->tp_name) == "functools._lru_cache_wrapper";
+}
+
+PyObject* first_referent(PyObject* object) {
+    // A method-wrapper visits its descriptor before its receiver.
+    for (PyObject* referent : referents_of(object, Py_TYPE(object))) {
+        if (!PyType_Check(referent) && !Py_IS_TYPE(referent, &PyWrapperDescr_Type)) {
+            return referent;
+        }
+    }
+    return Py_None;
+}
+
+py::object swap_cached_function(py::handle cache, py::handle current, py::handle function) {
+    if (!is_lru_cache(cache.ptr())) {
+        throw py::type_error("this is not a functools.lru_cache");
+    }
+    // The cache's layout is private and differs by version, so the field is found by its value.
+    const std::span fields(reinterpret_cast<PyObject**>(cache.ptr()),
+                           Py_TYPE(cache.ptr())->tp_basicsize / sizeof(PyObject*));
+    if (std::ranges::count(fields, current.ptr()) != 1) {
+        throw py::value_error("the cache does not call that function");
+    }
+    *std::ranges::find(fields, current.ptr()) = function.inc_ref().ptr();
+    return py::reinterpret_steal<py::object>(current);
 }
 
 } // namespace xspawn::python

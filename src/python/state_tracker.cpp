@@ -1,462 +1,431 @@
+// The state tracker's comparison of live containers with their baseline.
+
 #include "python/state_tracker.hpp"
 
-#include "python/dict_watch.hpp"
+#include "python/state_digest.hpp"
 
 #include <algorithm>
-#include <array>
-#include <span>
 
 namespace xspawn::python {
 namespace {
 
-// How far a walk goes from a module, and the most items of a container that it enters or copies.
-constexpr int deepest_installed = 6;
-constexpr int deepest_local = 12;
-constexpr std::size_t widest_installed = 1000;
-constexpr std::size_t widest_local = 10'000;
-constexpr std::size_t largest_copied = 100'000;
+// A container that has grown by more than this is no longer compared entry by entry.
+constexpr std::size_t most_growth = 10'000;
+// A chain of containers that is longer than this, with no dict or instance in it, counts as gone.
+constexpr int longest_chain = 200;
 
-constexpr std::array access_names{"attribute", "item",    "members", "slot",
-                                  "variable",  "context", "opaque"};
-
-bool is_dict(const state_node& node) {
-    return node.how == access::attribute || node.how == access::item;
-}
-
-bool is_special(PyObject* name) {
-    return PyUnicode_Check(name) && PyUnicode_GET_LENGTH(name) > 4 &&
-           PyUnicode_READ_CHAR(name, 0) == '_' && PyUnicode_READ_CHAR(name, 1) == '_';
-}
-
-bool is_inert(PyObject* value) {
-    return value == Py_None || PyUnicode_CheckExact(value) || PyLong_CheckExact(value) ||
-           PyBool_Check(value) || PyFloat_CheckExact(value) || PyBytes_CheckExact(value) ||
-           PyCFunction_Check(value) || PyModule_Check(value) || PyFrozenSet_Check(value);
-}
-
-bool is_deque(PyObject* value) {
-    return std::string_view(Py_TYPE(value)->tp_name) == "collections.deque";
-}
-
-py::object dict_of(PyObject* object) {
-    auto* dict = PyObject_GenericGetDict(object, nullptr);
+// The dict is borrowed from the object. It is null if the object has none.
+PyObject* attributes_of(PyObject* object) {
+    if (PyType_Check(object)) {
+        return reinterpret_cast<PyTypeObject*>(object)->tp_dict;
+    }
+    PyObject* dict = nullptr;
+    PyTypeObject* native = Py_TYPE(object);
+    while (native != nullptr && std::string_view(native->tp_name) != "_thread._local") {
+        native = native->tp_base;
+    }
+    if (native != nullptr) {
+        static PyObject* const name = PyUnicode_InternFromString("__dict__");
+        dict =
+            native->tp_getattro(object, name); // It is this thread's, and skips a subclass's hook.
+    } else {
+        dict = PyObject_GenericGetDict(object, nullptr);
+    }
     if (dict == nullptr) {
         PyErr_Clear();
     }
-    return py::reinterpret_steal<py::object>(dict);
+    Py_XDECREF(dict);
+    return dict;
 }
 
-py::tuple path(const state_node& node) {
-    py::list steps;
-    const auto* at = &node;
-    for (; at->parent != nullptr; at = at->parent) {
-        steps.insert(0,
-                     py::make_tuple(access_names.at(static_cast<int>(at->parent->how)), at->key));
+// Python binds a submodule in its package just after the submodule's import has ended.
+bool is_submodule(const state_holder& holder, const held& live) {
+    static PyObject* const key = PyUnicode_InternFromString("__name__");
+    if (!holder.owner->is_root || !PyModule_Check(live.value) || !PyUnicode_CheckExact(live.key)) {
+        return false;
     }
-    return py::make_tuple(at->key, py::tuple(steps));
+    PyObject* name = PyDict_GetItem(PyModule_GetDict(live.value), key);
+    return name != nullptr && PyUnicode_CheckExact(name) &&
+           to_bytes(name) == to_bytes(holder.owner->module->name) + "." + to_bytes(live.key);
 }
 
-// The keys whose values differ, each with the old and the new value.
-py::list differences(const std::vector<held>& before, const std::vector<held>& now,
-                     const py::object& absent, bool order_counts) {
-    const auto [old, fresh] = std::ranges::mismatch(before, now, [](const held& a, const held& b) {
-        return a.key.is(b.key) && a.value.is(b.value);
-    });
-    std::unordered_map<PyObject*, const held*> left;
-    for (auto at = old; at != before.end(); ++at) {
-        left.emplace(at->key.ptr(), &*at);
-    }
-    py::list bound;
-    const held* furthest = before.data();
-    for (auto at = fresh; at != now.end(); ++at) {
-        const auto was = left.extract(at->key.ptr());
-        // One that is out of its order has been removed and put again.
-        const bool is_new = was.empty() || (order_counts && was.mapped() < furthest);
-        furthest = was.empty() ? before.data() + before.size() : std::max(furthest, was.mapped());
-        if (is_new || !was.mapped()->value.is(at->value)) {
-            bound.append(py::make_tuple(at->key, is_new ? absent : was.mapped()->value, at->value));
-        }
-    }
-    py::list all;
-    for (auto at = old; at != before.end(); ++at) {
-        if (left.contains(at->key.ptr())) {
-            all.append(py::make_tuple(at->key, at->value, absent));
-        }
-    }
-    return all + bound;
+const std::vector<state_entry>& last_seen(const state_holder& holder) {
+    return holder.changed ? holder.changed->seen : holder.baseline;
 }
-
-py::list values_in(const std::vector<held>& content) {
-    py::list values;
-    for (const auto& entry : content) {
-        values.append(entry.value);
-    }
-    return values;
-}
-
-class flag_guard {
-public:
-    explicit flag_guard(bool& flag) : m_flag(flag) { flag = true; }
-    flag_guard(const flag_guard&) = delete;
-    flag_guard& operator=(const flag_guard&) = delete;
-    ~flag_guard() { m_flag = false; }
-
-private:
-    bool& m_flag;
-};
 
 } // namespace
 
-state_tracker::state_tracker(py::object policy)
-    : m_policy(std::move(policy)), m_absent(m_policy.attr("ABSENT")) {}
+state_tracker::pass::pass(state_tracker& tracker, bool is_import)
+    : m_tracker(tracker), m_was_collecting(PyGC_Disable() != 0) {
+    tracker.m_is_busy = true;
+    tracker.m_is_import = is_import;
+    tracker.m_depth = 0;
+    ++tracker.m_pass;
+}
+
+state_tracker::pass::~pass() {
+    m_tracker.m_unentered.clear();
+    m_tracker.m_amended.clear();
+    m_tracker.m_chosen.clear();
+    m_tracker.m_policy.forget_classes();
+    m_tracker.m_is_busy = false;
+    if (m_was_collecting) {
+        PyGC_Enable();
+    }
+}
+
+state_tracker::state_tracker(const py::object& policy)
+    : m_policy(policy), m_thread(PyThread_get_thread_ident()) {
+    listen_to_dicts(this);
+}
 
 state_tracker::~state_tracker() {
-    try {
-        for (auto& [name, module] : m_modules) {
-            forget(*module);
-        }
-    } catch (const std::exception&) { // NOLINT: a dict that stays watched does no harm.
+    close();
+}
+
+void state_tracker::close() {
+    if (!std::exchange(m_is_closed, true)) {
+        listen_to_dicts(nullptr);
     }
 }
 
-void state_tracker::ignore(const py::object& object) {
-    if (m_nodes.try_emplace(object.ptr(), nullptr).second) {
-        m_ignored.push_back(object);
+void state_tracker::on_dict_event(PyObject* dict, bool is_freed) noexcept {
+    const auto found = m_holders_by_dict.find(dict);
+    if (found == m_holders_by_dict.end()) {
+        return;
+    }
+    state_holder& holder = *found->second;
+    if (is_freed) {
+        holder.dict = nullptr;
+        m_holders_by_dict.erase(found);
+    }
+    if (!std::exchange(holder.is_dirty, true)) {
+        m_dirty.push_back(&holder);
     }
 }
 
-void state_tracker::start_watching(state_node& node) {
-    PyObject* holder = node.holder.ptr();
-    node.content = content_of(node.how, holder);
-    m_nodes.try_emplace(node.object.ptr(), &node);
-    m_nodes.try_emplace(holder, &node);
-    if (is_dict(node)) {
-        watch(holder, true);
-        node.version = version_of(holder);
-    }
-    if (is_dict(node) ? !dicts_report : node.how != access::opaque && !PyTuple_Check(holder)) {
-        node.place_in_group = node.group->size();
-        node.group->push_back(&node);
-    }
-    m_unentered.push_back(&node);
-}
-
-state_node* state_tracker::add(state_node& parent, const held& entry, py::handle holder, access how,
-                               bool is_late) {
-    if (!holder || (!holder.is(entry.value) && m_nodes.contains(holder.ptr()))) {
+state_node* state_tracker::living_node(PyObject* object) {
+    const auto found = m_nodes_by_address.find(object);
+    if (found == m_nodes_by_address.end()) {
         return nullptr;
     }
-    auto& node = *parent.children.emplace_back(std::make_unique<state_node>());
-    node.object = entry.value;
-    node.holder = py::reinterpret_borrow<py::object>(holder);
-    node.how = how;
-    node.parent = &parent;
-    node.key = entry.key;
-    node.group = parent.group;
-    node.depth = parent.depth + 1;
-    node.is_local = parent.is_local;
-    node.is_late = is_late || parent.is_late;
-    start_watching(node);
-    if (how == access::opaque && !node.is_late) {
-        m_opaque.append(node.object);
-    }
-    return &node;
+    state_node* node = found->second;
+    return node->is(object) && is_alive(*node) ? node : nullptr;
 }
 
-bool state_tracker::is_left_alone(PyObject* module_name) {
-    if (module_name == nullptr || !PyUnicode_CheckExact(module_name)) {
+bool state_tracker::is_alive(state_node& node) {
+    if (node.weak) {
+        return !node.was_freed();
+    }
+    if (node.checked_in == m_pass) {
+        return node.is_alive;
+    }
+    if (node.is_dict) {
+        const auto found = m_holders_by_dict.find(node.address);
+        if (found != m_holders_by_dict.end() && found->second->owner == &node) {
+            return true; // It would have reported its end.
+        }
+    }
+    if (m_depth >= longest_chain) {
         return false;
     }
-    const py::handle name(module_name);
-    if (!m_answers.contains(name)) {
-        m_answers[name] = m_policy.attr("is_left_alone")(name);
+    // This answer ends a cycle of containers that hold each other.
+    node.checked_in = m_pass;
+    node.is_alive = false;
+    ++m_depth;
+    // Refreshing a parent during an import may add parents, so this goes by index.
+    for (std::size_t at = 0; at < node.parents.size() && !node.is_alive; ++at) {
+        state_holder& parent = *node.parents[at];
+        const bool is_current = refresh(parent);
+        const departure* changed = parent.changed.get();
+        const bool is_lost =
+            changed != nullptr &&
+            (changed->is_overgrown || std::ranges::binary_search(changed->lost, &node));
+        const bool is_parent = at < node.parents.size() && node.parents[at] == &parent;
+        node.is_alive = is_current && is_parent && !is_lost;
+        if (!is_parent) {
+            --at; // An import has dropped the node from that parent.
+        }
     }
-    return m_answers[name].cast<bool>();
+    --m_depth;
+    return node.is_alive;
 }
 
-state_tracker::treatment state_tracker::treat(PyTypeObject* type, bool is_local) {
-    // By address: a metaclass may have its own idea of equality.
-    const py::int_ key(reinterpret_cast<std::uintptr_t>(type) + (is_local ? 1 : 0));
-    if (!m_answers.contains(key)) {
-        m_answers[key] =
-            m_policy.attr("treatment")(py::handle(reinterpret_cast<PyObject*>(type)), is_local);
+// Returns the live container, or null if it is gone or belongs to another thread.
+PyObject* state_tracker::container_of(state_holder& holder) {
+    if (holder.dict != nullptr) {
+        return holder.dict;
     }
-    return static_cast<treatment>(m_answers[key].cast<int>());
+    const bool is_hidden = holder.is_by_thread && PyThread_get_thread_ident() != m_thread;
+    if (is_hidden || !is_alive(*holder.owner)) {
+        return nullptr;
+    }
+    PyObject* container = holder.owner->address;
+    if (holder.how == access::attribute) {
+        container = attributes_of(container);
+    } else if (Py_IS_TYPE(container, &PyDictProxy_Type)) {
+        container = first_referent(container);
+    }
+    if (!holder.has_dict()) {
+        return container;
+    }
+    if (container == nullptr || !PyDict_Check(container)) {
+        return nullptr;
+    }
+    if constexpr (dicts_report) {
+        // A dict that two objects share, as their attributes or otherwise, belongs to the first.
+        const auto [known, is_new] = m_holders_by_dict.try_emplace(container, &holder);
+        if (!is_new && !known->second->owner->module->is_replaced) {
+            return nullptr;
+        }
+        std::exchange(known->second, &holder)->dict = nullptr;
+        holder.dict = container;
+        watch(container);
+    }
+    return container;
 }
 
-bool state_tracker::is_cache(const state_node& parent, const held& entry) {
-    if (parent.is_local || parent.how == access::item || !PyUnicode_CheckExact(entry.key.ptr())) {
+// Brings the holder up to date, once in each pass. Returns whether its container is alive.
+bool state_tracker::refresh(state_holder& holder) {
+    if (holder.checked_in == m_pass) {
+        return holder.is_alive;
+    }
+    holder.checked_in = m_pass;
+    holder.is_alive = false;
+    if (holder.is_muted || holder.owner->module->is_replaced) {
         return false;
     }
-    if (!m_cache_names.contains(entry.key)) {
-        m_cache_names[entry.key] = m_policy.attr("is_cache")(entry.key);
+    const bool has_reported = holder.dict != nullptr && !holder.is_dirty;
+    PyObject* container = container_of(holder);
+    holder.is_dirty = false;
+    if (container == nullptr) {
+        return false;
     }
-    return m_cache_names[entry.key].cast<bool>();
+    bool is_unchanged = has_reported;
+    if (!dicts_report && holder.has_dict()) {
+        is_unchanged =
+            std::exchange(holder.version, version_of(container)) == version_of(container);
+    }
+    if (!is_unchanged) {
+        compare(holder, container);
+    }
+    holder.is_alive = true;
+    return true;
 }
 
-void state_tracker::meet_function(state_node& parent, const held& entry, bool is_late) {
-    auto* function = reinterpret_cast<PyFunctionObject*>(entry.value.ptr());
-    const bool is_method = PyType_Check(parent.object.ptr()) && !parent.is_local;
-    if (is_method || is_left_alone(function->func_module) ||
-        (parent.depth > 0 && function->func_dict == nullptr && function->func_closure == nullptr)) {
-        return;
-    }
-    auto* node = add(parent, entry, dict_of(entry.value.ptr()), access::attribute, is_late);
-    if (node == nullptr || function->func_closure == nullptr) {
-        return;
-    }
-    const held closure{py::str("__closure__"),
-                       py::reinterpret_borrow<py::object>(function->func_closure)};
-    // Most closures hold only the function that they wrap, and a decorator's arguments.
-    const auto may_hold_state = [&](py::handle variable) {
-        auto* content = PyCell_GET(variable.ptr());
-        return content != nullptr && !PyFunction_Check(content) && !PyType_Check(content) &&
-               (parent.is_local || function->func_dict == nullptr ||
-                PyDict_GetItemString(function->func_dict, "__wrapped__") == nullptr);
-    };
-    const py::tuple variables(closure.value);
-    if (std::any_of(variables.begin(), variables.end(), may_hold_state)) {
-        add(*node, closure, closure.value, access::members, is_late);
-    }
-}
-
-void state_tracker::meet_instance(state_node& parent, const held& entry, bool is_late) {
-    PyObject* value = entry.value.ptr();
-    auto how = treat(Py_TYPE(value), parent.is_local);
-    if (how == treatment::skip || is_cache(parent, entry)) {
-        return;
-    }
-    const bool has_members = PyList_Check(value) || PySet_Check(value) || is_deque(value);
-    const std::size_t size = PyDict_Check(value)  ? PyDict_GET_SIZE(value)
-                             : PySet_Check(value) ? PySet_GET_SIZE(value)
-                             : has_members        ? Py_SIZE(value)
-                                                  : 0;
-    if (how == treatment::opaque || (parent.is_local && size > widest_local)) {
-        add(parent, entry, value, access::opaque, is_late);
-        return;
-    }
-    if (size > largest_copied ||
-        (PyDict_Check(value) && PyDict_GetItemString(value, "__builtins__") != nullptr)) {
-        return;
-    }
-    if (PyDict_Check(value) || has_members) {
-        add(parent, entry, value, has_members ? access::members : access::item, is_late);
-    }
-    if (how == treatment::indirect) {
-        const py::object inner = m_policy.attr("inner_dict")(entry.value);
-        const bool is_proxy = Py_IS_TYPE(value, &PyDictProxy_Type);
-        add(parent, entry, inner.is_none() ? py::handle() : py::handle(inner),
-            is_proxy ? access::item : access::attribute, is_late);
-    } else if (!PyDict_CheckExact(value) && !PyList_CheckExact(value) && !PySet_CheckExact(value)) {
-        add(parent, entry, dict_of(value), access::attribute, is_late);
-        if (!content_of(access::slot, value).empty()) {
-            add(parent, entry, value, access::slot, is_late);
+void state_tracker::compare(state_holder& holder, PyObject* container) {
+    const bool can_grow = holder.has_dict() || holder.how == access::members;
+    const bool is_overgrown = can_grow && size_of(container) > holder.baseline.size() + most_growth;
+    const bool was_overgrown = holder.changed && holder.changed->is_overgrown;
+    if (!is_overgrown) {
+        read_content(holder.how, container, m_scratch);
+        if (!was_overgrown && holds_exactly(last_seen(holder), m_scratch)) {
+            return;
         }
     }
-}
-
-void state_tracker::meet(state_node& parent, const held& entry, bool is_late) {
-    PyObject* value = entry.value.ptr();
-    if (is_inert(value) || m_nodes.contains(value) ||
-        (parent.how == access::attribute && is_special(entry.key.ptr()))) {
+    // Recording an import's changes may compare other holders, which use the scratch list too.
+    const std::vector<held> live = is_overgrown ? std::vector<held>() : m_scratch;
+    // A container that was not polled before the import may hold a cell's change.
+    state_package& package = *holder.owner->module->package;
+    const bool is_import = m_is_import && (holder.dict != nullptr || package.polled_in == m_pass);
+    if (!is_overgrown && !was_overgrown && (is_import || holder.owner->is_root) &&
+        amend(holder, live, is_import)) {
         return;
     }
-    if (PyFunction_Check(value)) {
-        meet_function(parent, entry, is_late);
-    } else if (PyType_Check(value)) {
-        auto* type = reinterpret_cast<PyTypeObject*>(value);
-        if (PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) &&
-            !PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE) &&
-            !is_left_alone(PyDict_GetItemString(type->tp_dict, "__module__"))) {
-            add(parent, entry, type->tp_dict, access::attribute, is_late);
-        }
-    } else if (PyTuple_Check(value)) {
-        const std::span items(PySequence_Fast_ITEMS(value), Py_SIZE(value));
-        if (items.size() <= widest_installed && !std::ranges::all_of(items, is_inert)) {
-            add(parent, entry, value, access::members, is_late);
-        }
-    } else if (PyCell_Check(value) || PyContextVar_CheckExact(value)) {
-        add(parent, entry, value, PyCell_Check(value) ? access::variable : access::context,
-            is_late);
-    } else {
-        meet_instance(parent, entry, is_late);
+    if (!holder.changed) {
+        holder.changed = std::make_unique<departure>();
+        holder.changed->seen = holder.baseline;
+        holder.changed->marks.resize(holder.baseline.size());
+        m_departed.push_back(&holder);
     }
+    // A list cannot report a change, so one that is too long to compare keeps its first mark.
+    if (!(is_overgrown && was_overgrown && !holder.has_dict())) {
+        note_changes(holder, live, next_mark());
+        package.serial = m_serial;
+    }
+    holder.changed->is_overgrown = is_overgrown;
 }
 
-// Breadth first, so that an object gets its shortest path.
-void state_tracker::descend() {
-    for (; !m_unentered.empty(); m_unentered.pop_front()) {
-        auto& node = *m_unentered.front();
-        const bool is_wide = node.how != access::attribute && !node.is_local &&
-                             node.content.size() > widest_installed;
-        if (is_wide || node.depth >= (node.is_local ? deepest_local : deepest_installed) ||
-            PySet_Check(node.holder.ptr())) {
+// Makes `live` what has been seen. What differs from the last look gets the mark.
+void state_tracker::note_changes(state_holder& holder, const std::vector<held>& live,
+                                 change_mark mark) {
+    departure& changed = *holder.changed;
+    entry_index in_seen(changed.seen, holder.has_keys());
+    entry_index in_baseline(holder.baseline, holder.has_keys());
+    std::vector<state_entry> seen;
+    std::vector<change_mark> marks;
+    std::vector<const state_node*> kept;
+    std::size_t next_seen = 0;
+    std::size_t next_baseline = 0;
+    std::size_t survivors = 0;
+    for (const held& now : live) {
+        const auto before = in_seen.find(now, next_seen);
+        const auto original = in_baseline.find(now, next_baseline);
+        next_seen = before ? *before + 1 : next_seen;
+        next_baseline = original ? *original + 1 : next_baseline;
+        survivors += before ? 1 : 0;
+        const bool is_same = before && changed.seen[*before].value.matches(now.value);
+        marks.push_back(is_same ? changed.marks[*before] : mark);
+        if (original && holder.baseline[*original].value.matches(now.value)) {
+            seen.push_back(holder.baseline[*original]);
+            kept.push_back(seen.back().value.node());
+        } else {
+            const bool is_plain = now.key == nullptr || is_plain_key(now.key);
+            seen.push_back(
+                {is_plain ? identity::of_plain_key(now.key) : identity::of_digest(now.key),
+                 identity::of_digest(now.value)});
+        }
+    }
+    std::ranges::sort(kept);
+    changed.lost.clear();
+    for (const state_entry& entry : holder.baseline) {
+        if (entry.value.node() != nullptr &&
+            !std::ranges::binary_search(kept, entry.value.node())) {
+            changed.lost.push_back(entry.value.node());
+        }
+    }
+    std::ranges::sort(changed.lost);
+    if (survivors < changed.seen.size() && mark.serial != 0) {
+        changed.latest_removal = mark;
+    }
+    changed.seen = std::move(seen);
+    changed.marks = std::move(marks);
+    changed.latest = mark.serial != 0 ? mark : changed.latest;
+}
+
+// Moves into the baseline what an import has changed since the last look, and outside an import
+// the submodules that Python has bound. Returns whether that is all that has changed.
+bool state_tracker::amend(state_holder& holder, const std::vector<held>& live, bool is_import) {
+    const bool has_keys = holder.has_keys();
+    const std::vector<state_entry>& seen = last_seen(holder);
+    entry_index in_seen(seen, has_keys);
+    entry_index in_baseline(holder.baseline, has_keys);
+    std::vector<bool> is_still_there(seen.size());
+    std::vector<bool> is_settled(holder.baseline.size());
+    std::vector<state_entry> baseline;
+    bool is_all = true;
+    std::size_t next_seen = 0;
+    std::size_t next_baseline = 0;
+    for (const held& now : live) {
+        const auto before = in_seen.find(now, next_seen);
+        const auto original = in_baseline.find(now, next_baseline);
+        if (!has_keys && holder.changed && original && *original < next_baseline) {
+            return false; // A cell has reordered the list, so it is sent whole in any case.
+        }
+        next_seen = before ? *before + 1 : next_seen;
+        next_baseline = original ? *original + 1 : next_baseline;
+        if (before) {
+            is_still_there[*before] = true;
+        }
+        if (original) {
+            is_settled[*original] = true;
+        }
+        const bool is_same = before && seen[*before].value.matches(now.value);
+        const bool is_bound_module = !is_same && !original && is_submodule(holder, now);
+        if (is_same || !(is_import || is_bound_module)) {
+            is_all = is_all && is_same;
+            if (original) {
+                baseline.push_back(holder.baseline[*original]);
+            }
             continue;
         }
-        for (std::size_t at = 0; at < node.content.size(); ++at) {
-            const auto& entry = node.content[at];
-            if (!is_inert(entry.value.ptr())) {
-                meet(node, entry.key ? entry : held{py::int_(at), entry.value}, false);
-            }
+        // A new process may get such a member at another index, so no path leads through it.
+        const bool has_path = holder.how != access::members;
+        baseline.push_back(has_path ? record(holder, now)
+                                    : state_entry{identity(), identity::of_digest(now.value)});
+        if (!is_bound_module) {
+            PyObject* key = now.key != nullptr ? now.key : Py_None;
+            m_amended.push_back({&holder, py::reinterpret_borrow<py::object>(key), !before});
         }
     }
-}
-
-py::list state_tracker::add_modules(const py::list& modules) {
-    if (m_is_busy) {
-        return py::list();
-    }
-    const flag_guard busy(m_is_busy);
-    for (const auto& each : modules) {
-        const auto [name, module, is_local] = each.cast<std::tuple<py::str, py::object, bool>>();
-        const auto text = to_bytes(name);
-        auto& root = m_modules[text];
-        if (root) {
-            forget(*root);
-            m_dropped.push_back(std::move(root));
-        }
-        root = std::make_unique<state_node>();
-        root->object = module;
-        root->holder = py::reinterpret_borrow<py::object>(PyModule_GetDict(module.ptr()));
-        root->how = access::attribute;
-        root->key = name;
-        root->group = &m_groups[text.substr(0, text.find('.'))];
-        root->is_local = is_local;
-        start_watching(*root);
-        descend();
-    }
-    auto opaque = m_opaque;
-    end_walk();
-    return opaque;
-}
-
-void state_tracker::end_walk() {
-    m_answers.clear();
-    m_cache_names.clear();
-    m_opaque = py::list();
-    m_dropped.clear();
-}
-
-void state_tracker::forget(state_node& node) {
-    for (auto& child : node.children) {
-        forget(*child);
-    }
-    for (PyObject* key : {node.object.ptr(), node.holder.ptr()}) {
-        if (const auto found = m_nodes.find(key);
-            found != m_nodes.end() && found->second == &node) {
-            m_nodes.erase(found);
+    // What a cell has removed stays in the baseline. What the import has removed does not.
+    std::vector<std::uint64_t> removed_now;
+    for (std::size_t at = 0; at < seen.size(); ++at) {
+        if (!is_still_there[at]) {
+            removed_now.push_back((has_keys ? seen[at].key : seen[at].value).lookup());
         }
     }
-    if (is_dict(node)) {
-        watch(node.holder.ptr(), false);
+    is_all = is_all && (is_import || removed_now.empty());
+    std::ranges::sort(removed_now);
+    for (std::size_t at = 0; at < holder.baseline.size(); ++at) {
+        const state_entry& entry = holder.baseline[at];
+        if (is_settled[at]) {
+            continue;
+        }
+        const auto lookup = (has_keys ? entry.key : entry.value).lookup();
+        if (!is_import || !std::ranges::binary_search(removed_now, lookup)) {
+            baseline.push_back(entry);
+        } else if (holder.how != access::variable && holder.how != access::context) {
+            const py::object key = entry.key.object();
+            m_amended.push_back({&holder, key ? key : py::none(), false});
+        }
     }
-    if (node.place_in_group != std::string::npos) {
-        auto* last = (*node.group)[node.place_in_group] = node.group->back();
-        last->place_in_group = node.place_in_group;
-        node.group->pop_back();
+    replace_baseline(holder, std::move(baseline));
+    if (holder.changed && is_all) {
+        note_changes(holder, live, change_mark());
     }
-    node.group = nullptr;
-    std::erase(m_unentered, &node);
+    return is_all;
 }
 
-void state_tracker::compare(state_node& node, bool is_import, py::list& changes) {
-    const auto before = std::exchange(node.content, content_of(node.how, node.holder.ptr()));
-    node.version = is_dict(node) ? version_of(node.holder.ptr()) : 0;
-    const bool has_keys = node.how != access::members;
-    py::list found;
-    if (has_keys) {
-        found = differences(before, node.content, m_absent, node.how == access::item);
-    } else {
-        found.append(py::make_tuple(py::none(), values_in(before), values_in(node.content)));
+void state_tracker::replace_baseline(state_holder& holder, std::vector<state_entry> baseline) {
+    std::vector<const state_node*> kept;
+    kept.reserve(baseline.size());
+    for (const state_entry& entry : baseline) {
+        kept.push_back(entry.value.node());
     }
-    if (found.empty()) {
+    std::ranges::sort(kept);
+    for (std::size_t at = 0; at < holder.baseline.size(); ++at) {
+        const identity& value = holder.baseline[at].value;
+        if (value.node() != nullptr && !std::ranges::binary_search(kept, value.node())) {
+            std::erase(value.node()->parents, &holder);
+        }
+        if (at >= baseline.size() || baseline[at].value.lookup() != value.lookup()) {
+            holder.indexable = std::min(holder.indexable, static_cast<std::uint32_t>(at));
+        }
+    }
+    holder.baseline = std::move(baseline);
+}
+
+void state_tracker::choose_polled(const packages& polled) {
+    if (!polled) {
+        for (auto& [name, package] : m_packages) {
+            package.polled_in = m_pass;
+            m_chosen.push_back(&package);
+        }
         return;
     }
-    std::unordered_set<PyObject*> staying;
-    for (const auto& entry : node.content) {
-        staying.insert(has_keys ? nullptr : entry.value.ptr());
-    }
-    std::unordered_set<PyObject*> rebound;
-    for (const auto& entry : found) {
-        rebound.insert(PyTuple_GET_ITEM(entry.ptr(), 0));
-    }
-    for (auto& child : node.children) {
-        if (has_keys ? rebound.contains(child->key.ptr())
-                     : !staying.contains(child->object.ptr())) {
-            forget(*child);
-            m_dropped.push_back(std::move(child));
+    for (const auto& name : *polled) {
+        if (const auto found = m_packages.find(name); found != m_packages.end()) {
+            found->second.polled_in = m_pass;
+            m_chosen.push_back(&found->second);
         }
     }
-    std::erase(node.children, nullptr);
-    if (has_keys && found.size() <= widest_installed) {
-        for (const auto& entry : found) {
-            const auto [key, old, now] =
-                entry.cast<std::tuple<py::object, py::object, py::object>>();
-            meet(node, {key, now}, !is_import);
-        }
-    }
-    // A worker has only what the import made, so that is where a later object has to be put.
-    const auto* top = &node;
-    while (top->is_late && top->parent->is_late) {
-        top = top->parent;
-    }
-    const py::object anchor =
-        node.is_late ? py::object(py::make_tuple(top->parent->depth, top->parent->object,
-                                                 top->parent->holder))
-                     : py::none();
-    const auto where = path(node);
-    changes.append(py::make_tuple(where[0], where[1], access_names.at(static_cast<int>(node.how)),
-                                  node.object, node.holder, found, anchor, node.is_local));
 }
 
-py::list state_tracker::look(const std::optional<std::vector<std::string>>& packages,
-                             bool is_import, bool in_own_thread) {
-    py::list changes;
-    if (m_is_busy) {
-        return changes;
+void state_tracker::compare_all() {
+    for (state_holder* holder : std::exchange(m_dirty, {})) {
+        refresh(*holder);
     }
-    const flag_guard busy(m_is_busy);
-    std::vector<state_node*> changed;
-    for (PyObject* dict : take_changed_dicts()) {
-        if (const auto found = m_nodes.find(dict); found != m_nodes.end() && found->second) {
-            changed.push_back(found->second);
+    for (const state_package* package : m_chosen) {
+        // An import's changes may add holders to the list, so this goes by index.
+        for (std::size_t at = 0; at < package->polled.size(); ++at) {
+            refresh(*package->polled[at]);
         }
     }
-    const auto compare_group = [&](const std::vector<state_node*>& group) {
-        std::ranges::copy_if(group, std::back_inserter(changed), [&](const state_node* node) {
-            return is_dict(*node)
-                       ? node->version != version_of(node->holder.ptr())
-                       : (in_own_thread || node->how != access::context) && !still_holds(*node);
-        });
-    };
-    if (packages) {
-        for (const auto& name : *packages) {
-            compare_group(m_groups[name]);
-        }
-    } else {
-        for (const auto& [name, group] : m_groups) {
-            compare_group(group);
-        }
-    }
-    // Parents first: their change may drop a child.
-    std::ranges::stable_sort(changed, {}, &state_node::depth);
-    for (auto* node : changed) {
-        if (node->group != nullptr) {
-            compare(*node, is_import, changes);
-        }
-    }
-    descend();
-    end_walk();
-    return changes;
 }
 
-py::object state_tracker::path_of(py::handle object) const {
-    const auto found = m_nodes.find(object.ptr());
-    if (found == m_nodes.end() || found->second == nullptr) {
-        return py::none();
+void state_tracker::look(const packages& polled, std::uint32_t moment) {
+    if (m_is_busy || m_is_closed) {
+        return;
     }
-    const auto where = path(*found->second);
-    return py::make_tuple(where[0], where[1], found->second->is_late);
+    const pass running(*this, false);
+    m_moment = moment;
+    choose_polled(polled);
+    compare_all();
+}
+
+void state_tracker::mute(std::size_t number) {
+    m_departed.at(number)->is_muted = true;
 }
 
 } // namespace xspawn::python

@@ -1,94 +1,155 @@
-// Finds what has changed inside imported modules.
+// Finds what has changed inside imported modules, without holding or calling anything in them.
 //
-// It keeps a shallow copy of each dict, list, set, closure variable, context variable and set of
-// slots that a module leads to. Dicts report their own changes; the few others are compared, by
-// package. What a change means is for _transfer/state/ to say. Every call needs Python's lock.
+// When an import ends, the tracker walks all that the module leads to, and records the identity of
+// each entry of each container. That record is the baseline: what a new process gets by the same
+// import. A look compares live containers with it. Dicts report their own changes, and the other
+// containers are polled, by package. An object that arrives later is not entered, since it is sent
+// whole. What a change means is for _transfer/modules/ to say.
+//
+// The work is in three files. state_walk.cpp builds the graph, state_tracker.cpp compares, and
+// state_report.cpp tells Python what differs. Every call needs the GIL.
 #pragma once
 
-#include "python/bindings.hpp"
+#include "python/dict_watch.hpp"
+#include "python/state_graph.hpp"
+#include "python/state_policy.hpp"
 
 #include <deque>
+#include <map>
 #include <unordered_map>
-#include <unordered_set>
 
 namespace xspawn::python {
 
-// How a holder gives access to what it holds. The names are those of _transfer/state/paths.py.
-enum class access : std::uint8_t { attribute, item, members, slot, variable, context, opaque };
-
-struct held {
-    py::object key;
-    py::object value;
-};
-
-struct state_node {
-    py::object object; // What its parent holds.
-    py::object holder; // The same, or the dict of its attributes.
-    access how = access::item;
-    state_node* parent = nullptr;
-    py::object key; // In the parent, or the module's name.
-    std::vector<held> content;
-    std::vector<std::unique_ptr<state_node>> children;
-    std::vector<state_node*>* group = nullptr; // Its package's compared nodes.
-    std::size_t place_in_group = std::string::npos;
-    std::uint64_t version = 0;
-    int depth = 0;
-    bool is_local = false;
-    bool is_late = false; // It was not there when the import ended.
-};
-
-std::vector<held> content_of(access how, PyObject* holder);
-bool still_holds(const state_node& node);
-
-class state_tracker {
+class state_tracker final : private dict_listener {
 public:
-    // `policy` is _transfer/state/policy.py.
-    explicit state_tracker(py::object policy);
+    // The packages whose containers are polled. Without a list, all are.
+    using packages = std::optional<std::vector<std::string>>;
+
+    // `policy` is _transfer/model/policy.py.
+    explicit state_tracker(const py::object& policy);
     state_tracker(const state_tracker&) = delete;
     state_tracker& operator=(const state_tracker&) = delete;
     ~state_tracker();
+    // After this, no dict reports to the tracker, and it finds nothing.
+    void close();
 
-    void ignore(const py::object& object);
-    // Takes these (name, module, is_local) as they are now. Returns the opaque objects in them.
-    py::list add_modules(const py::list& modules);
-    // The changes since the last look, as the fields of _transfer/state/tracking.py's Change.
-    // Besides dicts it compares the holders of `packages`, or of all if that is None.
-    py::list look(const std::optional<std::vector<std::string>>& packages, bool is_import,
-                  bool in_own_thread);
-    // (module, steps, is_late), or None.
-    py::object path_of(py::handle object) const;
-    bool knows(py::handle object) const { return m_nodes.contains(object.ptr()); }
+    // Marks what has changed since the last look with `moment`.
+    void look(const packages& polled, std::uint32_t moment);
+    // Takes the new (name, module, is_local) as they are now, and takes what has changed since the
+    // last look, in dicts that report and in the polled packages, as an import's doing. Returns the
+    // (module, steps, how, key, is_new) of those changes.
+    py::list absorb(const py::list& modules, const packages& polled);
+
+    // By its number, each holder with a mark after `serial`: the fields of a Change in
+    // _transfer/modules/differences.py, or None if no module leads to it any more.
+    py::dict changes_since(std::uint32_t serial);
+    std::uint32_t serial() const { return m_serial; }
+    // The packages in which something has a mark after `serial`.
+    std::vector<std::string> packages_changed_since(std::uint32_t serial) const;
+    // The holder with this number, from a Change, is never compared again.
+    void mute(std::size_t number);
+    // The (object, module, steps) of each opaque object that may have changed.
+    py::list opaque_objects(const packages& wanted);
+    // The (module, steps) by which a new process finds its own of this object, or None.
+    py::object path_of(py::handle object);
+    // A quick test, which is true of each object that has a path.
+    bool may_know(PyObject* object) const { return m_nodes_by_address.contains(object); }
+    // The (owner, how, key, object) of each place that no longer holds the object that its import
+    // put there. The object is None unless it is known to be alive.
+    py::list displaced();
+    // Whether the import left this object under that name, in the holder with this number.
+    bool had(std::size_t number, py::handle name, py::handle object) const;
 
 private:
-    enum class treatment : std::uint8_t { skip, enter, opaque, indirect };
+    struct unentered {
+        state_holder* holder;
+        py::object container;
+    };
+    struct amendment {
+        state_holder* holder;
+        py::object key; // It is None if there is none.
+        bool is_new;
+    };
+    struct path_search {
+        bool allows_objects = false; // As keys, besides plain ones, classes and functions.
+        std::vector<state_node*> tried;
+        state_module* root = nullptr;
+    };
+    class pass;
 
-    state_node* add(state_node& parent, const held& entry, py::handle holder, access how,
-                    bool is_late);
-    void end_walk();
-    void start_watching(state_node& node);
-    void meet(state_node& parent, const held& entry, bool is_late);
-    void meet_instance(state_node& parent, const held& entry, bool is_late);
-    void meet_function(state_node& parent, const held& entry, bool is_late);
+    void on_dict_event(PyObject* dict, bool is_freed) noexcept override;
+
+    // state_walk.cpp
+    void add_module(const py::str& name, PyObject* module, bool is_local);
     void descend();
-    bool is_cache(const state_node& parent, const held& entry);
-    bool is_left_alone(PyObject* module_name);
-    treatment treat(PyTypeObject* type, bool is_local);
-    void compare(state_node& node, bool is_import, py::list& changes);
-    void forget(state_node& node);
+    state_entry record(state_holder& parent, const held& live);
+    identity key_identity(PyObject* key);
+    state_node* node_for(PyObject* object, bool may_be_weak);
+    bool is_entered(const state_holder& parent, PyObject* value, int depth);
+    bool is_entered_function(const state_holder& parent, PyObject* value, int depth);
+    bool has_changing_fields(const state_holder& parent, PyObject* function, int depth);
+    bool belongs_elsewhere(PyObject* module_name) const;
+    void enter(state_node& node, state_module& module);
+    void enter_instance(state_node& node);
+    void add_holder(state_node& node, access how);
 
-    py::object m_policy;
-    py::object m_absent;
-    py::dict m_answers;                                 // Of the policy, during one walk.
-    py::dict m_cache_names;                             // Likewise.
-    std::unordered_map<PyObject*, state_node*> m_nodes; // Null for those that are ignored.
-    std::unordered_map<std::string, std::vector<state_node*>> m_groups;
-    std::unordered_map<std::string, std::unique_ptr<state_node>> m_modules;
-    std::vector<py::object> m_ignored;
-    std::deque<state_node*> m_unentered;
-    py::list m_opaque;
-    // Dropping an object can run any code, so it waits until the tree is whole again.
-    std::vector<std::unique_ptr<state_node>> m_dropped;
+    // state_tracker.cpp
+    void choose_polled(const packages& polled);
+    void compare_all();
+    state_node* living_node(PyObject* object);
+    bool is_alive(state_node& node);
+    bool refresh(state_holder& holder);
+    PyObject* container_of(state_holder& holder);
+    void compare(state_holder& holder, PyObject* container);
+    void note_changes(state_holder& holder, const std::vector<held>& live, change_mark mark);
+    bool amend(state_holder& holder, const std::vector<held>& live, bool is_import);
+    static void replace_baseline(state_holder& holder, std::vector<state_entry> baseline);
+    change_mark next_mark() { return {m_moment, ++m_serial}; }
+
+    // state_report.cpp
+    bool is_usable_key(py::handle key, path_search& search);
+    std::optional<py::list> steps_to(state_node& node, path_search& search);
+    py::object path_to(state_node& node);
+    py::object describe(state_holder& holder, std::size_t number);
+
+    state_policy m_policy;
+    std::deque<state_module> m_modules;
+    std::deque<state_node> m_nodes;
+    std::deque<state_holder> m_holders;
+    std::map<std::string, state_module*, std::less<>> m_modules_by_name;
+    std::map<std::string, state_package, std::less<>> m_packages;
+    std::unordered_map<PyObject*, state_node*> m_nodes_by_address;
+    std::unordered_map<PyObject*, state_holder*> m_holders_by_dict;
+    std::vector<state_holder*> m_dirty;
+    std::vector<state_holder*> m_departed; // A holder's number is its position here.
+    std::vector<state_package*> m_chosen;  // Those that this pass polls.
+    std::deque<unentered> m_unentered;
+    std::vector<amendment> m_amended;
+    std::vector<held> m_scratch;
+    unsigned long m_thread;
+    std::uint32_t m_pass = 0;
+    std::uint32_t m_moment = 0;
+    std::uint32_t m_serial = 0;
+    int m_depth = 0; // Of the recursion through parents.
+    bool m_is_import = false;
     bool m_is_busy = false;
+    bool m_is_closed = false;
+};
+
+py::str name_of(access how);
+
+// One call of the tracker. The garbage collector is off during it, so no Python code runs, and an
+// object that has been found alive stays so.
+class state_tracker::pass {
+public:
+    pass(state_tracker& tracker, bool is_import);
+    pass(const pass&) = delete;
+    pass& operator=(const pass&) = delete;
+    ~pass();
+
+private:
+    state_tracker& m_tracker;
+    bool m_was_collecting;
 };
 
 } // namespace xspawn::python

@@ -29,7 +29,8 @@ std::set<int> foreign_threads(const std::set<int>& ignored) {
         if (thread == os::own_thread_id() || ignored.contains(thread)) {
             continue;
         }
-        if (const auto facts = os::facts_of_thread(thread); facts && !is_looked_after(facts->name)) {
+        if (const auto facts = os::facts_of_thread(thread);
+            facts && !is_looked_after(facts->name)) {
             found.insert(thread);
         }
     }

@@ -39,7 +39,7 @@ struct worker_identity {
     std::string role;
     std::string why_cold;
     bool is_fork = false;
-    std::string why_kind; // Why it is a fork of its owner, or else a clean worker.
+    std::string why_kind;   // Why it is a fork of its owner, or else a clean worker.
     bool has_peers = false; // It is one of several ranks, which need not have started yet.
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(worker_identity, pid, label, role, why_cold,

@@ -7,7 +7,7 @@ from bench.measure import Row, kernel
 # Adds up the time spent in xspawn's hooks around each cell.
 STOPWATCH = """
 import statistics, time, xspawn
-from xspawn._transfer import origin
+from xspawn._transfer.model import origin
 spent, per_cell = [0.0], []
 def timed(function):
     def call(*args):

@@ -93,7 +93,9 @@ def first_cell(runs):
 
     with tempfile.TemporaryDirectory() as cache:
         mine, theirs = in_new_kernels(runs, measure)
-    yield Row("Run All: a first cell that imports and starts 8 workers", mine, "ipykernel", theirs, 1)
+    yield Row(
+        "Run All: a first cell that imports and starts 8 workers", mine, "ipykernel", theirs, 1
+    )
 
 
 def idle_memory(runs):

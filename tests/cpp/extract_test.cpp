@@ -63,19 +63,20 @@ TEST(graph, orders_what_is_reached_first_and_survives_cycles_and_depth) {
 }
 
 TEST(mentions, tell_a_computed_query_from_a_constant_one) {
-    const instruction_set set{1, 2, 3, -1, 4, 5, 8, 1, {6}, {7}, {0}};
-    const auto found_in = [&](std::string_view bytes) {
+    using enum instruction::kind;
+    const auto found_in = [](const std::vector<instruction>& program) {
         mentions found;
-        scan(set, {bytes, {"frame", "query", "eval"}, {"a > @limit2"}}, found);
+        scan(program, found);
         return found;
     };
-    using namespace std::string_view_literals;
-    const auto constant = found_in("\2\0\3\2\0\0\4\0\7\1"sv);
-    EXPECT_THAT(constant.globals, ElementsAre("frame"));
-    EXPECT_THAT(constant.words, ElementsAre("a", "limit2"));
-    EXPECT_FALSE(constant.computed_query || constant.any_global);
-    EXPECT_TRUE(found_in("\2\0\3\2\2\0\7\1"sv).computed_query);
-    EXPECT_TRUE(found_in("\2\4"sv).any_global);
+    const auto in_sight =
+        found_in({{global, "frame"}, {attribute, "query"}, {constant, "a > @limit2"}, {call, ""}});
+    EXPECT_THAT(in_sight.globals, ElementsAre("frame"));
+    EXPECT_THAT(in_sight.words, ElementsAre("a", "limit2"));
+    EXPECT_FALSE(in_sight.computed_query || in_sight.any_global);
+    EXPECT_TRUE(found_in({{global, "frame"}, {attribute, "query"}, {global, "text"}, {call, ""}})
+                    .computed_query);
+    EXPECT_TRUE(found_in({{global, "eval"}}).any_global);
 }
 
 using store = in_folder;

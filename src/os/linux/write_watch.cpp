@@ -1,6 +1,8 @@
 #include "os/write_watch.hpp"
 
 #include "os/descriptor.hpp"
+#include "os/forking.hpp"
+#include "os/survey.hpp"
 
 #include <fcntl.h>
 #include <sys/ioctl.h>
@@ -9,6 +11,7 @@
 
 #include <algorithm>
 #include <array>
+#include <fstream>
 #include <map>
 
 namespace xspawn::os {
@@ -51,6 +54,37 @@ tracker& own_tracker() {
     return own;
 }
 
+bool has_line(const char* path, bool (*is_wanted)(const std::string&)) {
+    std::ifstream file(path);
+    for (std::string line; std::getline(file, line);) {
+        if (is_wanted(line)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+// The kernel or a device writes to a pinned page without a fault. To pin one later takes a fault,
+// so only the pins that exist when a watch begins matter. RDMA counts its pins in VmPin. Drivers,
+// io_uring and asynchronous reads need not, so any of those may hold one.
+bool may_have_pinned_pages() {
+    const auto counts_pins = [](const std::string& line) {
+        return line.starts_with("VmPin:") && line.find_first_of("123456789") != line.npos;
+    };
+    const auto is_ring = [](const std::string& line) {
+        return line.find("[aio]") != line.npos || line.find("[io_uring]") != line.npos;
+    };
+    const auto is_device = [](const open_descriptor& each) {
+        return each.sort == open_descriptor::kind::device;
+    };
+    const auto is_uring = [](int fd) {
+        return file_behind(::getpid(), fd).ends_with("[io_uring]");
+    };
+    return std::ranges::any_of(own_descriptors(), is_uring) ||
+           has_line("/proc/self/status", counts_pins) || has_line("/proc/self/maps", is_ring) ||
+           std::ranges::any_of(survey_descriptors(), is_device);
+}
+
 } // namespace
 
 write_watch::write_watch(std::string_view memory) : m_memory(memory) {
@@ -62,7 +96,8 @@ write_watch::write_watch(std::string_view memory) : m_memory(memory) {
     const auto overlaps = [&](const auto& other) {
         return other.first < m_end && m_start < other.second;
     };
-    if (m_start >= m_end || std::ranges::any_of(own.ranges, overlaps)) {
+    if (own.fd < 0 || m_start >= m_end || std::ranges::any_of(own.ranges, overlaps) ||
+        may_have_pinned_pages()) {
         return;
     }
     fields<4> registration{m_start, m_end - m_start, for_writes};

@@ -23,6 +23,7 @@ __all__ = [
     "explain",
     "export",
     "extract",
+    "initializer",
     "jobs",
     "launch",
     "ranks",
@@ -31,6 +32,7 @@ __all__ = [
 ]
 
 _Result = TypeVar("_Result")
+_SetUp = TypeVar("_SetUp", bound=Callable[[], object])
 
 ranks = Ranks()
 
@@ -73,6 +75,25 @@ def explain(fn: object) -> "Explanation":
     from xspawn._notebook import explain
 
     return explain.Explanation(fn)
+
+
+def initializer(fn: _SetUp) -> _SetUp:
+    """Run `fn` once in every present and future worker, rank and job, before its next task.
+
+    It is for set-up that lives in native code, which cannot be sent. The notebook itself does not
+    run `fn`. A later initializer of the same name replaces it. If it raises, so does each task.
+
+    It returns `fn`, and raises TypeError unless that is a named function that needs no arguments.
+
+    Example:
+        @xspawn.initializer
+        def private_files():
+            os.umask(0o077)
+    """
+    from xspawn._transfer.modules import initializers
+
+    initializers.register(fn)
+    return fn
 
 
 @overload

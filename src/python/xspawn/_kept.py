@@ -8,6 +8,7 @@ from typing import Any
 
 from xspawn import _adapters
 from xspawn._transfer import kept
+from xspawn._transfer.modules import initializers
 
 
 def load(namespace: dict[str, Any], *, python: tuple[int, int], entry: str, name: str) -> None:
@@ -16,6 +17,7 @@ def load(namespace: dict[str, Any], *, python: tuple[int, int], entry: str, name
     restoration = kept.restore_into(namespace, os.path.dirname(namespace["__file__"]))
     if entry:
         namespace.setdefault(name if name.isidentifier() else "function", restoration.make(entry))
+    initializers.check()
 
 
 def run(package: str, *, name: str) -> None:

@@ -16,7 +16,7 @@ from xspawn import _core
 from xspawn._adapters.seams import needs
 from xspawn._base import roles
 from xspawn._base.patching import wraps
-from xspawn._transfer import generators, views
+from xspawn._transfer.values import generators, views
 from xspawn._workers import probes, starts, traces
 
 _AFTER_QUEUES = -10  # As a finalizer's priority: a queue waits for its thread at -5.

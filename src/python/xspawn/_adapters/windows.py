@@ -13,7 +13,7 @@ from typing import Any
 from xspawn import _core
 from xspawn._adapters.seams import needs
 from xspawn._base.patching import assign, wraps
-from xspawn._transfer import reducers, sharing
+from xspawn._transfer.values import reducers, sharing
 
 _SLICE = 0.05  # Seconds.
 

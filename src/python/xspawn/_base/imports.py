@@ -70,6 +70,12 @@ def is_installed(name: str) -> bool:
     return is_installed(package) if package else name in sys.stdlib_module_names
 
 
+def has_run(module: object) -> bool:
+    """Tell whether a module has come from an import, and that import has ended."""
+    spec = vars(module).get("__spec__") if isinstance(module, ModuleType) else None
+    return type(spec) is ModuleSpec and vars(spec).get("_initializing") is not True
+
+
 def when_imported(name: str, hook: Hook, key: object = None) -> None:
     """Call `hook(module)` once it is imported. A later hook with the same key replaces this one."""
     if name in sys.modules:

@@ -3,13 +3,13 @@
 import importlib._bootstrap as bootstrap
 import sys
 import threading
-import time
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
+from time import time_ns
 from typing import NamedTuple
 
 from xspawn import _core
-from xspawn._base import imports, notices, patching
+from xspawn._base import barrier, imports, patching
 
 
 class Import(NamedTuple):
@@ -34,21 +34,29 @@ def under_way() -> list[Import]:
     return stack
 
 
+@barrier.guarded("what cells have set inside modules")
+def _call(listener: Callable[[Import], None], which: Import) -> None:
+    listener(which)
+
+
 def _tell(listeners: list[Callable[[Import], None]], which: Import) -> None:
     if (stack := under_way()) and stack[-1].package == which.package:
         return
     for listener in listeners:
-        try:
-            listener(which)
-        except Exception as error:  # It must not fail the user's import.
-            text = f"what is set inside `{which.package}` may not reach workers: {error!r}"
-            notices.warn_once(f"loading {which.package}", text)
+        _call(listener, which)
+
+
+def _describe(spec: ModuleSpec) -> Import:
+    """A finder may return any object as a spec, so only its own attributes are read."""
+    fields = getattr(spec, "__dict__", {})
+    name, origin = fields.get("name"), fields.get("origin")
+    name = name if type(name) is str else ""
+    is_local = type(origin) is str and imports.is_local_file(origin)
+    return Import(name, name.partition(".")[0], is_local, _core.steady_time())
 
 
 def _before(spec: ModuleSpec) -> None:
-    which = Import(
-        spec.name, spec.name.partition(".")[0], imports.is_local_file(spec.origin), time.monotonic()
-    )
+    which = _describe(spec)
     _tell(on_begin, which)
     under_way().append(which)
 
@@ -56,9 +64,9 @@ def _before(spec: ModuleSpec) -> None:
 def _after(spec: ModuleSpec) -> None:
     which = under_way().pop()
     if not (stack := under_way()) or stack[-1].package != which.package:
-        seconds[which.package] = seconds.get(which.package, 0) + time.monotonic() - which.began
+        seconds[which.package] = seconds.get(which.package, 0) + _core.steady_time() - which.began
     if which.is_local:
-        loaded_at[which.name] = time.time_ns()
+        loaded_at[which.name] = time_ns()
     _tell(on_end, which)
 
 

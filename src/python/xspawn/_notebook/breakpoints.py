@@ -4,12 +4,14 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator
+from os import access  # A test in the notebook may patch what `os` has.
 from types import CodeType
 from typing import Any
 
 from xspawn._base import notices, roles
-from xspawn._transfer import cell_lines, kinds
-from xspawn._transfer.capture import Capture
+from xspawn._transfer.definitions import kinds
+from xspawn._transfer.model import cell_lines
+from xspawn._transfer.send.capture import Capture
 from xspawn._workers.inside import lifecycle
 
 
@@ -35,7 +37,7 @@ class Breakpoints:
 
     def tell_workers(self, files: dict[str, str]) -> None:
         """`files` are the cells' paths, by label."""
-        has_any = os.path.exists(self._file)
+        has_any = bool(self._file) and access(self._file, os.F_OK)
         if has_any or self._has_told:
             path = os.path.join(roles.current.workspace["folder"], lifecycle.BREAKPOINTS)
             with open(f"{path}.draft", "w") as draft:

@@ -8,7 +8,7 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._base import notices, options, roles
-from xspawn._transfer import moments
+from xspawn._transfer.model import moments
 from xspawn._workers import probes, waits
 
 _CURES = {

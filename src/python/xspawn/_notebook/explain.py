@@ -1,19 +1,21 @@
 """xspawn.explain: what a hand-over would send."""
 
+import sys
 from collections.abc import Iterator
 from types import ModuleType
 
 from xspawn import _core
 from xspawn._notebook import history
 from xspawn._notebook.tables import Table
-from xspawn._transfer import kinds, registry, settings, unsendable
-from xspawn._transfer.capture import Capture
-from xspawn._transfer.capture import capture as search
-from xspawn._transfer.packing import PackedValue, Packer
-from xspawn._transfer.registry import Record
-from xspawn._transfer.sender import Sender
-from xspawn._transfer.state import table
-from xspawn._transfer.state.places import Site
+from xspawn._transfer.definitions import kinds
+from xspawn._transfer.definitions.packing import PackedValue, Packer
+from xspawn._transfer.model import registry, unsendable
+from xspawn._transfer.model.registry import Record
+from xspawn._transfer.modules import initializers, settings, table
+from xspawn._transfer.modules.differences import Site
+from xspawn._transfer.send.capture import Capture
+from xspawn._transfer.send.capture import capture as search
+from xspawn._transfer.send.sender import Sender
 
 _IN_A_STRING = "only a word in a string; it matters only if the code looks names up"
 
@@ -53,11 +55,16 @@ def _is_news(record: Record, name: str, packed: PackedValue) -> bool:
 def _settings(notebook: history.History) -> Iterator[list[object]]:
     """A row for each line of a cell that has set something inside a module."""
     titles: dict[Site, list[str]] = {}
-    for title, site in (*table.sites.items(), *notebook.watch.ledger.listing()):
-        titles.setdefault(site, []).append(title)
+    for title, site in notebook.watch.ledger.listing():
+        titles.setdefault(site._replace(run=0), []).append(title)
     for site, names in titles.items():
-        more = f" and {len(names) - 1} more" * (len(names) > 1)
-        yield [names[0] + more, "setting", f"{site.cell}, line {site.line}", "", "", site.text]
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        yield [names[0] + more, "setting", site.place, "", "", site.text]
+    for name in table.differing():
+        yield [name, "setting", "", "", "", ""]
+    for name in initializers.registered:
+        cell = notebook.cell_of(kinds.namespace_record(vars(sys.modules["__main__"])), name)
+        yield [name, "initializer", cell, "", "", "runs once in each worker"]
 
 
 def _how_it_would_start() -> str:

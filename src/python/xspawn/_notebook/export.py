@@ -7,7 +7,9 @@ from pathlib import Path
 from xspawn import _core
 from xspawn._base import roles
 from xspawn._notebook import history
-from xspawn._transfer import kept, kinds, registry
+from xspawn._transfer import kept
+from xspawn._transfer.definitions import kinds
+from xspawn._transfer.model import registry
 
 
 @dataclass(frozen=True)

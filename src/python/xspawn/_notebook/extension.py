@@ -193,6 +193,7 @@ def _earlier_cells(shell: Any) -> dict[str, int]:
 
 def _adopt_earlier_cells(shell: Any) -> None:
     notebook, names = history.require(), set()
+    notebook.watch.tracking.imported_earlier = frozenset(sys.modules)
     for file, number in _earlier_cells(shell).items():
         with contextlib.suppress(SyntaxError):
             names |= notebook.add_earlier(file, f"In[{number}]", "".join(linecache.getlines(file)))

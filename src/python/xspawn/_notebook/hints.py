@@ -13,14 +13,13 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._base import notices, options, roles
-from xspawn._transfer import cell_lines, fingerprints, kinds, registry
-from xspawn._transfer.capture import Capture
-from xspawn._transfer.state import statements
+from xspawn._transfer.changes import fingerprints, statements
+from xspawn._transfer.definitions import kinds
+from xspawn._transfer.model import cell_lines, registry
+from xspawn._transfer.send.capture import Capture
 from xspawn._workers.inside import changes
 
-_STORES = {
-    dis.opmap[name] for name in dis.opmap if re.match("STORE_(GLOBAL|SUBSCR|SLICE|ATTR)", name)
-}
+_STORES = {"STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR"}
 _FOR_THREADS: dict[type, str] = {
     type(threading.Lock()): "Lock",
     type(threading.RLock()): "RLock",
@@ -42,7 +41,8 @@ def _names(node: ast.AST) -> set[str]:
 @functools.lru_cache(maxsize=2048)
 def _changed_by(code: CodeType, file: str) -> dict[str, int]:
     """The globals that it may change, each with a line, but for those that it uses as a cache."""
-    if not (_STORES & {*code.co_code[::2]} or statements.MUTATORS & {*code.co_names}):
+    stores = any(step.opname in _STORES for step in dis.get_instructions(code))
+    if not (stores or statements.MUTATORS & {*code.co_names}):
         return {}
     changed: dict[str, int] = {}
     tested, added_to = set[str](), set[str]()

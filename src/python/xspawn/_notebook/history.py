@@ -1,7 +1,6 @@
 """What the notebook has run: its cells' text, and the few facts that live objects do not carry."""
 
 import ast
-import contextlib
 import dis
 import linecache
 import os
@@ -15,13 +14,16 @@ from xspawn import _core
 from xspawn._base import loading, roles
 from xspawn._notebook.breakpoints import Breakpoints
 from xspawn._notebook.hints import Hints
+from xspawn._notebook.rebinding import Rebindings
 from xspawn._notebook.scripts.past import Past
-from xspawn._transfer import generators, kinds, origin, registry, retained
-from xspawn._transfer.capture import Capture
-from xspawn._transfer.registry import ABSENT, Record
-from xspawn._transfer.state import run, watch
-from xspawn._transfer.state.places import Site
-from xspawn._transfer.state.statements import stores_attributes
+from xspawn._transfer.changes import retained
+from xspawn._transfer.definitions import kinds
+from xspawn._transfer.model import origin, registry
+from xspawn._transfer.model.registry import ABSENT, Record
+from xspawn._transfer.modules import watch
+from xspawn._transfer.modules.getters import CellText
+from xspawn._transfer.send.capture import Capture
+from xspawn._transfer.values import generators
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _SHELLS_OWN = ("open", "get_ipython", "exit", "quit")
@@ -58,6 +60,25 @@ def _spans(statements: list[ast.stmt], lines: list[str]) -> list[tuple[int, int]
     return spans
 
 
+class ClassPlaces:
+    """Where each class was defined. It goes by address, since a metaclass may define equality."""
+
+    def __init__(self) -> None:
+        self._places: dict[int, tuple[weakref.ref[type], origin.Place]] = {}
+
+    def add(self, cls: Any, place: origin.Place) -> None:
+        address, places = id(cls), self._places
+        if address not in places:
+            places[address] = weakref.ref(cls, lambda _: places.pop(address, None)), place
+
+    def discard(self, cls: object) -> None:
+        self._places.pop(id(cls), None)
+
+    def find(self, cls: type) -> origin.Place | None:
+        known = self._places.get(id(cls))
+        return known[1] if known else None
+
+
 class History(origin.Origin):
     def __init__(self, shell: Any, breakpoints_file: str) -> None:
         super().__init__()
@@ -71,13 +92,12 @@ class History(origin.Origin):
         self.past = Past(shell.user_ns)
         self._breakpoints = Breakpoints(shell, breakpoints_file)
         self._hints = Hints(shell.user_ns)
+        self.rebindings = Rebindings(self.namespace)
         self.watch = watch.start(in_notebook=True)
         self._reload_times: dict[str, float] = {}
         self._untold: dict[str, tuple[str, str]] = {}
         self._bound: dict[str, tuple[int, str]] = {}
-        self._classes: weakref.WeakKeyDictionary[type, tuple[str, int]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._classes = ClassPlaces()
         self._sources: dict[tuple[tuple[str, int], ...], tuple[str, list[int | None]]] = {}
         # Of the statement that is running, or has just run.
         self._code: types.CodeType | None = None
@@ -88,6 +108,7 @@ class History(origin.Origin):
     def add_cell(self, number: int, file: str, text: str) -> None:
         self.label = self.labels[roles.current.cell] = label = f"In[{number}]"
         self.files[label], self.texts[label] = file, text
+        self.watch.begin_cell(label)
         self._breakpoints.tell_workers(self.files)
 
     def label_of(self, cell: int) -> str:
@@ -103,15 +124,26 @@ class History(origin.Origin):
     ) -> None:
         self.past.note_launch(function, args, kwargs, nprocs, variables)
 
+    def note_live_workers(self) -> None:
+        self.rebindings.note_hand_over()
+
     def review(self, found: Capture, is_kept: bool) -> list[str]:
         self._breakpoints.warn_if_passed(found, self.files, in_job=is_kept)
         return [] if is_kept else self._hints.review(found)
 
-    def add_source(self, file: str, source: str, tree: ast.Module, lines_above: int = 0) -> None:
+    def add_source(
+        self,
+        file: str,
+        source: str,
+        tree: ast.Module,
+        lines_above: int = 0,
+        is_earlier: bool = False,
+    ) -> None:
         lines = source.replace("\r\n", "\n").replace("\r", "\n").split("\n")
         self.cells.add(file, self.label, source, _spans(tree.body, lines), lines_above)
         self._untold[file], self.lines_above[file] = (self.label, source), lines_above
         self._sources.clear()
+        self.watch.ledger.getters.add(CellText(self.label, file, source, lines_above, is_earlier))
 
     def prepare_fork(self) -> None:
         """A fork that crashes can give no more than file names and line numbers."""
@@ -132,11 +164,11 @@ class History(origin.Origin):
         self.label, names = label, set[str]()
         self.past.add_earlier(label, file, source)
         tree = ast.parse(source)
-        self.add_source(file, source, tree)
+        self.add_source(file, source, tree, is_earlier=True)
         for node in tree.body:
             statement = ast.Module([node], [])
             code = compile(statement, file, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
-            self._note_statement([node], code).collect_late()
+            self._note_statement([node], code)
             names.update(code.co_names)
             # The values are today's, so a name belongs to the last cell that bound it.
             self._names = tuple(
@@ -145,8 +177,7 @@ class History(origin.Origin):
             for name in self._names:
                 self._bound.pop(name, None)
             for name, _, _ in self._new_classes:
-                with contextlib.suppress(TypeError, KeyError):
-                    del self._classes[self._shell.user_ns[name]]
+                self._classes.discard(self._shell.user_ns.get(name))
         self.end_statement()
         return names
 
@@ -155,11 +186,12 @@ class History(origin.Origin):
         statements = (
             [ast.copy_location(ast.Expr(tree.body), tree.body)] if is_expression else tree.body
         )
-        statement = self._note_statement(statements, code)
-        statement.stores_attributes = stores_attributes(code)
+        self._note_statement(statements, code)
         self._note_reloads()
-        self.watch.begin(statement)
-        self._code = code
+        self.rebindings.begin_statement(code)
+        self._code, file = code, code.co_filename
+        line = _first_line(statements[0]) if statements else 1
+        self.watch.begin_statement(line + self.lines_above.get(file, 0), file, line)
 
     def _note_reloads(self) -> None:
         """%autoreload can patch a module without importing it again."""
@@ -169,9 +201,9 @@ class History(origin.Origin):
             if self._reload_times.setdefault(name, times[name]) != times[name]:
                 self._reload_times[name] = times[name]
                 self.watch.tracking.note_reload(name)
-                self.watch.tracking.look(is_import=True)
+                self.watch.tracking.absorb()
 
-    def _note_statement(self, statements: list[ast.stmt], code: types.CodeType) -> run.Run:
+    def _note_statement(self, statements: list[ast.stmt], code: types.CodeType) -> None:
         self.end_statement()
         self._names = code.co_names
         generators.note_statement(code.co_names)
@@ -189,12 +221,11 @@ class History(origin.Origin):
                 self._new_classes.append((node.name, code.co_filename, node.lineno))
             at_top = at_top and not isinstance(node, _DEFINITIONS)
             pending += [(child, at_top) for child in reversed(list(_inner_statements(node)))]
-        file, line = code.co_filename, statements[0].lineno if statements else 1
-        site = Site(self.label, line + self.lines_above.get(file, 0), run.text_at(file, line))
-        return self.watch.new_run(site, statements, file, self._shell.user_ns)
 
     def end_statement(self) -> None:
         values = self._shell.user_ns
+        if self._code:
+            self.rebindings.end_statement(self._code)
         # A magic, such as %reset or %run, can bind any name.
         names = {*self._bound, *values} if "get_ipython" in self._names else self._names
         for name in names:
@@ -205,16 +236,15 @@ class History(origin.Origin):
                 self._bound[name] = id(value), self.label
                 is_target = name in self._loop_targets
                 (self.loop_variables.add if is_target else self.loop_variables.discard)(name)
-            if name in self.namespace.addresses:
-                self.namespace.epoch(name, value)  # Now, before its address can be reused.
+            if name in self.namespace.sent.addresses:
+                self.namespace.sent.epoch(name, value)  # Now, before its address can be reused.
         for name, file, line in self._new_classes:
             cls = values.get(name)
-            if isinstance(cls, type) and type(cls).__hash__ is not None:
-                self._classes.setdefault(cls, (file, line))
+            if issubclass(type(cls), type):
+                self._classes.add(cls, (file, line))
         with registry.lock:
             registry.check_pins(keep=self.namespace)
             retained.release_unused(values)
-        self.watch.end()
         if self._code:
             self._hints.after_statement(self._code)
         self._code, self._names, self._new_classes, self._loop_targets = None, (), [], set()
@@ -240,8 +270,8 @@ class History(origin.Origin):
             is_own = code and code.co_qualname.startswith(f"{cls.__qualname__}.")
             if code and is_own and linecache.getline(code.co_filename, code.co_firstlineno):
                 return code.co_filename, code.co_firstlineno
-        if type(cls).__hash__ is not None and cls in self._classes:
-            return self._classes[cls]
+        if place := self._classes.find(cls):
+            return place
         running = [(file, line) for name, file, line in self._new_classes if name == cls.__name__]
         return running[-1] if running else None
 

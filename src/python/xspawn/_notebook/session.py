@@ -7,18 +7,24 @@ import ast
 import itertools
 import linecache
 import sys
-import time
 import types
 from typing import Any
 
-from xspawn import _adapters
-from xspawn._base import imports, notices, patching, roles
+from xspawn import _adapters, _core
+from xspawn._base import barrier, imports, notices, patching, roles
 from xspawn._notebook import completion, magics, post_mortem, tracebacks
 from xspawn._notebook.history import History
 from xspawn._notebook.warming import Warming
-from xspawn._transfer import buffers, origin, retained, sender
-from xspawn._transfer.state import loggers, native, watch
+from xspawn._transfer.changes import retained
+from xspawn._transfer.model import origin
+from xspawn._transfer.modules import loggers, native, watch
+from xspawn._transfer.send import sender
+from xspawn._transfer.values import buffers
 from xspawn._workers import fork_safety, gpus, interrupts, probes, prompts, spawner, streams
+
+# What workers may be missing after a fault in each sort of bookkeeping.
+_TEXT = "the text of a cell, so that a traceback or `inspect` lacks its lines"
+_CHANGES = "what cells have set inside modules, or a name that was bound to an equal value"
 
 
 def _watch_for_deadlocks(popen: Any) -> None:
@@ -34,6 +40,9 @@ class Session:
         self._shell = shell
         self._depth = 0  # Magics such as %%capture run cells inside cells.
         self._starts_with_magic = False
+        # What a magic has parsed without a file's name, until %time compiles it.
+        self._unnamed: tuple[str, ast.Module] | None = None
+        self._timed_file, self._timed_numbers = "", itertools.count(1)
         self._warming = Warming(self._notebook)
         self._record_compiling(shell.compile)
         self._began = 0.0
@@ -54,7 +63,7 @@ class Session:
         imports.when_imported("xspawn._workers.popen", _watch_for_deadlocks)
         _adapters.install(_adapters.EVERYWHERE, _adapters.STARTING, _adapters.IN_NOTEBOOKS)
         native.record_registrations()
-        self._notebook.watch.tracking.look(is_import=True)  # Each process has its own adapters.
+        self._notebook.watch.tracking.absorb()  # Each process has its own adapters.
         prompts.attend(role.relay, self._can_ask)
 
     def close(self) -> None:
@@ -63,6 +72,7 @@ class Session:
             self._shell.events.unregister(event, callback)
         prompts.leave(self._role.relay)
         magics.unregister(self._shell)
+        self._notebook.rebindings.stop()
         watch.stop(free=True)
         patching.undo()
         imports.uninstall()
@@ -72,36 +82,24 @@ class Session:
     def _can_ask(self, cell: int) -> bool:
         # A later cell that takes a while may be waiting for that worker.
         return self._depth > 0 and (
-            cell == roles.current.cell or time.monotonic() - self._began > 1
+            cell == roles.current.cell or _core.steady_time() - self._began > 1
         )
 
     def _record_compiling(self, compiler: Any) -> None:
-        session, notebook = self, self._notebook
-        numbers = itertools.count(1)
+        session = self
 
         class Recording(type(compiler)):  # type: ignore[misc]
-            unnamed: tuple[str, ast.Module] | None = None
-            timed_file = ""
-
             def cache(self, code: str, number: int = 0, raw_code: str | None = None) -> str:
                 file = str(super().cache(code, number, raw_code))
-                if session._depth <= 1:
-                    notebook.add_cell(number, file, raw_code or code)
-                    notebook.past.begin(notebook.label, file, code)
+                session._note_text(file, code, number, raw_code)
                 return file
 
             def ast_parse(
                 self, source: str, filename: str = "<unknown>", symbol: str = "exec"
             ) -> Any:
                 tree = super().ast_parse(source, filename, symbol)
-                if filename == "<unknown>":
-                    self.unnamed = (
-                        source,
-                        ast.Module(list(tree.body), []) if symbol == "exec" else tree,
-                    )
-                elif symbol == "exec":
-                    notebook.add_source(filename, source, tree, 1 if session._depth > 1 else 0)
-                    session._warming.before_cell(source, tree)
+                if symbol == "exec":
+                    session._note_source(filename, source, tree)
                 return tree
 
             def __call__(
@@ -109,35 +107,64 @@ class Session:
             ) -> types.CodeType:
                 # %time compiles all its code under one name, and keeps no source.
                 if filename.startswith("<timed "):
-                    if self.unnamed:
-                        (text, tree), self.unnamed = self.unnamed, None
-                        self.timed_file = file = f"<timed exec {next(numbers)}>"
-                        linecache.cache[file] = (len(text), None, text.splitlines(True), file)
-                        notebook.add_source(file, text, tree, session._starts_with_magic)
-                    filename = self.timed_file or filename
+                    session._name_timed_code()
+                    filename = session._timed_file or filename
                 code: types.CodeType = super().__call__(source, filename, symbol, **options)
                 if isinstance(source, ast.AST):
-                    notebook.begin_statement(source, code)
+                    session._begin_statement(source, code)
                 return code
 
         patching.assign(compiler, "__class__", Recording)
+
+    @barrier.guarded(_TEXT)
+    def _note_text(self, file: str, code: str, number: int, raw_code: str | None) -> None:
+        if self._depth <= 1:
+            self._notebook.add_cell(number, file, raw_code or code)
+            self._notebook.past.begin(self._notebook.label, file, code)
+
+    @barrier.guarded(_TEXT)
+    def _note_source(self, file: str, source: str, tree: ast.Module) -> None:
+        if file == "<unknown>":
+            self._unnamed = source, ast.Module(list(tree.body), [])
+            return
+        self._notebook.add_source(file, source, tree, 1 if self._depth > 1 else 0)
+        self._warm_before_cell(source, tree)
+
+    @barrier.guarded("")
+    def _warm_before_cell(self, source: str, tree: ast.Module) -> None:
+        self._warming.before_cell(source, tree)
+
+    @barrier.guarded(_TEXT)
+    def _name_timed_code(self) -> None:
+        if self._unnamed:
+            (text, tree), self._unnamed = self._unnamed, None
+            self._timed_file = file = f"<timed exec {next(self._timed_numbers)}>"
+            linecache.cache[file] = (len(text), None, text.splitlines(True), file)
+            self._notebook.add_source(file, text, tree, self._starts_with_magic)
+
+    @barrier.guarded(_CHANGES)
+    def _begin_statement(self, tree: ast.AST, code: types.CodeType) -> None:
+        self._notebook.begin_statement(tree, code)
 
     def after_request(self) -> None:
         """An interrupt can keep IPython from announcing a cell's end."""
         self._depth = 0
 
+    @barrier.guarded("")
     def _begin_cell(self) -> None:
-        fork_safety.watch()
         self._depth += 1
-        self._began = time.monotonic()
+        self._began = _core.steady_time()
+        fork_safety.watch()
 
     def join_running_cell(self) -> None:
         """For a session that begins inside a cell."""
         self._begin_cell()
 
+    @barrier.guarded("")
     def _note_cell(self, info: Any) -> None:
         self._starts_with_magic = info.raw_cell.startswith("%%")
 
+    @barrier.guarded("")
     def _note_outcome(self, result: Any) -> None:
         if self._depth == 0 and result is not None:
             error = result.error_before_exec
@@ -147,13 +174,30 @@ class Session:
         self._depth = max(self._depth - 1, 0)
         if self._depth > 0 or not roles.is_host():
             return
-        self._notebook.end_statement()
-        self._notebook.watch.end_cell()
-        if popen := sys.modules.get("xspawn._workers.popen"):
-            popen.reap_ended()
+        self._unnamed = None
+        self._note_changes()
+        self._release_values()
+        self._tend_workers()
+
+    @barrier.guarded(_CHANGES)
+    def _note_changes(self) -> None:
+        try:
+            self._notebook.end_statement()
+        finally:
+            self._notebook.watch.end_cell()
+
+    @barrier.guarded("")
+    def _release_values(self) -> None:
         sender.audit_all()
         retained.release_unused(self._shell.user_ns)
         buffers.release_changed()
+
+    @barrier.guarded("")
+    def _tend_workers(self) -> None:
+        if popen := sys.modules.get("xspawn._workers.popen"):
+            popen.reap_ended()
+            if not popen.has_running():
+                self._notebook.rebindings.stop()
         gpus.tell_memory()
         self._warming.after_cell()
 

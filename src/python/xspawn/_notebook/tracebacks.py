@@ -7,7 +7,7 @@ from typing import Any
 from xspawn import _core
 from xspawn._base import roles
 from xspawn._base.patching import assign, wraps
-from xspawn._transfer import cell_lines
+from xspawn._transfer.model import cell_lines
 from xspawn._workers import traces
 
 IN_CELL = "_xspawn_in_cell"  # Set on a syntax error that is in the text of the running cell.

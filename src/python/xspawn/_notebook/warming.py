@@ -2,12 +2,15 @@
 
 import ast
 import contextlib
-import json
 import os
 import re
 import sys
-import time
 from collections.abc import Iterable
+
+# These are bound now, since a cell's test may patch them.
+from io import FileIO
+from json import loads
+from os import stat
 
 from xspawn import _core
 from xspawn._base import notices, options, roles
@@ -39,11 +42,11 @@ def _imported_by(tree: ast.Module) -> list[str]:
 def _saved_notebook() -> str:
     """Return the text of the notebook's file, which shows the cells to come."""
     name = os.environ.get("JPY_SESSION_NAME", "")
-    for path in (name, os.path.basename(name)):
+    for path in (name, os.path.basename(name)) if name else ():
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            if os.path.isfile(path) and os.path.getsize(path) < _LARGEST_NOTEBOOK:
-                with open(path, "rb") as file:
-                    cells = json.loads(file.read())["cells"]
+            if 0 < stat(path).st_size < _LARGEST_NOTEBOOK:
+                with FileIO(path) as file:
+                    cells = loads(file.read())["cells"]
                 return "".join(str(cell["source"]) for cell in cells if cell["cell_type"] == "code")
     return ""
 
@@ -92,11 +95,11 @@ class Warming:
     def __init__(self, notebook: History) -> None:
         self._notebook = notebook
         self._outlook = _Outlook()
-        self._last_end, self._is_run_all = time.monotonic(), False
+        self._last_end, self._is_run_all = _core.steady_time(), False
 
     def before_cell(self, source: str, tree: ast.Module) -> None:
         """Import beside the notebook, unless the cell may change what those imports would do."""
-        self._is_run_all = time.monotonic() - self._last_end < 0.5
+        self._is_run_all = _core.steady_time() - self._last_end < 0.5
         self._outlook.read(source)
         names = _imported_by(tree)
         is_new = any(name.partition(".")[0] not in sys.modules for name in names)
@@ -118,4 +121,4 @@ class Warming:
             own.want([*libraries, "torch._dynamo"])
             own.want_remembered(name.partition(".")[0] for name in libraries)
             _warm(own, is_early=self._is_run_all)
-        self._last_end = time.monotonic()
+        self._last_end = _core.steady_time()

@@ -17,7 +17,7 @@ from xspawn._os.this import system
 from xspawn._ranks import call
 from xspawn._ranks.inside import rank
 from xspawn._transfer import kept
-from xspawn._transfer.state import watch
+from xspawn._transfer.modules import initializers, watch
 from xspawn._workers import displays, streams, traces
 from xspawn._workers.inside import lifecycle
 
@@ -64,6 +64,7 @@ def _run_function(order: dict[str, Any]) -> None:
         held.append(restoration)
         names.update(kept.definitions_in(restoration))
         function, args, kwargs = call.parts_of(restoration.make(uid))
+        initializers.check()
         return _tell_mindspore(lambda: function(*args, **kwargs))
 
     rank.run(work, Path(order["result_file"]).write_bytes, lambda obj: names.get(id(obj)))

@@ -13,8 +13,12 @@ from typing import Any, NoReturn
 from xspawn import _adapters, _core
 from xspawn._base import imports, options, roles
 from xspawn._os.this import system
-from xspawn._transfer import fetch, kinds, registry, restore, sharing
-from xspawn._transfer.state import watch
+from xspawn._transfer import fetch
+from xspawn._transfer.definitions import kinds
+from xspawn._transfer.model import registry
+from xspawn._transfer.modules import watch
+from xspawn._transfer.receive import restore
+from xspawn._transfer.values import sharing
 from xspawn._workers import displays, fork_safety, redirects, spawner, streams, traces, unseeded
 from xspawn._workers.inside import changes, lifecycle, warmth
 from xspawn._workers.order import FixedDescriptors, Order
@@ -123,16 +127,16 @@ def _work(order: Order, fds: FixedDescriptors, socket: int) -> NoReturn:
         status.mark("loading")
         redirects.follow(order.spool)
         worker = _load(order)
-        # What a pool's initializer changes is meant for its own worker.
-        changes.exempt.update(order.watched) if order.runs_tasks else changes.watch(order.watched)
         status.mark("working")
         if isinstance(role, roles.Rank) and fds.rank is not None:
             role.socket, role.listener = fds.rank, fds.listener
             _adapters.install(_adapters.IN_RANKS)
-        if not order.runs_tasks:
+        if order.runs_tasks:
+            # What a pool's initializer changes is meant for its own worker.
+            changes.exempt.update(order.watched)
+        else:
             traces.time_raises()
-        run = worker.run
-        worker.run = lambda: lifecycle.guard(run)
+        lifecycle.guard_run(worker, None if order.runs_tasks else order.watched)
         code = worker._bootstrap(system.parent_sentinel(socket))
 
     try:

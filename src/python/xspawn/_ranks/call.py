@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from xspawn._transfer import kinds, registry, restore, snapshot
-from xspawn._transfer.manifest import Key
-from xspawn._transfer.sender import Sender
+from xspawn._transfer.definitions import kinds, references
+from xspawn._transfer.model import registry
+from xspawn._transfer.model.manifest import Key
+from xspawn._transfer.send import snapshot
+from xspawn._transfer.send.sender import Sender
 
 
 class Limits(NamedTuple):
@@ -40,4 +42,4 @@ def parts_of(scope: dict[str, Any]) -> tuple[Any, tuple[Any, ...], dict[str, Any
 
 
 def received(uid: str) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-    return parts_of(restore.definition(uid))
+    return parts_of(references.definition(uid))

@@ -12,8 +12,9 @@ from xspawn import _core
 from xspawn._base import notices, options, roles
 from xspawn._ranks import local, results
 from xspawn._ranks.call import Call, Limits
-from xspawn._transfer import kept, registry
-from xspawn._transfer.restore import Restoration
+from xspawn._transfer import kept
+from xspawn._transfer.model import registry
+from xspawn._transfer.receive.restore import Restoration
 from xspawn._workers import spawner
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from xspawn._ranks import results
 from xspawn._ranks.group import Group, Member, monitor
 from xspawn._ranks.inside import persistent as inside
 from xspawn._ranks.inside.persistent import ByRank
-from xspawn._transfer import origin
+from xspawn._transfer.model import origin
 from xspawn._workers import outcomes, popen, probes, tasks
 
 _RESTART = "`%ranks restart` starts them afresh, which loses their variables."

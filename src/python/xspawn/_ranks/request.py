@@ -12,7 +12,7 @@ from xspawn import _core
 from xspawn._base import notices, options, roles
 from xspawn._ranks import background, jobs, local
 from xspawn._ranks.call import Call, Limits
-from xspawn._transfer import origin
+from xspawn._transfer.model import origin
 
 _ON_THIS_HOST = {
     "engine": "local",

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 from xspawn import _stored
 from xspawn._base import roles
 from xspawn._errors import WorkerLost
-from xspawn._transfer import call_pickles, tensors
+from xspawn._transfer import call_pickles
+from xspawn._transfer.values import tensors
 from xspawn._workers import outcomes, traces
 
 if TYPE_CHECKING:

@@ -5,34 +5,23 @@ import io
 import pickle
 import types
 import weakref
-from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from xspawn import _core
 from xspawn._base import roles
-from xspawn._transfer import (
-    buffers,
-    by_name,
-    fetch,
-    inherited,
-    kinds,
-    moments,
-    reducers,
-    registry,
-    restore,
-    snapshot,
-    tensors,
-    unsendable,
-    views,
-)
-from xspawn._transfer.classes import CLASS
-from xspawn._transfer.packing import Packer
-from xspawn._transfer.registry import Record
-from xspawn._transfer.restore import definition
-from xspawn._transfer.unsendable import Unsendable
+from xspawn._transfer import fetch
+from xspawn._transfer.definitions import inherited, kinds, references
+from xspawn._transfer.definitions.packing import Packer
+from xspawn._transfer.definitions.references import Refer, definition
+from xspawn._transfer.model import moments, registry, unsendable
+from xspawn._transfer.model.classes import CLASS
+from xspawn._transfer.model.registry import Record
+from xspawn._transfer.model.unsendable import Unsendable
+from xspawn._transfer.receive import restore
+from xspawn._transfer.send import snapshot
+from xspawn._transfer.values import buffers, by_name, reducers, tensors, views
 
-Refer = Callable[[Record], reducers.Reduced]
 _HARMLESS = (
     types.MethodType,
     types.MethodDescriptorType,
@@ -45,19 +34,8 @@ def _reduce(obj: Any, refer: Refer, new_sentinels: bool) -> Any:
     cls = type(obj)
     if cls is Unsendable:
         return NotImplemented  # It raises its own error.
-    if issubclass(cls, type) and (reduced := reducers.reduce_native_type(obj)):
+    if (reduced := references.reduce_code(obj, refer)) is not None:
         return reduced
-    if reduced := reducers.reduce_original(obj):
-        return reduced
-    kind = kinds.kind_of(obj)
-    is_sought = (kind or cls is not types.FunctionType) and by_name.is_librarys_callable(obj)
-    if is_sought and (reduced := by_name.as_attribute(obj)):
-        return reduced
-    if kind:
-        if issubclass(cls, type) and cls in ForkingPickler._copyreg_dispatch_table:  # type: ignore[attr-defined]
-            return NotImplemented
-        with registry.lock:
-            return refer(kinds.record_of(obj, kind))
     if cls is object and (new_sentinels or registry.find(obj)):
         with registry.lock:
             return reducers.reduce_singleton(obj) or refer(kinds.record_of(obj, kinds.SENTINEL))
@@ -179,8 +157,26 @@ class _Sink:
             self.parts.append(bytes(data))
 
 
+def _survey_plain_call(call: Any, room: int) -> tuple[list[Record], set[str], bytes | None] | None:
+    """Most calls give plain data to a function of the notebook, and need no pickler of ours."""
+    if type(call) is not tuple or len(call) != 3 or type(call[0]) is not types.FunctionType:
+        return None
+    function, args, kwargs = call
+    record = registry.find(function)
+    if record is None or record.code is not function.__code__ or type(kwargs) is not dict:
+        return None
+    is_notebooks = function.__globals__.get("__name__") == "__main__"
+    if not is_notebooks or not _core.is_plain((args, *kwargs.values())):
+        return None
+    data = pickle.dumps((reducers.Ready((definition, (record.uid,))), args, kwargs))
+    modules = {function.__module__, definition.__module__}
+    return [record], modules, data if len(data) <= room else None
+
+
 def survey(call: object, room: int) -> tuple[list[Record], set[str], bytes | None]:
     """The definitions and modules in a call, and its pickle if that is whole and fits in `room`."""
+    if plain := _survey_plain_call(call, room):
+        return plain
 
     def take() -> tuple[_Trial, bytes | None]:
         sink = _Sink(room)

@@ -18,11 +18,15 @@ from xspawn import _core
 from xspawn._base import roles
 from xspawn._os.this import system
 from xspawn._stored import stored
-from xspawn._transfer import baseline, inherited, kinds, registry, restore, sharing, snapshot
-from xspawn._transfer.classes import CLASS
-from xspawn._transfer.manifest import Key, Landmark
-from xspawn._transfer.registry import Record
-from xspawn._transfer.sender import Sender
+from xspawn._transfer.definitions import inherited, kinds
+from xspawn._transfer.model import registry
+from xspawn._transfer.model.classes import CLASS
+from xspawn._transfer.model.manifest import Key, Landmark
+from xspawn._transfer.model.registry import Record
+from xspawn._transfer.receive import restore
+from xspawn._transfer.send import baseline, snapshot
+from xspawn._transfer.send.sender import Sender
+from xspawn._transfer.values import sharing
 
 
 class _ForSnapshot(NamedTuple):
@@ -68,7 +72,7 @@ def redeem(name: sharing.Name) -> int:
 
 
 def is_applied(record: Record, name: str) -> bool:
-    return name in record.applied
+    return name in record.received.applied
 
 
 class State:
@@ -125,7 +129,7 @@ def resolve(uid: str, name: str, cell: int = 0) -> Any:
     """The definition that was sent as a uid, by the notebook in `cell` or else by a worker."""
     record = registry.by_uid.get(uid)
     if state.owner is not None and (
-        record is None or cell > max(record.fresh_in, roles.current.cell)
+        record is None or cell > max(record.received.fresh_in, roles.current.cell)
     ):
         # From a later cell than this worker's task, it brings the notebook's changes along.
         state.fetch(
@@ -140,10 +144,10 @@ def resolve(uid: str, name: str, cell: int = 0) -> Any:
 def resolve_for_task(uid: str, name: str, call_number: object) -> Any:
     """A definition that a lazy iterable gave after its call had been handed over."""
     record = registry.by_uid.get(uid)
-    if record is None or record.fetched_for != call_number:
+    if record is None or record.received.fetched_for != call_number:
         state.fetch([(uid, "")], roles.current.cell, state.is_current)
         if record := inherited.record_for(uid):
-            record.fetched_for = call_number
+            record.received.fetched_for = call_number
     return _known(uid)
 
 
@@ -157,7 +161,7 @@ def load_portable(uid: str, data: bytes) -> Any:
             (holder, name)
             for holder, name in manifest.wanted
             if (record := registry.by_uid.get(holder)) is None
-            or (name and name not in record.applied and name not in record.target())
+            or (name and name not in record.received.applied and name not in record.target())
         ]
         if missing:
             state.fetch(missing, roles.current.cell, is_applied)
@@ -180,11 +184,11 @@ class MainModule(types.ModuleType):
         if name in vars(self):  # IPython's module finds all its names this way.
             return vars(self)[name]
         record = registry.find(vars(self))
-        if record and not name.startswith("__") and name not in record.applied:
+        if record and not name.startswith("__") and name not in record.received.applied:
             with contextlib.suppress(LookupError):
                 state.fetch([(record.uid, name)], roles.current.cell, is_applied)
                 if name not in vars(self):
-                    record.applied.pop(name, None)  # The notebook may yet define it.
+                    record.received.applied.pop(name, None)  # The notebook may yet define it.
         if name not in vars(self):
             raise AttributeError(f"the notebook has no {name!r}", name=name, obj=None)
         return vars(self)[name]

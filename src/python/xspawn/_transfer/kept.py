@@ -8,12 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from xspawn import _core
-from xspawn._transfer import buffers, kinds, origin, registry, restore, settings, snapshot
-from xspawn._transfer.capture import capture
-from xspawn._transfer.manifest import Definition, Key
-from xspawn._transfer.registry import Record
-from xspawn._transfer.sender import Sender
-from xspawn._transfer.state import watch
+from xspawn._base import barrier, roles
+from xspawn._transfer.definitions import kinds
+from xspawn._transfer.model import origin, registry
+from xspawn._transfer.model.manifest import Definition, Key
+from xspawn._transfer.model.registry import Record
+from xspawn._transfer.modules import settings, watch
+from xspawn._transfer.receive import restore
+from xspawn._transfer.send import snapshot
+from xspawn._transfer.send.capture import capture
+from xspawn._transfer.send.sender import Sender
+from xspawn._transfer.values import buffers
 
 # Stored with each module: see xspawn/_kept.py.
 _LOADER = '''\
@@ -43,6 +48,7 @@ def write(roots: Sequence[Record | Key], root: Path, entry: str = "", name: str 
         found = capture(Sender(), roots)
         if not name:  # It is a job's.
             origin.current.review(found, is_kept=True)
+        barrier.warn_of_losses(roles.current.cell)
         if watch.current:
             watch.current.ledger.warn(found.uses())
         files["manifest.pickle"] = snapshot.describe(found, include, _core.SOURCE_FILE)

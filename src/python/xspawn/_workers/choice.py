@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 from xspawn import _core
 from xspawn._base import notices, options, roles
-from xspawn._transfer.snapshot import Snapshot
+from xspawn._transfer.send.snapshot import Snapshot
 from xspawn._workers import fork_safety
 
 
 class SpawnProcess(context.SpawnProcess):
     """A process for which nobody has chosen a start method."""
 
-    _start_method = None  # Else its own children would count as chosen.
+    # With a method here, its own children would count as chosen.
+    _start_method = None  # type: ignore[assignment]
 
 
 class Unchosen(context.SpawnContext):

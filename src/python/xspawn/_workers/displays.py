@@ -13,7 +13,7 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._base import imports, roles
-from xspawn._transfer.state import figures
+from xspawn._transfer.modules import figures
 from xspawn._workers import redirects, streams
 
 Message = dict[str, Any]

@@ -12,7 +12,8 @@ from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from xspawn._base import imports, roles
-from xspawn._transfer import call_pickles, cell_lines
+from xspawn._transfer import call_pickles
+from xspawn._transfer.model import cell_lines
 from xspawn._workers import local_variables
 
 _DEEPEST, _MOST_FILES, _FILES_EACH = 20, 64, 4
@@ -57,7 +58,7 @@ class _Bounded(io.BytesIO):
 
 class _Pickler(call_pickles.ByValue):
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj).__module__.partition(".")[0] in ("torch", "numpy") and hasattr(
+        if str(type(obj).__module__).partition(".")[0] in ("torch", "numpy") and hasattr(
             type(obj), "nbytes"
         ):
             # A device that has failed may never answer.

@@ -14,8 +14,9 @@ from typing import Any, NoReturn
 from xspawn import _core
 from xspawn._base import roles
 from xspawn._os.this import system
-from xspawn._transfer import fetch, origin
-from xspawn._transfer.baseline import Baseline
+from xspawn._transfer import fetch
+from xspawn._transfer.model import origin
+from xspawn._transfer.send.baseline import Baseline
 from xspawn._workers import (
     choice,
     fork_safety,

@@ -1,7 +1,7 @@
 """A pool's frozen fork, which keeps the owner's memory as it was when the pool's workers started.
 
-It runs none of the user's code. It tells what has changed since (_transfer/original.py), and it
-forks the pool's replacement workers, so that they see what the first ones saw.
+It runs none of the user's code. It tells what has changed since (_transfer/changes/original.py),
+and it forks the pool's replacement workers, so that they see what the first ones saw.
 """
 
 import contextlib
@@ -17,10 +17,10 @@ from typing import Any
 from xspawn import _core
 from xspawn._base import notices, roles
 from xspawn._os.this import system
-from xspawn._transfer import inherited
-from xspawn._transfer.baseline import OriginalLost
-from xspawn._transfer.manifest import Key
-from xspawn._transfer.original import Original
+from xspawn._transfer.changes.original import Original
+from xspawn._transfer.definitions import inherited
+from xspawn._transfer.model.manifest import Key
+from xspawn._transfer.send.baseline import OriginalLost
 from xspawn._workers.order import ForkOrder
 
 _START = "start"
@@ -65,7 +65,7 @@ class FrozenFork:
         self._lock = threading.RLock()
         self._count = 0
         self.close = weakref.finalize(self, _end, pid, socket, os.getpid())
-        self.close.atexit = False
+        self.close.atexit = False  # type: ignore[misc]
         _all.add(self)
 
     def __del__(self) -> None:

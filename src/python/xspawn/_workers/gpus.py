@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import sys
+from types import ModuleType
 from typing import Any
 
 from xspawn import _core
@@ -16,7 +17,8 @@ system.after_fork(_told.clear)
 
 def _cuda() -> Any:
     cuda = sys.modules.get("torch.cuda")
-    return cuda if getattr(cuda, "_initialized", False) and cuda.is_initialized() else None  # type: ignore[union-attr]
+    is_up = type(cuda) is ModuleType and vars(cuda).get("_initialized") is True
+    return cuda if is_up and vars(cuda)["is_initialized"]() else None
 
 
 def _in_use(cuda: Any) -> list[int]:
@@ -36,7 +38,7 @@ def wait() -> None:
 
 def tell_memory() -> None:
     """So that the relay knows who holds a GPU's memory when another process runs out of it."""
-    if (cuda := _cuda()) and roles.current.opened:
+    if roles.current.opened and (cuda := _cuda()):
         held = {_identity(cuda, index): cuda.memory_reserved(index) for index in _in_use(cuda)}
         if held != _told:
             _told.update(held)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from xspawn._base.roles import Role
     from xspawn._core import OpenDescriptor, Workspace
-    from xspawn._transfer.sharing import Name
+    from xspawn._transfer.values.sharing import Name
     from xspawn._workers.redirects import Spool
 
 

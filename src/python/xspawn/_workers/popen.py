@@ -21,10 +21,14 @@ from xspawn import _core
 from xspawn._base import options, roles
 from xspawn._os.children import Child
 from xspawn._os.this import system
-from xspawn._transfer import buffers, fetch, kinds, origin, sharing, snapshot
-from xspawn._transfer.baseline import Baseline
-from xspawn._transfer.sender import Sender
-from xspawn._transfer.state import statements
+from xspawn._transfer import fetch
+from xspawn._transfer.changes import statements
+from xspawn._transfer.definitions import kinds
+from xspawn._transfer.model import origin
+from xspawn._transfer.send import snapshot
+from xspawn._transfer.send.baseline import Baseline
+from xspawn._transfer.send.sender import Sender
+from xspawn._transfer.values import buffers, sharing
 from xspawn._workers import choice, gpus, interrupts, redirects, spawner, starts
 from xspawn._workers.frozen import FrozenFork
 from xspawn._workers.order import Order
@@ -48,6 +52,7 @@ class PoolState:
     awaited_packages: set[str] = field(default_factory=set)  # When its first worker started.
     # Ends the workers so that they are replaced; set for as long as they have run no code.
     dismiss: Callable[[], None] | None = None
+    prepared_for: str = ""  # The path of the latest snapshot that its clean workers have had.
     first_catcher: redirects.Catcher | None = None  # Of what its initializer prints.
     # These three are for forks.
     frozen: FrozenFork | None = None
@@ -142,6 +147,8 @@ def identify(process: Any, pool_state: PoolState | None) -> tuple[str, str]:
     role, label = "process", re.sub(r"^(Spawn|ForkServer|Fork)(?=\w+-[\d:]+$)", "", process.name)
     if pool_state:
         pool_state.started += 1
+        if pool_state.started == 1:
+            origin.current.note_live_workers()
         role, label = pool_state.role, f"worker {pool_state.started}"
     elif home == ("torch.multiprocessing.spawn", "_wrap"):
         label = f"rank {process._args[1]}"
@@ -296,7 +303,11 @@ class Popen(Enrolled):
         variables = {k: v for k, v in conditions["variables"].items() if k not in for_start}
         for seen in (os.environ, how.variables):
             variables.update((name, seen[name]) for name in spawner.HASH_SEED if name in seen)
-        further = {"relay": roles.current.relay.socket, "owner": fetch.service().socket, **how.rank_fds}
+        further = {
+            "relay": roles.current.relay.socket,
+            "owner": fetch.service().socket,
+            **how.rank_fds,
+        }
         if (tracker := system.tracker()) is not None:
             further["tracker"] = tracker
         if how.role != "persistent rank":
@@ -364,6 +375,10 @@ def reap_ended() -> None:
     for worker in list(_running):
         worker.poll()
     redirects.deliver()
+
+
+def has_running() -> bool:
+    return bool(_running)
 
 
 _running: set[Enrolled] = set()

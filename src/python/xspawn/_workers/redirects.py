@@ -77,7 +77,9 @@ class Catcher:
         self._file = open(path, "x+b")  # noqa: SIM115
         self._lock, self._pid = threading.RLock(), os.getpid()
         if not _catchers:
-            threading.Thread(target=_deliver_meanwhile, name="xspawn-redirects", daemon=True).start()
+            threading.Thread(
+                target=_deliver_meanwhile, name="xspawn-redirects", daemon=True
+            ).start()
         _catchers[id(self)] = self
 
     def __del__(self) -> None:
@@ -118,9 +120,9 @@ system.after_fork(_catchers.clear)
 def current() -> Catcher | None:
     """Return the catcher for work that is handed over now, if any output is redirected."""
     targets = {name: stream for name in _STREAMS if is_target(stream := getattr(sys, name))}
-    if roles.is_host() and (shell := roles.running_shell()):
-        if type(shell.display_pub).__name__ == "CapturingDisplayPublisher":
-            targets[DISPLAYS] = shell.display_pub
+    shell = roles.running_shell() if roles.is_host() else None
+    if shell and type(shell.display_pub).__name__ == "CapturingDisplayPublisher":
+        targets[DISPLAYS] = shell.display_pub
     if not targets:
         return None
     known = (each for each in list(_catchers.values()) if each.targets == targets)

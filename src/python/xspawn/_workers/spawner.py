@@ -14,8 +14,8 @@ from typing import Any
 from xspawn import _core
 from xspawn._base import imports, loading, options, roles
 from xspawn._os.this import system
-from xspawn._transfer.packing import PackedValue
-from xspawn._transfer.snapshot import Snapshot
+from xspawn._transfer.definitions.packing import PackedValue
+from xspawn._transfer.send.snapshot import Snapshot
 from xspawn._workers import learned
 
 _BOOT = "__import__('importlib').import_module('xspawn._programs.worker').main()"

@@ -8,12 +8,16 @@ from io import BytesIO
 from typing import Any, NamedTuple
 
 from xspawn._base import roles
-from xspawn._transfer import call_pickles, kinds, origin, packing, registry, sharing, snapshot
-from xspawn._transfer.baseline import Inheritance
-from xspawn._transfer.capture import capture
-from xspawn._transfer.manifest import Key
-from xspawn._transfer.sender import Sender
-from xspawn._transfer.snapshot import Snapshot
+from xspawn._transfer import call_pickles
+from xspawn._transfer.definitions import kinds, packing
+from xspawn._transfer.model import origin, registry
+from xspawn._transfer.model.manifest import Key
+from xspawn._transfer.send import snapshot
+from xspawn._transfer.send.baseline import Inheritance
+from xspawn._transfer.send.capture import capture
+from xspawn._transfer.send.sender import Sender
+from xspawn._transfer.send.snapshot import Snapshot
+from xspawn._transfer.values import sharing
 
 # The owner's own end of a pipe or queue must close when the user drops it.
 _CLOSED_BY_DROPPING = ("multiprocessing.connection", "multiprocessing.queues")

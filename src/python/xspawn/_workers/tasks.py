@@ -8,7 +8,9 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._base import notices, roles
-from xspawn._transfer import call_pickles, snapshot
+from xspawn._transfer import call_pickles
+from xspawn._transfer.model import origin
+from xspawn._transfer.send import snapshot
 from xspawn._workers import gpus, redirects, spawner
 from xspawn._workers.popen import PoolState
 
@@ -57,12 +59,14 @@ class Handover:
         Handover._room -= self._taken
         self.snapshot = snapshot.take(pool_state.sender, records, modules, exact)
         self.cell, self.is_one_call = roles.current.cell, freeze
+        origin.current.note_live_workers()
         gpus.tell_memory()
         self._serial = next(_serials)
         # A persistent rank's output is relayed whatever the cell does.
         self._catcher = None if pool_state.role == "persistent rank" else redirects.current()
         self._prefix = self._prefix_with(None)
-        if not pool_state.forks:
+        if not pool_state.forks and pool_state.prepared_for != self.snapshot.path:
+            pool_state.prepared_for = self.snapshot.path
             self._prepare_clean_workers(pool_state)
 
     def _prepare_clean_workers(self, pool_state: PoolState) -> None:

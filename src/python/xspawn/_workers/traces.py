@@ -13,7 +13,7 @@ from typing import Any
 from xspawn import _core
 from xspawn._base import roles
 from xspawn._os.this import system
-from xspawn._transfer import origin
+from xspawn._transfer.model import origin
 from xspawn._workers import chunks, failed_frames, gpus, local_variables
 
 _DEEPEST = 20

@@ -14,6 +14,7 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._base import loading
+from xspawn._transfer.modules import opaque
 
 _seed = random.Random.seed
 _standard = weakref.WeakValueDictionary[int, random.Random]()  # By address.
@@ -23,6 +24,7 @@ _in_template: list[Any] = []  # numpy's bit generators.
 
 
 def note_seeding(generator: random.Random, is_from_system: bool) -> None:
+    opaque.note_seeding(generator, is_seeded=not is_from_system)
     if not is_from_system:
         _standard.pop(id(generator), None)
     elif loading.under_way():
@@ -58,7 +60,8 @@ def find_all() -> None:
     """For a template, which has the time to search everywhere."""
     if numpy := sys.modules.get("numpy.random"):
         found = _core.instances_among(gc.get_objects(), (numpy.BitGenerator,))
-        _in_template[:] = _seeded_by_system(found)
+        # The search misses what the template that this is a clone of has frozen.
+        _in_template.extend(bits for bits in _seeded_by_system(found) if bits not in _in_template)
 
 
 def refresh() -> None:
@@ -69,7 +72,7 @@ def refresh() -> None:
     generators = _core.instances_among(named, _numpy_types(numpy)) if named and numpy else []
     in_modules = _seeded_by_system(each._bit_generator for each in generators)
     for bits in itertools.chain(_in_template, in_modules):
-        # numpy's global generator is _transfer/generators.py's concern once a worker is running.
+        # Once a worker is running, _transfer/values/generators.py sees to numpy's global one.
         if _in_template or not numpy or bits is not numpy.mtrand._rand._bit_generator:
             bits.__init__()
     _in_template.clear()

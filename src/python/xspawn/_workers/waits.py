@@ -7,7 +7,7 @@ from types import FrameType
 
 from xspawn import _core
 from xspawn._base import imports
-from xspawn._transfer import cell_lines
+from xspawn._transfer.model import cell_lines
 
 LOCK, ITEM, ROOM, END = "a lock", "an item in a queue", "room in a queue", "a process to end"
 EMPTYING, SIGNAL, TASK = "its queue to be emptied", "a signal from another process", "a task"

@@ -9,7 +9,7 @@ from typing import Any
 
 from xspawn._adapters.seams import needs
 from xspawn._base.patching import wraps
-from xspawn._transfer import kinds
+from xspawn._transfer.definitions import kinds
 
 _constants: dict[tuple[str, str, str], Any] = {}
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from xspawn._adapters.seams import needs
 from xspawn._base.patching import wraps
-from xspawn._transfer import origin, registry
+from xspawn._transfer.model import origin, registry
 
 
 def _place_of(obj: object) -> tuple[str, int] | None:

@@ -11,7 +11,7 @@ from typing import Any
 from xspawn._adapters.seams import needs
 from xspawn._base import imports, roles
 from xspawn._base.patching import assign
-from xspawn._transfer import cell_lines
+from xspawn._transfer.model import cell_lines
 from xspawn._workers.inside import lifecycle, turns
 
 _PLUMBING = ["xspawn.*", "multiprocessing.*", "concurrent.futures.*", "importlib.*"]

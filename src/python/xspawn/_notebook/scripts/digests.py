@@ -24,7 +24,10 @@ from typing import Any, NamedTuple
 
 from xspawn import _core
 from xspawn._base import imports
-from xspawn._transfer import classes, fingerprints, kinds
+from xspawn._transfer.changes import fingerprints
+from xspawn._transfer.definitions import kinds
+from xspawn._transfer.model import classes
+from xspawn._transfer.values import reducers
 
 _ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, type(...)])
 _METHODS = (types.FunctionType, classmethod, staticmethod, property, functools.cached_property)
@@ -283,7 +286,7 @@ class Digester:
             parts = _of_machinery(obj) or self._of_data(obj, digest) or _reduced(obj)
         except Exception:  # A hook of pickle's may raise anything.
             return self._of_unpicklable(obj, digest)
-        if imports.is_users_module(cls.__module__) and not fingerprints.is_pickled_plainly(cls):
+        if imports.is_users_module(cls.__module__) and not reducers.is_pickled_plainly(cls):
             hooks = {"__getstate__", "__reduce__", "__reduce_ex__"}
             own = [base for base in cls.__mro__ if imports.is_users_module(base.__module__)]
             is_array = any(base.__name__ == "ndarray" for base in cls.__mro__)

@@ -7,7 +7,7 @@ import types
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from xspawn._transfer import fingerprints
+from xspawn._transfer.values import reducers
 
 _LARGEST_COPY = 1 << 18  # In bytes.
 # Pickling an object of these packages has no effect on it.
@@ -58,7 +58,7 @@ class _HarmlessPickler(pickle.Pickler):
             return NotImplemented
         package = cls.__module__.partition(".")[0]
         is_enum = type(cls).__module__ == "enum"
-        if not (package in _HARMLESS or is_enum or fingerprints.is_pickled_plainly(cls)):
+        if not (package in _HARMLESS or is_enum or reducers.is_pickled_plainly(cls)):
             raise pickle.PicklingError
         if package == "numpy" and cls.__name__ == "ndarray" and obj.nbytes > _LARGEST_COPY:
             raise OverflowError

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from xspawn._base import imports
 from xspawn._notebook.scripts import values
-from xspawn._transfer import registry
-from xspawn._transfer.registry import ABSENT
-from xspawn._transfer.state import paths, table
-from xspawn._transfer.state.watch import Watch
+from xspawn._transfer.model import paths, registry
+from xspawn._transfer.model.registry import ABSENT
+from xspawn._transfer.modules import table
+from xspawn._transfer.modules.watch import Watch
 
 # Of the table's settings, a script must have these as the notebook does. The others differ between
 # a kernel and a plain process, or are compared in another way.

@@ -150,8 +150,8 @@ def imports_for_their_effect(plan: Plan) -> list[str]:
     for module in history.imports:
         package = module.partition(".")[0]
         changed: set[str] = set()
-        for name, packages in effects.items():
-            changed |= packages if name.partition(".")[0] == package else set()
+        for name, effect in effects.items():
+            changed |= effect.packages if name.partition(".")[0] == package else set()
         if not imports.is_local(sys.modules.get(module)):
             changed -= sys.stdlib_module_names
         if module in sys.modules and package not in used | {"xspawn"} and changed & used:

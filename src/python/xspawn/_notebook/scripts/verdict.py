@@ -13,7 +13,7 @@ from xspawn._notebook.scripts.plan import Plan
 from xspawn._notebook.scripts.reach import global_
 from xspawn._notebook.scripts.steps import Step
 from xspawn._notebook.scripts.trial import Findings, Report
-from xspawn._transfer.state import table
+from xspawn._transfer.modules import table
 
 if TYPE_CHECKING:
     from xspawn._notebook.scripts.script import Script

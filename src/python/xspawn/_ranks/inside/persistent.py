@@ -16,7 +16,7 @@ from xspawn._base import notices, roles
 from xspawn._ranks import results
 from xspawn._ranks.inside import rank
 from xspawn._stored import stored
-from xspawn._transfer.registry import ABSENT
+from xspawn._transfer.model.registry import ABSENT
 from xspawn._workers import displays, gpus, traces
 from xspawn._workers.inside import turns
 from xspawn._workers.inside.task_loop import Task, TaskLoop

@@ -3,7 +3,7 @@
 import sys
 
 from xspawn._base import roles
-from xspawn._transfer import fingerprints
+from xspawn._transfer.changes import fingerprints
 
 EFFORT = 50_000
 exempt: set[str] = set()

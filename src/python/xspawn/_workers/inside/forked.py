@@ -10,8 +10,11 @@ from typing import NoReturn
 
 from xspawn import _core
 from xspawn._base import roles
-from xspawn._transfer import fetch, generators, inherited, sender
-from xspawn._transfer.state import watch
+from xspawn._transfer import fetch
+from xspawn._transfer.definitions import inherited
+from xspawn._transfer.modules import initializers, watch
+from xspawn._transfer.send import sender
+from xspawn._transfer.values import generators
 from xspawn._workers import displays, redirects, starts, streams, traces, unseeded
 from xspawn._workers.inside import changes, lifecycle
 from xspawn._workers.order import ForkOrder, Heritage
@@ -64,6 +67,9 @@ def run(heritage: Heritage, order: ForkOrder, fds: list[int]) -> NoReturn:
 
     def set_up_and_run() -> None:
         nonlocal code
+        initializers.inherit()
+        if watch.current and heritage.runs_tasks:
+            watch.current.take_as_sent()
         if worker.daemon:  # It can start no workers, so what it sets need not be found.
             watch.stop(free=False)
         heritage.adapt()
@@ -72,14 +78,12 @@ def run(heritage: Heritage, order: ForkOrder, fds: list[int]) -> NoReturn:
         if heritage.runs_tasks:
             changes.exempt.update(order.watched)
         else:
-            changes.watch(order.watched)
             traces.time_raises()
             _core.accept_interrupts()
         # A frozen fork has only the pool's first process. Under spawn, nothing would be reset.
         worker._name, worker._identity = order.name, order.identity
         worker._after_fork = process.BaseProcess._after_fork  # type: ignore[attr-defined]
-        own_run = worker.run
-        worker.run = lambda: lifecycle.guard(own_run)
+        lifecycle.guard_run(worker, None if heritage.runs_tasks else order.watched)
         code = worker._bootstrap(fds[-1])
 
     try:

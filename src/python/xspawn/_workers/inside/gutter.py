@@ -19,7 +19,7 @@ from typing import Any
 from xspawn import _core
 from xspawn._base import imports, roles
 from xspawn._base.json_text import as_json
-from xspawn._transfer import cell_lines
+from xspawn._transfer.model import cell_lines
 from xspawn._workers import displays, streams
 from xspawn._workers.inside import turns
 

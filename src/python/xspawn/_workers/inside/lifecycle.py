@@ -18,7 +18,11 @@ from typing import Any, NoReturn
 from xspawn import _core
 from xspawn._base import imports, roles
 from xspawn._os.this import system
-from xspawn._transfer import fetch, inherited, moments, registry, sender
+from xspawn._transfer import fetch
+from xspawn._transfer.definitions import inherited
+from xspawn._transfer.model import moments, registry
+from xspawn._transfer.modules import initializers
+from xspawn._transfer.send import sender
 from xspawn._workers import gpus, inherited_files, streams, traces, waits
 from xspawn._workers.inside import changes, warmth
 
@@ -120,6 +124,23 @@ def guard(run: Callable[[], object]) -> None:
         ):
             traces.report_failure(error)
         raise SystemExit(1) from None
+
+
+def guard_run(process: Any, watched: list[str] | None) -> None:
+    """Put a process's `run` under the guard, after the initializers.
+
+    `watched` are the globals whose changes are to be hinted at. It is None for a process that takes
+    tasks, whose loop sees to both itself.
+    """
+    run = process.run
+
+    def set_up_and_run() -> None:
+        if watched is not None:
+            initializers.check()
+            changes.watch(watched)
+        run()
+
+    process.run = lambda: guard(set_up_and_run)
 
 
 def tell_imports() -> None:

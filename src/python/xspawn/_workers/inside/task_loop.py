@@ -8,7 +8,10 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._base import roles
-from xspawn._transfer import fetch, generators, sender
+from xspawn._transfer import fetch
+from xspawn._transfer.modules import initializers
+from xspawn._transfer.send import sender
+from xspawn._transfer.values import generators
 from xspawn._workers import chunks, gpus, redirects, sockets, streams
 from xspawn._workers.inside import changes, lifecycle
 
@@ -41,10 +44,11 @@ class TaskLoop(abc.ABC):
         self.status, self._pipe, self._cell = worker.status, worker.pipe, worker.cell
         signal.signal(signal.SIGINT, self._on_interrupt)
         _core.accept_interrupts()
+        self._running = True
+        initializers.run_due()  # Their failures are raised by the tasks.
         if initializer is not None:
-            self._running = True
             initializer(*initargs)
-            self._running = False
+        self._running = False
         gpus.tell_memory()
         streams.flush()
         self.status.rest()
@@ -95,6 +99,7 @@ class TaskLoop(abc.ABC):
         path, function, watched, spool = pickle.loads(prefix[4:])
         redirects.follow(spool)
         fetch.state.apply(path, cell)
+        initializers.check()
         changes.watch(watched)
         self._function = function and pickle.loads(function)
         self._prefix, self._path = prefix, path

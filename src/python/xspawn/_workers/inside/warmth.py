@@ -6,7 +6,7 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._base import loading
-from xspawn._transfer import generators
+from xspawn._transfer.values import generators
 from xspawn._workers import spawner, unseeded
 
 _environment: Any = os.environ

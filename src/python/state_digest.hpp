@@ -1,0 +1,26 @@
+// A number by which the state tracker recognises a value that it does not hold.
+//
+// An address alone would not do: Python often gives a freed object's address to the next object of
+// that size. So an immutable value is known by its content, and a function by its code too. A
+// mutable container is known by its address, which is enough, as its content is compared anyway.
+// Nothing here runs Python code. Every call needs the GIL.
+#pragma once
+
+#include "python/bindings.hpp"
+
+namespace xspawn::python {
+
+std::uint64_t digest_of(PyObject* value);
+
+// Whether it is None, a number, a string, or an immutable native value such as a date. It has no
+// state of its own, and leads to none.
+bool is_atom(PyObject* value);
+// Whether it is small, and made only of None, numbers, strings and tuples. Nobody can tell that
+// such a key is being kept: it has no weak references, no finalizer and no memory to speak of.
+bool is_plain_key(PyObject* key);
+
+// The digest of native memory that an object changes in place: that of a counter, or of a small
+// array that owns its data. There is none for any other object.
+std::optional<std::uint64_t> digest_of_memory(PyObject* object);
+
+} // namespace xspawn::python

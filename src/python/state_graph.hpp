@@ -1,0 +1,155 @@
+// The records in which the state tracker keeps the shape of imported modules.
+//
+// The graph holds no strong reference to any object, except to small keys made of strings and
+// numbers. So each address in it may be stale, and is followed only after state_tracker has shown
+// that the object is still alive.
+#pragma once
+
+#include "python/state_holders.hpp"
+
+#include <array>
+#include <memory>
+#include <unordered_map>
+
+namespace xspawn::python {
+
+struct state_holder;
+
+struct state_node;
+
+// An object whose content the tracker does not record.
+struct opaque_object {
+    state_node* node;
+    std::optional<std::uint64_t> digest; // Of its memory at the import, if that could be read.
+    bool has_changed = false;
+};
+
+struct state_package {
+    std::vector<state_holder*> polled; // The holders that do not report their changes.
+    std::vector<opaque_object> opaque;
+    std::size_t entries = 0;     // How many the graph has for it.
+    std::uint32_t polled_in = 0; // The last pass that was to poll it.
+    std::uint32_t serial = 0;    // Of its latest change.
+};
+
+struct state_module {
+    py::object name;
+    state_package* package = nullptr;
+    std::size_t entries = 0; // How many the graph has for this module alone.
+    bool is_local = false;
+    bool is_machinery = false;
+    bool is_replaced = false; // Another module has been imported under its name.
+};
+
+// An object that a module led to when its import ended.
+struct state_node {
+    PyObject* address = nullptr;
+    std::uint64_t digest = 0; // It is compared only for an object without a weak reference.
+    py::object weak;
+    state_module* module = nullptr; // It is null until the object has been entered.
+    std::vector<state_holder*> parents;
+    std::uint32_t checked_in = 0; // The look for which `is_alive` holds.
+    bool is_alive = false;
+    bool is_root = false;
+    bool is_dict = false;
+    std::uint8_t depth = 0; // The number of steps from its module, up to the type's limit.
+
+    // Whether this live object is the one that was recorded, or one that has taken its place and
+    // cannot be told from it but by content.
+    bool is(PyObject* object) const;
+    bool was_freed() const;
+};
+
+// What stood in one place of a container, in one word: a node, a plain key or a digest.
+class identity {
+public:
+    identity() = default;
+    identity(const identity& other);
+    identity(identity&& other) noexcept;
+    identity& operator=(identity other) noexcept;
+    ~identity();
+
+    static identity of_node(state_node* node);
+    static identity of_plain_key(PyObject* key);
+    static identity of_digest(PyObject* value);
+
+    // A null object matches the identity that is made by default.
+    bool matches(PyObject* object) const;
+    state_node* node() const;
+    // The object itself, if it is a plain key or has a weak reference that is still alive.
+    py::object object() const;
+    // Equal to one of the two `lookups` of each object that it matches.
+    std::uint64_t lookup() const;
+    static std::array<std::uint64_t, 2> lookups(PyObject* object);
+
+private:
+    enum class tag : std::uint8_t { plain_key, node, digest };
+    static constexpr std::uint64_t tag_mask = 3;
+
+    explicit identity(std::uint64_t word) : m_word(word) {}
+    tag kind() const { return static_cast<tag>(m_word & tag_mask); }
+    PyObject* plain_key() const;
+
+    std::uint64_t m_word = 0;
+};
+
+struct state_entry {
+    identity key;
+    identity value;
+};
+
+// When a change was found. `moment` is the caller's number for what was running.
+struct change_mark {
+    std::uint32_t moment = 0;
+    std::uint32_t serial = 0; // It is zero for no change, and otherwise unique and increasing.
+};
+
+// How a holder stood at the last look, once it has differed from its import.
+struct departure {
+    std::vector<state_entry> seen;
+    std::vector<change_mark> marks; // One for each entry of `seen`.
+    change_mark latest;
+    change_mark latest_removal;
+    std::vector<const state_node*> lost; // The baseline's nodes that it no longer holds, sorted.
+    bool is_overgrown = false;           // Then `seen` is empty, and it counts as changed whole.
+};
+
+// One way in which an object holds others. An object may have several, such as items and slots.
+struct state_holder {
+    state_node* owner = nullptr;
+    PyObject* dict = nullptr; // The dict that reports to it, for as long as that is alive.
+    std::vector<state_entry> baseline;
+    std::unique_ptr<departure> changed;
+    std::uint64_t version = 0;
+    std::uint32_t checked_in = 0; // The look for which `is_alive` holds.
+    std::uint32_t indexable = 0;  // How many members have the index that a new process gives them.
+    access how = access::item;
+    bool is_alive = false;
+    bool is_dirty = false;
+    bool is_muted = false;
+    bool is_by_thread = false; // Each thread sees other content.
+
+    bool has_dict() const { return how == access::attribute || how == access::item; }
+    bool has_keys() const { return has_dict() || how == access::slot || how == access::cached; }
+};
+
+// Finds entries of a list by key or, if they have none, by value.
+class entry_index {
+public:
+    entry_index(const std::vector<state_entry>& entries, bool has_keys);
+
+    // `expected` is tried first, so that a container which is mostly unchanged needs no table.
+    std::optional<std::size_t> find(const held& live, std::size_t expected);
+
+private:
+    const identity& identity_at(std::size_t position) const;
+
+    const std::vector<state_entry>& m_entries;
+    bool m_has_keys;
+    std::unordered_map<std::uint64_t, std::size_t> m_positions;
+};
+
+// Whether the container holds just these entries, in this order.
+bool holds_exactly(const std::vector<state_entry>& entries, const std::vector<held>& live);
+
+} // namespace xspawn::python

@@ -1,0 +1,44 @@
+// Reading what Python's own containers hold, without running any Python code.
+//
+// Nothing here calls a method of the container, so a subclass's __iter__ or __getattribute__ never
+// runs. Every call needs the GIL.
+#pragma once
+
+#include "python/bindings.hpp"
+
+namespace xspawn::python {
+
+// How a container gives access to what it holds. The names are those of _transfer/model/paths.py.
+enum class access : std::uint8_t {
+    attribute, // The dict of a module, class, function or instance.
+    item,      // Any other dict.
+    members,   // A list, tuple, deque or set.
+    slot,      // __slots__, and the fields of a function, a method or a partial.
+    variable,  // A closure's cell.
+    context,   // A context variable.
+    cached,    // The entries of a functools.lru_cache.
+};
+
+// Both pointers are borrowed from the container. Members, variables and context variables have no
+// key. An empty slot or variable has no entry.
+struct held {
+    PyObject* key;
+    PyObject* value;
+};
+
+// Replaces `content` with the container's entries. For attributes and items it must be a dict.
+void read_content(access how, PyObject* container, std::vector<held>& content);
+// The number of items of a dict, list, tuple, deque or set, and zero for anything else.
+std::size_t size_of(PyObject* container);
+
+bool is_deque(PyObject* object);
+bool is_lru_cache(PyObject* object);
+// Whether the class, or one of its bases, has this tp_name.
+bool derives_from(PyTypeObject* type, std::string_view name);
+// The object that a native wrapper refers to first, such as a mappingproxy's mapping. It is null if
+// there is none.
+PyObject* first_referent(PyObject* object);
+// Makes the cache call `function` on a miss, and returns the one that it called until now.
+py::object swap_cached_function(py::handle cache, py::handle current, py::handle function);
+
+} // namespace xspawn::python

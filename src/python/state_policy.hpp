@@ -1,0 +1,47 @@
+// Which objects the state tracker enters. The names come from _transfer/model/policy.py.
+//
+// The lists are copied once, so that no Python code runs while the tracker walks.
+#pragma once
+
+#include "python/bindings.hpp"
+
+#include <set>
+#include <unordered_map>
+
+namespace xspawn::python {
+
+class state_policy {
+public:
+    enum class treatment : std::uint8_t {
+        leave,  // The tracker sees only whether the name is bound to another object.
+        enter,  // It records the instance's attributes, slots, items or members.
+        opaque, // The content is native, and only a hand-over may look at it.
+    };
+
+    explicit state_policy(const py::object& policy);
+
+    treatment treat(PyTypeObject* type);
+    // Whether only the names in the module with this name, and in its classes, are recorded.
+    bool is_machinery(PyObject* module_name) const;
+    // Whether Python itself keeps this attribute.
+    bool is_bookkeeping(PyObject* name) const;
+    // A class may be freed between walks, and another may get its address.
+    void forget_classes() { m_treatments.clear(); }
+
+private:
+    using names = std::set<std::string, std::less<>>;
+
+    treatment find_treatment(PyTypeObject* type) const;
+
+    names m_machinery;
+    names m_tracked_parts; // Of machinery.
+    names m_bookkeeping;
+    names m_opaque_classes;
+    names m_unentered_classes;
+    std::unordered_map<PyTypeObject*, treatment> m_treatments;
+};
+
+// The __module__ of a class that was made at run time, borrowed from it, or null.
+PyObject* module_of_class(PyTypeObject* type);
+
+} // namespace xspawn::python

@@ -1,0 +1,347 @@
+// The state tracker's walk through a module that has just been imported.
+
+#include "python/state_digest.hpp"
+#include "python/state_tracker.hpp"
+
+#include <algorithm>
+
+namespace xspawn::python {
+namespace {
+
+// A container that is larger than this, or that is met after a module has used up its entries, is
+// opaque: it gets no baseline, and is sent as if it had changed. The user's own modules have lower
+// limits, as they hold data sets where installed ones hold tables.
+constexpr std::size_t widest_installed = 100'000;
+constexpr std::size_t widest_local = 10'000;
+constexpr std::size_t most_entries_installed = 1'000'000;
+constexpr std::size_t most_entries_local = 100'000;
+// An installed package is recorded in full up to this many entries. What it has beyond them is
+// recorded only this deep, without the objects in wide containers, and without the closures of its
+// methods and decorators. In torch those alone would take tens of megabytes, and be slow to poll.
+constexpr std::size_t entries_in_full = 20'000;
+constexpr int deepest_in_brief = 6;
+constexpr std::size_t widest_in_brief = 1000;
+// How far inside tuples and closures the walk looks for something that can change.
+constexpr int deepest_wrapper = 6;
+
+bool is_brief(const state_module& module) {
+    return !module.is_local && module.package->entries > entries_in_full;
+}
+
+bool is_code(PyObject* value) {
+    return value != nullptr && (PyFunction_Check(value) || PyType_Check(value));
+}
+
+bool is_wrapper(PyObject* value) {
+    return PyMethod_Check(value) || PyCFunction_Check(value) ||
+           Py_IS_TYPE(value, &PyProperty_Type) || Py_IS_TYPE(value, &PyClassMethod_Type) ||
+           Py_IS_TYPE(value, &PyStaticMethod_Type) ||
+           std::string_view(Py_TYPE(value)->tp_name) == "method-wrapper";
+}
+
+// Such a dict is a module's globals, or a namespace that exec has used.
+bool is_namespace(PyObject* value) {
+    static PyObject* const key = PyUnicode_InternFromString("__builtins__");
+    return PyDict_CheckExact(value) && PyDict_GetItem(value, key) != nullptr;
+}
+
+bool wraps_another(PyObject* function) {
+    static PyObject* const key = PyUnicode_InternFromString("__wrapped__");
+    PyObject* attributes = reinterpret_cast<PyFunctionObject*>(function)->func_dict;
+    return attributes != nullptr && PyDict_GetItem(attributes, key) != nullptr;
+}
+
+bool has_members(PyObject* object) {
+    return PyList_Check(object) || PyTuple_Check(object) || PySet_Check(object) || is_deque(object);
+}
+
+bool has_slots(PyTypeObject* type) {
+    for (; type != nullptr; type = type->tp_base) {
+        if (type->tp_members != nullptr && type->tp_members->name != nullptr) {
+            return true;
+        }
+    }
+    return false;
+}
+
+} // namespace
+
+void state_tracker::add_module(const py::str& name, PyObject* module, bool is_local) {
+    const auto text = to_bytes(name);
+    auto& added = m_modules.emplace_back();
+    added.name = name;
+    added.package = &m_packages[text.substr(0, text.find('.'))];
+    added.is_local = is_local;
+    added.is_machinery = !is_local && m_policy.is_machinery(name.ptr());
+    if (auto* earlier = std::exchange(m_modules_by_name[text], &added)) {
+        earlier->is_replaced = true;
+    }
+    state_node& root = *node_for(module, true);
+    root.module = &added;
+    root.is_root = true;
+}
+
+state_node* state_tracker::node_for(PyObject* object, bool may_be_weak) {
+    state_node* known = living_node(object);
+    if (known != nullptr && (known->module == nullptr || !known->module->is_replaced)) {
+        return known;
+    }
+    auto& node = m_nodes.emplace_back();
+    node.address = object;
+    node.is_dict = PyDict_Check(object);
+    node.checked_in = m_pass;
+    node.is_alive = true;
+    if (may_be_weak && PyType_SUPPORTS_WEAKREFS(Py_TYPE(object))) {
+        node.weak = py::reinterpret_steal<py::object>(PyWeakref_NewRef(object, nullptr));
+        if (!node.weak) {
+            throw py::error_already_set();
+        }
+    } else {
+        node.digest = digest_of(object);
+    }
+    m_nodes_by_address[object] = &node;
+    return &node;
+}
+
+identity state_tracker::key_identity(PyObject* key) {
+    if (key == nullptr || is_plain_key(key)) {
+        return identity::of_plain_key(key);
+    }
+    // A weak reference gives the key back, for a path or to tell a worker that it was removed.
+    const bool is_opaque = m_policy.treat(Py_TYPE(key)) == state_policy::treatment::opaque;
+    if (PyType_SUPPORTS_WEAKREFS(Py_TYPE(key)) && !is_opaque && !PyFrozenSet_Check(key)) {
+        return identity::of_node(node_for(key, true));
+    }
+    return identity::of_digest(key);
+}
+
+// A class or function is entered from its own package, so that its path starts there.
+bool state_tracker::belongs_elsewhere(PyObject* module_name) const {
+    if (module_name == nullptr || !PyUnicode_CheckExact(module_name)) {
+        return false;
+    }
+    const auto name = to_bytes(module_name);
+    const bool is_imported = PyDict_GetItem(PyImport_GetModuleDict(), module_name) != nullptr;
+    return is_imported && !m_modules_by_name.contains(name);
+}
+
+bool state_tracker::is_entered_function(const state_holder& parent, PyObject* value, int depth) {
+    const auto* function = reinterpret_cast<PyFunctionObject*>(value);
+    const state_module& module = *parent.owner->module;
+    if (belongs_elsewhere(function->func_module)) {
+        return false;
+    }
+    // Any function may be given an attribute, but for each method that would take much memory.
+    const bool is_global = parent.owner->is_root && depth == 0;
+    if (module.is_local || (is_global && !is_brief(module))) {
+        return true;
+    }
+    if (is_brief(module) && parent.how == access::attribute &&
+        PyType_Check(parent.owner->address)) {
+        return false;
+    }
+    const auto own_attributes = function->func_dict != nullptr ? size_of(function->func_dict) : 0;
+    return own_attributes > (wraps_another(value) ? 1 : 0) ||
+           has_changing_fields(parent, value, depth);
+}
+
+// Whether a function's defaults or its closure may change, or lead to something that may.
+bool state_tracker::has_changing_fields(const state_holder& parent, PyObject* function, int depth) {
+    if (is_brief(*parent.owner->module) && wraps_another(function)) {
+        return false;
+    }
+    std::vector<held> fields;
+    read_content(access::slot, function, fields);
+    return std::ranges::any_of(fields, [&](const held& field) {
+        // The dict of keyword defaults is the function's own, and counts as a tuple would.
+        if (!PyDict_CheckExact(field.value)) {
+            return is_entered(parent, field.value, depth + 1);
+        }
+        std::vector<held> defaults;
+        read_content(access::item, field.value, defaults);
+        return std::ranges::any_of(
+            defaults, [&](const held& each) { return is_entered(parent, each.value, depth + 2); });
+    });
+}
+
+// Whether the value may change, or leads to something that may. `depth` counts the immutable
+// wrappers between the parent and the value.
+bool state_tracker::is_entered(const state_holder& parent, PyObject* value, int depth) {
+    if (is_atom(value) || PyModule_Check(value) || PyFrozenSet_Check(value) ||
+        depth > deepest_wrapper) {
+        return false;
+    }
+    if (PyType_Check(value)) {
+        auto* type = reinterpret_cast<PyTypeObject*>(value);
+        return depth == 0 && PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) &&
+               !PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE) &&
+               !belongs_elsewhere(module_of_class(type));
+    }
+    if (parent.owner->module->is_machinery) {
+        return false;
+    }
+    if (PyFunction_Check(value)) {
+        return is_entered_function(parent, value, depth);
+    }
+    if (PyCell_Check(value)) {
+        // A cell with a function or a class is nearly always a decorator's, or super()'s.
+        return !is_brief(*parent.owner->module) || !is_code(PyCell_GET(value));
+    }
+    const bool is_tuple = PyTuple_Check(value) && Py_TYPE(value)->tp_dictoffset == 0;
+    if (is_tuple || is_wrapper(value)) {
+        if (size_of(value) > widest_installed) {
+            return false;
+        }
+        std::vector<held> content;
+        read_content(is_tuple ? access::members : access::slot, value, content);
+        return std::ranges::any_of(
+            content, [&](const held& inner) { return is_entered(parent, inner.value, depth + 1); });
+    }
+    return !is_namespace(value) && m_policy.treat(Py_TYPE(value)) != state_policy::treatment::leave;
+}
+
+state_entry state_tracker::record(state_holder& parent, const held& live) {
+    state_entry entry{key_identity(live.key), identity()};
+    PyObject* value = live.value;
+    const bool has_path = parent.how != access::members || !PyAnySet_Check(parent.owner->address);
+    const bool is_own = parent.how == access::attribute && m_policy.is_bookkeeping(live.key);
+    const bool is_wide = parent.how != access::attribute && parent.indexable > widest_in_brief;
+    const bool is_beyond =
+        is_brief(*parent.owner->module) && (is_wide || parent.owner->depth >= deepest_in_brief);
+    if (!has_path || is_own || is_beyond || !is_entered(parent, value, 0)) {
+        entry.value = identity::of_digest(value);
+        return entry;
+    }
+    // numpy refuses to resize an array, and torch to swap a tensor, that has a weak reference.
+    const bool is_opaque = m_policy.treat(Py_TYPE(value)) == state_policy::treatment::opaque;
+    state_node& node = *node_for(value, !is_opaque);
+    if (node.parents.empty() || node.parents.back() != &parent) {
+        node.parents.push_back(&parent);
+    }
+    if (node.module == nullptr) {
+        node.depth = static_cast<std::uint8_t>(std::min(parent.owner->depth + 1, UINT8_MAX));
+        enter(node, *parent.owner->module);
+    }
+    entry.value = identity::of_node(&node);
+    return entry;
+}
+
+void state_tracker::enter(state_node& node, state_module& module) {
+    node.module = &module;
+    PyObject* object = node.address;
+    if (PyType_Check(object)) {
+        add_holder(node, access::attribute);
+    } else if (PyFunction_Check(object)) {
+        add_holder(node, access::attribute);
+        if (module.is_local || has_changing_fields(m_holders.back(), object, 0)) {
+            add_holder(node, access::slot);
+        }
+    } else if (PyCell_Check(object)) {
+        add_holder(node, access::variable);
+    } else if (PyContextVar_CheckExact(object)) {
+        add_holder(node, access::context);
+    } else if (is_wrapper(object)) {
+        add_holder(node, access::slot);
+    } else {
+        enter_instance(node);
+    }
+}
+
+void state_tracker::enter_instance(state_node& node) {
+    PyObject* object = node.address;
+    PyTypeObject* type = Py_TYPE(object);
+    const state_module& module = *node.module;
+    const bool is_too_large =
+        size_of(object) > (module.is_local ? widest_local : widest_installed) ||
+        module.entries > (module.is_local ? most_entries_local : most_entries_installed);
+    if (is_too_large || m_policy.treat(type) == state_policy::treatment::opaque) {
+        module.package->opaque.push_back({&node, digest_of_memory(object)});
+        return;
+    }
+    if (PyDict_Check(object) || type == &PyDictProxy_Type) {
+        add_holder(node, access::item);
+    } else if (has_members(object)) {
+        add_holder(node, access::members);
+    } else if (is_lru_cache(object)) {
+        add_holder(node, access::cached);
+    }
+    if (type->tp_dictoffset != 0 || derives_from(type, "_thread._local")) {
+        add_holder(node, access::attribute);
+    }
+    if (has_slots(type) && !PyTuple_Check(object)) {
+        add_holder(node, access::slot);
+    }
+}
+
+void state_tracker::add_holder(state_node& node, access how) {
+    auto& holder = m_holders.emplace_back();
+    holder.owner = &node;
+    holder.how = how;
+    holder.is_by_thread =
+        how == access::context ||
+        (how == access::attribute && derives_from(Py_TYPE(node.address), "_thread._local"));
+    holder.checked_in = m_pass;
+    PyObject* container = container_of(holder);
+    holder.is_alive = container != nullptr;
+    holder.is_muted = container == nullptr;
+    if (container == nullptr) {
+        return;
+    }
+    const bool is_fixed = PyTuple_Check(container) || is_wrapper(container);
+    if (holder.has_dict() ? !dicts_report : !is_fixed) {
+        node.module->package->polled.push_back(&holder);
+    }
+    node.module->entries += size_of(container);
+    node.module->package->entries += size_of(container);
+    m_unentered.push_back({&holder, py::reinterpret_borrow<py::object>(container)});
+}
+
+// The walk is breadth first, so that an object gets its shortest path.
+void state_tracker::descend() {
+    std::vector<held> live;
+    for (; !m_unentered.empty(); m_unentered.pop_front()) {
+        state_holder& holder = *m_unentered.front().holder;
+        PyObject* container = m_unentered.front().container.ptr();
+        read_content(holder.how, container, live);
+        holder.version = holder.has_dict() ? version_of(container) : 0;
+        holder.indexable = static_cast<std::uint32_t>(live.size());
+        holder.baseline.reserve(live.size());
+        for (const held& entry : live) {
+            holder.baseline.push_back(record(holder, entry));
+        }
+    }
+}
+
+py::list state_tracker::absorb(const py::list& modules, const packages& polled) {
+    py::list effects;
+    if (m_is_busy || m_is_closed) {
+        return effects;
+    }
+    const pass running(*this, true);
+    choose_polled(polled);
+    std::vector<state_node*> roots;
+    for (const auto& each : modules) {
+        const auto [name, module, is_local] = each.cast<std::tuple<py::str, py::object, bool>>();
+        const state_node* known = living_node(module.ptr());
+        if (known == nullptr || !known->is_root || known->module->is_replaced) {
+            add_module(name, module.ptr(), is_local);
+            roots.push_back(living_node(module.ptr()));
+        }
+    }
+    // New modules come first: an object that one of them has registered elsewhere is theirs.
+    for (state_node* root : roots) {
+        add_holder(*root, access::attribute);
+        descend();
+    }
+    compare_all();
+    descend();
+    for (const auto& [holder, key, is_new] : std::exchange(m_amended, {})) {
+        if (const py::object path = path_to(*holder->owner); !path.is_none()) {
+            effects.append(py::make_tuple(path[py::int_(0)], path[py::int_(1)],
+                                          name_of(holder->how), key, is_new));
+        }
+    }
+    return effects;
+}
+
+} // namespace xspawn::python

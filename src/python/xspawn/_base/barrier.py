@@ -1,0 +1,68 @@
+"""The one barrier between xspawn's bookkeeping and the user's code.
+
+Whatever watches cells, statements and imports runs behind it. An exception there is a fault of
+xspawn's. It is reported once, never reaches the cell, and makes later hand-overs say what workers
+may be missing.
+"""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from typing import ParamSpec
+
+from xspawn._base import notices
+
+_Arguments = ParamSpec("_Arguments")
+
+_losses: dict[str, None] = {}
+
+
+def _report(error: Exception, loss: str) -> None:
+    innermost = error.__traceback__
+    while innermost is not None and innermost.tb_next is not None:
+        innermost = innermost.tb_next
+    place = ""
+    if innermost is not None:
+        file = os.path.basename(innermost.tb_frame.f_code.co_filename)
+        place = f" at {file}, line {innermost.tb_lineno}"
+    # The exception's own text is not asked for, unless it is plain: its class may be the user's.
+    detail = "".join(f": {each}" for each in error.args[:1] if type(each) is str)
+    notices.warn_once(
+        f"bookkeeping {loss}",
+        f"a fault of xspawn's own, which has not affected this cell: {type(error).__name__}{place}"
+        f"{detail}. Please report it.",
+    )
+
+
+def guarded(loss: str) -> Callable[[Callable[_Arguments, object]], Callable[_Arguments, None]]:
+    """Put a function behind the barrier.
+
+    Args:
+        loss: What workers may be missing if the function fails, or an empty string for nothing.
+    """
+
+    def guard(function: Callable[_Arguments, object]) -> Callable[_Arguments, None]:
+        @functools.wraps(function)
+        def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
+            try:
+                function(*args, **kwargs)
+            except Exception as error:
+                if loss not in _losses:
+                    _losses[loss] = None
+                    with contextlib.suppress(Exception):
+                        _report(error, loss)
+
+        return run
+
+    return guard
+
+
+def warn_of_losses(cell: int) -> None:
+    """At a hand-over, say once in each cell what an earlier fault may have cost."""
+    if losses := [loss for loss in _losses if loss]:
+        notices.warn_once(
+            f"bookkeeping losses {cell}",
+            f"after an earlier fault of xspawn's, workers may be missing {'; and '.join(losses)}. "
+            "Restart the kernel to be sure.",
+        )

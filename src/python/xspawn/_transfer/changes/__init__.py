@@ -1,0 +1,1 @@
+"""The one answer to whether a value has changed, and what is spared by it."""

@@ -1,0 +1,113 @@
+"""Packed values, and those of them that are kept between hand-overs since packing them is slow."""
+
+import sys
+from typing import Any
+
+from xspawn import _core
+from xspawn._os.this import system
+from xspawn._transfer.changes import fingerprints
+from xspawn._transfer.definitions import parts
+from xspawn._transfer.definitions.packing import PackedValue, Packer
+from xspawn._transfer.model import registry
+from xspawn._transfer.model.manifest import Key
+
+ROOT = -1  # As an index into a packed value's memo: the value itself.
+_SMALLEST_STREAM, _MOST = 64 * 1024, 16
+
+
+class Entry:
+    """A packed value, and the packer that knows which objects are in it."""
+
+    def __init__(self, value: object, packed: PackedValue, packer: Packer | None = None) -> None:
+        self.value, self.packed, self.packer = value, packed, packer
+        self.claims: _core.Claims | None = None
+        self.walk: _core.Walk | None = None  # Of a value that forks have, and that is not packed.
+        self.part: parts.Part | None = None
+        self.fingerprint: int | None = None
+        self.size = _size_of(value)
+        self.found_in = ""  # The global that last led to a part.
+
+    def index_of(self, obj: object) -> int | None:
+        if obj is self.value:
+            return ROOT
+        return self.packer.index_of(obj) if self.packer else None
+
+    def holds(self, obj: object) -> bool:
+        if self.walk:
+            return self.walk.has_met(obj)
+        if self.fingerprint is not None and self.claims:
+            return obj is self.value or self.claims.has(obj)
+        return self.index_of(obj) is not None
+
+    def __del__(self) -> None:
+        # In this order, so that the claims can tell which objects only the packer kept alive.
+        self.packer = None
+        self.claims = None
+
+
+def _size_of(value: Any) -> int:
+    return len(value) if type(value) in (list, dict, set) else 0
+
+
+entries: dict[Key, Entry] = {}  # The last used is last.
+_inherited: list[object] = []
+
+
+def _after_fork() -> None:
+    _inherited.append(entries.copy())  # To free them would be to copy their pages.
+    entries.clear()
+
+
+system.after_fork(_after_fork)
+
+
+def offer(key: Key, entry: Entry) -> None:
+    packed = entry.packed
+    # A lone array's stored copy is kept anyway: see buffers.py.
+    is_costly = packed.stream_size >= _SMALLEST_STREAM or (entry.part and packed.buffers)
+    if not is_costly or not entry.claims:
+        return
+    if packed.shared or packed.descriptors or packed.problems or packed.addresses:
+        return
+    entry.fingerprint = fingerprints.of(entry.value)
+    if entry.fingerprint is not None:
+        entry.claims.seal()
+        for other in [other for other, each in entries.items() if _is_only_ours(each)]:
+            del entries[other]
+        entries[key] = entry
+        while len(entries) > _MOST:
+            del entries[next(iter(entries))]
+
+
+def _is_only_ours(entry: Entry) -> bool:
+    # The entry's, the part's, the memo's, the claims' and the argument's.
+    return sys.getrefcount(entry.value) <= 4 + (entry.part is not None)
+
+
+def unchanged(key: Key, value: object) -> Entry | None:
+    entry = entries.pop(key, None)
+    if entry and entry.value is value and entry.fingerprint == fingerprints.of(value):
+        entries[key] = entry
+        return entry
+    return None
+
+
+def _is_in_use(key: Key, entry: Entry, names: dict[str, object]) -> bool:
+    if entry.size != _size_of(entry.value) or _is_only_ours(entry):
+        return False
+    if entry.part is None:
+        record = registry.by_uid.get(key[0])
+        if record is None or (holder := record.target()) is None:
+            return False
+        return record.kind.read(holder, key[1]) is entry.value
+    for name in [entry.found_in, *reversed(names)]:
+        if name in names and name[:1] != "_" and parts.is_near(entry.value, names[name]):
+            entry.found_in = name
+            return True
+    return False
+
+
+def release_unused(names: dict[str, object]) -> None:
+    """Between statements. `names` are the notebook's globals."""
+    for key in [key for key, entry in entries.items() if not _is_in_use(key, entry, names)]:
+        del entries[key]

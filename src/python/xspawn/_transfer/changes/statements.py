@@ -1,0 +1,258 @@
+"""What the text of a statement or function shows: its calls, and what it stores to."""
+
+import ast
+import functools
+import linecache
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from xspawn._base import imports
+from xspawn._transfer.model import paths
+from xspawn._transfer.model.registry import ABSENT
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+# What these are given runs in a worker.
+_HAND_OVERS = frozenset(
+    [
+        "submit",
+        "apply_async",
+        "map_async",
+        "imap",
+        "imap_unordered",
+        "starmap",
+        "starmap_async",
+        "Process",
+        "Pool",
+        "launch",
+        "ProcessPoolExecutor",
+        "spawn",
+        "notebook_launcher",
+        "explain",
+        "extract",
+        "export",
+    ]
+)
+_MOST_HELPERS = 300
+# Methods by which the built-in containers change.
+MUTATORS = frozenset(
+    "append appendleft extend insert add update setdefault pop popitem popleft remove discard "
+    "clear sort reverse".split()
+)
+
+
+class Chain(NamedTuple):
+    """`a.b()[0]`. A step is "property", "item", "call" if it has no arguments, or "unknown"."""
+
+    root: str
+    steps: paths.Steps
+    line: int
+
+    @property
+    def name(self) -> str:
+        return self.root if not self.steps else str(self.steps[-1][1] or "")
+
+
+def chain_of(node: ast.AST) -> Chain:
+    steps: list[paths.Step] = []
+    line = getattr(node, "lineno", 0)
+    while True:
+        match node:
+            case ast.Attribute(value=node, attr=name):
+                steps.append(("property", name))
+            case ast.Subscript(value=node, slice=index):
+                steps.append(
+                    ("item", index.value) if type(index) is ast.Constant else ("unknown", None)
+                )
+            case ast.Call(func=node, args=args, keywords=keywords):
+                steps.append(("unknown" if args or keywords else "call", None))
+            case _:
+                return Chain(getattr(node, "id", ""), tuple(reversed(steps)), line)
+
+
+class Facts:
+    """Of the code that runs when these nodes do, which leaves out the bodies of functions."""
+
+    def __init__(self, nodes: Iterable[ast.AST], file: str) -> None:
+        self.file = file
+        self.calls: list[Chain] = []
+        self.stores: list[Chain] = []
+        self.exposed: list[Chain] = []  # Whatever it could change in place.
+        self.names: set[str] = set()
+        self.imported: dict[str, str] = {}  # By name, what it imports.
+        # This does not recurse, since a sum of a thousand terms is that deep.
+        self._pending = list(nodes)[::-1]
+        while self._pending:
+            self._visit(self._pending.pop())
+
+    def _add(self, nodes: Iterable[ast.AST]) -> None:
+        self._pending += list(nodes)[::-1]
+
+    def _visit(self, node: ast.AST) -> None:
+        match node:
+            case ast.Name(id=name):
+                self.names.add(name)
+                return
+            case ast.Call():
+                self._visit_call(node)
+                return
+            case ast.Import(names=aliases):
+                for alias in aliases:
+                    top = alias.name.partition(".")[0]
+                    self.imported[alias.asname or top] = alias.name if alias.asname else top
+            case ast.ImportFrom(module=module, names=aliases, level=0):
+                self.imported.update((a.asname or a.name, f"{module}.{a.name}") for a in aliases)
+            case ast.AugAssign(target=target):
+                self.exposed.append(chain_of(target))
+            case (
+                ast.Attribute(ctx=ast.Store() | ast.Del())
+                | ast.Subscript(ctx=ast.Store() | ast.Del())
+            ):
+                self.stores.append(chain_of(node))
+                self.exposed.append(chain_of(node.value))
+        for decorator in getattr(node, "decorator_list", ()):
+            if type(decorator) is not ast.Call:
+                self.calls.append(chain_of(decorator))
+        if isinstance(node, ast.Lambda):
+            self._add([node.body])
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            self._add(node.decorator_list)
+        else:
+            self._add(ast.iter_child_nodes(node))
+
+    def _visit_call(self, node: ast.Call) -> None:
+        callee = chain_of(node.func)
+        self.calls.append(callee)
+        arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+        match node:
+            case ast.Call(ast.Name("setattr" | "delattr"), [holder, name, *_]):
+                known = type(name) is ast.Constant and type(name.value) is str
+                step = ("property", ast.literal_eval(name)) if known else ("unknown", None)
+                root, steps, line = chain_of(holder)
+                self.stores.append(Chain(root, (*steps, step), line))
+        is_pools = callee.name in ("map", "apply") and "pool" in callee.root.lower()
+        if callee.name in _HAND_OVERS or is_pools:
+            arguments = [each for each in arguments if type(each) not in (ast.Name, ast.Lambda)]
+        elif callee.steps or callee.root not in ("len", "print", "range", "enumerate", "zip"):
+            self.exposed += [chain_of(each) for each in (node.func, *arguments)]
+        self._add([node.func, *arguments])
+
+
+@functools.lru_cache(maxsize=64)
+def _functions_in(source: str) -> dict[int, list[ast.AST]]:
+    """The body of each, by its first line."""
+    try:
+        nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, _FUNCTIONS)]
+    except (SyntaxError, ValueError, RecursionError):
+        return {}
+    bodies: dict[int, list[ast.AST]] = {}
+    for node in nodes:
+        first = [*getattr(node, "decorator_list", ()), node][0].lineno
+        body: Any = node.body
+        bodies.setdefault(first, []).extend(body if type(body) is list else [body])
+    return bodies
+
+
+def _statements_of(code: types.CodeType, source: str) -> list[ast.AST]:
+    """IPython compiles each statement of a cell by itself."""
+    lines = [line for _, _, line in code.co_lines() if line]
+    try:
+        body = ast.parse(source).body if lines else []
+    except (SyntaxError, ValueError, RecursionError):
+        return []
+    return [n for n in body if n.lineno <= max(lines) and min(lines) <= (n.end_lineno or 0)]
+
+
+def body_of(code: types.CodeType) -> list[ast.AST]:
+    source = "".join(linecache.getlines(code.co_filename))
+    if code.co_name == "<module>":
+        return _statements_of(code, source)
+    return _functions_in(source).get(code.co_firstlineno, [])
+
+
+@functools.lru_cache(maxsize=2048)
+def _facts_of(code: types.CodeType, file: str) -> Facts:
+    return Facts(body_of(code), file)
+
+
+def facts_of(code: types.CodeType) -> Facts:
+    return _facts_of(code, code.co_filename)  # Code from two files can be equal.
+
+
+def users_frames() -> Iterator[types.FrameType]:
+    frame = sys._getframe().f_back
+    while frame:
+        if imports.is_users(frame.f_globals):
+            yield frame
+        frame = frame.f_back
+
+
+Scoped = tuple[Facts, dict[str, Any]]  # With its globals.
+
+
+def _own(obj: object) -> dict[str, Any]:
+    try:
+        return paths.attributes_of(obj)
+    except (AttributeError, TypeError):
+        return {}
+
+
+def _peek(obj: Any, name: str) -> Any:
+    """getattr, as far as it goes without running code."""
+    holders = obj.__mro__ if issubclass(type(obj), type) else (obj, *type(obj).__mro__)
+    found = next((_own(each)[name] for each in holders if name in _own(each)), ABSENT)
+    return found.__func__ if type(found) in (classmethod, staticmethod) else found
+
+
+def resolve(chain: Chain, facts: Facts, *scopes: dict[str, Any]) -> list[Any]:
+    """The object at the root and after each step, for as long as that is plain to see."""
+    obj = next((scope[chain.root] for scope in scopes if chain.root in scope), ABSENT)
+    if dotted := facts.imported.get(chain.root):
+        module, _, name = dotted.rpartition(".")
+        obj = sys.modules.get(dotted) or _peek(sys.modules.get(module), name)
+    objects = []
+    for how, key in (*chain.steps, ("", None)):
+        if obj is ABSENT:
+            break
+        objects.append(obj)
+        if how == "item" and type(obj) is dict:
+            obj = obj.get(key, ABSENT)
+        elif how == "item" and type(obj) in (list, tuple) and type(key) is int:
+            obj = paths.read(obj, "members", key)
+        else:
+            obj = _peek(obj, key) if how == "property" else ABSENT
+    return objects
+
+
+def users_functions(obj: Any) -> Iterator[types.FunctionType]:
+    """Those of the notebook or a local module that using this object may run."""
+    if type(obj) is types.FunctionType:
+        if imports.is_users(obj.__globals__):
+            yield obj
+        if type(inner := vars(obj).get("__wrapped__")) is types.FunctionType:
+            yield from users_functions(inner)
+        return
+    for cls in (obj if issubclass(type(obj), type) else type(obj)).__mro__:
+        if not imports.is_installed(str(vars(cls).get("__module__", "builtins"))):
+            for member in list(vars(cls).values()):
+                is_wrapped = type(member) in (classmethod, staticmethod)
+                if type(member := member.__func__ if is_wrapped else member) is types.FunctionType:
+                    yield from users_functions(member)
+
+
+def with_helpers(start: Iterable[Scoped]) -> list[Scoped]:
+    """These, and the user's functions that they may call."""
+    found, seen = list(start), set()
+    for facts, scope in found:
+        if not facts.calls or len(found) > _MOST_HELPERS:
+            continue
+        mentioned = [scope[name] for name in facts.names if name in scope]
+        for call in facts.calls:
+            if call.root in facts.imported or imports.is_local(scope.get(call.root)):
+                mentioned += resolve(call, facts, scope)[-1:]
+        for function in (each for obj in mentioned for each in users_functions(obj)):
+            if id(function.__code__) not in seen:
+                seen.add(id(function.__code__))
+                found.append((facts_of(function.__code__), function.__globals__))
+    return found

@@ -1,0 +1,440 @@
+"""Which objects are definitions, and how each kind but classes is taken apart and rebuilt."""
+
+import builtins
+import contextvars
+import functools
+import importlib
+import marshal
+import sys
+import types
+import typing
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from xspawn._base import imports, roles
+from xspawn._stored import stored
+from xspawn._transfer.model import annotations, registry
+from xspawn._transfer.model.classes import CLASS, class_with_dict, is_python_class, real_dict
+from xspawn._transfer.model.registry import ABSENT, Kind, Recipe, Record
+from xspawn._transfer.values import reducers
+
+
+def _store(mapping: dict[str, Any], name: str, value: object) -> None:
+    if value is ABSENT:
+        mapping.pop(name, None)
+    else:
+        mapping[name] = value
+
+
+@stored
+def _new_namespace(name: str) -> dict[str, Any]:
+    return {"__name__": name, "__builtins__": builtins}
+
+
+modules_put: dict[str, None] = {}  # The names that a cell has itself put in sys.modules.
+_modules: dict[int, types.ModuleType] = {}  # By the address of their globals.
+
+
+@stored
+def _new_module_scope(name: str) -> dict[str, Any]:
+    module = types.ModuleType(name)
+    _modules[id(vars(module))] = module
+    return vars(module)
+
+
+@stored
+def _module_with(scope: dict[str, Any]) -> types.ModuleType:
+    return _modules[id(scope)]
+
+
+def reduce_made_module(module: types.ModuleType) -> reducers.Reduced:
+    return _module_with, (namespace_record(vars(module)),)
+
+
+class _Namespace(Kind):
+    """The notebook's globals, or those of a script, of exec or of a module made by hand."""
+
+    def recipe(self, obj: dict[str, Any]) -> Recipe:
+        if "__spec__" in obj and obj.get("__name__") not in ("__main__", None):
+            return _new_module_scope, (obj.get("__name__"),)
+        return _new_namespace, (obj.get("__name__"),)
+
+    def names(self, obj: dict[str, Any]) -> None:
+        return None
+
+    def read(self, obj: dict[str, Any], name: str) -> Any:
+        return obj.get(name, ABSENT)
+
+    def write(self, obj: dict[str, Any], name: str, value: object) -> None:
+        _store(obj, name, value)
+
+    def title(self, record: Record, name: str) -> str:
+        return name
+
+
+class _Start(_Namespace):
+    """Its one binding is a process that is being started."""
+
+    volatile = True
+
+    def is_argument(self, name: str) -> bool:
+        return True
+
+    def title(self, record: Record, name: str) -> str:
+        return "an argument"
+
+
+class _FreeVariable(Kind):
+    """Its binding is "content", or else "class" where the content is a class's own dict."""
+
+    def recipe(self, obj: types.CellType) -> Recipe:
+        return _new_variable, ()
+
+    def names(self, obj: types.CellType) -> Iterable[str]:
+        return ("class",) if self.read(obj, "class") is not None else ("content",)
+
+    def read(self, obj: types.CellType, name: str) -> Any:
+        try:
+            content = obj.cell_contents
+        except ValueError:
+            content = ABSENT
+        return class_with_dict(content) if name == "class" else content
+
+    def write(self, obj: types.CellType, name: str, value: object) -> None:
+        obj.cell_contents = (
+            real_dict(value) if name == "class" and isinstance(value, type) else value
+        )
+        if value is ABSENT:
+            del obj.cell_contents
+
+    def title(self, record: Record, name: str) -> str:
+        return record.name
+
+
+@stored
+def _new_variable() -> types.CellType:
+    return types.CellType()
+
+
+class Closures:
+    """Finds a free variable through the functions that use it: it has no weak references."""
+
+    def __init__(self, variable: types.CellType) -> None:
+        self._until_used: types.CellType | None = variable
+        self._users: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+    def add(self, function: types.FunctionType, index: int) -> None:
+        self._users[function] = index
+        self._until_used = None
+
+    def __call__(self) -> types.CellType | None:
+        for function, index in self._users.items():
+            return typing.cast(types.CellType, function.__closure__[index])
+        return self._until_used
+
+
+class _WithAttributes(Kind):
+    """Bindings are the instance's own attributes, but for those that its recipe makes."""
+
+    made_anew: tuple[str, ...] = ()
+
+    def names(self, obj: Any) -> list[str]:
+        return [name for name in getattr(obj, "__dict__", ()) if name not in self.made_anew]
+
+    def read(self, obj: Any, name: str) -> Any:
+        return vars(obj).get(name, ABSENT)
+
+    def write(self, obj: Any, name: str, value: object) -> None:
+        _store(vars(obj), name, value)
+
+
+@stored
+def _new_function(
+    code: bytes, scope: dict[str, Any] | str, variables: tuple[types.CellType, ...], *titles: str
+) -> types.FunctionType:
+    if isinstance(scope, str):
+        scope = vars(importlib.import_module(scope))
+    function = types.FunctionType(marshal.loads(code), scope, closure=variables or None)
+    function.__name__, function.__qualname__, function.__module__, function.__doc__ = titles
+    return function
+
+
+class _Function(_WithAttributes):
+    slots: tuple[str, ...] = (
+        "__defaults__",
+        "__kwdefaults__",
+        "__annotations__",
+        "__type_params__",
+    )
+    slots += ("__annotate__",) if annotations.ARE_LAZY else ()
+
+    def recipe(self, obj: types.FunctionType) -> Recipe:
+        scope = module_of(obj.__globals__) or namespace_record(obj.__globals__)
+        titles = obj.__name__, obj.__qualname__, obj.__module__, obj.__doc__
+        variables = tuple(record_of(obj, self).variables)
+        return _new_function, (marshal.dumps(obj.__code__), scope, variables, *titles)
+
+    def names(self, obj: types.FunctionType) -> list[str]:
+        filled = [name for name in self.slots if self.read(obj, name)]
+        return filled + [name for name in vars(obj) if name not in self.slots]
+
+    def read(self, obj: types.FunctionType, name: str) -> Any:
+        if name not in self.slots:
+            return super().read(obj, name)
+        if name == "__annotations__":
+            return annotations.evaluated(obj)
+        # Setting either of the two drops the other, so only one travels.
+        if name == "__annotate__" and annotations.evaluated(obj) is not None:
+            return None
+        return getattr(obj, name, None)
+
+    def write(self, obj: types.FunctionType, name: str, value: object) -> None:
+        if name not in self.slots:
+            super().write(obj, name, value)
+        elif value is not ABSENT:
+            setattr(obj, name, value)
+        elif name != "__type_params__" and self.read(obj, name):
+            setattr(obj, name, None)
+
+
+@stored
+def _new_cached(function: Any, maxsize: int | None, typed: bool) -> object:
+    return functools.lru_cache(maxsize, typed)(function)
+
+
+class _Cached(_WithAttributes):
+    """functools.lru_cache. The entries are out of reach, so a worker's cache starts empty."""
+
+    made_anew = ("cache_parameters", "__wrapped__")
+
+    def recipe(self, obj: Any) -> Recipe:
+        parameters = obj.cache_parameters()
+        return _new_cached, (obj.__wrapped__, parameters["maxsize"], parameters["typed"])
+
+
+class _Dispatcher(_WithAttributes):
+    """functools.singledispatch. Overloads are registered again, which clears its cache."""
+
+    volatile = True
+    made_anew = ("register", "dispatch", "_clear_cache", "__wrapped__")
+
+    def recipe(self, obj: Any) -> Recipe:
+        return functools.singledispatch, (obj.__wrapped__,)
+
+    def read(self, obj: Any, name: str) -> Any:
+        return list(obj.registry.items()) if name == "registry" else super().read(obj, name)
+
+    def write(self, obj: Any, name: str, value: Any) -> None:
+        if name != "registry":
+            super().write(obj, name, value)
+            return
+        for accepted, overload in value:
+            obj.register(accepted, overload)
+
+
+@stored
+def _new_type_form(form: Any, module: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    # These take their __module__ from the globals of their caller.
+    return eval("form(*args, **kwargs)", {"__name__": module, **locals()})
+
+
+class _TypeForm(Kind):
+    """TypeVar, NewType and their like, which pickle would look up by name."""
+
+    def recipe(self, obj: Any) -> Recipe:
+        args = [obj.__name__, *getattr(obj, "__constraints__", ())]
+        args += [
+            getattr(obj, name) for name in ("__supertype__", "__value__") if hasattr(obj, name)
+        ]
+        options = ("bound", "covariant", "contravariant", "infer_variance", "type_params")
+        kwargs = {name: value for name in options if (value := getattr(obj, f"__{name}__", None))}
+        if hasattr(obj, "has_default") and obj.has_default():
+            kwargs["default"] = obj.__default__
+        return _new_type_form, (type(obj), obj.__module__, tuple(args), kwargs)
+
+
+_alias_values: dict[object, dict[str, Any]] = {}
+
+
+@stored
+def _new_alias(name: str, module: str) -> object:
+    scope: dict[str, Any] = {"__name__": module}
+    exec(f"type {name} = __value__", scope)
+    _alias_values[scope[name]] = scope
+    return scope[name]
+
+
+class _Alias(Kind):
+    """A `type` statement without parameters, which may well refer to itself."""
+
+    def recipe(self, obj: Any) -> Recipe:
+        return _new_alias, (obj.__name__, obj.__module__)
+
+    def names(self, obj: Any) -> Iterable[str]:
+        try:
+            return () if obj.__value__ is ABSENT else ("__value__",)
+        except NameError:
+            return ()
+
+    def read(self, obj: Any, name: str) -> Any:
+        return obj.__value__
+
+    def write(self, obj: Any, name: str, value: object) -> None:
+        _store(_alias_values[obj], name, value)
+
+
+@stored
+def _new_context_variable(name: str, *default: object) -> contextvars.ContextVar[Any]:
+    return contextvars.ContextVar(name, **dict(zip(["default"], default, strict=False)))
+
+
+class _ContextVariable(Kind):
+    def recipe(self, obj: Any) -> Recipe:
+        try:
+            return _new_context_variable, (obj.name, contextvars.Context().run(obj.get))
+        except LookupError:
+            return _new_context_variable, (obj.name,)
+
+    def names(self, obj: Any) -> Iterable[str]:
+        return () if obj.get(ABSENT) is ABSENT else ("value",)
+
+    def read(self, obj: Any, name: str) -> Any:
+        return obj.get(ABSENT)
+
+    def write(self, obj: Any, name: str, value: object) -> None:
+        if value is not ABSENT:
+            _first_tokens.setdefault(obj, obj.set(value))
+        elif obj in _first_tokens:
+            obj.reset(_first_tokens.pop(obj))
+
+
+_first_tokens: dict[object, contextvars.Token[Any]] = {}
+
+
+class _Sentinel(Kind):
+    def recipe(self, obj: object) -> Recipe:
+        return object, ()
+
+
+NAMESPACE, FREE_VARIABLE, FUNCTION, SENTINEL = (
+    _Namespace(),
+    _FreeVariable(),
+    _Function(),
+    _Sentinel(),
+)
+_CACHED, _DISPATCHER, _TYPE_FORM, _ALIAS = _Cached(), _Dispatcher(), _TypeForm(), _Alias()
+_CONTEXT_VARIABLE, START = _ContextVariable(), _Start()
+# Manifests store these names.
+BY_NAME: dict[str, Kind] = {
+    **{"_Namespace": NAMESPACE, "_Cell": FREE_VARIABLE, "_Function": FUNCTION, "_Class": CLASS},
+    **{"_Sentinel": SENTINEL, "_Cached": _CACHED, "_Dispatcher": _DISPATCHER},
+    **{"_TypeForm": _TYPE_FORM, "_Alias": _ALIAS, "_ContextVariable": _CONTEXT_VARIABLE},
+    "_Start": START,
+}
+NAMES = {kind: name for name, kind in BY_NAME.items()}
+_DISPATCHER_CODE = functools.singledispatch(id).__code__  # type: ignore[attr-defined]
+_FOUND_BY_NAME: dict[type, Kind] = {
+    type(functools.lru_cache(id)): _CACHED,
+    **{
+        getattr(typing, name): _TYPE_FORM
+        for name in ("TypeVar", "ParamSpec", "TypeVarTuple", "NewType", "TypeAliasType")
+        if hasattr(typing, name)
+    },
+}
+
+
+def module_of(scope: dict[str, Any]) -> str | None:
+    """The importable module whose globals these are."""
+    name = scope.get("__name__")
+    if not isinstance(name, str) or name == "__main__" or "__file__" not in scope:
+        return name if name in sys.builtin_module_names else None
+    return name if getattr(sys.modules.get(name), "__dict__", None) is scope else None
+
+
+def name_of(obj: Any) -> str:
+    name = obj.name if type(obj) is contextvars.ContextVar else getattr(obj, "__qualname__", None)
+    return str(name or getattr(obj, "__name__", "object()"))
+
+
+def is_found_by_name(obj: Any) -> bool:
+    """Whether plain pickle could find it in this process."""
+    try:
+        module, path = sys.modules[obj.__module__], name_of(obj).split(".")
+        first = vars(module)[path[0]] if obj.__module__ == "__main__" else getattr(module, path[0])
+        return functools.reduce(getattr, path[1:], first) is obj
+    except (KeyError, AttributeError, TypeError):
+        return False
+
+
+def is_made(module: object) -> bool:
+    """Whether a cell has made this module by hand, and put it in sys.modules."""
+    is_put = any(sys.modules.get(name) is module for name in modules_put)
+    return is_put and not (imports.file_of(module) or getattr(module, "__spec__", None))
+
+
+def _is_importable(obj: Any) -> bool:
+    module = getattr(obj, "__module__", None)
+    if module == "__main__" or not is_found_by_name(obj) or is_made(sys.modules[str(module)]):
+        return False
+    return not reducers.replaced or (module, name_of(obj)) not in reducers.replaced
+
+
+def kind_of(obj: Any) -> Kind | None:
+    """The kind of a definition that another process cannot simply import."""
+    if type(obj) is types.FunctionType:
+        # One that a cell wrapped and put in a module has a library's name, but not its globals.
+        if _is_importable(obj) and obj.__globals__.get("__name__") != "__main__":
+            return None
+        return _DISPATCHER if obj.__code__ is _DISPATCHER_CODE else FUNCTION
+    if issubclass(type(obj), type):
+        return CLASS if not _is_importable(obj) and is_python_class(obj) else None
+    if type(obj) is contextvars.ContextVar:
+        return None if reducers.reduce_singleton(obj) else _CONTEXT_VARIABLE
+    kind = _FOUND_BY_NAME.get(type(obj))
+    if kind is None or _is_importable(obj):
+        return None
+    return _ALIAS if type(obj).__name__ == "TypeAliasType" and not obj.__type_params__ else kind
+
+
+def namespace_record(scope: dict[str, Any]) -> Record:
+    return registry.find(scope) or registry.add(scope, NAMESPACE, "globals")
+
+
+def enter(obj: Any, kind: Kind, name: str, uid: str | None = None) -> Record:
+    """Record a definition that is new to this process, with its free variables."""
+    record = registry.add(obj, kind, name, uid, Closures(obj) if kind is FREE_VARIABLE else None)
+    if kind is FUNCTION:
+        record.code = obj.__code__
+        for index, variable in enumerate(obj.__closure__ or ()):
+            shared = registry.find(variable) or enter(
+                variable, FREE_VARIABLE, obj.__code__.co_freevars[index]
+            )
+            typing.cast(Closures, shared.target).add(obj, index)
+            record.variables.append(shared)
+    return record
+
+
+def record_of(obj: Any, kind: Kind) -> Record:
+    record = registry.find(obj)
+    # With other code, as after %autoreload, it is another function.
+    if record is None or (kind is FUNCTION and record.code is not obj.__code__):
+        record = enter(obj, kind, name_of(obj))
+        if roles.is_host() and (kind is CLASS or is_found_by_name(obj)):
+            record.rooted = True
+    return record
+
+
+# By a function's file and line in an extracted module, the file of its cell.
+cell_files: dict[tuple[str, int], str] = {}
+
+
+def relocate(code: types.CodeType, file: str, shift: int) -> types.CodeType:
+    """Point code, and the code inside it, at its text in an extracted module."""
+    constants = tuple(
+        relocate(item, file, shift) if isinstance(item, types.CodeType) else item
+        for item in code.co_consts
+    )
+    first = code.co_firstlineno + shift
+    cell_files[file, first] = code.co_filename
+    return code.replace(co_filename=file, co_firstlineno=first, co_consts=constants)

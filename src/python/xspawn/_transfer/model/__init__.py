@@ -1,0 +1,1 @@
+"""What a definition, a binding, a path and a manifest are."""

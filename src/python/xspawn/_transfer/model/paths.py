@@ -1,0 +1,174 @@
+"""Paths from a module to an object inside it, which any process can follow in its own copy.
+
+A path leads through a module as its import left it. So a process that has changed a place on behalf
+of its owner remembers what stood there, and follows a path through that.
+"""
+
+import _thread
+import gc
+import importlib
+import sys
+import types
+from typing import Any
+
+from xspawn import _core
+from xspawn._stored import stored
+from xspawn._transfer.model import classes
+from xspawn._transfer.model.registry import ABSENT
+
+# How to go on, and by which key. Besides the tracker's ways (`access` in state_holders.hpp) there
+# are "property" for getattr, and "call".
+Step = tuple[str, Any]
+Steps = tuple[Step, ...]
+
+# In a packed value, the holder of the objects that are referred to by their paths.
+HOLDER = "", "modules"
+# A fork has this as the original of a place that its owner had changed, if it cannot tell what
+# stood there.
+UNKNOWN = object()
+# By an object's address and a step from it: the object, and what the step led to at first.
+_originals: dict[tuple[int, str, object], tuple[object, Any]] = {}
+
+
+def attributes_of(obj: Any) -> dict[str, Any]:
+    """Return an object's own attributes, without asking its class for them."""
+    if issubclass(type(obj), type):
+        return classes.real_dict(obj)
+    is_local = issubclass(type(obj), _thread._local)
+    base: Any = _thread._local if is_local else object
+    found: dict[str, Any] = base.__getattribute__(obj, "__dict__")
+    return found
+
+
+def items_of(obj: Any) -> Any:
+    """Return the dict behind a mappingproxy, or else the object itself."""
+    return gc.get_referents(obj)[0] if type(obj) is types.MappingProxyType else obj
+
+
+def home_of(obj: Any) -> str:
+    """Return the name of the module that defines an object, or its class."""
+    cls = type(obj)
+    if issubclass(cls, types.ModuleType):
+        return str(attributes_of(obj).get("__name__"))
+    if cls is types.MethodType:
+        return home_of(obj.__func__)
+    if cls is types.FunctionType:
+        inner = vars(obj).get("__wrapped__")
+        return home_of(inner) if callable(inner) else str(obj.__globals__.get("__name__"))
+    is_named = issubclass(cls, type) or "function" in cls.__name__
+    return str(getattr(obj, "__module__", "") if is_named else cls.__module__)
+
+
+def package_of(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def read(obj: Any, how: str, key: Any) -> Any:
+    """Take one step, and return ABSENT where there is nothing."""
+    try:
+        match how:
+            case "attribute" if key != "__closure__":  # Format 2 has this one as an attribute.
+                return attributes_of(obj)[key]
+            case "attribute" | "slot":
+                return object.__getattribute__(obj, key)
+            case "item":
+                return dict.get(items_of(obj), key, ABSENT)
+            case "members":
+                return classes.native(type(obj), "__getitem__")(obj, key)
+            case "variable":
+                return obj.cell_contents
+            case "context":
+                return obj.get()
+            case "cached":
+                return dict(_core.cache_entries(obj))[key]
+            case "property":
+                return getattr(obj, key)
+        return obj()
+    except (LookupError, AttributeError, ValueError):
+        return ABSENT
+
+
+def remember(obj: Any, how: str, key: Any, value: Any) -> Any:
+    """Note what a place holds before its first change, and return what was noted first."""
+    return _originals.setdefault((id(obj), how, key), (obj, value))[1]
+
+
+def found_original(obj: Any, how: str, key: Any, value: Any) -> Any:
+    """Replace an UNKNOWN original, and return the new one."""
+    _originals[id(obj), how, key] = obj, value
+    return value
+
+
+def remember_results(cache: Any) -> None:
+    for key, result in _core.cache_entries(cache):
+        remember(cache, "cached", key, result)
+
+
+def original(obj: Any, how: str, key: Any) -> Any:
+    """Return what a place held before this process changed it for its owner, or ABSENT."""
+    found = _originals.get((id(obj), how, key), (obj, ABSENT))[1]
+    if found is UNKNOWN:
+        raise LookupError(f"this worker was forked without the import's own {_spell(how, key)}")
+    return found
+
+
+def forget_originals(module: str) -> None:
+    """Start again for a module's own names, after it has been reloaded."""
+    address = id(sys.modules[module])
+    for key in [key for key in _originals if key[0] == address]:
+        del _originals[key]
+
+
+def write(obj: Any, how: str, key: Any, value: Any) -> None:
+    """Change a place. Only a property's hooks run: the effects of the others are changes too."""
+    if how == "attribute" and issubclass(type(obj), type):
+        classes.set_attribute(obj, key, value)
+    elif how in ("attribute", "item"):
+        holder = attributes_of(obj) if how == "attribute" else items_of(obj)
+        if value is not ABSENT:
+            classes.native(type(holder), "__setitem__")(holder, key, value)
+        elif dict.__contains__(holder, key):
+            classes.native(type(holder), "__delitem__")(holder, key)
+    elif how == "context":
+        if value is not ABSENT:
+            obj.set(value)
+    else:
+        name = "cell_contents" if how == "variable" else key
+        if value is not ABSENT:
+            (setattr if how == "property" else object.__setattr__)(obj, name, value)
+        elif read(obj, how, key) is not ABSENT:
+            object.__delattr__(obj, name)
+
+
+@stored
+def _follow_path(module: str, steps: Steps) -> Any:
+    obj = importlib.import_module(module)
+    for count, (how, key) in enumerate(steps, 1):
+        found = original(obj, how, key)
+        if found is ABSENT:
+            found = read(obj, how, key)
+        if found is ABSENT and how == "attribute":
+            found = read(obj, "property", key)  # A lazy module has it once somebody has asked.
+        if found is ABSENT:
+            raise LookupError(f"a new process has no {title(module, steps[:count])}")
+        obj = found
+    return obj
+
+
+follow = _follow_path
+
+
+def _spell(how: str, key: object) -> str:
+    if how in ("item", "members", "cached"):
+        is_code = issubclass(type(key), (type, types.FunctionType))
+        is_plain = type(key) in (str, bytes, int, float, bool, type(None))
+        text = key.__qualname__ if is_code else repr(key) if is_plain else "…"  # type: ignore[attr-defined]
+        return f"[{text:.60}]"
+    if how == "call":
+        return "()"
+    return "" if key is None else f".{key}"
+
+
+def title(module: str, steps: Steps) -> str:
+    """Spell a path as a user would write it."""
+    return module + "".join(_spell(*step) for step in steps)

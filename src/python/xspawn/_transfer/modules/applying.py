@@ -1,0 +1,217 @@
+"""Putting the notebook's changes into this process's modules, each once its module is imported.
+
+A binding is named "module what". That is a place (places.py), "reload", or "import NAME ..." for an
+import that has to be repeated once one of the named modules is there.
+"""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from xspawn._base import imports, loading, notices
+from xspawn._transfer.definitions import inherited
+from xspawn._transfer.model import paths
+from xspawn._transfer.model.registry import ABSENT
+from xspawn._transfer.modules import caches, opaque, places
+from xspawn._transfer.modules.places import is_equal
+from xspawn._transfer.values import reducers
+
+received: dict[str, Callable[[], Any]] = {}
+# A process with a tracker finds the changes that it has applied as its own, and hands them on.
+# This keeps them apart from those of its own code.
+apart: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+
+_waiting: dict[str, None] = {}
+_tracked: set[str] = set()  # The bindings that have been applied where a tracker sees them.
+_added: dict[str, tuple[Any, list[Any]]] = {}  # Each list or set, and what was put in it.
+
+
+def _put_slot(name: str, module: str, steps: paths.Steps, content: tuple[Any, ...]) -> None:
+    holder, (how, key) = paths.follow(module, steps[:-1]), steps[-1]
+    now = paths.read(holder, how, key)
+    original = paths.remember(holder, how, key, now) if how != "property" else now
+    if len(content) == 2:
+        if original is paths.UNKNOWN:
+            original = paths.found_original(holder, how, key, inherited.find_anywhere(content[1]))
+        value = original
+    else:
+        value = content[0] if content else ABSENT
+    if how == "attribute":
+        is_original = None if value is original else lambda obj: obj is original
+        reducers.note_replaced(holder, key, is_original)
+    if how != "property" or not is_equal(now, value):
+        paths.write(holder, how, key, value)
+
+
+def _put_items(name: str, module: str, steps: paths.Steps, content: tuple[Any, ...]) -> None:
+    holder, (count, *rest) = paths.follow(module, steps), content
+    gone = list(dict.keys(paths.items_of(holder))) if count == places.WHOLE else rest[:count]
+    pairs = rest[max(count, 0) :]
+    changes = [*((key, ABSENT) for key in gone), *zip(pairs[::2], pairs[1::2], strict=True)]
+    for key, value in changes:
+        paths.remember(holder, "item", key, paths.read(holder, "item", key))
+        paths.write(holder, "item", key, value)
+    if steps[-1] == ("attribute", "registry"):
+        # functools.singledispatch remembers which overload each class gets.
+        dispatcher = paths.follow(module, steps[:-1])
+        if hasattr(dispatcher, "_clear_cache"):
+            dispatcher._clear_cache()
+
+
+def _put_members(name: str, module: str, steps: paths.Steps, content: tuple[Any, ...]) -> None:
+    """The content is how many are added in front, how many are removed, those, and the added."""
+    holder, (front, count, *rest) = paths.follow(module, steps), content
+    removed, added = rest[:count], rest[count:]
+    if not isinstance(holder, set):
+        for index, member in enumerate(holder):
+            paths.remember(holder, "members", index, member)
+    ours = {id(each) for each in (*_added.get(name, (None, ()))[1], *added)}
+    kept = [each for each in holder if id(each) not in ours and each not in removed]
+    whole = added if front == places.WHOLE else [*added[:front], *kept, *added[front:]]
+    opaque.refill(holder, whole)
+    _added[name] = holder, added
+
+
+def _put_cached(name: str, module: str, steps: paths.Steps, content: tuple[Any, ...]) -> None:
+    cache = paths.follow(module, steps)
+    paths.remember_results(cache)
+    caches.refill(cache, [caches.CachedCall(*call) for call in content])
+
+
+def _put_whole(name: str, module: str, steps: paths.Steps, content: tuple[Any, ...]) -> None:
+    """The object is changed in place if it can be, as other names may lead to it."""
+    if not opaque.put_whole(paths.follow(module, steps), content[0]):
+        _put_slot(name, module, steps, content)
+
+
+def _put_count(name: str, module: str, steps: paths.Steps, content: tuple[Any, ...]) -> None:
+    opaque.advance(paths.follow(module, steps), content[0])
+
+
+def _ways_to_set(library: Any, setters: tuple[str, ...], value: Any) -> Iterator[object]:
+    if len(setters) == 2:  # Such as disable and enable.
+        yield getattr(library, setters[bool(value)])()
+    setter = getattr(library, setters[0])
+    if type(value) in (dict, tuple):
+        with contextlib.suppress(TypeError):
+            yield setter(**value) if type(value) is dict else setter(*value)
+    yield setter(value)
+
+
+def _put_accessors(name: str, module: str, steps: paths.Steps, content: tuple[Any, ...]) -> None:
+    library, (getter, setters, value) = sys.modules[module], content
+
+    def is_set(_: object = None) -> bool:
+        return is_equal(getattr(library, getter)(), value)
+
+    if not is_set() and not any(map(is_set, _ways_to_set(library, setters, value))):
+        raise ValueError(f"{setters[0]} does not make it {value!r}")
+
+
+def _put_call(name: str, module: str, steps: paths.Steps, content: tuple[Any, ...]) -> None:
+    """Only format 2 has these. Each round of arguments goes to what the one before returned."""
+    callee, *rounds = content
+    for args, kwargs in rounds:
+        callee = callee(*args, **kwargs)
+
+
+_PUT = {
+    "accessors": _put_accessors,
+    "cached": _put_cached,
+    "call": _put_call,
+    "count": _put_count,
+    "items": _put_items,
+    "members": _put_members,
+    "slot": _put_slot,
+    "whole": _put_whole,
+}
+
+
+def _reload(module: str, when: int) -> None:
+    if loading.loaded_at.get(module, 0) < when:
+        # It gives the new code to the old functions, classes and instances too.
+        importlib.import_module("IPython.extensions.autoreload").superreload(sys.modules[module])
+        again = [name for name in received if name.startswith(f"{module} ")]
+        _waiting.update((name, None) for name in again if name != f"{module} reload")
+        paths.forget_originals(module)
+
+
+def _apply(name: str) -> None:
+    module, what = name.split(" ", 1)
+    try:
+        value = received[name]()
+        if what.startswith("import "):
+            imports.locations.update(value)
+            imports.install()
+            importlib.import_module(module)
+        elif what == "reload":
+            _reload(module, value)
+        else:
+            steps, how, content, serial = value
+            with apart():
+                _PUT[how](name, module, steps, content)
+            if serial or how in ("whole", "count"):
+                _tracked.add(name)
+    except Exception as error:
+        subject = what.split(" ", 1)[1] if what[0].isdigit() else f"the import of {module}"
+        notices.warn_once(f"state {subject}", f"{subject} could not be set in a worker: {error}")
+
+
+def _next_due() -> str | None:
+    """Imports come first, in the notebook's order. Nothing is put in a package while it is being
+    imported, or while one that changes it is."""
+    stack = loading.under_way()
+    busy = {each.package for each in stack}
+    for name in received if stack else ():
+        module, what, *others = name.split(" ")
+        if what == "import" and any(module == each.name for each in stack):
+            busy.update(map(paths.package_of, others))
+    due = None
+    for name in list(_waiting):
+        module, what, *others = name.split(" ")
+        if paths.package_of(module) in busy:
+            continue
+        if what != "import":
+            due = due or (name if module in sys.modules else None)
+        elif any(m in sys.modules and paths.package_of(m) not in busy for m in others):
+            return name
+    return due
+
+
+def apply_due(_: object = None) -> None:
+    # An installed library is imported as the notebook found it: before any of this was set.
+    while _waiting and all(each.is_local for each in loading.under_way()) and (name := _next_due()):
+        if _waiting.pop(name, ABSENT) is not ABSENT:  # Else another thread has it.
+            _apply(name)
+
+
+def note_added(name: str, holder: Any, added: list[Any]) -> None:
+    """In a fork, take these members as put by that binding, whose next version replaces them."""
+    _added[name] = holder, added
+
+
+def receive(name: str, load: Callable[[], Any]) -> None:
+    """Keep a binding for the next `apply_due`."""
+    received[name], _waiting[name] = load, None
+    _tracked.discard(name)
+    if apply_due not in loading.on_end:
+        loading.on_end.append(apply_due)
+    loading.install()
+
+
+def to_hand_on(has_tracker: bool) -> dict[str, Any]:
+    """Load what this process was sent and its own workers need, unless its tracker finds it."""
+    return {
+        name: load() for name, load in received.items() if not (has_tracker and name in _tracked)
+    }
+
+
+def drop_doubles() -> None:
+    """A library's hook hears of a rebuilt class, and may list it where it is listed already."""
+    for holder, added in _added.values():
+        ours = {id(each) for each in added if isinstance(each, type)}
+        if ours and not isinstance(holder, set):
+            once = {id(x) if id(x) in ours else -at: x for at, x in enumerate(holder)}
+            opaque.refill(holder, list(once.values()))

@@ -1,0 +1,70 @@
+"""The entries of a functools.lru_cache, as calls that another process can put in its own."""
+
+import functools
+import types
+from typing import Any, NamedTuple
+
+from xspawn import _core
+
+
+class CachedCall(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+
+
+@functools.cache
+def _keyword_mark() -> object:
+    """Return the object that stands in a cache's key between the two sorts of arguments."""
+    probe: Any = functools.lru_cache(dict)
+    probe(keyword=None)
+    [(key, _)] = _core.cache_entries(probe)
+    return key[0]
+
+
+def _call_of(key: Any, result: Any, is_typed: bool) -> CachedCall:
+    if type(key) is not tuple:  # A lone str or int is its own key.
+        return CachedCall((key,), {}, result)
+    mark = next((at for at, each in enumerate(key) if each is _keyword_mark()), None)
+    # A typed cache ends each key with the type of each argument.
+    if mark is None:
+        return CachedCall(key[: len(key) // 2] if is_typed else key, {}, result)
+    rest = key[mark + 1 :]
+    count = (len(rest) - mark) // 3 if is_typed else len(rest) // 2
+    pairs = rest[: 2 * count]
+    return CachedCall(key[:mark], dict(zip(pairs[::2], pairs[1::2], strict=True)), result)
+
+
+def _can_recur(argument: object) -> bool:
+    """Tell whether a copy of an argument would find the entry, or the same object gets there."""
+    cls = type(argument)
+    is_code = issubclass(cls, (type, types.FunctionType, types.ModuleType))
+    return argument is None or is_code or cls.__hash__ is not object.__hash__
+
+
+def calls_in(cache: Any, tracker: _core.StateTracker) -> list[CachedCall]:
+    """List a cache's entries, except those that no other process could ever hit."""
+    is_typed = cache.cache_parameters()["typed"]
+    calls = [_call_of(key, result, is_typed) for key, result in _core.cache_entries(cache)]
+    return [
+        call
+        for call in calls
+        if all(_can_recur(x) or tracker.path_of(x) for x in (*call.args, *call.kwargs.values()))
+    ]
+
+
+def refill(cache: Any, calls: list[CachedCall]) -> None:
+    """Give a cache these entries and no others, without calling its function."""
+    results: list[Any] = []
+
+    def recall(*args: object, **kwargs: object) -> object:
+        return results.pop()
+
+    cache.cache_clear()
+    function = _core.swap_cached_function(cache, cache.__wrapped__, recall)
+    try:
+        for call in calls:
+            results[:] = [call.result]
+            cache(*call.args, **call.kwargs)
+    finally:
+        _core.swap_cached_function(cache, recall, function)

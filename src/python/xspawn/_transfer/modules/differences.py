@@ -1,0 +1,65 @@
+"""What the tracker reports: how one container differs from its import, and since when."""
+
+import linecache
+from typing import Any, NamedTuple
+
+from xspawn._transfer.model import paths
+
+
+class Site(NamedTuple):
+    """What was running when a change was found."""
+
+    run: int = 0  # It counts the runs of cells.
+    cell: str = ""  # The cell's label. It is empty in a worker.
+    line: int = 0  # It is zero if only the cell is known.
+    file: str = ""
+    line_in_file: int = 0
+
+    @property
+    def text(self) -> str:
+        text = linecache.getline(self.file, self.line_in_file).strip()
+        return text if len(text) <= 70 else f"{text[:69]}…"
+
+    @property
+    def place(self) -> str:
+        return f"{self.cell}, line {self.line}" if self.line else self.cell
+
+    def __str__(self) -> str:
+        if not self.cell:
+            return "this worker's code"
+        return f"cell {self.place} (`{self.text}`)" if self.line else f"cell {self.place}"
+
+
+class Entry(NamedTuple):
+    """A key or a member that differs from the import, or has done so."""
+
+    key: Any  # Of a member, its position.
+    value: Any
+    is_new: bool
+    is_as_imported: bool
+    moment: int  # The number of a Site.
+    serial: int  # It is higher for a later change.
+
+
+class Change(NamedTuple):
+    """The fields are those of `describe` in src/python/state_report.cpp."""
+
+    number: int
+    module: str
+    steps: paths.Steps
+    how: str
+    owner: Any  # What the steps lead to, or None if only its attributes are still alive.
+    container: Any
+    entries: list[Entry]
+    removed: list[Any]  # The keys that the import made and that are gone.
+    is_whole: bool  # The entries and the removed keys do not tell all.
+    is_reordered: bool
+    moment: int
+    serial: int
+    removal_moment: int
+    removal_serial: int
+
+    @classmethod
+    def of(cls, fields: tuple[Any, ...]) -> "Change":
+        change = cls(*fields)
+        return change._replace(entries=[Entry(*entry) for entry in change.entries])

@@ -1,0 +1,296 @@
+"""All that is to follow from this process's modules, as the bindings of one record.
+
+Each change that the tracker finds has one of three outcomes. It is *listed* (listed.py, policy.py),
+or *reported* because it cannot go, or else it is *sent*. The ledger holds values only from a
+hand-over until the end of that cell.
+"""
+
+import itertools
+import operator
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from xspawn._base import imports, notices
+from xspawn._transfer.changes import fingerprints
+from xspawn._transfer.definitions.packing import Packer
+from xspawn._transfer.model import origin, paths, policy
+from xspawn._transfer.modules import listed, opaque, places
+from xspawn._transfer.modules.differences import Change, Site
+from xspawn._transfer.modules.getters import Getters
+from xspawn._transfer.modules.places import Place, Places
+from xspawn._transfer.modules.resources import AddressFinder, Resources
+from xspawn._transfer.modules.tracking import Tracking
+from xspawn._transfer.values import reducers
+
+_CURE = "Make that call in a function that you mark with @xspawn.initializer."
+# Every big library adds to the registers of these modules, for its own use.
+_USED_BY_ALL = ("builtins", "collections", "dataclasses", "functools", "inspect", "logging")
+_EFFORT = 2000  # In objects, or kilobytes of memory.
+
+Payload = tuple[paths.Steps, str, tuple[Any, ...], int]
+
+
+class _Offer(NamedTuple):
+    """A place's payload, which stays the same object for as long as its content is unchanged."""
+
+    payload: Payload
+    fingerprint: int | None
+
+
+def _is_same_content(payload: Payload, place: Place) -> bool:
+    """Tell whether a payload holds the very objects that a place does, or equal plain values."""
+    _, _, content, serial = payload
+    if content is place.content:
+        return True
+    if serial != place.serial or len(content) != len(place.content):
+        return False
+    return all(
+        old is new or (places.is_plain(new, depth=0) and type(old) is type(new) and old == new)
+        for old, new in zip(content, place.content, strict=True)
+    )
+
+
+def _unit_of(place: Place) -> str:
+    """Name that whose changes go or stay together: an installed package, or one's own module."""
+    return paths.package_of(place.module) if imports.is_installed(place.module) else place.module
+
+
+def _is_one_cause(one: Site, other: Site) -> bool:
+    """Tell whether two changes may have been made by one statement."""
+    return one.run == other.run and (one.line == other.line or not one.line or not other.line)
+
+
+class Ledger:
+    def __init__(self, tracking: Tracking, sites: list[Site], resources: Resources) -> None:
+        self._tracking, self.tracker = tracking, tracking.tracker
+        self._resources = resources
+        self._makes_places = Places(self.tracker, sites)
+        self.getters = Getters(self.tracker)
+        self._names: dict[object, str] = {}  # Of the places that have been handed over, by key.
+        self._numbers = itertools.count()
+        self._verdicts: dict[object, tuple[int, str]] = {}  # By key: a serial, and why it stays.
+        self._stays: dict[tuple[str, Site], str] = {}  # What to say if a worker uses a module.
+        # The rest holds values.
+        self._serial = 0  # The tracker's, up to which `_tracked` is complete.
+        self._tracked: dict[int, list[Place]] = {}
+        self._untracked: list[Place] = []
+        self._following: list[Place] = []
+        self._offers: dict[object, _Offer] = {}
+        self._bindings: dict[str, Any] | None = None
+        self._opaque: set[int] = set()  # Their addresses.
+        # The bindings that are too large to check here. A sender checks them as it does globals.
+        self.unchecked: set[str] = set()
+
+    def release(self) -> None:
+        """Let go of all values."""
+        self._serial, self._bindings = 0, None
+        self._tracked, self._untracked, self._following = {}, [], []
+        self._offers, self._opaque, self.unchecked = {}, set(), set()
+
+    def note_changes(self) -> bool:
+        """Make places of what the tracker has found since the last call. Tell if there is any."""
+        if self._serial == self.tracker.serial:
+            return False
+        if self._serial == 0:
+            reducers.replaced.clear()
+        found = self.tracker.changes_since(self._serial)
+        self._serial, has_any = self.tracker.serial, False
+        for number, fields in found.items():
+            made = self._makes_places.of(Change.of(fields)) if fields else []
+            has_any |= bool(made or self._tracked.get(number))
+            self._tracked[number] = made
+        if has_any:
+            self._bindings = None
+        return has_any
+
+    def _opaque_places(self, packages: list[str] | None) -> Iterator[Place]:
+        for obj, module, steps in self.tracker.opaque_objects(packages):
+            is_listed = imports.is_installed(module) and listed.is_listed(module, steps)
+            if not is_listed and (found := opaque.content_of(obj)):
+                self._opaque.add(id(obj))
+                yield Place(module, steps, *found, key=(module, id(obj)))
+
+    def update(self, packages: list[str] | None) -> None:
+        """Read again what the tracker cannot see, in these packages or in all.
+
+        That is the content of objects that came after the import, opaque objects, and getters.
+        """
+        self.note_changes()
+        if packages is None or self._bindings is None:
+            self._untracked = [*self._opaque_places(None), *self.getters.places()]
+            self._choose_following()
+            bindings = dict(self._imports())
+            for module, when in self._tracking.reloads.items():
+                bindings[f"{module} reload"] = when
+            for place in self._following:
+                is_due = packages is None or paths.package_of(place.module) in packages
+                bindings[self._name_of(place)] = self._payload_of(place, is_due)
+            self._bindings = bindings
+        elif packages:
+            self._refresh(packages, self._bindings)
+
+    def _refresh(self, packages: list[str], bindings: dict[str, Any]) -> None:
+        read = *self._opaque_places(packages), *self.getters.places(packages)
+        fresh = {each.key: each for each in read}
+        changed = {}
+        for at, place in enumerate(self._following):
+            if paths.package_of(place.module) in packages:
+                now = self._following[at] = fresh.get(place.key, place)
+                name, payload = self._name_of(now), self._payload_of(now, is_due=True)
+                if payload is not bindings.get(name):
+                    changed[name] = payload
+        if changed:
+            self._bindings = {**bindings, **changed}
+
+    def bindings(self) -> dict[str, Any]:
+        """Return each payload by its name. It is the same dict for as long as none changes."""
+        return {} if self._bindings is None else self._bindings
+
+    def _name_of(self, place: Place) -> str:
+        if place.key not in self._names:
+            title = paths.title(place.module, place.steps) if place.steps else place.title
+            self._names[place.key] = f"{place.module} {os.getpid()}.{next(self._numbers)} {title}"
+        return self._names[place.key]
+
+    def has_made(self, name: str) -> bool:
+        """Tell whether this very process has named a binding. A fork has its owner's names too."""
+        return f" {os.getpid()}." in name and name in self._names.values()
+
+    def named_places(self) -> list[tuple[str, Place]]:
+        """List the places of the last `update`, each with the name of its binding."""
+        return [(self._name_of(place), place) for place in self._following]
+
+    def _payload_of(self, place: Place, is_due: bool) -> Payload:
+        last, name = self._offers.get(place.key), self._name_of(place)
+        if last is not None and not _is_same_content(last.payload, place):
+            last = None
+        if last is not None and (not is_due or name in self.unchecked):
+            return last.payload
+        content = place.content if last is None else last.payload[2]
+        fingerprint = fingerprints.of(content, _EFFORT)
+        if fingerprint is None:
+            self.unchecked.add(name)
+        elif last is not None and fingerprint == last.fingerprint:
+            return last.payload
+        else:
+            self.unchecked.discard(name)
+        payload = place.steps, place.how, content, place.serial
+        self._offers[place.key] = _Offer(payload, fingerprint)
+        return payload
+
+    def _why_it_stays(self, place: Place) -> str:
+        """Try to pack a place, once for each change of it."""
+        serial, why = self._verdicts.get(place.key, (-1, ""))
+        if serial == place.serial:
+            return why
+        why = self._resources.bond_of(place)
+        if not why:
+            packer, addresses = Packer(str, store=True, locate=self.locate), AddressFinder()
+            if imports.is_installed(place.module):
+                packer.persistent_id = addresses  # type: ignore[method-assign]
+            problems = packer.pack((place.steps, place.content)).problems
+            why = f"a {problems[0][0]}" if problems else ""
+            why = why or ("an address in memory" if addresses.has_found else "")
+        self._verdicts[place.key] = place.serial, why
+        return why
+
+    def _choose_following(self) -> None:
+        """Half of a set-up is worse than none, so a change that cannot go holds back the others
+        that the same statement made in the same package."""
+        tracked = itertools.chain.from_iterable(self._tracked.values())
+        candidates = [
+            place
+            for place in (*sorted(tracked, key=operator.attrgetter("serial")), *self._untracked)
+            if not place.is_undone or place.key in self._names
+        ]
+        in_threads = self._resources.modules_in_threads() if candidates else set()
+        obstacles: dict[str, dict[Site, str]] = {}
+        dropped: set[Place] = set()
+        for place in candidates:
+            if place.site is None or not self._is_vetted(place):
+                continue
+            is_installed = imports.is_installed(place.module)
+            why = self._why_it_stays(place)
+            if why and place.how == "cached":
+                dropped.add(place)  # Its function says itself that it can be called again.
+                continue
+            if not why and is_installed and (place.module, place.site.run) in in_threads:
+                is_patch = policy.is_machinery(place.module) or place.how == "cached"
+                why = "" if is_patch else "a thread"
+            if why:
+                obstacles.setdefault(_unit_of(place), {}).setdefault(place.site, why)
+        self._following, self._stays = [], dict(self.getters.unseen())
+        for unit, reasons in obstacles.items():
+            for site, why in reasons.items():
+                self._stays[paths.package_of(unit), site] = (
+                    f"{site} made a change with {why}, which stays behind in this process. "
+                    f"Workers have `{unit}` without what that code changed in it. {_CURE}"
+                )
+        for place in candidates:
+            sites = obstacles.get(_unit_of(place), {})
+            is_held = place.site is not None and any(_is_one_cause(place.site, s) for s in sites)
+            if place not in dropped and not (is_held and self._is_vetted(place)):
+                self._following.append(place)
+
+    def _is_vetted(self, place: Place) -> bool:
+        """What an assignment cannot send arrives as a stand-in, as a global would."""
+        return place.is_tracked and not place.is_undone and not self.getters.is_assigned(place)
+
+    def locate(self, obj: object) -> reducers.Reduced | None:
+        """Reduce an object that a worker's own import makes too."""
+        path = None if id(obj) in self._opaque else self.tracker.path_of(obj)
+        return (paths.follow, path) if path else None
+
+    def shared_path(self, obj: object, is_for_place: bool) -> tuple[str, paths.Steps] | None:
+        """Return the path to a worker's own of an object, if all its changes follow as places.
+
+        A value that holds the object then shares it with its module, as it does here.
+        """
+        path = self.tracker.path_of(obj)
+        if path is None or (is_for_place and id(obj) in self._opaque):
+            return None
+        module, steps = path
+        if module in self._tracking.imported_earlier:
+            return None
+        if any(package == paths.package_of(module) for package, _ in self._stays):
+            return None
+        if not imports.is_installed(module):
+            return path
+        is_named = len(steps) <= 2 and all(how in ("attribute", "slot") for how, _ in steps)
+        is_sent = not policy.is_machinery(module) and not listed.is_listed(module, steps)
+        return path if is_named and is_sent and type(obj) in (dict, list, set) else None
+
+    def _imports(self) -> Iterator[tuple[str, Any]]:
+        """List the imports that a worker has to repeat, each with the modules that call for it."""
+        named = origin.current.imports
+        changed = {p.module for p in self._following if p.is_tracked and p.how != "cached"}
+        for name, effect in self._tracking.effects.items():
+            module = sys.modules.get(name)
+            is_local = imports.is_local(module)
+            wanted = {
+                package
+                for package in effect.packages
+                if is_local
+                or package not in sys.stdlib_module_names
+                or (package in named and package not in _USED_BY_ALL)
+            }
+            # A library's note that it has made an import must not arrive without that import.
+            wanted |= effect.importers & changed
+            if module is not None and wanted:
+                files = {name: imports.file_of(module)} if is_local and "." not in name else {}
+                yield f"{name} import {' '.join(sorted(wanted))}", files
+
+    def listing(self) -> Iterator[tuple[str, Site]]:
+        """List the title of each place that is sent, with what changed it if that is known."""
+        for place in self._following:
+            if place.site is not None and not place.is_undone:
+                yield place.title, place.site
+
+    def staying(self, is_used: Callable[[str], bool]) -> Iterable[str]:
+        return [text for (module, _), text in self._stays.items() if is_used(module)]
+
+    def warn(self, is_used: Callable[[str], bool]) -> None:
+        for text in self.staying(is_used) if self._stays else ():
+            notices.warn_once(text, text)

@@ -1,0 +1,163 @@
+"""The places inside installed modules whose changes are not sent, and are not reported.
+
+A path covers all that is inside its place. An item or a member counts as its container.
+tests/test_listed_state.py shows that each entry exists, and that workers give the notebook's
+answers although it is not sent.
+"""
+
+import sys
+import types
+from typing import Any
+
+from xspawn._transfer.model import paths, policy
+
+# table.py sends these through their library, or the shell sets them for itself.
+SENT_ANOTHER_WAY = (
+    "builtins._",
+    "builtins.exit",
+    "builtins.quit",
+    "copyreg.dispatch_table",
+    "logging._handlerList",
+    "logging._levelToName",
+    "logging._nameToLevel",
+    "logging._warnings_showwarning",
+    "matplotlib.rcParams",
+    "numpy._core._multiarray_umath._extobj_contextvar",
+    "numpy._core.printoptions.format_options",
+    "os.environ",
+    "os.environb",
+    "pandas._config.config._global_config",
+    "_sqlite3.adapters",
+    "_sqlite3.converters",
+    "torch._C.default_generator",
+    "torch._GLOBAL_DEVICE_CONTEXT",
+    "torch.multiprocessing._sharing_strategy",
+    "torch.utils._device.CURRENT_DEVICE",
+)
+
+# These describe one process or one machine. Each process makes its own when it needs them.
+PER_PROCESS = (
+    "_ctypes._pointer_type_cache",
+    "colorama.initialise",
+    "ctypes._c_functype_cache",
+    "dask.threaded.default_pool",
+    "inspect._filesbymodname",
+    "inspect.modulesbyfile",
+    "numexpr.expressions._context",
+    "numexpr.necompiler",
+    "platform",
+    "sklearn.utils._openmp_helpers._CPU_COUNTS",
+    "sklearn.utils.parallel._threadpool_controller",
+    "sys.last_type",
+    "tempfile._name_sequence",
+    "tempfile.tempdir",
+    "threadpoolctl",
+    "torch.autograd.profiler._cupti_monitor_checked",
+    "torch.autograd.profiler._cupti_monitor_module",
+    "torch.backends.mps",
+    "torch.library",
+    "torch.mtia",
+    "torch.multiprocessing.reductions.shared_cache",
+    "torch.ops",
+    "torch.utils._triton",
+    "torch.xpu",
+    "tqdm.std.TqdmDefaultWriteLock",
+)
+
+# A library computes these again from what a worker has anyway.
+DERIVED = (
+    "astropy.extern.ply",
+    "attr._make._CountingAttr.cls_counter",
+    "cython_runtime",
+    "dask.tokenize.normalize_token._lazy",
+    "dateutil.tz.tz.gettz._GettzFunc__strong_cache",
+    "encodings._cache",
+    "matplotlib._api.deprecation.DECORATORS",
+    "matplotlib._docstring",
+    "matplotlib._fontconfig_pattern",
+    "matplotlib._mathtext",
+    "matplotlib.backend_bases",
+    "matplotlib.mathtext.MathTextParser",
+    "matplotlib.pyplot._backend_mod",
+    "matplotlib.rcParamsDefault",
+    "networkx.utils.backends._registered_algorithms",
+    "networkx.utils.decorators",
+    "plotly.validator_cache",
+    "pygments.token",
+    "regex._main",
+    "scipy._lib._array_api.xp_capabilities_table",
+    "sympy.core.cache",
+    "sympy.multipledispatch",
+    "sympy.utilities.lambdify",
+    "torch._opaque_base",
+    "torch._ops.cached_ops",
+    "torch.fx._symbolic_trace.Tracer.trace",
+    "torch.fx.graph_module._loader",
+    "torch.fx.traceback",
+    "torch.nn.modules.module.Module.___needs_generation_tag_patch",
+    "torch.utils._stats",
+)
+
+# In these registries only the containers hold registrations. The objects in them hold caches.
+SHALLOW_REGISTRIES = ("numba.core.typing.templates.builtin_registry",)
+
+# The functools.lru_cache functions in these packages are pure, or describe this process.
+PURE_CACHES = (
+    *sys.stdlib_module_names,
+    *("lightning", "lightning_fabric", "lightning_utilities", "matplotlib", "numpy"),
+    *("pandas", "pytorch_lightning", "scipy", "sklearn", "sympy", "torch"),
+)
+
+# By a class, an attribute that its subclasses or instances get on their first use in any process.
+DERIVED_ATTRIBUTES = (
+    ("builtins.function", "__dynamo_disable"),
+    ("tqdm.std.tqdm", "_lock"),
+    ("tqdm.std.tqdm", "monitor"),
+)
+
+# A library wraps its own functions in these on their first use in any process.
+LAZY_WRAPPERS = (
+    "torch._dynamo.eval_frame.DisableContext.__call__.<locals>._fn",
+    "torch._dynamo.mutation_guard.install_generation_tagging_init.<locals>.patched_init",
+    "torch._dynamo.mutation_guard.install_generation_tagging_init.<locals>.patched_setstate",
+    "torch.optim.optimizer.Optimizer.profile_hook_step.<locals>.wrapper",
+)
+
+_PATHS = frozenset([*SENT_ANOTHER_WAY, *PER_PROCESS, *DERIVED])
+
+
+def _prefixes(module: str, steps: paths.Steps) -> list[str]:
+    """List the dotted names on the way to a place, as far as the first item or member."""
+    names = module.split(".")
+    for how, key in steps:
+        if how not in ("attribute", "slot"):
+            break
+        names.append(str(key))
+    return [".".join(names[:count]) for count in range(1, len(names) + 1)]
+
+
+def is_listed(module: str, steps: paths.Steps) -> bool:
+    """Tell whether the place at the end of these steps is listed, or inside one that is."""
+    if policy.is_compilers(module):
+        return True
+    if steps and steps[-1][0] == "cached" and paths.package_of(module) in PURE_CACHES:
+        return True
+    prefixes = _prefixes(module, steps)
+    is_inside_a_member = any(how in ("item", "members") for how, _ in steps[:-1])
+    if is_inside_a_member and any(each in SHALLOW_REGISTRIES for each in prefixes):
+        return True
+    return not _PATHS.isdisjoint(prefixes)
+
+
+def is_derived(owner: object, attribute: str) -> bool:
+    """Tell whether this attribute of a class or an instance is one of DERIVED_ATTRIBUTES."""
+    cls: Any = owner if issubclass(type(owner), type) else type(owner)
+    names = (f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__)
+    return any((name, attribute) in DERIVED_ATTRIBUTES for name in names)
+
+
+def is_lazy_wrapper(value: object) -> bool:
+    """Tell whether a value is one of LAZY_WRAPPERS, and is not around the user's own function."""
+    if type(value) is not types.FunctionType or paths.home_of(value) == "__main__":
+        return False
+    return f"{value.__globals__.get('__name__')}.{value.__code__.co_qualname}" in LAZY_WRAPPERS

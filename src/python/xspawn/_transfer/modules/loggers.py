@@ -1,0 +1,167 @@
+"""logging's loggers and the warning filters, as settings for the table."""
+
+import functools
+import logging
+import sys
+import warnings
+from typing import Any
+
+from xspawn._base import imports
+from xspawn._transfer.model import classes
+
+shells_loggers: set[str] = set()
+# Of libraries' loggers, those whose handlers the notebook has changed.
+customised: set[str] = set()
+_as_imported: dict[str, tuple[object, ...]] = {}
+_manager, _Logger = logging.root.manager, logging.Logger
+_libraries: set[str] = set()
+_filters_sent: list[tuple[Any, ...]] = []
+_filters_read: tuple[list[Any], list[tuple[Any, ...]]] = [], []
+
+
+def _by_name(category: Any) -> object:
+    """A library's category goes by name, so that loading the filter does not import the library."""
+    return (
+        category if category.__module__ == "__main__" else (category.__module__, category.__name__)
+    )
+
+
+def _each_of(categories: Any) -> list[Any]:
+    """Like `except`, a filter takes a tuple of classes, even a nested one."""
+    if not isinstance(categories, tuple):
+        return [categories]
+    return [each for inner in categories for each in _each_of(inner)]
+
+
+def warning_filters(_: object) -> list[tuple[Any, ...]]:
+    """Each call in a loop of `submit` comes here, so the last answer is kept."""
+    global _filters_read
+    if warnings.filters != _filters_read[0]:
+        filters = list(warnings.filters)
+        named = [
+            (action, text, _by_name(category), *rest)
+            for action, text, categories, *rest in filters
+            for category in _each_of(categories)
+        ]
+        _filters_read = filters, named
+    return _filters_read[1]
+
+
+def set_warning_filters(_: object, filters: list[tuple[Any, ...]]) -> None:
+    known = []
+    for action, text, category, *rest in filters:
+        if isinstance(category, tuple):
+            module, name = category
+            if module not in sys.modules:
+                again = functools.partial(set_warning_filters, filters=filters)
+                imports.when_imported(module, again, key="warnings")
+            category = getattr(sys.modules.get(module), name, None)
+        if category is not None:
+            known.append((action, text, category, *rest))
+    own = [entry for entry in warnings.filters if entry not in known and entry not in _filters_sent]
+    _filters_sent[:] = known
+    warnings.resetwarnings()
+    warnings.filters[:] = known + own  # type: ignore[index]
+
+
+def is_librarys(logger_name: str) -> bool:
+    """Then it is set up again by the library's import."""
+    package = logger_name.partition(".")[0]
+    if (
+        package not in _libraries
+        and package not in sys.stdlib_module_names
+        and imports.is_installed(package)
+    ):
+        _libraries.add(package)
+    return package in _libraries
+
+
+def configured() -> dict[str, logging.Logger]:
+    found = list(logging.root.manager.loggerDict.items())
+    return {
+        name: logger
+        for name, logger in [("root", logging.root), *found]
+        if isinstance(logger, logging.Logger)
+        and name not in shells_loggers
+        and (
+            logger.level
+            or logger.handlers
+            or logger.filters
+            or logger.disabled
+            or not logger.propagate
+        )
+    }
+
+
+def _layout(logger: logging.Logger) -> tuple[object, ...]:
+    """Describe all but a logger's level, without calling it or its handlers."""
+    own = classes.own_attributes(logger)
+    layout: list[object] = [own.get("propagate") is False, own.get("disabled") is True]
+    for name in ("handlers", "filters"):
+        for each in own[name] if type(own.get(name)) is list else ():
+            inner = classes.own_attributes(each)
+            layout += [id(each), id(inner.get("formatter")), id(inner.get("level"))]
+    return tuple(layout)
+
+
+def _layouts() -> dict[str, tuple[object, ...]]:
+    found = list(vars(_manager)["loggerDict"].items())
+    layouts = {name: _layout(each) for name, each in found if issubclass(type(each), _Logger)}
+    return {name: layout for name, layout in layouts.items() if layout != (False, False)}
+
+
+def note_imported() -> None:
+    """Take the loggers as they are now for what imports make of them."""
+    global _as_imported
+    _as_imported = _layouts()
+
+
+def note_changes() -> None:
+    """Find the loggers whose handlers have changed since the last import."""
+    now = _layouts()
+    names = now.keys() | _as_imported.keys()
+    changed = {name for name in names if now.get(name) != _as_imported.get(name)}
+    customised.update(changed - shells_loggers)
+
+
+def read(name: str, _: object) -> dict[str, Any]:
+    logger = logging.getLogger(name)
+    return {
+        "level": logger.level,
+        "propagate": logger.propagate,
+        "disabled": logger.disabled,
+        "handlers": list(logger.handlers),
+        "filters": list(logger.filters),
+        "marks": [(id(each.formatter), each.level, len(each.filters)) for each in logger.handlers],
+    }
+
+
+def write(name: str, _: object, state: dict[str, Any]) -> None:
+    def put(_: object) -> None:
+        logger = logging.getLogger(name)
+        vars(logger).update({key: value for key, value in state.items() if key != "marks"})
+        logger.setLevel(state["level"])
+
+    customised.add(name)
+    put(None)
+    imports.when_imported(name.partition(".")[0], put, key=("logger", name))
+
+
+def library_levels(_: object) -> dict[str, int]:
+    return {name: logger.level for name, logger in configured().items() if is_librarys(name)}
+
+
+def set_library_levels(_: object, levels: dict[str, int]) -> None:
+    def put(module: Any) -> None:
+        for name, level in levels.items():
+            if name.partition(".")[0] == module.__name__:
+                logging.getLogger(name).level = level
+        logging.root.setLevel(logging.root.level)  # Clears every logger's cache.
+
+    for package in {name.partition(".")[0] for name in levels}:
+        imports.when_imported(package, put, key="levels")
+
+
+def set_level_names(_: object, names: dict[int, str]) -> None:
+    for level, name in names.items():
+        logging.addLevelName(level, name)

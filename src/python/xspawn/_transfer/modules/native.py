@@ -1,0 +1,110 @@
+"""State that the standard library keeps in C or with its machinery, as settings for the table."""
+
+import _abc
+import abc
+import codecs
+import inspect
+import sys
+from typing import Any
+
+from xspawn._base import imports, loading, patching
+from xspawn._transfer.definitions.kinds import modules_put
+
+_DECIMAL = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
+_DIALECT = (
+    "delimiter doublequote escapechar lineterminator quotechar quoting skipinitialspace strict"
+)
+# codecs cannot list them. By the function that registered each: its arguments.
+_codecs: dict[str, list[tuple[Any, ...]]] = {"register": [], "register_error": []}
+virtual_subclasses: list[tuple[type, type]] = []
+
+
+def decimal_context(decimal: Any) -> dict[str, Any]:
+    context = decimal.getcontext()
+    traps = sorted(signal.__name__ for signal, is_on in context.traps.items() if is_on)
+    return {"traps": traps, **{name: getattr(context, name) for name in _DECIMAL}}
+
+
+DECIMAL_DEFAULT = {
+    "traps": ["DivisionByZero", "InvalidOperation", "Overflow"],
+    **dict(zip(_DECIMAL, (28, "ROUND_HALF_EVEN", -999999, 999999, 1, 0), strict=True)),
+}
+
+
+def set_decimal_context(decimal: Any, fields: dict[str, Any]) -> None:
+    traps = [getattr(decimal, name) for name in fields["traps"]]
+    decimal.setcontext(decimal.Context(**{**fields, "traps": traps}))
+
+
+def csv_dialects(csv: Any) -> dict[str, dict[str, Any]]:
+    own = [name for name in csv.list_dialects() if name not in ("excel", "excel-tab", "unix")]
+    return {name: {f: getattr(csv.get_dialect(name), f) for f in _DIALECT.split()} for name in own}
+
+
+def set_csv_dialects(csv: Any, dialects: dict[str, dict[str, Any]]) -> None:
+    for name, fields in dialects.items():
+        csv.register_dialect(name, **fields)
+
+
+def sqlite_adapters(sqlite: Any) -> tuple[dict[Any, Any], ...]:
+    built_in = "sqlite3.", "IPython."
+    return tuple(
+        {
+            k: f
+            for k, f in table.items()
+            if not str(getattr(f, "__module__", "")).startswith(built_in)
+        }
+        for table in (sqlite.adapters, sqlite.converters)
+    )
+
+
+def set_sqlite_adapters(sqlite: Any, tables: tuple[dict[Any, Any], ...]) -> None:
+    for (cls, _), adapter in tables[0].items():
+        sqlite.register_adapter(cls, adapter)
+    sqlite.converters.update(tables[1])
+
+
+def record_registrations() -> None:
+    def record(original: Any, *args: Any) -> None:
+        original(*args)
+        # An installed library's import does it again.
+        if all(each.is_local for each in loading.under_way()):
+            _codecs[original.__name__].append(args)
+
+    for name in _codecs:
+        patching.wraps(codecs, name)(record)
+
+    @patching.wraps(abc.ABCMeta, "register")
+    def _(original: Any, cls: type, subclass: type) -> Any:
+        result = original(cls, subclass)
+        # The notebook's own classes carry theirs with them.
+        is_foreign = "__main__" not in (cls.__module__, subclass.__module__)
+        if is_foreign and imports.is_users(sys._getframe(2).f_globals):
+            virtual_subclasses.append((cls, subclass))
+        return result
+
+
+def registered_codecs(_: object) -> list[tuple[str, tuple[Any, ...]]]:
+    return [(name, args) for name, calls in _codecs.items() for args in calls]
+
+
+def register_codecs(_: object, calls: list[tuple[str, tuple[Any, ...]]]) -> None:
+    for name, args in calls:
+        if args not in _codecs[name]:
+            _codecs[name].append(args)
+            inspect.unwrap(getattr(codecs, name))(*args)
+
+
+def register_subclasses(_: object, pairs: list[tuple[type, type]]) -> None:
+    virtual_subclasses[:] = pairs
+    for pair in pairs:
+        _abc._abc_register(*pair)
+
+
+def module_entries(_: object) -> dict[str, Any]:
+    return {name: sys.modules[name] for name in modules_put if name in sys.modules}
+
+
+def put_modules(_: object, entries: dict[str, Any]) -> None:
+    modules_put.update(dict.fromkeys(entries))
+    sys.modules.update(entries)

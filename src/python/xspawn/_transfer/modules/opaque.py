@@ -1,0 +1,115 @@
+"""Objects inside modules whose content the tracker cannot see: arrays, frames and generators.
+
+To learn whether a large one has changed, it would have to be read when its module is imported. So
+it counts as changed, and is read only when work is handed over.
+"""
+
+import collections
+import itertools
+import pickle
+import random
+import weakref
+from typing import Any
+
+from xspawn._transfer.model import classes, paths
+
+# By address, the generators of the `random` module that were last given a seed or a state.
+_seeded: dict[int, weakref.ref[random.Random]] = {}
+
+
+def note_seeding(generator: random.Random, is_seeded: bool) -> None:
+    """A generator of the `random` module does not itself remember that it was seeded."""
+    address, known = id(generator), _seeded
+    if not is_seeded:
+        known.pop(address, None)
+    elif address not in known:
+        known[address] = weakref.ref(generator, lambda _: known.pop(address, None))
+
+
+def _class_names(obj: object) -> set[str]:
+    return {f"{base.__module__}.{base.__qualname__}" for base in type(obj).__mro__}
+
+
+def _is_seeded_by_the_system(bits: Any) -> bool:
+    """numpy draws 128 bits for a generator without a seed, and a user's seed is far shorter."""
+    entropy = getattr(bits._seed_seq, "entropy", None)
+    return type(entropy) is int and entropy >> 96 != 0
+
+
+def content_of(obj: Any) -> tuple[str, tuple[Any, ...]] | None:
+    """Return how to put an object's state in a worker's own, or None if that keeps its own."""
+    names = _class_names(obj)
+    if "_random.Random" in names:
+        return ("whole", (obj,)) if id(obj) in _seeded else None
+    if "numpy.random._generator.Generator" in names:
+        return None if _is_seeded_by_the_system(obj.bit_generator) else ("whole", (obj,))
+    if "numpy.random.mtrand.RandomState" in names:
+        return None if _is_seeded_by_the_system(obj._bit_generator) else ("whole", (obj,))
+    if "torch._C.Generator" in names:
+        is_own = obj.device.type == "cpu" and obj.initial_seed() < 2**32
+        return ("whole", (obj,)) if is_own else None
+    if type(obj) is itertools.count:
+        return "count", (repr(obj),)  # Python 3.14 cannot pickle one.
+    if "numpy.ndarray" in names:
+        # A constant cannot have changed, and a mapped file is the same in every process.
+        is_mapped = type(_memory_behind(obj)).__name__ == "mmap"
+        return None if is_mapped or not obj.flags.writeable else ("whole", (obj,))
+    return "whole", (obj,)
+
+
+def _memory_behind(array: Any) -> object:
+    while getattr(array, "base", None) is not None:
+        array = array.base
+    return array
+
+
+def _position_of(text: str) -> tuple[int, int]:
+    """Read a counter's next number and its step from its repr."""
+    start, _, step = text.removeprefix("count(").removesuffix(")").partition(",")
+    return int(start), int(step or 1)
+
+
+def advance(counter: Any, text: str) -> None:
+    """Bring a counter as far as the owner's. One that is further already stays there."""
+    (now, step), (wanted, _) = _position_of(repr(counter)), _position_of(text)
+    collections.deque(itertools.islice(counter, max((wanted - now) // step, 0)), maxlen=0)
+
+
+def refill(holder: Any, members: Any) -> None:
+    """Replace the content of a list, deque, set or dict, without a subclass's hooks."""
+    cls = type(holder)
+    classes.native(cls, "clear")(holder)
+    if issubclass(cls, dict):
+        for key, value in members.items():
+            paths.write(holder, "item", key, value)
+    else:
+        classes.native(cls, "update" if issubclass(cls, set) else "extend")(holder, members)
+
+
+def put_whole(old: Any, new: Any) -> bool:
+    """Give an object the state of another, in place. Return False where that cannot be done."""
+    names = _class_names(old)
+    if "numpy.random._generator.Generator" in names:
+        old.bit_generator.state = new.bit_generator.state
+    elif "numpy.random.mtrand.RandomState" in names or "torch._C.Generator" in names:
+        old.set_state(new.get_state())
+    elif "_random.Random" in names:
+        old.setstate(new.getstate())
+    elif "torch.Tensor" in names:
+        old.data = new.data
+    elif "numpy.ndarray" in names:
+        if (old.shape, old.dtype) != (new.shape, new.dtype):
+            return False
+        old[...] = new
+    elif "array.array" in names or "builtins.bytearray" in names:
+        old[:] = new
+    elif isinstance(old, list | dict | set | collections.deque):
+        refill(old, new)
+    elif hasattr(old, "__setstate__"):
+        old.__setstate__(new.__reduce_ex__(pickle.HIGHEST_PROTOCOL)[2])
+    elif type(old) is type(new) and classes.own_attributes(new):
+        classes.own_attributes(old).clear()
+        classes.own_attributes(old).update(classes.own_attributes(new))
+    else:
+        return False
+    return True

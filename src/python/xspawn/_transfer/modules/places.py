@@ -1,0 +1,272 @@
+"""From the tracker's changes to places: the units in which state inside modules travels.
+
+A place travels as (steps, how, content, serial), and applying.py puts it. Its content is:
+
+| how | The steps lead to | Content |
+|---|---|---|
+| slot | One value | () if it is gone; (value,); or (None, address) for the import's own |
+| items | A dict | How many keys are gone (-1 for all), those keys, and then keys and values |
+| members | A list, deque or set | How many go in front (-1: these are all), 0, and the added |
+| cached | A functools.lru_cache | Its entries, each as (args, kwargs, result) |
+| whole, count | What opaque.py knows | (a copy,), or (the counter's repr,) |
+| accessors | A module | A getter's name, its setters' names, and the value |
+"""
+
+import collections
+import functools
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from xspawn import _core
+from xspawn._base import imports, patching
+from xspawn._transfer.definitions import inherited
+from xspawn._transfer.model import classes, paths, policy
+from xspawn._transfer.modules import caches, listed
+from xspawn._transfer.modules.differences import Change, Entry, Site
+from xspawn._transfer.values import reducers
+
+WHOLE = -1
+
+_SCALARS = (type(None), bool, int, float, str, bytes)
+_PLAIN_CLASSES = frozenset(
+    [
+        *("enum.Enum", "pathlib.PurePath", "datetime.timedelta", "datetime.date"),
+        *("decimal.Decimal", "re.Pattern", "numpy.generic", "numpy.dtype", "torch.dtype"),
+    ]
+)
+_DISPATCHER_CODE = functools.singledispatch(id).dispatch.__code__
+
+
+@dataclass(eq=False)
+class Place:
+    module: str
+    steps: paths.Steps
+    how: str
+    content: tuple[Any, ...]
+    serial: int = 0  # It is higher for a later change, also for one to an equal value.
+    site: Site | None = None  # It is None if nothing tells when, or whether, the place changed.
+    # What identifies the place in this process, from one hand-over to the next.
+    key: object = None
+    keys: list[Any] = field(default_factory=list)  # Of a dict, those that have changed.
+    added: list[Any] = field(default_factory=list)  # Of a list or set, the new members.
+    # It is as the import left it, and matters only to a worker that has had another value.
+    is_undone: bool = False
+
+    @property
+    def is_tracked(self) -> bool:
+        """Tell whether the tracker has seen it change. The others are read at each hand-over."""
+        return self.serial != 0
+
+    @property
+    def title(self) -> str:
+        if self.how == "accessors":
+            return f"{self.module}.{self.content[0]}()"
+        item = (("item", self.keys[0]),) if len(self.keys) == 1 else ()
+        return paths.title(self.module, (*self.steps, *item))
+
+
+def is_equal(a: Any, b: Any) -> bool:
+    try:
+        return a is b or bool(a == b)
+    except (ValueError, TypeError, RuntimeError):
+        return False
+
+
+def is_plain(value: Any, depth: int = 3) -> bool:
+    """Tell whether a value is made of numbers, strings and the like, as a native setting is."""
+    cls = type(value)
+    if issubclass(cls, _SCALARS):
+        return True
+    if any(cls is each for each in (tuple, list, set, frozenset, dict)):
+        items = [*value, *value.values()] if cls is dict else value
+        return depth > 0 and len(value) <= 1000 and all(is_plain(x, depth - 1) for x in items)
+    return any(f"{base.__module__}.{base.__name__}" in _PLAIN_CLASSES for base in cls.__mro__)
+
+
+def _is_code(value: object) -> bool:
+    return callable(value) or type(value) in (property, classmethod, staticmethod)
+
+
+def _is_shells_patch(value: Any) -> bool:
+    """Tell whether xspawn or the front end has put this in a library, for this process alone."""
+    if any(value is each.after for each in patching.changes) and _is_code(value):
+        return True
+    function = value.__func__ if type(value) is types.MethodType else value
+    if type(function) is types.FunctionType:
+        return policy.is_shells(str(function.__globals__.get("__name__")))
+    return policy.is_shells(str(type(value).__module__))
+
+
+def _is_lazy_export(change: Change, entry: Entry) -> bool:
+    """Tell whether a lazy module has kept what its `__getattr__` gave, as it would in a worker."""
+    if change.steps or not entry.is_new:
+        return False
+    if "__getattr__" not in change.container and "__getattr__" not in vars(type(change.owner)):
+        return False
+    if issubclass(type(entry.value), types.ModuleType):
+        name = paths.home_of(entry.value).rpartition(".")[2]
+    elif issubclass(type(entry.value), (type, types.FunctionType)):
+        name = entry.value.__name__
+    else:
+        return False
+    home = paths.package_of(paths.home_of(entry.value))
+    return bool(name == entry.key and home == paths.package_of(change.module))
+
+
+def _is_dispatch_cache(change: Change) -> bool:
+    """functools.singledispatch keeps a token of this process's abstract classes in its closure."""
+    if change.how != "variable" or len(change.steps) < 2:
+        return False
+    function = paths.follow(change.module, change.steps[:-2])
+    free = _DISPATCHER_CODE.co_freevars
+    code = getattr(function, "__code__", None)
+    return (
+        code is not None
+        and code.co_filename == _DISPATCHER_CODE.co_filename
+        and code.co_freevars[change.steps[-1][1]] in free
+    )
+
+
+class Places:
+    """Makes the places of each change. It remembers which keys workers may have been given."""
+
+    def __init__(self, tracker: _core.StateTracker, sites: list[Site]) -> None:
+        self._tracker, self._sites = tracker, sites
+        # By a holder's number. Only keys that are plain data are kept.
+        self._keys_sent: dict[int, dict[Any, None]] = {}
+        self._sent_whole: set[int] = set()
+
+    def of(self, change: Change) -> list[Place]:
+        is_installed = not imports.is_users_module(change.module)
+        is_listed = change.how not in ("attribute", "slot") and listed.is_listed(
+            change.module, (*change.steps, (change.how, None))
+        )
+        if is_installed and (is_listed or _is_dispatch_cache(change)):
+            self._tracker.mute(change.number)
+            return []
+        if change.how == "item":
+            return [self._items(change)]
+        if change.how == "members":
+            return [self._members(change)]
+        if change.how == "cached":
+            calls = caches.calls_in(change.container, self._tracker)
+            return [self._whole_place(change, "cached", tuple(map(tuple, calls)))]
+        return list(self._slots(change))
+
+    def _locate(self, value: object) -> object:
+        """Send an import's own container as its path. pickle asks nobody about such a class."""
+        path = self._tracker.path_of(value) if not is_plain(value, depth=0) else None
+        is_by_name = issubclass(type(value), (type, types.FunctionType, types.ModuleType))
+        return reducers.Ready((paths.follow, path)) if path and not is_by_name else value
+
+    def _whole_place(self, change: Change, how: str, content: tuple[Any, ...]) -> Place:
+        site = self._sites[change.moment]
+        return Place(change.module, change.steps, how, content, change.serial, site, change.number)
+
+    def _gone(self, change: Change, present: Any) -> list[Any]:
+        """List the keys that a worker must lose: the import's, and those that it was sent."""
+        sent = self._keys_sent.setdefault(change.number, {})
+        gone = [key for key in sent if key not in present and key not in change.removed]
+        sent.update((each.key, None) for each in change.entries if is_plain(each.key))
+        return [*change.removed, *gone]
+
+    def _items(self, change: Change) -> Place:
+        holder = change.container
+        was_sent = change.number in self._keys_sent
+        entries = [each for each in change.entries if was_sent or not each.is_as_imported]
+        gone = self._gone(change, dict.keys(holder))
+        if change.is_whole or change.is_reordered or change.number in self._sent_whole:
+            self._sent_whole.add(change.number)
+            pairs = list(classes.native(type(holder), "items")(holder))
+            head: tuple[Any, ...] = (WHOLE,)
+        else:
+            pairs = [(each.key, each.value) for each in entries]
+            head = (len(gone), *gone)
+        flat = [self._locate(each) for pair in pairs for each in pair]
+        place = self._whole_place(change, "items", (*head, *flat))
+        changed = [each.key for each in entries if not each.is_as_imported]
+        place.keys = [*change.removed, *changed]
+        place.is_undone = not (place.keys or change.is_whole or change.is_reordered)
+        return place
+
+    def _members(self, change: Change) -> Place:
+        holder = change.container
+        is_set = issubclass(type(holder), set)
+        base: Any = set if is_set else list if issubclass(type(holder), list) else collections.deque
+        added = [each for each in change.entries if each.is_new]
+        # What imports have put in a list may differ in a worker, so only the rest goes if it can.
+        front = sum(each.key == at for at, each in enumerate(added))
+        size = base.__len__(holder)
+        is_at_the_ends = [each.key for each in added[front:]] == list(
+            range(size - len(added) + front, size)
+        )
+        is_shuffled = not is_set and (change.is_reordered or not is_at_the_ends)
+        if change.is_whole or is_shuffled or change.number in self._sent_whole:
+            self._sent_whole.add(change.number)
+            content = (WHOLE, 0, *map(self._locate, base.__iter__(holder)))
+        else:
+            front = 0 if is_set or front == size else front
+            content = (front, 0, *(self._locate(each.value) for each in added))
+        place = self._whole_place(change, "members", content)
+        place.added = [each.value for each in added]
+        place.is_undone = not (added or change.is_whole or is_shuffled)
+        return place
+
+    def _follows(self, change: Change, entry: Entry) -> bool:
+        """Tell whether a change of an attribute is the user's, or a library's on their behalf."""
+        if entry.key in policy.BOOKKEEPING or _is_lazy_export(change, entry):
+            return False
+        if not entry.is_as_imported:
+            self._note_replaced(change, entry.key)
+        if imports.is_users_module(change.module):
+            return True
+        if _is_shells_patch(entry.value):
+            return False
+        if _is_code(entry.value) and imports.is_users_module(paths.home_of(entry.value)):
+            return True
+        # Code that a library puts where it had None, such as its choice of a back end, is data.
+        is_patch = _is_code(entry.value) and not self._tracker.had(change.number, entry.key, None)
+        if policy.is_machinery(change.module) and not is_patch:
+            return False
+        if listed.is_lazy_wrapper(entry.value) or listed.is_derived(change.owner, entry.key):
+            return False
+        return not listed.is_listed(change.module, (*change.steps, (change.how, entry.key)))
+
+    def _note_replaced(self, change: Change, key: str) -> None:
+        was_there = functools.partial(self._tracker.had, change.number, key)
+        reducers.note_replaced(change.owner, key, was_there)
+
+    def _slots(self, change: Change) -> Iterator[Place]:
+        def place(key: Any, content: tuple[Any, ...], moment: int, serial: int) -> Place:
+            steps, site = (*change.steps, (change.how, key)), self._sites[moment]
+            return Place(change.module, steps, "slot", content, serial, site, (change.number, key))
+
+        entries = change.entries
+        has_names = change.how in ("attribute", "slot")
+        if change.is_whole and change.how == "attribute":
+            items = dict.items(change.container)
+            entries = [Entry(k, v, True, False, change.moment, change.serial) for k, v in items]
+        if has_names:
+            entries = [each for each in entries if self._follows(change, each)]
+        for entry in entries:
+            value = entry.value
+            # A new object may have got the address of the import's, unless that is known to live.
+            is_known = is_plain(value, depth=0) or _is_code(value) or self._tracker.path_of(value)
+            is_undone = entry.is_as_imported and bool(is_known)
+            is_original = is_undone and not is_plain(value, depth=0)
+            content = (None, inherited.address_of(value)) if is_original else (self._locate(value),)
+            made = place(entry.key, content, entry.moment, entry.serial)
+            made.is_undone = is_undone
+            yield made
+        if change.how == "context" or policy.is_machinery(change.module):
+            return
+        present = {each.key for each in change.entries}
+        for key in self._gone(change._replace(entries=entries), present):
+            step = (change.how, key)
+            if key in policy.BOOKKEEPING or listed.is_listed(change.module, (*change.steps, step)):
+                continue
+            made = place(key, (), change.removal_moment, change.removal_serial)
+            made.is_undone = key not in change.removed
+            yield made

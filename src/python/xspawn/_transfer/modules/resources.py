@@ -1,0 +1,77 @@
+"""The threads and files that each cell has opened, to tell a change that is bound to one of them.
+
+A library that notes "my thread is running", or keeps the number of a descriptor, would be misled in
+a worker, which has neither.
+"""
+
+import os
+import stat
+import sys
+import threading
+from types import FrameType
+
+from xspawn import _core
+from xspawn._transfer.modules.places import Place
+
+# The heap and the mappings of a 64-bit process lie here, and hardly any number that is data does.
+_ADDRESSES = range(1 << 46, 1 << 47, 8)
+
+
+def _is_file(descriptor: int) -> bool:
+    """Pipes and sockets are left out: a cell that starts workers opens many for them."""
+    try:
+        status = os.fstat(descriptor)
+    except OSError:
+        return False
+    is_named = status.st_nlink > 0
+    return is_named and (stat.S_ISREG(status.st_mode) or stat.S_ISCHR(status.st_mode))
+
+
+class AddressFinder:
+    """A pickler's `persistent_id`, which notes whether any integer is an address in memory.
+
+    A library keeps those of its native objects, and would crash a worker that was sent one.
+    """
+
+    def __init__(self) -> None:
+        self.has_found = False
+
+    def __call__(self, obj: object) -> None:
+        if type(obj) is int and obj in _ADDRESSES:
+            self.has_found = True
+
+
+class Resources:
+    def __init__(self) -> None:
+        # By a thread's native id or a descriptor's number, the run of the cell that opened it.
+        self._threads = dict.fromkeys(_core.own_threads(), -1)
+        self._descriptors = dict.fromkeys(_core.own_descriptors(), -1)
+        self._run = 0
+
+    def note(self, run: int) -> None:
+        """Take what is open and not yet known as opened by this run of a cell."""
+        self._run = run
+        self._threads = {each: self._threads.get(each, run) for each in _core.own_threads()}
+        self._descriptors = {n: self._descriptors.get(n, run) for n in _core.own_descriptors()}
+
+    def modules_in_threads(self) -> set[tuple[str, int]]:
+        """List each module whose code another thread is running, with the run that started it."""
+        found = set()
+        frames = sys._current_frames()
+        for thread in threading.enumerate():
+            is_other = thread is not threading.current_thread()
+            frame: FrameType | None = frames.get(thread.ident or 0) if is_other else None
+            run = self._threads.get(thread.native_id or 0, self._run)
+            while frame is not None:
+                found.add((str(frame.f_globals.get("__name__")), run))
+                frame = frame.f_back
+        frames.clear()
+        return found
+
+    def bond_of(self, place: Place) -> str:
+        """Say what of this process a place refers to by number, or return an empty string."""
+        if place.site is None or place.how != "slot" or len(place.content) != 1:
+            return ""
+        [number] = place.content
+        is_new = type(number) is int and self._descriptors.get(number) == place.site.run
+        return "an open descriptor" if is_new and _is_file(number) else ""

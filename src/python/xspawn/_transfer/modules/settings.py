@@ -1,0 +1,205 @@
+"""The records through which state inside modules travels. None makes a worker import a library."""
+
+import sys
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from xspawn._base import imports, notices
+from xspawn._transfer.model import registry
+from xspawn._transfer.model.registry import ABSENT, Kind, Recipe, Record
+from xspawn._transfer.modules import applying, initializers, loggers, table, watch
+from xspawn._transfer.modules.places import is_equal
+from xspawn._transfer.values import reducers
+
+
+class _Deferred(Kind):
+    """Bindings that wait for their module."""
+
+    lazy = volatile = True
+
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}  # Taken by `names`, for `read` in the same capture.
+
+    def recipe(self, obj: object) -> Recipe:
+        return dict, ()
+
+    def read(self, obj: object, name: str) -> Any:
+        return self.values.get(name, ABSENT)
+
+    def vouches_for(self, name: str) -> bool:
+        return True
+
+    def title(self, record: Record, name: str) -> str:
+        return name
+
+    def release(self) -> None:
+        self.values = {}
+
+
+class _Settings(_Deferred):
+    """Those of the table."""
+
+    is_summary = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._waiting: dict[str, Callable[[], Any]] = {}
+        self._sent: dict[str, None] = {}
+        self.readings: dict[str, Any] = {}  # Each setting as it was last read, in this cell.
+
+    def due(self) -> list[str]:
+        """Name the settings to read. A loop of `submit` leaves out those that cannot matter."""
+        packages = watch.current.due if watch.current and self.readings else None
+        has_library = packages is None or not sys.stdlib_module_names.issuperset(packages)
+        if packages is None or "logging" in packages:
+            loggers.note_changes()
+            own = (name for name in loggers.configured() if not loggers.is_librarys(name))
+            self._sent.update((table.LOGGER + name, None) for name in (*own, *loggers.customised))
+        names = {**table.TABLE, **self._sent}
+        if packages is None:
+            return list(names)
+        # One library may use any other.
+        return [
+            name
+            for name in names
+            if name in table.ALWAYS
+            or table.package_of(name) in packages
+            or (has_library and name not in table.SLOW)
+        ]
+
+    def names(self, obj: object) -> Iterable[str]:
+        self.readings.update((name, table.read(name)) for name in self.due())
+        self.values = {name: load() for name, load in self._waiting.items()}
+        for name, value in self.readings.items():
+            if value is not ABSENT and (name in self._sent or value != table.TABLE[name].default):
+                self._sent[name], self.values[name] = None, value
+        return list(self.values)
+
+    def release(self) -> None:
+        self.values, self.readings = {}, {}
+
+    def write(self, obj: object, name: str, value: Callable[[], Any]) -> None:
+        setting = table.find(name)
+
+        def apply(imported: object) -> None:
+            self._waiting.pop(name, None)
+            try:
+                setting.write(imported, value())
+            except Exception as error:
+                text = f"{name} could not be set in a worker: {error}"
+                notices.warn_once(f"setting {name}", text)
+
+        self._waiting[name] = value
+        imports.when_imported(setting.module, apply, key=(self, name))
+
+
+class _Places(_Deferred):
+    """What the tracker has found, after what this process has itself been sent."""
+
+    def names(self, obj: object) -> Iterable[str]:
+        self.values = applying.to_hand_on(has_tracker=watch.current is not None)
+        self.values.update(watch.current.ledger.bindings() if watch.current else {})
+        return list(self.values)
+
+    def write(self, obj: object, name: str, value: Callable[[], Any]) -> None:
+        # A notebook that imports a module which it has extracted keeps what it has.
+        if not (watch.current and watch.current.ledger.has_made(name)):
+            applying.receive(name, value)
+
+    def vouches_for(self, name: str) -> bool:
+        return not (watch.current and name in watch.current.ledger.unchecked)
+
+    def locate(self, obj: object) -> reducers.Reduced | None:
+        return watch.current.ledger.locate(obj) if watch.current else None
+
+    def title(self, record: Record, name: str) -> str:
+        return name.split(" ", 2)[-1]
+
+
+class _Assignments(_Deferred):
+    """Format 1 has these in place of places. They are named as "pandas:DataFrame.tidy" is."""
+
+    def write(self, obj: object, name: str, value: Callable[[], Any]) -> None:
+        module, _, path = name.partition(":")
+        *parents, last = path.split(".")
+        steps = (*(("property", each) for each in parents), ("attribute", last))
+        applying.receive(f"{module} 0 {module}.{path}", lambda: (steps, "slot", (value(),), 0))
+
+
+class _Initializers(_Deferred):
+    def names(self, obj: object) -> Iterable[str]:
+        self.values = dict(initializers.registered)
+        return list(self.values)
+
+    def write(self, obj: object, name: str, value: Callable[[], Any]) -> None:
+        initializers.receive(name, value)
+
+
+_SETTINGS = _Settings()
+_KINDS = {
+    "settings": _SETTINGS,
+    "places": _Places(),
+    "initializers": _Initializers(),
+    "assignments": _Assignments(),
+}
+_RECORDS = [registry.add(kind, kind, uid, uid) for uid, kind in _KINDS.items()]
+
+
+def records() -> list[Record]:
+    return _RECORDS
+
+
+class Readings:
+    """All that a hand-over has just read inside modules."""
+
+    def __init__(self) -> None:
+        self._settings = dict(_SETTINGS.readings)
+        self._places = watch.current.ledger.bindings() if watch.current else None
+        self._initializers = dict(initializers.registered)
+        self._due: list[str] | None = None
+
+    def are_current(self, modules: frozenset[str]) -> bool:
+        """Tell whether work that uses these modules would be sent the same again."""
+        current = watch.current
+        if current is None or not current.glance(modules):
+            return False
+        if current.ledger.bindings() is not self._places:
+            return False
+        if self._due is None or "logging" in (current.due or ()):  # There may be new loggers.
+            self._due = _SETTINGS.due()
+        for name in self._due:
+            if not is_equal(table.read(name), self._settings.get(name, ABSENT)):
+                return False
+        return initializers.registered == self._initializers
+
+
+def is_record(uid: str) -> bool:
+    return uid in _KINDS
+
+
+def sent_records(modules: Collection[str]) -> list[Record]:
+    """Return the records for work that uses these modules."""
+    if watch.current:
+        watch.current.reach(modules)
+    return _RECORDS[:3] if initializers.registered else _RECORDS[:2]
+
+
+def holds_values() -> bool:
+    return bool(_KINDS["settings"].values)
+
+
+def release() -> None:
+    for kind in _KINDS.values():
+        kind.release()
+
+
+def uses(modules: Collection[str], attributes: Iterable[str]) -> Callable[[str], bool]:
+    """Whether code that reaches these modules and mentions these attributes uses a module."""
+
+    def is_used(module: str) -> bool:
+        reached = watch.modules_behind(modules)
+        package, _, part = module.partition(".")
+        inner = [f"{name}." for name in reached if name.partition(".")[0] == package]
+        return any(name.startswith(f"{module}.") or part in attributes for name in inner)
+
+    return is_used

@@ -1,0 +1,99 @@
+"""torch's part of table.py. They are applied in this order. Read against torch 2.13."""
+
+import sys
+from typing import Any
+
+from xspawn._transfer.modules.setting import Setting, accessors, attribute
+from xspawn._transfer.values import compiled, generators
+
+# Each sets those after it that are its parts.
+_PRECISIONS = [("generic", "all")] + [
+    (backend, op) for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")
+]
+_USUAL_PRECISIONS = {("cuda", "conv"): "tf32", ("cuda", "rnn"): "tf32"}
+
+
+def _set_determinism(torch: Any, mode: int) -> None:
+    # torch's own setter imports its compiler, which takes a second.
+    torch._C._set_deterministic_algorithms(mode > 0, warn_only=mode == 1)
+
+
+def _default_device(torch: Any) -> str | None:
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return context and str(context.device)
+
+
+def _precisions(torch: Any) -> dict[tuple[str, str], str]:
+    now = {key: torch._C._get_fp32_precision_getter(*key) for key in _PRECISIONS}
+    return {} if all(now[key] == _USUAL_PRECISIONS.get(key, "none") for key in now) else now
+
+
+def _set_precisions(torch: Any, wanted: dict[tuple[str, str], str]) -> None:
+    for key in _PRECISIONS:
+        value = wanted.get(key) or _USUAL_PRECISIONS.get(key, "none")
+        if torch._C._get_fp32_precision_getter(*key) != value:  # Else it goes on inheriting.
+            torch._C._set_fp32_precision_setter(*key, value)
+
+
+TABLE: dict[str, Setting] = {
+    "torch seed": Setting("torch", generators.TORCH.read, generators.TORCH.write),
+    "torch CUDA seeds": Setting("torch", generators.read_cuda, generators.write_cuda),
+    "torch default dtype": Setting(
+        "torch",
+        lambda m: str(m.get_default_dtype()).removeprefix("torch."),
+        lambda m, v: m.set_default_dtype(getattr(m, v)),
+        "float32",
+    ),
+    "torch default device": Setting("torch", _default_device, lambda m, v: m.set_default_device(v)),
+    "torch determinism": Setting(
+        "torch", lambda m: m.get_deterministic_debug_mode(), _set_determinism, 0
+    ),
+    "torch matmul precision": accessors(
+        "torch", "get_float32_matmul_precision", "set_float32_matmul_precision", "highest"
+    ),
+    "torch gradients": Setting(
+        "torch", lambda m: m.is_grad_enabled(), lambda m, v: m._C._set_grad_enabled(v), True
+    ),
+    "torch anomaly detection": Setting(
+        "torch",
+        lambda m: (m.is_anomaly_enabled(), m.is_anomaly_check_nan_enabled()),
+        lambda m, v: m.set_anomaly_enabled(*v),
+        (False, True),
+    ),
+    "torch denormals": Setting(
+        "torch", lambda _: sys.float_info.min / 2 == 0, lambda m, v: m.set_flush_denormal(v), False
+    ),
+    "torch operators": Setting(
+        "torch._library.custom_ops", compiled.users_operators, lambda m, v: None, []
+    ),
+    "torch sharing strategy": accessors(
+        "torch.multiprocessing", "get_sharing_strategy", "set_sharing_strategy", "file_descriptor"
+    ),
+    **{
+        f"torch.backends.{path}": attribute("torch", f"backends.{path}", default)
+        for path, default in {
+            "cudnn.enabled": True,
+            "cudnn.benchmark": False,
+            "cudnn.deterministic": False,
+            "cudnn.allow_tf32": True,
+            "cuda.matmul.allow_fp16_reduced_precision_reduction": True,
+            "cuda.matmul.allow_bf16_reduced_precision_reduction": True,
+            "cuda.matmul.allow_fp16_accumulation": False,
+            "mkldnn.enabled": True,
+            "mkldnn.deterministic": False,
+        }.items()
+    },
+    "torch fp32_precision": Setting("torch", _precisions, _set_precisions, {}),
+    **{
+        f"torch {name} attention": accessors(
+            "torch.backends.cuda", f"{name}_sdp_enabled", f"enable_{name}_sdp", True
+        )
+        for name in ("flash", "mem_efficient", "math", "cudnn")
+    },
+    "torch attention's reduction": accessors(
+        "torch.backends.cuda",
+        "fp16_bf16_reduction_math_sdp_allowed",
+        "allow_fp16_bf16_reduction_math_sdp",
+        False,
+    ),
+}

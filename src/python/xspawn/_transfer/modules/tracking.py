@@ -1,0 +1,220 @@
+"""The tracker, kept up to date with imports: a module's state counts from the end of its import.
+
+What one import changes in other modules is that import's effect. It is not sent, since a worker
+gets it by making the same import.
+"""
+
+import sys
+import types
+from _thread import get_ident
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib.machinery import ModuleSpec
+from importlib.util import _LazyModule  # type: ignore[attr-defined]
+from time import time_ns
+from typing import NamedTuple
+
+from xspawn import _core
+from xspawn._base import imports, loading
+from xspawn._transfer.model import paths, policy
+from xspawn._transfer.modules import listed, loggers
+
+# More frames than this are not searched for the modules that have asked for an import.
+_DEEPEST_IMPORTER = 30
+_DICTS_REPORT = sys.version_info >= (3, 12)
+
+
+class Amendment(NamedTuple):
+    """A place in another module that an import has changed."""
+
+    module: str
+    steps: paths.Steps
+    is_new: bool
+
+
+@dataclass
+class Effect:
+    """When a worker has to repeat an import."""
+
+    # It does so once it has one of these packages, which the import has changed.
+    packages: set[str] = field(default_factory=set)
+    # A library made the import by itself, from these modules or with an effect on them. It would
+    # do so in a worker too, unless changes to one of them tell it that it has done so already.
+    importers: set[str] = field(default_factory=set)
+
+
+def _importing_modules() -> set[str]:
+    """List the installed modules whose code has led to this import, up to the user's own."""
+    found: set[str] = set()
+    frame: types.FrameType | None = sys._getframe()
+    for _ in range(_DEEPEST_IMPORTER):
+        if frame is None or imports.is_users(frame.f_globals):
+            break
+        name = dict.get(frame.f_globals, "__name__")
+        if type(name) is str and not policy.is_machinery(name):
+            found.add(name)
+        frame = frame.f_back
+    return found
+
+
+def _is_ready(module: object) -> bool:
+    """A lazy module has not run yet, and another thread's may be running."""
+    cls = type(module)
+    if not issubclass(cls, types.ModuleType):
+        return True
+    if cls is _LazyModule:
+        return False
+    spec = paths.attributes_of(module).get("__spec__")
+    return not (type(spec) is ModuleSpec and vars(spec).get("_initializing") is True)
+
+
+def _is_generated(name: str) -> bool:
+    """Tell whether a library or the shell has made this entry of sys.modules for its own use."""
+    module = sys.modules.get(name)
+    if policy.is_untracked(name) or not name.replace(".", "_").isidentifier():
+        return True
+    if not issubclass(type(module), types.ModuleType):
+        return False
+    own_name = paths.attributes_of(module).get("__name__")
+    is_its_own = type(own_name) is str and own_name == name
+    is_inside = "." in name and imports.is_installed(paths.package_of(name))
+    return not _is_ready(module) or (is_its_own and is_inside)
+
+
+class Tracking:
+    def __init__(self, before_import: Callable[[list[str] | None], None]) -> None:
+        self.tracker = _core.StateTracker(policy)
+        self.local_packages: list[str] = []
+        self.effects: dict[str, Effect] = {}  # By module, in the order of their imports.
+        self.reloads: dict[str, int] = {}  # When each local module was last reloaded.
+        self.put_by_hand: dict[str, None] = {}  # The entries of sys.modules that no import made.
+        self._before_import = before_import
+        self._thread = get_ident()
+        self._known: dict[str, int] = {}  # By name, the address of each entry of sys.modules.
+        # These describe the outermost import that is under way.
+        self._is_wanted = self._is_reload = self._has_effect = False
+        self._polled: list[str] | None = None
+        self._importers: set[str] = set()
+        # In the extension, cells may have changed these before there was a tracker.
+        self.imported_earlier = frozenset[str]()
+        self.absorb()
+        loggers.note_imported()
+        loading.on_begin.append(self._begin_import)
+        loading.on_end.insert(0, self._end_import)
+        loading.install()
+
+    def close(self) -> None:
+        loading.on_begin.remove(self._begin_import)
+        loading.on_end.remove(self._end_import)
+        self.tracker.close()
+
+    def is_calm(self) -> bool:
+        """Tell whether a change that is found now cannot be an import's."""
+        return get_ident() != self._thread or not loading.under_way()
+
+    def note_reload(self, name: str) -> None:
+        self.reloads[name] = time_ns()
+
+    def absorb(self, packages: list[str] | None = None) -> list[Amendment]:
+        """Take all that has changed since the last look as an import's doing, and list it."""
+        found = self.tracker.absorb(self._new_modules(), packages)
+        return [
+            Amendment(module, (*steps, (how, key)), new) for module, steps, how, key, new in found
+        ]
+
+    def note_modules(self) -> None:
+        """Find what has come into sys.modules outside this thread's imports."""
+        if get_ident() != self._thread or loading.under_way():
+            return
+        if not (names := _core.rebound_modules(self._known)):
+            return
+        for name in names:
+            is_imported = name not in self._known and name in imports.sought
+            if not is_imported and not _is_generated(name):
+                self.put_by_hand[name] = None
+        self.tracker.absorb(self._new_modules(), [])
+
+    def _new_modules(self) -> list[tuple[str, object, bool]]:
+        """List the modules to be recorded. Those of a package wait until its import has ended."""
+        busy = {each.package for each in loading.under_way()}
+        batch: list[tuple[str, object, bool]] = []
+        for name in _core.rebound_modules(self._known):
+            module = sys.modules.get(name)
+            if paths.package_of(name) in busy or not _is_ready(module):
+                continue
+            self._known[name] = id(module)
+            if not issubclass(type(module), types.ModuleType) or policy.is_untracked(name):
+                continue
+            own_name = paths.attributes_of(module).get("__name__")
+            if type(own_name) is str and own_name == name:
+                is_local = imports.is_local(module)
+                batch.append((name, module, is_local))
+                if is_local and paths.package_of(name) not in self.local_packages:
+                    self.local_packages.append(paths.package_of(name))
+        return batch
+
+    def _note_effects(self, importer: loading.Import, polled: list[str] | None) -> None:
+        is_nested = bool(loading.under_way())
+        for module, steps, is_new in self.absorb(polled):
+            package = paths.package_of(module)
+            is_cached_call = steps[-1][0] == "cached"
+            is_own_doing = is_nested and package == importer.package
+            is_bookkeeping = steps[-1][0] == "attribute" and steps[-1][1] in policy.BOOKKEEPING
+            if is_cached_call or is_own_doing or is_bookkeeping:
+                continue
+            is_unsent = listed.is_listed(module, steps) or policy.is_machinery(module)
+            if is_unsent and not importer.is_local:
+                continue
+            # A library that another has brought in gives old names back to a third, for itself.
+            if is_nested and len(steps) == 1 and not importer.is_local and is_new:
+                continue
+            if self._is_wanted or importer.is_local:
+                self.effects.setdefault(importer.name, Effect()).packages.add(package)
+            else:
+                self._has_effect = True
+                if package == importer.package:
+                    self._importers.add(module)
+
+    def _begin_import(self, which: loading.Import) -> None:
+        if get_ident() != self._thread:
+            return
+        if stack := loading.under_way():
+            self._note_effects(_entry_of(stack), [])
+            self._before_import([which.package])
+            return
+        self._is_wanted, self._has_effect = loading.is_asked_for_by_user(), False
+        self._importers = set() if self._is_wanted else _importing_modules()
+        self._is_reload = which.is_local and which.name in self._known
+        # To poll every package for each import would be slow. What an import does to a list of
+        # another package so counts as a change, and is sent.
+        near = {which.package, *self.local_packages, *map(paths.package_of, self._importers)}
+        self._polled = None if self._is_wanted and not _DICTS_REPORT else sorted(near)
+        self._before_import(self._polled)
+        loggers.note_changes()
+
+    def _end_import(self, which: loading.Import) -> None:
+        if get_ident() != self._thread:
+            return
+        is_outermost = not loading.under_way()
+        self._note_effects(which, self._polled if is_outermost else [which.package])
+        self.put_by_hand.pop(which.name, None)
+        if which.name not in sys.modules:
+            self.effects.pop(which.name, None)  # It has failed.
+        elif is_outermost and self._is_reload:
+            self.note_reload(which.name)
+        elif is_outermost and self._importers and self._leaves_a_trace(which):
+            self.effects.setdefault(which.name, Effect()).importers |= self._importers
+        if is_outermost:
+            loggers.note_imported()
+
+    def _leaves_a_trace(self, which: loading.Import) -> bool:
+        """Tell whether an import has done more than bind a name in the function that made it."""
+        return self._has_effect or which.package in map(paths.package_of, self._importers)
+
+
+def _entry_of(stack: list[loading.Import]) -> loading.Import:
+    """Return the import by which the innermost package was entered."""
+    at = len(stack) - 1
+    while at > 0 and stack[at - 1].package == stack[at].package:
+        at -= 1
+    return stack[at]

@@ -1,0 +1,325 @@
+"""Bringing this process up to date with a snapshot.
+
+Skeletons are made first, so that any value can refer to any definition. A binding is then applied
+only if its version is new, which is what lets a worker keep its own changes between tasks.
+"""
+
+import contextlib
+import functools
+import gc
+import importlib
+import io
+import os
+import pickle
+from collections.abc import Callable, Collection, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+from xspawn import _core, _stored
+from xspawn._base import imports, notices
+from xspawn._transfer.definitions import inherited, kinds, references
+from xspawn._transfer.model import paths, registry, unsendable
+from xspawn._transfer.model.manifest import FORMAT, Binding, Definition, Key, Manifest
+from xspawn._transfer.model.registry import ABSENT, Record
+from xspawn._transfer.modules import applying
+
+# What this process's template has loaded, until it is wanted: values, and their classes' skeletons.
+_preloaded: dict[Key, "ReceivedValue"] = {}
+_prebuilt: dict[str, Record] = {}
+_preloadings: list["Restoration"] = []  # To free any of it would be to copy its pages.
+
+
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """It would go through a large value again and again as that grows."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class _Loader(_stored.Unpickler):
+    needs: dict[Key, "ReceivedValue"]
+
+    def persistent_load(self, reference: tuple[Key, Any]) -> object:
+        if reference[0] == inherited.HOLDER:
+            return inherited.object_at(reference[1])
+        if reference[0] == paths.HOLDER:
+            return paths.follow(*reference[1])
+        return self.needs[reference[0]].part(reference[1])
+
+
+class ReceivedValue:
+    """One version of a binding. It keeps what it loaded, for others that share objects."""
+
+    def __init__(self, binding: Binding, needs: dict[Key, "ReceivedValue"], folder: str) -> None:
+        self.version = binding.version
+        self._binding: Binding | None = binding
+        self._needs = needs
+        self._value: object = ABSENT
+        self.error: Exception | None = None  # Why its value is a stand-in.
+        self._loader: _Loader | None = None
+        self._memo: dict[int, Any] | None = None
+        self.definitions: list[object] = []  # Kept alive for a value that loads later.
+        if binding.form == "pickle":
+            # Mapped now: the files may be gone by the time a lazy binding is loaded.
+            self._buffers = [_core.Mapping(os.path.join(folder, name)) for name in binding.buffers]
+            stored = isinstance(binding.content, str)
+            self._data = (
+                _core.Mapping(os.path.join(folder, binding.content)) if stored else binding.content
+            )
+
+    def is_as(self, binding: Binding, needs: dict[Key, "ReceivedValue"]) -> bool:
+        """A version's second part is the digest."""
+        return self.version[1] == binding.version[1] and self._needs == needs
+
+    def value(self) -> Any:
+        if (binding := self._binding) is not None:
+            try:
+                self._value = self._load(binding)
+            except MemoryError:
+                raise
+            except Exception as error:
+                self.error = error
+                why = f"loading it raised {type(error).__name__}: {error}"
+                text = unsendable.message(binding.subject, binding.type_name, why)
+                self._value = unsendable.Unsendable(text)
+            self._binding = None
+        return self._value
+
+    def _load(self, binding: Binding) -> object:
+        if binding.form == "definition":
+            return references.definition(binding.content)
+        if binding.form != "pickle":
+            return ABSENT if binding.form == "absent" else binding.content
+        with io.BytesIO(self._data) as stream:
+            loader = _Loader(stream, buffers=map(memoryview, self._buffers))
+            loader.needs = self._needs
+            with _without_collector() if isinstance(binding.content, str) else nullcontext():
+                value = loader.load()
+            if self._binding is None:
+                # It has imported a module that holds a part of it, which has loaded it meanwhile.
+                return self._value
+            if stream.read(1):
+                stream.seek(-1, io.SEEK_CUR)
+                memo: dict[int, Any] = loader.memo.copy()
+                for index, layout in pickle.load(stream).items():
+                    _core.lay_out_set(memo[index], layout)
+        self._loader, self._data, self._buffers = loader, b"", []
+        return value
+
+    def whole(self) -> Any:
+        """For one that is of no use as a stand-in."""
+        value = self.value()
+        if self.error:
+            raise self.error
+        return value
+
+    def part(self, index: int) -> object:
+        value = self.value()
+        if index < 0:
+            return value
+        if self._loader is None:
+            raise self.error or pickle.UnpicklingError(f"it shares an object with {value!r}")
+        if self._memo is None:
+            self._memo = self._loader.memo.copy()
+        return self._memo[index]
+
+
+def load_packed(content: bytes | str, files: list[str]) -> Any:
+    """A value by itself, whose definitions this process has."""
+    return ReceivedValue(Binding(None, "pickle", content, files, [], "", ""), {}, "").whole()
+
+
+def read_manifest(data: bytes) -> Manifest:
+    version, fields = pickle.loads(data)
+    if version > FORMAT:
+        raise ImportError(f"this was written by a later xspawn (format {version}); upgrade xspawn")
+    return Manifest(*fields)
+
+
+class Restoration:
+    """Applies one manifest. It holds the definitions, which nothing else may yet refer to."""
+
+    def __init__(self, manifest: Manifest, folder: str = "") -> None:
+        self.manifest = manifest
+        self._folder = folder
+        self._objects: dict[str, Any] = {}
+        self._records: dict[str, Record] = {}
+        self._new: dict[str, Record] = {}
+        self._failures: dict[str, Exception] = {}
+        self._received: dict[Key, ReceivedValue] = {}
+
+    def adopt(self, record: Record) -> None:
+        """Use this record for its uid, whatever else this process knows by it."""
+        self._objects[record.uid], self._records[record.uid] = record.target(), record
+
+    def make(self, uid: str) -> Any:
+        if uid in self._failures:
+            raise self._failures[uid]
+        if uid not in self._objects:
+            record = None if self._folder else inherited.record_for(uid)
+            obj = record.target() if record else None
+            if record is None or obj is None:
+                self._failures[uid] = RecursionError("it is defined in terms of itself")
+                try:
+                    obj, record = self._build(uid, Definition(*self.manifest.definitions[uid]))
+                except Exception as error:
+                    self._failures[uid] = error
+                    raise
+                del self._failures[uid]
+                self._new[uid] = record
+            elif uid in _prebuilt:
+                self._new[uid] = _prebuilt.pop(uid)
+            self._objects[uid], self._records[uid] = obj, record
+        return self._objects[uid]
+
+    def _build(self, uid: str, entry: Definition) -> tuple[object, Record]:
+        obj = _stored.loads(entry.skeleton)()
+        kind, place = kinds.BY_NAME[entry.kind], entry.place
+        if place and entry.shift is not None:
+            source = os.path.join(self._folder, self.manifest.source)
+            place = source, place[1] + entry.shift
+            if kind is kinds.FUNCTION:
+                obj.__code__ = kinds.relocate(obj.__code__, source, entry.shift)
+        # A kept module is a copy: its definitions are not the notebook's, even in the notebook.
+        record = kinds.enter(obj, kind, entry.name, None if self._folder else uid)
+        record.place = place
+        if entry.rooted and not self._folder:
+            record.rooted, record.received.kept = True, obj
+        return obj, record
+
+    def _receive(self, key: Key) -> ReceivedValue:
+        if key not in self._received:
+            binding = Binding(*self.manifest.bindings[key])
+            record = self._records.get(key[0])
+            known = record.received.applied.get(key[1]) if record else None
+            if known is None or known.version != binding.version:
+                needs = {other: self._receive(other) for other in binding.needs}
+                known = _preloaded.pop(key, None)
+                if known and known.is_as(binding, needs):
+                    known.version = binding.version
+                else:
+                    known = ReceivedValue(binding, needs, self._folder)
+            self._received[key] = known
+        return self._received[key]
+
+    def preload(self) -> str:
+        """For a template. Returns why it could not."""
+        _preloadings.append(self)
+        references.makers.append(self.make)
+        with _without_collector():
+            loaded = {key: self._receive(key) for key in self.manifest.for_templates}
+            for value in loaded.values():
+                value.value()
+            gc.freeze()
+        references.makers.pop()
+        _preloaded.update(loaded)
+        _prebuilt.update(self._new)
+        return next((repr(value.error) for value in loaded.values() if value.error), "")
+
+    def value_of(self, key: Key) -> Any:
+        return self._records[key[0]].received.applied[key[1]].whole()
+
+    def _apply(self, key: Key) -> None:
+        uid, name = key
+        record, obj = self._records[uid], self._objects[uid]
+        earlier = record.received.applied.get(name)
+        if earlier is not None and earlier.version == self.manifest.bindings[key][0]:
+            return
+        received = self._receive(key)
+        if record.kind.lazy:
+            received.definitions = list(self._objects.values())
+            load = functools.partial(self._load_later, received)
+            record.kind.write(obj, name, load if self._folder else received.value)
+        # A global that the worker has bound for itself is not undone by first mention.
+        elif (
+            earlier is not None
+            or record.kind is not kinds.NAMESPACE
+            or name not in obj
+            or inherited.was_bound(obj, name)
+        ):
+            try:
+                record.kind.write(obj, name, value := received.value())
+            except TypeError:
+                # A function's defaults, say, cannot be a stand-in.
+                if type(value) is not unsendable.Unsendable:
+                    raise
+                notices.warn_once(f"{key} {received.version}", unsendable.message_of(value))
+        record.received.applied[name] = received
+
+    def _load_later(self, received: ReceivedValue) -> object:
+        """Load a lazy binding of a kept module, whose definitions no other process's uid names."""
+        references.makers.append(self.make)
+        try:
+            return received.value()
+        finally:
+            references.makers.remove(self.make)
+
+    def _unbind_missing(self, uid: str, names: Collection[str]) -> None:
+        record = self._records[uid]
+        for name in [name for name in record.received.applied if name not in names]:
+            del record.received.applied[name]
+            if not record.kind.lazy:
+                record.kind.write(self._objects[uid], name, ABSENT)
+
+    def run(self, cell: int, spare: Callable[[Record, str], bool] | None = None) -> "Restoration":
+        """`spare` names bindings to leave as they are, in definitions that are already here."""
+        manifest = self.manifest
+        with registry.lock:
+            references.makers.append(self.make)
+            try:
+                imports.locations.update(manifest.local_files)
+                inherited.expect(manifest)
+                for uid in (*manifest.made_first, *manifest.definitions):
+                    with contextlib.suppress(Exception):  # Raised again where it is needed.
+                        self.make(uid)
+                self._bind(spare)
+            finally:
+                references.makers.pop()
+                references.failures.clear()
+                references.failures.update(self._failures)
+        uids = manifest.inherited.definitions if manifest.inherited else ()
+        for record in (*self._records.values(), *filter(None, map(registry.by_uid.get, uids))):
+            if spare is None or record.uid in self._new:
+                record.received.fresh_in = cell
+        return self
+
+    def _bind(self, spare: Callable[[Record, str], bool] | None) -> None:
+        manifest, late = self.manifest, set(self.manifest.late)
+
+        def is_lazy(key: Key) -> bool:
+            return key[0] in self._records and self._records[key[0]].kind.lazy
+
+        def apply(keys: list[Key]) -> None:
+            for key in keys:
+                record = self._records.get(key[0])
+                if record and (key[0] in self._new or not spare or not spare(record, key[1])):
+                    self._apply(key)
+
+        # What is set inside modules comes first: loading the other values may depend on it.
+        apply([key for key in manifest.bindings if key not in late and is_lazy(key)])
+        applying.apply_due()
+        for name in manifest.submodules:
+            # Only once its package is wanted, and the module's own binding reports a failure.
+            with contextlib.suppress(Exception):
+                importlib.import_module(name)
+        apply([key for key in manifest.bindings if key not in late])
+        apply(manifest.late)
+        applying.apply_due()
+        for uid, entry in manifest.definitions.items():
+            names = Definition(*entry).names
+            if spare is None and names is not None and uid in self._records:
+                self._unbind_missing(uid, names)
+        for uid, record in self._new.items():
+            record.kind.finish(self._objects[uid])
+        if self._new:
+            applying.drop_doubles()
+
+
+def load(path: str) -> Restoration:
+    with open(path, "rb") as file:
+        return Restoration(read_manifest(file.read()))

@@ -1,0 +1,1 @@
+"""Taking a snapshot of what some work reaches."""

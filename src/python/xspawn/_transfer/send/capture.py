@@ -1,0 +1,264 @@
+"""Capturing, at a hand-over, the definitions and values that some definitions reach."""
+
+import builtins
+import re
+import sys
+import types
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from xspawn import _core
+from xspawn._transfer.definitions import kinds
+from xspawn._transfer.definitions.packing import PackedValue, pack_skeleton
+from xspawn._transfer.model import annotations, moments, origin, registry, unsendable
+from xspawn._transfer.model.classes import CLASS
+from xspawn._transfer.model.manifest import Key, Landmark
+from xspawn._transfer.model.origin import subject_of
+from xspawn._transfer.model.registry import Record
+from xspawn._transfer.modules import settings, watch
+from xspawn._transfer.send.sender import Sender
+
+_NEVER_SENT = ("__name__", "__builtins__", "__builtin__", "__spec__", "__loader__", "__package__")
+_HISTORY = re.compile(r"_+|_i+|_i?\d+|_[iod]h|_exit_code|In|Out|exit|quit|get_ipython|__\w+__")
+
+
+class Mentions(NamedTuple):
+    globals: tuple[str, ...]
+    words: tuple[str, ...]
+    attributes: frozenset[str]
+    any_global: bool
+    computed_query: bool
+    imports: frozenset[str]
+    variables: frozenset[str]
+
+
+def _variables(known: list[str], words: Iterable[str]) -> frozenset[str]:
+    """Where a name is computed, it is likely to be among the words."""
+    guessed = [word for word in words if word.isupper()] if "" in known else []
+    return frozenset([*filter(None, known), *guessed] if guessed else known)
+
+
+def _mentions(record: Record, function: types.FunctionType) -> Mentions:
+    if record.sent.mentions is None:
+        found = _core.Mentions(code := function.__code__)
+        words = annotations.words_in_code(code) if annotations.is_their_code(code) else found.words
+        record.sent.mentions = Mentions(
+            tuple(sorted(found.globals)),
+            tuple(words),
+            frozenset(found.attributes),
+            found.any_global,
+            found.computed_query,
+            frozenset(found.imports),
+            _variables(found.variables, words),
+        )
+    return record.sent.mentions
+
+
+class Capture:
+    """One search. If `portable`, it stops at the notebook's globals and rooted definitions, which
+    the receiver has or can fetch."""
+
+    def __init__(self, sender: Sender, portable: bool = False, modules: Iterable[str] = ()) -> None:
+        self.graph = _core.ReachGraph()
+        self.main = kinds.namespace_record(vars(sys.modules["__main__"]))
+        self.records: dict[str, Record] = {}
+        self.objects: list[object] = []
+        self.names: dict[str, tuple[str, ...]] = {}
+        self.bindings: dict[Key, PackedValue] = {}
+        self.nodes: dict[Key | str, int] = {}
+        self.items: list[tuple[Record, str | None]] = [(self.main, None)]  # By node.
+        self.modules = set(modules)
+        self.own_modules: set[str] = set()  # Without those that only settings lead to.
+        self.attributes: set[str] = set()
+        self.named: set[str] = set()  # The globals that code names outright.
+        self.words: set[str] = set()
+        self.imports: set[str] = set()  # Inside functions.
+        # Of the environment, which the code may set; "" for any.
+        self.variables: set[str] = set()
+        self.wanted: list[Key] = []  # Left out for being portable.
+        self.made_first: list[str] = []  # To be made first, in this order.
+        self.inherited: dict[str, Landmark | None] = {}  # By uid, the definitions that forks have.
+        self.is_for_forks = sender.inheritance is not None
+        self._sender = sender
+        self._portable = portable
+        self._opened: set[str] = set()
+
+    def run(self, roots: Iterable[Record | Key], exact: bool, with_settings: bool) -> bool:
+        self._sender.begin(exact)
+        try:
+            for root in roots:
+                if isinstance(root, Record):
+                    self._reach(0, root)
+                else:
+                    self._reach(0, registry.by_uid[root[0]], root[1])
+            self._search()
+            self.own_modules = set(self.modules)
+            for record in settings.sent_records(self.own_modules) if with_settings else ():
+                self._reach(0, record)
+            self._search()
+            while "__subclasses__" in self.attributes and self._reach_subclasses():
+                self._search()
+        finally:
+            settled = self._sender.end()
+        return settled
+
+    @property
+    def has_whole_scopes(self) -> bool:
+        return bool(self._opened)
+
+    def is_torn(self) -> bool:
+        return any(
+            unsendable.is_torn(why) for each in self.bindings.values() for _, why in each.problems
+        )
+
+    def differing(self, other: "Capture") -> list[str]:
+        return [
+            subject_of(registry.by_uid[key[0]], key[1])
+            for key, packed in other.bindings.items()
+            if key not in self.bindings or self.bindings[key].digest != packed.digest
+        ]
+
+    def uses(self, modules: Iterable[str] = ()) -> Callable[[str], bool]:
+        """Tells whether the code uses a module."""
+        reached = {*modules, *self.imports, *self.own_modules}
+        return settings.uses(reached, self.attributes)
+
+    def _search(self) -> None:
+        while (node := self.graph.next()) is not None:
+            record, name = self.items[node]
+            if name is None:
+                self._open_definition(node, record)
+            else:
+                self._open_binding(node, record, name)
+
+    def _reach(self, source: int, record: Record, name: str | None = None) -> None:
+        key = record.uid if name is None else (record.uid, name)
+        if key in self.nodes:
+            self.graph.link(source, self.nodes[key])
+        else:
+            self.nodes[key] = self.graph.add(source)
+            self.items.append((record, name))
+
+    def _open_binding(self, node: int, record: Record, name: str) -> None:
+        if record.uid not in self.nodes:
+            self._reach(node, record)
+        packed = self.bindings[record.uid, name] = self._sender.pack(record, name)
+        self._follow(node, packed)
+        for uid, other in packed.needs:
+            self._reach(node, registry.by_uid[uid], other)
+
+    def _follow(self, node: int, packed: PackedValue) -> None:
+        for record in packed.records:
+            self._reach(node, record)
+        self.modules |= packed.modules
+        if "__main__" in packed.modules:
+            self._reach_all(node, self.main)
+        for scope in packed.whole_scopes:
+            self._reach_all(node, scope)
+
+    def _open_definition(self, node: int, record: Record) -> None:
+        obj = record.target()
+        if self._portable and record.rooted:
+            self.wanted.append((record.uid, ""))
+            return
+        self.records[record.uid] = record
+        self.objects.append(obj)
+        inheritance, names = self._sender.inheritance, record.kind.names(obj)
+        if inheritance and inheritance.has_definition(record):
+            self.inherited[record.uid] = inheritance.landmark_of(record)
+            names = None if names is None else inheritance.names(record, names)
+        self._follow(node, pack_skeleton(record))
+        if names is not None:
+            self.names[record.uid] = tuple(names)
+            for name in self.names[record.uid]:
+                self._reach(node, record, name)
+        scope = self.main
+        if record.kind is kinds.FUNCTION:
+            if module := kinds.module_of(obj.__globals__):
+                self.modules.add(module)
+                return
+            scope = kinds.namespace_record(obj.__globals__)
+            self._open_code(node, scope, _mentions(record, obj))
+            self._reach_words(node, scope, annotations.words_in_values(obj))
+        elif record.kind is CLASS:
+            self._reach_words(node, scope, annotations.words_in_values(obj))
+        # Plain pickle, in the worker, looks a definition up by its name.
+        if scope.target().get(record.name) is obj:
+            self._reach_global(node, scope, record.name)
+
+    def _open_code(self, node: int, scope: Record, mentions: Mentions) -> None:
+        self.attributes |= mentions.attributes
+        self.words.update(mentions.words)
+        self.variables |= mentions.variables
+        self.imports |= mentions.imports
+        self.named.update(mentions.globals)
+        values = scope.target()
+        for name in mentions.globals:
+            # A name that is unbound today counts too: binding it later is a change.
+            if name in values or name in scope.sent.addresses or not hasattr(builtins, name):
+                self._reach_global(node, scope, name)
+        self._reach_words(node, scope, mentions.words)
+        queries = mentions.computed_query and ("pandas" in sys.modules or "numexpr" in sys.modules)
+        if mentions.any_global or queries:
+            self._reach_all(node, scope)
+
+    def _reach_all(self, node: int, scope: Record) -> None:
+        if scope.uid not in self._opened:
+            self._opened.add(scope.uid)
+            values = scope.target()
+            self._reach_words(node, scope, [name for name in list(values) if type(name) is str])
+            for name in [name for name in scope.sent.addresses if name not in values]:
+                self._reach_global(node, scope, name)
+
+    def _reach_words(self, node: int, scope: Record, words: Iterable[str]) -> None:
+        values = scope.target()
+        for word in words:
+            if word in values and not _HISTORY.fullmatch(word):
+                self._reach_global(node, scope, word)
+
+    def _reach_global(self, node: int, scope: Record, name: str) -> None:
+        if name in _NEVER_SENT or origin.current.is_shells_own(scope, name):
+            return
+        if self._portable and scope.target().get("__name__") == "__main__":
+            self.wanted.append((scope.uid, name))
+        else:
+            self._reach(node, scope, name)
+
+    def _reach_subclasses(self) -> bool:
+        count = len(self.nodes)
+        self.made_first = []
+        for record in list(self.records.values()):
+            found: list[Any] = type.__subclasses__(record.target()) if record.kind is CLASS else []
+            for cls in filter(kinds.kind_of, found):
+                child = kinds.record_of(cls, CLASS)
+                self.made_first.append(child.uid)
+                self._reach(self.nodes[record.uid], child)
+        return len(self.nodes) > count
+
+
+def capture(
+    sender: Sender,
+    roots: Sequence[Record | Key],
+    exact: bool = True,
+    with_settings: bool = True,
+    portable: bool = False,
+    modules: Collection[str] = (),
+) -> Capture:
+    """`modules` are those that the call itself names. The caller holds `registry.lock`."""
+
+    takes = 0
+
+    def take() -> Capture:
+        nonlocal takes
+        if (takes := takes + 1) > 1:
+            sender.forget()
+        if with_settings and watch.current:
+            watch.current.hand_over(exact)
+        while not (search := Capture(sender, portable, modules)).run(roots, exact, with_settings):
+            pass
+        return search
+
+    found = moments.at_one_moment(take, Capture.is_torn, Capture.differing)
+    if takes > 1 and found.is_torn():
+        sender.forget()
+    return found

@@ -1,0 +1,372 @@
+"""What one pool, or one process about to start, remembers between its hand-overs."""
+
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from xspawn import _core
+from xspawn._base import notices
+from xspawn._transfer.changes import retained
+from xspawn._transfer.changes.retained import ROOT, Entry
+from xspawn._transfer.changes.trust import Trust
+from xspawn._transfer.definitions import inherited, kinds, parts
+from xspawn._transfer.definitions.packing import PackedValue, Packer, has_identity, pack_simply
+from xspawn._transfer.model import origin, paths, registry
+from xspawn._transfer.model.manifest import Key
+from xspawn._transfer.model.origin import subject_of
+from xspawn._transfer.model.registry import Record
+from xspawn._transfer.modules import settings, watch
+from xspawn._transfer.modules.places import is_equal
+from xspawn._transfer.send.baseline import INHERITED, Inheritance
+from xspawn._transfer.values import views
+
+_LARGE_STREAM, _LARGE_VALUE = 16 * 1024, 1024 * 1024
+_SMALL_SURVEY, _LARGE_SURVEY = 500, 2000  # In objects, or kilobytes of memory.
+
+
+class _PackFirst(BaseException):
+    """Another binding seems to hold an object that was met, and must be packed before this one."""
+
+    def __init__(self, record: Record, name: str) -> None:
+        self.record, self.name = record, name
+
+
+class Sender:
+    """Packs bindings so that objects which several share stay one.
+
+    Such an object travels with the binding that was first seen to hold it, and the others refer
+    into that one's pickle. A binding that forks have as their `inheritance` is not packed, and the
+    others refer to its objects by address. Used under `registry.lock`.
+    """
+
+    def __init__(self, store: bool = True, inheritance: Inheritance | None = None) -> None:
+        self._store = store
+        self.inheritance = inheritance
+        self._by_address: set[int] = set()  # The objects to refer to so, in this hand-over.
+        self._aliases = _core.Aliases(has_identity)
+        self._views = views.Views()
+        self._keys: list[Key] = []
+        self._numbers: dict[Key, int] = {}
+        self._entries: dict[Key, Entry] = {}  # In this hand-over.
+        self._roots: dict[int, Key] = {}
+        self._waiting: list[Key] = []
+        self._large: dict[Key, Entry] = {}  # In this cell.
+        self._steady: dict[Key, Entry] = {}  # What is set inside modules.
+        self._trust = Trust()
+        self._exact = True
+        self._parts: list[parts.Part] = []
+        # While this is set, what has been packed serves the next hand-over too.
+        self.is_one_moment = False
+        self.latest: Any = None  # The last snapshot, which the next may turn out to equal.
+        self.repeat: Any = None  # It tells quickly that the next does.
+        _senders.add(self)
+
+    def begin(self, exact: bool) -> None:
+        self._exact = exact
+        self._trust.begin(watch.current.run if watch.current else 0)
+        views.current, self._views.regions = self._views, None
+
+    def end(self) -> bool:
+        """False if what was packed must be packed again."""
+        self._trust.end()
+        if again := self._views.found_too_late:
+            self._views.found_too_late = False
+            self.forget()
+        elif self.inheritance and self._finds_inherited_objects(self.inheritance):
+            again = True
+        elif not self.is_one_moment:
+            self._by_address = set()
+            self._entries, self._roots, self._parts = {}, {}, []
+        return not again
+
+    def _finds_inherited_objects(self, inheritance: Inheritance) -> bool:
+        """Drop what has been packed with a copy of an object that forks must keep as they have it:
+        one that an unchanged binding holds too, or one that cannot be sent."""
+        sent = [(key, entry) for key, entry in self._entries.items() if entry.claims]
+        walks = [entry.walk for entry in self._entries.values() if entry.walk] if sent else []
+        has_found = False
+        for key, entry in sent:
+            assert entry.claims and entry.packer
+            copied = entry.claims.objects() if walks else []
+            objects = [obj for walk in walks for obj in walk.met_among(copied)]
+            # A value that was bound later may have a new object at the address of an old one.
+            objects += [
+                obj
+                for obj in entry.packer.unsent_objects
+                if inheritance.was_changed_in_place(key) or inheritance.is_global(obj)
+            ]
+            if found := inheritance.existing(objects) - self._by_address if objects else set():
+                if entry.packed.is_unsent and inheritance.was_changed_in_place(key):
+                    _warn_of_stale(key)
+                self._by_address |= found
+                has_found = True
+        if has_found:
+            for key, _ in sent:
+                retained.entries.pop(key, None)
+                self._large.pop(key, None)
+                self._steady.pop(key, None)
+                self.drop(key)
+        return has_found
+
+    def forget(self) -> None:
+        """What has been packed may be wrong."""
+        for key in self._large:
+            retained.entries.pop(key, None)
+        self._entries, self._roots, self._large, self._steady = {}, {}, {}, {}
+
+    def drop(self, key: Key) -> None:
+        """This one is to be packed anew, and so is whatever refers into it."""
+        if self._entries.pop(key, None):
+            for other in [k for k, entry in self._entries.items() if key in entry.packed.needs]:
+                self.drop(other)
+
+    def pack(self, record: Record, name: str) -> PackedValue:
+        key = record.uid, name
+        pending = [(record, name)]
+        while key not in self._entries:
+            self._waiting = [(holder.uid, each) for holder, each in pending]
+            try:
+                self._entries[self._waiting[-1]] = self._pack_one(*pending[-1])
+                pending.pop()
+            except _PackFirst as other:
+                pending.append((other.record, other.name))
+        return self._entries[key].packed
+
+    def _require(self, key: Key) -> Entry | None:
+        if key not in self._entries and key not in self._waiting:
+            holder = registry.by_uid.get(key[0])
+            if holder is not None and holder.target() is not None:
+                raise _PackFirst(holder, key[1])
+        return self._entries.get(key)
+
+    def _pack_one(self, record: Record, name: str) -> Entry:
+        key = record.uid, name
+        value = record.kind.read(record.target(), name)
+        volatile = record.kind.volatile or name.startswith("(")
+        epoch = 0 if volatile else record.sent.epoch(name, value)
+        if self.inheritance and (kept := self._inherited(self.inheritance, key, record, value)):
+            return kept
+        if packed := pack_simply(value):
+            entry = Entry(value, packed)
+        elif known := self._reusable(key, record, value):
+            return known
+        elif known := self._retained(key, record, value):
+            entry = known
+        else:
+            if self._store and not record.kind.lazy:
+                self._pack_parts(record, name, value)
+            started = time.perf_counter()
+            entry = self._pickle(key, value, lambda: subject_of(record, name), record.kind)
+            packed, earlier = entry.packed, self._large.pop(key, None)
+            entry.part = parts.find(name) if record is parts.RECORD else None
+            is_large = packed.stream_size > _LARGE_STREAM or packed.size > _LARGE_VALUE
+            if not volatile:
+                record.pin(name, value, packed.size < _LARGE_STREAM and not packed.buffers)
+            if record.kind.vouches_for(name):
+                self._steady[key] = entry
+            elif record.kind.lazy or (is_large and record.kind is not kinds.START):
+                self._large[key] = entry
+                retained.offer(key, entry)
+                if entry.fingerprint is not None and entry.claims:
+                    self._aliases.adopt(self._number_of(key), entry.claims)
+                self._trust.note_check(time.perf_counter() - started)
+            if earlier and earlier.value is value:
+                self._trust.note_outcome(key, record, earlier.packed.digest != packed.digest)
+        needs = "".join(str(other.version) for other in entry.packed.needs.values())
+        entry.packed.version = epoch, entry.packed.digest, needs and _core.digest(needs.encode())
+        return entry
+
+    def _inherited(
+        self, inheritance: Inheritance, key: Key, record: Record, value: Any
+    ) -> Entry | None:
+        steady = self._steady.get(key) if record.kind.vouches_for(key[1]) else None
+        if steady and steady.value is value and steady.packed.form == INHERITED:
+            return steady
+        if steady and steady.packed.form == INHERITED:
+            del self._steady[key]
+        earlier = self._large.get(key)
+        if earlier and earlier.walk and self._reusable(key, record, value):
+            return earlier
+        started = time.perf_counter()
+        unchanged = inheritance.unchanged(record, key[1], value)
+        if earlier and earlier.walk:
+            del self._large[key]
+            if earlier.value is value:
+                self._trust.note_outcome(key, record, unchanged is None)
+        if unchanged is None:
+            return None
+        entry = Entry(value, unchanged.packed)
+        if unchanged.survey:
+            entry.walk = unchanged.survey.walk
+            if record.kind.vouches_for(key[1]):
+                self._steady[key] = entry
+            elif record.kind.lazy or unchanged.survey.effort > _LARGE_SURVEY:
+                self._large[key] = entry
+                self._trust.note_check(time.perf_counter() - started)
+            elif not record.kind.volatile:
+                record.pin(key[1], value, is_small=unchanged.survey.effort < _SMALL_SURVEY)
+        return entry
+
+    def _reusable(self, key: Key, record: Record, value: Any) -> Entry | None:
+        if record.kind.vouches_for(key[1]) and (known := self._steady.get(key)):
+            if record.kind.is_summary:
+                return known if is_equal(known.value, value) else None
+            # The ledger gives the same object for as long as a place's content is unchanged.
+            return known if known.value is value and self._has_needs(known) else None
+        known = self._large.get(key)
+        if self._exact or not known or known.value is not value or self._trust.is_time_to_check:
+            return None
+        is_trusted = self._has_needs(known) and self._trust.extends_to(key, record, known.holds)
+        return known if is_trusted else None
+
+    def _has_needs(self, entry: Entry) -> bool:
+        """Whether those that it refers into are as they were."""
+        for other, packed in entry.packed.needs.items():
+            current = self._require(other)
+            if current is None or current.packed.version != packed.version:
+                return False
+        return True
+
+    def _retained(self, key: Key, record: Record, value: Any) -> Entry | None:
+        known = retained.entries.get(key) if self._store else None
+        if not known or known.value is not value or not self._has_needs(known):
+            return None
+        started = time.perf_counter()
+        if not retained.unchanged(key, value) or not known.claims:
+            return None
+        if not self._aliases.adopt(self._number_of(key), known.claims):
+            return None
+        self._trust.note_check(time.perf_counter() - started)
+        if (earlier := self._large.get(key)) and earlier.value is value:
+            self._trust.note_outcome(key, record, earlier.packed.digest != known.packed.digest)
+        self._large[key] = known
+        return known
+
+    def _pack_parts(self, record: Record, name: str, value: Any) -> None:
+        found = [(obj, steps, False) for obj, steps in parts.large_in(value)]
+        if record.kind is kinds.START:
+            given = [*getattr(value, "_args", ()), *getattr(value, "_kwargs", {}).values()]
+            found = [(obj, "", True) for obj in given if parts.has_plain_attributes(obj)] + [
+                (obj, "", False) for obj, _ in parts.large_in([*given, dict(vars(value))])
+            ]
+        for obj, steps, is_argument in found:
+            title = record.kind.title(record, name) + steps
+            cell = record.kind.cell_of(name) or origin.current.cell_of(record, name)
+            self._parts.append(part := parts.enter(parts.Part(obj, title, cell, is_argument)))
+            self._require((parts.RECORD.uid, part.name))
+
+    def _number_of(self, key: Key) -> int:
+        if key not in self._numbers:
+            self._numbers[key] = len(self._keys)
+            self._keys.append(key)
+        return self._numbers[key]
+
+    def _pickle(
+        self, key: Key, value: object, subject: Callable[[], str], kind: registry.Kind
+    ) -> Entry:
+        locate = kind.locate if kind.lazy else None
+        packer = Packer(subject, self._store, locate, kind.is_argument(key[1]))
+        needs = packer.packed.needs
+        if kind.is_summary:
+            return Entry(value, packer.pack(value), packer)
+        # What a sender without a store packs must stand alone.
+        ledger = watch.current.ledger if watch.current and self._store else None
+
+        def refer(obj: object, number: int) -> tuple[Key, object] | None:
+            if number < 0:
+                if path := ledger and ledger.shared_path(obj, is_for_place=kind.lazy):
+                    packer.packed.modules.add(path[0])
+                return (paths.HOLDER, path) if path else None
+            holder = self._keys[number]
+            # What is set inside modules is read last, and may be loaded late or never.
+            if holder[0] != key[0] and settings.is_record(holder[0]):
+                self._steady.pop(holder, None)
+                return None
+            other = self._require(holder)
+            index = other.index_of(obj) if other else None
+            if other is None or index is None:
+                return None
+            needs[holder] = other.packed
+            return holder, index
+
+        # Immutable values are not tracked, but two names for one are still one.
+        twin = self._roots.get(id(value)) if type(value) in (tuple, frozenset, str, bytes) else None
+        if twin is not None and twin in self._entries and not kind.lazy:
+            needs[twin] = self._entries[twin].packed
+            packer.persistent_id = lambda obj: (twin, ROOT) if obj is value else None  # type: ignore[method-assign]
+            return Entry(value, packer.pack(value))
+        tracker = ledger.tracker if ledger else None
+        claims = _core.Claims(self._aliases, self._number_of(key), refer, tracker)
+        packer.persistent_id = claims.hook()  # type: ignore[method-assign]
+        if self._by_address:
+            self._refer_by_address(packer)
+        packer.sets = claims.sets
+        try:
+            entry = Entry(value, packer.pack(value), packer)
+        finally:
+            claims.finish()
+        entry.claims = claims
+        if not kind.lazy:
+            self._roots[id(value)] = key
+        return entry
+
+    def _refer_by_address(self, packer: Packer) -> None:
+        otherwise, wanted, used = packer.persistent_id, self._by_address, packer.packed.addresses
+
+        def persistent_id(obj: object) -> object:
+            if id(obj) not in wanted:
+                return otherwise(obj)
+            used.append(inherited.address_of(obj))
+            return inherited.HOLDER, used[-1]
+
+        packer.persistent_id = persistent_id  # type: ignore[method-assign]
+
+    def audit(self) -> None:
+        """Check what was taken on trust, and let go of all values."""
+        self.begin(exact=True)
+        try:
+            for uid, name in list(self._trust.unchecked):
+                if (holder := registry.by_uid.get(uid)) and holder.target() is not None:
+                    self.pack(holder, name)
+        finally:
+            self.end()
+            self._large, self._trust, self.latest = {}, Trust(), None
+            self.repeat = None
+            self._steady = {
+                key: entry
+                for key, entry in self._steady.items()
+                if registry.by_uid[key[0]].kind.is_summary and entry.packed.form != INHERITED
+            }
+
+    @property
+    def holds_values(self) -> bool:
+        return bool(self._large) or self.latest is not None
+
+
+def _warn_of_stale(key: Key) -> None:
+    subject = subject_of(registry.by_uid[key[0]], key[1])
+    notices.warn_once(
+        f"stale {key}",
+        f"{subject} has changed since the pool's workers were forked, but cannot be sent, so they "
+        "keep it as it was. Make the pool again.",
+    )
+
+
+_senders: weakref.WeakSet[Sender] = weakref.WeakSet()
+
+
+def forget_senders() -> None:
+    """For a fork, whose owner's pools are not its own."""
+    _senders.clear()
+
+
+def audit_all() -> None:
+    """For the end of a cell, or of a worker's task."""
+    if _senders or settings.holds_values():
+        with registry.lock:
+            for sender in list(_senders):
+                if sender.holds_values:
+                    sender.audit()
+            settings.release()
+            registry.check_pins(keep=origin.current.namespace)

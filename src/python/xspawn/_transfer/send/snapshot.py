@@ -1,0 +1,230 @@
+"""A capture, written down for another process. restore.py reads it.
+
+The manifest is a pickle of plain data; its entries are described by the tuples in manifest.py.
+"""
+
+import pickle
+import re
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import cast
+
+from xspawn import _core
+from xspawn._base import barrier, imports, roles
+from xspawn._transfer.definitions import kinds
+from xspawn._transfer.definitions.packing import PackedValue, pack_skeleton
+from xspawn._transfer.model import origin, registry
+from xspawn._transfer.model.classes import CLASS
+from xspawn._transfer.model.manifest import FORMAT, Binding, Definition, Inherited, Key, Manifest
+from xspawn._transfer.model.origin import Place, subject_of
+from xspawn._transfer.model.registry import Record
+from xspawn._transfer.modules import watch
+from xspawn._transfer.send import preloading
+from xspawn._transfer.send.baseline import INHERITED
+from xspawn._transfer.send.capture import Capture, capture
+from xspawn._transfer.send.repeats import Repeat, can_repeat
+from xspawn._transfer.send.sender import Sender
+from xspawn._transfer.values import buffers
+
+_COMPUTING = {"numpy", "pandas", "scipy", "torch"}
+_STARTING = re.compile("(?i)process|pool|loader|spawn|launch|manager|parallel|workers")
+
+
+def _place_of(record: Record) -> Place | None:
+    obj = record.target()
+    if record.kind is kinds.FUNCTION:
+        return obj.__code__.co_filename, obj.__code__.co_firstlineno
+    if record.kind is CLASS and record.place is None:
+        return origin.current.place_of_class(obj)
+    return record.place
+
+
+def places_in(found: Capture) -> dict[str, Place]:
+    places = {uid: _place_of(record) for uid, record in found.records.items()}
+    return {uid: place for uid, place in places.items() if place}
+
+
+def _submodules(found: Capture) -> list[str]:
+    """`xml.dom` is an attribute of `xml` only once somebody has imported it."""
+    names = found.attributes | found.words
+    packages = sorted(name for name in found.own_modules if name and name != "__main__")
+    imported = [
+        name
+        for name in origin.current.imports
+        if "." in name and name.partition(".")[0] in packages and name in sys.modules
+    ]
+    for package in (pending := packages + imported):
+        for name in names:
+            if (inner := f"{package}.{name}") in sys.modules and inner not in pending:
+                pending.append(inner)
+    return pending[len(packages) :]
+
+
+def _local_files(modules: Iterable[str]) -> dict[str, str]:
+    tops = {name.partition(".")[0] for name in modules if name and name != "__main__"}
+    found = {top: sys.modules.get(top) for top in sorted(tops)}
+    return {top: imports.file_of(m) or "" for top, m in found.items() if imports.is_local(m)}
+
+
+def _runs_notebook_code(packed: PackedValue) -> bool:
+    """Loading a value also loads those that it shares objects with."""
+    pending, seen = [packed], {id(packed)}
+    for each in pending:
+        if each.runs_notebook_code:
+            return True
+        pending += [other for other in each.needs.values() if id(other) not in seen]
+        seen.update(map(id, each.needs.values()))
+    return False
+
+
+def describe(
+    found: Capture,
+    locate: Callable[[_core.StoredValue], str] = lambda value: value.path,
+    source_file: str = "",
+    for_templates: Iterable[Key] = (),
+) -> bytes:
+    sent = {key: packed for key, packed in found.bindings.items() if packed.form != INHERITED}
+    holders = {uid for uid, _ in sent}
+    places = {uid: at for uid, at in places_in(found).items() if uid not in found.inherited}
+    source, shifts = "", {}
+    if places:
+        source, moved = origin.current.write_source(list(places.values()))
+        shifts = dict(zip(places, moved, strict=True))
+    definitions = {
+        uid: tuple(
+            Definition(
+                kinds.NAMES.get(record.kind, record.name),
+                record.name,
+                pack_skeleton(record).content,
+                record.rooted,
+                found.names.get(uid),
+                places.get(uid),
+                shifts.get(uid),
+            )
+        )
+        for uid, record in found.records.items()
+        if uid in holders or uid not in found.inherited
+    }
+    bindings = {
+        key: tuple(
+            Binding(
+                packed.version,
+                packed.form,
+                locate(packed.content)
+                if type(packed.content) is _core.StoredValue
+                else packed.content,
+                [locate(buffer) for buffer in packed.buffers],
+                list(packed.needs),
+                subject_of(registry.by_uid[key[0]], key[1]) if packed.form != "atom" else "",
+                packed.type_name,
+            )
+        )
+        for key, packed in sent.items()
+    }
+    # What runs the notebook's code as it loads comes last, after all that this code reaches.
+    ordered = (found.items[node] for node in found.graph.load_order())
+    keys = [(record.uid, name) for record, name in ordered if name is not None]
+    late = [key for key in keys if _runs_notebook_code(found.bindings[key])]
+    manifest = Manifest(
+        definitions,
+        bindings,
+        late,
+        found.made_first,
+        found.wanted,
+        found.main.uid,
+        source_file or source,
+        _submodules(found),
+        _local_files(found.modules),
+        list(for_templates),
+    )
+    fields: tuple[object, ...] = manifest[:-1]
+    if found.is_for_forks:
+        addresses = [address for packed in sent.values() for address in packed.addresses]
+        fields += (Inherited(found.inherited, addresses),)
+    return pickle.dumps((FORMAT, fields), 5)
+
+
+def _first_problem(packed: PackedValue) -> tuple[str, str] | None:
+    """Its name, if it has one, and its type."""
+    if packed.problems:
+        return packed.unsent[0], packed.problems[0][0]
+    return next(filter(None, map(_first_problem, packed.needs.values())), None)
+
+
+def _unsent(found: Capture) -> tuple[list[str], dict[str, str]]:
+    """What arrives as a stand-in: among a process's arguments, and in the globals named."""
+    arguments, named = [], {}
+    has_any = any(each.problems for each in found.bindings.values())
+    for (uid, name), packed in found.bindings.items() if has_any else ():
+        if not (problem := _first_problem(packed)):
+            continue
+        if registry.by_uid[uid].kind is kinds.START:
+            subject = f"`{problem[0]}`" if problem[0] else "an argument"
+            arguments.append(f"{subject} (a {problem[1]})")
+        elif uid == found.main.uid and name in found.named:
+            named[name] = f"`{name}` (a {problem[1]})"
+    return arguments, named
+
+
+class Snapshot:
+    """A stored manifest. Workers can load it for as long as this object lives."""
+
+    def __init__(self, found: Capture, signature: object) -> None:
+        self.signature = signature
+        self.uids = frozenset(found.records)
+        self.modules = found.modules
+        self.variables = found.variables
+        loaded = {name.partition(".")[0] for name in found.own_modules if name}
+        packages = {name.partition(".")[0] for name in found.imports} - loaded
+        self.packages = (loaded | packages) - sys.stdlib_module_names - {"", "__main__", "xspawn"}
+        mentioned = found.attributes | found.named | found.imports | found.words
+        self.may_start_workers = bool(
+            self.packages - _COMPUTING or any(map(_STARTING.search, mentioned))
+        )
+        self.late_imports = sorted(packages - sys.stdlib_module_names - {""})
+        values = list(found.bindings.values())
+        self.descriptors = [name for packed in values for name in packed.descriptors]
+        self._held = found.objects
+        chosen = () if found.is_for_forks else preloading.choose(found.bindings)
+        self.for_templates = {key: found.bindings[key] for key in chosen}
+        self.bindings = found.bindings
+        self.unsent_arguments, self.unsent_globals = _unsent(found)
+        self.watched = origin.current.review(found, is_kept=False)
+        self._stored = buffers.put(describe(found, for_templates=self.for_templates))
+        self.path = self._stored.path
+
+
+def take(
+    sender: Sender,
+    roots: Sequence[Record | Key],
+    modules: Iterable[str] = (),
+    exact: bool = True,
+    with_settings: bool = True,
+) -> Snapshot:
+    """`modules` are those that the call itself names."""
+    with registry.lock:
+        buffers.mend()
+        named = frozenset(modules)
+        repeat: Repeat | None = sender.repeat
+        if repeat and not exact and sender.latest and repeat.holds(sender, roots, named):
+            return cast(Snapshot, sender.latest)
+        sender.repeat = None
+        found = capture(sender, roots, exact, with_settings, modules=named)
+        if not found.is_for_forks:
+            barrier.warn_of_losses(roles.current.cell)
+        if with_settings and watch.current and not found.is_for_forks:
+            watch.current.ledger.warn(found.uses(modules))
+        versions = [(key, packed.version) for key, packed in found.bindings.items()]
+        signature = list(found.records), found.names, versions, found.modules
+        if sender.latest is None or sender.latest.signature != signature:
+            sender.latest = Snapshot(found, signature)
+        elif not exact and with_settings and can_repeat(found):
+            sender.repeat = Repeat(found, roots, named)
+        return cast(Snapshot, sender.latest)
+
+
+def portable(record: Record) -> bytes:
+    """A manifest that stands alone, for a definition that may be gone when it is received."""
+    with registry.lock:
+        found = capture(Sender(store=False), [record], with_settings=False, portable=True)
+        return describe(found)

@@ -1,0 +1,1 @@
+"""The one way to reduce each kind of value."""

@@ -1,0 +1,94 @@
+"""numpy: views that stay views, and memory maps that stay files.
+
+Read against numpy 2.5.
+"""
+
+import sys
+from typing import Any
+
+from xspawn._stored import stored
+from xspawn._transfer.values import buffers, reducers, views
+
+
+def _base(array: Any) -> Any:
+    """The array that holds the memory which `array` shows."""
+    ndarray: Any = getattr(sys.modules.get("numpy"), "ndarray", ())
+    if not issubclass(type(array), ndarray):
+        return None
+    while isinstance(array.base, ndarray):
+        array = array.base
+    return array
+
+
+def _address(array: Any) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+@stored
+def _new_array_view(
+    cls: Any, base: Any, offset: int, shape: Any, strides: Any, dtype: Any, writeable: bool
+) -> Any:
+    import numpy
+
+    view = numpy.ndarray.__new__(cls, shape, dtype, base.ravel("K").view("u1"), offset, strides)
+    view.flags.writeable = writeable
+    return view
+
+
+def _shared_memory_of(array: Any) -> views.SharedBytes | None:
+    if array.base is None or isinstance(array.base, (bytes, bytearray)):
+        return None
+    torch = sys.modules.get("torch")
+    storage = array.base.untyped_storage() if torch and torch.is_tensor(array.base) else None
+    if storage is not None and storage.is_shared() and not hasattr(storage, views.ON_PURPOSE):
+        return None
+    return views.current.shared_bytes(_address(array), array.nbytes)
+
+
+@stored
+def _new_array_over(memory: Any, shape: Any, strides: Any, dtype: Any, writeable: bool) -> Any:
+    import numpy
+
+    array = numpy.ndarray(shape, dtype, memory, 0, strides)
+    array.flags.writeable = writeable
+    return array
+
+
+def _reduce(array: Any) -> reducers.Reduced | None:
+    numpy = sys.modules["numpy"]
+    if type(array) not in (numpy.ndarray, numpy.memmap) or array.dtype.hasobject or not array.size:
+        return None
+    base = _base(array)
+    is_large = (
+        base.nbytes > 1 << 20 and not isinstance(base, numpy.memmap) and not _shared_memory_of(base)
+    )
+    with_base = not is_large or views.current.sees_whole(
+        array, base, 8 * array.nbytes < base.nbytes
+    )
+    if base is not array:
+        whole = (
+            base.flags.forc
+            and not base.dtype.hasobject
+            and type(base) in (numpy.ndarray, numpy.memmap)
+        )
+        if whole and (base.flags.writeable or not array.flags.writeable) and with_base:
+            layout = _address(array) - _address(base), array.shape, array.strides, array.dtype
+            return _new_array_view, (type(array), base, *layout, array.flags.writeable)
+    elif type(array) is numpy.memmap and array.filename and array.mode != "c":
+        order = "C" if array.flags.c_contiguous else "F"
+        mode = "r" if array.mode == "r" else "r+"
+        return numpy.memmap, (array.filename, array.dtype, mode, array.offset, array.shape, order)
+    elif array.flags.forc and (shared := _shared_memory_of(array)):
+        return _new_array_over, (
+            shared,
+            array.shape,
+            array.strides,
+            array.dtype,
+            array.flags.writeable,
+        )
+    return None
+
+
+reducers.register("numpy.ndarray", _reduce)
+buffers.base_finders.append(_base)
+buffers.viewers["ndarray"] = lambda array: array.ravel("K").view("u1")

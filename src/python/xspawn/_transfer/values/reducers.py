@@ -1,0 +1,407 @@
+"""How objects that plain pickle refuses, or would get wrong, are taken apart."""
+
+import _thread
+import contextvars
+import copyreg
+import functools
+import gc
+import importlib
+import marshal
+import operator
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from xspawn._base import imports
+from xspawn._stored import stored
+from xspawn._transfer.model import annotations, paths
+from xspawn._transfer.model.classes import holds_only_attributes, native
+from xspawn._transfer.model.registry import ABSENT
+from xspawn._transfer.model.unsendable import Unsendable, message_of
+
+Reduced = tuple[Any, ...]
+Reducer = Callable[[Any], Reduced | None]
+HOOKS = "__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__"
+
+# The attributes of modules and classes that have been replaced, by module and dotted name. Each
+# function tells whether an object is the one that the import had put there.
+replaced: dict[tuple[Any, str], Callable[[object], bool]] = {}
+
+
+def note_replaced(holder: Any, name: str, is_original: Callable[[object], bool] | None) -> None:
+    """With None, note that the attribute is the import's own again."""
+    if issubclass(type(holder), type):
+        key = holder.__module__, f"{holder.__qualname__}.{name}"
+    elif issubclass(type(holder), types.ModuleType):
+        key = holder.__name__, name
+    else:
+        return
+    if is_original is None:
+        replaced.pop(key, None)
+    else:
+        replaced[key] = is_original
+
+
+def reduce_original(obj: Any) -> Reduced | None:
+    """A function or class whose name the notebook has given to another."""
+    if replaced and (type(obj) is types.FunctionType or issubclass(type(obj), type)):
+        key = getattr(obj, "__module__", None), obj.__qualname__
+        if key in replaced and replaced[key](obj):
+            return _library_object, (*key, "")
+    return None
+
+
+@stored
+def _library_object(module: str, name: str, sort: str) -> object:
+    found = importlib.import_module(module)
+    for part in name.split("."):
+        original = paths.original(found, "attribute", part)
+        found = getattr(found, part) if original is ABSENT else original
+    if sort and type(found).__name__ != sort:
+        raise LookupError(f"{module}.{name} is not set up in a new process")
+    return found
+
+
+library_object = _library_object
+
+
+class Ready:
+    """Pickles as what has been reduced already."""
+
+    def __init__(self, reduced: Reduced) -> None:
+        self._reduced = reduced
+
+    def __reduce__(self) -> Reduced:
+        return self._reduced
+
+
+@stored
+def _set_state(obj: object, state: Any) -> None:
+    attributes, slots = state if type(state) is tuple else (state, {})
+    if attributes:
+        object.__getattribute__(obj, "__dict__").update(attributes)
+    for name, value in slots.items():
+        object.__setattr__(obj, name, value)
+
+
+set_state = _set_state
+
+
+def without_hooks(obj: object, reduced: Reduced) -> Reduced:
+    """pickle asks an empty object for __setstate__, on which many a __getattr__ recurses."""
+    cls = type(obj)
+    has_state = 3 <= len(reduced) < 6 and type(reduced[2]) in (dict, tuple)
+    if has_state and hasattr(cls, "__getattr__") and not hasattr(cls, "__setstate__"):
+        return *(*reduced, None, None)[:5], _set_state
+    return reduced
+
+
+@functools.lru_cache(maxsize=512)
+def _names_by_address(module: str, size: int) -> dict[int, str]:
+    if not imports.is_installed(module) or module == "builtins":
+        return {}
+    return {id(value): name for name, value in list(vars(sys.modules[module]).items())}
+
+
+@functools.lru_cache(maxsize=1)
+def _library_sentinels(size: int) -> dict[int, tuple[str, str]]:
+    return {
+        id(value): (module_name, name)
+        for module_name, module in list(sys.modules.items())
+        if type(module) is types.ModuleType and module_name not in ("__main__", "__mp_main__")
+        for name, value in list(vars(module).items())
+        if type(value) in (object, contextvars.ContextVar) and module_name != "builtins"
+    }
+
+
+def reduce_singleton(obj: object) -> Reduced | None:
+    """A library's one object (os.environ, dataclasses.MISSING) stands for the worker's own."""
+    if type(obj) in (object, contextvars.ContextVar):
+        module, name = _library_sentinels(len(sys.modules)).get(id(obj), ("", ""))
+    else:
+        module = type(obj).__module__
+        size = len(getattr(sys.modules.get(module), "__dict__", ()))
+        name = _names_by_address(module, size).get(id(obj), "")
+    if name and vars(sys.modules[module]).get(name) is obj and (module, name) not in replaced:
+        return _library_object, (module, name, type(obj).__name__)
+    return None
+
+
+def reduce_stream(stream: object) -> Reduced | None:
+    for name in ("stdout", "stderr", "stdin"):
+        if stream is getattr(sys, name) or stream is getattr(sys, f"__{name}__"):
+            return _library_object, ("sys", name, "")
+    return None
+
+
+def _reduce_builtin(function: types.BuiltinFunctionType) -> Reduced | None:
+    module, name = function.__self__, function.__name__
+    if isinstance(module, types.ModuleType) and getattr(module, name, function) is not function:
+        return _library_object, (module.__name__, name, "")
+    return None
+
+
+@stored
+def _new_method(function: Callable[..., Any], receiver: object) -> types.MethodType:
+    return types.MethodType(function, receiver)
+
+
+@stored
+def _attribute_of(obj: object, name: str) -> object:
+    """A method of what could not be sent fails when it is used, as that object would."""
+    return obj if type(obj) is Unsendable else getattr(obj, name)
+
+
+attribute_of = _attribute_of
+
+
+@stored
+def _new_proxy(mapping: dict[Any, Any]) -> object:
+    return types.MappingProxyType(mapping)
+
+
+@stored
+def _set_attributes(obj: object, state: dict[str, Any]) -> None:
+    vars(obj).update(state)
+
+
+def with_attributes(
+    make: Callable[..., Any], args: tuple[Any, ...], state: dict[str, Any]
+) -> Reduced:
+    return make, args, state or None, None, None, _set_attributes
+
+
+def reduce_method(method: types.MethodType) -> Reduced | None:
+    # By name, a worker would find whatever the class calls so now, which may be another function.
+    home = getattr(method.__func__, "__globals__", {}).get("__name__")
+    name = getattr(method.__func__, "__name__", "")
+    is_python = type(method.__func__) is types.FunctionType
+    if home == "__main__" or (is_python and getattr(method.__self__, name, None) != method):
+        return _new_method, (method.__func__, method.__self__)
+    return None
+
+
+def _reduce_property(obj: property) -> Reduced:
+    state = getattr(obj, "__dict__", {})
+    return with_attributes(
+        _new_property, (type(obj), obj.fget, obj.fset, obj.fdel, obj.__doc__), state
+    )
+
+
+@stored
+def _new_property(cls: type[property], *parts: Any) -> property:
+    made = property.__new__(cls)
+    property.__init__(made, *parts)
+    return made
+
+
+@stored
+def _fill_variable(variable: types.CellType, content: list[object]) -> None:
+    for value in content:
+        variable.cell_contents = value
+
+
+def _reduce_variable(variable: types.CellType) -> Reduced:
+    """One that is held as a value, as by the namespace of a NamedTuple's body."""
+    return types.CellType, (), gc.get_referents(variable), None, None, _fill_variable
+
+
+@stored
+def _new_weak(cls: Any, content: object) -> object:
+    return cls(content)
+
+
+@stored
+def _dead_reference() -> object:
+    return weakref.ref(set())
+
+
+def _reduce_weak_reference(reference: weakref.ref[Any]) -> Reduced:
+    target = reference()
+    return (_dead_reference, ()) if target is None else (type(reference), (target,))
+
+
+@stored
+def _new_condition(cls: type[threading.Condition]) -> threading.Condition:
+    return cls.__new__(cls)
+
+
+def _reduce_condition(condition: Any) -> Reduced:
+    # Its waiters are the notebook's threads, and its methods are those of the old lock.
+    return (
+        _new_condition,
+        (type(condition),),
+        condition._lock,
+        None,
+        None,
+        threading.Condition.__init__,
+    )
+
+
+@stored
+def _new_view(mapping: dict[Any, Any], which: str) -> object:
+    return getattr(mapping, which)()
+
+
+@stored
+def _new_exception(cls: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+    error: BaseException = native(cls, "__new__")(cls, *args)
+    native(cls, "__init__")(error, *args)
+    return error
+
+
+def reduce_exception(error: BaseException) -> Reduced | None:
+    """Pickle would call the constructor with `args`, which few written in Python take."""
+    cls = type(error)
+    if (
+        cls.__reduce__ is not native(cls, "__reduce__")
+        or cls.__reduce_ex__ is not object.__reduce_ex__
+    ):
+        return None
+    if cls.__init__ is native(cls, "__init__") and cls.__new__ is native(cls, "__new__"):
+        return None
+    reduced: Any = error.__reduce__()
+    _, args, *state = reduced
+    slots = {
+        name: getattr(error, name)
+        for base in cls.__mro__
+        for name in vars(base).get("__slots__", ())
+        if not name.startswith("__") and hasattr(error, name)
+    }
+    return (
+        _new_exception,
+        (cls, args),
+        {**(state[0] if state else {}), **slots},
+        None,
+        None,
+        _fill_exception,
+    )
+
+
+@stored
+def _fill_exception(error: BaseException, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        object.__setattr__(error, name, value)
+
+
+@functools.cache
+def _native_type_names() -> dict[type, str]:
+    return {cls: name for name, cls in vars(types).items() if isinstance(cls, type)}
+
+
+def reduce_native_type(cls: Any) -> Reduced | None:
+    if type(cls).__name__ == "PyCArrayType" and cls.__name__.endswith(f"_Array_{cls._length_}"):
+        return operator.mul, (cls._type_, cls._length_)
+    if type(cls).__name__ == "PyCPointerType" and cls.__name__.startswith("LP_"):
+        return sys.modules["ctypes"].POINTER, (cls._type_,)
+    if type(cls) is type and cls.__module__ == "builtins" and cls in _native_type_names():
+        return _library_object, ("types", _native_type_names()[cls], "")
+    return None
+
+
+@stored
+def _new_handler(cls: Any) -> object:
+    handler = cls.__new__(cls)
+    sys.modules["logging"].Handler.__init__(handler)
+    return handler
+
+
+def _reduce_handler(handler: Any) -> Reduced:
+    state = {name: value for name, value in vars(handler).items() if name != "lock"}
+    if "baseFilename" in state:
+        # Opened again on first use, without emptying it.
+        state.update(stream=None, mode="a", _closed=False, _builtin_open=open)
+    return with_attributes(_new_handler, (type(handler),), state)
+
+
+def _reduce_typing_alias(alias: Any) -> Reduced:
+    return type(alias), (alias.__forward_arg__,)
+
+
+def _refuse(obj: object) -> Reduced:
+    raise TypeError("it belongs to the process that made it")
+
+
+# By the module and name of a class or any of its bases, so that nothing is imported to look.
+_BY_CLASS: dict[str, Reducer] = {
+    "builtins.builtin_function_or_method": _reduce_builtin,
+    "builtins.classmethod": lambda m: with_attributes(type(m), (m.__func__,), dict(vars(m))),
+    "builtins.staticmethod": lambda m: with_attributes(type(m), (m.__func__,), dict(vars(m))),
+    "builtins.cell": _reduce_variable,
+    "builtins.code": lambda code: (marshal.loads, (marshal.dumps(code),)),
+    "builtins.dict_keys": lambda view: (_new_view, (view.mapping, "keys")),
+    "builtins.dict_values": lambda view: (_new_view, (view.mapping, "values")),
+    "builtins.dict_items": lambda view: (_new_view, (view.mapping, "items")),
+    "builtins.mappingproxy": lambda proxy: (_new_proxy, (gc.get_referents(proxy)[0],)),
+    "builtins.method": reduce_method,
+    "builtins.property": _reduce_property,
+    "builtins.BaseException": reduce_exception,
+    "_io._TextIOBase": reduce_stream,
+    "_struct.Struct": lambda layout: (type(layout), (layout.format,)),
+    "_thread.lock": lambda _: (_thread.allocate_lock, ()),
+    "_thread.RLock": lambda _: (threading.RLock, ()),
+    "_thread._local": lambda local: with_attributes(
+        _thread._local.__new__, (type(local),), dict(vars(local))
+    ),
+    "annotationlib.ForwardRef": annotations.reduce_reference,
+    "functools.partialmethod": lambda m: with_attributes(object.__new__, (type(m),), dict(vars(m))),
+    "threading.Condition": _reduce_condition,
+    "logging.Handler": _reduce_handler,
+    "typing.ForwardRef": _reduce_typing_alias,
+    "weakref.ReferenceType": _reduce_weak_reference,
+    "weakref.WeakKeyDictionary": lambda weak: (_new_weak, (type(weak), list(weak.items()))),
+    "weakref.WeakValueDictionary": lambda weak: (_new_weak, (type(weak), list(weak.items()))),
+    "xspawn._stored.Unsendable": lambda stand_in: (
+        Unsendable,
+        (message_of(stand_in),),
+    ),
+    **dict.fromkeys(
+        (
+            "asyncio.events.AbstractEventLoop",
+            "concurrent.futures._base.Executor",
+            "IPython.core.interactiveshell.InteractiveShell",
+            "ipywidgets.widgets.widget.Widget",
+            "multiprocessing.pool.ApplyResult",
+            "multiprocessing.pool.Pool",
+            "multiprocessing.process.BaseProcess",
+            "multiprocessing.managers.BaseManager",
+            "socket.socket",
+            "subprocess.Popen",
+            "threading.Thread",
+        ),
+        _refuse,
+    ),
+}
+
+
+# By the function that rebuilds an object: what `explain` says of it, given that one's arguments.
+remarks: dict[object, Callable[..., str]] = {
+    _thread.allocate_lock: lambda: "a thread lock arrives new and unlocked",
+    threading.RLock: lambda: "a thread lock arrives new and unlocked",
+}
+
+
+def remark_on(reduced: Reduced) -> str:
+    return remarks[reduced[0]](*reduced[1]) if reduced[0] in remarks else ""
+
+
+def register(class_name: str, reducer: Reducer) -> None:
+    _BY_CLASS[class_name] = reducer
+
+
+def reducer_for(cls: type) -> Reducer | None:
+    names = (f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__)
+    return next((_BY_CLASS[name] for name in names if name in _BY_CLASS), None)
+
+
+def is_pickled_plainly(cls: type) -> bool:
+    """Tell whether all that pickle takes of an instance is its attributes."""
+    return (
+        holds_only_attributes(cls)
+        and not any(hook in vars(base) for base in cls.__mro__[:-1] for hook in HOOKS)
+        and cls not in copyreg.dispatch_table
+        and reducer_for(cls) is None
+    )

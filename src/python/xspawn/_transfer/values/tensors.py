@@ -1,0 +1,204 @@
+"""torch's tensors, as private copies unless the user has shared them.
+
+Read against torch 2.13.
+"""
+
+import ctypes
+import importlib
+import io
+import pickle
+import sys
+from typing import Any
+
+from xspawn._base import notices
+from xspawn._stored import stored
+from xspawn._transfer.values import buffers, reducers, views
+
+_HANDLE = "_xspawn_handle"  # On a CUDA storage that processes share.
+
+
+def _bytes_of(storage: Any) -> Any:
+    view = (ctypes.c_ubyte * storage.nbytes()).from_address(storage.data_ptr())
+    vars(view)["storage"] = storage
+    return view
+
+
+def _storage_of(obj: Any) -> Any:
+    torch = sys.modules.get("torch")
+    if torch and issubclass(type(obj), torch.Tensor) and obj.layout == torch.strided:
+        return obj.untyped_storage()
+    return vars(obj).get("storage") if issubclass(type(obj), ctypes.Array) else None
+
+
+@stored
+def _new_storage(data: Any, device: str) -> Any:
+    import torch
+
+    if len(data) == 0:
+        return torch.UntypedStorage(0, device=device)
+    if len(data) < buffers.SMALLEST_STORED and device == "cpu":
+        storage = torch.UntypedStorage(len(data))  # torch's own copy could start its threads.
+        ctypes.memmove(storage.data_ptr(), bytes(data), len(data))
+        return storage
+    return torch.frombuffer(data, dtype=torch.uint8).to(device).untyped_storage()
+
+
+@stored
+def _new_storage_over(memory: memoryview) -> Any:
+    import torch
+
+    return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+
+
+@stored
+def _new_shared_storage(rebuild: Any, args: tuple[Any, ...]) -> Any:
+    storage = rebuild(*args)
+    if rebuild.__name__ == "rebuild_storage_filename":
+        storage._shared_incref()  # torch has taken off the count that it expects a sender to add.
+    setattr(storage, views.ON_PURPOSE, True)
+    return storage
+
+
+@stored
+def _open_device_storage(handle: tuple[Any, ...]) -> Any:
+    import torch
+
+    torch.cuda._lazy_init()
+    storage = torch.UntypedStorage._new_shared_cuda(*handle)
+    setattr(storage, views.ON_PURPOSE, True)
+    setattr(storage, _HANDLE, handle)  # torch refuses to share what it has been lent.
+    return storage
+
+
+def _reduce_shared_on_device(storage: Any) -> reducers.Reduced:
+    """torch counts on one receiver for each handle, and here there are any number. So none is
+    counted, and the hand-over keeps the storage alive."""
+    torch = sys.modules["torch"]
+    if not hasattr(storage, _HANDLE):
+        *where, counter, offset, event, _ = storage._share_cuda_()
+        torch.UntypedStorage._release_ipc_counter_cuda(counter, offset)
+        setattr(storage, _HANDLE, (*where, counter + b"-none", offset, event, False))
+    torch.cuda.synchronize(storage.device)
+    return _open_device_storage, (getattr(storage, _HANDLE),)
+
+
+def is_lent(obj: Any) -> bool:
+    return type(obj).__name__ == "UntypedStorage" and hasattr(obj, _HANDLE)
+
+
+def host_bytes(storage: Any) -> Any:
+    return pickle.PickleBuffer(_bytes_of(storage.cpu())) if storage.nbytes() else b""
+
+
+def _reduce_shared(storage: Any) -> reducers.Reduced:
+    """Under the file_system strategy, torch counts on one receiver for each pickle, and here there
+    are any number. So none is counted, and the notebook's own storage keeps the file."""
+    rebuild, args = sys.modules["torch"].multiprocessing.reductions.reduce_storage(storage)
+    if rebuild.__name__ == "rebuild_storage_filename":
+        storage._shared_decref()
+    return _new_shared_storage, (rebuild, args)
+
+
+def _reduce_storage(storage: Any) -> reducers.Reduced:
+    device = storage.device
+    if device.type == "cuda" and getattr(storage, views.ON_PURPOSE, False) and storage.nbytes():
+        return _reduce_shared_on_device(storage)
+    if device.type == "cpu" and getattr(storage, views.ON_PURPOSE, False):
+        return _reduce_shared(storage)
+    borrowed = device.type == "cpu" and not storage.resizable() and not storage.is_shared()
+    if borrowed and (shared := views.current.shared_bytes(storage.data_ptr(), storage.nbytes())):
+        return _new_storage_over, (shared,)
+    return _new_storage, (host_bytes(storage), str(device))
+
+
+def device_or_cpu(name: str) -> str:
+    """For a result, which must not be lost for want of a device."""
+    torch = importlib.import_module("torch")
+    device = torch.device(name)
+    library = getattr(torch, device.type, None)
+    if device.type == "cpu" or (library and (device.index or 0) < library.device_count()):
+        return name
+    notices.warn_once(f"no {name}", f"a result was on {name}, which is not here. It is on the CPU.")
+    return "cpu"
+
+
+@stored
+def _new_result_storage(data: Any, device: str) -> Any:
+    import torch
+
+    storage = torch.UntypedStorage(len(data), device=device_or_cpu(device))
+    if data:
+        source = torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
+        storage.copy_(source)
+    return storage
+
+
+def reduce_in_result(obj: Any) -> reducers.Reduced | None:
+    """torch's own pickle has a copy of the storage for each tensor that views it."""
+    name = f"{type(obj).__module__}.{type(obj).__name__}"
+    if name == "torch.storage.TypedStorage":
+        return _reduce_typed(obj)
+    if name == "torch.storage.UntypedStorage" and obj.device.type != "meta":
+        return _new_result_storage, (host_bytes(obj), str(obj.device))
+    return None
+
+
+def load_old_result(data: bytes) -> Any:
+    """In place of torch.storage._load_from_bytes."""
+    import torch
+
+    def place(storage: Any, device: str) -> Any:
+        return storage if device_or_cpu(device) == "cpu" else None
+
+    return torch.load(io.BytesIO(data), map_location=place, weights_only=False)
+
+
+@stored
+def _new_typed_storage(storage: Any, dtype: Any) -> Any:
+    return sys.modules["torch"].storage.TypedStorage(
+        wrap_storage=storage, dtype=dtype, _internal=True
+    )
+
+
+def _reduce_typed(storage: Any) -> reducers.Reduced:
+    return _new_typed_storage, (storage._untyped_storage, storage.dtype)
+
+
+@stored
+def _with_grad(tensor: Any, grad: Any) -> None:
+    tensor.grad = grad
+
+
+def reduce_tensor(tensor: Any) -> reducers.Reduced | None:
+    if not tensor.is_leaf or tensor.grad is None:
+        return None
+    make, args, *rest = tensor.__reduce_ex__(5)
+    return None if any(rest) else (make, args, tensor.grad, None, None, _with_grad)
+
+
+@stored
+def _load_script(data: bytes) -> Any:
+    import torch
+
+    return torch.jit.load(io.BytesIO(data))
+
+
+def _reduce_script(script: Any) -> reducers.Reduced:
+    return _load_script, (script.save_to_buffer(),)
+
+
+reducers.register("torch.storage.UntypedStorage", _reduce_storage)
+reducers.register("torch.storage.TypedStorage", _reduce_typed)
+# Its own __getstate__ drops what a subclass or a scheduler has added.
+reducers.register(
+    "torch.optim.optimizer.Optimizer", lambda o: (object.__new__, (type(o),), dict(vars(o)))
+)
+reducers.register("torch.jit.ScriptFunction", _reduce_script)
+reducers.register("torch.jit.torch.jit.ScriptFunction", _reduce_script)  # In some versions.
+reducers.register("torch.jit._script.RecursiveScriptModule", _reduce_script)
+reducers.remarks[_new_storage] = lambda _, device: (
+    "" if device == "cpu" else f"copied through host memory to {device}"
+)
+reducers.remarks[_open_device_storage] = lambda _: "shared with the notebook, on its GPU"
+buffers.base_finders.append(_storage_of)
+buffers.viewers["UntypedStorage"] = _bytes_of
