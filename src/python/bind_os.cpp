@@ -1,6 +1,7 @@
 // What Python needs of src/os/ directly.
 
 #include "base/time.hpp"
+#include "os/confinement.hpp"
 #include "os/cuda.hpp"
 #include "os/platform.hpp"
 #include "os/process.hpp"
@@ -38,6 +39,7 @@ void bind_os(py::module_& module) {
     module.def("signal_name", os::signal_name);
     module.def("cuda_initialised", os::cuda_initialised);
     module.def("is_pinned", os::is_pinned);
+    module.def("confine", os::confine);
     module.def("buffer_c_lines", os::buffer_c_lines);
     module.def("flush_c_streams", [] { std::fflush(nullptr); });
 }

@@ -1,0 +1,7 @@
+#include "os/confinement.hpp"
+
+namespace xspawn::os {
+
+void confine() {}
+
+} // namespace xspawn::os
