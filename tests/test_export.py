@@ -17,13 +17,13 @@ from test_labs import EXAMPLES
 MISSING = "raise ModuleNotFoundError(\"No module named 'xspawn'\")"
 
 
-def python(folder, *words, code=0):
+def python(folder, *words, code=0, seed="7"):
     (hiding := Path(folder).parent / "hiding").mkdir(exist_ok=True)
     (hiding / "xspawn.py").write_text(MISSING)
     done = subprocess.run(
         [sys.executable, *map(str, words)],
         cwd=folder,
-        env={**os.environ, "PYTHONPATH": str(hiding), "PYTHONHASHSEED": "7"},
+        env={**os.environ, "PYTHONPATH": str(hiding), "PYTHONHASHSEED": seed},
         capture_output=True,
         text=True,
         timeout=240,
@@ -292,6 +292,59 @@ NOTEBOOKS = {
         ],
         "parts_and_whole.pkl",
     ),
+    "a lambda in a saved value": (
+        [
+            "import random\nK = 3\nsteps = {'scale': lambda n: n * K, 'by': [random.random()]}",
+            "def f(): return steps['scale'](steps['by'][0])",
+        ],
+        "function_1 = lambda n: n * K",
+    ),
+    "an instance of an earlier class": (
+        [
+            "import random\nclass C:\n    def get(self): return 1, self.n\nc = C()\nc.n = random.random()",
+            "class C:\n    def get(self): return 2",
+            "def f(): return c.get(), C().get(), isinstance(c, C)",
+        ],
+        "earlier_C_1 = C",
+    ),
+    "a decorator whose wrapper writes": (
+        [
+            "import pathlib\ndef noted(g):\n    def wrapper():\n        pathlib.Path('note').write_text('')\n        return g()\n    return wrapper",
+            "@noted\ndef g(): return 1\ndef f(): return g()",
+        ],
+        "@noted",
+    ),
+    "rows of a file are no secrets": (
+        [
+            "import json, random\nopen('rows', 'w').write(''.join(f'id{n}x{n * 7919}Q\\n' for n in range(300)))\njson.dump({'arch': 'res' + 'net50'}, open('c.json', 'w'))",
+            "config = json.load(open('c.json'))\nrows = [config['arch']]\nfor line in open('rows'):\n    rows.append(line)\nrandom.shuffle(rows)\nlow_pass = 'butter'",
+            "def f(): return rows[:3], low_pass",
+        ],
+        "rows.pkl",
+    ),
+    "a variable that a helper has set": (
+        [
+            'open(\'tools.py\', \'w\').write(\'import os\\nN = "MO" "DE"\\ndef set_up(): os.environ[N] = "7"\\ndef g(): return os.environ.get("MO" "DE")\')',
+            "import tools\ndone = tools.set_up()\ndef f(): return tools.g()",
+        ],
+        'os.environ["MODE"] = "7"',
+    ),
+    "inner functions in saved values": (
+        [
+            "import random\ndef counter():\n    n = random.random()\n    def add(by=1):\n        nonlocal n\n        n += by\n    def get(times): return n + get(times - 1) if times else 0\n    return [add, get]\nparts = counter()",
+            "class Layer:\n    def __init__(self):\n        self.w = random.random()\n        self.act = lambda x: x * self.w * K\nK = 2\nlayer = Layer()",
+            "def f(): return parts[0](), parts[1](2), layer.act(3)",
+        ],
+        "def code_inside(",
+    ),
+    "a shell's output, and names in a configuration": (
+        [
+            "import json, random\njson.dump(['Qwen2' + '.5-7B', 'exp_lr3e' + '-4_bs32', 'run_2024' + '0101'], open('c.json', 'w'))",
+            "files = !ls\nmodel = [json.load(open('c.json'))] + [random.random()] * 300",
+            "def f(): return model[:2], files.s",
+        ],
+        "files.pkl",
+    ),
     "a failed cell": (
         ["K = [1]\ndef f(): return K", "K.append(2)\n1 / 0\nK.append(3)\ndef f(): return 0"],
         "K = [1, 2]",
@@ -349,6 +402,10 @@ def test_a_trained_model_is_saved_and_the_cell_says_what_went_how(book):
             "import time\nclock = iter(time.time, 0)\ngen = (n for n in [time.time()])\ndef f(): return next(gen)",
             "`gen` (from cell In[1])",
         ),
+        (
+            "import functools, random\n@functools.cache\ndef data(): return random.random()\ndata()\ndef f(): return data()",
+            "`data` (from cell In[1]) cannot be exported: its cache",
+        ),
         ("def f():\n    !ls", "a magic or a ! command"),
         ("def f(): return xspawn.launch(print)", "xspawn.launch"),
         ("def f(token='hf_abcdefghijklmnopqrstuvwx'): return token", "secret"),
@@ -391,6 +448,7 @@ def test_exporting_leaves_the_notebook_alone_repeats_its_bytes_and_overwrites_on
         "print('ran', file=open('log', 'a'), flush=True)",
         "getattr(os, 'sys' + 'tem')('echo ran >> log')",
         "tools.note()",
+        "os.write(ctypes.CDLL(None).open(b'log', os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644), b'ran\\n')",
     ],
 )
 def test_the_check_repeats_no_side_effect(book, effect):
@@ -403,6 +461,33 @@ def test_the_check_repeats_no_side_effect(book, effect):
         "xs = make()\ndef f(): return sum(xs)",
     )
     assert (book.folder / "log").read_text() == "ran\n" and "xs.pkl" in text
+
+
+def test_the_script_logs_where_the_notebook_does_and_the_check_nowhere(book):
+    export(
+        book,
+        "import logging\nlog = logging.getLogger('train')\nlog.setLevel(logging.INFO)\nlog.addHandler(logging.FileHandler('log', 'w'))\nlog.warning('before')",
+        "def f(): log.info('step')",
+    )
+    assert (book.folder / "log").read_text() == "before\n"
+    python(book.folder, "out.py")
+    assert (book.folder / "log").read_text() == "step\n"
+
+
+def test_initializers_run_in_every_process_of_the_script_and_not_in_the_check(book):
+    (book.folder / "tools.py").write_text("def note(): print('ran', file=open('log', 'a'))")
+    export(
+        book,
+        "import multiprocessing as mp, os, tools\nxspawn.initializer(tools.note)\nready = []",
+        "@xspawn.initializer\ndef prepare(): ready.append('old')",
+        "@xspawn.initializer\ndef prepare(): ready.append(os.getpid())",
+        "def is_ready(): return 'old' not in ready and ready.count(os.getpid()) == 1",
+        "def f(): return is_ready(), [mp.get_context(m).Pool(1).apply(is_ready) for m in ('fork', 'spawn')]",
+    )
+    assert not (book.folder / "log").exists()
+    assert python(book.folder, "out.py") == "(True, [True, True])\n"
+    assert (book.folder / "log").read_text() == "ran\n" * 3
+    passes_ruff(book)
 
 
 def test_the_check_does_not_connect_again(book):

@@ -97,6 +97,43 @@ def test_no_value_is_claimed_that_no_call_had(book):
     python(book.folder, "out.py", code=2)
 
 
+def test_calls_that_unpack_compute_skip_or_change_their_arguments(book):
+    export(book, "def f(a, b=1): return a, b\nfirst, rest = [3], {'b': 4}", "f(*first, **rest)")
+    assert run_as_told(book) == "(3, 4)\n"
+    export(book, "f(1, b=rest['b'] * 2)")
+    assert run_as_told(book) == "(1, 8)\n" and python(book.folder, "out.py", "--b", 5) == "(1, 5)\n"
+    export(book, "if not first: f(6, 7)")
+    assert "latest" not in book.told
+    export(book, "def f(a): a.append(1)", "f(first)")
+    assert "This repeats" not in book.told
+
+
+def test_the_notebooks_own_parsers_and_the_order_of_sets(book):
+    parser = "parser = argparse.ArgumentParser()\nparser.add_argument('--rate', default='1')"
+    export(
+        book,
+        f"import argparse, sys\nsys.argv = ['']\n{parser}\nargs = parser.parse_args()",
+        "def f(n=1): return args.rate, n",
+        "f(4)",
+    )
+    assert run_as_told(book) == "('1', 4)\n"
+    export(
+        book,
+        "sys.argv = ['', '--rate', '5']",
+        "def f(r=1): return parser.parse_args().rate, r, list(set('abcdefghijkl'))",
+        "result = f(2)",
+    )
+    assert run_as_told(book) == book.run("print(result)").streams
+
+
+def test_a_call_as_the_only_rank_leaves_the_ranks_to_torchrun(book, monkeypatch):
+    export(book, "def f(rank, world_size): return rank, world_size", "f(0, 1)")
+    assert run_as_told(book) == "(0, 1)\n"
+    monkeypatch.setenv("RANK", "2")
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    assert python(book.folder, "out.py") == "(2, 3)\n"
+
+
 def test_a_launch_keeps_no_argument_alive(book):
     book.run(
         "import numpy as np, weakref\ndef f(a): pass\nX = np.ones(10**5)\nseen = weakref.ref(X)"

@@ -8,13 +8,24 @@ import re
 from collections.abc import Iterable
 
 MASK = "***"
-_PASSWORD_NAME = re.compile(r"pass(w(or)?d|phrase)|(^|_)(pass|pw|pwd)($|_)")
-_TOKEN_NAME = re.compile(
-    r"secret|credential|(api|access|private)_?key|token($|_)|(^|_)(auth|authorization|key)$"
+_KEPT_OF_LONG = 12
+# Under such a name any text is a secret, even a plain word.
+_PASSWORD_NAME = re.compile(
+    r"pass(w(or)?d|phrase)|^((db|pg|sql|mysql|redis|smtp|ftp|mail|admin|user|my)_?)?(pass|pw|pwd)$"
 )
+# Under such a name any text without spaces is, if it is not short.
+_KEY_NAME = re.compile(
+    r"(api|access|private|secret)_?key|_secret$|(api|access|auth|bearer|refresh|hf|hub)_?token"
+)
+# Under such a name only text that is no word is.
+_TOKEN_NAME = re.compile(r"secret|credential|token$|(^|_)(auth|authorization|pass|pw|pwd)$")
 # Such a name says where a secret is, or something else about it.
 _ABOUT = re.compile(
     r"(^|old)pwd$|_(file|path|dir|url|name|col|column|field|env|var|prompt|type|pattern|length)$"
+)
+# A word with a short number, or a date or time.
+_PART_OF_A_NAME = re.compile(
+    r"([A-Z]?[a-z]*|[A-Z]+|([A-Z][a-z]{2,})+[A-Z]*)(\d{1,4}[A-Za-z]?)?|\d{5,14}"
 )
 _FORMATS = re.compile(
     r"""\b(?:hf_[A-Za-z0-9]{20,} | [sr]k[-_](?=[\w-]*\d)[\w-]{20,} | sk-[\w-]{20,}
@@ -37,6 +48,14 @@ def is_opaque(text: str) -> bool:
     return bool(has_digits or has_both_cases) and not is_path(text)
 
 
+def looks_random(text: str) -> bool:
+    """Tell whether the text is opaque, and no name such as `resnet50` or `Qwen2.5-7B`."""
+    is_name = re.fullmatch(r"[a-z_./-]*[\d.]{1,6}[a-z_./-]*|[A-Z][a-z_-]*\d{1,4}", text)
+    parts = re.split(r"[-_./:]", text)
+    is_compound_name = len(parts) > 1 and all(map(_PART_OF_A_NAME.fullmatch, parts))
+    return is_opaque(text) and not (is_name or is_compound_name)
+
+
 def is_path(text: str) -> bool:
     return len(text) < 1000 and "\0" not in text and os.path.exists(text)
 
@@ -48,12 +67,11 @@ def is_secret(name: str, text: str) -> bool:
         return False
     if _PASSWORD_NAME.search(name):
         return not re.search(r"(?i)^pass\w*$|password\b.*[: ]|[{<]", text)
-    if name == "key" or (name.endswith(("_key", "_token")) and not re.search(r"\w{12}", text)):
-        is_explicit = re.search("secret|api|access|private|auth|hub|hf", name)
-        if not is_explicit:
-            return is_opaque(text) and bool(re.search(r"[A-Za-z0-9]{16}", text))
-    is_long = len(text) >= 16 and bool(re.fullmatch(r"[\w+/=.-]+", text)) and not is_path(text)
-    return bool(_TOKEN_NAME.search(name)) and (is_opaque(text) or (is_long and name != "token"))
+    if _KEY_NAME.search(name):
+        return len(text) >= 8 and not re.search(r"[\s{<]", text) and not is_path(text)
+    if name == "key" or name.endswith("_key"):  # Most are keys of a dict.
+        return looks_random(text) and bool(re.search(r"[A-Za-z0-9]{16}", text))
+    return bool(_TOKEN_NAME.search(name)) and is_opaque(text) and not text.startswith(("<", "["))
 
 
 def in_known_formats(text: str) -> list[str]:
@@ -71,6 +89,11 @@ def of_environment() -> dict[str, str]:
 
 
 def mask(text: str, known: Iterable[str]) -> str:
+    """Replace the known secrets in a text, and those that their form gives away."""
     for secret in sorted({*known, *in_known_formats(text)}, key=len, reverse=True):
-        text = text.replace(secret, MASK)
+        shown = repr(secret)[1:-1]
+        text = text.replace(secret, MASK).replace(shown, MASK)
+        if len(shown) > 2 * _KEPT_OF_LONG:  # A long text may be shown without its middle.
+            head, tail = re.escape(shown[:_KEPT_OF_LONG]), re.escape(shown[-_KEPT_OF_LONG:])
+            text = re.sub(f"{head}.*?{tail}", MASK, text)
     return text

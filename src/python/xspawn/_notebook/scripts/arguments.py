@@ -10,7 +10,13 @@ from typing import Any
 from xspawn._notebook.scripts import launches, values
 from xspawn._notebook.scripts.chains import is_constant
 from xspawn._notebook.scripts.digests import Digester
-from xspawn._notebook.scripts.effects import COMPREHENSIONS, FUNCTIONS, arguments_of, last_word
+from xspawn._notebook.scripts.effects import (
+    COMPREHENSIONS,
+    FUNCTIONS,
+    Effects,
+    arguments_of,
+    last_word,
+)
 from xspawn._notebook.scripts.steps import Step, Steps
 
 _NOT_CALLING = frozenset("export extract explain help print getsource signature".split())
@@ -25,6 +31,7 @@ class Given:
     value: Any = None
     name: str = ""  # A global that holds it.
     is_copy: bool = False  # That global exists only in the script.
+    has_changed: bool = False  # That global seems to have been changed in place since.
     expression: str = ""  # The call's own text, whose value the notebook has not kept.
     lost: str = ""  # Why it is not known.
     may_be_text: bool = True  # For a lost one: whether an option could stand for it.
@@ -109,6 +116,33 @@ def _calls_in(node: ast.AST, name: str) -> list[tuple[ast.Call, bool]]:
     return sorted(found, key=lambda each: (each[0].end_lineno, each[0].end_col_offset))
 
 
+def _may_be_skipped(call: ast.Call, statement: ast.stmt) -> bool:
+    """Tell whether the call stands in a branch, so that it may never have run."""
+    for node in ast.walk(statement):
+        branches: list[ast.AST] = []
+        match node:
+            case ast.If(test, body, rest) if ast.unparse(test) != "__name__ == '__main__'":
+                branches = [*body, *rest]
+            case ast.IfExp(_, one, other):
+                branches = [one, other]
+            case ast.BoolOp(_, [_, *later]):
+                branches = [*later]
+            case ast.ExceptHandler() | ast.match_case():
+                branches = [node]
+        if any(call in ast.walk(each) for each in branches):
+            return True
+    return False
+
+
+def _changed_by(name: str, steps: Steps) -> set[str]:
+    """Return the names, parameters among them, that a function seems to change in place."""
+    binder = steps.binder(name, steps.now)
+    if not (binder and isinstance(binder.node, ast.FunctionDef | ast.AsyncFunctionDef)):
+        return set()
+    effects = Effects([*binder.node.body])
+    return effects.stores | effects.touches
+
+
 def _may_call(step: Step, name: str) -> bool:
     if step.is_definition:
         return False
@@ -127,12 +161,15 @@ class _Text:
     def __init__(self, step: Step, steps: Steps, scope: dict[str, Any]) -> None:
         self._step, self._steps, self._scope = step, steps, scope
 
+    def _is_rebound(self, name: str) -> bool:
+        steps = self._steps
+        return steps.binder(name, steps.now) is not steps.binder(name, self._step.index)
+
     def _is_unchanged(self, name: str) -> bool:
         step, steps = self._step, self._steps
         if name not in self._scope:
             return hasattr(builtins, name) and not steps.binder(name, steps.now)
-        is_rebound = steps.binder(name, steps.now) is not steps.binder(name, step.index)
-        return not is_rebound and steps.last_change(name) <= step.index
+        return not self._is_rebound(name) and steps.last_change(name) <= step.index
 
     def _earlier_constant(self, name: str) -> Given | None:
         makers = self._steps.makers(name, self._step.index)
@@ -142,6 +179,32 @@ class _Text:
                     return Given(ast.literal_eval(value))
         return None
 
+    def _unpacked(self, node: ast.expr, sorts: tuple[type, ...]) -> Any:
+        """Return the value after a `*` or `**`, if that is an unchanged global, and else None."""
+        given = self.given(node, is_once=False)
+        return given.value if type(given.value) in sorts and not given.has_changed else None
+
+    def arguments(
+        self, call: ast.Call, is_once: bool
+    ) -> tuple[list[Given], dict[str, Given]] | None:
+        """Return the positional and the named arguments, unless their number is unknown."""
+        args, kwargs = list[Given](), dict[str, Given]()
+        for node in call.args:
+            if not isinstance(node, ast.Starred):
+                args.append(self.given(node, is_once))
+            elif (items := self._unpacked(node.value, (list, tuple))) is not None:
+                args += map(Given, items)
+            else:
+                return None
+        for keyword in call.keywords:
+            if keyword.arg:
+                kwargs[keyword.arg] = self.given(keyword.value, is_once)
+            elif (mapping := self._unpacked(keyword.value, (dict,))) is not None:
+                kwargs.update({key: Given(value) for key, value in mapping.items()})
+            else:
+                return None
+        return args, kwargs
+
     def given(self, node: ast.expr, is_once: bool) -> Given:
         try:
             return Given(ast.literal_eval(node))
@@ -150,8 +213,10 @@ class _Text:
         names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
         is_local = self._step.own.has_loop and not names <= self._step.needs
         is_unchanged = not is_local and all(map(self._is_unchanged, names))
-        if isinstance(node, ast.Name) and node.id in self._scope and is_unchanged:
-            return Given(self._scope[node.id], node.id)
+        if isinstance(node, ast.Name) and node.id in self._scope and not is_local:
+            value, is_same_object = self._scope[node.id], not self._is_rebound(node.id)
+            if is_unchanged or (is_same_object and not values.is_plain(value)):
+                return Given(value, node.id, has_changed=not is_unchanged)
         is_global = isinstance(node, ast.Name) and not is_local
         if is_global and (earlier := self._earlier_constant(ast.unparse(node))):
             return earlier
@@ -176,12 +241,14 @@ def latest_call(
     if step is None or not calls:
         return LatestCall()
     call, is_once = calls[-1]
-    keywords = {each.arg: each.value for each in call.keywords if each.arg}
-    is_unpacked = len(keywords) < len(call.keywords) or ast.Starred in map(type, call.args)
-    bound = None if is_unpacked else _bind(scope[name], call.args, keywords)
-    # Of several calls under conditions, the last in the text need not be the last that ran.
-    if bound is None or (len(calls) > 1 and not is_once):
+    # Of several calls in a loop, the last in the text need not be the last that ran.
+    if _may_be_skipped(call, step.node) or (len(calls) > 1 and not is_once):
         return LatestCall()
-    text = _Text(step, steps, scope)
-    given = {key: text.given(node, is_once) for key, node in bound.items()}
+    found = _Text(step, steps, scope).arguments(call, is_once)
+    given = _bind(scope[name], *found) if found else None
+    if given is None:
+        return LatestCall()
+    for key in given.keys() & _changed_by(name, steps):
+        is_immutable = type(given[key].value) in (type(None), bool, int, float, str, bytes, tuple)
+        given[key].has_changed |= bool(given[key].name) and not is_immutable
     return LatestCall(given, step=step, is_known=True)

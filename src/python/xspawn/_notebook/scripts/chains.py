@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from xspawn._notebook.scripts import doubts, layout, values
 from xspawn._notebook.scripts.doubts import Doubts
+from xspawn._notebook.scripts.effects import root_of
 from xspawn._notebook.scripts.header import Import
 from xspawn._notebook.scripts.reach import Reach
 from xspawn._notebook.scripts.secret_texts import Secrets
@@ -61,6 +62,7 @@ class Chains:
         self._seen: set[Step] = set()
         self._followed: dict[tuple[object, ...], Chain | None] = {}
         self._costs: dict[Step, str] = {}
+        self._steady_forms: dict[Step, Step] = {}
         self._draws: dict[Step, tuple[set[str], set[str]]] = {}
 
     def _look_at(self, step: Step) -> None:
@@ -72,11 +74,41 @@ class Chains:
                 f"{step.place} spells out a secret ({secret.origin}); read it from the environment"
             )
             self.barred[step] = why
+        elif self.doubts.calls_xspawn(step):
+            self.barred[step] = f"{step.place} calls xspawn, which a script lacks"
         elif why := doubts.effect_of(step) or self.doubts.slowness_of(step):
             self.barred[step] = why
         if why := self.doubts.unsteadiness_of(step):
             self.unsteady[step] = why
         self._costs[step] = "" if step.is_definition else self.doubts.cost_of(step)
+
+    def _steady_form(self, step: Step) -> Step:
+        """Turn `config["run"] = uuid4().hex` into an assignment of the literal that it gave.
+
+        This is for a value that was read from a file or the environment. To save all of it would
+        copy what the script should read.
+        """
+        self._look_at(step)
+        if step not in self.unsteady or not self.may_run:
+            return step
+        if step not in self._steady_forms:
+            self._steady_forms[step] = step
+            match step.node:
+                case ast.Assign([ast.Subscript(slice=ast.Constant()) | ast.Attribute() as part]):
+                    is_called = any(isinstance(each, ast.Call) for each in ast.walk(part))
+                    if self._secrets.is_from_outside(root_of(part)) and not is_called:
+                        self._steady_forms[step] = self._with_literal(step, part)
+        return self._steady_forms[step]
+
+    def _with_literal(self, step: Step, node: ast.expr) -> Step:
+        part = ast.get_source_segment(step.source, node) or ast.unparse(node)
+        try:
+            literal = values.literal(eval(part, dict(self._reach.scope)), self._secrets)
+        except Exception:  # The part has been removed since.
+            return step
+        if literal is None or literal.variables:
+            return step
+        return self._steps.beside(step, f"{part} = {literal.text}")
 
     def _object_to(self, step: Step, effort: Effort, is_forgiven: bool) -> None:
         self._look_at(step)
@@ -138,7 +170,7 @@ class Chains:
         chain, pending = Chain(), list(first)
         drawing: set[Step] = set()
         while pending:
-            if (step := pending.pop()) in chain.steps:
+            if (step := self._steady_form(pending.pop())) in chain.steps:
                 continue
             chain.steps.add(step)
             is_forgiven = step in (forgiven or ()) or (step.is_definition and not self.may_run)

@@ -34,8 +34,10 @@ def _read_events(stream: IO[bytes], events: queue.SimpleQueue[object]) -> None:
 
 def _environment(variables: dict[str, str]) -> dict[str, str]:
     seed = "2718" if os.environ.get("PYTHONHASHSEED") != "2718" else "3141"
-    # A figure must not open a window, nor look for the notebook.
-    return {**os.environ, **variables, "PYTHONHASHSEED": seed, "MPLBACKEND": "agg"}
+    # A figure must not open a window. The inline backend only prints where there is no notebook.
+    is_inline = "matplotlib_inline" in os.environ.get("MPLBACKEND", "")
+    backend = {} if is_inline else {"MPLBACKEND": "agg"}
+    return {**os.environ, **variables, **backend, "PYTHONHASHSEED": seed}
 
 
 def _follow(events: queue.SimpleQueue[object], limit_at: Callable[[int], float]) -> Outcome:

@@ -29,6 +29,14 @@ _NEEDS_VARIABLES = """\
 for variable in {names}:
         if variable not in {os}.environ:
             {parser}.error(f"the environment variable {{variable}} is not set")"""
+_INITIALIZERS = """\
+# Each process runs these before its work: a new one as it imports this file, a fork as it begins.
+for {each} in [{names}]:
+    {each}()
+    if hasattr({os}, "register_at_fork"):
+        {os}.register_at_fork(after_in_child={each})
+
+"""
 _LITERAL = '''\
 def {name}(text):
     """A number, list or other literal of Python's, or else the text itself."""
@@ -66,6 +74,8 @@ class Needs(NamedTuple):
     ranks: bool
     own_store: bool
     variables: list[str]
+    command_line: list[str] | None  # If the code reads `sys.argv`, the words that it finds there.
+    hash_seed: str  # The notebook's, if the code may depend on the order of a set.
 
 
 def _words_for(flag: str, value: Any, how: str) -> list[str] | None:
@@ -142,7 +152,8 @@ class Main:
         elif given.name and given.is_copy:
             what = "is the value that the latest call had"
         elif given.name:
-            what = f"is the notebook's `{given.name}`, which the latest call was given"
+            what = f"is the notebook's `{given.name}` as it is now; the latest call had that object"
+            self.is_exact &= not given.has_changed
         else:
             what = f"is `{self._expression_for(given):.60}`, as in the latest call"
         self.notes.append(f"`{key}` {what}{', unless you give it' if is_option else ''}.")
@@ -153,6 +164,14 @@ class Main:
         sample = parameter.default if has_default else given.value
         conversion = self._conversion(_type_of(hint, sample))
         is_plain = values.is_plain(given.value) or isinstance(given.value, pathlib.PurePath)
+        # argparse converts a default that is text, and nobody has seen this expression's value.
+        if (
+            given.expression
+            and conversion
+            and conversion[1] in ("int", "float", "str", "on or off")
+        ):
+            self._note_given(key, given, is_option=True)
+            return self._add_option(key, conversion, f"default={expression}")
         if given.expression or not conversion or not is_plain:
             self._note_given(key, given, is_option=False)
             return expression
@@ -176,8 +195,11 @@ class Main:
         key, given = parameter.name, self._call.given.get(parameter.name)
         has_default = parameter.default is not parameter.empty
         variable = self._call.from_launcher.get(key)
-        if not (variable or given or has_default):
-            variable = _FROM_LAUNCHER.get(key)
+        is_number = given is None or bool(given.lost) or type(given.value) is int
+        if not (variable or has_default) and is_number and key in _FROM_LAUNCHER:
+            variable, alone = _FROM_LAUNCHER[key], 1 if key == "world_size" else 0
+            if given and not given.lost and (given.value != alone or self._call.nprocs > 1):
+                self.words += [f"--{key.replace('_', '-')}={given.value}"]
         if variable:
             self._has_ranks = True
             default = f'default={self._header.name_of("os")}.environ["{variable}"]'
@@ -230,6 +252,18 @@ class Main:
                 named.append(f"**{{{values.quoted(key)}: {self._expression_for(given)}}}")
         return positional + named
 
+    def _pass_on(self, words: list[str]) -> None:
+        """Add the words that the function's own parser is to find, without any secret."""
+        for before, word in zip(["", *words], words, strict=False):
+            option, equals, value = word.partition("=")
+            if not equals:
+                option, value = before, word
+            if secrets.is_secret(option.lstrip("-"), value) or self._notebook.secrets.in_text(word):
+                self.is_exact = False
+                self.words.append(f"{option}=SECRET" if equals else "SECRET")
+            else:
+                self.words.append(word)
+
     def text(self, needs: Needs) -> str:
         header, name, parser = self._header, self._name, self._parser
         given = self._arguments()
@@ -244,10 +278,15 @@ class Main:
         call = _call(f"{result} = {name}", given)
         if inspect.iscoroutinefunction(self._function):
             call = _call(f"{result} = {header.name_of('asyncio')}.run({name}", given) + ")"
-        body = [_call(f"{parser} = {argparse}.ArgumentParser", settings), *self._lines]
-        body.append(
-            f"{self._options} = {parser}.parse_args()" if self._lines else f"{parser}.parse_args()"
-        )
+        parsing = f"{parser}.parse_args()"
+        if needs.command_line is not None:
+            settings += ["allow_abbrev=False", f"add_help={bool(self._lines)}"]
+            options = self._options if self._lines else header.unused("_")
+            parsing = f"{options}, {header.name_of('sys')}.argv[1:] = {parser}.parse_known_args()"
+            self._pass_on(needs.command_line)
+        elif self._lines:
+            parsing = f"{self._options} = {parsing}"
+        body = [_call(f"{parser} = {argparse}.ArgumentParser", settings), *self._lines, parsing]
         if needs.variables:
             names = f"[{', '.join(map(values.quoted, needs.variables))}]"
             body.append(
@@ -264,14 +303,18 @@ class Main:
             text += _ONE_RANK.format(os=header.name_of("os"))
             text += _OWN_STORE.format(os=header.name_of("os")) if needs.own_store else ""
         text += "".join(f"    {line}\n" for line in body)
-        return f'{text}\n\nif __name__ == "__main__":\n    {main}()\n'
+        text += "\n\n"
+        if names := ", ".join(self._notebook.initializers):
+            each = header.unused("set_up")
+            text += _INITIALIZERS.format(each=each, names=names, os=header.name_of("os"))
+        return f'{text}if __name__ == "__main__":\n    {main}()\n'
 
     def command(self, script: str, needs: Needs) -> str:
         """Return the shell's line that runs the script as the notebook last ran the function."""
         start = ["python"]
         if self._call.nprocs > 1 or (self._call.nprocs and (needs.ranks or self._has_ranks)):
             start = ["torchrun", "--standalone", f"--nproc-per-node={self._call.nprocs}"]
-        variables = []
+        variables = [f"PYTHONHASHSEED={needs.hash_seed}"] if needs.hash_seed else []
         for name, value in self._call.variables.items():
             is_secret = self._notebook.secrets.in_text(value) or secrets.is_secret(name, value)
             variables.append(f'{name}="${name}"' if is_secret else f"{name}={shlex.quote(value)}")

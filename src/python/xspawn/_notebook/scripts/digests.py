@@ -69,6 +69,7 @@ class Digest:
     opaque: str = ""  # The type of a part that cannot be looked into.
     definitions: set[str] = field(default_factory=set)  # The globals that it refers to.
     functions: list[types.FunctionType] = field(default_factory=list)  # The user's.
+    unnamed: list[Any] = field(default_factory=list)  # Definitions of cells that no global holds.
     modules: set[str] = field(default_factory=set)
     has_own_pickling: bool = False  # A class of the user's decides how a part is pickled.
 
@@ -280,6 +281,8 @@ class Digester:
         if cls in (set, frozenset):
             return [cls.__name__, *sorted(self._of_member(each, digest) for each in obj)]
         if cls is types.FunctionType or issubclass(cls, type) or _wrapped_by(obj) is not None:
+            if home_of(obj) == "__main__" and _wrapped_by(obj) is None:
+                digest.unnamed.append(obj)
             return self._inside_definition(obj, digest, frozenset())
         digest.modules.add(str(cls.__module__))
         try:
@@ -346,6 +349,9 @@ class Digester:
             columns = [obj] if obj.ndim == 1 else [column for _, column in obj.items()]
             parts = [labels, obj.index, obj.attrs, *(column.array for column in columns)]
             return [cls.__name__, *(self._of_member(each, digest) for each in parts)]
+        if package == "argparse" and cls.__name__ in ("ArgumentParser", "_SubParsersAction"):
+            # A parser takes the program's name from the process, and only its messages show it.
+            return [cls, *(item for item in vars(obj).items() if "prog" not in item[0])]
         if package == "pyarrow" and hasattr(cls, "to_pylist"):  # Its buffers have padding.
             return ["arrow", str(getattr(obj, "type", None) or obj.schema), obj.to_pylist()]
         return None
@@ -436,6 +442,10 @@ def _reduced(obj: Any) -> list[Any]:
     # The fourth and the fifth are iterators over the items of a list and a dict.
     parts[3:5] = [list(each) if isinstance(each, Iterator) else each for each in parts[3:5]]
     return parts
+
+
+def code_digest(code: types.CodeType) -> str:
+    return Digester({}, frozenset()).of(code).content
 
 
 def sharing(digests: dict[Target, Digest]) -> dict[Target, list[tuple[int, Target, int]]]:

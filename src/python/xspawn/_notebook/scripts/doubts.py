@@ -17,6 +17,12 @@ from xspawn._notebook.scripts.effects import (
 )
 from xspawn._notebook.scripts.steps import Step, Steps
 
+# The functions of xspawn's that a script has too, each with its parameters and its result there.
+STAND_INS = {
+    "report": ("**numbers", "None"),
+    "stopping": ("", "False"),
+    "initializer": ("fn", "fn"),
+}
 # A step that calls one of these is never run.
 _EFFECTS = {
     "may write a file": """save savez savez_compressed savetxt savefig save_pretrained tofile
@@ -62,7 +68,8 @@ _SEEDS = {
 
 
 def _first_match(step: Step, table: dict[str, str]) -> str:
-    words = step.words
+    # What a decorator's wrapper or a base class's method calls does not run with the definition.
+    words = step.own.words if step.is_definition else step.words
     for why, names in table.items():
         if found := words.intersection(names.split()):
             return f"{step.place} {why} ({min(found)})"
@@ -116,6 +123,15 @@ def _orders_a_set(code: Effects, sets: set[str]) -> bool:
     return False
 
 
+def reads_command_line(code: Effects) -> bool:
+    """Tell whether the code looks at `sys.argv`, itself or through argparse."""
+    for call in code.calls:
+        given = [ast.unparse(each) for each in arguments_of(call)]
+        if last_word(call.func) in ("parse_args", "parse_known_args") and given in ([], ["None"]):
+            return True
+    return "argv" in code.attributes and "sys" not in code.stores
+
+
 def _does_work(step: Step) -> bool:
     if step.is_definition or step.is_import:
         return False
@@ -137,17 +153,40 @@ class Doubts:
         texts.update(value for name in step.needs if type(value := self._scope.get(name)) is str)
         if step.own.calls and texts & {"now", "today"}:
             return f"{step.place} depends on the time"
-        if any(_orders_a_set(each, self._sets) for each in step.code):
+        if any(map(self.orders_a_set, step.code)):
             return f"{step.place} may depend on the order of a set"
+        if any(map(reads_command_line, [step.own] if step.is_definition else step.code)):
+            return f"{step.place} reads the kernel's command line"
         return _first_match(step, _UNSTEADY)
+
+    def calls_xspawn(self, step: Step) -> bool:
+        """Tell whether the step itself calls a function for which a script has no stand-in."""
+        for call in step.own.calls:
+            source = self._steps.import_of(root_of(call.func), step.index)
+            if source is None or source.module != "xspawn":
+                continue
+            if (source.member or last_word(call.func)) not in STAND_INS:
+                return True
+        return False
+
+    def orders_a_set(self, code: Effects) -> bool:
+        return _orders_a_set(code, self._sets)
+
+    def gives_new_results(self, step: Step) -> bool:
+        """Tell whether the step seems to read the clock, or to draw numbers with no seed."""
+        calls = (call for each in step.code for call in each.calls)
+        without_arguments = {last_word(call.func) for call in calls if not arguments_of(call)}
+        if without_arguments & {"default_rng", "RandomState", "Random", "uuid4", "now", "today"}:
+            return True
+        return bool(self.draws(step) - self.seeds(step))
 
     def _beside(self, step: Step) -> list[Step]:
         return [each for each in self._steps.all if each.cell == step.cell]
 
-    def slowness_of(self, step: Step) -> str:
-        """Say so if it is the only statement that can have made its cell slow."""
+    def slowness_of(self, step: Step, limit: float = _SLOW_CELL) -> str:
+        """Say so if the step alone can have made its cell take longer than `limit` seconds."""
         seconds = self._steps.cells[step.cell].seconds
-        if seconds < _SLOW_STATEMENT or not _does_work(step):
+        if seconds < limit or not _does_work(step):
             return ""
         suspects = [each for each in self._beside(step) if each.is_import or _does_work(each)]
         return f"{step.place} took {seconds:.0f} s" if suspects == [step] else ""
@@ -159,7 +198,7 @@ class Doubts:
             has_imports = any(each.is_import for each in self._beside(step))
             if seconds > _SLOW_CELL_WITH_IMPORTS or not has_imports:
                 return f"{step.place} took {seconds:.0f} s"
-        return _first_match(step, _COSTLY)
+        return self.slowness_of(step, _SLOW_STATEMENT) or _first_match(step, _COSTLY)
 
     def seeded_by(self, call: ast.Call, moment: int) -> set[str]:
         """Return the global generators that this call seeds."""

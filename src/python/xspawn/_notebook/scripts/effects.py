@@ -13,7 +13,8 @@ COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _SHOWING = frozenset(
     """print pprint display repr len type list sorted sum min max mean std head tail describe info
     keys values items get count size item tolist value_counts unique nunique corr sample score
-    predict plot show imshow scatter hist bar summary explain extract export launch""".split()
+    predict plot show imshow scatter hist bar summary explain extract export launch
+    debug warning error""".split()
 )
 # These change their receiver and leave their arguments alone.
 _COLLECTING = frozenset(["append", "extend", "add", "update", "insert", "setdefault"])

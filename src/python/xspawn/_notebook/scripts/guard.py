@@ -1,10 +1,14 @@
-"""Keeps the check's process from repeating a side effect, and notices chance in what it runs."""
+"""Keeps the check's process from repeating a side effect, and notices chance in what it runs.
 
+This sees what goes through Python, on every system. `_core.confine` also stops native code.
+"""
+
+import logging
 import os
 import random
 import sys
 import tempfile
-from typing import Any
+from typing import IO, Any
 
 from xspawn._base import imports
 
@@ -31,6 +35,10 @@ def _is_library_importing() -> bool:
     return bool(frame) and not imports.is_users(frame.f_globals)
 
 
+def _open_nowhere(handler: logging.FileHandler) -> IO[str]:
+    return open(os.devnull, "w", encoding="utf-8")
+
+
 def generator_states() -> dict[str, object]:
     """Return the states of the global random generators, as values that can be compared."""
     states: dict[str, object] = {"random": random.getstate()}
@@ -55,6 +63,8 @@ class Guard:
         tempfile.gettempdir()  # Its first call writes a file.
         sys.addaudithook(self._audit)
         self._watch_entropy()
+        # A script is to log where the notebook does, and the check is to log nowhere.
+        logging.FileHandler._open = _open_nowhere  # type: ignore[assignment,method-assign]
 
     def _watch_entropy(self) -> None:
         urandom, seed = os.urandom, random.Random.seed
@@ -89,7 +99,8 @@ class Guard:
         if event == "open" and not isinstance(args[0], int):
             path = os.fsdecode(args[0])
             if args[2] & _WRITING:
-                return "" if path == os.devnull else "writes a file"
+                # A temporary file that has no name is opened by its folder.
+                return "" if path == os.devnull or os.path.isdir(path) else "writes a file"
             is_code = path.endswith((".py", ".pyc")) or path.startswith(("/proc", "/sys", "/dev"))
             if not is_code and imports.is_local_file(os.path.abspath(path)):
                 self.files_read += [] if _is_library_importing() else [path]

@@ -5,6 +5,8 @@ A plan is made afresh after each check, with what the checks so far have ruled o
 
 import ast
 import collections
+import functools
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,13 +14,14 @@ from typing import Any, NamedTuple
 from xspawn._base import secrets as secret_forms
 from xspawn._errors import NotExported
 from xspawn._notebook.history import History
-from xspawn._notebook.scripts import secret_texts, values
+from xspawn._notebook.scripts import values
 from xspawn._notebook.scripts.chains import Chain, Chains, Effort, Unknown, is_constant
 from xspawn._notebook.scripts.digests import Target
 from xspawn._notebook.scripts.header import Import
 from xspawn._notebook.scripts.reach import Reach, global_
 from xspawn._notebook.scripts.secret_texts import Secrets
 from xspawn._notebook.scripts.steps import Step, Steps
+from xspawn._notebook.scripts.texts import texts_in
 
 # A plain value that comes from these is meant to follow the machine.
 _OF_THE_MACHINE = {"is_available", "device_count", "device"}
@@ -53,8 +56,8 @@ class Notebook:
     secrets: Secrets
     chains: Chains
     changed_places: list[str]  # The titles of what cells have changed inside modules.
-    variables: dict[str, str]  # Those of the environment that cells have set.
     distributions: Mapping[str, list[str]]  # By package, what has installed it.
+    initializers: list[str]  # The globals that hold the functions marked with @xspawn.initializer.
 
     def cell_of(self, target: Target) -> str:
         if target.module:
@@ -147,7 +150,8 @@ class Plan:
     def _file_for(self, targets: tuple[Target, ...]) -> values.Saved:
         if targets not in self.lessons.files:
             given = [each.read(self._reach.scope) for each in targets]
-            saved = values.save(given[0] if len(given) == 1 else tuple(given), self._reach.named)
+            value = given[0] if len(given) == 1 else tuple(given)
+            saved = values.save(value, self._reach.named, self._reach.scope)
             if secret := self.notebook.secrets.in_data(saved.data):
                 raise ValueError(f"it holds what may be a secret, from {secret.origin}")
             self.lessons.files[targets] = saved
@@ -167,11 +171,13 @@ class Plan:
         if target in self.lessons.unsaveable:
             return self.lessons.unsaveable[target]
         try:
-            self._file_for((target,))
+            saved = self._file_for((target,))
         except Exception as error:  # A hook of pickle's may raise anything.
             self.lessons.unsaveable[target] = f"it cannot be saved ({error})"
             return self.lessons.unsaveable[target]
         self._to_save.append(target)
+        for name in sorted(saved.definitions):
+            self.want(name)
         self.ways[target] = Way("a file", why)
         return ""
 
@@ -215,10 +221,11 @@ class Plan:
         if not self._chains.may_run:
             return not later and _gives(step, name, value)
         secrets = self.notebook.secrets
-        texts = [text for _, text in secret_texts.texts_in(name, value)]
+        texts = [text for _, text in texts_in(name, value)]
         if secrets.is_from_outside(name) or any(map(secrets.in_text, texts)):
             return True
-        if any(secret_forms.is_opaque(text) and not secrets.is_spelled(text) for text in texts):
+        unexplained = (text for text in texts if not secrets.is_spelled(text))
+        if any(secret_forms.is_opaque(text) and not os.path.isabs(text) for text in unexplained):
             return True
         if later or not isinstance(step.node, ast.Assign | ast.AnnAssign):
             return False
@@ -245,10 +252,24 @@ class Plan:
         self.ways[target] = Way("definition" if target in self._reach.slots else "its statements")
         return ""
 
+    def _refuse_unsteady_cache(self, target: Target) -> None:
+        """A script starts with an empty cache, so the function has to give the same again."""
+        function = target.read(self._reach.scope)
+        if type(function) is not functools._lru_cache_wrapper or not function.cache_info().currsize:
+            return
+        call = self._steps.beside(self._steps.all[-1], f"{target}()")
+        if self._chains.doubts.gives_new_results(call):
+            raise self.notebook.refuse(
+                target,
+                "its cache holds results that came from random numbers or the clock. Keep the "
+                f"result in a global variable, or call {target}.cache_clear()",
+            )
+
     def _decide(self, target: Target) -> None:
         if not target.is_global:
             self._decide_attribute(target)
             return
+        self._refuse_unsteady_cache(target)
         if not (why := self._by_statements(target, Effort.USUAL)):
             return
         reasons = [why]

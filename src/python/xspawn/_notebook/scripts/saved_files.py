@@ -1,6 +1,6 @@
 """The files beside a script, and its lines that load them."""
 
-from xspawn._notebook.scripts import values
+from xspawn._notebook.scripts import closures, values
 from xspawn._notebook.scripts.header import Header
 
 _UNPICKLER = '''\
@@ -21,6 +21,7 @@ class SavedFiles:
         self.contents: dict[str, bytes] = {}
         self._folder, self._header = folder, header
         self.constant = self._unpickler = ""
+        self._has_closures = False
 
     def add(self, stem: str, saved: values.Saved) -> str:
         """Returns the expression that loads it."""
@@ -30,6 +31,7 @@ class SavedFiles:
         self.contents[file] = saved.data
         self.constant = self.constant or self._header.unused("SAVED")
         path = f'{self.constant} / "{file}"'
+        self._has_closures |= closures.FINDER in saved.definitions
         if saved.definitions and not self._unpickler:
             self._unpickler = self._header.unused("Unpickler")
         if saved.form == "torch":
@@ -57,4 +59,6 @@ class SavedFiles:
         if self._unpickler:
             names = {each: name_of(each) for each in ("pickle", "functools")}
             blocks.append(_UNPICKLER.format(name=self._unpickler, **names))
+        if self._has_closures:
+            blocks.append(closures.FINDER_TEXT)
         return blocks

@@ -4,6 +4,7 @@ import ast
 import bisect
 import importlib.metadata
 import itertools
+import linecache
 import os
 import re
 import sys
@@ -12,10 +13,11 @@ from typing import Any
 
 from xspawn._base import imports
 from xspawn._errors import NotExported
-from xspawn._notebook.scripts import layout, stand_ins, surroundings, values
+from xspawn._notebook.scripts import doubts, layout, stand_ins, surroundings, values
 from xspawn._notebook.scripts.arguments import LatestCall
 from xspawn._notebook.scripts.command_line import Main, Needs
 from xspawn._notebook.scripts.digests import Target
+from xspawn._notebook.scripts.effects import Effects
 from xspawn._notebook.scripts.header import Header, Import
 from xspawn._notebook.scripts.layout import Piece
 from xspawn._notebook.scripts.plan import Plan
@@ -29,6 +31,8 @@ _STATES = {
     "numpy": ("random.get_state", "random.set_state"),
     "torch": ("get_rng_state", "set_rng_state"),
 }
+# torchrun sets these, and without it the script's main function does.
+_OF_LAUNCHERS = "RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT".split()
 _RANK_WORDS = {"init_process_group", "RANK", "LOCAL_RANK", "WORLD_SIZE"}
 
 
@@ -69,10 +73,17 @@ class Script:
         self._pieces = layout.in_order(pieces) + [self._state_of(each) for each in states]
         body, self._offsets = layout.joined(self._pieces)
         early, withheld = self._variable_lines()
-        code = "\n".join([*early, body])
+        local = [sys.modules[each] for each in self._notebook.reach.modules if is_local(each)]
+        sources = ("".join(linecache.getlines(str(each.__file__))) for each in local)
+        code = "\n".join([body, *sources])
         has_ranks = bool(_RANK_WORDS & self._notebook.reach.words)
-        required = [each for each in withheld if re.search(rf"""['"]{each}['"]""", body)]
-        needs = Needs(has_ranks, _sets_own_port(code), required)
+        words = self._notebook.reach.words
+        required = [each for each in withheld if each in words or each in re.findall(r"\w+", body)]
+        needs = Needs(
+            has_ranks, _sets_own_port(code), required, self._command_line(), self._hash_seed()
+        )
+        # The statements at the end that call the initializers and the function.
+        self.calls = 2 if self._notebook.initializers else 1
         main = Main(name, self._notebook, self._header, call)
         ending = main.text(needs)
         self.command = main.command(self._as_typed(path), needs)
@@ -82,6 +93,28 @@ class Script:
         self._first_line = self.text[: self.text.rindex(body)].count("\n") + 1
         self._last_line = self._first_line + body.count("\n")
         self._vet()
+
+    def _functions(self) -> list[Effects]:
+        return [each for step in self._plan.steps for each in step.own.functions]
+
+    def _command_line(self) -> list[str] | None:
+        """Return the words that a cell has put into `sys.argv`, if a function reads that."""
+        if not any(map(doubts.reads_command_line, self._functions())):
+            return None
+        steps = self._notebook.steps.all
+        is_set = any("argv" in step.own.attributes and "sys" in step.changes for step in steps)
+        return [str(word) for word in sys.argv[1:]] if is_set else []
+
+    def _hash_seed(self) -> str:
+        """Return the notebook's hash seed, if it is known and a function may need it."""
+        if not any(map(self._notebook.chains.doubts.orders_a_set, self._functions())):
+            return ""
+        first = self._notebook.history.past.first_variables
+        seed = str(sys._xoptions.get("xspawn_hash_seed") or first.get("PYTHONHASHSEED"))
+        if seed.isdigit():
+            return seed
+        self.notes.append("It may take an order from a set, and that differs in each process.")
+        return ""
 
     @property
     def folder_constant(self) -> str:
@@ -95,6 +128,15 @@ class Script:
         if not self._first_line <= line <= self._last_line:
             return None
         return self._pieces[bisect.bisect_right(self._offsets, line - self._first_line) - 1]
+
+    def first_own_line(self) -> int:
+        """Return the first line that runs the user's code: a statement, or a local module."""
+        for node in ast.parse(self.text).body:
+            words = re.findall(r"\w+", self.line(node.lineno))
+            is_import = isinstance(node, ast.Import | ast.ImportFrom | ast.Expr)
+            if is_import and any(imports.is_local(sys.modules.get(each)) for each in words[1:2]):
+                return min(node.lineno, self._first_line)
+        return self._first_line
 
     def line(self, number: int) -> str:
         return self.text.split("\n")[number - 1].strip()
@@ -231,7 +273,7 @@ class Script:
     def _state_of(self, generator: str) -> Piece:
         getter, setter = _STATES[generator]
         state = eval(f"module.{getter}()", {"module": sys.modules[generator]})
-        loading = self._saved.add(f"{generator}_random_state", values.save(state, {}))
+        loading = self._saved.add(f"{generator}_random_state", values.save(state, {}, {}))
         self.notes.append(
             f"{generator}'s random numbers go on from the notebook's, by a saved state."
         )
@@ -243,7 +285,9 @@ class Script:
     def _variable_lines(self) -> tuple[list[str], list[str]]:
         """Return the lines that set the environment's variables, and the variables left unset."""
         lines, withheld = [], []
-        for name, value in sorted(self._notebook.variables.items()):
+        for name, value in sorted(surroundings.variables_set(self._notebook).items()):
+            if name in _OF_LAUNCHERS and "init_process_group" in self._notebook.reach.words:
+                continue
             if self._notebook.secrets.in_text(value):
                 self.notes.append(f"{name} may be a secret, and its value is not in the script.")
                 withheld.append(name)

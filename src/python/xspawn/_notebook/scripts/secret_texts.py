@@ -1,94 +1,53 @@
 """The texts of a notebook that may be secrets, by where they came from or by how they look."""
 
 import ast
+import functools
 import os
 import re
-import types
-from collections.abc import Iterator
+import sys
+import urllib.parse
+from collections.abc import Callable
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from xspawn._base import secrets
-from xspawn._notebook.scripts.effects import last_word
+from xspawn._base import imports, secrets
+from xspawn._notebook.history import History
+from xspawn._notebook.scripts import statements
 from xspawn._notebook.scripts.steps import Step, Steps
+from xspawn._notebook.scripts.texts import (
+    ARRAYS,
+    CREDENTIALS_FILE,
+    LONGEST,
+    MOST_TEXTS,
+    as_text,
+    secrets_in_comments,
+    secrets_in_file,
+    spelled_secrets,
+    texts_in,
+)
 
-_MOST_TEXTS = 200  # A value with more is a data set, and not a few settings.
-_LONGEST = 8192
+_MOST_SECRETS = 30  # More random-looking words in one value are the identifiers of its rows.
 _READING = frozenset(
     """open read_text read_bytes read readline read_file dotenv_values load_dotenv netrc
-    check_output getoutput""".split()
+    check_output getoutput expandvars""".split()
 )
 _ASKING = frozenset("getpass input get_password get_secret get_secret_value".split())
 _PUBLIC_VARIABLES = re.compile(
     r"LANG\w*|LC_\w+|\w*TERM\w*|MPLBACKEND|USER|LOGNAME|HOSTNAME|\w*PATH|(_?CONDA|JPY|XDG)_\w+"
 )
-_ARRAYS = frozenset(["ndarray", "Tensor", "DataFrame", "Series"])
+# What these functions make of a secret is a secret too.
+_ENCODINGS: dict[str, Callable[[str], str]] = {
+    "quote": urllib.parse.quote,
+    "quote_plus": urllib.parse.quote_plus,
+    "urlencode": urllib.parse.quote_plus,
+    "upper": str.upper,
+    "lower": str.lower,
+}
 
 
 class Secret(NamedTuple):
     origin: str  # For a message, as in "the variable HF_TOKEN".
     variable: str  # Where a script can read it from; empty if nowhere.
-
-
-def _as_text(value: str | bytes | bytearray) -> str:
-    return value if isinstance(value, str) else value.decode(errors="surrogateescape")
-
-
-def texts_in(name: str, value: object) -> Iterator[tuple[str, str]]:
-    """Yield the first texts in a value, each with the name, key or attribute that holds it."""
-    pending: list[tuple[str, Any]] = [(name, value)]
-    met: set[int] = set()
-    for key, obj in pending:
-        cls = type(obj)
-        if cls in (str, bytes, bytearray):
-            yield key, _as_text(obj[: _LONGEST + 1])
-        elif id(obj) in met or len(pending) > 10 * _MOST_TEXTS or cls.__name__ in _ARRAYS:
-            continue
-        elif issubclass(cls, dict):
-            items = zip(dict.items(obj), range(10 * _MOST_TEXTS), strict=False)
-            pending += [(k if type(k) is str else key, v) for (k, v), _ in items]
-        elif issubclass(cls, tuple) and hasattr(cls, "_fields"):
-            pending += zip(obj._fields, obj, strict=False)
-        elif cls in (list, tuple, set, frozenset):
-            pending += [(key, each) for each, _ in zip(obj, range(10 * _MOST_TEXTS), strict=False)]
-        elif not issubclass(cls, types.ModuleType | types.FunctionType | type):
-            pending += _attributes_of(obj)
-        elif issubclass(cls, type) and obj.__module__ == "__main__":
-            pending += [item for item in vars(obj).items() if not item[0].startswith("__")]
-        met.add(id(obj))
-
-
-def _attributes_of(obj: object) -> list[tuple[str, Any]]:
-    try:
-        state: Any = object.__getstate__(obj)
-    except Exception:  # It is a native object.
-        return []
-    parts = state if type(state) is tuple else [state]
-    return [(str(key), value) for each in parts if each for key, value in each.items()]
-
-
-def _constants_by_name(tree: ast.AST) -> Iterator[tuple[str, ast.expr | None]]:
-    for node in ast.walk(tree):
-        match node:
-            case ast.keyword(str(name), value):
-                yield name, value
-            case ast.AnnAssign(target, _, given):
-                yield last_word(target), given
-            case ast.Assign([ast.Subscript(slice=ast.Constant(str(name)))], value):
-                yield name, value
-            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
-                yield from zip(map(last_word, targets), values, strict=False)
-            case ast.Assign([target], value):
-                yield last_word(target), value
-            case ast.Dict(keys, values):
-                names = (str(getattr(key, "value", "")) for key in keys)
-                yield from zip(names, values, strict=True)
-            case ast.Call(callee, [ast.Constant(str(name)), default]):
-                if last_word(callee) in ("get", "getenv", "setdefault"):
-                    yield name, default
-            case ast.arguments():
-                named = reversed([*node.posonlyargs, *node.args])
-                yield from zip((a.arg for a in named), reversed(node.defaults), strict=False)
-                yield from zip((a.arg for a in node.kwonlyargs), node.kw_defaults, strict=True)
 
 
 def reads_outside(step: Step) -> bool:
@@ -98,8 +57,11 @@ def reads_outside(step: Step) -> bool:
 
 
 class Secrets:
-    def __init__(self, scope: dict[str, Any], steps: Steps, first: dict[str, str]) -> None:
-        """`first` is the environment as it was when the notebook began."""
+    def __init__(
+        self, scope: dict[str, Any], steps: Steps, first: dict[str, str], arguments: dict[str, Any]
+    ) -> None:
+        """`first` is the environment as it was when the notebook began. `arguments` are those of
+        the latest call, by parameter."""
         self._steps = steps
         self._notebook_text = "\n".join(cell.source for cell in steps.cells)
         self._known: dict[str, Secret] = {}
@@ -111,9 +73,14 @@ class Secrets:
             for name, value in scope.items()
             if not re.fullmatch(r"_+|_i+|_i?\d+|_[iod]h|In|Out|__\w+__|exit|quit", name)
         }
+        for name, value in arguments.items():
+            self._texts[f"argument {name}"] = list(texts_in(name, value))
         self._add_variables(first)
         self._follow_origins(scope)
+        self._add_files(scope)
+        self._add_local_modules()
         self._add_by_looks()
+        self._add_encoded_forms()
 
     def _add(self, text: str, secret: Secret, is_certain: bool = False) -> None:
         for form in {text, text.strip()} - {""}:
@@ -138,22 +105,29 @@ class Secrets:
         )
 
     def _add_variables(self, first: dict[str, str]) -> None:
-        for name, value in os.environ.items():
-            secret = Secret(f"the variable {name}", name)
+        held = {text for texts in self._texts.values() for _, text in texts}
+        named = {text for step in self._steps.all for code in step.code for text in code.strings}
+        named.update(re.findall(r"""(?:['"]|\$\{?)(\w+)""", self._notebook_text))
+        # The notebook may have removed or replaced a variable after reading it.
+        for name, value in dict.fromkeys([*os.environ.items(), *first.items()]):
+            is_current = os.environ.get(name, value) == value
+            secret = Secret(f"the variable {name}", name if is_current else "")
             parts = secrets.in_known_formats(value)
             if parts or secrets.is_secret(name, value):
                 self._add(value, secret, is_certain=True)
                 for part in parts:
                     self._add(part, Secret(secret.origin, ""), is_certain=True)
-            elif len(value) < 6 or secrets.is_path(value) or not re.search("[A-Za-z]", value):
+            elif (
+                not re.search(r"[A-Za-z]|\d{8}", value) or len(value) < 6 or secrets.is_path(value)
+            ):
                 continue
             elif self.is_spelled(value):
                 is_random = all(re.search(each, value) for each in ("[a-z][A-Z]", r"\d[A-Za-z]"))
                 if is_random and value.isalnum() and first.get(name) != value:
                     self._add(value, secret)
-            elif secrets.is_opaque(value) and not _PUBLIC_VARIABLES.fullmatch(name):
+            elif secrets.looks_random(value) and not _PUBLIC_VARIABLES.fullmatch(name):
                 self._add(value, secret)
-            elif re.search(rf"""['"]{re.escape(name)}['"]""", self._notebook_text):
+            elif name in named or value in held:
                 if not _PUBLIC_VARIABLES.fullmatch(name) and not self._is_computed_openly(name):
                     self._add(value, secret)
 
@@ -167,14 +141,16 @@ class Secrets:
                 continue
             for name in sorted(step.binds | step.changes):
                 texts = self._texts.get(name, [])
-                if self._steps.import_of(name, step.index + 1) or len(texts) > _MOST_TEXTS:
+                if self._steps.import_of(name, step.index + 1) or len(texts) > MOST_TEXTS:
                     continue
-                if type(scope.get(name)).__name__ in _ARRAYS:
+                if type(scope.get(name)).__name__ in ARRAYS:
                     self._from_outside.discard(name)
                     continue
                 self._from_outside.add(name)
                 last = self._steps.makers(name, self._steps.now)
-                if step in last:
+                # What a loop over a file leaves in its variables is a row of data.
+                is_left_over = step.own.has_loop and name not in step.replaces | step.changes
+                if step in last and not is_left_over:
                     is_whole = type(scope.get(name)) in (str, bytes, bytearray)
                     self._add_read(name, step, is_whole, is_read, is_asked)
 
@@ -183,8 +159,9 @@ class Secrets:
     ) -> None:
         origin = f"`{name}`, which {step.place} got from outside the notebook"
         has_file = is_read and bool(step.words & (_READING | _ASKING))
+        words: set[str] = set()
         for key, text in self._texts.get(name, ()):
-            if len(text) > _LONGEST or self.is_spelled(text) or secrets.is_path(text):
+            if len(text) > LONGEST or self.is_spelled(text) or secrets.is_path(text):
                 continue
             is_one_line = "\n" not in text.strip() or (
                 not text.isprintable() and max(text) >= "\udc80"
@@ -193,10 +170,54 @@ class Secrets:
                 self._add(text, Secret(origin, name.upper() if text.isprintable() else ""))
             elif is_whole and has_file and is_one_line and len(text.strip()) >= 6:
                 self._add(text, Secret(origin, ""))
-            elif len(words := re.findall(r"""[^\s"',;=]+""", text)) <= _MOST_TEXTS:
-                for word in words:
-                    if secrets.is_opaque(word) and not self._holds_only_known(word):
-                        self._add(word, Secret(origin, ""))
+            else:
+                words.update(filter(secrets.looks_random, re.findall(r"""[^\s"',;=]+""", text)))
+        for word in sorted(words) if len(words) <= _MOST_SECRETS else ():
+            if not self._holds_only_known(word):
+                self._add(word, Secret(origin, ""))
+
+    def _add_files(self, scope: dict[str, Any]) -> None:
+        """Add the secrets of the files that steps have read, whichever value holds them now."""
+        paths: set[str] = set()
+        for step in self._steps.all:
+            texts = {text for code in step.code for text in code.strings}
+            is_reading = step.words & _READING or any(w.startswith("read_") for w in step.words)
+            if not is_reading or texts & {"w", "wb", "a", "ab"}:
+                continue
+            given = (scope.get(name) for name in step.needs)
+            texts.update(str(each) for each in given if issubclass(type(each), str | PurePath))
+            if "getoutput" in step.words:
+                texts = {word for text in texts for word in text.split()}
+            paths.update(text for text in texts if len(text) < 1000 and "\0" not in text)
+        for path in sorted(paths):
+            for text in secrets_in_file(os.path.expanduser(path)):
+                if not (self.is_spelled(text) or secrets.is_path(text)):
+                    self._add(text, Secret(f"the file {path}", ""))
+
+    def _add_local_modules(self) -> None:
+        """Add the constants of the user's modules, since many keep their keys in a config.py."""
+        steps = self._steps
+        found = (steps.import_of(n, s.index + 1) for s in steps.all if s.is_import for n in s.binds)
+        for module in sorted({each.module for each in found if each} - {"xspawn"}):
+            if not imports.is_local(sys.modules.get(module)):
+                continue
+            is_for_keys = CREDENTIALS_FILE.search(module) or re.search("config|settings", module)
+            for name, value in list(vars(sys.modules[module]).items()):
+                texts = [] if name.startswith("__") else list(texts_in(name, value))
+                if len(texts) > _MOST_SECRETS:
+                    continue
+                for key, text in texts:
+                    is_random = is_for_keys and secrets.looks_random(text)
+                    if (is_random or secrets.is_secret(key, text)) and not self.is_spelled(text):
+                        self._add(text, Secret(f"`{module}.{name}`", ""))
+
+    def _add_encoded_forms(self) -> None:
+        steps = (s for s in self._steps.all if reads_outside(s) or s.needs & self._from_outside)
+        for word in sorted({word for step in steps for word in step.words} & _ENCODINGS.keys()):
+            for text, secret in list(self._known.items()):
+                form = _ENCODINGS[word](text) if text.isprintable() else text
+                if not self.is_spelled(form):
+                    self._known.setdefault(form, Secret(secret.origin, ""))
 
     def _holds_only_known(self, word: str) -> bool:
         """Tell whether this is the notebook's own text around values of variables."""
@@ -213,7 +234,7 @@ class Secrets:
                 variable = re.sub(r"\W", "_", key if key.isascii() else name).upper().strip("_")
                 # Two secrets may be under the same key in different values.
                 while any(s.variable == variable and t != text for t, s in self._known.items()):
-                    variable = f"{name.upper()}_{variable}"
+                    variable = f"{name.upper().replace(' ', '_')}_{variable}"
                 is_text = text == text.encode(errors="replace").decode() and "\0" not in text
                 secret = Secret(f"`{key}`", variable if is_text else "")
                 if not (parts and self._holds_only_known_parts(parts)):
@@ -256,14 +277,21 @@ class Secrets:
             if text in source:
                 return secret
         constants = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
-        texts = [_as_text(each) for each in constants if isinstance(each, str | bytes)]
+        texts = [as_text(each) for each in constants if isinstance(each, str | bytes)]
         if any(map(secrets.in_known_formats, [*texts, *re.findall("#.*", source)])):
             return Secret("a token or a password", "")
-        for name, node in _constants_by_name(tree):
-            value = node.value if isinstance(node, ast.Constant) else None
-            if isinstance(value, str | bytes) and secrets.is_secret(name, _as_text(value)):
-                return Secret(f"`{name}`", "")
-        return None
+        names = [*(name for name, _ in spelled_secrets(tree)), *secrets_in_comments(source)]
+        return Secret(f"`{names[0]}`", "") if names else None
 
     def texts(self) -> list[str]:
         return list(self._known)
+
+
+def mask_for(notebook: History) -> Callable[[str], str]:
+    """Return a function that hides the notebook's secrets in a text that is to be shown."""
+    scope = dict(notebook.namespace.target())
+    steps = Steps(notebook.past, statements.read(notebook.past), scope)
+    known = Secrets(scope, steps, notebook.past.first_variables, {}).texts()
+    for step in steps.all:
+        known += [text for _, text in spelled_secrets(step.node)]
+    return functools.partial(secrets.mask, known=known)

@@ -2,11 +2,10 @@
 
 import ast
 
+from xspawn._notebook.scripts.doubts import STAND_INS
 from xspawn._notebook.scripts.header import Header, Import
 from xspawn._notebook.scripts.plan import Plan
 from xspawn._notebook.scripts.reach import global_
-
-_FUNCTIONS = {"report": ("**numbers", "None"), "stopping": ("", "False")}
 
 
 def _refuse_others(plan: Plan, source: Import) -> None:
@@ -18,7 +17,7 @@ def _refuse_others(plan: Plan, source: Import) -> None:
             used = {
                 each.attr for each in attributes if getattr(each.value, "id", "") == source.alias
             }
-        if others := used - _FUNCTIONS.keys():
+        if others := used - STAND_INS.keys():
             why = f"it uses xspawn.{min(others)}, which a script lacks"
             raise plan.notebook.refuse(global_(min(step.binds, default=source.alias)), why)
 
@@ -31,8 +30,10 @@ def guarded_import(plan: Plan, header: Header, source: Import) -> str:
     if name != (member or "xspawn"):
         line += f" as {name}"
     if member:
-        instead = "\n    def {}({}):\n        return {}".format(name, *_FUNCTIONS[member])
+        instead = "\n    def {}({}):\n        return {}".format(name, *STAND_INS[member])
     else:
-        fields = (f"{key}={f'lambda {a}'.strip()}: {b}" for key, (a, b) in _FUNCTIONS.items())
-        instead = f"    {name} = {header.name_of('types', 'SimpleNamespace')}({', '.join(fields)})"
+        fields = "report=lambda **numbers: None, stopping=lambda: False"
+        if plan.notebook.initializers:
+            fields = f"\n        {fields}, initializer=lambda fn: fn\n    "
+        instead = f"    {name} = {header.name_of('types', 'SimpleNamespace')}({fields})"
     return f"try:\n    {line}\nexcept ImportError:\n{instead}"

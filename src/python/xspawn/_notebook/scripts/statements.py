@@ -5,8 +5,10 @@ import itertools
 import sys
 import tokenize
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
+
+from IPython import get_ipython
 
 from xspawn._notebook.scripts.effects import last_word
 from xspawn._notebook.scripts.past import Cell, Past
@@ -72,9 +74,7 @@ def _running_line(cell: Cell) -> int | None:
     return line
 
 
-def _in_text(
-    cell: int, source: str, last_line: int | None, translate: Callable[[str], str]
-) -> Iterator[Statement]:
+def _in_text(cell: int, source: str, last_line: int | None) -> Iterator[Statement]:
     nodes = [inner for each in parse(source) for inner in _without_guard(each)]
     for node, following in itertools.zip_longest(nodes, nodes[1:]):
         first = min(each.lineno for each in [node, *getattr(node, "decorator_list", ())])
@@ -85,16 +85,16 @@ def _in_text(
         if following and following.lineno == last_line:
             is_unfinished = False
         if inside := _code_inside(node):
-            yield from _in_text(cell, translate(inside), None, translate)
+            yield from _in_text(cell, get_ipython().transform_cell(inside), None)
         elif not is_unfinished:
             yield Statement(cell, source, node, False)
         elif isinstance(node, ast.For | ast.While | ast.With | ast.If | ast.Try):
             yield Statement(cell, source, node, True)  # A part of it has had its effect.
 
 
-def read(past: Past, translate: Callable[[str], str]) -> Iterator[Statement]:
-    """Yield the statements at the top of each cell. `translate` turns magics into Python."""
+def read(past: Past) -> Iterator[Statement]:
+    """Yield the statements at the top of each cell."""
     for index, cell in enumerate(past.cells):
         is_last = index == len(past.cells) - 1
         last_line = _running_line(cell) if is_last else cell.failed_at
-        yield from _in_text(index, cell.source, last_line, translate)
+        yield from _in_text(index, cell.source, last_line)

@@ -10,7 +10,7 @@ from xspawn._notebook.scripts import secret_texts
 from xspawn._notebook.scripts.chains import Chain, Effort, Unknown
 from xspawn._notebook.scripts.effects import last_word, root_of
 from xspawn._notebook.scripts.layout import shape_of
-from xspawn._notebook.scripts.plan import Plan
+from xspawn._notebook.scripts.plan import Notebook, Plan
 from xspawn._notebook.scripts.reach import is_local
 from xspawn._notebook.scripts.steps import Step
 
@@ -33,13 +33,13 @@ def packages_used(plan: Plan) -> set[str]:
 class Settings:
     """The statements that seem to have set up the libraries and local modules of a script."""
 
-    def __init__(self, plan: Plan, changed_in: dict[str, set[str]], sets_variables: bool) -> None:
+    def __init__(self, plan: Plan, changed_in: dict[str, set[str]]) -> None:
         """`changed_in` gives, by package, the cells that are known to have changed something."""
         self.chains: dict[Step, Chain] = {}
         self.on_trial: set[Step] = set()  # They stay only if the check sees them change something.
         self.left_out: dict[Step, str] = {}
         self._plan, self._steps = plan, plan.notebook.steps
-        self._changed_in, self._sets_variables = changed_in, sets_variables
+        self._changed_in = changed_in
         used: set[str] = set()
         # What a setting needs may bring in further packages.
         while not used >= packages_used(plan) | _EVERYWHERE:
@@ -91,7 +91,7 @@ class Settings:
         )
         is_from_file = "open" in step.words or "read_text" in step.words
         is_from_file |= any(map(self._plan.notebook.secrets.is_from_outside, step.needs))
-        return self._sets_variables and stores and is_from_file and secret_texts.reads_outside(step)
+        return stores and is_from_file and secret_texts.reads_outside(step)
 
     def _candidates(self, used: set[str]) -> list[Step]:
         plan, found = self._plan, list[Step]()
@@ -116,8 +116,9 @@ class Settings:
         """Tell whether a later step sets the same, with no statement of the script in between."""
         words = step.own.words
         is_setter = all(re.match("set|use|filterwarn|simplefilter", word) for word in words)
+        is_loader = self._reads_variables_in(step)
         for later in (each for each in others if each.index > step.index):
-            is_same = ast.dump(step.node) == ast.dump(later.node) and is_setter
+            is_same = ast.dump(step.node) == ast.dump(later.node) and (is_setter or is_loader)
             is_newer = shape_of(step) == shape_of(later) and not step.own.binds
             if is_same or (is_newer and all(re.match("set|use", word) for word in words)):
                 between = (s for s in self._plan.steps if step.index < s.index < later.index)
@@ -159,12 +160,14 @@ def imports_for_their_effect(plan: Plan) -> list[str]:
     return found
 
 
-def variables_set(sources: list[str], first: dict[str, str]) -> dict[str, str]:
-    """Return the variables of the environment that a cell names, and that a cell has set."""
-    text, found = "\n".join(sources), {}
+def variables_set(notebook: Notebook) -> dict[str, str]:
+    """Return the environment's variables that have been set, and that the user's code names."""
+    first, found = notebook.history.past.first_variables, {}
+    text = "\n".join(cell.source for cell in notebook.steps.cells)
     for name, value in os.environ.items():
         pattern = rf"""['"(, ]{re.escape(name)}\b"""
-        is_changed = first.get(name) != value and re.search(pattern, text)
+        is_named = name in notebook.reach.words or re.search(pattern, text)
+        is_changed = first.get(name) != value and is_named
         # A cell that ran before xspawn was loaded shows only in its text.
         if is_changed or re.search(rf"""environ\[{pattern}.\] *=[^=]|'env', '{name}[= ]""", text):
             found[name] = value

@@ -15,6 +15,7 @@ import types
 from dataclasses import dataclass, field
 from typing import IO, Any
 
+from xspawn import _core
 from xspawn._notebook.scripts import digests, guard, module_state
 from xspawn._notebook.scripts.digests import Digest, Digester, Target
 
@@ -29,6 +30,9 @@ class Request:
     words: frozenset[str]
     places: list[module_state.Place]
     setting_lines: set[int]  # It is to tell whether these statements change a library's state.
+    first_own_line: int  # The lines before it only import installed libraries.
+    calls: int  # So many statements at the end start the work, and are not run.
+    hash_seed: str | None  # The notebook's PYTHONHASHSEED, for code that copies the environment.
 
 
 @dataclass
@@ -87,13 +91,15 @@ def _try(request: Request, events: IO[bytes]) -> None:
     sys.argv = [request.path]
     sys.path.insert(0, os.path.dirname(request.path))
     linecache.cache[request.path] = 0, None, request.text.splitlines(True), request.path
-    flags = 0
+    flags, is_confined = 0, False
     watcher = guard.Guard()
-    # The last statement calls the function.
-    for node in ast.parse(request.text).body[:-1]:
+    for node in ast.parse(request.text).body[: -request.calls]:
         if isinstance(node, ast.ImportFrom) and node.module == "__future__":
             features = importlib.import_module("__future__")
             flags |= sum({getattr(features, each.name).compiler_flag for each in node.names})
+        if node.lineno >= request.first_own_line and not is_confined:
+            _core.confine()
+            is_confined = True
         tell(node.lineno)
         is_setting = node.lineno in request.setting_lines
         settings = module_state.settings() if is_setting else {}
@@ -120,5 +126,9 @@ def main() -> None:
     nowhere = os.open(os.devnull, os.O_RDWR)
     os.dup2(nowhere, 0)
     os.dup2(nowhere, 1)
+    if request.hash_seed is None:
+        del os.environ["PYTHONHASHSEED"]
+    else:
+        os.environ["PYTHONHASHSEED"] = request.hash_seed
     _try(request, events)
     os._exit(0)  # The script's exit handlers and threads are not to run.

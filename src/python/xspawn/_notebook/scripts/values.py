@@ -9,6 +9,7 @@ import types
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from xspawn._notebook.scripts import closures
 from xspawn._notebook.scripts.secret_texts import Secrets
 
 OS = "\0"  # In a literal, this stands for the script's name of the module `os`.
@@ -126,16 +127,6 @@ class _Nowhere:
         pass
 
 
-class _Call:
-    """Loading a pickle of this makes the call."""
-
-    def __init__(self, function: Any, *args: object) -> None:
-        self._reduced = function, args
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced
-
-
 def _base_of(array: Any) -> Any:
     base = array
     while type(base.base) is type(array):
@@ -159,10 +150,19 @@ class _Survey(pickle.Pickler):
         if id(obj) in self._named:
             self.definitions.add(self._named[id(obj)])
             return tuple, ()
+        if obj is closures.finder:
+            self.definitions.add(closures.FINDER)
+            return tuple, ()
+        if (reduced := closures.reduce(obj)) is not NotImplemented:
+            return reduced
+        if cls is closures.Call:
+            return NotImplemented
         is_code = issubclass(cls, type | types.FunctionType)
         module = str(getattr(obj, "__module__", "") if is_code else cls.__module__)
         self.modules.add(module)
-        if module.partition(".")[0] in ("xspawn", "multiprocessing", "IPython"):
+        is_shell_output = module == "IPython.utils.text"  # As in `files = !ls`.
+        is_machinery = module.partition(".")[0] in ("xspawn", "multiprocessing", "IPython")
+        if is_machinery and not is_shell_output:
             raise pickle.PicklingError(f"it holds a {cls.__name__}, which has no meaning in a file")
         if is_code and module == "__main__":
             self.definitions.add(obj.__qualname__.partition(".")[0])
@@ -185,7 +185,7 @@ def _pickler_for(survey: _Survey, named: dict[int, str]) -> type[pickle.Pickler]
             if id(obj) in named:
                 return named[id(obj)]
             if type(obj).__name__ != "ndarray" or (base := _base_of(obj)) is obj:
-                return NotImplemented
+                return closures.reduce(obj)
             is_shared = len(survey.arrays.get(id(base), ())) > 1
             if not is_shared or not base.flags.forc or base.dtype.hasobject:
                 return NotImplemented
@@ -195,13 +195,28 @@ def _pickler_for(survey: _Survey, named: dict[int, str]) -> type[pickle.Pickler]
     return Pickler
 
 
-def save(value: Any, named: dict[int, str]) -> Saved:
+def save(value: Any, named: dict[int, str], scope: dict[str, Any]) -> Saved:
     """Return the content of a file for the value, or raise whatever pickle does.
 
-    `named` gives, by address, the globals that are the notebook's functions and classes.
+    `named` gives, by address, the globals of `scope` that are the notebook's definitions.
     """
-    survey, stream = _Survey(named), io.BytesIO()
+    survey = _Survey(named)
     survey.dump(value)
+    # pickle insists on finding each name in `__main__`, and some exist only in the script.
+    main = vars(sys.modules["__main__"])
+    lent = {name: scope[name] for name in survey.definitions - main.keys() if name in scope}
+    if closures.FINDER in survey.definitions and closures.FINDER not in main:
+        lent[closures.FINDER] = closures.finder
+    main.update(lent)
+    try:
+        return _write(value, survey, named)
+    finally:
+        for name in lent:
+            del main[name]
+
+
+def _write(value: Any, survey: _Survey, named: dict[int, str]) -> Saved:
+    stream = io.BytesIO()
     pickler, package = _pickler_for(survey, named), type(value).__module__.partition(".")[0]
     if package == "numpy" and type(value).__name__ == "ndarray" and not value.dtype.hasobject:
         form = "numpy"
@@ -209,8 +224,10 @@ def save(value: Any, named: dict[int, str]) -> Saved:
     elif any(module.partition(".")[0] == "torch" for module in survey.modules):
         form = "torch"
         if survey.with_gradients:  # torch would leave them out.
-            setters = [_Call(setattr, each, "grad", each.grad) for each in survey.with_gradients]
-            value = _Call(operator.getitem, [value, *setters], 0)
+            setters = [
+                closures.Call(setattr, each, "grad", each.grad) for each in survey.with_gradients
+            ]
+            value = closures.Call(operator.getitem, [value, *setters], 0)
             survey.modules.add("operator")
         module = types.SimpleNamespace(__name__="pickle", Pickler=pickler, dump=pickle.dump)
         sys.modules["torch"].save(value, stream, pickle_module=module, pickle_protocol=2)

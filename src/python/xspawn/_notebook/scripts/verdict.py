@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class CannotRun(Exception):
-    """The script cannot be checked at all, since one of its imports has a side effect."""
+    """The script cannot be checked at all, since an import or a definition has a side effect."""
 
 
 class Verdict:
@@ -80,6 +80,8 @@ class Verdict:
     def _judge_failure(self, step: Step, report: Report) -> None:
         chains = self._notebook.chains
         self._spoiled.add(step)
+        if report.effect and step.is_definition and not self._has_failed:
+            raise CannotRun(f"a definition in {step.place} {report.effect}")
         if report.effect:
             chains.barred[step] = f"{step.place} {report.effect}"
             return

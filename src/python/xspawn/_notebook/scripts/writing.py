@@ -11,13 +11,13 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from IPython import get_ipython
 from IPython.display import display
 
 from xspawn._base import secrets as secret_forms
 from xspawn._errors import NotExported
 from xspawn._notebook import history
 from xspawn._notebook.scripts import (
+    aliases,
     arguments,
     checking,
     guard,
@@ -36,10 +36,11 @@ from xspawn._notebook.scripts.steps import Step, Steps
 from xspawn._notebook.scripts.trial import Request
 from xspawn._notebook.scripts.verdict import CannotRun, Verdict
 from xspawn._notebook.tables import Table
+from xspawn._transfer.modules import initializers
 
 _MOST_CHECKS = 20
-# In seconds: what a statement may take if its cell was slow, and if only load can make it slow.
-_SHORT_LIMIT, _USUAL_LIMIT = 5, 60
+# In seconds: what a statement may take if its cell was slow and its value can be saved, and else.
+_SHORT_LIMIT, _USUAL_LIMIT = 5, 30
 
 
 @functools.cache
@@ -48,23 +49,38 @@ def _distributions(modules_loaded: int) -> dict[str, list[str]]:
     return dict(importlib.metadata.packages_distributions())
 
 
+def _name_initializers(scope: dict[str, Any]) -> list[str]:
+    """Return a global for each @xspawn.initializer. Add one to `scope` for a module's function."""
+    found = []
+    for _, function in initializers.registered.values():
+        name = function.__name__
+        if scope.get(name) is not function:
+            name = next((key for key, value in scope.items() if value is function), name)
+        while scope.setdefault(name, function) is not function:
+            name += "_"
+        found.append(name)
+    return found
+
+
 class _Export:
-    def __init__(self, name: str, path: Path, may_run: bool) -> None:
+    def __init__(self, name: str, path: Path, may_run: bool, unnamed: list[Any]) -> None:
+        """The script is to have a name for each of the `unnamed` definitions."""
         self._name, self._path = name, path
         self.notes: list[str] = []
         cells = history.require()
         past = cells.past
         # The copy gets further names, for the arguments that no global holds.
         scope = dict(cells.namespace.target())
-        steps = Steps(past, statements.read(past, get_ipython().transform_cell), scope)
+        ran = aliases.add(unnamed, list(statements.read(past)), past.cells, scope)
+        steps = Steps(past, ran, scope)
         launch = past.launches.get(getattr(scope[name], "__name__", ""))
         self._call = arguments.latest_call(name, steps, scope, launch)
         given = {key: each.value for key, each in self._call.given.items()}
-        secrets = Secrets({**given, **scope}, steps, past.first_variables)
+        secrets = Secrets(scope, steps, past.first_variables, given)
         self._argument_steps = self._name_arguments(scope, steps, secrets)
+        initializer_names = _name_initializers(scope)
         reach = Reach(cells, scope, steps)
         self._changes = Changes(cells.watch)
-        sources = [cell.source for cell in past.cells]
         self.notebook = Notebook(
             cells,
             steps,
@@ -72,8 +88,8 @@ class _Export:
             secrets,
             Chains(steps, reach, secrets, may_run),
             self._changes.titles,
-            surroundings.variables_set(sources, past.first_variables),
             _distributions(len({name.partition(".")[0] for name in sys.modules})),
+            initializer_names,
         )
         self._lessons = Lessons()
 
@@ -86,6 +102,9 @@ class _Export:
             literal = values.literal(given.value, secrets)
             is_inline = literal and not literal.variables and not given.expression
             if given.lost or given.name or is_inline:
+                continue
+            if not literal and values.is_plain(given.value):
+                self._call.given[key] = arguments.Given(lost="its value may be a secret")
                 continue
             given.name, given.is_copy = "latest_" + re.sub(r"\W", "_", key), True
             while given.name in scope:
@@ -122,11 +141,11 @@ class _Export:
 
     def _plan(self) -> tuple[Plan, surroundings.Settings, list[str]]:
         plan = Plan(self.notebook, self._lessons)
-        plan.want(self._name)
+        for name in (self._name, *self.notebook.initializers):
+            plan.want(name)
         self._add_arguments(plan)
         plan.settle()
-        withholds = any(map(self.notebook.secrets.in_text, self.notebook.variables.values()))
-        settings = surroundings.Settings(plan, self._changes.cells, withholds)
+        settings = surroundings.Settings(plan, self._changes.cells)
         generators = surroundings.generators_that_go_on(plan, self._name)
         surroundings.add_seeds(plan, generators)
         return plan, settings, generators
@@ -138,10 +157,13 @@ class _Export:
         lines = {node.lineno: script.piece_at(node.lineno) for node in ast.parse(script.text).body}
         steps = {line: piece.step for line, piece in lines.items() if piece and piece.step}
 
+        insisting = (chain for t, chain in plan.chains.items() if plan.efforts[t] > Effort.USUAL)
+        needed = {step for chain in insisting for step in chain.steps - chain.optional}
+
         def limit_at(line: int) -> float:
             if line not in steps or steps[line].is_definition or steps[line].is_import:
                 return checking.LONG_LIMIT
-            is_slow = cells[steps[line].cell].seconds > _SHORT_LIMIT
+            is_slow = cells[steps[line].cell].seconds > _SHORT_LIMIT and steps[line] not in needed
             return _SHORT_LIMIT if is_slow else _USUAL_LIMIT
 
         request = Request(
@@ -153,6 +175,9 @@ class _Export:
             reach.notebook_words,
             self._changes.places,
             {line for line, step in steps.items() if step in script.settings.on_trial},
+            script.first_own_line(),
+            script.calls,
+            os.environ.get("PYTHONHASHSEED"),
         )
         variables = {k: v for each in plan.literals.values() for k, v in each.variables.items()}
         return checking.run(request, variables, limit_at)
@@ -179,12 +204,32 @@ class _Export:
             self.notes.append(f"Unlike the notebook, it does not set {', '.join(unset)}.")
         return plan, script
 
+    def in_the_way_of_saving(self) -> list[Any]:
+        """Return the definitions without a name that are in the values that could not be saved."""
+        digests = self.notebook.reach.digests
+        found = (each for target in self._lessons.unsaveable for each in digests[target].unnamed)
+        return list({id(each): each for each in found}.values())
+
     def run(self) -> tuple[Plan, Script]:
         if self.notebook.chains.may_run:
             with tempfile.TemporaryDirectory(dir=self._path.parent, prefix=".export-") as draft:
                 return self._checked(Path(draft))
         plan, settings, generators = self._plan()
         return plan, Script(plan, settings, self._name, self._path, self._call, generators)
+
+
+def _find_script(name: str, path: Path, may_run: bool) -> tuple[_Export, Plan, Script]:
+    """Further names for definitions are a last resort: they make the script harder to read."""
+    unnamed: list[Any] = []
+    while True:
+        attempt = _Export(name, path, may_run, unnamed)
+        try:
+            return attempt, *attempt.run()
+        except NotExported:
+            known = set(map(id, unnamed))
+            if not (new := [d for d in attempt.in_the_way_of_saving() if id(d) not in known]):
+                raise
+            unnamed += new
 
 
 def _account(done: _Export, plan: Plan, script: Script, path: Path) -> Table:
@@ -221,12 +266,10 @@ def export(fn: object, given: str | os.PathLike[str], overwrite: bool, check: bo
     # Looking into values sets off libraries' warnings about their deprecated parts.
     with warnings.catch_warnings(action="ignore"):
         try:
-            done = _Export(name, path, may_run=check)
-            plan, script = done.run()
+            done, plan, script = _find_script(name, path, may_run=check)
         except CannotRun as hindrance:
             try:
-                done = _Export(name, path, may_run=False)
-                plan, script = done.run()
+                done, plan, script = _find_script(name, path, may_run=False)
             except NotExported as refusal:
                 raise NotExported(f"{refusal} Nothing is checked, since {hindrance}.") from None
             done.notes.append(f"It is not checked, since {hindrance}.")
