@@ -5,6 +5,16 @@
 
 namespace xspawn::extract {
 namespace fs = std::filesystem;
+namespace {
+
+// A module holds the notebook's values, and those may be passwords.
+void write_privately(const fs::path& path, std::string_view data) {
+    os::write_file(path, data);
+    std::error_code ignored; // Some file systems have no permissions.
+    fs::permissions(path, fs::perms::owner_read | fs::perms::owner_write, ignored);
+}
+
+} // namespace
 
 module_text compose_module(const cell_history& cells, const std::set<excerpt>& excerpts) {
     module_text text;
@@ -49,7 +59,7 @@ fs::path write_module(const fs::path& root, const module_text& text,
     if (fs::exists(folder)) {
         for (const auto& [name, content] : all) {
             if (!fs::exists(folder / name)) { // A cleaner of temporary files has been here.
-                os::write_file(folder / name, content);
+                write_privately(folder / name, content);
             }
         }
         return folder;
@@ -57,9 +67,10 @@ fs::path write_module(const fs::path& root, const module_text& text,
     const auto draft = root / (".draft-" + random_id());
     std::error_code ignored;
     try {
-        fs::create_directories(draft);
+        fs::create_directories(root);
+        os::make_private_folder(draft);
         for (const auto& [name, content] : all) {
-            os::write_file(draft / name, content);
+            write_privately(draft / name, content);
         }
         fs::rename(draft, folder);
     } catch (const std::system_error&) {

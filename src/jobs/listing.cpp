@@ -1,5 +1,6 @@
 #include "jobs/listing.hpp"
 
+#include "base/secrets.hpp"
 #include "base/style.hpp"
 #include "diagnose/curves.hpp"
 #include "os/network.hpp"
@@ -13,6 +14,12 @@ diagnose::metric_values latest_metrics(const job& work) {
     return work.read("ranks.json").value("latest", diagnose::metric_values{});
 }
 
+// The launcher's variables are not stored, and are likely to be this process's too.
+std::string without_secrets(const std::string& text, const manifest& plan) {
+    return masked(masked(text, secrets_in(plan.command, plan.variables)),
+                  secrets_in({}, os::own_environment()));
+}
+
 } // namespace
 
 table table_of(const std::vector<job>& jobs) {
@@ -21,15 +28,15 @@ table table_of(const std::vector<job>& jobs) {
     for (const auto& each : jobs) {
         const auto& plan = each.plan();
         const auto state = each.state();
-        const auto title = plan.title.substr(
-            0, std::min(plan.title.find('\n'), plan.title.find(' ', longest_title)));
+        const auto whole = without_secrets(plan.title, plan);
+        const auto title =
+            whole.substr(0, std::min(whole.find('\n'), whole.find(' ', longest_title)));
         const double end = state.state == "running" ? wall_time() : state.ended;
         rows.push_back(
             {plan.id, plan.name,
              state.state == "failed" ? fmt::format("failed ({})", state.exit_code) : state.state,
              local_time(plan.created, "%F %H:%M"), end > 0 ? duration_text(end - plan.created) : "",
-             std::to_string(plan.world()), plan.engine,
-             title == plan.title ? title : title + " ...",
+             std::to_string(plan.world()), plan.engine, title == whole ? title : title + " ...",
              diagnose::as_text(latest_metrics(each))});
     }
     return rows;
@@ -45,12 +52,12 @@ json record_of(const job& work) {
             {"exit_code", state.state == "running" ? json() : json(state.exit_code)},
             {"created", plan.created},
             {"ended", state.ended > 0 ? json(state.ended) : json()},
-            {"title", plan.title},
+            {"title", without_secrets(plan.title, plan)},
             {"engine", plan.engine},
             {"nprocs", plan.nprocs},
             {"nnodes", plan.nnodes},
             {"folder", work.folder()},
-            {"cause", state.headline},
+            {"cause", without_secrets(state.headline, plan)},
             {"metrics", std::map(latest.begin(), latest.end())}};
 }
 

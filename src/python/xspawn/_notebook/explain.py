@@ -6,6 +6,7 @@ from types import ModuleType
 
 from xspawn import _core
 from xspawn._notebook import history
+from xspawn._notebook.scripts import secret_texts
 from xspawn._notebook.tables import Table
 from xspawn._transfer.definitions import kinds
 from xspawn._transfer.definitions.packing import PackedValue, Packer
@@ -109,4 +110,9 @@ class Explanation(Table):
             notes.append(f"The object itself {_remark(root)}")
         notes += notebook.watch.ledger.staying(capture.uses(root.modules))
         rows += _settings(notebook)
-        super().__init__(["name", "type", "cell", "size", "reached through", "note"], rows, notes)
+        mask = secret_texts.mask_for(notebook)
+        super().__init__(
+            ["name", "type", "cell", "size", "reached through", "note"],
+            [[mask(str(item)) for item in row] for row in rows],
+            [mask(note) for note in notes],
+        )

@@ -129,7 +129,9 @@ def _log(shell: Any, words: str) -> None:
 def _debug(shell: Any, words: str) -> None:
     if words or not prompts.converse():
         worker = f"rank {words}" if words.isdecimal() else words
-        text = roles.current.relay.post_mortem(worker)
+        from xspawn._notebook.scripts import secret_texts
+
+        text = secret_texts.mask_for(history.require())(roles.current.relay.post_mortem(worker))
         print(
             text or f"No {words or 'worker'} has raised an exception. A crash leaves no variables."
         )

@@ -11,16 +11,35 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from xspawn._base import roles
+from xspawn._base import roles, secrets
 
 _MOST_NAMES, _MOST_ITEMS, _WIDEST = 60, 8, 200
+_LONGEST_SEARCHED = 10_000  # For secrets.
 _HARMLESS = ("builtins", "pathlib", "datetime", "decimal", "fractions")
+
+
+def _unless_secret(name: object, value: Any) -> Any:
+    if type(name) is not str or type(value) not in (str, bytes) or len(value) > _LONGEST_SEARCHED:
+        return value
+    text = value if type(value) is str else value.decode(errors="replace")
+    return secrets.MASK if secrets.is_secret(name, text) else value
 
 
 class _Brief(reprlib.Repr):
     def __init__(self) -> None:
         super().__init__()
         self.maxlevel, self.maxstring, self.maxother = 2, 80, 80
+
+    def repr_str(self, value: str, level: int) -> str:
+        # The masking comes first, since a secret without its middle would not be recognised.
+        if len(value) < _LONGEST_SEARCHED:
+            value = secrets.mask(value, secrets.of_environment())
+        return super().repr_str(value, level)
+
+    def repr_dict(self, value: dict[Any, Any], level: int) -> str:
+        if dict.__len__(value) < _LONGEST_SEARCHED:
+            value = {key: _unless_secret(key, item) for key, item in dict.items(value)}
+        return super().repr_dict(value, level)
 
     def repr_instance(self, value: Any, level: int) -> str:
         cls = type(value)
@@ -37,7 +56,7 @@ class _Brief(reprlib.Repr):
                 method: Callable[[Any, int], str] = getattr(self, f"repr_{container.__name__}")
                 return f"{cls.__name__} {method(value, level)}"
         fields = object.__getattribute__(value, "__dict__") if cls.__dictoffset__ else {}
-        public = [item for item in fields.items() if not item[0].startswith("_")]
+        public = [(k, _unless_secret(k, v)) for k, v in fields.items() if not k.startswith("_")]
         if package != "__main__" or level <= 0 or not public:
             return f"<{cls.__name__}>"
         shown = (f"{name}={self.repr1(item, level - 1)}" for name, item in public[:_MOST_ITEMS])
@@ -68,4 +87,4 @@ def locals_of(frame: FrameType) -> list[tuple[str, str]]:
     if is_own or frame.f_locals is frame.f_globals:
         return []
     names = itertools.islice(frame.f_locals.items(), _MOST_NAMES)
-    return [(str(name), describe(value)) for name, value in names]
+    return [(str(name), describe(_unless_secret(name, value))) for name, value in names]

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from xspawn._base import imports, secrets
 from xspawn._notebook.history import History
 from xspawn._notebook.scripts import statements
+from xspawn._notebook.scripts.effects import Effects
 from xspawn._notebook.scripts.steps import Step, Steps
 from xspawn._notebook.scripts.texts import (
     ARRAYS,
@@ -54,6 +55,20 @@ def reads_outside(step: Step) -> bool:
     """Tell whether the step seems to take something from a file, the environment or the user."""
     names = {name for each in step.code for name in each.attributes | each.loads}
     return bool(step.words & (_READING | _ASKING) or names & {"environ", "getenv", "userdata"})
+
+
+def _files_named_by(code: list[Effects], scope: dict[str, Any]) -> set[str]:
+    """Return the texts that may be paths of files which this code reads."""
+    words = {word for each in code for word in each.words}
+    texts = {text for each in code for text in each.strings}
+    is_reading = words & _READING or any(word.startswith("read_") for word in words)
+    if not is_reading or texts & {"w", "wb", "a", "ab"}:
+        return set()
+    given = (scope.get(name) for each in code for name in each.loads)
+    texts.update(str(each) for each in given if issubclass(type(each), str | PurePath))
+    if "getoutput" in words:
+        texts = {word for text in texts for word in text.split()}
+    return {text for text in texts if len(text) < 1000 and "\0" not in text}
 
 
 class Secrets:
@@ -180,15 +195,9 @@ class Secrets:
         """Add the secrets of the files that steps have read, whichever value holds them now."""
         paths: set[str] = set()
         for step in self._steps.all:
-            texts = {text for code in step.code for text in code.strings}
-            is_reading = step.words & _READING or any(w.startswith("read_") for w in step.words)
-            if not is_reading or texts & {"w", "wb", "a", "ab"}:
-                continue
-            given = (scope.get(name) for name in step.needs)
-            texts.update(str(each) for each in given if issubclass(type(each), str | PurePath))
-            if "getoutput" in step.words:
-                texts = {word for text in texts for word in text.split()}
-            paths.update(text for text in texts if len(text) < 1000 and "\0" not in text)
+            paths |= _files_named_by(step.code, scope)
+            for function in step.own.functions:  # It may have run in a worker.
+                paths |= _files_named_by([function], scope)
         for path in sorted(paths):
             for text in secrets_in_file(os.path.expanduser(path)):
                 if not (self.is_spelled(text) or secrets.is_path(text)):
