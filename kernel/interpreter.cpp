@@ -275,6 +275,8 @@ json interpreter::interrupt_request_impl() {
 }
 
 json interpreter::shutdown_request_impl(bool restart) {
+    // First, or the interrupt would count as a second press of the stop button, and end a grace.
+    m_relay.connect()(relay::request::foresee_end);
     if (m_busy) {
         interrupt_for_shutdown(m_busy);
     }

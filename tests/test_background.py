@@ -272,8 +272,8 @@ def test_bad_names_and_graces_are_refused(runs):
 
 def test_a_running_panel_says_when_it_was_drawn(runs):
     out = runs.run("run = xspawn.launch(until_go, nprocs=1, wait=False, name='x')")
-    shown(runs, out, "As of")
-    assert re.search(r'As of [\d :-]{19}\. .* xspawn\.attach\("x"\)', out.text)
+    shown(runs, out, "memory")
+    assert re.search(r"x at \d\d:\d\d:\d\d +state", out.text)
 
 
 def test_the_timeline_names_the_rank_that_the_others_wait_for(runs):

@@ -86,7 +86,8 @@ def test_a_job_outlives_a_killed_kernel_and_another_collects_it(xspawn, start_ke
     assert "[rank 1] total 41" in out.streams
     assert sum("image/png" in data for data in out.displays) == 2
     assert second.value("[score.doubled() for score in scores]") == [82, 82]
-    second.run(f"class Score: pass\nassert type(xspawn.attach({job!r})[0]) is Score")
+    second.run("@__import__('dataclasses').dataclass\nclass Score: total: int")
+    second.run(f"assert type(xspawn.attach({job!r})[0]) is Score")
     assert stat.S_IMODE(Path(xspawn.jobs()[0]["folder"]).stat().st_mode) == 0o700
 
 

@@ -1,5 +1,7 @@
 #include "base/text.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 namespace xspawn {
@@ -31,6 +33,23 @@ std::vector<std::string> identifiers_in(std::string_view text) {
         }
     }
     return words;
+}
+
+std::string printable(std::string_view text) {
+    std::string result;
+    while (!text.empty()) {
+        const auto code = static_cast<unsigned char>(text.front());
+        // XML also forbids the noncharacters U+FFFE and U+FFFF.
+        if (text.starts_with("\xEF\xBF\xBE") || text.starts_with("\xEF\xBF\xBF")) {
+            result += text[2] == '\xBE' ? "\\ufffe" : "\\uffff";
+            text.remove_prefix(3);
+            continue;
+        }
+        result += code < 0x20 || code == 0x7F ? fmt::format("\\x{:02x}", code)
+                                              : std::string(1, text.front());
+        text.remove_prefix(1);
+    }
+    return result;
 }
 
 } // namespace xspawn

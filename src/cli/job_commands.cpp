@@ -2,6 +2,7 @@
 
 #include "jobs/follower.hpp"
 #include "jobs/listing.hpp"
+#include "os/files.hpp"
 #include "os/program.hpp"
 #include "relay/console.hpp"
 
@@ -43,15 +44,6 @@ outcome follow(const installation& own, const job& work, relay::console& to,
     }
 }
 
-std::vector<job> find_all(const std::vector<std::string>& names) {
-    std::vector<job> found;
-    found.reserve(names.size());
-    for (const auto& name : names) {
-        found.push_back(job::find(name));
-    }
-    return found;
-}
-
 std::vector<job> all_jobs() {
     std::vector<std::string> complaints;
     auto jobs = job::all(complaints);
@@ -91,7 +83,10 @@ int wait_for(const job& work) {
 }
 
 int stop_jobs(const std::vector<std::string>& names, std::optional<double> grace) {
-    const auto jobs = find_all(names);
+    std::vector<job> jobs;
+    for (const auto& name : names) {
+        std::ranges::copy(job::find_running(name), std::back_inserter(jobs));
+    }
     for (const auto& each : jobs) {
         if (const auto state = each.state().state; state == "running") {
             each.request_stop(grace);
@@ -109,11 +104,31 @@ int remove_jobs(const std::vector<std::string>& names, bool all_finished) {
     if (names.empty() != all_finished) {
         throw usage_error("name the jobs to remove, or use --finished");
     }
-    for (const auto& each : all_finished ? all_jobs() : find_all(names)) {
+    auto drafts = all_finished ? jobs::abandoned_drafts("") : std::vector<jobs::fs::path>();
+    auto found = all_finished ? all_jobs() : std::vector<job>();
+    for (const auto& name : names) {
+        try {
+            found.push_back(job::find(name));
+        } catch (const std::exception&) {
+            const auto id = (jobs::fs::path(name) / "").parent_path().filename().string();
+            const auto left = jobs::abandoned_drafts(id);
+            if (id.empty() || left.size() != 1) {
+                throw;
+            }
+            drafts.push_back(left.front());
+        }
+    }
+    for (const auto& each : found) {
         if (!all_finished || each.state().state != "running") {
             each.remove();
             fmt::print("{}\n", each.plan().id);
         }
+    }
+    for (const auto& folder : drafts) {
+        if (!os::remove_folder(folder)) {
+            throw std::runtime_error("cannot remove all of " + folder.string());
+        }
+        fmt::print("{}\n", folder.filename().string());
     }
     return 0;
 }
@@ -131,7 +146,9 @@ int see_through(const installation& own, const job& work) {
         }
         return true;
     });
-    work.remove();
+    if (work.plan().name.empty()) {
+        work.remove();
+    }
     return signal != 0 && state.state == "stopped" ? os::exit_code_of(signal) : state.exit_code;
 }
 

@@ -1,6 +1,7 @@
 #include "diagnose/svg.hpp"
 
 #include "base/table.hpp"
+#include "base/text.hpp"
 
 #include <fmt/format.h>
 
@@ -8,7 +9,7 @@ namespace xspawn::diagnose::svg {
 
 std::string text(double x, double y, const char* anchor, const std::string& words) {
     return fmt::format(R"(<text x="{:.0f}" y="{:.0f}" text-anchor="{}">{}</text>)", x, y, anchor,
-                       escape_html(words));
+                       escape_html(printable(words)));
 }
 
 std::string box(double x, double y, double width, double height, const char* colour) {
@@ -31,7 +32,7 @@ std::string image(double width, double height, const std::string& body, const st
                                 : std::string(1, byte);
     }
     return fmt::format(R"(<img alt="{}" width="{:.0f}" src="data:image/svg+xml,{}">)",
-                       escape_html(title), width, address);
+                       escape_html(printable(title)), width, address);
 }
 
 } // namespace xspawn::diagnose::svg

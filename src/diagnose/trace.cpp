@@ -48,7 +48,9 @@ std::string render_frame(const frame& at) {
                              : fmt::format("Cell {}, line {}", cell, at.line + shift);
     text += fmt::format(", in {}\n", at.function);
 
-    const auto lines = split_lines(at.cell.empty() ? os::read_file(at.file) : "");
+    // A frame brings its text if the file may no longer have it.
+    const auto lines =
+        split_lines(at.cell.empty() && at.text.empty() ? os::read_file(at.file) : "");
     if (at.line < 1 || static_cast<std::size_t>(at.line) > lines.size()) {
         return at.text.empty() ? text : text + source_line(at.line, true, at.text);
     }
@@ -252,6 +254,11 @@ std::string whereabouts(const stack& frames) {
     });
     call = call != frames.end() ? call : std::find_if(std::next(own), frames.end(), is_named);
     return (call != frames.end() ? "in " + call->function + " at " : "at ") + place_of(frames);
+}
+
+stack users_frame_of(const stack& frames) {
+    const auto own = users_frame(frames);
+    return own == frames.end() ? frames : stack{*own};
 }
 
 bool waits_for_peers(const stack& frames) {

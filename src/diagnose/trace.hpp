@@ -50,5 +50,7 @@ std::string whereabouts(const stack& frames);
 constexpr const char* unfinished_collective = "<unfinished>";
 // Whether it is in a call that other ranks must make too.
 bool waits_for_peers(const stack& frames);
+// Only the frame that place_of names.
+stack users_frame_of(const stack& frames);
 
 } // namespace xspawn::diagnose

@@ -176,6 +176,10 @@ private:
                 m_rank->release();
             }
             m_rank->poll();
+            for (const auto& [id, bytes] :
+                 m_rank->peeks().exchange(m_orders.peeks, m_position.rank)) {
+                m_channel.send(from_agent::peeked(id, bytes));
+            }
             forward_output();
             note_changes();
             beat();
@@ -233,7 +237,7 @@ private:
             while (!m_channel.flush()) {
                 exchange();
             }
-            const auto bytes = os::read_part(m_rank->result_file(), size, block);
+            const auto bytes = m_rank->part_of_result(size, block);
             if (bytes.empty()) {
                 break;
             }

@@ -13,6 +13,7 @@ public:
         std::optional<int> rank; // Only this one.
         bool shows_panel = true;
         relay::cell_id cell = 0;
+        bool is_in_background = false; // Its labels then begin with the run's name.
     };
 
     follower(job work, relay::sink& to, view how);
@@ -22,6 +23,7 @@ public:
     outcome advance();
 
 private:
+    relay::speaker speaker_of(int rank, const std::string& label) const;
     void replay(entry& what);
     void show_overview(bool is_over);
 

@@ -2,14 +2,19 @@
 //
 //   manifest.json   what to run; see `manifest`. Its "version" is that of the whole folder.
 //   xspawn_*/       for a function: the extracted module, with its values
+//   source.py       the code of the function or script, for reading
+//   definitions/    for a run without such a module: the classes in its results
 //   journal         see journal.hpp
 //   results/N       what rank N returned or raised; see xspawn/_ranks/results.py
-//   outcome.json    how it ended; see `outcome`
+//   outcome.json    how it ended; see `outcome`. While the job runs, outcome.room keeps its space.
 //   lock            held by the supervisor. A job with no outcome and no holder is lost.
 //   engine.log      what the engine itself wrote
 //   ranks.json      the panel, bars, places and latest metrics, as of about a second ago
 //   contact.json    how agents reach the supervisor, with its secrets; only while it runs
 //   stop            asks the supervisor to stop the job; it may hold a grace in seconds
+//   peeks/          questions to the running ranks, and their answers; see peeks.hpp
+//
+// Older folders lack some of these. A folder without a manifest is a draft.
 #pragma once
 
 #include "jobs/journal.hpp"
@@ -50,8 +55,12 @@ struct manifest {
     std::string name;
     double grace = 0;
     bool in_background = false; // It ends with its launcher, but its folder stays.
+    // Names with their values; see xspawn/_ranks/parameters.py.
+    std::vector<std::pair<std::string, json>> params;
 
     int world() const { return nprocs * nnodes; }
+    // What a cell calls it. Empty for a run that the cell waits for, unless it has a name.
+    std::string label() const { return name.empty() && in_background ? id : name; }
 };
 // Fields that a later release adds take their defaults in older folders.
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(manifest, version, id, created, title, kind,
@@ -59,7 +68,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(manifest, version, id, created, 
                                                 engine, engine_args, nprocs, nnodes, has_ranks,
                                                 max_restarts, timeout, hang_after, lost_after,
                                                 address, rdzv_endpoint, rdzv_backend, batch, name,
-                                                grace, in_background)
+                                                grace, in_background, params)
 
 fs::path jobs_folder();
 // For ranks.json. `hosts` are by rank.
@@ -72,19 +81,23 @@ public:
     explicit job(fs::path folder);
     // By its id, its name (the latest so named), the start of its id, or the path of its folder.
     static job find(const std::string& name);
+    // The same, but a name gives all running jobs of that name, if there are any.
+    static std::vector<job> find_running(const std::string& name);
     // The oldest first. What is wrong with the others goes to `complaints`.
     static std::vector<job> all(std::vector<std::string>& complaints);
 
     const fs::path& folder() const { return m_folder; }
     const manifest& plan() const { return m_plan; }
+    // Besides an outcome's, its state may be "removed".
     outcome state() const;
+    bool is_removed() const;
     fs::path result_of(int rank) const;
     // Empty if it has no such file.
     json read(const char* name) const;
     void write(const char* name, const json& content) const;
 
-    // A full disk is no reason to end the job.
-    void write_overview(const json& content) const;
+    // It works on a full disk too, and does not throw.
+    void write_outcome(outcome ended) const;
 
     // Without a `grace`, that of its plan.
     void request_stop(std::optional<double> grace = {}) const;
@@ -97,10 +110,14 @@ private:
     manifest m_plan;
 };
 
+// The drafts that launchers have left when they were killed, whose ids start like this.
+std::vector<fs::path> abandoned_drafts(const std::string& start);
+
 // A new job's folder, which goes again unless the job is started.
 class draft {
 public:
-    draft();
+    // It is among the listed jobs, unless it has another `parent`.
+    explicit draft(fs::path parent = {});
     draft(const draft&) = delete;
     draft& operator=(const draft&) = delete;
     ~draft();
@@ -112,7 +129,7 @@ public:
     job keep(manifest plan, os::descriptor& lock);
 
 private:
-    void write_plan(manifest plan);
+    void write_plan(manifest plan, json::error_handler_t on_invalid_text);
 
     fs::path m_folder;
     os::descriptor m_lock;

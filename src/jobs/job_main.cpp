@@ -1,8 +1,10 @@
 // xspawn-job supervise FOLDER OWNER_PID   with the job's lock at descriptor 3
 // xspawn-job agent FOLDER PYTHON
+// xspawn-job keep FOLDER                  see keeper.hpp
 // xspawn-job devices                      prints the number of CUDA devices
 
 #include "jobs/agent.hpp"
+#include "jobs/keeper.hpp"
 #include "jobs/supervisor.hpp"
 #include "os/cuda.hpp"
 #include "os/program.hpp"
@@ -21,6 +23,10 @@ int main(int argc, char** argv) try {
     }
     if (words.size() == 3 && words[0] == "agent") {
         return jobs::run_agent(jobs::job(words[1]), words[2]);
+    }
+    if (words.size() == 2 && words[0] == "keep") {
+        jobs::keep_job(jobs::job(words[1]));
+        return 0;
     }
     if (words.size() == 1 && words[0] == "devices") {
         std::cout << os::count_cuda_devices() << '\n';

@@ -2,6 +2,9 @@
 
 #include "os/files.hpp"
 
+#include <cmath>
+#include <ranges>
+
 namespace xspawn::jobs {
 namespace {
 
@@ -19,33 +22,71 @@ std::vector<std::pair<double, diagnose::metric_values>> metrics_in(const entry& 
     return {};
 }
 
-journal_writer::journal_writer(const std::string& path) : m_file(os::open_to_append(path)) {
-    os::write_all(m_file.get(), to_text({{"version", format_version}}) + "\n");
+int attempt_in(const entry& what) {
+    const auto number = what.content.value("attempt", json());
+    return number.is_number_integer() ? number.get<int>() : 0;
 }
 
-void journal_writer::append(const entry& what) {
-    constexpr std::size_t most_names = 8;
+journal_writer::journal_writer(const std::string& path) : m_file(path) {
+    if (m_file.size() == 0) {
+        m_file.append(to_text({{"version", format_version}}) + "\n");
+        return;
+    }
+    for (journal_reader earlier(path); !earlier.is_at_end();) {
+        for (const auto& each : earlier.read()) {
+            note_latest(each);
+        }
+    }
+    m_file.append("\n"); // Its last line may be torn.
+}
+
+void journal_writer::note_latest(const entry& what) {
+    constexpr std::size_t most_names = 256;
     for (const auto& [time, values] : metrics_in(what)) {
-        for (const auto& value : values) {
-            const auto known =
-                std::ranges::find(m_latest, value.first, &std::pair<std::string, json>::first);
+        for (const auto& [name, value] : values) {
+            auto known = std::ranges::find(m_latest, name, &last_values::name);
+            if (known == m_latest.end() && m_latest.size() < most_names) {
+                known = m_latest.insert(known, {name});
+            }
             if (known != m_latest.end()) {
-                known->second = value.second;
-            } else if (m_latest.size() < most_names) {
-                m_latest.push_back(value);
+                known->by_label[what.label] = value;
             }
         }
     }
-    const auto line = to_text({{"time", wall_time()},
-                               {"rank", what.rank},
-                               {"label", what.label},
-                               {"type", what.type},
-                               {"content", what.content}});
-    try {
-        os::write_all(m_file.get(), (std::exchange(m_is_torn, false) ? "\n" : "") + line + "\n");
-    } catch (const std::system_error&) {
-        m_is_torn = m_has_lost = true;
+}
+
+void journal_writer::append(const entry& what) {
+    constexpr std::size_t most_held = std::size_t{128} << 20U;
+    note_latest(what);
+    if (!m_file.catch_up() && m_file.size_held() > most_held * (what.type == "metrics" ? 2 : 1)) {
+        m_has_lost = true;
+        return;
     }
+    m_file.append(to_text({{"time", wall_time()},
+                           {"rank", what.rank},
+                           {"label", what.label},
+                           {"type", what.type},
+                           {"content", what.content}}) +
+                  "\n");
+}
+
+diagnose::metric_values journal_writer::latest_metrics() const {
+    diagnose::metric_values latest;
+    for (const auto& [name, by_label] : m_latest) {
+        const auto values = by_label | std::views::values;
+        const auto [lowest, highest] = std::ranges::minmax(values, {}, diagnose::number_in);
+        double mean = 0;
+        for (const auto& value : values) {
+            mean += diagnose::number_in(value) / static_cast<double>(by_label.size());
+        }
+        if (diagnose::is_position(name) || (lowest == highest && !std::isnan(mean))) {
+            latest.emplace_back(name, highest);
+        } else {
+            latest.emplace_back(name,
+                                std::isfinite(mean) ? json(mean) : json(std::to_string(mean)));
+        }
+    }
+    return latest;
 }
 
 void journal_writer::notice(const std::string& text) {
@@ -59,7 +100,11 @@ std::vector<entry> journal_reader::read() {
     const auto part = os::read_part(m_path, m_offset, block);
     m_offset += part.size();
     m_is_at_end = part.size() < block;
-    m_unfinished += part;
+    return parse(part);
+}
+
+std::vector<entry> journal_reader::parse(std::string_view bytes) {
+    m_unfinished += bytes;
     std::vector<entry> entries;
     std::string_view rest = m_unfinished;
     for (auto end = rest.find('\n'); end != rest.npos; end = rest.find('\n')) {

@@ -3,6 +3,7 @@
 #include "base/secrets.hpp"
 #include "base/style.hpp"
 #include "diagnose/curves.hpp"
+#include "jobs/comparison.hpp"
 #include "os/network.hpp"
 
 #include <fmt/format.h>
@@ -10,39 +11,59 @@
 namespace xspawn::jobs {
 namespace {
 
-diagnose::metric_values latest_metrics(const job& work) {
-    return work.read("ranks.json").value("latest", diagnose::metric_values{});
+std::string state_text(const outcome& state) {
+    const auto text =
+        state.state == "failed" ? fmt::format("failed ({})", state.exit_code) : state.state;
+    return state.unsaved.empty() ? text : text + ", not all saved";
+}
+
+std::string metrics_text(const job& work) {
+    constexpr std::size_t most_names = 8;
+    auto latest = latest_metrics(work);
+    latest.resize(std::min(latest.size(), most_names));
+    return diagnose::as_text(latest);
 }
 
 // The launcher's variables are not stored, and are likely to be this process's too.
-std::string without_secrets(const std::string& text, const manifest& plan) {
-    return masked(masked(text, secrets_in(plan.command, plan.variables)),
-                  secrets_in({}, os::own_environment()));
+std::vector<std::string> own_secrets() {
+    return secrets_in({}, os::own_environment());
+}
+
+std::string without_secrets(const std::string& text, const manifest& plan,
+                            const std::vector<std::string>& environment_secrets) {
+    return masked(masked(text, secrets_in(plan.command, plan.variables)), environment_secrets);
 }
 
 } // namespace
 
+diagnose::metric_values latest_metrics(const job& work) {
+    return work.read("ranks.json").value("latest", diagnose::metric_values{});
+}
+
 table table_of(const std::vector<job>& jobs) {
     constexpr std::size_t longest_title = 60;
-    table rows{{"ID", "NAME", "STATE", "STARTED", "TIME", "RANKS", "ENGINE", "WHAT", "METRICS"}};
+    table rows{
+        {"ID", "NAME", "STATE", "STARTED", "TIME", "RANKS", "ENGINE", "WHAT", "PARAMS", "METRICS"}};
+    const auto environment_secrets = own_secrets();
+    const auto params = differing_params(jobs);
     for (const auto& each : jobs) {
         const auto& plan = each.plan();
         const auto state = each.state();
-        const auto whole = without_secrets(plan.title, plan);
+        const auto whole = without_secrets(plan.title, plan, environment_secrets);
         const auto title =
             whole.substr(0, std::min(whole.find('\n'), whole.find(' ', longest_title)));
         const double end = state.state == "running" ? wall_time() : state.ended;
-        rows.push_back(
-            {plan.id, plan.name,
-             state.state == "failed" ? fmt::format("failed ({})", state.exit_code) : state.state,
-             local_time(plan.created, "%F %H:%M"), end > 0 ? duration_text(end - plan.created) : "",
-             std::to_string(plan.world()), plan.engine, title == whole ? title : title + " ...",
-             diagnose::as_text(latest_metrics(each))});
+        rows.push_back({plan.id, plan.name, state_text(state), local_time(plan.created, "%F %H:%M"),
+                        end > 0 ? duration_text(end - plan.created) : "",
+                        std::to_string(plan.world()), plan.engine,
+                        title == whole ? title : title + " ...", params.at(rows.size() - 1),
+                        metrics_text(each)});
     }
     return rows;
 }
 
 json record_of(const job& work) {
+    const auto environment_secrets = own_secrets();
     const auto& plan = work.plan();
     const auto state = work.state();
     const auto latest = latest_metrics(work);
@@ -52,12 +73,13 @@ json record_of(const job& work) {
             {"exit_code", state.state == "running" ? json() : json(state.exit_code)},
             {"created", plan.created},
             {"ended", state.ended > 0 ? json(state.ended) : json()},
-            {"title", without_secrets(plan.title, plan)},
+            {"title", without_secrets(plan.title, plan, environment_secrets)},
             {"engine", plan.engine},
             {"nprocs", plan.nprocs},
             {"nnodes", plan.nnodes},
             {"folder", work.folder()},
-            {"cause", without_secrets(state.headline, plan)},
+            {"cause", without_secrets(state.headline, plan, environment_secrets)},
+            {"params", std::map(plan.params.begin(), plan.params.end())},
             {"metrics", std::map(latest.begin(), latest.end())}};
 }
 

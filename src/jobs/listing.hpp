@@ -11,6 +11,7 @@ table table_of(const std::vector<job>& jobs);
 json record_of(const job& work);
 // As of about a second ago, or of its end. With `only_here`, those that run on this host.
 std::vector<relay::worker_row> ranks_of(const job& work, bool only_here);
+diagnose::metric_values latest_metrics(const job& work);
 std::string stacks_of(const job& work);
 std::string timeline_of(const job& work);
 

@@ -23,6 +23,7 @@ constexpr message<void(ranks::rank_state, std::string bars, std::size_t result_s
 // For the journal.
 constexpr message<void(std::string type, json content)> output{"output"};
 constexpr message<void(std::string next_bytes)> result{"result"};
+constexpr message<void(std::string question_id, std::string bytes)> peeked{"peeked"};
 } // namespace from_agent
 
 // The supervisor's one message. It is a state and not an event, so none can be missed.
@@ -34,9 +35,10 @@ struct orders {
     // Once the ranks may start. It has no hosts if the engine places them by itself.
     std::optional<ranks::meeting> go;
     bool stops_gently = false;
-    std::vector<std::int64_t> stop_at; // By rank, or none. See attempt::stop_at.
+    std::vector<std::int64_t> stop_at;        // By rank, or none. See attempt::stop_at.
+    std::map<std::string, std::string> peeks; // The open questions. See peeks.hpp.
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(orders, stop, dismiss, release, insists, go, stops_gently,
-                                   stop_at)
+                                   stop_at, peeks)
 
 } // namespace xspawn::jobs

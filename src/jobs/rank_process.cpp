@@ -21,14 +21,16 @@ rank_process::rank_process(const job& work, const std::string& python, const std
                            os::environment variables, int listener)
     : m_plan(work.plan()) {
     const auto cell = m_loop.begin_cell();
-    m_loop.record(cell, [this, cell](const auto& /*who*/, const auto& type, const json& content) {
-        if (type == "metrics") { // The rest reaches the queue by itself.
-            m_output.publish(cell, type, content);
-        }
-    });
+    m_loop.record_with(cell,
+                       [this, cell](const auto& /*who*/, const auto& type, const json& content) {
+                           if (type == "metrics") { // The rest reaches the queue by itself.
+                               m_output.publish(cell, type, content);
+                           }
+                       });
     const auto workspace =
         m_relay(request::open, os::own_program().parent_path() / workers::guardian_name);
     m_folder = workspace.folder;
+    m_peeks = peek_folder(m_folder);
     m_workspace_id = variables[session_variable] = workspace.id;
     const options chosen(fs::path(python).parent_path().parent_path(), variables);
     variables.merge(thread_variables(chosen["threads"]));
@@ -76,6 +78,7 @@ rank_process::rank_process(const job& work, const std::string& python, const std
                                  {"label", label},
                                  {"marker", m_loop.marker()},
                                  {"workspace", workspace},
+                                 {"peeks", m_peeks.path()},
                                  {"result_file", result_file()}}),
                     fds);
         m_socket = std::move(sockets.near);
@@ -90,11 +93,14 @@ std::set<int> rank_process::living() const {
 void rank_process::poll() {
     // Before the socket is read, so that what it said last is heard.
     const auto code = m_child->exit_code();
-    if (m_socket && os::wait_readable(m_socket.get(), 0ms)) {
+    while (m_socket && os::wait_readable(m_socket.get(), 0ms)) {
         os::packet word;
-        m_has_returned |= os::collect(m_socket.get(), word);
-        if (word.data.empty()) {
+        if (!os::collect(m_socket.get(), word) || word.data.empty()) {
             m_socket.close();
+        } else if (word.data == "returned") {
+            m_has_returned = true;
+        } else {
+            m_result = std::move(word.data);
         }
     }
     if (m_kill_due && clock::now() >= *m_kill_due) {
@@ -123,6 +129,11 @@ bool rank_process::has_ended(std::optional<int> code) {
     }
     m_next_search = clock::now() + (is_stopping ? 50ms : 1000ms);
     return living().empty();
+}
+
+std::string rank_process::part_of_result(std::size_t offset, std::size_t most) const {
+    return m_result.empty() ? os::read_part(result_file(), offset, most)
+                            : m_result.substr(offset, most);
 }
 
 relay::worker_row rank_process::inspect(bool insists) {

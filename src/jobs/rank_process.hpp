@@ -2,10 +2,12 @@
 // workers. Nothing of it outlives this object, or the agent.
 //
 // A Python rank finds a socket at descriptor 3, gets its order there, tells there that it has
-// returned, and is released by its closing. xspawn/_programs/job_rank.py is the other side.
+// returned, and is released by its closing. It sends a result there too if the disk is full.
+// xspawn/_programs/job_rank.py is the other side.
 #pragma once
 
 #include "jobs/job.hpp"
+#include "jobs/peeks.hpp"
 #include "os/program.hpp"
 #include "ranks/enrolled_rank.hpp"
 #include "relay/event_loop.hpp"
@@ -23,8 +25,9 @@ public:
     // Looks at it. Once it has ended, all its output is in the queue.
     void poll();
     const ranks::rank_state& state() const { return m_rank->state; }
-    // Where it leaves what it returned or raised.
-    fs::path result_file() const { return m_folder / "result"; }
+    // Of what it returned or raised.
+    std::string part_of_result(std::size_t offset, std::size_t most) const;
+    peek_folder& peeks() { return m_peeks; }
     relay::worker_row inspect(bool insists);
     void release();
     // poll() carries on.
@@ -33,16 +36,24 @@ public:
     void signal(int number) { os::signal_process(m_is_reaped ? 0 : m_child->pid(), number); }
 
 private:
+    // A journal wants the output as it came.
+    struct log_queue : relay::queue_sink {
+        bool is_a_page() const override { return false; }
+    };
+
+    fs::path result_file() const { return m_folder / "result"; }
     // Whether it has ended, with all that a command has left running in the background.
     bool has_ended(std::optional<int> code);
     // It and all that descends from it.
     std::set<int> living() const;
 
     const manifest& m_plan;
-    relay::queue_sink m_output;
+    log_queue m_output;
     relay::event_loop m_loop{m_output};
     relay::client m_relay = m_loop.connect();
     fs::path m_folder;
+    peek_folder m_peeks{{}};
+    std::string m_result; // If the disk had no room for its file.
     std::string m_workspace_id;
     os::descriptor m_socket;
     std::optional<os::child> m_child;

@@ -3,12 +3,16 @@
 
 #include "jobs/agent_table.hpp"
 #include "jobs/engine_run.hpp"
+#include "jobs/job_writer.hpp"
+#include "jobs/peeks.hpp"
 #include "os/files.hpp"
 #include "os/network.hpp"
 #include "os/program.hpp"
 #include "os/survey.hpp"
 
 #include <fmt/format.h>
+
+#include <thread>
 
 namespace xspawn::jobs {
 namespace {
@@ -27,9 +31,10 @@ std::string address_for(const manifest& plan) {
 
 class supervisor {
 public:
-    supervisor(const job& work, journal_writer& journal, int owner)
-        : m_job(work), m_plan(work.plan()), m_engine(engine_named(m_plan.engine)),
-          m_journal(journal), m_channel(address_for(m_plan)), m_owner(os::facts_of(owner)) {
+    supervisor(const job& work, job_writer& writer, int owner)
+        : m_job(work), m_plan(work.plan()), m_engine(engine_named(m_plan.engine)), m_writer(writer),
+          m_journal(writer.journal()), m_channel(address_for(m_plan)),
+          m_owner(os::facts_of(owner)) {
         serve_agents();
     }
 
@@ -156,9 +161,9 @@ private:
             attempt.time_out(m_plan.timeout, m_agents->seen, m_plan.grace, now);
         }
         const bool is_warned = std::exchange(m_is_warned, false) && !attempt.is_failing();
-        const auto grace = has_lost_owner()                      ? 0
-                           : os::take_signal() != 0 || is_warned ? m_plan.grace
-                                                                 : m_job.asked_grace();
+        const auto grace = os::take_signal() != 0 || is_warned || has_lost_owner()
+                               ? m_plan.grace
+                               : m_job.asked_grace();
         if (grace && !attempt.is_stopping()) {
             const bool has_places = !m_agents->agents.empty() && m_plan.kind != "command";
             attempt.ask_to_stop(fmt::format("job {} was stopped{}", m_plan.id,
@@ -201,15 +206,16 @@ private:
 
     void serve_agents() {
         using sender = agent_table::entry&;
-        m_messages.on(from_agent::hello, [this](sender, const arrival& at) {
-            fs::create_directory(m_job.result_of(0).parent_path());
-            fs::remove(m_job.result_of(at.rank));
-        });
+        m_messages.on(from_agent::hello,
+                      [this](sender, const arrival& at) { m_writer.begin_result(at.rank); });
         m_messages.on(from_agent::output, [this](sender from, const auto& type, json content) {
             m_journal.append({from.at.rank, from.label, type, std::move(content)});
         });
         m_messages.on(from_agent::result, [this](sender from, const std::string& bytes) {
-            os::write_all(os::open_to_append(m_job.result_of(from.at.rank)).get(), bytes);
+            m_writer.add_to_result(from.at.rank, bytes);
+        });
+        m_messages.on(from_agent::peeked, [this](sender from, const auto& id, const auto& bytes) {
+            m_peeks.answer(id, from.at.rank, bytes);
         });
         m_messages.on(from_agent::status, [this](sender from, const ranks::rank_state& state,
                                                  std::string bars, std::size_t size) {
@@ -217,8 +223,8 @@ private:
             m_was_signalled |= state.is_warned || state.has_notice;
             m_is_warned |= state.is_warned && !m_agents->attempt.has_stop_reason();
             m_agents->attempt.note(from.at.rank, state, from.heard_at);
-            std::error_code ignored;
-            if (size > 0 && size != fs::file_size(m_job.result_of(from.at.rank), ignored)) {
+            const auto* result = m_writer.result_of(from.at.rank);
+            if (size > 0 && (result == nullptr || size != result->size())) {
                 m_agents->attempt.fail(
                     "part of the result of " + from.label + " was lost on its way", from.heard_at);
             }
@@ -228,12 +234,12 @@ private:
     void give_orders() {
         const double now = steady_time();
         const bool is_due = now - m_ordered_at >= 0.5 || m_agents->attempt.is_over();
-        const json next = m_agents->next_orders();
+        auto wanted = m_agents->next_orders();
+        wanted.peeks = m_peeks.questions();
+        const json next = wanted;
         if (is_due) {
             m_ordered_at = now;
-            auto overview = m_agents->overview();
-            overview["latest"] = m_journal.latest_metrics();
-            m_job.write_overview(overview);
+            m_writer.describe(m_agents->overview());
         }
         for (auto& [name, one] : m_agents->agents) {
             if ((is_due || next != one.last_orders) && !m_channel.send(one.route, next) &&
@@ -247,7 +253,9 @@ private:
     const job& m_job;
     const manifest& m_plan;
     const engine& m_engine;
+    job_writer& m_writer;
     journal_writer& m_journal;
+    peek_folder m_peeks{m_job.folder()};
     supervisor_end m_channel;
     std::optional<os::process_facts> m_owner;
     dispatcher<agent_table::entry&> m_messages;
@@ -266,27 +274,25 @@ void supervise_job(const job& work, int owner) {
     os::catch_signals({SIGTERM, SIGINT});
     os::ignore_signal(os::sighup);
     workers::workspace::remove_abandoned();
+    job_writer writer(work);
     outcome result;
     bool is_abandoned = false;
     try {
-        journal_writer journal(work.folder() / "journal");
-        supervisor running(work, journal, owner);
+        supervisor running(work, writer, owner);
         result = running.run();
-        is_abandoned = running.has_lost_owner() && !work.plan().in_background;
-        if (journal.has_lost_entries()) {
-            result.report += "xspawn: the disk was full, and the journal lacks some output.\n";
-        }
+        is_abandoned = running.has_lost_owner() && work.plan().label().empty();
     } catch (const std::exception& error) {
         const auto text = fmt::format("job {} could not go on: {}", work.plan().id, error.what());
         result = {"failed", 1, 0, text, text + "\n"};
-        fs::remove_all(work.result_of(0).parent_path()); // They may be what filled the disk.
     }
-    result.ended = wall_time();
     fs::remove(work.folder() / "contact.json");
     if (is_abandoned) {
         fs::remove_all(work.folder());
-    } else {
-        work.write("outcome.json", result);
+        return;
+    }
+    writer.conclude(result);
+    while (!writer.catch_up() && os::take_signal() == 0) {
+        std::this_thread::sleep_for(500ms);
     }
 }
 

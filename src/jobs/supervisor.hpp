@@ -7,7 +7,8 @@
 
 namespace xspawn::jobs {
 
-// With an `owner`, the job is stopped and removed if that process ends first.
+// With an `owner`, the job is stopped if that process ends first, and removed unless it is named or
+// in the background. On a full disk this returns only once all is saved, or the job is removed.
 void supervise_job(const job& work, int owner);
 
 } // namespace xspawn::jobs

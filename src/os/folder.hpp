@@ -17,6 +17,10 @@ public:
     ~private_folder();
 
     const std::filesystem::path& path() const { return m_path; }
+    // A process that holds a copy of this keeps the folder from counting as abandoned.
+    int lock() const { return m_lock.get(); }
+    // Another process is to remove it.
+    void disown() { m_creator = 0; }
 
 private:
     std::filesystem::path m_path;

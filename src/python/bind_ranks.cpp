@@ -1,6 +1,7 @@
 // Ranks and jobs, for Python.
 
 #include "diagnose/report.hpp"
+#include "jobs/comparison.hpp"
 #include "jobs/engine.hpp"
 #include "jobs/follower.hpp"
 #include "jobs/hosted_job.hpp"
@@ -26,7 +27,8 @@ public:
               {{view.at("labels"), view.at("output_cap"), view.at("folder").get<std::string>()},
                std::nullopt,
                view.at("panel"),
-               view.at("cell")}) {}
+               view.at("cell"),
+               view.at("in_background")}) {}
 
     void publish(relay::cell_id cell, const std::string& type, json content) override {
         m_relay(relay::request::post, cell, relay::event::show(type, content));
@@ -67,6 +69,7 @@ void bind_ranks(py::module_& module) {
                       double, bool, std::string>())
         .def("look", [](monitor& self, const std::vector<std::string>& endings,
                         bool is_over) { without_lock([&] { self.look(endings, is_over); }); })
+        .def("has_still_rank", [](const monitor& self) { return self.seen.has_still_rank(); })
         .def("seconds_until_due", &monitor::seconds_until_due)
         .def("all_wait_for_peers", [](const monitor& self, double seconds) {
             return self.seen.all_wait_for_peers(seconds);
@@ -85,23 +88,58 @@ void bind_ranks(py::module_& module) {
         .def("patience", &local_attempt::patience);
 }
 
-py::list read_metrics(journal_reader& journal) {
-    py::list rows;
-    do {
-        for (const auto& entry : journal.read()) {
-            for (const auto& [time, values] : metrics_in(entry)) {
-                py::dict row(py::arg("rank") = entry.rank, py::arg("time") = time);
-                for (const auto& [name, value] : values) {
-                    row[to_text(std::string_view(name))] =
-                        value.is_string() ? py::float_(diagnose::number_in(value))
-                                          : from_json(value);
+py::dict add_numbers(py::dict row, const diagnose::metric_values& values) {
+    for (const auto& [name, value] : values) {
+        row[to_text(std::string_view(name))] =
+            value.is_string() ? py::float_(diagnose::number_in(value)) : from_json(value);
+    }
+    return row;
+}
+
+py::object as_bytes(const std::optional<std::string>& content) {
+    return content ? py::object(py::bytes(*content)) : py::none();
+}
+
+// Gives a journal's metrics as the rows of Job.metrics.
+class metrics_reader {
+public:
+    explicit metrics_reader(const job& work)
+        : m_journal((work.folder() / "journal").string()),
+          m_may_restart(work.plan().max_restarts > 0 || work.plan().batch) {}
+
+    // The rows that are new.
+    py::list read() {
+        py::list rows;
+        do {
+            add_rows(m_journal.read(), rows);
+        } while (!m_journal.is_at_end());
+        return rows;
+    }
+
+    // For a journal that is in memory.
+    py::list parse(const py::bytes& content) {
+        py::list rows;
+        add_rows(m_journal.parse(content), rows);
+        return rows;
+    }
+
+private:
+    void add_rows(const std::vector<entry>& entries, py::list& rows) const {
+        for (const auto& each : entries) {
+            for (const auto& [time, values] : metrics_in(each)) {
+                auto row = add_numbers(
+                    py::dict(py::arg("rank") = each.rank, py::arg("time") = time), values);
+                if (m_may_restart && each.content.contains("attempt") && !row.contains("attempt")) {
+                    row["attempt"] = attempt_in(each);
                 }
                 rows.append(row);
             }
         }
-    } while (!journal.is_at_end());
-    return rows;
-}
+    }
+
+    journal_reader m_journal;
+    bool m_may_restart;
+};
 
 void bind_jobs(py::module_& module) {
     py::class_<job>(module, "JobFolder")
@@ -109,6 +147,10 @@ void bind_jobs(py::module_& module) {
         .def_property_readonly("path",
                                [](const job& self) { return to_text(self.folder().string()); })
         .def_property_readonly("plan", [](const job& self) { return from_json(self.plan()); })
+        .def_property_readonly("label",
+                               [](const job& self) { return to_text(self.plan().label()); })
+        .def("latest_metrics",
+             [](const job& self) { return add_numbers({}, latest_metrics(self)); })
         .def("outcome", [](const job& self) { return from_json(self.state()); })
         .def("result_of",
              [](const job& self, int rank) { return to_text(self.result_of(rank).string()); })
@@ -126,17 +168,36 @@ void bind_jobs(py::module_& module) {
     });
     module.def("table_of_jobs",
                [](const std::vector<job>& jobs) { return from_json(table_of(jobs)); });
-    py::class_<journal_reader>(module, "MetricsReader")
-        .def(py::init(
-            [](const job& work) { return journal_reader((work.folder() / "journal").string()); }))
-        .def("read", read_metrics);
+    module.def("plot_of_jobs", [](const std::vector<job>& jobs, const py::str& metric) {
+        return from_json(plot_of(jobs, to_bytes(metric)));
+    });
+    py::class_<metrics_reader>(module, "MetricsReader")
+        .def(py::init<const job&>())
+        .def("read", &metrics_reader::read)
+        .def("parse", &metrics_reader::parse);
     py::class_<hosted_job>(module, "HostedJob")
-        .def(py::init([](const py::dict& plan, py::handle loop, relay::cell_id cell) {
-            return std::make_unique<hosted_job>(to_json(plan).get<manifest>(),
-                                                loop.cast<relay::event_loop&>(), cell);
-        }))
+        .def(py::init(
+            [](const py::dict& plan, py::handle loop, relay::cell_id cell, const py::str& parent) {
+                return std::make_unique<hosted_job>(to_json(plan).get<manifest>(),
+                                                    loop.cast<relay::event_loop&>(), cell,
+                                                    to_bytes(parent));
+            }))
         .def_property_readonly("folder", [](const hosted_job& self) { return self.folder(); })
         .def("describe", &hosted_job::describe)
+        .def("name_keeper",
+             [](hosted_job& self, const py::str& program) { self.name_keeper(to_bytes(program)); })
+        .def("begin_attempt", &hosted_job::begin_attempt)
+        .def("is_handed_over", &hosted_job::is_handed_over)
+        .def("keep_result",
+             [](hosted_job& self, int rank, const py::bytes& data) {
+                 const std::string_view bytes = data;
+                 without_lock([&] { self.keep_result(rank, bytes); });
+             })
+        .def("catch_up", &hosted_job::catch_up)
+        .def("unsaved_result",
+             [](const hosted_job& self, int rank) { return as_bytes(self.unsaved_result(rank)); })
+        .def("unsaved_journal",
+             [](const hosted_job& self) { return as_bytes(self.unsaved_journal()); })
         .def("conclude", [](hosted_job& self, const py::dict& ended) {
             const auto given = to_json(ended).get<outcome>();
             without_lock([&] { self.conclude(given); });

@@ -150,10 +150,10 @@ void bind_messages(py::module_& module) {
     };
     using namespace relay::request;
     const auto add_requests = [&](auto... kinds) { (add(kinds), ...); };
-    add_requests(relay::request::open, configure, interrupt, shut_down, add_cell, learn, learned,
-                 set_awaited, reaped, forget, expect_end, stop, report, list, probe, answered,
-                 mark_changed, was_changed, stacks, relay::request::post_mortem, gpu_holders,
-                 timeline, attend, prompt, waiting_prompt, answer_prompt);
+    add_requests(relay::request::open, configure, interrupt, is_ending, shut_down, add_cell, learn,
+                 learned, set_awaited, reaped, forget, expect_end, stop, report, list, probe,
+                 answered, mark_changed, was_changed, stacks, relay::request::post_mortem,
+                 gpu_holders, timeline, attend, prompt, waiting_prompt, answer_prompt);
     requests.def(py::init<int>())
         .def_readonly("socket", &client::socket)
         .def("offer_debugging",

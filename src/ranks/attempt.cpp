@@ -90,6 +90,12 @@ void attempt::ask_to_stop(const std::string& headline, const std::string& places
     stop_with({"stopped", os::exit_code_of(SIGTERM), 0, headline, report}, grace, now);
 }
 
+void attempt::keep_agreement(std::int64_t stop_at) {
+    if (m_grace) {
+        m_grace->agreed = stop_at;
+    }
+}
+
 void attempt::time_out(double limit, const progress& seen, double grace, double now) {
     const bool only_linger = all_of(world(), [](auto& one) { return one.state.has_returned; });
     const auto text =
@@ -112,7 +118,7 @@ void attempt::wind_down(grace_period& period, double now) {
     period.is_half_over = now >= (period.from + period.until) / 2;
     period.has_failure |= !m_stopped_at && m_failed_at;
     if (!m_stopped_at && now >= period.until) {
-        period.has_run_out = true;
+        period.has_run_out = !all_of(world(), [](auto& one) { return one.state.has_returned; });
         stop(now);
     }
 }
@@ -210,11 +216,17 @@ outcome attempt::conclude() const {
     }
     if (!(m_grace && m_grace->has_failure && result.state == "failed")) {
         result = *m_stop_reason;
-        result.has_results = has_succeeded && result.state == "stopped";
+        result.has_results = has_succeeded;
     }
-    if (result.has_results) {
-        result.report = result.headline + ", and all ranks returned in time\n";
-    } else if (m_grace && m_grace->has_run_out && !has_succeeded) {
+    const bool was_late = m_grace && m_grace->has_run_out;
+    if (result.has_results && m_grace && !was_late) {
+        result.report = result.state == "stopped"
+                            ? result.headline + ", and all ranks returned in time\n"
+                            : result.report + "All ranks then returned within their grace.\n";
+    } else if (result.has_results && was_late) {
+        result.report += "The grace ran out, and SIGTERM ended the ranks that had not returned. "
+                         "Does each ask xspawn.stopping() once a step?\n";
+    } else if (was_late) {
         result.report += "The ranks were ended before all had returned. Does each ask "
                          "xspawn.stopping() once a step?\n";
     }

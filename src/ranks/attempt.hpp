@@ -30,10 +30,11 @@ struct outcome {
     int rank = -1;            // Of the first cause.
     bool raised = false;      // Whether that was an exception.
     bool was_asked = false;   // To stop, by the user or a limit.
-    bool has_results = false; // Although it was stopped: all ranks returned within their grace.
+    bool has_results = false; // Although it was stopped or timed out: all ranks returned.
+    std::string unsaved;      // What the folder lacks because the disk was full.
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(outcome, state, exit_code, ended, headline, report,
-                                                rank, raised, was_asked, has_results)
+                                                rank, raised, was_asked, has_results, unsaved)
 
 class attempt {
 public:
@@ -49,6 +50,8 @@ public:
     // The ranks get `grace` seconds to return. Asking again can only shorten that.
     void ask_to_stop(const std::string& headline, const std::string& places, double grace,
                      double now);
+    // For ranks that have already been told at which question they stop.
+    void keep_agreement(std::int64_t stop_at);
     void time_out(double limit, const progress& seen, double grace, double now);
     void advance(double now);
 
@@ -82,7 +85,7 @@ private:
         double until;
         std::optional<std::int64_t> agreed;
         bool is_half_over = false;
-        bool has_run_out = false;
+        bool has_run_out = false; // Before all ranks had returned.
         bool has_failure = false;
     };
 

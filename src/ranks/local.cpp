@@ -9,7 +9,7 @@ constexpr double panel_after = 0.5;
 monitor::monitor(relay::client to, relay::cell_id cell, relay::worker_ids workers,
                  std::vector<std::string> names, double hang_after, bool has_panel,
                  std::string name)
-    : relay(to), ids(std::move(workers)), labels(std::move(names)), seen(hang_after),
+    : relay(to), ids(std::move(workers)), labels(std::move(names)), seen(hang_after, name),
       job(std::move(name)), m_cell(cell), m_pace(std::min(panel_after, hang_after / 4)),
       m_panel_from(has_panel ? steady_time() + panel_after : INFINITY) {}
 
@@ -75,6 +75,12 @@ std::optional<outcome> local_attempt::advance(const std::vector<std::pair<bool, 
         }
     }
     return std::nullopt;
+}
+
+void local_attempt::meet(const std::vector<std::pair<bool, bool>>& news) {
+    for (std::size_t at = 0; at < m_ranks.size(); ++at) {
+        m_attempt.note(at, {.has_returned = news.at(at).first}, steady_time());
+    }
 }
 
 void local_attempt::ask_to_stop(double grace) {

@@ -37,7 +37,10 @@ public:
 
     // By rank: whether it has returned, and whether it has ended.
     std::optional<outcome> advance(const std::vector<std::pair<bool, bool>>& news);
+    // For ranks that another process has started: takes the news, and gives no orders yet.
+    void meet(const std::vector<std::pair<bool, bool>>& news);
     void ask_to_stop(double grace);
+    void keep_agreement(std::int64_t stop_at) { m_attempt.keep_agreement(stop_at); }
     bool is_stopping() const { return m_attempt.is_stopping(); }
     bool releases() const { return m_attempt.releases(); }
     // How long the caller may wait for news.

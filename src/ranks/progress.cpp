@@ -59,12 +59,17 @@ std::string progress::observe(const std::vector<sample>& samples, double now) {
     if (longest < m_hang_after || !m_reported.insert(places).second) {
         return {};
     }
-    return fmt::format("{}{} for {}: {}. Nothing has been stopped.\n", bold("xspawn: "),
+    return fmt::format("{}{}{} for {}: {}. Nothing has been stopped.\n", bold("xspawn: "),
+                       m_run.empty() ? "" : "job " + m_run + ": ",
                        all_still ? "no progress" : "waiting", duration_text(longest), describe());
 }
 
 bool progress::is_still(const rank& one) const {
     return one.ending.empty() && one.seen_at - one.moved_at >= std::min(1.5, m_hang_after / 2);
+}
+
+bool progress::has_still_rank() const {
+    return std::ranges::any_of(m_ranks, [this](const rank& one) { return is_still(one); });
 }
 
 bool progress::insists() const {
@@ -147,14 +152,11 @@ std::optional<std::pair<std::string, json>> panel::update(const json& summary, b
     m_id = is_new ? random_id() : m_id;
     json data{{"text/plain", ""}};
     if (auto rows = summary.get<table>(); !rows.empty()) {
-        rows.insert(rows.begin(), {"", "state", "time", "CPU", "memory"});
         // A page that is reloaded, or a notebook that is saved, gets no more updates.
-        const auto rest = job.empty() ? "%xspawn ps" : "xspawn.attach(" + json(job).dump() + ")";
-        const auto note = is_over ? ""
-                                  : fmt::format("As of {}. If that stands still, see {}",
-                                                local_time(wall_time(), "%F %T"), rest);
-        data = {{"text/plain", as_text(rows) + (is_over ? "" : "\n") + note},
-                {"text/html", as_html(rows) + (is_over ? "" : "<p>" + escape_html(note) + "</p>")}};
+        const auto time = is_over ? "" : local_time(wall_time(), "at %T");
+        rows.insert(rows.begin(), {job.empty() || is_over ? job + time : job + " " + time, "state",
+                                   "time", "CPU", "memory"});
+        data = {{"text/plain", as_text(rows)}, {"text/html", as_html(rows)}};
     }
     const json metadata{{relay::live_mark, is_over || summary.empty() ? "over" : "panel"}};
     return std::pair(

@@ -12,7 +12,9 @@ namespace xspawn::ranks {
 
 class progress {
 public:
-    explicit progress(double hang_after) : m_hang_after(hang_after) {}
+    // `run` is its name in the notice of a hang, if it has one.
+    explicit progress(double hang_after, std::string run = "")
+        : m_hang_after(hang_after), m_run(std::move(run)) {}
 
     struct sample {
         std::string label;
@@ -24,6 +26,8 @@ public:
     std::string observe(const std::vector<sample>& samples, double now);
     // Whether the next inspection should insist on answers.
     bool insists() const;
+    // Whether a rank that is at work has stopped making progress.
+    bool has_still_rank() const;
     // Whether each rank that is still at work has stood so long in a call that needs its peers.
     bool all_wait_for_peers(double seconds) const;
     // "ranks 0, 2 in all_reduce at In[5] line 12; rank 1 has returned"
@@ -51,6 +55,7 @@ private:
     std::string state_of(const rank& one) const;
 
     double m_hang_after;
+    std::string m_run;
     double m_start = -1;
     std::vector<rank> m_ranks;
     std::set<std::string> m_reported;

@@ -16,6 +16,7 @@ public:
     console& operator=(const console&) = delete;
     ~console() override { clear(); }
 
+    bool is_a_page() const override { return false; }
     void publish(cell_id cell, const std::string& type, json content) override;
     void continue_cell(cell_id /*earlier*/, cell_id /*later*/) override {}
     // Colours are dropped unless it goes to a terminal and NO_COLOR is unset.

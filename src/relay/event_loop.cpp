@@ -20,8 +20,9 @@ constexpr std::size_t largest_batch = std::size_t{1} << 20U;
 
 } // namespace
 
-event_loop::event_loop(sink& to)
-    : m_sink(to), m_marker(random_id()), m_socket(os::make_packet_sockets()) {
+event_loop::event_loop(sink& to, std::string marker)
+    : m_sink(to), m_marker(marker.empty() ? random_id() : std::move(marker)),
+      m_socket(os::make_packet_sockets()) {
     serve_workspace();
     serve_owners();
     serve_inquiries();
@@ -68,6 +69,9 @@ void event_loop::run() {
     std::unique_lock lock(m_mutex);
     while (!m_stop) {
         fds = {m_socket.near.get()};
+        if (m_inherited_requests) {
+            fds.push_back(m_inherited_requests.get());
+        }
         if (m_own_output) {
             m_own_output->add_fds(fds);
         }
@@ -130,20 +134,9 @@ std::size_t event_loop::pump(const std::vector<int>* ready) {
     };
     // The host's text first: what it printed before it started a worker comes before that one's.
     std::size_t bytes = m_own_output ? m_own_output->read() : 0;
-    constexpr int most_requests_at_once = 1000;
-    for (int count = 0;
-         count < most_requests_at_once && os::wait_readable(m_socket.near.get(), 0ms); ++count) {
-        try {
-            auto request = hear(m_socket.near.get());
-            if (!request) {
-                break;
-            }
-            serve(*request);
-        } catch (const std::exception& error) {
-            if (m_notices[error.what()].insert(0).second) {
-                print(m_cell, std::string("xspawn: a request failed: ") + error.what() + "\n");
-            }
-        }
+    serve_waiting(m_socket.near.get());
+    if (m_inherited_requests && !serve_waiting(m_inherited_requests.get())) {
+        m_inherited_requests.close();
     }
     if (m_workspace) {
         m_workspace->keep_guarded();
@@ -164,6 +157,25 @@ std::size_t event_loop::pump(const std::vector<int>* ready) {
     }
     m_workers.remove_finished();
     return bytes;
+}
+
+// Returns false if the socket's other end has gone.
+bool event_loop::serve_waiting(int socket) {
+    constexpr int most_requests_at_once = 1000;
+    for (int count = 0; count < most_requests_at_once && os::wait_readable(socket, 0ms); ++count) {
+        try {
+            auto request = hear(socket);
+            if (!request) {
+                return false;
+            }
+            serve(*request);
+        } catch (const std::exception& error) {
+            if (m_notices[error.what()].insert(0).second) {
+                print(m_cell, std::string("xspawn: a request failed: ") + error.what() + "\n");
+            }
+        }
+    }
+    return true;
 }
 
 void event_loop::observe(worker_entry& each, bool measure) {
@@ -291,10 +303,15 @@ cell_id event_loop::branch() {
     return m_last_cell;
 }
 
-void event_loop::record(cell_id cell, recorder to) {
+void event_loop::record_with(cell_id cell, recorder to, const std::string& run) {
     const std::scoped_lock lock(m_mutex);
     pump(nullptr);
-    transcript_of(cell).record_with(std::move(to));
+    transcript_of(cell).record_with(std::move(to), run);
+}
+
+void event_loop::belong_to(cell_id cell, const std::string& run, bool is_beside_others) {
+    const std::scoped_lock lock(m_mutex);
+    transcript_of(cell).belong_to(run, is_beside_others);
 }
 
 void event_loop::drain() {

@@ -5,6 +5,7 @@
 
 #include "relay/archive.hpp"
 #include "relay/messages.hpp"
+#include "relay/succession.hpp"
 #include "relay/worker_table.hpp"
 #include "workers/workspace.hpp"
 
@@ -16,7 +17,8 @@ namespace xspawn::relay {
 
 class event_loop {
 public:
-    explicit event_loop(sink& to);
+    // An heir gives the `marker` of the relay that it succeeds.
+    explicit event_loop(sink& to, std::string marker = "");
     event_loop(const event_loop&) = delete;
     event_loop& operator=(const event_loop&) = delete;
     ~event_loop();
@@ -29,7 +31,9 @@ public:
     // A number of its own for work that is to go on beside later cells. Its output goes to this
     // one.
     cell_id branch();
-    void record(cell_id cell, recorder to);
+    // See the transcript's functions of these names.
+    void record_with(cell_id cell, recorder to, const std::string& run = "");
+    void belong_to(cell_id cell, const std::string& run, bool is_beside_others);
     cell_id cell() const { return m_cell; }
     // Publishes all that has been written so far.
     void drain();
@@ -37,6 +41,12 @@ public:
     void end_cell();
     // Ends the workers and removes the workspace's files. The host's own output is still relayed.
     void close_workspace();
+
+    // See succession.hpp. An heir is named before the cell's workers start; an empty one is none.
+    void name_heir(cell_id cell, heir successor);
+    void adopt(const bequeathed_worker& who, cell_id cell, std::vector<os::descriptor> fds);
+    // For the socket of the relay that this one succeeds, once that has ended.
+    void serve_also(os::descriptor requests);
 
     // The socket of the worker that stands at a breakpoint, if one does. See offer_debugging.
     os::descriptor debugged_worker();
@@ -53,6 +63,10 @@ private:
     void serve_events();
 
     int enrol(const workers::worker_identity& who, cell_id cell, bool is_awaited);
+    worker_entry& add_worker(int id, const workers::worker_identity& who, cell_id cell,
+                             std::vector<os::descriptor>& fds);
+    void foresee_end();
+    void hand_over(cell_id cell, const heir& successor);
     cell_id interrupt();
     worker_row row_of(worker_entry& each);
     std::string gpu_holders(const std::string& uuid);
@@ -63,6 +77,7 @@ private:
     void run();
     std::chrono::milliseconds patience();
     std::size_t pump(const std::vector<int>* ready);
+    bool serve_waiting(int socket);
     void observe(worker_entry& each, bool measure);
     void publish(bool everything);
     void serve(received& request);
@@ -93,6 +108,8 @@ private:
     std::map<cell_id, transcript> m_transcripts;
     std::set<cell_id> m_cells_with_news;
     std::set<cell_id> m_branches;
+    std::map<cell_id, heir> m_heirs;
+    os::descriptor m_inherited_requests;
     std::deque<cell_id> m_cancelled;
     std::set<std::string> m_changed_globals;
     std::vector<std::string> m_learned;
@@ -101,6 +118,7 @@ private:
     std::size_t m_most_workers = 0;
     cell_id m_last_cell = 0;
     int m_last_id = 0;
+    bool m_is_ending = false;
     bool m_closing = false;
     bool m_stop = false;
     clock::time_point m_published_at;

@@ -81,11 +81,16 @@ void event_loop::serve_inquiries() {
         return std::ranges::all_of(m_workers.find(ids),
                                    [](auto* each) { return each->process.has_answered(); });
     });
-    m_requests.on(request::stacks, [this](const worker_ids& ids) {
+    m_requests.on(request::stacks, [this](const worker_ids& ids, bool brief) {
         std::vector<diagnose::stack_sample> seen;
         for (auto* each : m_workers.find(ids)) {
-            if (each->process.is_alive()) {
-                seen.push_back(each->process.stack_sample());
+            if (!each->process.is_alive()) {
+                continue;
+            }
+            auto& frames = seen.emplace_back(each->process.stack_sample()).frames;
+            if (brief && frames && each->process.identity().role == "rank" &&
+                each->process.has_run() && !diagnose::waits_for_peers(*frames)) {
+                frames = diagnose::users_frame_of(*frames);
             }
         }
         return diagnose::report(seen);

@@ -53,6 +53,9 @@ constexpr message<workspace_info(string guardian)> open{"open"};
 constexpr message<void(bool labels, std::size_t cap, std::size_t workers)> configure{"configure"};
 // Ends the running cell's work. What the cell does from here on has the number in the reply.
 constexpr message<cell_id()> interrupt{"interrupt"};
+// The host has been asked to end. Cells that have an heir are handed over; see succession.hpp.
+constexpr message<bool()> foresee_end{"foresee_end"};
+constexpr message<bool()> is_ending{"is_ending"};
 // Idle workers are left for their pools to end, so that exit handlers find things in order.
 constexpr message<bool()> shut_down{"shut_down"};
 // From a process that has no pipe to the relay.
@@ -86,7 +89,8 @@ constexpr message<vector<worker_row>()> list{"list"};
 constexpr message<vector<worker_row>(worker_ids, bool insists)> inspect{"inspect"};
 constexpr message<void(worker_ids, bool by_signal)> probe{"probe"};
 constexpr message<bool(worker_ids)> answered{"answered"};
-constexpr message<string(worker_ids)> stacks{"stacks"};
+// If it is to be `brief`, a rank that is making progress is shown by one frame.
+constexpr message<string(worker_ids, bool brief)> stacks{"stacks"};
 constexpr message<string(string worker)> post_mortem{"post_mortem"};
 // A sentence on what the host and the idle workers hold there; empty if they hold nothing.
 constexpr message<string(string uuid)> gpu_holders{"gpu_holders"};
@@ -119,7 +123,8 @@ constexpr message<void(string text)> say{"say"};
 // The same, once for each key, when `quorum` processes have sent it.
 constexpr message<void(string key, string text, std::size_t quorum)> notice{"notice"};
 constexpr message<void(string bar, string text)> bar{"bar"};
-constexpr message<void(double wall_time, diagnose::metric_values)> metrics{"metrics"};
+constexpr message<void(double wall_time, diagnose::metric_values, string run, int attempt)> metrics{
+    "metrics"};
 // What the process holds on each GPU, by the GPU's UUID.
 constexpr message<void(std::map<string, std::size_t> bytes)> gpu_memory{"gpu_memory"};
 // Times are monotonic nanoseconds, of the raise.

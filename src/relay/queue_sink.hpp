@@ -8,7 +8,7 @@
 
 namespace xspawn::relay {
 
-class queue_sink final : public sink {
+class queue_sink : public sink {
 public:
     struct message {
         cell_id cell;

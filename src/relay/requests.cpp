@@ -41,7 +41,13 @@ void event_loop::serve_workspace() {
         m_most_workers = workers;
     });
     m_requests.on(request::interrupt, [this] { return interrupt(); });
+    m_requests.on(request::foresee_end, [this] {
+        foresee_end();
+        return true;
+    });
+    m_requests.on(request::is_ending, [this] { return m_is_ending; });
     m_requests.on(request::shut_down, [this] {
+        foresee_end();
         if (m_workspace) {
             m_workspace->take_stock();
         }
@@ -100,7 +106,17 @@ int event_loop::enrol(const workers::worker_identity& who, cell_id cell, bool is
             "this kernel already has {} live workers, which is its limit.", m_most_workers));
     }
     const int id = ++m_last_id;
-    auto& fds = m_serving->fds;
+    add_worker(id, who, cell, m_serving->fds).is_awaited = is_awaited;
+    return id;
+}
+
+worker_entry& event_loop::add_worker(int id, const workers::worker_identity& who, cell_id cell,
+                                     std::vector<os::descriptor>& fds) {
+    constexpr std::size_t channels = 5;
+    std::vector<os::descriptor> for_heir;
+    for (std::size_t at = 0; at < channels && m_heirs.contains(cell); ++at) {
+        for_heir.push_back(os::duplicate(fds.at(at).get()));
+    }
     workers::worker process(who, fds.at(3).get(), std::move(fds.at(2)), m_options.forks);
     for (const auto cancelled : m_cancelled) {
         process.status().cancel(cancelled);
@@ -114,8 +130,9 @@ int event_loop::enrol(const workers::worker_identity& who, cell_id cell, bool is
         std::make_unique<pipe_reader>(speaker{id, who.label, who.has_peers}, cell, m_marker,
                                       std::move(fds.at(0)), std::move(fds.at(1)), to);
     output->add_ring(fds.at(4).get());
-    m_workers.add(id, std::move(process), std::move(output)).is_awaited = is_awaited;
-    return id;
+    auto& added = m_workers.add(id, std::move(process), std::move(output));
+    added.for_heir = std::move(for_heir);
+    return added;
 }
 
 void event_loop::serve_owners() {
@@ -199,7 +216,7 @@ void event_loop::serve_events() {
         m_archive.add_exception(at, who(from).label, all...);
     });
     m_events.on(event::metrics, [=, this](sender from, cell_id at, const auto&... all) {
-        transcript_of(at).add_metrics(who(from), all...);
+        transcript_of(at).add_metrics(who(from), {all...});
     });
     m_events.on(event::gpu_memory, [this](sender from, cell_id, const auto& bytes) {
         (from != nullptr ? from->gpu_memory : m_gpu_memory) = bytes;

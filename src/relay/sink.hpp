@@ -10,8 +10,8 @@ namespace xspawn::relay {
 
 using workers::cell_id;
 
-// The key in the metadata of a display that xspawn keeps redrawing: "bars", "curves", "panel" or
-// "over".
+// The key in the metadata of a display that xspawn keeps redrawing: "bars", "curves", "panel",
+// "over", or "place" while it is only kept free for one of these.
 constexpr const char* live_mark = "xspawn";
 
 class sink {
@@ -23,6 +23,8 @@ public:
     // `later` carries on `earlier`, after an interrupt or in the background, and its output goes to
     // the same place.
     virtual void continue_cell(cell_id earlier, cell_id later) = 0;
+    // Whether its reader sees displays change. A log wants all that was written, as it came.
+    virtual bool is_a_page() const { return true; }
     // No more output will come for the cells before `first`, but for those `in_use`.
     virtual void forget_cells(cell_id /*first*/, const std::set<cell_id>& /*in_use*/) {}
 };

@@ -7,6 +7,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <ranges>
 
 namespace xspawn::relay {
 namespace {
@@ -38,6 +39,16 @@ bool replaces(const std::string& type, const json& later, const json& earlier) {
                !keys_set_by(later).empty() && keys_set_by(later) == keys_set_by(earlier);
     }
     return later.value("transient", json()) == earlier.value("transient", json());
+}
+
+// The label may begin with the run's name.
+bool is_rank(const speaker& who) {
+    return who.label.starts_with("rank ") || who.label.find("/rank ") != std::string::npos;
+}
+
+// A display that its author may update keeps the id and the place that it was given.
+bool can_move(const std::string& type, const json& content) {
+    return type == "display_data" && !content.value("transient", json()).contains("display_id");
 }
 
 std::size_t index_of(stream where) {
@@ -82,42 +93,151 @@ void transcript::show(const std::string& type, json content, const speaker& who)
         std::erase_if(m_items, [&](const item& each) {
             return each.type == type && replaces(type, content, each.content);
         });
-    } else if (type == "clear_output") {
+    } else if (type == "clear_output" && !has_pane(who)) {
         std::erase_if(m_items, [](const item& each) { return is_output(each.type); });
     }
     m_items.push_back({who, stream::out, {}, type, std::move(content)});
 }
 
-void transcript::add_metrics(const speaker& who, double time,
-                             const diagnose::metric_values& values) {
-    m_curves.add(who.label, values);
-    m_curves_changed = true;
-    if (m_recorder) {
-        auto& rows = m_unrecorded_metrics.try_emplace(who.id, who, json::array()).first->second;
-        rows.second.push_back(json::array({time, values}));
-        m_bytes_waiting += 32 * values.size();
+transcript::run_charts& transcript::charts_of(const std::string& run) {
+    const auto key = m_run.empty() ? run : "";
+    if (const auto found = std::ranges::find(m_charts, key, &run_charts::run);
+        found != m_charts.end()) {
+        return *found;
+    }
+    // A loop of launches must not keep all their points.
+    constexpr std::size_t most_runs = 64;
+    if (m_charts.size() == most_runs) {
+        publish_curves(true);
+        m_charts.erase(m_charts.begin());
+    }
+    m_curves_due = 0; // Its charts belong before the output of the next launch.
+    return m_charts.emplace_back(run_charts{key, diagnose::curves(m_run)});
+}
+
+bool transcript::has_curves_waiting() const {
+    return std::ranges::any_of(m_charts, &run_charts::has_changed);
+}
+
+void transcript::add_metrics(const speaker& who, const report& what) {
+    auto& charts = charts_of(what.run);
+    const bool has_prefix = !m_run.empty() && who.label.starts_with(m_run + "/");
+    charts.curves.add(who.label.substr(has_prefix ? m_run.size() + 1 : 0), what.values,
+                      what.attempt);
+    charts.has_changed = true;
+    if (const auto key = m_recorders.contains(what.run) ? what.run : "";
+        m_recorders.contains(key)) {
+        auto& waiting = m_unrecorded_metrics[who.id];
+        if (waiting.content.is_null()) {
+            waiting = {who, key, {{"attempt", what.attempt}}};
+        }
+        waiting.content["rows"].push_back(json::array({what.time, what.values}));
+        m_bytes_waiting += 32 * what.values.size();
     }
 }
 
-void transcript::record_with(recorder to) {
-    flush(false);
-    m_recorder = std::move(to);
+void transcript::record_with(recorder to, const std::string& run) {
+    // Text that waits has been recorded exactly if it came while its recorder was there.
+    run.empty() ? flush(false) : record_metrics();
+    if (to) {
+        m_recorders[run] = std::move(to);
+    } else {
+        m_recorders.erase(run);
+    }
+}
+
+void transcript::belong_to(const std::string& run, bool is_beside_others) {
+    m_run = run;
+    if (is_beside_others && m_sink.is_a_page()) {
+        publish_live(m_panel_display, "place", {{"text/plain", ""}});
+        publish_live(m_bars_display, "place", {{"text/plain", ""}});
+        publish_live(charts_of("").display, "place", {{"text/plain", ""}});
+    }
+}
+
+void transcript::use_panels_place(item& piece) {
+    const auto sort = piece.content.value("metadata", json::object()).value(live_mark, json());
+    if (!m_panel_display.empty() && (sort == "panel" || sort == "over")) {
+        piece.type = "update_display_data";
+        piece.content["transient"]["display_id"] = m_panel_display;
+    }
 }
 
 void transcript::record() {
+    const auto everything = m_recorders.find("");
     for (const auto& piece : m_items) {
+        if (everything == m_recorders.end()) {
+            break;
+        }
         if (piece.type.empty()) {
-            m_recorder(piece.who, "stream",
-                       {{"name", piece.where == stream::out ? "stdout" : "stderr"},
-                        {"text", extract::name_cells(piece.text, m_options.folder.string())}});
+            everything->second(
+                piece.who, "stream",
+                {{"name", piece.where == stream::out ? "stdout" : "stderr"},
+                 {"text", extract::name_cells(piece.text, m_options.folder.string())}});
         } else if (is_output(piece.type) &&
                    !piece.content.value("metadata", json::object()).contains(live_mark)) {
-            m_recorder(piece.who, piece.type, piece.content);
+            everything->second(piece.who, piece.type, piece.content);
         }
     }
-    for (auto& [id, rows] : std::exchange(m_unrecorded_metrics, {})) {
-        m_recorder(rows.first, "metrics", {{"rows", std::move(rows.second)}});
+    record_metrics();
+}
+
+void transcript::record_metrics() {
+    for (const auto& [id, waiting] : std::exchange(m_unrecorded_metrics, {})) {
+        m_recorders.at(waiting.recorder)(waiting.who, "metrics", waiting.content);
     }
+}
+
+bool transcript::has_pane(const speaker& who) const {
+    return is_rank(who) && m_sink.is_a_page();
+}
+
+// Only the last frame counts of those that a rank draws between two flushes.
+void transcript::drop_cleared_items() {
+    std::set<int> clearing;
+    std::vector<item> kept;
+    for (auto& piece : m_items | std::views::reverse) {
+        const bool is_drawn =
+            piece.type.empty() ? piece.where == stream::out : can_move(piece.type, piece.content);
+        if (piece.type == "clear_output" && has_pane(piece.who)) {
+            if (!clearing.insert(piece.who.id).second) {
+                continue;
+            }
+        } else if (is_drawn && clearing.contains(piece.who.id)) {
+            continue;
+        }
+        kept.push_back(std::move(piece));
+    }
+    m_items.assign(std::make_move_iterator(kept.rbegin()), std::make_move_iterator(kept.rend()));
+}
+
+// Returns false if the piece is none of a pane's business.
+bool transcript::show_in_pane(item& piece, bool labelled) {
+    if (piece.type == "clear_output") {
+        m_panes[piece.who.id].clear(piece.content.value("wait", json()) == true);
+        return true;
+    }
+    auto& own = m_panes.at(piece.who.id);
+    const bool is_text = piece.type.empty();
+    if (!own.has_room() ||
+        !(is_text ? piece.where == stream::out : can_move(piece.type, piece.content))) {
+        return false;
+    }
+    const auto publish = [&](json content) {
+        auto [type, placed] = own.place(std::move(content));
+        m_sink.publish(m_cell, type, std::move(placed));
+    };
+    if (is_text || labelled) {
+        const auto mid_line = std::exchange(m_mid_line, {-1, -1});
+        auto text = lay_out(is_text ? piece : item{piece.who, stream::out, "\n"}, labelled);
+        m_mid_line = mid_line;
+        text.resize(text.size() - (text.ends_with('\n') ? 1 : 0));
+        publish({{"data", {{"text/plain", text}}}, {"metadata", json::object()}});
+    }
+    if (!is_text) {
+        publish(std::move(piece.content));
+    }
+    return true;
 }
 
 void transcript::draw_bar(const speaker& who, const std::string& bar, std::string text) {
@@ -194,17 +314,29 @@ void transcript::publish_text(stream where, std::string& text) {
 }
 
 void transcript::flush(bool crowded) {
-    const bool labelled = m_options.labels && (crowded || m_speakers.size() > 1 || m_recorder);
-    if (m_recorder) {
-        record();
-    }
+    const bool labelled = m_options.labels && (crowded || m_speakers.size() > 1 || !m_run.empty());
+    record();
+    drop_cleared_items();
     std::array<std::string, 2> texts;
     const auto publish_texts = [&] {
         publish_text(stream::out, texts[0]);
         publish_text(stream::err, texts[1]);
     };
     for (auto& piece : std::exchange(m_items, {})) {
+        if (m_panes.contains(piece.who.id) ||
+            (piece.type == "clear_output" && has_pane(piece.who))) {
+            publish_texts();
+            if (show_in_pane(piece, labelled)) {
+                continue;
+            }
+        }
         if (piece.type.empty()) {
+            if (piece.where == stream::err && is_rank(piece.who)) {
+                piece.text = m_warnings.pass(piece.who.label, piece.text);
+            }
+            if (piece.text.empty()) {
+                continue;
+            }
             // When messages run short, the order between the two streams is given up first.
             if (!texts.at(1 - index_of(piece.where)).empty() && spend_message()) {
                 publish_texts();
@@ -218,15 +350,22 @@ void transcript::flush(bool crowded) {
             publish_texts();
             if (piece.type == "clear_output") {
                 m_bars_display.clear();
-                m_curves_display.clear();
+                std::ranges::for_each(m_charts, [](auto& charts) { charts.display.clear(); });
+                m_panes.clear();
                 m_mid_line = {-1, -1};
             }
+            use_panels_place(piece);
             m_sink.publish(m_cell, piece.type, std::move(piece.content));
         } else {
             ++m_displays_dropped;
         }
     }
     publish_texts();
+    for (auto& [id, own] : m_panes) {
+        for (auto& [type, content] : own.tidy()) {
+            m_sink.publish(m_cell, type, std::move(content));
+        }
+    }
     m_bytes_waiting = 0;
     if (std::exchange(m_bars_changed, false)) {
         publish_bars(labelled);
@@ -245,13 +384,18 @@ void transcript::publish_live(std::string& display, const char* sort, json data)
 
 void transcript::publish_curves(bool at_once) {
     constexpr double bytes_per_second = 40'000;
-    if (m_curves_changed && (at_once || steady_time() >= m_curves_due)) {
-        auto data = m_curves.draw();
-        const auto size = static_cast<double>(data["text/html"].get_ref<std::string&>().size());
-        m_curves_due = steady_time() + std::max(0.5, size / bytes_per_second);
-        m_curves_changed = false;
-        publish_live(m_curves_display, "curves", std::move(data));
+    if (!has_curves_waiting() || (!at_once && steady_time() < m_curves_due)) {
+        return;
     }
+    std::size_t size = 0;
+    for (auto& charts : m_charts) {
+        if (std::exchange(charts.has_changed, false)) {
+            auto data = charts.curves.draw();
+            size += data["text/html"].get_ref<std::string&>().size();
+            publish_live(charts.display, "curves", std::move(data));
+        }
+    }
+    m_curves_due = steady_time() + std::max(0.5, static_cast<double>(size) / bytes_per_second);
 }
 
 void transcript::publish_bars(bool labelled) {
@@ -262,7 +406,8 @@ void transcript::publish_bars(bool labelled) {
     if (const auto latest = m_cap ? m_cap->latest_line() : ""; !latest.empty()) {
         text += "[xspawn: too much output to show. The latest line:]\n" + latest + "\n";
     }
-    if (!m_bars_display.empty() && !text.empty() && m_lines_below_bars >= most_lines_below_bars) {
+    if (!m_bars_display.empty() && !text.empty() && m_panel_display.empty() &&
+        m_lines_below_bars >= most_lines_below_bars) {
         publish_live(m_bars_display, "bars", {{"text/plain", ""}});
         m_bars_display.clear();
     }

@@ -5,7 +5,9 @@
 #include "diagnose/curves.hpp"
 #include "diagnose/fork_frames.hpp"
 #include "relay/output_cap.hpp"
+#include "relay/pane.hpp"
 #include "relay/sink.hpp"
+#include "relay/warning_folder.hpp"
 
 #include <chrono>
 #include <map>
@@ -27,6 +29,14 @@ int rank_in(const std::string& label);
 // Gets text, displays and "metrics" as they came, for a journal; see jobs/journal.hpp.
 using recorder = std::function<void(const speaker&, const std::string& type, const json& content)>;
 
+// One call of xspawn.report.
+struct report {
+    double time = 0;
+    diagnose::metric_values values;
+    std::string run; // The id of the launch that the worker belongs to, if it has one.
+    int attempt = 0;
+};
+
 struct output_options {
     bool labels = true;
     std::size_t cap = 2'500'000;  // Jupyter's default limit is 3 MB in any 3 seconds. 0 is none.
@@ -42,10 +52,15 @@ public:
     // A display_data, update_display_data or clear_output message, or one of a comm or the
     // debugger.
     void show(const std::string& type, json content, const speaker& who = {});
-    void add_metrics(const speaker& who, double time, const diagnose::metric_values& values);
-    void record_with(recorder to);
+    // Each run has charts of its own.
+    void add_metrics(const speaker& who, const report& what);
+    // With the id of a `run`, only that one's metrics are recorded. An empty recorder ends it.
+    void record_with(recorder to, const std::string& run = "");
+    // Says that all of this is one run's, and names it on the charts. One `is_beside_others` takes
+    // the places for its panel, bars and charts now, so that they stay together.
+    void belong_to(const std::string& run, bool is_beside_others);
     // Whether a later flush has something to draw.
-    bool has_curves_waiting() const { return m_curves_changed; }
+    bool has_curves_waiting() const;
     // Empty text takes the bar away.
     void draw_bar(const speaker& who, const std::string& bar, std::string text);
     void remove_bars(const speaker& who);
@@ -65,6 +80,23 @@ private:
         json content;
     };
 
+    struct run_charts {
+        std::string run;
+        diagnose::curves curves;
+        std::string display;
+        bool has_changed = false;
+    };
+    struct unrecorded_metrics {
+        speaker who;
+        std::string recorder;
+        json content;
+    };
+
+    bool has_pane(const speaker& who) const;
+    void drop_cleared_items();
+    bool show_in_pane(item& piece, bool labelled);
+    void use_panels_place(item& piece);
+    run_charts& charts_of(const std::string& run);
     void note_speaker(const speaker& who);
     std::string lay_out(const item& piece, bool labelled);
     void publish_text(stream where, std::string& text);
@@ -72,6 +104,7 @@ private:
     void publish_curves(bool at_once);
     void publish_live(std::string& display, const char* sort, json data);
     void record();
+    void record_metrics();
     bool spend_message();
 
     cell_id m_cell;
@@ -88,13 +121,16 @@ private:
     bool m_bars_changed = false;
     std::size_t m_lines_below_bars = 0;
 
-    diagnose::curves m_curves;
-    std::string m_curves_display;
-    bool m_curves_changed = false;
+    std::string m_run;
+    std::string m_panel_display; // Set if the places have been taken in advance.
+    std::map<int, pane> m_panes;
+    warning_folder m_warnings;
+
+    std::vector<run_charts> m_charts;
     double m_curves_due = 0;
 
-    recorder m_recorder;
-    std::map<int, std::pair<speaker, json>> m_unrecorded_metrics;
+    std::map<std::string, recorder> m_recorders; // By run; "" records everything.
+    std::map<int, unrecorded_metrics> m_unrecorded_metrics;
 
     double m_message_allowance;
     std::chrono::steady_clock::time_point m_allowance_time = std::chrono::steady_clock::now();

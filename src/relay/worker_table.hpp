@@ -24,6 +24,7 @@ struct worker_entry {
     bool probed_for_peer = false;
     std::optional<clock::time_point> failed_at;
     std::map<std::string, std::size_t> gpu_memory;
+    std::vector<os::descriptor> for_heir; // Copies of its channels, if its cell has an heir.
 };
 
 class worker_table {
@@ -32,6 +33,7 @@ public:
     using printer = std::function<void(cell_id, std::string)>;
 
     worker_entry& add(int id, workers::worker&& process, std::unique_ptr<pipe_reader> output);
+    void remove(int id) { m_entries.erase(id); }
     entries::iterator begin() { return m_entries.begin(); }
     entries::iterator end() { return m_entries.end(); }
     // Those of `ids` that are still known.

@@ -1,13 +1,16 @@
 // xspawn-guardian OWNER_PID TOKEN FOLDER...
 // See workspace.hpp. Packets on descriptor 0 are "PID START_TIME [PIPE]", "?" to take stock, which
-// is answered, or empty to clear up now. With no arguments, it only shows that it can run.
+// is answered, "heir PID SPARED..." to leave some processes and the folders alone until that one
+// has ended, or empty to clear up now. With no arguments, it only shows that it can run.
 
 #include "os/files.hpp"
 #include "os/packet.hpp"
 #include "os/program.hpp"
+#include "os/survey.hpp"
 #include "workers/interrupt_filter.hpp"
 #include "workers/sweep.hpp"
 
+#include <algorithm>
 #include <filesystem>
 #include <sstream>
 #include <thread>
@@ -16,7 +19,28 @@ namespace {
 
 using namespace xspawn;
 
-workers::known_processes listen_until_the_end(int owner, const std::string& session_id) {
+void note_heir(std::istringstream words, workers::known_processes& known,
+               std::vector<os::process_facts>& heirs) {
+    int pid = 0;
+    words >> pid;
+    if (const auto facts = os::facts_of(pid)) {
+        heirs.push_back(*facts);
+        do {
+            known.spared.insert(pid);
+        } while (words >> pid);
+    }
+}
+
+void await_end(const os::process_facts& process) {
+    for (auto now = os::facts_of(process.pid);
+         now && now->started == process.started && !now->has_ended;
+         now = os::facts_of(process.pid)) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    }
+}
+
+workers::known_processes listen_until_the_end(int owner, const std::string& session_id,
+                                              std::vector<os::process_facts>& heirs) {
     using namespace std::chrono_literals;
     workers::known_processes known;
     // A fork of the owner can keep the socket open, so the owner itself is watched too.
@@ -32,7 +56,9 @@ workers::known_processes listen_until_the_end(int owner, const std::string& sess
             std::istringstream words(packet.data);
             int pid = 0;
             std::string pipe;
-            if (!(words >> pid)) {
+            if (packet.data.starts_with("heir ")) {
+                note_heir(std::istringstream(packet.data.substr(5)), known, heirs);
+            } else if (!(words >> pid)) {
                 workers::find_living(session_id, known);
                 os::deliver(0, "!");
             } else if (words >> known.started[pid] >> pipe) {
@@ -64,8 +90,15 @@ int main(int argc, char** argv) try {
     // Jupyter may signal all of a kernel's children on its way to killing the kernel.
     const os::signals_blocked blocked;
     workers::note_interrupts(arguments.back());
-    workers::sweep(arguments.at(1),
-                   listen_until_the_end(std::stoi(arguments.at(0)), arguments.at(1)));
+    std::vector<os::process_facts> heirs;
+    auto known = listen_until_the_end(std::stoi(arguments.at(0)), arguments.at(1), heirs);
+    workers::sweep(arguments.at(1), known);
+    if (!heirs.empty()) {
+        os::descriptor(0).close(); // The owner waits for this.
+        std::ranges::for_each(heirs, await_end);
+        known.spared.clear();
+        workers::sweep(arguments.at(1), known);
+    }
     if (const int owner = std::stoi(arguments.at(0)); os::parent_pid() != owner) {
         os::remove_remains_of(owner);
     }

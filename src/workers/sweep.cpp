@@ -8,6 +8,20 @@
 #include <thread>
 
 namespace xspawn::workers {
+namespace {
+
+void add_descendants(std::set<int>& family, const std::vector<os::process_facts>& processes) {
+    for (std::size_t before = 0; before != family.size();) {
+        before = family.size();
+        for (const auto& facts : processes) {
+            if (family.contains(facts.parent) || family.contains(facts.group)) {
+                family.insert(facts.pid);
+            }
+        }
+    }
+}
+
+} // namespace
 
 std::set<int> find_living(const std::string& session_id, known_processes& known) {
     const auto entry = std::string(session_variable) + "=" + session_id;
@@ -22,17 +36,11 @@ std::set<int> find_living(const std::string& session_id, known_processes& known)
             ours.insert(facts.pid);
         }
     }
-    for (std::size_t before = 0; before != ours.size();) {
-        before = ours.size();
-        for (const auto& facts : processes) {
-            if (ours.contains(facts.parent) || ours.contains(facts.group)) {
-                ours.insert(facts.pid);
-            }
-        }
-    }
+    add_descendants(ours, processes);
+    add_descendants(known.spared, processes);
     for (const auto& facts : processes) {
         // The guardian of a session inside this one has its own clearing up to do.
-        if (facts.has_ended || facts.name == guardian_name) {
+        if (facts.has_ended || facts.name == guardian_name || known.spared.contains(facts.pid)) {
             ours.erase(facts.pid);
         } else if (ours.contains(facts.pid)) {
             known.started[facts.pid] = facts.started;

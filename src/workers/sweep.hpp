@@ -14,6 +14,7 @@ constexpr const char* guardian_name = "xspawn-guardian";
 struct known_processes {
     std::map<int, std::uint64_t> started; // By pid.
     std::set<std::string> pipes;          // What workers have as stdout; see os::file_behind.
+    std::set<int> spared;                 // With their descendants.
 };
 
 // The living processes that a sweep would kill. They become known.

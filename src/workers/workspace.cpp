@@ -66,7 +66,31 @@ workspace::~workspace() {
              os::wait_readable(m_socket.get(), 5s) && os::collect(m_socket.get(), late);) {
         }
     }
-    os::kill_and_reap(m_guardian);
+    if (!m_has_heir) {
+        os::kill_and_reap(m_guardian);
+    }
+}
+
+void workspace::leave_to(int heir, const std::vector<int>& spared) {
+    auto text = "heir " + std::to_string(heir);
+    for (const int pid : spared) {
+        text += " " + std::to_string(pid);
+    }
+    if (m_socket && os::deliver(m_socket.get(), text)) {
+        m_has_heir = true;
+        for (const auto& each : m_folders) {
+            each->disown();
+        }
+    }
+}
+
+std::vector<int> workspace::locks() const {
+    std::vector<int> fds;
+    fds.reserve(m_folders.size());
+    for (const auto& each : m_folders) {
+        fds.push_back(each->lock());
+    }
+    return fds;
 }
 
 std::vector<std::filesystem::path> workspace::value_folders() const {

@@ -17,7 +17,7 @@ public:
     explicit workspace(const std::string& guardian_program);
     workspace(const workspace&) = delete;
     workspace& operator=(const workspace&) = delete;
-    // Returns when nothing is left.
+    // Returns when nothing is left, but what has an heir.
     ~workspace();
 
     const std::string& id() const { return m_id; }
@@ -29,6 +29,11 @@ public:
     // Has it note the workers' descendants now, while their parents are there to show whose they
     // are.
     void take_stock();
+
+    // The `spared` workers and the folders stay until the process `heir` has ended. It must hold
+    // copies of the `locks`.
+    void leave_to(int heir, const std::vector<int>& spared);
+    std::vector<int> locks() const;
 
     // Replaces a guardian that has been killed, which shows in its socket's being readable.
     void keep_guarded();
@@ -47,6 +52,7 @@ private:
     std::vector<std::unique_ptr<os::private_folder>> m_folders;
     os::descriptor m_socket;
     int m_guardian = 0;
+    bool m_has_heir = false;
     std::chrono::steady_clock::time_point m_next_try;
 };
 

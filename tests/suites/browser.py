@@ -280,7 +280,7 @@ def test_a_background_run_draws_curves_and_stops_gracefully(lab):
     drawn = lambda: lab.find("img[alt=loss]", first).get_attribute("src")
     earlier = lab.until(drawn)
     lab.until(lambda: drawn() != earlier)
-    lab.await_output(first, "As of")
+    lab.await_output(first, r"demo at \d\d:\d\d")
     assert lab.output(lab.run("print(run.state)")) == "running"
     lab.photograph("background", first)
     assert lab.output(lab.run("run.stop(); print(len(set(run.result())))")) == "1"
@@ -307,6 +307,33 @@ def test_a_background_run_draws_curves_and_stops_gracefully(lab):
     lab.until(
         lambda: [image.get_property("naturalWidth") > 300 for image in images()] == [True] * 5
     )
+
+
+def test_a_sweep_keeps_its_runs_apart_and_can_be_compared(lab):
+    sweep = lab.run("""
+        import math, time, xspawn
+        from IPython.display import clear_output
+
+        def train(lr, steps=40):
+            for step in range(steps):
+                xspawn.report(step=step, loss=math.exp(-lr * step))
+                clear_output(wait=True)
+                print("step", step)
+                time.sleep(0.05)
+
+        runs = [xspawn.launch(train, [lr], nprocs=1, wait=False, name=f"lr-{lr}") for lr in (0.02, 0.2)]
+    """)
+    table = lab.run("[run.result() for run in runs]; xspawn.jobs('lr-*')")
+    plot = lab.run("xspawn.jobs('lr-*').plot('loss')")
+    lab.await_output(sweep, r"\[lr-0\.0?2/rank 0\] step 39", 2)
+    lab.photograph("sweep", sweep)
+    assert len(re.findall(r"step \d+", lab.output(sweep))) == 2
+    source = lambda image: urllib.parse.unquote(image.get_attribute("src"))
+    charts = sweep.find_elements(By.CSS_SELECTOR, "img[alt=loss]")
+    assert [re.search(r"lr-[\d.]+", source(each))[0] for each in charts] == ["lr-0.02", "lr-0.2"]
+    assert re.search(r"lr=0.02\s+step 39, loss 0.4584", lab.output(table)), lab.output(table)
+    overlay = lab.find("img[alt=loss]", plot)
+    assert overlay.get_property("naturalWidth") > 300 and source(overlay).count("<polyline") == 2
 
 
 def test_a_failure_report_starts_with_the_first_cause(lab):

@@ -25,6 +25,7 @@ __all__ = [
     "extract",
     "initializer",
     "jobs",
+    "last",
     "launch",
     "ranks",
     "report",
@@ -194,7 +195,7 @@ def launch(  # type: ignore[misc]
         name=name,
         grace=grace,
     )
-    return done if isinstance(done, list) else Job(done.path)
+    return done if isinstance(done, list) else Job._of(done)
 
 
 def report(**numbers: Any) -> None:
@@ -214,15 +215,50 @@ def _metrics() -> Any:
     return metrics
 
 
-def jobs() -> Jobs:
-    """The running and past jobs. A cell shows them as a table."""
+def jobs(pattern: str | None = None) -> Jobs:
+    """Return the running and past jobs, or those whose name or id matches a shell pattern.
+
+    A cell shows them as a table, with the parameters that differ beside the final metrics.
+    `.rows()` gives that for a DataFrame, and `.plot(metric)` overlays their curves.
+
+    Example:
+        xspawn.jobs("lr-*").plot("loss")
+    """
+    from fnmatch import fnmatchcase
+
     from xspawn import _core
     from xspawn._base import notices
 
+    if not isinstance(pattern, str | None):
+        raise TypeError(f'jobs takes a pattern for names, as in "lr-*", not {pattern!r:.80}')
     found, complaints = _core.all_jobs()
     for text in complaints:
         notices.warn_once(text, text)
-    return Jobs(Job(folder.path) for folder in found)
+    every = Jobs(map(Job._of, found))
+    if pattern is None:
+        return every
+    return Jobs(
+        job
+        for job in every
+        if job.name == pattern or fnmatchcase(job.name or job.id, pattern) or job.id == pattern
+    )
+
+
+def last() -> Job:
+    """Return the Job of this process's latest launch, also after a failure or a stop.
+
+    A launch that has no name and was waited for is not listed by `jobs`. It is kept until the next
+    launch, or for as long as you hold its Job. This raises LookupError if there has been none.
+
+    Example:
+        xspawn.launch(train, nprocs=2, grace=60)  # Stopped with the stop button.
+        weights = xspawn.last().result()[0]
+    """
+    from xspawn._ranks import held
+
+    if not held.latest:
+        raise LookupError("nothing has been launched here yet; xspawn.jobs() lists earlier runs")
+    return Job._of(held.latest[0].folder)
 
 
 def attach(job_id: str | Job) -> list[Any]:

@@ -1,38 +1,113 @@
 """The objects by which users hold a job and the persistent ranks. Importing this costs nothing."""
 
 from collections.abc import Generator
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from xspawn._core import JobFolder
 
 
 class Job:
-    """A job, by its id, its name or the path of its folder."""
+    """A run of `xspawn.launch` or `xspawn run`, found by its id, its name or its folder.
+
+    Example:
+        xspawn.launch(train, args=(0.1,), nprocs=2, name="first")
+        job = xspawn.Job("first")
+        job.params, job.metrics, job.result()
+    """
 
     __module__ = "xspawn"
 
     def __init__(self, job_id: str) -> None:
         from xspawn import _core
+        from xspawn._ranks import held
 
-        self._folder = _core.JobFolder(str(job_id))
-        self._reader = _core.MetricsReader(self._folder)
+        own = held.find(str(job_id))
+        self._open(own.folder if own else _core.JobFolder(str(job_id)))
+
+    def _open(self, folder: "JobFolder") -> None:
+        from xspawn import _core
+        from xspawn._ranks import held
+
+        self._folder, self._plan = folder, folder.plan
+        self._held = held.find(folder.path)
+        self._reader = _core.MetricsReader(folder)
         self._rows: list[dict[str, Any]] = []
-        self.id: str = self._folder.plan["id"]
-        self.name: str | None = self._folder.plan["name"] or None
-        self.folder = self._folder.path
+        self.id: str = self._plan["id"]
+        self.name: str | None = self._plan["name"] or None
+        self.folder = folder.path
+
+    @classmethod
+    def _of(cls, folder: "JobFolder") -> "Job":
+        job = cls.__new__(cls)
+        job._open(folder)
+        return job
 
     @property
     def state(self) -> str:
-        """One of "running", "succeeded", "failed", "timed out", "stopped" and "lost"."""
+        """One of "running", "succeeded", "failed", "timed out", "stopped", "lost" and "removed"."""
         return str(self._folder.outcome()["state"])
 
     @property
+    def params(self) -> dict[str, Any]:
+        """The arguments with their defaults, and the small plain globals that the function reached,
+        as they were at the launch. Dicts and dataclasses are flattened, and secrets are masked."""
+        from xspawn._ranks import parameters
+
+        return parameters.decode(self._plan["params"])
+
+    @property
+    def source(self) -> str:
+        """The code of the function and of the notebook's definitions that it reached."""
+        from xspawn._ranks import jobs
+
+        return jobs.source_of(self._folder)
+
+    @property
     def metrics(self) -> list[dict[str, Any]]:
-        """What `xspawn.report` has recorded so far: a dict for each call, with rank and time."""
-        from xspawn._base import roles
+        """What `xspawn.report` has recorded so far: a dict for each call, with its rank and time.
+        A run that may be restarted also has the attempt, from 0."""
+        from xspawn import _core
+        from xspawn._base import notices, roles
+        from xspawn._ranks import jobs
 
         if roles.current.has_notebook:
             roles.current.drain()
+        hosted = self._held and self._held.hosted
+        if hosted and (journal := hosted.unsaved_journal()) is not None:
+            return _core.MetricsReader(self._folder).parse(journal)
+        if not hosted and (text := jobs.unsaved_notice(self._folder)):
+            notices.warn_once(f"unsaved {self.id}", text.removeprefix("xspawn: ").strip())
         self._rows += self._reader.read()
         return [row.copy() for row in self._rows]
+
+    @property
+    def results(self) -> dict[int, Any]:
+        """Once it has ended in any way: by rank, the results of those ranks that returned."""
+        from xspawn._programs import script
+        from xspawn._ranks import jobs
+
+        script.ensure_relay()
+        return jobs.returned(self._folder)
+
+    def peek(self, expression: str, timeout: float = 10) -> list[Any]:
+        """Evaluate an expression in each rank of the running job, and return the values by rank.
+
+        A rank answers at its next call of `xspawn.report` or `xspawn.stopping`, with the variables
+        of the function that makes the call. It so never answers inside a collective.
+
+        This raises the expression's own exception, TimeoutError if a rank makes no such call within
+        `timeout` seconds, and RuntimeError if the job has ended. None of these disturbs the job.
+
+        Example:
+            job.peek("loss.item()")
+        """
+        from xspawn._programs import script
+        from xspawn._ranks import peeks, request, result_classes
+
+        script.ensure_relay()
+        seconds = request.seconds("timeout", timeout)
+        return peeks.ask(self._folder, expression, seconds, result_classes.Finder(self._folder))
 
     def done(self) -> bool:
         return self.state != "running"
@@ -76,7 +151,55 @@ class Job:
 
 
 class Jobs(list[Job]):
-    """The oldest first."""
+    """Jobs, the oldest first. A cell shows them as a table, with the parameters that differ."""
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Return a dict for each job, with its id, name, state, parameters and final metrics.
+
+        A metric is the mean of the ranks' last values. Where names clash, a parameter's ends in
+        " (param)" and a metric's in " (metric)".
+
+        Example:
+            pandas.DataFrame(xspawn.jobs("lr-*").rows()).sort_values("loss")
+        """
+        params = [job.params for job in self]
+        own = ("id", "name", "state")
+        taken = {*own, *(name for each in params for name in each)}
+        return [
+            {
+                **{name: getattr(job, name) for name in own},
+                **{f"{name} (param)" if name in own else name: v for name, v in given.items()},
+                **{
+                    f"{name} (metric)" if name in taken else name: value
+                    for name, value in job._folder.latest_metrics().items()
+                },
+            }
+            for job, given in zip(self, params, strict=True)
+        ]
+
+    def plot(self, metric: str) -> object:
+        """Return a chart of this metric, with a line for each job: the mean over its ranks.
+
+        It raises ValueError if none of the jobs has reported the metric.
+
+        Example:
+            xspawn.jobs("lr-*").plot("loss")
+        """
+        from xspawn import _core
+        from xspawn._base import roles
+        from xspawn._notebook.tables import Picture
+
+        if not isinstance(metric, str):
+            raise TypeError(f'plot takes the name of a metric, as in "loss", not {metric!r:.80}')
+        if roles.current.has_notebook:
+            roles.current.drain()
+        data = _core.plot_of_jobs([job._folder for job in self], metric)
+        return Picture("", data["text/plain"], data["text/html"])
+
+    def __getitem__(self, index: Any) -> Any:
+        """A slice can be shown and plotted too."""
+        found = super().__getitem__(index)
+        return Jobs(found) if isinstance(index, slice) else found
 
     def _table(self) -> Any:
         from xspawn import _core

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
@@ -114,6 +114,7 @@ class Rank(Worker):
     # In rank 0: the socket on which the ranks are to meet, and then the store that listens on it.
     listener: int | None = None
     store: object = None
+    on_step: Callable[[], None] | None = None  # Called by `report` and `stopping`.
 
     def __init__(self, label: str, status_file: int, probe_socket: int) -> None:
         super().__init__(label, status_file, probe_socket)

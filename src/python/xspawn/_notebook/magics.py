@@ -21,7 +21,7 @@ from xspawn._workers import frozen, probes, prompts, spawner
 
 _USAGE = """\
 %xspawn ps                   the live workers and templates
-%xspawn jobs                 the running and past jobs
+%xspawn jobs [PATTERN]       the running and past jobs
 %xspawn stacks               where the busy workers are
 %xspawn explain NAME         what a worker that runs NAME would be sent
 %xspawn log [N]              where the full output of cell N's workers is; by default, the latest
@@ -52,7 +52,7 @@ def _name_of(job: _core.JobFolder) -> str:
 
 
 def _jobs(shell: Any, words: str) -> object:
-    return sys.modules["xspawn"].jobs()
+    return sys.modules["xspawn"].jobs(words.strip() or None)
 
 
 def _start_of(who: dict[str, Any]) -> str:

@@ -211,7 +211,7 @@ class Session:
         ]
         try:
             if busy:
-                text = probes.stacks(busy)
+                text = probes.stacks(busy, brief=True)
                 streams.flush()
                 notices.warn_once(
                     f"interrupt {cell}", f"interrupted. The cell's workers were here:\n{text}"

@@ -30,7 +30,7 @@ class Picture:
         self._title, self._text, self._markup = title, text, markup
 
     def __repr__(self) -> str:
-        return f"{self._title}\n{self._text}"
+        return f"{self._title}\n{self._text}" if self._title else self._text
 
     def _repr_html_(self) -> str:
-        return f"<p>{html.escape(self._title)}</p>{self._markup}"
+        return (self._title and f"<p>{html.escape(self._title)}</p>") + self._markup

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from xspawn import _adapters, _core
 from xspawn._base import roles
 from xspawn._os.this import system
-from xspawn._ranks import call
+from xspawn._ranks import call, peeks, result_classes
 from xspawn._ranks.inside import rank
 from xspawn._transfer import kept
 from xspawn._transfer.modules import initializers, watch
@@ -57,6 +57,8 @@ def _run_function(order: dict[str, Any]) -> None:
     module, uid = order["plan"]["command"]
     names: dict[int, tuple[str, str]] = {}
     held = []
+    namer = result_classes.Namer(names)
+    rank.own_role().on_step = peeks.Answerer(order["peeks"], namer)
 
     def work() -> object:
         main = vars(sys.modules["__main__"])
@@ -67,7 +69,13 @@ def _run_function(order: dict[str, Any]) -> None:
         initializers.check()
         return _tell_mindspore(lambda: function(*args, **kwargs))
 
-    rank.run(work, Path(order["result_file"]).write_bytes, lambda obj: names.get(id(obj)))
+    def deliver(data: bytes) -> None:
+        try:
+            Path(order["result_file"]).write_bytes(data)
+        except OSError:  # The disk is full.
+            _core.send(_SOCKET, data, [])
+
+    rank.run(work, deliver, namer)
 
 
 def _run_script(plan: dict[str, Any]) -> None:
@@ -101,6 +109,7 @@ def _work(order: dict[str, Any]) -> None:
     if plan["kind"] == "function":
         _run_function(order)
     else:
+        rank.own_role().on_step = peeks.Answerer(order["peeks"], None)
         try:
             _tell_mindspore(functools.partial(_run_script, plan))
         except SystemExit as leaving:

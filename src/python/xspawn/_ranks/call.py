@@ -24,6 +24,7 @@ class Call:
     def __init__(self, fn: object, args: Iterable[Any], kwargs: Mapping[str, Any]) -> None:
         scope = self._scope = {"fn": fn, "args": tuple(args), "kwargs": dict(kwargs)}
         self._record = registry.add(scope, kinds.NAMESPACE, "the call", target=lambda: scope)
+        self.function = fn
         self.uid = self._record.uid
         self.roots: list[Key] = [(self.uid, name) for name in scope]
 
@@ -32,6 +33,7 @@ class Call:
 
     def __exit__(self, *exception: object) -> None:
         self._scope.clear()
+        self.function = None
 
     def take_snapshot(self) -> snapshot.Snapshot:
         return snapshot.take(Sender(), self.roots)

@@ -51,8 +51,10 @@ def monitor(ranks: list[Member], has_panel: bool = True, name: str = "") -> _cor
 
 
 class Group:
-    def __init__(self, job: str = "") -> None:
-        self._job = job  # Its name, if it runs in the background.
+    def __init__(self, job: str = "", run_id: str = "", is_apart: bool = False) -> None:
+        self._is_apart = is_apart  # Whether multiprocessing is not to count the ranks as children.
+        self._job = job  # Its name, if it is listed among the jobs.
+        self._run_id = run_id or os.urandom(4).hex()
         self.ranks: list[Member] = []
 
     def start(
@@ -64,11 +66,7 @@ class Group:
         attempt: int = 0,
         max_restarts: int = 0,
     ) -> None:
-        run_id, own, folder = (
-            os.urandom(4).hex(),
-            spawner.current(),
-            roles.current.workspace["folder"],
-        )
+        own, folder = spawner.current(), roles.current.workspace["folder"]
         prefix = self._job and f"{self._job}/"
         inherited = own.conditions(how.variables)["variables"]
         with contextlib.ExitStack() as stack:
@@ -80,7 +78,7 @@ class Group:
                 for_first, served = {}, {"TORCHELASTIC_USE_AGENT_STORE": "False"}
             for number in range(count):
                 torchruns = _core.rank_variables(
-                    number, count, port, run_id, attempt, max_restarts, inherited
+                    number, count, port, self._run_id, attempt, max_restarts, inherited
                 )
                 torchruns["TORCHELASTIC_ERROR_FILE"] = os.path.join(folder, f"error-{number}.json")
                 variables = {**how.variables, **torchruns, **served}
@@ -92,7 +90,7 @@ class Group:
                 self.ranks.append(Member(number, process, near, is_at_work=how.role == "rank"))
                 with popen.starting_as(dataclasses.replace(how, variables=variables, rank_fds=fds)):
                     process.start()
-                if self._job:  # Other cells end or join "all their children".
+                if self._is_apart:  # Other cells, and the exit, end or join "all children".
                     vars(multiprocessing.process)["_children"].discard(process)
 
     def hear(self, seconds: float) -> list[bool]:

@@ -1,24 +1,27 @@
 """Jobs, for a notebook or script: starting one, and following it to its results."""
 
-import functools
+import contextlib
+import inspect
 import math
 import os
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
-from xspawn._base import notices, options, roles
-from xspawn._ranks import local, results
+from xspawn._base import imports, notices, options, roles
+from xspawn._ranks import held, local, results
 from xspawn._ranks.call import Call, Limits
+from xspawn._ranks.result_classes import Finder
 from xspawn._transfer import kept
-from xspawn._transfer.model import registry
-from xspawn._transfer.receive.restore import Restoration
 from xspawn._workers import spawner
 
 if TYPE_CHECKING:
     from xspawn._core import Outcome
+
+Reader = Callable[[int], bytes | None]  # Gives what a rank has sent back, if it has.
 
 
 def plan_for(title: str, limits: Limits) -> dict[str, Any]:
@@ -37,67 +40,137 @@ def plan_for(title: str, limits: Limits) -> dict[str, Any]:
     }
 
 
+def keep_source(folder: Path, function: object, cells: str) -> None:
+    """Write the run's code: the extracted file `cells`, and any file of the function's own."""
+    texts = []
+    with contextlib.suppress(OSError):
+        texts += [Path(cells).read_text(encoding="utf-8", errors="replace")] if cells else []
+    with contextlib.suppress(Exception):
+        plain = inspect.unwrap(getattr(function, "func", function))  # type: ignore[arg-type]
+        if imports.is_local_file(file := plain.__globals__.get("__file__")) and (
+            file == plain.__code__.co_filename
+        ):
+            texts.append(f"# {file}\n" + "".join(inspect.findsource(plain)[0]))
+    (folder / _core.SOURCE_FILE).write_text("\n".join(texts), encoding="utf-8")
+
+
+def source_of(job: _core.JobFolder) -> str:
+    """Older jobs have it only in their module."""
+    module = job.plan["command"][:1] if job.plan["kind"] == "function" else []
+    for folder in (Path(job.path), Path(job.path, *module)):
+        with contextlib.suppress(FileNotFoundError):
+            return (folder / _core.SOURCE_FILE).read_text(encoding="utf-8", errors="replace")
+    return ""
+
+
 def start(call: Call, plan: dict[str, Any], detach: bool) -> _core.JobFolder:
     _core.require_jobs()
     draft = _core.JobDraft()
     try:
         module = kept.write(call.roots, Path(draft.path))
+        keep_source(Path(draft.path), call.function, str(module / _core.SOURCE_FILE))
         plan = {**plan, "command": [module.name, call.uid]}
-        return draft.start(plan, roles.program("xspawn-job"), detach)
+        job = draft.start(plan, roles.program("xspawn-job"), detach)
     finally:
         del draft  # Now: a traceback would keep its folder.
+    held.latest[:] = [held.HeldRun(job)]
+    return job
 
 
-def follow(folder: _core.JobFolder) -> "Outcome":
+def follower_of(folder: _core.JobFolder, in_background: bool = False) -> _core.Follower:
     view = {
         **options.current(),
         "folder": roles.current.workspace["folder"],
         "cell": roles.current.cell,
+        "in_background": in_background,
     }
-    follower = _core.Follower(folder, roles.current.relay, view)
     if sys.stdout:
         sys.stdout.flush()
+    return _core.Follower(folder, roles.current.relay, view)
+
+
+def follow(follower: _core.Follower) -> "Outcome":
     while (outcome := follower.advance())["state"] in ("", "running"):
         time.sleep(0.05 if outcome["state"] else 0)
     roles.current.drain()
     return outcome
 
 
-def _finder(folder: _core.JobFolder) -> results.Finding:
-    """Finds the definitions in a job's results: the very ones that were sent, else the notebook's
-    of the same name, else copies from the job's module."""
+def unsaved_notice(job: _core.JobFolder) -> str:
+    """Return the last line of its report if the disk was too full for it, and else nothing."""
+    outcome = job.outcome()
+    return outcome["report"].splitlines(keepends=True)[-1] if outcome["unsaved"] else ""
 
-    @functools.cache
-    def copies() -> Restoration:
-        module = os.path.join(folder.path, folder.plan["command"][0])
-        return kept.restore_copies(module)
 
-    def find(stored: tuple[str, str]) -> object:
-        uid, name = stored
-        if (record := registry.by_uid.get(uid)) and record.target() is not None:
-            return record.target()
-        found: Any = sys.modules["__main__"]
-        for part in name.split("."):
-            found = getattr(found, "__dict__", {}).get(part)
-        is_own = getattr(found, "__qualname__", None) == name and found.__module__ == "__main__"
-        return found if is_own else copies().make(uid)
+def _world(job: _core.JobFolder) -> int:
+    plan = job.plan
+    return int(plan["nprocs"] * plan["nnodes"])
 
-    return find
+
+def _reader_for(job: _core.JobFolder, outcome: "Outcome") -> Reader:
+    are_all_due = outcome["state"] == "succeeded" or outcome["has_results"]
+    run = held.find(job.path)
+    hosted, is_function = run and run.hosted, job.plan["kind"] == "function"
+
+    def read(rank: int) -> bytes | None:
+        if hosted and (data := hosted.unsaved_result(rank)) is not None:
+            return data
+        if not hosted and "results" in outcome["unsaved"] and are_all_due:
+            error = OSError(unsaved_notice(job).removeprefix("xspawn: ").strip())
+            vars(error)[results.NOT_LOADED] = True
+            raise error
+        file = Path(job.result_of(rank))
+        return file.read_bytes() if is_function and (are_all_due or file.exists()) else None
+
+    return read
 
 
 def _collect(job: _core.JobFolder, outcome: "Outcome") -> list[Any]:
-    plan = job.plan
+    return results.collect(outcome, _world(job), _reader_for(job, outcome), finding=Finder(job))
 
-    def read(rank: int) -> bytes | None:
-        file, is_due = (
-            Path(job.result_of(rank)),
-            outcome["state"] == "succeeded" or outcome["has_results"],
-        )
-        return (
-            file.read_bytes() if plan["kind"] == "function" and (is_due or file.exists()) else None
-        )
 
-    return results.collect(outcome, plan["nprocs"] * plan["nnodes"], read, finding=_finder(job))
+def returned(job: _core.JobFolder) -> dict[int, Any]:
+    """Return the results of the ranks that have returned, whatever became of the others."""
+    if (outcome := job.outcome())["state"] == "running":
+        return {}
+    read, finder = _reader_for(job, outcome), Finder(job)
+    sent = ((rank, read(rank)) for rank in range(_world(job)))
+    return {
+        rank: results.load_value(data, rank, finder)
+        for rank, data in sent
+        if data and results.is_value(data)
+    }
+
+
+def pointer(outcome: "Outcome", world: int, read: Reader) -> str:
+    """Return the line that tells where the results are, for a launch that cannot return them."""
+    try:
+        sent = {n: data for n in range(world) if (data := read(n)) and results.is_value(data)}
+    except OSError:  # The outcome's report tells of the full disk.
+        return ""
+    if all(map(results.is_none, sent.values())):
+        return ""
+    if outcome["has_results"]:
+        return "xspawn: the results are not lost: xspawn.last().result() returns them.\n"
+    names = _core.names_of([f"rank {rank}" for rank in sent])
+    return f"xspawn: xspawn.last().results has what {names} returned.\n"
+
+
+def hand_back(
+    outcome: "Outcome", world: int, read: Reader, finding: results.Finding, pid: int = 0
+) -> list[Any]:
+    """Return a launch's results, or raise its failure and say where its finished work is."""
+    if outcome["state"] == "timed out" or not (
+        outcome["state"] == "succeeded" or outcome["has_results"]
+    ):
+        report = outcome["report"] + pointer(outcome, world, read)
+        outcome = {**outcome, "report": report, "has_results": False}
+    try:
+        return results.collect(outcome, world, read, pid, finding)
+    except Exception as error:
+        if results.NOT_LOADED in vars(error):
+            error.add_note("The results are kept. Mend that, and call xspawn.last().result().")
+        raise
 
 
 def _await_end(job: _core.JobFolder, timeout: float | None = None) -> "Outcome":
@@ -108,14 +181,19 @@ def _await_end(job: _core.JobFolder, timeout: float | None = None) -> "Outcome":
     return outcome
 
 
+def _is_kernel_ending() -> bool:
+    return roles.is_host() and roles.current.relay.is_ending()
+
+
 def stop(job: _core.JobFolder, grace: float | None = None) -> None:
-    """An interrupt ends the ranks at once."""
+    """An interrupt ends the ranks at once, unless it is the one that shuts the kernel down."""
     if job.outcome()["state"] == "running":
         job.request_stop(grace)
     try:
         _await_end(job)
     except KeyboardInterrupt:
-        job.request_stop(0)
+        if not _is_kernel_ending():
+            job.request_stop(0)
         raise
 
 
@@ -125,19 +203,9 @@ def result(job: _core.JobFolder, timeout: float | None) -> list[Any]:
     return _collect(job, outcome)
 
 
-def wait_for(job: _core.JobFolder) -> list[Any]:
-    """For one that is shown already, and that the stop button is to stop."""
-    try:
-        return result(job, None)
-    except KeyboardInterrupt:
-        notices.say(local.grace_notice(job.plan["grace"]))
-        stop(job)
-        raise
-
-
 def attach(job: _core.JobFolder) -> list[Any]:
     try:
-        outcome = follow(job)
+        outcome = follow(follower_of(job))
     except KeyboardInterrupt:
         name = job.plan["id"]
         notices.say(f"xspawn: job {name} goes on; `xspawn stop {name}` ends it.\n")
@@ -147,21 +215,27 @@ def attach(job: _core.JobFolder) -> list[Any]:
 
 def see_through(job: _core.JobFolder) -> list[Any]:
     """For a job that is not detached, and so is this call's alone."""
-    is_kept = False
+    is_kept = bool(job.plan["name"])
     try:
-        return _collect(job, follow(job))
+        outcome = follow(follower_of(job))
+        notices.say(unsaved_notice(job))
+        return hand_back(outcome, _world(job), _reader_for(job, outcome), Finder(job))
     except Exception as error:
-        if is_kept := results.NOT_LOADED in vars(error):
+        if results.NOT_LOADED in vars(error):
+            is_kept = True
             error.add_note(
-                f"The job is kept. Mend that, and call xspawn.attach({job.plan['id']!r})."
+                f"The job is kept, so a later kernel can call xspawn.attach({job.plan['id']!r})."
             )
         raise
     except KeyboardInterrupt:
         notices.say(local.grace_notice(job.plan["grace"]))
         stop(job)
-        notices.say(f"xspawn: {job.outcome()['report']}")
+        outcome = job.outcome()
+        notices.say(f"xspawn: {outcome['report']}")
+        notices.say(pointer(outcome, _world(job), _reader_for(job, outcome)))
         raise
     finally:
-        stop(job, 0)
-        if not (is_kept or job.plan["name"]):
-            job.remove()
+        if not _is_kernel_ending():  # Else the supervisor gives the grace, and clears up.
+            stop(job, 0)
+            if not is_kept:
+                held.unlist(job)

@@ -1,54 +1,94 @@
-"""xspawn.launch on this host: the ranks are workers, and start as warm as any."""
+"""The ranks of a launch on this host: they are workers, and start as warm as any."""
 
 import math
 import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from xspawn import _core
 from xspawn._base import notices, roles
-from xspawn._ranks import group, results
-from xspawn._ranks.call import Call, Limits
+from xspawn._ranks import group
+from xspawn._ranks.call import Limits
 from xspawn._ranks.inside import rank as inside
-from xspawn._workers import popen
+from xspawn._transfer.send.snapshot import Snapshot
+from xspawn._workers import interrupts, popen, probes
 
 if TYPE_CHECKING:
     from xspawn._core import Outcome
 
 
-class Run:
-    """Its ranks have started once it is made. `name` goes before their labels."""
+class HandedOver(BaseException):
+    """The kernel is ending, and a keeper sees the ranks through: see src/jobs/keeper.hpp."""
 
-    def __init__(self, call: Call, limits: Limits, name: str = "") -> None:
-        self._how = popen.StartOptions("rank", call.take_snapshot(), limits.variables)
-        self._uid, self._limits, self._name = call.uid, limits, name
+
+class Run:
+    """Its ranks have started once it is made. `uid` is that of the call in the snapshot."""
+
+    def __init__(
+        self, uid: str, taken: Snapshot, limits: Limits, job: _core.HostedJob | None
+    ) -> None:
+        self._job, folder = job, job.folder if job else None
+        self._how = popen.StartOptions("rank", taken, limits.variables)
+        self._limits, self._cell = limits, roles.current.cell
+        self._name = folder.label if folder else ""
+        self._id: str = folder.plan["id"] if folder else ""
+        self._arguments = uid, folder.path if folder else "", bool(self._name)
         self._deadline = _core.steady_time() + (limits.timeout or math.inf)
         self._restarts = 0
         self.was_interrupted = False
-        # Called between looks at the ranks. It gives a grace if they are to stop.
-        self.attend: Callable[[_core.Monitor], float | None] = lambda monitor: None
+        self.monitor: _core.Monitor | None = None
         if sys.stdout:
             sys.stdout.flush()  # What a script has printed comes before its ranks' output.
         self._start()
 
     def _start(self) -> None:
-        self.members, limits = group.Group(self._name), self._limits
+        limits = self._limits
+        self.members = group.Group(self._name, self._id, is_apart=bool(self._name or limits.grace))
+        self._kept: set[int] = set()  # The ranks whose results are in the job's folder.
         try:
             self.members.start(
                 limits.nprocs,
                 self._how,
                 inside.main,
-                (self._uid,),
+                self._arguments,
                 self._restarts,
                 limits.max_restarts,
             )
         except BaseException:
             self.members.close(patience=2)
             raise
+        if self._job:
+            self._job.begin_attempt([(rank.id, rank.socket.fd) for rank in self.members.ranks])
 
-    def _on_stop_button(self, attempt: _core.LocalAttempt) -> None:
+    def keep_results(self) -> None:
+        """Put the results that have come into the job's folder."""
+        for rank in self.members.ranks:
+            if self._job and rank.outcome is not None and rank.number not in self._kept:
+                with interrupts.postponed():
+                    self._job.keep_result(rank.number, rank.outcome)
+                    self._kept.add(rank.number)
+
+    def _is_handed_over(self) -> bool:
+        return self._job is not None and self._job.is_handed_over()
+
+    def _attend_to_job(self, attempt: _core.LocalAttempt, monitor: _core.Monitor) -> None:
+        if self._is_handed_over():
+            raise HandedOver
+        if self._job:
+            self.keep_results()
+            self._job.describe(monitor, False)
+            if (grace := self._job.folder.asked_grace()) is not None:
+                attempt.ask_to_stop(grace)
+
+    def _on_stop_button(self, attempt: _core.LocalAttempt, monitor: _core.Monitor) -> None:
         grace = 0 if self.was_interrupted else self._limits.grace
         self.was_interrupted = True
+        # The session has shown the places of ranks that the stop button reaches by itself.
+        is_spared = self._cell in getattr(roles.current, "origins", ())
+        busy = [rank.id for rank in self.members.ranks if rank.is_at_work]
+        if is_spared and busy and (not grace or monitor.has_still_rank()):
+            whose = f"job {self._name}" if self._name else "this launch"
+            places = probes.stacks(busy, brief=True)
+            notices.say(f"xspawn: interrupted. The ranks of {whose} were here:\n{places}\n")
         attempt.ask_to_stop(grace)
         notices.say(grace_notice(grace))
 
@@ -56,34 +96,42 @@ class Run:
         ranks, limits = self.members.ranks, self._limits
         self.monitor = monitor = group.monitor(ranks, name=self._name)
         attempt = _core.LocalAttempt(monitor, limits.timeout or 0, self._deadline, limits.grace)
+        is_pressed = False
         while True:
             try:
+                if is_pressed:
+                    is_pressed = False
+                    self._on_stop_button(attempt, monitor)
                 ended = self.members.hear(attempt.patience())
-                if (grace := self.attend(monitor)) is not None:
-                    attempt.ask_to_stop(grace)
+                self._attend_to_job(attempt, monitor)
                 news = [(rank.ending == "returned", ended[rank.number]) for rank in ranks]
                 if outcome := attempt.advance(news):
                     return outcome
                 if attempt.releases():
                     self.members.release()
             except KeyboardInterrupt:
+                if self._is_handed_over():
+                    raise
                 if attempt.is_stopping() and self.was_interrupted:
                     monitor.look([rank.ending or "stopped" for rank in ranks], True)
                     raise
-                self._on_stop_button(attempt)
+                is_pressed = True
 
     def see_through(self) -> "Outcome":
         while True:
             try:
                 outcome = self._follow()
             finally:
+                if self._is_handed_over():  # The relay's refusals then end the attempt too.
+                    raise HandedOver from None
                 self.members.close(patience=2)
                 roles.current.drain()
             most = self._limits.max_restarts
             if outcome["state"] != "failed" or outcome["was_asked"] or self._restarts == most:
                 return outcome
             self._restarts += 1
-            note = f"xspawn: restarting the ranks ({self._restarts} of {most}).\n"
+            whose = f" of job {self._name}" if self._name else ""
+            note = f"xspawn: restarting the ranks{whose} ({self._restarts} of {most}).\n"
             notices.say(outcome["report"] + note)
             self._start()
 
@@ -91,16 +139,3 @@ class Run:
 def grace_notice(grace: float) -> str:
     text = f"xspawn: the ranks have {grace:g} s to return. Stop again to end them at once.\n"
     return text if grace else ""
-
-
-def run(call: Call, limits: Limits) -> list[Any]:
-    # With a grace, the stop button must reach the ranks only by way of this call.
-    with roles.working_for(roles.current.branch() if limits.grace else None):
-        running = Run(call, limits)
-        outcome = running.see_through()
-    if running.was_interrupted:
-        notices.say(outcome["report"] if outcome["state"] == "failed" else "")
-        raise KeyboardInterrupt
-    ranks = running.members.ranks
-    pid = ranks[outcome["rank"]].process.pid
-    return results.collect(outcome, len(ranks), [r.outcome for r in ranks].__getitem__, pid)

@@ -10,7 +10,7 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._base import notices, options, roles
-from xspawn._ranks import background, jobs, local
+from xspawn._ranks import background, hosted, jobs, parameters
 from xspawn._ranks.call import Call, Limits
 from xspawn._transfer.model import origin
 
@@ -105,14 +105,12 @@ def launch(
     title = getattr(fn, "__qualname__", None) or type(fn).__name__
     plan = {**jobs.plan_for(title, limits), **placing, "name": name or ""}
     plan["in_background"] = not (wait or detach)
+    plan["params"] = parameters.of_call(fn, args, kwargs or {})
     is_local = placing == _ON_THIS_HOST and not detach
     with Call(fn, args, kwargs or {}) as call:
-        if is_local and not wait and roles.is_host():
-            return background.start(call, plan, limits)
-        if is_local and wait:
-            if name is None or not roles.is_host():
-                return local.run(call, limits)
-            return jobs.wait_for(background.start(call, plan, limits, reports_end=False))
+        if is_local and (wait or roles.is_host()):
+            run = hosted.HostedRun(call, plan, limits)
+            return run.wait() if wait else background.see_through(run)
         job = jobs.start(call, plan, detach)
     if detach:
         key = name or job.plan["id"]

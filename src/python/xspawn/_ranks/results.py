@@ -22,18 +22,37 @@ if TYPE_CHECKING:
     from xspawn._core import Outcome
 
 NOT_LOADED = "_xspawn_not_loaded"  # Set on the error for a result that is there, but will not load.
-_NOT_FAILED = {"timed out": TimeoutError, "stopped": WorkerLost, "lost": WorkerLost}
-# Gives the name under which a definition is stored, if it has one, and finds it by that name.
-Naming = Callable[[object], object]
-Finding = Callable[[Any], object]
+_NOT_FAILED = {
+    "timed out": TimeoutError,
+    "stopped": WorkerLost,
+    "lost": WorkerLost,
+    "removed": WorkerLost,
+}
+# Gives the key under which a definition is stored, if it has one, and finds it by that key.
+Naming = Callable[[object], tuple[str, ...] | None]
+Finding = Callable[[tuple[str, ...]], object]
+
+
+@_stored.stored
+def named_in_result(*key: str) -> object:
+    """Stands in a pickle for the `finding` of whoever loads it."""
+    raise LookupError(f"{key[1]} can be found only through its job")
+
+
+class _Pickler(call_pickles.ByValue):
+    naming: Naming
+
+    def reducer_override(self, obj: Any) -> Any:
+        key = self.naming(obj)
+        return (named_in_result, key) if key else super().reducer_override(obj)
 
 
 def _dump(tag: bytes, value: object, naming: Naming | None) -> bytes:
     stream = io.BytesIO()
     stream.write(tag)
-    pickler = call_pickles.ByValue(stream, 5)
+    pickler = (_Pickler if naming else call_pickles.ByValue)(stream, 5)
     if naming:
-        pickler.persistent_id = naming  # type: ignore[method-assign]
+        vars(pickler)["naming"] = naming
     pickler.dump(value)
     return stream.getvalue()
 
@@ -43,12 +62,15 @@ def _load(data: bytes, finding: Finding | None) -> Any:
     stream.seek(1)
 
     class Unpickler(_stored.Unpickler):
-        def persistent_load(self, name: Any) -> object:
-            return finding and finding(name)
+        def persistent_load(self, key: tuple[str, str]) -> object:
+            """The first releases stored their keys so."""
+            return finding and finding(key)
 
         def find_class(self, module: str, name: str) -> Any:
-            is_storage = (module, name) == ("torch.storage", "_load_from_bytes")
-            return tensors.load_old_result if is_storage else super().find_class(module, name)
+            if (module, name) == ("torch.storage", "_load_from_bytes"):
+                return tensors.load_old_result
+            found = super().find_class(module, name)
+            return (lambda *key: finding(key)) if finding and found is named_in_result else found
 
     return Unpickler(stream).load()
 
@@ -79,6 +101,19 @@ def dump_error(error: BaseException, naming: Naming | None = None) -> bytes:
 
 def is_value(data: bytes | None) -> bool:
     return data is not None and data.startswith(b"+")
+
+
+def is_none(data: bytes) -> bool:
+    return data == _dump(b"+", None, None)
+
+
+def load_error(data: bytes, finding: Finding | None) -> Exception:
+    """Return the exception, or a RuntimeError with its text if it cannot be loaded."""
+    failure, pickled = _load(data, None)
+    with contextlib.suppress(Exception):
+        if isinstance(error := _load(pickled, finding), Exception):
+            return error
+    return RuntimeError("{type}: {message}".format(**failure["error"]))
 
 
 def failure_of(data: bytes) -> dict[str, Any]:

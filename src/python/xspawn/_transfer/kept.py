@@ -35,7 +35,13 @@ __import__("importlib").import_module("xspawn._kept").run(__package__, name={nam
 '''
 
 
-def write(roots: Sequence[Record | Key], root: Path, entry: str = "", name: str = "") -> Path:
+def write(
+    roots: Sequence[Record | Key],
+    root: Path,
+    entry: str = "",
+    name: str = "",
+    with_settings: bool = True,
+) -> Path:
     """`entry` and `name` are the uid and the name of what the module is for, if it has them."""
     files: dict[str, bytes | _core.Mapping] = {}
 
@@ -45,11 +51,11 @@ def write(roots: Sequence[Record | Key], root: Path, entry: str = "", name: str 
 
     with registry.lock:
         buffers.mend()
-        found = capture(Sender(), roots)
+        found = capture(Sender(), roots, with_settings=with_settings)
         if not name:  # It is a job's.
             origin.current.review(found, is_kept=True)
         barrier.warn_of_losses(roles.current.cell)
-        if watch.current:
+        if with_settings and watch.current:
             watch.current.ledger.warn(found.uses())
         files["manifest.pickle"] = snapshot.describe(found, include, _core.SOURCE_FILE)
     if name:

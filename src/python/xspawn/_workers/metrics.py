@@ -1,6 +1,7 @@
 """xspawn.report and xspawn.stopping."""
 
 import math
+import os
 import time
 from typing import Any
 
@@ -37,12 +38,20 @@ def report(numbers: dict[str, Any]) -> None:
             value = _plain(name, value)
         values.append((name, value if math.isfinite(value) else repr(value)))
     if values and isinstance(worker := roles.current, roles.Worker):
-        worker.emit(_core.Event.metrics(time.time(), values))
+        # A rank's own workers inherit these variables.
+        run = os.environ.get("TORCHELASTIC_RUN_ID", "")
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+        number = int(attempt) if attempt.isdecimal() else 0
+        worker.emit(_core.Event.metrics(time.time(), values, run, number))
+    if isinstance(rank := roles.current, roles.Rank) and rank.on_step:
+        rank.on_step()
 
 
 def stopping() -> bool:
     if not isinstance(rank := roles.current, roles.Rank):
         return False
+    if rank.on_step:
+        rank.on_step()
     rank.status.count_question()
     while (answer := rank.status.is_stopping()) is None:  # While the ranks agree on a step.
         time.sleep(0.002)

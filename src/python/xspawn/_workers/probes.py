@@ -20,6 +20,7 @@ def probe(ids: list[int]) -> None:
         time.sleep(0.005)
 
 
-def stacks(ids: list[int]) -> str:
+def stacks(ids: list[int], brief: bool = False) -> str:
+    """If it is to be `brief`, a rank that is making progress is shown by one frame."""
     probe(ids)
-    return roles.current.relay.stacks(ids)
+    return roles.current.relay.stacks(ids, brief)

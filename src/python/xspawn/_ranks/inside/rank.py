@@ -1,11 +1,15 @@
 """What every rank does around the user's function, whoever started it."""
 
+import contextlib
+import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 from xspawn import _core
 from xspawn._base import roles
-from xspawn._ranks import call, results
+from xspawn._ranks import call, peeks, result_classes, results
+from xspawn._transfer import kept
 from xspawn._workers import displays, gpus, streams, traces
 from xspawn._workers.inside import lifecycle
 
@@ -62,13 +66,25 @@ def finish(rank: roles.Rank) -> None:
         mpi.Finalize()
 
 
-def main(uid: str) -> None:
-    """Of a rank that xspawn.launch has started on this host."""
+def main(uid: str, folder: str, is_listed: bool) -> None:
+    """Of a rank that xspawn.launch has started on this host. The run may have no `folder`."""
     rank = own_role()
+    namer = result_classes.Namer() if folder else None
+    if folder:
+        rank.on_step = peeks.Answerer(os.path.join(folder, peeks.FOLDER), result_classes.Namer())
 
     def work() -> object:
         function, args, kwargs = call.received(uid)
         return function(*args, **kwargs)
 
-    run(work, lambda data: _core.send(rank.socket, data, []))
+    def deliver(data: bytes) -> None:
+        # A later kernel needs the classes. On a full disk the result goes without them.
+        if is_listed and namer and namer.records:
+            with contextlib.suppress(Exception):
+                kept.write(
+                    namer.records, Path(folder, result_classes.DEFINITIONS), with_settings=False
+                )
+        _core.send(rank.socket, data, [])
+
+    run(work, deliver, namer)
     finish(rank)

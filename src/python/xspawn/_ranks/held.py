@@ -1,0 +1,62 @@
+"""What this process holds of its own runs, beside their folders: see xspawn.last()."""
+
+import os
+import shutil
+import weakref
+from collections.abc import Sequence
+
+from xspawn import _core
+from xspawn._base import roles
+from xspawn._os.this import system
+
+
+def _remove(path: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+class HeldRun:
+    """It lives while it is the latest run, has a Job, or has something left to save."""
+
+    def __init__(
+        self,
+        folder: _core.JobFolder,
+        hosted: _core.HostedJob | None = None,
+        classes: Sequence[type] = (),
+    ) -> None:
+        self.folder = folder
+        self.hosted = hosted  # It has what a full disk had no room for.
+        self._classes = classes  # Results stay their instances if a cell defines the names again.
+        _by_key[folder.path] = _by_key[folder.plan["id"]] = self
+        if os.path.dirname(folder.path) == unlisted_folder():
+            removal = weakref.finalize(self, _remove, folder.path, os.getpid())
+            removal.atexit = False  # type: ignore[misc]
+
+
+_by_key: weakref.WeakValueDictionary[str, HeldRun] = weakref.WeakValueDictionary()
+latest: list[HeldRun] = []
+system.after_fork(_by_key.clear)
+
+
+def unlisted_folder() -> str:
+    """Return the parent of the folders that last no longer than this process."""
+    return os.path.join(roles.current.workspace["folder"], "runs")
+
+
+def find(id_or_path: str) -> HeldRun | None:
+    return _by_key.get(id_or_path)
+
+
+def unlist(folder: _core.JobFolder) -> None:
+    """Take a job that has ended off the list, and keep it for as long as it is the latest run."""
+    path = os.path.join(unlisted_folder(), folder.plan["id"])
+    try:
+        os.makedirs(unlisted_folder(), exist_ok=True)
+        shutil.move(folder.path, path)
+    except OSError:
+        shutil.rmtree(path, ignore_errors=True)
+        folder.remove()
+        return
+    moved = HeldRun(_core.JobFolder(path))
+    if latest and latest[0].folder.path == folder.path:
+        latest[:] = [moved]

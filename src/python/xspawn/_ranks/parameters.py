@@ -1,0 +1,230 @@
+"""A run's parameters: its arguments, and the small plain globals that its function reaches.
+
+They are stored in the job's manifest as pairs of a name and a JSON value. Containers of settings
+are flattened, so an object in that JSON is always a tag: {"tuple": [...]} or {"float": "nan"}.
+"""
+
+import argparse
+import contextlib
+import enum
+import functools
+import inspect
+import math
+import pathlib
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from xspawn import _core
+from xspawn._base import imports, secrets
+from xspawn._transfer.model.classes import own_attributes
+from xspawn._workers import local_variables
+
+_MOST_PARAMETERS, _MOST_FIELDS, _MOST_ITEMS, _LONGEST_TEXT, _DEEPEST = 500, 200, 16, 200, 5
+Stored = list[tuple[str, Any]]
+
+
+class _NotPlain(Exception):
+    """The value is data or an object, and no setting."""
+
+
+def _package_of(value: object) -> str:
+    return str(type(value).__module__).partition(".")[0]
+
+
+def _is_users_class(cls: type) -> bool:
+    return imports.is_users_module(str(cls.__module__))
+
+
+def _encode(value: Any, depth: int = 0) -> object:
+    cls = type(value)
+    if issubclass(cls, enum.Enum):
+        return f"{cls.__name__}.{value._name_}"
+    if _package_of(value) == "numpy" and cls.__name__ != "ndarray" and hasattr(cls, "item"):
+        value = value.item()
+        cls = type(value)
+    if value is None or cls is bool or (cls is int and abs(value) < 2**63):
+        return value
+    if cls is float:
+        return value if math.isfinite(value) else {"float": repr(value)}
+    is_torchs = _package_of(value) == "torch" and cls.__name__ in ("dtype", "device")
+    if (cls is str or is_torchs or issubclass(cls, pathlib.PurePath)) and (
+        len(text := str(value)) <= _LONGEST_TEXT
+    ):
+        return text.encode(errors="replace").decode()
+    if cls in (list, tuple) and len(value) <= _MOST_ITEMS and depth < 2:
+        items = [_encode(item, depth + 1) for item in value]
+        return items if cls is list else {"tuple": items}
+    raise _NotPlain
+
+
+def _decode(value: Any) -> object:
+    if type(value) is list:
+        return [_decode(item) for item in value]
+    if type(value) is dict:
+        return tuple(map(_decode, value["tuple"])) if "tuple" in value else float(value["float"])
+    return value
+
+
+def _class_settings(cls: type) -> dict[str, object]:
+    """Return the attributes of a class such as `class CFG: lr = 0.1`, without its methods."""
+    found = {name: value for base in cls.__mro__[-2::-1] for name, value in vars(base).items()}
+    return {name: value for name, value in found.items() if not hasattr(type(value), "__get__")}
+
+
+def _fields_of(value: Any) -> Mapping[Any, object] | None:
+    """Return the entries of a container of settings, or None if the value is something else."""
+    cls = type(value)
+    if issubclass(cls, dict):
+        return dict(dict.items(value)) if dict.__len__(value) <= _MOST_FIELDS else None
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        return dict(zip(cls._fields, value, strict=False))
+    if hasattr(cls, "__dataclass_fields__"):
+        return {name: getattr(value, name, None) for name in cls.__dataclass_fields__}
+    if hasattr(cls, "__pydantic_fields__") or cls in (types.SimpleNamespace, argparse.Namespace):
+        return own_attributes(value)
+    if cls is type and _is_users_class(value) and value.__init__ is object.__init__:
+        return None if issubclass(value, tuple) else _class_settings(value)
+    if all(map(_is_users_class, cls.__mro__[:-1])) and cls is not object and not callable(value):
+        return {**_class_settings(cls), **own_attributes(value)}
+    return None
+
+
+def _summary(value: Any) -> str:
+    if type(value) is types.FunctionType or issubclass(type(value), type):
+        return str(value.__qualname__)
+    if hasattr(type(value), "shape"):
+        return local_variables.describe(value)
+    size = f" of {len(value)}" if type(value) in (str, bytes, list, tuple, dict, set) else ""
+    return f"<{type(value).__name__}{size}>"
+
+
+def _flatten(name: str, value: object, is_argument: bool, depth: int = 0) -> Stored:
+    """What is not plain is summarised in an argument, and left out of a global."""
+    with contextlib.suppress(_NotPlain):
+        return [(name, _encode(value))]
+    if depth < _DEEPEST and (fields := _fields_of(value)):
+        found: Stored = []
+        for key, item in list(fields.items()):
+            if type(key) in (str, int) and not str(key).startswith("_"):
+                found += _flatten(f"{name}.{key}", item, is_argument, depth + 1)
+            if len(found) > _MOST_FIELDS:
+                break
+        else:
+            if found:
+                return found
+    return [(name, _summary(value))] if is_argument else []
+
+
+def _arguments(
+    function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+) -> dict[str, object]:
+    while type(function) is functools.partial:
+        args, kwargs = (*function.args, *args), {**function.keywords, **kwargs}
+        function = function.func
+    try:
+        bound = inspect.signature(function).bind(*args, **kwargs)
+    except (TypeError, ValueError):  # It has no signature, or the ranks are about to say why not.
+        return {**{f"args.{at}": value for at, value in enumerate(args)}, **kwargs}
+    bound.apply_defaults()
+    found: dict[str, object] = {}
+    for name, value in bound.arguments.items():
+        kind = bound.signature.parameters[name].kind
+        if kind is inspect.Parameter.VAR_POSITIONAL:
+            found.update((f"{name}.{at}", item) for at, item in enumerate(value))
+        else:
+            found.update(value if kind is inspect.Parameter.VAR_KEYWORD else {name: value})
+    return found
+
+
+def _read_by(function: types.FunctionType) -> Iterator[tuple[str, object]]:
+    """Yield the free variables and globals that its code names, and those of local modules."""
+    code, scope = function.__code__, function.__globals__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable is not bound.
+            yield name, cell.cell_contents
+    if not imports.is_users(scope):
+        return
+    mentions, home = _core.Mentions(code), scope.get("__name__")
+    for name in sorted(mentions.globals & scope.keys()):
+        if imports.is_local(value := scope[name]) and type(value) is types.ModuleType:
+            for attribute in sorted(mentions.attributes & vars(value).keys()):
+                yield f"{value.__name__}.{attribute}", vars(value)[attribute]
+        else:
+            yield name if home == "__main__" else f"{home}.{name}", value
+
+
+def _code_in(value: Any) -> list[object]:
+    """Return what may lead from this value to more of the user's functions."""
+    cls = type(value)
+    if cls in (types.MethodType, classmethod, staticmethod):
+        return [value.__func__, getattr(value, "__self__", None)]
+    if cls is property:
+        return [value.fget]
+    if cls is functools.partial:
+        return [value.func]
+    if cls in (list, tuple, dict):
+        return [] if len(value) > _MOST_FIELDS else list(value.values() if cls is dict else value)
+    if issubclass(cls, type):
+        return [*vars(value).values(), *value.__bases__] if _is_users_class(value) else []
+    return [cls, own_attributes(value).get("__wrapped__")]
+
+
+def _reached(roots: list[object]) -> Iterator[tuple[str, object]]:
+    seen = {id(root) for root in roots}
+    for value in roots:
+        further: list[object]
+        if type(value) is types.FunctionType:
+            read = list(_read_by(value))
+            if imports.is_users(value.__globals__) and value.__code__.co_filename != "<string>":
+                yield from (
+                    each for each in read if not each[0].rpartition(".")[2].startswith("__")
+                )
+            further = [item for _, item in read]
+        else:
+            further = _code_in(value)
+        for item in further:
+            if id(item) not in seen:
+                seen.add(id(item))
+                roots.append(item)
+
+
+def _masked(name: str, value: Any, known: Callable[[], Mapping[str, str]]) -> object:
+    if type(value) is str:
+        is_secret = secrets.is_secret(name.rpartition(".")[2], value)
+        return secrets.MASK if is_secret else secrets.mask(value, known())
+    if type(value) is list:
+        return [_masked(name, item, known) for item in value]
+    if type(value) is dict and "tuple" in value:
+        return {"tuple": _masked(name, value["tuple"], known)}
+    return value
+
+
+def of_call(
+    function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+) -> Stored:
+    """Return the parameters as they are now, with secrets masked."""
+    found: dict[str, object] = {}
+    arguments: dict[str, object] = {}
+    # No launch fails for the sake of its description.
+    with contextlib.suppress(Exception):
+        arguments = _arguments(function, args, kwargs)
+    for name, value in arguments.items():
+        with contextlib.suppress(Exception):
+            found.update(_flatten(name, value, is_argument=True))
+    with contextlib.suppress(Exception):
+        for name, value in _reached([function, *arguments.values()]):
+            if len(found) >= _MOST_PARAMETERS:
+                break
+            if name not in arguments or arguments[name] is not value:
+                title = f"{name} (global)" if name in arguments else name
+                found.update(_flatten(title, value, is_argument=False))
+    known = functools.cache(secrets.of_environment)
+    return [
+        (name.encode(errors="replace").decode(), _masked(name.removesuffix(" (global)"), v, known))
+        for name, v in found.items()
+    ]
+
+
+def decode(stored: Stored) -> dict[str, Any]:
+    return {name: _decode(value) for name, value in stored}

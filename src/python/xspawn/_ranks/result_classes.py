@@ -1,0 +1,152 @@
+"""The classes in a stored result, which may have been defined again by the time that it is loaded.
+
+A result names each of the user's classes with its shape: all that decides how a pickled instance
+is read. The class that now has that name is used only if it has that shape.
+"""
+
+import dis
+import enum
+import functools
+import glob
+import importlib
+import os
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from xspawn import _core
+from xspawn._base import imports
+from xspawn._transfer import kept
+from xspawn._transfer.model import registry
+from xspawn._transfer.receive.restore import Restoration
+
+DEFINITIONS = "definitions"  # In a job's folder: modules with the classes of its results.
+_PICKLING = (
+    *("__new__", "__getnewargs__", "__getnewargs_ex__", "__reduce__", "__reduce_ex__"),
+    *("__getstate__", "__setstate__"),
+)
+
+
+def _code_of(cls: type) -> Iterator[tuple[str, types.CodeType]]:
+    """Yield the methods and properties that the user has written in this class itself."""
+    for name, value in vars(cls).items():
+        if type(value) in (property, staticmethod, classmethod):
+            value = value.fget if type(value) is property else value.__func__
+        if type(value) is types.FunctionType and imports.is_users(value.__globals__):
+            yield name, value.__code__
+
+
+def _behaviour(code: types.CodeType) -> object:
+    atoms = [each for each in code.co_consts if type(each) in (str, int, float, tuple)]
+    return code.co_code, code.co_names, code.co_varnames, atoms
+
+
+def _own_shape(cls: type) -> Iterator[object]:
+    own, code = vars(cls), dict(_code_of(cls))
+    yield [
+        list(own.get(name, ())) if type(own.get(name)) in (tuple, dict) else []
+        for name in ("_fields", "__dataclass_fields__", "__pydantic_fields__")
+    ]
+    yield [field.name for field in own.get("__attrs_attrs__", ())]
+    yield [field[0] for field in own.get("_fields_", ())]
+    yield sorted(name for name in own if type(own[name]) is types.MemberDescriptorType)
+    if issubclass(cls, enum.Enum):
+        yield [(name, repr(member._value_)) for name, member in own["_member_map_"].items()]
+    if "__init__" in code and "__dataclass_fields__" not in own:
+        instructions = dis.get_instructions(code["__init__"])
+        yield sorted({each.argval for each in instructions if each.opname == "STORE_ATTR"})
+    # These rebuild an instance from values in some order, or give a position its meaning.
+    decisive = [name for name in _PICKLING if name in code]
+    decisive += ["__init__"] if decisive and "__init__" in code else []
+    if issubclass(cls, tuple | list | BaseException):
+        decisive += sorted(name for name in code if type(own[name]) is property)
+    yield [(name, _behaviour(code[name])) for name in decisive]
+
+
+def shape_of(cls: type) -> str:
+    parts: list[object] = []
+    for base in cls.__mro__:
+        parts.append(base.__qualname__)
+        # A copy of a job's own module is in no process's sys.modules.
+        if not imports.is_installed(base.__module__) or "_fields" in vars(base):
+            parts += _own_shape(base)
+    return _core.digest(repr(parts).encode())
+
+
+def _in(scope: object, module: str, name: str) -> Any:
+    for part in name.split("."):
+        scope = getattr(scope, "__dict__", {}).get(part)
+    is_own = getattr(scope, "__qualname__", None) == name
+    return scope if is_own and getattr(scope, "__module__", None) == module else None
+
+
+class Namer:
+    """In a rank: gives the keys under which a result holds definitions. See results.Naming."""
+
+    def __init__(self, sent: dict[int, tuple[str, str]] | None = None) -> None:
+        """`sent` has a job's definitions by address. A local launch names only classes."""
+        self._sent = sent
+        self.records: list[registry.Record] = []  # Of the notebook's classes that it has named.
+
+    def __call__(self, obj: Any) -> tuple[str, ...] | None:
+        known = self._sent.get(id(obj)) if self._sent else None
+        if not issubclass(type(obj), type):
+            return known
+        if self._sent is None and (record := registry.find(obj)) and record.rooted:
+            self.records.append(record)
+            known = record.uid, record.name
+        if known:
+            return *known, shape_of(obj)
+        home = sys.modules.get(module := str(obj.__module__))
+        is_local = imports.is_local(home) and module.partition(".")[0] not in ("xspawn", "__main__")
+        if is_local and _in(home, module, obj.__qualname__) is obj:
+            return "", obj.__qualname__, shape_of(obj), module
+        return None
+
+
+class Finder:
+    """Finds what a key stands for: the very definition that was sent, else the notebook's of that
+    name and shape, else a copy from the job's folder. See results.Finding."""
+
+    def __init__(self, folder: _core.JobFolder) -> None:
+        self._folder = folder
+
+    @functools.cached_property
+    def _modules(self) -> list[Restoration]:
+        folders = glob.glob(os.path.join(glob.escape(self._folder.path), DEFINITIONS, "xspawn_*"))
+        folders += [
+            os.path.join(self._folder.path, each) for each in self._folder.plan["command"][:1]
+        ]
+        return [kept.restore_copies(folder) for folder in folders]
+
+    def _copy(self, uid: str, name: str) -> Any:
+        for module in self._modules:
+            if uid in module.manifest.definitions:
+                return module.make(uid)
+        raise LookupError(f"the notebook no longer has the {name} that this run had")
+
+    def _stored_shape(self, uid: str, name: str) -> str:
+        """Older results have no shapes. It is empty if the job's own class cannot be made."""
+        try:
+            return shape_of(self._copy(uid, name))
+        except (ImportError, LookupError):
+            return ""
+
+    def _in_module(self, module: str, name: str, shape: str) -> object:
+        found = _in(importlib.import_module(module), module, name)
+        if isinstance(found, type) and shape_of(found) == shape:
+            return found
+        raise LookupError(f"{module}.{name} has other fields than it had in this run")
+
+    def __call__(self, key: tuple[str, ...]) -> object:
+        uid, name, shape, module = (*key, "", "")[:4]
+        if module:
+            return self._in_module(module, name, shape)
+        if (record := registry.by_uid.get(uid)) and record.target() is not None:
+            return record.target()
+        found = _in(sys.modules["__main__"], "__main__", name)
+        if isinstance(found, type):
+            shape = shape or self._stored_shape(uid, name)
+            found = found if shape in ("", shape_of(found)) else None
+        return self._copy(uid, name) if found is None else found
