@@ -125,7 +125,8 @@ def runs():
 
 
 @pytest.mark.parametrize(("path", "start"), list(runs()))
-def test_case(start_kernel, path, start):
+def test_case(start_kernel, tmp_path, monkeypatch, path, start):
+    monkeypatch.setenv("XSPAWN_STATE_DIR", str(tmp_path / "state"))  # A case may list its jobs.
     if start.endswith("extension"):
         kernel = start_kernel(f"%load_ext xspawn{NOTE_STARTS}", name="python3")
     else:

@@ -4,6 +4,7 @@
 #include "cli/notebook_file.hpp"
 #include "jobs/engine.hpp"
 #include "os/files.hpp"
+#include "os/program.hpp"
 #include "ranks/placement.hpp"
 
 #include <fmt/format.h>
@@ -67,6 +68,17 @@ void check_script(const std::string& file) {
     }
 }
 
+// A queued or restarted job is to run the script and its local modules as they are now.
+void keep_code(const installation& own, const jobs::manifest& plan, const fs::path& folder) {
+    const auto [code, text] = os::run_briefly(
+        {own.python, "-P", "-c", "from xspawn._programs import fix_script; fix_script.main()",
+         folder.string(), plan.kind, plan.command.front()},
+        std::chrono::minutes(5), plan.variables);
+    if (code != 0) {
+        throw std::runtime_error(text.substr(0, text.find_last_not_of('\n') + 1));
+    }
+}
+
 } // namespace
 
 int run(const installation& own, run_request request) {
@@ -93,7 +105,11 @@ int run(const installation& own, run_request request) {
         check_script(plan.command.front());
     }
     plan.has_ranks = plan.kind != "command" || !request.nprocs.empty() || plan.nnodes > 1;
-    const auto work = jobs::draft().start(plan, own.job_program, request.detach);
+    jobs::draft folder;
+    if (plan.kind != "command") {
+        keep_code(own, plan, folder.folder());
+    }
+    const auto work = folder.start(plan, own.job_program, request.detach);
     if (!request.detach) {
         return see_through(own, work);
     }

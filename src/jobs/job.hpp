@@ -3,6 +3,7 @@
 //   manifest.json   what to run; see `manifest`. Its "version" is that of the whole folder.
 //   xspawn_*/       for a function: the extracted module, with its values
 //   source.py       the code of the function or script, for reading
+//   modules/, surroundings.json   its local modules and packages; see xspawn/_ranks/fixed.py
 //   definitions/    for a run without such a module: the classes in its results
 //   journal         see journal.hpp
 //   results/N       what rank N returned or raised; see xspawn/_ranks/results.py

@@ -5,8 +5,8 @@
 namespace xspawn::python {
 namespace {
 
-// Calls `before(spec)`, the function, and `after(spec)`. In C++ it adds no frame, which
-// tracebacks would show and a warning's stacklevel would count.
+// Calls `before(spec)`, the function, and `after(spec, has_succeeded)`. In C++ it adds no frame,
+// which tracebacks would show and a warning's stacklevel would count.
 py::object around(const py::object& function, const py::object& before, const py::object& after) {
     return py::cpp_function([=](const py::args& args) {
         before(args[0]);
@@ -14,10 +14,10 @@ py::object around(const py::object& function, const py::object& before, const py
             py::reinterpret_steal<py::object>(PyObject_Call(function.ptr(), args.ptr(), nullptr));
         if (!result) {
             py::error_already_set failure;
-            after(args[0]);
+            after(args[0], false);
             throw std::move(failure);
         }
-        after(args[0]);
+        after(args[0], true);
         return result;
     });
 }

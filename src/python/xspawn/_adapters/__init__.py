@@ -20,6 +20,7 @@ STARTING: Table = [
     ("random", "random.adapt"),
     ("multiprocessing", "multiprocessing.adapt"),
     ("multiprocessing.queues", "multiprocessing.adapt_queues"),
+    ("multiprocessing.managers", "managers.adapt"),
     ("multiprocessing.pool", "pool.adapt"),
     ("multiprocessing.pool", "pool_subclass.adapt"),
     ("multiprocessing.pool", "multiprocessing.adapt_pool_size"),
@@ -70,7 +71,10 @@ IN_RANKS: Table = [
     ("torch.distributed", "inside.distributed.adapt_for_rank"),
     ("mpi4py.MPI", "inside.mpi4py.check_world"),
 ]
-IN_NOTEBOOKS: Table = [("ipykernel.kernelbase", "ipykernel.adapt_replies")]
+IN_NOTEBOOKS: Table = [
+    ("ipykernel.kernelbase", "ipykernel.adapt_replies"),
+    ("IPython.extensions.deduperreload.deduperreload", "autoreload.adapt"),
+]
 if sys.platform == "win32":
     EVERYWHERE += [
         ("multiprocessing.synchronize", "windows.adapt_locks"),

@@ -103,6 +103,19 @@ class _Loader:
             hook(module)
 
 
+def loader_of(spec: ModuleSpec) -> object:
+    loader: object = spec.loader
+    return loader._loader if type(loader) is _Loader else loader
+
+
+def replace_loader(spec: ModuleSpec, loader: Any) -> None:
+    present: object = spec.loader
+    if type(present) is _Loader:
+        present._loader = loader
+    else:
+        spec.loader = loader
+
+
 class _Finder:
     @classmethod
     def find_spec(

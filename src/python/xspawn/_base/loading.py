@@ -9,7 +9,7 @@ from time import time_ns
 from typing import NamedTuple
 
 from xspawn import _core
-from xspawn._base import barrier, imports, patching
+from xspawn._base import barrier, imports, patching, sources
 
 
 class Import(NamedTuple):
@@ -55,18 +55,26 @@ def _describe(spec: ModuleSpec) -> Import:
     return Import(name, name.partition(".")[0], is_local, _core.steady_time())
 
 
+_SOURCES = "the version of a local module that the notebook has imported"
+_before_local = barrier.guarded(_SOURCES)(sources.before_import)
+_after_local = barrier.guarded(_SOURCES)(sources.after_import)
+
+
 def _before(spec: ModuleSpec) -> None:
     which = _describe(spec)
     _tell(on_begin, which)
     under_way().append(which)
+    if which.is_local:
+        _before_local(spec)
 
 
-def _after(spec: ModuleSpec) -> None:
+def _after(spec: ModuleSpec, has_succeeded: bool) -> None:
     which = under_way().pop()
     if not (stack := under_way()) or stack[-1].package != which.package:
         seconds[which.package] = seconds.get(which.package, 0) + _core.steady_time() - which.began
     if which.is_local:
         loaded_at[which.name] = time_ns()
+        _after_local(spec, has_succeeded)
     _tell(on_end, which)
 
 

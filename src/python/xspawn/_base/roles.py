@@ -13,6 +13,9 @@ from xspawn._os.this import system
 if TYPE_CHECKING:
     from xspawn._core import Workspace
 
+# As they were when xspawn was loaded, which in the kernel is before any cell.
+VARIABLES_AT_START = dict(os.environ)
+
 
 class Role:
     """That of a process with no relay, such as one that only imports a kept module."""

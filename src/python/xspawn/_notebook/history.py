@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from xspawn import _core
-from xspawn._base import loading, roles
+from xspawn._base import roles
 from xspawn._notebook.breakpoints import Breakpoints
 from xspawn._notebook.hints import Hints
 from xspawn._notebook.rebinding import Rebindings
@@ -94,7 +94,6 @@ class History(origin.Origin):
         self._hints = Hints(shell.user_ns)
         self.rebindings = Rebindings(self.namespace)
         self.watch = watch.start(in_notebook=True)
-        self._reload_times: dict[str, float] = {}
         self._untold: dict[str, tuple[str, str]] = {}
         self._bound: dict[str, tuple[int, str]] = {}
         self._classes = ClassPlaces()
@@ -187,21 +186,10 @@ class History(origin.Origin):
             [ast.copy_location(ast.Expr(tree.body), tree.body)] if is_expression else tree.body
         )
         self._note_statement(statements, code)
-        self._note_reloads()
         self.rebindings.begin_statement(code)
         self._code, file = code, code.co_filename
         line = _first_line(statements[0]) if statements else 1
         self.watch.begin_statement(line + self.lines_above.get(file, 0), file, line)
-
-    def _note_reloads(self) -> None:
-        """%autoreload can patch a module without importing it again."""
-        magics = self._shell.magics_manager.registry.get("AutoreloadMagics")
-        times = getattr(getattr(magics, "_reloader", None), "modules_mtimes", {})
-        for name in loading.loaded_at.keys() & times.keys() if times else ():
-            if self._reload_times.setdefault(name, times[name]) != times[name]:
-                self._reload_times[name] = times[name]
-                self.watch.tracking.note_reload(name)
-                self.watch.tracking.absorb()
 
     def _note_statement(self, statements: list[ast.stmt], code: types.CodeType) -> None:
         self.end_statement()

@@ -11,7 +11,7 @@ import types
 from typing import Any
 
 from xspawn import _adapters, _core
-from xspawn._base import barrier, imports, notices, patching, roles
+from xspawn._base import barrier, imports, notices, patching, roles, sources
 from xspawn._notebook import completion, magics, post_mortem, tracebacks
 from xspawn._notebook.history import History
 from xspawn._notebook.warming import Warming
@@ -62,6 +62,7 @@ class Session:
         completion.install(shell)
         imports.when_imported("xspawn._workers.popen", _watch_for_deadlocks)
         _adapters.install(_adapters.EVERYWHERE, _adapters.STARTING, _adapters.IN_NOTEBOOKS)
+        sources.catch_up()  # The extension may be loaded after local modules have been.
         native.record_registrations()
         self._notebook.watch.tracking.absorb()  # Each process has its own adapters.
         prompts.attend(role.relay, self._can_ask)

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from xspawn import _adapters, _core
-from xspawn._base import roles
+from xspawn._base import roles, sources
 from xspawn._os.this import system
-from xspawn._ranks import call, peeks, result_classes
+from xspawn._ranks import call, fixed, peeks, result_classes
 from xspawn._ranks.inside import rank
 from xspawn._transfer import kept
 from xspawn._transfer.modules import initializers, watch
@@ -61,6 +61,7 @@ def _run_function(order: dict[str, Any]) -> None:
     rank.own_role().on_step = peeks.Answerer(order["peeks"], namer)
 
     def work() -> object:
+        fixed.enter(order["folder"])
         main = vars(sys.modules["__main__"])
         restoration = kept.restore_into(main, os.path.join(order["folder"], module))
         held.append(restoration)
@@ -78,16 +79,19 @@ def _run_function(order: dict[str, Any]) -> None:
     rank.run(work, deliver, namer)
 
 
-def _run_script(plan: dict[str, Any]) -> None:
+def _run_script(plan: dict[str, Any], folder: str) -> None:
+    fixed.enter(folder)
     target, sys.argv = plan["command"][0], list(plan["command"])
     if plan["kind"] == "module":
         sys.path.insert(0, os.getcwd())
+        sys.meta_path.insert(0, sources.Finder)  # runpy takes the code from the first finder.
         runpy._run_module_as_main(target)  # type: ignore[attr-defined]
         return
     path, main = os.path.abspath(target), vars(sys.modules["__main__"])
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
     main.update(__file__=path, __cached__=None)
-    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), main)
+    source = Path(folder, _core.SOURCE_FILE).read_bytes()
+    exec(sources.code_of_script(path, source), main)
 
 
 def _work(order: dict[str, Any]) -> None:
@@ -111,7 +115,7 @@ def _work(order: dict[str, Any]) -> None:
     else:
         rank.own_role().on_step = peeks.Answerer(order["peeks"], None)
         try:
-            _tell_mindspore(functools.partial(_run_script, plan))
+            _tell_mindspore(functools.partial(_run_script, plan, order["folder"]))
         except SystemExit as leaving:
             if leaving.code not in (None, 0):
                 raise

@@ -1,7 +1,7 @@
 """Giving a process a relay, when it first launches ranks or attaches a job."""
 
 from xspawn import _adapters, _core
-from xspawn._base import roles
+from xspawn._base import loading, roles
 from xspawn._workers import prompts
 
 
@@ -13,5 +13,6 @@ def ensure_relay() -> None:
         _core.remove_abandoned()
         roles.current = script = roles.Script(_core.Relay())
         script.loop.begin_cell()
+        loading.install()  # It notes the versions of local modules.
         _adapters.install(_adapters.EVERYWHERE)
         prompts.attend(script.relay, lambda cell: True)

@@ -68,7 +68,7 @@ class Group:
     ) -> None:
         own, folder = spawner.current(), roles.current.workspace["folder"]
         prefix = self._job and f"{self._job}/"
-        inherited = own.conditions(how.variables)["variables"]
+        inherited = own.conditions(how.variables, how.surroundings.variables)["variables"]
         with contextlib.ExitStack() as stack:
             listener, port = _core.listen_on_loopback()
             for_first, served = {"listener": listener}, {}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
 from xspawn._base import notices, roles
-from xspawn._ranks import held, jobs, local, result_classes, results
+from xspawn._ranks import fixed, held, jobs, local, result_classes, results
 from xspawn._ranks.call import Call, Limits
 from xspawn._transfer.model import registry
 from xspawn._transfer.model.classes import CLASS
@@ -72,6 +72,8 @@ class HostedRun:
             self.held = held.HeldRun(hosted.folder, hosted, _classes_in(taken))
             if plan["grace"]:
                 hosted.name_keeper(roles.program("xspawn-job"))
+            if is_listed or plan["max_restarts"]:
+                fixed.write(Path(hosted.folder.path), taken.possible_imports)
             cells = restore.load(taken.path).manifest.source
             jobs.keep_source(Path(hosted.folder.path), call.function, cells)
 

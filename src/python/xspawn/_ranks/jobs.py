@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
 from xspawn._base import imports, notices, options, roles
-from xspawn._ranks import held, local, results
+from xspawn._ranks import fixed, held, local, results
 from xspawn._ranks.call import Call, Limits
 from xspawn._ranks.result_classes import Finder
 from xspawn._transfer import kept
@@ -67,9 +67,16 @@ def start(call: Call, plan: dict[str, Any], detach: bool) -> _core.JobFolder:
     _core.require_jobs()
     draft = _core.JobDraft()
     try:
-        module = kept.write(call.roots, Path(draft.path))
-        keep_source(Path(draft.path), call.function, str(module / _core.SOURCE_FILE))
+        folder = Path(draft.path)
+        module = kept.write(
+            call.roots,
+            folder,
+            on_capture=lambda found: fixed.write(folder, found.possible_imports()),
+        )
+        keep_source(folder, call.function, str(module / _core.SOURCE_FILE))
         plan = {**plan, "command": [module.name, call.uid]}
+        if plan["nnodes"] > 1:  # A host that joins has an environment of its own.
+            plan["variables"] = {**fixed.variables_set_here(), **plan["variables"]}
         job = draft.start(plan, roles.program("xspawn-job"), detach)
     finally:
         del draft  # Now: a traceback would keep its folder.

@@ -21,6 +21,7 @@ from xspawn._ranks.inside import persistent as inside
 from xspawn._ranks.inside.persistent import ByRank
 from xspawn._transfer.model import origin
 from xspawn._workers import outcomes, popen, probes, tasks
+from xspawn._workers.followed import Followed
 
 _RESTART = "`%ranks restart` starts them afresh, which loses their variables."
 # Seconds: for an interrupt to take, and in a collective that a failed peer will never join.
@@ -36,7 +37,9 @@ def _names(ranks: list[Member]) -> str:
 class PersistentRanks:
     def __init__(self, count: int) -> None:
         self.group = Group()
-        self._pool_state = popen.PoolState("persistent rank")
+        self._pool_state = popen.PoolState(
+            "persistent rank", followed=Followed(checks_contents=True)
+        )
         # Cells that have defined functions, whose globals go on following the notebook.
         self._definers: list[types.FunctionType] = []
         self._handover: tasks.Handover | None = None

@@ -17,6 +17,7 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._base import imports
+from xspawn._ranks import fixed
 from xspawn._transfer import kept
 from xspawn._transfer.model import registry
 from xspawn._transfer.receive.restore import Restoration
@@ -111,6 +112,7 @@ class Finder:
 
     def __init__(self, folder: _core.JobFolder) -> None:
         self._folder = folder
+        self._private_modules: dict[str, types.ModuleType] = {}
 
     @functools.cached_property
     def _modules(self) -> list[Restoration]:
@@ -134,10 +136,19 @@ class Finder:
             return ""
 
     def _in_module(self, module: str, name: str, shape: str) -> object:
-        found = _in(importlib.import_module(module), module, name)
+        try:
+            found = _in(importlib.import_module(module), module, name)
+        except ImportError:
+            if not fixed.has_module(self._folder.path, module):
+                raise
+            found = None
         if isinstance(found, type) and shape_of(found) == shape:
             return found
-        raise LookupError(f"{module}.{name} has other fields than it had in this run")
+        if not fixed.has_module(self._folder.path, module):
+            raise LookupError(f"{module}.{name} has other fields than it had in this run")
+        if module not in self._private_modules:
+            self._private_modules[module] = fixed.private_copy(self._folder.path, module)
+        return _in(self._private_modules[module], module, name)
 
     def __call__(self, key: tuple[str, ...]) -> object:
         uid, name, shape, module = (*key, "", "")[:4]

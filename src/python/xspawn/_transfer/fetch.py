@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from xspawn import _core
-from xspawn._base import roles
+from xspawn._base import roles, sources
 from xspawn._os.this import system
 from xspawn._stored import stored
 from xspawn._transfer.definitions import inherited, kinds
@@ -98,14 +98,18 @@ class State:
     def apply(self, path: str, cell: int) -> None:
         if path != self.path:
             self.path, self.fetched = "", []
-            self.restoration = restore.load(path).run(cell)
+            restoration = restore.load(path)
+            sources.receive(restoration.manifest.sources, replaces=True)
+            self.restoration = restoration.run(cell)
             self.path = path
 
     def fetch(
         self, roots: list[Key], cell: int, spare: Callable[[Record, str], bool] | None
     ) -> None:
         with _request(_ForSnapshot(roots, self._baseline)) as (path, _):
-            self.fetched = [*self.fetched[-16:], restore.load(path).run(cell, spare)]
+            restoration = restore.load(path)
+            sources.receive(restoration.manifest.sources, replaces=False)
+            self.fetched = [*self.fetched[-16:], restoration.run(cell, spare)]
         self.path = "" if spare is not is_applied else self.path
 
     def is_current(self, record: Record, name: str) -> bool:

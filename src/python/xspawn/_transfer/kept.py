@@ -3,7 +3,7 @@
 import ast
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from xspawn._transfer.model.registry import Record
 from xspawn._transfer.modules import settings, watch
 from xspawn._transfer.receive import restore
 from xspawn._transfer.send import snapshot
-from xspawn._transfer.send.capture import capture
+from xspawn._transfer.send.capture import Capture, capture
 from xspawn._transfer.send.sender import Sender
 from xspawn._transfer.values import buffers
 
@@ -41,6 +41,7 @@ def write(
     entry: str = "",
     name: str = "",
     with_settings: bool = True,
+    on_capture: Callable[[Capture], None] = lambda found: None,
 ) -> Path:
     """`entry` and `name` are the uid and the name of what the module is for, if it has them."""
     files: dict[str, bytes | _core.Mapping] = {}
@@ -52,6 +53,7 @@ def write(
     with registry.lock:
         buffers.mend()
         found = capture(Sender(), roots, with_settings=with_settings)
+        on_capture(found)
         if not name:  # It is a job's.
             origin.current.review(found, is_kept=True)
         barrier.warn_of_losses(roles.current.cell)

@@ -104,6 +104,8 @@ class ForkPopen(Enrolled):
         spool = self._catcher.spool if self._catcher else None
         order = ForkOrder(label, process._name, process._identity, watched, spool)
         if pool_state:
+            if pool_state.watched is None and (initializer := starts.code_among(process._args)):
+                pool_state.followed.note(starts.definitions_near(initializer))
             pool_state.watched = watched
         is_later = pool_state and pool_state.frozen and not pool_state.is_starting_together
         heritage = None if is_later else self._prepare(process, pool_state)
@@ -135,6 +137,7 @@ class ForkPopen(Enrolled):
         origin.current.prepare_fork()
         known = pool_state.sender.inheritance if pool_state else None
         self._baseline = known if isinstance(known, Baseline) else Baseline(pool_state is not None)
+        self.baseline = self._baseline
         if pool_state and not known:
             pool_state.follow_forks(self._baseline)
         streams.flush()

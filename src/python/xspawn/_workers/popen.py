@@ -29,7 +29,8 @@ from xspawn._transfer.send import snapshot
 from xspawn._transfer.send.baseline import Baseline
 from xspawn._transfer.send.sender import Sender
 from xspawn._transfer.values import buffers, sharing
-from xspawn._workers import choice, gpus, interrupts, redirects, spawner, starts
+from xspawn._workers import choice, gpus, interrupts, managers, redirects, spawner, starts
+from xspawn._workers.followed import Followed
 from xspawn._workers.frozen import FrozenFork
 from xspawn._workers.order import Order
 
@@ -42,6 +43,7 @@ class PoolState:
     choice: "choice.Choice | None" = None  # Made when its first worker starts.
     id: object = field(default_factory=object)  # For its workers, which must not keep it alive.
     sender: Sender = field(default_factory=Sender)
+    followed: Followed = field(default_factory=Followed)
     # Replacements see what the first workers saw, and are not captured from a background thread.
     first_load: starts.Load | None = None
     # Of the first task: a template may have its libraries and values, for those that start now.
@@ -103,6 +105,15 @@ class Started(NamedTuple):
 
 
 @dataclass
+class Surroundings:
+    """What a worker starts in. A launch keeps them for its restarts, as cells go on meanwhile."""
+
+    variables: dict[str, str] = field(default_factory=_core.environment)
+    folder: str = field(default_factory=os.getcwd)
+    search_path: list[str] = field(default_factory=lambda: list(sys.path))
+
+
+@dataclass
 class StartOptions:
     """For a process that is to start with more than its pickle holds."""
 
@@ -110,6 +121,7 @@ class StartOptions:
     snapshot: snapshot.Snapshot | None
     variables: dict[str, str]
     rank_fds: dict[str, int] = field(default_factory=dict)  # Of the FixedDescriptors.
+    surroundings: Surroundings = field(default_factory=Surroundings)
 
 
 starting = threading.local()
@@ -192,6 +204,7 @@ class Enrolled(Child):
     id = 0
     was_signalled = False
     started_cold = False
+    baseline: Baseline | None = None  # What it inherited, if it is a fork.
     _catcher: redirects.Catcher | None = None
 
     def __init__(self, process: Any) -> None:
@@ -199,6 +212,8 @@ class Enrolled(Child):
         self._reaping = threading.RLock()  # A signal handler may poll too.
         self.pid = 0
         self.pool_id = getattr(getattr(starting, "pool_state", None), "id", None)
+        if self.pool_id is None:
+            managers.update_all()
         try:
             super().__init__(process)
         except BaseException:
@@ -272,6 +287,8 @@ class Popen(Enrolled):
             if (packed := load.snapshot.bindings[load.process]).is_unsent:  # type: ignore[index]
                 raise pickle.PicklingError(packed.problems[-1][1])
         if pool_state:
+            if not pool_state.first_load:  # What its initializer makes lives on.
+                pool_state.followed.note(load.snapshot.uids)
             pool_state.first_load = load
         taken = load.snapshot
         self._snapshot: snapshot.Snapshot | None = taken
@@ -288,7 +305,11 @@ class Popen(Enrolled):
         vars(sys.modules["__main__"]).setdefault("__spec__", None)  # ipykernel's %reset drops it.
         preparation = spawn.get_preparation_data(process._name)
         preparation = {key: value for key, value in preparation.items() if "init_main" not in key}
-        preparation.update(sys_path=list(sys.path), authkey=bytes(preparation["authkey"]))
+        preparation.update(
+            sys_path=how.surroundings.search_path,
+            dir=how.surroundings.folder,
+            authkey=bytes(preparation["authkey"]),
+        )
         own = spawner.current()
         if choice.is_default():
             del preparation["start_method"]
@@ -296,7 +317,7 @@ class Popen(Enrolled):
         taken = load.snapshot
         descriptors = [name for name in dict.fromkeys(load.descriptors) if sharing.is_open(name)]
         own_fields = {"_name": process._name, "_identity": process._identity}
-        conditions = own.conditions(how.variables)
+        conditions = own.conditions(how.variables, how.surroundings.variables)
         conditions["varying"] += taken.variables if taken.late_imports else ()
         # The worker is started with the seed, and then sees the variable as the notebook does.
         for_start = spawner.HASH_SEED.keys() | system.interpreter(spawner.program())[1]

@@ -90,7 +90,9 @@ class Spawner:
             inherited = {**_core.thread_variables(options.get("threads")), **_core.environment()}
             self.expect_ranks(_core.rank_variables(0, 2, 0, "", 0, 0, inherited))
 
-    def conditions(self, further: dict[str, str] | None = None) -> dict[str, Any]:
+    def conditions(
+        self, further: dict[str, str] | None = None, inherited: dict[str, str] | None = None
+    ) -> dict[str, Any]:
         python, for_start = system.interpreter(program())
         flags = [flag for flag in subprocess._args_from_interpreter_flags() if flag != "-P"]  # type: ignore[attr-defined]
         if roles.FOR_NOTEBOOK in flags:  # Python 3.14 hands on every -X option.
@@ -99,7 +101,7 @@ class Spawner:
         flags += ["-X", roles.FOR_NOTEBOOK] if roles.is_for_notebook() else []
         variables = {
             **_core.thread_variables(options.get("threads")),
-            **_core.environment(),
+            **(_core.environment() if inherited is None else inherited),
             **HASH_SEED,
             **for_start,
             **(further or {}),

@@ -3,7 +3,7 @@
 import contextlib
 import pickle
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from io import BytesIO
 from typing import Any, NamedTuple
 
@@ -58,6 +58,26 @@ class Starts:
                 return origin.current.review(found, is_kept=False)
         finally:
             self._scope.clear()
+
+
+def code_among(arguments: Iterable[object]) -> list[object]:
+    """Return a pool's initializer and its arguments, if its worker's arguments have one."""
+    given = list(arguments)
+    return given if any(map(callable, given)) else []
+
+
+def definitions_near(values: list[object]) -> set[str]:
+    """Return the uids of the definitions that these lead to, without packing anything."""
+    scope = {str(at): value for at, value in enumerate(values)}
+    record = registry.add(scope, kinds.NAMESPACE, "a start", target=lambda: scope)
+    try:
+        with registry.lock:
+            roots = [(record.uid, name) for name in scope]
+            return set(
+                capture(Sender(inheritance=Inheritance()), roots, with_settings=False).records
+            )
+    finally:
+        scope.clear()
 
 
 def pack_beside(process: Any, taken: Snapshot) -> Load | None:

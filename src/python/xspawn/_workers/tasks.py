@@ -9,9 +9,10 @@ from typing import Any
 from xspawn import _core
 from xspawn._base import notices, roles
 from xspawn._transfer import call_pickles
-from xspawn._transfer.model import origin
+from xspawn._transfer.model import origin, registry
+from xspawn._transfer.model.registry import Record
 from xspawn._transfer.send import snapshot
-from xspawn._workers import gpus, redirects, spawner
+from xspawn._workers import gpus, managers, redirects, spawner
 from xspawn._workers.popen import PoolState
 
 _serials = itertools.count()
@@ -44,6 +45,24 @@ def _prepare_workers(pool_state: PoolState, work: snapshot.Snapshot) -> None:
             pool_state.dismiss()
 
 
+def _take(
+    pool_state: PoolState, records: list[Record], modules: set[str], exact: bool
+) -> snapshot.Snapshot:
+    """Take what a call reaches, and what the objects that the workers hold may use."""
+    followed = pool_state.followed
+
+    def take() -> snapshot.Snapshot:
+        with followed.roots() as roots:
+            return snapshot.take(pool_state.sender, [*records, *roots], modules, exact)
+
+    with registry.lock:
+        taken = take()
+        if followed.has_news(sent_anyway=taken.bindings):
+            taken = take()
+        followed.note(taken.uids, only_classes=not followed.checks_contents)
+        return taken
+
+
 class Handover:
     """One call that hands work to a pool: what it reached, at that moment."""
 
@@ -57,7 +76,8 @@ class Handover:
         )
         self._taken = len(self.frozen or b"")
         Handover._room -= self._taken
-        self.snapshot = snapshot.take(pool_state.sender, records, modules, exact)
+        self.snapshot = _take(pool_state, records, modules, exact)
+        managers.update_all()
         self.cell, self.is_one_call = roles.current.cell, freeze
         origin.current.note_live_workers()
         gpus.tell_memory()

@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any
 
 from xspawn import _core
-from xspawn._base import roles
+from xspawn._base import roles, sources
 from xspawn._os.this import system
 from xspawn._transfer.model import origin
 from xspawn._workers import chunks, failed_frames, gpus, local_variables
@@ -31,6 +31,8 @@ def _frames(places: Iterable[tuple[FrameType, int]]) -> list[dict[str, Any]]:
         if roles.current.has_notebook and line and not os.path.exists(file):
             fields["cell"] = origin.current.cells.label(file, line)
             fields["text"] = linecache.getline(file, line).rstrip()
+        elif text := sources.line_of(file, line or 0):
+            fields["text"] = text
         frames.append(fields)
     return frames
 

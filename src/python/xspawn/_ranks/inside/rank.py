@@ -8,7 +8,7 @@ from pathlib import Path
 
 from xspawn import _core
 from xspawn._base import roles
-from xspawn._ranks import call, peeks, result_classes, results
+from xspawn._ranks import call, fixed, peeks, result_classes, results
 from xspawn._transfer import kept
 from xspawn._workers import displays, gpus, streams, traces
 from xspawn._workers.inside import lifecycle
@@ -74,6 +74,8 @@ def main(uid: str, folder: str, is_listed: bool) -> None:
         rank.on_step = peeks.Answerer(os.path.join(folder, peeks.FOLDER), result_classes.Namer())
 
     def work() -> object:
+        if folder:
+            fixed.enter(folder)
         function, args, kwargs = call.received(uid)
         return function(*args, **kwargs)
 

@@ -58,3 +58,4 @@ class Manifest(NamedTuple):
     local_files: dict[str, str]
     for_templates: Sequence[Key] = ()
     inherited: Inherited | None = None
+    sources: str = ""  # The file with the versions of local modules. No kept module has this.

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from xspawn._base import imports, loading, notices
+from xspawn._base import imports, loading, notices, sources
 from xspawn._transfer.definitions import inherited
 from xspawn._transfer.model import paths
 from xspawn._transfer.model.registry import ABSENT
@@ -130,9 +130,11 @@ _PUT = {
 
 
 def _reload(module: str, when: int) -> None:
-    if loading.loaded_at.get(module, 0) < when:
+    if loading.loaded_at.get(module, 0) < when or sources.is_outdated(module):
         # It gives the new code to the old functions, classes and instances too.
-        importlib.import_module("IPython.extensions.autoreload").superreload(sys.modules[module])
+        autoreload = importlib.import_module("IPython.extensions.autoreload")
+        with sources.following_owner():
+            autoreload.superreload(sys.modules[module])
         again = [name for name in received if name.startswith(f"{module} ")]
         _waiting.update((name, None) for name in again if name != f"{module} reload")
         paths.forget_originals(module)

@@ -123,6 +123,11 @@ class Capture:
         reached = {*modules, *self.imports, *self.own_modules}
         return settings.uses(reached, self.attributes)
 
+    def possible_imports(self) -> set[str]:
+        """Name the modules that the code uses or imports, and the words that it might import."""
+        parts = {f"{module}.{name}" for module in self.imports for name in self.attributes}
+        return {*self.modules, *self.imports, *self.words, *parts}
+
     def _search(self) -> None:
         while (node := self.graph.next()) is not None:
             record, name = self.items[node]

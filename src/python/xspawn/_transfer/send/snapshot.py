@@ -3,6 +3,8 @@
 The manifest is a pickle of plain data; its entries are described by the tuples in manifest.py.
 """
 
+import functools
+import os
 import pickle
 import re
 import sys
@@ -10,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import cast
 
 from xspawn import _core
-from xspawn._base import barrier, imports, roles
+from xspawn._base import barrier, imports, roles, sources
 from xspawn._transfer.definitions import kinds
 from xspawn._transfer.definitions.packing import PackedValue, pack_skeleton
 from xspawn._transfer.model import origin, registry
@@ -82,6 +84,7 @@ def describe(
     locate: Callable[[_core.StoredValue], str] = lambda value: value.path,
     source_file: str = "",
     for_templates: Iterable[Key] = (),
+    sources_file: str = "",
 ) -> bytes:
     sent = {key: packed for key, packed in found.bindings.items() if packed.form != INHERITED}
     holders = {uid for uid, _ in sent}
@@ -136,12 +139,12 @@ def describe(
         _submodules(found),
         _local_files(found.modules),
         list(for_templates),
+        sources=sources_file,
     )
-    fields: tuple[object, ...] = manifest[:-1]
     if found.is_for_forks:
         addresses = [address for packed in sent.values() for address in packed.addresses]
-        fields += (Inherited(found.inherited, addresses),)
-    return pickle.dumps((FORMAT, fields), 5)
+        manifest = manifest._replace(inherited=Inherited(found.inherited, addresses))
+    return pickle.dumps((FORMAT, tuple(manifest)), 5)
 
 
 def _first_problem(packed: PackedValue) -> tuple[str, str] | None:
@@ -164,6 +167,13 @@ def _unsent(found: Capture) -> tuple[list[str], dict[str, str]]:
         elif uid == found.main.uid and name in found.named:
             named[name] = f"`{name}` (a {problem[1]})"
     return arguments, named
+
+
+@functools.lru_cache(maxsize=1)
+def _stored_sources(generation: int, pid: int) -> _core.StoredValue | None:
+    """A fork stores its own, since its owner may remove the file at any time."""
+    versions = sources.to_hand_on()
+    return buffers.put(sources.pack(versions)) if versions else None
 
 
 class Snapshot:
@@ -190,7 +200,13 @@ class Snapshot:
         self.bindings = found.bindings
         self.unsent_arguments, self.unsent_globals = _unsent(found)
         self.watched = origin.current.review(found, is_kept=False)
-        self._stored = buffers.put(describe(found, for_templates=self.for_templates))
+        self.possible_imports = found.possible_imports()
+        self.sources_generation = sources.generation
+        self._sources = _stored_sources(sources.generation, os.getpid())
+        sources_file = self._sources.path if self._sources else ""
+        self._stored = buffers.put(
+            describe(found, for_templates=self.for_templates, sources_file=sources_file)
+        )
         self.path = self._stored.path
 
 
@@ -204,6 +220,9 @@ def take(
     """`modules` are those that the call itself names."""
     with registry.lock:
         buffers.mend()
+        sources.catch_up()
+        if sender.latest and sender.latest.sources_generation != sources.generation:
+            sender.latest = None
         named = frozenset(modules)
         repeat: Repeat | None = sender.repeat
         if repeat and not exact and sender.latest and repeat.holds(sender, roots, named):

@@ -1,0 +1,30 @@
+"""%autoreload, which can patch a module's functions without importing it again.
+
+Read against IPython 9.
+"""
+
+from types import ModuleType
+from typing import Any
+
+from xspawn._adapters.seams import needs
+from xspawn._base import barrier, imports, sources
+from xspawn._base.patching import wraps
+from xspawn._transfer.modules import watch
+
+
+@barrier.guarded("code that %autoreload has taken")
+def _note_patched(module: ModuleType) -> None:
+    if imports.is_local(module):
+        sources.note_file(module.__name__)
+        if watch.current:
+            watch.current.tracking.note_reload(module.__name__)
+            watch.current.tracking.absorb()
+
+
+@needs("DeduperReloader.maybe_reload_module")
+def adapt(library: Any) -> None:
+    @wraps(library.DeduperReloader, "maybe_reload_module")
+    def _(original: Any, reloader: Any, module: ModuleType) -> Any:
+        if has_patched := original(reloader, module):
+            _note_patched(module)
+        return has_patched

@@ -1,0 +1,165 @@
+"""multiprocessing.managers: redefined helpers, remote tracebacks, and calls that are interrupted.
+
+Read against CPython 3.12.
+"""
+
+import contextlib
+import queue
+import sys
+import threading
+import traceback
+from multiprocessing import util
+from typing import Any
+
+from xspawn import _core
+from xspawn._adapters.seams import needs
+from xspawn._base import imports, roles
+from xspawn._base.patching import assign, wraps
+
+_REPORT = "_xspawn_remote_report"  # It is on an exception only on its way to the caller.
+_LOCKS = (type(threading.Lock()), threading.Semaphore)
+
+
+def _give_back(obj: object, method: str, result: object) -> None:
+    """Undo a call that waited for something, and got it after its caller had been interrupted."""
+    if method == "get" and isinstance(obj, queue.Queue):
+        with obj.mutex:
+            if type(obj) is queue.Queue:
+                obj.queue.appendleft(result)
+            else:
+                obj._put(result)
+            obj.not_empty.notify()
+    elif method == "acquire" and result is True and isinstance(obj, _LOCKS):
+        obj.release()
+
+
+def _add_report(error: BaseException) -> None:
+    from xspawn._workers import traces
+
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    # An empty queue or a missing key is an answer, and has no line of the user's to show.
+    if roles.is_worker() and any(imports.is_users(frame.f_globals) for frame in frames):
+        below_server = error.__traceback__ and error.__traceback__.tb_next
+        vars(error)[_REPORT] = traces.render_task_failure(error.with_traceback(below_server))
+
+
+class _ServersEnd:
+    """Stands in for the connection over which a manager serves one thread's proxies."""
+
+    def __init__(self, server: Any, connection: Any) -> None:
+        self._server, self._connection = server, connection
+        self._request: Any = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._connection, name)
+
+    def recv(self) -> Any:
+        self._request = None
+        self._request = self._connection.recv()
+        return self._request
+
+    def send(self, message: tuple[str, Any]) -> None:
+        (kind, result), request, self._request = message, self._request, None
+        if kind == "#ERROR":
+            _add_report(result)
+        try:
+            self._connection.send(message)
+        except OSError:
+            if kind == "#RETURN" and request and (held := self._server.id_to_obj.get(request[0])):
+                _give_back(held[0], request[1], result)
+            raise
+
+
+def _apply_snapshot(server: Any, connection: object, path: str, cell: int) -> None:
+    from xspawn._transfer import fetch
+
+    fetch.state.apply(path, cell)
+
+
+def _has_left_an_answer(error: BaseException) -> bool:
+    """Tell whether the call was cut off on the connection, by the stop button or another signal."""
+    names = (frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__))
+    return not isinstance(error, Exception) or not {"_recv_bytes", "_send_bytes"}.isdisjoint(names)
+
+
+def _drop_connection(proxy: Any) -> None:
+    if (connection := vars(proxy._tls).pop("connection", None)) is not None:
+        with contextlib.suppress(OSError, AttributeError):
+            if sys.platform != "win32":
+                _core.shut_down(connection.fileno())  # Forks have copies, which would keep it open.
+            connection.close()
+
+
+def _follow(library: Any, manager: Any, initializer: object) -> None:
+    from xspawn._transfer.send.sender import Sender
+    from xspawn._workers import managers, popen, starts
+    from xspawn._workers.followed import Followed
+
+    if not isinstance(started := manager._process._popen, popen.Enrolled):
+        return
+    followed = Followed()
+    followed.note(
+        starts.definitions_near([initializer, *(e[0] for e in manager._registry.values())])
+    )
+    address, authkey, connect = manager._address, manager._authkey, manager._Client
+
+    def tell(path: str, cell: int) -> None:
+        with contextlib.closing(connect(address, authkey=authkey)) as connection:
+            library.dispatch(connection, None, _apply_snapshot.__name__, (path, cell))
+
+    if followed:
+        sender = Sender(inheritance=started.baseline)
+        managers.followers[address] = managers.Follower(followed, sender, tell)
+        util.Finalize(manager, managers.followers.pop, (address, None))
+
+
+def _update(address: object) -> None:
+    managers = sys.modules.get("xspawn._workers.managers")
+    if managers and (follower := managers.followers.get(address)):
+        follower.update()
+
+
+@needs(
+    "convert_to_error dispatch BaseProxy._callmethod",
+    Server="public serve_client",
+    BaseManager="start _create",
+)
+def adapt(library: Any) -> None:
+    assign(library.Server, _apply_snapshot.__name__, _apply_snapshot)
+    assign(library.Server, "public", [*library.Server.public, _apply_snapshot.__name__])
+
+    @wraps(library.Server, "serve_client")
+    def _(original: Any, server: Any, connection: Any) -> None:
+        original(server, _ServersEnd(server, connection))
+
+    @wraps(library, "convert_to_error")
+    def _(original: Any, kind: str, result: Any) -> Any:
+        error = original(kind, result)
+        if report := getattr(error, "__dict__", {}).pop(_REPORT, None):
+            from multiprocessing.pool import RemoteTraceback  # type: ignore[attr-defined]
+
+            from xspawn._workers import traces
+
+            BaseException.__setattr__(error, "__cause__", traces.as_cause(RemoteTraceback, report))
+        return error
+
+    @wraps(library.BaseProxy, "_callmethod")
+    def _(original: Any, proxy: Any, *args: Any, **kwargs: Any) -> Any:
+        _update(proxy._token.address)
+        try:
+            return original(proxy, *args, **kwargs)
+        except BaseException as error:
+            if _has_left_an_answer(error):
+                _drop_connection(proxy)
+            raise
+
+    @wraps(library.BaseManager, "start")
+    def _(original: Any, manager: Any, *args: Any, **kwargs: Any) -> Any:
+        started = original(manager, *args, **kwargs)
+        _follow(library, manager, args[0] if args else kwargs.get("initializer"))
+        return started
+
+    @wraps(library.BaseManager, "_create")
+    def _(original: Any, manager: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _update(manager._address)
+        return original(manager, *args, **kwargs)

@@ -1,0 +1,104 @@
+"""The small files that a local module reads while it is imported, such as its settings.
+
+They are part of the module's version (sources.py). The file names that its source spells out choose
+what is kept. A worker gets the kept content only if the module does open that file for reading
+during its import, and the file has changed. All later reads go to the disk.
+"""
+
+import builtins
+import contextlib
+import io
+import os
+import re
+from io import FileIO
+from os import getcwd, stat
+from stat import S_ISREG
+from typing import Any
+
+_LARGEST_SOURCE, _LARGEST_FILE, _MOST_FILES = 64 * 1024, 256 * 1024, 16
+# A quoted file name, and the folder in `"conf" / "a.json"` or `join(here, "conf", "a.json")`.
+_NAME = re.compile(
+    rb"""["'](?:([\w.-]{1,40})["']\s*[/,]\s*["'])?([\w./-]{0,200}\.[A-Za-z]\w{0,7})["']"""
+)
+
+
+def _folders_for(module_path: str) -> list[str]:
+    try:
+        return [os.path.dirname(module_path), getcwd()]
+    except OSError:  # The working folder has been removed.
+        return [os.path.dirname(module_path)]
+
+
+def named_in(source: bytes, module_path: str) -> dict[str, bytes]:
+    """Return, by path, the files that the source names beside itself or in the working folder."""
+    found: dict[str, bytes] = {}
+    names = dict.fromkeys(_NAME.findall(source)) if len(source) <= _LARGEST_SOURCE else {}
+    for folder, name in ((folder.decode(), name.decode()) for folder, name in names):
+        for parent in _folders_for(module_path):
+            for path in {os.path.join(parent, name), os.path.join(parent, folder, name)}:
+                with contextlib.suppress(OSError):
+                    status = stat(path)
+                    is_small = S_ISREG(status.st_mode) and status.st_size <= _LARGEST_FILE
+                    if is_small and len(found) < _MOST_FILES and not path.endswith(".py"):
+                        found[os.path.normpath(path)] = _content_of(path)
+    return found
+
+
+def _content_of(path: str) -> bytes:
+    with FileIO(path) as file:
+        return file.readall()
+
+
+def _has_changed(path: str, content: bytes) -> bool:
+    try:
+        return stat(path).st_size != len(content) or _content_of(path) != content
+    except OSError:
+        return True
+
+
+class _KeptFile(io.BytesIO):
+    name = ""
+
+
+class _Serving:
+    """Stands in for `open` during one import. A module that keeps it finds it plain afterwards."""
+
+    def __init__(self, files: dict[str, bytes]) -> None:
+        self.files, self.plain = files, (builtins.open, io.open)
+
+    def __call__(
+        self,
+        file: Any,
+        mode: str = "r",
+        buffering: int = -1,
+        encoding: str | None = None,
+        errors: str | None = None,
+        newline: str | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        is_path = self.files and isinstance(file, str | os.PathLike)
+        path = os.path.abspath(os.fsdecode(file)) if is_path else ""
+        if not {*mode} <= {*"rbt"}:
+            self.files.pop(path, None)  # The module is to read what it writes.
+        if path not in self.files:
+            return self.plain[0](file, mode, buffering, encoding, errors, newline, *args, **kwargs)
+        kept = _KeptFile(self.files[path])
+        kept.name = os.fspath(file)
+        return kept if "b" in mode else io.TextIOWrapper(kept, encoding, errors, newline)
+
+
+_serving: dict[str, _Serving] = {}  # By module.
+
+
+def begin_serving(module: str, files: dict[str, bytes]) -> None:
+    if changed := {path: content for path, content in files.items() if _has_changed(path, content)}:
+        _serving[module] = vars(builtins)["open"] = vars(io)["open"] = _Serving(changed)
+
+
+def end_serving(module: str) -> None:
+    if serving := _serving.pop(module, None):
+        serving.files.clear()
+        for library, plain in zip((builtins, io), serving.plain, strict=True):
+            if library.open is serving:
+                vars(library)["open"] = plain

@@ -1,0 +1,282 @@
+"""The versions of local modules that a process runs, whatever has been saved to disk since.
+
+Each process notes the source of a local module as it imports it. A hand-over carries those
+versions, and the worker's first import of such a module runs the owner's. The module keeps its own
+`__file__`, so it finds the files beside it. Its own later reloads read the disk, as in any process.
+
+What an import calls here is imported by name, since a cell may have patched it for a test.
+"""
+
+import _imp
+import contextlib
+import importlib.util
+import linecache
+import marshal
+import os
+import pickle
+import sys
+import types
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from io import FileIO
+from os import fstat
+from pickle import dumps
+from typing import Any, NamedTuple
+
+from xspawn import _core
+from xspawn._base import data_files, imports
+
+Content = bytes | memoryview
+_HEADER = 16  # Of a .pyc file: the magic number, flags, and the source's time and size.
+
+
+class Version(NamedTuple):
+    path: str
+    digest: str
+    source: Content
+    compiled: (
+        Content  # The .pyc file that was run, if there was one. It may be older than the source.
+    )
+    data: dict[str, bytes]  # See data_files.py.
+
+
+_running: dict[str, Version] = {}  # What this process has imported.
+_expected: dict[str, Version] = {}  # What its owner has.
+_fixed: dict[str, Version] = {}  # What its job was launched with.
+_shown: dict[str, Version] = {}  # By path, what runs here; see `line_of`.
+_imported: set[str] = set()  # A module that is imported for a second time comes from the disk.
+_reading: dict[str, tuple[bytes, bytes]] = {}  # During an import: the source and its header.
+_scanned: set[str] = set()
+_received = ""
+_is_following_owner = False
+generation = 0  # It changes whenever `to_hand_on` would.
+
+
+def make_version(path: str, source: bytes, compiled: bytes = b"") -> Version:
+    data = data_files.named_in(source, path)
+    digest = _core.digest(dumps((path, source, compiled[_HEADER:], data)))
+    return Version(path, digest, source, compiled, data)
+
+
+def _read(path: str) -> tuple[bytes, bytes]:
+    """Return a file's source, and the header that a .pyc file must have for Python to use it."""
+    with FileIO(path) as file:
+        status, source = fstat(file.fileno()), file.readall()
+    stamp = (
+        (number & 0xFFFFFFFF).to_bytes(4, "little")
+        for number in (0, int(status.st_mtime), status.st_size)
+    )
+    return source, importlib.util.MAGIC_NUMBER + b"".join(stamp)
+
+
+def _compiled(path: str, header: bytes) -> bytes:
+    with (
+        contextlib.suppress(OSError, NotImplementedError),
+        FileIO(importlib.util.cache_from_source(path)) as file,
+    ):
+        if (content := file.readall()).startswith(header):
+            return content
+    return b""
+
+
+def _note(name: str, version: Version) -> None:
+    global generation
+    _running[name] = _shown[version.path] = version
+    _imported.add(name)
+    generation += 1
+
+
+class VersionLoader(SourceFileLoader):
+    def __init__(self, name: str, path: str, version: Version) -> None:
+        super().__init__(name, path)
+        self.version = version._replace(path=path)
+
+    def get_source(self, fullname: str | None) -> str:
+        return importlib.util.decode_source(bytes(self.version.source))
+
+    def get_code(self, fullname: str | None) -> types.CodeType:
+        _shown[self.path] = self.version
+        # Without a time, linecache never replaces these lines with the file's.
+        lines = [f"{line}\n" for line in self.get_source(fullname).removesuffix("\n").split("\n")]
+        linecache.cache[self.path] = len(self.version.source), None, lines, self.path
+        if self.version.compiled[:4] != importlib.util.MAGIC_NUMBER:
+            return compile(bytes(self.version.source), self.path, "exec", dont_inherit=True)
+        code: types.CodeType = marshal.loads(self.version.compiled[_HEADER:])
+        _imp._fix_co_filename(code, self.path)  # type: ignore[attr-defined]
+        return code
+
+
+def _is_package(path: str) -> bool:
+    return os.path.basename(path) == "__init__.py"
+
+
+def _due(name: str) -> Version | None:
+    """Return the version that this import is to run, unless it is to read the disk."""
+    if name in _imported and not _is_following_owner:
+        return None
+    return _expected.get(name) or _fixed.get(name)
+
+
+class Finder:
+    """It comes last, and finds the modules whose files are gone, or are not on this host."""
+
+    @classmethod
+    def find_spec(
+        cls, name: str, path: Sequence[str] | None = None, target: types.ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if version := _due(name):
+            loader = VersionLoader(name, version.path, version)
+            return importlib.util.spec_from_file_location(name, version.path, loader=loader)
+        is_namespace = cls is sys.meta_path[-1] and any(
+            each.startswith(f"{name}.") for each in (*_expected, *_fixed)
+        )
+        return ModuleSpec(name, None, is_package=True) if is_namespace else None
+
+
+def _is_plain(name: str, loader: object) -> bool:
+    """Another loader may transform the source, and is left to do so in the worker too."""
+    return type(loader) is SourceFileLoader and name.partition(".")[0] not in (
+        "xspawn",
+        "__main__",
+        "__mp_main__",
+    )
+
+
+def before_import(spec: ModuleSpec) -> None:
+    """For a local module that is about to run."""
+    name, path = spec.name, spec.origin or ""
+    if _is_plain(name, loader := imports.loader_of(spec)):
+        version = _due(name)
+        is_its_file = version and (
+            version.path == path
+            or (_is_package(path) == _is_package(version.path) and not os.path.exists(version.path))
+        )
+        if version and is_its_file:
+            imports.replace_loader(spec, loader := VersionLoader(name, path, version))
+        else:
+            with contextlib.suppress(OSError):
+                _reading[name] = _read(path)
+    if type(loader) is VersionLoader:
+        data_files.begin_serving(name, loader.version.data)
+
+
+def after_import(spec: ModuleSpec, has_succeeded: bool) -> None:
+    """After a reload that fails, the earlier version is still the one that runs."""
+    name, path = spec.name, spec.origin or ""
+    data_files.end_serving(name)
+    read = _reading.pop(name, None)
+    if has_succeeded and type(loader := imports.loader_of(spec)) is VersionLoader:
+        _note(name, loader.version)
+    elif has_succeeded and read:
+        if linecache.cache.get(path, (0, 0))[1:2] == (None,):
+            del linecache.cache[path]
+        _note(name, make_version(path, read[0], _compiled(path, read[1])))
+
+
+def note_file(name: str) -> None:
+    """Take a module to run what its file has now: it was imported or patched without a hook."""
+    module = sys.modules.get(name)
+    if imports.is_local(module) and (path := imports.file_of(module)):
+        scope = object.__getattribute__(module, "__dict__")
+        if scope.get("__name__") == name and _is_plain(name, scope.get("__loader__")):
+            with contextlib.suppress(OSError):
+                _note(name, make_version(path, _read(path)[0]))
+
+
+def catch_up() -> None:
+    """Allow for the modules that have come into sys.modules in other ways, or have left it."""
+    global generation
+    for name in _running.keys() - sys.modules.keys():
+        del _running[name]
+        _scanned.discard(name)
+        generation += 1
+    if len(_scanned) != len(sys.modules):
+        names = set(sys.modules.copy())
+        for name in names - _scanned - _running.keys() - _reading.keys():
+            note_file(name)
+        _scanned.clear()
+        _scanned.update(names)
+
+
+def to_hand_on() -> dict[str, Version]:
+    return {**_fixed, **_expected, **_running}
+
+
+def pack(versions: Mapping[str, Version]) -> bytes:
+    """Write an index's size, the index and the contents. A worker reads only what it imports."""
+    index, contents, at = {}, [], 0
+    for name, version in versions.items():
+        middle = at + len(version.source)
+        end = middle + len(version.compiled)
+        index[name] = version.path, version.digest, version.data, at, middle, end
+        contents += [version.source, version.compiled]
+        at = end
+    listed = pickle.dumps(index)
+    return b"".join([len(listed).to_bytes(8), listed, *contents])
+
+
+def _unpack(packed: Any) -> Iterator[tuple[str, Version]]:
+    whole = memoryview(packed)
+    start = 8 + int.from_bytes(whole[:8])
+    contents = whole[start:]
+    for name, (path, digest, data, at, middle, end) in pickle.loads(whole[8:start]).items():
+        yield name, Version(path, digest, contents[at:middle], contents[middle:end], data)
+
+
+def _install() -> None:
+    global generation
+    generation += 1
+    if Finder not in sys.meta_path:
+        sys.meta_path.append(Finder)
+
+
+def receive(path: str, replaces: bool) -> None:
+    """Expect the versions in a file that `pack` has written; an empty path stands for none.
+
+    A hand-over `replaces` the earlier ones. An answer to a fetch comes at any time, and only adds.
+    """
+    global _received
+    if path == _received:
+        return
+    if replaces:
+        _received = path
+        _expected.clear()
+    for name, version in _unpack(_core.Mapping(path)) if path else ():
+        if replaces or name not in _fixed:
+            _expected.setdefault(name, version)
+    _install()
+
+
+def fix(versions: Mapping[str, Version]) -> None:
+    """For a rank: import these, where the owner has not sent others."""
+    _fixed.update(versions)
+    _install()
+
+
+def code_of_script(path: str, source: bytes) -> types.CodeType:
+    """Compile a job's script, so that tracebacks have these lines whatever its file has now."""
+    version = Version(path, "", source, b"", {})
+    return VersionLoader("__main__", path, version).get_code("__main__")
+
+
+def is_outdated(name: str) -> bool:
+    return (
+        name in _running and name in _expected and _running[name].digest != _expected[name].digest
+    )
+
+
+@contextlib.contextmanager
+def following_owner() -> Iterator[None]:
+    """A reload in this block repeats the owner's, and so runs the owner's version."""
+    global _is_following_owner
+    _is_following_owner = True
+    try:
+        yield
+    finally:
+        _is_following_owner = False
+
+
+def line_of(path: str, number: int) -> str:
+    """Return a line of a local module as it runs here, or nothing if the file is another's."""
+    lines = bytes(_shown[path].source).splitlines() if path in _shown else []
+    return lines[number - 1].decode(errors="replace") if 0 < number <= len(lines) else ""

@@ -1,0 +1,168 @@
+"""Workers and jobs run the code that the notebook runs, whatever has been saved since."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+SAVE = """
+import importlib, inspect, pathlib
+def save(name, text):
+    pathlib.Path(name).parent.mkdir(exist_ok=True)
+    pathlib.Path(name).write_text(text)
+    importlib.invalidate_caches()
+"""
+PACKAGE = """
+save("pkg/__init__.py", '''
+import json, pathlib
+from . import inner
+RATE = json.loads((pathlib.Path(__file__).parent / "conf.json").read_text())
+''')
+save("pkg/conf.json", "1")
+save("pkg/inner.py", "def fail():\\n    return 1 / 0  # as imported\\n")
+save("gone.py", "N = 2")
+"""
+SCORES = """save("scores.py", "import collections as c\\nScore = c.namedtuple('Score', '{}')")"""
+
+
+def test_a_clean_worker_imports_what_the_notebook_imported(either):
+    either.run(SAVE + PACKAGE + "import pkg, gone; mp.set_start_method('spawn')")
+    either.run("""
+        save("pkg/inner.py", "\\n\\n\\ndef broken(:"); save("pkg/conf.json", "11"); os.remove("gone.py")
+        try: importlib.reload(pkg.inner)
+        except SyntaxError: pass
+        def look():
+            now = pathlib.Path(pkg.__file__).with_name("conf.json").read_text()
+            return pkg.RATE, now, __import__("gone").N, inspect.getsource(pkg.inner.fail)[-12:]
+        expected = 1, "11", 2, "as imported\\n"
+        assert in_worker(look) == expected
+        assert xspawn.launch(lambda: in_worker(look), nprocs=1) == [expected]
+    """)
+    out = either.attempt("in_worker(pkg.inner.fail)")
+    assert re.search(r"inner.py:2, in fail\n-+> 2 +return 1 / 0  # as imported", out.text)
+    either.run("""
+        def rewrite():
+            save("gone.py", "N = 333")
+            return gone.N, importlib.reload(gone).N
+        assert in_worker(rewrite) == (2, 333)
+    """)
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_live_worker_gets_the_version_that_the_notebook_reloaded(kernel, method):
+    kernel.run(SAVE + f"mp.set_start_method({method!r}); save('m.py', 'def f(): return 1')")
+    kernel.run("%load_ext autoreload\n%autoreload 2")
+    kernel.run("import m; pool = mp.Pool(1); assert pool.apply(m.f) == 1")
+    kernel.run("save('m.py', 'def f(): return 22'); os.utime('m.py', (2e9, 2e9))")
+    kernel.run("""
+        save('m.py', 'def f(): return 333'); os.utime('m.py', (2.1e9, 2.1e9))
+        assert (m.f(), pool.apply(m.f), in_worker(m.f)) == (22, 22, 22)
+        save('m.py', 'def f(): return 4444'); importlib.reload(m); save('m.py', 'broken(')
+        os.utime('m.py', (2.2e9, 2.2e9))
+        assert (pool.apply(m.f), in_worker(m.f)) == (4444, 4444)
+    """)
+    kernel.run("assert (m.f(), pool.apply(m.f), in_worker(m.f)) == (4444, 4444, 4444)")
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_objects_that_live_in_a_pool_or_a_manager_follow_the_notebook(kernel, method):
+    kernel.run(f"""
+        from multiprocessing.managers import SyncManager
+        mp.set_start_method({method!r})
+        calls = []
+        def act(): return "old"
+        class Net:
+            def forward(self): calls.append(1); return act(), len(calls)
+            def fail(self): raise KeyError("remote")
+        def load():
+            global model
+            model = Net()
+        class Shared(SyncManager): pass
+        Shared.register("Net", Net)
+        manager, pool = Shared(), mp.Pool(1, load); manager.start(); net = manager.Net()
+        both = lambda: [pool.apply(lambda: model.forward()), net.forward()]
+        assert both() == [("old", 1)] * 2
+    """)
+    kernel.run("def act(): return 'new' * len(calls)\nassert both() == [('newnew', 2)] * 2")
+    kernel.run("def act(): return 'newer'\nassert in_worker(lambda: net.forward()) == ('newer', 3)")
+    out = kernel.attempt("net.fail()")
+    assert out.error == "KeyError" and re.search(r"line 7, in fail.*remote", out.text, re.DOTALL)
+    kernel.run("queue = manager.Queue(); queue.qsize(); bystander = mp.Pool(1)")
+    cell = "__import__('threading').Timer(0.3, print, ['up']).start(); queue.get()"
+    assert kernel.interrupt_when(cell, lambda out: "up" in out.text).error == "KeyboardInterrupt"
+    kernel.run("queue.put(1); assert queue.get(timeout=20) == 1")
+
+
+def test_a_restarted_run_has_the_code_and_surroundings_of_its_launch(xspawn, kernel):
+    kernel.run(SAVE + PACKAGE)
+    kernel.run("""
+        import pkg
+        save("late.py", "import later"); save("later.py", "N = 1")
+        def train():
+            if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+                while not os.path.exists("go"):
+                    time.sleep(0.01)
+                sys.exit(1)
+            import late
+            return pkg.RATE, late.later.N, os.environ.get("TRIAL"), os.environ.get("NEW"), os.getcwd()
+        os.environ.update(TRIAL="a", API_TOKEN="a1b2c3d4e5f6a7b8")
+        expected = [(1, 1, "a", None, os.getcwd())]
+        runs = [xspawn.launch(train, nprocs=1, max_restarts=1, **how) for how in ({"wait": False}, {"detach": True})]
+        save("later.py", "N = 22"); save("pkg/conf.json", "22"); importlib.reload(pkg)
+        os.environ.update(TRIAL="b", NEW="b"); os.chdir("pkg"); save("../go", "")
+        assert [run.result() for run in runs] == [expected] * 2
+    """)
+    record = json.loads(Path(kernel.value("runs[0].folder"), "surroundings.json").read_text())
+    assert record["packages"]["pytest"] == pytest.__version__
+    assert record["variables"].items() >= {"TRIAL": "a", "API_TOKEN": "***"}.items()
+    kernel.run("save('huge.py', '#' * 65 * 2**20)\ndef big(): import huge")
+    out = kernel.attempt("xspawn.launch(big, nprocs=1, detach=True)")
+    assert out.error == "ValueError" and re.search(r"limit of 64.* MiB.*huge.py", out.text)
+    assert len(list((xspawn.folder / "state/jobs").iterdir())) == 2
+
+
+def test_a_job_needs_no_original_of_its_modules(xspawn, start_kernel):
+    first = start_kernel()
+    first.run(SAVE + PACKAGE + SCORES.format("loss acc"))
+    first.run(f"""
+        def train():
+            while not os.path.exists({str(xspawn.folder / "go")!r}):
+                time.sleep(0.01)
+            if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+                sys.exit(1)
+            import pkg, scores
+            beside = pathlib.Path(pkg.__file__).with_name("conf.json")
+            return scores.Score(loss=pkg.RATE, acc=beside.read_text())
+        xspawn.launch(train, nprocs=1, detach=True, name="x", max_restarts=1)
+    """)
+    first.manager.shutdown_kernel()
+    for name in "pkg", "__pycache__":
+        shutil.rmtree(first.folder / name, ignore_errors=True)
+    (first.folder / "scores.py").unlink()
+    (xspawn.folder / "go").touch()
+    later = start_kernel()
+    later.run(SAVE + SCORES.format("acc loss"))
+    assert later.value("xspawn.Job('x').result()[0]._asdict()") == {"loss": 1, "acc": "1"}
+
+
+@pytest.mark.parametrize("words", [["train.py"], ["-m", "train"]])
+def test_a_restarted_script_is_the_one_that_was_run(xspawn, words):
+    xspawn.write("config.py", "LR = 1")
+    script = """
+        import os, time
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+        import config
+        print("rate", config.LR)
+        assert os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"  # as launched
+    """
+    xspawn.write("train.py", script)
+    job = xspawn.detach("--max-restarts", 1, *words)
+    xspawn.write("config.py", "LR = 22")
+    xspawn.write("train.py", "broken(")
+    xspawn.write("go", "")
+    xspawn("wait", job)
+    log = xspawn("logs", job).stdout
+    assert log.count("rate 1\n") == 2 and "# as launched" in log
