@@ -48,7 +48,9 @@ class Kernels:
     def __init__(self, start_kernel):
         def start(name, prelude=""):
             variables = {"PYTHONHASHSEED": "1", "OMP_NUM_THREADS": "1"}
-            return start_kernel(prelude + FIRST_CELL, name=name, env=variables)
+            # Some examples write to a fixed name in the temporary folder.
+            own_folder = "\n__import__('tempfile').tempdir = __import__('os').getcwd()"
+            return start_kernel(prelude + FIRST_CELL + own_folder, name=name, env=variables)
 
         self.by_name = {
             "ipykernel": start("python3"),

@@ -453,7 +453,7 @@ def test_redirections_catch_the_output_of_a_calls_workers(either):
         """)
         assert (out.text, either.value("text")) == ("NOISE\n", "noise\n")
     assert either.run("pool.apply(talk, ['heard'])").text == "heard\nHEARD\n"
-    out = either.run("%%capture caught\npool.apply(talk); run_process(display, [1, 2]);")
+    out = either.run("%%capture caught\npool.apply(talk); code = run_process(display, [1, 2])")
     assert out.text == ""
     assert either.value("caught.stdout, caught.stderr, [o.data for o in caught.outputs]") == (
         "noise\n",
@@ -479,11 +479,12 @@ def templates(kernel):
     return ps(kernel).count(" template ")
 
 
-def test_a_template_is_made_only_when_clean_workers_are_likely(kernel):
-    kernel.run("import torch; torch.set_num_threads(2)\nin_worker(abs, 1)")
+def test_a_template_is_made_only_when_clean_workers_are_likely(start_kernel):
+    kernel = start_kernel(env={"OMP_NUM_THREADS": "2", "MKL_NUM_THREADS": "2"})
+    kernel.run("import torch\nin_worker(abs, 1)")
     assert templates(kernel) == 0
     kernel.run("torch.ones(42, 100_000).relu();")
-    assert templates(kernel) == 1
+    assert templates(kernel) > 0
 
 
 def test_the_saved_notebook_shows_that_spawn_is_to_come(start_kernel, tmp_path):

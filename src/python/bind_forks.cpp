@@ -152,6 +152,11 @@ void bind_forks(py::module_& module) {
         return reinterpret_cast<std::uintptr_t>(buffer_view(memory).bytes().data());
     });
     module.def("instances_among", instances_among);
+    // No other thread may run while the list exists: to hold a tuple that one is building breaks
+    // it.
+    module.def("all_instances", [](const py::tuple& types) {
+        return instances_among(py::module_::import("gc").attr("get_objects")(), types);
+    });
     module.def("kill_and_reap", [](int pid) { without_lock([&] { os::kill_and_reap(pid); }); });
     module.def("fork_orphan", [] {
         before_fork();

@@ -13,7 +13,7 @@ from multiprocessing import connection
 from typing import Any
 
 from xspawn import _core
-from xspawn._adapters import unread
+from xspawn._adapters import futures_pace, unread
 from xspawn._adapters.seams import needs
 from xspawn._base import notices
 from xspawn._base.patching import wraps
@@ -65,6 +65,9 @@ class _Results:
     def fileno(self) -> int:
         return self._near.fileno()
 
+    def has_result(self) -> bool:
+        return _core.await_readable(self._near.fd, 0)
+
     def recv(self) -> Any:
         packet = _core.receive_task(self._near.fd, None)
         if packet is None:
@@ -95,7 +98,7 @@ class _WorkerEnd(TaskLoop):
         if item is None:
             _core.send_task(self.socket, _LEAVING, os.getpid(), 0, b"")
             return None
-        return item.work_id, 0, *item.fn
+        return item if type(item) is tuple else (item.work_id, 0, *item.fn)
 
     def reply(self, task: Task, succeeded: bool, value: Any, is_last: bool) -> None:
         data = outcomes.dump_outcome(succeeded, value, lambda error, _: error)
@@ -236,13 +239,25 @@ def _adapt_upkeep(library: Any) -> None:
     "()._idle_worker_semaphore ()._safe_to_dynamically_spawn_children "
     "()._mp_context ()._processes ()._max_workers ()._executor_manager_thread "
     "()._executor_manager_thread_wakeup",
-    _ExecutorManagerThread="terminate_broken shutdown_workers ().processes "
+    _SafeQueue="put",
+    _ThreadWakeup="wakeup clear",
+    _ExecutorManagerThread="terminate_broken shutdown_workers wait_result_broken_or_wakeup "
+    "().processes "
     "().pending_work_items ().executor_reference ().result_queue",
 )
 def adapt(library: Any) -> None:
     executor_type = library.ProcessPoolExecutor
     _adapt_upkeep(library)
+    futures_pace.adapt(library, lambda queue: type(queue) is _Results and queue.has_result())
     unread.adapt(Future, ("result", "exception"), lambda future: future._exception)
+
+    @wraps(library._SafeQueue, "put")
+    def _(original: Any, queue: Any, item: Any, *args: Any, **kwargs: Any) -> None:
+        # A call that has been pickled already cannot fail to be, and goes quicker as plain data.
+        task = getattr(item, "fn", None)
+        if type(task) is _Task and task.handover.frozen:
+            item = item.work_id, 0, task.handover.cell, task.handover.payload(None)
+        original(queue, item, *args, **kwargs)
 
     @wraps(executor_type, "submit")
     def _(original: Any, executor: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:

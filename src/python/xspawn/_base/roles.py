@@ -208,8 +208,9 @@ def try_out() -> None:
 
 
 def running_shell() -> Any:
-    ipython = sys.modules.get("IPython")
-    return ipython and ipython.get_ipython()
+    """Return IPython's shell, or None. Each call in a loop of `submit` comes here."""
+    shells = sys.modules.get("IPython.core.interactiveshell")
+    return getattr(getattr(shells, "InteractiveShell", None), "_instance", None)
 
 
 def join_shell() -> None:

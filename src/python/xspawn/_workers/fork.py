@@ -180,6 +180,8 @@ class ForkPopen(Enrolled):
         if _core.can_adopt() and (pid := pool_state.frozen.start(pickle.dumps(order), fds)):
             return pid
         is_unchosen = pool_state.choice == choice.SAFE_FORK
-        if is_unchosen and (hazard := fork_safety.find_hazard()) and hazard.is_fatal:
+        # A pool's own thread does the replacing, so the notebook's may well be computing.
+        hazard = fork_safety.find_hazard(minds_python_threads=False) if is_unchosen else None
+        if hazard and hazard.is_fatal:
             raise RuntimeError(f"its frozen fork has been killed, and {hazard.reason}")
         return 0

@@ -86,12 +86,16 @@ def _runtime_hazard() -> Hazard | None:
     return None
 
 
-def _thread_hazard() -> Hazard | None:
+def _computing_hazard() -> Hazard | None:
     in_python = _python_threads()
     if (busy := _core.find_computing_thread(set(in_python))) is not None:
         names = {thread.ident: thread.name for thread in threading.enumerate()}
         name = names.get(in_python[busy])
         return Hazard(f"the thread {name!r} is computing" if name else "a thread is computing")
+    return None
+
+
+def _native_thread_hazard() -> Hazard | None:
     native = _core.foreign_threads(set(_python_threads()))
     _threads.lost_in_forks &= native
     if not _threads.lost_in_forks:
@@ -102,16 +106,25 @@ def _thread_hazard() -> Hazard | None:
     return None
 
 
+def _servers_that_forks_may_share() -> list[tuple[str, int] | str]:
+    """A manager's proxies connect again in a fork. ipykernel's debugger has a connection to the
+    kernel's own shell socket, which only a thread of the kernel uses."""
+    managers = sys.modules.get("multiprocessing.managers")
+    addresses = list(managers.BaseProxy._address_to_local) if managers else []
+    app = getattr(getattr(roles.running_shell(), "kernel", None), "parent", None)
+    if port := getattr(app, "shell_port", None):
+        is_tcp = getattr(app, "transport", "tcp") == "tcp"
+        addresses.append(("", port) if is_tcp else f"{getattr(app, 'ip', '')}-{port}")
+    return addresses
+
+
 def _is_safely_shared(descriptor: _core.OpenDescriptor) -> bool:
     if descriptor.kind == "connection":
-        # A manager's proxies connect again in a fork.
-        managers = sys.modules.get("multiprocessing.managers")
-        addresses = list(managers.BaseProxy._address_to_local) if managers else []
         return any(
             descriptor.name.endswith(f":{address[1]}")
             if isinstance(address, tuple)
             else descriptor.name == address
-            for address in addresses
+            for address in _servers_that_forks_may_share()
         )
     history = getattr(roles.running_shell(), "history_manager", None)
     own = [str(history.hist_file)] if history else []
@@ -139,14 +152,15 @@ def _descriptor_hazard(descriptors: Iterable[_core.OpenDescriptor]) -> Hazard | 
     return found
 
 
-def find_hazard() -> Hazard | None:
+def find_hazard(minds_python_threads: bool = True) -> Hazard | None:
     """Return the gravest reason against a fork at this moment, or None if it is safe."""
     if hazard := _runtime_hazard():
         return hazard
     shared = _descriptor_hazard(_core.survey_descriptors())
     if shared and shared.is_fatal:
         return shared
-    return _thread_hazard() or shared
+    computing = _computing_hazard() if minds_python_threads else None
+    return computing or _native_thread_hazard() or shared
 
 
 def seems_unsafe() -> bool:

@@ -2,7 +2,6 @@
 
 import _io
 import contextlib
-import gc
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -27,7 +26,7 @@ def _descriptor_of(file: Any) -> int | None:
 
 def _python_files() -> list[Any]:
     files = {id(file): file for ref in _known if (file := ref()) is not None}
-    files.update((id(file), file) for file in _core.instances_among(gc.get_objects(), _FILES))
+    files.update((id(file), file) for file in _core.all_instances(_FILES))
     _known[:] = map(weakref.ref, files.values())
     return list(files.values())
 

@@ -1,9 +1,10 @@
 """Handing tasks to live workers. inside/task_loop.py is the other side."""
 
+import functools
 import itertools
 import pickle
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from xspawn import _core
@@ -63,6 +64,17 @@ def _take(
         return taken
 
 
+def _prefix(
+    path: str, watched: Sequence[str], spool: redirects.Spool | None, function: bytes | None = None
+) -> bytes:
+    """Make the start of a payload, which a worker reads only if it differs from the last."""
+    data = pickle.dumps((path, function, list(watched), spool))
+    return (len(data) + 4).to_bytes(4) + data
+
+
+_plain_prefix = functools.lru_cache(maxsize=1)(_prefix)
+
+
 class Handover:
     """One call that hands work to a pool: what it reached, at that moment."""
 
@@ -84,7 +96,8 @@ class Handover:
         self._serial = next(_serials)
         # A persistent rank's output is relayed whatever the cell does.
         self._catcher = None if pool_state.role == "persistent rank" else redirects.current()
-        self._prefix = self._prefix_with(None)
+        spool = self._catcher.spool if self._catcher else None
+        self._prefix = _plain_prefix(self.snapshot.path, tuple(self.snapshot.watched), spool)
         if not pool_state.forks and pool_state.prepared_for != self.snapshot.path:
             pool_state.prepared_for = self.snapshot.path
             self._prepare_clean_workers(pool_state)
@@ -100,12 +113,6 @@ class Handover:
     def __del__(self) -> None:
         type(self)._room += self._taken
 
-    def _prefix_with(self, function: bytes | None) -> bytes:
-        """Make the start of a payload, which a worker reads only if it differs from the last."""
-        spool = self._catcher.spool if self._catcher else None
-        data = pickle.dumps((self.snapshot.path, function, self.snapshot.watched, spool))
-        return (len(data) + 4).to_bytes(4) + data
-
     def payload(self, call: object) -> bytes:
         """A call of the form (function, args, kwargs), for a TaskLoop."""
         return self._prefix + (
@@ -115,5 +122,7 @@ class Handover:
     def repeat(self, function: Callable[[Any], Any]) -> Callable[[object], bytes]:
         """For many calls of one stateless function: makes the payload for an argument."""
         uids, serial = self.snapshot.uids, self._serial
-        prefix = self._prefix_with(call_pickles.dump_task(function, uids, serial))
+        spool = self._catcher.spool if self._catcher else None
+        pickled = call_pickles.dump_task(function, uids, serial)
+        prefix = _prefix(self.snapshot.path, self.snapshot.watched, spool, pickled)
         return lambda argument: prefix + call_pickles.dump_task(argument, uids, serial)

@@ -4,7 +4,6 @@ A new interpreter would have other streams in them, so every fork, of a template
 seeds them again. A generator that the notebook has made is a value, and keeps its state.
 """
 
-import gc
 import itertools
 import random
 import sys
@@ -59,7 +58,7 @@ def _seeded_by_system(bit_generators: Iterable[Any]) -> list[Any]:
 def find_all() -> None:
     """For a template, which has the time to search everywhere."""
     if numpy := sys.modules.get("numpy.random"):
-        found = _core.instances_among(gc.get_objects(), (numpy.BitGenerator,))
+        found = _core.all_instances((numpy.BitGenerator,))
         # The search misses what the template that this is a clone of has frozen.
         _in_template.extend(bits for bits in _seeded_by_system(found) if bits not in _in_template)
 

@@ -10,6 +10,9 @@ class Setting(NamedTuple):
     read: Callable[[Any], Any]  # Given the module.
     write: Callable[[Any, Any], object]
     default: Any = None  # Not sent while it has never differed from this.
+    # It is read through a public name. A version that lacks that name, or that refuses it since a
+    # newer interface is in use, has no such setting.
+    is_public: bool = False
 
 
 def attribute(module: str, path: str, default: object) -> Setting:
@@ -23,10 +26,15 @@ def attribute(module: str, path: str, default: object) -> Setting:
         lambda m: getattr(holder(m), name),
         lambda m, v: setattr(holder(m), name, v),
         default,
+        is_public=True,
     )
 
 
 def accessors(module: str, getter: str, setter: str, default: object) -> Setting:
     return Setting(
-        module, lambda m: getattr(m, getter)(), lambda m, v: getattr(m, setter)(v), default
+        module,
+        lambda m: getattr(m, getter)(),
+        lambda m, v: getattr(m, setter)(v),
+        default,
+        is_public=True,
     )

@@ -156,7 +156,8 @@ class Readings:
         self._settings = dict(_SETTINGS.readings)
         self._places = watch.current.ledger.bindings() if watch.current else None
         self._initializers = dict(initializers.registered)
-        self._due: list[str] | None = None
+        # For each setting that is due: how it is read, and what it was.
+        self._due: list[tuple[Callable[[], Any], Any]] | None = None
 
     def are_current(self, modules: frozenset[str]) -> bool:
         """Tell whether work that uses these modules would be sent the same again."""
@@ -166,9 +167,12 @@ class Readings:
         if current.ledger.bindings() is not self._places:
             return False
         if self._due is None or "logging" in (current.due or ()):  # There may be new loggers.
-            self._due = _SETTINGS.due()
-        for name in self._due:
-            if not is_equal(table.read(name), self._settings.get(name, ABSENT)):
+            self._due = [
+                (table.reader_of(name), self._settings.get(name, ABSENT))
+                for name in _SETTINGS.due()
+            ]
+        for read, before in self._due:
+            if (now := read()) is not before and not is_equal(now, before):
                 return False
         return initializers.registered == self._initializers
 

@@ -185,7 +185,7 @@ def read(name: str) -> Any:
         return setting.read(module)
     except Exception as error:  # Another version of the library may fail in any way.
         is_real = imports.is_installed(setting.module) and imports.has_run(module)
-        if is_real and not loading.under_way():
+        if is_real and not setting.is_public and not loading.under_way():
             notices.warn_once(
                 f"setting gone {name}",
                 f"the setting '{name}' will not follow to workers, since this version of "
@@ -193,6 +193,13 @@ def read(name: str) -> Any:
                 "If you have changed it, do so in a function marked with @xspawn.initializer.",
             )
         return ABSENT
+
+
+def reader_of(name: str) -> Callable[[], Any]:
+    """Return a function that does what `read` does, for a loop that calls it often."""
+    if name in ALWAYS:  # These belong to Python or to xspawn, and cannot fail.
+        return functools.partial(TABLE[name].read, sys.modules[TABLE[name].module])
+    return functools.partial(read, name)
 
 
 def differing() -> list[str]:

@@ -4,7 +4,6 @@ A small view of a large array goes as a copy of what it shows, unless the worker
 same memory another way: then both go as views of the whole. A view of shared memory stays one.
 """
 
-import gc
 import mmap
 import os
 import sys
@@ -36,7 +35,7 @@ def _owner_of(address: int) -> tuple[object, int] | None:
 
     homes = {"multiprocessing.heap": "Arena", "multiprocessing.shared_memory": "SharedMemory"}
     sorts = tuple(getattr(sys.modules[m], name) for m, name in homes.items() if m in sys.modules)
-    for owner in (each for each in gc.get_objects() if issubclass(type(each), sorts)):
+    for owner in _core.all_instances(sorts):
         if memory := vars(owner).get("buffer") or vars(owner).get("_mmap"):
             offset = address - ctypes.addressof(ctypes.c_char.from_buffer(memory))
             if 0 <= offset < len(memory):
