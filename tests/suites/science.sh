@@ -2,6 +2,5 @@
 prepare
 side_environment science $(sed -n 's/^  - //p' tests/suites/science.yml)
 # It has the same Python, so the package that has just been built serves there too.
-rm -rf "$state/science/lib/python$python_version/site-packages/xspawn"
-quietly cmake --install "$build" --prefix "$state/science"
+(prefix=$state/science && activate && install_build)
 KERNELS_FROM=$state/science exec pytest --science -m science "$@"
