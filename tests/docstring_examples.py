@@ -59,7 +59,10 @@ def _prepare_for_examples():
         ):
             raise PermissionError("an example may not use the network")
 
-    sys.addaudithook(refuse_network)
+    def guard_network():
+        sys.addaudithook(refuse_network)
+
+    guard_network()
     unseeded = numpy.random.default_rng
     numpy.random.default_rng = lambda seed=None: unseeded(0 if seed is None else seed)
     kept = set(globals())
@@ -74,9 +77,9 @@ def _prepare_for_examples():
         if "torch" in sys.modules:
             sys.modules["torch"].manual_seed(0)
 
-    return forget_names, seed_generators
+    return forget_names, seed_generators, guard_network
 
-_forget_names, _seed_generators = _prepare_for_examples()
+_forget_names, _seed_generators, _guard_network = _prepare_for_examples()
 """
 
 

@@ -1,5 +1,10 @@
-"""Libraries' docstring examples give the same here, and in the extension, as on ipykernel."""
+"""Libraries' docstring examples give the same here, and in the extension, as on ipykernel.
 
+Their last expressions give the same in a clean worker as in the notebook.
+"""
+
+import ast
+import collections
 import re
 import time
 from typing import NamedTuple
@@ -27,15 +32,18 @@ class Outcome(NamedTuple):
     shown: str
 
 
+def without_accidents(text):
+    for pattern, name in ACCIDENTS.items():
+        text = re.sub(pattern, name, text)
+    return text
+
+
 def outcome_of(out):
     parts = [content["evalue"] for content in out.contents("error")]
     for name in ("stdout", "stderr"):
         parts.append("".join(c["text"] for c in out.contents("stream") if c["name"] == name))
     parts += [f"{sorted(data)} {data.get('text/plain')}" for data in out.displays]
-    shown = "\n".join(parts)
-    for pattern, name in ACCIDENTS.items():
-        shown = re.sub(pattern, name, shown)
-    return Outcome(out.error, shown)
+    return Outcome(out.error, without_accidents("\n".join(parts)))
 
 
 class TooSlowError(Exception):
@@ -126,3 +134,82 @@ def test_examples_give_what_ipykernel_gives(start_kernel, library, chosen):
     print(f"{len(examples)} examples, of which {working} raise nothing")
     assert not found, "\n\n".join(found)
     assert working > len(examples) / 2, "examples that fail everywhere prove little"
+
+
+IN_WORKER = """
+import contextlib as _contextlib, io as _io, multiprocessing as _mp, xspawn as _xspawn
+_xspawn.initializer(_guard_network)
+
+def _evaluate():
+    _seed_generators()
+    with _contextlib.redirect_stdout(_io.StringIO()) as printed:
+        value = _last()
+    return printed.getvalue() + repr(value)
+
+def _evaluate_in_worker():
+    with _mp.get_context("spawn").Pool(1) as pool:
+        return pool.apply(_evaluate)
+"""
+EXPRESSIONS_IN_CI, EXPRESSIONS_IN_SOAK = 4, 150  # Of each library.
+
+
+def last_expression(example):
+    try:
+        [statement] = ast.parse(example.cells[-1]).body
+    except (SyntaxError, ValueError):
+        return None
+    return ast.unparse(statement) if isinstance(statement, ast.Expr) else None
+
+
+def prepare(kernel, example):
+    """Run all but the last expression, which becomes `_last`. Tell whether that raised nothing."""
+    kernel.outputs.clear()
+    cells = example.set_up, *example.cells[:-1], f"_last = lambda: ({last_expression(example)})"
+    outs = [kernel.start(cell) for cell in cells]
+    kernel.finish(outs[-1], within=3 * SECONDS_FOR_EXAMPLE)
+    return not any(out.error for out in outs)
+
+
+def evaluate(kernel, function):
+    out = kernel.attempt(f"_text = {function}()", within=3 * SECONDS_FOR_EXAMPLE)
+    shown = out.text if out.error else kernel.value("_text")
+    return Outcome(out.error, without_accidents(shown)), out.streams
+
+
+def verdict_on(kernel, example):
+    """Return "same", "not sent" or what is wrong. It is None if the example proves nothing."""
+    if not prepare(kernel, example):
+        return None
+    found, said = evaluate(kernel, "_evaluate_in_worker")
+    expected, _ = evaluate(kernel, "_evaluate")
+    if expected.error:
+        return None
+    if found == expected:
+        return f"a needless notice: {said}" if "xspawn:" in said else "same"
+    if found.error == "NotSent":
+        return "not sent"
+    for _ in range(REPEATS):
+        if not prepare(kernel, example) or evaluate(kernel, "_evaluate")[0] != expected:
+            return None  # Chance decides it.
+    return f"notebook: {expected}\nworker: {found}"
+
+
+@pytest.mark.parametrize(
+    "count", [EXPRESSIONS_IN_CI, pytest.param(EXPRESSIONS_IN_SOAK, marks=pytest.mark.soak)]
+)
+def test_last_expressions_give_the_same_in_a_clean_worker(start_kernel, count):
+    verdicts, wrong = collections.Counter(), []
+    for library in LIBRARIES:
+        variables = {"OMP_NUM_THREADS": "1"}
+        kernel = start_kernel(FIRST_CELL + IN_WORKER, env=variables)
+        for example in [each for each in examples_of(library) if last_expression(each)][:count]:
+            verdicts[verdict := verdict_on(kernel, example)] += 1
+            if verdict not in (None, "same", "not sent"):
+                wrong.append(f"{example.place}\n{''.join(example.cells)}{verdict}")
+            elif verdict == "not sent":
+                print(f"not sent: {example.place}")
+        kernel.close()
+    print({name: verdicts[name] for name in ("same", "not sent", None)})
+    assert not wrong, "\n\n".join(wrong)
+    assert verdicts["same"] > verdicts[None], "examples that fail everywhere prove little"
+    assert verdicts["not sent"] <= max(1, verdicts["same"] / 99)
