@@ -12,6 +12,7 @@ from xspawn._transfer.model import policy
 from xspawn._transfer.modules import listed
 
 FOLDER = Path(__file__).parent / "computations"
+SCIENCE_PACKAGES = "jax", "jaxlib", "ml_dtypes", "mlflow", "pytensor", "rasterio"
 
 ASK = """
 import multiprocessing as mp
@@ -28,7 +29,7 @@ def computations(path):
 
 def entries():
     for path in sorted(FOLDER.glob("*.txt")):
-        marks = [pytest.mark.libraries] * (path.stem == "libraries")
+        marks = [] if path.stem == "main" else [getattr(pytest.mark, path.stem)]
         for name, code in computations(path):
             yield pytest.param(code, id=name, marks=marks)
 
@@ -63,14 +64,22 @@ def missing(entries):
 """
 
 
-@pytest.mark.libraries
-def test_each_listed_place_exists_once_the_libraries_have_computed(start_kernel):
+@pytest.mark.parametrize(
+    "files",
+    [
+        pytest.param(("libraries", "main"), id="libraries", marks=pytest.mark.libraries),
+        pytest.param(("science",), id="science", marks=pytest.mark.science),
+    ],
+)
+def test_each_listed_place_exists_once_the_libraries_have_computed(start_kernel, files):
     """An entry that names nothing is a misprint, or is no longer needed."""
     kernel = start_kernel(EXISTS)
-    for path in sorted(FOLDER.glob("*.txt")):
-        for _, code in computations(path):
+    for name in files:
+        for _, code in computations(FOLDER / f"{name}.txt"):
             kernel.run(f"{code}\ncompute();", within=300)
     kernel.attempt("1 / 0")
     names = [*listed.SENT_ANOTHER_WAY, *listed.PER_PROCESS, *listed.DERIVED, *listed.LAZY_WRAPPERS]
     names += [*listed.SHALLOW_REGISTRIES, *policy.COMPILERS, *policy.PARTS_OF_COMPILERS]
+    if "science" in files:  # That environment has other versions of the main libraries.
+        names = [name for name in names if name.partition(".")[0] in SCIENCE_PACKAGES]
     kernel.run(f"assert not (gone := missing({names!r})), gone", within=300)

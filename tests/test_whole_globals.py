@@ -51,6 +51,61 @@ VALUES = {
         """,
         "value.size, value.seen, value.calls",
     ),
+    "classes that pickle would rebuild through the wrong methods": (
+        """
+        import collections
+        class Kelvin(float):
+            def __new__(cls, celsius): return super().__new__(cls, celsius + 273)
+        class Row(tuple):
+            def __new__(cls, *cells): return super().__new__(cls, cells)
+        class Span(collections.namedtuple("Span", "start end")):
+            def __new__(cls, length): return super().__new__(cls, 0, length)
+        class Named:
+            def __new__(cls, name): made = super().__new__(cls); made.name = name; return made
+        class Shape:
+            def __new__(cls, sides=0): return super().__new__(cls if sides else Circle)
+        class Circle(Shape): pass
+        class Doubling(dict):
+            def __setitem__(self, key, number): super().__setitem__(key, number * self.factor)
+        class Counting(list):
+            def append(self, each): self.count += 1; super().append(each)
+        class Frozen:
+            __slots__ = ("size",)
+            def __setattr__(self, name, size): raise TypeError("it is frozen")
+        table, items, frozen = Doubling(), Counting(), Frozen()
+        table.factor, items.count = 2, 0
+        table["a"] = 3; items.append(items); object.__setattr__(frozen, "size", 4)
+        value = Kelvin(20), Row(1, 2), Span(5), Named("n"), table, items, frozen, Shape(3)
+        """,
+        "repr(value[:3]), value[3].name, type(value[-1]), "
+        "dict(table), items.count, items[0] is items, frozen.size",
+    ),
+    "weak proxies": (
+        """
+        import weakref
+        class App:
+            def __init__(self): self.parts = [weakref.proxy(self), weakref.proxy(App)]; self.log = []
+        value = App()
+        """,
+        "value.parts[0].log is value.log, value.parts[1].__init__ is App.__init__",
+    ),
+    "widgets": (
+        """
+        import ipywidgets as w
+        value = w.VBox([w.IntSlider(2), w.Dropdown(options=[("a", 1), ("b", 2)], value=2)])
+        value.children[0].value = 5
+        """,
+        "value.children[0].value, value.children[1].label, value.model_id",
+    ),
+    "magics": (
+        """
+        def value(count):
+            timing = %timeit -q -o -r 1 -n 2 sum(range(count))
+            words = !echo {count}
+            return timing.loops, list(words)
+        """,
+        "value(3)",
+    ),
 }
 
 
@@ -99,3 +154,56 @@ def test_a_subclasss_attribute_that_cannot_go_is_a_stand_in(notebook):
         assert in_worker(lambda: tally.unit) == "kg"
     """)
     assert "`tally`" in notebook.attempt("in_worker(lambda: next(tally.rows))").text
+
+
+def test_a_traced_module_keeps_its_graph_and_what_is_noted_on_it(kernel):
+    out = kernel.run("""
+        import torch, torch.fx
+        def double(x): return 2 * x
+        torch.fx.wrap("double")
+        class Net(torch.nn.Linear):
+            def forward(self, x): return double(x @ self.weight)
+        traced = torch.fx.symbolic_trace(Net(2, 2)); graph = traced.graph
+        traced.meta["run"] = 1
+        for node in graph.nodes: node.meta["cost"] = len(node.name)
+        def look():
+            notes = [node.meta["cost"] for node in traced.graph.nodes], traced.meta
+            again = torch.fx.symbolic_trace(Net(2, 2)).code
+            return traced(torch.ones(2)).tolist(), notes, graph is traced.graph, again
+        assert in_worker(look) == look()
+    """)
+    assert out.text == ""
+
+
+def test_a_live_worker_follows_a_widget_and_can_set_it_but_never_closes_it(either):
+    out = either.run("""
+        import gc, ipywidgets as w
+        gain, bar = w.IntSlider(2), w.IntProgress()
+        def read(): gc.collect(); bar.value = 77; return gain.value
+        with mp.Pool(1) as pool:
+            first = pool.apply(read)
+            gain.value = 5
+            assert (first, pool.apply(read)) == (2, 5)
+            pool.close(); pool.join()
+    """)
+    updates = [(each["comm_id"], each["data"].get("state")) for each in out.contents("comm_msg")]
+    assert (either.value("bar.model_id"), {"value": 77}) in updates
+    assert not out.contents("comm_close")
+
+
+def test_native_code_that_refuses_a_stand_in_gives_our_error(notebook):
+    notebook.run("""
+        import ctypes, numpy as np, zlib
+        rows, other = (n for n in [1]), (n for n in [2])
+        def use(how): return [np.frombuffer, zlib.crc32, ctypes.CDLL(None).abs][how](rows)
+        def is_bound(): return other is not None
+        def begins(): return is_bound() and "".startswith(rows)
+    """)
+    for call in ("in_worker(use, 0)", "in_worker(use, 1)", "in_worker(use, 2)"):
+        out = notebook.attempt(call)
+        assert out.error == "NotSent" and "`rows`" in out.text, out.text
+    out = notebook.attempt("in_worker(begins)")
+    assert out.error == "NotSent" and "`rows`" in out.text and "`other`" not in out.text
+    out = notebook.run("(p := mp.get_context('spawn').Process(target=begins)).start(); p.join()")
+    assert "NotSent" in out.text
+    assert notebook.attempt("in_worker(lambda: zlib.crc32(rows is None))").error == "TypeError"

@@ -49,7 +49,10 @@ _FOR_DEVICES = (
     "_new_waiting_storage _new_waiting_tensor _set_tensor_state _open_device_storage "
     "_new_result_storage"
 )
-_SINCE_FORMAT_3 = "_set_whole_state _attribute_of named_in_result"
+_SINCE_FORMAT_3 = (
+    "_set_whole_state _attribute_of named_in_result _same_comm _new_hashable _new_instance "
+    "_fill_handler _fill_container"
+)
 NAMES = {*OLD_SPELLINGS.values(), *f"{_SINCE_FORMAT_2} {_FOR_DEVICES} {_SINCE_FORMAT_3}".split()}
 # Users hold these, and see their names, so they stay where they are. So do the public ones.
 IN_PLACE = {

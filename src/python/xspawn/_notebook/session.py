@@ -17,7 +17,7 @@ from xspawn._notebook.history import History
 from xspawn._notebook.warming import Warming
 from xspawn._transfer.changes import retained
 from xspawn._transfer.model import origin
-from xspawn._transfer.modules import loggers, native, watch
+from xspawn._transfer.modules import jax_table, loggers, native, watch
 from xspawn._transfer.send import sender
 from xspawn._transfer.values import buffers
 from xspawn._workers import fork_safety, gpus, interrupts, probes, prompts, spawner, streams
@@ -64,6 +64,7 @@ class Session:
         _adapters.install(_adapters.EVERYWHERE, _adapters.STARTING, _adapters.IN_NOTEBOOKS)
         sources.catch_up()  # The extension may be loaded after local modules have been.
         native.record_registrations()
+        jax_table.watch()
         self._notebook.watch.tracking.absorb()  # Each process has its own adapters.
         prompts.attend(role.relay, self._can_ask)
 

@@ -20,7 +20,7 @@ from xspawn._transfer.modules import watch
 from xspawn._transfer.receive import restore
 from xspawn._transfer.values import sharing
 from xspawn._workers import displays, fork_safety, redirects, spawner, streams, traces, unseeded
-from xspawn._workers.inside import changes, lifecycle, warmth
+from xspawn._workers.inside import changes, lifecycle, magics, warmth
 from xspawn._workers.order import FixedDescriptors, Order
 
 _SOCKET = 3
@@ -88,6 +88,8 @@ def _more_descriptors(socket: int, count: int) -> Iterator[int]:
 def _load(order: Order) -> Any:
     main = sys.modules["__main__"]
     registry.add(vars(main), kinds.NAMESPACE, "globals", order.main)
+    if order.shows_in_notebook:
+        vars(main)["get_ipython"] = magics.get_ipython
     # While this is set, a module that starts processes as it is imported is refused.
     process.current_process()._inheriting = True  # type: ignore[attr-defined]
     try:

@@ -18,7 +18,7 @@ from xspawn._ranks.inside import rank
 from xspawn._stored import stored
 from xspawn._transfer.model.registry import ABSENT
 from xspawn._workers import displays, gpus, traces
-from xspawn._workers.inside import turns
+from xspawn._workers.inside import magics, turns
 from xspawn._workers.inside.task_loop import Task, TaskLoop
 
 
@@ -47,10 +47,6 @@ def _globals(loop_variables: Collection[str] = ()) -> dict[str, Any]:
 @functools.cache
 def _event_loop() -> Any:
     return importlib.import_module("asyncio").new_event_loop()
-
-
-def _shell() -> Any:
-    return importlib.import_module("xspawn._ranks.inside.shell").get()
 
 
 def _run(step: types.FunctionType) -> object:
@@ -102,7 +98,7 @@ def attributes_of(path: str) -> list[str]:
 
 def describe(path: str, detail: int) -> dict[str, str] | None:
     try:
-        return dict(_shell().object_inspect_mime(path, detail_level=detail))
+        return dict(magics.get_ipython().object_inspect_mime(path, detail_level=detail))
     except Exception:
         return None
 
@@ -136,6 +132,6 @@ class _Cells(TaskLoop):
 
 def main() -> None:
     traces.time_raises()
-    vars(builtins).update(input=_ask, get_ipython=_shell)
+    vars(builtins).update(input=_ask, get_ipython=magics.get_ipython)
     vars(getpass)["getpass"] = lambda prompt="Password: ", stream=None: _ask(prompt, is_secret=True)
     _Cells(rank.own_role().socket, "persistent ranks").serve()

@@ -10,6 +10,7 @@ from xspawn import _core
 from xspawn._base import roles
 from xspawn._ranks import call, fixed, peeks, result_classes, results
 from xspawn._transfer import kept
+from xspawn._transfer.model import unsendable
 from xspawn._workers import displays, gpus, streams, traces
 from xspawn._workers.inside import lifecycle
 
@@ -35,7 +36,8 @@ def run(
         gpus.wait()
         displays.display(*displays.open_figures(but=value))
         data = results.dump_value(value, naming)
-    except Exception as error:
+    except Exception as raised:
+        error = unsendable.as_not_sent(raised)
         streams.flush()
         traces.report_failure(error)
         deliver(results.dump_error(error, naming))

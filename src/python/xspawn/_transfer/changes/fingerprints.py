@@ -67,6 +67,8 @@ def pickled_state(finder: left_out.Finder, obj: Any) -> object:
     """Return what is sent of an object, as something that the walk can enter."""
     if issubclass(type(obj), tuple) and not type(obj).__dictoffset__:
         return tuple.__getitem__(obj, slice(None))
+    if fuller := finder.reduce_fully(obj):
+        return list(fuller)
     try:
         registered = copyreg.dispatch_table.get(type(obj))
         reduced = registered(obj) if registered else obj.__reduce_ex__(5)

@@ -30,14 +30,16 @@ from xspawn._transfer.values import (
     device_tensors,
     handles,
     left_out,
+    lossy,
     mapped,
     reducers,
     sharing,
     tensors,
+    widgets,
 )
 
 # These register their reducers as they are imported.
-_LIBRARY_VALUES = arrays, compiled, device_tensors, handles, mapped, tensors
+_LIBRARY_VALUES = arrays, compiled, device_tensors, handles, lossy, mapped, tensors, widgets
 # Of an argument's tensors, torch shares each through a descriptor. Beyond this, none is shared.
 _MOST_SHARED_TENSORS = 400
 # multiprocessing has its own way for these, which does less.
@@ -336,6 +338,9 @@ class Packer(pickle.Pickler):
         if reduced := reduce_code(obj, self._refer, searches_modules=not self._locate):
             self.packed.runs_notebook_code |= reduced[0] is compiled.new_jitclass
             return self._by_name(reduced) if reduced[0] is reducers.library_object else reduced
+        if issubclass(cls, type) and not kinds.is_found_by_name(obj):
+            # A native class may give a module that lacks it, and yet be in another.
+            return self._by_name(by_name.as_attribute(obj)) or NotImplemented
         if cls is types.FunctionType or issubclass(cls, type):
             self.packed.modules.add(obj.__module__)
             return NotImplemented
@@ -399,7 +404,8 @@ class Packer(pickle.Pickler):
             if getattr(sys.modules.get(module or ""), result, None) is obj:
                 self.packed.modules.add(str(module))
                 return result
-            return self._by_name(by_name.as_attribute(obj)) or result
+            found = reducers.reduce_displaced(obj, result) or by_name.as_attribute(obj)
+            return self._by_name(found) or result
         # A singleton that pickles as its own name, which a worker cannot look up yet.
         return reducers.with_attributes(classes.native(cls, "__new__"), (cls,), vars(obj))
 
@@ -418,7 +424,7 @@ class Packer(pickle.Pickler):
                 entries.append((name, value))
             else:
                 entries += [(None, _Bracket(key)), (name, value, _Bracket(None))]
-        return left_out.complete(reduced, found, entries)
+        return left_out.complete(reducers.without_hooks(obj, reduced), found, entries)
 
     def _pass_bracket(self, bracket: _Bracket) -> reducers.Reduced:
         if bracket.key is not None:

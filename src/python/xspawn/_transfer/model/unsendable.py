@@ -1,5 +1,8 @@
 """The stand-in for a value that could not be sent. It fails when used, and says why."""
 
+import traceback
+import weakref
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from xspawn._errors import NotSent
@@ -44,6 +47,7 @@ class Unsendable:
 
     def __init__(self, text: str) -> None:
         object.__setattr__(self, "_message", text)
+        _alive[id(self)] = self
 
     def __getattribute__(self, name: str) -> Any:
         if name == "__reduce_ex__":
@@ -60,9 +64,39 @@ class Unsendable:
         return f"<not sent: {message_of(self)}>"
 
 
+_alive = weakref.WeakValueDictionary[int, Unsendable]()
+
+
 def message_of(stand_in: Unsendable) -> str:
     text: str = object.__getattribute__(stand_in, "_message")
     return text
+
+
+def _named_in_frames(error: BaseException) -> Iterator[object]:
+    """List the variables of the code that an exception has left, from the innermost frame."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        yield from list(frame.f_locals.values())
+        yield from map(frame.f_globals.get, frame.f_code.co_names)
+
+
+def as_not_sent(error: BaseException) -> BaseException:
+    """Return NotSent if an exception complains of a stand-in, and else that exception.
+
+    Native code checks the type of an argument without calling it, and so raises its own error.
+    """
+    if not _alive or isinstance(error, NotSent):
+        return error
+    text = " ".join(each for each in error.args if type(each) is str)
+    messages = [message_of(each) for each in list(_alive.values())]
+    found = [each for each in messages if each in text]
+    if not found and Unsendable.__name__ in text:
+        named = [message_of(each) for each in _named_in_frames(error) if type(each) is Unsendable]
+        found = named or messages
+    if not found:
+        return error
+    ours = NotSent("\n".join(list(dict.fromkeys(found))[:3]))
+    ours.__cause__ = error
+    return ours.with_traceback(error.__traceback__)
 
 
 def _fail(self: Unsendable, *args: object, **kwargs: object) -> NoReturn:
@@ -73,7 +107,7 @@ _BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and 
 _OTHER = (
     "setattr delattr call bool len iter next reversed contains getitem setitem delitem enter exit "
     "aenter aexit await aiter anext str bytes format int float complex index round neg pos abs "
-    "invert eq ne lt le gt ge fspath reduce_ex copy deepcopy"
+    "invert eq ne lt le gt ge fspath buffer reduce_ex copy deepcopy"
 )
 for _name in f"{_BINARY} r{_BINARY.replace(' ', ' r')} {_OTHER}".split():
     setattr(Unsendable, f"__{_name}__", _fail)

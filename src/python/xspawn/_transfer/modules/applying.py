@@ -28,6 +28,10 @@ _tracked: set[str] = set()  # The bindings that have been applied where a tracke
 _added: dict[str, tuple[Any, list[Any]]] = {}  # Each list or set, and what was put in it.
 
 
+class StillLoading(BaseException):
+    """A binding shares an object with the value whose loading has imported the binding's module."""
+
+
 def _put_slot(name: str, module: str, steps: paths.Steps, content: tuple[Any, ...]) -> None:
     holder, (how, key) = paths.follow(module, steps[:-1]), steps[-1]
     now = paths.read(holder, how, key)
@@ -183,10 +187,15 @@ def _next_due() -> str | None:
 
 
 def apply_due(_: object = None) -> None:
+    later: dict[str, None] = {}
     # An installed library is imported as the notebook found it: before any of this was set.
     while _waiting and all(each.is_local for each in loading.under_way()) and (name := _next_due()):
         if _waiting.pop(name, ABSENT) is not ABSENT:  # Else another thread has it.
-            _apply(name)
+            try:
+                _apply(name)
+            except StillLoading:
+                later[name] = None
+    _waiting.update(later)
 
 
 def note_added(name: str, holder: Any, added: list[Any]) -> None:

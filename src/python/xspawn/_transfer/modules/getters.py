@@ -59,7 +59,8 @@ def _usual_getters(setter: str) -> Iterator[tuple[str, tuple[str, ...]]]:
     """List the getters that usually go with a setter of this name, each with its setters."""
     if match := re.fullmatch(r"(_?)set(_?)(.+)", setter):
         private, gap, what = match.groups()
-        for getter in (f"{private}get{gap}{what}", f"is_{what}", f"is_{what}_enabled", what):
+        bare = what[0].lower() + what[1:]
+        for getter in (f"{private}get{gap}{what}", f"is_{what}", f"is_{what}_enabled", bare):
             yield getter, (setter,)
     elif match := re.fullmatch(r"(?:en|dis)able(_?)(.*)", setter):
         gap, what = match.groups()
@@ -217,7 +218,8 @@ class Getters:
             value = read_safely(module, steps)
             how, name = steps[-1]
             if how == "attribute" and value is not ABSENT:
-                reducers.note_replaced(read_safely(module, steps[:-1]), name, lambda _: False)
+                holder = read_safely(module, steps[:-1])
+                reducers.note_replaced(holder, name, reducers.is_never_original)
             is_sent = places.is_plain(value) or how == "attribute" or _is_users_code(value)
             if value is not ABSENT and is_sent:
                 yield Place(module, steps, "slot", (value,), site=site, key=(module, steps))

@@ -9,7 +9,8 @@ import sys
 import types
 from typing import Any
 
-from xspawn._transfer.model import paths, policy
+from xspawn._base import imports
+from xspawn._transfer.model import classes, paths, policy
 
 # table.py sends these through their library, or the shell sets them for itself.
 SENT_ANOTHER_WAY = (
@@ -17,6 +18,7 @@ SENT_ANOTHER_WAY = (
     "builtins.exit",
     "builtins.quit",
     "copyreg.dispatch_table",
+    "jax._src.tree_util._registry",
     "logging._handlerList",
     "logging._levelToName",
     "logging._nameToLevel",
@@ -31,6 +33,7 @@ SENT_ANOTHER_WAY = (
     "_sqlite3.converters",
     "torch._C.default_generator",
     "torch._GLOBAL_DEVICE_CONTEXT",
+    "torch.fx._symbolic_trace._wrapped_fns_to_patch",
     "torch.multiprocessing._sharing_strategy",
     "torch.utils._device.CURRENT_DEVICE",
 )
@@ -43,9 +46,17 @@ PER_PROCESS = (
     "dask.threaded.default_pool",
     "inspect._filesbymodname",
     "inspect.modulesbyfile",
+    "jax._src.compilation_cache",
+    "jax._src.xla_bridge",
+    "jaxlib",
+    "mlflow.tracking.fluent._ACTIVE_MODEL_CONTEXT",
+    "mlflow.tracking.fluent._active_run_stack",
+    "mlflow.tracking.fluent._last_active_run_id",
+    "mlflow.utils.logging_utils.should_suppress_logs_in_thread",
     "numexpr.expressions._context",
     "numexpr.necompiler",
     "platform",
+    "rasterio._env._have_registered_drivers",
     "sklearn.utils._openmp_helpers._CPU_COUNTS",
     "sklearn.utils.parallel._threadpool_controller",
     "sys.last_type",
@@ -62,6 +73,8 @@ PER_PROCESS = (
     "torch.utils._triton",
     "torch.xpu",
     "tqdm.std.TqdmDefaultWriteLock",
+    "xarray.backends.file_manager",
+    "xarray.backends.locks",
 )
 
 # A library computes these again from what a worker has anyway.
@@ -72,6 +85,10 @@ DERIVED = (
     "dask.tokenize.normalize_token._lazy",
     "dateutil.tz.tz.gettz._GettzFunc__strong_cache",
     "encodings._cache",
+    "jax._src.interpreters.partial_eval._cached_abstract_eval",
+    "jax._src.lib.mlir",
+    "jax._src.mesh.empty_abstract_mesh",
+    "jax._src.mesh.empty_concrete_mesh",
     "matplotlib._api.deprecation.DECORATORS",
     "matplotlib._docstring",
     "matplotlib._fontconfig_pattern",
@@ -80,10 +97,12 @@ DERIVED = (
     "matplotlib.mathtext.MathTextParser",
     "matplotlib.pyplot._backend_mod",
     "matplotlib.rcParamsDefault",
+    "ml_dtypes._finfo.finfo._finfo_cache",
     "networkx.utils.backends._registered_algorithms",
     "networkx.utils.decorators",
     "plotly.validator_cache",
     "pygments.token",
+    "pytensor.tensor.basic.infer_shape_db._cached_default_query",
     "regex._main",
     "scipy._lib._array_api.xp_capabilities_table",
     "sympy.core.cache",
@@ -96,15 +115,25 @@ DERIVED = (
     "torch.fx.traceback",
     "torch.nn.modules.module.Module.___needs_generation_tag_patch",
     "torch.utils._stats",
+    "zoneinfo._zoneinfo",
 )
 
-# In these registries only the containers hold registrations. The objects in them hold caches.
+# Of these registries only the members that involve the user's code are sent. A library adds the
+# others when it needs them, and the objects in them hold caches.
 SHALLOW_REGISTRIES = ("numba.core.typing.templates.builtin_registry",)
 
 # The functools.lru_cache functions in these packages are pure, or describe this process.
 PURE_CACHES = (
     *sys.stdlib_module_names,
-    *("lightning", "lightning_fabric", "lightning_utilities", "matplotlib", "numpy"),
+    *(
+        "importlib_metadata",
+        "jax",
+        "lightning",
+        "lightning_fabric",
+        "lightning_utilities",
+        "matplotlib",
+        "numpy",
+    ),
     *("pandas", "pytorch_lightning", "scipy", "sklearn", "sympy", "torch"),
 )
 
@@ -142,11 +171,30 @@ def is_listed(module: str, steps: paths.Steps) -> bool:
         return True
     if steps and steps[-1][0] == "cached" and paths.package_of(module) in PURE_CACHES:
         return True
-    prefixes = _prefixes(module, steps)
     is_inside_a_member = any(how in ("item", "members") for how, _ in steps[:-1])
-    if is_inside_a_member and any(each in SHALLOW_REGISTRIES for each in prefixes):
+    if is_inside_a_member and is_shallow_registry(module, steps):
         return True
-    return not _PATHS.isdisjoint(prefixes)
+    return not _PATHS.isdisjoint(_prefixes(module, steps))
+
+
+def is_shallow_registry(module: str, steps: paths.Steps) -> bool:
+    return any(each in SHALLOW_REGISTRIES for each in _prefixes(module, steps))
+
+
+def involves_users_code(value: Any, depth: int = 4) -> bool:
+    """Tell whether a member of a registry is made for, or of, one of the user's definitions."""
+    cls = type(value)
+    if cls is staticmethod:
+        return involves_users_code(value.__func__, depth)
+    if cls is tuple:
+        inner = value
+    elif imports.is_users_module(paths.home_of(value)):
+        return True
+    else:
+        is_leaf = issubclass(cls, types.FunctionType | types.ModuleType)
+        own = vars(value) if issubclass(cls, type) else classes.own_attributes(value)
+        inner = () if is_leaf else list(own.values())
+    return depth > 0 and any(involves_users_code(each, depth - 1) for each in inner)
 
 
 def is_derived(owner: object, attribute: str) -> bool:

@@ -13,8 +13,12 @@ shells_loggers: set[str] = set()
 # Of libraries' loggers, those whose handlers the notebook has changed.
 customised: set[str] = set()
 _as_imported: dict[str, tuple[object, ...]] = {}
+_before_import: dict[str, tuple[object, ...]] = {}
+# The loggers that an installed library's import has set up, each with the level that it gave it.
+_set_by_imports: dict[str, object] = {}
 _manager, _Logger = logging.root.manager, logging.Logger
 _libraries: set[str] = set()
+_levels_sent: set[str] = set()
 _filters_sent: list[tuple[Any, ...]] = []
 _filters_read: tuple[list[Any], list[tuple[Any, ...]]] = [], []
 
@@ -45,6 +49,10 @@ def warning_filters(_: object) -> list[tuple[Any, ...]]:
         ]
         _filters_read = filters, named
     return _filters_read[1]
+
+
+def inherit_warning_filters(_: object) -> None:
+    _filters_sent[:] = warnings.filters
 
 
 def set_warning_filters(_: object, filters: list[tuple[Any, ...]]) -> None:
@@ -110,15 +118,32 @@ def _layouts() -> dict[str, tuple[object, ...]]:
     return {name: layout for name, layout in layouts.items() if layout != (False, False)}
 
 
-def note_imported() -> None:
+def _level_of(name: str) -> object:
+    return classes.own_attributes(vars(_manager)["loggerDict"].get(name)).get("level")
+
+
+def note_imported(is_library: bool = False) -> None:
     """Take the loggers as they are now for what imports make of them."""
     global _as_imported
     _as_imported = _layouts()
+    for name, layout in _as_imported.items() if is_library else ():
+        if layout != _before_import.get(name):
+            _set_by_imports[name] = _level_of(name)
+
+
+def notebooks() -> list[str]:
+    """Name the loggers that a worker's imports would not set up as they are."""
+    return [
+        name
+        for name, logger in configured().items()
+        if not is_librarys(name) and _set_by_imports.get(name) != logger.level
+    ]
 
 
 def note_changes() -> None:
     """Find the loggers whose handlers have changed since the last import."""
-    now = _layouts()
+    global _before_import
+    now = _before_import = _layouts()
     names = now.keys() | _as_imported.keys()
     changed = {name for name in names if now.get(name) != _as_imported.get(name)}
     customised.update(changed - shells_loggers)
@@ -151,7 +176,14 @@ def library_levels(_: object) -> dict[str, int]:
     return {name: logger.level for name, logger in configured().items() if is_librarys(name)}
 
 
-def set_library_levels(_: object, levels: dict[str, int]) -> None:
+def inherit_levels(_: object) -> None:
+    _levels_sent.update(library_levels(None))
+
+
+def set_library_levels(_: object, wanted: dict[str, int]) -> None:
+    levels = {**dict.fromkeys(_levels_sent, logging.NOTSET), **wanted}
+    _levels_sent.update(wanted)
+
     def put(module: Any) -> None:
         for name, level in levels.items():
             if name.partition(".")[0] == module.__name__:

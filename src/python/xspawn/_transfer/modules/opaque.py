@@ -8,6 +8,7 @@ import collections
 import itertools
 import pickle
 import random
+import sys
 import weakref
 from typing import Any
 
@@ -100,7 +101,11 @@ def put_whole(old: Any, new: Any) -> bool:
     elif "numpy.ndarray" in names:
         if (old.shape, old.dtype) != (new.shape, new.dtype):
             return False
-        old[...] = new
+        # A subclass may refuse an assignment, or convert it.
+        base = sys.modules["numpy"].ndarray
+        base.view(old, base)[...] = base.view(new, base)
+        if attributes := classes.own_attributes(new):
+            classes.own_attributes(old).update(attributes)
     elif "array.array" in names or "builtins.bytearray" in names:
         old[:] = new
     elif isinstance(old, list | dict | set | collections.deque):

@@ -148,6 +148,8 @@ class Places:
             return []
         if change.how == "item":
             return [self._items(change)]
+        if change.how == "members" and listed.is_shallow_registry(change.module, change.steps):
+            return [self._users_members(change)]
         if change.how == "members":
             return [self._members(change)]
         if change.how == "cached":
@@ -189,6 +191,14 @@ class Places:
         changed = [each.key for each in entries if not each.is_as_imported]
         place.keys = [*change.removed, *changed]
         place.is_undone = not (place.keys or change.is_whole or change.is_reordered)
+        return place
+
+    def _users_members(self, change: Change) -> Place:
+        added = [each.value for each in change.entries if each.is_new]
+        members = list(change.container) if change.is_whole else added
+        own = list(filter(listed.involves_users_code, members))
+        place = self._whole_place(change, "members", (0, 0, *own))
+        place.added, place.is_undone = own, not own
         return place
 
     def _members(self, change: Change) -> Place:

@@ -8,9 +8,11 @@ import os
 import stat
 import sys
 import threading
+from importlib.machinery import EXTENSION_SUFFIXES
 from types import FrameType
 
 from xspawn import _core
+from xspawn._base import imports
 from xspawn._transfer.modules.places import Place
 
 # The heap and the mappings of a 64-bit process lie here, and hardly any number that is data does.
@@ -25,6 +27,12 @@ def _is_file(descriptor: int) -> bool:
         return False
     is_named = status.st_nlink > 0
     return is_named and (stat.S_ISREG(status.st_mode) or stat.S_ISCHR(status.st_mode))
+
+
+def _is_native(module: str) -> bool:
+    """A flag that such a module sets may say that it has set up what no worker has."""
+    file = imports.file_of(sys.modules.get(module))
+    return file is not None and file.endswith(tuple(EXTENSION_SUFFIXES))
 
 
 class AddressFinder:
@@ -73,5 +81,7 @@ class Resources:
         if place.site is None or place.how != "slot" or len(place.content) != 1:
             return ""
         [number] = place.content
+        if number is True and len(place.steps) == 1 and _is_native(place.module):
+            return "a flag of native code"
         is_new = type(number) is int and self._descriptors.get(number) == place.site.run
         return "an open descriptor" if is_new and _is_file(number) else ""

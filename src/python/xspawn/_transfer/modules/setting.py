@@ -13,6 +13,8 @@ class Setting(NamedTuple):
     # It is read through a public name. A version that lacks that name, or that refuses it since a
     # newer interface is in use, has no such setting.
     is_public: bool = False
+    # For one whose `write` undoes the previous one: this tells a new fork what it has inherited.
+    inherit: Callable[[Any], object] | None = None
 
 
 def attribute(module: str, path: str, default: object) -> Setting:

@@ -53,7 +53,7 @@ class _Settings(_Deferred):
         has_library = packages is None or not sys.stdlib_module_names.issuperset(packages)
         if packages is None or "logging" in packages:
             loggers.note_changes()
-            own = (name for name in loggers.configured() if not loggers.is_librarys(name))
+            own = loggers.notebooks()
             self._sent.update((table.LOGGER + name, None) for name in (*own, *loggers.customised))
         names = {**table.TABLE, **self._sent}
         if packages is None:

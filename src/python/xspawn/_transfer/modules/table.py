@@ -4,6 +4,7 @@ Stored manifests hold their names. Each is applied when the worker imports its m
 """
 
 import _locale
+import contextlib
 import copyreg
 import functools
 import itertools
@@ -17,7 +18,7 @@ from typing import Any
 from xspawn._base import imports, loading, notices
 from xspawn._transfer.model import registry
 from xspawn._transfer.model.registry import ABSENT
-from xspawn._transfer.modules import figures, loggers, native, torch_table
+from xspawn._transfer.modules import figures, jax_table, loggers, native, torch_table
 from xspawn._transfer.modules.places import is_equal
 from xspawn._transfer.modules.setting import Setting, accessors
 from xspawn._transfer.values import generators
@@ -35,7 +36,9 @@ def _options(
         sent.clear()
         sent.update(options)
 
-    return Setting(module, changed, write, {})
+    return Setting(
+        module, changed, write, {}, inherit=lambda library: sent.update(changed(library))
+    )
 
 
 def _pandas_options(pandas: Any) -> dict[str, Any]:
@@ -94,9 +97,18 @@ TABLE: dict[str, Setting] = {
         dict(logging._levelToName),
     ),
     "libraries' log levels": Setting(
-        "logging", loggers.library_levels, loggers.set_library_levels, {}
+        "logging",
+        loggers.library_levels,
+        loggers.set_library_levels,
+        {},
+        inherit=loggers.inherit_levels,
     ),
-    "warning filters": Setting("warnings", loggers.warning_filters, loggers.set_warning_filters),
+    "warning filters": Setting(
+        "warnings",
+        loggers.warning_filters,
+        loggers.set_warning_filters,
+        inherit=loggers.inherit_warning_filters,
+    ),
     "copyreg": Setting("copyreg", _copyreg_entries, lambda m, v: m.dispatch_table.update(v), {}),
     "recursion limit": accessors("sys", "getrecursionlimit", "setrecursionlimit", 1000),
     "digits of an int": accessors("sys", "get_int_max_str_digits", "set_int_max_str_digits", 4300),
@@ -137,6 +149,7 @@ TABLE: dict[str, Setting] = {
     "matplotlib rcParams": _options("matplotlib", _rc_params, _put_rc),
     "inline figures": Setting("builtins", figures.read, figures.write, figures.USUAL),
     **torch_table.TABLE,
+    **jax_table.TABLE,
 }
 
 # Each call in a loop of `submit` reads these, whatever the task uses.
@@ -149,6 +162,7 @@ SLOW = (
     "matplotlib rcParams",
     "csv dialects",
     "inline figures",
+    *jax_table.TABLE,
 )
 # What is set in these follows whenever it was set, and no call of theirs goes unseen.
 PACKAGES = frozenset(setting.module.partition(".")[0] for setting in TABLE.values())
@@ -200,6 +214,14 @@ def reader_of(name: str) -> Callable[[], Any]:
     if name in ALWAYS:  # These belong to Python or to xspawn, and cannot fail.
         return functools.partial(TABLE[name].read, sys.modules[TABLE[name].module])
     return functools.partial(read, name)
+
+
+def take_as_sent() -> None:
+    """In a new fork, let each setting know what it has inherited, so that this can be undone."""
+    for setting in TABLE.values():
+        if setting.inherit and (module := sys.modules.get(setting.module)):
+            with contextlib.suppress(Exception):  # The notebook has reported it.
+                setting.inherit(module)
 
 
 def differing() -> list[str]:

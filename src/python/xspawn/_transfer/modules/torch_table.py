@@ -24,6 +24,8 @@ def _default_device(torch: Any) -> str | None:
 
 
 def _precisions(torch: Any) -> dict[tuple[str, str], str]:
+    if not hasattr(torch.backends, "fp32_precision"):  # It is new in torch 2.9.
+        return {}
     now = {key: torch._C._get_fp32_precision_getter(*key) for key in _PRECISIONS}
     return {} if all(now[key] == _USUAL_PRECISIONS.get(key, "none") for key in now) else now
 
@@ -33,6 +35,17 @@ def _set_precisions(torch: Any, wanted: dict[tuple[str, str], str]) -> None:
         value = wanted.get(key) or _USUAL_PRECISIONS.get(key, "none")
         if torch._C._get_fp32_precision_getter(*key) != value:  # Else it goes on inheriting.
             torch._C._set_fp32_precision_setter(*key, value)
+
+
+def _wrapped_names(tracing: Any) -> list[str]:
+    """List the globals that `torch.fx.wrap` has marked. torch keeps them with their namespace."""
+    scope = vars(sys.modules["__main__"])
+    return [name for (_, name), home in tracing._wrapped_fns_to_patch.items() if home is scope]
+
+
+def _wrap_names(tracing: Any, names: list[str]) -> None:
+    scope = vars(sys.modules["__main__"])
+    tracing._wrapped_fns_to_patch.update(((id(scope), name), scope) for name in names)
 
 
 TABLE: dict[str, Setting] = {
@@ -66,6 +79,7 @@ TABLE: dict[str, Setting] = {
     "torch operators": Setting(
         "torch._library.custom_ops", compiled.users_operators, lambda m, v: None, []
     ),
+    "torch.fx.wrap": Setting("torch.fx._symbolic_trace", _wrapped_names, _wrap_names, []),
     "torch sharing strategy": accessors(
         "torch.multiprocessing", "get_sharing_strategy", "set_sharing_strategy", "file_descriptor"
     ),

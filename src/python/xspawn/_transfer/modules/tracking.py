@@ -205,7 +205,7 @@ class Tracking:
         elif is_outermost and self._importers and self._leaves_a_trace(which):
             self.effects.setdefault(which.name, Effect()).importers |= self._importers
         if is_outermost:
-            loggers.note_imported()
+            loggers.note_imported(is_library=not which.is_local)
 
     def _leaves_a_trace(self, which: loading.Import) -> bool:
         """Tell whether an import has done more than bind a name in the function that made it."""

@@ -11,6 +11,7 @@ import importlib
 import io
 import os
 import pickle
+from _thread import get_ident
 from collections.abc import Callable, Collection, Iterator
 from contextlib import nullcontext
 from typing import Any
@@ -61,6 +62,7 @@ class ReceivedValue:
         self._needs = needs
         self._value: object = ABSENT
         self.error: Exception | None = None  # Why its value is a stand-in.
+        self._loading_thread: int | None = None
         self._loader: _Loader | None = None
         self._memo: dict[int, Any] | None = None
         self.definitions: list[object] = []  # Kept alive for a value that loads later.
@@ -78,6 +80,7 @@ class ReceivedValue:
 
     def value(self) -> Any:
         if (binding := self._binding) is not None:
+            self._loading_thread = get_ident()
             try:
                 self._value = self._load(binding)
             except MemoryError:
@@ -87,8 +90,23 @@ class ReceivedValue:
                 why = f"loading it raised {type(error).__name__}: {error}"
                 text = unsendable.message(binding.subject, binding.type_name, why)
                 self._value = unsendable.Unsendable(text)
+            finally:
+                self._loading_thread = None
             self._binding = None
         return self._value
+
+    def value_at_import(self) -> Any:
+        """Load a lazy binding, which the loading of another value may have made due."""
+        if self._is_loading():
+            raise applying.StillLoading
+        return self.value()
+
+    def _is_loading(self) -> bool:
+        """Tell whether this thread is loading this value, or one that it shares objects with."""
+        if self._binding is None:
+            return False
+        needs = self._needs.values()
+        return self._loading_thread == get_ident() or any(each._is_loading() for each in needs)
 
     def _load(self, binding: Binding) -> object:
         if binding.form == "definition":
@@ -101,7 +119,7 @@ class ReceivedValue:
             with _without_collector() if isinstance(binding.content, str) else nullcontext():
                 value = loader.load()
             if self._binding is None:
-                # It has imported a module that holds a part of it, which has loaded it meanwhile.
+                # Another thread, or a definition that it has fetched, has loaded it meanwhile.
                 return self._value
             if stream.read(1):
                 stream.seek(-1, io.SEEK_CUR)
@@ -234,7 +252,7 @@ class Restoration:
         if record.kind.lazy:
             received.definitions = list(self._objects.values())
             load = functools.partial(self._load_later, received)
-            record.kind.write(obj, name, load if self._folder else received.value)
+            record.kind.write(obj, name, load if self._folder else received.value_at_import)
         # A global that the worker has bound for itself is not undone by first mention.
         elif (
             earlier is not None
@@ -255,7 +273,7 @@ class Restoration:
         """Load a lazy binding of a kept module, whose definitions no other process's uid names."""
         references.makers.append(self.make)
         try:
-            return received.value()
+            return received.value_at_import()
         finally:
             references.makers.remove(self.make)
 

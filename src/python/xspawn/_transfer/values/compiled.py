@@ -108,9 +108,8 @@ def users_operators(library: Any) -> list[Any]:
 
 def _reduce_module(module: Any) -> Reduced | None:
     """One with parametrizations refuses pickle, only because its class is made on the spot."""
-    if "parametrizations" not in vars(module).get("_modules", ()):
-        return None
-    return reducers.with_attributes(object.__new__, (type(module),), dict(vars(module)))
+    is_parametrized = "parametrizations" in vars(module).get("_modules", ())
+    return reducers.by_attributes(module) if is_parametrized else None
 
 
 reducers.register("numba.typed.typeddict.Dict", _reduce_typed_dict)

@@ -3,13 +3,13 @@
 A fork has them, so a clean worker gets them too. An attribute is *foreign* if the class that does
 the pickling never names it, as with one that a subclass or a cell has added. It is always set.
 The class may have its reasons for any other, such as a native handle that it makes anew. Of those,
-only numbers and strings are set, and only where the rebuilt object lacks them.
+only small plain data is set, and only where the rebuilt object lacks them.
 """
 
 import copyreg
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from xspawn import _core
@@ -24,6 +24,7 @@ from xspawn._transfer.values.reducers import Reduced
 _HOOKS = "__reduce_ex__", "__reduce__", "__getstate__"
 _METHODS = types.FunctionType, classmethod, staticmethod
 _SCALARS = bool, int, float, str, bytes
+_MOST_ITEMS = 1000
 # By package, the caches that its native code keeps in its objects, and fills again when asked.
 _NATIVE_CACHES = {"pandas": ["_cache"]}
 
@@ -146,6 +147,15 @@ class Finder:
         # In an argument, the user's own hooks keep the meaning that they have under spawn.
         self._is_argument = is_argument
         self._studied: dict[int, _Pickling | None] = {}
+        self._fuller: dict[int, reducers.Reducer | None] = {}
+
+    def reduce_fully(self, obj: object) -> Reduced | None:
+        """Reduce an object whose own pickling is known to lose native state, or return None."""
+        cls = type(obj)
+        if id(cls) not in self._fuller:
+            self._fuller[id(cls)] = reducers.fuller_reducer_for(cls)
+        reducer = self._fuller[id(cls)]
+        return reducer(obj) if reducer else None
 
     def find(self, obj: object, reduced: Reduced) -> LeftOut | None:
         """Return what `reduced` does not carry of an object, or None if it carries all."""
@@ -162,6 +172,10 @@ def _is_data(value: Any) -> bool:
     return _core.is_plain(list(value.items()) if type(value) is dict else value)
 
 
+def _is_small_data(value: Any) -> bool:
+    return type(value) in (tuple, list, dict) and len(value) <= _MOST_ITEMS and _is_data(value)
+
+
 def _left_out_of(obj: object, reduced: Reduced, pickling: _Pickling) -> LeftOut | None:
     state = reduced[2] if len(reduced) > 2 else None
     carried = state if type(state) is dict else {}
@@ -175,7 +189,7 @@ def _left_out_of(obj: object, reduced: Reduced, pickling: _Pickling) -> LeftOut 
         is_remade = reduced[0] is type(obj) and name in pickling.names_of_subclasses
         if name not in pickling.own_names and (not is_remade or _is_data(value)):
             foreign[name] = value
-        elif type(value) in _SCALARS:
+        elif type(value) in _SCALARS or _is_small_data(value):
             scalars[name] = value
         elif value is not None:
             others.append(name)
@@ -191,15 +205,6 @@ def complete(reduced: Reduced, found: LeftOut, foreign: list[tuple[Any, ...]]) -
     return make, args, whole, items, pairs, _set_whole_state
 
 
-def _set_own_state(obj: Any, state: object, setter: Callable[[Any, Any], object] | None) -> None:
-    if setter is not None:
-        setter(obj, state)
-    elif hasattr(type(obj), "__setstate__"):
-        obj.__setstate__(state)
-    else:
-        reducers.set_state(obj, state)
-
-
 def _put(obj: object, name: str, value: object) -> None:
     """Set an attribute without the class's hooks, which have run for it in the notebook."""
     if type(getattr(type(obj), name, None)) is types.MemberDescriptorType:
@@ -211,8 +216,7 @@ def _put(obj: object, name: str, value: object) -> None:
 @stored
 def _set_whole_state(obj: Any, whole: tuple[Any, ...]) -> None:
     state, setter, entries, scalars, others, is_all_or_none = whole
-    if state is not None:
-        _set_own_state(obj, state, setter)
+    reducers.set_own_state(obj, state, setter)
     rebuilt = classes.own_attributes(obj)
     if all(rebuilt.get(name) is not None for name in others):
         for name in scalars.keys() - rebuilt.keys():

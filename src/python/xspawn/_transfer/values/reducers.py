@@ -1,6 +1,7 @@
 """How objects that plain pickle refuses, or would get wrong, are taken apart."""
 
 import _thread
+import contextlib
 import contextvars
 import copyreg
 import functools
@@ -31,6 +32,11 @@ HOOKS = "__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getn
 replaced: dict[tuple[Any, str], Callable[[object], bool]] = {}
 
 
+def is_never_original(obj: object) -> bool:
+    """This serves where the original is unknown, and gives way to what the tracker knows."""
+    return False
+
+
 def note_replaced(holder: Any, name: str, is_original: Callable[[object], bool] | None) -> None:
     """With None, note that the attribute is the import's own again."""
     if issubclass(type(holder), type):
@@ -41,7 +47,7 @@ def note_replaced(holder: Any, name: str, is_original: Callable[[object], bool] 
         return
     if is_original is None:
         replaced.pop(key, None)
-    else:
+    elif is_original is not is_never_original or key not in replaced:
         replaced[key] = is_original
 
 
@@ -50,6 +56,14 @@ def reduce_original(obj: Any) -> Reduced | None:
     if replaced and (type(obj) is types.FunctionType or issubclass(type(obj), type)):
         key = getattr(obj, "__module__", None), obj.__qualname__
         if key in replaced and replaced[key](obj):
+            return _library_object, (*key, "")
+    return None
+
+
+def reduce_displaced(obj: object, name: str) -> Reduced | None:
+    """Reduce an object that pickles as this name, if the notebook has given the name to another."""
+    for key, is_original in replaced.items():
+        if key[1] == name and is_original(obj):
             return _library_object, (*key, "")
     return None
 
@@ -90,11 +104,87 @@ def _set_state(obj: object, state: Any) -> None:
 set_state = _set_state
 
 
-def without_hooks(obj: object, reduced: Reduced) -> Reduced:
-    """pickle asks an empty object for __setstate__, on which many a __getattr__ recurses."""
+def set_own_state(obj: Any, state: object, setter: Callable[[Any, Any], object] | None) -> None:
+    """Give an object the state of its reduction, as pickle would."""
+    if state is None:
+        return
+    if setter is not None:
+        setter(obj, state)
+    elif hasattr(type(obj), "__setstate__"):
+        obj.__setstate__(state)
+    else:
+        _set_state(obj, state)
+
+
+@stored
+def _fill_container(obj: Any, whole: tuple[Any, object]) -> None:
+    content, state = whole
+    if type(content) is dict:
+        dict.update(obj, content)
+    else:
+        list.extend(obj, content)
+    set_own_state(obj, state, None)
+
+
+def _is_reduced_by_default(cls: Any) -> bool:
+    is_inherited = cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__
+    return is_inherited and cls not in copyreg.dispatch_table
+
+
+@stored
+def _new_instance(cls: Any) -> object:
+    """A `__new__` may give a singleton. But it may also need arguments, or choose another class."""
+    with contextlib.suppress(TypeError):
+        if type(made := cls.__new__(cls)) is cls:
+            return made
+    return native(cls, "__new__")(cls)
+
+
+def _without_own_new(obj: Any, reduced: Reduced) -> Reduced:
+    """pickle calls a Python `__new__` with arguments that were not meant for it: with a finished
+    number, string or tuple, or with none."""
     cls = type(obj)
-    has_state = 3 <= len(reduced) < 6 and type(reduced[2]) in (dict, tuple)
-    if has_state and hasattr(cls, "__getattr__") and not hasattr(cls, "__setstate__"):
+    if type(cls.__new__) is types.BuiltinFunctionType or not _is_reduced_by_default(cls):
+        return reduced
+    if hasattr(cls, "__getnewargs_ex__"):
+        return reduced
+    if not hasattr(cls, "__getnewargs__"):
+        return _new_instance, (cls,), *reduced[2:]
+    maker, teller = (
+        next(base for base in cls.__mro__ if name in vars(base))
+        for name in ("__new__", "__getnewargs__")
+    )
+    if issubclass(cls, tuple) and not issubclass(teller, maker):
+        return native(cls, "__new__"), (cls, tuple.__getitem__(obj, slice(None))), *reduced[2:]
+    is_native = type(cls.__getnewargs__) is types.MethodDescriptorType
+    return (native(cls, "__new__"), *reduced[1:]) if is_native else reduced
+
+
+def _guards_content(cls: Any) -> bool:
+    """Tell whether pickle would fill a subclass of dict or list through Python methods, which may
+    refuse, change what they are given, or need attributes that come later."""
+    if not issubclass(cls, (dict, list)) or not _is_reduced_by_default(cls):
+        return False
+    names = ("__setitem__", "items") if issubclass(cls, dict) else ("append", "extend", "__iter__")
+    is_guarded = any(type(getattr(cls, name)) is types.FunctionType for name in names)
+    return is_guarded and native(cls, "__init__") in (dict.__init__, list.__init__)
+
+
+def without_hooks(obj: Any, reduced: Reduced) -> Reduced:
+    """Keep pickle from rebuilding an object through methods that were not written for that.
+
+    Besides those above, it asks an empty object for __setstate__, on which many a __getattr__
+    recurses, and it fills slots through __setattr__, which a frozen class refuses.
+    """
+    cls = type(obj)
+    reduced = _without_own_new(obj, reduced)
+    if len(reduced) == 5 and _guards_content(cls):
+        content = dict(dict.items(obj)) if issubclass(cls, dict) else list.copy(obj)
+        return *reduced[:2], (content, reduced[2]), None, None, _fill_container
+    if not 3 <= len(reduced) < 6 or type(reduced[2]) not in (dict, tuple):
+        return reduced
+    guards_slots = type(reduced[2]) is tuple and type(cls.__setattr__) is types.FunctionType
+    if (guards_slots or hasattr(cls, "__getattr__")) and not hasattr(cls, "__setstate__"):
         return *(*reduced, None, None)[:5], _set_state
     return reduced
 
@@ -174,6 +264,11 @@ def with_attributes(
     return make, args, state or None, None, None, _set_attributes
 
 
+def by_attributes(obj: object) -> Reduced:
+    """Reduce an instance of a Python class as if that had no hooks of pickle's."""
+    return with_attributes(object.__new__, (type(obj),), dict(vars(obj)))
+
+
 def reduce_method(method: types.MethodType) -> Reduced | None:
     # By name, a worker would find whatever the class calls so now, which may be another function.
     home = getattr(method.__func__, "__globals__", {}).get("__name__")
@@ -222,6 +317,12 @@ def _dead_reference() -> object:
 def _reduce_weak_reference(reference: weakref.ref[Any]) -> Reduced:
     target = reference()
     return (_dead_reference, ()) if target is None else (type(reference), (target,))
+
+
+def _reduce_weak_proxy(proxy: Any) -> Reduced:
+    """pickle would ask it for a reduction, and so get a second copy of its referent."""
+    method: Any = proxy.__subclasshook__ if isinstance(proxy, type) else proxy.__sizeof__
+    return weakref.proxy, (method.__self__,)
 
 
 @stored
@@ -304,9 +405,17 @@ def reduce_native_type(cls: Any) -> Reduced | None:
 
 @stored
 def _new_handler(cls: Any) -> object:
+    """Only formats 1 and 2 have this."""
     handler = cls.__new__(cls)
     sys.modules["logging"].Handler.__init__(handler)
     return handler
+
+
+@stored
+def _fill_handler(handler: Any, state: dict[str, Any]) -> None:
+    """Only now may logging hear of it, since a library's import may flush all handlers."""
+    sys.modules["logging"].Handler.__init__(handler)
+    vars(handler).update(state)
 
 
 def _reduce_handler(handler: Any) -> Reduced:
@@ -314,7 +423,7 @@ def _reduce_handler(handler: Any) -> Reduced:
     if "baseFilename" in state:
         # Opened again on first use, without emptying it.
         state.update(stream=None, mode="a", _closed=False, _builtin_open=open)
-    return with_attributes(_new_handler, (type(handler),), state)
+    return object.__new__, (type(handler),), state, None, None, _fill_handler
 
 
 def _reduce_typing_alias(alias: Any) -> Reduced:
@@ -347,10 +456,12 @@ _BY_CLASS: dict[str, Reducer] = {
         _thread._local.__new__, (type(local),), dict(vars(local))
     ),
     "annotationlib.ForwardRef": annotations.reduce_reference,
-    "functools.partialmethod": lambda m: with_attributes(object.__new__, (type(m),), dict(vars(m))),
+    "functools.partialmethod": by_attributes,
     "threading.Condition": _reduce_condition,
     "logging.Handler": _reduce_handler,
     "typing.ForwardRef": _reduce_typing_alias,
+    "weakref.CallableProxyType": _reduce_weak_proxy,
+    "weakref.ProxyType": _reduce_weak_proxy,
     "weakref.ReferenceType": _reduce_weak_reference,
     "weakref.WeakKeyDictionary": lambda weak: (_new_weak, (type(weak), list(weak.items()))),
     "weakref.WeakValueDictionary": lambda weak: (_new_weak, (type(weak), list(weak.items()))),
@@ -363,7 +474,6 @@ _BY_CLASS: dict[str, Reducer] = {
             "asyncio.events.AbstractEventLoop",
             "concurrent.futures._base.Executor",
             "IPython.core.interactiveshell.InteractiveShell",
-            "ipywidgets.widgets.widget.Widget",
             "multiprocessing.pool.ApplyResult",
             "multiprocessing.pool.Pool",
             "multiprocessing.process.BaseProcess",
@@ -388,8 +498,18 @@ def remark_on(reduced: Reduced) -> str:
     return remarks[reduced[0]](*reduced[1]) if reduced[0] in remarks else ""
 
 
-def register(class_name: str, reducer: Reducer) -> None:
+# These keep more of an object than its own pickling does, and have no effects.
+_fuller: set[Reducer] = set()
+
+
+def register(class_name: str, reducer: Reducer, is_fuller: bool = False) -> None:
     _BY_CLASS[class_name] = reducer
+    if is_fuller:
+        _fuller.add(reducer)
+
+
+def fuller_reducer_for(cls: type) -> Reducer | None:
+    return reducer if (reducer := reducer_for(cls)) in _fuller else None
 
 
 def reducer_for(cls: type) -> Reducer | None:

@@ -12,7 +12,7 @@ from xspawn import _core
 from xspawn._base import roles
 from xspawn._transfer import fetch
 from xspawn._transfer.definitions import inherited
-from xspawn._transfer.modules import initializers, watch
+from xspawn._transfer.modules import initializers, table, watch
 from xspawn._transfer.send import sender
 from xspawn._transfer.values import generators
 from xspawn._workers import displays, redirects, starts, streams, traces, unseeded
@@ -70,6 +70,7 @@ def run(heritage: Heritage, order: ForkOrder, fds: list[int]) -> NoReturn:
         initializers.inherit()
         if watch.current and heritage.runs_tasks:
             watch.current.take_as_sent()
+            table.take_as_sent()
         if worker.daemon:  # It can start no workers, so what it sets need not be found.
             watch.stop(free=False)
         heritage.adapt()

@@ -20,7 +20,7 @@ from xspawn._base import imports, roles
 from xspawn._os.this import system
 from xspawn._transfer import fetch
 from xspawn._transfer.definitions import inherited
-from xspawn._transfer.model import moments, registry
+from xspawn._transfer.model import moments, registry, unsendable
 from xspawn._transfer.modules import initializers
 from xspawn._transfer.send import sender
 from xspawn._workers import gpus, inherited_files, streams, traces, waits
@@ -112,7 +112,7 @@ def guard(run: Callable[[], object]) -> None:
         catcher = caught and caught.__traceback__ and caught.__traceback__.tb_frame
         if caught and catcher and catcher.f_globals.get("__name__") == _TORCH_SPAWN:
             streams.flush()
-            traces.report_failure(caught)
+            traces.report_failure(unsendable.as_not_sent(caught))
         raise
     except BaseException as error:
         if sys.stderr is not stderr:  # The code keeps a log of its own, and expects this in it.
@@ -122,7 +122,7 @@ def guard(run: Callable[[], object]) -> None:
         if not (
             isinstance(error, KeyboardInterrupt) and roles.current.is_cancelled(roles.current.cell)
         ):
-            traces.report_failure(error)
+            traces.report_failure(unsendable.as_not_sent(error))
         raise SystemExit(1) from None
 
 

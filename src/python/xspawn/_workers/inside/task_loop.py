@@ -9,6 +9,7 @@ from typing import Any
 from xspawn import _core
 from xspawn._base import roles
 from xspawn._transfer import fetch
+from xspawn._transfer.model import unsendable
 from xspawn._transfer.modules import initializers
 from xspawn._transfer.send import sender
 from xspawn._transfer.values import generators
@@ -58,7 +59,7 @@ class TaskLoop(abc.ABC):
             try:
                 succeeded, value = True, self._run(task[2], task[3], done)
             except self.survives as error:
-                succeeded, value = False, error
+                succeeded, value = False, unsendable.as_not_sent(error)
             chunks.task_index = task[1]
             gpus.tell_memory()
             self.reply(task, succeeded, value, done == most)

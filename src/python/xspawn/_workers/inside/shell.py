@@ -1,4 +1,4 @@
-"""The IPython shell of a persistent rank, made when first needed. Read against IPython 9."""
+"""The IPython shell of a clean worker, made when first needed. Read against IPython 9."""
 
 import functools
 import sys

@@ -1,0 +1,104 @@
+"""JAX's part of table.py: it keeps its options and its pytree classes in native code.
+
+Read against JAX 0.9.
+"""
+
+import contextlib
+import inspect
+import sys
+from typing import Any
+
+from xspawn._base import imports, loading, patching
+from xspawn._transfer.modules.places import is_plain
+from xspawn._transfer.modules.setting import Setting
+
+_TREES = "jax._src.tree_util"
+# The options as the import left them. A worker takes those from its own environment.
+_imported: dict[str, object] = {}
+# By class, the function of _TREES that has registered it, and the arguments after the class.
+_registrations: dict[type, tuple[str, dict[str, Any]]] = {}
+
+
+def _record_registrations(trees: Any) -> None:
+    """The native registries do not give back all that they were told."""
+
+    def record(original: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        # A worker's own import of a module registers that module's classes.
+        if not loading.under_way() and (cls := given.pop("nodetype", None)) is not None:
+            _registrations[cls] = original.__name__, given
+        return result
+
+    for name in ("register_pytree_node", "register_dataclass"):
+        if hasattr(trees, name):
+            patching.wraps(trees, name)(record)
+
+
+def _note_options(jax: Any) -> None:
+    with contextlib.suppress(AttributeError):  # The table reports that at a hand-over.
+        _imported.update(jax.config.values)
+
+
+def watch() -> None:
+    imports.when_imported(_TREES, _record_registrations)
+    if "jax" not in sys.modules:  # Otherwise a cell may have set any option, so all are sent.
+        imports.when_imported("jax", _note_options)
+
+
+def _options(jax: Any) -> dict[str, object]:
+    changed = {}
+    for name, value in jax.config.values.items():
+        if name not in _imported or value != _imported[name]:
+            _imported.pop(name, None)  # A live worker must hear of its return to the default too.
+            changed[name] = value if is_plain(value) else _locate_device(jax, value)
+    return changed
+
+
+def _locate_device(jax: Any, device: Any) -> tuple[str, int]:
+    return device.platform, jax.devices(device.platform).index(device)
+
+
+def _set_options(jax: Any, options: dict[str, Any]) -> None:
+    now = jax.config.values
+    for name, value in options.items():
+        if name == "jax_default_device" and type(value) is tuple:
+            jax.config.update(name, jax.devices(value[0])[value[1]])
+        elif name in now and now[name] != value:
+            jax.config.update(name, value)
+
+
+def _with_fields(trees: Any, cls: type, arguments: dict[str, Any]) -> dict[str, Any]:
+    """A worker may register a dataclass before that class has its fields."""
+    found = inspect.getclosurevars(trees._registry[cls].to_iter).nonlocals
+    return {**arguments, **{name: found[name] for name in ("data_fields", "meta_fields")}}
+
+
+def _pytrees(jax: Any) -> dict[type, tuple[str, dict[str, Any]]]:
+    trees = jax._src.tree_util
+    # Cells that ran before xspawn was loaded have left no record.
+    calls = {
+        cls: ("register_pytree_node", {"flatten_func": way[0], "unflatten_func": way[1]})
+        for cls, way in trees._registry.items()
+        if cls.__module__ == "__main__"
+    }
+    for cls, (name, given) in _registrations.items():
+        calls[cls] = (
+            name,
+            _with_fields(trees, cls, given) if name == "register_dataclass" else given,
+        )
+    return calls
+
+
+def _register_pytrees(jax: Any, calls: dict[type, tuple[str, dict[str, Any]]]) -> None:
+    trees = jax._src.tree_util
+    for cls, (name, arguments) in calls.items():
+        if cls not in trees._registry:
+            getattr(trees, name)(cls, **arguments)
+            _registrations[cls] = name, arguments
+
+
+TABLE: dict[str, Setting] = {
+    "JAX options": Setting("jax", _options, _set_options, {}),
+    "JAX pytrees": Setting("jax", _pytrees, _register_pytrees, {}),
+}

@@ -1,0 +1,31 @@
+"""Classes whose own pickling loses more than attributes, which left_out.py would restore.
+
+Read against torch 2.13, pint 0.26 and RDKit 2026.09.
+"""
+
+import sys
+from typing import Any
+
+from xspawn._transfer.values import reducers
+from xspawn._transfer.values.reducers import Reduced
+
+
+def _reduce_molecule(molecule: Any) -> Reduced | None:
+    """By default RDKit drops all properties, such as the name, and rounds the coordinates."""
+    chemistry = sys.modules["rdkit.Chem.rdchem"]
+    if type(molecule) not in (chemistry.Mol, chemistry.RWMol):
+        return None
+    options = chemistry.PropertyPickleOptions
+    data = molecule.ToBinary(options.AllProps | options.CoordsAsDouble)
+    return reducers.with_attributes(type(molecule), (data,), dict(vars(molecule)))
+
+
+for _name, _reducer in {
+    # It would be traced again from its code, and lose all that has been noted on its graph.
+    "torch.fx.graph_module.GraphModule": reducers.by_attributes,
+    # These would change from their own registry to pint's default one.
+    "pint.facets.plain.quantity.PlainQuantity": reducers.by_attributes,
+    "pint.facets.plain.unit.PlainUnit": reducers.by_attributes,
+    "rdkit.Chem.rdchem.Mol": _reduce_molecule,
+}.items():
+    reducers.register(_name, _reducer, is_fuller=True)
