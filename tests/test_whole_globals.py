@@ -80,6 +80,17 @@ VALUES = {
         "repr(value[:3]), value[3].name, type(value[-1]), "
         "dict(table), items.count, items[0] is items, frozen.size",
     ),
+    "a graph whose nodes compute their hashes": (
+        """
+        class Node:
+            def __init__(self, *name): self.name, self.near, self.costs = name, set(), {}
+            def __hash__(self): return hash(self.name)
+            def __eq__(self, other): return self.name == other.name
+        value, other = Node("a", 1), Node("b", 2)
+        value.near.add(other); other.near.add(value); other.costs[value] = 3
+        """,
+        "[(each.name, value in each.near, each.costs[Node('a', 1)]) for each in value.near]",
+    ),
     "weak proxies": (
         """
         import weakref

@@ -26,6 +26,9 @@ Regions = list[tuple[int, int]]  # The start and the end of each shared mapping.
 _MACHINERY = frozenset(
     ["IPython", "asyncio", "concurrent", "ipykernel", "logging", "multiprocessing", "threading"]
 ) | {"xspawn", "zmq"}
+# Through their objects a walk would reach all that numba knows, which takes seconds.
+_COMPILER = "llvmlite.", "numba.core."
+_JITTED = "numba.core.dispatcher.Dispatcher"
 _GLANCE_EFFORT = 500
 
 
@@ -48,6 +51,8 @@ def _choose_plan(cls: type, depth: Depth) -> Plan:
     if cls is object or is_machinery or fingerprints.plan_for(cls) is Plan.ADDRESS:
         return Plan.ADDRESS
     if classes.holds_only_attributes(cls):
+        if names[0].startswith(_COMPILER):
+            return Plan.ADDRESS
         if depth is Depth.PICKLED and not imports.is_users_module(cls.__module__):
             return fingerprints.plan_for(cls)
         return fingerprints.plan_of_attributes(cls)
@@ -105,6 +110,8 @@ def _state_of(depth: Depth, definitions: list[object], finder: left_out.Finder, 
         if kinds.kind_of(obj):
             definitions.append(obj)
             return None
+        if str(type(obj).__module__).startswith(_COMPILER) and _JITTED in _names_of(type(obj)):
+            return obj.py_func  # A fork compiles what it lacks.
         if depth is Depth.GLANCE:
             is_wrapper = type(obj) in (types.MethodType, functools.partial)
             return obj.__reduce__() if is_wrapper else classes.own_attributes(obj)

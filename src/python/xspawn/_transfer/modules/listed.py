@@ -41,6 +41,7 @@ SENT_ANOTHER_WAY = (
 # These describe one process or one machine. Each process makes its own when it needs them.
 PER_PROCESS = (
     "_ctypes._pointer_type_cache",
+    "_pytest",
     "colorama.initialise",
     "ctypes._c_functype_cache",
     "dask.threaded.default_pool",

@@ -16,6 +16,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from xspawn import _core
 from xspawn._base import imports
 from xspawn._stored import stored
 from xspawn._transfer.model import annotations, paths
@@ -26,6 +27,7 @@ from xspawn._transfer.model.unsendable import Unsendable, message_of
 Reduced = tuple[Any, ...]
 Reducer = Callable[[Any], Reduced | None]
 HOOKS = "__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__"
+_SCALARS = type(None), bool, int, float, str, bytes
 
 # The attributes of modules and classes that have been replaced, by module and dotted name. Each
 # function tells whether an object is the one that the import had put there.
@@ -126,6 +128,13 @@ def _fill_container(obj: Any, whole: tuple[Any, object]) -> None:
     set_own_state(obj, state, None)
 
 
+def _base_with(cls: type, name: str) -> type:
+    for base in cls.__mro__:
+        if name in vars(base):
+            return base
+    return object
+
+
 def _is_reduced_by_default(cls: Any) -> bool:
     is_inherited = cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__
     return is_inherited and cls not in copyreg.dispatch_table
@@ -150,14 +159,43 @@ def _without_own_new(obj: Any, reduced: Reduced) -> Reduced:
         return reduced
     if not hasattr(cls, "__getnewargs__"):
         return _new_instance, (cls,), *reduced[2:]
-    maker, teller = (
-        next(base for base in cls.__mro__ if name in vars(base))
-        for name in ("__new__", "__getnewargs__")
-    )
+    maker, teller = _base_with(cls, "__new__"), _base_with(cls, "__getnewargs__")
     if issubclass(cls, tuple) and not issubclass(teller, maker):
         return native(cls, "__new__"), (cls, tuple.__getitem__(obj, slice(None))), *reduced[2:]
     is_native = type(cls.__getnewargs__) is types.MethodDescriptorType
     return (native(cls, "__new__"), *reduced[1:]) if is_native else reduced
+
+
+@stored
+def _new_hashable(cls: Any, state: object) -> object:
+    made = cls.__new__(cls)
+    _set_state(made, state)
+    return made
+
+
+def _constants_in(values: dict[str, Any] | None) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in (values or {}).items()
+        if type(value) in _SCALARS or (type(value) is tuple and _core.is_plain(value))
+    }
+
+
+def _hashable_early(cls: Any, reduced: Reduced) -> Reduced:
+    """In a reference cycle pickle puts an object in a set or dict before it has its state. So one
+    that computes its hash gets its constant attributes as it is made."""
+    hashing = vars(_base_with(cls, "__hash__"))["__hash__"]  # A mock's descriptor must not run.
+    if type(hashing) is not types.FunctionType or hasattr(cls, "__setstate__"):
+        return reduced
+    if reduced[0] is not vars(copyreg)["__newobj__"] or len(reduced[1]) > 1 or len(reduced) < 3:
+        return reduced
+    if type(state := reduced[2]) not in (dict, tuple):
+        return reduced
+    parts = state if type(state) is tuple else (state, None)
+    constants = tuple(map(_constants_in, parts))
+    if sum(map(len, constants)) == sum(len(part or ()) for part in parts):
+        return reduced
+    return _new_hashable, (cls, constants), *reduced[2:]
 
 
 def _guards_content(cls: Any) -> bool:
@@ -177,7 +215,7 @@ def without_hooks(obj: Any, reduced: Reduced) -> Reduced:
     recurses, and it fills slots through __setattr__, which a frozen class refuses.
     """
     cls = type(obj)
-    reduced = _without_own_new(obj, reduced)
+    reduced = _hashable_early(cls, _without_own_new(obj, reduced))
     if len(reduced) == 5 and _guards_content(cls):
         content = dict(dict.items(obj)) if issubclass(cls, dict) else list.copy(obj)
         return *reduced[:2], (content, reduced[2]), None, None, _fill_container
@@ -404,10 +442,10 @@ def reduce_native_type(cls: Any) -> Reduced | None:
 
 
 @stored
-def _new_handler(cls: Any) -> object:
-    """Only formats 1 and 2 have this."""
+def _new_handler(cls: Any, is_bare: bool = False) -> object:
     handler = cls.__new__(cls)
-    sys.modules["logging"].Handler.__init__(handler)
+    if not is_bare:  # Formats 1 and 2 have no `_fill_handler`.
+        sys.modules["logging"].Handler.__init__(handler)
     return handler
 
 
@@ -423,7 +461,7 @@ def _reduce_handler(handler: Any) -> Reduced:
     if "baseFilename" in state:
         # Opened again on first use, without emptying it.
         state.update(stream=None, mode="a", _closed=False, _builtin_open=open)
-    return object.__new__, (type(handler),), state, None, None, _fill_handler
+    return _new_handler, (type(handler), True), state, None, None, _fill_handler
 
 
 def _reduce_typing_alias(alias: Any) -> Reduced:
