@@ -91,6 +91,25 @@ VALUES = {
         """,
         "[(each.name, value in each.near, each.costs[Node('a', 1)]) for each in value.near]",
     ),
+    "collections with constructors of their own": (
+        """
+        import collections
+        class Tally(collections.Counter):
+            def __init__(self, unit): super().__init__(); self.unit = unit
+        class Recent(collections.OrderedDict):
+            def __init__(self, most): super().__init__(); self.most = most
+            def __setitem__(self, key, n): super().__setitem__(key, min(n, self.most) * 2)
+        class Ring(collections.deque):
+            def __init__(self, size): super().__init__(maxlen=size)
+        class Tree(collections.defaultdict):
+            def __init__(self): super().__init__(Tree)
+        class Tags(set):
+            def __init__(self, owner): super().__init__([1]); self.owner = owner
+        value = tally, recent, ring, tree, tags = Tally("kg"), Recent(5), Ring(2), Tree(), Tags("me")
+        tally["z"] += 1; recent["b"] = 9; recent["a"] = 1; ring.extend("abc"); tree[1][2] = 3
+        """,
+        "repr(value), tally.unit, recent.most, tags.owner",
+    ),
     "weak proxies": (
         """
         import weakref

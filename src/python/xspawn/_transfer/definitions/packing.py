@@ -288,10 +288,11 @@ class Packer(pickle.Pickler):
         # A library would hand the stand-in for its native handle to native code.
         for obj, (_, why) in list(zip(self._failed, self.packed.problems, strict=True))[:20]:
             package = str(type(obj).__module__).partition(".")[0]
-            is_handle = package not in sys.stdlib_module_names or "ctypes" in package
-            if type(obj).__name__ == "PyCapsule" or (
-                is_handle and not classes.is_python_class(type(obj))
-            ):
+            is_native = not (
+                package in sys.stdlib_module_names or classes.is_python_class(type(obj))
+            )
+            is_ctypes = any(base.__module__ == "_ctypes" for base in type(obj).__mro__)
+            if is_native or is_ctypes or type(obj).__name__ == "PyCapsule":
                 for holder, _ in self._holders_of(obj):
                     if not imports.is_users_module(type(holder).__module__):
                         self._refused[id(holder)] = why

@@ -78,6 +78,10 @@ UNENTERED_CLASSES = (
     *("weakref.ProxyType", "weakref.CallableProxyType", "logging.Filterer", "logging.Manager"),
     *("torch._ops.OperatorBase", "torch._ops.OpOverloadPacket", "torch._ops._OpNamespace"),
     "sympy.core.basic.Basic",
+    # SQLAlchemy completes a mapping at its first query in each process, and half of that breaks it.
+    *("sqlalchemy.orm.attributes.QueryableAttribute", "sqlalchemy.orm.decl_api.registry"),
+    *("sqlalchemy.orm.instrumentation.ClassManager", "sqlalchemy.orm.mapper.Mapper"),
+    *("sqlalchemy.sql.schema.MetaData", "sqlalchemy.sql.visitors.Visitable"),
 )
 
 _MACHINERY_PREFIXES = tuple(f"{name}." for name in (*MACHINERY, *UNTRACKED))

@@ -145,6 +145,9 @@ DERIVED_ATTRIBUTES = (
     ("tqdm.std.tqdm", "monitor"),
 )
 
+# A library puts instances of these in another's classes on their first use in any process.
+LAZY_MEMBERS = ("sqlalchemy.orm.attributes.InstrumentedAttribute",)
+
 # A library wraps its own functions in these on their first use in any process.
 LAZY_WRAPPERS = (
     "torch._dynamo.eval_frame.DisableContext.__call__.<locals>._fn",
@@ -206,7 +209,12 @@ def is_derived(owner: object, attribute: str) -> bool:
 
 
 def is_lazy_wrapper(value: object) -> bool:
-    """Tell whether a value is one of LAZY_WRAPPERS, and is not around the user's own function."""
-    if type(value) is not types.FunctionType or paths.home_of(value) == "__main__":
+    """Tell whether a value is one of LAZY_MEMBERS, or of LAZY_WRAPPERS around a library's code."""
+    if f"{type(value).__module__}.{type(value).__qualname__}" in LAZY_MEMBERS:
+        return True
+    value = value.__func__ if type(value) is staticmethod else value
+    if type(value) is not types.FunctionType or imports.is_users_module(paths.home_of(value)):
         return False
-    return f"{value.__globals__.get('__name__')}.{value.__code__.co_qualname}" in LAZY_WRAPPERS
+    module = value.__globals__.get("__name__")
+    # networkx gives its wrappers new code at their first call.
+    return module in DERIVED or f"{module}.{value.__code__.co_qualname}" in LAZY_WRAPPERS

@@ -13,6 +13,7 @@ import sys
 import threading
 import types
 import weakref
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,7 @@ Reduced = tuple[Any, ...]
 Reducer = Callable[[Any], Reduced | None]
 HOOKS = "__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__"
 _SCALARS = type(None), bool, int, float, str, bytes
+_COLLECTIONS = Counter, OrderedDict, defaultdict, deque, set
 
 # The attributes of modules and classes that have been replaced, by module and dotted name. Each
 # function tells whether an object is the one that the import had put there.
@@ -122,9 +124,11 @@ def set_own_state(obj: Any, state: object, setter: Callable[[Any, Any], object] 
 def _fill_container(obj: Any, whole: tuple[Any, object]) -> None:
     content, state = whole
     if type(content) is dict:
-        dict.update(obj, content)
-    else:
-        list.extend(obj, content)
+        put = native(type(obj), "__setitem__")
+        for key, value in content.items():
+            put(obj, key, value)
+    elif content:
+        native(type(obj), "extend")(obj, content)
     set_own_state(obj, state, None)
 
 
@@ -208,6 +212,29 @@ def _guards_content(cls: Any) -> bool:
     return is_guarded and native(cls, "__init__") in (dict.__init__, list.__init__)
 
 
+@stored
+def _new_collection(cls: Any, base: Any, args: tuple[Any, ...]) -> object:
+    made = base.__new__(cls)
+    base.__init__(made, *args)
+    return made
+
+
+def _without_own_init(obj: Any, reduced: Reduced) -> Reduced | None:
+    """These collections are rebuilt by a call of their class, with the arguments of their own
+    constructor. That of the user's subclass may take others, or ignore them."""
+    cls = type(obj)
+    base = _base_with(cls, "__reduce__")
+    if base is cls or not any(base is each for each in _COLLECTIONS):
+        return None
+    if not all(
+        imports.is_users_module(b.__module__) for b in cls.__mro__[: cls.__mro__.index(base)]
+    ):
+        return None
+    _, args, state, items, pairs = (*reduced, None, None, None)[:5]
+    content = list(items or ()) if pairs is None else dict(pairs)
+    return _new_collection, (cls, base, args), (content, state), None, None, _fill_container
+
+
 def without_hooks(obj: Any, reduced: Reduced) -> Reduced:
     """Keep pickle from rebuilding an object through methods that were not written for that.
 
@@ -215,6 +242,8 @@ def without_hooks(obj: Any, reduced: Reduced) -> Reduced:
     recurses, and it fills slots through __setattr__, which a frozen class refuses.
     """
     cls = type(obj)
+    if reduced[0] is cls and (collection := _without_own_init(obj, reduced)):
+        return collection
     reduced = _hashable_early(cls, _without_own_new(obj, reduced))
     if len(reduced) == 5 and _guards_content(cls):
         content = dict(dict.items(obj)) if issubclass(cls, dict) else list.copy(obj)
