@@ -40,6 +40,8 @@ def test_a_clean_worker_imports_what_the_notebook_imported(either):
         assert in_worker(look) == expected
         assert xspawn.launch(lambda: in_worker(look), nprocs=1) == [expected]
     """)
+    either.attempt("xspawn.launch(pkg.inner.fail, nprocs=1)")
+    assert either.value("xspawn.last().source").endswith("# as imported\n")
     out = either.attempt("in_worker(pkg.inner.fail)")
     assert re.search(r"inner.py:2, in fail\n-+> 2 +return 1 / 0  # as imported", out.text)
     either.run("""

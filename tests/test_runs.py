@@ -166,6 +166,15 @@ def test_the_folders_of_the_last_release_open_whole(xspawn, kernel):
     assert kernel.value("xspawn.Job('hosted').result()[0][0].loss") == 0.1
 
 
+@pytest.mark.skipif(sys.version_info[:2] != (3, 12), reason="its classes are for 3.12")
+def test_a_folder_with_parameters_modules_and_classes_opens_whole(xspawn, kernel):
+    shutil.copytree(KEPT / "runs-2", xspawn.folder / "state/jobs")
+    kernel.run("job = xspawn.Job('kept'); [(score, box)] = job.result()")
+    assert kernel.value("score.loss, box.size, job.metrics[0]['attempt']") == (0.1, 3, 0)
+    assert kernel.value("job.params") == {"betas": (0.9, 0.99), "boxes.SIZE": 3}
+    assert "def train(betas" in kernel.value("job.source")
+
+
 @pytest.mark.parametrize(
     ("front", "wait"), [("xspawn", True), ("xspawn", False), ("python3", True)]
 )
@@ -192,6 +201,16 @@ def test_ranks_get_their_grace_when_the_kernel_restarts(xspawn, start_kernel, fr
     assert first == second and later.value("xspawn.Job('x').state") == "stopped"
     log = xspawn("logs", "x").stdout
     assert log.count("saved") == 2 and "returned in time" in log
+
+
+def test_an_engines_ranks_get_their_grace_too(runs, xspawn):
+    runs.run("train = lambda: (loop(), until_go(7))[1]")
+    out = runs.start("xspawn.launch(train, nprocs=1, name='x', grace=600, engine='mpi')")
+    shown(runs, out, "begun")
+    runs.manager.shutdown_kernel()
+    xspawn.await_log("x", "waiting")
+    (runs.folder / "go").touch()
+    assert "returned in time" in xspawn("wait", "x", code=143).stderr
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="it mounts a small disk")

@@ -259,8 +259,9 @@ json curves::draw() const {
     for (const auto& one : m_charts) {
         html += picture_of(one, m_run, most_buckets_drawn / (lines + 8)) + " ";
         for (const auto& line : one.lines) {
-            rows.push_back({printable(one.name), legend_of(line), sparkline(line),
-                            number_text(line.last.y), gap_text(one, line)});
+            const auto who = m_run.empty() ? legend_of(line) : m_run + "/" + legend_of(line);
+            rows.push_back({printable(one.name), who, sparkline(line), number_text(line.last.y),
+                            gap_text(one, line)});
         }
     }
     const auto note = m_leaves_out ? fmt::format("Only {} names and {} {} are drawn. A job's "

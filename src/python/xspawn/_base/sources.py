@@ -276,6 +276,12 @@ def following_owner() -> Iterator[None]:
         _is_following_owner = False
 
 
+def text_of(path: str) -> str:
+    """Return a local module as it runs here, or else what the file has."""
+    source = _shown[path].source if path in _shown else _read(path)[0]
+    return importlib.util.decode_source(bytes(source))
+
+
 def line_of(path: str, number: int) -> str:
     """Return a line of a local module as it runs here, or nothing if the file is another's."""
     lines = bytes(_shown[path].source).splitlines() if path in _shown else []

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
-from xspawn._base import imports, notices, options, roles
+from xspawn._base import imports, notices, options, roles, sources
 from xspawn._ranks import fixed, held, local, results
 from xspawn._ranks.call import Call, Limits
 from xspawn._ranks.result_classes import Finder
@@ -47,10 +47,9 @@ def keep_source(folder: Path, function: object, cells: str) -> None:
         texts += [Path(cells).read_text(encoding="utf-8", errors="replace")] if cells else []
     with contextlib.suppress(Exception):
         plain = inspect.unwrap(getattr(function, "func", function))  # type: ignore[arg-type]
-        if imports.is_local_file(file := plain.__globals__.get("__file__")) and (
-            file == plain.__code__.co_filename
-        ):
-            texts.append(f"# {file}\n" + "".join(inspect.findsource(plain)[0]))
+        file = plain.__code__.co_filename
+        if imports.is_local_file(file) and file == plain.__globals__.get("__file__"):
+            texts.append(f"# {file}\n{sources.text_of(file)}")
     (folder / _core.SOURCE_FILE).write_text("\n".join(texts), encoding="utf-8")
 
 

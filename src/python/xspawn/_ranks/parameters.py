@@ -189,10 +189,16 @@ def _reached(roots: list[object]) -> Iterator[tuple[str, object]]:
                 roots.append(item)
 
 
-def _masked(name: str, value: Any, known: Callable[[], Mapping[str, str]]) -> object:
+@functools.lru_cache(maxsize=1)
+def _secrets_among(variables: frozenset[tuple[str, str]]) -> Mapping[str, str]:
+    """The search takes milliseconds, and the environment seldom changes between launches."""
+    return secrets.of_environment()
+
+
+def _masked(name: str, value: Any, known: Mapping[str, str]) -> object:
     if type(value) is str:
         is_secret = secrets.is_secret(name.rpartition(".")[2], value)
-        return secrets.MASK if is_secret else secrets.mask(value, known())
+        return secrets.MASK if is_secret else secrets.mask(value, known)
     if type(value) is list:
         return [_masked(name, item, known) for item in value]
     if type(value) is dict and "tuple" in value:
@@ -219,7 +225,7 @@ def of_call(
             if name not in arguments or arguments[name] is not value:
                 title = f"{name} (global)" if name in arguments else name
                 found.update(_flatten(title, value, is_argument=False))
-    known = functools.cache(secrets.of_environment)
+    known = _secrets_among(frozenset(_core.environment().items()))
     return [
         (name.encode(errors="replace").decode(), _masked(name.removesuffix(" (global)"), v, known))
         for name, v in found.items()

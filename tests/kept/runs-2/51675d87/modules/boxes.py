@@ -1,0 +1,3 @@
+SIZE = 3
+class Box:
+    def __init__(self, n): self.size = n
