@@ -7,7 +7,6 @@ Read against CPython 3.11, 3.12 and 3.14.
 
 import functools
 import threading
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -183,9 +182,7 @@ def _adapt_upkeep(library: Any) -> None:
             try:
                 pool_type._repopulate_pool_static(ctx, make, count, workers, queue, *rest)
             except Exception as error:
-                queue.break_down(
-                    f"the pool cannot replace a worker: {error}", traceback.format_exc()
-                )
+                queue.break_down(f"the pool cannot replace a worker: {error}", "")
 
     @wraps(pool_type, "_get_sentinels")
     def _(original: Any, pool: Any) -> Any:

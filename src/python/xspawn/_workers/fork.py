@@ -130,6 +130,7 @@ class ForkPopen(Enrolled):
             self._watch(near)
             how = Started(is_fork=True, why_kind=self._why, why_cold="")
             self._enrol(channels, role, label, how, is_awaited=pool_state is not None)
+            _core.send(near, b"enrolled", [])
 
     def _prepare(self, process: Any, pool_state: PoolState | None) -> Heritage:
         _ = roles.current.workspace

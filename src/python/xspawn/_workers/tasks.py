@@ -53,12 +53,14 @@ def _take(
     followed = pool_state.followed
 
     def take() -> snapshot.Snapshot:
+        if not followed:
+            return snapshot.take(pool_state.sender, records, modules, exact)
         with followed.roots() as roots:
             return snapshot.take(pool_state.sender, [*records, *roots], modules, exact)
 
     with registry.lock:
         taken = take()
-        if followed.has_news(sent_anyway=taken.bindings):
+        if followed and followed.has_news(sent_anyway=taken.bindings):
             taken = take()
         followed.note(taken.uids, only_classes=not followed.checks_contents)
         return taken

@@ -84,6 +84,8 @@ def run(heritage: Heritage, order: ForkOrder, fds: list[int]) -> NoReturn:
         # A frozen fork has only the pool's first process. Under spawn, nothing would be reset.
         worker._name, worker._identity = order.name, order.identity
         worker._after_fork = process.BaseProcess._after_fork  # type: ignore[attr-defined]
+        if _core.receive(fds[-1]) is None:
+            os._exit(1)  # Its owner has died before anybody knew of this process.
         lifecycle.guard_run(worker, None if heritage.runs_tasks else order.watched)
         code = worker._bootstrap(fds[-1])
 
