@@ -139,16 +139,20 @@ def test_the_timeline_survives_many_tasks_and_escapes_names(kernel):
 
 
 @with_both_kinds
-def test_pdb_counts_lines_as_the_cell_does_and_shows_no_frame_of_ours(kernel):
+def test_pdb_counts_lines_as_the_cell_does_and_shows_no_frame_of_ours(kernel, forks):
     kernel.run("def unused(): pass\n\n\ndef outer():\n    return pause(4)")
     kernel.run("other = 1\n\ndef pause(x):\n    breakpoint()\n    x += 1\n    x += 2\n    return x")
-    out, _ = converse(kernel, "in_worker(outer)", ["w", "ll", "b 7", "c", "p x * 100", "b 1", "c"])
+    lacked = 9 if forks else 1  # A fork has all the lines of the cell.
+    commands = ["w", "ll", "b 7", "c", "p x * 100", f"b {lacked}", "c"]
+    out, _ = converse(kernel, "in_worker(outer)", commands)
     assert re.search(
         r"In\[1\], line 5, in outer.*In\[2\], line [45], in pause", out.text, re.DOTALL
     )
     assert re.search(r"\n  3 \s+def pause\(x\):\n", out.text), out.text
     assert re.search(
-        r"Breakpoint 1 at Cell In\[2\], line 7.*700.*line 1 of In\[2\] is not", out.text, re.DOTALL
+        rf"Breakpoint 1 at Cell In\[2\], line 7.*700.*line {lacked} of In\[2\] is not",
+        out.text,
+        re.DOTALL,
     )
     assert ".py" not in out.text
 

@@ -20,7 +20,7 @@ REPEATS = 3
 # What is different in any two kernels.
 ACCIDENTS = {
     r"0x[0-9a-f]{6,}": "ADDRESS",
-    r"/ipykernel_\d+/\d+\.py": "/CELL",
+    r"\S*/ipykernel_\d+/\d+\.py": "/CELL",
     r"/notebook\d+": "/FOLDER",
 }
 

@@ -194,8 +194,8 @@ def test_choices_and_the_option(either):
     assert either.value("in_worker(kind)") == "clean"
 
 
-def test_a_forks_workers_follow_the_rule_too(notebook):
-    notebook.run("""
+def test_a_forks_workers_follow_the_rule_too(kernel):
+    kernel.run("""
         numbers = (n for n in range(5, 9))
         class Point:
             x = 0
@@ -309,8 +309,8 @@ def test_a_live_pool_follows_the_notebook(kernel, change):
         assert kernel.value("float(cells[1])") == 3
 
 
-def test_what_is_unchanged_is_never_pickled_or_overwritten(notebook):
-    notebook.run("""
+def test_what_is_unchanged_is_never_pickled_or_overwritten(kernel):
+    kernel.run("""
         import numpy as np, pandas as pd
         class Loud:
             def __reduce__(self): raise SystemExit("pickled")
@@ -324,13 +324,13 @@ def test_what_is_unchanged_is_never_pickled_or_overwritten(notebook):
         pool = mp.Pool(1)
     """)
     for count in (1, 2, 3):
-        notebook.run("frame['n'].sum(), big.sum(), frame.index.is_unique")
-        assert notebook.value("pool.map(work, [0])") == [(count, count + 1, count)]
-    notebook.run("pool.terminate()")
+        kernel.run("frame['n'].sum(), big.sum(), frame.index.is_unique")
+        assert kernel.value("pool.map(work, [0])") == [(count, count + 1, count)]
+    kernel.run("pool.terminate()")
 
 
-def test_results_come_back_as_the_notebooks_classes(notebook):
-    notebook.run("""
+def test_results_come_back_as_the_notebooks_classes(kernel):
+    kernel.run("""
         def make():
             class Local: pass
             return {"deep": [[Local()]]}
@@ -493,3 +493,15 @@ def test_the_saved_notebook_shows_that_spawn_is_to_come(start_kernel, tmp_path):
     kernel = start_kernel("", env={"JPY_SESSION_NAME": str(saved)})
     kernel.run("import numpy")
     assert templates(kernel) == 1
+
+
+def test_no_thread_of_ours_calls_a_patched_sleep(kernel):
+    kernel.run("""
+        from unittest import mock
+        in_worker(abs, 1)
+        sleep = time.sleep
+        with mock.patch("time.sleep") as patched, mp.Pool(1) as pool:
+            sleep(1.5)
+            assert pool.apply(lambda: time.sleep(100) and 1) == 1
+        assert patched.call_count < 5
+    """)

@@ -44,7 +44,7 @@ def test_vs_codes_stop_button_ends_only_the_running_cells_work(start_kernel, fro
             print("waiting")
             while not os.path.exists("go"):
                 time.sleep(0.01)
-        earlier = [mp.Process(target=wait), mp.Process(target=wait, args=[True]), mp.get_context("fork").Process(target=wait)]
+        earlier = [mp.get_context("spawn").Process(target=wait), mp.Process(target=wait, args=[True]), mp.get_context("fork").Process(target=wait)]
         for child in earlier: child.start()
         manager = mp.Manager(); kept = manager.list([1])
         run = xspawn.launch(wait, nprocs=1, wait=False)

@@ -265,3 +265,24 @@ def test_a_fault_in_bookkeeping_is_said_once_and_at_hand_overs(start_kernel, fro
         "with mp.get_context('spawn').Pool(1) as pool: assert pool.apply(abs, [-1]) == 1"
     )
     assert out.text.count("workers may be missing what cells have set inside modules") == 1
+
+
+@pytest.mark.parametrize("front", FRONTS)
+def test_an_import_uses_no_patched_path_function_and_loses_no_signals_error(start_kernel, front):
+    kernel = start_kernel(**FRONTS[front])
+    (kernel.folder / "paths.py").write_text("import os\nTABLE = os.path.join('a', 'b.txt')")
+    out = kernel.run("""
+        import signal
+        from unittest import mock
+        with mock.patch("os.path.join", side_effect=["/x"]) as join:
+            import paths
+        join.assert_called_once()
+    """)
+    assert out.text == ""
+    out = kernel.attempt("""
+        from xspawn._base import barrier
+        def on_alarm(*_): raise LookupError("too slow")
+        signal.signal(signal.SIGUSR1, on_alarm)
+        barrier.guarded("")(signal.raise_signal)(signal.SIGUSR1)
+    """)
+    assert out.error == "LookupError" and "xspawn's own" not in out.text

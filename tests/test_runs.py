@@ -333,3 +333,23 @@ def test_a_stop_is_described_as_it_was(runs, xspawn):
     assert list(draft.parent.iterdir()) == []
     out = runs.attempt("first.result()")
     assert "has been removed" in out.text and runs.value("first.state") == "removed"
+
+
+def test_a_sweep_of_objects_and_of_a_module_that_only_ranks_import(kernel):
+    kernel.run("""
+        import functools, math, pathlib
+        SEED = 2**64 - 1
+        class Trainer:
+            def __init__(self, lr): self.lr = lr
+            def fit(self, make):
+                import conf
+                return conf.V, SEED
+        for value in (4, 5, 6):
+            (file := pathlib.Path("conf.py")).write_text(f"V = {value}")
+            os.utime(file, (1e9, 1e9))
+            make = functools.partial(math.isclose, rel_tol=0.4)
+            assert xspawn.launch(Trainer(0.1).fit, [make], nprocs=1) == [(value, SEED)]
+    """)
+    params = kernel.value("xspawn.last().params")
+    assert params["self.lr"] == 0.1 and params["SEED"] == 2**64 - 1
+    assert (params["make.func"], params["make.rel_tol"]) == ("isclose", 0.4)

@@ -333,3 +333,8 @@ def test_a_setting_whose_private_name_has_gone_is_said_once(kernel):
     kernel.run("import pandas as pd\ndel pd._config.config._registered_options")
     assert "'pandas options' will not follow" in kernel.run("in_worker(int);").text
     assert "will not follow" not in kernel.run("in_worker(int);").text
+
+
+def test_showing_a_traceback_sets_nothing_that_workers_need(kernel):
+    kernel.attempt("__import__('json').loads('{')")
+    assert "setting" not in (text := kernel.run("xspawn.explain(abs)").text), text

@@ -117,7 +117,7 @@ private:
     }
 
     void mix_memory(std::string_view memory) {
-        constexpr std::size_t large = 64 * 1024;
+        constexpr std::size_t large = std::size_t{64} * 1024;
         if (m_findings && m_findings->is_shared(memory)) {
             return; // Both processes see the same content, whatever that is just now.
         }
@@ -376,11 +376,11 @@ void bind_fingerprint(py::module_& module) {
             return self.vouches_for(buffer_view(memory).bytes());
         });
     py::class_<walk>(module, "Walk")
-        .def(py::init([](py::object plan_of, py::object reduce, py::object ask_for_regions,
-                         bool by_content, std::size_t effort) {
-            return std::make_unique<walk>(std::move(plan_of), std::move(reduce),
-                                          findings{.ask_for_regions = std::move(ask_for_regions)},
-                                          by_content, effort);
+        .def(py::init([](const py::object& plan_of, const py::object& reduce,
+                         const py::object& ask_for_regions, bool by_content, std::size_t effort) {
+            findings noted;
+            noted.ask_for_regions = ask_for_regions;
+            return std::make_unique<walk>(plan_of, reduce, std::move(noted), by_content, effort);
         }))
         .def("run", [](walk& self, py::handle value) { return self.run(value.ptr()); })
         .def("has_met", &walk::has_met)

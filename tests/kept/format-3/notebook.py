@@ -26,6 +26,9 @@ def set_up():
     os.umask(0o027)
 
 
+set_up()
+
+
 def summary():
     import html.entities
 

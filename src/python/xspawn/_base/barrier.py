@@ -8,6 +8,8 @@ may be missing.
 import contextlib
 import functools
 import os
+import signal
+import traceback
 from collections.abc import Callable
 from typing import ParamSpec
 
@@ -35,6 +37,15 @@ def _report(error: Exception, loss: str) -> None:
     )
 
 
+def _is_from_signal_handler(error: Exception) -> bool:
+    """A handler runs wherever the main thread is, and what it raises is meant for the cell."""
+    codes = set()
+    for handler in map(signal.getsignal, signal.valid_signals()):
+        handler = handler.func if type(handler) is functools.partial else handler
+        codes.add(getattr(handler, "__code__", None))
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
 def guarded(loss: str) -> Callable[[Callable[_Arguments, object]], Callable[_Arguments, None]]:
     """Put a function behind the barrier.
 
@@ -48,6 +59,8 @@ def guarded(loss: str) -> Callable[[Callable[_Arguments, object]], Callable[_Arg
             try:
                 function(*args, **kwargs)
             except Exception as error:
+                if _is_from_signal_handler(error):
+                    raise
                 if loss not in _losses:
                     _losses[loss] = None
                     with contextlib.suppress(Exception):

@@ -12,6 +12,7 @@ import os
 import re
 from io import FileIO
 from os import getcwd, stat
+from os.path import dirname, join, normpath
 from stat import S_ISREG
 from typing import Any
 
@@ -24,9 +25,9 @@ _NAME = re.compile(
 
 def _folders_for(module_path: str) -> list[str]:
     try:
-        return [os.path.dirname(module_path), getcwd()]
+        return [dirname(module_path), getcwd()]
     except OSError:  # The working folder has been removed.
-        return [os.path.dirname(module_path)]
+        return [dirname(module_path)]
 
 
 def named_in(source: bytes, module_path: str) -> dict[str, bytes]:
@@ -35,12 +36,12 @@ def named_in(source: bytes, module_path: str) -> dict[str, bytes]:
     names = dict.fromkeys(_NAME.findall(source)) if len(source) <= _LARGEST_SOURCE else {}
     for folder, name in ((folder.decode(), name.decode()) for folder, name in names):
         for parent in _folders_for(module_path):
-            for path in {os.path.join(parent, name), os.path.join(parent, folder, name)}:
+            for path in {join(parent, name), join(parent, folder, name)}:
                 with contextlib.suppress(OSError):
                     status = stat(path)
                     is_small = S_ISREG(status.st_mode) and status.st_size <= _LARGEST_FILE
                     if is_small and len(found) < _MOST_FILES and not path.endswith(".py"):
-                        found[os.path.normpath(path)] = _content_of(path)
+                        found[normpath(path)] = _content_of(path)
     return found
 
 

@@ -7,6 +7,7 @@ import site
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
+from os.path import isabs, normcase
 from types import ModuleType
 from typing import Any
 
@@ -24,7 +25,7 @@ def _library_folders() -> tuple[str, ...]:
     folders = [os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages()]
     # Windows keeps native modules apart, and lists the prefix, which may be the user's project.
     folders = [os.path.join(sys.base_exec_prefix, "DLLs"), *{*folders} - {sys.prefix}]
-    return tuple(os.path.normcase(folder) + os.sep for folder in folders)
+    return tuple(normcase(folder) + os.sep for folder in folders)
 
 
 def file_of(module: object) -> str | None:
@@ -37,9 +38,9 @@ def file_of(module: object) -> str | None:
 
 
 def is_local_file(path: str | None) -> bool:
-    if path is None or not os.path.isabs(path):
+    if path is None or not isabs(path):
         return False
-    if (path := os.path.normcase(path)).startswith(_library_folders()):
+    if (path := normcase(path)).startswith(_library_folders()):
         return False
     # A cluster's modules and layered environments put further such folders on the path.
     return not {"site-packages", "dist-packages"} & {*path.split(os.sep)}

@@ -24,7 +24,7 @@ from pickle import dumps
 from typing import Any, NamedTuple
 
 from xspawn import _core
-from xspawn._base import data_files, imports
+from xspawn._base import data_files, imports, roles
 
 Content = bytes | memoryview
 _HEADER = 16  # Of a .pyc file: the magic number, flags, and the source's time and size.
@@ -155,7 +155,12 @@ def before_import(spec: ModuleSpec) -> None:
             imports.replace_loader(spec, loader := VersionLoader(name, path, version))
         else:
             with contextlib.suppress(OSError):
-                _reading[name] = _read(path)
+                if roles.is_worker():
+                    # A .pyc file cannot tell two versions of one size that are saved in one second.
+                    loader = VersionLoader(name, path, make_version(path, _read(path)[0]))
+                    imports.replace_loader(spec, loader)
+                else:
+                    _reading[name] = _read(path)
     if type(loader) is VersionLoader:
         data_files.begin_serving(name, loader.version.data)
 
@@ -186,7 +191,7 @@ def note_file(name: str) -> None:
 def catch_up() -> None:
     """Allow for the modules that have come into sys.modules in other ways, or have left it."""
     global generation
-    for name in _running.keys() - sys.modules.keys():
+    for name in [name for name in _running if name not in sys.modules]:
         del _running[name]
         _scanned.discard(name)
         generation += 1

@@ -3,7 +3,6 @@
 import contextlib
 import sys
 import threading
-import time
 from typing import Any
 
 from xspawn import _core
@@ -25,7 +24,7 @@ def _waits_of_workers(rows: list[Any]) -> list[str] | None:
     ids = [row["id"] for row in rows]
     for _ in range(2):  # An answer tells whether it has run since the one before.
         probes.probe(ids)
-        time.sleep(0.5)
+        threading.Event().wait(0.5)
     busy = [row for row in roles.current.relay.list() if row["busy"]]
     if [row["id"] for row in busy] != ids or any(r["has_run"] or not r["wait"] for r in busy):
         return None
@@ -70,7 +69,7 @@ def _look(main: int, earlier: object) -> object:
 def _watch() -> None:
     main, earlier = threading.main_thread().ident or 0, None
     while True:
-        time.sleep(1)
+        threading.Event().wait(1)  # A cell may have patched time.sleep.
         with contextlib.suppress(OSError, RuntimeError):
             earlier = _look(main, earlier) if isinstance(roles.current, roles.Notebook) else None
 

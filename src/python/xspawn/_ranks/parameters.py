@@ -45,6 +45,8 @@ def _encode(value: Any, depth: int = 0) -> object:
         cls = type(value)
     if value is None or cls is bool or (cls is int and abs(value) < 2**63):
         return value
+    if cls is int and value.bit_length() <= 512:
+        return {"int": str(value)}
     if cls is float:
         return value if math.isfinite(value) else {"float": repr(value)}
     is_torchs = _package_of(value) == "torch" and cls.__name__ in ("dtype", "device")
@@ -61,6 +63,8 @@ def _encode(value: Any, depth: int = 0) -> object:
 def _decode(value: Any) -> object:
     if type(value) is list:
         return [_decode(item) for item in value]
+    if type(value) is dict and "int" in value:
+        return int(value["int"])
     if type(value) is dict:
         return tuple(map(_decode, value["tuple"])) if "tuple" in value else float(value["float"])
     return value
@@ -79,6 +83,8 @@ def _fields_of(value: Any) -> Mapping[Any, object] | None:
         return dict(dict.items(value)) if dict.__len__(value) <= _MOST_FIELDS else None
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         return dict(zip(cls._fields, value, strict=False))
+    if cls is functools.partial:
+        return {"func": value.func, **dict(enumerate(value.args)), **value.keywords}
     if hasattr(cls, "__dataclass_fields__"):
         return {name: getattr(value, name, None) for name in cls.__dataclass_fields__}
     if hasattr(cls, "__pydantic_fields__") or cls in (types.SimpleNamespace, argparse.Namespace):
@@ -91,7 +97,9 @@ def _fields_of(value: Any) -> Mapping[Any, object] | None:
 
 
 def _summary(value: Any) -> str:
-    if type(value) is types.FunctionType or issubclass(type(value), type):
+    if type(value) in (types.FunctionType, types.BuiltinFunctionType) or issubclass(
+        type(value), type
+    ):
         return str(value.__qualname__)
     if hasattr(type(value), "shape"):
         return local_variables.describe(value)
@@ -128,6 +136,9 @@ def _arguments(
         return {**{f"args.{at}": value for at, value in enumerate(args)}, **kwargs}
     bound.apply_defaults()
     found: dict[str, object] = {}
+    owner = function.__self__ if type(function) is types.MethodType else function
+    if _is_users_class(type(owner)):
+        found["self"] = own_attributes(owner)
     for name, value in bound.arguments.items():
         kind = bound.signature.parameters[name].kind
         if kind is inspect.Parameter.VAR_POSITIONAL:

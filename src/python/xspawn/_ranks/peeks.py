@@ -68,6 +68,8 @@ class Answerer:
                     f"{_core.byte_size(_LARGEST_ANSWER)}. Ask for a part or a summary."
                 )
         except (Exception, SystemExit) as error:
+            if isinstance(error, NameError):
+                error.add_note("A peek sees only the names that the run's own code reaches.")
             return results.dump_error(error.with_traceback(None), self._naming)
         return data
 

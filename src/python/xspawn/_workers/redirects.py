@@ -9,7 +9,6 @@ import os
 import pickle
 import sys
 import threading
-import time
 import weakref
 from typing import Any, NamedTuple
 
@@ -137,10 +136,11 @@ def deliver() -> None:
 
 
 def _deliver_meanwhile() -> None:
-    time.sleep(_SECONDS_BETWEEN_DELIVERIES)
+    pause = threading.Event()  # Unlike time.sleep, it is not what a cell's test patches.
+    pause.wait(_SECONDS_BETWEEN_DELIVERIES)
     while _catchers:
         deliver()
-        time.sleep(_SECONDS_BETWEEN_DELIVERIES)
+        pause.wait(_SECONDS_BETWEEN_DELIVERIES)
 
 
 class _Following:

@@ -72,6 +72,7 @@ PER_PROCESS = (
     "torch.multiprocessing.reductions.shared_cache",
     "torch.ops",
     "torch.utils._triton",
+    "torch.utils.data._utils.signal_handling._SIGCHLD_handler_set",
     "torch.xpu",
     "tqdm.std.TqdmDefaultWriteLock",
     "xarray.backends.file_manager",
@@ -102,6 +103,9 @@ DERIVED = (
     "networkx.utils.backends._registered_algorithms",
     "networkx.utils.decorators",
     "plotly.validator_cache",
+    "pygments.formatters._formatter_cache",
+    "pygments.formatters.html.HtmlFormatter._translate_parts",
+    "pygments.lexers._lexer_cache",
     "pygments.token",
     "pytensor.tensor.basic.infer_shape_db._cached_default_query",
     "regex._main",
@@ -141,6 +145,7 @@ PURE_CACHES = (
 # By a class, an attribute that its subclasses or instances get on their first use in any process.
 DERIVED_ATTRIBUTES = (
     ("builtins.function", "__dynamo_disable"),
+    *(("pygments.lexer.RegexLexer", name) for name in ("_all_tokens", "_tmpname", "_tokens")),
     ("tqdm.std.tqdm", "_lock"),
     ("tqdm.std.tqdm", "monitor"),
 )

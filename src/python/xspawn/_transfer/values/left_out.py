@@ -43,6 +43,7 @@ class _Pickling(NamedTuple):
     own_names: frozenset[str]
     # Those of a library's subclasses that take no part in the pickling.
     names_of_subclasses: frozenset[str]
+    caches: frozenset[str]
     slots: tuple[str, ...]  # Those that subclasses have added below the hooks.
     has_users_hook: bool
 
@@ -87,7 +88,6 @@ def _names_known_to(author: type) -> frozenset[str]:
     if known is None or known[0]() is not author:
         members = [item for base in author.__mro__[:-1] for item in vars(base).items()]
         names = frozenset(each for name, member in members for each in (name, *_names_in(member)))
-        names |= {*_NATIVE_CACHES.get(str(author.__module__).partition(".")[0], ())}
         known = _library_names[id(author)] = weakref.ref(author), names
     return known[1]
 
@@ -113,6 +113,7 @@ def _study(cls: type) -> _Pickling | None:
     if not (authors := _authors_of(cls)):
         return None
     bases = cls.__mro__[:-1]
+    packages = {str(author.__module__).partition(".")[0] for author in authors}
     libraries = [base for base in bases if not imports.is_users_module(base.__module__)]
     slots = [
         name
@@ -125,6 +126,7 @@ def _study(cls: type) -> _Pickling | None:
     return _Pickling(
         frozenset[str]().union(*map(_names_known_to, authors)),
         frozenset[str]().union(*map(_names_known_to, libraries[:1])),
+        frozenset(name for each in packages for name in _NATIVE_CACHES.get(each, ())),
         tuple(slots),
         any(imports.is_users_module(author.__module__) for author in authors),
     )
@@ -183,7 +185,7 @@ def _left_out_of(obj: object, reduced: Reduced, pickling: _Pickling) -> LeftOut 
     scalars: dict[str, object] = {}
     others: list[str] = []
     for name, value in _attributes_of(obj, pickling.slots).items():
-        if type(name) is not str or carried.get(name, ABSENT) is value:
+        if type(name) is not str or name in pickling.caches or carried.get(name, ABSENT) is value:
             continue
         # A library's constructor, if it runs again, may make a native handle anew.
         is_remade = reduced[0] is type(obj) and name in pickling.names_of_subclasses
