@@ -286,3 +286,20 @@ def test_an_import_uses_no_patched_path_function_and_loses_no_signals_error(star
         barrier.guarded("")(signal.raise_signal)(signal.SIGUSR1)
     """)
     assert out.error == "LookupError" and "xspawn's own" not in out.text
+
+
+@pytest.mark.parametrize("front", FRONTS)
+def test_a_timeout_that_strikes_while_a_module_is_read_reaches_the_cell(start_kernel, front):
+    kernel = start_kernel(**FRONTS[front])
+    (kernel.folder / "slow.py").write_text("")
+    out = kernel.attempt("""
+        import signal, sys
+        def on_alarm(*_): raise TimeoutError
+        def strike_once(event, args, due=[True]):
+            if event == "open" and str(args[0]).endswith("slow.py") and due and due.pop():
+                signal.raise_signal(signal.SIGALRM)
+        signal.signal(signal.SIGALRM, on_alarm)
+        sys.addaudithook(strike_once)
+        import slow
+    """)
+    assert out.error == "TimeoutError"

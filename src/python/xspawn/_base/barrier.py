@@ -10,7 +10,7 @@ import functools
 import os
 import signal
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ParamSpec
 
 from xspawn._base import notices
@@ -44,6 +44,19 @@ def _is_from_signal_handler(error: Exception) -> bool:
         handler = handler.func if type(handler) is functools.partial else handler
         codes.add(getattr(handler, "__code__", None))
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+@contextlib.contextmanager
+def ignoring(*expected: type[Exception]) -> Iterator[None]:
+    """Act as `contextlib.suppress` does, but let a signal handler's exception through.
+
+    The usual handler of SIGALRM raises TimeoutError, which is an OSError.
+    """
+    try:
+        yield
+    except expected as error:
+        if _is_from_signal_handler(error):
+            raise
 
 
 def guarded(loss: str) -> Callable[[Callable[_Arguments, object]], Callable[_Arguments, None]]:

@@ -6,7 +6,6 @@ during its import, and the file has changed. All later reads go to the disk.
 """
 
 import builtins
-import contextlib
 import io
 import os
 import re
@@ -15,6 +14,8 @@ from os import getcwd, stat
 from os.path import dirname, join, normpath
 from stat import S_ISREG
 from typing import Any
+
+from xspawn._base import barrier
 
 _LARGEST_SOURCE, _LARGEST_FILE, _MOST_FILES = 64 * 1024, 256 * 1024, 16
 # A quoted file name, and the folder in `"conf" / "a.json"` or `join(here, "conf", "a.json")`.
@@ -26,7 +27,7 @@ _NAME = re.compile(
 def _folders_for(module_path: str) -> list[str]:
     try:
         return [dirname(module_path), getcwd()]
-    except OSError:  # The working folder has been removed.
+    except FileNotFoundError:  # The working folder has been removed.
         return [dirname(module_path)]
 
 
@@ -37,7 +38,7 @@ def named_in(source: bytes, module_path: str) -> dict[str, bytes]:
     for folder, name in ((folder.decode(), name.decode()) for folder, name in names):
         for parent in _folders_for(module_path):
             for path in {join(parent, name), join(parent, folder, name)}:
-                with contextlib.suppress(OSError):
+                with barrier.ignoring(OSError):
                     status = stat(path)
                     is_small = S_ISREG(status.st_mode) and status.st_size <= _LARGEST_FILE
                     if is_small and len(found) < _MOST_FILES and not path.endswith(".py"):

@@ -24,7 +24,7 @@ from pickle import dumps
 from typing import Any, NamedTuple
 
 from xspawn import _core
-from xspawn._base import data_files, imports, roles
+from xspawn._base import barrier, data_files, imports, roles
 
 Content = bytes | memoryview
 _HEADER = 16  # Of a .pyc file: the magic number, flags, and the source's time and size.
@@ -71,7 +71,7 @@ def _read(path: str) -> tuple[bytes, bytes]:
 
 def _compiled(path: str, header: bytes) -> bytes:
     with (
-        contextlib.suppress(OSError, NotImplementedError),
+        barrier.ignoring(OSError, NotImplementedError),
         FileIO(importlib.util.cache_from_source(path)) as file,
     ):
         if (content := file.readall()).startswith(header):
@@ -154,7 +154,7 @@ def before_import(spec: ModuleSpec) -> None:
         if version and is_its_file:
             imports.replace_loader(spec, loader := VersionLoader(name, path, version))
         else:
-            with contextlib.suppress(OSError):
+            with barrier.ignoring(OSError):
                 if roles.is_worker():
                     # A .pyc file cannot tell two versions of one size that are saved in one second.
                     loader = VersionLoader(name, path, make_version(path, _read(path)[0]))
@@ -184,7 +184,7 @@ def note_file(name: str) -> None:
     if imports.is_local(module) and (path := imports.file_of(module)):
         scope = object.__getattribute__(module, "__dict__")
         if scope.get("__name__") == name and _is_plain(name, scope.get("__loader__")):
-            with contextlib.suppress(OSError):
+            with barrier.ignoring(OSError):
                 _note(name, make_version(path, _read(path)[0]))
 
 
