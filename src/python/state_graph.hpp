@@ -41,6 +41,13 @@ struct state_module {
     bool is_replaced = false; // Another module has been imported under its name.
 };
 
+// Whether a node or a holder was alive in the latest pass that asked. These are kept apart from
+// the graph, since a pass writes many, and after a fork each page that it writes costs a fault.
+struct liveness {
+    std::uint32_t checked_in : 31 = 0;
+    std::uint32_t is_alive : 1 = 0;
+};
+
 // An object that a module led to when its import ended.
 struct state_node {
     PyObject* address = nullptr;
@@ -48,8 +55,7 @@ struct state_node {
     py::object weak;
     state_module* module = nullptr; // It is null until the object has been entered.
     std::vector<state_holder*> parents;
-    std::uint32_t checked_in = 0; // The look for which `is_alive` holds.
-    bool is_alive = false;
+    liveness* life = nullptr;
     bool is_root = false;
     bool is_dict = false;
     std::uint8_t depth = 0; // The number of steps from its module, up to the type's limit.
@@ -121,10 +127,9 @@ struct state_holder {
     std::vector<state_entry> baseline;
     std::unique_ptr<departure> changed;
     std::uint64_t version = 0;
-    std::uint32_t checked_in = 0; // The look for which `is_alive` holds.
-    std::uint32_t indexable = 0;  // How many members have the index that a new process gives them.
+    liveness* life = nullptr;
+    std::uint32_t indexable = 0; // How many members have the index that a new process gives them.
     access how = access::item;
-    bool is_alive = false;
     bool is_dirty = false;
     bool is_muted = false;
     bool is_by_thread = false; // Each thread sees other content.

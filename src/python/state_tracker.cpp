@@ -117,8 +117,8 @@ bool state_tracker::is_alive(state_node& node) {
     if (node.weak) {
         return !node.was_freed();
     }
-    if (node.checked_in == m_pass) {
-        return node.is_alive;
+    if (node.life->checked_in == m_pass) {
+        return node.life->is_alive;
     }
     if (node.is_dict) {
         const auto found = m_holders_by_dict.find(node.address);
@@ -130,11 +130,11 @@ bool state_tracker::is_alive(state_node& node) {
         return false;
     }
     // This answer ends a cycle of containers that hold each other.
-    node.checked_in = m_pass;
-    node.is_alive = false;
+    node.life->checked_in = m_pass;
+    node.life->is_alive = false;
     ++m_depth;
     // Refreshing a parent during an import may add parents, so this goes by index.
-    for (std::size_t at = 0; at < node.parents.size() && !node.is_alive; ++at) {
+    for (std::size_t at = 0; at < node.parents.size() && !node.life->is_alive; ++at) {
         state_holder& parent = *node.parents[at];
         const bool is_current = refresh(parent);
         const departure* changed = parent.changed.get();
@@ -142,13 +142,13 @@ bool state_tracker::is_alive(state_node& node) {
             changed != nullptr &&
             (changed->is_overgrown || std::ranges::binary_search(changed->lost, &node));
         const bool is_parent = at < node.parents.size() && node.parents[at] == &parent;
-        node.is_alive = is_current && is_parent && !is_lost;
+        node.life->is_alive = is_current && is_parent && !is_lost;
         if (!is_parent) {
             --at; // An import has dropped the node from that parent.
         }
     }
     --m_depth;
-    return node.is_alive;
+    return node.life->is_alive;
 }
 
 // Returns the live container, or null if it is gone or belongs to another thread.
@@ -187,17 +187,19 @@ PyObject* state_tracker::container_of(state_holder& holder) {
 
 // Brings the holder up to date, once in each pass. Returns whether its container is alive.
 bool state_tracker::refresh(state_holder& holder) {
-    if (holder.checked_in == m_pass) {
-        return holder.is_alive;
+    if (holder.life->checked_in == m_pass) {
+        return holder.life->is_alive;
     }
-    holder.checked_in = m_pass;
-    holder.is_alive = false;
+    holder.life->checked_in = m_pass;
+    holder.life->is_alive = false;
     if (holder.is_muted || holder.owner->module->is_replaced) {
         return false;
     }
     const bool has_reported = holder.dict != nullptr && !holder.is_dirty;
     PyObject* container = container_of(holder);
-    holder.is_dirty = false;
+    if (holder.is_dirty) {
+        holder.is_dirty = false; // A needless write would cost a page fault after a fork.
+    }
     if (container == nullptr) {
         return false;
     }
@@ -209,7 +211,7 @@ bool state_tracker::refresh(state_holder& holder) {
     if (!is_unchanged) {
         compare(holder, container);
     }
-    holder.is_alive = true;
+    holder.life->is_alive = true;
     return true;
 }
 

@@ -76,12 +76,14 @@ private:
         state_module* root = nullptr;
     };
     class pass;
+    static constexpr std::size_t lives_in_block = 4096;
 
     void on_dict_event(PyObject* dict, bool is_freed) noexcept override;
 
     // state_walk.cpp
     void add_module(const py::str& name, PyObject* module, bool is_local);
     void descend();
+    liveness* new_liveness(bool is_alive);
     state_entry record(state_holder& parent, const held& live);
     identity key_identity(PyObject* key);
     state_node* node_for(PyObject* object, bool may_be_weak);
@@ -116,6 +118,8 @@ private:
     std::deque<state_module> m_modules;
     std::deque<state_node> m_nodes;
     std::deque<state_holder> m_holders;
+    std::deque<std::array<liveness, lives_in_block>> m_lives;
+    std::size_t m_life_count = 0;
     std::map<std::string, state_module*, std::less<>> m_modules_by_name;
     std::map<std::string, state_package, std::less<>> m_packages;
     std::unordered_map<PyObject*, state_node*> m_nodes_by_address;

@@ -81,6 +81,13 @@ void state_tracker::add_module(const py::str& name, PyObject* module, bool is_lo
     root.is_root = true;
 }
 
+liveness* state_tracker::new_liveness(bool is_alive) {
+    const std::size_t at = m_life_count++ % lives_in_block;
+    auto& block = at == 0 ? m_lives.emplace_back() : m_lives.back();
+    block.at(at) = {.checked_in = m_pass, .is_alive = is_alive};
+    return &block.at(at);
+}
+
 state_node* state_tracker::node_for(PyObject* object, bool may_be_weak) {
     state_node* known = living_node(object);
     if (known != nullptr && (known->module == nullptr || !known->module->is_replaced)) {
@@ -89,8 +96,7 @@ state_node* state_tracker::node_for(PyObject* object, bool may_be_weak) {
     auto& node = m_nodes.emplace_back();
     node.address = object;
     node.is_dict = PyDict_Check(object);
-    node.checked_in = m_pass;
-    node.is_alive = true;
+    node.life = new_liveness(true);
     if (may_be_weak && PyType_SUPPORTS_WEAKREFS(Py_TYPE(object))) {
         node.weak = py::reinterpret_steal<py::object>(PyWeakref_NewRef(object, nullptr));
         if (!node.weak) {
@@ -280,9 +286,9 @@ void state_tracker::add_holder(state_node& node, access how) {
     holder.is_by_thread =
         how == access::context ||
         (how == access::attribute && derives_from(Py_TYPE(node.address), "_thread._local"));
-    holder.checked_in = m_pass;
+    holder.life = new_liveness(false);
     PyObject* container = container_of(holder);
-    holder.is_alive = container != nullptr;
+    holder.life->is_alive = container != nullptr;
     holder.is_muted = container == nullptr;
     if (container == nullptr) {
         return;
