@@ -110,6 +110,80 @@ VALUES = {
         """,
         "repr(value), tally.unit, recent.most, tags.owner",
     ),
+    "dicts that are also an object's attributes": (
+        """
+        import argparse
+        class Settings(dict):
+            def __init__(self, **given): super().__init__(given); self.__dict__ = self
+        class Borg:
+            shared = {"n": 1}
+            def __init__(self): self.__dict__ = self.shared
+        args = argparse.Namespace(lr=1)
+        value = config, empty, as_dict, borgs = Settings(lr=1), Settings(), vars(args), [Borg(), Borg()]
+        def change():
+            config.lr += 1; empty["k"] = args.lr = borgs[0].n = 5
+            return config["lr"], empty.k, as_dict["lr"], borgs[1].n, Borg.shared
+        """,
+        "change()",
+    ),
+    "the globals of the notebook and of a module": (
+        """
+        import colorsys
+        value = {"own": globals(), "theirs": vars(colorsys)}
+        hidden = 3
+        """,
+        "value['own']['hid' + 'den'[:]], value['own'] is (lambda: 0).__globals__, "
+        "value['theirs'] is colorsys.hls_to_rgb.__globals__",
+    ),
+    "native objects that pickle refuses": (
+        """
+        import decimal, json, re, numpy as np
+        memory = bytearray(range(16))
+        pairs = np.broadcast([1, 2], [[3], [4]]); next(pairs)
+        value = list(re.finditer("a(?P<n>.)", "a1 a2"))[1], re.fullmatch("a|ab", "ab")
+        view, decoder = memoryview(memory)[4:12].cast("H"), json.JSONDecoder(parse_float=decimal.Decimal)
+        def through_view():
+            memory[4] = 99
+            return view.tolist()
+        """,
+        "value[0]['n'], value[0].span(), value[1][0], through_view(), decoder.decode('0.1'), list(pairs)",
+    ),
+    "polynomials over a ring": (
+        """
+        import sympy
+        ring, x, y = sympy.ring("x, y", sympy.QQ)
+        value = (x + y) ** 2
+        """,
+        "str(value * x), value.ring is ring, value.diff(x) == 2 * (x + y)",
+    ),
+    "a class that has inherited the wrong arguments for its __new__": (
+        """
+        class Symbol:
+            __slots__ = ("name",)
+            def __getnewargs__(self): return (self.name,)
+        class Coordinate(Symbol):
+            def __new__(cls, system, index):
+                made = super().__new__(cls); made.name, made.index = system[index], index
+                return made
+        value = Coordinate("xy", 1)
+        """,
+        "value.name, value.index",
+    ),
+    "subclasses of dates and times": (
+        """
+        import datetime
+        class Day(datetime.date):
+            def __new__(cls, text): return super().__new__(cls, *map(int, text.split("-")))
+        class Stamp(datetime.datetime):
+            def __new__(cls, year, source):
+                made = super().__new__(cls, year, 1, 1, tzinfo=datetime.UTC); made.source = source
+                return made
+        class Weeks(datetime.timedelta):
+            def __new__(cls, count): return super().__new__(cls, weeks=count)
+        value = Day("2020-02-03"), Stamp(2021, "clock"), Weeks(2)
+        """,
+        "repr(value), value[1].source",
+    ),
     "weak proxies": (
         """
         import weakref
@@ -184,6 +258,18 @@ def test_a_subclasss_attribute_that_cannot_go_is_a_stand_in(notebook):
         assert in_worker(lambda: tally.unit) == "kg"
     """)
     assert "`tally`" in notebook.attempt("in_worker(lambda: next(tally.rows))").text
+
+
+def test_a_hook_that_breaks_its_own_loop_is_not_blamed_on_a_thread(notebook):
+    out = notebook.attempt("""
+        class Ring:
+            def __getstate__(self):
+                state = {"a": 1, "b": 2}
+                for name in state: del state[name]
+        ring = Ring()
+        in_worker(lambda: ring.size)
+    """)
+    assert out.error == "NotSent" and "changed size" in out.text and "thread" not in out.text
 
 
 def test_a_traced_module_keeps_its_graph_and_what_is_noted_on_it(kernel):

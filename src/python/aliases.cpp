@@ -24,10 +24,17 @@ struct aliases {
     std::map<int, std::weak_ptr<claims>> sealed;
 };
 
+bool looks_like_globals(PyObject* object) {
+    static PyObject* const key = PyUnicode_InternFromString("__name__");
+    return PyDict_CheckExact(object) && PyDict_GetItem(object, key) != nullptr;
+}
+
 class claims {
 public:
     // The number by which `on_conflict` hears of an object that the tracker knows.
     static constexpr int in_a_module = -1;
+    // The number by which it hears of a dict that may be the globals of a module.
+    static constexpr int like_globals = -2;
 
     // The tracker may be null. It must live until `finish`.
     claims(std::shared_ptr<aliases> table, int number, py::object on_conflict,
@@ -53,6 +60,12 @@ public:
         }
         if (!has_identity(Py_TYPE(object))) {
             return py::none();
+        }
+        if (m_tracker != nullptr && looks_like_globals(object)) {
+            if (auto reference = m_on_conflict(py::handle(object), like_globals);
+                !reference.is_none()) {
+                return reference;
+            }
         }
         if (m_tracker != nullptr && m_tracker->may_know(object)) {
             if (auto reference = m_on_conflict(py::handle(object), in_a_module);

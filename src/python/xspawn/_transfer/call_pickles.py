@@ -20,7 +20,7 @@ from xspawn._transfer.model.registry import Record
 from xspawn._transfer.model.unsendable import Unsendable
 from xspawn._transfer.receive import restore
 from xspawn._transfer.send import snapshot
-from xspawn._transfer.values import buffers, by_name, reducers, tensors, views
+from xspawn._transfer.values import buffers, by_name, library_objects, reducers, tensors, views
 
 _HARMLESS = (
     types.MethodType,
@@ -38,7 +38,9 @@ def _reduce(obj: Any, refer: Refer, new_sentinels: bool) -> Any:
         return reduced
     if cls is object and (new_sentinels or registry.find(obj)):
         with registry.lock:
-            return reducers.reduce_singleton(obj) or refer(kinds.record_of(obj, kinds.SENTINEL))
+            return library_objects.reduce_singleton(obj) or refer(
+                kinds.record_of(obj, kinds.SENTINEL)
+            )
     if issubclass(cls, BaseException) and cls not in ForkingPickler._copyreg_dispatch_table:  # type: ignore[attr-defined]
         return reducers.reduce_exception(obj) or NotImplemented
     if cls is types.MethodType:

@@ -17,7 +17,7 @@ from xspawn._stored import stored
 from xspawn._transfer.model import annotations, registry
 from xspawn._transfer.model.classes import CLASS, class_with_dict, is_python_class, real_dict
 from xspawn._transfer.model.registry import ABSENT, Kind, Recipe, Record
-from xspawn._transfer.values import reducers
+from xspawn._transfer.values import library_objects, reducers
 
 
 def _store(mapping: dict[str, Any], name: str, value: object) -> None:
@@ -377,7 +377,7 @@ def _is_importable(obj: Any) -> bool:
     module = getattr(obj, "__module__", None)
     if module == "__main__" or not is_found_by_name(obj) or is_made(sys.modules[str(module)]):
         return False
-    return not reducers.replaced or (module, name_of(obj)) not in reducers.replaced
+    return not library_objects.replaced or (module, name_of(obj)) not in library_objects.replaced
 
 
 def kind_of(obj: Any) -> Kind | None:
@@ -390,7 +390,7 @@ def kind_of(obj: Any) -> Kind | None:
     if issubclass(type(obj), type):
         return CLASS if not _is_importable(obj) and is_python_class(obj) else None
     if type(obj) is contextvars.ContextVar:
-        return None if reducers.reduce_singleton(obj) else _CONTEXT_VARIABLE
+        return None if library_objects.reduce_singleton(obj) else _CONTEXT_VARIABLE
     kind = _FOUND_BY_NAME.get(type(obj))
     if kind is None or _is_importable(obj):
         return None

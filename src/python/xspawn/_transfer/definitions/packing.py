@@ -30,18 +30,24 @@ from xspawn._transfer.values import (
     device_tensors,
     handles,
     left_out,
+    library_objects,
     lossy,
     mapped,
+    rebuilding,
     reducers,
+    remade,
     sharing,
     tensors,
     widgets,
 )
 
 # These register their reducers as they are imported.
-_LIBRARY_VALUES = arrays, compiled, device_tensors, handles, lossy, mapped, tensors, widgets
+_LIBRARY_VALUES = arrays, compiled, device_tensors, handles, lossy, mapped, remade, tensors, widgets
 # Of an argument's tensors, torch shares each through a descriptor. Beyond this, none is shared.
 _MOST_SHARED_TENSORS = 400
+# In one value, so many instances keep the identity of their `__dict__`. That doubles the time that
+# each takes to load, and a data set's records have no use for it.
+_MOST_WITH_SAME_DICT = 10_000
 # multiprocessing has its own way for these, which does less.
 _NOT_SHARED = types.MethodType, functools.partial
 # Of arguments. Sharing one starts CUDA in the worker, whether that uses it or not.
@@ -195,6 +201,7 @@ class Packer(pickle.Pickler):
         self._withheld: set[tuple[int, str]] = set()
         self._shares_tensors: bool | None = None if is_argument else False
         self._tensors = 0  # That are to be shared, counted while that is undecided.
+        self._instances = 0
         self.sets: list[Any] = []  # Whoever sees them, as they are pickled, lists them here.
         self._stream = io.BytesIO()
         self.packed = packed = PackedValue("pickle", None, "")
@@ -259,6 +266,7 @@ class Packer(pickle.Pickler):
         self._stream.seek(0)
         self._stream.truncate()
         self.clear_memo()
+        self._instances = 0
         packed = self.packed
         noted = self._large, self._failed, self._brackets, self.sets
         for each in (*noted, packed.problems, packed.descriptors):
@@ -338,7 +346,9 @@ class Packer(pickle.Pickler):
             return self._pass_bracket(obj)
         if reduced := reduce_code(obj, self._refer, searches_modules=not self._locate):
             self.packed.runs_notebook_code |= reduced[0] is compiled.new_jitclass
-            return self._by_name(reduced) if reduced[0] is reducers.library_object else reduced
+            return (
+                self._by_name(reduced) if reduced[0] is library_objects.library_object else reduced
+            )
         if issubclass(cls, type) and not kinds.is_found_by_name(obj):
             # A native class may give a module that lacks it, and yet be in another.
             return self._by_name(by_name.as_attribute(obj)) or NotImplemented
@@ -348,7 +358,7 @@ class Packer(pickle.Pickler):
         if issubclass(cls, types.ModuleType):
             return self._reduce_module(obj)
         locate = self._locate or by_name.in_library
-        if reduced := self._by_name(reducers.reduce_singleton(obj) or locate(obj)):
+        if reduced := self._by_name(library_objects.reduce_singleton(obj) or locate(obj)):
             return reduced
         if id(obj) in self._refused:
             raise TypeError(self._refused[id(obj)])
@@ -400,15 +410,22 @@ class Packer(pickle.Pickler):
             self.packed.runs_notebook_code |= getattr(result[0], "__module__", "") == "__main__"
             if result[0] is getattr:
                 return reducers.attribute_of, *result[1:]
-            return self._with_left_out(obj, result) or reducers.without_hooks(obj, result)
+            return self._with_left_out(obj, result) or self._rebuilt(obj, result)
         if isinstance(result, str) and (module := getattr(obj, "__module__", None)) != "__main__":
             if getattr(sys.modules.get(module or ""), result, None) is obj:
                 self.packed.modules.add(str(module))
                 return result
-            found = reducers.reduce_displaced(obj, result) or by_name.as_attribute(obj)
+            found = library_objects.reduce_displaced(obj, result) or by_name.as_attribute(obj)
             return self._by_name(found) or result
         # A singleton that pickles as its own name, which a worker cannot look up yet.
         return reducers.with_attributes(classes.native(cls, "__new__"), (cls,), vars(obj))
+
+    def _rebuilt(self, obj: object, reduced: reducers.Reduced) -> reducers.Reduced:
+        reduced = rebuilding.without_hooks(obj, reduced)
+        self._instances += 1
+        if self._instances <= _MOST_WITH_SAME_DICT or issubclass(type(obj), dict):
+            return rebuilding.with_same_dict(obj, reduced)
+        return reduced
 
     def _with_left_out(self, obj: object, reduced: reducers.Reduced) -> reducers.Reduced | None:
         if (found := self._left_out.find(obj, reduced)) is None:
@@ -425,7 +442,7 @@ class Packer(pickle.Pickler):
                 entries.append((name, value))
             else:
                 entries += [(None, _Bracket(key)), (name, value, _Bracket(None))]
-        return left_out.complete(reducers.without_hooks(obj, reduced), found, entries)
+        return left_out.complete(rebuilding.without_hooks(obj, reduced), found, entries)
 
     def _pass_bracket(self, bracket: _Bracket) -> reducers.Reduced:
         if bracket.key is not None:

@@ -10,7 +10,7 @@ from xspawn._stored import stored
 from xspawn._transfer.definitions import inherited, kinds
 from xspawn._transfer.model import registry
 from xspawn._transfer.model.registry import Record
-from xspawn._transfer.values import by_name, compiled, reducers
+from xspawn._transfer.values import by_name, compiled, library_objects
 from xspawn._transfer.values.reducers import Reduced
 
 # It says how a pickler names a definition. It may return NotImplemented, to leave that to pickle.
@@ -37,7 +37,7 @@ def definition(uid: str) -> Any:
 
 
 def _reduce_class(cls: Any) -> Reduced | None:
-    if reduced := reducers.reduce_native_type(cls) or compiled.reduce_jitclass(cls):
+    if reduced := library_objects.reduce_native_type(cls) or compiled.reduce_jitclass(cls):
         return reduced
     if type(cls) in copyreg.dispatch_table and cls.__module__ != "__main__":
         registered = copyreg.dispatch_table[type(cls)](cls)
@@ -54,7 +54,7 @@ def reduce_code(obj: Any, refer: Refer, searches_modules: bool = True) -> Any:
     cls = type(obj)
     if issubclass(cls, type) and (reduced := _reduce_class(obj)):
         return reduced
-    if reduced := reducers.reduce_original(obj):
+    if reduced := library_objects.reduce_original(obj):
         return reduced
     kind = kinds.kind_of(obj)
     is_unnamed = kind is not None or cls is not types.FunctionType

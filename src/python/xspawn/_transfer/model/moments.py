@@ -55,7 +55,8 @@ def at_one_moment(
             was_quick = count > 0 and time.perf_counter() - started < sys.getswitchinterval()
             was_alone = _switches() == before or (was_quick and _switches()[0] == before[0])
             names = differing(earlier, taken)
-            if not is_broken(taken) and (not names or was_alone):
+            # What breaks while no other thread runs has a fault in its own hook.
+            if was_alone or not (names or is_broken(taken)):
                 return taken
             # Now the others have to wait that long, once they have had the turn they asked for.
             sys.setswitchinterval(max(usual, patience) * 2**count)

@@ -63,6 +63,14 @@ def package_of(module: str) -> str:
     return module.partition(".")[0]
 
 
+def to_globals(scope: Any) -> tuple[str, Steps] | None:
+    """Return the path to a dict, if it is the globals of the notebook or of an imported module."""
+    name = scope.get("__name__")
+    module = sys.modules.get(name) if type(name) is str else None
+    is_its_own = issubclass(type(module), types.ModuleType) and attributes_of(module) is scope
+    return (name, (("property", "__dict__"),)) if is_its_own else None
+
+
 def read(obj: Any, how: str, key: Any) -> Any:
     """Take one step, and return ABSENT where there is nothing."""
     try:

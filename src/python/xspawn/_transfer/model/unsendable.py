@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from xspawn._errors import NotSent
 from xspawn._stored import stored
+from xspawn._transfer.model import moments
 
 _CURES = {
     "class": "Move its definition to a .py file beside the notebook, and import it from there.",
@@ -23,7 +24,7 @@ def is_torn(why: str) -> bool:
 
 
 def cure_for(type_name: str, why: str) -> str:
-    if is_torn(why):
+    if is_torn(why) and moments.users_threads():
         return "Another thread was changing it. Stop that thread first, or send a copy."
     return _CURES.get(type_name.rpartition(".")[2], _USUAL_CURE)
 

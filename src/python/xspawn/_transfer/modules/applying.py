@@ -16,7 +16,7 @@ from xspawn._transfer.model import paths
 from xspawn._transfer.model.registry import ABSENT
 from xspawn._transfer.modules import caches, opaque, places
 from xspawn._transfer.modules.places import is_equal
-from xspawn._transfer.values import reducers
+from xspawn._transfer.values import library_objects
 
 received: dict[str, Callable[[], Any]] = {}
 # A process with a tracker finds the changes that it has applied as its own, and hands them on.
@@ -44,7 +44,7 @@ def _put_slot(name: str, module: str, steps: paths.Steps, content: tuple[Any, ..
         value = content[0] if content else ABSENT
     if how == "attribute":
         is_original = None if value is original else lambda obj: obj is original
-        reducers.note_replaced(holder, key, is_original)
+        library_objects.note_replaced(holder, key, is_original)
     if how != "property" or not is_equal(now, value):
         paths.write(holder, how, key, value)
 

@@ -23,7 +23,7 @@ from xspawn._transfer.model.registry import ABSENT
 from xspawn._transfer.modules import listed, places, table
 from xspawn._transfer.modules.differences import Site
 from xspawn._transfer.modules.places import Place
-from xspawn._transfer.values import reducers
+from xspawn._transfer.values import library_objects
 
 # A call in the middle of a chain is made again only if it is named like a getter.
 _GETTER = re.compile(r"(?i)_?(get|current|default|instance|global)")
@@ -219,7 +219,7 @@ class Getters:
             how, name = steps[-1]
             if how == "attribute" and value is not ABSENT:
                 holder = read_safely(module, steps[:-1])
-                reducers.note_replaced(holder, name, reducers.is_never_original)
+                library_objects.note_replaced(holder, name, library_objects.is_never_original)
             is_sent = places.is_plain(value) or how == "attribute" or _is_users_code(value)
             if value is not ABSENT and is_sent:
                 yield Place(module, steps, "slot", (value,), site=site, key=(module, steps))

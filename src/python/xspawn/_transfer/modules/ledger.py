@@ -22,7 +22,7 @@ from xspawn._transfer.modules.getters import Getters
 from xspawn._transfer.modules.places import Place, Places
 from xspawn._transfer.modules.resources import AddressFinder, Resources
 from xspawn._transfer.modules.tracking import Tracking
-from xspawn._transfer.values import reducers
+from xspawn._transfer.values import library_objects, reducers
 
 _CURE = "Make that call in a function that you mark with @xspawn.initializer."
 # Every big library adds to the registers of these modules, for its own use.
@@ -94,7 +94,7 @@ class Ledger:
         if self._serial == self.tracker.serial:
             return False
         if self._serial == 0:
-            reducers.replaced.clear()
+            library_objects.replaced.clear()
         found = self.tracker.changes_since(self._serial)
         self._serial, has_any = self.tracker.serial, False
         for number, fields in found.items():

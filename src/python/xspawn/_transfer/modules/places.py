@@ -25,7 +25,7 @@ from xspawn._transfer.definitions import inherited
 from xspawn._transfer.model import classes, paths, policy
 from xspawn._transfer.modules import caches, listed
 from xspawn._transfer.modules.differences import Change, Entry, Site
-from xspawn._transfer.values import reducers
+from xspawn._transfer.values import library_objects, reducers
 
 WHOLE = -1
 
@@ -246,7 +246,7 @@ class Places:
 
     def _note_replaced(self, change: Change, key: str) -> None:
         was_there = functools.partial(self._tracker.had, change.number, key)
-        reducers.note_replaced(change.owner, key, was_there)
+        library_objects.note_replaced(change.owner, key, was_there)
 
     def _slots(self, change: Change) -> Iterator[Place]:
         def place(key: Any, content: tuple[Any, ...], moment: int, serial: int) -> Place:

@@ -22,6 +22,7 @@ from xspawn._transfer.send.baseline import INHERITED, Inheritance
 from xspawn._transfer.values import views
 
 _LARGE_STREAM, _LARGE_VALUE = 16 * 1024, 1024 * 1024
+_IN_A_MODULE, _LIKE_GLOBALS = -1, -2  # In place of a holder's number; see src/python/aliases.cpp.
 _SMALL_SURVEY, _LARGE_SURVEY = 500, 2000  # In objects, or kilobytes of memory.
 
 
@@ -274,10 +275,15 @@ class Sender:
         ledger = watch.current.ledger if watch.current and self._store else None
 
         def refer(obj: object, number: int) -> tuple[Key, object] | None:
-            if number < 0:
-                if path := ledger and ledger.shared_path(obj, is_for_place=kind.lazy):
-                    packer.packed.modules.add(path[0])
-                return (paths.HOLDER, path) if path else None
+            if ledger and number in (_IN_A_MODULE, _LIKE_GLOBALS):
+                if number == _LIKE_GLOBALS:
+                    path = paths.to_globals(obj)
+                else:
+                    path = ledger.shared_path(obj, is_for_place=kind.lazy)
+                if path is None:
+                    return None
+                packer.packed.modules.add(path[0])
+                return paths.HOLDER, path
             holder = self._keys[number]
             # What is set inside modules is read last, and may be loaded late or never.
             if holder[0] != key[0] and settings.is_record(holder[0]):

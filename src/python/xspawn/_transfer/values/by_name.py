@@ -9,7 +9,7 @@ from typing import Any
 from xspawn import _core
 from xspawn._base import imports
 from xspawn._transfer.model import paths, policy
-from xspawn._transfer.values import reducers
+from xspawn._transfer.values import library_objects, reducers
 
 # The tracker's path_of, in a process that has one.
 path_of: Callable[[object], Any] = lambda _: None  # noqa: E731
@@ -21,7 +21,7 @@ _found = collections.OrderedDict[tuple[int, int], tuple[str, str] | None]()
 def _is_librarys(module: str, name: object) -> bool:
     return (
         type(name) is str
-        and (module, name) not in reducers.replaced
+        and (module, name) not in library_objects.replaced
         and module != "builtins"
         and not policy.is_machinery(module)
         and imports.file_of(sys.modules[module]) is not None
@@ -50,10 +50,10 @@ def as_attribute(obj: object) -> reducers.Reduced | None:
         while len(_found) > _MOST_REMEMBERED:
             _found.popitem(last=False)
     found = _found[key]
-    if not found or found in reducers.replaced:
+    if not found or found in library_objects.replaced:
         return None
     is_bound = getattr(sys.modules.get(found[0]), "__dict__", {}).get(found[1]) is obj
-    return (reducers.library_object, (*found, "")) if is_bound else None
+    return (library_objects.library_object, (*found, "")) if is_bound else None
 
 
 def is_librarys_callable(obj: Any) -> bool:

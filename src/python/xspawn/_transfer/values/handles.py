@@ -13,7 +13,7 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._stored import stored
-from xspawn._transfer.values import reducers
+from xspawn._transfer.values import library_objects, reducers
 from xspawn._transfer.values.reducers import Reduced
 
 _NEWLINES = ("", "\n", "\r", "\r\n")
@@ -83,7 +83,7 @@ def _as_text(text: io.TextIOWrapper, buffer: object) -> Reduced:
 
 
 def _reduce_text(text: Any) -> Reduced | None:
-    if reduced := reducers.reduce_stream(text):
+    if reduced := library_objects.reduce_stream(text):
         return reduced
     if text.closed:
         return _closed_file, ()

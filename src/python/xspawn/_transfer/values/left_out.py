@@ -18,7 +18,7 @@ from xspawn._stored import stored
 from xspawn._transfer.model import classes
 from xspawn._transfer.model.registry import ABSENT
 from xspawn._transfer.model.unsendable import Unsendable
-from xspawn._transfer.values import reducers
+from xspawn._transfer.values import rebuilding, reducers
 from xspawn._transfer.values.reducers import Reduced
 
 _HOOKS = "__reduce_ex__", "__reduce__", "__getstate__"
@@ -218,7 +218,7 @@ def _put(obj: object, name: str, value: object) -> None:
 @stored
 def _set_whole_state(obj: Any, whole: tuple[Any, ...]) -> None:
     state, setter, entries, scalars, others, is_all_or_none = whole
-    reducers.set_own_state(obj, state, setter)
+    rebuilding.set_own_state(obj, state, setter)
     rebuilt = classes.own_attributes(obj)
     if all(rebuilt.get(name) is not None for name in others):
         for name in scalars.keys() - rebuilt.keys():

@@ -12,7 +12,7 @@ from typing import Any
 
 from xspawn._stored import stored
 from xspawn._transfer.model import classes
-from xspawn._transfer.values import reducers
+from xspawn._transfer.values import rebuilding, reducers
 from xspawn._transfer.values.reducers import Reduced
 
 
@@ -37,7 +37,7 @@ def _copy(obj: Any) -> Reduced | None:
         (attributes, slots),
         None,
         items,
-        reducers.set_state,
+        rebuilding.set_state,
     )
 
 
