@@ -171,6 +171,26 @@ def ps(kernel):
     return kernel.run("%xspawn ps").text
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        "with mp.Pool(2) as pool: found = pool.map(first, range(4))",
+        "with ProcessPoolExecutor(2) as pool: found = list(pool.map(first, range(4)))",
+    ],
+    ids=["pool", "executor"],
+)
+def test_an_unrelated_database_costs_a_task_no_global(kernel, call):
+    kernel.run(KIND + SQLITE.format("data.db"))
+    kernel.run("import hashlib\nsalt = hashlib.md5(b'a')\ndef first(_): return salt.name, kind()")
+    out = kernel.run(call)
+    assert re.fullmatch(
+        r"xspawn: `salt` \(.*\) cannot be sent, so this start is a fork.*\n", out.text
+    )
+    assert kernel.value("found") == [("md5", "fork")] * 4
+    kernel.run("%xspawn config last_resort 0")
+    assert kernel.attempt(call).error == "NotSent"
+
+
 def test_threads_from_before_the_extension_count(start_kernel):
     kernel = start_kernel("import os", name="python3")
     kernel.run(HAZARDS["LLVM OpenMP"][0])
@@ -214,7 +234,14 @@ def test_a_forks_workers_follow_the_rule_too(kernel):
 # Each is a cell before the pool, a cell after it, and what a task then gives.
 CHANGES = {
     "an item": ("data = {'k': [1]}", "data['k'].append(2)", "data", {"k": [1, 2]}),
-    "a deleted name": ("data = 1", "del data", "'data' in globals()", False),
+    "a global that is deleted to save memory": ("data = [1]", "del data", "data", [1]),
+    "a deleted global that hid a built-in": ("sum = 1", "del sum", "sum([1, 2])", 3),
+    "a deleted global that the fork never had": (
+        "",
+        "data = 1; pool.apply(lambda: data); del data",
+        "'data' in globals()",
+        False,
+    ),
     "a class attribute": (
         "class A:\n    n = 1\n    gone = 0\na = A()",
         "A.n = 2; del A.gone",
@@ -395,6 +422,36 @@ def test_each_fork_has_its_own_offset_and_writes_no_buffer_twice(either):
         log.close()
     """)
     assert (either.folder / "log.txt").read_text() == "header\n4999\n4999\n"
+
+
+@pytest.mark.parametrize("opening", ["open('data', 'w+')", "tempfile.TemporaryFile('w+')"])
+def test_forks_share_the_offset_of_a_file_that_they_write_and_not_of_one_that_they_read(
+    notebook, opening
+):
+    notebook.run(f"""
+        import tempfile
+        fork = mp.get_context("fork")
+        file, barrier = {opening}, fork.Barrier(2)
+        def write(n): print(n, file=file, flush=True)
+        def read_at(position):
+            file.seek(position); barrier.wait()
+            return file.read(6)
+        def read_on(_):
+            barrier.wait()
+            return len(file.readlines())
+        print("first", file=file)
+        with fork.Pool(2) as pool: pool.map(write, range(10_000, 14_000))
+        print("last", file=file); file.seek(0)
+        lines = file.read().split()
+        assert (lines[0], lines[-1]) == ("first", "last")
+        assert sorted(map(int, lines[1:-1])) == list(range(10_000, 14_000))
+        file.seek(0)
+        with fork.Pool(2) as pool:
+            assert pool.map(read_at, [12_000, 18_000], 1) == [lines[2000] + "\\n", lines[3000] + "\\n"]
+        with fork.Pool(2) as pool:
+            assert pool.map(read_on, range(2), 1) == [4002, 4002]
+        assert file.readline() == "first\\n"
+    """)
 
 
 def test_a_fork_finalizes_nothing_of_the_notebooks(kernel):

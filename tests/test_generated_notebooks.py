@@ -171,14 +171,16 @@ def first_cell():
     return "\n".join(start)
 
 
-def generate(seed):
+def generate(seed, forks):
     """Cells. Now and then one compares a pool that lives through the notebook, or a new one."""
     rng = random.Random(seed)
+    # A live fork keeps a global that the notebook deletes, so a new fork is no oracle for that.
+    statements = [each for each in STATEMENTS if not (forks and each == "del {x}")]
     yield first_cell()
     for number in range(cells := rng.randint(2, 5)):
         lines = []
         for _ in range(rng.randint(2, 8)):
-            statement = fill(rng.choice(STATEMENTS), rng).replace("\n", "\n    ")
+            statement = fill(rng.choice(statements), rng).replace("\n", "\n    ")
             lines.append(f"try:\n    {statement}\nexcept _EXPECTED:\n    pass")
         probes = ", ".join(fill(rng.choice(PROBES), rng) for _ in range(rng.randint(1, 5)))
         lines.append(f"_compare(_live, oracle.in_workers_fork, {probes})")
@@ -187,7 +189,7 @@ def generate(seed):
         yield "\n".join(lines)
 
 
-def check(kernel, seeds):
+def check(kernel, seeds, forks):
     (kernel.folder / "oracle.py").write_text(ORACLE)
     (kernel.folder / "shop.py").write_text(SHOP)
     kernel.run("""
@@ -201,7 +203,7 @@ def check(kernel, seeds):
             assert expected and seen[:60000] == expected, f"\\n{seen}\\n{expected}"
     """)
     for seed in seeds:
-        cells = list(generate(seed))
+        cells = list(generate(seed, forks))
         for cell in cells:
             out = kernel.attempt(cell, store_history=False)
             assert out.without_hints == "", f"seed {seed}\n{cell}\n{out.text}"
@@ -220,11 +222,11 @@ WORKERS = {
     [("warm", range(50)), ("cold", range(100, 110)), ("forked", range(200, 250))],
 )
 def test_generated_notebooks(start_kernel, workers, seeds):
-    check(start_kernel(env=WORKERS[workers]), seeds)
+    check(start_kernel(env=WORKERS[workers]), seeds, workers == "forked")
 
 
 @pytest.mark.soak
 @pytest.mark.parametrize("first", range(1000, 6000, 500))
 @pytest.mark.parametrize("workers", WORKERS)
 def test_many_generated_notebooks(start_kernel, first, workers):
-    check(start_kernel(env=WORKERS[workers]), range(first, first + 500))
+    check(start_kernel(env=WORKERS[workers]), range(first, first + 500), workers == "forked")

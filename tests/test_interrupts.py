@@ -77,6 +77,35 @@ def test_stop_spares_what_earlier_cells_started(notebook, method):
     """)
 
 
+def test_a_stop_anywhere_in_the_librarys_submit_leaves_an_executor_that_ends(notebook):
+    notebook.run("""
+        import inspect, itertools
+        SUBMIT = inspect.unwrap(ProcessPoolExecutor.submit).__code__
+        def submit_until_call(executor, number):
+            calls = itertools.count()
+            def strike(frame, event, _):
+                if event == "call" and frame.f_back.f_code is SUBMIT and next(calls) == number:
+                    raise KeyboardInterrupt
+            sys.setprofile(strike)
+            try:
+                return executor.submit(abs, -1)
+            except KeyboardInterrupt:
+                return None
+            finally:
+                sys.setprofile(None)
+    """)
+    code = """
+        with ProcessPoolExecutor(1) as executor:
+            executor.submit(abs, -1)
+            for number in itertools.count():
+                if submit_until_call(executor, number):
+                    break
+                assert executor.submit(abs, -number).result() == number
+        assert number > 2
+    """
+    notebook.run(code, within=30)
+
+
 def test_work_handed_over_after_a_caught_interrupt_runs(notebook):
     code = """
         with mp.Pool(2) as pool:

@@ -1,5 +1,7 @@
 """The settings of the table in _transfer/modules/table.py follow the work."""
 
+import pytest
+
 
 def test_settings_follow_into_live_and_nested_workers(kernel):
     kernel.run("pool = ProcessPoolExecutor(1)\npool.submit(abs, 1).result()")
@@ -95,3 +97,24 @@ def test_the_notebooks_own_draws_do_not_undo_an_initializers_seed(kernel):
             np.random.rand()
             assert pool.apply(lambda: np.random.rand()) == np.random.RandomState(2).rand()
     """)
+
+
+@pytest.mark.parametrize(
+    ("get", "put", "draw"),
+    [
+        ("np.random.get_state", "np.random.set_state", "np.random.rand()"),
+        ("torch.get_rng_state", "torch.set_rng_state", "torch.rand(1).item()"),
+    ],
+    ids=["numpy", "torch"],
+)
+def test_a_generators_state_follows_however_the_call_that_sets_it_is_spelled(
+    kernel, get, put, draw
+):
+    kernel.run(f"""
+        import numpy as np, torch
+        def draw(): return {draw}
+        def rewind(state, put={put}): put(state)
+        with torch.random.fork_rng(): start = {get}()
+        assert in_worker(draw) != in_worker(draw)
+    """)
+    kernel.run("rewind(start)\nassert in_worker(draw) == draw()")

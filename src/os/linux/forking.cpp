@@ -114,8 +114,10 @@ std::optional<open_descriptor> describe_file(int fd, const struct stat& status) 
     const bool is_readable = (flags & O_ACCMODE) != O_WRONLY;
     const bool has_name = status.st_nlink > 0;
     const auto offset = ::lseek(fd, 0, SEEK_CUR);
+    auto name = file_behind(own_pid(), fd);
     // Shared memory has no name either, but nobody moves its offset.
-    if (is_writable && !has_name && offset == 0 && status.st_size > 0) {
+    const bool is_in_memory = name.starts_with("/dev/shm/") || name.starts_with("/memfd:");
+    if (is_writable && is_in_memory && !has_name && offset == 0 && status.st_size > 0) {
         return std::nullopt;
     }
     auto sort = kind::written_file;
@@ -126,7 +128,7 @@ std::optional<open_descriptor> describe_file(int fd, const struct stat& status) 
     } else if (is_readable && has_name && status.st_size == 0) {
         sort = kind::empty_file;
     }
-    return open_descriptor{fd, sort, file_behind(own_pid(), fd), offset, is_writable};
+    return open_descriptor{fd, sort, std::move(name), offset, is_writable};
 }
 
 // A page that has only been read is the system's zero page, which looks as if a fork shared it.
@@ -174,7 +176,9 @@ std::vector<open_descriptor> survey_descriptors() {
 
 void unshare_offset(int fd, std::int64_t offset) {
     const auto path = "/proc/self/fd/" + std::to_string(fd);
-    const descriptor again(::open(path.c_str(), (::fcntl(fd, F_GETFL) & ~O_NOFOLLOW) | O_CLOEXEC));
+    // These flags told how to find or make the file, and would now refuse its link.
+    const int flags = ::fcntl(fd, F_GETFL) & ~(O_NOFOLLOW | O_TMPFILE);
+    const descriptor again(::open(path.c_str(), flags | O_CLOEXEC));
     if (again.get() >= 0 && ::lseek(again.get(), offset, SEEK_SET) == offset) {
         ::dup3(again.get(), fd, (::fcntl(fd, F_GETFD) & FD_CLOEXEC) != 0 ? O_CLOEXEC : 0);
     }

@@ -18,6 +18,8 @@ EVERYWHERE: Table = [
 ]
 STARTING: Table = [
     ("random", "random.adapt"),
+    ("numpy.random", "random.adapt_numpy"),
+    ("torch", "random.adapt_torch"),
     ("multiprocessing", "multiprocessing.adapt"),
     ("multiprocessing.queues", "multiprocessing.adapt_queues"),
     ("multiprocessing.managers", "managers.adapt"),
@@ -105,7 +107,7 @@ _is_supported: set[tuple[str, int]] = set()  # An adapter's name, and the addres
 def _lacking(name: str, library: Any) -> list[str]:
     if (name, id(library)) in _is_supported:
         return []
-    lacking = [seam for seam in seams.declared[find(name)] if not seams.is_there(library, seam)]
+    lacking = seams.lacking(library, find(name))
     if not lacking:
         _is_supported.add((name, id(library)))
     return lacking

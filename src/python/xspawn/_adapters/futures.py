@@ -10,6 +10,7 @@ import os
 import threading
 from concurrent.futures import Future, InvalidStateError
 from multiprocessing import connection
+from queue import SimpleQueue
 from typing import Any
 
 from xspawn import _core
@@ -149,8 +150,12 @@ def _hand_over(executor: Any, results: _Results, call: object, **how: bool) -> t
     method = None if type(context) is choice.Unchosen else context.get_start_method()
     with results.starting:
         pool_state.choice = pool_state.choice or choice.choose(method)
-        # Clean workers may have to start otherwise for this work, so it comes first.
-        handover = None if pool_state.forks else tasks.Handover(pool_state, call, **how)
+        try:
+            # Clean workers may have to start otherwise for this work, so it comes first.
+            handover = None if pool_state.forks else tasks.Handover(pool_state, call, **how)
+        except choice.LastResort as needed:
+            pool_state.turn_to_forks(str(needed))
+            handover = None
         # An interrupt between a worker's start and the manager's would leave it behind.
         with executor._shutdown_lock, interrupts.postponed(), pool_state.starting_together():
             try:
@@ -238,7 +243,7 @@ def _adapt_upkeep(library: Any) -> None:
     "_start_executor_manager_thread ()._broken ()._shutdown_lock ()._shutdown_thread "
     "()._idle_worker_semaphore ()._safe_to_dynamically_spawn_children "
     "()._mp_context ()._processes ()._max_workers ()._executor_manager_thread "
-    "()._executor_manager_thread_wakeup",
+    "()._executor_manager_thread_wakeup ()._work_ids ()._queue_count",
     _SafeQueue="put",
     _ThreadWakeup="wakeup clear",
     _ExecutorManagerThread="terminate_broken shutdown_workers wait_result_broken_or_wakeup "
@@ -275,7 +280,11 @@ def adapt(library: Any) -> None:
         # An interrupt in a worker's start would leave it behind.
         may_start = len(executor._processes or ()) < executor._max_workers
         with interrupts.postponed() if may_start else contextlib.nullcontext():
-            future = original(executor, task)
+            try:
+                future = original(executor, task)
+            except KeyboardInterrupt:
+                executor._queue_count += 1  # The task may have been queued under this number.
+                raise
         unread.track(future, results.pool_state)
         return future
 
@@ -296,3 +305,6 @@ def adapt(library: Any) -> None:
         if executor._mp_context.get_start_method() in ("spawn", "forkserver", "fork"):
             executor._result_queue.close()
             executor._result_queue = _Results(library)
+            # An interrupt in the Python code of Queue.put would leave a task pending that is never
+            # run, and for which the executor's shutdown would wait for ever.
+            executor._work_ids = SimpleQueue()

@@ -28,8 +28,8 @@ def _start(process: Any) -> object:
             return popen.Popen(process, made.why)
         except choice.LastResort as needed:
             made = choice.Choice(True, str(needed))
-        if pool_state:
-            pool_state.choice, pool_state.started = made, 0
+            if pool_state:
+                pool_state.turn_to_forks(made.why)
     return _fork(process, made.why)
 
 

@@ -14,7 +14,7 @@ from xspawn._adapters import unread
 from xspawn._adapters.seams import needs
 from xspawn._base import roles
 from xspawn._base.patching import wraps
-from xspawn._workers import popen, tasks
+from xspawn._workers import choice, popen, tasks
 from xspawn._workers.pool_channel import Bound, Channel, WorkerEnd
 
 
@@ -30,10 +30,25 @@ def _until_cancelled(calls: Iterable[Any], channel: Channel, cell: int) -> Itera
             return
 
 
+def _replace_by_forks(pool: Any, channel: Channel, needed: choice.LastResort) -> None:
+    """The forks are made now and by this thread, so that they have the notebook as it is now."""
+    with channel.upkeep:
+        _dismiss(pool._pool)
+        while pool._pool:
+            channel.note_exit(pool._pool.pop()._popen)
+        channel.pool_state.turn_to_forks(str(needed))
+        pool._repopulate_pool()
+
+
 def _bind(pool: Any, channel: Channel, function: Any, call: object, **how: bool) -> Bound:
     pool._check_running()
     channel.check()
-    return Bound(function, tasks.Handover(channel.pool_state, call, **how))
+    try:
+        handover = tasks.Handover(channel.pool_state, call, **how)
+    except choice.LastResort as needed:
+        _replace_by_forks(pool, channel, needed)
+        handover = tasks.Handover(channel.pool_state, call, **how)
+    return Bound(function, handover)
 
 
 def _adapt_calls(pool_type: Any) -> None:
@@ -174,8 +189,10 @@ def _adapt_upkeep(library: Any) -> None:
         if type(queue) is not Channel:
             original(ctx, make, count, workers, queue, *rest)
             return
-        before = list(workers)
-        if pool_type._join_exited_workers(workers):
+        with queue.upkeep:
+            before = list(workers)
+            if not pool_type._join_exited_workers(workers):
+                return
             for worker in before:
                 if worker not in workers:
                     queue.note_exit(worker._popen)

@@ -1,10 +1,15 @@
-"""random: which generators nobody has seeded. Read against CPython 3.11, 3.12 and 3.14."""
+"""Random generators: which of them somebody has seeded.
 
+Read against CPython 3.11, 3.12 and 3.14, numpy 2 and torch 2.13.
+"""
+
+import sys
 from typing import Any
 
 from xspawn._adapters.seams import needs
-from xspawn._base import loading
-from xspawn._base.patching import wraps
+from xspawn._base import imports, loading
+from xspawn._base.patching import assign, wraps
+from xspawn._transfer.values import generators
 from xspawn._workers import unseeded
 
 
@@ -22,3 +27,26 @@ def adapt(library: Any) -> None:
 
     if unseeded.note_new_modules not in loading.on_end:
         loading.on_end.append(unseeded.note_new_modules)
+
+
+@needs("set_state")
+def adapt_numpy(library: Any) -> None:
+    @wraps(library, "set_state")
+    def set_state(original: Any, *args: Any, **kwargs: Any) -> None:
+        """Unlike a seeding, this leaves no trace in the generator."""
+        original(*args, **kwargs)
+        generators.NUMPY.seedings += 1
+
+
+@needs("random.set_rng_state")
+def adapt_torch(torch: Any) -> None:
+    @wraps(torch.random, "set_rng_state")
+    def set_rng_state(original: Any, *args: Any, **kwargs: Any) -> None:
+        """torch calls this itself to undo its own draws, which is no seeding. A state from another
+        seeding shows by its seed, whoever sets it."""
+        original(*args, **kwargs)
+        caller = sys._getframe(2)  # Between the two is the frame of `wraps`.
+        if imports.is_users(caller.f_globals):
+            generators.TORCH.seedings += 1
+
+    assign(torch, "set_rng_state", torch.random.set_rng_state)

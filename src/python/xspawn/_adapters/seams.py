@@ -36,15 +36,22 @@ def locate(library: Any, seam: str) -> tuple[Any, str]:
 
 
 def methods_of(cls: type) -> list[Any]:
-    members = (inspect.unwrap(each) for base in cls.__mro__ for each in vars(base).values())
+    members = (inspect.unwrap(each) for base in cls.__mro__[:-1] for each in vars(base).values())
     return [each for each in members if inspect.isfunction(each)]
 
 
-def is_there(library: Any, seam: str) -> bool:
-    try:
-        holder, name = locate(library, seam)
-    except (AttributeError, KeyError):
-        return False
-    if "()" in seam:
-        return any(name in method.__code__.co_names for method in methods_of(holder))
-    return hasattr(holder, name)
+def lacking(library: Any, adapter: Adapter) -> list[str]:
+    """Return those of an adapter's seams that this version of the library does not have."""
+
+    @functools.cache
+    def names_used_by(cls: type) -> set[str]:
+        return {name for method in methods_of(cls) for name in method.__code__.co_names}
+
+    def is_there(seam: str) -> bool:
+        try:
+            holder, name = locate(library, seam)
+        except (AttributeError, KeyError):
+            return False
+        return name in names_used_by(holder) if "()" in seam else hasattr(holder, name)
+
+    return [seam for seam in declared[adapter] if not is_there(seam)]

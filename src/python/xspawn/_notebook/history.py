@@ -23,7 +23,6 @@ from xspawn._transfer.model.registry import ABSENT, Record
 from xspawn._transfer.modules import watch
 from xspawn._transfer.modules.getters import CellText
 from xspawn._transfer.send.capture import Capture
-from xspawn._transfer.values import generators
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _SHELLS_OWN = ("open", "get_ipython", "exit", "quit")
@@ -194,7 +193,6 @@ class History(origin.Origin):
     def _note_statement(self, statements: list[ast.stmt], code: types.CodeType) -> None:
         self.end_statement()
         self._names = code.co_names
-        generators.note_statement(code.co_names)
         pending = [(node, True) for node in reversed(statements)]
         while pending:
             node, at_top = pending.pop()

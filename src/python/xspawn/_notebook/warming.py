@@ -1,7 +1,8 @@
 """When a notebook gets a template, and what that imports. Only clean workers need one."""
 
 import ast
-import contextlib
+import asyncio
+import importlib
 import os
 import re
 import sys
@@ -12,8 +13,8 @@ from io import FileIO
 from json import loads
 from os import stat
 
-from xspawn import _core
-from xspawn._base import notices, options, roles
+from xspawn import _adapters, _core
+from xspawn._base import barrier, notices, options, roles
 from xspawn._notebook.history import History
 from xspawn._workers import fork_safety, spawner
 
@@ -24,6 +25,7 @@ _ASKS_FOR_CLEAN_WORKERS = re.compile(
 _USES_WORKERS = re.compile(r"multiprocessing|ProcessPool|num_workers|num_proc|n_jobs")
 _USES_CUDA = re.compile(r"\bcuda\b")
 _LARGEST_NOTEBOOK = 20 << 20
+_IDLE_AFTER = 0.1  # Seconds after a cell's end, by when its reply has been sent.
 # Where no worker is a fork, a notebook that imports one of these is likely to start workers.
 _SIGNS = ("multiprocessing", "torch", "joblib", "sklearn", "concurrent.futures.ProcessPoolExecutor")
 _CHANGES = ("environ", "run_line_magic", ".system(", "sys.path")
@@ -43,7 +45,7 @@ def _saved_notebook() -> str:
     """Return the text of the notebook's file, which shows the cells to come."""
     name = os.environ.get("JPY_SESSION_NAME", "")
     for path in (name, os.path.basename(name)) if name else ():
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        with barrier.ignoring(OSError, ValueError, LookupError, TypeError):
             if 0 < stat(path).st_size < _LARGEST_NOTEBOOK:
                 with FileIO(path) as file:
                     cells = loads(file.read())["cells"]
@@ -55,12 +57,12 @@ class _Outlook:
     """Whether the notebook's text makes clean workers likely."""
 
     def __init__(self) -> None:
-        self._asks_for_clean = self._uses_workers = self._uses_cuda = False
+        self._asks_for_clean = self.uses_workers = self._uses_cuda = False
         self._has_read_file = False
 
     def read(self, text: str) -> None:
         self._asks_for_clean |= bool(_ASKS_FOR_CLEAN_WORKERS.search(text))
-        self._uses_workers |= bool(_USES_WORKERS.search(text))
+        self.uses_workers |= bool(_USES_WORKERS.search(text))
         self._uses_cuda |= bool(_USES_CUDA.search(text))
 
     def _expects_clean_workers(self, names: list[str]) -> bool:
@@ -71,7 +73,7 @@ class _Outlook:
             self.read(_saved_notebook())
         if self._asks_for_clean:
             return True
-        if not (self._uses_workers or "xspawn._workers.fork" in sys.modules):
+        if not (self.uses_workers or "xspawn._workers.fork" in sys.modules):
             return False
         return (self._uses_cuda and os.path.exists("/dev/nvidiactl")) or fork_safety.seems_unsafe()
 
@@ -91,11 +93,20 @@ def _warm(own: spawner.Spawner, is_early: bool) -> None:
         notices.warn_once(f"warming {error}", f"workers will start cold: {error}")
 
 
+@barrier.guarded("")
+def _load_code_for_forks() -> None:
+    """Import xspawn's own modules for a first start, which would else take twice a fork's time."""
+    for name in ("xspawn._workers.fork", "xspawn._adapters.pool"):
+        importlib.import_module(name)
+    _adapters.prepare(_adapters.IN_FORKS)
+
+
 class Warming:
     def __init__(self, notebook: History) -> None:
         self._notebook = notebook
         self._outlook = _Outlook()
         self._last_end, self._is_run_all = _core.steady_time(), False
+        self._awaits_forks: bool = _core.FORKS_BY_DEFAULT
 
     def before_cell(self, source: str, tree: ast.Module) -> None:
         """Import beside the notebook, unless the cell may change what those imports would do."""
@@ -121,4 +132,8 @@ class Warming:
             own.want([*libraries, "torch._dynamo"])
             own.want_remembered(name.partition(".")[0] for name in libraries)
             _warm(own, is_early=self._is_run_all)
+        elif self._awaits_forks and self._outlook.uses_workers and "multiprocessing" in sys.modules:
+            self._awaits_forks = False
+            if loop := asyncio._get_running_loop():
+                loop.call_later(_IDLE_AFTER, _load_code_for_forks)
         self._last_end = _core.steady_time()

@@ -59,6 +59,9 @@ class _TemplateHost:
         # These take apart what imports have set up, which is not any one fork's to do.
         for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
             finalizer.atexit &= not _core.can_adopt()
+        # Folders may change before a worker starts, and to free their listings would cost each one.
+        sys.path_importer_cache.clear()
+        lifecycle.note_modules_as_told()
         # The collector would otherwise write to, and so copy, every page in every worker.
         gc.collect()
         unseeded.find_all()
@@ -171,7 +174,6 @@ def main() -> NoReturn:
     warmth.take_variables(order.variables, at_start)
     if template:
         warmth.refresh_generators()
-        sys.path_importer_cache.clear()
     if order.may_nest:
         watch.start(in_notebook=False)
     else:

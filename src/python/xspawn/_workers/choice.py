@@ -25,6 +25,8 @@ class Unchosen(context.SpawnContext):
 class Choice(NamedTuple):
     forks: bool
     why: str
+    # The one reason against a fork is a connection or a database that the fork would share.
+    could_fork: bool = False
 
 
 SAFE_FORK = Choice(True, "a fork is safe")
@@ -60,7 +62,7 @@ def choose(method: str | None) -> Choice:
     if options.get("threads"):  # Libraries read their variables once, as they are loaded.
         return Choice(False, "the option threads is set")
     if hazard := fork_safety.find_hazard():
-        return Choice(False, hazard.reason)
+        return Choice(False, hazard.reason, could_fork=not hazard.is_fatal)
     return SAFE_FORK
 
 
@@ -69,15 +71,32 @@ def _only_reads(function: object, name: str) -> bool:
     return {step.opname for step in steps if step.argval == name} == {"LOAD_GLOBAL"}
 
 
+def _has_last_resort() -> bool:
+    return bool(_core.FORKS_BY_DEFAULT and options.get("last_resort"))
+
+
+def _could_fork_hang() -> bool:
+    hazard = fork_safety.find_hazard()
+    return hazard is not None and hazard.is_fatal
+
+
+def _announce(subject: str) -> str:
+    """Tell the cell that a value makes this start a fork, and return the reason."""
+    why = f"{subject} cannot be sent"
+    notices.warn_once(
+        f"fork {roles.current.cell} {why}", f"{why}, so this start is a fork, as on ipykernel."
+    )
+    return why
+
+
 def check_last_resort(process: Any, taken: Snapshot, is_pools: bool) -> None:
     """Raise LastResort if this clean start has a value that only a fork can give it."""
-    is_allowed = _core.FORKS_BY_DEFAULT and options.get("last_resort")
-    if not (is_allowed and (taken.unsent_arguments or taken.unsent_globals)):
+    if not (taken.unsent_arguments or taken.unsent_globals):
         return
-    if chosen_method(process):
+    if chosen_method(process) or not _has_last_resort():
         return
     subjects = list(taken.unsent_arguments)
-    if not subjects and not ((hazard := fork_safety.find_hazard()) and hazard.is_fatal):
+    if not subjects and not _could_fork_hang():
         # An initializer that binds the name itself has no need of the notebook's value.
         subjects = [
             subject
@@ -85,9 +104,10 @@ def check_last_resort(process: Any, taken: Snapshot, is_pools: bool) -> None:
             if not is_pools or any(_only_reads(each, name) for each in process._args)
         ]
     if subjects:
-        why = f"{subjects[0]} cannot be sent"
-        notices.warn_once(
-            f"fork {roles.current.cell} {why}",
-            f"{why}, so this start is a fork, as on ipykernel.",
-        )
-        raise LastResort(why)
+        raise LastResort(_announce(subjects[0]))
+
+
+def check_first_task(made: Choice, taken: Snapshot) -> None:
+    """Raise LastResort if a pool's first task names a global that only a fork can give it."""
+    if made.could_fork and taken.unsent_globals and _has_last_resort() and not _could_fork_hang():
+        raise LastResort(_announce(next(iter(taken.unsent_globals.values()))))

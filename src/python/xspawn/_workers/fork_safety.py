@@ -87,7 +87,11 @@ def _runtime_hazard() -> Hazard | None:
 
 
 def _computing_hazard() -> Hazard | None:
+    # IPython itself ends the thread that saves its history before each fork.
+    history = getattr(roles.running_shell(), "history_manager", None)
+    saver = getattr(history, "save_thread", None) if hasattr(history, "_stop_thread") else None
     in_python = _python_threads()
+    in_python.pop(getattr(saver, "native_id", 0), None)
     if (busy := _core.find_computing_thread(set(in_python))) is not None:
         names = {thread.ident: thread.name for thread in threading.enumerate()}
         name = names.get(in_python[busy])

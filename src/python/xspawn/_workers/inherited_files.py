@@ -2,9 +2,11 @@
 
 import _io
 import contextlib
+import functools
+import os
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from xspawn import _core
 
@@ -36,21 +38,92 @@ def is_pythons(fd: int) -> bool:
     return any(_descriptor_of(file) == fd for file in _python_files())
 
 
-def flush(descriptors: Iterable[_core.OpenDescriptor]) -> bool:
-    """Flush the Python files behind these descriptors. Returns whether there was any."""
+def flush(descriptors: Iterable[_core.OpenDescriptor]) -> list[Any]:
+    """Flush the Python files behind these descriptors, and return those files."""
     writable = {each.fd for each in descriptors if each.is_writable and each.kind != "database"}
     if not writable:
-        return False
+        return []
     flushed = [file for file in _python_files() if _descriptor_of(file) in writable]
     for file in flushed:
         with contextlib.suppress(OSError, ValueError, RuntimeError):
             file.flush()
-    return bool(flushed)
+    return flushed
 
 
-def prepare() -> list[_core.OpenDescriptor]:
-    """Call this just before a fork. It returns the files that the child has to open again."""
+class _SharedWhileWriting:
+    """In a fork, a file that is open for both reading and writing.
+
+    Processes that only write need one offset, or each would overwrite the others' lines. Processes
+    that read or seek need one each. So the fork shares the offset until its first read or seek.
+    Python's buffered files call these methods on the raw file, whose own attributes come first.
+    """
+
+    _READS = "read", "readall", "readinto"
+
+    def __init__(self, raw: _io.FileIO, descriptor: _core.OpenDescriptor) -> None:
+        self._raw, self._descriptor = raw, descriptor
+        self._has_moved = False
+        self._hooks: dict[str, object] = {"seek": self._seek, "write": self._write}
+        self._hooks.update((name, functools.partial(self._read, name)) for name in self._READS)
+
+    def install(self) -> None:
+        vars(self._raw).update(self._hooks)
+
+    def _unshare(self) -> None:
+        if vars(self._raw).get("seek") != self._seek or self._raw.closed:
+            return  # The caller has kept a method from before.
+        for name in self._hooks:
+            del vars(self._raw)[name]
+        shared_offset = self._raw.tell()
+        self._descriptor.unshare_offset()
+        if self._has_moved:
+            self._raw.seek(shared_offset)
+
+    def _read(self, method: str, *args: Any) -> Any:
+        self._unshare()
+        return getattr(_io.FileIO, method)(self._raw, *args)
+
+    def _write(self, data: Any) -> int:
+        self._has_moved = True
+        return _io.FileIO.write(self._raw, data)
+
+    def _seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        # A flush seeks to where it is, and a writer may well seek to the end.
+        if offset != 0 or whence == os.SEEK_SET:
+            self._unshare()
+        self._has_moved |= whence == os.SEEK_END
+        return _io.FileIO.seek(self._raw, offset, whence)
+
+
+class Files(NamedTuple):
+    """The open files in which a fork is to get an offset of its own."""
+
+    at_once: list[_core.OpenDescriptor]
+    when_read: list[tuple[weakref.ref[_io.FileIO], _core.OpenDescriptor]]
+
+    def unshare(self) -> None:
+        for descriptor in self.at_once:
+            descriptor.unshare_offset()
+        for reference, descriptor in self.when_read:
+            if (raw := reference()) is not None:
+                _SharedWhileWriting(raw, descriptor).install()
+
+
+def prepare() -> Files:
+    """Call this just before a fork, and `unshare` on its result in the child."""
     descriptors = _core.survey_descriptors()
-    if flush(descriptors):
+    if flushed := flush(descriptors):
         descriptors = _core.survey_descriptors()  # Offsets have moved.
-    return [each for each in descriptors if each.kind == "read file"]
+    readable = {each.fileno(): each for each in flushed if _is_raw_and_readable(each)}
+    return Files(
+        at_once=[each for each in descriptors if each.kind == "read file"],
+        when_read=[
+            (weakref.ref(readable[each.fd]), each)
+            for each in descriptors
+            if each.fd in readable and each.kind != "read file"
+        ],
+    )
+
+
+def _is_raw_and_readable(file: Any) -> bool:
+    return type(file) is _io.FileIO and not file.closed and file.readable()

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from xspawn._base.roles import Role
-    from xspawn._core import OpenDescriptor, Workspace
+    from xspawn._core import Workspace
     from xspawn._transfer.values.sharing import Name
+    from xspawn._workers.inherited_files import Files
     from xspawn._workers.redirects import Spool
 
 
@@ -52,7 +53,7 @@ class Heritage(NamedTuple):
     parent: "Role"
     baseline: int  # Its number.
     service: int  # The socket to the owner's.
-    files: "list[OpenDescriptor]"  # Those to open again.
+    files: "Files"
     on_interrupt: Any  # The handler of SIGINT.
     runs_tasks: bool
     adapt: Callable[[], None]  # Applies the adapters that workers have.

@@ -60,6 +60,7 @@ class Channel:
         self._outstanding: dict[tuple[int, int], tuple[Bound, Any]] = {}
         self._killed_starts = 0
         self.pool_state = popen.PoolState("pool")
+        self.upkeep = threading.Lock()  # It is held while workers are being replaced.
         self.calls: dict[int, Any] = {}
         self.broken: tuple[str, str] | None = None
         self.terminator: int | None = None

@@ -65,6 +65,14 @@ class PoolState:
     def forks(self) -> bool:
         return self.choice is not None and self.choice.forks
 
+    @property
+    def is_unused(self) -> bool:
+        """Tell whether it has no workers yet, or only such as may be replaced unnoticed."""
+        return self.dismiss is not None or not self.started
+
+    def turn_to_forks(self, why: str) -> None:
+        self.choice, self.started = choice.Choice(True, why), 0
+
     def follow_forks(self, baseline: Baseline) -> None:
         """Hand over only what changes from now on."""
         self.sender, self.dismiss = Sender(inheritance=baseline), None

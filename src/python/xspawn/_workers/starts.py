@@ -12,6 +12,7 @@ from xspawn._transfer import call_pickles
 from xspawn._transfer.definitions import kinds, packing
 from xspawn._transfer.model import origin, registry
 from xspawn._transfer.model.manifest import Key
+from xspawn._transfer.modules import watch
 from xspawn._transfer.send import snapshot
 from xspawn._transfer.send.baseline import Inheritance
 from xspawn._transfer.send.capture import capture
@@ -100,7 +101,6 @@ def at_one_moment() -> Iterator[None]:
     before = packing.copies_device_tensors.set(True)
     _together.starts = Starts(Sender())
     _together.starts.sender.is_one_moment = True
-    _together.watched = None
     try:
         yield
     finally:
@@ -118,11 +118,23 @@ def leave_moment() -> None:
     packing.copies_device_tensors.set(False)
 
 
+class _Review(NamedTuple):
+    """The latest review of a process that was forked."""
+
+    # The statement that was running, and the addresses of the process's class and of its target.
+    key: tuple[int, ...] = ()
+    watched: tuple[str, ...] = ()
+
+
+_review = _Review()
+
+
 def review_for_fork(process: Any) -> list[str]:
-    if not roles.is_host():
+    """Give the hints, and return the globals to watch. A loop of like starts is reviewed once."""
+    global _review
+    if not (roles.is_host() and watch.current):
         return []
-    is_one_of_several = getattr(_together, "starts", None) is not None
-    if not is_one_of_several or _together.watched is None:
-        _together.watched = Starts(Sender(inheritance=Inheritance())).review(process)
-    watched: list[str] = _together.watched
-    return watched
+    key = watch.current.run, id(type(process)), id(getattr(process, "_target", None))
+    if key != _review.key:
+        _review = _Review(key, tuple(Starts(Sender(inheritance=Inheritance())).review(process)))
+    return list(_review.watched)

@@ -13,7 +13,7 @@ from xspawn._transfer import call_pickles
 from xspawn._transfer.model import origin, registry
 from xspawn._transfer.model.registry import Record
 from xspawn._transfer.send import snapshot
-from xspawn._workers import gpus, managers, redirects, spawner
+from xspawn._workers import choice, gpus, managers, redirects, spawner
 from xspawn._workers.popen import PoolState
 
 _serials = itertools.count()
@@ -78,7 +78,10 @@ _plain_prefix = functools.lru_cache(maxsize=1)(_prefix)
 
 
 class Handover:
-    """One call that hands work to a pool: what it reached, at that moment."""
+    """One call that hands work to a pool: what it reached, at that moment.
+
+    Making one raises LastResort if the pool has run no code, and has to have forks for this work.
+    """
 
     # Arguments are pickled at the call while those that wait for a worker fit in this many bytes.
     _room = 256 * 1024 * 1024
@@ -91,6 +94,8 @@ class Handover:
         self._taken = len(self.frozen or b"")
         Handover._room -= self._taken
         self.snapshot = _take(pool_state, records, modules, exact)
+        if pool_state.choice and pool_state.is_unused:
+            choice.check_first_task(pool_state.choice, self.snapshot)
         managers.update_all()
         self.cell, self.is_one_call = roles.current.cell, freeze
         origin.current.note_live_workers()
@@ -108,7 +113,7 @@ class Handover:
         spawner.current().want(self.snapshot.modules)
         if self.snapshot.variables and not pool_state.why_cold:
             _turn_cold(pool_state, spawner.why_cold(self.snapshot))
-        if pool_state.dismiss or not pool_state.started:
+        if pool_state.is_unused:
             _prepare_workers(pool_state, self.snapshot)
         pool_state.dismiss = None
 

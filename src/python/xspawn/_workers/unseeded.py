@@ -8,7 +8,6 @@ import itertools
 import random
 import sys
 import weakref
-from collections.abc import Iterable
 from typing import Any
 
 from xspawn import _core
@@ -33,26 +32,21 @@ def note_seeding(generator: random.Random, is_from_system: bool) -> None:
 def note_new_modules(_: object = None) -> None:
     """Find numpy's generators among the globals of the modules that have just been imported."""
     global _modules_seen
-    numpy = sys.modules.get("numpy.random")
-    if loading.under_way() or not (numpy and hasattr(numpy, "Generator")):
+    if loading.under_way():
         return
-    modules = list(sys.modules.items())
-    new, _modules_seen = modules[_modules_seen:], len(modules)
-    for name, module in new:
+    first_new, _modules_seen = _modules_seen, len(sys.modules)
+    numpy = sys.modules.get("numpy.random")
+    if not (numpy and hasattr(numpy, "Generator")):
+        return  # No module can have made one yet.
+    for name, module in list(itertools.islice(sys.modules.items(), first_new, None)):
         if type(module) is type(sys) and not name.startswith(("numpy.", "__main__")):
-            values = vars(module).copy()
+            values = vars(module)
             for found in _core.instances_among([*values.values()], _numpy_types(numpy)):
-                _numpys.extend((name, key) for key, value in values.items() if value is found)
+                _numpys.extend((name, key) for key, value in [*values.items()] if value is found)
 
 
 def _numpy_types(numpy: Any) -> tuple[type, ...]:
     return numpy.Generator, numpy.RandomState
-
-
-def _seeded_by_system(bit_generators: Iterable[Any]) -> list[Any]:
-    """The system gives 128 bits, which no seed that people type has."""
-    entropies = ((bits, getattr(bits._seed_seq, "entropy", None)) for bits in bit_generators)
-    return [bits for bits, entropy in entropies if type(entropy) is int and entropy >> 96]
 
 
 def find_all() -> None:
@@ -60,7 +54,8 @@ def find_all() -> None:
     if numpy := sys.modules.get("numpy.random"):
         found = _core.all_instances((numpy.BitGenerator,))
         # The search misses what the template that this is a clone of has frozen.
-        _in_template.extend(bits for bits in _seeded_by_system(found) if bits not in _in_template)
+        unseeded = filter(opaque.is_seeded_by_the_system, found)
+        _in_template.extend(bits for bits in unseeded if bits not in _in_template)
 
 
 def refresh() -> None:
@@ -69,7 +64,9 @@ def refresh() -> None:
     numpy = sys.modules.get("numpy.random")
     named = [getattr(sys.modules.get(module), name, None) for module, name in _numpys]
     generators = _core.instances_among(named, _numpy_types(numpy)) if named and numpy else []
-    in_modules = _seeded_by_system(each._bit_generator for each in generators)
+    in_modules = filter(
+        opaque.is_seeded_by_the_system, (each._bit_generator for each in generators)
+    )
     for bits in itertools.chain(_in_template, in_modules):
         # Once a worker is running, _transfer/values/generators.py sees to numpy's global one.
         if _in_template or not numpy or bits is not numpy.mtrand._rand._bit_generator:

@@ -31,7 +31,7 @@ def _class_names(obj: object) -> set[str]:
     return {f"{base.__module__}.{base.__qualname__}" for base in type(obj).__mro__}
 
 
-def _is_seeded_by_the_system(bits: Any) -> bool:
+def is_seeded_by_the_system(bits: Any) -> bool:
     """numpy draws 128 bits for a generator without a seed, and a user's seed is far shorter."""
     entropy = getattr(bits._seed_seq, "entropy", None)
     return type(entropy) is int and entropy >> 96 != 0
@@ -43,9 +43,9 @@ def content_of(obj: Any) -> tuple[str, tuple[Any, ...]] | None:
     if "_random.Random" in names:
         return ("whole", (obj,)) if id(obj) in _seeded else None
     if "numpy.random._generator.Generator" in names:
-        return None if _is_seeded_by_the_system(obj.bit_generator) else ("whole", (obj,))
+        return None if is_seeded_by_the_system(obj.bit_generator) else ("whole", (obj,))
     if "numpy.random.mtrand.RandomState" in names:
-        return None if _is_seeded_by_the_system(obj._bit_generator) else ("whole", (obj,))
+        return None if is_seeded_by_the_system(obj._bit_generator) else ("whole", (obj,))
     if "torch._C.Generator" in names:
         is_own = obj.device.type == "cpu" and obj.initial_seed() < 2**32
         return ("whole", (obj,)) if is_own else None

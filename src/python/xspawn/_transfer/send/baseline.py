@@ -4,6 +4,7 @@ Nothing is read at the fork, however large the notebook's values are. A pool kee
 instead (original.py), and a value that a task reaches is compared with the copy there.
 """
 
+import builtins
 import dataclasses
 import functools
 import itertools
@@ -200,6 +201,8 @@ class Baseline(Inheritance):
 
     def unchanged(self, record: Record, name: str, value: Any) -> Unchanged | None:
         key = record.uid, name
+        if value is ABSENT and self._outlasts_deletion(record, name):
+            return Unchanged(_NO_LEADS)
         if key in self._changed:
             if key not in self._rebound and self._is_rebound(record, name, value):
                 self._rebound.add(key)
@@ -213,6 +216,15 @@ class Baseline(Inheritance):
         self._changed.add(key)
         self._confirmed.pop(key, None)
         return None
+
+    def _outlasts_deletion(self, record: Record, name: str) -> bool:
+        """Tell whether forks keep a global that the notebook has deleted, as on ipykernel.
+
+        A notebook deletes a large value to free its own copy. It deletes a name such as `sum` to
+        have the built-in function back, and then its workers need that too.
+        """
+        is_inherited = record is self._main and (record.uid, name) in self._epochs
+        return is_inherited and name not in vars(builtins)
 
     def _is_rebound(self, record: Record, name: str, value: object) -> bool:
         key = record.uid, name

@@ -99,11 +99,13 @@ class _Numpy(_Generator):
 
     def restore(self, module: Any, state: Any) -> None:
         name, key, *rest = state
-        module.set_state((name, sys.modules["numpy"].frombuffer(key, "uint32"), *rest))
+        words = sys.modules["numpy"].frombuffer(key, "uint32")
+        module.mtrand._rand.set_state((name, words, *rest))
 
     def refresh(self, module: Any) -> None:
         (bits := module.mtrand._rand._bit_generator).__init__()
-        module.set_state(bits.state)  # This drops a normal deviate that was kept for later.
+        # This drops a normal deviate that was kept for later.
+        module.mtrand._rand.set_state(bits.state)
 
 
 class _Torch(_Generator):
@@ -122,7 +124,7 @@ class _Torch(_Generator):
         return int(module.default_generator.initial_seed())
 
     def count_seedings(self, module: Any) -> int:
-        """The adapter counts those by manual_seed."""
+        """Adapters count the calls of manual_seed and set_rng_state."""
         if self._born_with not in (None, seed := self.seed(module)):
             self._born_with = seed
             self.seedings += 1
@@ -184,9 +186,3 @@ def write_cuda(torch: Any, seeding: Seeding | None) -> None:
 
     if sent:  # As a seeding, it gives way to one that the worker's code makes.
         cuda._lazy_call(apply, seed_all=True)
-
-
-def note_statement(names: tuple[str, ...]) -> None:
-    """Setting a state leaves no other trace."""
-    NUMPY.seedings += "set_state" in names and "random" in names
-    TORCH.seedings += "set_rng_state" in names

@@ -60,8 +60,7 @@ def run(heritage: Heritage, order: ForkOrder, fds: list[int]) -> NoReturn:
     """`fds` are the far ends of the worker's channels, and then its parent's sentinel."""
     worker, code = heritage.process, 1
     _disown()
-    for file in heritage.files:
-        file.unshare_offset()
+    heritage.files.unshare()
     _connect(heritage, order.label, fds[:-1])
     signal.signal(signal.SIGINT, heritage.on_interrupt)
 

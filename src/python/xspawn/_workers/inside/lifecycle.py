@@ -78,16 +78,19 @@ def connect(worker: roles.Worker, ring: int) -> None:
     _core.buffer_c_lines()
     faulthandler.enable(probes)
     system.set_up_worker(probes)
-    # Python 3.14's crash dump itself crashes on a thread that has yet to run.
     (starting := _thread.allocate_lock()).acquire()
     _thread.start_new_thread(_answer_probes, (probes, starting.release))
-    starting.acquire()
+    if sys.version_info >= (
+        3,
+        14,
+    ):  # Its crash dump itself crashes on a thread that has yet to run.
+        starting.acquire()
     os._exit = _flush_and_exit
     _filtered_by.append(worker.status)
     signal.signal = _set_handler_behind_filter
     _filter_interrupts()
     if not inherited.is_fork():
-        _modules_told.update(sys.modules)
+        note_modules_as_told()
     worker.status.work(worker.cell)
 
 
@@ -143,13 +146,19 @@ def guard_run(process: Any, watched: list[str] | None) -> None:
     process.run = lambda: guard(set_up_and_run)
 
 
+def note_modules_as_told() -> None:
+    """A template calls this too, so that its forks need not touch the name of every module."""
+    if len(sys.modules) != len(_modules_told):
+        _modules_told.clear()
+        _modules_told.update(sys.modules)
+
+
 def tell_imports() -> None:
     """Let templates learn what this worker had to import."""
     if not inherited.is_fork() and len(sys.modules) != len(_modules_told):
         # In this worker's order: a circle of imports may work from only one of its members.
         new = [name for name in {**imports.sought, **sys.modules} if name not in _modules_told]
-        _modules_told.clear()
-        _modules_told.update(sys.modules)
+        note_modules_as_told()
         new = [name for name in new if name not in warmth.unlearnable]
         roles.current.relay.learn([name for name in new if imports.is_installed(name)])
 
