@@ -111,6 +111,8 @@ def marks_for(path, start):
         return [pytest.mark.libraries]
     # These are slow, or differ little from another run. ./dev extension runs them.
     is_long = start.endswith("extension") and path.parent.name in ("fidelity", "ranks")
+    # Each of these imports much of torch in every rank, and ranks start alike in all of its runs.
+    is_long |= path.parent.name == "sharded" and start != "default"
     is_second = start == "spawn-extension" and "extension" in starts_for(path)
     return [pytest.mark.soak] if is_long or is_second else []
 

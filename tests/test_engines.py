@@ -78,6 +78,7 @@ import json, socket
 def init():
     address = os.environ["MS_SCHED_HOST"], int(os.environ["MS_SCHED_PORT"])
     if os.environ["MS_ROLE"] == "MS_SCHED":
+        os.write(2, b"[WARNING] the cluster is not finalized\\n")
         with socket.create_server(address) as server:
             peers = [server.accept()[0] for _ in range(int(os.environ["MS_WORKER_NUM"]))]
         print("rank id", os.environ["RANK_ID"])
@@ -97,10 +98,10 @@ def test_mindspores_scheduler_and_workers(kernel):
     out = kernel.run("found = xspawn.launch(join, nprocs=2, engine='mindspore')")
     assert kernel.value("found") == [["MS_WORKER", number, number, number, "2"] for number in "01"]
     assert out.streams == "[scheduler] rank id 0\n"
-    assert (
-        kernel.attempt("xspawn.launch(join, [divide], nprocs=2, engine='mindspore')").error
-        == "ZeroDivisionError"
-    )
+    log = "open(f'{xspawn.last().folder}/scheduler.log').read()"
+    assert kernel.value(log) == "[WARNING] the cluster is not finalized\n"
+    out = kernel.attempt("xspawn.launch(join, [divide], nprocs=2, engine='mindspore')")
+    assert out.error == "ZeroDivisionError" and "log ends with:\n[WARNING]" in out.text
     out = kernel.attempt(
         "xspawn.launch(lambda: os.environ['MS_NODE_ID'] and time.sleep(600), nprocs=1, engine='mindspore')"
     )

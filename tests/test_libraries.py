@@ -99,3 +99,130 @@ def test_fabric_trains_private_copies(touched, strategy):
         torch.testing.assert_close(weights, alone.state_dict())
         assert not model.weight.any()
     """)
+
+
+LIGHTNING = """
+    import lightning as L
+    class Model(L.LightningModule):
+        def training_step(self, batch, index):
+            loss = torch.nn.functional.mse_loss(self(batch[0]), batch[1])
+            self.log("loss", loss, sync_dist=True)
+            return loss
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+        def forward(self, x):
+            return self.layer(x)
+    QUIET = dict(accelerator="cpu", devices=2, logger=False, enable_progress_bar=False)
+"""
+
+
+def test_lightnings_ddp_leaves_what_a_script_would_have(touched):
+    touched.run(LIGHTNING)
+    touched.await_template()
+    touched.run("""
+        model = Model()
+        model.layer = new_layer()
+        best = L.pytorch.callbacks.ModelCheckpoint(monitor="loss")
+        trainer = L.Trainer(strategy="ddp", max_epochs=2, callbacks=[best], **QUIET)
+        trainer.fit(model, loader())
+        assert (trainer.global_step, trainer.current_epoch) == (2, 2) and best.best_model_score > 0
+        trainer.fit_loop.max_epochs = 3
+        trainer.fit(model, loader())
+        torch.testing.assert_close(model.layer.weight, alone.weight)
+        assert best.best_model_path.endswith("epoch=2-step=3.ckpt")
+    """)
+
+
+def test_lightnings_sharded_layers_come_back_and_are_sharded_again(touched):
+    touched.run(LIGHTNING)
+    touched.run("""
+        from torch.distributed.fsdp import fully_shard
+        class Sharded(Model):
+            def __init__(self):
+                super().__init__()
+                self.layer = None
+            def configure_model(self):
+                if self.layer is None:
+                    self.layer = new_layer().to_empty(device="cpu")
+                    torch.nn.init.zeros_(self.layer.weight)
+                    fully_shard(self.layer, mesh=self.device_mesh["data_parallel"])
+        model = Sharded()
+        for epochs in (1, 2):
+            strategy = L.pytorch.strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+            L.Trainer(strategy=strategy, max_epochs=epochs, enable_checkpointing=False, **QUIET).fit(model, loader())
+        assert type(model.layer) is torch.nn.Linear
+        torch.testing.assert_close(model.layer.weight, alone.weight)
+    """)
+
+
+def test_lightnings_loss_is_reported_as_the_step_returned_it(touched):
+    touched.run(LIGHTNING)
+    touched.run("""
+        import xspawn
+        def fit():
+            model = Model()
+            model.layer = new_layer()
+            options = {**QUIET, "devices": 1, "enable_checkpointing": False}
+            L.Trainer(max_epochs=1, accumulate_grad_batches=2, **options).fit(model, loader())
+        xspawn.launch(fit, nprocs=1)
+        wanted = data.tensors[1][:8].pow(2).mean().item()
+        assert abs(xspawn.last().metrics[0]["loss"] - wanted) < 1e-5
+    """)
+
+
+@pytest.mark.parametrize(
+    ("method", "variable"), [("None", "RUN_NAME"), ("'spawn'", "ACCELERATE_DEBUG_MODE")]
+)
+def test_a_ranks_variables_do_not_make_its_loaders_workers_cold(touched, method, variable):
+    touched.run("from accelerate import Accelerator, notebook_launcher")
+    touched.await_template()
+    out = touched.run(f"""
+        from xspawn._workers import spawner
+        def variable_in_worker(batch):
+            return os.environ[{variable!r}]
+        def load():
+            Accelerator()
+            os.environ[{variable!r}] = "0"
+            batches = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=variable_in_worker, multiprocessing_context={method})
+            for epoch in range(2):
+                print(list(batches), repr(spawner.current().last_why_cold))
+        notebook_launcher(load, num_processes=2)
+    """)
+    assert out.text.count("['0'] ''") == 4, out.text
+
+
+def test_a_library_that_forces_fork_does_so_only_for_itself(start_kernel, fake_cuda, tmp_path):
+    site = tmp_path / "site-packages"
+    site.mkdir()
+    (site / "forcing.py").write_text(
+        "import multiprocessing as mp\n"
+        "mp.set_start_method('fork', force=True)\n"
+        "def run(function):\n"
+        "    with mp.Pool(1) as pool:\n"
+        "        return mp.get_start_method(), pool.apply(function)\n"
+    )
+    kernel = start_kernel(env={**fake_cuda, "PYTHONPATH": str(site)})
+    kernel.run("import ctypes, forcing\ndef driver(): return ctypes.CDLL('libcuda.so.1').cuInit(0)")
+    kernel.run("assert (driver(), in_worker(driver), forcing.run(driver)) == (0, 0, ('fork', 3))")
+    kernel.run("mp.set_start_method('fork'); assert in_worker(driver) == 3")
+
+
+@pytest.mark.libraries
+def test_a_live_display_of_rich_leaves_only_its_last_state(kernel):
+    out = kernel.run("""
+        from rich.progress import Progress
+        def work():
+            with Progress() as progress:
+                tasks = progress.add_task("train", total=4), progress.add_task("test", total=4)
+                for step in range(4):
+                    print("step", step)
+                    progress.update(tasks[0], advance=1, refresh=True)
+                    time.sleep(0.2)
+        xspawn.launch(work, nprocs=1);
+    """)
+    assert [line.split()[0] for line in out.streams.splitlines()] == [
+        *["step"] * 4,
+        "train",
+        "test",
+    ]
+    assert "100%" in out.streams and any("50%" in str(data) for data in out.displays)

@@ -80,6 +80,7 @@ def test_each_listed_place_exists_once_the_libraries_have_computed(start_kernel,
     kernel.attempt("1 / 0")
     names = [*listed.SENT_ANOTHER_WAY, *listed.PER_PROCESS, *listed.DERIVED, *listed.LAZY_WRAPPERS]
     names += [*listed.SHALLOW_REGISTRIES, *policy.COMPILERS, *policy.PARTS_OF_COMPILERS]
+    names.remove("torch.cuda._get_device_properties")  # ./dev cuda tests what only CUDA defines.
     if "science" in files:  # That environment has other versions of the main libraries.
         names = [name for name in names if name.partition(".")[0] in SCIENCE_PACKAGES]
     kernel.run(f"assert not (gone := missing({names!r})), gone", within=300)

@@ -22,9 +22,9 @@ bool is_read_late(std::string_view variable) {
         {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK",
          "GROUP_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "CUDA_VISIBLE_DEVICES",
          "TORCH_NCCL_ASYNC_ERROR_HANDLING", "PL_GLOBAL_SEED", "PL_SEED_WORKERS",
-         "TORCHINDUCTOR_CACHE_DIR", "__PYVENV_LAUNCHER__"});
-    static constexpr std::array prefixes =
-        std::to_array<std::string_view>({"ROLE_", "TORCHELASTIC_", "GLOO_", "NCCL_", "XSPAWN_"});
+         "TORCHINDUCTOR_CACHE_DIR", "NPROC", "MIXED_PRECISION", "__PYVENV_LAUNCHER__"});
+    static constexpr std::array prefixes = std::to_array<std::string_view>(
+        {"ROLE_", "TORCHELASTIC_", "GLOO_", "NCCL_", "XSPAWN_", "ACCELERATE_"});
     return std::ranges::find(names, variable) != names.end() ||
            std::ranges::any_of(prefixes, [&](auto prefix) { return variable.starts_with(prefix); });
 }

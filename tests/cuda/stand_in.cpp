@@ -180,6 +180,9 @@ int cudaMemcpyAsync(void* to, const void* from, std::size_t size) {
     std::memmove(to, from, size);
     return use();
 }
+int cudaMemcpyPeerAsync(void* to, int, const void* from, int, std::size_t size) {
+    return cudaMemcpyAsync(to, from, size);
+}
 int cudaIpcGetMemHandle(handle* into, std::uintptr_t address) {
     *into = {};
     block_at(address)->file.copy(into->name, sizeof into->name - 1);
@@ -212,6 +215,8 @@ SUCCEEDS(cudaGetLastError)
 SUCCEEDS(cudaStreamSynchronize)
 SUCCEEDS(cudaStreamWaitEvent)
 SUCCEEDS(cudaEventRecord)
+SUCCEEDS(cudaEventRecordWithFlags)
+SUCCEEDS(cudaEventSynchronize)
 SUCCEEDS(cudaEventQuery)
 SUCCEEDS(cudaEventDestroy)
 SUCCEEDS(cudaIpcGetEventHandle)

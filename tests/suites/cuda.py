@@ -41,6 +41,7 @@ def shared(tmp_path_factory, variables):
         kernel.run(PRELUDE)
         if not kernel.value("GPUS"):
             pytest.skip("torch sees no GPU")
+        kernel.await_template()
         yield kernel
 
 
@@ -76,6 +77,11 @@ def test_a_result_arrives_where_its_device_is_missing(shared, variables, start_k
     """)
 
 
+def test_what_starting_cuda_leaves_in_torch_is_not_sent(variables, start_kernel):
+    kernel = start_kernel(PRELUDE + "own = GPUS and torch.ones(1).cuda()", env=variables)
+    assert kernel.run("xspawn.launch(contexts, nprocs=1)").text == "[[]]\n"
+
+
 def test_pinned_and_shared_globals(gpu):
     gpu.run("""
         pinned = torch.arange(3.0).pin_memory()
@@ -92,24 +98,165 @@ def test_pinned_and_shared_globals(gpu):
     """)
 
 
-def test_a_global_is_on_no_device_until_it_is_used(gpu):
+SORTS = """
+    import copy
+    class Tagged(torch.Tensor):
+        pass
+    class Wrapper(torch.Tensor):
+        def __new__(cls, inner):
+            return torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype, device=inner.device)
+        def __init__(self, inner):
+            self.content = inner
+        __torch_function__ = torch._C._disabled_torch_function_impl
+        @classmethod
+        def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+            return function(*[each.content if type(each) is Wrapper else each for each in args], **kwargs or {})
+    class Same(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x.clone()
+    @torch.jit.script
+    def scripted(x):
+        return x.clone()
+    row, layer = weights[1], torch.nn.Linear(3, 2).cuda()
+    layer.weight.grad, layer.twin, weights.note = weights, layer.weight, "kept"
+    tagged, wrapper = weights.as_subclass(Tagged), Wrapper(weights)
+    tagged.tag = "red"
+    sparse = torch.eye(2).to_sparse().cuda()
+    script = torch.jit.script(torch.nn.Linear(3, 2)).cuda()
+    script.bias.data = script.bias.data.cpu()
+    def assigned():
+        parameter = torch.nn.Parameter(torch.zeros(2, 3))
+        parameter.data = weights
+        return parameter
+    def broadcast():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.broadcast(weights, 0)
+        return weights
+    def differentiated():
+        seen = []
+        torch.func.vjp(lambda x: seen.append(x.device) or x, weights)
+        return torch.empty(0, device=seen[0])
+    USES = {
+        "p.data = w": assigned,
+        "torch.tensor": lambda: torch.tensor(weights),
+        "to_dlpack": lambda: torch.from_dlpack(torch.utils.dlpack.to_dlpack(weights)),
+        "a scripted function": lambda: scripted(weights),
+        "deepcopy": lambda: copy.deepcopy(layer).weight,
+        "Parameter": lambda: torch.nn.Parameter(layer.weight),
+        "autograd.Function": lambda: Same.apply(layer.bias),
+        "jit.trace": lambda: torch.jit.trace(lambda x: x.clone(), weights, check_trace=False)(weights),
+        "torch.func": differentiated,
+        "broadcast": broadcast,
+        "sparse": lambda: sparse,
+        "a subclass": lambda: tagged,
+        "a wrapper": lambda: wrapper,
+        "a ScriptModule": lambda: script.weight,
+    }
+"""
+USES = re.findall(r'(?m)^        "(.*?)": ', SORTS)
+
+
+@pytest.mark.parametrize("use", USES)
+def test_the_first_use_of_a_global_finds_it_on_the_ranks_gpu(gpu, use):
+    gpu.run(SORTS)
+    gpu.run(f"use = USES[{use!r}]")
+    gpu.run("found = xspawn.launch(lambda: (contexts(), str(use().device)), nprocs=2)")
+    assert gpu.value("found") == [
+        ([index], f"cuda:{index}") for index in (0, 1 % gpu.value("GPUS"))
+    ]
+
+
+def test_a_loaders_worker_gets_a_cuda_tensor_or_an_error(gpu):
+    gpu.run(SORTS)
     gpu.run("""
-        row, layer = weights[1], torch.nn.Linear(3, 2).cuda()
-        layer.weight.grad, layer.twin = weights, layer.weight
-        weights.note = "kept"
-        def use():
-            before = weights.shape, len(row), weights.cpu().tolist(), layer.weight.requires_grad, contexts()
-            row.copy_(torch.tensor([7.0, 8, 9]))
-            assert weights.is_cuda and type(weights) is torch.Tensor and weights.note == "kept"
-            assert layer.twin.is_cuda and type(layer.weight) is torch.nn.Parameter
-            return before, layer.weight.grad.tolist(), contexts()
-        assert in_worker(use) == (((2, 3), 3, [[0, 1, 2], [3, 4, 5]], True, []), [[0, 1, 2], [7, 8, 9]], [0])
+        class Uses(torch.utils.data.Dataset):
+            def __len__(self): return len(USES)
+            def __getitem__(self, index):
+                name, before = list(USES)[index], contexts()
+                try:
+                    return name, before, USES[name]().device.type
+                except (RuntimeError, BufferError):
+                    return name, before, "error"
+        def first_use(index):
+            [found] = torch.utils.data.DataLoader(Uses(), None, sampler=[index], num_workers=1, collate_fn=tuple)
+            return found
+    """)
+    gpu.run("found = [first_use(index) for index in range(len(USES))]")
+    found = gpu.value("found")
+    assert [(use, before) for use, before, _ in found] == [(use, []) for use in USES]
+    assert {use: where for use, _, where in found if where != "cuda"} == dict.fromkeys(
+        ("p.data = w", "to_dlpack", "Parameter", "autograd.Function", "jit.trace"), "error"
+    )
+
+
+CHECK_SORTS = """
+    def check(index):
+        row.copy_(torch.tensor([7.0, 8, 9]))
+        whole = [[0, 1, 2], [7, 8, 9]]
+        assert weights.tolist() == tagged.tolist() == wrapper.content.tolist() == layer.weight.grad.tolist() == whole
+        every = weights, row, tagged, wrapper, sparse, script.weight, layer.weight, layer.weight.grad
+        assert [each.device.index for each in every] == [index] * len(every), [each.device for each in every]
+        assert [type(each) for each in (weights, tagged, wrapper, layer.twin)] == [torch.Tensor, Tagged, Wrapper, torch.nn.Parameter]
+        assert (weights.note, tagged.tag, layer.twin is layer.weight) == ("kept", "red", True)
+        assert layer.weight.requires_grad and script.bias.is_cpu
+        assert sparse.cpu().to_dense().tolist() == [[1, 0], [0, 1]]
+"""
+
+
+def test_globals_keep_their_views_types_and_attributes(gpu):
+    gpu.run(SORTS + CHECK_SORTS)
+    gpu.run("""
+        in_worker(check, 0)
+        list(torch.utils.data.DataLoader([0], None, num_workers=1, collate_fn=check))
         def save():
             torch.save({"w": weights, **layer.state_dict()}, "saved.pt")
         in_worker(save)
         assert all(type(x) is torch.Tensor and x.is_cuda for x in torch.load("saved.pt").values())
     """)
-    assert "through host memory" in gpu.run("xspawn.explain(use)").text
+    assert "through host memory" in gpu.run("xspawn.explain(save)").text
+
+
+@only_on_the_stand_in
+def test_globals_follow_a_ranks_first_choice_of_a_gpu(gpu):
+    gpu.run(SORTS + CHECK_SORTS)
+    gpu.run("""
+        from torch.cuda import set_device
+        def choose():
+            own_view = weights[1, 1:]
+            set_device(0)
+            check(0)
+            assert own_view.tolist() == [8, 9] and (rank() == 0 or torch.cuda.memory_reserved(1) == 0)
+            set_device(2)
+            return weights.device.index
+        assert xspawn.launch(choose, nprocs=2) == [0, 0]
+    """)
+
+
+@only_on_the_stand_in
+def test_code_that_sets_the_visible_gpus_is_obeyed(gpu):
+    gpu.run(SORTS + CHECK_SORTS)
+    gpu.run("""
+        def choose():
+            os.environ["CUDA_VISIBLE_DEVICES"] = "2"
+            check(0)
+            return torch.cuda.get_device_properties(0).uuid.bytes[0]
+        assert [in_worker(choose), *xspawn.launch(choose, nprocs=2)] == [2, 2, 2]
+    """)
+
+
+def test_without_a_gpu_a_global_fails_only_where_it_needs_one(gpu):
+    out = gpu.attempt("""
+        layer = torch.nn.Linear(3, 2).cuda()
+        layer.twin, wanted = layer.weight, layer.weight.tolist()
+        def use():
+            assert weights.cpu().tolist() == [[0, 1, 2], [3, 4, 5]] and weights.shape == (2, 3)
+            assert layer.cpu().twin is layer.weight and layer.weight.tolist() == wanted
+            assert type(layer.weight) is torch.nn.Parameter and layer.weight.requires_grad
+            return weights.tolist()
+        xspawn.launch(use, nprocs=1, env={"CUDA_VISIBLE_DEVICES": ""})
+    """)
+    assert out.error == "RuntimeError" and "was on cuda:0, and rank 0 sees no GPU" in out.text
 
 
 def test_a_loaders_workers_stay_off_the_device(gpu):
@@ -119,9 +266,8 @@ def test_a_loaders_workers_stay_off_the_device(gpu):
             def __len__(self): return len(weights)
             def __getitem__(self, index): return weights.sum() if index > 9 else torch.cuda.is_initialized()
         def load():
-            return [bool(x) for x in torch.utils.data.DataLoader(Data(), num_workers=1)], contexts()
-        assert load()[0] == [False, False]
-        assert xspawn.launch(load, nprocs=1) == [([False, False], [])]
+            return [bool(x) for x in torch.utils.data.DataLoader(Data(), num_workers=1)]
+        assert [load(), *xspawn.launch(load, nprocs=1)] == [[False, False]] * 2
     """)
 
 
@@ -134,10 +280,10 @@ def test_a_loaders_workers_stay_off_the_device(gpu):
         ("found = layer.to(rank()).weight.device", [0, 1, 2]),
         ("found = layer.to(2 - rank()).bias.device", [2, 1, 0]),
         ("found = weights.cuda(1).device", [1, 1, 1]),
-        ("own = torch.ones(1).cuda(); found = weights.device", [0, 0, 0]),
+        ("found = torch.ones(1).cuda().device; assert weights.device == found", [0, 1, 2]),
     ],
 )
-def test_a_rank_takes_memory_only_on_its_gpu(gpu, code, devices):
+def test_a_rank_takes_only_its_own_gpu_unless_it_names_another(gpu, code, devices):
     gpu.run(f"""
         layer = torch.nn.Linear(3, 2).cuda()
         def train():
@@ -145,19 +291,40 @@ def test_a_rank_takes_memory_only_on_its_gpu(gpu, code, devices):
             return found.index, contexts(), layer.weight.tolist()
     """)
     found, weight = gpu.value("xspawn.launch(train, nprocs=3), layer.weight.tolist()")
-    assert found == [(index, [index], weight) for index in devices]
+    assert [(index, values) for index, _, values in found] == [(index, weight) for index in devices]
+    # torch itself opens every GPU for a copy between two.
+    assert all(found[own][1] == [own] for own, index in enumerate(devices) if own == index)
 
 
 @only_on_the_stand_in
-def test_mp_spawns_ranks_and_a_pools_workers_choose_their_gpu(gpu):
+def test_mp_spawns_ranks_have_their_own_gpu_and_a_pools_workers_the_notebooks(gpu):
     out = gpu.run(
         "torch.multiprocessing.spawn(lambda n: print(n, weights.device, contexts()), nprocs=2)"
     )
     assert "0 cuda:0 [0]" in out.text and "1 cuda:1 [1]" in out.text
-    assert gpu.value("in_worker(lambda: (weights.to('cuda:2').tolist()[1], contexts()))") == (
-        [3, 4, 5],
-        [2],
-    )
+    assert gpu.value("in_worker(lambda: (weights.tolist()[1], contexts()))") == ([3, 4, 5], [0])
+
+
+@only_on_the_stand_in
+def test_results_take_one_gpu_in_the_kernel(variables, start_kernel):
+    kernel = start_kernel(PRELUDE, env=variables)
+    kernel.run("""
+        own = torch.ones(1).to("cuda:1")
+        found = xspawn.launch(lambda: torch.tensor([rank()]).to(rank()), nprocs=3)
+        assert [(each.device.index, each.item()) for each in found] == [(1, 0), (1, 1), (1, 2)]
+        assert contexts() == [1]
+        %ranks start 2
+        xspawn.ranks["part"] = [own, own]
+        assert xspawn.ranks["part.device.index, contexts()"] == [(0, [0]), (1, [1])]
+        assert [each.device.index for each in xspawn.ranks["part"]] == [1, 1] and contexts() == [1]
+    """)
+    out = kernel.run("""
+        full = torch.empty(900 << 20, dtype=torch.uint8, device="cuda:1")
+        def make():
+            return torch.empty(200 << 20 if rank() == 0 else 0, dtype=torch.uint8, device="cuda:0")
+        assert xspawn.launch(make, nprocs=2)[0].is_cpu
+    """)
+    assert "cuda:1 has no room" in out.text
 
 
 @only_on_the_stand_in
@@ -210,9 +377,23 @@ def test_out_of_memory_names_who_else_holds_some(gpu):
 def test_an_older_accelerate_does_not_fork_the_kernel(gpu):
     out = gpu.run("""
         from accelerate import notebook_launcher
-        notebook_launcher(lambda: print("clean", torch.cuda.is_initialized(), weights.tolist()[0]), num_processes=2)
+        notebook_launcher(lambda: print("clean", torch.cuda.is_initialized()), num_processes=2)
+        notebook_launcher(lambda: print(weights.tolist()[0]), num_processes=2)
     """)
-    assert out.text.count("clean False [0.0, 1.0, 2.0]") == 2 and "not supported" not in out.text
+    assert out.text.count("clean False") == out.text.count("[0.0, 1.0, 2.0]") == 2
+    assert "not supported" not in out.text
+
+
+@only_on_the_stand_in
+def test_lightnings_fsdp_strategy_starts_its_ranks(gpu):
+    out = gpu.run("""
+        import lightning
+        def report(fabric):
+            print("on", fabric.device, weights.device, fabric.world_size, contexts())
+        strategy = lightning.fabric.strategies.FSDPStrategy(process_group_backend="gloo")
+        lightning.Fabric(accelerator="cuda", devices=2, strategy=strategy).launch(report)
+    """)
+    assert "on cuda:0 cuda:0 2 [0]" in out.text and "on cuda:1 cuda:1 2 [1]" in out.text
 
 
 @only_on_the_stand_in
@@ -226,5 +407,7 @@ def test_the_doctors_checks_that_need_no_arithmetic(variables):
         "a default Pool after CUDA was used",
         "mp.spawn and a collective",
         "launch, DDP and a collective",
+        "a sharded model comes back whole",
+        "a stop keeps the ranks in step",
     ], done.stdout
-    assert done.stdout.count("pass  ") == 6 and done.returncode == 1
+    assert done.stdout.count("pass  ") == 8 and done.returncode == 1

@@ -204,7 +204,10 @@ def report(**numbers: Any) -> None:
 
 
 def stopping() -> bool:
-    """In a rank: has the run been asked to stop? Ranks that ask once a step all see it at one."""
+    """Tell whether this rank has been asked to stop, in a launch with a grace or in `%%ranks`.
+
+    Ranks that ask once a step all get True at the same step. Outside a rank it returns False.
+    """
     return bool(_metrics().stopping())
 
 

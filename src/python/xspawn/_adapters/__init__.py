@@ -35,7 +35,19 @@ STARTING: Table = [
     ("joblib.parallel", "joblib.adapt"),
     ("accelerate.launchers", "accelerate.adapt"),
     *(
-        (f"{package}.strategies.launchers.multiprocessing", "lightning.adapt_launcher")
+        (f"{package}.{module}", f"lightning.{adapter}")
+        for package in ("lightning.pytorch", "pytorch_lightning")
+        for module, adapter in (
+            ("strategies.launchers.multiprocessing", "adapt_results"),
+            ("trainer.call", "adapt_configuring"),
+        )
+    ),
+    *(
+        (f"{package}.strategies.{module}", f"lightning.{adapter}")
+        for module, adapter in (
+            ("launchers.multiprocessing", "adapt_launcher"),
+            ("strategy", "adapt_strategy"),
+        )
         for package in (
             "lightning.pytorch",
             "lightning.fabric",
@@ -65,12 +77,18 @@ IN_FORKS: Table = [
     ("pytorch_lightning.trainer.call", "inside.trainers.adapt_lightning"),
     ("transformers.trainer_callback", "inside.trainers.adapt_transformers"),
     ("comm", "inside.comm.adapt"),
+    ("rich.live", "inside.rich.adapt"),
     ("tqdm.std", "inside.tqdm.adapt"),
     ("tqdm.notebook", "inside.tqdm.adapt_notebook"),
 ]
-IN_WORKERS: Table = [*IN_FORKS, ("plotly.io._renderers", "inside.plotly.adapt")]
+IN_WORKERS: Table = [
+    *IN_FORKS,
+    ("plotly.io._renderers", "inside.plotly.adapt"),
+    ("torch", "inside.devices.adapt"),
+]
 IN_RANKS: Table = [
     ("torch.distributed", "inside.distributed.adapt_for_rank"),
+    ("torch.optim.optimizer", "inside.optimizers.adapt"),
     ("mpi4py.MPI", "inside.mpi4py.check_world"),
 ]
 IN_NOTEBOOKS: Table = [

@@ -1,13 +1,16 @@
 """Lightning's Trainer and Fabric: their launchers for notebooks start clean ranks, and do not fork.
 
-Read against Lightning 2.6.
+The strategies that would run the script again get such a launcher too. Read against Lightning 2.6.
 """
 
+import importlib
 import os
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from xspawn._adapters import lightning_runs
 from xspawn._adapters.seams import needs
 from xspawn._base import roles
 from xspawn._base.patching import assign, wraps
@@ -67,6 +70,59 @@ def adapt_launcher(library: Any) -> None:
         # In the launcher itself, so that it does for its ranks what it does under spawn.
         launcher._start_method = "spawn"
         return original(launcher, *args, **kwargs)
+
+
+@needs(Strategy="launcher ()._launcher")
+def adapt_strategy(library: Any) -> None:
+    """ddp, fsdp, deepspeed and ModelParallelStrategy start their ranks by running the script."""
+    package, getter = library.__name__.removesuffix(".strategy"), library.Strategy.launcher.fget
+
+    def launcher(strategy: Any) -> Any:
+        found = getter(strategy)
+        scripts = sys.modules.get(f"{package}.launchers.subprocess_script")
+        if not (scripts and type(found) is scripts._SubprocessScriptLauncher):
+            return found
+        if not roles.is_for_notebook() or found.cluster_environment.creates_processes_externally:
+            return found
+        spawning = importlib.import_module(f"{package}.launchers.multiprocessing")
+        strategy._launcher = spawning._MultiProcessingLauncher(strategy)
+        setattr(strategy._launcher, lightning_runs.IN_PLACE_OF_SCRIPT, True)
+        return strategy._launcher
+
+    assign(library.Strategy, "launcher", property(launcher))
+
+
+@needs(_MultiProcessingLauncher="_collect_rank_zero_results _recover_results_in_main_process")
+def adapt_results(library: Any) -> None:
+    """A script's own process is rank 0, so after `fit` it has all that rank 0 has."""
+    launcher_type = library._MultiProcessingLauncher
+
+    @wraps(launcher_type, "_collect_rank_zero_results")
+    def _(original: Any, launcher: Any, trainer: Any, returned: Any) -> Any:
+        if not hasattr(launcher, lightning_runs.IN_PLACE_OF_SCRIPT):
+            return original(launcher, trainer, returned)
+        state = lightning_runs.collect(trainer) if trainer.state.fn == "fit" else None
+        # Lightning would take a sharded model's weights from rank 0 alone.
+        trainer.lightning_module.state_dict = dict
+        output = original(launcher, trainer, returned)
+        if output is not None and state is not None:
+            output.extra["xspawn"] = state
+        return output
+
+    @wraps(launcher_type, "_recover_results_in_main_process")
+    def _(original: Any, launcher: Any, output: Any, trainer: Any) -> None:
+        original(launcher, output, trainer)
+        if "xspawn" in output.extra:
+            lightning_runs.recover(trainer, output.extra["xspawn"])
+            launcher._already_fit = False
+
+
+@needs("_call_configure_model")
+def adapt_configuring(call: Any) -> None:
+    @wraps(call, "_call_configure_model")
+    def _(original: Any, trainer: Any) -> None:
+        with lightning_runs.configuring(trainer.lightning_module):
+            original(trainer)
 
 
 @needs("MPIEnvironment.detect")

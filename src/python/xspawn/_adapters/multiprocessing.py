@@ -3,16 +3,42 @@
 Read against CPython 3.12.
 """
 
+import functools
 import os
 import subprocess
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
 from xspawn import _adapters
 from xspawn._adapters.seams import needs
-from xspawn._base import options, roles
+from xspawn._base import imports, options, roles
 from xspawn._base.patching import assign, wraps
+
+# The libraries that have made fork the default. It is so only for their own processes.
+_forking_libraries: set[str] = set()
+_STARTERS = "multiprocessing", "concurrent", "xspawn"
+
+
+def _calling_library() -> str | None:
+    """Return the installed package whose code has called multiprocessing, if it is not the user's."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in _STARTERS:
+            is_library = package not in sys.stdlib_module_names and imports.is_installed(package)
+            return package if is_library and not imports.is_users(frame.f_globals) else None
+    return None
+
+
+def _is_for_forking_library() -> bool:
+    return bool(_forking_libraries) and _calling_library() in _forking_libraries
+
+
+def _method_for(process: Any) -> str | None:
+    from xspawn._workers import choice
+
+    return choice.chosen_method(process) or ("fork" if _is_for_forking_library() else None)
 
 
 def _start(process: Any) -> object:
@@ -20,7 +46,7 @@ def _start(process: Any) -> object:
     from xspawn._workers import choice, popen
 
     pool_state: popen.PoolState | None = getattr(popen.starting, "pool_state", None)
-    made = (pool_state and pool_state.choice) or choice.choose(choice.chosen_method(process))
+    made = (pool_state and pool_state.choice) or choice.choose(_method_for(process))
     if pool_state:
         pool_state.choice = made
     if not made.forks:
@@ -64,8 +90,18 @@ def adapt(multiprocessing: Any) -> None:
 
     def set_start_method(method: str | None, force: bool = False) -> None:
         """Choose how processes are started. In a notebook, this may be done again."""
-        set_once(method, force=True)
+        if method == "fork" and (library := _calling_library()):
+            _forking_libraries.add(library)
+        else:
+            set_once(method, force=True)
+            choice.Default.is_launchers = False
 
+    @functools.wraps(get_default := default.get_start_method)
+    def get_start_method(allow_none: bool = False) -> str | None:
+        method: str | None = get_default(allow_none)
+        return "fork" if choice.is_default() and _is_for_forking_library() else method
+
+    assign(multiprocessing, "get_start_method", get_start_method)
     assign(multiprocessing, "set_start_method", set_start_method)
     assign(default, "set_start_method", set_start_method)
 

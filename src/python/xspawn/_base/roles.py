@@ -118,6 +118,7 @@ class Rank(Worker):
     listener: int | None = None
     store: object = None
     on_step: Callable[[], None] | None = None  # Called by `report` and `stopping`.
+    is_stopping: Callable[[], bool] | None = None  # A persistent rank's answer to `stopping`.
 
     def __init__(self, label: str, status_file: int, probe_socket: int) -> None:
         super().__init__(label, status_file, probe_socket)

@@ -222,6 +222,8 @@ def _ranks(shell: Any, line: str, cell: str | None) -> None:
     if cell is not None:
         run_cell(shell, persistent.running(), chosen, cell)
     elif number:
+        if line.split()[0] == "start":
+            print(end=persistent.describe_replaced())
         persistent.start(number)
         print(f"{number} rank{'s are' if number > 1 else ' is'} ready for %%ranks cells.")
     else:

@@ -1,5 +1,6 @@
 """The entry point of a job's rank. src/jobs/rank_process.hpp is the other side."""
 
+import contextlib
 import functools
 import json
 import os
@@ -14,7 +15,7 @@ from typing import Any, NoReturn
 from xspawn import _adapters, _core
 from xspawn._base import roles, sources
 from xspawn._os.this import system
-from xspawn._ranks import call, fixed, peeks, result_classes
+from xspawn._ranks import call, fixed, peeks, result_classes, results
 from xspawn._ranks.inside import rank
 from xspawn._transfer import kept
 from xspawn._transfer.modules import initializers, watch
@@ -94,6 +95,12 @@ def _run_script(plan: dict[str, Any], folder: str) -> None:
     exec(sources.code_of_script(path, source), main)
 
 
+def _log_to(path: str) -> None:
+    """MindSpore's scheduler writes a warning to stderr every five seconds, while all is well."""
+    with contextlib.suppress(OSError), open(path, "ab") as log:
+        os.dup2(log.fileno(), 2)
+
+
 def _work(order: dict[str, Any]) -> None:
     plan = order["plan"]
     if plan["kind"] == "function":
@@ -101,7 +108,9 @@ def _work(order: dict[str, Any]) -> None:
         _adapters.install(_adapters.EVERYWHERE, _adapters.STARTING)
         watch.start(in_notebook=False)
     _adapters.install(_adapters.IN_WORKERS)
-    if "MASTER_PORT" in os.environ and order["label"] != "scheduler":
+    if order["label"] == "scheduler":
+        _log_to(os.path.join(order["folder"], results.SCHEDULER_LOG))
+    elif "MASTER_PORT" in os.environ:
         _adapters.install(_adapters.IN_RANKS)
     traces.time_raises()
     if plan["grace"]:  # Slurm may warn every process. The agent makes a stop of that.

@@ -18,8 +18,17 @@ from xspawn._transfer.definitions import kinds
 from xspawn._transfer.model import registry
 from xspawn._transfer.modules import watch
 from xspawn._transfer.receive import restore
-from xspawn._transfer.values import sharing
-from xspawn._workers import displays, fork_safety, redirects, spawner, streams, traces, unseeded
+from xspawn._transfer.values import device_tensors, sharing
+from xspawn._workers import (
+    choice,
+    displays,
+    fork_safety,
+    redirects,
+    spawner,
+    streams,
+    traces,
+    unseeded,
+)
 from xspawn._workers.inside import changes, lifecycle, magics, warmth
 from xspawn._workers.order import FixedDescriptors, Order
 
@@ -117,6 +126,8 @@ def _work(order: Order, fds: FixedDescriptors, socket: int) -> NoReturn:
     fetch.state.join(fds.owner)
     status = role.status
     options.chosen.update(order.options)
+    choice.Default.is_launchers = order.has_launchers_default
+    device_tensors.arrival.is_loader_worker = order.is_loader_worker
     resource_tracker._resource_tracker._fd = fds.tracker  # type: ignore[attr-defined]
     lifecycle.connect(role, fds.ring)
     os.close(fds.status)
@@ -172,6 +183,8 @@ def main() -> NoReturn:
             break
         socket = nested  # This is now a worker of that worker.
     warmth.take_variables(order.variables, at_start)
+    if spawner.existing():
+        spawner.current().note_birth()
     if template:
         warmth.refresh_generators()
     if order.may_nest:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
 from xspawn._base import imports, notices, options, roles, sources
-from xspawn._ranks import fixed, held, local, results
+from xspawn._ranks import fixed, gathering, held, local, results
 from xspawn._ranks.call import Call, Limits
 from xspawn._ranks.result_classes import Finder
 from xspawn._transfer import kept
@@ -131,7 +131,15 @@ def _reader_for(job: _core.JobFolder, outcome: "Outcome") -> Reader:
     return read
 
 
+def _show_scheduler_log(job: _core.JobFolder, outcome: "Outcome") -> None:
+    log = Path(job.path, results.SCHEDULER_LOG)
+    if outcome["state"] == "failed" and log.exists() and log.stat().st_size:
+        lines = log.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True)
+        notices.say(f"xspawn: the scheduler's log ends with:\n{''.join(lines[-5:])}\n")
+
+
 def _collect(job: _core.JobFolder, outcome: "Outcome") -> list[Any]:
+    _show_scheduler_log(job, outcome)
     return results.collect(outcome, _world(job), _reader_for(job, outcome), finding=Finder(job))
 
 
@@ -140,12 +148,13 @@ def returned(job: _core.JobFolder) -> dict[int, Any]:
     if (outcome := job.outcome())["state"] == "running":
         return {}
     read, finder = _reader_for(job, outcome), Finder(job)
-    sent = ((rank, read(rank)) for rank in range(_world(job)))
-    return {
-        rank: results.load_value(data, rank, finder)
-        for rank, data in sent
-        if data and results.is_value(data)
-    }
+    sent = list(map(read, range(_world(job))))
+    with gathering.together(sent, is_strict=False):
+        return {
+            rank: results.load_value(data, rank, finder)
+            for rank, data in enumerate(sent)
+            if data and results.is_value(data)
+        }
 
 
 def pointer(outcome: "Outcome", world: int, read: Reader) -> str:
@@ -225,6 +234,7 @@ def see_through(job: _core.JobFolder) -> list[Any]:
     try:
         outcome = follow(follower_of(job))
         notices.say(unsaved_notice(job))
+        _show_scheduler_log(job, outcome)
         return hand_back(outcome, _world(job), _reader_for(job, outcome), Finder(job))
     except Exception as error:
         if results.NOT_LOADED in vars(error):

@@ -1,8 +1,10 @@
 """%ranks and %%ranks: ranks that stay, and run cells. inside/persistent.py is the other side."""
 
+import contextlib
 import dis
 import itertools
 import keyword
+import os
 import re
 import sys
 import time
@@ -15,10 +17,10 @@ from xspawn import _core
 from xspawn._base import notices, roles
 from xspawn._errors import WorkerLost
 from xspawn._os.this import system
-from xspawn._ranks import results
+from xspawn._ranks import gathering, results, stops
 from xspawn._ranks.group import Group, Member, monitor
 from xspawn._ranks.inside import persistent as inside
-from xspawn._ranks.inside.persistent import ByRank
+from xspawn._ranks.inside.persistent import ByRank, Undefined
 from xspawn._transfer.model import origin
 from xspawn._workers import outcomes, popen, probes, tasks
 from xspawn._workers.followed import Followed
@@ -26,6 +28,16 @@ from xspawn._workers.followed import Followed
 _RESTART = "`%ranks restart` starts them afresh, which loses their variables."
 # Seconds: for an interrupt to take, and in a collective that a failed peer will never join.
 _INTERRUPT, _DESERTED = 2.0, 2.0
+_PRESS_NOTICED = 0.05  # Within so many seconds.
+_OUT_OF_STEP = (
+    "xspawn: the ranks were not stopped at the same step, so their replicas may differ, and a "
+    "collective may be half done. To go on from rank 0's state, run in `%%ranks`:\n"
+    "    dist.destroy_process_group(); dist.init_process_group(...)\n"
+    "    model = DistributedDataParallel(model.module)\n"
+    "    dist.broadcast_object_list(state := [optimizer.state_dict()])\n"
+    "    optimizer.load_state_dict(state[0])\n"
+    "For a sharded model, load your last checkpoint.\n"
+)
 _ANSWER = 2.0  # Seconds that the completer waits.
 Call = tuple[Callable[..., object], tuple[object, ...], dict[str, object]]
 
@@ -45,8 +57,11 @@ class PersistentRanks:
         self._handover: tasks.Handover | None = None
         self._asked: list[Member] = []  # Still at a question of the completer's.
         self.names: set[str] = set()  # That cells have bound there.
+        self._file = os.path.join(roles.current.workspace["folder"], f"stops-{os.urandom(4).hex()}")
+        self._pages = stops.make_pages(self._file, count)
         try:
-            self.group.start(count, popen.StartOptions("persistent rank", None, {}), inside.main)
+            how = popen.StartOptions("persistent rank", None, {})
+            self.group.start(count, how, inside.main, (self._file,))
             self._call(self.group.ranks, (int, (), {}))
         except BaseException:
             self.close()
@@ -54,6 +69,8 @@ class PersistentRanks:
 
     def close(self) -> None:
         self.group.close(patience=3)
+        with contextlib.suppress(OSError):  # On Windows it stays until the workspace goes.
+            os.unlink(self._file)
 
     def select(self, text: str) -> list[Member]:
         """From "0,2-3"."""
@@ -89,30 +106,71 @@ class PersistentRanks:
                 RuntimeError, text, f"{text}\n{probes.stacks([rank.id for rank in busy])}"
             )
 
-    def _await(self, ranks: list[Member], view: _core.Monitor) -> None:
+    def _await_or_press(
+        self, ranks: list[Member], view: _core.Monitor, button: stops.StopButton
+    ) -> None:
         failed_at, has_told = None, False
+        while any(rank.is_at_work for rank in ranks) and not button.is_pressed:
+            view.look([rank.ending for rank in ranks], False)
+            if failed := [rank for rank in ranks if rank.ending == "failed"]:
+                failed_at = failed_at or time.monotonic()
+                if view.all_wait_for_peers(_DESERTED):
+                    break
+                if not has_told and time.monotonic() - failed_at > 2 * _DESERTED:
+                    has_told, names = True, _names(failed)
+                    notices.say(f"xspawn: {names} failed; the others are still at work.\n")
+            self.group.hear(min(view.seconds_until_due(), _PRESS_NOTICED))
+
+    def _stop_together(self, ranks: list[Member]) -> bool:
+        """Tell whether all have stopped at the same step, or have finished."""
+        agreement = stops.Agreement([self._pages[rank.number] for rank in ranks])
+        tells_at: float | None = time.monotonic() + 1
+        while any(rank.is_at_work for rank in ranks):
+            if not agreement.is_worth_awaiting():
+                return False
+            if tells_at and time.monotonic() > tells_at:
+                tells_at = None
+                notices.say(
+                    "xspawn: waiting for the ranks to finish the same step. "
+                    "Stop again to interrupt them at once.\n"
+                )
+            self.group.hear(_PRESS_NOTICED)
+        return True
+
+    def _await_interrupted(self, ranks: list[Member]) -> None:
+        was_at_work = any(rank.is_at_work for rank in ranks)
+        end = time.monotonic() + _INTERRUPT
+        while any(rank.is_at_work for rank in ranks) and time.monotonic() < end:
+            self.group.hear(max(end - time.monotonic(), 0))
+        if was_at_work and sum(self._pages[rank.number].has_group for rank in ranks) > 1:
+            notices.say(_OUT_OF_STEP)
+        notices.say(self._stuck(ranks))
+
+    def _run(self, ranks: list[Member], payloads: list[bytes], is_cell: bool) -> bool:
+        """Tell whether the stop button has stopped them in step. Otherwise a press raises."""
+        button, view = stops.StopButton(), monitor(ranks, has_panel=is_cell)
         try:
-            while any(rank.is_at_work for rank in ranks):
-                view.look([rank.ending for rank in ranks], False)
-                if failed := [rank for rank in ranks if rank.ending == "failed"]:
-                    failed_at = failed_at or time.monotonic()
-                    if view.all_wait_for_peers(_DESERTED):
-                        break
-                    if not has_told and time.monotonic() - failed_at > 2 * _DESERTED:
-                        has_told, names = True, _names(failed)
-                        notices.say(f"xspawn: {names} failed; the others are still at work.\n")
-                self.group.hear(view.seconds_until_due())
+            with button.taken_over() if is_cell else contextlib.nullcontext():
+                self._send(ranks, payloads)
+                self._await_or_press(ranks, view, button)
+                if button.is_pressed and not self._stop_together(ranks):
+                    button.press_through()
+                    raise KeyboardInterrupt  # The user's own handler has not.
+            return button.is_pressed
         except KeyboardInterrupt:
-            end = time.monotonic() + _INTERRUPT
-            while any(rank.is_at_work for rank in ranks) and time.monotonic() < end:
-                self.group.hear(max(end - time.monotonic(), 0))
-            notices.say(self._stuck(ranks))
+            self._await_interrupted(ranks)
             raise
         finally:
-            view.look([rank.ending or "still at work" for rank in ranks], True)
+            view.look([self._ending_of(rank) for rank in ranks], True)
+
+    def _ending_of(self, rank: Member) -> str:
+        if rank.ending == "failed" and rank.outcome and self._pages[rank.number].has_stopped:
+            if results.failure_of(rank.outcome)["error"]["type"] == "KeyboardInterrupt":
+                return "stopped"
+        return rank.ending or "still at work"
 
     def _failure(self, ranks: list[Member]) -> Exception:
-        failed = [rank for rank in ranks if rank.ending == "failed"]
+        failed = [rank for rank in ranks if self._ending_of(rank) == "failed"]
         if dead := [rank for rank in failed if rank.outcome is None]:
             for rank in dead:
                 rank.process.join()
@@ -126,12 +184,17 @@ class PersistentRanks:
             report += f"Make the missing call with `%%ranks {first.number}`, or: {_RESTART}\n"
         return results.to_raise(first.outcome, {**found, "rank": first.number, "report": report})
 
-    def _send(self, ranks: list[Member], calls: list[Call]) -> None:
+    def _hand_over(self, calls: list[Call]) -> list[bytes]:
         """One call for all, or one for each. The hand-over is kept until the next."""
         is_one = len(calls) == 1
         self._handover = tasks.Handover(self._pool_state, calls[0], exact=True, freeze=is_one)
-        for rank, payload in zip(ranks, itertools.cycle(map(self._handover.payload, calls))):
+        return list(map(self._handover.payload, calls))
+
+    def _send(self, ranks: list[Member], payloads: list[bytes]) -> None:
+        assert self._handover
+        for rank, payload in zip(ranks, itertools.cycle(payloads)):
             rank.is_at_work, rank.outcome = True, None
+            stops.begin_cell(self._pages[rank.number])
             _core.send_task(rank.socket.fd, 0, 0, self._handover.cell, payload)
 
     def _call(
@@ -142,15 +205,19 @@ class PersistentRanks:
         ids = [rank.id for rank in ranks]
         roles.current.relay.set_awaited(ids, True)
         try:
-            self._send(ranks, list(calls))
-            self._await(ranks, monitor(ranks, has_panel=on_value is not None))
+            was_stopped = self._run(ranks, self._hand_over(list(calls)), on_value is not None)
             returned = [rank for rank in ranks if rank.ending == "returned"]
-            values = [results.load_value(rank.outcome or b"", rank.number) for rank in returned]
+            with gathering.together(rank.outcome for rank in returned):
+                values = [results.load_value(rank.outcome or b"", rank.number) for rank in returned]
             roles.current.drain()
             for value in values if on_value else ():
                 on_value(value)  # type: ignore[misc]
-            if any(rank.ending == "failed" for rank in ranks):
+            if any(self._ending_of(rank) == "failed" for rank in ranks):
                 raise self._failure(ranks)
+            if was_stopped:
+                if all(self._pages[rank.number].has_stopped for rank in ranks):
+                    notices.say("xspawn: the ranks have stopped at the same step.\n")
+                raise KeyboardInterrupt
             return values
         finally:
             roles.current.relay.set_awaited(ids, False)
@@ -166,7 +233,7 @@ class PersistentRanks:
         if not idle or any(rank.is_at_work for rank in self._asked):
             return None
         self._asked = idle[:1]
-        self._send(self._asked, [(function, args, {})])
+        self._send(self._asked, self._hand_over([(function, args, {})]))
         self._await_asked(_ANSWER)
         return (
             results.load_value(data, 0)
@@ -210,9 +277,11 @@ class PersistentRanks:
             code = compile(text.strip(), "<expression>", "eval")
             wanted = types.FunctionType(code, vars(sys.modules["__main__"]))
         found = self._call(self.group.ranks, (inside.read, (wanted, _loop_variables()), {}))
-        if lacking := [f"rank {number}" for number, values in enumerate(found) if not values]:
+        if lacking := [
+            f"rank {number}" for number, value in enumerate(found) if type(value) is Undefined
+        ]:
             raise KeyError(f"{text!r} is not defined on {_core.names_of(lacking)}")
-        return ByRank(values[0] for values in found)
+        return ByRank(found)
 
     def scatter(self, name: str, values: Any) -> None:
         ranks = self.group.ranks
@@ -243,6 +312,16 @@ def running() -> PersistentRanks:
     if not _current:
         raise RuntimeError("no persistent ranks are running; start some with `%ranks start 2`")
     return _current[0]
+
+
+def describe_replaced() -> str:
+    """Return what a second `%ranks start` says of the ranks that it ends, or nothing."""
+    if not _current:
+        return ""
+    ranks, names = _current[0].group.ranks, sorted(_current[0].names)
+    shown = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+    lost = f" Their variables are lost: {shown}." if names else ""
+    return f"xspawn: this replaces {_names(ranks)}, which had been started already.{lost}\n"
 
 
 def start(count: int) -> None:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from xspawn import _stored
 from xspawn._base import roles
 from xspawn._errors import WorkerLost
-from xspawn._transfer import call_pickles
+from xspawn._ranks import gathering, shards
 from xspawn._transfer.values import tensors
 from xspawn._workers import outcomes, traces
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from xspawn._core import Outcome
 
 NOT_LOADED = "_xspawn_not_loaded"  # Set on the error for a result that is there, but will not load.
+SCHEDULER_LOG = "scheduler.log"  # In the folder of a job with MindSpore's engine.
 _NOT_FAILED = {
     "timed out": TimeoutError,
     "stopped": WorkerLost,
@@ -39,7 +40,7 @@ def named_in_result(*key: str) -> object:
     raise LookupError(f"{key[1]} can be found only through its job")
 
 
-class _Pickler(call_pickles.ByValue):
+class _Pickler(shards.Pickler):
     naming: Naming
 
     def reducer_override(self, obj: Any) -> Any:
@@ -50,7 +51,7 @@ class _Pickler(call_pickles.ByValue):
 def _dump(tag: bytes, value: object, naming: Naming | None) -> bytes:
     stream = io.BytesIO()
     stream.write(tag)
-    pickler = (_Pickler if naming else call_pickles.ByValue)(stream, 5)
+    pickler = (_Pickler if naming else shards.Pickler)(stream, 5)
     if naming:
         vars(pickler)["naming"] = naming
     pickler.dump(value)
@@ -72,7 +73,8 @@ def _load(data: bytes, finding: Finding | None) -> Any:
             found = super().find_class(module, name)
             return (lambda *key: finding(key)) if finding and found is named_in_result else found
 
-    return Unpickler(stream).load()
+    with gathering.loading(data):
+        return Unpickler(stream).load()
 
 
 def dump_value(value: object, naming: Naming | None = None) -> bytes:
@@ -170,8 +172,9 @@ def collect(
 ) -> list[Any]:
     """Return an attempt's results, or raise its failure. `read` gives what a rank sent back."""
     if outcome["state"] == "succeeded" or outcome["has_results"]:
-        sent = map(read, range(world))
-        return [data and load_value(data, rank, finding) for rank, data in enumerate(sent)]
+        sent = list(map(read, range(world)))
+        with gathering.together(sent):
+            return [data and load_value(data, rank, finding) for rank, data in enumerate(sent)]
     if outcome["state"] in _NOT_FAILED or outcome["rank"] < 0:
         sort = _NOT_FAILED.get(outcome["state"], RuntimeError)
         raise with_report(sort, outcome["headline"], outcome["report"])

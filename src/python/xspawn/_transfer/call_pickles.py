@@ -20,7 +20,15 @@ from xspawn._transfer.model.registry import Record
 from xspawn._transfer.model.unsendable import Unsendable
 from xspawn._transfer.receive import restore
 from xspawn._transfer.send import snapshot
-from xspawn._transfer.values import buffers, by_name, library_objects, reducers, tensors, views
+from xspawn._transfer.values import (
+    buffers,
+    by_name,
+    library_objects,
+    plain_modules,
+    reducers,
+    tensors,
+    views,
+)
 
 _HARMLESS = (
     types.MethodType,
@@ -76,7 +84,8 @@ class ByValue(pickle.Pickler):
     """For results. multiprocessing's own would lend tensors, which die with their process."""
 
     def reducer_override(self, obj: Any) -> Any:
-        return tensors.reduce_in_result(obj) or _reduce(obj, _refer_anywhere, new_sentinels=False)
+        reduced = tensors.reduce_in_result(obj) or plain_modules.reduce_group(obj)
+        return reduced or _reduce(obj, _refer_anywhere, new_sentinels=False)
 
 
 class StoredArrays:

@@ -52,6 +52,17 @@ def chosen_method(process: Any = None) -> str | None:
     return None if isinstance(process, SpawnProcess) else process._start_method or "spawn"
 
 
+class Default:
+    # Ranks that xspawn launches have spawn as their default, although nobody has chosen it.
+    is_launchers = False
+
+
+def is_users_choice(process: Any) -> bool:
+    """Tell whether the user has chosen a start method for this process."""
+    uses_default = type(process)._Popen is context.Process._Popen
+    return chosen_method(process) is not None and not (uses_default and Default.is_launchers)
+
+
 def choose(method: str | None) -> Choice:
     if method:
         return Choice(method == "fork", f"{method} was chosen")

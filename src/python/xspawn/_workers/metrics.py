@@ -52,6 +52,8 @@ def stopping() -> bool:
         return False
     if rank.on_step:
         rank.on_step()
+    if rank.is_stopping:
+        return rank.is_stopping()
     rank.status.count_question()
     while (answer := rank.status.is_stopping()) is None:  # While the ranks agree on a step.
         time.sleep(0.002)

@@ -29,6 +29,8 @@ class Order(NamedTuple):
     may_nest: bool
     wants_template: bool  # Forking one for it costs as much as its own start.
     runs_tasks: bool
+    has_launchers_default: bool  # See choice.Default.
+    is_loader_worker: bool
     watched: list[str]  # See inside/changes.py.
     spool: "Spool | None"
 

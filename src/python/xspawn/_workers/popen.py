@@ -23,7 +23,7 @@ from xspawn._os.children import Child
 from xspawn._os.this import system
 from xspawn._transfer import fetch
 from xspawn._transfer.changes import statements
-from xspawn._transfer.definitions import kinds
+from xspawn._transfer.definitions import kinds, packing
 from xspawn._transfer.model import origin
 from xspawn._transfer.send import snapshot
 from xspawn._transfer.send.baseline import Baseline
@@ -130,6 +130,7 @@ class StartOptions:
     variables: dict[str, str]
     rank_fds: dict[str, int] = field(default_factory=dict)  # Of the FixedDescriptors.
     surroundings: Surroundings = field(default_factory=Surroundings)
+    is_launchers: bool = True  # Whether a launcher of ranks has given these options.
 
 
 starting = threading.local()
@@ -309,7 +310,9 @@ class Popen(Enrolled):
     def _launch(self, process: Any) -> None:
         pool_state: PoolState | None = getattr(starting, "pool_state", None)
         role, label = identify(process, pool_state)
-        how: StartOptions = getattr(starting, "how", None) or StartOptions(role, None, {})
+        how: StartOptions = getattr(starting, "how", None) or StartOptions(
+            role, None, {}, is_launchers=False
+        )
         vars(sys.modules["__main__"]).setdefault("__spec__", None)  # ipykernel's %reset drops it.
         preparation = spawn.get_preparation_data(process._name)
         preparation = {key: value for key, value in preparation.items() if "init_main" not in key}
@@ -357,12 +360,16 @@ class Popen(Enrolled):
             may_nest=not process.daemon and role != "manager",
             wants_template=bool(pool_state or how.variables) or taken.may_start_workers,
             runs_tasks=pool_state is not None or how.role == "persistent rank",
+            has_launchers_default=how.is_launchers and choice.is_default(),
+            is_loader_worker=packing.copies_device_tensors.get(),
             watched=taken.watched,
             spool=self._catcher.spool if self._catcher else None,
         )
         gpus.tell_memory()
         buffers.mend()  # A pool's replacements and a launch's restarts take no new snapshot.
         work = (pool_state and pool_state.first_work and pool_state.first_work()) or taken
+        if not self._why_cold and not choice.is_users_choice(process):
+            conditions = own.in_place_of_fork(conditions, work.packages)
         if not self._why_cold:
             own.await_template(conditions, work.packages)
         if pool_state and pool_state.started == 1:

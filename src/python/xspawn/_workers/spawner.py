@@ -9,7 +9,7 @@ import sys
 import time
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from xspawn import _core
 from xspawn._base import imports, loading, options, roles
@@ -43,6 +43,13 @@ def program() -> str:
     return os.fsdecode(spawn.get_executable() if spawn else sys.executable)
 
 
+class Birth(NamedTuple):
+    """How a worker began, which is how the template that it forked for itself still is."""
+
+    variables: dict[str, str]
+    packages: set[str]
+
+
 class Spawner:
     def __init__(self) -> None:
         self.starter = _core.Starter()
@@ -58,6 +65,32 @@ class Spawner:
         self._rank_variables: dict[str, str] = {}
         # Since the last warming. A template that nobody has used is not worth a processor.
         self._used: set[str] = set()
+        self._birth: Birth | None = None
+        self._starts_as_at_birth = False
+
+    def note_birth(self) -> None:
+        """Call it in a worker that has forked a template, before any of the user's code."""
+        self._birth = Birth(_core.environment(), {name.partition(".")[0] for name in sys.modules})
+
+    def in_place_of_fork(self, wanted: dict[str, Any], packages: set[str]) -> dict[str, Any]:
+        """Return the conditions for a worker that would be a fork, if a fork were safe.
+
+        A fork has the modules as its owner imported them, whatever variables the owner has set
+        since. So has the owner's first template, and the worker gets those variables afterwards.
+        """
+        self._starts_as_at_birth = False
+        if self._birth is None or is_slow_to_import(packages - self._birth.packages):
+            return wanted
+        at_birth = self.conditions(inherited=self._birth.variables)
+        names = at_birth["variables"].keys() | wanted["variables"].keys()
+        self._starts_as_at_birth = any(
+            at_birth["variables"].get(name) != wanted["variables"].get(name)
+            for name in names
+            if not _core.is_read_late(name)
+        )
+        if not self._starts_as_at_birth:
+            return wanted
+        return {**wanted, "variables": at_birth["variables"]}
 
     def offer(self, taken: Snapshot) -> tuple[str, str]:
         """The key and the path of its values for a template, which are empty if it has none."""
@@ -158,6 +191,8 @@ class Spawner:
         self._wants_warming = True
         self._used.add("ranks" if is_rank else "plain")
         self.last_why_cold = why_cold
+        if why_cold and self._starts_as_at_birth:  # That template has gone, or will not do.
+            self._birth, self._starts_as_at_birth = None, False
         if not why_cold:
             self._cold_since = None
         elif self._cold_since is None:
@@ -171,6 +206,8 @@ class Spawner:
         # Where each template gives one worker, the bound on their memory is the kernel's alone.
         if not options.get("warm") or not (_core.can_adopt() or roles.is_host()):
             self.starter.release()
+            return
+        if self._starts_as_at_birth:  # That template must import nothing under its old variables.
             return
         new = roles.current.relay.learned(self._learned)
         self._learned += len(new)

@@ -14,6 +14,7 @@ from typing import Any
 from xspawn._adapters.seams import needs
 from xspawn._base import roles
 from xspawn._base.patching import assign, wraps
+from xspawn._ranks.inside import stops
 
 _joining: list[Any] = []  # The store of the group that is being made.
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -47,7 +48,9 @@ def adapt(distributed: Any) -> None:
             held.pop().clear()  # An old group's store would keep its port.
         _joining.clear()
         try:
-            return original(backend, *args, **kwargs)
+            original(backend, *args, **kwargs)
+            if stopper := stops.current():
+                stopper.page.has_group = True
         except BaseException:
             with contextlib.suppress(IndexError, RuntimeError):
                 _joining[0].add("left", 1)

@@ -18,6 +18,13 @@ def _report(step: int, values: dict[str, Any]) -> None:
         metrics.report({"step": step, **losses} if losses else {})
 
 
+def _as_returned(trainer: Any, outputs: dict[str, Any]) -> dict[str, Any]:
+    """Lightning has divided the loss of `training_step` by the number of accumulated batches."""
+    if outputs.get("loss") is None or not trainer.lightning_module.automatic_optimization:
+        return outputs
+    return {**outputs, "loss": outputs["loss"] * trainer.accumulate_grad_batches}
+
+
 @needs("_call_callback_hooks")
 def adapt_lightning(call: Any) -> None:
     due = 0.0
@@ -28,7 +35,7 @@ def adapt_lightning(call: Any) -> None:
         if hook == "on_train_batch_end" and args and isinstance(args[0], dict):
             if trainer.global_step <= _FIRST_STEPS or time.monotonic() >= due:
                 due = time.monotonic() + _SECONDS_BETWEEN
-                _report(trainer.global_step, args[0])
+                _report(trainer.global_step, _as_returned(trainer, args[0]))
         elif hook == "on_validation_end" and not trainer.sanity_checking:
             logged = trainer.callback_metrics.items()
             _report(trainer.global_step, {name: value for name, value in logged if "val" in name})

@@ -14,7 +14,8 @@ from typing import Any
 from xspawn import _core
 from xspawn._base import notices, roles
 from xspawn._ranks import results
-from xspawn._ranks.inside import rank
+from xspawn._ranks.inside import rank, stops
+from xspawn._ranks.stops import open_pages
 from xspawn._stored import stored
 from xspawn._transfer.model.registry import ABSENT
 from xspawn._workers import displays, gpus, traces
@@ -25,6 +26,10 @@ from xspawn._workers.inside.task_loop import Task, TaskLoop
 @stored
 class ByRank(list[Any]):
     """What xspawn.ranks gives. After `x = xspawn.ranks["x"]`, each rank still has its own x."""
+
+
+class Undefined:
+    """The answer of a rank that lacks the name which `read` was asked for."""
 
 
 _own: dict[str, object] = {}  # The globals that this rank's cells have bound.
@@ -65,9 +70,11 @@ def run_cell(
     """Returns what the notebook is to show, in the order of the ranks, and this rank's names.
     `earlier` is here so that what it reaches is sent."""
     values = _globals(loops)
-    before = dict(values)
+    before, stopper = dict(values), stops.current()
+    assert stopper
     try:
-        last = [_run(step) for step in steps][-1]
+        with stopper.running_cell(sys._getframe()):
+            last = [_run(step) for step in steps][-1]
         gpus.wait()
     finally:
         _own.update(item for item in values.items() if before.get(item[0], ABSENT) is not item[1])
@@ -79,9 +86,9 @@ def run_cell(
     return [content for value in shown for content in displays.labelled(value, label)], list(_own)
 
 
-def read(wanted: str | Callable[[], object], loops: list[str]) -> list[object]:
+def read(wanted: str | Callable[[], object], loops: list[str]) -> object:
     values = _globals(loops)
-    return [wanted()] if callable(wanted) else [values[wanted]] if wanted in values else []
+    return wanted() if callable(wanted) else values.get(wanted, Undefined())
 
 
 def write(name: str, data: bytes, loops: list[str]) -> None:
@@ -130,7 +137,10 @@ class _Cells(TaskLoop):
         _core.send(self.socket, data, [])
 
 
-def main() -> None:
+def main(pages: str) -> None:
+    """`pages` is the file through which the ranks agree on a stop."""
+    stopper = stops.install(open_pages(pages)[int(os.environ["RANK"])])
+    rank.own_role().is_stopping = stopper.is_stopping
     traces.time_raises()
     vars(builtins).update(input=_ask, get_ipython=magics.get_ipython)
     vars(getpass)["getpass"] = lambda prompt="Password: ", stream=None: _ask(prompt, is_secret=True)

@@ -29,6 +29,7 @@ from xspawn._transfer.values import (
     compiled,
     device_tensors,
     handles,
+    jax_arrays,
     left_out,
     library_objects,
     lossy,
@@ -38,11 +39,22 @@ from xspawn._transfer.values import (
     remade,
     sharing,
     tensors,
+    torch_scripts,
     widgets,
 )
 
 # These register their reducers as they are imported.
-_LIBRARY_VALUES = arrays, compiled, device_tensors, handles, lossy, mapped, remade, tensors, widgets
+_LIBRARY_VALUES = (
+    arrays,
+    compiled,
+    handles,
+    jax_arrays,
+    lossy,
+    mapped,
+    remade,
+    torch_scripts,
+    widgets,
+)
 # Of an argument's tensors, torch shares each through a descriptor. Beyond this, none is shared.
 _MOST_SHARED_TENSORS = 400
 # In one value, so many instances keep the identity of their `__dict__`. That doubles the time that

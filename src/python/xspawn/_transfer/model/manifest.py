@@ -59,3 +59,5 @@ class Manifest(NamedTuple):
     for_templates: Sequence[Key] = ()
     inherited: Inherited | None = None
     sources: str = ""  # The file with the versions of local modules. No kept module has this.
+    variables: Sequence[str] = ()  # Those of the environment that its code may set.
+    calls_initialize: bool = False  # See values/jax_arrays.py.

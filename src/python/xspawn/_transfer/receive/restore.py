@@ -23,6 +23,7 @@ from xspawn._transfer.model import paths, registry, unsendable
 from xspawn._transfer.model.manifest import FORMAT, Binding, Definition, Key, Manifest
 from xspawn._transfer.model.registry import ABSENT, Record
 from xspawn._transfer.modules import applying
+from xspawn._transfer.values import device_tensors, jax_arrays
 
 # What this process's template has loaded, until it is wanted: values, and their classes' skeletons.
 _preloaded: dict[Key, "ReceivedValue"] = {}
@@ -292,6 +293,8 @@ class Restoration:
             try:
                 imports.locations.update(manifest.local_files)
                 inherited.expect(manifest)
+                device_tensors.arrival.expect(manifest.variables)
+                jax_arrays.arrival.calls_initialize = manifest.calls_initialize
                 for uid in (*manifest.made_first, *manifest.definitions):
                     with contextlib.suppress(Exception):  # Raised again where it is needed.
                         self.make(uid)

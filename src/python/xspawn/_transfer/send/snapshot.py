@@ -140,6 +140,8 @@ def describe(
         _local_files(found.modules),
         list(for_templates),
         sources=sources_file,
+        variables=sorted(found.variables),
+        calls_initialize="initialize" in found.attributes | found.named,
     )
     if found.is_for_forks:
         addresses = [address for packed in sent.values() for address in packed.addresses]

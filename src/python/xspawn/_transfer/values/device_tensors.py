@@ -1,31 +1,85 @@
-"""CUDA tensors among the globals. They wait in host memory until a worker first uses them.
+"""CUDA tensors among the globals. They travel through host memory, and arrive as real ones.
 
-A waiting tensor is a CPU tensor of a subclass that intercepts every operation. The first that needs
-its values on the device turns it, in place, into the tensor that it stands for. Native code that
-bypasses the subclass sees the right values on the CPU. Read against torch 2.10 and 2.13.
+They arrive as waiting tensors only where taking a GPU at once would be wrong or has failed: see
+`Arrival`. Read against torch 2.10 and 2.13.
 """
 
+import contextlib
 import functools
-import os
-import re
 import sys
-import threading
 import weakref
+from collections.abc import Callable, Collection
 from typing import Any
 
-from xspawn._base import roles
+from xspawn import _core
 from xspawn._stored import stored
-from xspawn._transfer.values import reducers, tensors, views
+from xspawn._transfer.values import (
+    gpu_choice,
+    rebuilding,
+    reducers,
+    tensors,
+    views,
+    waiting_tensors,
+)
+from xspawn._transfer.values.waiting_tensors import Look, Waiting
 
-# On the host's storage: the device that it came from, and then its copy on a device.
-_HOME, _PLACED = "_xspawn_home", "_xspawn_placed"
-_NEEDS_NO_VALUES = {
-    *("shape", "dtype", "ndim", "layout", "requires_grad", "is_leaf", "grad", "grad_fn", "size"),
-    *("dim", "numel", "stride", "element_size", "is_floating_point", "is_complex", "is_sparse"),
-    *("requires_grad_", "__len__", "__hash__", "_has_compatible_shallow_copy_type"),
-}
-_lock = threading.RLock()
+_VISIBLE = {"CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"}
+_SOURCE = "_xspawn_source"  # On a GPU's storage, the DeviceBytes that it was made from.
 _copies: "weakref.WeakValueDictionary[int, _ThroughHost]" = weakref.WeakValueDictionary()
+# The tensors that have arrived and are not merely a view of a storage.
+_composed: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+
+
+class Arrival:
+    """Why CUDA tensors may have to wait in this process."""
+
+    is_loader_worker = False  # Each of those would take a context, and most never use it.
+    code_chooses_gpus = False  # CUDA reads the variable for that only once, as it starts.
+
+    def expect(self, variables: Collection[str]) -> None:
+        """Note the environment variables that the code which is arriving may set."""
+        self.code_chooses_gpus = not _VISIBLE.isdisjoint(variables)
+
+    def must_wait(self) -> bool:
+        is_early = self.code_chooses_gpus and not sys.modules["torch"].cuda.is_initialized()
+        return self.is_loader_worker or is_early
+
+
+arrival = Arrival()
+
+
+class DeviceBytes:
+    """What a CUDA storage arrives as. All tensors that view it get the same storage on a GPU."""
+
+    def __init__(self, host: Any, home: str) -> None:
+        self._host, self._home = host, home
+        self._placed: Any = None  # A weak reference, so that the user can free the GPU's memory.
+        self._kept: Any = None  # A strong one, while a waiting tensor may yet need its contents.
+        self.is_awaited = False
+
+    def placed(self) -> Any:
+        storage_type = sys.modules["torch"].UntypedStorage
+        return self._placed and storage_type._new_with_weak_ptr(self._placed.cdata)
+
+    def copy_to(self, device: Any) -> Any:
+        """Make a new storage on that GPU its place."""
+        torch = sys.modules["torch"]
+        source = self.on("cpu")
+        storage = torch.UntypedStorage(source.nbytes(), device=device).copy_(source)
+        setattr(storage, _SOURCE, self)
+        self._placed = torch.multiprocessing.reductions.StorageWeakRef(storage)
+        self._kept = storage if self.is_awaited else None
+        return storage
+
+    def on(self, device: str | None) -> Any:
+        """Return its storage on this process's GPU, or for "cpu" its present contents there."""
+        placed = self.placed()
+        if device == "cpu":
+            return self._host if placed is None else placed.cpu()
+        return self.copy_to(gpu_choice.for_global(self._home)) if placed is None else placed
+
+    def __reduce__(self) -> reducers.Reduced:
+        return _new_waiting_storage, (tensors.host_bytes(self._host), self._home)
 
 
 class _ThroughHost:
@@ -35,167 +89,218 @@ class _ThroughHost:
         self._storage = storage
 
     def __reduce__(self) -> reducers.Reduced:
-        storage = self._storage
-        home = str(_device_for(storage) if storage.device.type == "cpu" else storage.device)
-        return _new_waiting_storage, (tensors.host_bytes(storage), home)
+        return _new_waiting_storage, (tensors.host_bytes(self._storage), str(self._storage.device))
 
 
 @stored
-def _new_waiting_storage(data: Any, device: str) -> Any:
-    storage = tensors._new_storage(data, "cpu")
-    setattr(storage, _HOME, device)
-    return storage
+class TypedBytes:
+    """Stands for a TypedStorage among the arguments that rebuild a tensor."""
+
+    def __init__(self, source: Any, dtype: Any) -> None:
+        self.source, self.dtype = source, dtype
+
+    def __reduce__(self) -> reducers.Reduced:
+        return TypedBytes, (self.source, self.dtype)
 
 
 @stored
-def _new_waiting_tensor(storage: Any, cls: type, dtype: Any, view: Any, needs_grad: bool) -> Any:
+def _new_waiting_storage(data: Any, device: str) -> DeviceBytes:
+    return DeviceBytes(tensors._new_storage(data, "cpu"), device)
+
+
+def _map_parts(change: Callable[[Any], Any], part: Any) -> Any:
+    """Apply a change to the arguments that rebuild a tensor, at any depth of tuples."""
+    if type(part) is tuple:
+        return tuple(_map_parts(change, each) for each in part)
+    return change(part)
+
+
+def _sources_in(args: tuple[Any, ...]) -> list[DeviceBytes]:
+    parts: list[Any] = []
+    _map_parts(lambda part: parts.append(part.source if type(part) is TypedBytes else part), args)
+    return [part for part in parts if type(part) is DeviceBytes]
+
+
+def _arrive(
+    cls: type, look: Look | None, make: Callable[[Any], Any], sent: reducers.Reduced
+) -> Any:
+    """Return the real tensor if it can be had, and otherwise a waiting one."""
+    if not arrival.must_wait():
+        # Without a GPU, or with a full one, it fails only when it is used.
+        with contextlib.suppress(RuntimeError), sys.modules["torch"].inference_mode(False):
+            real = make(None)
+            waiting_tensors.place_all()
+            return real
+    sources = _sources_in(sent[1])
+    for source in sources:
+        source.is_awaited = True
+
+    def reduce() -> reducers.Reduced | None:
+        return None if any(source.placed() is not None for source in sources) else sent
+
+    places_all = arrival.code_chooses_gpus and not arrival.is_loader_worker
+    return waiting_tensors.new(cls, look, Waiting(make, reduce, look is not None, places_all))
+
+
+def _view_of(storage: Any, dtype: Any, view: Any) -> Any:
+    return sys.modules["torch"].empty(0, dtype=dtype, device=storage.device).set_(storage, *view)
+
+
+@stored
+def _new_waiting_tensor(
+    source: DeviceBytes, cls: type, dtype: Any, view: Any, needs_grad: bool
+) -> Any:
+    """Rebuild a plain dense tensor or parameter."""
+
+    def make(device: str | None) -> Any:
+        dense = _view_of(source.on(device), dtype, view)
+        return sys.modules["torch"].Tensor._make_subclass(cls, dense, needs_grad)
+
+    sent = _new_waiting_tensor, (source, cls, dtype, view, needs_grad)
+    return _arrive(cls, Look(view[1], dtype, needs_grad), make, sent)
+
+
+def _real_part(device: str | None, part: Any) -> Any:
     torch = sys.modules["torch"]
-    plain = torch.empty(0, dtype=dtype, device="cpu").set_(storage, *view)
-    return torch.Tensor._make_subclass(_waiting(cls), plain, needs_grad)
+    if type(part) is DeviceBytes:
+        return part.on(device)
+    if type(part) is TypedBytes:
+        return tensors._new_typed_storage(part.source.on(device), part.dtype)
+    if type(part) is torch.device and part.type == "cuda":
+        return torch.device(device) if device else gpu_choice.for_global(str(part))
+    if type(part) is dict:  # A subclass's attributes.
+        return {name: _real_part(device, value) for name, value in part.items()}
+    if state := waiting_tensors.state_of(part):
+        return state.make(device) if device else waiting_tensors.place(part)
+    return part
+
+
+@stored
+def _new_composed_tensor(cls: type, look: Any, rebuild: Any, args: Any, state: Any) -> Any:
+    """Rebuild any other tensor in torch's own way: a subclass, or a sparse or quantized one."""
+
+    def make(device: str | None) -> Any:
+        real = functools.partial(_real_part, device)
+        tensor = rebuild(*_map_parts(real, args))
+        rebuilding.set_own_state(tensor, _map_parts(real, state), None)
+        return tensor
+
+    sent = _new_composed_tensor, (cls, look, rebuild, args, state)
+    tensor = _arrive(cls, look and Look(*look), make, sent)
+    _composed[id(tensor)] = tensor
+    return tensor
 
 
 @stored
 def _set_tensor_state(tensor: Any, state: tuple[Any, dict[str, Any]]) -> None:
-    with sys.modules["torch"]._C.DisableTorchFunctionSubclass():
-        tensor.grad = state[0]
-    vars(tensor).update(state[1])
-
-
-def _local_rank() -> int | None:
-    match = re.search(r"(?:^|/)rank (\d+)$", roles.current.label)
-    if match and isinstance(roles.current, roles.Rank):
-        return int(os.environ.get("LOCAL_RANK", match[1]))
-    return int(match[1]) if match else None
-
-
-def _device_for(storage: Any) -> Any:
-    """In a rank, the GPU that it uses. Elsewhere the notebook's, if this process can see it."""
-    torch = sys.modules["torch"]
-    cuda, home, rank = torch.cuda, torch.device(getattr(storage, _HOME)), _local_rank()
-    count = cuda.device_count()
-    if not count:
-        raise RuntimeError(f"this tensor was on {home}, and {roles.current.label} sees no GPU")
-    current = cuda.current_device() if cuda.is_initialized() else 0
-    if rank is None:
-        return home if home.index < count else torch.device("cuda", current)
-    used = (index for index in range(count) if cuda.memory_reserved(index))
-    return torch.device("cuda", current or next(used, rank % count))
-
-
-def _become_plain(tensor: Any) -> None:
-    tensor.__class__ = type(tensor).__base__
-
-
-def _place(tensor: Any) -> None:
-    torch = sys.modules["torch"]
-    with _lock, torch.inference_mode(False), torch.no_grad():
-        if not _is_waiting(tensor):
-            return
-        host, grad = tensor.untyped_storage(), tensor.grad
-        if not hasattr(host, _PLACED):
-            placed = torch.UntypedStorage(host.nbytes(), device=_device_for(host))
-            setattr(host, _PLACED, placed.copy_(host))
-        placed = getattr(host, _PLACED)
-        tensor.data = torch.empty(0, dtype=tensor.dtype, device=placed.device).set_(
-            placed, tensor.storage_offset(), tensor.size(), tensor.stride()
-        )
-        _become_plain(tensor)
-        if grad is not None:
-            _place(grad)
-
-
-def _is_waiting(obj: object) -> bool:
-    return "_xspawn_waits" in vars(type(obj))
-
-
-def _goes_elsewhere(name: str, tensor: Any, args: Any, kwargs: Any) -> bool:
-    """Whether the call copies it to another device, and so can start from the host."""
-    torch = sys.modules["torch"]
-    host = tensor.untyped_storage()
-    if hasattr(host, _PLACED) or (tensor.requires_grad and torch.is_grad_enabled()):
-        return False
-    target = "cpu" if name == "cpu" else kwargs.get("device", next(iter(args), None))
-    if name == "cuda" and target is None:
-        target = "cuda"
-    if not isinstance(target, str | int | torch.device):
-        return False
-    device = torch.device("cuda", target) if isinstance(target, int) else torch.device(target)
-    if device.type == "cuda" and device.index is None:
-        device = torch.device("cuda", torch.cuda.current_device())
-    return bool(device.type != "cuda" or device != _device_for(host))
-
-
-def _intercept(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    torch, kwargs = sys.modules["torch"], kwargs or {}
-    name = getattr(function, "__name__", "")
-    accessor = name if name in ("__get__", "__set__") else ""
-    name = function.__self__.__name__ if accessor else name
-    with torch._C.DisableTorchFunctionSubclass():
-        if name in _NEEDS_NO_VALUES and accessor != "__set__":
-            return function(*args, **kwargs)
-        if (name, accessor) == ("data", "__set__") and not _is_waiting(args[1]):
-            function(*args)
-            return _become_plain(args[0])
-        is_move = name in ("to", "cuda", "cpu") and _is_waiting(args[0])
-        if is_move and _goes_elsewhere(name, args[0], args[1:], kwargs):
-            moved = function(*args, **kwargs)
-            return moved.clone() if moved is args[0] else moved
-        for each in torch.utils._pytree.tree_leaves((args, kwargs)):
-            _place(each) if _is_waiting(each) else None
-        if not any(map(_is_waiting, args)) and all("_xspawn_waits" in vars(t) for t in types):
-            return function(*args, **kwargs)
-    return function(*args, **kwargs)  # Another subclass has its turn.
-
-
-@functools.cache
-def _waiting(cls: type) -> type:
-    members = {
-        "_xspawn_waits": True,
-        "__torch_function__": classmethod(_intercept),
-        "__reduce_ex__": lambda self, protocol: _reduce_plainly(self, protocol),
-        "__module__": cls.__module__,
-        "__slots__": (),
-    }
-    return type(cls)(cls.__name__, (cls,), members)
-
-
-def _reduce_plainly(tensor: Any, protocol: int) -> Any:
-    """For torch.save and the like, which must get the real thing."""
-    with sys.modules["torch"]._C.DisableTorchFunctionSubclass():
-        _place(tensor)
-    return tensor.__reduce_ex__(protocol)
+    grad, attributes = state
+    if waiting := waiting_tensors.state_of(tensor):
+        waiting.grad = grad
+    elif grad is not None:
+        tensor.grad = waiting_tensors.place(grad)
+    vars(tensor).update(attributes)
 
 
 def is_on_device(obj: Any) -> bool:
-    """Whether it is a CUDA tensor of the sort that can wait."""
+    """Tell whether it is a CUDA tensor, or is waiting to be one."""
     torch = sys.modules.get("torch")
     if not (torch and issubclass(type(obj), torch.Tensor)):
         return False
-    return _is_waiting(obj) or (
-        type(obj) in (torch.Tensor, torch.nn.Parameter)
-        and obj.is_cuda
-        and obj.layout == torch.strided
-        and not (obj.is_quantized or obj.is_nested or obj.is_conj() or obj.is_neg())
-    )
+    with torch._C.DisableTorchFunctionSubclass():
+        return bool(waiting_tensors.state_of(obj) or obj.is_cuda)
+
+
+def _is_dense(tensor: Any) -> bool:
+    """Tell whether it is no more than a view of a storage."""
+    torch = sys.modules["torch"]
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    is_special = tensor.is_quantized or tensor.is_nested
+    return bool(tensor.layout == torch.strided and not is_special and not is_wrapper)
+
+
+def _part_to_send(part: Any) -> Any:
+    torch = sys.modules["torch"]
+    storage = part._untyped_storage if type(part) is torch.storage.TypedStorage else part
+    if type(storage) is not torch.UntypedStorage or storage.device.type != "cuda":
+        return part
+    if getattr(storage, views.ON_PURPOSE, False):
+        return part
+    copy = _copies.setdefault(storage._cdata, _ThroughHost(storage))
+    return copy if storage is part else TypedBytes(copy, part.dtype)
+
+
+def _reduce_real(tensor: Any) -> reducers.Reduced | None:
+    torch, cls = sys.modules["torch"], type(tensor)
+    if _is_dense(tensor) and getattr(tensor.untyped_storage(), views.ON_PURPOSE, False):
+        return tensors.reduce_tensor(tensor)
+    grad = tensor.grad if tensor.is_leaf else None
+    is_plain = cls in (torch.Tensor, torch.nn.Parameter) and _is_dense(tensor)
+    if is_plain and not (tensor.is_conj() or tensor.is_neg()):
+        view = tensor.storage_offset(), tuple(tensor.size()), tensor.stride()
+        source = _part_to_send(tensor.untyped_storage())
+        args = source, cls, tensor.dtype, view, tensor.requires_grad
+        return _new_waiting_tensor, args, (grad, vars(tensor)), None, None, _set_tensor_state
+    if torch.nn.parameter.is_lazy(tensor):
+        return None
+    reduced: reducers.Reduced = (*tensor.__reduce_ex__(5), None)
+    rebuild, parts, state, *others = reduced
+    if any(others):
+        return None
+    has_look = not (tensor.is_nested or tensor.is_quantized)
+    look = (tuple(tensor.shape), tensor.dtype, tensor.requires_grad) if has_look else None
+    composed = cls, look, rebuild, *_map_parts(_part_to_send, (parts, state))
+    return _new_composed_tensor, composed, (grad, {}), None, None, _set_tensor_state
 
 
 def _reduce(tensor: Any) -> reducers.Reduced | None:
     if not is_on_device(tensor):
         return tensors.reduce_tensor(tensor)
+    if (waiting := waiting_tensors.state_of(tensor)) and (sent := waiting.reduce()):
+        state = waiting.grad, waiting_tensors.own_attributes(tensor)
+        return *sent, state, None, None, _set_tensor_state
     with sys.modules["torch"]._C.DisableTorchFunctionSubclass():
-        if _is_waiting(tensor) and hasattr(tensor.untyped_storage(), _PLACED):
-            _place(tensor)
-        storage, grad = tensor.untyped_storage(), tensor.grad if tensor.is_leaf else None
-        if getattr(storage, views.ON_PURPOSE, False):
-            return tensors.reduce_tensor(tensor)
-        cls = type(tensor).__base__ if _is_waiting(tensor) else type(tensor)
-        view = tensor.storage_offset(), tuple(tensor.size()), tensor.stride()
-        copy = _copies.setdefault(storage._cdata, _ThroughHost(storage))
-        args = copy, cls, tensor.dtype, view, tensor.requires_grad
-    return _new_waiting_tensor, args, (grad, vars(tensor)), None, None, _set_tensor_state
+        return _reduce_real(waiting_tensors.place(tensor))
+
+
+def _move(tensor: Any, old: Any, new: Any) -> None:
+    torch = sys.modules["torch"]
+    if waiting_tensors.state_of(tensor) or tensor.device != old:
+        return
+    if _is_dense(tensor):
+        if (source := getattr(tensor.untyped_storage(), _SOURCE, None)) is None:
+            return
+        storage = source.on(None)
+        storage = storage if storage.device == new else source.copy_to(new)
+        view = tensor.storage_offset(), tensor.size(), tensor.stride()
+        moved = _view_of(storage, tensor.dtype, view)
+        torch._C._set_tensor_metadata(moved, torch._C._get_tensor_metadata(tensor))
+        tensor.data = moved
+    elif id(tensor) not in _composed:
+        return
+    elif type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        tensor.data = tensor.detach().cpu().to(new)
+    else:  # A wrapper has no memory of its own, and its inner tensors have their own turns.
+        view = tensor.size(), tensor.stride(), tensor.storage_offset()
+        wrapper = torch.Tensor._make_wrapper_subclass(
+            type(tensor), *view, dtype=tensor.dtype, device=new, requires_grad=tensor.requires_grad
+        )
+        torch._C._swap_tensor_impl(tensor, wrapper)
+    if tensor.is_leaf and tensor.grad is not None:
+        _move(tensor.grad, old, new)
+
+
+def move_arrived(old: Any, new: Any) -> None:
+    """Move the tensors that have arrived on one GPU to another, in place, and all views of them.
+
+    They go through the host, since torch 2.10 opens every GPU for a copy between two.
+    """
+    torch = sys.modules["torch"]
+    with torch._C.DisableTorchFunction(), torch.inference_mode(False):
+        for tensor in _core.all_instances((torch.Tensor,)):
+            _move(tensor, old, new)
 
 
 reducers.register("torch.Tensor", _reduce)
 reducers.remarks[_new_waiting_storage] = lambda _, device: (
-    f"copied from {device} through host memory, to the GPU of a worker that uses it"
+    f"copied from {device} through host memory, to the GPU of each worker"
 )

@@ -4,15 +4,13 @@ Read against torch 2.13.
 """
 
 import ctypes
-import importlib
 import io
 import pickle
 import sys
 from typing import Any
 
-from xspawn._base import notices
 from xspawn._stored import stored
-from xspawn._transfer.values import buffers, reducers, views
+from xspawn._transfer.values import buffers, gpu_choice, reducers, views
 
 _HANDLE = "_xspawn_handle"  # On a CUDA storage that processes share.
 
@@ -34,6 +32,8 @@ def _storage_of(obj: Any) -> Any:
 def _new_storage(data: Any, device: str) -> Any:
     import torch
 
+    if device.startswith("cuda"):
+        device = str(gpu_choice.for_global(device))
     if len(data) == 0:
         return torch.UntypedStorage(0, device=device)
     if len(data) < buffers.SMALLEST_STORED and device == "cpu":
@@ -111,26 +111,17 @@ def _reduce_storage(storage: Any) -> reducers.Reduced:
     return _new_storage, (host_bytes(storage), str(device))
 
 
-def device_or_cpu(name: str) -> str:
-    """For a result, which must not be lost for want of a device."""
-    torch = importlib.import_module("torch")
-    device = torch.device(name)
-    library = getattr(torch, device.type, None)
-    if device.type == "cpu" or (library and (device.index or 0) < library.device_count()):
-        return name
-    notices.warn_once(f"no {name}", f"a result was on {name}, which is not here. It is on the CPU.")
-    return "cpu"
-
-
 @stored
 def _new_result_storage(data: Any, device: str) -> Any:
     import torch
 
-    storage = torch.UntypedStorage(len(data), device=device_or_cpu(device))
+    storage = torch.UntypedStorage(len(data), device="cpu")
     if data:
-        source = torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
-        storage.copy_(source)
-    return storage
+        storage.copy_(torch.frombuffer(data, dtype=torch.uint8).untyped_storage())
+    if device == "cpu":
+        return storage
+    on_host = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+    return gpu_choice.for_result(on_host, device).untyped_storage()
 
 
 def reduce_in_result(obj: Any) -> reducers.Reduced | None:
@@ -139,7 +130,7 @@ def reduce_in_result(obj: Any) -> reducers.Reduced | None:
     if name == "torch.storage.TypedStorage":
         return _reduce_typed(obj)
     if name == "torch.storage.UntypedStorage" and obj.device.type != "meta":
-        return _new_result_storage, (host_bytes(obj), str(obj.device))
+        return _new_result_storage, (host_bytes(obj), gpu_choice.name_in_result(obj.device))
     return None
 
 
@@ -148,7 +139,7 @@ def load_old_result(data: bytes) -> Any:
     import torch
 
     def place(storage: Any, device: str) -> Any:
-        return storage if device_or_cpu(device) == "cpu" else None
+        return storage if gpu_choice.device_for_result(device).type == "cpu" else None
 
     return torch.load(io.BytesIO(data), map_location=place, weights_only=False)
 
@@ -176,26 +167,12 @@ def reduce_tensor(tensor: Any) -> reducers.Reduced | None:
     return None if any(rest) else (make, args, tensor.grad, None, None, _with_grad)
 
 
-@stored
-def _load_script(data: bytes) -> Any:
-    import torch
-
-    return torch.jit.load(io.BytesIO(data))
-
-
-def _reduce_script(script: Any) -> reducers.Reduced:
-    return _load_script, (script.save_to_buffer(),)
-
-
 reducers.register("torch.storage.UntypedStorage", _reduce_storage)
 reducers.register("torch.storage.TypedStorage", _reduce_typed)
 # Its own __getstate__ drops what a subclass or a scheduler has added.
 reducers.register(
     "torch.optim.optimizer.Optimizer", lambda o: (object.__new__, (type(o),), dict(vars(o)))
 )
-reducers.register("torch.jit.ScriptFunction", _reduce_script)
-reducers.register("torch.jit.torch.jit.ScriptFunction", _reduce_script)  # In some versions.
-reducers.register("torch.jit._script.RecursiveScriptModule", _reduce_script)
 reducers.remarks[_new_storage] = lambda _, device: (
     "" if device == "cpu" else f"copied through host memory to {device}"
 )

@@ -1,0 +1,131 @@
+"""What a Trainer's `fit` leaves in the notebook, where a script's own process would be rank 0.
+
+That is the whole weights, the layers that `configure_model` has made, the progress of the loops and
+the state of the callbacks. lightning.py makes the patches. Read against Lightning 2.6.
+"""
+
+import contextlib
+import importlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from xspawn._base import roles
+from xspawn._ranks import gathering, results
+from xspawn._transfer.values import gpu_choice
+
+IN_PLACE_OF_SCRIPT = "_xspawn_in_place_of_script"  # A mark on a launcher.
+# On a LightningModule: by name, what it had in place of each layer that came from ranks.
+_UNCONFIGURED = "_xspawn_unconfigured"
+# In a rank, the names of the module's children in which `configure_model` has made weights.
+_made: set[str] = set()
+
+
+def _state_dicts() -> Any:
+    return importlib.import_module("torch.distributed.checkpoint.state_dict")
+
+
+def _plain_name(key: str) -> str:
+    """Return a weight's name as it would be without torch.compile."""
+    return key.replace("_orig_mod.", "")
+
+
+def _weights_of(module: Any) -> dict[str, Any]:
+    return {_plain_name(key): value for key, value in module.state_dict().items()}
+
+
+def _counters_in(loop: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """List the objects in which a loop and its inner loops count their progress."""
+    for name, value in vars(loop).items():
+        bases = {base.__name__ for base in type(value).__mro__}
+        if "_BaseProgress" in bases:
+            yield f"{path}.{name}", value
+        elif "_Loop" in bases:
+            yield from _counters_in(value, f"{path}.{name}")
+
+
+@contextlib.contextmanager
+def configuring(module: Any) -> Iterator[None]:
+    """Wrap a rank's call of `configure_model`.
+
+    That hook does nothing if it finds its layers, and so would leave those from an earlier run
+    unsharded. They are therefore taken out for it, and their weights are loaded into the new ones.
+    """
+    launcher = module.trainer.strategy.launcher
+    has_mesh = getattr(module, "_device_mesh", None) is not None
+    if not (has_mesh and hasattr(launcher, IN_PLACE_OF_SCRIPT)):
+        yield
+        return
+    weights = _weights_of(module)
+    earlier = vars(module).pop(_UNCONFIGURED, {})
+    for name, layer in earlier.items():
+        delattr(module, name)
+        setattr(module, name, layer)
+    before = set(_weights_of(module))
+    yield
+    new = _weights_of(module).keys() - before
+    _made.update(module._modules.keys() & {key.partition(".")[0] for key in new})
+    if earlier:
+        options = _state_dicts().StateDictOptions(full_state_dict=True)
+        _state_dicts().set_model_state_dict(module, weights, options=options)
+
+
+def _layers_file(port: int, rank: int) -> Path:
+    return Path(roles.current.workspace["folder"], f"layers-{port}-{rank}")
+
+
+def collect(trainer: Any) -> dict[str, Any]:
+    """Call it in every rank. What it returns in rank 0 is for `recover`."""
+    module, port = trainer.lightning_module, int(os.environ["MASTER_PORT"])
+    if _made:
+        layers = {name: module._modules[name] for name in sorted(_made)}
+        _layers_file(port, trainer.local_rank).write_bytes(results.dump_value(layers))
+    if trainer.strategy.model is module and getattr(module, "_device_mesh", None) is None:
+        weights = module.state_dict()
+    else:
+        # Without offloading, the first rank of every host gets them.
+        options = _state_dicts().StateDictOptions(
+            full_state_dict=True, cpu_offload=trainer.num_nodes == 1
+        )
+        weights = _state_dicts().get_model_state_dict(trainer.strategy.model, options=options)
+    return {
+        "weights": {_plain_name(key): value for key, value in weights.items()},
+        "layers": [str(_layers_file(port, n)) for n in range(trainer.num_devices) if _made],
+        "progress": {path: each.state_dict() for path, each in _counters_in(trainer.fit_loop)},
+        "callbacks": {each.state_key: each.state_dict() for each in trainer.callbacks},
+    }
+
+
+def _take_layers(module: Any, files: list[Path]) -> None:
+    sent = [file.read_bytes() for file in files]
+    for file in files:
+        file.unlink()
+    with gathering.together(sent), gpu_choice.results_on_cpu():
+        layers = results.load_value(sent[0], 0)
+    for name, layer in layers.items():
+        vars(module).setdefault(_UNCONFIGURED, {}).setdefault(name, getattr(module, name, None))
+        setattr(module, name, layer)
+
+
+def _load_weights(module: Any, weights: dict[str, Any]) -> None:
+    if weights.keys() - _weights_of(module).keys() and _UNCONFIGURED not in vars(module):
+        module.configure_model()  # As load_from_checkpoint does.
+    own = module.state_dict()
+    found = {key: weights[_plain_name(key)] for key in own if _plain_name(key) in weights}
+    is_empty = any(getattr(value, "is_meta", False) for value in own.values())
+    module.load_state_dict(found, strict=False, assign=is_empty)
+
+
+def recover(trainer: Any, state: dict[str, Any]) -> None:
+    module = trainer.lightning_module
+    if state["layers"]:
+        _take_layers(module, list(map(Path, state["layers"])))
+    _load_weights(module, state["weights"])
+    for path, counter in _counters_in(trainer.fit_loop):
+        counter.load_state_dict(state["progress"][path])
+    for callback in trainer.callbacks:
+        if saved := state["callbacks"].get(callback.state_key):
+            if "dirpath" in saved:  # A ModelCheckpoint ignores a state that is for another folder.
+                callback.dirpath = saved["dirpath"]
+            callback.load_state_dict(saved)

@@ -1,0 +1,109 @@
+"""The GPU on which a tensor from another process is put. Read against torch 2.10 and 2.13."""
+
+import contextlib
+import contextvars
+import importlib
+import os
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from xspawn._base import notices, roles
+
+_on_cpu = contextvars.ContextVar("results_on_cpu", default=False)
+
+
+class RankChoice:
+    """Which GPU is this rank's own."""
+
+    index: int | None = None  # It is None until a tensor has arrived, or its code has chosen.
+    is_users = False  # Whether its code has chosen, with set_device.
+
+
+own = RankChoice()
+
+
+def local_rank() -> int | None:
+    """Return this process's number among the ranks of its host, or None if it is no rank."""
+    role = roles.current
+    if type(role) is roles.Role:  # A kept module may run under any launcher.
+        number = os.environ.get("LOCAL_RANK", "")
+        return int(number) if number.isdecimal() else None
+    if (match := re.search(r"(?:^|/)rank (\d+)$", role.label)) is None:
+        return None
+    return int(os.environ.get("LOCAL_RANK", match[1]) if isinstance(role, roles.Rank) else match[1])
+
+
+def _gpu_in_use() -> int | None:
+    """Return a GPU on which this process has a context, and the current one if that has."""
+    torch = sys.modules["torch"]
+    if not torch.cuda.is_initialized():
+        return None
+    indexes = torch.cuda.current_device(), *range(torch.cuda.device_count())
+    return next(filter(torch._C._cuda_hasPrimaryContext, indexes), None)
+
+
+def _gpu_of_rank(rank: int) -> int:
+    torch = sys.modules["torch"]
+    if own.index is None:
+        own.index = _gpu_in_use()
+    if own.index is None:
+        own.index = rank % torch.cuda.device_count()
+        # What its code then puts on "cuda" must meet its globals there.
+        torch.cuda.init()
+        torch._C._cuda_exchangeDevice(own.index)
+    return own.index
+
+
+def for_global(home: str) -> Any:
+    """In a rank, return its own GPU. Elsewhere return `home`, if this process can see that."""
+    torch = importlib.import_module("torch")
+    count, device = torch.cuda.device_count(), torch.device(home)
+    if not count:
+        who = roles.current.label or "this process"
+        raise RuntimeError(f"this tensor was on {home}, and {who} sees no GPU")
+    if (rank := local_rank()) is not None:
+        return torch.device("cuda", _gpu_of_rank(rank))
+    if device.index is not None and device.index < count:
+        return device
+    return torch.device("cuda", _gpu_in_use() or 0)
+
+
+def name_in_result(device: Any) -> str:
+    """A device's number is left out for several ranks, so that the receiver takes only one GPU."""
+    is_alone = os.environ.get("WORLD_SIZE", "1") == "1" and not roles.is_host()
+    return str(device if is_alone else device.type)
+
+
+@contextlib.contextmanager
+def results_on_cpu() -> Iterator[None]:
+    token = _on_cpu.set(True)
+    try:
+        yield
+    finally:
+        _on_cpu.reset(token)
+
+
+def device_for_result(name: str) -> Any:
+    """A result must not be lost for want of its device, and is then on the CPU."""
+    torch = importlib.import_module("torch")
+    device = torch.device("cpu" if _on_cpu.get() else name)
+    if device.type in ("cpu", "meta"):
+        return device
+    library = getattr(torch, device.type, None)
+    if library and (device.index or 0) < library.device_count():
+        return for_global(name) if name == "cuda" else device
+    notices.warn_once(f"no {name}", f"a result was on {name}, which is not here. It is on the CPU.")
+    return torch.device("cpu")
+
+
+def for_result(tensor: Any, name: str) -> Any:
+    """Move a result's CPU tensor to its device, or leave it where it is if that is full."""
+    torch, device = sys.modules["torch"], device_for_result(name)
+    try:
+        return tensor.to(device)
+    except torch.OutOfMemoryError:
+        text = f"{device} has no room for all of the results. The rest of them is on the CPU."
+        notices.warn_once(f"no room {roles.current.cell}", text)
+        return tensor

@@ -1,0 +1,68 @@
+"""JAX's arrays, which must not start its back end before `jax.distributed.initialize()` is called.
+
+Where that call may come, an array is made on a CPU client of our own, which JAX does not count as
+a back end. It is an ordinary array that is committed to no device, so JAX copies it to the device
+of each computation. Read against JAX 0.10.
+"""
+
+import contextlib
+import functools
+import importlib
+import os
+from typing import Any
+
+from xspawn._stored import stored
+from xspawn._transfer.values import gpu_choice, reducers
+
+
+class Arrival:
+    calls_initialize = False  # Whether the code that is arriving has a call of that name.
+
+    def may_join_others(self) -> bool:
+        has_peers = gpu_choice.local_rank() is not None and os.environ.get("WORLD_SIZE") != "1"
+        return has_peers or self.calls_initialize
+
+
+arrival = Arrival()
+
+
+@functools.cache
+def _private_device() -> Any:
+    client = importlib.import_module("jax._src.lib").xla_client.make_cpu_client(num_devices=1)
+    return client.devices()[0]
+
+
+def _before_back_end(jax: Any, values: Any, is_weak: bool) -> Any:
+    """Return None if the back end has been started, or may be started now."""
+    source = jax._src
+    if source.xla_bridge.backends_are_initialized() or source.distributed.global_state.client:
+        return None
+    device = _private_device()
+    values = values.astype(jax.dtypes.canonicalize_dtype(values.dtype), copy=False)
+    look = jax.core.ShapedArray(values.shape, values.dtype, weak_type=is_weak)
+    place = jax.sharding.SingleDeviceSharding(device)
+    put = source.interpreters.pxla.batched_device_put
+    return put(look, place, [values], [device], committed=False)
+
+
+@stored
+def _new_jax_array(values: Any, is_weak: bool) -> Any:
+    jax = importlib.import_module("jax")
+    if arrival.may_join_others():
+        # Another version of JAX may lack these parts, and then it starts its back end.
+        with contextlib.suppress(AttributeError, TypeError):
+            if (array := _before_back_end(jax, values, is_weak)) is not None:
+                return array
+    array = jax.device_put(values)
+    array.aval = array.aval.update(weak_type=is_weak)
+    return array
+
+
+def _reduce(array: Any) -> reducers.Reduced:
+    return _new_jax_array, (importlib.import_module("numpy").array(array), array.weak_type)
+
+
+reducers.register("jaxlib._jax.ArrayImpl", _reduce)
+reducers.register("jaxlib.xla_extension.ArrayImpl", _reduce)  # Before JAX 0.6.
+# A value with a remark is also never loaded by a template.
+reducers.remarks[_new_jax_array] = lambda *_: "copied through host memory"
