@@ -40,6 +40,14 @@ SHOWN = {
     ],
     6: [r"numbers += +\[4.0\]", "SIGSEGV", "SIGKILL"],
     7: [r"\[rank 1\] round 40: 3\.1", "running\nstopped", r"\[3\.14159\d+, 3\.14159\d+\]"],
+    8: [
+        r"\[rank 1\] FSDP: \(256, 512\) of \(512, 512\)",
+        r"\[rank 1\] tensor parallel: \(512, 256\) of",
+        "tensor parallel has reached the same weights",
+        r"rank 1: DDP 3516 KiB, FSDP 1758 KiB, tensor parallel 17\d\d KiB",
+        r"\[rank 2\] 170 rows",
+        "resumed on 3 ranks",
+    ],
 }
 
 
@@ -217,6 +225,18 @@ SLIPS = {
             ("world.scatter(parts)", "world.bcast(words)"),
             (", key=len", ""),
             ("max(mine, key=len)", "mine"),
+        ],
+    ],
+    8: [
+        [
+            ("output + bias", "output"),
+            ("output + bias", "output / 2 + bias"),
+            ("weight_part.T", "weight_part.T + bias"),
+        ],
+        [
+            ("dist.all_reduce(squares)", "pass"),
+            ("part.pow(2).sum()", "part.norm()"),
+            ("squares.sqrt()", "squares"),
         ],
     ],
 }

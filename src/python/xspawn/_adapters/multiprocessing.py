@@ -22,7 +22,7 @@ _STARTERS = "multiprocessing", "concurrent", "xspawn"
 
 
 def _calling_library() -> str | None:
-    """Return the installed package whose code has called multiprocessing, if it is not the user's."""
+    """Return the installed package that has called multiprocessing, or None for the user."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         if package not in _STARTERS:

@@ -165,8 +165,8 @@ class PersistentRanks:
 
     def _ending_of(self, rank: Member) -> str:
         if rank.ending == "failed" and rank.outcome and self._pages[rank.number].has_stopped:
-            if results.failure_of(rank.outcome)["error"]["type"] == "KeyboardInterrupt":
-                return "stopped"
+            raised = results.failure_of(rank.outcome)["error"]["type"]
+            return "stopped" if raised == "KeyboardInterrupt" else "failed"
         return rank.ending or "still at work"
 
     def _failure(self, ranks: list[Member]) -> Exception:
