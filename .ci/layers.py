@@ -57,7 +57,7 @@ def transfer_imports() -> Iterator[tuple[Path, str, str]]:
 
 
 SYSTEMS_CPP = re.compile(
-    r"#include <(?!Python|datetime|structmember|internal/pycore_|xxhash|zmq|fmt/|openssl/)"
+    r"#include <(?!Python|marshal|datetime|structmember|internal/pycore_|xxhash|zmq|fmt/|openssl/)"
     r"(?!pybind11/)[\w/]+\.h>"
     r"|#\s*if.*(WIN32|APPLE|linux)|(?<![\w>)])::[a-z_]+\("
 )

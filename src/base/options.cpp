@@ -84,6 +84,7 @@ const std::vector<option>& all_options() {
         {"shared_memory", kind::size, 0,
          "bytes of values that a process keeps in shared memory, not on disk; 0 is no limit"},
         {"panel", kind::flag, 1, "show each rank's state during a launch"},
+        {"progress", kind::flag, 1, "show a line of progress for a map that takes long"},
         {"hang_after", kind::count, 30,
          "seconds without progress after which ranks' places are shown"},
         {"lost_after", kind::count, 60,

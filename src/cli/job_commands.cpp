@@ -29,9 +29,11 @@ outcome await_end(const job& work) {
 outcome follow(const installation& own, const job& work, relay::console& to,
                std::optional<int> rank, const std::function<bool(bool)>& goes_on) {
     const auto options = own.options();
-    jobs::follower reader(
-        work, to,
-        {{options["labels"] != 0, 0, {}}, rank, options["panel"] != 0 && work.plan().has_ranks});
+    jobs::follower reader(work, to,
+                          {.output = {options["labels"] != 0, 0, {}},
+                           .rank = rank,
+                           .shows_panel = options["panel"] != 0 && work.plan().has_ranks,
+                           .shows_progress = options["progress"] != 0});
     while (true) {
         const auto state = reader.advance();
         const bool has_caught_up = state.state == "running";
@@ -51,6 +53,18 @@ std::vector<job> all_jobs() {
         fmt::print(stderr, "xspawn: {}\n", text);
     }
     return jobs;
+}
+
+// A map's name means all the maps that have it, since each holds results that the next would reuse.
+std::vector<job> meant_by(const std::string& name) {
+    const auto latest = job::find(name);
+    if (!latest.plan().is_map || latest.plan().name != name) {
+        return {latest};
+    }
+    auto found = all_jobs();
+    std::erase_if(found,
+                  [&](const job& each) { return !each.plan().is_map || each.plan().name != name; });
+    return found;
 }
 
 } // namespace
@@ -108,7 +122,7 @@ int remove_jobs(const std::vector<std::string>& names, bool all_finished) {
     auto found = all_finished ? all_jobs() : std::vector<job>();
     for (const auto& name : names) {
         try {
-            found.push_back(job::find(name));
+            std::ranges::copy(meant_by(name), std::back_inserter(found));
         } catch (const std::exception&) {
             const auto id = (jobs::fs::path(name) / "").parent_path().filename().string();
             const auto left = jobs::abandoned_drafts(id);

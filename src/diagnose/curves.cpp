@@ -225,12 +225,27 @@ std::pair<chart*, series*> curves::line_for(const std::string& name, const std::
 }
 
 void curves::add(const std::string& speaker, const metric_values& values, int attempt) {
+    add_report(speaker, 0, values, attempt);
+}
+
+void curves::add(const reported_item& item, const metric_values& values, int attempt) {
+    m_most_lines = colours.size() * dashes.size();
+    m_lines_are = "items";
+    add_report(item.title, item.rank, values, attempt);
+}
+
+void curves::add_report(const std::string& speaker, int rank, const metric_values& values,
+                        int attempt) {
     const bool has_axis = !axis_of(values).empty();
     for (const auto& [name, value] : values) {
         if (has_axis && is_position(name)) {
             continue;
         }
-        if (const auto [one, line] = line_for(name, speaker); line != nullptr) {
+        const auto [one, line] = line_for(name, speaker);
+        if (line != nullptr && (!line->rank || rank < *line->rank)) {
+            *line = {.speaker = speaker, .rank = rank};
+        }
+        if (line != nullptr && line->rank == rank) {
             const double x = line->axis.place(values, attempt);
             if (std::exchange(line->attempt, attempt) != attempt) {
                 line->drop_from(x);

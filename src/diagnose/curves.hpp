@@ -9,6 +9,14 @@ namespace xspawn::diagnose {
 // "step 12, loss 0.25"
 std::string as_text(const metric_values& values);
 
+// The item of a map that a report is about.
+struct reported_item {
+    std::int64_t index = 0;
+    std::string title;
+    int rank = 0; // Of the reporter, if the item is a launch.
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(reported_item, index, title, rank)
+
 class curves {
 public:
     struct point {
@@ -22,6 +30,8 @@ public:
 
     // The points of a later attempt replace those that the earlier ones had from there on.
     void add(const std::string& speaker, const metric_values& values, int attempt = 0);
+    // Each item has one line, which shows the lowest of its ranks that reports the name.
+    void add(const reported_item& item, const metric_values& values, int attempt);
     // For a point whose place is known already.
     void add(const std::string& speaker, const std::string& name, const std::string& x_name,
              point at);
@@ -45,6 +55,7 @@ public:
         point first_gap;
         step_axis axis;
         int attempt = 0;
+        std::optional<int> rank;
     };
     struct chart {
         std::string name;
@@ -53,6 +64,7 @@ public:
     };
 
 private:
+    void add_report(const std::string& speaker, int rank, const metric_values& values, int attempt);
     // Both are null if there is no room for the line.
     std::pair<chart*, series*> line_for(const std::string& name, const std::string& speaker);
 

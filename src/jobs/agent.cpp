@@ -16,6 +16,8 @@ namespace {
 using namespace std::chrono_literals;
 using workers::clock;
 
+constexpr std::size_t block = std::size_t{1} << 20U; // Of a result's bytes, in one message.
+
 class agent {
 public:
     agent(const job& work, std::string python, contact supervisor)
@@ -180,6 +182,7 @@ private:
                  m_rank->peeks().exchange(m_orders.peeks, m_position.rank)) {
                 m_channel.send(from_agent::peeked(id, bytes));
             }
+            forward_items();
             forward_output();
             note_changes();
             beat();
@@ -230,8 +233,27 @@ private:
         }
     }
 
+    void forward_items() {
+        for (const std::string_view packet : m_rank->take_map_packets()) {
+            if (packet.starts_with('R')) {
+                for (std::size_t at = 1; at < packet.size(); at += block) {
+                    m_channel.send(from_agent::records(std::string(packet.substr(at, block)),
+                                                       at + block >= packet.size()));
+                }
+            } else if (const auto fields = json::parse(packet); fields.contains("claim")) {
+                m_channel.send(from_agent::claim(++m_claims, fields.at("claim")));
+            } else {
+                m_channel.send(from_agent::oldest(
+                    fields.at("oldest").get<std::optional<ranks::oldest_item>>()));
+            }
+        }
+        if (m_orders.grant.number > m_grants) {
+            m_grants = m_orders.grant.number;
+            m_rank->grant(m_orders.grant.indexes);
+        }
+    }
+
     void send_result() {
-        constexpr std::size_t block = std::size_t{1} << 20U;
         std::size_t size = 0;
         while (true) {
             while (!m_channel.flush()) {
@@ -260,6 +282,8 @@ private:
     ranks::rank_state m_state;
     std::string m_bars;
     std::size_t m_result_size = 0;
+    int m_claims = 0;
+    int m_grants = 0;
     int m_signal = 0;
     clock::time_point m_heard_at = clock::now();
     clock::time_point m_told_at = clock::now();

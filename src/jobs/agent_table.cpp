@@ -22,7 +22,8 @@ std::vector<std::string> labels_of(const manifest& plan) {
 
 agent_table::agent_table(const manifest& plan, int number, double now)
     : attempt(labels_of(plan), plan.world()),
-      seen(plan.kind == "command" ? std::numeric_limits<double>::max() : plan.hang_after,
+      seen(plan.kind == "command" || plan.is_map ? std::numeric_limits<double>::max()
+                                                 : plan.hang_after,
            plan.label()),
       m_plan(plan), m_engine(engine_named(plan.engine)), m_number(number), m_began(now) {}
 

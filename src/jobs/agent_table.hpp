@@ -18,6 +18,7 @@ public:
         std::int64_t next_number = 1;
         std::string bars;
         json last_orders;
+        item_grant grant;
     };
 
     agent_table(const manifest& plan, int number, double now);

@@ -57,23 +57,28 @@ private:
     int m_attempt = 0;
 };
 
-// The names of all the job's metrics go to `names`.
-mean_curve read_curve(const job& work, const std::string& metric, std::set<std::string>& names) {
-    mean_curve curve;
+// A map has a curve for each item, by its title, and any other job has one with no title. The
+// names of all the job's metrics go to `names`.
+std::map<std::string, mean_curve> read_curves(const job& work, const std::string& metric,
+                                              std::set<std::string>& names) {
+    std::map<std::string, mean_curve> curves;
     journal_reader journal((work.folder() / "journal").string());
     do {
         for (const auto& each : journal.read()) {
+            const auto title = item_in(each).value_or(diagnose::reported_item{}).title;
+            const auto reporter = reporter_of(each);
             for (const auto& [time, values] : metrics_in(each)) {
                 for (const auto& [name, value] : values) {
                     names.insert(name);
                     if (name == metric) {
-                        curve.add(each.label, attempt_in(each), values, diagnose::number_in(value));
+                        curves[title].add(reporter, attempt_in(each), values,
+                                          diagnose::number_in(value));
                     }
                 }
             }
         }
     } while (!journal.is_at_end());
-    return curve;
+    return curves;
 }
 
 } // namespace
@@ -120,7 +125,9 @@ json plot_of(const std::vector<job>& jobs, const std::string& metric) {
         const auto run = plan.name.empty()           ? plan.id
                          : namesakes[plan.name] == 1 ? plan.name
                                                      : plan.name + " " + plan.id;
-        read_curve(each, metric, names).draw(chart, run, metric);
+        for (const auto& [item, curve] : read_curves(each, metric, names)) {
+            curve.draw(chart, item.empty() ? run : fmt::format("{}/{}", run, item), metric);
+        }
     }
     if (!names.contains(metric)) {
         throw std::invalid_argument(

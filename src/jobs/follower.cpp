@@ -48,7 +48,7 @@ void follower::replay(entry& what) {
         m_transcript.write(who, where, what.content.value("text", ""));
     } else if (what.type == "metrics") {
         for (const auto& [time, values] : metrics_in(what)) {
-            m_transcript.add_metrics(who, {time, values, "", attempt_in(what)});
+            m_transcript.add_metrics(who, {time, values, "", attempt_in(what), item_in(what)});
         }
     } else {
         m_transcript.show(what.type, std::move(what.content), who);
@@ -71,9 +71,12 @@ void follower::show_overview(bool is_over) {
                                   fmt::format("{:04}", at), lines[at]);
         }
     }
-    if (auto shown = m_view.shows_panel
-                         ? m_panel.update(overview["summary"], is_over, m_job.plan().label())
-                         : std::nullopt) {
+    if (m_job.plan().is_map) {
+        const bool is_shown = m_view.shows_progress && !is_over;
+        m_transcript.draw_progress("", is_shown ? overview.value("progress", "") : "", false);
+    } else if (auto shown = m_view.shows_panel
+                                ? m_panel.update(overview["summary"], is_over, m_job.plan().label())
+                                : std::nullopt) {
         m_transcript.show(shown->first, std::move(shown->second));
     }
 }

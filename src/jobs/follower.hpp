@@ -14,6 +14,7 @@ public:
         bool shows_panel = true;
         relay::cell_id cell = 0;
         bool is_in_background = false; // Its labels then begin with the run's name.
+        bool shows_progress = true;
     };
 
     follower(job work, relay::sink& to, view how);

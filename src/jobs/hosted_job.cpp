@@ -130,6 +130,11 @@ void hosted_job::describe(const ranks::monitor& view, bool at_once) {
     }
 }
 
+void hosted_job::describe_map(const std::string& progress) {
+    const std::scoped_lock lock(m_shared->mutex);
+    m_shared->writer.describe({{"progress", progress}});
+}
+
 void hosted_job::keep_result(int rank, std::string_view bytes) {
     const std::scoped_lock lock(m_shared->mutex);
     m_shared->writer.add_to_result(rank, bytes);

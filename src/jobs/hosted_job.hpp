@@ -23,6 +23,8 @@ public:
     const job& folder() const { return m_job; }
     // Writes the overview, if that is due or `at_once`.
     void describe(const ranks::monitor& view, bool at_once);
+    // The same for a map, whose overview is its line of progress.
+    void describe_map(const std::string& progress);
     // For a run with a grace, before its ranks start: if the kernel is asked to end, `program`
     // (xspawn-job) takes the run over. See keeper.hpp.
     void name_keeper(const fs::path& program);

@@ -7,6 +7,8 @@
 //   definitions/    for a run without such a module: the classes in its results
 //   journal         see journal.hpp
 //   results/N       what rank N returned or raised; see xspawn/_ranks/results.py
+//   items/          for a map: its results; see item_store.hpp
+//   recipe.json     for a named map: what its function reached; see xspawn/_maps/recipe.py
 //   outcome.json    how it ended; see `outcome`. While the job runs, outcome.room keeps its space.
 //   lock            held by the supervisor. A job with no outcome and no holder is lost.
 //   engine.log      what the engine itself wrote
@@ -56,6 +58,7 @@ struct manifest {
     std::string name;
     double grace = 0;
     bool in_background = false; // It ends with its launcher, but its folder stays.
+    bool is_map = false;        // Its results are those of its items, and not of its ranks.
     // Names with their values; see xspawn/_ranks/parameters.py.
     std::vector<std::pair<std::string, json>> params;
 
@@ -69,7 +72,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(manifest, version, id, created, 
                                                 engine, engine_args, nprocs, nnodes, has_ranks,
                                                 max_restarts, timeout, hang_after, lost_after,
                                                 address, rdzv_endpoint, rdzv_backend, batch, name,
-                                                grace, in_background, params)
+                                                grace, in_background, is_map, params)
 
 fs::path jobs_folder();
 // For ranks.json. `hosts` are by rank.

@@ -27,6 +27,17 @@ int attempt_in(const entry& what) {
     return number.is_number_integer() ? number.get<int>() : 0;
 }
 
+std::optional<diagnose::reported_item> item_in(const entry& what) try {
+    return what.content.value("item", json()).get<std::optional<diagnose::reported_item>>();
+} catch (const json::exception&) {
+    return std::nullopt;
+}
+
+std::string reporter_of(const entry& what) {
+    const auto item = item_in(what);
+    return item ? std::to_string(item->index) + "/" + std::to_string(item->rank) : what.label;
+}
+
 journal_writer::journal_writer(const std::string& path) : m_file(path) {
     if (m_file.size() == 0) {
         m_file.append(to_text({{"version", format_version}}) + "\n");
@@ -42,14 +53,17 @@ journal_writer::journal_writer(const std::string& path) : m_file(path) {
 
 void journal_writer::note_latest(const entry& what) {
     constexpr std::size_t most_names = 256;
+    constexpr std::size_t most_reporters = 10'000;
+    const auto reporter = reporter_of(what);
     for (const auto& [time, values] : metrics_in(what)) {
         for (const auto& [name, value] : values) {
             auto known = std::ranges::find(m_latest, name, &last_values::name);
             if (known == m_latest.end() && m_latest.size() < most_names) {
                 known = m_latest.insert(known, {name});
             }
-            if (known != m_latest.end()) {
-                known->by_label[what.label] = value;
+            if (known != m_latest.end() &&
+                (known->by_label.size() < most_reporters || known->by_label.contains(reporter))) {
+                known->by_label[reporter] = value;
             }
         }
     }

@@ -4,7 +4,8 @@
 //   {"time": SECONDS, "rank": N, "label": "rank N", "type": TYPE, "content": CONTENT}
 // with the type and content of a Jupyter output message. xspawn's own notices have rank -1.
 // The type "metrics" has {"attempt": N, "rows": [[SECONDS, [[NAME, NUMBER], ...]], ...]}; see
-// diagnose/step_axis.hpp. Older journals have no "attempt". A line counts once its newline is
+// diagnose/step_axis.hpp. Older journals have no "attempt". In a map it also has "item", which is a
+// diagnose::reported_item. A line counts once its newline is
 // there, and a damaged one is passed over, so a journal that was cut at any byte still opens.
 #pragma once
 
@@ -28,6 +29,9 @@ struct entry {
 // Those of a "metrics" entry, each with its time. None if it is another entry, or damaged.
 std::vector<std::pair<double, diagnose::metric_values>> metrics_in(const entry& what);
 int attempt_in(const entry& what);
+std::optional<diagnose::reported_item> item_in(const entry& what);
+// Who made the reports in it: a worker, or a rank of one of a map's items.
+std::string reporter_of(const entry& what);
 
 class journal_writer {
 public:

@@ -2,7 +2,12 @@
 #pragma once
 
 #include "ranks/attempt.hpp"
+#include "ranks/map_progress.hpp"
 #include "ranks/placement.hpp"
+
+namespace xspawn::ranks {
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(oldest_item, index, description, seconds)
+} // namespace xspawn::ranks
 
 namespace xspawn::jobs {
 
@@ -24,7 +29,17 @@ constexpr message<void(ranks::rank_state, std::string bars, std::size_t result_s
 constexpr message<void(std::string type, json content)> output{"output"};
 constexpr message<void(std::string next_bytes)> result{"result"};
 constexpr message<void(std::string question_id, std::string bytes)> peeked{"peeked"};
+// These are for a map; see item_dealer.hpp. The answer to a claim is the `grant` of its number.
+constexpr message<void(int number, std::size_t wanted)> claim{"claim"};
+constexpr message<void(std::string next_bytes, bool is_last)> records{"records"};
+constexpr message<void(std::optional<ranks::oldest_item>)> oldest{"oldest"};
 } // namespace from_agent
+
+struct item_grant {
+    int number = 0;
+    std::vector<std::int64_t> indexes;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(item_grant, number, indexes)
 
 // The supervisor's one message. It is a state and not an event, so none can be missed.
 struct orders {
@@ -37,8 +52,9 @@ struct orders {
     bool stops_gently = false;
     std::vector<std::int64_t> stop_at;        // By rank, or none. See attempt::stop_at.
     std::map<std::string, std::string> peeks; // The open questions. See peeks.hpp.
+    item_grant grant;                         // For this agent's latest claim.
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(orders, stop, dismiss, release, insists, go, stops_gently,
-                                   stop_at, peeks)
+                                   stop_at, peeks, grant)
 
 } // namespace xspawn::jobs

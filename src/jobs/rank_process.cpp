@@ -99,6 +99,8 @@ void rank_process::poll() {
             m_socket.close();
         } else if (word.data == "returned") {
             m_has_returned = true;
+        } else if (word.data.starts_with('R') || word.data.starts_with('{')) {
+            m_map_packets.push_back(std::move(word.data));
         } else {
             m_result = std::move(word.data);
         }
@@ -139,6 +141,12 @@ std::string rank_process::part_of_result(std::size_t offset, std::size_t most) c
 relay::worker_row rank_process::inspect(bool insists) {
     return m_relay(request::inspect, std::vector{m_rank->id()}, insists && m_plan.kind != "command")
         .at(0);
+}
+
+void rank_process::grant(const std::vector<std::int64_t>& indexes) {
+    if (m_socket) {
+        os::deliver(m_socket.get(), to_text(indexes));
+    }
 }
 
 void rank_process::release() {

@@ -4,6 +4,9 @@
 // A Python rank finds a socket at descriptor 3, gets its order there, tells there that it has
 // returned, and is released by its closing. It sends a result there too if the disk is full.
 // xspawn/_programs/job_rank.py is the other side.
+//
+// A map's rank also sends "R" with the records of its items, {"claim": N} for more items, and
+// {"oldest": ITEM}. It is answered with a list of indexes. See xspawn/_maps/inside/rank.py.
 #pragma once
 
 #include "jobs/job.hpp"
@@ -27,6 +30,9 @@ public:
     const ranks::rank_state& state() const { return m_rank->state; }
     // Of what it returned or raised.
     std::string part_of_result(std::size_t offset, std::size_t most) const;
+    // What a map's rank has sent since the last call.
+    std::vector<std::string> take_map_packets() { return std::exchange(m_map_packets, {}); }
+    void grant(const std::vector<std::int64_t>& indexes);
     peek_folder& peeks() { return m_peeks; }
     relay::worker_row inspect(bool insists);
     void release();
@@ -54,6 +60,7 @@ private:
     fs::path m_folder;
     peek_folder m_peeks{{}};
     std::string m_result; // If the disk had no room for its file.
+    std::vector<std::string> m_map_packets;
     std::string m_workspace_id;
     os::descriptor m_socket;
     std::optional<os::child> m_child;

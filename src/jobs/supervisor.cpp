@@ -3,6 +3,7 @@
 
 #include "jobs/agent_table.hpp"
 #include "jobs/engine_run.hpp"
+#include "jobs/item_dealer.hpp"
 #include "jobs/job_writer.hpp"
 #include "jobs/peeks.hpp"
 #include "os/files.hpp"
@@ -31,21 +32,25 @@ std::string address_for(const manifest& plan) {
 
 class supervisor {
 public:
-    supervisor(const job& work, job_writer& writer, int owner)
+    // `items` is null unless the job is a map.
+    supervisor(const job& work, job_writer& writer, item_dealer* items, int owner)
         : m_job(work), m_plan(work.plan()), m_engine(engine_named(m_plan.engine)), m_writer(writer),
-          m_journal(writer.journal()), m_channel(address_for(m_plan)),
+          m_journal(writer.journal()), m_items(items), m_channel(address_for(m_plan)),
           m_owner(os::facts_of(owner)) {
         serve_agents();
+        if (m_items != nullptr) {
+            serve_items();
+        }
     }
 
     outcome run() {
         while (true) {
             const auto at = publish_contact();
-            m_agents.emplace(m_plan, m_restarts, steady_time());
+            begin_attempt(m_restarts);
             engine_run running(at);
             auto result = follow(running);
             while (await_requeue(running, result)) {
-                m_agents.emplace(m_plan, m_restarts + m_requeues, steady_time());
+                begin_attempt(m_restarts + m_requeues);
                 result = follow(running);
             }
             // A command that runs a notebook keeps the limit itself, to say where that was.
@@ -76,6 +81,13 @@ public:
     }
 
 private:
+    void begin_attempt(int number) {
+        m_agents.emplace(m_plan, number, steady_time());
+        if (m_items != nullptr) {
+            m_items->begin_attempt(steady_time());
+        }
+    }
+
     host_plan publish_contact() {
         auto reach = m_channel.reached_at();
         reach.folder = m_job.folder();
@@ -140,7 +152,7 @@ private:
                 return result;
             }
             earlier = result;
-            m_agents.emplace(m_plan, m_restarts, steady_time());
+            begin_attempt(m_restarts);
         }
     }
 
@@ -165,7 +177,8 @@ private:
                                ? m_plan.grace
                                : m_job.asked_grace();
         if (grace && !attempt.is_stopping()) {
-            const bool has_places = !m_agents->agents.empty() && m_plan.kind != "command";
+            const bool has_places =
+                !m_agents->agents.empty() && m_plan.kind != "command" && !m_plan.is_map;
             attempt.ask_to_stop(fmt::format("job {} was stopped{}", m_plan.id,
                                             is_warned ? " on its engine's warning" : ""),
                                 has_places ? m_agents->seen.describe() : "", *grace, now);
@@ -231,17 +244,36 @@ private:
         });
     }
 
+    void serve_items() {
+        using sender = agent_table::entry&;
+        m_messages.on(from_agent::claim, [this](sender from, int number, std::size_t wanted) {
+            from.grant = {number, m_items->deal(wanted)};
+        });
+        m_messages.on(from_agent::records,
+                      [this](sender from, const std::string& bytes, bool is_last) {
+                          m_items->keep(from.at.rank, bytes, is_last);
+                      });
+        m_messages.on(from_agent::oldest, [this](sender from, const auto& item) {
+            m_items->note_oldest(from.at.rank, item);
+        });
+    }
+
     void give_orders() {
         const double now = steady_time();
         const bool is_due = now - m_ordered_at >= 0.5 || m_agents->attempt.is_over();
         auto wanted = m_agents->next_orders();
         wanted.peeks = m_peeks.questions();
-        const json next = wanted;
+        json next = wanted;
         if (is_due) {
             m_ordered_at = now;
-            m_writer.describe(m_agents->overview());
+            auto overview = m_agents->overview();
+            if (m_items != nullptr) {
+                overview["progress"] = m_items->progress_line(now);
+            }
+            m_writer.describe(std::move(overview));
         }
         for (auto& [name, one] : m_agents->agents) {
+            next["grant"] = one.grant;
             if ((is_due || next != one.last_orders) && !m_channel.send(one.route, next) &&
                 one.unreachable_since == 0) {
                 one.unreachable_since = now;
@@ -255,6 +287,7 @@ private:
     const engine& m_engine;
     job_writer& m_writer;
     journal_writer& m_journal;
+    item_dealer* m_items;
     peek_folder m_peeks{m_job.folder()};
     supervisor_end m_channel;
     std::optional<os::process_facts> m_owner;
@@ -275,11 +308,16 @@ void supervise_job(const job& work, int owner) {
     os::ignore_signal(os::sighup);
     workers::workspace::remove_abandoned();
     job_writer writer(work);
+    std::optional<item_dealer> items;
     outcome result;
     bool is_abandoned = false;
     try {
-        supervisor running(work, writer, owner);
+        if (work.plan().is_map) {
+            items.emplace(work);
+        }
+        supervisor running(work, writer, items ? &*items : nullptr, owner);
         result = running.run();
+        result = items ? items->conclude(result) : result;
         is_abandoned = running.has_lost_owner() && work.plan().label().empty();
     } catch (const std::exception& error) {
         const auto text = fmt::format("job {} could not go on: {}", work.plan().id, error.what());
@@ -289,6 +327,14 @@ void supervise_job(const job& work, int owner) {
     if (is_abandoned) {
         fs::remove_all(work.folder());
         return;
+    }
+    // A map counts as running until a full disk has room for its results, or it is stopped.
+    if (items && !items->catch_up()) {
+        writer.journal().notice(
+            "xspawn: the disk is full. The results wait until there is room.\n");
+        while (!items->catch_up() && os::take_signal() == 0 && !work.asked_grace()) {
+            std::this_thread::sleep_for(500ms);
+        }
     }
     writer.conclude(result);
     while (!writer.catch_up() && os::take_signal() == 0) {

@@ -28,7 +28,8 @@ public:
                std::nullopt,
                view.at("panel"),
                view.at("cell"),
-               view.at("in_background")}) {}
+               view.at("in_background"),
+               view.at("progress")}) {}
 
     void publish(relay::cell_id cell, const std::string& type, json content) override {
         m_relay(relay::request::post, cell, relay::event::show(type, content));
@@ -105,7 +106,7 @@ class metrics_reader {
 public:
     explicit metrics_reader(const job& work)
         : m_journal((work.folder() / "journal").string()),
-          m_may_restart(work.plan().max_restarts > 0 || work.plan().batch) {}
+          m_may_restart(work.plan().max_restarts > 0 || work.plan().batch || work.plan().is_map) {}
 
     // The rows that are new.
     py::list read() {
@@ -126,9 +127,15 @@ public:
 private:
     void add_rows(const std::vector<entry>& entries, py::list& rows) const {
         for (const auto& each : entries) {
+            const auto item = item_in(each);
             for (const auto& [time, values] : metrics_in(each)) {
-                auto row = add_numbers(
-                    py::dict(py::arg("rank") = each.rank, py::arg("time") = time), values);
+                py::dict row;
+                if (item) {
+                    row["item"] = item->index;
+                }
+                row["rank"] = item ? item->rank : each.rank;
+                row["time"] = time;
+                add_numbers(row, values);
                 if (m_may_restart && each.content.contains("attempt") && !row.contains("attempt")) {
                     row["attempt"] = attempt_in(each);
                 }
@@ -166,6 +173,14 @@ void bind_jobs(py::module_& module) {
         auto found = job::all(complaints);
         return std::pair(std::move(found), std::move(complaints));
     });
+    module.def("jobs_named", [](const py::str& name) {
+        std::vector<std::string> complaints;
+        auto found = job::all(complaints);
+        std::erase_if(found, [wanted = to_bytes(name)](const job& each) {
+            return each.plan().name != wanted;
+        });
+        return found;
+    });
     module.def("table_of_jobs",
                [](const std::vector<job>& jobs) { return from_json(table_of(jobs)); });
     module.def("plot_of_jobs", [](const std::vector<job>& jobs, const py::str& metric) {
@@ -184,6 +199,8 @@ void bind_jobs(py::module_& module) {
             }))
         .def_property_readonly("folder", [](const hosted_job& self) { return self.folder(); })
         .def("describe", &hosted_job::describe)
+        .def("describe_map",
+             [](hosted_job& self, const py::str& line) { self.describe_map(to_bytes(line)); })
         .def("name_keeper",
              [](hosted_job& self, const py::str& program) { self.name_keeper(to_bytes(program)); })
         .def("begin_attempt", &hosted_job::begin_attempt)

@@ -133,8 +133,8 @@ void bind_messages(py::module_& module) {
          ...);
     };
     using namespace relay::event;
-    add_events(show, say, notice, bar, metrics, gpu_memory, error, relay::event::post_mortem,
-               position);
+    add_events(show, say, notice, bar, progress, metrics, gpu_memory, error,
+               relay::event::post_mortem, position);
 
     py::class_<client> requests(module, "RelayClient");
     const auto add = [&]<class Message>(Message kind) {
@@ -151,8 +151,8 @@ void bind_messages(py::module_& module) {
     using namespace relay::request;
     const auto add_requests = [&](auto... kinds) { (add(kinds), ...); };
     add_requests(relay::request::open, configure, interrupt, is_ending, shut_down, add_cell, learn,
-                 learned, set_awaited, reaped, forget, expect_end, stop, report, list, probe,
-                 answered, mark_changed, was_changed, stacks, relay::request::post_mortem,
+                 learned, set_awaited, reaped, forget, expect_end, stop, wind_down, report, list,
+                 probe, answered, mark_changed, was_changed, stacks, relay::request::post_mortem,
                  gpu_holders, timeline, attend, prompt, waiting_prompt, answer_prompt);
     requests.def(py::init<int>())
         .def_readonly("socket", &client::socket)

@@ -109,8 +109,10 @@ void bind_status_page(py::module_& module) {
         .def("rest",
              [](status_page& self) {
                  self.held() = {};
+                 self.position() = 0;
                  self.set(activity::idle, self.cell());
              })
+        .def("hold", [](status_page& self, std::int64_t call) { self.held().call = call; })
         .def("leave", [](status_page& self) { self.set(activity::leaving, self.cell()); })
         .def("note_exit", [](status_page& self, int code) { self.exit_code() = code & 0xFF; })
         .def("filter_interrupts",
@@ -119,6 +121,10 @@ void bind_status_page(py::module_& module) {
              })
         .def("is_cancelled", &status_page::is_cancelled)
         .def_property_readonly("cell", &status_page::cell)
+        .def_property_readonly("position",
+                               [](const status_page& self) { return self.position().load(); })
+        .def_property_readonly("is_winding_down",
+                               [](const status_page& self) { return self.stop_at() != 0; })
         .def_property_readonly("was_ready", &status_page::was_ready)
         .def_property_readonly("held", [](const status_page& self) {
             return std::pair(self.held().call, self.held().index);

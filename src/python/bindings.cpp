@@ -112,6 +112,8 @@ PYBIND11_MODULE(_core, module) { // NOLINT
     bind_fingerprint(module);
     bind_forks(module);
     bind_frames(module);
+    bind_items(module);
+    bind_maps(module);
     bind_os(module);
     bind_ranks_and_jobs(module);
     bind_relay(module);

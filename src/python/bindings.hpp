@@ -75,6 +75,8 @@ void bind_extract(py::module_& module);
 void bind_fingerprint(py::module_& module);
 void bind_forks(py::module_& module);
 void bind_frames(py::module_& module);
+void bind_items(py::module_& module);
+void bind_maps(py::module_& module);
 void bind_os(py::module_& module);
 void bind_ranks_and_jobs(py::module_& module);
 void bind_relay(py::module_& module);

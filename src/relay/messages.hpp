@@ -123,8 +123,11 @@ constexpr message<void(string text)> say{"say"};
 // The same, once for each key, when `quorum` processes have sent it.
 constexpr message<void(string key, string text, std::size_t quorum)> notice{"notice"};
 constexpr message<void(string bar, string text)> bar{"bar"};
-constexpr message<void(double wall_time, diagnose::metric_values, string run, int attempt)> metrics{
-    "metrics"};
+// A map's line of progress; see transcript::draw_progress.
+constexpr message<void(string map, string text, bool gives_way)> progress{"progress"};
+constexpr message<void(double wall_time, diagnose::metric_values, string run, int attempt,
+                       std::optional<diagnose::reported_item>)>
+    metrics{"metrics"};
 // What the process holds on each GPU, by the GPU's UUID.
 constexpr message<void(std::map<string, std::size_t> bytes)> gpu_memory{"gpu_memory"};
 // Times are monotonic nanoseconds, of the raise.

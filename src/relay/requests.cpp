@@ -212,6 +212,9 @@ void event_loop::serve_events() {
     m_events.on(event::bar, [=, this](sender from, cell_id at, const auto&... all) {
         transcript_of(at).draw_bar(who(from), all...);
     });
+    m_events.on(event::progress, [this](sender, cell_id at, const auto&... all) {
+        transcript_of(at).draw_progress(all...);
+    });
     m_events.on(event::post_mortem, [=, this](sender from, cell_id at, const auto&... all) {
         m_archive.add_exception(at, who(from).label, all...);
     });

@@ -78,6 +78,9 @@ void transcript::write(const speaker& who, stream where, std::string text) {
     }
     note_speaker(who);
     m_bytes_waiting += text.size();
+    if (const auto at = text.find('\r'); at != text.npos && text.compare(at, 2, "\r\n") != 0) {
+        m_own_bar_drawn_at = steady_time();
+    }
     if (!m_items.empty() && m_items.back().type.empty() && m_items.back().who.id == who.id &&
         m_items.back().where == where) {
         m_items.back().text += text;
@@ -122,14 +125,28 @@ bool transcript::has_curves_waiting() const {
 void transcript::add_metrics(const speaker& who, const report& what) {
     auto& charts = charts_of(what.run);
     const bool has_prefix = !m_run.empty() && who.label.starts_with(m_run + "/");
-    charts.curves.add(who.label.substr(has_prefix ? m_run.size() + 1 : 0), what.values,
-                      what.attempt);
+    if (what.item) {
+        charts.curves.add(*what.item, what.values, what.attempt);
+    } else {
+        charts.curves.add(who.label.substr(has_prefix ? m_run.size() + 1 : 0), what.values,
+                          what.attempt);
+    }
     charts.has_changed = true;
     if (const auto key = m_recorders.contains(what.run) ? what.run : "";
         m_recorders.contains(key)) {
         auto& waiting = m_unrecorded_metrics[who.id];
+        // A map's worker goes on to other items, and each has entries of its own.
+        if (!waiting.content.is_null() &&
+            (waiting.content.value("item", json()) != json(what.item) ||
+             waiting.content["attempt"] != what.attempt)) {
+            m_recorders.at(waiting.recorder)(waiting.who, "metrics",
+                                             std::exchange(waiting.content, {}));
+        }
         if (waiting.content.is_null()) {
             waiting = {who, key, {{"attempt", what.attempt}}};
+            if (what.item) {
+                waiting.content["item"] = *what.item;
+            }
         }
         waiting.content["rows"].push_back(json::array({what.time, what.values}));
         m_bytes_waiting += 32 * what.values.size();
@@ -247,6 +264,18 @@ void transcript::draw_bar(const speaker& who, const std::string& bar, std::strin
         note_speaker(who);
         m_bars[{who.id, bar}] = {who.label, std::move(text)};
         m_bars_changed = true;
+        m_own_bar_drawn_at = steady_time();
+    }
+}
+
+void transcript::draw_progress(const std::string& map, std::string text, bool gives_way) {
+    constexpr double seconds_of_rest = 30;
+    const bool has_own_bar =
+        !m_bars.empty() || steady_time() - m_own_bar_drawn_at < seconds_of_rest;
+    if (text.empty() || (gives_way && has_own_bar)) {
+        m_bars_changed |= m_progress_lines.erase(map) > 0;
+    } else {
+        m_bars_changed |= std::exchange(m_progress_lines[map], text) != text;
     }
 }
 
@@ -400,6 +429,9 @@ void transcript::publish_curves(bool at_once) {
 
 void transcript::publish_bars(bool labelled) {
     std::string text;
+    for (const auto& [map, line] : m_progress_lines) {
+        text += line + "\n";
+    }
     for (const auto& [key, bar] : m_bars) {
         text += (labelled ? "[" + bar.first + "] " : "") + bar.second + "\n";
     }

@@ -10,6 +10,7 @@
 #include "relay/warning_folder.hpp"
 
 #include <chrono>
+#include <cmath>
 #include <map>
 #include <set>
 
@@ -35,6 +36,7 @@ struct report {
     diagnose::metric_values values;
     std::string run; // The id of the launch that the worker belongs to, if it has one.
     int attempt = 0;
+    std::optional<diagnose::reported_item> item;
 };
 
 struct output_options {
@@ -63,6 +65,9 @@ public:
     bool has_curves_waiting() const;
     // Empty text takes the bar away.
     void draw_bar(const speaker& who, const std::string& bar, std::string text);
+    // A map's line stands above the bars, and empty text takes it away. One that `gives_way` is
+    // not shown while the cell draws a bar of its own, in a worker or with carriage returns.
+    void draw_progress(const std::string& map, std::string text, bool gives_way);
     void remove_bars(const speaker& who);
 
     // `crowded` says that several workers are at work for this cell.
@@ -117,6 +122,8 @@ private:
     std::array<int, 2> m_mid_line{-1, -1}; // By stream: who left a line unfinished.
 
     std::map<std::pair<int, std::string>, std::pair<std::string, std::string>> m_bars;
+    std::map<std::string, std::string> m_progress_lines; // By map.
+    double m_own_bar_drawn_at = -HUGE_VAL;
     std::string m_bars_display;
     bool m_bars_changed = false;
     std::size_t m_lines_below_bars = 0;

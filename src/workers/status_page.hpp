@@ -38,6 +38,8 @@ public:
     bool was_ready() const { return m_page->was_ready; }
     // The task that it holds, if the call is not negative.
     task_header& held() const { return m_page->held; }
+    // How many items of that task have ended, if it is a chunk of a map.
+    std::atomic<std::int64_t>& position() const { return m_page->position; }
     // Noted just before its end, for where the system does not show it.
     std::optional<int>& exit_code() const { return m_page->exit_code; }
     // By the steady clock.
@@ -64,6 +66,7 @@ private:
         std::atomic<std::int64_t> questions;
         std::atomic<std::int64_t> stop_at;
         task_header held;
+        std::atomic<std::int64_t> position;
         std::optional<int> exit_code;
         std::int64_t made_at;
         std::size_t cancellations;

@@ -3,9 +3,9 @@
 import argparse
 import sys
 
-from bench import data, extraction, forks, workers
+from bench import data, extraction, forks, maps, workers
 
-BENCHES = {**forks.BENCHES, **workers.BENCHES, **data.BENCHES, **extraction.BENCHES}
+BENCHES = {**forks.BENCHES, **workers.BENCHES, **maps.BENCHES, **data.BENCHES, **extraction.BENCHES}
 
 
 def main():

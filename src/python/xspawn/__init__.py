@@ -3,12 +3,12 @@
 import functools
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from xspawn import _stored  # noqa: F401 (old pickles need it imported)
 from xspawn._errors import WorkerLost
-from xspawn._handles import Job, Jobs, Ranks
+from xspawn._handles import Job, Jobs, LibraryMap, Ranks
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from xspawn._notebook.explain import Explanation
     from xspawn._notebook.export import ExtractedModule
 
+# `map` is left out, so that `from xspawn import *` does not hide Python's own.
 __all__ = [
     "Job",
     "WorkerLost",
@@ -198,6 +199,86 @@ def launch(  # type: ignore[misc]
     return done if isinstance(done, list) else Job._of(done)
 
 
+@overload
+def map(
+    fn: Callable[[Any], Any], items: Iterable[Any], *, detach: Literal[True], **options: Any
+) -> Job: ...
+@overload
+def map(
+    fn: Callable[[Any], Any], items: Iterable[Any], *, wait: Literal[False], **options: Any
+) -> Job: ...
+@overload
+def map(
+    fn: Callable[[Any], _Result], items: Iterable[Any], *, nprocs: int | str, **options: Any
+) -> list[list[_Result]]: ...
+@overload
+def map(fn: Callable[[Any], _Result], items: Iterable[Any], **options: Any) -> list[_Result]: ...
+def map(  # type: ignore[misc]
+    fn: Callable[[Any], Any],
+    items: Iterable[Any],
+    *,
+    workers: int | str | None = None,
+    name: str | None = None,
+    timeout: float | None = None,
+    retries: int = 0,
+    nprocs: int | str | None = None,
+    wait: bool = True,
+    detach: bool = False,
+    grace: float | None = None,
+    env: Mapping[str, object] | None = None,
+    engine: str = "local",
+    nnodes: int = 1,
+    address: str = "",
+    rdzv_endpoint: str = "",
+    rdzv_backend: str = "c10d",
+    engine_args: Sequence[str] = (),
+    batch: bool = False,
+) -> list[Any] | Job:
+    """Call `fn(item)` for each item in worker processes, and return the results in order.
+
+    An item that raises, crashes its worker or runs out of time costs only that item. The others go
+    on, and the first failure is raised at the end. `last()` then has `.results` and `.errors`.
+
+    items: a list, or any other iterable. A generator is read as the workers need more.
+    workers: how many items run at once on each host; by default the usable cores. With "gpu", each
+        worker sees one device of its own.
+    name: keep each result on disk as its item ends. A later call with that name computes only what
+        is missing, unless something that `fn` reaches has changed.
+    timeout: seconds for each attempt at an item, after which it fails with TimeoutError.
+    retries: how often an item that has failed is tried again.
+    nprocs: make each item a launch of so many ranks, whose result is the list of theirs.
+    wait, detach: as for `launch`, return a `Job` at once.
+    grace: at a stop or a timeout, seconds for running items to see `stopping()` and return.
+    env: further environment variables for the workers.
+    engine: "local", or "torchrun", "mpi" or "slurm" to place the workers on several hosts. The
+        remaining arguments are for the engine, as in `launch`.
+
+    Before any work starts, it raises TypeError or ValueError for a wrong argument or an item that
+    cannot be stored under a name, and `NotSent` for a function that cannot go to the workers.
+
+    Example:
+        sizes = xspawn.map(os.path.getsize, paths, name="sizes", retries=1)
+    """
+    from xspawn._maps import request
+    from xspawn._programs import script
+
+    placing = {
+        "engine": engine,
+        "nnodes": nnodes,
+        "address": address,
+        "rdzv_endpoint": rdzv_endpoint,
+        "rdzv_backend": rdzv_backend,
+        "engine_args": engine_args,
+        "batch": batch,
+    }
+    script.ensure_relay()
+    given = request.Arguments(
+        workers, name, timeout, retries, nprocs, wait, detach, grace, env, placing
+    )
+    done = request.run(fn, items, given)
+    return done if isinstance(done, list) else Job._of(done)
+
+
 def report(**numbers: Any) -> None:
     """In a worker, record a point on the run's curves; `step` is their axis. Elsewhere, nothing."""
     _metrics().report(numbers)
@@ -206,7 +287,8 @@ def report(**numbers: Any) -> None:
 def stopping() -> bool:
     """Tell whether this rank has been asked to stop, in a launch with a grace or in `%%ranks`.
 
-    Ranks that ask once a step all get True at the same step. Outside a rank it returns False.
+    Ranks that ask once a step all get True at the same step. It works in a map's items
+    too, and elsewhere returns False.
     """
     return bool(_metrics().stopping())
 
@@ -237,7 +319,7 @@ def jobs(pattern: str | None = None) -> Jobs:
     found, complaints = _core.all_jobs()
     for text in complaints:
         notices.warn_once(text, text)
-    every = Jobs(map(Job._of, found))
+    every = Jobs(Job._of(folder) for folder in found)
     if pattern is None:
         return every
     return Jobs(
@@ -248,10 +330,12 @@ def jobs(pattern: str | None = None) -> Jobs:
 
 
 def last() -> Job:
-    """Return the Job of this process's latest launch, also after a failure or a stop.
+    """Return the Job of this process's latest launch or map, also after a failure or a stop.
 
-    A launch that has no name and was waited for is not listed by `jobs`. It is kept until the next
-    launch, or for as long as you hold its Job. This raises LookupError if there has been none.
+    One that has no name and was waited for is not listed by `jobs`. It is kept until the next, or
+    for as long as you hold its Job. A map of a pool, an executor or joblib counts only if it has
+    failed or was stopped, and has `.results` and `.errors`. This raises LookupError if there has
+    been none.
 
     Example:
         xspawn.launch(train, nprocs=2, grace=60)  # Stopped with the stop button.
@@ -261,7 +345,8 @@ def last() -> Job:
 
     if not held.latest:
         raise LookupError("nothing has been launched here yet; xspawn.jobs() lists earlier runs")
-    return Job._of(held.latest[0].folder)
+    latest = held.latest[0]
+    return Job._of(latest.folder) if isinstance(latest, held.HeldRun) else LibraryMap(latest)
 
 
 def attach(job_id: str | Job) -> list[Any]:

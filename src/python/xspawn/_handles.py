@@ -1,14 +1,37 @@
 """The objects by which users hold a job and the persistent ranks. Importing this costs nothing."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from xspawn._core import JobFolder
+    from xspawn._ranks.item_results import ItemResults
+    from xspawn._ranks.kept_results import KeptResults
+
+_Row = dict[str, Any]
+
+
+def _joined(
+    rows: list[_Row], params_of: Callable[[int], _Row], metrics_of: Callable[[int], _Row]
+) -> list[_Row]:
+    """Add parameters and metrics to each row, under names that do not clash."""
+    params = [params_of(index) for index in range(len(rows))]
+    taken = {name for each in (*rows[:1], *params) for name in each}
+    return [
+        {
+            **row,
+            **{f"{key} (param)" if key in row else key: v for key, v in params[index].items()},
+            **{
+                f"{key} (metric)" if key in taken else key: v
+                for key, v in metrics_of(index).items()
+            },
+        }
+        for index, row in enumerate(rows)
+    ]
 
 
 class Job:
-    """A run of `xspawn.launch` or `xspawn run`, found by its id, its name or its folder.
+    """A run of `xspawn.launch`, `xspawn.map` or `xspawn run`, found by its id, its name or its folder.
 
     Example:
         xspawn.launch(train, args=(0.1,), nprocs=2, name="first")
@@ -83,12 +106,47 @@ class Job:
 
     @property
     def results(self) -> dict[int, Any]:
-        """Once it has ended in any way: by rank, the results of those ranks that returned."""
+        """Once it has ended in any way: by rank, the results of those ranks that returned.
+        Of a map, at any time: by index, the results of the items that have finished."""
         from xspawn._programs import script
         from xspawn._ranks import jobs
 
         script.ensure_relay()
         return jobs.returned(self._folder)
+
+    def _items(self, member: str) -> "ItemResults":
+        from xspawn._programs import script
+        from xspawn._ranks.item_results import ItemResults
+
+        if not self._plan["is_map"]:
+            raise AttributeError(f"job {self.id} is a launch, and only a map has `{member}`")
+        script.ensure_relay()
+        return ItemResults.of_job(self._folder)
+
+    @property
+    def errors(self) -> dict[int, Exception]:
+        """Of a map: by index, the exceptions of the items that have failed."""
+        return self._items("errors").errors()
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Return a dict for each item of a map: its index, state, parameters and final metrics.
+
+        The state is "succeeded", "failed" or "unfinished". Only the first 1,000 items have
+        parameters. Where names clash, a parameter's ends in " (param)" and a metric's in
+        " (metric)". It raises AttributeError for a launch.
+
+        Example:
+            pandas.DataFrame(xspawn.last().rows()).sort_values("loss")
+        """
+        from xspawn._ranks import item_results
+
+        items = self._items("rows")
+        params, metrics = items.params(), item_results.final_metrics(self.metrics)
+        return _joined(
+            [{"item": index, "state": state} for index, state in enumerate(items.states())],
+            lambda index: params.get(index, {}),
+            lambda index: metrics.get(index, {}),
+        )
 
     def peek(self, expression: str, timeout: float = 10) -> list[Any]:
         """Evaluate an expression in each rank of the running job, and return the values by rank.
@@ -105,6 +163,8 @@ class Job:
         from xspawn._programs import script
         from xspawn._ranks import peeks, request, result_classes
 
+        if self._plan["is_map"]:
+            raise RuntimeError(f"job {self.id} is a map, whose items cannot be looked into")
         script.ensure_relay()
         seconds = request.seconds("timeout", timeout)
         return peeks.ask(self._folder, expression, seconds, result_classes.Finder(self._folder))
@@ -150,6 +210,60 @@ class Job:
         return f"<job {self.id}{name}, {self.state}: xspawn.attach({self.id!r})>"
 
 
+class LibraryMap(Job):
+    """What `xspawn.last()` gives for a map of a pool, an executor or joblib that did not succeed.
+
+    It has no folder: its `results` and `errors` are in this process's memory.
+    """
+
+    def __init__(self, kept: "KeptResults") -> None:
+        self._kept = kept
+        self.id, self.name, self.folder = "", None, ""
+
+    @property
+    def state(self) -> str:
+        return self._kept.state
+
+    @property
+    def results(self) -> dict[int, Any]:
+        """By index, the results of the items that had finished."""
+        return self._kept.results()
+
+    @property
+    def errors(self) -> dict[int, Exception]:
+        """By index, the exceptions of the items that are known to have failed."""
+        return self._kept.errors()
+
+    def result(self, timeout: float | None = None) -> list[Any]:
+        """Raise the first failure, or WorkerLost after a stop."""
+        from xspawn._errors import WorkerLost
+
+        for error in self.errors.values():
+            raise error
+        raise WorkerLost(f"{self._kept.title} has {self.state}: {self._kept.summary()}")
+
+    def stop(self, grace: float | None = None) -> None:
+        """Do nothing, since it has ended."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"a library's own map has only `state`, `results` and `errors`, and no `{name}`; "
+            "xspawn.map gives a whole Job"
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LibraryMap) and other._kept is self._kept
+
+    def __hash__(self) -> int:
+        return id(self._kept)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a library's own map cannot be pickled, but its `results` can")
+
+    def __repr__(self) -> str:
+        return f"<{self._kept.title}, {self.state}: {self._kept.summary()}>"
+
+
 class Jobs(list[Job]):
     """Jobs, the oldest first. A cell shows them as a table, with the parameters that differ."""
 
@@ -162,20 +276,11 @@ class Jobs(list[Job]):
         Example:
             pandas.DataFrame(xspawn.jobs("lr-*").rows()).sort_values("loss")
         """
-        params = [job.params for job in self]
-        own = ("id", "name", "state")
-        taken = {*own, *(name for each in params for name in each)}
-        return [
-            {
-                **{name: getattr(job, name) for name in own},
-                **{f"{name} (param)" if name in own else name: v for name, v in given.items()},
-                **{
-                    f"{name} (metric)" if name in taken else name: value
-                    for name, value in job._folder.latest_metrics().items()
-                },
-            }
-            for job, given in zip(self, params, strict=True)
-        ]
+        return _joined(
+            [{"id": job.id, "name": job.name, "state": job.state} for job in self],
+            lambda index: self[index].params,
+            lambda index: self[index]._folder.latest_metrics(),
+        )
 
     def plot(self, metric: str) -> object:
         """Return a chart of this metric, with a line for each job: the mean over its ranks.

@@ -6,6 +6,7 @@ Read against CPython 3.11, 3.12 and 3.14.
 import contextlib
 import dataclasses
 import functools
+import operator
 import os
 import threading
 from concurrent.futures import Future, InvalidStateError
@@ -14,7 +15,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from xspawn import _core
-from xspawn._adapters import futures_pace, unread
+from xspawn._adapters import futures_pace, map_watch, unread
 from xspawn._adapters.seams import needs
 from xspawn._base import notices
 from xspawn._base.patching import wraps
@@ -28,8 +29,8 @@ _TO_LEAVE = 2.0  # Seconds.
 class _Task:
     """Takes the place of the submitted call. A worker receives its cell and payload."""
 
-    def __init__(self, handover: tasks.Handover, call: object) -> None:
-        self.handover = handover
+    def __init__(self, handover: tasks.Handover, call: object, part: map_watch.Part | None) -> None:
+        self.handover, self.part = handover, part
         self._call = None if handover.frozen else call
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -42,18 +43,20 @@ class _Mapped:
 
     function: Any
     handover: tasks.Handover | None
+    watch: map_watch.Watch | None
     count: int = 0  # Of the items so far.
 
 
 class _Results:
     """Replaces the result queue, which a worker killed in mid-write would leave blocked."""
 
-    def __init__(self, library: Any) -> None:
-        self._library = library
+    def __init__(self, library: Any, pending: dict[int, Any]) -> None:
+        self._library, self._pending = library, pending
         self._near, self._far = sockets.pair()
         self._name = os.urandom(8).hex()
         self._reader = self
         self.pool_state = popen.PoolState("executor")
+        # For a thread's next `submit`: `next` asks for an exact hand-over, and `part` is of a map.
         self.exact = threading.local()
         self.starting = threading.RLock()
 
@@ -69,6 +72,10 @@ class _Results:
     def has_result(self) -> bool:
         return _core.await_readable(self._near.fd, 0)
 
+    def locate(self, call: int, index: int = 0) -> map_watch.Part | None:
+        task = getattr(self._pending.get(call), "fn", None)
+        return task.part if type(task) is _Task else None
+
     def recv(self) -> Any:
         packet = _core.receive_task(self._near.fd, None)
         if packet is None:
@@ -76,7 +83,13 @@ class _Results:
         call, pid, _, data = packet
         if call == _LEAVING:
             return pid
+        finished, data = chunks.split_finished(data)
         succeeded, value = outcomes.load_outcome(data, self._library._RemoteTraceback)
+        if part := self.locate(call):
+            if succeeded:
+                part.watch.note(part.first, value, data)
+            else:
+                part.watch.note_failure(part.first, len(part.items), value, data, finished)
         outcome = {"result" if succeeded else "exception": value}
         return self._library._ResultItem(call, exit_pid=pid or None, **outcome)
 
@@ -99,10 +112,13 @@ class _WorkerEnd(TaskLoop):
         if item is None:
             _core.send_task(self.socket, _LEAVING, os.getpid(), 0, b"")
             return None
-        return item if type(item) is tuple else (item.work_id, 0, *item.fn)
+        task: Task = item if type(item) is tuple else (item.work_id, 0, *item.fn)
+        self.status.hold(task[0])
+        return task
 
     def reply(self, task: Task, succeeded: bool, value: Any, is_last: bool) -> None:
         data = outcomes.dump_outcome(succeeded, value, lambda error, _: error)
+        data = data if succeeded else chunks.with_finished(data)
         _core.send_task(self.socket, task[0], os.getpid() if is_last else 0, 0, data)
 
 
@@ -126,6 +142,10 @@ def _explain_break(library: Any, manager: Any) -> None:
         executor._broken = executor._xspawn_cause = str(error)
     if not manager.pending_work_items and report:
         notices.warn_once(f"broken {dead}", f"an idle executor lost a worker.\n{report}")
+    for call in list(manager.pending_work_items):
+        if part := manager.result_queue.locate(call):
+            part.watch.kept.error_types.add(type(error))
+            part.watch.end_as("failed")
     while manager.pending_work_items:
         with contextlib.suppress(InvalidStateError, KeyError):
             manager.pending_work_items.popitem()[1].future.set_exception(error)
@@ -172,6 +192,14 @@ def _hand_over(executor: Any, results: _Results, call: object, **how: bool) -> t
     if handover is None or pool_state.forks:
         handover = tasks.Handover(pool_state, call, **how)
     return handover
+
+
+def _watch(results: _Results, iterables: tuple[Any, ...]) -> map_watch.Watch | None:
+    total = map_watch.length_of(iterables[0]) if len(iterables) == 1 else None
+    watch = map_watch.begin("an executor's map", total, True, results.pool_state, results.locate)
+    if watch and len(iterables) == 1:
+        watch.pick_shown = operator.itemgetter(0)
+    return watch
 
 
 def _adapt_upkeep(library: Any) -> None:
@@ -243,7 +271,7 @@ def _adapt_upkeep(library: Any) -> None:
     "_start_executor_manager_thread ()._broken ()._shutdown_lock ()._shutdown_thread "
     "()._idle_worker_semaphore ()._safe_to_dynamically_spawn_children "
     "()._mp_context ()._processes ()._max_workers ()._executor_manager_thread "
-    "()._executor_manager_thread_wakeup ()._work_ids ()._queue_count",
+    "()._executor_manager_thread_wakeup ()._work_ids ()._queue_count ()._pending_work_items",
     _SafeQueue="put",
     _ThreadWakeup="wakeup clear",
     _ExecutorManagerThread="terminate_broken shutdown_workers wait_result_broken_or_wakeup "
@@ -271,12 +299,14 @@ def adapt(library: Any) -> None:
         if not (results := _results_of(executor)):
             return original(executor, fn, *args, **kwargs)
         call, handover, exact = (fn, args, kwargs), None, vars(results.exact).pop("next", False)
+        part = vars(results.exact).pop("part", None)
         if type(fn) is functools.partial and fn.args and type(mapped := fn.args[0]) is _Mapped:
-            call = chunks.for_executor, (fn.func, mapped.function, args[0], mapped.count), {}
+            call = chunks.for_executor, (mapped.function, args[0], mapped.count), {}
+            part = mapped.watch and map_watch.Part(mapped.watch, mapped.count, args[0])
             handover, exact = mapped.handover, mapped.count == 0
             mapped.count += len(args[0])
         handover = handover or _hand_over(executor, results, call, exact=exact, freeze=True)
-        task = _Task(handover, call)
+        task = _Task(handover, call, part)
         # An interrupt in a worker's start would leave it behind.
         may_start = len(executor._processes or ()) < executor._max_workers
         with interrupts.postponed() if may_start else contextlib.nullcontext():
@@ -292,19 +322,24 @@ def adapt(library: Any) -> None:
     def _(original: Any, executor: Any, /, fn: Any, *iterables: Any, **kwargs: Any) -> Any:
         # A subclass's own `submit` would be given what it cannot know.
         results = _results_of(executor) if type(executor).submit is executor_type.submit else None
-        if results and kwargs.get("buffersize") is not None:
+        if not results:
+            return original(executor, fn, *iterables, **kwargs)
+        handover = None
+        if kwargs.get("buffersize") is not None:
             call = fn, [items for items in iterables if type(items) in (list, tuple)]
-            fn = _Mapped(fn, _hand_over(executor, results, call, exact=True, freeze=False))
-        elif results:
-            fn = _Mapped(fn, None)
-        return original(executor, fn, *iterables, **kwargs)
+            handover = _hand_over(executor, results, call, exact=True, freeze=False)
+        mapped = _Mapped(fn, handover, _watch(results, iterables))
+        values = original(executor, mapped, *iterables, **kwargs)
+        if mapped.watch and handover is None:  # All items have been submitted.
+            mapped.watch.note_total(mapped.count)
+        return values
 
     @wraps(executor_type, "__init__")
     def _(original: Any, executor: Any, /, *args: Any, **kwargs: Any) -> None:
         original(executor, *args, **kwargs)
         if executor._mp_context.get_start_method() in ("spawn", "forkserver", "fork"):
             executor._result_queue.close()
-            executor._result_queue = _Results(library)
+            executor._result_queue = _Results(library, executor._pending_work_items)
             # An interrupt in the Python code of Queue.put would leave a task pending that is never
             # run, and for which the executor's shutdown would wait for ever.
             executor._work_ids = SimpleQueue()

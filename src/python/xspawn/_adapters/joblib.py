@@ -5,17 +5,23 @@ Read against joblib 1.6.
 
 import importlib.util
 import io
+import operator
 import os
 import pickle
 import sys
 import threading
+import types
+import weakref
 from typing import Any
 
+from xspawn import _core
+from xspawn._adapters import map_watch
 from xspawn._adapters.seams import needs
 from xspawn._base import options
 from xspawn._base.patching import assign
 from xspawn._os.this import system
 from xspawn._transfer import call_pickles
+from xspawn._workers import chunks
 from xspawn._workers.inside import warmth
 
 _NAME = "xspawn"
@@ -40,8 +46,40 @@ class _Results:
         return pickle.loads, (stream.getvalue(),)
 
 
+def _call(function: Any, args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
 def _run(batch: Any) -> _Results:
-    return _Results(batch())
+    """The batch makes one call, under its own configuration, that goes through all its items."""
+    batch.items = [(chunks.map_over, (_call, iter(batch.items), True, False), {})]
+    return _Results(batch()[0])
+
+
+def _arguments_of(item: tuple[Any, tuple[Any, ...], Any]) -> object:
+    return item[1][0] if len(item[1]) == 1 else item[1]
+
+
+class _Count:
+    """How many tasks one call has, as far as joblib has read them and its generator lets on."""
+
+    def __init__(self, parallel: Any) -> None:
+        self.submitted = 0
+        self._parallel = weakref.ref(parallel)
+        tasks = getattr(parallel, "_original_iterator", None)
+        frame = tasks.gi_frame if type(tasks) is types.GeneratorType else None
+        # A generator expression keeps what it goes through under this name.
+        source = _core.variables_of(frame, [".0"]).get(".0") if frame else None
+        is_builtin = type(source).__module__ == "builtins" and hasattr(source, "__length_hint__")
+        self._source: Any = source if is_builtin else None
+
+    def estimate(self) -> int | None:
+        parallel = self._parallel()
+        batches = getattr(parallel, "_ready_batches", None)
+        if batches is None or (self._source is None and getattr(parallel, "_iterating", True)):
+            return None
+        ready = sum(map(len, list(batches.queue)))
+        return self.submitted + ready + operator.length_hint(self._source)
 
 
 class _Workers:
@@ -128,6 +166,8 @@ def _backend_from(backends: Any) -> type:
         supports_retrieve_callback = supports_inner_max_num_threads = True
         effective_n_jobs = backends.LokyBackend.effective_n_jobs
         _workers: _Workers | None = None
+        _watch: map_watch.Watch | None = None
+        _count: _Count | None = None
 
         def configure(self, n_jobs: int = 1, parallel: Any = None, **given: Any) -> int:
             count: int = min(self.effective_n_jobs(n_jobs), options.get("max_workers"))
@@ -144,11 +184,39 @@ def _backend_from(backends: Any) -> type:
 
         def start_call(self) -> None:
             self._arrays, self._is_first = call_pickles.StoredArrays(), True
+            self._watch = self._count = None
+
+        def stop_call(self) -> None:
+            if self._watch:
+                self._watch.hide()
+                if self._count and (
+                    total := self._watch.kept.total or self._watch.estimate_total()
+                ):
+                    self._watch.note_total(total)
+            self._watch = self._count = None
+
+        def _part_for(self, results: Any, batch: Any) -> map_watch.Part | None:
+            parallel = self.parallel
+            if self._count is None:
+                self._count = _Count(parallel)
+                total = getattr(parallel, "n_tasks", None)
+                is_lazy = getattr(parallel, "return_generator", False)
+                self._watch = map_watch.begin(
+                    "a joblib call", total, is_lazy, results.pool_state, results.locate
+                )
+                if self._watch:
+                    self._watch.is_shown &= not parallel.verbose  # It then prints its own.
+                    self._watch.estimate_total = self._count.estimate
+                    self._watch.pick_shown = _arguments_of
+            first = self._count.submitted
+            self._count.submitted += len(batch.items)
+            return map_watch.Part(self._watch, first, batch.items) if self._watch else None
 
         def submit(self, func: Any, callback: Any = None) -> Any:
             assert self._workers
             executor, batch = self._workers.executor, call_pickles.Prepacked(func, self._arrays)
             executor._result_queue.exact.next, self._is_first = self._is_first, False
+            executor._result_queue.exact.part = self._part_for(executor._result_queue, func)
             future = executor.submit(_run, batch)
             future.get = future.result  # Before 1.5.
             vars(future).pop("_xspawn_batch", None)  # joblib raises a failure, or has aborted.

@@ -41,7 +41,7 @@ def _method_for(process: Any) -> str | None:
     return choice.chosen_method(process) or ("fork" if _is_for_forking_library() else None)
 
 
-def _start(process: Any) -> object:
+def start_worker(process: Any) -> object:
     """Stands for the Popen class of every start method."""
     from xspawn._workers import choice, popen
 
@@ -81,7 +81,7 @@ def adapt(multiprocessing: Any) -> None:
     default = context._default_context
     assign(default, "_default_context", choice.Unchosen())
     assign(default, "_actual_context", default._actual_context)  # The first use changes it.
-    assign(context.SpawnProcess, "_Popen", staticmethod(_start))
+    assign(context.SpawnProcess, "_Popen", staticmethod(start_worker))
     assign(
         multiprocessing.reduction.ForkingPickler, "reducer_override", call_pickles.reduce_for_anyone
     )
@@ -109,8 +109,8 @@ def adapt(multiprocessing: Any) -> None:
 @needs(context="SpawnProcess._after_fork ForkServerProcess._Popen ForkProcess._Popen")
 def adapt_forks(multiprocessing: Any) -> None:
     context = multiprocessing.context
-    assign(context.ForkServerProcess, "_Popen", staticmethod(_start))
-    assign(context.ForkProcess, "_Popen", staticmethod(_start))
+    assign(context.ForkServerProcess, "_Popen", staticmethod(start_worker))
+    assign(context.ForkProcess, "_Popen", staticmethod(start_worker))
     # Nothing is inherited, so nothing needs to be reset.
     assign(context.ForkServerProcess, "_after_fork", staticmethod(context.SpawnProcess._after_fork))
 

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from xspawn._adapters import unread
+from xspawn._adapters import map_watch, unread
 from xspawn._adapters.seams import needs
 from xspawn._base import roles
 from xspawn._base.patching import wraps
@@ -51,6 +51,12 @@ def _bind(pool: Any, channel: Channel, function: Any, call: object, **how: bool)
     return Bound(function, handover)
 
 
+def _watch(channel: Channel, bound: Bound, total: int | None, is_lazy: bool) -> None:
+    bound.watch = map_watch.begin(
+        "a pool's map", total, is_lazy, channel.pool_state, channel.locate
+    )
+
+
 def _adapt_calls(pool_type: Any) -> None:
     @wraps(pool_type, "apply_async")
     def _(
@@ -85,6 +91,7 @@ def _adapt_calls(pool_type: Any) -> None:
             if chunksize is None:
                 chunksize = -(-len(iterable) // (4 * pool._processes))
             func.chunk_size = chunksize
+            _watch(channel, func, len(iterable), is_lazy=False)
         return original(pool, func, iterable, mapper, chunksize, *rest, **named)
 
     def lazy_map(
@@ -92,7 +99,8 @@ def _adapt_calls(pool_type: Any) -> None:
     ) -> Any:
         if channel := _channel_of(pool):
             func = _bind(pool, channel, func, (func, _in_sight(iterable)), exact=True, freeze=False)
-            func.chunk_size = chunksize
+            func.chunk_size, func.has_chunks = chunksize, chunksize != 1
+            _watch(channel, func, map_watch.length_of(iterable), is_lazy=True)
         return original(pool, func, iterable, chunksize, **named)
 
     wraps(pool_type, "imap")(lazy_map)

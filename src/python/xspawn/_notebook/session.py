@@ -33,6 +33,11 @@ def _watch_for_deadlocks(popen: Any) -> None:
     popen.on_start[:] = [deadlocks.start]
 
 
+def _map_watch() -> Any:
+    """Return the module that watches libraries' maps, if one of those has been imported."""
+    return sys.modules.get("xspawn._adapters.map_watch")
+
+
 class Session:
     def __init__(self, shell: Any, role: roles.Notebook, breakpoints_file: str = "") -> None:
         roles.current = self._role = role
@@ -157,6 +162,8 @@ class Session:
         self._depth += 1
         self._began = _core.steady_time()
         fork_safety.watch()
+        if self._depth == 1 and (map_watch := _map_watch()):
+            map_watch.begin_cell()
 
     def join_running_cell(self) -> None:
         """For a session that begins inside a cell."""
@@ -171,6 +178,8 @@ class Session:
         if self._depth == 0 and result is not None:
             error = result.error_before_exec
             self._notebook.past.end(result.error_in_exec if error is None else error)
+            if map_watch := _map_watch():
+                map_watch.end_cell(result.error_in_exec)
 
     def _end_cell(self) -> None:
         self._depth = max(self._depth - 1, 0)
@@ -211,6 +220,8 @@ class Session:
         busy = [
             row["id"] for row in roles.current.relay.list() if row["busy"] and row["cell"] == cell
         ]
+        map_watch = _map_watch()
+        wait_for_results = map_watch and map_watch.before_interrupt(cell)
         try:
             if busy:
                 text = probes.stacks(busy, brief=True)
@@ -222,3 +233,5 @@ class Session:
             self._role.drain()
             self._role.interrupted.add(cell)
             self._notebook.labels[self._role.relay.interrupt()] = self._notebook.label
+        if wait_for_results:
+            wait_for_results()

@@ -69,6 +69,11 @@ def _run_function(order: dict[str, Any]) -> None:
         names.update(kept.definitions_in(restoration))
         function, args, kwargs = call.parts_of(restoration.make(uid))
         initializers.check()
+        if order["plan"]["is_map"]:
+            from xspawn._maps.inside import rank as map_rank
+
+            map_rank.run(function, args[0], order["folder"], order["plan"]["id"])
+            return None
         return _tell_mindspore(lambda: function(*args, **kwargs))
 
     def deliver(data: bytes) -> None:
@@ -110,7 +115,7 @@ def _work(order: dict[str, Any]) -> None:
     _adapters.install(_adapters.IN_WORKERS)
     if order["label"] == "scheduler":
         _log_to(os.path.join(order["folder"], results.SCHEDULER_LOG))
-    elif "MASTER_PORT" in os.environ:
+    elif "MASTER_PORT" in os.environ and not plan["is_map"]:
         _adapters.install(_adapters.IN_RANKS)
     traces.time_raises()
     if plan["grace"]:  # Slurm may warn every process. The agent makes a stop of that.

@@ -5,14 +5,24 @@ import threading
 import time
 from collections.abc import Callable
 from multiprocessing import util
+from typing import Protocol
 
 from xspawn import _core
 from xspawn._base import notices, roles
 from xspawn._os.this import system
-from xspawn._ranks import hosted, jobs
+from xspawn._ranks import held, jobs
 
 _running: dict[threading.Thread, _core.JobFolder] = {}
 system.after_fork(_running.clear)
+
+
+class Hosted(Protocol):
+    """A launch or a map that this process runs itself."""
+
+    held: held.HeldRun | None
+    branch: int | None
+
+    def see_through(self) -> object: ...
 
 
 def _end_with_the_kernel() -> None:
@@ -52,7 +62,7 @@ def follow(folder: _core.JobFolder) -> _core.JobFolder:
     return folder
 
 
-def see_through(run: hosted.HostedRun) -> _core.JobFolder:
+def see_through(run: Hosted) -> _core.JobFolder:
     assert run.held
     _in_thread(run.held.folder, run.branch, run.see_through)
     return run.held.folder

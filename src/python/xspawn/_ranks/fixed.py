@@ -121,9 +121,9 @@ class _Search:
         else:
             self._folders[name] = []
 
-    def run(self, names: Iterable[str]) -> dict[str, Version]:
+    def run(self, names: Iterable[str], may_import_any: bool = True) -> dict[str, Version]:
         sizes: dict[str, int] = {}
-        for name, version in self._known.items():
+        for name, version in self._known.items() if may_import_any else ():
             top = name.partition(".")[0]
             sizes[top] = sizes.get(top, 0) + len(version.source)
         # The code may import any of the notebook's own modules by a name that it computes.
@@ -131,6 +131,14 @@ class _Search:
         for name in self.pending:
             self.visit(name)
         return self.found
+
+
+def local_modules(
+    names: Iterable[str], may_import_any: bool
+) -> tuple[dict[str, Version], list[str]]:
+    """Return the local modules that these imports lead to, and all the names that are imported."""
+    search = _Search()
+    return search.run(names, may_import_any), search.pending
 
 
 def _refuse_if_large(modules: dict[str, Version]) -> None:

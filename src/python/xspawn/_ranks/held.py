@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from xspawn import _core
 from xspawn._base import roles
 from xspawn._os.this import system
+from xspawn._ranks.kept_results import KeptResults
 
 
 def _remove(path: str, owner: int) -> None:
@@ -23,9 +24,11 @@ class HeldRun:
         folder: _core.JobFolder,
         hosted: _core.HostedJob | None = None,
         classes: Sequence[type] = (),
+        item_writer: _core.ItemWriter | None = None,
     ) -> None:
         self.folder = folder
         self.hosted = hosted  # It has what a full disk had no room for.
+        self.item_writer = item_writer  # So has this, of a map.
         self._classes = classes  # Results stay their instances if a cell defines the names again.
         _by_key[folder.path] = _by_key[folder.plan["id"]] = self
         if os.path.dirname(folder.path) == unlisted_folder():
@@ -34,7 +37,7 @@ class HeldRun:
 
 
 _by_key: weakref.WeakValueDictionary[str, HeldRun] = weakref.WeakValueDictionary()
-latest: list[HeldRun] = []
+latest: list[HeldRun | KeptResults] = []
 system.after_fork(_by_key.clear)
 
 
@@ -58,5 +61,5 @@ def unlist(folder: _core.JobFolder) -> None:
         folder.remove()
         return
     moved = HeldRun(_core.JobFolder(path))
-    if latest and latest[0].folder.path == folder.path:
+    if latest and isinstance(latest[0], HeldRun) and latest[0].folder.path == folder.path:
         latest[:] = [moved]

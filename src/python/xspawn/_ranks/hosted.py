@@ -26,7 +26,7 @@ def _classes_in(taken: Snapshot) -> list[type]:
     return [record.target() for record in records if record and record.kind is CLASS]
 
 
-def _outcome_without_ranks(state: str, headline: str, details: str = "") -> "Outcome":
+def outcome_without_ranks(state: str, headline: str, details: str = "") -> "Outcome":
     outcome: Any = {"state": state, "exit_code": 1, "headline": headline}
     outcome.update(report=f"{headline}\n{details}", rank=-1, has_results=False, unsaved="")
     return outcome  # type: ignore[no-any-return]
@@ -56,7 +56,7 @@ class HostedRun:
                 self.run = local.Run(call.uid, taken, limits, self._hosted)
             except BaseException:
                 if self._hosted:
-                    self._hosted.conclude(_outcome_without_ranks("stopped", "it did not start"))
+                    self._hosted.conclude(outcome_without_ranks("stopped", "it did not start"))
                     self._hosted.folder.remove()
                 raise
         held.latest[:] = [self.held] if self.held else []
@@ -93,7 +93,7 @@ class HostedRun:
             saving.start()
 
     def see_through(self) -> "Outcome":
-        outcome = _outcome_without_ranks("stopped", "the ranks were stopped")
+        outcome = outcome_without_ranks("stopped", "the ranks were stopped")
         try:
             with roles.working_for(self.branch):
                 outcome = self.run.see_through()
@@ -101,7 +101,7 @@ class HostedRun:
             raise KeyboardInterrupt from None
         except Exception as error:
             headline = f"the job could not go on: {error}"
-            outcome = _outcome_without_ranks("failed", headline, traceback.format_exc())
+            outcome = outcome_without_ranks("failed", headline, traceback.format_exc())
             raise
         finally:
             self._conclude(outcome)

@@ -14,8 +14,10 @@ from xspawn import _core
 from xspawn._base import imports, notices, options, roles, sources
 from xspawn._ranks import fixed, gathering, held, local, results
 from xspawn._ranks.call import Call, Limits
+from xspawn._ranks.item_results import ItemResults
 from xspawn._ranks.result_classes import Finder
 from xspawn._transfer import kept
+from xspawn._transfer.send.capture import Capture
 from xspawn._workers import spawner
 
 if TYPE_CHECKING:
@@ -64,14 +66,25 @@ def source_of(job: _core.JobFolder) -> str:
 
 def start(call: Call, plan: dict[str, Any], detach: bool) -> _core.JobFolder:
     _core.require_jobs()
-    draft = _core.JobDraft()
+    return start_in(_core.JobDraft(), call, plan, detach)
+
+
+def start_in(
+    draft: _core.JobDraft,
+    call: Call,
+    plan: dict[str, Any],
+    detach: bool,
+    check: Callable[[Capture], None] = lambda found: None,
+) -> _core.JobFolder:
+    """`check` may refuse the job, once it is known what the call reaches."""
+    folder = Path(draft.path)
+
+    def on_capture(found: Capture) -> None:
+        check(found)
+        fixed.write(folder, found.possible_imports())
+
     try:
-        folder = Path(draft.path)
-        module = kept.write(
-            call.roots,
-            folder,
-            on_capture=lambda found: fixed.write(folder, found.possible_imports()),
-        )
+        module = kept.write(call.roots, folder, on_capture=on_capture)
         keep_source(folder, call.function, str(module / _core.SOURCE_FILE))
         plan = {**plan, "command": [module.name, call.uid]}
         if plan["nnodes"] > 1:  # A host that joins has an environment of its own.
@@ -139,12 +152,16 @@ def _show_scheduler_log(job: _core.JobFolder, outcome: "Outcome") -> None:
 
 
 def _collect(job: _core.JobFolder, outcome: "Outcome") -> list[Any]:
+    if job.plan["is_map"]:
+        return ItemResults.of_job(job).collect(outcome)
     _show_scheduler_log(job, outcome)
     return results.collect(outcome, _world(job), _reader_for(job, outcome), finding=Finder(job))
 
 
 def returned(job: _core.JobFolder) -> dict[int, Any]:
     """Return the results of the ranks that have returned, whatever became of the others."""
+    if job.plan["is_map"]:
+        return ItemResults.of_job(job).by_index()
     if (outcome := job.outcome())["state"] == "running":
         return {}
     read, finder = _reader_for(job, outcome), Finder(job)
@@ -169,6 +186,12 @@ def pointer(outcome: "Outcome", world: int, read: Reader) -> str:
         return "xspawn: the results are not lost: xspawn.last().result() returns them.\n"
     names = _core.names_of([f"rank {rank}" for rank in sent])
     return f"xspawn: xspawn.last().results has what {names} returned.\n"
+
+
+def pointer_to_items(outcome: "Outcome") -> str:
+    """Return the lines that tell how far a map had got, and where its results are."""
+    _, title, counts = outcome["report"].rpartition(_core.bold("xspawn: "))
+    return f"{title}{counts}xspawn: xspawn.last().results has the results, by index.\n"
 
 
 def hand_back(
@@ -234,6 +257,8 @@ def see_through(job: _core.JobFolder) -> list[Any]:
     try:
         outcome = follow(follower_of(job))
         notices.say(unsaved_notice(job))
+        if job.plan["is_map"]:
+            return _collect(job, outcome)
         _show_scheduler_log(job, outcome)
         return hand_back(outcome, _world(job), _reader_for(job, outcome), Finder(job))
     except Exception as error:
@@ -247,8 +272,11 @@ def see_through(job: _core.JobFolder) -> list[Any]:
         notices.say(local.grace_notice(job.plan["grace"]))
         stop(job)
         outcome = job.outcome()
-        notices.say(f"xspawn: {outcome['report']}")
-        notices.say(pointer(outcome, _world(job), _reader_for(job, outcome)))
+        if job.plan["is_map"]:
+            notices.say(pointer_to_items(outcome))
+        else:
+            notices.say(f"xspawn: {outcome['report']}")
+            notices.say(pointer(outcome, _world(job), _reader_for(job, outcome)))
         raise
     finally:
         if not _is_kernel_ending():  # Else the supervisor gives the grace, and clears up.

@@ -243,5 +243,25 @@ def of_call(
     ]
 
 
+class ItemParameters:
+    """Gives a map's item the parameters that it would have as the argument of a launch."""
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        marker, self._name = object(), "item"
+        with contextlib.suppress(Exception):
+            arguments = _arguments(function, [marker], {})
+            self._name = next(name for name, value in arguments.items() if value is marker)
+        self._known = _secrets_among(frozenset(_core.environment().items()))
+
+    def of(self, item: object) -> Stored:
+        if type(item) is int and abs(item) < 2**63:
+            return [(self._name, item)]
+        try:
+            found = _flatten(self._name, item, is_argument=True)
+        except Exception:  # No map fails for the sake of its description.
+            return []
+        return [(name, _masked(name, value, self._known)) for name, value in found]
+
+
 def decode(stored: Stored) -> dict[str, Any]:
     return {name: _decode(value) for name, value in stored}

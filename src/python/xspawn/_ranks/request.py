@@ -14,7 +14,7 @@ from xspawn._ranks import background, hosted, jobs, parameters
 from xspawn._ranks.call import Call, Limits
 from xspawn._transfer.model import origin
 
-_ON_THIS_HOST = {
+ON_THIS_HOST = {
     "engine": "local",
     "nnodes": 1,
     "address": "",
@@ -25,7 +25,7 @@ _ON_THIS_HOST = {
 }
 
 
-def _whole(name: str, value: Any, least: int) -> int:
+def whole(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     if value < least:
@@ -45,10 +45,10 @@ def count_ranks(nprocs: object, variables: dict[str, str]) -> int:
         return _core.count_gpus(roles.program("xspawn-job"), sys.executable, variables)
     if isinstance(nprocs, str):
         raise ValueError(f'nprocs must be a number or "gpu", not {nprocs!r}')
-    return _whole("nprocs", nprocs, 1)
+    return whole("nprocs", nprocs, 1)
 
 
-def _variables(env: Mapping[str, object] | None) -> dict[str, str]:
+def variables_in(env: Mapping[str, object] | None) -> dict[str, str]:
     if not isinstance(env, Mapping | None):
         raise TypeError(f"env must map names to values, not be {env!r:.80}")
     for name, value in (env or {}).items():
@@ -57,6 +57,34 @@ def _variables(env: Mapping[str, object] | None) -> dict[str, str]:
         if not isinstance(value, str | int | float | os.PathLike):
             raise TypeError(f"env[{name!r}] must be text, a number or a path, not {value!r:.80}")
     return {name: str(value) for name, value in (env or {}).items()}
+
+
+def checked_name(name: object) -> str:
+    if not (name is None or (isinstance(name, str) and name.strip())):
+        raise ValueError(f"name must be some text, not {name!r:.80}")
+    return name or ""
+
+
+def checked_placing(placing: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(placing["engine_args"], tuple | list):
+        raise TypeError('engine_args must be a list of words, as in ["--partition", "gpu"]')
+    words, nnodes = list(map(str, placing["engine_args"])), whole("nnodes", placing["nnodes"], 1)
+    return {**placing, "engine_args": words, "nnodes": nnodes}
+
+
+def title_of(function: object) -> str:
+    return getattr(function, "__qualname__", None) or type(function).__name__
+
+
+def follow_job(job: _core.JobFolder, detach: bool, wait: bool) -> list[Any] | _core.JobFolder:
+    """Return the results of a job that has a supervisor, or the job if nobody is to wait."""
+    if detach:
+        key = job.plan["name"] or job.plan["id"]
+        notices.say(
+            f"xspawn: job {job.plan['id']} is running. To follow it: xspawn.attach({key!r})\n"
+        )
+        return job
+    return jobs.see_through(job) if wait else background.follow(job)
 
 
 def launch(
@@ -68,7 +96,7 @@ def launch(
     timeout: Any,
     max_restarts: object,
     detach: bool = False,
-    placing: dict[str, Any] = _ON_THIS_HOST,
+    placing: dict[str, Any] = ON_THIS_HOST,
     *,
     wait: bool = True,
     name: object = None,
@@ -79,21 +107,16 @@ def launch(
         raise TypeError(f"launch takes a function, not {fn!r:.80}. Pass it without calling it.")
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple or list, not {type(args).__name__}: write args=(x,)")
-    if not isinstance(placing["engine_args"], tuple | list):
-        raise TypeError('engine_args must be a list of words, as in ["--partition", "gpu"]')
     timeout = timeout.total_seconds() if hasattr(timeout, "total_seconds") else timeout
     if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
-    words, nnodes = list(map(str, placing["engine_args"])), _whole("nnodes", placing["nnodes"], 1)
-    placing = {**placing, "engine_args": words, "nnodes": nnodes}
-    if not (name is None or (isinstance(name, str) and name.strip())):
-        raise ValueError(f"name must be some text, not {name!r:.80}")
-    variables = _variables(env)
+    placing, name = checked_placing(placing), checked_name(name)
+    variables = variables_in(env)
     limits = Limits(
         count_ranks(nprocs, variables),
         variables,
         None if timeout == math.inf else timeout,
-        _whole("max_restarts", max_restarts, 0),
+        whole("max_restarts", max_restarts, 0),
         0 if grace is None else seconds("grace", grace),
     )
     if placing["engine"] != "slurm" and limits.nprocs > (most := options.get("max_workers")):
@@ -102,20 +125,13 @@ def launch(
         )
 
     origin.current.note_launch(fn, args, kwargs or {}, limits.nprocs, variables)
-    title = getattr(fn, "__qualname__", None) or type(fn).__name__
-    plan = {**jobs.plan_for(title, limits), **placing, "name": name or ""}
+    plan = {**jobs.plan_for(title_of(fn), limits), **placing, "name": name}
     plan["in_background"] = not (wait or detach)
     plan["params"] = parameters.of_call(fn, args, kwargs or {})
-    is_local = placing == _ON_THIS_HOST and not detach
+    is_local = placing == ON_THIS_HOST and not detach
     with Call(fn, args, kwargs or {}) as call:
         if is_local and (wait or roles.is_host()):
             run = hosted.HostedRun(call, plan, limits)
             return run.wait() if wait else background.see_through(run)
         job = jobs.start(call, plan, detach)
-    if detach:
-        key = name or job.plan["id"]
-        notices.say(
-            f"xspawn: job {job.plan['id']} is running. To follow it: xspawn.attach({key!r})\n"
-        )
-        return job
-    return jobs.see_through(job) if wait else background.follow(job)
+    return follow_job(job, detach, wait)

@@ -4,6 +4,7 @@ A result names each of the user's classes with its shape: all that decides how a
 is read. The class that now has that name is used only if it has that shape.
 """
 
+import contextlib
 import dis
 import enum
 import functools
@@ -12,14 +13,18 @@ import importlib
 import os
 import sys
 import types
+import weakref
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from xspawn import _core
 from xspawn._base import imports
 from xspawn._ranks import fixed
 from xspawn._transfer import kept
+from xspawn._transfer.definitions import inherited, kinds
 from xspawn._transfer.model import registry
+from xspawn._transfer.model.classes import CLASS
 from xspawn._transfer.receive.restore import Restoration
 
 DEFINITIONS = "definitions"  # In a job's folder: modules with the classes of its results.
@@ -104,6 +109,38 @@ class Namer:
         if is_local and _in(home, module, obj.__qualname__) is obj:
             return "", obj.__qualname__, shape_of(obj), module
         return None
+
+
+class ItemNamer(Namer):
+    """For a map's worker, which names the same classes in many results."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._keys = weakref.WeakKeyDictionary[type, tuple[str, ...] | None]()
+        self._count_kept = 0
+
+    def __call__(self, obj: Any) -> tuple[str, ...] | None:
+        if not issubclass(type(obj), type) or type(obj).__hash__ is None:
+            return None
+        if obj not in self._keys:
+            self._keys[obj] = super().__call__(obj) or self._key_in_fork(obj)
+        return self._keys[obj]
+
+    def _key_in_fork(self, cls: type) -> tuple[str, ...] | None:
+        """A fork has classes of the notebook's for which the notebook has made no record."""
+        if cls.__module__ != "__main__" or not (
+            inherited.is_fork() and kinds.is_found_by_name(cls)
+        ):
+            return None
+        self.records.append(record := kinds.record_of(cls, CLASS))
+        return record.uid, record.name, shape_of(cls)
+
+    def keep_new_classes(self, folder: str) -> None:
+        """A later kernel may need them. On a full disk the results go without them."""
+        if len(self.records) > self._count_kept:
+            new, self._count_kept = self.records[self._count_kept :], len(self.records)
+            with contextlib.suppress(Exception):
+                kept.write(new, Path(folder, DEFINITIONS), with_settings=False)
 
 
 class Finder:

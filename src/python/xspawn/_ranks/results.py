@@ -58,23 +58,27 @@ def _dump(tag: bytes, value: object, naming: Naming | None) -> bytes:
     return stream.getvalue()
 
 
-def _load(data: bytes, finding: Finding | None) -> Any:
+class _Unpickler(_stored.Unpickler):
+    finding: Finding | None
+
+    def persistent_load(self, key: tuple[str, str]) -> object:
+        """The first releases stored their keys so."""
+        return self.finding and self.finding(key)
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("torch.storage", "_load_from_bytes"):
+            return tensors.load_old_result
+        found, finding = super().find_class(module, name), self.finding
+        return (lambda *key: finding(key)) if finding and found is named_in_result else found
+
+
+def load(data: bytes, finding: Finding | None) -> Any:
     stream = io.BytesIO(data)
     stream.seek(1)
-
-    class Unpickler(_stored.Unpickler):
-        def persistent_load(self, key: tuple[str, str]) -> object:
-            """The first releases stored their keys so."""
-            return finding and finding(key)
-
-        def find_class(self, module: str, name: str) -> Any:
-            if (module, name) == ("torch.storage", "_load_from_bytes"):
-                return tensors.load_old_result
-            found = super().find_class(module, name)
-            return (lambda *key: finding(key)) if finding and found is named_in_result else found
-
+    unpickler = _Unpickler(stream)
+    unpickler.finding = finding
     with gathering.loading(data):
-        return Unpickler(stream).load()
+        return unpickler.load()
 
 
 def dump_value(value: object, naming: Naming | None = None) -> bytes:
@@ -111,21 +115,21 @@ def is_none(data: bytes) -> bool:
 
 def load_error(data: bytes, finding: Finding | None) -> Exception:
     """Return the exception, or a RuntimeError with its text if it cannot be loaded."""
-    failure, pickled = _load(data, None)
+    failure, pickled = load(data, None)
     with contextlib.suppress(Exception):
-        if isinstance(error := _load(pickled, finding), Exception):
+        if isinstance(error := load(pickled, finding), Exception):
             return error
     return RuntimeError("{type}: {message}".format(**failure["error"]))
 
 
 def failure_of(data: bytes) -> dict[str, Any]:
-    failure: dict[str, Any] = _load(data, None)[0]
+    failure: dict[str, Any] = load(data, None)[0]
     return failure
 
 
 def load_value(data: bytes, rank: int, finding: Finding | None = None) -> Any:
     try:
-        return _load(data, finding)
+        return load(data, finding)
     except Exception as error:
         error.add_note(f"The result of rank {rank} could not be unpickled here.")
         vars(error)[NOT_LOADED] = True
@@ -138,6 +142,12 @@ def with_report(sort: type[Exception], message: str, report: str) -> Exception:
     return error
 
 
+def error_without_rank(outcome: "Outcome") -> Exception:
+    """Return the error for a job that did not end with one rank's own exception."""
+    sort = _NOT_FAILED.get(outcome["state"], RuntimeError)
+    return with_report(sort, outcome["headline"], outcome["report"])
+
+
 def to_raise(
     data: bytes | None,
     cause: dict[str, Any],
@@ -147,7 +157,7 @@ def to_raise(
     error = None
     if data and cause["raised"] and not is_value(data):
         with contextlib.suppress(Exception):
-            error = _load(_load(data, None)[1], finding)
+            error = load(load(data, None)[1], finding)
     if isinstance(error, Exception):
         BaseException.__setattr__(
             error, "__cause__", traces.as_cause(RemoteTraceback, cause["report"])
@@ -176,6 +186,5 @@ def collect(
         with gathering.together(sent):
             return [data and load_value(data, rank, finding) for rank, data in enumerate(sent)]
     if outcome["state"] in _NOT_FAILED or outcome["rank"] < 0:
-        sort = _NOT_FAILED.get(outcome["state"], RuntimeError)
-        raise with_report(sort, outcome["headline"], outcome["report"])
+        raise error_without_rank(outcome)
     raise to_raise(read(outcome["rank"]), {**outcome, "pid": pid}, finding)

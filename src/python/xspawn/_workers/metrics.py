@@ -3,12 +3,26 @@
 import math
 import os
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from xspawn import _core
 from xspawn._base import roles
 
 _OF_ROWS = ("rank", "time")
+OF_ITEMS_ROWS = ("item", "attempt", *_OF_ROWS)
+
+
+class ReportedItem(NamedTuple):
+    """The item of a map that this process is working on."""
+
+    run_id: str
+    index_in_map: int
+    title: str
+    attempt: int
+
+
+current_item: Callable[[], ReportedItem] | None = None  # A map's workers and their ranks set it.
 
 
 def _plain(name: str, given: Any) -> float:
@@ -29,32 +43,45 @@ def _plain(name: str, given: Any) -> float:
     return float(value)
 
 
-def report(numbers: dict[str, Any]) -> None:
+def _encoded(numbers: dict[str, Any]) -> list[tuple[str, float | str]]:
     values: list[tuple[str, float | str]] = []
     for name, value in numbers.items():
-        if name in _OF_ROWS:
+        if name in _OF_ROWS or (name == "item" and current_item):
             raise ValueError(f"each row of metrics has its own {name!r}; choose another name")
         if type(value) is not float:
             value = _plain(name, value)
         values.append((name, value if math.isfinite(value) else repr(value)))
-    if values and isinstance(worker := roles.current, roles.Worker):
+    return values
+
+
+def event_for(numbers: dict[str, Any], when: float, item: ReportedItem, rank: int) -> _core.Event:
+    """Make the event for a report about one of a map's items."""
+    about = {"index": item.index_in_map, "title": item.title, "rank": rank}
+    return _core.Event.metrics(when, _encoded(numbers), item.run_id, item.attempt, about)
+
+
+def report(numbers: dict[str, Any]) -> None:
+    if numbers and current_item:
+        number = int(os.environ.get("RANK", "0")) if isinstance(roles.current, roles.Rank) else 0
+        roles.current.emit(event_for(numbers, time.time(), current_item(), number))
+    elif (values := _encoded(numbers)) and isinstance(worker := roles.current, roles.Worker):
         # A rank's own workers inherit these variables.
         run = os.environ.get("TORCHELASTIC_RUN_ID", "")
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
         number = int(attempt) if attempt.isdecimal() else 0
-        worker.emit(_core.Event.metrics(time.time(), values, run, number))
+        worker.emit(_core.Event.metrics(time.time(), values, run, number, None))
     if isinstance(rank := roles.current, roles.Rank) and rank.on_step:
         rank.on_step()
 
 
 def stopping() -> bool:
-    if not isinstance(rank := roles.current, roles.Rank):
+    if not isinstance(worker := roles.current, roles.Worker):
         return False
-    if rank.on_step:
-        rank.on_step()
-    if rank.is_stopping:
-        return rank.is_stopping()
-    rank.status.count_question()
-    while (answer := rank.status.is_stopping()) is None:  # While the ranks agree on a step.
+    if isinstance(worker, roles.Rank) and worker.on_step:
+        worker.on_step()
+    if isinstance(worker, roles.Rank) and worker.is_stopping:
+        return worker.is_stopping()
+    worker.status.count_question()
+    while (answer := worker.status.is_stopping()) is None:  # While the ranks agree on a step.
         time.sleep(0.002)
     return answer

@@ -53,6 +53,18 @@ def load_outcome(data: bytes, cause_type: type) -> tuple[bool, Any]:
     return succeeded, value
 
 
+def loader_of_failure(data: bytes) -> Callable[[], Exception]:
+    """Return a function that makes a new copy of the exception in a failed task's outcome."""
+
+    def load() -> Exception:
+        from multiprocessing.pool import RemoteTraceback  # type: ignore[attr-defined]
+
+        error: Exception = load_outcome(data, RemoteTraceback)[1]
+        return error
+
+    return load
+
+
 def describe_loss(ids: list[int]) -> tuple[str, str]:
     """The headline and the coloured report for workers that died at their work."""
     if found := roles.current.relay.report(ids, True):

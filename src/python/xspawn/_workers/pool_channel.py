@@ -26,6 +26,9 @@ class Bound:
     def __init__(self, function: Any, handover: tasks.Handover) -> None:
         self.function, self.handover = function, handover
         self.chunk_size = 1
+        # For a map, it hears of each task's outcome: see _adapters/map_watch.py.
+        self.watch: Any = None
+        self.has_chunks = True  # Otherwise each task is the call for one item.
         self._repeat: Callable[[object], bytes] | None = None
 
     def payload(self, mapper: Any, items: Any, kwargs: dict[str, Any]) -> bytes:
@@ -45,7 +48,8 @@ class Bound:
 
 def _call(mapper: Any, function: Any, size: int, items: Any) -> Any:
     if mapper:
-        return chunks.run(lambda rest: mapper((function, rest)), items, size)
+        spreads = mapper.__name__ == "starmapstar"
+        return chunks.run(lambda rest: chunks.map_over(function, rest, spreads, True), items, size)
     return chunks.run(lambda rest: function(*rest), items, size)
 
 
@@ -108,14 +112,27 @@ class Channel:
             # Held until the result is loaded, which may hold definitions that only it keeps alive.
             if (handover := self._outstanding.pop((call, index), None)) is None:
                 continue
+            finished, data = chunks.split_finished(data)
             outcome = outcomes.load_outcome(data, self._library.RemoteTraceback)
-            del handover
+            bound, items = handover
+            if watch := bound.watch:
+                first = index * bound.chunk_size
+                if outcome[0]:
+                    watch.note(first, outcome[1] if bound.has_chunks else [outcome[1]], data)
+                else:
+                    watch.note_failure(first, len(items), outcome[1], data, finished)
+            del handover, bound, items, watch
             if cell == _FATAL and isinstance(
                 result := self.calls.get(call), self._library.MapResult
             ):
                 result._number_left = 1
             return call, index, outcome
         raise EOFError
+
+    def locate(self, call: int, index: int) -> tuple[Any, int, Any] | None:
+        """Return the watch of a running task, the index of its first item, and its items."""
+        bound, items = self._outstanding.get((call, index), (None, ()))
+        return (bound.watch, index * bound.chunk_size, items) if bound else None
 
     def put(self, stop: None) -> None:
         if self.terminator == threading.get_ident():
@@ -190,6 +207,7 @@ class WorkerEnd(TaskLoop):
     def reply(self, task: Task, succeeded: bool, value: Any, is_last: bool) -> None:
         cell = _FATAL if not succeeded and isinstance(value, KeyboardInterrupt) else task[2]
         data = outcomes.dump_outcome(succeeded, value, _encoding_error)
+        data = data if succeeded else chunks.with_finished(data)
         _core.send_task(self._results, task[0], task[1], cell, data)
 
 

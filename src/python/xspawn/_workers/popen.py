@@ -413,6 +413,10 @@ def reap_ended() -> None:
     redirects.deliver()
 
 
+def workers_of(pool_id: object) -> list[Enrolled]:
+    return [worker for worker in list(_running) if worker.pool_id is pool_id]
+
+
 def has_running() -> bool:
     return bool(_running)
 

@@ -15,7 +15,7 @@ from xspawn._transfer.model.manifest import Key
 from xspawn._transfer.modules import watch
 from xspawn._transfer.send import snapshot
 from xspawn._transfer.send.baseline import Inheritance
-from xspawn._transfer.send.capture import capture
+from xspawn._transfer.send.capture import Capture, capture
 from xspawn._transfer.send.sender import Sender
 from xspawn._transfer.send.snapshot import Snapshot
 from xspawn._transfer.values import sharing
@@ -69,14 +69,17 @@ def code_among(arguments: Iterable[object]) -> list[object]:
 
 def definitions_near(values: list[object]) -> set[str]:
     """Return the uids of the definitions that these lead to, without packing anything."""
+    return set(survey(values).records)
+
+
+def survey(values: list[object]) -> Capture:
+    """Search what these values lead to, without packing anything."""
     scope = {str(at): value for at, value in enumerate(values)}
     record = registry.add(scope, kinds.NAMESPACE, "a start", target=lambda: scope)
     try:
         with registry.lock:
             roots = [(record.uid, name) for name in scope]
-            return set(
-                capture(Sender(inheritance=Inheritance()), roots, with_settings=False).records
-            )
+            return capture(Sender(inheritance=Inheritance()), roots, with_settings=False)
     finally:
         scope.clear()
 

@@ -9,10 +9,11 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from xspawn._notebook.scripts import digests, statements
+from xspawn._notebook.scripts import statements
 from xspawn._notebook.scripts.effects import DEFINITIONS
 from xspawn._notebook.scripts.past import Cell
 from xspawn._notebook.scripts.statements import Statement
+from xspawn._transfer import digests
 
 
 def _lambda_in(statement: Statement, function: types.FunctionType) -> str:

@@ -9,7 +9,6 @@ from typing import Any
 
 from xspawn._notebook.scripts import launches, values
 from xspawn._notebook.scripts.chains import is_constant
-from xspawn._notebook.scripts.digests import Digester
 from xspawn._notebook.scripts.effects import (
     COMPREHENSIONS,
     FUNCTIONS,
@@ -18,6 +17,7 @@ from xspawn._notebook.scripts.effects import (
     last_word,
 )
 from xspawn._notebook.scripts.steps import Step, Steps
+from xspawn._transfer.digests import Digester
 
 _NOT_CALLING = frozenset("export extract explain help print getsource signature".split())
 _SIZE_NAMES = frozenset("world_size world size nprocs num_procs n_gpus num_gpus ngpus".split())

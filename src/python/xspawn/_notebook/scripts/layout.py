@@ -5,8 +5,8 @@ import heapq
 import re
 from dataclasses import dataclass, field
 
-from xspawn._notebook.scripts.digests import Target
 from xspawn._notebook.scripts.steps import Step
+from xspawn._transfer.digests import Target
 
 
 @dataclass(eq=False)

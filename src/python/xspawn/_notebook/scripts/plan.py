@@ -16,12 +16,12 @@ from xspawn._errors import NotExported
 from xspawn._notebook.history import History
 from xspawn._notebook.scripts import values
 from xspawn._notebook.scripts.chains import Chain, Chains, Effort, Unknown, is_constant
-from xspawn._notebook.scripts.digests import Target
 from xspawn._notebook.scripts.header import Import
 from xspawn._notebook.scripts.reach import Reach, global_
 from xspawn._notebook.scripts.secret_texts import Secrets
 from xspawn._notebook.scripts.steps import Step, Steps
 from xspawn._notebook.scripts.texts import texts_in
+from xspawn._transfer.digests import Target
 
 # A plain value that comes from these is meant to follow the machine.
 _OF_THE_MACHINE = {"is_available", "device_count", "device"}

@@ -9,10 +9,10 @@ from typing import Any
 from xspawn import _core
 from xspawn._base import imports
 from xspawn._notebook.history import History
-from xspawn._notebook.scripts import digests
-from xspawn._notebook.scripts.digests import Digest, Digester, Target
 from xspawn._notebook.scripts.header import Import
 from xspawn._notebook.scripts.steps import Steps
+from xspawn._transfer import digests
+from xspawn._transfer.digests import Digest, Digester, Target
 
 # With these, a library looks up the caller's globals by the words of a string.
 _EVALUATING = frozenset("eval evaluate sql timeit ols glm logit from_formula dmatrices".split())

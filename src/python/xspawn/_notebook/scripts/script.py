@@ -16,7 +16,6 @@ from xspawn._errors import NotExported
 from xspawn._notebook.scripts import doubts, layout, stand_ins, surroundings, values
 from xspawn._notebook.scripts.arguments import LatestCall
 from xspawn._notebook.scripts.command_line import Main, Needs
-from xspawn._notebook.scripts.digests import Target
 from xspawn._notebook.scripts.effects import Effects
 from xspawn._notebook.scripts.header import Header, Import
 from xspawn._notebook.scripts.layout import Piece
@@ -24,6 +23,7 @@ from xspawn._notebook.scripts.plan import Plan
 from xspawn._notebook.scripts.reach import global_, is_local
 from xspawn._notebook.scripts.saved_files import SavedFiles
 from xspawn._notebook.scripts.steps import Step
+from xspawn._transfer.digests import Target
 
 # The getter and the setter of each global generator's state.
 _STATES = {

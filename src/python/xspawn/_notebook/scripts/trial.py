@@ -16,8 +16,9 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from xspawn import _core
-from xspawn._notebook.scripts import digests, guard, module_state
-from xspawn._notebook.scripts.digests import Digest, Digester, Target
+from xspawn._notebook.scripts import guard, module_state
+from xspawn._transfer import digests
+from xspawn._transfer.digests import Digest, Digester, Target
 
 
 @dataclass

@@ -5,14 +5,15 @@ from typing import TYPE_CHECKING
 
 from xspawn._base import secrets
 from xspawn._errors import NotExported
-from xspawn._notebook.scripts import digests, module_state
+from xspawn._notebook.scripts import module_state
 from xspawn._notebook.scripts.chains import Effort
 from xspawn._notebook.scripts.checking import Outcome
-from xspawn._notebook.scripts.digests import Target
 from xspawn._notebook.scripts.plan import Plan
 from xspawn._notebook.scripts.reach import global_
 from xspawn._notebook.scripts.steps import Step
 from xspawn._notebook.scripts.trial import Findings, Report
+from xspawn._transfer import digests
+from xspawn._transfer.digests import Target
 from xspawn._transfer.modules import table
 
 if TYPE_CHECKING:

@@ -75,7 +75,9 @@ class Digest:
 
 
 class _Leave(NamedTuple):
-    address: int
+    """It holds the object, whose address must not be used again while that counts as open."""
+
+    obj: object
 
 
 def is_dunder(name: str) -> bool:
@@ -92,7 +94,7 @@ def _free_variable(index: int) -> str:
     return f"__closure__[{index}].cell_contents"
 
 
-def _wrapped_by(obj: Any) -> Any:
+def wrapped_by(obj: Any) -> Any:
     """Return the function behind a library's wrapper, such as a cache or a compiler's."""
     if issubclass(type(obj), type) or not callable(obj) or not type(obj).__dictoffset__:
         return None
@@ -115,7 +117,7 @@ def home_of(obj: Any) -> str:
         return str(obj.__module__)
     if type(obj) is types.FunctionType and _is_users_code(obj):
         return str(obj.__globals__["__name__"])
-    wrapped = _wrapped_by(obj)
+    wrapped = wrapped_by(obj)
     return "" if wrapped is None else home_of(wrapped)
 
 
@@ -182,7 +184,7 @@ class Digester:
             if type(obj) in _ATOMS:
                 text += marshal.dumps(obj, 2)
             elif type(obj) is _Leave:
-                open_now.discard(obj.address)
+                open_now.discard(id(obj.obj))
             elif (name := self._name_of(obj, digest)) is not None:
                 text += b"N" + marshal.dumps(name, 2)
             elif id(obj) in digest.identities:
@@ -195,7 +197,7 @@ class Digester:
                     self._alive.append(obj)
                 else:
                     open_now.add(id(obj))
-                    pending.append(_Leave(id(obj)))
+                    pending.append(_Leave(obj))
                     self._alive += [] if type(obj) is tuple else [obj]
                 parts = self._parts(obj, digest)
                 text += b"(%d;" % len(parts)
@@ -221,7 +223,7 @@ class Digester:
         return None
 
     def _inside_definition(self, obj: Any, digest: Digest, slots: frozenset[str]) -> list[Any]:
-        if (wrapped := _wrapped_by(obj)) is not None:
+        if (wrapped := wrapped_by(obj)) is not None:
             registry = vars(obj).get("registry")  # That of functools.singledispatch.
             cases = dict(registry) if type(registry) is types.MappingProxyType else None
             digest.modules.add(type(obj).__module__)
@@ -237,7 +239,7 @@ class Digester:
         for name, value in sorted(vars(obj).items()):
             if name in slots or name in _BOOKKEEPING or name.startswith("__annot"):
                 continue
-            is_method = issubclass(type(value), _METHODS) or _wrapped_by(value) is not None
+            is_method = issubclass(type(value), _METHODS) or wrapped_by(value) is not None
             is_users = imports.is_users_module(type(value).__module__)
             if (
                 name in data
@@ -280,13 +282,13 @@ class Digester:
             return [cls.__name__, *obj.keys(), *obj.values()]
         if cls in (set, frozenset):
             return [cls.__name__, *sorted(self._of_member(each, digest) for each in obj)]
-        if cls is types.FunctionType or issubclass(cls, type) or _wrapped_by(obj) is not None:
-            if home_of(obj) == "__main__" and _wrapped_by(obj) is None:
+        if cls is types.FunctionType or issubclass(cls, type) or wrapped_by(obj) is not None:
+            if home_of(obj) == "__main__" and wrapped_by(obj) is None:
                 digest.unnamed.append(obj)
             return self._inside_definition(obj, digest, frozenset())
         digest.modules.add(str(cls.__module__))
         try:
-            parts = _of_machinery(obj) or self._of_data(obj, digest) or _reduced(obj)
+            parts = _of_machinery(obj) or self._of_data(obj, digest) or reduced_parts(obj)
         except Exception:  # A hook of pickle's may raise anything.
             return self._of_unpicklable(obj, digest)
         if imports.is_users_module(cls.__module__) and not reducers.is_pickled_plainly(cls):
@@ -433,7 +435,7 @@ def _of_machinery(obj: Any) -> list[Any] | None:
     return None
 
 
-def _reduced(obj: Any) -> list[Any]:
+def reduced_parts(obj: Any) -> list[Any]:
     registered = copyreg.dispatch_table.get(type(obj))
     reduced = registered(obj) if registered else obj.__reduce_ex__(4)
     if isinstance(reduced, str):

@@ -1,0 +1,256 @@
+"""Watching a map of a pool, an executor or joblib: its line of progress, and its finished items.
+
+A watch lives for as long as its map has tasks. One thread looks at all watches twice a second, so
+a task costs no more than the noting of its result.
+"""
+
+import _thread
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from time import sleep, time  # These are bound now, since a cell's test may patch them.
+from typing import Any, NamedTuple
+
+from xspawn import _core
+from xspawn._adapters import own_bars
+from xspawn._base import imports, notices, options, roles
+from xspawn._os.this import system
+from xspawn._ranks import held
+from xspawn._ranks.kept_results import KeptResults
+from xspawn._workers import chunks, local_variables, outcomes, popen
+
+_SHOW_AFTER, _TICK = 3.0, 0.5  # Seconds.
+_WAIT_FOR_CHUNKS = 1.0  # After the stop button, for the finished items of the running chunks.
+
+
+class Part(NamedTuple):
+    """The items of one task."""
+
+    watch: "Watch"
+    first: int  # The index of the first.
+    items: Sequence[Any]
+
+
+# Given the call and the index that a worker's status page shows, it finds that task.
+Locate = Callable[[int, int], tuple[Any, int, Any] | None]
+
+
+class _RunningItem(NamedTuple):
+    part: Part
+    position: int
+
+    @property
+    def index_in_map(self) -> int:
+        return self.part.first + self.position
+
+
+class Watch:
+    def __init__(
+        self, kept: KeptResults, pool_state: popen.PoolState, locate: weakref.WeakMethod[Locate]
+    ) -> None:
+        self.kept, self.cell = kept, roles.current.cell
+        self.is_shown = bool(options.get("progress"))
+        self.estimate_total: Callable[[], int | None] = type(None)
+        self.pick_shown: Callable[[Any], object] | None = None  # Of an item, what the user gave.
+        self._pool_id, self._locate = pool_state.id, locate
+        self._began, self._cell_began = _core.steady_time(), _state.cell_began
+        self._key, self._has_line = f"map {next(_state.numbers)}", False
+        self._progress = _core.MapProgress(0, self._began)
+        self._done = 0
+        self._first_seen: dict[int, float] = {}  # By index, the items that are running.
+        self._widgets: dict[str, object] | None = None
+        _state.add(self)
+
+    def note(self, first: int, values: list[Any], data: bytes) -> None:
+        """Hear the results of a task, and the pickle that they came in."""
+        kept = self.kept
+        kept.add(first, values, data)
+        if kept.finished == kept.total:
+            self.note_total(kept.finished)
+
+    def note_total(self, total: int) -> None:
+        self.kept.total = total
+        if self.kept.finished == total and self.kept.state == "running":
+            self.kept.clear()
+            self.hide()
+
+    def note_failure(
+        self, first: int, count: int, error: BaseException, data: bytes, partial: bytes
+    ) -> None:
+        """Hear that a task of `count` items has failed. `partial` may have its earlier results."""
+        index = first if count == 1 else None
+        if partial:
+            with contextlib.suppress(Exception):  # Unpickling may raise anything.
+                self.kept.add(first, values := chunks.load_finished(partial), partial)
+                index = first + len(values)
+        if not roles.current.is_cancelled(self.cell):
+            self.kept.add_failure(index, type(error), outcomes.loader_of_failure(data))
+            self.end_as("failed")
+
+    def end_as(self, state: str) -> None:
+        """Make this the map that xspawn.last() gives."""
+        if self.kept.state == "running" or state == "stopped":
+            self.kept.end_as(state)
+            held.latest[:] = [self.kept]
+            _state.to_announce = self.cell, weakref.ref(self.kept)
+
+    def running_items(self) -> list[_RunningItem]:
+        found, locate = [], self._locate()
+        for worker in popen.workers_of(self._pool_id) if locate else ():
+            position, (call, index) = worker.status.position, worker.status.held
+            fields = locate(call, index) if locate and call >= 0 else None
+            part = Part(*fields) if fields else None
+            if part and part.watch is self and position < len(part.items):
+                found.append(_RunningItem(part, position))
+        return found
+
+    def _oldest(self, running: list[_RunningItem], now: float) -> tuple[int, str, float] | None:
+        indexes = [each.index_in_map for each in running]
+        self._first_seen = seen = {index: self._first_seen.get(index, now) for index in indexes}
+        if not running:
+            return None
+        oldest = min(running, key=lambda each: (seen[each.index_in_map], each.index_in_map))
+        seconds, item = now - seen[oldest.index_in_map], oldest.part.items[oldest.position]
+        shown = self.pick_shown(item) if self.pick_shown else item
+        return oldest.index_in_map, local_variables.describe(shown) if seconds else "", seconds
+
+    def look(self) -> None:
+        if not self.is_shown:
+            return
+        now, kept = _core.steady_time(), self.kept
+        ended, running = kept.finished + kept.failed, self.running_items()
+        # A chunk's results are in neither count while they are on their way.
+        self._done = max(self._done, ended + sum(each.position for each in running))
+        oldest = self._oldest(running, now)
+        if self._widgets is None:
+            self._widgets = own_bars.progress_widgets()
+        if now - self._began < _SHOW_AFTER:
+            return
+        if own_bars.has_one(self._cell_began, self._widgets):
+            self.hide()
+            return
+        total = self.estimate_total() if kept.total is None else kept.total
+        line = self._progress.line(self._done, kept.failed, total, oldest)
+        with _state.drawing:
+            if self.is_shown:
+                self._has_line = True
+                self._post(line)
+
+    def _post(self, line: str) -> None:
+        with contextlib.suppress(OSError, RuntimeError):  # The relay may have gone.
+            roles.current.relay.post(self.cell, _core.Event.progress(self._key, line, True))
+
+    def hide(self) -> None:
+        with _state.drawing:
+            self.is_shown = False
+            if self._has_line and roles.is_host():
+                self._has_line = False
+                self._post("")
+
+    __del__ = hide
+
+
+class _State:
+    def __init__(self) -> None:
+        self.numbers = itertools.count()
+        self.cell_began = 0.0
+        self.to_announce: tuple[int, weakref.ref[KeptResults]] | None = None  # With its cell.
+        self.drawing = _thread.RLock()
+        self._watches: list[weakref.ref[Watch]] = []
+        self._is_ticking = False
+
+    def add(self, watch: Watch) -> None:
+        with self.drawing:
+            self._watches.append(weakref.ref(watch))
+            if not self._is_ticking:
+                # It is no `threading` thread, so that the user's code does not meet it.
+                with contextlib.suppress(RuntimeError):
+                    _thread.start_new_thread(self._tick, ())
+                    self._is_ticking = True
+
+    def watches(self) -> list[Watch]:
+        return [watch for each in list(self._watches) if (watch := each())]
+
+    def _look(self) -> bool:
+        """Returns whether there is anything left to watch."""
+        for watch in self.watches():
+            with contextlib.suppress(Exception):  # Other threads change what it looks at.
+                watch.look()
+        with self.drawing:
+            self._watches = [each for each in self._watches if each()]
+            self._is_ticking = bool(self._watches)
+            return self._is_ticking
+
+    def _tick(self) -> None:
+        sleep(_TICK)
+        while self._look():
+            sleep(_TICK)
+
+
+_state = _State()
+system.after_fork(_state.__init__)  # type: ignore[misc]
+
+
+def begin(
+    title: str, total: int | None, is_lazy: bool, pool_state: popen.PoolState, locate: Locate
+) -> Watch | None:
+    """Return a watch for a new map, unless this process is a worker. `locate` is a bound method."""
+    if not roles.is_host():
+        return None
+    return Watch(KeptResults(title, total, is_lazy), pool_state, weakref.WeakMethod(locate))
+
+
+def length_of(items: object) -> int | None:
+    """Return the number of items, if it can be had without running the user's code."""
+    cls: Any = type(items)
+    is_librarys = not imports.is_users_module(str(cls.__module__)) and hasattr(cls, "shape")
+    if cls.__module__ in ("builtins", "collections") or is_librarys:
+        with contextlib.suppress(TypeError, OverflowError):
+            return len(items)  # type: ignore[arg-type]
+    return None
+
+
+def begin_cell() -> None:
+    _state.cell_began, _state.to_announce = time(), None
+
+
+def _is_unfinished(watch: Watch) -> bool:
+    return watch.kept.finished != watch.kept.total
+
+
+def before_interrupt(cell: int) -> Callable[[], None]:
+    """Keep the results of the cell's maps. Returns a function that waits for those that are on
+    their way, once the workers have been interrupted."""
+    watches = [each for each in _state.watches() if each.cell == cell and _is_unfinished(each)]
+    for watch in watches:
+        watch.end_as("stopped")
+        watch.hide()
+    due = {
+        watch.kept: watch.kept.finished + sum(each.position for each in watch.running_items())
+        for watch in watches
+    }
+
+    def wait() -> None:
+        deadline = _core.steady_time() + _WAIT_FOR_CHUNKS
+        while any(kept.finished < count for kept, count in due.items()):
+            if _core.steady_time() > deadline:
+                return
+            sleep(0.005)
+
+    return wait
+
+
+def end_cell(error: BaseException | None) -> None:
+    """If one of its maps has ended the cell, say how far that had got."""
+    for watch in _state.watches():
+        if watch.kept.state != "running":
+            watch.hide()
+    if error is None or _state.to_announce is None:
+        return
+    cell, kept = _state.to_announce[0], _state.to_announce[1]()
+    is_its_cause = kept and (roles.current.is_cancelled(cell) or type(error) in kept.error_types)
+    if kept and is_its_cause and kept.finished:
+        count = kept.count_kept()
+        which = "them" if count >= kept.finished else f"the {count} that were still in memory"
+        notices.say(f"xspawn: {kept.summary()}. xspawn.last().results has {which}, by index.\n")

@@ -1,0 +1,1 @@
+"""xspawn.map: its items, its workers, and the resuming of one that has a name."""

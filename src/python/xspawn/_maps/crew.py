@@ -1,0 +1,192 @@
+"""A map's workers, as their owner holds them: started together, replaced, and ended."""
+
+import contextlib
+import dataclasses
+import multiprocessing.process
+import os
+import time
+from collections.abc import Callable
+from multiprocessing import connection
+from typing import Any, NamedTuple
+
+from xspawn import _core
+from xspawn._adapters.multiprocessing import start_worker
+from xspawn._base import roles
+from xspawn._maps import sendable
+from xspawn._maps.inside import worker as inside
+from xspawn._maps.plan import MapPlan
+from xspawn._ranks.call import Call
+from xspawn._transfer.send.baseline import Baseline
+from xspawn._transfer.send.snapshot import Snapshot
+from xspawn._workers import choice, popen, sockets, spawner
+
+_SECONDS_TO_LEAVE = 10  # For a worker that has no more work, and runs its exit handlers.
+_DEVICES = "CUDA_VISIBLE_DEVICES"
+
+
+class _Process(choice.SpawnProcess):
+    """Starts through xspawn even in a script, whose multiprocessing is not adapted."""
+
+    _Popen = staticmethod(start_worker)  # type: ignore[assignment]
+
+
+class Start(NamedTuple):
+    """How the workers start. Forks need no snapshot."""
+
+    kind: choice.Choice
+    snapshot: Snapshot | None
+
+
+def _kind_for(plan: MapPlan) -> choice.Choice:
+    if isinstance(roles.current, roles.Script):
+        return choice.Choice(False, "a script's workers are clean")
+    if plan.uses_gpus:
+        return choice.Choice(False, "each worker has its own GPU")
+    if plan.variables:
+        return choice.Choice(False, "the map sets variables")
+    return choice.choose(choice.chosen_method())
+
+
+def choose_start(call: Call, plan: MapPlan) -> Start:
+    """Decide between forks and clean workers. This raises NotSent if neither can run the call."""
+    kind = _kind_for(plan)
+    if kind.forks and not plan.nprocs:
+        return Start(kind, None)
+    taken = call.take_snapshot()
+    may_fork = not (plan.nprocs or plan.uses_gpus or plan.variables)
+    if may_fork and not isinstance(roles.current, roles.Script):
+        try:
+            choice.check_last_resort(_Process(), taken, is_pools=False)
+        except choice.LastResort as needed:
+            return Start(choice.Choice(True, str(needed)), None)
+    sendable.require(call, taken.bindings)
+    return Start(kind, None if kind.forks else taken)
+
+
+def visible_devices(count: Callable[[], int], variables: dict[str, str]) -> list[str]:
+    """Return the names by which a worker can be given each GPU that is visible here."""
+    listed = {**os.environ, **variables}.get(_DEVICES)
+    number = count()
+    return listed.split(",")[:number] if listed else [str(device) for device in range(number)]
+
+
+@dataclasses.dataclass(eq=False)
+class Worker:
+    place: int  # A replacement has the place, and so the devices, of the one that it replaces.
+    process: Any
+    label: str
+    was_overdue: bool = False  # Whether the map itself is ending it, for a timeout.
+
+    @property
+    def id(self) -> int:
+        return int(self.process._popen.id)
+
+    @property
+    def status(self) -> _core.StatusPage:
+        page: _core.StatusPage = self.process._popen.status
+        return page
+
+
+class Crew:
+    """All workers take their chunks from one socket, and the first that is free gets the next."""
+
+    def __init__(self, start: Start, order: inside.Order, devices: list[str]) -> None:
+        self._start, self._order, self._devices = start, order, devices
+        self._near, self._far = sockets.pair()
+        self._replies, self._far_replies = sockets.pair()
+        self._pool_state = popen.PoolState("map", choice=start.kind, watched=[])
+        self._surroundings = popen.Surroundings()
+        self._cell = roles.current.cell
+        self._prefix = f"{roles.current.label}/" if roles.current.label else ""
+        self.workers: list[Worker] = []
+
+    def start(self, count: int) -> None:
+        if self._start.kind.forks:
+            # No work is handed over later, so nothing need be known of the state inside modules.
+            self._pool_state.follow_forks(Baseline(with_state=False))
+        with self._pool_state.starting_together():
+            for place in range(count):
+                self.add(place)
+
+    def _variables(self, place: int) -> dict[str, str]:
+        variables = dict(self._order.plan.variables)
+        if not _core.can_limit_loaded_libraries():
+            variables = {**inside.thread_variables(self._order.threads), **variables}
+        if self._devices:
+            each = self._order.plan.nprocs or 1
+            variables[_DEVICES] = ",".join(self._devices[place * each : (place + 1) * each])
+        return variables
+
+    def add(self, place: int) -> None:
+        ends = inside.Ends(self._far, self._far_replies)
+        process = _Process(target=inside.serve, args=(self._order, ends))
+        variables = self._variables(place)
+        if variables:
+            spawner.current().expect_ranks(variables)
+        how = popen.StartOptions("map", self._start.snapshot, variables, {}, self._surroundings)
+        try:
+            with popen.starting_for(self._pool_state), popen.starting_as(how):
+                process.start()
+        finally:
+            if process.pid is not None:
+                label = f"{self._prefix}worker {self._pool_state.started}"
+                self.workers.append(Worker(place, process, label))
+                # Other cells, and the exit, end or join "all children".
+                vars(multiprocessing.process)["_children"].discard(process)
+
+    def send(self, slot: int, serial: int, attempt: int, items: _core.RecordBatch) -> None:
+        _core.send_task(self._near.fd, slot, serial, attempt, bytes(items))
+
+    def wait(self, seconds: float) -> list[Worker]:
+        """Wait at most so long for a reply or a death. Returns the workers that have ended."""
+        sentinels = {worker.process.sentinel: worker for worker in self.workers}
+        handles: list[Any] = [self._replies, *sentinels]
+        ready: list[Any] = connection.wait(handles, seconds)
+        suspects = [sentinels[each] for each in ready if each is not self._replies]
+        if not ready:  # Where a sentinel is a socket, a worker's children may keep it open.
+            suspects = self.workers
+        return [each for each in suspects if not each.process.is_alive()]
+
+    def next_reply(self) -> inside.Reply | None:
+        if not _core.await_readable(self._replies.fd, 0):
+            return None
+        packet = _core.receive_task(self._replies.fd, None)
+        return inside.Reply(packet[0], packet[1], packet[3]) if packet else None
+
+    def holder_of(self, slot: int, serial: int) -> Worker | None:
+        return next((each for each in self.workers if each.status.held == (slot, serial)), None)
+
+    def _descendants(self, workers: list[Worker]) -> list[int]:
+        """Return the ids of the processes that these workers have started, such as ranks."""
+        rows = [row for row in roles.current.relay.list() if row["cell"] == self._cell]
+        own = {worker.id for worker in self.workers}
+        # A pool of the same cell may have a worker of the same label, whose children these may be.
+        taken = {row["identity"]["label"] for row in rows if row["id"] not in own}
+        labels = {worker.label for worker in workers} - taken
+        prefixes = tuple(f"{label}/" for label in labels)
+        return [row["id"] for row in rows if row["identity"]["label"].startswith(prefixes)]
+
+    def remove(self, worker: Worker) -> None:
+        """Forget a worker that has ended, and end what it has left running."""
+        roles.current.relay.stop(self._descendants([worker]), False)
+        self.workers.remove(worker)
+
+    def close(self, is_busy: bool) -> None:
+        """End all workers. If they may be at work, they get KeyboardInterrupt first."""
+        relay = roles.current.relay
+        self._pool_state.release()
+        _core.drop_tasks(self._far.fd)
+        _core.shut_down(self._near.fd)
+        try:
+            if is_busy:
+                relay.stop([each.id for each in self.workers if each.status.held[0] >= 0], True)
+            deadline = time.monotonic() + _SECONDS_TO_LEAVE
+            for worker in self.workers:
+                worker.process.join(max(deadline - time.monotonic(), 0))
+        finally:
+            if left := [each for each in self.workers if each.process.exitcode != 0]:
+                with contextlib.suppress(RuntimeError):  # The kernel may be ending.
+                    relay.stop([*(each.id for each in left), *self._descendants(left)], False)
+            for worker in left:
+                worker.process.join()
+            self._pool_state.first_load = None

@@ -1,0 +1,92 @@
+"""What makes two items equal, for a map that resumes. src/python/item_values.cpp has plain ones."""
+
+import os
+import pickle
+from typing import Any
+
+from xspawn import _core
+from xspawn._maps import recipe
+from xspawn._maps.reach import ExactDigester, Reach
+from xspawn._transfer import call_pickles
+from xspawn._transfer.digests import Digest
+from xspawn._transfer.model import unsendable
+from xspawn._transfer.model.registry import Kind
+
+_LONGEST_PATH = 4096
+_MOST_NOTED = 200
+
+
+class _Nowhere:
+    def write(self, data: object) -> None:
+        pass
+
+
+class _ItemDigester(ExactDigester):
+    """A definition stands for all that it reaches. Each text in the item may be a file's path."""
+
+    def __init__(self, identifier: "ItemIdentifier") -> None:
+        super().__init__()
+        self._identifier = identifier
+        self.paths: set[bytes] = set()
+
+    def name_definition(self, obj: Any, kind: Kind) -> str:
+        return self._identifier.of_definition(obj)
+
+    def _note_paths(self, values: list[Any]) -> None:
+        for value in values:
+            if isinstance(value, os.PathLike):
+                value = os.fspath(value)
+            if isinstance(value, str | bytes) and len(value) < _LONGEST_PATH:
+                text = value.encode(errors="surrogateescape") if isinstance(value, str) else value
+                self.paths.add(bytes(text))
+
+    def _parts(self, obj: Any, digest: Digest) -> list[Any]:
+        parts = super()._parts(obj, digest)
+        self._note_paths([obj, *parts[1:]])
+        if type(obj) in (set, frozenset):
+            self._note_paths(list(obj))
+        elif type(obj).__name__ == "ndarray" and obj.dtype.kind == "U":
+            self._note_paths(obj.ravel().tolist())
+        return parts
+
+
+class ItemIdentifier:
+    """Gives bytes that are equal in two processes only if two items are, with all that they reach.
+
+    What the items' definitions reach is added to `noted`, so that a change there can be named.
+    """
+
+    def __init__(self, libraries: recipe.Libraries, noted: dict[str, str]) -> None:
+        self._libraries, self._noted = libraries, noted
+        self._definitions: dict[int, tuple[object, str]] = {}  # By address.
+
+    def of_definition(self, obj: object) -> str:
+        if id(obj) not in self._definitions:
+            reached = Reach(obj, "the definition")
+            found = recipe.of_reach(reached, self._libraries)
+            self._definitions[id(obj)] = obj, recipe.digest_of({**reached.guesses, **found.entries})
+            if len(self._noted) < _MOST_NOTED:
+                # Several lambdas would all have one title.
+                entries = found.entries.items()
+                self._noted.update(each for each in entries if "<lambda>" not in each[0])
+                self._noted.pop("the definition", None)
+        return self._definitions[id(obj)][1]
+
+    def __call__(self, index: int, item: object) -> bytes:
+        digester = _ItemDigester(self)
+        try:
+            call_pickles.ByValue(_Nowhere(), 5, buffer_callback=lambda _: False).dump(item)
+            digest = digester.of([item])
+            if digest.opaque:
+                raise pickle.PicklingError(f"the {digest.opaque} in it cannot be compared")
+        except Exception as error:
+            raise TypeError(
+                f"the item at index {index}, a {unsendable.type_name(item)}, cannot be stored "
+                f"under a name: {error}. Give a number, a path or other data, and open or make the "
+                "rest inside the function."
+            ) from None
+        stamps = [
+            (path, stamp) for path in sorted(digester.paths) if (stamp := _core.file_stamp(path))
+        ]
+        libraries = self._libraries.recipe_for(frozenset(digest.modules)).entries
+        return f"#{digest.content} {stamps} {recipe.digest_of(libraries)}".encode()

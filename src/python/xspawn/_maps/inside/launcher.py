@@ -1,0 +1,66 @@
+"""An item that is a launch: the map's worker starts its ranks, and sees them through."""
+
+from collections.abc import Callable
+from typing import Any
+
+from xspawn import _core
+from xspawn._base import options, roles
+from xspawn._maps.plan import MapPlan
+from xspawn._ranks import local, results
+from xspawn._ranks.call import Call, Limits
+from xspawn._workers import metrics
+
+_OF_RANKS = "_xspawn_ranks_report"
+
+
+class _ItemRun(local.Run):
+    """Its ranks are asked to stop when the map's worker is."""
+
+    def _attend_to_job(self, attempt: _core.LocalAttempt, monitor: _core.Monitor) -> None:
+        worker = roles.current
+        if isinstance(worker, roles.Worker) and worker.status.is_winding_down:
+            worker.status.count_question()  # The result is then not taken for a whole one.
+            attempt.ask_to_stop(self._limits.grace)
+
+    def _on_stop_button(self, attempt: _core.LocalAttempt, monitor: _core.Monitor) -> None:
+        """The map's owner has given the grace, and has said where the ranks were."""
+        self.was_interrupted = True
+        attempt.ask_to_stop(0)
+
+
+def _run_rank(function: Callable[[Any], Any], item: object, reported: metrics.ReportedItem) -> Any:
+    metrics.current_item = lambda: reported
+    return function(item)
+
+
+def launch(
+    function: Callable[[Any], Any],
+    plan: MapPlan,
+    reported_item: Callable[[], metrics.ReportedItem],
+    item: object,
+) -> list[Any]:
+    """Call the function with the item in each rank, and return their results."""
+    assert plan.nprocs
+    options.chosen["panel"] = 0  # The map has its line of progress instead.
+    limits = Limits(plan.nprocs, {}, plan.timeout, 0, plan.grace)
+    with Call(_run_rank, (function, item, reported_item()), {}) as call:
+        run = _ItemRun(call.uid, call.take_snapshot(), limits, None)
+        outcome = run.see_through()
+    if run.was_interrupted:
+        raise KeyboardInterrupt
+    if outcome["state"] == "timed out":
+        outcome = {**outcome, "has_results": False}
+    ranks = run.members.ranks
+    sent = [rank.outcome for rank in ranks]
+    try:
+        return results.collect(
+            outcome, len(ranks), sent.__getitem__, ranks[outcome["rank"]].process.pid
+        )
+    except Exception as error:
+        vars(error)[_OF_RANKS] = outcome["report"]
+        raise
+
+
+def report_in(error: BaseException) -> str:
+    """Take the report on an item's ranks out of its exception, if `launch` has raised that."""
+    return str(vars(error).pop(_OF_RANKS, ""))

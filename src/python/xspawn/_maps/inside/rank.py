@@ -1,0 +1,121 @@
+"""A rank of a map's job. It claims items from the supervisor, and runs them on workers of its own.
+
+src/jobs/rank_process.hpp has what it says to its agent.
+"""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from xspawn import _core
+from xspawn._base import roles
+from xspawn._maps import crew, intake, items, scheduler
+from xspawn._maps.inside import worker as inside
+from xspawn._maps.plan import MapPlan
+from xspawn._ranks.call import Call
+from xspawn._ranks.inside.rank import own_role
+
+_CLAIM_SECONDS, _LARGEST_CLAIM = 0.5, 16384
+# An item is no rank, and a library that found these variables would wait for its peers.
+_OF_RANKS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_PREFIXES_OF_RANKS = ("GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_", "TORCHELASTIC_")
+
+
+class Work(NamedTuple):
+    """What a map's job is launched with, besides the function."""
+
+    plan: MapPlan  # Its workers are those of one rank.
+    items: items.Items  # By index. Those that have results may be missing.
+    keys: bytes
+    earlier_reports: list[intake.EarlierReport]
+
+
+class _ClaimingFeed(items.SequenceFeed):
+    """Each claim takes a round trip to the supervisor, and so is sized to last for a while."""
+
+    def __init__(self, work: Work, socket: int) -> None:
+        super().__init__(work.items, None)
+        self.packer.keys, self.pending, self.total = work.keys, [], None
+        self._socket, self._claim_size, self._claimed_at = socket, 1, 0.0
+        self._ended = 0
+
+    def _claim(self) -> list[int]:
+        seconds, self._claimed_at = time.monotonic() - self._claimed_at, time.monotonic()
+        fitting = int(self._claim_size * _CLAIM_SECONDS / max(seconds, 1e-6))
+        # The first claims follow each other at once, whatever the items take.
+        self._claim_size = max(1, min(fitting, 2 * self._ended, _LARGEST_CLAIM))
+        _core.send(self._socket, json.dumps({"claim": self._claim_size}).encode(), [])
+        answer = _core.receive(self._socket)
+        indexes: list[int] = json.loads(answer[0]) if answer else []
+        return indexes
+
+    def note_ended(self, count: int) -> None:
+        self._ended += count
+
+    def read(self, most: int) -> _core.RecordBatch | None:
+        if (batch := super().read(most)) is None:
+            self.pending, self._position = self._claim(), 0
+            batch = super().read(most)
+        return batch
+
+
+class _Agent:
+    """Stands for the rank's agent, as the scheduler's owner."""
+
+    def __init__(self, rank: roles.Rank, feed: _ClaimingFeed) -> None:
+        self._rank, self._feed = rank, feed
+
+    def keep(self, ended: _core.RecordBatch) -> None:
+        self._feed.note_ended(len(ended))
+        _core.send(self._rank.socket, b"R" + bytes(ended), [])
+
+    def show(self, progress: scheduler.Progress) -> None:
+        fields = None
+        if progress.oldest:
+            index, description, seconds = progress.oldest
+            text = description.encode(errors="replace").decode()
+            fields = {"index": index, "description": text, "seconds": seconds}
+        _core.send(self._rank.socket, json.dumps({"oldest": fields}).encode(), [])
+
+    def asked_grace(self) -> float | None:
+        """The supervisor keeps the time, and ends the rank when the grace is over."""
+        return 1e9 if self._rank.status.is_winding_down else None
+
+
+def _own_devices(plan: MapPlan) -> list[str]:
+    """An engine's ranks share their host's devices out, unless the engine has done that."""
+    if not plan.uses_gpus:
+        return []
+    program = roles.program("xspawn-job")
+    visible = crew.visible_devices(lambda: _core.count_gpus(program, sys.executable, {}), {})
+    count = plan.workers * (plan.nprocs or 1)
+    first = int(os.environ.get("LOCAL_RANK", "0")) * count
+    return [visible[at % len(visible)] for at in range(first, first + count)]
+
+
+def run(function: Callable[[Any], Any], work: Work, folder: str, run_id: str) -> None:
+    """Run items until the supervisor has no more."""
+    rank, plan = own_role(), work.plan
+    devices = _own_devices(plan)
+    if os.environ.get("RANK") == "0" and os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0":
+        intake.replay(work.earlier_reports)
+    for name in list(os.environ):
+        if name in _OF_RANKS or name.startswith(_PREFIXES_OF_RANKS):
+            del os.environ[name]
+    trays = [os.path.join(rank.workspace["folder"], f"{n}.tray") for n in range(plan.workers)]
+    for path in trays:
+        _core.Tray.make_file(path)
+    feed = _ClaimingFeed(work, rank.socket)
+    with Call(function, (), {}) as call:
+        threads = plan.threads_of_each(plan.workers)
+        order = inside.Order(call.uid, plan, threads, trays, run_id, folder, keeps_classes=True)
+        workers = crew.Crew(crew.choose_start(call, plan), order, devices)
+        queue = scheduler.Scheduler(feed, workers, trays, plan, _Agent(rank, feed))
+        try:
+            workers.start(plan.workers)
+            queue.run()
+        finally:
+            queue.close()

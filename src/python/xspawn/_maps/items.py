@@ -1,0 +1,235 @@
+"""A map's items on their way to the workers: read in chunks, and packed one by one.
+
+An item that is not plain has one of three payloads: "+" and its pickle, "@" if the worker has the
+item already, or "!" and the reason why it cannot be pickled.
+"""
+
+import io
+import itertools
+import json
+import pickle
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any, Protocol
+
+from xspawn import _core
+from xspawn._ranks import item_results, parameters
+from xspawn._transfer import call_pickles
+from xspawn._transfer.model import unsendable
+from xspawn._transfer.values import buffers
+from xspawn._workers import local_variables
+
+_PICKLED, _HELD, _UNSENDABLE = b"+", b"@", b"!"
+_ITEMS_WITH_PARAMS = 1000
+_SECONDS_OF_READING = 0.01  # A slow generator's items go to the workers as they come.
+# Listing one of these runs none of the user's code, and makes no copy of any item.
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
+_COLLECTIONS: tuple[type, ...] = (list, tuple, set, frozenset, dict, deque, *_VIEWS)
+
+Identify = Callable[[int, object], bytes]
+Items = Sequence[Any] | Mapping[int, Any]
+
+
+def as_sequence(items: Iterable[Any]) -> Sequence[Any] | None:
+    """Return the items as they are now, or None if they must be read as the map goes on."""
+    if type(items) is range:
+        return items
+    return list(items) if type(items) in _COLLECTIONS else None
+
+
+def pickled(item: object, keep_buffer: Callable[[pickle.PickleBuffer], bool] | None) -> bytes:
+    stream = io.BytesIO()
+    call_pickles.ByValue(stream, 5, buffer_callback=keep_buffer).dump(item)
+    return stream.getvalue()
+
+
+def load(payload: bytes, held: Callable[[], object]) -> Any:
+    """Return a private copy of an item that is not plain. `held` gives the worker's own."""
+    if payload.startswith(_UNSENDABLE):
+        raise pickle.PicklingError(payload[1:].decode())
+    if payload == _HELD:
+        return pickle.loads(pickled(held(), None))
+    data, paths = pickle.loads(payload[1:])
+    return pickle.loads(data, buffers=[_core.Mapping(path) for path in paths])
+
+
+class Feed(Protocol):
+    """What the scheduler asks of the source of its items."""
+
+    total: int | None
+    reused: int
+    growth: int  # A chunk has at most so many times the items of the one before.
+
+    def read(self, most: int) -> _core.RecordBatch | None:
+        """Return the next items, of which there may be none for now, or None at the end."""
+
+    def describe(self, index: int, payload: bytes) -> str: ...
+
+    def release(self, indexes: Iterable[int]) -> None:
+        """Hear that these items will not be run again."""
+
+
+class _PackingFeed:
+    """Large buffers go to the value store, where one that many items share is kept only once."""
+
+    reused = 0
+
+    def __init__(self, identify: Identify | None) -> None:
+        self.packer = _core.ItemPacker(self._dump, identify)
+        self._stored: dict[int, list[_core.StoredValue]] = {}  # By index.
+
+    def _dump(self, index: int, item: object) -> bytes:
+        stored: list[_core.StoredValue] = []
+
+        def keep_buffer(buffer: pickle.PickleBuffer) -> bool:
+            is_small = buffer.raw().nbytes < buffers.SMALLEST_STORED
+            if not is_small:
+                stored.append(buffers.put(buffer.raw()))
+            return is_small
+
+        try:
+            data = pickled(item, keep_buffer)
+        except Exception as error:
+            text = f"this {unsendable.type_name(item)} cannot be sent to a worker: {error}"
+            return _UNSENDABLE + text.encode(errors="replace")
+        if stored:
+            self._stored[index] = stored
+        return _PICKLED + pickle.dumps((data, [value.path for value in stored]))
+
+    def release(self, indexes: Iterable[int]) -> None:
+        for index in indexes if self._stored else ():
+            self._stored.pop(index, None)
+
+
+class SequenceFeed(_PackingFeed):
+    """The items of a collection. Only those whose indexes are in `pending` are read."""
+
+    growth = 8
+
+    def __init__(self, items: Items, identify: Identify | None) -> None:
+        super().__init__(identify)
+        self.items = items
+        self.total: int | None = len(items)
+        self.pending: Sequence[int] = range(len(items))
+        self.is_held_by_workers = False
+        self._position = 0
+        self._is_freezing = False
+        self._frozen: deque[_core.RecordBatch] = deque()
+
+    def _dump(self, index: int, item: object) -> bytes:
+        if not self._is_freezing:
+            return super()._dump(index, item)
+        self.is_held_by_workers = True
+        return _HELD
+
+    def freeze(self) -> None:
+        """Keep later cells from changing the items. The plain ones are packed now, and the workers
+        must start with the others, which so go on sharing their parts."""
+        self._is_freezing = True
+        while batch := self._pack(4096):
+            self._frozen.append(batch)
+
+    def _pack(self, most: int) -> _core.RecordBatch | None:
+        if not (wanted := self.pending[self._position : self._position + most]):
+            return None
+        if type(wanted) is range and isinstance(self.items, Sequence):
+            items = iter(self.items[wanted.start : wanted.stop])
+        else:
+            items = map(self.items.__getitem__, wanted)
+        batch = self.packer.pack(items, iter(wanted))
+        self._position += len(batch)
+        return batch
+
+    def read(self, most: int) -> _core.RecordBatch | None:
+        return self._frozen.popleft() if self._frozen else self._pack(most)
+
+    def describe(self, index: int, payload: bytes) -> str:
+        return local_variables.describe(self.items[index])
+
+
+class Listing:
+    """Writes what a map's folder says of its items: their number, and their parameters."""
+
+    def __init__(self, writer: _core.ItemWriter, function: Callable[..., object]) -> None:
+        self._writer = writer
+        self._parameters = parameters.ItemParameters(function)
+        self._unwritten: list[parameters.Stored] = []
+        self._count = 0
+
+    def noting(self, items: Iterable[Any]) -> Iterator[Any]:
+        """Yield the first items, and note their parameters."""
+        for item in itertools.islice(items, _ITEMS_WITH_PARAMS):
+            self._unwritten.append(self._parameters.of(item))
+            yield item
+
+    def write_params(self) -> None:
+        if self._unwritten:
+            payload = item_results.PARAMS + json.dumps(self._unwritten).encode()
+            self._writer.add_to_list(_core.make_record(self._count, payload))
+            self._count += len(self._unwritten)
+            self._unwritten = []
+
+    def write_total(self, total: int) -> None:
+        self._writer.add_to_list(_core.make_record(total, item_results.TOTAL))
+
+    def write_all(self, items: Sequence[Any]) -> None:
+        deque(self.noting(items), maxlen=0)
+        self.write_params()
+        self.write_total(len(items))
+
+
+class StreamFeed(_PackingFeed):
+    """The items of a generator or any other iterable, which are read only as workers are free."""
+
+    growth = 2
+
+    def __init__(self, items: Iterable[Any], identify: Identify | None) -> None:
+        super().__init__(identify)
+        self.total = len(items) if isinstance(items, Sized) else None
+        self.error: Exception | None = None  # What the iterable raised, after its earlier items.
+        # Given the index of the first new item, it returns the indexes that must be computed.
+        self.find_missing: Callable[[int], Sequence[int]] | None = None
+        self._items: Iterator[Any] | None = iter(items)
+        self._listing: Listing | None = None
+        self._count = 0
+        self._reused_in_a_row = 0
+
+    def list_in(self, listing: Listing) -> None:
+        assert self._items is not None
+        self._listing = listing
+        self._items = itertools.chain(listing.noting(self._items), self._items)
+
+    def read(self, most: int) -> _core.RecordBatch | None:
+        if self._items is None or self._listing is None:
+            return None
+        first, most = self._count, max(most, self._reused_in_a_row)
+        batch, error = self.packer.pack_next(self._items, first, most, _SECONDS_OF_READING)
+        self._count += len(batch)
+        self._listing.write_params()
+        if error is not None:
+            self._items = None
+        if isinstance(error, StopIteration):
+            self.total = self._count
+            self._listing.write_total(self._count)
+        elif isinstance(error, Exception):
+            self.error = error
+        elif error is not None:
+            raise error
+        return self._without_reused(batch, first)
+
+    def _without_reused(self, batch: _core.RecordBatch, first: int) -> _core.RecordBatch:
+        if self.find_missing is None:
+            return batch
+        missing = self.find_missing(first)
+        self.reused += len(batch) - len(missing)
+        self._reused_in_a_row = 0 if missing else self._reused_in_a_row + len(batch)
+        self.release({*range(first, self._count)} - {*missing})
+        return batch.select([index - first for index in missing])
+
+    def describe(self, index: int, payload: bytes) -> str:
+        try:
+            is_pickled = payload.startswith(_PICKLED)
+            item = load(payload, object) if is_pickled else _core.unpack_plain(payload)
+        except Exception:  # Unpickling may raise anything.
+            return "an item that cannot be loaded"
+        return local_variables.describe(item)

@@ -1,0 +1,127 @@
+"""What the notebook has set inside the libraries that a map uses; see _transfer/modules/."""
+
+import functools
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from xspawn._transfer.model import paths, registry
+from xspawn._transfer.model.registry import ABSENT
+from xspawn._transfer.modules import table, watch
+from xspawn._transfer.modules.places import Place, is_equal
+from xspawn._transfer.values.generators import Seeding
+
+# These settings decide what is logged or shown, or how a process runs, but no result.
+_WITHOUT_EFFECT = frozenset(
+    [
+        *("logging.disable", "logging.captureWarnings", "logging level names"),
+        *("libraries' log levels", "inline figures", "dead definitions", "sys.modules"),
+        *("recursion limit", "socket timeout", "torch sharing strategy"),
+    ]
+)
+# Any code depends on these, whether or not it names their modules.
+_USED_BY_ALL = frozenset(["builtins", "sys", "warnings", "locale", "codecs"])
+_USUAL_PRINT_OPTIONS = {
+    **{"edgeitems": 3, "threshold": 1000, "floatmode": "maxprec", "precision": 8, "sign": "-"},
+    **{"suppress": False, "linewidth": 75, "nanstr": "nan", "infstr": "inf"},
+    **{"formatter": None, "legacy": False},
+}
+
+
+class Change(NamedTuple):
+    package: str
+    title: str
+    value: Any
+    is_setting: bool  # Whether it is one of the table's.
+    is_certain: bool = True  # Otherwise it may be there only because some module has been imported.
+
+
+def _differing_value(name: str) -> Any:
+    """Return a setting's value, or ABSENT if it is what a new process has."""
+    value, default = table.read(name), table.TABLE[name].default
+    if value is ABSENT:
+        return ABSENT
+    if name == "numpy print options":
+        default = _USUAL_PRINT_OPTIONS
+    elif name == "warning filters":  # Only a filter that raises can change a result.
+        value, default = [each for each in value if each[0] == "error"], []
+    elif isinstance(value, Seeding):
+        return value.state
+    return ABSENT if is_equal(value, default) else value
+
+
+def _settings() -> Iterator[Change]:
+    for name in table.TABLE:
+        if name not in _WITHOUT_EFFECT and (value := _differing_value(name)) is not ABSENT:
+            yield Change(table.package_of(name), f"the setting '{name}'", value, True)
+
+
+def _is_derived(place: Place) -> bool:
+    """Tell whether a place holds only what a worker would work out for itself."""
+    # A function that keeps a cache says itself that it can be called again.
+    if place.how in ("cached", "count") or place.is_undone:
+        return True
+    # scikit-learn marks the constraints on a class's parameters when it first checks them.
+    return paths.package_of(place.module) == "sklearn" and "._parameter_constraints[" in place.title
+
+
+def _is_certain(place: Place) -> bool:
+    """The tracker cannot tell whether an opaque object has changed, and so always lists it. A
+    library that notes a module has only imported it late, as pandas does with matplotlib."""
+    if not place.is_tracked:
+        # A generator is listed only once it has been seeded.
+        is_generator = place.how == "whole" and not hasattr(type(place.content[0]), "__len__")
+        return place.how == "accessors" or is_generator
+    values = place.content[2::2] if place.how == "items" and place.content[0] == 0 else ()
+    return not values or not all(isinstance(value, types.ModuleType) for value in values)
+
+
+def _places() -> Iterator[Change]:
+    if watch.current is None:
+        return
+    with registry.lock:
+        watch.current.hand_over(exact=True)
+        places = [place for _, place in watch.current.ledger.named_places()]
+    for place in places:
+        if not _is_derived(place):
+            package, value = paths.package_of(place.module), (place.how, place.content)
+            yield Change(package, f"`{place.title}`", value, False, _is_certain(place))
+
+
+def _packages_used_by(package: str) -> set[str]:
+    """Return the packages whose names the imported modules of this one hold."""
+    return {
+        paths.package_of(paths.home_of(value))
+        for name, module in list(sys.modules.items())
+        if name.partition(".")[0] == package
+        for value in list(getattr(module, "__dict__", {}).values())
+    }
+
+
+class LibraryState:
+    """It is read once, when it is first needed."""
+
+    def __init__(self) -> None:
+        self._used_by = functools.cache(_packages_used_by)
+
+    @functools.cached_property
+    def _changes(self) -> list[Change]:
+        return [*_settings(), *_places()]
+
+    def _with_dependencies(self, packages: set[str]) -> set[str]:
+        found = sorted(packages)
+        for package in found:
+            if package not in sys.stdlib_module_names:
+                found += self._used_by(package) - {*found, "", "__main__", "xspawn"}
+        return set(found)
+
+    def concerning(self, packages: set[str]) -> Iterator[Change]:
+        """Yield the changes in these packages or those that they use."""
+        direct = packages | _USED_BY_ALL
+        dependencies = functools.cache(lambda: self._with_dependencies(packages))
+        for change in self._changes:
+            # Every library adds to the registers of Python's own modules, for its own use.
+            may_be_indirect = change.is_setting or change.package not in sys.stdlib_module_names
+            if change.package in direct or (may_be_indirect and change.package in dependencies()):
+                yield change

@@ -1,0 +1,241 @@
+"""All that a function reaches, as digests that are equal in any two processes if the values are.
+
+The search takes the steps of a hand-over (_transfer/send/capture.py), and also follows the code of
+local modules. Its entries have titles, by which the cell can name what has changed.
+"""
+
+import collections
+import dis
+import re
+import sys
+import types
+from typing import Any
+
+from xspawn import _core
+from xspawn._base import imports
+from xspawn._transfer import digests
+from xspawn._transfer.definitions import kinds
+from xspawn._transfer.digests import Digest, Digester
+from xspawn._transfer.model import annotations, classes, origin, registry
+from xspawn._transfer.model.registry import ABSENT, Kind
+from xspawn._transfer.values import by_name, reducers
+
+OPAQUE = "?"  # It begins the entry of a value that cannot be compared, and the type follows.
+_OF_THE_SHELL = re.compile(r"_+|_i+|_i?\d+|_[iod]h|_exit_code|In|Out|exit|quit|get_ipython|__\w+__")
+# These attributes of a class follow from its others, and hold addresses or line numbers.
+_DERIVED = frozenset(
+    [
+        *("__firstlineno__", "__annotate_func__", "__annotations_cache__", "_value2member_map_"),
+        *("__pydantic_core_schema__", "__pydantic_validator__", "__pydantic_serializer__"),
+        *("__pydantic_parent_namespace__", "__pydantic_setattr_handlers__", "__signature__"),
+    ]
+)
+
+
+def _code_parts(code: types.CodeType) -> list[Any]:
+    """Return all of a code object but its file and its line numbers."""
+    parts: list[Any] = [code.co_name, code.co_flags, code.co_exceptiontable, code.co_names]
+    parts += [code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount]
+    parts += [code.co_varnames, code.co_freevars, code.co_cellvars]
+    for step in dis.get_instructions(code):
+        if step.opname == "STORE_NAME" and step.argval == "__firstlineno__":
+            del parts[-2:]  # Since Python 3.13, the body of a class begins by storing its line.
+        is_constant = step.opcode in dis.hasconst and step.arg is not None
+        parts += [step.opname, code.co_consts[step.arg or 0] if is_constant else step.arg]
+    return parts
+
+
+def _without_caches(state: Any) -> Any:
+    """pandas pickles the properties that an array or a dtype has worked out so far."""
+    if type(state) is dict:
+        return {name: value for name, value in state.items() if name != "_cache"} or None
+    if type(state) is tuple and state and type(state[-1]) is dict:
+        attributes = _without_caches(state[-1])
+        return (*state[:-1], attributes) if attributes else state[:-1]
+    return state
+
+
+def _kind_of(obj: Any) -> Kind | None:
+    """Return the kind of a definition that belongs to no installed library."""
+    if kind := kinds.kind_of(obj):
+        return kind
+    if type(obj) is types.FunctionType and imports.is_users_module(str(obj.__module__)):
+        return kinds.FUNCTION
+    is_class = issubclass(type(obj), type) and classes.is_python_class(obj)
+    return classes.CLASS if is_class and imports.is_users_module(str(obj.__module__)) else None
+
+
+class ExactDigester(Digester):
+    """Leaves nothing to the words of the notebook, as export may, since that checks its result."""
+
+    def __init__(self) -> None:
+        super().__init__({}, frozenset())
+
+    def name_definition(self, obj: Any, kind: Kind) -> str:
+        raise NotImplementedError
+
+    def _name_of(self, obj: Any, digest: Digest) -> str | None:
+        cls = type(obj)
+        if cls in (list, tuple, dict, set, frozenset):
+            return None
+        if issubclass(cls, type) and not isinstance(obj.__module__, str):
+            return str(obj.__name__)  # Cython's own types belong to no module.
+        if kind := _kind_of(obj):
+            return self.name_definition(obj, kind)
+        if (name := super()._name_of(obj, digest)) is not None:
+            return name
+        if imports.is_users_module(str(cls.__module__)):
+            return None
+        # An object that a library's import has made is each worker's own.
+        if reduced := reducers.reduce_singleton(obj) or by_name.in_library(obj):
+            digest.modules.add(reduced[1][0])
+            return repr(reduced[1])
+        return None
+
+    def _parts(self, obj: Any, digest: Digest) -> list[Any]:
+        cls = type(obj)
+        if cls is types.CodeType:
+            return _code_parts(obj)
+        if cls is types.BuiltinFunctionType and obj.__module__:
+            digest.modules.add(obj.__module__)
+            return ["native function", obj.__module__, *digests.reduced_parts(obj)]
+        if (wrapped := digests.wrapped_by(obj)) is None or cls in (classmethod, staticmethod):
+            parts = super()._parts(obj, digest)
+            is_pandas = str(cls.__module__).startswith("pandas.")
+            return [*parts[:2], *map(_without_caches, parts[2:])] if is_pandas else parts
+        digest.modules.add(str(cls.__module__))
+        if str(cls.__module__).startswith("numba."):  # Its pickle has a random id.
+            return [cls, wrapped, vars(obj).get("targetoptions"), vars(obj).get("locals")]
+        try:
+            return [cls, wrapped, *digests.reduced_parts(obj)]
+        except Exception:  # A hook of pickle's may raise anything.
+            return [wrapped, *self._of_unpicklable(obj, digest)]
+
+
+class Reach(ExactDigester):
+    """The search from one value.
+
+    `entries` has what the code uses for certain. `guesses` has what it would use only if a library
+    took one of its strings for a name, as pandas does in a query.
+    """
+
+    def __init__(self, root: object, title: str) -> None:
+        super().__init__()
+        self.entries: dict[str, str] = {}
+        self.guesses: dict[str, str] = {}
+        self.modules: set[str] = set()  # Those that the values belong to, or that the code imports.
+        self.names: set[str] = set()  # The globals and attributes that the code mentions.
+        self.words: set[str] = set()  # Those inside its strings.
+        self._into = self.entries
+        self._labels: dict[int, str] = {}  # By the address of a definition or a namespace.
+        self._label_counts = collections.Counter[str]()
+        self._unopened = collections.deque[tuple[Any, Kind]]()
+        self._wanted = collections.deque[tuple[dict[str, Any], str]]()
+        self._guessed: list[tuple[dict[str, Any], str]] = []
+        self._seen: set[tuple[int, str]] = set()
+        self._held_modules: set[str] = set()  # Those that some value is, or refers into.
+        self._add(title, root)
+        self._search()
+        self._into, certain = self.guesses, set(self.modules)
+        # Another kernel need not have imported the modules that only a function imports.
+        self._held_modules |= self.modules
+        self._search()
+        while self._guessed:
+            self._wanted.append(self._guessed.pop(0))
+            self._search(with_modules=not self._guessed)
+        self.modules = certain
+
+    def _label(self, obj: object, name: str) -> str:
+        if id(obj) not in self._labels:
+            self._label_counts[name] += 1
+            count = self._label_counts[name]
+            self._labels[id(obj)] = name if count == 1 else f"{name} ({count})"
+            self._alive.append(obj)
+        return self._labels[id(obj)]
+
+    def name_definition(self, obj: Any, kind: Kind) -> str:
+        if id(obj) not in self._labels:
+            self._unopened.append((obj, kind))
+        home = getattr(obj, "__module__", None)
+        prefix = f"{home}." if home not in (None, "__main__") else ""
+        return self._label(obj, prefix + kinds.name_of(obj))
+
+    def _add(self, title: str, value: object) -> None:
+        digest = self.of(value)
+        self.modules |= digest.modules
+        self._held_modules |= digest.modules
+        self._into[title] = OPAQUE + digest.opaque if digest.opaque else digest.content
+
+    def _search(self, with_modules: bool = True) -> None:
+        while True:
+            if self._unopened:
+                self._open_definition(*self._unopened.popleft())
+            elif self._wanted:
+                self._open_global(*self._wanted.popleft())
+            elif not (with_modules and self._want_attributes_of_modules()):
+                return
+
+    def _want_attributes_of_modules(self) -> bool:
+        """Want each attribute of the user's modules that any of the code mentions."""
+        for name in sorted(self._held_modules - {"__main__"}):
+            if name in sys.modules and not imports.is_installed(name):
+                scope = vars(sys.modules[name])
+                # A module without a file has no source by which to compare the rest.
+                mentioned = self.names | self.words if "__file__" in scope else scope.keys()
+                for key in sorted(mentioned & scope.keys()):
+                    if (id(scope), key) not in self._seen and not digests.is_dunder(key):
+                        self._wanted.append((scope, key))
+        return bool(self._wanted)
+
+    def _open_global(self, scope: dict[str, Any], name: str) -> None:
+        if (id(scope), name) in self._seen:
+            return
+        self._seen.add((id(scope), name))
+        record = registry.find(scope)
+        if name not in scope or (record and origin.current.is_shells_own(record, name)):
+            return
+        if scope is vars(sys.modules["__main__"]):
+            self._add(f"`{name}`", scope[name])
+        elif name != "__builtins__":
+            self._add(f"`{self._label(scope, str(scope.get('__name__')))}.{name}`", scope[name])
+
+    def _open_definition(self, obj: Any, kind: Kind) -> None:
+        label = self._labels[id(obj)]
+        if kind is kinds.FUNCTION:
+            self._add(f"the code of `{label}`", [obj.__code__, obj.__doc__])
+            for name, variable in zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True):
+                if name != "__classdict__":
+                    self._add(f"`{name}` in `{label}`", variable)
+            self._open_code(obj)
+        else:
+            self._add(f"the definition of `{label}`", kind.recipe(obj)[1])
+        for name in sorted(set(kind.names(obj) or ()) - _DERIVED):
+            value = kind.read(obj, name)
+            # A class gets empty annotations when somebody asks for them.
+            if value is not ABSENT and (name != "__annotations__" or value):
+                self._add(f"`{label}.{name}`", value)
+
+    def _open_code(self, function: types.FunctionType) -> None:
+        scope, code = function.__globals__, function.__code__
+        home = kinds.module_of(scope)
+        if home:
+            self.modules.add(home)
+        if home and imports.is_installed(home):
+            return
+        found = _core.Mentions(code)
+        self.names |= found.globals | found.attributes
+        self.modules |= found.imports
+        self._wanted.extend((scope, name) for name in sorted(found.globals))
+        # The strings of a generated method, such as a dataclass's __repr__, name only its fields.
+        words = [] if code.co_filename == "<string>" else list(found.words)
+        words += annotations.words_in_values(function)
+        self.words.update(words)
+        every = [name for name in scope if type(name) is str]
+        if found.any_global:
+            self._wanted.extend(_own_among(scope, every))
+        has_query = found.computed_query and ("pandas" in sys.modules or "numexpr" in sys.modules)
+        self._guessed += _own_among(scope, every if has_query else words)
+
+
+def _own_among(scope: dict[str, Any], names: list[str]) -> list[tuple[dict[str, Any], str]]:
+    return [(scope, name) for name in sorted(names) if not _OF_THE_SHELL.fullmatch(name)]

@@ -1,0 +1,204 @@
+"""A map's recipe: all that its results depend on, besides their items.
+
+A named map's folder keeps it as recipe.json:
+
+    {"version": 1, "entries": {TITLE: DIGEST}, "guesses": {TITLE: DIGEST},
+     "of_items": {TITLE: DIGEST}}
+
+Results are reused only between recipes whose entries are all equal. A guess counts only where both
+have it, since a name that was not bound cannot have been used. "of_items" has what the items' own
+functions and classes reach. That is part of each item's key, and is kept only to name a change.
+"""
+
+import ast
+import dataclasses
+import functools
+import importlib.util
+import json
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from xspawn import _core
+from xspawn._base import imports
+from xspawn._maps import library_state
+from xspawn._maps.plan import MapPlan
+from xspawn._maps.reach import OPAQUE, Reach
+from xspawn._ranks import fixed
+from xspawn._transfer.modules import initializers
+
+_FORMAT, _FILE = 1, "recipe.json"
+_IMPORTING = frozenset(["__import__", "import_module"])
+_READING_VARIABLES = frozenset(["environ", "getenv"])
+
+
+def digest_of(entries: dict[str, str]) -> str:
+    """Return one digest for all. It is new each time if one of them cannot be compared."""
+    if any(digest.startswith(OPAQUE) for digest in entries.values()):
+        return os.urandom(16).hex()
+    return _core.digest(repr(sorted(entries.items())).encode())
+
+
+def _change(title: str, before: str | None, now: str | None) -> str | None:
+    if now and now.startswith(OPAQUE):
+        return f"{title} may have changed (it holds a {now[1:]}, which cannot be compared)"
+    if before == now:
+        return None
+    if before is None:
+        return f"{title} is new"
+    return f"{title} has changed" if now else f"{title} is no longer in use"
+
+
+def _changes(before: dict[str, str], now: dict[str, str], titles: Iterable[str]) -> list[str]:
+    found = (_change(title, before.get(title), now.get(title)) for title in titles)
+    return [change for change in found if change]
+
+
+@dataclasses.dataclass
+class Recipe:
+    entries: dict[str, str]
+    guesses: dict[str, str]
+    of_items: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def changes_since(self, earlier: "Recipe") -> list[str]:
+        """Return a phrase for each difference. What was there and differs comes first."""
+        before, now = {**earlier.guesses, **earlier.entries}, {**self.guesses, **self.entries}
+        common = [title for title in now if title in before]
+        others = [title for title in {**self.entries, **earlier.entries} if title not in common]
+        return _changes(before, now, common) + _changes(before, now, others)
+
+    def changes_in_items_since(self, earlier: "Recipe") -> list[str]:
+        common = [title for title in self.of_items if title in earlier.of_items]
+        return _changes(earlier.of_items, self.of_items, common)
+
+    def take_over(self, earlier: "Recipe") -> None:
+        """A map that hands an earlier one's results on must hand on its guesses too."""
+        self.guesses = {**earlier.guesses, **self.guesses}
+
+    def digest(self) -> str:
+        return digest_of({**self.guesses, **self.entries})
+
+    def write(self, folder: str) -> None:
+        record = {"version": _FORMAT, **dataclasses.asdict(self)}
+        Path(folder, _FILE).write_text(json.dumps(record, indent=1), encoding="ascii")
+
+
+def read(folder: str) -> Recipe | None:
+    """Return None for a launch, and for a recipe that is cut short or of a later format."""
+    try:
+        record = json.loads(Path(folder, _FILE).read_bytes())
+        return Recipe(**record) if record.pop("version") == _FORMAT else None
+    except (OSError, ValueError, TypeError, KeyError, AttributeError):
+        return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _digest_of_source(source: bytes) -> str:
+    """Comments and layout do not count."""
+    try:
+        return _core.digest(ast.dump(ast.parse(source)).encode(errors="backslashreplace"))
+    except (SyntaxError, ValueError, RecursionError):
+        return _core.digest(source)
+
+
+def _installation_of(package: str) -> str:
+    """Return what changes when a package is installed anew, without importing it."""
+    path = imports.file_of(sys.modules.get(package))
+    if package not in sys.modules:
+        path = getattr(importlib.util.find_spec(package), "origin", None)
+    if not path or (imports.is_local_file(path) and path.endswith(".py")):
+        return ""
+    return _core.file_stamp(os.fsencode(path))
+
+
+class Libraries:
+    """The entries for the modules that some code uses. It remembers them during one map."""
+
+    def __init__(self) -> None:
+        self._state = library_state.LibraryState()
+        self._known: dict[tuple[frozenset[str], bool], Recipe] = {}
+
+    def recipe_for(self, modules: frozenset[str], may_import_any: bool = False) -> Recipe:
+        if (modules, may_import_any) not in self._known:
+            self._known[modules, may_import_any] = self._find(modules, may_import_any)
+        return self._known[modules, may_import_any]
+
+    def _find(self, modules: frozenset[str], may_import_any: bool) -> Recipe:
+        found = Recipe({}, {})
+        local, imported = fixed.local_modules(sorted(modules), may_import_any)
+        for name, version in local.items():
+            found.entries[f"the module `{name}`"] = _digest_of_source(bytes(version.source))
+        packages = {name.partition(".")[0] for name in imported} - {"", "__main__", "xspawn"}
+        for package in sorted(packages - sys.stdlib_module_names):
+            if package.isidentifier() and (stamp := _installation_of(package)):
+                found.entries[f"the installation of `{package}`"] = stamp
+        for change in self._state.concerning(packages):
+            into = found.entries if change.is_certain else found.guesses
+            # Several places may have one title, such as two changes of one dict.
+            parts = {**Reach(change.value, "it").entries, "earlier": into.get(change.title, "")}
+            opaque = [each for each in parts.values() if each.startswith(OPAQUE)]
+            into[change.title] = opaque[0] if opaque else digest_of(parts)
+        return found
+
+
+def _of_text(text: str) -> str:
+    return _core.digest(text.encode(errors="backslashreplace"))
+
+
+def _variable(name: str) -> tuple[str, str]:
+    return f"the environment variable {name}", _of_text(os.environ[name])
+
+
+def _add_variables(recipe: Recipe, reached: Reach, uses_libraries: bool) -> None:
+    """Add those that the code names, and those that the notebook has set, if it may read them."""
+    reads_some = bool(reached.names & _READING_VARIABLES)
+    if reads_some:
+        recipe.entries.update(map(_variable, sorted(reached.words & os.environ.keys())))
+    if reads_some or uses_libraries or "subprocess" in reached.modules:
+        cells: list[str] = vars(sys.modules["__main__"]).get("_ih", [])
+        for name in sorted(fixed.variables_set_here()):
+            # Imports set variables too, and another kernel need not have made those imports.
+            is_typed = any(name in cell for cell in cells)
+            (recipe.entries if is_typed else recipe.guesses).update([_variable(name)])
+
+
+def _add_versions(recipe: Recipe, modules: set[str]) -> None:
+    """A kernel goes on running the version that it imported, whatever has been installed since."""
+    for package in sorted({name.partition(".")[0] for name in modules}):
+        version = getattr(sys.modules.get(package), "__dict__", {}).get("__version__")
+        if isinstance(version, str):
+            recipe.guesses[f"the version of `{package}`"] = _of_text(version)
+
+
+def of_reach(reached: Reach, libraries: Libraries) -> Recipe:
+    may_import_any = bool(reached.names & _IMPORTING)
+    modules = {*reached.modules, *(reached.words if may_import_any else ())}
+    # `from package import name` may import a module.
+    modules |= {
+        f"{module}.{name}"
+        for module in reached.modules - {"__main__"}
+        if module.partition(".")[0] not in sys.stdlib_module_names
+        and not imports.is_installed(module)
+        for name in reached.names
+    }
+    of_modules = libraries.recipe_for(frozenset(modules), may_import_any)
+    return Recipe(
+        {**reached.entries, **of_modules.entries}, {**reached.guesses, **of_modules.guesses}
+    )
+
+
+def of_map(function: Any, plan: MapPlan, libraries: Libraries) -> Recipe:
+    set_ups = [each for _, each in initializers.registered.values()]
+    reached = Reach(function, "the function")
+    recipe = of_reach(reached, libraries)
+    if set_ups:
+        recipe.entries["an initializer"] = of_reach(Reach(set_ups, "all"), libraries).digest()
+    recipe.entries["the version of Python"] = _of_text(sys.implementation.cache_tag)
+    recipe.entries["`nprocs=`"] = _of_text(str(plan.nprocs))
+    recipe.entries["`env=`"] = digest_of({name: _of_text(v) for name, v in plan.variables.items()})
+    uses_libraries = any(title.startswith("the installation") for title in recipe.entries)
+    _add_variables(recipe, reached, uses_libraries)
+    _add_versions(recipe, reached.modules)
+    return recipe

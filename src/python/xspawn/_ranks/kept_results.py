@@ -1,0 +1,91 @@
+"""The finished items of a library's own map, which xspawn.last() has after a failure or a stop."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+# A lazy map's results are meant to be dropped as they are used, so only this many bytes stay.
+_ROOM, _ROOM_AFTER_FAILURE = 32 << 20, 256 << 20
+_BYTES_BETWEEN_SWEEPS, _MOST_ERRORS = 8 << 20, 1000
+
+
+def _counts_of_references(values: dict[int, object]) -> list[int]:
+    return list(map(sys.getrefcount, values.values()))
+
+
+_UNREFERENCED = _counts_of_references({0: object()})[0]
+
+
+class KeptResults:
+    """One thread adds to it, and any may read it.
+
+    Past its room, a lazy map keeps a result only for as long as the user's code does too.
+    """
+
+    def __init__(self, title: str, total: int | None, is_lazy: bool) -> None:
+        self.title, self.total = title, total
+        self.finished = self.failed = 0
+        self.state = "running"
+        self.error_types: set[type] = set()
+        self._room = _ROOM if is_lazy else sys.maxsize
+        self._chunks: dict[int, list[Any]] = {}  # By the index of the first item.
+        self._shared: dict[int, object] = {}  # By index, those for which there is no room.
+        self._bytes_until_sweep, self._count_at_sweep = _BYTES_BETWEEN_SWEEPS, 0
+        self._errors: dict[int, Callable[[], Exception]] = {}
+        self._is_lazy = is_lazy
+
+    def add(self, first: int, values: list[Any], data: bytes) -> None:
+        """`data` is the pickle that the values came in."""
+        self.finished += len(values)
+        # Such a pickle, as of a tensor, stands for a descriptor and any amount of shared memory.
+        if len(data) <= self._room and not (self._is_lazy and b"multiprocessing" in data):
+            self._room -= len(data)
+            self._chunks[first] = values[:]  # An executor empties its own list.
+            return
+        self._shared.update(enumerate(values, first))
+        self._bytes_until_sweep -= len(data)
+        if self._bytes_until_sweep < 0 or len(self._shared) > 2 * self._count_at_sweep + 16:
+            self._sweep()
+
+    def _sweep(self) -> None:
+        shared = self._shared
+        counts = zip(list(shared), _counts_of_references(shared), strict=True)
+        self._shared = {index: shared[index] for index, count in counts if count > _UNREFERENCED}
+        self._count_at_sweep = len(self._shared)
+        # A sweep must not cost much more than the unpickling of what has come since the last.
+        self._bytes_until_sweep = max(_BYTES_BETWEEN_SWEEPS, 1024 * self._count_at_sweep)
+
+    def add_failure(self, index: int | None, sort: type, load: Callable[[], Exception]) -> None:
+        """`load` makes a copy of the exception. The raised one would keep the caller's frames."""
+        self.failed += 1
+        self.error_types.add(sort)
+        if index is not None and len(self._errors) < _MOST_ERRORS:
+            self._errors[index] = load
+
+    def end_as(self, state: str) -> None:
+        """Keep all that is there now, since the code that holds it is about to lose it."""
+        if self.state == "running":
+            shared, self._shared = self._shared, {}
+            self._chunks.update((index, [value]) for index, value in list(shared.items()))
+            self._room = max(self._room, _ROOM_AFTER_FAILURE)
+        self.state = state
+
+    def clear(self) -> None:
+        self._chunks, self._shared = {}, {}
+
+    def count_kept(self) -> int:
+        return sum(map(len, list(self._chunks.values()))) + len(self._shared)
+
+    def results(self) -> dict[int, Any]:
+        found = dict(self._shared)
+        for first, values in list(self._chunks.items()):
+            found.update(enumerate(values, first))
+        return dict(sorted(found.items()))
+
+    def errors(self) -> dict[int, Exception]:
+        return {index: load() for index, load in sorted(self._errors.copy().items())}
+
+    def summary(self) -> str:
+        """Return a phrase such as "4 of 6 items had finished"."""
+        count = str(self.finished) if self.total is None else f"{self.finished} of {self.total}"
+        return f"{count} items had finished"
