@@ -55,3 +55,33 @@ def check_interrupt(kernel, options):
     assert out.error == "KeyboardInterrupt"
     assert "was stopped" in out.text
     assert not having_word("agent", kernel.processes())
+
+
+# The test defines `place`, which is to differ between the workers. They wait for each other.
+MAPPED = """
+def meet(n):
+    open(f"at-{place()}", "w").close()
+    while sum(name.startswith("at-") for name in os.listdir()) < 2:
+        time.sleep(0.01)
+    if n == 50 and not os.path.exists("mended"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return n, place(), bytes(3_000_000 if n == 60 else 0)
+"""
+
+
+def check_failed_map(kernel, out):
+    assert (out.error, "1 of 200 items failed" in out.text) == ("WorkerLost", True), out.text
+    assert kernel.value("len({place for _, place, _ in xspawn.last().results.values()})") == 2
+    assert kernel.value("list(xspawn.last().errors)") == [50]
+
+
+def check_resumed_map(kernel, options):
+    (kernel.folder / "mended").touch()
+    out = kernel.run(f"found = xspawn.map(meet, range(200), name='m', {options})")
+    assert "reused 199 of 200" in out.text
+    assert kernel.value("[n for n, _, _ in found], len(found[60][2])") == ([*range(200)], 3_000_000)
+
+
+def check_map(kernel, options):
+    check_failed_map(kernel, kernel.attempt(f"xspawn.map(meet, range(200), name='m', {options})"))
+    check_resumed_map(kernel, options)

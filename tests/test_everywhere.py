@@ -24,6 +24,25 @@ def test_packets_of_any_size_with_many_readers_and_writers(notebook):
     """)
 
 
+def test_a_map_outlasts_a_crash_and_a_timeout_and_resumes(notebook):
+    notebook.run("""
+        def work(n):
+            if n in (3, 5) and not os.path.exists("mended"):
+                os._exit(1) if n == 3 else time.sleep(600)
+            return n, "OMP_NUM_THREADS" in os.environ
+        name = f"everywhere-{os.getpid()}"
+        job = xspawn.map(work, range(300), workers=2, timeout=1, name=name, wait=False)
+        while not job.done(): time.sleep(0.01)
+        assert {n: type(e) for n, e in job.errors.items()} == {3: xspawn.WorkerLost, 5: TimeoutError}
+        open("mended", "w").close()
+    """)
+    out = notebook.run(
+        "assert xspawn.map(work, range(300), name=name) == [(n, True) for n in range(300)]"
+    )
+    assert "reused 298 of 300" in out.text
+    notebook.run("for job in xspawn.jobs(name): job._folder.remove()")
+
+
 def test_shared_objects_reach_a_live_pool_and_its_replacements(notebook):
     notebook.run("""
         import numpy

@@ -80,6 +80,14 @@ def test_items_and_results_of_every_size_are_private_copies(notebook):
         assert xspawn.map(str, []) == [] and xspawn.map(str, iter([])) == []
         assert xspawn.map(lambda n: xspawn.map(abs, [-n, n]), [1, 2]) == [[1, 1], [2, 2]]
         xspawn.Job(job.id)._folder.remove()
+
+        import gc, weakref
+        gc.disable()
+        boxes = [Box(n) for n in range(3)]
+        references = list(map(weakref.ref, boxes + xspawn.map(lambda box: box, boxes)))
+        del boxes
+        gc.enable()
+        assert not any(each() for each in references)
     """)
 
 

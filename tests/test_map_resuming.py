@@ -101,7 +101,7 @@ def test_only_a_change_in_what_the_function_reaches_computes_again(xspawn, start
 
 def test_an_item_is_known_by_its_value_its_files_and_its_code(notebook):
     notebook.run("""
-        import pathlib, random, sqlite3, uuid
+        import numpy, pathlib, sqlite3, uuid
         name = uuid.uuid4().hex
         def stamp(item): return os.urandom(8)
         def fresh(items, function=stamp):
@@ -114,6 +114,9 @@ def test_an_item_is_known_by_its_value_its_files_and_its_code(notebook):
         assert fresh([1, 2, None, None]) == [0, 1, 2, 3] and len(seen) == 4
         assert fresh([None, 1.0, 2, True, None, None, 1]) == [1, 3, 5]
         assert fresh(n for n in (2, 3, 1)) == [1]
+
+        assert fresh(numpy.arange(2)) == [0, 1] and fresh(numpy.arange(3)) == [2]
+        assert fresh(numpy.arange(1.0)) == [0]
 
         file = pathlib.Path("data.csv")
         file.write_text("a")

@@ -71,8 +71,12 @@ def train(then=lambda: None):
 
 
 def launch_on_two(xspawn, kernel, host, call):
+    return start_on_two(xspawn, kernel, host, f"launch({call}, nprocs=1")
+
+
+def start_on_two(xspawn, kernel, host, call):
     """The second host gets a copy of the job's folder."""
-    out = kernel.start(f"found = xspawn.launch({call}, nprocs=1, nnodes=2, engine='torchrun')")
+    out = kernel.start(f"found = xspawn.{call}, nnodes=2, engine='torchrun')")
     kernel.pump_until(lambda: "xspawn join" in out.streams or out.idle)
     *words, folder = re.search(r"xspawn join (.*)", out.streams)[1].replace(" N ", " 1 ").split()
     copy = shutil.copytree(
@@ -129,6 +133,17 @@ def test_the_static_rendezvous(xspawn, start_kernel, hosts):
     kernel.run("assert len(found) == 2 and found[0] == found[1]")
 
 
+def test_a_map_shares_its_items_between_two_hosts_and_resumes(xspawn, start_kernel, hosts):
+    kernel = start_kernel(engines.PRELUDE + engines.MAPPED, command_prefix=hosts[0])
+    kernel.run("def place(): return 'SECOND_HOST' in os.environ")
+    out, joined = start_on_two(
+        xspawn, kernel, hosts[1], "map(meet, range(200), workers=1, name='m'"
+    )
+    engines.check_failed_map(kernel, kernel.finish(out))
+    assert joined.wait(60) == 0
+    engines.check_resumed_map(kernel, "")
+
+
 # Stands in for ssh: the other host gets another name, and none of the environment.
 REMOTE_SHELL = """#!/bin/sh
 while [ "${{1#-}}" != "$1" ]; do shift; done
@@ -182,6 +197,10 @@ def test_mpi_starts_the_other_hosts_rank_with_the_environment(xspawn, start_kern
     ]
     out = kernel.attempt(f"xspawn.launch(with_mpi, [divide], {options})")
     assert out.error == "ZeroDivisionError" and re.search("rank 1 .*failed", out.text), out.text
+    if flavour == "MPICH":
+        kernel.run(engines.MAPPED + "def place(): return os.uname().nodename")
+        placing = f"workers=1, nnodes=2, engine='mpi', engine_args={words}"
+        engines.check_map(kernel, placing)
 
 
 def test_accelerates_launcher_on_two_hosts(start_kernel, hosts):

@@ -1,5 +1,6 @@
 """xspawn.map beside Pool.imap and joblib, and what watching costs the libraries' own maps."""
 
+import contextlib
 import statistics
 import tempfile
 
@@ -20,12 +21,20 @@ names = (f"map-{n}" for n in itertools.count())
 """
 
 
+@contextlib.contextmanager
+def with_own_jobs():
+    with (
+        tempfile.TemporaryDirectory() as state,
+        kernel("xspawn", TINY, env={"XSPAWN_STATE_DIR": state}) as started,
+    ):
+        yield started
+
+
 def tiny(runs):
-    with tempfile.TemporaryDirectory() as state:
-        with kernel("xspawn", TINY, env={"XSPAWN_STATE_DIR": state}) as ours:
-            cells = "by_imap()", "by_map()", "by_map(name=next(names))", "by_map(name='map-0')"
-            imap, plain, named, resumed = side_by_side(runs, *((ours, c) for c in cells), settle=1)
-            joblib = seconds(ours, "by_joblib()")
+    with with_own_jobs() as ours:
+        cells = "by_imap()", "by_map()", "by_map(name=next(names))", "by_map(name='map-0')"
+        imap, plain, named, resumed = side_by_side(runs, *((ours, c) for c in cells), settle=1)
+        joblib = seconds(ours, "by_joblib()")
     yield Row("`xspawn.map` of 100,000 tiny items", plain, "`Pool.imap`", imap, 1.2)
     yield Row("The same with a name", named, "`Pool.imap`", imap, 2)
     yield Row("The same with a name", named, "joblib", joblib, 1)
@@ -34,13 +43,12 @@ def tiny(runs):
 
 def million(runs):
     def measure(count):
-        with tempfile.TemporaryDirectory() as state:
-            with kernel("xspawn", TINY, env={"XSPAWN_STATE_DIR": state}) as ours:
-                peak = "resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024"
-                ours.run("by_map(10, next(names))")
-                before = ours.value(peak)
-                times = [seconds(ours, f"by_map({count}, next(names))") for _ in range(3)]
-                return statistics.median(times), ours.value(peak) - before
+        with with_own_jobs() as ours:
+            peak = "resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024"
+            ours.run("by_map(10, next(names))")
+            before = ours.value(peak)
+            times = [seconds(ours, f"by_map({count}, next(names))") for _ in range(3)]
+            return statistics.median(times), ours.value(peak) - before
 
     (small, small_memory), (large, large_memory) = measure(100_000), measure(1_000_000)
     yield Row("A million named items", large, "10 times 100,000", 10 * small, 1.25)

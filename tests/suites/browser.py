@@ -262,6 +262,37 @@ def test_ddp_shows_labels_bars_a_figure_and_a_timeline(lab):
     assert lab.find("img", timeline).get_property("naturalWidth") > 300
 
 
+def test_a_map_shows_its_progress_and_a_sweep_has_a_line_for_each_item(lab):
+    lab.run("""
+        import math, multiprocessing, os, time, xspawn
+
+        def work(n):
+            while n == 7 and not os.path.exists("go"):
+                time.sleep(0.05)
+
+        def fit(lr):
+            for step in range(100):
+                xspawn.report(step=step, loss=math.exp(-lr * step))
+    """)
+    for call in "multiprocessing.Pool(2).map(work, range(20), 1)", "xspawn.map(work, range(20))":
+        cell = lab.start(f"print(len({call}))")
+        lab.await_output(cell, r"^19 of 20 done \| .* left \| item 7 has run for .*: 7$")
+        lab.photograph("map-progress", cell)
+        (lab.folder / "go").touch()
+        assert lab.output(lab.finish(cell)).strip() == "20"
+        (lab.folder / "go").unlink()
+
+    cell = lab.run("results = xspawn.map(fit, [0.01, 0.03, 0.1], nprocs=2)")
+    lab.photograph("sweep", cell)
+    picture = urllib.parse.unquote(lab.find("img[alt=loss]", cell).get_attribute("src"))
+    assert picture.count("<polyline") == 3
+    assert re.findall(r"item (\d) \(([\d.]+)\)", picture) == [
+        ("0", "0.01"),
+        ("1", "0.03"),
+        ("2", "0.1"),
+    ]
+
+
 def test_a_background_run_draws_curves_and_stops_gracefully(lab):
     first = lab.run("""
         import math, os, time, xspawn

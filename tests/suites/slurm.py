@@ -106,6 +106,12 @@ def test_results_relay_first_cause_and_interrupt(kernel, batch):
 
 
 @pytest.mark.parametrize("batch", [False, True])
+def test_a_map_runs_in_slurms_tasks_and_resumes(kernel, batch):
+    kernel.run(engines.MAPPED + "def place(): return os.environ['SLURM_PROCID']")
+    engines.check_map(kernel, f"workers=2, engine='slurm', batch={batch}")
+
+
+@pytest.mark.parametrize("batch", [False, True])
 def test_mpi_needs_its_plugin_named(kernel, batch):
     call = f"xspawn.launch(with_mpi, nprocs=2, engine='slurm', batch={batch}"
     assert "--mpi=pmi2" in kernel.attempt(call + ")").text

@@ -17,21 +17,17 @@ def _joined(
     """Add parameters and metrics to each row, under names that do not clash."""
     params = [params_of(index) for index in range(len(rows))]
     taken = {name for each in (*rows[:1], *params) for name in each}
-    return [
-        {
-            **row,
-            **{f"{key} (param)" if key in row else key: v for key, v in params[index].items()},
-            **{
-                f"{key} (metric)" if key in taken else key: v
-                for key, v in metrics_of(index).items()
-            },
-        }
-        for index, row in enumerate(rows)
-    ]
+    for index, row in enumerate(rows):
+        own = set(row)
+        for name, value in params[index].items():
+            row[f"{name} (param)" if name in own else name] = value
+        for name, value in metrics_of(index).items():
+            row[f"{name} (metric)" if name in taken else name] = value
+    return rows
 
 
 class Job:
-    """A run of `xspawn.launch`, `xspawn.map` or `xspawn run`, found by its id, its name or its folder.
+    """A launch, a map or a run of the command, found by its id, its name or its folder.
 
     Example:
         xspawn.launch(train, args=(0.1,), nprocs=2, name="first")

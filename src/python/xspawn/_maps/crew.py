@@ -123,7 +123,13 @@ class Crew:
         variables = self._variables(place)
         if variables:
             spawner.current().expect_ranks(variables)
-        how = popen.StartOptions("map", self._start.snapshot, variables, {}, self._surroundings)
+        how = popen.StartOptions(
+            "map",
+            self._start.snapshot,
+            variables,
+            surroundings=self._surroundings,
+            is_launchers=False,
+        )
         try:
             with popen.starting_for(self._pool_state), popen.starting_as(how):
                 process.start()
@@ -152,6 +158,9 @@ class Crew:
             return None
         packet = _core.receive_task(self._replies.fd, None)
         return inside.Reply(packet[0], packet[1], packet[3]) if packet else None
+
+    def count_ready(self) -> int:
+        return sum(worker.status.was_ready for worker in self.workers)
 
     def holder_of(self, slot: int, serial: int) -> Worker | None:
         return next((each for each in self.workers if each.status.held == (slot, serial)), None)

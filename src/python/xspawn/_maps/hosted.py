@@ -88,8 +88,7 @@ class HostedMap:
         count = self._intake.workers_needed()
         held_items: Iterable[Any] = ()
         if is_in_background and isinstance(feed, items.SequenceFeed):
-            feed.freeze()
-            held_items = feed.items if feed.is_held_by_workers else ()
+            held_items = feed.freeze()
         self._call = call = Call(function, held_items, {})
         start = crew.choose_start(call, self._plan) if count else None
         self._keep_code(function)
@@ -188,7 +187,7 @@ class HostedMap:
     def _conclude(self, of_workers: "Outcome") -> "Outcome":
         if self._is_shown:
             self._draw("")
-        self._intake.announce_stream()
+        self._intake.end_stream()
         # The log now has all that the trays had, unless the disk is full.
         if is_saved := self._writer.catch_up():
             for path in self._trays:

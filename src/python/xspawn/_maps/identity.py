@@ -5,7 +5,7 @@ import pickle
 from typing import Any
 
 from xspawn import _core
-from xspawn._maps import recipe
+from xspawn._maps import items, recipe
 from xspawn._maps.reach import ExactDigester, Reach
 from xspawn._transfer import call_pickles
 from xspawn._transfer.digests import Digest
@@ -14,6 +14,7 @@ from xspawn._transfer.model.registry import Kind
 
 _LONGEST_PATH = 4096
 _MOST_NOTED = 200
+_NUMPY = frozenset(["numpy"])
 
 
 class _Nowhere:
@@ -59,6 +60,7 @@ class ItemIdentifier:
     def __init__(self, libraries: recipe.Libraries, noted: dict[str, str]) -> None:
         self._libraries, self._noted = libraries, noted
         self._definitions: dict[int, tuple[object, str]] = {}  # By address.
+        self._modules: dict[frozenset[str], str] = {}
 
     def of_definition(self, obj: object) -> str:
         if id(obj) not in self._definitions:
@@ -72,7 +74,20 @@ class ItemIdentifier:
                 self._noted.pop("the definition", None)
         return self._definitions[id(obj)][1]
 
+    def _of_modules(self, modules: frozenset[str]) -> str:
+        if modules not in self._modules:
+            self._modules[modules] = recipe.digest_of(self._libraries.recipe_for(modules).entries)
+        return self._modules[modules]
+
+    def _of_simple(self, item: Any) -> str:
+        if isinstance(item, os.PathLike):
+            path = os.fsencode(item)
+            return f"{type(item).__name__} {path!r} {_core.file_stamp(path)}"
+        return f"{item.dtype.str} {item.tobytes().hex()} {self._of_modules(_NUMPY)}"
+
     def __call__(self, index: int, item: object) -> bytes:
+        if items.is_simple(item):
+            return self._of_simple(item).encode()
         digester = _ItemDigester(self)
         try:
             call_pickles.ByValue(_Nowhere(), 5, buffer_callback=lambda _: False).dump(item)
@@ -88,5 +103,4 @@ class ItemIdentifier:
         stamps = [
             (path, stamp) for path in sorted(digester.paths) if (stamp := _core.file_stamp(path))
         ]
-        libraries = self._libraries.recipe_for(frozenset(digest.modules)).entries
-        return f"#{digest.content} {stamps} {recipe.digest_of(libraries)}".encode()
+        return f"#{digest.content} {stamps} {self._of_modules(frozenset(digest.modules))}".encode()

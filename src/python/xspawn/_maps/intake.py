@@ -51,7 +51,7 @@ class Intake:
         self.earlier_reports: list[EarlierReport] = []
         self._recipe: recipe.Recipe | None = None
         self._earlier: list[_core.JobFolder] = []  # The maps whose results may be reused.
-        self._changes: list[str] = []  # Since the latest map of this name.
+        self._changes: list[str] = []  # Since the latest of those, or else of this name.
         identifier = None
         if name:
             libraries = recipe.Libraries()
@@ -70,11 +70,12 @@ class Intake:
             theirs = recipe.read(job.path) if job.path != folder else None
             if theirs is None:
                 continue
-            self._changes = own.changes_since(theirs)
-            if not self._changes:
+            if not (changes := own.changes_since(theirs)):
                 self._earlier.append(job)
                 self._changes = own.changes_in_items_since(theirs)
                 own.take_over(theirs)
+            elif not self._earlier:
+                self._changes = changes
 
     def enter(self, folder: str, writer: _core.ItemWriter, keeps_loaded: bool) -> None:
         """Fill a new job's folder. With `keeps_loaded`, the reused results stay in memory."""
@@ -164,17 +165,18 @@ class Intake:
         if feed.reused:
             self._say_reused()
         is_all_reused = isinstance(feed, items.SequenceFeed) and not feed.pending
-        has_no_use = not self._earlier or isinstance(feed, items.SequenceFeed)
-        if self._changes and has_no_use and not is_all_reused:
+        if self._changes and not is_all_reused:
             notices.say(
                 f"xspawn: since the last map named {self._name!r}, {_listed(self._changes)}. "
                 "What that concerns is computed again, and the earlier results are kept.\n"
             )
 
-    def announce_stream(self) -> None:
+    def end_stream(self) -> None:
         """Say what was reused of a generator's items, which is known only at their end."""
-        if isinstance(self.feed, items.StreamFeed) and self.feed.reused:
-            self._say_reused()
+        if isinstance(self.feed, items.StreamFeed):
+            self.feed.find_missing = None  # The cycle would keep the results alive.
+            if self.feed.reused:
+                self._say_reused()
 
     def _say_reused(self) -> None:
         total = self.feed.total

@@ -7,7 +7,9 @@ item already, or "!" and the reason why it cannot be pickled.
 import io
 import itertools
 import json
+import pathlib
 import pickle
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, Protocol
@@ -34,7 +36,25 @@ def as_sequence(items: Iterable[Any]) -> Sequence[Any] | None:
     """Return the items as they are now, or None if they must be read as the map goes on."""
     if type(items) is range:
         return items
-    return list(items) if type(items) in _COLLECTIONS else None
+    cls = type(items)
+    is_array = cls.__module__.partition(".")[0] in ("numpy", "pandas") and hasattr(cls, "shape")
+    return list(items) if cls in _COLLECTIONS or is_array else None
+
+
+def length_of(items: object) -> int | None:
+    """A wrapper such as tqdm's has the method even if what it wraps has no length."""
+    try:
+        return len(items) if isinstance(items, Sized) else None
+    except TypeError:
+        return None
+
+
+def is_simple(item: Any) -> bool:
+    """Tell whether it is a path or one of numpy's numbers, which hold nothing of the notebook's."""
+    module = type(item).__module__
+    if module == "numpy":
+        return isinstance(item, sys.modules["numpy"].number)
+    return module.partition(".")[0] == "pathlib" and isinstance(item, pathlib.PurePath)
 
 
 def pickled(item: object, keep_buffer: Callable[[pickle.PickleBuffer], bool] | None) -> bytes:
@@ -69,16 +89,24 @@ class Feed(Protocol):
         """Hear that these items will not be run again."""
 
 
-class _PackingFeed:
-    """Large buffers go to the value store, where one that many items share is kept only once."""
+class _Dumper:
+    """Makes the payloads of items that are not plain.
 
-    reused = 0
+    Large buffers go to the value store, where one that many items share is kept only once. This is
+    apart from the feed, since the garbage collector cannot see a cycle through the packer.
+    """
 
-    def __init__(self, identify: Identify | None) -> None:
-        self.packer = _core.ItemPacker(self._dump, identify)
-        self._stored: dict[int, list[_core.StoredValue]] = {}  # By index.
+    def __init__(self) -> None:
+        self.stored: dict[int, list[_core.StoredValue]] = {}  # By index.
+        self.is_referring = False  # Whether the workers are to take the items from their own list.
+        self.has_referred = False
 
-    def _dump(self, index: int, item: object) -> bytes:
+    def __call__(self, index: int, item: object) -> bytes:
+        if self.is_referring:
+            self.has_referred = True
+            return _HELD
+        if is_simple(item):
+            return _PICKLED + pickle.dumps((pickle.dumps(item, 5), []))
         stored: list[_core.StoredValue] = []
 
         def keep_buffer(buffer: pickle.PickleBuffer) -> bool:
@@ -93,12 +121,20 @@ class _PackingFeed:
             text = f"this {unsendable.type_name(item)} cannot be sent to a worker: {error}"
             return _UNSENDABLE + text.encode(errors="replace")
         if stored:
-            self._stored[index] = stored
+            self.stored[index] = stored
         return _PICKLED + pickle.dumps((data, [value.path for value in stored]))
 
+
+class _PackingFeed:
+    reused = 0
+
+    def __init__(self, identify: Identify | None) -> None:
+        self._dumper = _Dumper()
+        self.packer = _core.ItemPacker(self._dumper, identify)
+
     def release(self, indexes: Iterable[int]) -> None:
-        for index in indexes if self._stored else ():
-            self._stored.pop(index, None)
+        for index in indexes if self._dumper.stored else ():
+            self._dumper.stored.pop(index, None)
 
 
 class SequenceFeed(_PackingFeed):
@@ -111,23 +147,18 @@ class SequenceFeed(_PackingFeed):
         self.items = items
         self.total: int | None = len(items)
         self.pending: Sequence[int] = range(len(items))
-        self.is_held_by_workers = False
         self._position = 0
-        self._is_freezing = False
         self._frozen: deque[_core.RecordBatch] = deque()
 
-    def _dump(self, index: int, item: object) -> bytes:
-        if not self._is_freezing:
-            return super()._dump(index, item)
-        self.is_held_by_workers = True
-        return _HELD
+    def freeze(self) -> Iterable[Any]:
+        """Keep later cells from changing the items, and return those that workers must start with.
 
-    def freeze(self) -> None:
-        """Keep later cells from changing the items. The plain ones are packed now, and the workers
-        must start with the others, which so go on sharing their parts."""
-        self._is_freezing = True
+        The plain ones are packed now. The others are not, so that they go on sharing their parts.
+        """
+        self._dumper.is_referring = True
         while batch := self._pack(4096):
             self._frozen.append(batch)
+        return self.items if self._dumper.has_referred else ()
 
     def _pack(self, most: int) -> _core.RecordBatch | None:
         if not (wanted := self.pending[self._position : self._position + most]):
@@ -185,7 +216,7 @@ class StreamFeed(_PackingFeed):
 
     def __init__(self, items: Iterable[Any], identify: Identify | None) -> None:
         super().__init__(identify)
-        self.total = len(items) if isinstance(items, Sized) else None
+        self.total = length_of(items)
         self.error: Exception | None = None  # What the iterable raised, after its earlier items.
         # Given the index of the first new item, it returns the indexes that must be computed.
         self.find_missing: Callable[[int], Sequence[int]] | None = None

@@ -22,6 +22,9 @@ _WITHOUT_EFFECT = frozenset(
 )
 # Any code depends on these, whether or not it names their modules.
 _USED_BY_ALL = frozenset(["builtins", "sys", "warnings", "locale", "codecs"])
+# A getter is read from its setter's first call on, and so could never be as it was before that. The
+# table has these settings too, with their defaults.
+_IN_TABLE = frozenset(["numpy.geterr()", "numpy.get_printoptions()", "torch.get_default_dtype()"])
 _USUAL_PRINT_OPTIONS = {
     **{"edgeitems": 3, "threshold": 1000, "floatmode": "maxprec", "precision": 8, "sign": "-"},
     **{"suppress": False, "linewidth": 75, "nanstr": "nan", "infstr": "inf"},
@@ -84,7 +87,7 @@ def _places() -> Iterator[Change]:
         watch.current.hand_over(exact=True)
         places = [place for _, place in watch.current.ledger.named_places()]
     for place in places:
-        if not _is_derived(place):
+        if not _is_derived(place) and place.title not in _IN_TABLE:
             package, value = paths.package_of(place.module), (place.how, place.content)
             yield Change(package, f"`{place.title}`", value, False, _is_certain(place))
 

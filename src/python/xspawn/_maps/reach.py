@@ -18,7 +18,7 @@ from xspawn._transfer.definitions import kinds
 from xspawn._transfer.digests import Digest, Digester
 from xspawn._transfer.model import annotations, classes, origin, registry
 from xspawn._transfer.model.registry import ABSENT, Kind
-from xspawn._transfer.values import by_name, reducers
+from xspawn._transfer.values import by_name, library_objects
 
 OPAQUE = "?"  # It begins the entry of a value that cannot be compared, and the type follows.
 _OF_THE_SHELL = re.compile(r"_+|_i+|_i?\d+|_[iod]h|_exit_code|In|Out|exit|quit|get_ipython|__\w+__")
@@ -55,6 +55,17 @@ def _without_caches(state: Any) -> Any:
     return state
 
 
+def _as_pandas_or_torch(obj: object, parts: list[Any]) -> list[Any]:
+    """Amend the parts of these libraries' objects. Those of any other stay as they are."""
+    cls = type(obj)
+    package = str(cls.__module__).partition(".")[0]
+    if package in ("pandas", "torch") and type(parts[0]) is str and parts[0] == cls.__name__:
+        # A frame or a tensor is compared by its data, and may have attributes of the user's too.
+        attributes = classes.own_attributes(obj).items()
+        return [*parts, *(each for each in attributes if not each[0].startswith("_"))]
+    return [*parts[:2], *map(_without_caches, parts[2:])] if package == "pandas" else parts
+
+
 def _kind_of(obj: Any) -> Kind | None:
     """Return the kind of a definition that belongs to no installed library."""
     if kind := kinds.kind_of(obj):
@@ -87,7 +98,7 @@ class ExactDigester(Digester):
         if imports.is_users_module(str(cls.__module__)):
             return None
         # An object that a library's import has made is each worker's own.
-        if reduced := reducers.reduce_singleton(obj) or by_name.in_library(obj):
+        if reduced := library_objects.reduce_singleton(obj) or by_name.in_library(obj):
             digest.modules.add(reduced[1][0])
             return repr(reduced[1])
         return None
@@ -101,8 +112,7 @@ class ExactDigester(Digester):
             return ["native function", obj.__module__, *digests.reduced_parts(obj)]
         if (wrapped := digests.wrapped_by(obj)) is None or cls in (classmethod, staticmethod):
             parts = super()._parts(obj, digest)
-            is_pandas = str(cls.__module__).startswith("pandas.")
-            return [*parts[:2], *map(_without_caches, parts[2:])] if is_pandas else parts
+            return _as_pandas_or_torch(obj, parts)
         digest.modules.add(str(cls.__module__))
         if str(cls.__module__).startswith("numba."):  # Its pickle has a random id.
             return [cls, wrapped, vars(obj).get("targetoptions"), vars(obj).get("locals")]
@@ -132,6 +142,7 @@ class Reach(ExactDigester):
         self._unopened = collections.deque[tuple[Any, Kind]]()
         self._wanted = collections.deque[tuple[dict[str, Any], str]]()
         self._guessed: list[tuple[dict[str, Any], str]] = []
+        self._classes: list[type] = []  # Those whose subclasses have not been added.
         self._seen: set[tuple[int, str]] = set()
         self._held_modules: set[str] = set()  # Those that some value is, or refers into.
         self._add(title, root)
@@ -172,8 +183,14 @@ class Reach(ExactDigester):
                 self._open_definition(*self._unopened.popleft())
             elif self._wanted:
                 self._open_global(*self._wanted.popleft())
+            elif self._classes and "__subclasses__" in self.names:
+                self._add_subclasses(self._classes.pop())
             elif not (with_modules and self._want_attributes_of_modules()):
                 return
+
+    def _add_subclasses(self, cls: type) -> None:
+        found: list[type] = type.__subclasses__(cls)
+        self._add(f"the subclasses of `{self._labels[id(cls)]}`", found)
 
     def _want_attributes_of_modules(self) -> bool:
         """Want each attribute of the user's modules that any of the code mentions."""
@@ -209,6 +226,10 @@ class Reach(ExactDigester):
             self._open_code(obj)
         else:
             self._add(f"the definition of `{label}`", kind.recipe(obj)[1])
+        if kind is classes.CLASS:
+            self._classes.append(obj)
+            main = vars(sys.modules["__main__"])
+            self._guessed += _own_among(main, list(annotations.words_in_values(obj)))
         for name in sorted(set(kind.names(obj) or ()) - _DERIVED):
             value = kind.read(obj, name)
             # A class gets empty annotations when somebody asks for them.

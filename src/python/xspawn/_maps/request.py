@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from xspawn import _core
@@ -52,7 +52,7 @@ def _check_items(given: object) -> None:
     if not (isinstance(given, Iterable) or hasattr(type(given), "__getitem__")):
         raise TypeError(f"map takes a list or another iterable of items, not {given!r:.80}")
     try:
-        is_too_long = isinstance(given, Sized) and len(given) > MOST_ITEMS
+        is_too_long = (items.length_of(given) or 0) > MOST_ITEMS
     except OverflowError:
         is_too_long = True
     if is_too_long:
@@ -137,7 +137,7 @@ def _start_job(
         missing = {index: sequence[index] for index in feed.pending} if feed.reused else sequence
         of_rank = plan._replace(workers=workers_each, variables={})
         work = Work(of_rank, missing, feed.packer.keys, taken.earlier_reports)
-        with Call(function, [work], {}) as call:
+        with Call(function, work.as_arguments(), {}) as call:
             job = jobs.start_in(
                 draft,
                 call,

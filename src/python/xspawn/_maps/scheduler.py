@@ -24,6 +24,7 @@ from xspawn._workers import interrupts, outcomes, probes
 
 _CHUNK_SECONDS, _LARGEST_CHUNK = 0.02, 4096
 _TAKE_BACK_AFTER, _TICK, _REPORT_EVERY = 0.1, 0.05, 0.25
+_TICK_AT_START = 0.005
 _MOST_FAILED_STARTS = 5
 
 
@@ -113,7 +114,9 @@ class Scheduler:
             is_reading = not self.is_stopping and self._deal()
             if not (self._running or is_reading) or time.monotonic() >= self.stop_at:
                 return
-            dead = self._crew.wait(0 if is_reading else _TICK)
+            is_starting = self._crew.count_ready() < len(self._crew.workers)
+            patience = _TICK_AT_START if is_starting else _TICK
+            dead = self._crew.wait(0 if is_reading else patience)
             with interrupts.postponed():
                 self._hear_replies()
                 for worker in dead:
@@ -160,8 +163,10 @@ class Scheduler:
 
     def _deal(self) -> bool:
         """Give each free slot a chunk. Returns whether one is still waiting for the feed."""
+        ready = max(self._crew.count_ready(), 1)
         for slot, tray in enumerate(self._trays):
-            if slot in self._running:
+            # A send that no worker is there to take could block, and hide that they fail to start.
+            if slot in self._running or len(self._running) >= ready:
                 continue
             if (chunk := self._next_chunk()) is None:
                 return not self._is_fed

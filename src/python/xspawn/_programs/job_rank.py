@@ -72,7 +72,7 @@ def _run_function(order: dict[str, Any]) -> None:
         if order["plan"]["is_map"]:
             from xspawn._maps.inside import rank as map_rank
 
-            map_rank.run(function, args[0], order["folder"], order["plan"]["id"])
+            map_rank.run(function, args, order["folder"], order["plan"]["id"])
             return None
         return _tell_mindspore(lambda: function(*args, **kwargs))
 

@@ -17,6 +17,7 @@ from xspawn._maps.inside import worker as inside
 from xspawn._maps.plan import MapPlan
 from xspawn._ranks.call import Call
 from xspawn._ranks.inside.rank import own_role
+from xspawn._workers import metrics
 
 _CLAIM_SECONDS, _LARGEST_CLAIM = 0.5, 16384
 # An item is no rank, and a library that found these variables would wait for its peers.
@@ -31,6 +32,17 @@ class Work(NamedTuple):
     items: items.Items  # By index. Those that have results may be missing.
     keys: bytes
     earlier_reports: list[intake.EarlierReport]
+
+    def as_arguments(self) -> tuple[Any, ...]:
+        """A job's folder keeps its arguments, so they are to name no class of xspawn's."""
+        reports = [(tuple(item), row) for item, row in self.earlier_reports]
+        return tuple(self.plan), self.items, self.keys, reports
+
+    @classmethod
+    def from_arguments(cls, arguments: tuple[Any, ...]) -> "Work":
+        plan, by_index, keys, reports = arguments
+        earlier = [(metrics.ReportedItem(*item), row) for item, row in reports]
+        return cls(MapPlan(*plan), by_index, keys, earlier)
 
 
 class _ClaimingFeed(items.SequenceFeed):
@@ -96,8 +108,11 @@ def _own_devices(plan: MapPlan) -> list[str]:
     return [visible[at % len(visible)] for at in range(first, first + count)]
 
 
-def run(function: Callable[[Any], Any], work: Work, folder: str, run_id: str) -> None:
+def run(
+    function: Callable[[Any], Any], arguments: tuple[Any, ...], folder: str, run_id: str
+) -> None:
     """Run items until the supervisor has no more."""
+    work = Work.from_arguments(arguments)
     rank, plan = own_role(), work.plan
     devices = _own_devices(plan)
     if os.environ.get("RANK") == "0" and os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0":
