@@ -193,7 +193,8 @@ std::vector<failure> attempt::failures() const {
     for (const auto& [label, has_come, state, loss] : m_ranks) {
         if (state.failure) {
             found.push_back(*state.failure);
-        } else if (loss || state.unwinding) {
+        } else if (loss || (state.unwinding && !state.has_returned)) {
+            // A rank that has returned may handle exceptions as it exits, but none is a cause.
             suspects.push_back(loss ? *loss : *state.unwinding);
         } else if (state.signal != 0) {
             const auto how = fmt::format("was ended by {} from outside xspawn, such as its engine",

@@ -132,6 +132,19 @@ TEST_F(attempts, blame_a_peer_that_was_still_unwinding) {
     EXPECT_EQ(one.conclude().rank, 1);
 }
 
+TEST_F(attempts, do_not_blame_a_peer_for_what_it_handles_after_its_return) {
+    arrive(0);
+    arrive(1);
+    one.note(0,
+             {.has_ended = true, .failure = raised("RuntimeError", "Connection closed by peer", 1)},
+             1);
+    table.advance(2.5);
+    const auto at_exit = raised("ValueError", "flush of closed file", 2);
+    one.note(1, {.has_returned = true, .has_ended = true, .unwinding = at_exit}, 3);
+    table.advance(3);
+    EXPECT_EQ(one.conclude().rank, 0);
+}
+
 TEST_F(attempts, take_silence_for_a_lost_host) {
     auto& first = arrive(0);
     arrive(1);
