@@ -1,4 +1,4 @@
-"""Saying who waits for what, when the notebook and all its busy workers wait for one another."""
+"""Saying who waits for what, when nothing is left that could end the notebook's wait."""
 
 import contextlib
 import sys
@@ -42,14 +42,28 @@ def _wait_of(thread: int) -> str:
     return waits.describe(frame) if frame else ""
 
 
+def _point_out_ended_pool(wait: str) -> None:
+    notices.warn_once(
+        f"ended pool {roles.current.cell} {wait}",
+        f"hint: the notebook waits for {wait}, so no result will come. The end of a `with` block "
+        "terminates a pool, with its unfinished tasks. Get the results inside the block, or call "
+        "`pool.close()` and `pool.join()` there. Nothing has been stopped.",
+    )
+
+
 def _look(main: int, earlier: object) -> object:
     """Returns how things stand, for the next look."""
     if not (options.get("hints") and (own := _wait_of(main))):
         return None
     rows = roles.current.relay.list()
     busy = [row for row in rows if row["busy"]]
+    if own.startswith(waits.ABANDONED_TASK):
+        busy = []  # Other workers may go on computing, but cannot end this wait.
     now = own, [(row["id"], row["cpu_seconds"]) for row in busy]
     if _core.main_thread_has_run() or now != earlier:
+        return now
+    if own.startswith(waits.ABANDONED_TASK):
+        _point_out_ended_pool(own)
         return now
     has_helpers = moments.users_threads(main) or any(
         isinstance(thread, threading.Timer) for thread in threading.enumerate()

@@ -3,6 +3,7 @@
 import ast
 import dis
 import functools
+import itertools
 import queue
 import re
 import sys
@@ -86,6 +87,13 @@ def _loads(code: CodeType, after: int = -1) -> set[str]:
     return {step.argval for step in steps if step.opname in ("LOAD_NAME", "LOAD_GLOBAL")}
 
 
+def _only_asks_if_locked(code: CodeType, name: str) -> bool:
+    """Tell whether each use of a global is `name.locked`, so that it guards nothing there."""
+    steps = itertools.pairwise(dis.get_instructions(code))
+    uses = {after.argval for step, after in steps if step.argval == name}
+    return uses == {"locked"} and not any(type(each) is CodeType for each in code.co_consts)
+
+
 def _say(key: str, text: str) -> None:
     notices.warn_once(f"hint {key}", f"hint: {text}")
 
@@ -155,6 +163,7 @@ class Hints:
         for name, tool in tools:
             sort = _FOR_THREADS[type(tool)]
             users = [code for code in _functions(found) if not name or name in code.co_names]
+            users = [code for code in users if not _only_asks_if_locked(code, name)]
             used = {word for code in users for word in code.co_names}
             is_for_itself = {
                 "Queue": {"put", "put_nowait"} & used and {"get", "get_nowait"} & used,

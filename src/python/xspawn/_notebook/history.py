@@ -14,6 +14,7 @@ from xspawn import _core
 from xspawn._base import roles
 from xspawn._notebook.breakpoints import Breakpoints
 from xspawn._notebook.hints import Hints
+from xspawn._notebook.lost_arguments import LostArguments
 from xspawn._notebook.rebinding import Rebindings
 from xspawn._notebook.scripts.past import Past
 from xspawn._transfer.changes import retained
@@ -91,6 +92,7 @@ class History(origin.Origin):
         self.past = Past(shell.user_ns)
         self._breakpoints = Breakpoints(shell, breakpoints_file)
         self._hints = Hints(shell.user_ns)
+        self._lost_arguments = LostArguments(shell.user_ns)
         self.rebindings = Rebindings(self.namespace)
         self.watch = watch.start(in_notebook=True)
         self._untold: dict[str, tuple[str, str]] = {}
@@ -128,6 +130,11 @@ class History(origin.Origin):
     def review(self, found: Capture, is_kept: bool) -> list[str]:
         self._breakpoints.warn_if_passed(found, self.files, in_job=is_kept)
         return [] if is_kept else self._hints.review(found)
+
+    def review_call(
+        self, function: object, args: Sequence[object], kwargs: Mapping[str, object], is_task: bool
+    ) -> list[origin.WatchedArgument]:
+        return self._lost_arguments.review(function, args, kwargs, is_task)
 
     def add_source(
         self,
@@ -233,6 +240,7 @@ class History(origin.Origin):
             retained.release_unused(values)
         if self._code:
             self._hints.after_statement(self._code)
+            self._lost_arguments.after_statement(self._code)
         self._code, self._names, self._new_classes, self._loop_targets = None, (), [], set()
 
     def cell_of(self, record: Record, name: str) -> str:

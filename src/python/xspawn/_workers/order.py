@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from xspawn._base.roles import Role
     from xspawn._core import Workspace
+    from xspawn._transfer.model.origin import Watched
     from xspawn._transfer.values.sharing import Name
     from xspawn._workers.inherited_files import Files
     from xspawn._workers.redirects import Spool
@@ -31,7 +32,7 @@ class Order(NamedTuple):
     runs_tasks: bool
     has_launchers_default: bool  # See choice.Default.
     is_loader_worker: bool
-    watched: list[str]  # See inside/changes.py.
+    watched: list["Watched"]  # See inside/changes.py.
     spool: "Spool | None"
 
 
@@ -67,5 +68,5 @@ class ForkOrder(NamedTuple):
     label: str
     name: str
     identity: tuple[int, ...]
-    watched: list[str]
+    watched: list["Watched"]
     spool: "Spool | None"

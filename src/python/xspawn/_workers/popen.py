@@ -58,7 +58,7 @@ class PoolState:
     first_catcher: redirects.Catcher | None = None  # Of what its initializer prints.
     # These three are for forks.
     frozen: FrozenFork | None = None
-    watched: list[str] | None = None  # The globals that its initializer may change.
+    watched: list[origin.Watched] | None = None  # The globals that its initializer may change.
     is_starting_together: bool = False  # Whether none of the user's code runs between starts.
 
     @property
@@ -362,7 +362,7 @@ class Popen(Enrolled):
             runs_tasks=pool_state is not None or how.role == "persistent rank",
             has_launchers_default=how.is_launchers and choice.is_default(),
             is_loader_worker=packing.copies_device_tensors.get(),
-            watched=taken.watched,
+            watched=[*taken.watched, *starts.arguments_to_watch(process)],
             spool=self._catcher.spool if self._catcher else None,
         )
         gpus.tell_memory()

@@ -132,12 +132,19 @@ class _Review(NamedTuple):
 _review = _Review()
 
 
-def review_for_fork(process: Any) -> list[str]:
-    """Give the hints, and return the globals to watch. A loop of like starts is reviewed once."""
+def arguments_to_watch(process: Any) -> list[origin.WatchedArgument]:
+    """Return the arguments of a process's target whose changes are to be hinted at."""
+    given = vars(process)
+    args, kwargs = given.get("_args", ()), given.get("_kwargs", {})
+    return origin.current.review_call(given.get("_target"), args, kwargs, is_task=False)
+
+
+def review_for_fork(process: Any) -> list[origin.Watched]:
+    """Give the hints, and return what to watch. A loop of like starts is captured only once."""
     global _review
     if not (roles.is_host() and watch.current):
         return []
     key = watch.current.run, id(type(process)), id(getattr(process, "_target", None))
     if key != _review.key:
         _review = _Review(key, tuple(Starts(Sender(inheritance=Inheritance())).review(process)))
-    return list(_review.watched)
+    return [*_review.watched, *arguments_to_watch(process)]

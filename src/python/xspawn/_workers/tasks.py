@@ -67,7 +67,10 @@ def _take(
 
 
 def _prefix(
-    path: str, watched: Sequence[str], spool: redirects.Spool | None, function: bytes | None = None
+    path: str,
+    watched: Sequence[origin.Watched],
+    spool: redirects.Spool | None,
+    function: bytes | None = None,
 ) -> bytes:
     """Make the start of a payload, which a worker reads only if it differs from the last."""
     data = pickle.dumps((path, function, list(watched), spool))
@@ -104,7 +107,10 @@ class Handover:
         # A persistent rank's output is relayed whatever the cell does.
         self._catcher = None if pool_state.role == "persistent rank" else redirects.current()
         spool = self._catcher.spool if self._catcher else None
-        self._prefix = _plain_prefix(self.snapshot.path, tuple(self.snapshot.watched), spool)
+        watched: list[origin.Watched] = list(self.snapshot.watched)
+        if self.frozen and type(call) is tuple and len(call) == 3:
+            watched += origin.current.review_call(call[0], call[1], call[2], is_task=True)
+        self._prefix = _plain_prefix(self.snapshot.path, tuple(watched), spool)
         if not pool_state.forks and pool_state.prepared_for != self.snapshot.path:
             pool_state.prepared_for = self.snapshot.path
             self._prepare_clean_workers(pool_state)

@@ -11,6 +11,7 @@ from xspawn._transfer.model import cell_lines
 
 LOCK, ITEM, ROOM, END = "a lock", "an item in a queue", "room in a queue", "a process to end"
 EMPTYING, SIGNAL, TASK = "its queue to be emptied", "a signal from another process", "a task"
+ABANDONED_TASK = "a task whose pool has ended"
 _IN_LIBRARY = {
     "synchronize.SemLock.__enter__": LOCK,
     "synchronize.Condition.wait": SIGNAL,
@@ -27,7 +28,14 @@ _IN_LIBRARY = {
     "pool.IMapIterator.next": TASK,
     "pool.Pool.join": TASK,
 }
+_OF_RESULTS = "pool.ApplyResult.wait", "pool.IMapIterator.next"
 _OF_PROXIES = {"get": ITEM, "put": ROOM, "acquire": LOCK, "wait": SIGNAL}
+
+
+def _has_pool_ended(frame: FrameType) -> bool:
+    """Tell whether the frame is a method of a result whose pool has been terminated."""
+    pool = vars(_core.variables_of(frame, ["self"])["self"]).get("_pool")
+    return pool is not None and vars(pool).get("_state") == "TERMINATE"
 
 
 def _in_library(frame: FrameType) -> str:
@@ -39,6 +47,8 @@ def _in_library(frame: FrameType) -> str:
         is_timed = any(type(each) in (int, float) for each in given[method == "put" :])
         return "" if is_timed else _OF_PROXIES.get(method, "")
     found = TASK if name == "concurrent.futures._base.Future.result" else _IN_LIBRARY.get(name, "")
+    if name in _OF_RESULTS and _has_pool_ended(frame):
+        found = ABANDONED_TASK
     return found if found and _core.variables_of(frame, ["timeout"]).get("timeout") is None else ""
 
 

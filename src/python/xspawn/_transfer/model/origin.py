@@ -1,7 +1,7 @@
 """What a hand-over asks of the notebook that its definitions come from."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from xspawn import _core
 from xspawn._transfer.model.registry import Record
@@ -10,6 +10,16 @@ if TYPE_CHECKING:
     from xspawn._transfer.send.capture import Capture
 
 Place = tuple[str, int]  # A file and a line.
+
+
+class WatchedArgument(NamedTuple):
+    """An argument of which a worker is to tell the relay if the call changes it."""
+
+    slot: int | str  # Its position or its keyword.
+    mark: str  # The word by which the notebook will ask the relay.
+
+
+Watched = str | WatchedArgument  # A string is the name of a global.
 
 
 class Origin:
@@ -42,6 +52,12 @@ class Origin:
     def review(self, found: "Capture", is_kept: bool) -> list[str]:
         """Point out what will surprise the user in a hand-over. Returns the globals of which
         workers are to tell if they change them."""
+        return []
+
+    def review_call(
+        self, function: object, args: Sequence[object], kwargs: Mapping[str, object], is_task: bool
+    ) -> list[WatchedArgument]:
+        """Return the arguments to watch, of a pool's task or else of a process's target."""
         return []
 
     def cell_of(self, record: Record, name: str) -> str:

@@ -1,34 +1,78 @@
-"""Telling the notebook that this worker has changed a global. _notebook/hints.py asks for that."""
+"""Telling the notebook that this worker has changed a global or an argument.
+
+_notebook/hints.py and _notebook/lost_arguments.py ask for that.
+"""
 
 import sys
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from xspawn._base import roles
 from xspawn._transfer.changes import fingerprints
+from xspawn._transfer.model.origin import Watched, WatchedArgument
+
+
+class _Given(NamedTuple):
+    """An argument of the running call, with its fingerprint from before the call."""
+
+    argument: WatchedArgument
+    value: object
+    before: int
+
 
 EFFORT = 50_000
-exempt: set[str] = set()
+ARGUMENT_EFFORT = 5_000  # This is lower, since each task may bring other arguments.
+exempt: set[Watched] = set()
 _before: dict[str, int] = {}
 _tasks = 0
+_arguments: set[WatchedArgument] = set()
+_given: list[_Given] = []
 
 
 def _fingerprint(name: str) -> int | None:
     return fingerprints.of_content(vars(sys.modules["__main__"]).get(name), EFFORT)
 
 
-def watch(names: list[str]) -> None:
-    global _before, _tasks
-    found = {name: _fingerprint(name) for name in names if name not in exempt}
+def watch(watched: Sequence[Watched]) -> None:
+    global _before, _tasks, _arguments
+    names = [each for each in watched if isinstance(each, str) and each not in exempt]
+    found = {name: _fingerprint(name) for name in names}
     _before, _tasks = {name: value for name, value in found.items() if value is not None}, 0
+    _arguments = {each for each in watched if isinstance(each, WatchedArgument)}
+    _given.clear()  # A fork has its owner's.
+
+
+def note_call(args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+    """Take the fingerprints of the watched arguments, just before the call that gets them."""
+    for argument in _arguments:
+        slot = argument.slot
+        try:
+            value = kwargs[slot] if isinstance(slot, str) else args[slot]
+        except (LookupError, TypeError):  # A subclass of Process may pickle itself without them.
+            continue
+        if (before := fingerprints.of_content(value, ARGUMENT_EFFORT)) is not None:
+            _given.append(_Given(argument, value, before))
+
+
+def _tell_of_arguments() -> None:
+    while _given:
+        argument, value, before = _given.pop()
+        if fingerprints.of_content(value, ARGUMENT_EFFORT) != before:
+            _arguments.discard(argument)
+            roles.current.relay.mark_changed(argument.mark)
 
 
 def tell() -> None:
+    _tell_of_arguments()
     for name in [name for name, value in _before.items() if _fingerprint(name) != value]:
         del _before[name]
         roles.current.relay.mark_changed(name)
 
 
 def tell_now_and_then() -> None:
-    """After a task."""
+    """Tell of arguments after each task, and of globals after ever fewer of them."""
     global _tasks
+    if _given:
+        _tell_of_arguments()
     if _before and ((_tasks := _tasks + 1) & (_tasks - 1)) == 0:
         tell()

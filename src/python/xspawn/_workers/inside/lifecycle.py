@@ -21,6 +21,7 @@ from xspawn._os.this import system
 from xspawn._transfer import fetch
 from xspawn._transfer.definitions import inherited
 from xspawn._transfer.model import moments, registry, unsendable
+from xspawn._transfer.model.origin import Watched
 from xspawn._transfer.modules import initializers
 from xspawn._transfer.send import sender
 from xspawn._workers import gpus, inherited_files, streams, traces, waits
@@ -129,11 +130,11 @@ def guard(run: Callable[[], object]) -> None:
         raise SystemExit(1) from None
 
 
-def guard_run(process: Any, watched: list[str] | None) -> None:
+def guard_run(process: Any, watched: list[Watched] | None) -> None:
     """Put a process's `run` under the guard, after the initializers.
 
-    `watched` are the globals whose changes are to be hinted at. It is None for a process that takes
-    tasks, whose loop sees to both itself.
+    `watched` are the globals and arguments whose changes are to be hinted at. It is None for a
+    process that takes tasks, whose loop sees to both itself.
     """
     run = process.run
 
@@ -141,6 +142,7 @@ def guard_run(process: Any, watched: list[str] | None) -> None:
         if watched is not None:
             initializers.check()
             changes.watch(watched)
+            changes.note_call(getattr(process, "_args", ()), getattr(process, "_kwargs", {}))
         run()
 
     process.run = lambda: guard(set_up_and_run)

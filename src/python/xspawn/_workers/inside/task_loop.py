@@ -83,7 +83,10 @@ class TaskLoop(abc.ABC):
             if not payload.startswith(self._prefix) or fetch.state.path != self._path:
                 self._enter(payload[: int.from_bytes(payload[:4])], cell)
             call = pickle.loads(memoryview(payload)[len(self._prefix) :])
-            return self._function(call) if self._function else call[0](*call[1], **call[2])
+            if self._function:
+                return self._function(call)
+            changes.note_call(call[1], call[2])
+            return call[0](*call[1], **call[2])
         finally:
             self._running = False
             streams.flush()
