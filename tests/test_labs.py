@@ -1,4 +1,4 @@
-"""The course in examples/ runs as it is handed out, and its solutions pass its self-checks."""
+"""The course in examples/ runs as it is handed out, and its self-checks tell right answers from wrong."""
 
 import os
 import re
@@ -9,15 +9,19 @@ import nbformat
 import pytest
 
 from harness import ANSI
+from lab_answers import Answer, answers_to
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 LABS = sorted(EXAMPLES.glob("[0-9]-*.ipynb"))
+LABS_WITH_LAUNCHES = LABS[3:]
+HELPERS = EXAMPLES / "selfcheck.py", EXAMPLES / "standins.py"
 
 # By lab: the errors of the cells that are meant to fail, and what its text tells students they see.
 ERRORS = {2: ["NotSent"], 6: ["ValueError", "WorkerLost", "WorkerLost", "TimeoutError"]}
 SHOWN = {
     1: [
         r"sees \['notebook'\]",
+        "hint: a worker changed `visitors`",
         "The workers of In",
         "fork: the lock is held" if hasattr(os, "fork") else "this system cannot fork",
         "spawn: the lock is free",
@@ -26,10 +30,15 @@ SHOWN = {
         "price → with_tax → TAX",
         r"\[6.0, 15.0\]",
         "in the notebook: 0",
+        "hint: a worker changed `calls`",
         "cannot be sent",
         "initializer",
     ],
-    3: ["made the tart", "after two additions: 1"],
+    3: [
+        "made the tart",
+        "after two additions: 1",
+        "total 1: A reads 0, B reads 0, B writes 1, A writes 1",
+    ],
     4: [r"\[rank 2\] tensor\(\[ 7, 42\]\)", "received 99"],
     5: [
         r"\[rank 1\] epoch 8",
@@ -66,15 +75,54 @@ def text_of(*cells):
     return ANSI.sub("", "".join(pieces))
 
 
-def add_solutions(cells):
-    """After the last exercise, run each solution and its check, so that no stub is helped by one."""
-    solutions, added = tagged(cells, "solution"), []
-    for solution, check in zip(solutions, tagged(cells, "check"), strict=True):
-        code = re.search(r"```python\n(.*)\n```", solution.source, re.DOTALL)[1]
-        added.append(nbformat.v4.new_code_cell(code))
-        added.append(nbformat.v4.new_code_cell(check.source, metadata={"tags": ["solved"]}))
-    after = cells.index(solutions[-1]) + 1
+def solutions_in(cells):
+    return [
+        re.search(r"```python\n(.*)\n```", cell.source, re.DOTALL)[1]
+        for cell in tagged(cells, "solution")
+    ]
+
+
+def answers_of(lab):
+    return answers_to(lab, solutions_in(nbformat.read(lab, as_version=4).cells))
+
+
+def add_answers(cells, answers):
+    """After the last exercise, run each answer and its check, so that no stub is helped by one."""
+    stubs, checks, added = tagged(cells, "exercise"), tagged(cells, "check"), []
+    for answer in answers:
+        patience = 1 if "hangs" in answer.flags else 30
+        setting = f"import selfcheck\nselfcheck.PATIENCE = {patience}"
+        code = "\n".join([setting, stubs[answer.exercise - 1].source, answer.code])
+        check = checks[answer.exercise - 1].source
+        added.append(nbformat.v4.new_code_cell(code, metadata={"tags": ["added"]}))
+        added.append(nbformat.v4.new_code_cell(check, metadata={"tags": ["added", "answered"]}))
+    after = cells.index(tagged(cells, "solution")[-1]) + 1
     cells[after:after] = added
+
+
+def add_solutions(cells, answers=()):
+    """Add the lab's own solutions and then these answers, and return them all."""
+    solutions = enumerate(solutions_in(cells), 1)
+    answers = [*(Answer(at, "the solution", code, {"right"}) for at, code in solutions), *answers]
+    add_answers(cells, answers)
+    return answers
+
+
+def verdict_of(cell):
+    return "\n".join(re.findall(r"(?m)^(?:Not yet:|Correct\.).*", text_of(cell)))
+
+
+def undiscussed_hints(cells):
+    """Return the hints for which the text just above has not the word "hint" and their subject."""
+    found, text = [], ""
+    for cell in cells:
+        if cell.cell_type == "markdown":
+            text = cell.source
+        for hint in re.findall(r"xspawn: (?:hint|a deadlock): .*", text_of(cell)):
+            subject = re.search(r"`\w+`", hint)
+            if not (subject and subject[0] in text and "hint" in text):
+                found.append(hint)
+    return found
 
 
 def test_the_labs_are_listed_and_saved_without_outputs():
@@ -90,29 +138,50 @@ def test_the_labs_are_listed_and_saved_without_outputs():
 
 
 @pytest.mark.parametrize("lab", LABS, ids=lambda path: path.stem)
-def test_a_lab_runs_unsolved_and_its_solutions_pass(xspawn, lab):
-    check_lab(xspawn, lab)
+def test_every_exercise_has_right_and_wrong_answers(lab):
+    cells, answers = nbformat.read(lab, as_version=4).cells, answers_of(lab)
+    for exercise, solution in enumerate(solutions_in(cells), 1):
+        own = [answer for answer in answers if answer.exercise == exercise]
+        assert len({answer.code for answer in own if "right" in answer.flags} - {solution}) >= 3
+        assert len({answer.code for answer in own if "wrong" in answer.flags}) >= 5
+    for answer in answers:
+        assert answer.flags - {"hangs", "soak"} == {"wrong" if answer.hint else "right"}, answer
+        assert "soak" not in answer.flags or lab in LABS_WITH_LAUNCHES
 
 
-def check_lab(xspawn, lab, has_figures=True):
+@pytest.mark.parametrize("lab", LABS, ids=lambda path: path.stem)
+def test_a_lab_runs_unsolved_and_judges_answers(xspawn, lab):
+    check_lab(xspawn, lab, [answer for answer in answers_of(lab) if "soak" not in answer.flags])
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("lab", LABS_WITH_LAUNCHES, ids=lambda path: path.stem)
+def test_a_lab_judges_the_answers_that_need_launches(xspawn, lab):
+    check_lab(xspawn, lab, [answer for answer in answers_of(lab) if "soak" in answer.flags])
+
+
+def check_lab(xspawn, lab, answers=(), has_figures=True):
     notebook, number = nbformat.read(lab, as_version=4), int(lab.name[0])
-    add_solutions(notebook.cells)
+    answers = add_solutions(notebook.cells, answers)
     nbformat.write(notebook, xspawn.folder / lab.name)
-    shutil.copy(EXAMPLES / "selfcheck.py", xspawn.folder)
+    for helper in HELPERS:
+        shutil.copy(helper, xspawn.folder)
     xspawn("run", lab.name, "--output", "done.ipynb", timeout=600)
     cells = nbformat.read(xspawn.folder / "done.ipynb", as_version=4).cells
 
-    def verdicts(tag):
-        return [
-            re.findall(r"^(?:Not yet:|Correct\.)", text_of(cell), re.M)
-            for cell in tagged(cells, tag)
-        ]
+    unsolved = [verdict_of(cell) for cell in tagged(cells, "check")]
+    assert len(unsolved) == len(tagged(cells, "exercise")) >= 2
+    for verdict in unsolved:
+        assert re.fullmatch("Not yet: (?!the check itself).*", verdict), unsolved
+    misjudged = [
+        f"exercise {answer.exercise}, {answer.name}: {verdict_of(cell) or text_of(cell)}"
+        for answer, cell in zip(answers, tagged(cells, "answered"), strict=True)
+        if not answer.accepts(verdict_of(cell))
+    ]
+    assert not misjudged, "\n".join(misjudged)
 
-    exercises = len(tagged(cells, "exercise"))
-    assert exercises >= 2
-    assert verdicts("check") == [["Not yet:"]] * exercises, text_of(*tagged(cells, "check"))
-    assert verdicts("solved") == [["Correct."]] * exercises, text_of(*tagged(cells, "solved"))
-
+    cells = [cell for cell in cells if not tagged([cell], "added")]
+    assert undiscussed_hints(cells) == []
     failing = tagged(cells, "raises-exception")
     errors = [[each.ename for each in cell.outputs if "ename" in each] for cell in failing]
     assert errors == [[name] for name in ERRORS.get(number, [])]
@@ -123,140 +192,3 @@ def check_lab(xspawn, lab, has_figures=True):
     )
     shows = sum("plt.show()" in cell.source for cell in cells if cell.cell_type == "code")
     assert figures == shows * has_figures
-
-
-# By lab and exercise: plausible slips, each as a replacement in the solution.
-SLIPS = {
-    1: [
-        [
-            (
-                "limit * k // count, limit * (k + 1) // count",
-                "limit // count * k, limit // count * (k + 1)",
-            ),
-            ("(k + 1) // count)", "(k + 1) // count + 1)"),
-            ("range(count)", "range(1, count)"),
-        ],
-        [(", reverse=True", ""), ("sorted(costs, reverse=True)", "costs"), ("key=sum", "key=len")],
-    ],
-    2: [
-        [
-            ("sum(pool.map(count_line, lines), Counter())", "pool.map(count_line, lines)"),
-            (
-                "sum(pool.map(count_line, lines), Counter())",
-                "dict(i for c in pool.map(count_line, lines) for i in c.items())",
-            ),
-            ("return Counter(line.split())", "totals.update(line.split())\n    return totals"),
-        ],
-        [
-            ("[2024, task]", "2024"),
-            ("[2024, task]", ""),
-            ("np.random.default_rng([2024, task])", "rng"),
-        ],
-        [("    global shop\n", ""), ("shop = open", "return open"), ("open_shop()", "open_shop")],
-    ],
-    3: [
-        [("    outbox.put(None)", ""), (" is not None", ""), ("number**2", "number * 2")],
-        [
-            (
-                "with lock:\n        if balance.value >= amount:\n",
-                "lock.acquire()\n    if balance.value < amount:\n        return\n    with __import__('contextlib').ExitStack() as stack:\n            stack.callback(lock.release)\n",
-            ),
-            ("with lock", "with mp.Lock()"),
-            ("balance.value >= amount", "True"),
-            (">=", ">"),
-        ],
-        [
-            (", locks[max(source, target)]", ""),
-            ("min(source, target)], locks[max(source, target)", "target], locks[source"),
-            (
-                "with locks[min(source, target)], locks[max(source, target)]:",
-                "if not [lock.acquire() for lock in locks][0]:",
-            ),
-        ],
-    ],
-    4: [
-        [
-            ("[mine.sum(), len(mine)]", "[mine.mean(), 1]"),
-            ("sum_and_count[1]", "size"),
-            ("all_reduce(sum_and_count)", "reduce(sum_and_count, 0)"),
-        ],
-        [("[:rank]", "[: rank + 1]"), ("[:rank]", ""), ("sum(lengths[:rank])", "rank * len(mine)")],
-        [
-            ("size - 1", "1"),
-            ("size - 1", "size"),
-            ("incoming, incoming", "incoming, total + incoming"),
-        ],
-    ],
-    5: [
-        [
-            ("/= dist.get_world_size()", "/= 1"),
-            ("dist.all_reduce(", "dist.get_rank() == 0 and dist.all_reduce("),
-            ("all_reduce(parameter.grad)", "broadcast(parameter.grad, 0)"),
-        ],
-        [
-            ("dist.all_reduce(counts)", "pass"),
-            ("dist.all_reduce(", "dist.get_rank() == 0 and dist.all_reduce("),
-            (
-                "slice(dist.get_rank(), None, dist.get_world_size())",
-                "list(DistributedSampler(test_labels))",
-            ),
-        ],
-    ],
-    6: [
-        [
-            ("float(text)", "int(text)"),
-            ('print(f"skipped {text!r}")', "numbers.append(0)"),
-            ('print(f"skipped {text!r}")', "break"),
-        ],
-        [
-            ("xspawn.WorkerLost", "ValueError"),
-            ("return None", "return ''"),
-            ("task in tasks", "task in tasks if result_or_none(task)"),
-        ],
-        [
-            ("rank == 0", "True"),
-            ("rank == 0", "rank == 2"),
-            ("        receive()\n        send()", "        receive()"),
-        ],
-    ],
-    7: [
-        [("step + 1", "step"), ("range(first, count)", "range(count)"), ("step + 1", "step + 2")],
-        [
-            ("world.scatter(parts)", "world.bcast(words)"),
-            (", key=len", ""),
-            ("max(mine, key=len)", "mine"),
-        ],
-    ],
-    8: [
-        [
-            ("output + bias", "output"),
-            ("output + bias", "output / 2 + bias"),
-            ("weight_part.T", "weight_part.T + bias"),
-        ],
-        [
-            ("dist.all_reduce(squares)", "pass"),
-            ("part.pow(2).sum()", "part.norm()"),
-            ("squares.sqrt()", "squares"),
-        ],
-    ],
-}
-
-
-@pytest.mark.parametrize("lab", LABS, ids=lambda path: path.stem)
-def test_every_check_refuses_plausible_wrong_answers(xspawn, start_kernel, lab):
-    kernel, cells = start_kernel(prelude=""), nbformat.read(lab, as_version=4).cells
-    shutil.copy(EXAMPLES / "selfcheck.py", kernel.folder)
-    slips = iter(SLIPS[int(lab.name[0])])
-    for at, cell in enumerate(cells):
-        if not tagged([cell], "check"):
-            if cell.cell_type == "code" and not tagged([cell], "raises-exception"):
-                kernel.run(cell.source, within=240)
-            continue
-        solution = re.search(r"```python\n(.*)\n```", cells[at + 1].source, re.DOTALL)[1]
-        own = next(slips)
-        assert len(own) >= 3
-        for right, wrong in own:
-            assert right in solution
-            kernel.run(solution.replace(right, wrong))
-            [verdict] = re.findall(r"(?m)^(?:Not yet:|Correct\.).*", kernel.run(cell.source).text)
-            assert verdict.startswith("Not yet:") and "gloo" not in verdict, (wrong, verdict)

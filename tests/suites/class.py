@@ -24,7 +24,7 @@ import pytest
 from jupyter_client.manager import KernelManager
 
 from harness import Kernel, Output
-from test_labs import EXAMPLES, LABS, add_solutions
+from test_labs import HELPERS, LABS, add_solutions
 
 SEATS = int(os.environ.get("SEATS", "30"))
 LAB = LABS[int(os.environ.get("LAB", "1")) - 1]
@@ -73,7 +73,8 @@ class Seat(Kernel):
         folder.chmod(0o755)
         runtime = folder / "runtime"
         runtime.mkdir(0o700)  # As Jupyter makes it.
-        shutil.copy(EXAMPLES / "selfcheck.py", folder)
+        for helper in HELPERS:
+            shutil.copy(helper, folder)
         self.manager = KernelManager(
             kernel_name="xspawn", transport="ipc", connection_file=str(runtime / "kernel.json")
         )
@@ -183,7 +184,7 @@ def test_all_seats_do_the_lab_at_once(seats):
         for cell, out in zip(cells, run, strict=True):
             tags = cell.metadata.get("tags", ())
             assert bool(out.error) == ("raises-exception" in tags), out.text
-            assert ("Correct." in out.streams) == ("solved" in tags), out.text
+            assert ("Correct." in out.streams) == ("answered" in tags), out.text
 
     print(f"\n{LAB.name}, {SEATS} seats, {len({seat.uid for seat in seats})} users")
     print(f"{seconds:.0f} s on {os.cpu_count()} cores, {len(samples)} samples")
