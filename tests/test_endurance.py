@@ -54,7 +54,8 @@ def test_ddp_launches_in_a_row_neither_hang_nor_leak(kernel, count):
 
 
 CHAOS = """
-import random
+import faulthandler, random
+faulthandler.enable(os.open("stacks", os.O_CREAT | os.O_WRONLY | os.O_APPEND))
 def act(seed):
     rng = random.Random(seed)
     what = rng.choice(["flood", "sleep", "spin", "big", "raise", "quick", "quick"])
@@ -109,9 +110,9 @@ def stacks_of(kernel):
     """Of the kernel, which this ends, and the states of its processes."""
     states = [(each.pid, each.status(), each.cmdline()[-1:]) for each in kernel.processes()]
     if kernel.manager.is_alive():
-        psutil.Process(kernel.pid).send_signal(signal.SIGABRT)  # They go to its log.
+        psutil.Process(kernel.pid).send_signal(signal.SIGABRT)
         wait_until(lambda: not kernel.manager.is_alive())
-    return states
+    return f"{states}\n{(kernel.folder / 'stacks').read_text()}"
 
 
 def play_round(kernel, seed):
@@ -140,7 +141,7 @@ def play_round(kernel, seed):
     try:
         kernel.finish(out, 40)
     except AssertionError as error:
-        error.add_note(f"round {seed}\n{out.text[-2000:]}\n{stacks_of(kernel)}")
+        error.add_note(f"round {seed}\n{out.text[-300:]}\n{stacks_of(kernel)}")
         raise
     assert out.error in expected, f"round {seed}\n{out.text[-4000:]}"
     if style == "live_pool" and "cannot start its workers" in out.text:
@@ -158,9 +159,7 @@ def play_round(kernel, seed):
     ids=str,
 )
 def test_chaos(start_kernel, rounds):
-    kernel = start_kernel(
-        log=None, env={"PYTHONFAULTHANDLER": "1"}
-    )  # If it dies, its last words are in the test's report.
+    kernel = start_kernel(log=None)  # If it dies, its last words are in the test's report.
     kernel.run(CHAOS)
     for seed in rounds:
         print("round", seed)

@@ -387,6 +387,22 @@ def test_replacements_see_what_the_first_workers_saw(start_kernel, fake_cuda):
     assert kernel.value("pool.apply(draw, (0,))") == (0, kernel.pid)
 
 
+def test_a_fork_makes_locks_although_another_thread_was_using_the_resource_tracker(kernel):
+    code = """
+        import threading
+        from multiprocessing.resource_tracker import _resource_tracker as tracker
+        is_held, has_forked = threading.Event(), threading.Event()
+        def hold():
+            with tracker._lock: is_held.set(); has_forked.wait()
+        os.register_at_fork(
+            before=lambda: (threading.Thread(target=hold).start(), is_held.wait()),
+            after_in_parent=has_forked.set,
+        )
+        assert run_process(mp.Lock) == 0
+    """
+    kernel.run(code, within=30)
+
+
 def frozen_forks(kernel):
     return [int(pid) for pid in re.findall(r"(\d+) +frozen fork", ps(kernel))]
 

@@ -15,6 +15,7 @@ from xspawn import _adapters
 from xspawn._adapters.seams import needs
 from xspawn._base import imports, options, roles
 from xspawn._base.patching import assign, wraps
+from xspawn._os.this import system
 
 # The libraries that have made fork the default. It is so only for their own processes.
 _forking_libraries: set[str] = set()
@@ -174,9 +175,11 @@ def adapt_helpers(util: Any) -> None:
     assign(util, "get_temp_dir", get_temp_dir)
 
 
-@needs("ResourceTracker")
+@needs("ResourceTracker _resource_tracker._lock._at_fork_reinit")
 def adapt_tracker(resource_tracker: Any) -> None:
     """Newer Pythons wait at their exit for the tracker, and it for all that hold its pipe: a
     worker's stray fork, or in gVisor the unread order of a killed worker. Those end only after
     the kernel, and the tracker clears up then."""
     assign(resource_tracker.ResourceTracker, "__del__", lambda self: None)
+    # A pool's thread holds this lock while it replaces a worker, and a fork lacks that thread.
+    system.after_fork(resource_tracker._resource_tracker._lock._at_fork_reinit)
