@@ -184,7 +184,9 @@ void interpreter::connect_comms(int shell_fd, const comm_source& source) {
     };
     const py::gil_scoped_acquire held;
     m_kernel.attr("loop").attr("watch_during_cells")(
-        shell_fd, py::cpp_function([source, receive] { source(receive); }));
+        shell_fd, py::cpp_function([source, receive] { source(receive, false); }));
+    m_kernel.attr("comms").attr("pass_to_workers_by")(
+        py::cpp_function([source, receive] { source(receive, true); }));
 }
 
 json interpreter::ask_debugging(const char* method, const json& argument) {

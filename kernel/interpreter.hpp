@@ -13,8 +13,9 @@ namespace xspawn::kernel {
 
 class interpreter final : public xpyt::interpreter {
 public:
-    // Calls its argument with each comm message that is waiting.
-    using comm_source = std::function<void(const std::function<void(const request&)>&)>;
+    // Calls its first argument with each comm message that is waiting, or with those for workers.
+    using comm_source =
+        std::function<void(const std::function<void(const request&)>&, bool only_for_workers)>;
 
     // `log` is a descriptor for the Jupyter server's log.
     interpreter(relay::event_loop& loop, publisher& out, prompter& prompts, int log);

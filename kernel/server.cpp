@@ -23,6 +23,14 @@ bool is_comm_message(const request& each) {
     return type == "comm_open" || type == "comm_msg" || type == "comm_close";
 }
 
+// xspawn/_workers/inboxes.py gives the comms of workers such ids.
+bool is_for_worker(const request& each) {
+    const auto& content = each.message.content();
+    const auto id = content.find("comm_id");
+    return is_comm_message(each) && id != content.end() && id->is_string() &&
+           id->get_ref<const std::string&>().starts_with("xspawn");
+}
+
 json with_count(json content, int count) {
     content["execution_count"] = count;
     return content;
@@ -52,7 +60,7 @@ server::exchange& server::current(xeus::channel channel) {
 
 void server::on_start(int shell_fd) {
     m_blocked.reset();
-    m_python.connect_comms(shell_fd, [this](const auto& receive) { pass_comm_messages(receive); });
+    m_python.connect_comms(shell_fd, [this](const auto&... all) { pass_comm_messages(all...); });
 }
 
 void server::on_shell(xeus::xmessage message) {
@@ -164,10 +172,12 @@ void server::abort_queued_cells() {
 }
 
 // The running cell may be waiting for one of these, so they overtake the cells in the queue.
-void server::pass_comm_messages(const std::function<void(const request&)>& receive) {
+void server::pass_comm_messages(const std::function<void(const request&)>& receive,
+                                bool only_for_workers) {
     read_ahead();
     while (true) {
-        const auto found = std::ranges::find_if(m_queue, is_comm_message);
+        const auto found =
+            std::ranges::find_if(m_queue, only_for_workers ? is_for_worker : is_comm_message);
         if (found == m_queue.end()) {
             return;
         }

@@ -53,7 +53,8 @@ private:
     void answer_from_shell(const xeus::xmessage& request);
     bool read_ahead();
     void abort_queued_cells();
-    void pass_comm_messages(const std::function<void(const request&)>& receive);
+    void pass_comm_messages(const std::function<void(const request&)>& receive,
+                            bool only_for_workers);
     void reply(const xeus::xmessage::guid_list& to, const json& request, xeus::channel channel,
                json content);
     void publish_status(const json& request, const char* state);

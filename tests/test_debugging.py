@@ -75,6 +75,29 @@ def test_the_stop_button_ends_a_prompt(kernel):
     assert "No worker is running" in kernel.run("%xspawn ps").text
 
 
+@pytest.mark.parametrize(
+    "call", ["pool.map(pause, range(40), 1)", "list(executor.map(pause, range(40)))"]
+)
+def test_quitting_at_one_breakpoint_ends_the_map(kernel, call):
+    kernel.run(PAUSE + "pool, executor = mp.Pool(2), ProcessPoolExecutor(2)")
+    code = f"import bdb\ntry: {call}\nexcept bdb.BdbQuit: print('it has ended')"
+    assert "it has ended" in converse(kernel, code, ["q"])[0].text
+    assert "246" in converse(kernel, "pool.apply(pause, [123])", ["c"])[0].text
+
+
+def test_explain_says_that_there_is_no_such_name(notebook):
+    for name in ("nope", "os.nope", "no such"):
+        out = notebook.attempt(f"%xspawn explain {name}")
+        assert "no such name" in out.text and "Traceback" not in out.text
+
+
+@pytest.mark.parametrize("call", ["xspawn.launch(start, nprocs=1)", "run_process(start)"])
+def test_an_exit_names_its_line(notebook, call):
+    notebook.run("def start():\n    sys.exit('bad config')")
+    text = notebook.attempt(call).text
+    assert re.search(r"exited with code 1.*In\[\d+\], line 2, in start", text, re.DOTALL), text
+
+
 def test_debug_shows_the_failed_workers_frames_and_variables(kernel):
     assert "No worker has raised" in kernel.run("%xspawn debug").text
     kernel.run("""
@@ -184,6 +207,56 @@ def test_debug_opens_in_the_workers_failing_frame(either):
         assert "xspawn/" not in out.text
     either.attempt("(lambda own: 1 / 0)(55)")
     assert "56" in converse(either, "%debug", ["p own + 1", "q"])[0].text
+
+
+TRAINING = """
+import pandas as pd, threading, torch
+class Digits(torch.utils.data.Dataset):
+    def __init__(self): self.lock, self.rows = threading.Lock(), [5, 6]
+    def __len__(self): return 3
+    def __getitem__(self, index): return self.rows[index]
+def load(): return list(torch.utils.data.DataLoader(Digits(), num_workers=1))
+def step():
+    small, large = torch.nn.Linear(2, 1), torch.nn.Sequential(*[torch.nn.Linear(900, 900) for _ in "ab"])
+    loss = small(torch.tensor([1.0, 2.0])).sum(); loss.backward()
+    images, frame = torch.zeros(64, 3, 224, 224), pd.DataFrame({"a": range(10**6)})
+    corner, elsewhere = images[0, 0, 0, :2] + 7, torch.zeros(5, 6, device="meta")
+    raise ValueError
+"""
+
+
+def answers(kernel, *expressions):
+    out, _ = converse(kernel, "%debug", [*(f"p 'is', {each}" for each in expressions), "q"])
+    return re.findall(r"(?m)^\('is', (.*)\)$", out.text)
+
+
+@with_both_kinds
+def test_debug_has_tensors_and_models_and_follows_a_loader_into_its_dataset(kernel):
+    kernel.run(TRAINING)
+    kernel.attempt("in_worker(step)")
+    wanted = {
+        "small.weight.grad.tolist(), type(small.bias).__name__": "[[1.0, 2.0]], 'Parameter'",
+        "corner.tolist(), loss.requires_grad": "[7.0, 7.0], True",
+        "images.shape, images.dtype, images.size(1)": "torch.Size([64, 3, 224, 224]), torch.float32, 3",
+        "large[1].weight.shape, elsewhere.device.type": "torch.Size([900, 900]), 'meta'",
+        "frame.shape, list(frame.columns)": "(1000000, 1), ['a']",
+    }
+    assert answers(kernel, *wanted) == list(wanted.values())
+    for call in ("load()", "xspawn.launch(load, nprocs=1)"):
+        assert kernel.attempt(call).error == "IndexError"
+        assert answers(kernel, "index, self.rows") == ["2, [5, 6]"]
+
+
+def test_debug_opens_the_latest_failure_also_if_that_was_a_plain_process(either):
+    either.run(FAIL)
+    either.run("run_process(outer, 1)")
+    assert answers(either, "row") == ["[42]"]
+    either.attempt("in_worker(outer, 2)")
+    assert answers(either, "row") == ["[43]"]
+    either.run("run_process(outer, 3)")
+    assert answers(either, "row") == ["[44]"]
+    either.attempt("outer(4)")
+    assert answers(either, "row") == ["[45]"]
 
 
 @pytest.mark.parametrize(

@@ -167,4 +167,6 @@ def test_chaos(start_kernel, rounds):
     time.sleep(0.2)
     assert kernel.value("in_worker(abs, -1)") == 1
     kernel.run("live.terminate(); __import__('gc').collect()")
-    wait_until(lambda: "No worker is running" in kernel.run("%xspawn ps").text)
+    with contextlib.suppress(AssertionError):
+        wait_until(lambda: "No worker is running" in kernel.run("%xspawn ps").text)
+    assert "No worker is running" in kernel.run("%xspawn ps").text

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from conftest import with_both_kinds
 from debug_client import Debugger
 from harness import having_word
 
@@ -96,6 +97,37 @@ def test_stepping_evaluating_and_removing_a_breakpoint(kernel, debugger):
     debugger.go()
     assert debugger.await_stop(out) is None and out.text == "[5.0, 102.0, 15.0]\n"
     assert kernel.value("pool.apply(sys.gettrace)") is None
+
+
+@with_both_kinds
+def test_a_workers_variables_are_shown_as_the_kernels_are(kernel, debugger):
+    code = """import numpy as np, pandas as pd
+class Circle:
+    shape = property(lambda self: 7)
+    def __repr__(self): return "Circle()"
+def look():
+    odd, grid, frame = Circle(), np.eye(2), pd.DataFrame({"price": [1, 2]})
+    return odd"""
+    kernel.run(code)
+    debugger.mark(code, 7)
+
+    def inside(reference):
+        return debugger.ask("variables", variablesReference=reference)["variables"]
+
+    def tree_at_stop(call):
+        out = kernel.start(call)
+        scopes = debugger.ask("scopes", frameId=debugger.await_stop(out)[0]["id"])["scopes"]
+        tree = {
+            each["name"]: (each["value"], [c["name"] for c in inside(each["variablesReference"])])
+            for each in inside(scopes[0]["variablesReference"])
+        }
+        debugger.go()
+        assert debugger.await_stop(out) is None and out.text == ""
+        return tree
+
+    in_kernel = tree_at_stop("look();")
+    assert "max" in in_kernel["grid"][1] and "price" in in_kernel["frame"][1]
+    assert tree_at_stop("in_worker(look);") == in_kernel
 
 
 def test_a_stop_in_a_ranks_cell_draws_no_hang_notice_and_yields_to_the_stop_button(

@@ -56,6 +56,33 @@ def test_tab_and_shift_tab_know_the_ranks_names_also_while_they_are_busy(ranks):
     assert "cannot tell more" in str(reply(ranks, ranks.client.inspect("%%ranks\nshard_sizes")))
 
 
+def test_completion_equals_an_ordinary_cells(ranks):
+    set_up = """import pandas as pd
+table, frame, items = {"alpha": 1}, pd.DataFrame({"price": [1]}), [pd.Series([1])]
+def fit(steps, learning_rate=0.1): pass"""
+    typed = {
+        "table['al": "alpha",
+        "frame['pr": "price",
+        "frame.pri": "price",
+        "fit(3, learn": "learning_rate=",
+        "items[0].he": "head",
+        "fresh_name = 'a'\nfresh_n": "fresh_name",
+        "fresh_name = 'a'\nfresh_name.upp": "upper",
+        "run_proc": "run_process",
+    }
+
+    def completed(code):
+        found = reply(ranks, ranks.client.complete(code))
+        kept = code[: found["cursor_start"]]
+        return {(kept + each).removeprefix("%%ranks\n") for each in found["matches"]}
+
+    ranks.run(f"%%ranks\n{set_up}")
+    on_ranks = {code: completed(f"%%ranks\n{code}") for code in typed}
+    assert [code for code, end in typed.items() if end not in " ".join(on_ranks[code])] == []
+    ranks.run(set_up)
+    assert on_ranks == {code: completed(code) for code in typed}
+
+
 def test_errors_input_and_the_values_of_the_others(ranks):
     out = ranks.attempt("%%ranks\nx = 1\n\nif x\n    pass")
     assert re.search(r"Cell In\[3\], line 4\s+if x", out.text), out.text

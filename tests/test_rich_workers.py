@@ -72,6 +72,21 @@ def test_each_display_follows_its_label_and_the_first_line_has_one(either):
         assert f"[rank {rank}] \ntable of {rank}" in out.text
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        "pool.map(speak, [1, 0], 1)",
+        "list(pool.imap(speak, iter([1, 0])))",
+        "[each.get() for each in [pool.apply_async(speak, [n]) for n in (1, 0)]]",
+        "list(executor.map(speak, [1, 0]))",
+    ],
+)
+def test_a_line_has_its_label_although_the_other_worker_is_idle_by_then(notebook, call):
+    notebook.run("def speak(seconds): time.sleep(seconds / 3); print(end='late\\n' * seconds)")
+    out = notebook.run(f"with mp.Pool(2) as pool, ProcessPoolExecutor(2) as executor: {call};")
+    assert re.fullmatch(r"\[worker \d\] late\n", out.text)
+
+
 def test_nested_bars_keep_their_order_and_follow_the_output(notebook):
     out = notebook.run("""
         from tqdm.auto import trange

@@ -28,6 +28,10 @@ const std::vector<known_error>& known_errors() {
           "unable to write to file </torch_", "unable to resize file </torch_", "by SIGBUS"},
          "Shared memory (/dev/shm) is probably exhausted. Use fewer workers or smaller batches, or "
          "enlarge it (--shm-size for a container)."},
+        {{"WinError 1455", "paging file is too small"},
+         "Windows has reached its commit limit. It charges each worker and template in full for "
+         "every library and large value that it maps, although they share that memory. Use fewer "
+         "workers, lower the option warm_memory, or enlarge the paging file."},
         {{"daemonic processes are not allowed to have children"},
          "Pool and DataLoader workers are daemonic and may not start processes. Use "
          "concurrent.futures.ProcessPoolExecutor for the outer level, or num_workers=0 inside."},

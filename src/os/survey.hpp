@@ -18,6 +18,9 @@ struct process_facts {
     std::uint64_t started = 0; // With the pid, this identifies a process for good.
     double cpu_seconds = 0;
     std::size_t resident_bytes = 0;
+    // What Windows has charged against its commit limit. That includes every copy-on-write view in
+    // full, whether or not it has been touched. The other systems have no such limit, and give 0.
+    std::size_t committed_bytes = 0;
     bool has_ended = false;
     // Or minus the signal; if it has ended, and the system shows that.
     std::optional<int> exit_code;

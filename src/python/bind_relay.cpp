@@ -97,6 +97,10 @@ void bind_reports(py::module_& module) {
         py::reinterpret_steal<py::object>(PyCFunction_New(&definition, nullptr));
     module.def("raise_time", raise_time);
     module.def("main_thread_has_run", main_thread_has_run);
+    module.def("is_knock_on", [](std::string_view text) { return diagnose::is_knock_on(text); });
+    module.def("render_post_mortem", [](const std::string& worker, const py::dict& trace) {
+        return to_text(diagnose::post_mortem(worker, to_json(trace)));
+    });
     module.def("render_trace", [](const py::dict& trace) {
         return to_text(diagnose::render(to_json(trace).get<diagnose::trace>()));
     });
@@ -133,8 +137,8 @@ void bind_messages(py::module_& module) {
          ...);
     };
     using namespace relay::event;
-    add_events(show, say, notice, bar, progress, metrics, gpu_memory, error,
-               relay::event::post_mortem, position);
+    add_events(show, say, notice, bar, progress, metrics, gpu_memory, error, exiting, crowd,
+               position);
 
     py::class_<client> requests(module, "RelayClient");
     const auto add = [&]<class Message>(Message kind) {
@@ -152,8 +156,8 @@ void bind_messages(py::module_& module) {
     const auto add_requests = [&](auto... kinds) { (add(kinds), ...); };
     add_requests(relay::request::open, configure, interrupt, is_ending, shut_down, add_cell, learn,
                  learned, set_awaited, reaped, forget, expect_end, stop, wind_down, report, list,
-                 probe, answered, mark_changed, was_changed, stacks, relay::request::post_mortem,
-                 gpu_holders, timeline, attend, prompt, waiting_prompt, answer_prompt);
+                 probe, answered, mark_changed, was_changed, stacks, gpu_holders, timeline, attend,
+                 prompt, waiting_prompt, answer_prompt);
     requests.def(py::init<int>())
         .def_readonly("socket", &client::socket)
         .def("offer_debugging",

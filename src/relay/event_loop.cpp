@@ -184,6 +184,9 @@ void event_loop::observe(worker_entry& each, bool measure) {
         each.output->read();
         each.output->release_everything();
         transcript_of(each.output->cell()).remove_bars(each.output->who());
+        for (auto& content : each.controls.disable_all()) {
+            transcript_of(each.output->cell()).show("comm_msg", std::move(content));
+        }
         auto track = each.process.track();
         track.has_ended = !each.process.status().was_ready(); // A pool's worker idles to the end.
         m_archive.add_track(std::move(track));

@@ -102,8 +102,6 @@ void event_loop::serve_inquiries() {
         const auto what = each.process.failure(any_exit);
         return request::failures(what, what ? std::nullopt : each.process.unwinding());
     });
-    m_requests.on(request::post_mortem,
-                  [this](const std::string& worker) { return m_archive.post_mortem(worker); });
     m_requests.on(request::timeline, [this]() -> decltype(request::timeline)::reply {
         std::vector<diagnose::track> living;
         for (auto& [id, each] : m_workers) {

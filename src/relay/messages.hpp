@@ -91,7 +91,6 @@ constexpr message<void(worker_ids, bool by_signal)> probe{"probe"};
 constexpr message<bool(worker_ids)> answered{"answered"};
 // If it is to be `brief`, a rank that is making progress is shown by one frame.
 constexpr message<string(worker_ids, bool brief)> stacks{"stacks"};
-constexpr message<string(string worker)> post_mortem{"post_mortem"};
 // A sentence on what the host and the idle workers hold there; empty if they hold nothing.
 constexpr message<string(string uuid)> gpu_holders{"gpu_holders"};
 constexpr message<optional<std::tuple<cell_id, string /*text*/, string /*html*/>>()> timeline{
@@ -132,7 +131,10 @@ constexpr message<void(double wall_time, diagnose::metric_values, string run, in
 constexpr message<void(std::map<string, std::size_t> bytes)> gpu_memory{"gpu_memory"};
 // Times are monotonic nanoseconds, of the raise.
 constexpr message<void(diagnose::trace, std::int64_t time)> error{"error"};
-constexpr message<void(json trace_with_locals, std::int64_t time)> post_mortem{"post_mortem"};
+// Where the process has called sys.exit with a code that means a failure.
+constexpr message<void(diagnose::stack)> exiting{"exiting"};
+// Several workers have been given work for this cell, whether or not they have taken it yet.
+constexpr message<void()> crowd{"crowd"};
 // The answer to a probe.
 constexpr message<void(diagnose::stack, std::optional<diagnose::trace> handling, std::int64_t time,
                        bool has_run, string wait)>

@@ -198,6 +198,7 @@ void event_loop::serve_events() {
     m_events.on(event::show, [=, this](sender from, cell_id at, const auto& type, json content) {
         if (from != nullptr) {
             from->output->release_unfinished(clock::now());
+            from->controls.note(type, content);
         }
         transcript_of(at).show(type, std::move(content), who(from));
     });
@@ -215,9 +216,6 @@ void event_loop::serve_events() {
     m_events.on(event::progress, [this](sender, cell_id at, const auto&... all) {
         transcript_of(at).draw_progress(all...);
     });
-    m_events.on(event::post_mortem, [=, this](sender from, cell_id at, const auto&... all) {
-        m_archive.add_exception(at, who(from).label, all...);
-    });
     m_events.on(event::metrics, [=, this](sender from, cell_id at, const auto&... all) {
         transcript_of(at).add_metrics(who(from), {all...});
     });
@@ -227,6 +225,10 @@ void event_loop::serve_events() {
     m_events.on(event::error, [](sender from, cell_id, const auto&... all) {
         from != nullptr ? from->process.note_error(all...) : void();
     });
+    m_events.on(event::exiting, [](sender from, cell_id, const auto& frames) {
+        from != nullptr ? from->process.note_exiting(frames) : void();
+    });
+    m_events.on(event::crowd, [this](sender, cell_id at) { transcript_of(at).expect_crowd(); });
     m_events.on(event::position, [](sender from, cell_id, const auto&... all) {
         from != nullptr ? from->process.note_answer(all...) : void();
     });

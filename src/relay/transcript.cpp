@@ -343,7 +343,8 @@ void transcript::publish_text(stream where, std::string& text) {
 }
 
 void transcript::flush(bool crowded) {
-    const bool labelled = m_options.labels && (crowded || m_speakers.size() > 1 || !m_run.empty());
+    const bool has_several = crowded || m_expects_crowd || m_speakers.size() > 1;
+    const bool labelled = m_options.labels && (has_several || !m_run.empty());
     record();
     drop_cleared_items();
     std::array<std::string, 2> texts;

@@ -61,6 +61,8 @@ public:
     // Says that all of this is one run's, and names it on the charts. One `is_beside_others` takes
     // the places for its panel, bars and charts now, so that they stay together.
     void belong_to(const std::string& run, bool is_beside_others);
+    // From now on lines are labelled, even while only one of the cell's workers is at work.
+    void expect_crowd() { m_expects_crowd = true; }
     // Whether a later flush has something to draw.
     bool has_curves_waiting() const;
     // Empty text takes the bar away.
@@ -126,6 +128,7 @@ private:
     double m_own_bar_drawn_at = -HUGE_VAL;
     std::string m_bars_display;
     bool m_bars_changed = false;
+    bool m_expects_crowd = false;
     std::size_t m_lines_below_bars = 0;
 
     std::string m_run;

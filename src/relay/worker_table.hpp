@@ -5,6 +5,7 @@
 // report.
 #pragma once
 
+#include "relay/controls.hpp"
 #include "relay/pipe_reader.hpp"
 #include "workers/worker.hpp"
 
@@ -24,6 +25,7 @@ struct worker_entry {
     bool probed_for_peer = false;
     std::optional<clock::time_point> failed_at;
     std::map<std::string, std::size_t> gpu_memory;
+    relay::controls controls;
     std::vector<os::descriptor> for_heir; // Copies of its channels, if its cell has an heir.
 };
 

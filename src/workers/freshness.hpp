@@ -20,11 +20,11 @@ struct template_origin {
     std::map<std::string, std::int64_t> folders; // Change stamps, here and below.
     std::map<std::string, std::int64_t> files;
     std::set<std::string> variables_read; // By its imports, as far as Python shows it.
-    std::size_t resident_bytes = 0;
+    std::size_t memory_bytes = 0; // Those that are resident or committed, whichever are more.
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(template_origin, command, traits, at_start, after_imports,
                                    packages, search_path, folders, files, variables_read,
-                                   resident_bytes)
+                                   memory_bytes)
 
 // What a worker is to start with.
 struct conditions {

@@ -27,8 +27,8 @@ void ready_starter::poll() {
     m_spares.remove_if([&](spare& each) {
         auto& one = *each.process;
         const bool is_gone = one.poll() == phase::gone;
-        m_bytes_of_one = std::max(m_bytes_of_one, one.made().resident_bytes);
-        bytes += is_gone ? 0 : one.made().resident_bytes;
+        m_bytes_of_one = std::max(m_bytes_of_one, one.made().memory_bytes);
+        bytes += is_gone ? 0 : one.made().memory_bytes;
         if (is_gone && note_end(each.wanted, one)) {
             to_replace.push_back(each.wanted);
         } else if (is_gone) {

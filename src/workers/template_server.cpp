@@ -64,10 +64,10 @@ void template_server::prepare(const template_order& order) {
     for (const auto& path : m_made.search_path) {
         m_made.folders.try_emplace(path, os::change_stamp(path));
     }
-    m_made.resident_bytes =
-        os::facts_of(os::own_pid()).value_or(os::process_facts{}).resident_bytes;
+    const auto facts = os::facts_of(os::own_pid()).value_or(os::process_facts{});
+    m_made.memory_bytes = std::max(facts.resident_bytes, facts.committed_bytes);
     tell(m_socket.get(), from_template::ready(m_made, std::exchange(m_orders_done, 0)));
-    if (most_bytes > 0 && m_made.resident_bytes > most_bytes) {
+    if (most_bytes > 0 && m_made.memory_bytes > most_bytes) {
         leave();
     }
 }

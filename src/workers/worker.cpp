@@ -151,6 +151,13 @@ void worker::note_exit(int code) {
     m_death = std::move(death);
 }
 
+void worker::note_exiting(diagnose::stack frames) {
+    // The exit passes further guards on its way out, and the first has seen the user's frames.
+    if (m_exiting_at.empty()) {
+        m_exiting_at = std::move(frames);
+    }
+}
+
 void worker::note_error(diagnose::trace error, std::int64_t time) {
     m_error = blank_failure(time);
     m_error->error = std::move(error);
@@ -163,7 +170,11 @@ std::optional<diagnose::failure> worker::failure(bool any_exit) const {
     // A crash is a crash even while it is being stopped.
     const bool counts = m_death && (!m_death->last_stack.empty() ||
                                     (!m_end_expected && (any_exit || m_exit_code != 0)));
-    return counts ? m_death : std::nullopt;
+    auto death = counts ? m_death : std::nullopt;
+    if (death && death->last_stack.empty()) {
+        death->last_stack = m_exiting_at;
+    }
+    return death;
 }
 
 void worker::probe() {

@@ -69,6 +69,7 @@ public:
     // Only an unknown code is replaced: its owner may learn it however late.
     void note_exit(int code);
     void note_error(diagnose::trace error, std::int64_t time);
+    void note_exiting(diagnose::stack frames);
     // Its end will be no failure: the user or xspawn has asked for it.
     void expect_end() { m_end_expected = true; }
     // Its uncaught exception or unexpected end. With `any_exit`, exit code 0 counts too.
@@ -114,6 +115,7 @@ private:
     std::optional<int> m_exit_code;
     std::optional<clock::time_point> m_ended_at; // While its code is unknown.
     std::optional<diagnose::failure> m_error;
+    diagnose::stack m_exiting_at;
     std::optional<diagnose::failure> m_death;
     std::optional<diagnose::failure> m_unwinding;
     std::optional<diagnose::stack> m_answer;

@@ -505,6 +505,40 @@ def test_a_ranks_cell_has_magics_input_widgets_and_completion(lab):
     last.send_keys(Keys.ESCAPE)
 
 
+def test_a_ranks_widgets_answer_the_mouse_and_a_slider_steers_its_loop(lab):
+    lab.run("%ranks start 1")
+    cell = lab.run("""
+        %%ranks
+        import ipywidgets as w, time, xspawn
+        rate, button, log = w.IntSlider(10), w.Button(description="Read"), w.Output()
+        @button.on_click
+        def read(_):
+            with log: print("the rank reads", rate.value)
+        display(rate, button, log)
+    """)
+    handle = lab.find(".noUi-handle", cell)
+    handle.send_keys(*[Keys.ARROW_RIGHT] * 5)
+    lab.until(lambda: lab.find(".widget-readout", cell).text == "15")
+
+    def has_read_it():
+        lab.find(".jupyter-button", cell).click()
+        return "the rank reads 15" in lab.output(cell)
+
+    lab.until(has_read_it)
+    loop = lab.start("""
+        %%ranks
+        print("training")
+        while rate.value != 14 and not xspawn.stopping(): time.sleep(0.01)
+        print("steered")
+    """)
+    lab.await_output(loop, "training")
+    handle.send_keys(Keys.ARROW_LEFT)
+    lab.await_output(loop, "steered")
+    lab.finish(loop)
+    lab.run("%ranks stop")
+    lab.until(lambda: not lab.find(".jupyter-button", cell).is_enabled())
+
+
 def test_a_job_is_attached_after_a_restart(lab):
     first = lab.run("""
         import os, time, xspawn

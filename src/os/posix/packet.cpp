@@ -1,5 +1,6 @@
 #include "os/posix/parts.hpp"
 
+#include <poll.h>
 #include <unistd.h>
 
 #include <array>
@@ -111,7 +112,11 @@ void shut_down(int socket) {
 void drop_waiting(int /*socket*/, std::size_t /*header_size*/) {}
 
 void send_if_room(int socket, std::string_view data) {
-    ::send(socket, data.data(), data.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+    // macOS ignores MSG_DONTWAIT when it sends, and would wait for room.
+    pollfd state{.fd = socket, .events = POLLOUT, .revents = 0};
+    if (::poll(&state, 1, 0) > 0 && (state.revents & POLLOUT) != 0) {
+        ::send(socket, data.data(), data.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+    }
 }
 
 } // namespace xspawn::os

@@ -17,7 +17,9 @@ void (*behind)(int) = nullptr; // NOLINT
 
 void on_interrupt(int signal, siginfo_t* info, void* /*context*/) {
     const int before = errno;
-    const bool is_sent = info->si_code == SI_USER && info->si_pid != ::getpid();
+    // On Linux this is SI_USER. macOS defines that as another number, but kill() does not use it.
+    constexpr int code_of_kill = 0;
+    const bool is_sent = info->si_code == code_of_kill && info->si_pid != ::getpid();
     const bool passes = test(is_sent ? info->si_pid : 0);
     errno = before;
     if (passes && behind != nullptr) {

@@ -17,7 +17,10 @@ namespace xspawn::os {
 
 void require(bool has_worked, const std::string& what) {
     if (!has_worked) {
-        throw std::system_error(static_cast<int>(::GetLastError()), std::system_category(), what);
+        // The system's own text is in the user's language, and advice.cpp looks for the number.
+        const auto code = static_cast<int>(::GetLastError());
+        const auto* number = code == ERROR_COMMITMENT_LIMIT ? " [WinError 1455]" : "";
+        throw std::system_error(code, std::system_category(), what + number);
     }
 }
 

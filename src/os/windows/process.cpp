@@ -118,13 +118,15 @@ std::optional<process_facts> facts_of(int pid) {
     if (!::GetProcessTimes(process.get(), &created, &ended, &system, &user)) {
         return std::nullopt;
     }
-    PROCESS_MEMORY_COUNTERS memory{};
-    ::GetProcessMemoryInfo(process.get(), &memory, sizeof memory);
+    PROCESS_MEMORY_COUNTERS_EX memory{};
+    ::GetProcessMemoryInfo(process.get(), reinterpret_cast<PROCESS_MEMORY_COUNTERS*>(&memory),
+                           sizeof memory);
     const auto code = exit_code_of_process(process.get());
     return process_facts{.pid = pid,
                          .started = ticks(created),
                          .cpu_seconds = static_cast<double>(ticks(system) + ticks(user)) / 1e7,
                          .resident_bytes = memory.WorkingSetSize,
+                         .committed_bytes = memory.PrivateUsage,
                          .has_ended = code.has_value(),
                          .exit_code = code};
 }

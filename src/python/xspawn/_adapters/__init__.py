@@ -76,8 +76,10 @@ IN_FORKS: Table = [
     ("lightning.pytorch.trainer.call", "inside.trainers.adapt_lightning"),
     ("pytorch_lightning.trainer.call", "inside.trainers.adapt_lightning"),
     ("transformers.trainer_callback", "inside.trainers.adapt_transformers"),
+    ("torch.utils.data._utils.worker", "inside.loader_errors.adapt"),
     ("comm", "inside.comm.adapt"),
     ("rich.live", "inside.rich.adapt"),
+    ("ipywidgets.widgets.widget_output", "inside.ipywidgets.adapt_output"),
     ("tqdm.std", "inside.tqdm.adapt"),
     ("tqdm.notebook", "inside.tqdm.adapt_notebook"),
 ]

@@ -307,6 +307,8 @@ def adapt(library: Any) -> None:
             mapped.count += len(args[0])
         handover = handover or _hand_over(executor, results, call, exact=exact, freeze=True)
         task = _Task(handover, call, part)
+        if executor._pending_work_items:
+            results.pool_state.expect_crowd(executor._max_workers)
         # An interrupt in a worker's start would leave it behind.
         may_start = len(executor._processes or ()) < executor._max_workers
         with interrupts.postponed() if may_start else contextlib.nullcontext():

@@ -24,7 +24,8 @@ def _channel_of(pool: Any) -> Channel | None:
 
 def _until_cancelled(calls: Iterable[Any], channel: Channel, cell: int) -> Iterator[Any]:
     for task in calls:
-        is_last = channel.broken or roles.current.is_cancelled(cell)
+        has_ended = task[0] not in channel.calls  # A map does so when a worker is lost or quits.
+        is_last = channel.broken or has_ended or roles.current.is_cancelled(cell)
         yield task  # If it is the last, its failure ends the call.
         if is_last:
             return
@@ -71,6 +72,8 @@ def _adapt_calls(pool_type: Any) -> None:
         kwds = {} if kwds is None else kwds
         if channel := _channel_of(pool):
             func = _bind(pool, channel, func, (func, args, kwds), exact=False, freeze=True)
+            if pool._cache:
+                channel.pool_state.expect_crowd(pool._processes)
         return original(pool, func, args, kwds, *rest, **named)
 
     @wraps(pool_type, "_map_async")
@@ -87,6 +90,8 @@ def _adapt_calls(pool_type: Any) -> None:
         if channel := _channel_of(pool):
             iterable = iterable if hasattr(iterable, "__len__") else list(iterable)
             func = _bind(pool, channel, func, (func, _in_sight(iterable)), exact=True, freeze=False)
+            if len(iterable) > (chunksize or 1):
+                channel.pool_state.expect_crowd(pool._processes)
             # The library would count the live workers, of which there may be none just now.
             if chunksize is None:
                 chunksize = -(-len(iterable) // (4 * pool._processes))
@@ -101,6 +106,7 @@ def _adapt_calls(pool_type: Any) -> None:
             func = _bind(pool, channel, func, (func, _in_sight(iterable)), exact=True, freeze=False)
             func.chunk_size, func.has_chunks = chunksize, chunksize != 1
             _watch(channel, func, map_watch.length_of(iterable), is_lazy=True)
+            channel.pool_state.expect_crowd(pool._processes)
         return original(pool, func, iterable, chunksize, **named)
 
     wraps(pool_type, "imap")(lazy_map)

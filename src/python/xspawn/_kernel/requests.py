@@ -27,7 +27,7 @@ from xspawn._kernel.output import Output, Request
 from xspawn._kernel.prompts import Prompts
 from xspawn._kernel.shell import ZMQInteractiveShell, describe
 from xspawn._notebook.session import Session
-from xspawn._workers import streams
+from xspawn._workers import inboxes, streams
 
 # Jupyter sends SIGTERM after 2.5 s, and exit handlers need some of that.
 _SECONDS_FOR_THREADS = 1.5
@@ -50,7 +50,7 @@ class Kernel:
         self.loop = Loop()
         self.interrupts = Interrupts(self.loop, lambda: self.output.request is self._request)
         self._prompts = Prompts(host)
-        self._comms = Comms(self.output, self)
+        self.comms = Comms(self.output, self, lambda: self.loop.cell is not None)
         self._request: Request | None = None
         self._latest_cell = self.output.piped
         self._silent = False
@@ -73,7 +73,7 @@ class Kernel:
 
     @property
     def comm_manager(self) -> Any:
-        return self._comms.manager
+        return self.comms.manager
 
     @property
     def execution_count(self) -> int:
@@ -142,7 +142,8 @@ class Kernel:
         options = {"cell_id": metadata.get("cellId")}
         if self._takes_cell_meta:
             options["cell_meta"] = metadata
-        result = self.shell.run_cell(code, store_history, silent, **options)
+        with self.comms.passing_to_workers():
+            result = self.shell.run_cell(code, store_history, silent, **options)
         error = (
             result.error_in_exec if result.error_before_exec is None else result.error_before_exec
         )
@@ -184,7 +185,7 @@ class Kernel:
         assert self._request is not None
         kind, content = self._request.message["msg_type"], self._request.message["content"]
         if kind == "comm_info_request":
-            reply = {"comms": self._comms.describe(content.get("target_name"))}
+            reply = {"comms": self.comms.describe(content.get("target_name"))}
         elif kind.endswith("_request"):
             reply = getattr(queries, kind.removesuffix("_request"))(self.shell, content)
         else:
@@ -194,8 +195,10 @@ class Kernel:
         return as_json({"status": "ok", **reply})
 
     def receive_during_cell(self, text: str, buffers: Sequence[bytes]) -> None:
-        """Handle a comm message while a cell awaits. That cell keeps the output pipes."""
+        """Handle a comm message while a cell runs. That cell keeps the output pipes."""
         request = _request_from(text, buffers)
+        if inboxes.forward(request.message):
+            return
         context = contextvars.copy_context()
         context.run(self.output.adopt, request)
         context.run(self._receive, request.message)
@@ -209,7 +212,7 @@ class Kernel:
 
     @interruptible
     def _call_back(self, message: Message) -> None:
-        self._comms.receive(message)
+        self.comms.receive(message)
 
     def prepare_to_end(self) -> None:
         """Python would wait for threads for ever, and only then run the exit handlers."""

@@ -20,30 +20,45 @@ def _ranks_of(cell: object) -> tuple[Any, list[Any]] | None:
         return None
 
 
-def _completions(cell: str, cursor: int) -> Iterator[Any]:
-    typed = re.search(r"(?<![\w.])((?:[^\W\d]\w*\.)*)(\w*)$", cell[:cursor].rpartition("\n")[2])
-    if not (typed and "\n" in cell[:cursor].lstrip() and (found := _ranks_of(cell))):
-        return
+def _from_ranks(ranks: Any, chosen: list[Any], body: str, cursor: int, jedi: bool) -> list[Any]:
+    """Ask an idle rank. Of busy ones, only the names that their cells have bound are known."""
     from IPython.core.completer import Completion
 
     from xspawn._ranks.inside import persistent as inside
 
-    (ranks, chosen), path, start = found, typed[1][:-1], typed[2]
-    names = [] if path else ranks.names
-    if path.partition(".")[0] in ranks.names:
-        names = ranks.ask(chosen, inside.attributes_of, path) or []
-    for name in sorted(names):
-        if name.startswith(start) and (start or name[0] != "_"):
-            yield Completion(cursor - len(start), cursor, name, type="rank")
+    if (offers := ranks.ask(chosen, inside.complete, body, cursor, jedi)) is not None:
+        return [
+            Completion(start, end, text, type=sort, signature=signature)
+            for start, end, text, sort, signature in offers
+        ]
+    typed = re.search(r"(?<![\w.])\w+$", body[:cursor])
+    names = sorted(name for name in ranks.names if typed and name.startswith(typed[0]))
+    return [Completion(typed.start(), cursor, name, type="instance") for name in names if typed]
+
+
+def _in_body(
+    complete: Any, ranks: Any, chosen: list[Any], body: str, cursor: int, jedi: bool
+) -> list[Any]:
+    """Ranks see the notebook's names too, unless they have bound their own."""
+    offered = _from_ranks(ranks, chosen, body, cursor, jedi)
+    is_inside_value = re.search(r"""[.\['"]\w*$""", body[:cursor]) is not None
+    if offered and is_inside_value:
+        return offered
+    texts = {each.text for each in offered}
+    return offered + [each for each in complete(body, cursor) if each.text not in texts]
 
 
 def install(shell: Any) -> None:
     @patching.wraps(shell.Completer, "completions")
     def complete(original: Any, cell: str, cursor: int) -> Iterator[Any]:
-        own = list(_completions(cell, cursor))
-        yield from own
-        texts = {each.text for each in own}
-        yield from (each for each in original(cell, cursor) if each.text not in texts)
+        found, head = _ranks_of(cell), re.match(r"\s*%%ranks\b.*\n", cell)
+        if not (found and head and cursor >= head.end()):
+            yield from original(cell, cursor)
+            return
+        shift, jedi = head.end(), shell.Completer.use_jedi
+        for each in _in_body(original, *found, cell[shift:], cursor - shift, jedi):
+            each.start, each.end = each.start + shift, each.end + shift
+            yield each
 
     @patching.wraps(shell, "object_inspect_mime")
     def inspect(original: Any, name: str, detail_level: int = 0, **options: Any) -> Any:

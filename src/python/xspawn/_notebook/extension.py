@@ -20,7 +20,7 @@ from xspawn import _core
 from xspawn._base import patching, roles
 from xspawn._base.batch_runs import is_batch_cell
 from xspawn._base.json_text import from_relay
-from xspawn._notebook import history
+from xspawn._notebook import history, worker_widgets
 from xspawn._notebook.session import Session
 
 
@@ -109,6 +109,8 @@ class _Front:
         self._session = Session(shell, roles.Notebook(relay))
         shell.events.register("post_execute", self._end_cell)
         shell.observe(self._shut_down, "exit_now")
+        if publisher:
+            worker_widgets.install(shell.kernel)
         patching.wraps(shell, "showtraceback")(self._show_traceback)
         self._begin_cell()
         self._session.join_running_cell()

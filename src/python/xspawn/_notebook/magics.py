@@ -15,7 +15,7 @@ from IPython.core.error import TryNext, UsageError
 
 from xspawn import _core
 from xspawn._base import options, roles
-from xspawn._notebook import history, tracebacks
+from xspawn._notebook import history, post_mortem, tracebacks
 from xspawn._notebook.tables import Picture, Table
 from xspawn._workers import frozen, probes, prompts, spawner
 
@@ -110,7 +110,13 @@ def _explain(shell: Any, words: str) -> object:
 
     if not words:
         raise UsageError("%xspawn explain needs the name of a function")
-    return Explanation(shell.ev(words))
+    try:
+        function = shell.ev(words)
+    except NameError as error:
+        raise UsageError(f"no such name in this notebook: {error.name or words}") from None
+    except (AttributeError, SyntaxError) as error:
+        raise UsageError(f"no such name in this notebook: {words} ({error})") from None
+    return Explanation(function)
 
 
 def _log(shell: Any, words: str) -> None:
@@ -131,7 +137,7 @@ def _debug(shell: Any, words: str) -> None:
         worker = f"rank {words}" if words.isdecimal() else words
         from xspawn._notebook.scripts import secret_texts
 
-        text = secret_texts.mask_for(history.require())(roles.current.relay.post_mortem(worker))
+        text = secret_texts.mask_for(history.require())(post_mortem.describe(worker))
         print(
             text or f"No {words or 'worker'} has raised an exception. A crash leaves no variables."
         )

@@ -1,37 +1,51 @@
-"""%debug after a worker's exception: its frames, made again from what it has left of them."""
+"""`%debug` and `%xspawn debug` after a worker's exception, from what failed_frames.py has kept."""
 
-import contextlib
 import linecache
-import os
-import pickle
 import re
 import sys
 from types import TracebackType
 from typing import Any
 
 from xspawn import _core
-from xspawn._base import patching, roles
+from xspawn._base import patching
 from xspawn._notebook import history, tracebacks
-from xspawn._workers import failed_frames
+from xspawn._workers import failed_frames, failed_values
 from xspawn._workers.failed_frames import Failure, Frame
 
+# In nanoseconds. A cell may catch one launch's failure and go on to another.
+_LONGEST_CASCADE = 5 * 10**9
 
-class _NotKept:
-    def __init__(self, text: str) -> None:
-        self._text = text
 
-    def __repr__(self) -> str:
-        return f"<not kept: {self._text}>"
+def _related_to(latest: Failure, kept: list[Failure]) -> list[Failure]:
+    """Return the failures that may have led to one, that one included."""
+    return [
+        each
+        for each in kept
+        if each.cell == latest.cell and 0 <= latest.time - each.time < _LONGEST_CASCADE
+    ]
+
+
+def _first_cause(related: list[Failure]) -> Failure:
+    return min(related, key=lambda each: (_core.is_knock_on(each.summary), each.time))
+
+
+def describe(worker: str) -> str:
+    """Show the frames and variables of a worker's latest failure, or else of the first cause."""
+    kept = failed_frames.failures()
+    candidates = [each for each in kept if each.worker == worker] if worker else kept
+    if not candidates:
+        return ""
+    related = _related_to(kept[-1], kept)
+    chosen = candidates[-1] if worker else _first_cause(related)
+    text = _core.render_post_mortem(chosen.worker, chosen.trace)
+    if others := sorted({each.worker for each in related} - {chosen.worker}):
+        names = _core.names_of(others)
+        text += f"\nFailed too: {names}. For one of them, use `%xspawn debug {others[0]}`.\n"
+    return text
 
 
 def _load(values: failed_frames.Values) -> dict[str, object]:
-    loaded: dict[str, object] = {}
-    for name, data in values.items():
-        try:
-            loaded[name] = _NotKept(data) if isinstance(data, str) else pickle.loads(data)
-        except Exception as error:
-            loaded[name] = _NotKept(f"loading it raised {error!r}")
-    return loaded
+    return {name: failed_values.load(data) for name, data in values.items()}
 
 
 def _rebuild(frame: Frame, worker: str, below: TracebackType | None) -> TracebackType:
@@ -48,33 +62,77 @@ def _rebuild(frame: Frame, worker: str, below: TracebackType | None) -> Tracebac
     return TracebackType(below, made.tb_frame, made.tb_lasti, frame.line)
 
 
-def _failure_in(report: str) -> Failure | None:
-    pid = re.search(r"\(pid (\d+)\)", report)
-    paths = failed_frames.files() if pid and roles.current.opened else []
-    for path in sorted(path for path in paths if pid and f"-{pid[1]}-" in os.path.basename(path)):
-        with contextlib.suppress(OSError, EOFError), open(path, "rb") as file:
-            if (failure := pickle.load(file)).summary in report:
-                return failure  # type: ignore[no-any-return]
-    return None
+def _report_of(error: BaseException | None) -> str:
+    report = error and (tracebacks.report_in(error) or tracebacks.report_in(error.__cause__))
+    return _core.without_colour(report or "")
 
 
-def install(shell: Any) -> None:
-    @patching.wraps(shell.InteractiveTB, "debugger")
-    def _(original: Any, force: bool = False) -> None:
-        error, formatter = getattr(sys, "last_value", None), shell.InteractiveTB
-        report = error and (tracebacks.report_in(error) or tracebacks.report_in(error.__cause__))
-        if not (error and report and (force or formatter.call_pdb)):
-            original(force)
-            return
-        top = None
-        if failure := _failure_in(_core.without_colour(report)):
-            print(f"These are copies of the variables that {failure.worker} had.")
-            for frame in reversed(failure.frames):
-                top = _rebuild(frame, failure.worker, top)
+def _named(name: str, kept: list[Failure]) -> Failure | None:
+    return next((each for each in kept if each.name == name), None)
+
+
+def _behind(error: BaseException, kept: list[Failure]) -> Failure | None:
+    """Return the worker's failure that the notebook has raised as this error."""
+    report = _report_of(error)
+    if not (pid := re.search(r"\(pid (\d+)\)", report)):
+        return _named(failed_frames.cause_of(error), kept)
+    alike = [each for each in kept if each.pid == int(pid[1]) and each.summary in report]
+    # A call raises the first failure of its worker, and earlier cells may have had equal ones.
+    return next((each for each in alike if each.cell == alike[-1].cell), None)
+
+
+def _traceback_of(failure: Failure, kept: list[Failure]) -> tuple[TracebackType | None, str]:
+    """Make a failure's frames again. Return them with the name of the innermost one's worker."""
+    top, worker = None, failure.worker
+    if cause := _named(failure.cause, kept):
+        top, worker = _traceback_of(cause, kept)
+    for frame in reversed(failed_frames.frames_of(failure)):
+        top = _rebuild(frame, failure.worker, top)
+    return top, worker
+
+
+class _PostMortem:
+    def __init__(self, shell: Any) -> None:
+        self._formatter = shell.InteractiveTB
+        self._error_shown_at = 0.0  # In nanoseconds, as a failure's time is.
+
+    def note_error(self) -> None:
+        self._error_shown_at = _core.steady_time() * 1e9
+
+    def open(self, is_asked_for: bool) -> bool:
+        """Debug the latest failure if that was a worker's, and tell whether it was."""
+        error, kept = getattr(sys, "last_value", None), failed_frames.failures()
+        # A plain process's failure is printed, and raises nothing in the notebook.
+        later = [each for each in kept if each.ends_worker and each.time > self._error_shown_at]
+        if later and is_asked_for:
+            failure: Failure | None = _first_cause(_related_to(later[-1], later))
         else:
+            failure = _behind(error, kept) if error else None
+        top, worker = _traceback_of(failure, kept) if failure else (None, "")
+        if top:
+            print(f"These are copies of the variables that {worker} had.")
+        elif error and _report_of(error):
             print("The worker has left no variables, so this is the notebook's own frame.")
             top = tracebacks.without_own_frames(error.__traceback__, from_worker=True)
             top = top and (top.tb_next or top)
-        debugger = formatter.debugger_cls()
+        else:
+            return False
+        debugger = self._formatter.debugger_cls()
         debugger.reset()
         debugger.interaction(None, top)
+        return True
+
+
+def install(shell: Any) -> None:
+    post_mortem = _PostMortem(shell)
+
+    @patching.wraps(shell, "_showtraceback")
+    def show(original: Any, *args: Any, **kwargs: Any) -> None:
+        post_mortem.note_error()
+        original(*args, **kwargs)
+
+    @patching.wraps(shell, "debugger")
+    def debug(original: Any, force: bool = False) -> None:
+        # With `%pdb on`, IPython itself calls this right after it has shown an error.
+        if not ((force or shell.call_pdb) and post_mortem.open(is_asked_for=force)):
+            original(force)

@@ -30,7 +30,8 @@ _CHANGES = "what cells have set inside modules, or a name that was bound to an e
 def _watch_for_deadlocks(popen: Any) -> None:
     from xspawn._notebook import deadlocks
 
-    popen.on_start[:] = [deadlocks.start]
+    if deadlocks.start not in popen.on_start:
+        popen.on_start.append(deadlocks.start)
 
 
 def _map_watch() -> Any:

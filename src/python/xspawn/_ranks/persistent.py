@@ -38,7 +38,7 @@ _OUT_OF_STEP = (
     "    optimizer.load_state_dict(state[0])\n"
     "For a sharded model, load your last checkpoint.\n"
 )
-_ANSWER = 2.0  # Seconds that the completer waits.
+_ANSWER = 10.0  # Seconds that the completer waits. A rank first has to import IPython.
 Call = tuple[Callable[..., object], tuple[object, ...], dict[str, object]]
 
 

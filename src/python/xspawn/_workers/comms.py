@@ -1,33 +1,154 @@
-"""A worker's widgets: what they send reaches the front end, and nothing comes back.
+"""A worker's widgets. What they send goes through the relay, and inboxes.py brings the answers.
 
-Read against comm 0.2.
+A worker takes those only at safe points: in `report` and `stopping`, and as an idle persistent
+rank. While it cannot be expected to reach one, its controls are shown as disabled.
+
+Read against comm 0.2 and ipywidgets 8.1.
 """
 
 import base64
 import functools
 import importlib
+import threading
+import traceback
+import weakref
 from typing import Any
 
 from xspawn._base import roles
-from xspawn._workers import displays
+from xspawn._os.this import system
+from xspawn._workers import displays, inboxes, streams
+
+
+class _Widgets:
+    """Those that this very process has made."""
+
+    def __init__(self) -> None:
+        self.inbox: inboxes.Inbox | None = None
+        self.comms = weakref.WeakValueDictionary[str, Any]()
+        self.enabled: set[str] = set()  # The controls that the user's code has not disabled.
+        self.is_attentive = False
+        self.is_handling = False
+
+
+_own = _Widgets()
+
+
+def _forget_widgets() -> None:
+    global _own
+    _own = _Widgets()
+
+
+system.after_fork(_forget_widgets)
+
+
+def is_own(comm: Any) -> bool:
+    return _own.inbox is not None and _own.inbox.owns(str(getattr(comm, "comm_id", "")))
+
+
+def _send(
+    comm_id: str,
+    msg_type: str,
+    data: object,
+    metadata: object = None,
+    buffers: list[Any] | None = None,
+    **keys: object,
+) -> None:
+    content = {"data": data or {}, "comm_id": comm_id, "metadata": metadata or {}, **keys}
+    content["buffers"] = [base64.b64encode(each).decode() for each in buffers or ()]
+    displays.relayed.send(msg_type, content)
+
+
+def _as_shown(comm_id: str, data: dict[str, Any]) -> dict[str, Any]:
+    """Note whether a control is meant to be enabled, and show it so only if it would work."""
+    state = data.get("state")
+    if not isinstance(state, dict) or "disabled" not in state:
+        return data
+    if state["disabled"]:
+        _own.enabled.discard(comm_id)
+        return data
+    _own.enabled.add(comm_id)
+    return {**data, "state": {**state, "disabled": not _own.is_attentive}}
 
 
 def publish(
     comm: Any,
     msg_type: str,
-    data: object = None,
+    data: Any = None,
     metadata: object = None,
     buffers: list[Any] | None = None,
     **keys: object,
 ) -> None:
-    if roles.current.shows_in_notebook:
-        content = {"data": data or {}, "comm_id": comm.comm_id, "metadata": metadata or {}, **keys}
-        content["buffers"] = [base64.b64encode(each).decode() for each in buffers or ()]
-        displays.relayed.send(msg_type, content)
+    if not roles.current.shows_in_notebook:
+        return
+    if is_own(comm) and isinstance(data, dict):
+        # The front end knows an echo by its parent, which the relay does not keep.
+        if data.get("method") == "echo_update":
+            return
+        data = _as_shown(comm.comm_id, data)
+    if msg_type == "comm_close":
+        _own.enabled.discard(comm.comm_id)
+    _send(comm.comm_id, msg_type, data, metadata, buffers, **keys)
+
+
+def set_attentive(is_attentive: bool) -> None:
+    """Say whether this worker will go on taking messages, and show its controls accordingly."""
+    if is_attentive != _own.is_attentive:
+        _own.is_attentive = is_attentive
+        update = {"method": "update", "state": {"disabled": not is_attentive}, "buffer_paths": []}
+        for comm_id in sorted(_own.enabled):
+            _send(comm_id, "comm_msg", update)
+
+
+def has_widgets() -> bool:
+    return _own.inbox is not None
+
+
+def has_messages() -> bool:
+    return _own.inbox is not None and _own.inbox.has_messages()
+
+
+def _handle(message: inboxes.Message) -> None:
+    """The comm's own handlers would fire the events of a shell that a fork has inherited."""
+    comm = _own.comms.get(message["content"]["comm_id"])
+    name = "_close_callback" if message["msg_type"] == "comm_close" else "_msg_callback"
+    if callback := getattr(comm, name, None):
+        try:
+            callback({**message, "buffers": [memoryview(each) for each in message["buffers"]]})
+        except Exception:
+            traceback.print_exc()
+        streams.flush()
+
+
+def attend() -> None:
+    """Handle the messages that have come for this worker's widgets."""
+    if _own.inbox is None or _own.is_handling:  # A callback may itself call `report`.
+        return
+    if threading.current_thread() is not threading.main_thread():
+        return
+    set_attentive(True)
+    _own.is_handling = True
+    try:
+        for message in _own.inbox.waiting():
+            _handle(message)
+    finally:
+        _own.is_handling = False
 
 
 @functools.cache
 def comm_class() -> type:
-    base = importlib.import_module("comm.base_comm").BaseComm
-    # At the worker's end its widgets are to stay on the page.
-    return type("Comm", (base,), {"publish_msg": publish, "__del__": lambda self: None})
+    base: Any = importlib.import_module("comm.base_comm").BaseComm
+
+    class Comm(base):  # type: ignore[misc]
+        publish_msg = publish
+
+        def __init__(self, *args: Any, comm_id: str | None = None, **kwargs: Any) -> None:
+            if comm_id is None and roles.current.shows_in_notebook:
+                _own.inbox = _own.inbox or inboxes.Inbox()
+                comm_id = _own.inbox.new_comm_id()
+                _own.comms[comm_id] = self
+            super().__init__(*args, comm_id=comm_id, **kwargs)
+
+        def __del__(self) -> None:
+            """At the worker's end its widgets are to stay on the page."""
+
+    return Comm

@@ -9,6 +9,7 @@ import importlib
 import os
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 from xspawn import _core
@@ -18,6 +19,8 @@ from xspawn._workers import redirects, streams
 
 Message = dict[str, Any]
 _WIDGET = "application/vnd.jupyter.widget-view+json"
+# Inside `with Output():`, the last of these takes a worker's displays in place of the cell.
+captors: list[Callable[[str, Message], None]] = []
 _figures: figures.Choice | None = None  # What the formatter has been told.
 
 
@@ -35,6 +38,9 @@ class Publisher:
     """Has the interface of IPython's. The kernel's own sends its messages another way."""
 
     def send(self, kind: str, content: Message) -> None:
+        if captors and kind in ("display_data", "clear_output"):
+            captors[-1](kind, content)
+            return
         streams.flush()
         roles.current.emit(_core.Event.show(kind, _for_relay(content)))
 

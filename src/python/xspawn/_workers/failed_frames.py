@@ -1,27 +1,33 @@
-"""A failed worker's frames with their values, in files that _notebook/post_mortem.py opens."""
+"""A failed worker's frames, kept in the workspace for `%debug` and `%xspawn debug`.
+
+Each failure has a small file that describes it. Those of the latest cell also have a file with
+copies of their variables. _notebook/post_mortem.py reads both.
+"""
 
 import contextlib
 import glob
-import importlib
-import io
 import os
 import pickle
-import time
 import traceback
-from types import FrameType, FunctionType, ModuleType
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
+from xspawn import _core
 from xspawn._base import imports, roles
-from xspawn._transfer import call_pickles
-from xspawn._transfer.model import cell_lines
-from xspawn._workers import local_variables
+from xspawn._transfer.model import cell_lines, classes
+from xspawn._workers import failed_values
 
-_DEEPEST, _MOST_FILES, _FILES_EACH = 20, 64, 4
-_LARGEST_VALUE, _LARGEST_FILE = 4 << 20, 16 << 20
-_count, _cell, _seconds = 0, 0, 0.0
+# A library's note of an error in a worker has this attribute: the name of that failure.
+KEPT_AS = "_xspawn_kept_as"
+DEEPEST = 20
+_DESCRIPTION, _FRAMES = ".failure", ".frames"
+_MOST_FAILURES, _MOST_WITH_VALUES = 256, 64
+_FAILURES_IN_CELL = 4  # Of one worker: its first three, and its latest.
+_SECONDS_FOR_VALUES = 0.2  # After so many in one cell, a worker copies no more variables.
 
-# By name: a pickle, or the description of a value that is too large or cannot go.
-Values = dict[str, bytes | str]
+Values = dict[str, bytes]  # Pickles, by name.
 
 
 class Frame(NamedTuple):
@@ -36,102 +42,140 @@ class Frame(NamedTuple):
 
 
 class Failure(NamedTuple):
+    name: str  # Of its files.
     worker: str
     pid: int
-    summary: str
-    frames: list[Frame]
+    cell: int
+    time: int  # Of the raise, in nanoseconds of `_core.steady_time`.
+    ends_worker: bool
+    # As src/diagnose/trace.hpp describes it. Each frame also has "locals", as names and texts.
+    trace: dict[str, Any]
+    cause: str  # The name of the failure in a further worker that this one repeats, if any.
+
+    @property
+    def summary(self) -> str:
+        return f"{self.trace['type']}: {self.trace['message']}".partition("\n")[0].rstrip(": ")
 
 
-def files() -> list[str]:
-    folder = glob.escape(roles.current.workspace["folder"])
-    return glob.glob(os.path.join(folder, "frames-*.pickle"))
+def _path(name: str, suffix: str) -> str:
+    return os.path.join(roles.current.workspace["folder"], name + suffix)
 
 
-class _Bounded(io.BytesIO):
-    room = 0
-
-    def write(self, data: Any) -> int:
-        if self.tell() + memoryview(data).nbytes > self.room:
-            raise OverflowError
-        return super().write(data)
+def _files(suffix: str) -> list[str]:
+    return glob.glob(os.path.join(glob.escape(roles.current.workspace["folder"]), f"*{suffix}"))
 
 
-class _Pickler(call_pickles.ByValue):
-    def reducer_override(self, obj: Any) -> Any:
-        if str(type(obj).__module__).partition(".")[0] in ("torch", "numpy") and hasattr(
-            type(obj), "nbytes"
-        ):
-            # A device that has failed may never answer.
-            if not getattr(obj, "is_cpu", True) or obj.nbytes > _LARGEST_VALUE:
-                raise OverflowError
-            if getattr(obj, "grad_fn", None) is not None:
-                return obj.detach().__reduce_ex__(5)
-        if isinstance(obj, ModuleType):
-            return importlib.import_module, (obj.__name__,)
-        return super().reducer_override(obj)
+def _read(path: str) -> Any:
+    """Return None if the file has gone, or if its worker was killed while it wrote."""
+    try:
+        with open(path, "rb") as file:
+            return pickle.load(file)
+    except (OSError, EOFError, pickle.UnpicklingError):
+        return None
 
 
-class _Packer:
-    def __init__(self) -> None:
-        self._room = _LARGEST_FILE
-        self._known: dict[int, bytes | str] = {}
-
-    def pack(self, value: object) -> bytes | str:
-        if id(value) not in self._known:
-            stream = _Bounded()
-            stream.room = min(self._room, _LARGEST_VALUE)
-            try:
-                _Pickler(stream, 5).dump(value)
-                self._known[id(value)] = stream.getvalue()
-            except Exception:
-                self._known[id(value)] = local_variables.describe(value)
-            self._room = max(self._room - stream.tell(), 1000)
-        return self._known[id(value)]
-
-    def frame(self, frame: FrameType, line: int) -> Frame:
-        code, scope = frame.f_code, frame.f_globals
-        cell, moved = cell_lines.place_of(code.co_filename, line) or ("", line)
-        own = {} if frame.f_locals is scope else dict(frame.f_locals)
-        named = {name: scope[name] for name in code.co_names if cell and name in scope}
-        named = {n: v for n, v in named.items() if not isinstance(v, type | FunctionType)}
-        return Frame(
-            cell,
-            code.co_filename,
-            code.co_name,
-            code.co_firstlineno + moved - line,
-            moved,
-            str(scope.get("__name__")),
-            *({name: self.pack(value) for name, value in each.items()} for each in (own, named)),
-        )
+def failures() -> list[Failure]:
+    """Return those that are kept, from the earliest to the latest."""
+    found = map(_read, _files(_DESCRIPTION)) if roles.current.opened else ()
+    return sorted(filter(None, found), key=lambda failure: failure.time)
 
 
-def keep(error: BaseException) -> None:
-    """Of a cell's failures in this worker, the first few and the last, while that costs little."""
-    global _count, _cell, _seconds
-    role, started = roles.current, time.monotonic()
-    if not role.shows_in_notebook or not isinstance(error, Exception):
-        return
-    _count, _seconds = (_count + 1, _seconds) if _cell == role.cell else (0, 0)
-    _cell = role.cell
-    if _seconds > 0.2:
-        return
+def frames_of(failure: Failure) -> list[Frame]:
+    """Return its frames with their variables, or nothing if those are not kept."""
+    return _read(_path(failure.name, _FRAMES)) or []
+
+
+def cause_of(error: BaseException) -> str:
+    """Name the worker's failure that a library has raised again as this error, if there is one."""
     places = list(traceback.walk_tb(error.__traceback__))
-    places = [(f, n) for f, n in places if not f.f_code.co_filename.startswith(roles.program(""))]
-    first = next((at for at, (f, _) in enumerate(places) if imports.is_users(f.f_globals)), None)
-    with contextlib.suppress(Exception):
-        earlier = files()
-        for path in [path for path in earlier if f"frames-{_cell}-" not in path]:
-            earlier.remove(path)
+    raiser = _core.variables_of(places[-1][0], ["self"]).get("self") if places else None
+    return str(classes.own_attributes(raiser).get(KEPT_AS, ""))
+
+
+def _copy_frame(copier: failed_values.Copier, frame: FrameType, line: int) -> Frame:
+    code, scope = frame.f_code, frame.f_globals
+    cell, line_in_cell = cell_lines.place_of(code.co_filename, line) or ("", line)
+    own = {} if frame.f_locals is scope else dict(frame.f_locals)
+    named = {name: scope[name] for name in code.co_names if cell and name in scope}
+    return Frame(
+        cell=cell,
+        file=code.co_filename,
+        function=code.co_name,
+        first_line=code.co_firstlineno + line_in_cell - line,
+        line=line_in_cell,
+        module=str(scope.get("__name__")),
+        own={name: copier.copy(value) for name, value in own.items()},
+        shared={
+            name: copier.copy(value)
+            for name, value in named.items()
+            if not isinstance(value, type | FunctionType)
+        },
+    )
+
+
+def _users_places(error: BaseException) -> Iterator[tuple[FrameType, int]]:
+    """List the error's frames from the user's outermost one, without xspawn's."""
+    has_begun = False
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if not frame.f_code.co_filename.startswith(roles.program("")):
+            has_begun = has_begun or imports.is_users(frame.f_globals)
+            if has_begun:
+                yield frame, line
+
+
+def _copy_frames(error: BaseException) -> list[Frame]:
+    places = list(_users_places(error))[-DEEPEST:]
+    # The user's frames have the first claim on the room, and among them the innermost.
+    by_claim = sorted(places[::-1], key=lambda place: not imports.is_users(place[0].f_globals))
+    copier = failed_values.Copier()
+    copied = {place: _copy_frame(copier, *place) for place in by_claim}
+    return [copied[place] for place in places]
+
+
+def _make_room(cell: int) -> bool:
+    """Remove what is too old, and tell whether this cell may keep further variables."""
+    with_values = _files(_FRAMES)
+    outdated = [path for path in with_values if not os.path.basename(path).startswith(f"{cell}-")]
+    with contextlib.suppress(OSError):  # Another worker may be doing the same.
+        oldest = sorted(_files(_DESCRIPTION), key=os.path.getmtime)[:-_MOST_FAILURES]
+        for path in (*outdated, *oldest):
             os.unlink(path)
-    with contextlib.suppress(Exception):
-        if first is not None and len(earlier) < _MOST_FILES:
-            packer, places = _Packer(), places[first:][-_DEEPEST:]
-            # The user's frames have the first claim on the room.
-            by_claim = sorted(places, key=lambda at: imports.is_users(at[0].f_globals))[::-1]
-            packed = {place: packer.frame(*place) for place in by_claim}
-            summary = f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(": ")
-            failure = Failure(role.label, os.getpid(), summary, [packed[place] for place in places])
-            name = f"frames-{_cell}-{os.getpid()}-{min(_count, _FILES_EACH - 1)}.pickle"
-            with open(os.path.join(role.workspace["folder"], name), "wb") as file:
-                pickle.dump(failure, file)
-    _seconds += time.monotonic() - started
+    return len(with_values) - len(outdated) < _MOST_WITH_VALUES
+
+
+@dataclass
+class _Tally:
+    """This worker's failures in one cell."""
+
+    pid: int = 0
+    cell: int = 0
+    count: int = 0
+    seconds_left: float = 0
+
+
+_tally = _Tally()
+
+
+def _write(path: str, content: object) -> None:
+    with open(path, "wb") as file:
+        pickle.dump(content, file)
+
+
+def keep(error: BaseException, trace: dict[str, Any], time: int, ends_worker: bool) -> str:
+    """Keep a failure of this worker's, and return its name."""
+    global _tally
+    role, pid = roles.current, os.getpid()
+    if (_tally.pid, _tally.cell) != (pid, role.cell):
+        _tally = _Tally(pid, role.cell, 0, _SECONDS_FOR_VALUES if _make_room(role.cell) else 0)
+    name = f"{role.cell}-{pid}-{min(_tally.count, _FAILURES_IN_CELL - 1)}"
+    _tally.count += 1
+    failure = Failure(name, role.label, pid, role.cell, time, ends_worker, trace, cause_of(error))
+    if _tally.seconds_left > 0:
+        started = _core.steady_time()
+        _write(_path(name, _FRAMES), _copy_frames(error))
+        _tally.seconds_left -= _core.steady_time() - started
+    else:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(_path(name, _FRAMES))  # Those are an earlier failure's.
+    _write(_path(name, _DESCRIPTION), failure)
+    return name

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from xspawn import _core
 from xspawn._base import roles
+from xspawn._workers import comms
 
 _OF_ROWS = ("rank", "time")
 OF_ITEMS_ROWS = ("item", "attempt", *_OF_ROWS)
@@ -61,6 +62,7 @@ def event_for(numbers: dict[str, Any], when: float, item: ReportedItem, rank: in
 
 
 def report(numbers: dict[str, Any]) -> None:
+    comms.attend()
     if numbers and current_item:
         number = int(os.environ.get("RANK", "0")) if isinstance(roles.current, roles.Rank) else 0
         roles.current.emit(event_for(numbers, time.time(), current_item(), number))
@@ -75,6 +77,7 @@ def report(numbers: dict[str, Any]) -> None:
 
 
 def stopping() -> bool:
+    comms.attend()
     if not isinstance(worker := roles.current, roles.Worker):
         return False
     if isinstance(worker, roles.Rank) and worker.on_step:

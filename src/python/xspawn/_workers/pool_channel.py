@@ -205,10 +205,17 @@ class WorkerEnd(TaskLoop):
         return task if task and task[0] != _STOP else None
 
     def reply(self, task: Task, succeeded: bool, value: Any, is_last: bool) -> None:
-        cell = _FATAL if not succeeded and isinstance(value, KeyboardInterrupt) else task[2]
+        cell = _FATAL if not succeeded and _is_users_stop(value) else task[2]
         data = outcomes.dump_outcome(succeeded, value, _encoding_error)
         data = data if succeeded else chunks.with_finished(data)
         _core.send_task(self._results, task[0], task[1], cell, data)
+
+
+def _is_users_stop(error: BaseException) -> bool:
+    """Tell whether the user has pressed the stop button, or has quit at a breakpoint."""
+    debugger = sys.modules.get("bdb")
+    is_quit = debugger is not None and isinstance(error, debugger.BdbQuit)
+    return is_quit or isinstance(error, KeyboardInterrupt)
 
 
 def _encoding_error(error: Exception, value: object) -> Any:

@@ -56,6 +56,7 @@ class PoolState:
     dismiss: Callable[[], None] | None = None
     prepared_for: str = ""  # The path of the latest snapshot that its clean workers have had.
     first_catcher: redirects.Catcher | None = None  # Of what its initializer prints.
+    crowded_cell: int = -1
     # These three are for forks.
     frozen: FrozenFork | None = None
     watched: list[origin.Watched] | None = None  # The globals that its initializer may change.
@@ -69,6 +70,16 @@ class PoolState:
     def is_unused(self) -> bool:
         """Tell whether it has no workers yet, or only such as may be replaced unnoticed."""
         return self.dismiss is not None or not self.started
+
+    def expect_crowd(self, size: int) -> None:
+        """Hear that this cell has several tasks for a pool of this size.
+
+        Their lines are labelled from the first, which may come before a second worker is at work.
+        """
+        cell = roles.current.cell
+        if size > 1 and cell != self.crowded_cell:
+            self.crowded_cell = cell
+            roles.current.relay.post(cell, _core.Event.crowd())
 
     def turn_to_forks(self, why: str) -> None:
         self.choice, self.started = choice.Choice(True, why), 0

@@ -100,23 +100,38 @@ def shortage_behind(error: BaseException) -> list[str]:
     return []
 
 
-def keep_for_debugging(error: BaseException) -> None:
-    gpus.explain(error)
-    for sentence in shortage_behind(error):
-        error.add_note(f"xspawn: {sentence}")
-    failed_frames.keep(error)
-    places = list(traceback.walk_tb(error.__traceback__))[-_DEEPEST:]
+def keep_frames(error: BaseException, ends_worker: bool = False) -> str:
+    """Keep a failure for `%debug`. Return its name, or an empty string if it is not kept."""
+    if not (roles.current.shows_in_notebook and isinstance(error, Exception)):
+        return ""
+    places = list(traceback.walk_tb(error.__traceback__))[-failed_frames.DEEPEST :]
     frames = [
         {**fields, "locals": local_variables.locals_of(frame)}
         for fields, (frame, _) in zip(_frames(places), places, strict=True)
     ]
     trace = {"type": type(error).__name__, "message": message_of(error), "frames": frames}
-    roles.current.emit(_core.Event.post_mortem(trace, time_of(error)))
+    try:
+        return failed_frames.keep(error, trace, time_of(error), ends_worker)
+    except OSError:  # A full disk must not hide the failure itself.
+        return ""
+
+
+def keep_for_debugging(error: BaseException, ends_worker: bool = False) -> None:
+    gpus.explain(error)
+    for sentence in shortage_behind(error):
+        error.add_note(f"xspawn: {sentence}")
+    keep_frames(error, ends_worker)
 
 
 def report_failure(error: BaseException) -> None:
-    keep_for_debugging(error)
+    keep_for_debugging(error, ends_worker=True)
     roles.current.emit(_core.Event.error(trace_of(error), time_of(error)))
+
+
+def report_exit(leaving: SystemExit) -> None:
+    """Tell the relay where `sys.exit` was called with a code that means a failure."""
+    if leaving.code is not None and leaving.code != 0:
+        roles.current.emit(_core.Event.exiting(_frames(traceback.walk_tb(leaving.__traceback__))))
 
 
 def render_task_failure(error: BaseException) -> str:

@@ -4,6 +4,7 @@ The code stands in an extracted module, but the user reads and types the lines o
 Read against CPython 3.11, 3.12 and 3.14.
 """
 
+import os
 import re
 import sys
 from typing import Any
@@ -30,6 +31,11 @@ class _Keyboard:
         if typed is None:
             print("xspawn: nobody can type here, so this breakpoint is passed.", file=sys.stderr)
         return "continue\n" if typed is None else f"{typed}\n"
+
+
+def _quit_mark() -> str:
+    """Once the user has quit at one worker's prompt, the cell's other workers quit at theirs."""
+    return os.path.join(roles.current.workspace["folder"], f"quit-{roles.current.cell}")
 
 
 def _named(text: str) -> str:
@@ -119,7 +125,12 @@ def adapt(pdb: Any) -> None:
         def interaction(self, *args: Any) -> None:
             self._turn.take()
             try:
-                super().interaction(*args)
+                if os.path.exists(_quit_mark()):
+                    self.set_quit()
+                else:
+                    super().interaction(*args)
+                if self.quitting:
+                    open(_quit_mark(), "w").close()
             finally:
                 self._turn.end(turns.STEP if self.stoplineno != -1 else 0)
             if roles.current.is_cancelled(roles.current.cell):

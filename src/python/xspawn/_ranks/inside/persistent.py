@@ -1,6 +1,7 @@
 """A persistent rank from the inside."""
 
 import builtins
+import contextlib
 import functools
 import getpass
 import importlib
@@ -8,7 +9,7 @@ import inspect
 import os
 import sys
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from xspawn import _core
@@ -18,7 +19,7 @@ from xspawn._ranks.inside import rank, stops
 from xspawn._ranks.stops import open_pages
 from xspawn._stored import stored
 from xspawn._transfer.model.registry import ABSENT
-from xspawn._workers import displays, gpus, traces
+from xspawn._workers import comms, displays, gpus, traces
 from xspawn._workers.inside import magics, turns
 from xspawn._workers.inside.task_loop import Task, TaskLoop
 
@@ -32,6 +33,9 @@ class Undefined:
     """The answer of a rank that lacks the name which `read` was asked for."""
 
 
+# A completion: the start and the end of the text that it replaces, its text, type and signature.
+Offer = tuple[int, int, str, str | None, str]
+_MILLISECONDS_BETWEEN_LOOKS = 20  # For the messages of an idle rank's widgets.
 _own: dict[str, object] = {}  # The globals that this rank's cells have bound.
 
 
@@ -47,6 +51,19 @@ def _globals(loop_variables: Collection[str] = ()) -> dict[str, Any]:
             text = f"the notebook has changed `{name}`, which replaces the ranks' own value."
             notices.warn_once(f"replaced {name} {roles.current.cell}", text)
     return values
+
+
+@contextlib.contextmanager
+def _owning_changes(values: dict[str, Any]) -> Iterator[None]:
+    """Count the globals that are bound in this block as this rank's own."""
+    before = dict(values)
+    try:
+        yield
+    finally:
+        _own.update(item for item in values.items() if before.get(item[0], ABSENT) is not item[1])
+        for name in _own.keys() - values.keys():
+            del _own[name]
+        del before
 
 
 @functools.cache
@@ -69,18 +86,12 @@ def run_cell(
 ) -> tuple[list[dict[str, Any]], list[str]]:
     """Returns what the notebook is to show, in the order of the ranks, and this rank's names.
     `earlier` is here so that what it reaches is sent."""
-    values = _globals(loops)
-    before, stopper = dict(values), stops.current()
+    stopper = stops.current()
     assert stopper
-    try:
+    with _owning_changes(_globals(loops)):
         with stopper.running_cell(sys._getframe()):
             last = [_run(step) for step in steps][-1]
         gpus.wait()
-    finally:
-        _own.update(item for item in values.items() if before.get(item[0], ABSENT) is not item[1])
-        for name in _own.keys() - values.keys():
-            del _own[name]
-        del before
     shown = [*([] if last is None else [last]), *displays.open_figures(but=[last])]
     label = roles.current.label if is_one_of_several else ""
     return [content for value in shown for content in displays.labelled(value, label)], list(_own)
@@ -95,12 +106,13 @@ def write(name: str, data: bytes, loops: list[str]) -> None:
     _globals(loops)[name] = _own[name] = results.load_value(data, int(os.environ["RANK"]))
 
 
-def attributes_of(path: str) -> list[str]:
-    root, *steps = path.split(".")
-    try:
-        return dir(functools.reduce(getattr, steps, _own[root]))
-    except Exception:
-        return []
+def complete(code: str, cursor: int, uses_jedi: bool) -> list[Offer]:
+    """Complete as IPython would in an ordinary cell, from this rank's variables."""
+    shell = magics.get_ipython()
+    shell.Completer.use_jedi = uses_jedi
+    with importlib.import_module("IPython.core.completer").provisionalcompleter():
+        found = shell.Completer.completions(code, cursor)
+        return [(each.start, each.end, each.text, each.type, each.signature) for each in found]
 
 
 def describe(path: str, detail: int) -> dict[str, str] | None:
@@ -125,6 +137,17 @@ def _ask(question: object = "", *_: object, is_secret: bool = False, **ignored: 
 
 
 class _Cells(TaskLoop):
+    attends_to_widgets = True
+
+    def take(self) -> Task | None:
+        while comms.has_widgets():
+            if comms.has_messages():
+                with _owning_changes(vars(sys.modules["__main__"])):
+                    comms.attend()
+            if _core.await_readable(self.socket, _MILLISECONDS_BETWEEN_LOOKS):
+                break
+        return super().take()
+
     def reply(self, task: Task, succeeded: bool, value: Any, is_last: bool) -> None:
         try:
             data = results.dump_value(value) if succeeded else b""
@@ -142,6 +165,7 @@ def main(pages: str) -> None:
     stopper = stops.install(open_pages(pages)[int(os.environ["RANK"])])
     rank.own_role().is_stopping = stopper.is_stopping
     traces.time_raises()
+    comms.set_attentive(True)
     vars(builtins).update(input=_ask, get_ipython=magics.get_ipython)
     vars(getpass)["getpass"] = lambda prompt="Password: ", stream=None: _ask(prompt, is_secret=True)
     _Cells(rank.own_role().socket, "persistent ranks").serve()

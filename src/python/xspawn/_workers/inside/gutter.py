@@ -5,15 +5,12 @@ A worker imports this only while there are breakpoints; _notebook/breakpoints.py
 
 import contextlib
 import functools
-import itertools
 import json
 import os
-import reprlib
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType
 from typing import Any
 
 from xspawn import _core
@@ -22,14 +19,11 @@ from xspawn._base.json_text import as_json
 from xspawn._transfer.model import cell_lines
 from xspawn._workers import displays, streams
 from xspawn._workers.inside import turns
+from xspawn._workers.inside.variable_tree import VariableTree
 
 Message = dict[str, Any]
 _THREAD = 1 << 30  # As in kernel/debugger.cpp.
-_MOST_CHILDREN = 500
 _GOING_ON = ("continue", "next", "stepIn", "stepOut", "disconnect")
-_brief = reprlib.Repr()
-_brief.maxstring = _brief.maxother = 300
-_brief.maxlist = _brief.maxtuple = _brief.maxdict = _brief.maxset = 20
 
 
 def _read(path: str) -> Message:
@@ -78,41 +72,20 @@ def _announce(event: str, **body: object) -> None:
     roles.current.relay.post(roles.current.cell, _core.Event.show("debug_event", fields))
 
 
-def _children(value: Any) -> Iterator[tuple[str, object]]:
-    if isinstance(value, dict):
-        yield from ((repr(key), item) for key, item in value.items())
-    elif isinstance(value, list | tuple | set | frozenset):
-        yield from ((str(at), item) for at, item in enumerate(value))
-    elif not isinstance(value, type | ModuleType):
-        if hasattr(type(value), "shape"):
-            yield "shape", tuple(value.shape)
-        yield from getattr(value, "__dict__", {}).items()
-
-
-class _Scope(dict[str, object]):
-    pass
-
-
 class _Stop:
     """Has a method for each request. Frames and values are numbered by their place in a list."""
 
     def __init__(self, frame: FrameType) -> None:
         self.frames = _users_frames(frame)
         self._locals = [each.f_locals for each in self.frames]
-        self._values: list[object] = []
+        self._tree = VariableTree(_THREAD)
+
+    def close(self) -> None:
+        self._tree.close()
 
     def _scopes(self, arguments: Message) -> tuple[dict[str, Any], dict[str, Any]]:
         at = max((arguments.get("frameId") or 0) - _THREAD, 0)
         return self.frames[at].f_globals, self._locals[at]
-
-    def _number(self, value: object) -> int:
-        self._values.append(value)
-        return _THREAD + len(self._values) - 1
-
-    def _describe(self, value: object) -> Message:
-        number = self._number(value) if next(_children(value), None) else 0
-        text = _brief.repr(value)
-        return {"value": text, "type": type(value).__name__, "variablesReference": number}
 
     def threads(self, arguments: Message) -> Message:
         return {"threads": [{"id": _THREAD, "name": roles.current.label}]}
@@ -127,30 +100,25 @@ class _Stop:
         return {"stackFrames": frames, "totalFrames": len(frames)}
 
     def scopes(self, arguments: Message) -> Message:
-        found = []
-        for name, values in zip(("Locals", "Globals"), self._scopes(arguments)[::-1], strict=True):
-            own = _Scope((key, value) for key, value in values.items() if key[:2] != "__")
-            found.append(
-                {"name": name, "variablesReference": self._number(own), "expensive": False}
-            )
-        return {"scopes": found}
-
-    def variables(self, arguments: Message) -> Message:
-        value = self._values[arguments["variablesReference"] - _THREAD]
-        pairs = value.items() if type(value) is _Scope else _children(value)
+        scope, own = self._scopes(arguments)
+        references = {"Locals": self._tree.add_scope(own), "Globals": self._tree.add_scope(scope)}
         return {
-            "variables": [
-                {"name": name, "evaluateName": name, **self._describe(item)}
-                for name, item in itertools.islice(pairs, _MOST_CHILDREN)
+            "scopes": [
+                {"name": name, "variablesReference": reference, "expensive": False}
+                for name, reference in references.items()
             ]
         }
+
+    def variables(self, arguments: Message) -> Message:
+        return {"variables": self._tree.children(arguments["variablesReference"])}
 
     def evaluate(self, arguments: Message) -> Message:
         try:
             code = compile(arguments["expression"], "<debugger>", "eval")
         except SyntaxError:
             code = compile(arguments["expression"], "<debugger>", "exec")
-        described = self._describe(eval(code, *self._scopes(arguments)))
+        value = eval(code, *self._scopes(arguments))
+        described = self._tree.describe(arguments["expression"], value)
         return {"result": described.pop("value"), **described}
 
     def richInspectVariables(self, arguments: Message) -> Message:
@@ -217,13 +185,15 @@ class _Tracer(threading.local):
             _announce("stopped", reason=reason, text=roles.current.label, allThreadsStopped=False)
             command = stop.serve(near)
         finally:
+            stop.close()
             os.close(near)
             os.close(far)
             _announce("continued", allThreadsContinued=False)
         for frame in stop.frames:
             frame.f_trace = self.trace
         if command in ("next", "stepIn", "stepOut"):
-            self.frame = [*stop.frames, None][command == "stepOut"]
+            further = stop.frames[1:] if command == "stepOut" else stop.frames
+            self.frame = further[0] if further else None
         return command
 
 

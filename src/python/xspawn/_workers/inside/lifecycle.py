@@ -117,6 +117,8 @@ def guard(run: Callable[[], object]) -> None:
         if caught and catcher and catcher.f_globals.get("__name__") == _TORCH_SPAWN:
             streams.flush()
             traces.report_failure(unsendable.as_not_sent(caught))
+        else:
+            traces.report_exit(leaving)
         raise
     except BaseException as error:
         if sys.stderr is not stderr:  # The code keeps a log of its own, and expects this in it.

@@ -13,7 +13,7 @@ from xspawn._transfer.model import unsendable
 from xspawn._transfer.modules import initializers
 from xspawn._transfer.send import sender
 from xspawn._transfer.values import generators
-from xspawn._workers import chunks, gpus, redirects, sockets, streams
+from xspawn._workers import chunks, comms, gpus, redirects, sockets, streams
 from xspawn._workers.inside import changes, lifecycle
 
 Task = tuple[int, int, int, bytes]  # The call's number, the index in it, the cell, the payload.
@@ -23,6 +23,7 @@ class TaskLoop(abc.ABC):
     """A subclass says where tasks come from, and how their outcomes go back."""
 
     survives: tuple[type[BaseException], ...] = (BaseException,)
+    attends_to_widgets = False  # Whether it does so between tasks too.
 
     def __init__(self, socket: Any, pool_id: str) -> None:
         self.socket: int = sockets.from_owner(socket)
@@ -89,6 +90,7 @@ class TaskLoop(abc.ABC):
             return call[0](*call[1], **call[2])
         finally:
             self._running = False
+            comms.set_attentive(self.attends_to_widgets)
             streams.flush()
             sender.audit_all()
             changes.tell_now_and_then()

@@ -1,0 +1,169 @@
+"""Copies of a failed worker's variables, for `%debug`. What cannot be copied leaves an outline."""
+
+import copyreg
+import importlib
+import io
+import math
+import pickle
+import sys
+import types
+from typing import Any
+
+from xspawn._transfer import call_pickles
+from xspawn._workers import local_variables
+
+_LARGEST_VALUE, _LARGEST_FAILURE = 4 << 20, 16 << 20
+# If a value is too large as a whole, such as a model, arrays above this size become outlines.
+_SMALL_ARRAY = 1024
+_FACTS = "shape", "dtype", "device", "requires_grad", "columns", "dtypes"
+
+
+class NotKept:
+    """Stands for a value that has not been copied. That of an array still tells its layout."""
+
+    def __init__(self, description: str, facts: dict[str, Any] | None = None) -> None:
+        self._description = description
+        vars(self).update(facts or {})
+
+    def __repr__(self) -> str:
+        return f"<not kept: {self._description}>"
+
+    def __getattr__(self, name: str) -> Any:
+        shape = vars(self).get("shape")
+        if shape is not None and name in ("ndim", "dim", "size", "numel"):
+            return _derived_from(shape, name, is_tensor="device" in vars(self))
+        raise AttributeError(f"{name}: this value was too large to keep, or could not be copied")
+
+    def __len__(self) -> int:
+        return int(self.shape[0])
+
+
+def _derived_from(shape: tuple[int, ...], name: str, is_tensor: bool) -> object:
+    def size(axis: int | None = None) -> object:
+        return shape if axis is None else shape[axis]
+
+    answers = {
+        "ndim": len(shape),
+        "dim": lambda: len(shape),
+        "numel": lambda: math.prod(shape),
+        "size": size if is_tensor else math.prod(shape),
+    }
+    return answers[name]
+
+
+def _is_instance(obj: object, module: str, name: str) -> bool:
+    cls = getattr(sys.modules.get(module), name, None)
+    return cls is not None and issubclass(type(obj), cls)
+
+
+def _bytes_in(array: Any) -> float | None:
+    """Return the size of an array, frame or tensor, and None for any other object."""
+    if _is_instance(array, "torch", "Tensor"):
+        # A device that has failed may never answer, and a shard's peers may have gone.
+        is_plain = type(array).__name__ in ("Tensor", "Parameter") and array.is_cpu
+        if not is_plain or array.is_nested:
+            return math.inf
+        return 0 if array.is_sparse else int(array.numel() * array.element_size())
+    if _is_instance(array, "numpy", "ndarray"):
+        return int(array.nbytes)
+    if _is_instance(array, "pandas", "DataFrame") or _is_instance(array, "pandas", "Series"):
+        return int(array.size * 8)
+    return None
+
+
+def _outline_of(array: Any) -> tuple[Any, ...]:
+    facts = {}
+    for name in _FACTS:
+        is_wanted = name != "device" or _is_instance(array, "torch", "Tensor")
+        if is_wanted and hasattr(type(array), name):
+            facts[name] = getattr(array, name)
+    return NotKept, (local_variables.describe(array), facts)
+
+
+def _tensor_from(data: Any, is_parameter: bool, requires_grad: bool, gradient: Any) -> object:
+    torch = sys.modules["torch"]
+    tensor = torch.nn.Parameter(data, False) if is_parameter else data
+    tensor.requires_grad_(requires_grad)
+    if isinstance(gradient, torch.Tensor):
+        tensor.grad = gradient
+    return tensor
+
+
+class _Bounded(io.BytesIO):
+    def __init__(self, room: int) -> None:
+        super().__init__()
+        self._room = room
+
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > self._room:
+            raise OverflowError
+        return super().write(data)
+
+
+class _Pickler(call_pickles.ByValue):
+    def __init__(self, stream: _Bounded, largest_array: int) -> None:
+        super().__init__(stream, 5)
+        self._largest_array = largest_array
+        self._own_copies: dict[int, object] = {}
+
+    def reducer_override(self, obj: Any) -> Any:
+        try:
+            return self._reduce(obj)
+        except RecursionError:
+            raise
+        except Exception:  # It is a file, a lock or the like. What holds it is kept without it.
+            return NotKept, (local_variables.describe(obj),)
+
+    def _reduce(self, obj: Any) -> Any:
+        if issubclass(type(obj), types.ModuleType):
+            return importlib.import_module, (obj.__name__,)
+        size = None if id(obj) in self._own_copies else _bytes_in(obj)
+        if size is not None and size > self._largest_array:
+            return _outline_of(obj)
+        if size is not None and _is_instance(obj, "torch", "Tensor"):
+            return self._reduce_tensor(obj)
+        reduced = super().reducer_override(obj)
+        is_by_name = issubclass(type(obj), (type, types.FunctionType))
+        if reduced is NotImplemented and not is_by_name and type(obj) not in copyreg.dispatch_table:
+            return obj.__reduce_ex__(5)  # Left to pickle, its failure would lose the whole value.
+        return reduced
+
+    def _reduce_tensor(self, tensor: Any) -> tuple[Any, ...]:
+        """Leave out the graph that has made it, and the rest of the storage if it is a view."""
+        data = tensor.detach().clone()
+        self._own_copies[id(data)] = data
+        is_parameter = type(tensor).__name__ == "Parameter"
+        gradient = tensor.grad if tensor.is_leaf else None
+        return _tensor_from, (data, is_parameter, tensor.requires_grad, gradient)
+
+
+class Copier:
+    """Copies the variables of one failure, for as long as there is room."""
+
+    def __init__(self) -> None:
+        self._room = _LARGEST_FAILURE
+        self._known: dict[int, bytes] = {}
+
+    def copy(self, value: object) -> bytes:
+        if id(value) not in self._known:
+            data = self._known[id(value)] = self._pickle(value)
+            self._room = max(self._room - len(data), 4 * _SMALL_ARRAY)
+        return self._known[id(value)]
+
+    def _pickle(self, value: object) -> bytes:
+        room = min(self._room, _LARGEST_VALUE)
+        for largest_array in (room, _SMALL_ARRAY):
+            stream = _Bounded(room)
+            try:
+                _Pickler(stream, largest_array).dump(value)
+            except Exception:
+                continue
+            return stream.getvalue()
+        return pickle.dumps(NotKept(local_variables.describe(value)))
+
+
+def load(data: bytes) -> object:
+    try:
+        return pickle.loads(data)
+    except Exception as error:
+        return NotKept(f"loading it raised {error!r}")

@@ -1,0 +1,74 @@
+"""A stopped worker's variables, as the same code shows them that serves a stop in the kernel.
+
+Read against ipykernel 7.4 and debugpy 1.8.
+"""
+
+import functools
+import importlib
+import os
+import sys
+from typing import Any
+
+Message = dict[str, Any]
+
+
+@functools.cache
+def _ipykernels_debugger() -> Any:
+    """Importing debugpy takes `breakpoint()` over, and warns of what only its tracing needs."""
+    hook, variables = sys.breakpointhook, dict(os.environ)
+    os.environ["PYDEVD_DISABLE_FILE_VALIDATION"] = "1"
+    try:
+        return importlib.import_module("ipykernel.debugger")
+    finally:
+        sys.breakpointhook = hook
+        for name in os.environ.keys() - variables.keys():
+            del os.environ[name]
+
+
+class VariableTree:
+    """It serves one stop. A variable's reference is `first_reference` and its place in a list."""
+
+    def __init__(self, first_reference: int) -> None:
+        self._first_reference = first_reference
+        self._nodes: list[Any] = []  # Each is a scope, or one of pydevd's variables.
+
+    @functools.cached_property
+    def _tracker(self) -> Any:
+        return _ipykernels_debugger().VariableExplorer().tracker
+
+    def close(self) -> None:
+        if "_tracker" in vars(self):
+            self._tracker.untrack_all()
+
+    def _add(self, node: object) -> int:
+        self._nodes.append(node)
+        return self._first_reference + len(self._nodes) - 1
+
+    def add_scope(self, values: Any) -> int:
+        return self._add(dict(values))
+
+    def _entry_for(self, variable: Any) -> Message:
+        entry: Message = variable.get_var_data()
+        entry["variablesReference"] = self._add(variable) if entry.get("variablesReference") else 0
+        return entry
+
+    def describe(self, expression: str, value: object) -> Message:
+        return self._entry_for(self._variable(expression, value))
+
+    def _variable(self, name: str, value: object) -> Any:
+        # The tracker would give the variable that it has for this object, with another name.
+        frames = sys.modules[type(self._tracker).__module__]
+        register = self._tracker._register_variable
+        return frames._ObjectVariable(
+            self._tracker.py_db, name, value, register, evaluate_name=name
+        )
+
+    def children(self, reference: int) -> list[Message]:
+        node = self._nodes[reference - self._first_reference]
+        if type(node) is dict:
+            names = sorted(name for name in node if type(name) is str and name[:2] != "__")
+            variables = [self._variable(name, node[name]) for name in names]
+        else:
+            variables = node.get_children_variables()
+        is_shown = _ipykernels_debugger().Debugger.accept_variable
+        return [self._entry_for(each) for each in variables if is_shown(None, each.get_name())]
