@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from conftest import with_both_kinds
 from harness import having_word, wait_until
 
 MESS = """
@@ -104,6 +105,18 @@ def test_a_worker_can_make_its_own_session(notebook, method):
         with mp.get_context({method!r}).Pool(1) as pool:
             assert pool.apply(detach)
     """)
+
+
+@with_both_kinds
+def test_the_workers_of_a_killed_workers_pools_end(kernel):
+    kernel.run("""
+        def own_pools():
+            pool, executor = mp.Pool(1), ProcessPoolExecutor(1)
+            pool.apply(abs, [1]), executor.submit(abs, 1).result()
+            os.kill(os.getpid(), signal.SIGKILL)
+        run_process(own_pools)
+    """)
+    wait_until(lambda: "No worker is running" in kernel.run("%xspawn ps").text)
 
 
 def guardians(process):

@@ -63,6 +63,16 @@ void worker::add_fds(std::vector<int>& fds) const {
     }
 }
 
+// Such a worker would wait for a task for ever: it holds the other end of its queue itself, if it
+// is a fork or an executor's.
+bool worker::has_lost_its_pool() const {
+    if (m_identity.serves == 0 || m_facts.parent == m_identity.serves) {
+        return false;
+    }
+    const auto owner = os::facts_of(m_identity.serves);
+    return owner ? owner->has_ended : !os::exists(m_identity.serves);
+}
+
 void worker::observe(bool measure) {
     constexpr std::size_t longest_dump = std::size_t{1} << 20U;
     if (m_probe_socket &&
@@ -84,6 +94,10 @@ void worker::observe(bool measure) {
     } else if (now && now->resident_bytes > 0) {
         m_facts = *now;
         m_memory_kills = os::count_memory_kills();
+        if (!is_stopping() && has_lost_its_pool()) {
+            expect_end();
+            stop(shutdown_steps, std::nullopt);
+        }
     }
     if (ended) {
         m_exit_signal.close();

@@ -41,9 +41,10 @@ struct worker_identity {
     bool is_fork = false;
     std::string why_kind;   // Why it is a fork of its owner, or else a clean worker.
     bool has_peers = false; // It is one of several ranks, which need not have started yet.
+    int serves = 0;         // If it takes tasks, the pid of the process that gives them.
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(worker_identity, pid, label, role, why_cold,
-                                                is_fork, why_kind, has_peers)
+                                                is_fork, why_kind, has_peers, serves)
 
 class worker {
 public:
@@ -99,6 +100,8 @@ public:
 private:
     void await_exit_code();
     diagnose::failure blank_failure(std::int64_t time) const;
+
+    bool has_lost_its_pool() const;
 
     worker_identity m_identity;
     workers::status_page m_status;

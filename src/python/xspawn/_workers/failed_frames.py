@@ -126,7 +126,8 @@ def _users_places(error: BaseException) -> Iterator[tuple[FrameType, int]]:
 def _copy_frames(error: BaseException) -> list[Frame]:
     places = list(_users_places(error))[-DEEPEST:]
     # The user's frames have the first claim on the room, and among them the innermost.
-    by_claim = sorted(places[::-1], key=lambda place: not imports.is_users(place[0].f_globals))
+    by_claim = sorted(places, key=lambda place: imports.is_users(place[0].f_globals))
+    by_claim.reverse()
     copier = failed_values.Copier()
     copied = {place: _copy_frame(copier, *place) for place in by_claim}
     return [copied[place] for place in places]

@@ -251,6 +251,7 @@ class Enrolled(Child):
         if roles.is_host():
             options.tell(relay)
         who = {"pid": self.pid, "role": role, "label": label, **how._asdict()}
+        who["serves"] = 0 if self.pool_id is None else self._owner_pid
         try:
             self.id = channels.enrol(relay, {**who, "has_peers": _has_peers(label)}, is_awaited)
         except _core.WorkerLimit as error:
