@@ -236,6 +236,12 @@ CHANGES = {
     "an item": ("data = {'k': [1]}", "data['k'].append(2)", "data", {"k": [1, 2]}),
     "a global that is deleted to save memory": ("data = [1]", "del data", "data", [1]),
     "a deleted global that hid a built-in": ("sum = 1", "del sum", "sum([1, 2])", 3),
+    "a deleted global whose later value had been sent": (
+        "data = 1",
+        "data = 2; pool.apply(lambda: data); del data",
+        "'data' in globals()",
+        False,
+    ),
     "a deleted global that the fork never had": (
         "",
         "data = 1; pool.apply(lambda: data); del data",

@@ -112,13 +112,13 @@ VALUES = {
     ),
     "dicts that are also an object's attributes": (
         """
-        import argparse
+        import types
         class Settings(dict):
             def __init__(self, **given): super().__init__(given); self.__dict__ = self
         class Borg:
             shared = {"n": 1}
             def __init__(self): self.__dict__ = self.shared
-        args = argparse.Namespace(lr=1)
+        args = types.SimpleNamespace(lr=1)
         value = config, empty, as_dict, borgs = Settings(lr=1), Settings(), vars(args), [Borg(), Borg()]
         def change():
             config.lr += 1; empty["k"] = args.lr = borgs[0].n = 5

@@ -72,6 +72,13 @@ py::list cache_entries(py::handle cache) {
     return py::cast(entries);
 }
 
+// Unlike an assignment to `__dict__`, this works for native classes too, such as SimpleNamespace.
+void set_attribute_dict(py::handle object, const py::dict& attributes) {
+    if (PyObject_GenericSetDict(object.ptr(), attributes.ptr(), nullptr) != 0) {
+        throw py::error_already_set();
+    }
+}
+
 } // namespace
 
 void bind_state(py::module_& module) {
@@ -92,6 +99,7 @@ void bind_state(py::module_& module) {
     module.def("cache_entries", cache_entries);
     module.def("swap_cached_function", swap_cached_function);
     module.def("around", around);
+    module.def("set_attribute_dict", set_attribute_dict);
     module.def("attribute_names", attribute_names);
 }
 

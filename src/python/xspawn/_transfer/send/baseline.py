@@ -221,9 +221,11 @@ class Baseline(Inheritance):
         """Tell whether forks keep a global that the notebook has deleted, as on ipykernel.
 
         A notebook deletes a large value to free its own copy. It deletes a name such as `sum` to
-        have the built-in function back, and then its workers need that too.
+        have the built-in function back, and then its workers need that too. Once a later value has
+        been sent, some forks may have it and others not, so all lose the name.
         """
-        is_inherited = record is self._main and (record.uid, name) in self._epochs
+        key = record.uid, name
+        is_inherited = record is self._main and key in self._epochs and key not in self._changed
         return is_inherited and name not in vars(builtins)
 
     def _is_rebound(self, record: Record, name: str, value: object) -> bool:

@@ -15,6 +15,7 @@ from xspawn._transfer.model.classes import holds_only_attributes, native, own_at
 from xspawn._transfer.values.library_objects import Reduced
 
 _SCALARS = type(None), bool, int, float, str, bytes
+_OWN_DICT = types.GetSetDescriptorType, types.MemberDescriptorType
 _COLLECTIONS = Counter, OrderedDict, defaultdict, deque, set
 
 
@@ -185,10 +186,7 @@ def _adopt_attributes(obj: object, attributes: dict[Any, object]) -> None:
         entries = [(sys.intern(k) if type(k) is str else k, v) for k, v in attributes.items()]
         attributes.clear()
         attributes.update(entries)
-    try:
-        object.__setattr__(obj, "__dict__", attributes)
-    except (AttributeError, TypeError):  # A native class may keep to the dict that it has made.
-        own_attributes(obj).update(attributes)
+    _core.set_attribute_dict(obj, attributes)
 
 
 def with_same_dict(obj: object, reduced: Reduced) -> Reduced:
@@ -201,6 +199,8 @@ def with_same_dict(obj: object, reduced: Reduced) -> Reduced:
     is_its_state = state is attributes or (state is None and attributes is obj)
     if not is_its_state or setter not in (None, _set_state) or hasattr(type(obj), "__setstate__"):
         return reduced
+    if type(vars(_base_with(type(obj), "__dict__")).get("__dict__")) not in _OWN_DICT:
+        return reduced  # A proxy's `__dict__` may be that of another object.
     return make, args, attributes, items, pairs, _adopt_attributes
 
 
