@@ -93,6 +93,15 @@ def forks(request, monkeypatch):
     return is_on
 
 
+@pytest.fixture(autouse=True)
+def progress(request, monkeypatch):
+    """Whether a map shows its line after 3 s, which a slow machine would add to any output."""
+    is_on = request.path.stem.startswith(("test_map", "test_cases", "browser"))
+    if not is_on:
+        monkeypatch.setenv("XSPAWN_PROGRESS", "0")
+    return is_on
+
+
 # For a test that both kinds of worker are to pass.
 with_both_kinds = pytest.mark.parametrize("forks", ["forked", "clean"], indirect=True)
 with_clean_workers = pytest.mark.parametrize("forks", ["clean"], indirect=True)
@@ -188,9 +197,10 @@ def long_lived_kernel(tmp_path_factory):
 
 
 @pytest.fixture
-def notebook(long_lived_kernel, tmp_path, forks):
+def notebook(long_lived_kernel, tmp_path, forks, progress):
     """An emptied notebook on a kernel that other tests use too: for those that change no setting."""
     long_lived_kernel.run(f"%reset -f\n%cd -q {tmp_path}\n%xspawn config fork {forks:d}")
+    long_lived_kernel.run(f"%xspawn config progress {progress:d}")
     long_lived_kernel.folder = tmp_path
     long_lived_kernel.run(PRELUDE)
     return long_lived_kernel

@@ -191,6 +191,20 @@ def outer(n=0):
 """
 
 
+def test_a_global_that_refuses_every_question_does_not_hide_the_failure(kernel):
+    kernel.run("""
+        class Unbound:
+            @property
+            def __class__(self): raise RuntimeError("outside a request")
+        def make(): global request; request = Unbound()
+        def fail(n):
+            make()
+            return [request][n]
+    """)
+    assert kernel.attempt("in_worker(fail, 41)").error == "IndexError"
+    assert "42" in converse(kernel, "%debug", ["p n + 1", "q"])[0].text
+
+
 def test_debug_opens_in_the_workers_failing_frame(either):
     either.run(FAIL)
     for call in (

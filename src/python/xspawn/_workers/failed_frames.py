@@ -108,7 +108,7 @@ def _copy_frame(copier: failed_values.Copier, frame: FrameType, line: int) -> Fr
         shared={
             name: copier.copy(value)
             for name, value in named.items()
-            if not isinstance(value, type | FunctionType)
+            if not issubclass(type(value), type | FunctionType)  # A proxy may refuse `isinstance`.
         },
     )
 

@@ -112,7 +112,7 @@ def keep_frames(error: BaseException, ends_worker: bool = False) -> str:
     trace = {"type": type(error).__name__, "message": message_of(error), "frames": frames}
     try:
         return failed_frames.keep(error, trace, time_of(error), ends_worker)
-    except OSError:  # A full disk must not hide the failure itself.
+    except Exception:  # Neither a full disk nor an odd variable may hide the failure itself.
         return ""
 
 
