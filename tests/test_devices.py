@@ -58,6 +58,23 @@ def test_results_keep_tied_weights_and_are_ordinary_tensors(with_torch):
     """)
 
 
+def test_a_stored_cuda_tensor_opens_without_a_gpu_and_never_computes_on_the_cpu(with_torch):
+    """The arguments are those that kept modules have held since their first release."""
+    with_torch.run("""
+        from xspawn import _stored
+        storage = _stored._new_waiting_storage(bytes(range(6)), "cuda:0")
+        row = _stored._new_waiting_tensor(storage, torch.Tensor, torch.uint8, (3, (3,), (1,)), False)
+        _stored._set_tensor_state(row, (None, {"note": "kept"}))
+        assert (row.shape, row.cpu().tolist(), row.note) == ((3,), [3, 4, 5], "kept")
+        assert xspawn.launch(lambda: row.cpu().tolist(), nprocs=1) == [[3, 4, 5]]
+        ordinary = torch.zeros(3, dtype=torch.uint8)
+    """)
+    for use in ("row + 1", "torch.tensor(row)", "ordinary.add_(row)", "ordinary.data = row"):
+        assert with_torch.attempt(use).error == "RuntimeError", use
+    assert "was on cuda:0, and this process sees no GPU" in with_torch.attempt("row.sum()").text
+    with_torch.run("del row")
+
+
 @pytest.mark.skipif(TORCH <= (2, 7), reason="this torch records only NCCL's collectives")
 def test_a_rank_that_waits_after_its_collective_has_returned_is_noticed(with_torch):
     code = """

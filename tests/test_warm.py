@@ -319,3 +319,14 @@ def test_what_workers_imported_is_remembered_across_kernels(start_kernel, tmp_pa
         if damage:
             file.write_bytes(damage)
     assert seen == [False, not damage]
+
+
+def test_ranks_and_other_workers_share_a_template_where_their_threads_are_alike(start_kernel):
+    kernel = start_kernel(env={"XSPAWN_THREADS": "1"})
+    kernel.run("xspawn.launch(int, nprocs=2), in_worker(int)")
+    kernel.await_template()
+    own = "xspawn._workers.spawner.current()"
+    for start in ("xspawn.launch(int, nprocs=2)", "in_worker(int)"):
+        assert kernel.value(f"{start}, {own}.last_why_cold")[1] == ""
+    kernel.await_template()
+    assert len(kernel.value(f"{own}.starter.describe()")["templates"]) == 1

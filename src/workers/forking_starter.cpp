@@ -7,7 +7,7 @@ namespace {
 
 using phase = warm_template::phase;
 
-// One for plain workers and one for ranks, whose thread settings differ.
+// One for plain workers and one for ranks, where their thread settings differ.
 constexpr std::size_t most_slots = 2;
 // Such as for training, validation and testing.
 constexpr std::size_t most_holders = 3;
@@ -111,6 +111,12 @@ forking_starter::slot* forking_starter::find(const conditions& wanted, bool is_s
 void forking_starter::prepare_for(const conditions& wanted) {
     std::string ignored;
     slot* found = find(wanted, true, ignored);
+    if (found == nullptr && can_share_template()) {
+        found = find(wanted, false, ignored);
+    }
+    // One that serves both sorts imports only what ranks can have.
+    const bool keeps_use =
+        found != nullptr && wanted.varying.empty() && !found->wanted.varying.empty();
     if (found == nullptr) {
         found = &m_slots.emplace_front();
         m_slots.resize(std::min(m_slots.size(), most_slots));
@@ -118,7 +124,9 @@ void forking_starter::prepare_for(const conditions& wanted) {
         *found = {};
     }
     if (!found->coming) {
-        found->wanted = wanted;
+        if (!keeps_use || !found->serving) {
+            found->wanted = wanted;
+        }
         grow(*found);
     }
     for (auto& holder : m_holders) {
@@ -172,6 +180,7 @@ bool forking_starter::is_worth_awaiting(const conditions& wanted,
     poll();
     std::string ignored;
     const slot* found = find(wanted, true, ignored);
+    found = found != nullptr ? found : find(wanted, false, ignored);
     if (found == nullptr || !found->coming) {
         return false;
     }

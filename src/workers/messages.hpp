@@ -18,6 +18,9 @@ struct template_order {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(template_order, command, modules, varying, idle_seconds, values,
                                    most_bytes)
 
+// How the reason ends for which an import is left out of the ranks' template alone.
+constexpr std::string_view differs_between_ranks = ", which differs between ranks";
+
 namespace to_template {
 // First, to a template that is new or a clone. One that cannot fork gets further ones.
 constexpr message<void(template_order)> prepare{"prepare"};

@@ -119,6 +119,12 @@ std::vector<std::string> starter::missing(const conditions& wanted, const warm_t
     return names;
 }
 
+bool starter::can_share_template() const {
+    return std::ranges::none_of(m_for_ranks.left_out, [](const auto& entry) {
+        return entry.second.ends_with(differs_between_ranks);
+    });
+}
+
 bool starter::note_end(const conditions& wanted, const warm_template& ended) {
     const auto& name = ended.unsafe_module();
     const auto& why = ended.why_unsafe();

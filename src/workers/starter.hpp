@@ -77,6 +77,8 @@ protected:
     static json row_of(const warm_template& one, bool is_ready, bool has_values);
     // What a template is to import, beyond what `present` (which may be null) has.
     std::vector<std::string> missing(const conditions& wanted, const warm_template* present);
+    // Whether a template for ranks has all that one for plain workers would have.
+    bool can_share_template() const;
     // Whether an import has ended it, so that another is worth trying.
     bool note_end(const conditions& wanted, const warm_template& ended);
 

@@ -88,7 +88,7 @@ void template_server::exit_if_unsafe(const std::string& name, std::string why) {
     for (const auto& variable : m_host.take_variables_read()) {
         m_made.variables_read.insert(variable);
         if (m_varying.contains(variable)) {
-            why = "reads " + variable + ", which differs between ranks";
+            why = "reads " + variable + std::string(differs_between_ranks);
         }
     }
     if (why.empty()) {

@@ -28,6 +28,8 @@ _LARGEST_NOTEBOOK = 20 << 20
 _IDLE_AFTER = 0.1  # Seconds after a cell's end, by when its reply has been sent.
 # Where no worker is a fork, a notebook that imports one of these is likely to start workers.
 _SIGNS = ("multiprocessing", "torch", "joblib", "sklearn", "concurrent.futures.ProcessPoolExecutor")
+# torch imports this when an optimizer or a DDP wrapper is made: seconds and 100 MiB in each process.
+_FOR_OPTIMIZERS = "torch._dynamo"
 _CHANGES = ("environ", "run_line_magic", ".system(", "sys.path")
 
 
@@ -121,6 +123,7 @@ class Warming:
             own.expect(names)
             if own.expects_ranks:  # They go on to import much, and a clone would come too late.
                 own.want_remembered(name.partition(".")[0] for name in names)
+                own.expect([_FOR_OPTIMIZERS])
             _warm(own, is_early=True)
 
     def after_cell(self) -> None:
@@ -128,8 +131,7 @@ class Warming:
         if own := spawner.existing():
             own.release_values()
             libraries = self._notebook.libraries()
-            # torch imports the last when an optimizer is made, which takes seconds.
-            own.want([*libraries, "torch._dynamo"])
+            own.want([*libraries, _FOR_OPTIMIZERS])
             own.want_remembered(name.partition(".")[0] for name in libraries)
             _warm(own, is_early=self._is_run_all)
         elif self._awaits_forks and self._outlook.uses_workers and "multiprocessing" in sys.modules:

@@ -123,19 +123,23 @@ _gathering = contextvars.ContextVar[_Gathering | None]("gathering", default=None
 _loading = contextvars.ContextVar[tuple[_Gathering, bytes]]("loading")
 
 
-@contextlib.contextmanager
-def together(results: Iterable[bytes | None], is_strict: bool = True) -> Iterator[None]:
-    """Let the results that are loaded in this block complete one another's shards.
+class together:
+    """Lets the results that are loaded in its block complete one another's shards.
 
-    A tensor that lacks a shard arrives as a stand-in. If `is_strict`, the block then raises.
+    A tensor that lacks a shard arrives as a stand-in. If `is_strict`, the block then raises. This
+    is a class so that the user's traceback has no frame of contextlib's.
     """
-    token = _gathering.set(gathering := _Gathering(results))
-    try:
-        yield
-    finally:
-        _gathering.reset(token)
-    if is_strict and gathering.missing:
-        raise ValueError(f"{gathering.missing[0]} {_CURE}")
+
+    def __init__(self, results: Iterable[bytes | None], is_strict: bool = True) -> None:
+        self._gathering, self._is_strict = _Gathering(results), is_strict
+
+    def __enter__(self) -> None:
+        self._token = _gathering.set(self._gathering)
+
+    def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
+        _gathering.reset(self._token)
+        if self._is_strict and self._gathering.missing and raised is None:
+            raise ValueError(f"{self._gathering.missing[0]} {_CURE}")
 
 
 @contextlib.contextmanager
