@@ -133,6 +133,7 @@ def test_lightnings_ddp_leaves_what_a_script_would_have(touched):
     """)
 
 
+@pytest.mark.libraries  # It needs no other library, but takes long.
 def test_lightnings_sharded_layers_come_back_and_are_sharded_again(touched):
     touched.run(LIGHTNING)
     touched.run("""
@@ -155,6 +156,7 @@ def test_lightnings_sharded_layers_come_back_and_are_sharded_again(touched):
     """)
 
 
+@pytest.mark.libraries  # Likewise.
 def test_lightnings_loss_is_reported_as_the_step_returned_it(touched):
     touched.run(LIGHTNING)
     touched.run("""
@@ -164,7 +166,7 @@ def test_lightnings_loss_is_reported_as_the_step_returned_it(touched):
             model.layer = new_layer()
             options = {**QUIET, "devices": 1, "enable_checkpointing": False}
             L.Trainer(max_epochs=1, accumulate_grad_batches=2, **options).fit(model, loader())
-        xspawn.launch(fit, nprocs=1)
+        xspawn.launch(fit, nprocs=1, env={"OMP_NUM_THREADS": "1"})  # As for two, which share its template.
         wanted = data.tensors[1][:8].pow(2).mean().item()
         assert abs(xspawn.last().metrics[0]["loss"] - wanted) < 1e-5
     """)

@@ -76,6 +76,14 @@ def test_an_interrupt_costs_no_state(ranks):
     assert ranks.value("xspawn.ranks['rank']") == [0, 1, 2]
 
 
+def test_one_press_ends_a_prompt(ranks):
+    out = ranks.start("%%ranks 0\ninput()")
+    ranks.prompt()
+    ranks.manager.interrupt_kernel()
+    assert ranks.finish(out, 20).error == "KeyboardInterrupt"
+    assert ranks.value("xspawn.ranks['rank']") == [0, 1, 2]
+
+
 def test_a_dead_rank_is_reported_with_the_way_on(ranks):
     out = ranks.attempt("%%ranks 1\nos._exit(4)")
     assert out.error == "WorkerLost"

@@ -227,6 +227,16 @@ def test_ranks_that_ask_whether_to_stop_leave_by_themselves(ranks):
     assert f"('left at', {finished + 2})" in ranks.run("%%ranks\nloop(2, asks=True)").text
 
 
+def test_a_second_press_does_not_wait_for_ranks_that_are_leaving(ranks):
+    ranks.run(LOOP)
+    out = ranks.start("%%ranks\nloop(10**6, asks=True)\n__import__('time').sleep(600)")
+    for sign in ("training", "Stop again"):
+        ranks.pump_until(lambda sign=sign: sign in out.streams)
+        ranks.manager.interrupt_kernel()
+    assert ranks.finish(out, 20).error == "KeyboardInterrupt"
+    assert_in_step(ranks)
+
+
 def test_ranks_that_are_stopped_elsewhere_are_told_a_cure_that_works(ranks):
     ranks.run(LOOP)
     out = stop_when_training(

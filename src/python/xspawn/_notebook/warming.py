@@ -28,7 +28,7 @@ _LARGEST_NOTEBOOK = 20 << 20
 _IDLE_AFTER = 0.1  # Seconds after a cell's end, by when its reply has been sent.
 # Where no worker is a fork, a notebook that imports one of these is likely to start workers.
 _SIGNS = ("multiprocessing", "torch", "joblib", "sklearn", "concurrent.futures.ProcessPoolExecutor")
-# torch imports this when an optimizer or a DDP wrapper is made: seconds and 100 MiB in each process.
+# torch imports this for an optimizer or a DDP wrapper: seconds and 100 MiB in each process.
 _FOR_OPTIMIZERS = "torch._dynamo"
 _CHANGES = ("environ", "run_line_magic", ".system(", "sys.path")
 

@@ -13,7 +13,10 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Any
+
+from xspawn._workers import prompts
 
 HOLD = -1  # As a limit: it is being decided, and a rank waits for it.
 _SETTLING = 0.005  # Seconds, after which each rank either sees a hold or has shown its count.
@@ -125,8 +128,8 @@ class StopButton:
         signal.signal(signal.SIGINT, self._usual)
         signal.raise_signal(signal.SIGINT)
 
-    def _note(self, number: int, frame: object) -> None:
-        if self.is_pressed:
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if self.is_pressed or prompts.is_asking(frame):
             self._usual(number, frame)
         self.is_pressed = True
 

@@ -5,7 +5,9 @@ import getpass
 import signal
 import threading
 import time
+import traceback
 from collections.abc import Callable
+from types import FrameType
 
 from xspawn import _core
 from xspawn._base import notices, roles
@@ -21,6 +23,11 @@ def _answer(question: str, is_secret: bool) -> None:
         typed = None
     finally:
         roles.current.relay.answer_prompt(typed)
+
+
+def is_asking(frame: FrameType | None) -> bool:
+    """Tell whether this frame is inside a prompt, and so waits for the user."""
+    return any(each.f_code is _answer.__code__ for each, _ in traceback.walk_stack(frame))
 
 
 def converse() -> bool:
