@@ -133,6 +133,47 @@ def test_lightnings_ddp_leaves_what_a_script_would_have(touched):
     """)
 
 
+def test_a_stopped_fit_leaves_rank_0s_module_and_logs(touched):
+    touched.run(LIGHTNING)
+    out = touched.interrupt_when(
+        """
+        from torch.nn.utils import parametrizations, prune
+        class Changing(Model):
+            def setup(self, stage):
+                if stage == "fit":
+                    self.made = torch.nn.Linear(2, 2).requires_grad_(False)
+                    self.mean = torch.full((2,), 3.0)
+                    prune.identity(self.layer, "weight")
+                    parametrizations.weight_norm(self.spare).requires_grad_(False)
+            def on_train_batch_end(self, outputs, batch, index):
+                self.seen.append(self.layer.weight_orig.tolist())
+                print("training", flush=True)
+            def predict_step(self, batch):
+                return self(batch[0])
+        model = Changing()
+        model.layer, model.spare, model.seen = new_layer(), torch.nn.Linear(2, 2), []
+        model.register_buffer("mean", None)
+        weight, seen, spare = model.layer.weight, model.seen, model.spare.weight.clone()
+        options = {**QUIET, "logger": L.pytorch.loggers.CSVLogger("logs"), "enable_checkpointing": False}
+        trainer = L.Trainer(strategy="ddp", max_epochs=-1, log_every_n_steps=1, **options)
+        trainer.fit(model, loader())
+        """,
+        lambda out: out.streams.count("training") > 6,
+    )
+    assert out.error == "KeyboardInterrupt" and "cannot be pickled" not in out.text, out.text
+    touched.run("""
+        assert model.layer.weight_orig is weight and model.seen is seen and trainer.interrupted
+        assert len(seen) == trainer.global_step >= 3 and weight.tolist() == seen[-1]
+        torch.testing.assert_close(torch.tensor(seen[2]), alone.weight)
+        torch.testing.assert_close(model.spare.weight, spare)
+        assert "spare.parametrizations.weight.original0" in model.state_dict()
+        assert model.made.in_features == 2 and model.mean.tolist() == [3, 3]
+        torch.testing.assert_close(trainer.predict(model, loader()), [inputs[::2] @ weight.T])
+        with open(f"{trainer.logger.log_dir}/metrics.csv") as file:
+            assert len(file.readlines()) == 1 + len(seen)
+    """)
+
+
 @pytest.mark.libraries  # It needs no other library, but takes long.
 def test_lightnings_sharded_layers_come_back_and_are_sharded_again(touched):
     touched.run(LIGHTNING)

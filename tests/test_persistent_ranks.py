@@ -105,7 +105,7 @@ def test_ranks_that_are_stuck_in_a_collective_say_so(kernel):
     out = kernel.interrupt_when(
         "%%ranks 0\ndist.barrier()", lambda out: "waiting in barrier" in out.text
     )
-    assert re.search("rank 0 cannot be freed.*%ranks restart", out.text)
+    assert re.search("rank 0 cannot be freed.*`%%ranks 1`.*%ranks restart", out.text)
     kernel.run("%ranks restart")
     kernel.run(
         "%%ranks\nimport torch.distributed as dist\ndist.init_process_group('gloo')\ndist.barrier()"

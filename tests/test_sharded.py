@@ -109,7 +109,53 @@ def test_a_module_keeps_its_own_hooks_and_its_full_precision(ranks):
         assert {type(each) for each in state.values()} == {torch.Tensor}
         assert state["twin.weight"].data_ptr() == state["head.weight"].data_ptr()
         Net().load_state_dict(state)
+        assert torch.equal(xspawn.ranks["model.up"][0].weight, start.up.weight)
+        weight, head, back = xspawn.ranks["model.up.weight, model.head, model"][0]
+        assert weight is back.up.weight and head.weight is back.twin.weight
+        torch.testing.assert_close(back.state_dict(), start.state_dict())
     """)
+
+
+def test_what_was_added_to_a_wrapper_or_a_layer_comes_back(ranks):
+    ranks.run("""
+        class Tempered(nn.parallel.DistributedDataParallel):
+            def forward(self, x):
+                return super().forward(x) * self.heat
+    """)
+    ranks.run("""
+        %%ranks
+        def normed():
+            model = copy.deepcopy(start)
+            nn.utils.parametrizations.weight_norm(model.up)
+            return model
+        tempered, sharded = Tempered(normed()), normed()
+        tempered.heat = nn.Parameter(torch.tensor(2.0))
+        noted, hooked = (nn.parallel.DistributedDataParallel(normed()) for _ in range(2))
+        noted.best = 0.9
+        hooked.register_forward_hook(lambda module, args, output: output + 1)
+        fully_shard(sharded.up), fully_shard(sharded)
+    """)
+    ranks.run("""
+        tempered_back, noted_back, hooked_back, sharded_back = xspawn.ranks["tempered, noted, hooked, sharded"][1]
+        assert isinstance(tempered_back, Tempered) and type(noted_back) is Net and noted_back.best == 0.9
+        torch.testing.assert_close(copy.deepcopy(tempered_back)(x), start(x) * 2)
+        torch.testing.assert_close(hooked_back(x), start(x) + 1)
+        for each in (noted_back, sharded_back):
+            torch.testing.assert_close(each(x), start(x))
+            assert "up.parametrizations.weight.original1" in each.state_dict()
+        del tempered_back, noted_back, hooked_back, sharded_back, each
+    """)
+
+
+def test_a_result_stays_on_the_cpu_if_its_device_cannot_make_a_context(ranks):
+    out = ranks.run("""
+        from xspawn._transfer.values import gpu_choice
+        class Refused:
+            def to(self, device):
+                raise torch.AcceleratorError("CUDA error: out of memory")
+        assert type(gpu_choice.for_result(Refused(), "meta")) is Refused
+    """)
+    assert "(CUDA error: out of memory). The rest of them is on the CPU" in out.text
 
 
 def test_shards_are_matched_by_their_place_at_any_depth(ranks):
@@ -178,12 +224,13 @@ LOOP = """
     optimizer, scaler = torch.optim.AdamW(model.parameters(), 1e-4), torch.amp.GradScaler("cpu")
     loader = torch.utils.data.DataLoader(torch.randn(800, 5), 4, num_workers=int(rank == 0), persistent_workers=rank == 0)
     begun = finished = 0
+    ask = __import__("functools").partial(xspawn.stopping)  # The loop's code does not show that it asks.
     def loop(steps, asks=False, pause=0):
         global begun, finished
         last = finished + steps
         while True:
             for batch in loader:
-                if finished == last or (asks and xspawn.stopping()):
+                if finished == last or (asks and ask()):
                     return "left at", finished
                 begun += 1
                 scaler.scale(model(batch).pow(2).mean()).backward()
@@ -219,6 +266,49 @@ def test_a_stop_lets_all_ranks_finish_the_same_round_of_their_loop(ranks):
     assert_in_step(ranks)
 
 
+def test_a_stop_waits_out_inner_loops_and_what_only_one_rank_does(ranks):
+    ranks.run(LOOP)
+    out = stop_when_training(
+        ranks,
+        """
+        %%ranks
+        weights = list(model.parameters())
+        pair = torch.optim.Adam(weights[:2], 1e-4), torch.optim.Adam(weights[2:], 1e-4)
+        probe = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+        for step in range(10**6):
+            model(x).sum().backward()
+            for each in pair:
+                each.step()
+            for _ in range(3 if rank == 0 else 0):
+                probe.step()
+            model.zero_grad()
+            if step == 2:
+                print("training")
+                if rank == 0:
+                    __import__("time").sleep(4)
+                dist.barrier()
+        """,
+    )
+    assert "have stopped at the same step" in out.text, out.text
+    counts = "[int(each.state_dict()['state'][0]['step']) - step for each in pair]"
+    first, *others = ranks.value(f'xspawn.ranks["step, {counts}, weights[0].grad"]')
+    assert others == [first] * 3 and first[1:] == ([1, 1], None)
+    assert_in_step(ranks)
+
+
+def test_a_stop_waits_for_the_first_question_until_a_second_press(ranks):
+    ranks.run(LOOP)
+    epochs = "%%ranks\nwhile True:\n    loop({}, pause=0.01)\n    if xspawn.stopping(): break\nprint('saved')"
+    assert stop_when_training(ranks, epochs.format(6)).streams.count("] saved") == 4
+    assert ranks.value(STATES)[0][1] % 6 == 3
+    out = ranks.start(epochs.format(10**6))
+    for sign in ("training", "to call `xspawn.stopping()`"):
+        ranks.pump_until(lambda sign=sign: sign in out.streams)
+        ranks.manager.interrupt_kernel()
+    assert "have stopped at the same step" in ranks.finish(out, 20).text
+    assert_in_step(ranks)
+
+
 def test_ranks_that_ask_whether_to_stop_leave_by_themselves(ranks):
     ranks.run(LOOP)
     out = stop_when_training(ranks, "%%ranks\nloop(10**6, asks=True)")
@@ -230,7 +320,7 @@ def test_ranks_that_ask_whether_to_stop_leave_by_themselves(ranks):
 def test_a_second_press_does_not_wait_for_ranks_that_are_leaving(ranks):
     ranks.run(LOOP)
     out = ranks.start("%%ranks\nloop(10**6, asks=True)\n__import__('time').sleep(600)")
-    for sign in ("training", "Stop again"):
+    for sign in ("training", "interrupt them at once"):
         ranks.pump_until(lambda sign=sign: sign in out.streams)
         ranks.manager.interrupt_kernel()
     assert ranks.finish(out, 20).error == "KeyboardInterrupt"

@@ -47,7 +47,8 @@ _SINCE_FORMAT_2 = (
 )
 _FOR_DEVICES = (
     "_new_waiting_storage _new_waiting_tensor _set_tensor_state _open_device_storage "
-    "_new_result_storage whole_tensor _new_composed_tensor TypedBytes _new_jax_array"
+    "_new_result_storage whole_tensor _new_composed_tensor TypedBytes _new_jax_array "
+    "_new_ddp_wrapper new_module"
 )
 _SINCE_FORMAT_3 = (
     "_set_whole_state _attribute_of named_in_result _same_comm _new_hashable _new_instance "

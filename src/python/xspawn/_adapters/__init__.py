@@ -40,6 +40,8 @@ STARTING: Table = [
         for module, adapter in (
             ("strategies.launchers.multiprocessing", "adapt_results"),
             ("trainer.call", "adapt_configuring"),
+            ("trainer.call", "adapt_stopping"),
+            ("loops.prediction_loop", "adapt_predictions"),
         )
     ),
     *(

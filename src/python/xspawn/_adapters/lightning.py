@@ -3,6 +3,7 @@
 The strategies that would run the script again get such a launcher too. Read against Lightning 2.6.
 """
 
+import functools
 import importlib
 import os
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from xspawn._adapters import lightning_runs
+from xspawn._adapters import lightning_runs, lightning_stops
 from xspawn._adapters.seams import needs
 from xspawn._base import roles
 from xspawn._base.patching import assign, wraps
@@ -92,20 +93,39 @@ def adapt_strategy(library: Any) -> None:
     assign(library.Strategy, "launcher", property(launcher))
 
 
-@needs(_MultiProcessingLauncher="_collect_rank_zero_results _recover_results_in_main_process")
+def _stands_for_script(trainer: Any) -> bool:
+    return hasattr(trainer.strategy.launcher, lightning_runs.IN_PLACE_OF_SCRIPT)
+
+
+@needs(
+    _MultiProcessingLauncher="_wrapping_function _collect_rank_zero_results "
+    "_recover_results_in_main_process"
+)
 def adapt_results(library: Any) -> None:
     """A script's own process is rank 0, so after `fit` it has all that rank 0 has."""
     launcher_type = library._MultiProcessingLauncher
+
+    @wraps(launcher_type, "_wrapping_function")
+    def _(original: Any, launcher: Any, rank: int, trainer: Any, function: Any, *rest: Any) -> Any:
+        if trainer is None or not hasattr(launcher, lightning_runs.IN_PLACE_OF_SCRIPT):
+            return original(launcher, rank, trainer, function, *rest)
+
+        def run(*args: Any, **kwargs: Any) -> object:
+            lightning_runs.begin(trainer, rank)
+            work = functools.partial(function, *args, **kwargs)
+            return lightning_stops.run_in_rank(launcher, trainer, rank, work)
+
+        return original(launcher, rank, trainer, run, *rest)
 
     @wraps(launcher_type, "_collect_rank_zero_results")
     def _(original: Any, launcher: Any, trainer: Any, returned: Any) -> Any:
         if not hasattr(launcher, lightning_runs.IN_PLACE_OF_SCRIPT):
             return original(launcher, trainer, returned)
-        state = lightning_runs.collect(trainer) if trainer.state.fn == "fit" else None
+        state = lightning_runs.collect(trainer)
         # Lightning would take a sharded model's weights from rank 0 alone.
         trainer.lightning_module.state_dict = dict
         output = original(launcher, trainer, returned)
-        if output is not None and state is not None:
+        if output is not None:
             output.extra["xspawn"] = state
         return output
 
@@ -123,6 +143,36 @@ def adapt_configuring(call: Any) -> None:
     def _(original: Any, trainer: Any) -> None:
         with lightning_runs.configuring(trainer.lightning_module):
             original(trainer)
+
+
+@needs("_call_and_handle_interrupt _call_callback_hooks _interrupt")
+def adapt_stopping(call: Any) -> None:
+    @wraps(call, "_call_and_handle_interrupt")
+    def _(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(original, trainer, *args, **kwargs)
+        if trainer.state.fn == "fit" and _stands_for_script(trainer) and trainer.num_nodes == 1:
+            return lightning_stops.fit_until_stopped(trainer, run)
+        return run()
+
+    @wraps(call, "_call_callback_hooks")
+    def _(original: Any, trainer: Any, hook: str, *args: Any, **kwargs: Any) -> Any:
+        if hook == "on_train_batch_start":
+            lightning_stops.before_batch()
+        return original(trainer, hook, *args, **kwargs)
+
+
+@needs(_PredictionLoop="return_predictions ()._return_predictions")
+def adapt_predictions(library: Any) -> None:
+    """Lightning returns no predictions from ranks that it has spawned, but a script has its own."""
+    usual = library._PredictionLoop.return_predictions
+
+    def choose(loop: Any, is_wanted: bool | None) -> None:
+        if _stands_for_script(loop.trainer):
+            loop._return_predictions = is_wanted is None or is_wanted
+        else:
+            usual.fset(loop, is_wanted)
+
+    assign(library._PredictionLoop, "return_predictions", property(usual.fget, choose))
 
 
 @needs("MPIEnvironment.detect")

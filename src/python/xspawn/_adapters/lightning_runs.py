@@ -1,25 +1,29 @@
-"""What a Trainer's `fit` leaves in the notebook, where a script's own process would be rank 0.
+"""What a Trainer's run leaves in the notebook, where a script's own process would be rank 0.
 
-That is the whole weights, the layers that `configure_model` has made, the progress of the loops and
-the state of the callbacks. lightning.py makes the patches. Read against Lightning 2.6.
+That is the module as rank 0 has it, with whole weights, the progress of the loops and the state of
+the callbacks. lightning.py makes the patches. Read against Lightning 2.6.
 """
 
 import contextlib
 import importlib
 import os
+import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from xspawn._base import roles
+from xspawn._adapters import lightning_attributes
+from xspawn._adapters.lightning_attributes import UNCONFIGURED
+from xspawn._base import notices, roles
 from xspawn._ranks import gathering, results
 from xspawn._transfer.values import gpu_choice
 
 IN_PLACE_OF_SCRIPT = "_xspawn_in_place_of_script"  # A mark on a launcher.
-# On a LightningModule: by name, what it had in place of each layer that came from ranks.
-_UNCONFIGURED = "_xspawn_unconfigured"
 # In a rank, the names of the module's children in which `configure_model` has made weights.
 _made: set[str] = set()
+_first_layers: set[str] = set()  # In a rank, the names of the module's children at the start.
+_baseline: list[lightning_attributes.Baseline] = []  # Only the first rank of a host has one.
 
 
 def _state_dicts() -> Any:
@@ -58,7 +62,7 @@ def configuring(module: Any) -> Iterator[None]:
         yield
         return
     weights = _weights_of(module)
-    earlier = vars(module).pop(_UNCONFIGURED, {})
+    earlier = vars(module).pop(UNCONFIGURED, {})
     for name, layer in earlier.items():
         delattr(module, name)
         setattr(module, name, layer)
@@ -75,26 +79,47 @@ def _layers_file(port: int, rank: int) -> Path:
     return Path(roles.current.workspace["folder"], f"layers-{port}-{rank}")
 
 
-def collect(trainer: Any) -> dict[str, Any]:
-    """Call it in every rank. What it returns in rank 0 is for `recover`."""
+def begin(trainer: Any, local_rank: int) -> None:
+    """Call it in every rank, before any of the module's hooks."""
+    _first_layers.update(trainer.lightning_module._modules)
+    if local_rank == 0:
+        _baseline.append(lightning_attributes.Baseline(trainer))
+
+
+def _collect_sharded(trainer: Any) -> dict[str, Any]:
     module, port = trainer.lightning_module, int(os.environ["MASTER_PORT"])
+    if trainer.strategy.model is module:
+        _made.update(module._modules.keys() - _first_layers)
     if _made:
         layers = {name: module._modules[name] for name in sorted(_made)}
         _layers_file(port, trainer.local_rank).write_bytes(results.dump_value(layers))
-    if trainer.strategy.model is module and getattr(module, "_device_mesh", None) is None:
-        weights = module.state_dict()
-    else:
-        # Without offloading, the first rank of every host gets them.
-        options = _state_dicts().StateDictOptions(
-            full_state_dict=True, cpu_offload=trainer.num_nodes == 1
-        )
-        weights = _state_dicts().get_model_state_dict(trainer.strategy.model, options=options)
+    # Without offloading, the first rank of every host gets them.
+    options = _state_dicts().StateDictOptions(
+        full_state_dict=True, cpu_offload=trainer.num_nodes == 1
+    )
+    weights = _state_dicts().get_model_state_dict(trainer.strategy.model, options=options)
     return {
         "weights": {_plain_name(key): value for key, value in weights.items()},
         "layers": [str(_layers_file(port, n)) for n in range(trainer.num_devices) if _made],
-        "progress": {path: each.state_dict() for path, each in _counters_in(trainer.fit_loop)},
-        "callbacks": {each.state_key: each.state_dict() for each in trainer.callbacks},
     }
+
+
+def collect(trainer: Any) -> dict[str, Any]:
+    """Call it in every rank. What it returns in rank 0 is for `recover`."""
+    module, is_fit = trainer.lightning_module, trainer.state.fn == "fit"
+    has_mesh = getattr(module, "_device_mesh", None) is not None
+    is_sharded = has_mesh or trainer.strategy.model is not module
+    state = _collect_sharded(trainer) if is_sharded and is_fit else {}
+    if not _baseline:
+        return state
+    state["attributes"] = _baseline[0].changes(is_sharded)
+    if _baseline[0].lacks_weights and not is_sharded:
+        state["weights"] = _weights_of(module)
+    if is_fit:
+        counters = _counters_in(trainer.fit_loop)
+        state["progress"] = {path: each.state_dict() for path, each in counters}
+        state["callbacks"] = {each.state_key: each.state_dict() for each in trainer.callbacks}
+    return state
 
 
 def _take_layers(module: Any, files: list[Path]) -> None:
@@ -104,24 +129,36 @@ def _take_layers(module: Any, files: list[Path]) -> None:
     with gathering.together(sent), gpu_choice.results_on_cpu():
         layers = results.load_value(sent[0], 0)
     for name, layer in layers.items():
-        vars(module).setdefault(_UNCONFIGURED, {}).setdefault(name, getattr(module, name, None))
+        vars(module).setdefault(UNCONFIGURED, {}).setdefault(name, getattr(module, name, None))
         setattr(module, name, layer)
 
 
 def _load_weights(module: Any, weights: dict[str, Any]) -> None:
-    if weights.keys() - _weights_of(module).keys() and _UNCONFIGURED not in vars(module):
+    if weights.keys() - _weights_of(module).keys() and UNCONFIGURED not in vars(module):
         module.configure_model()  # As load_from_checkpoint does.
     own = module.state_dict()
     found = {key: weights[_plain_name(key)] for key in own if _plain_name(key) in weights}
     is_empty = any(getattr(value, "is_meta", False) for value in own.values())
     module.load_state_dict(found, strict=False, assign=is_empty)
+    if homeless := sorted(weights.keys() - set(map(_plain_name, own))):
+        descriptor, path = tempfile.mkstemp(".pt", "weights-", os.getcwd())
+        with open(descriptor, "wb") as file:
+            sys.modules["torch"].save(weights, file)
+        notices.say(
+            f"xspawn: the notebook's module has no place for {', '.join(homeless)}, whose layers "
+            f"could not be brought from the ranks. The whole state dict is in {path}.\n"
+        )
 
 
 def recover(trainer: Any, state: dict[str, Any]) -> None:
     module = trainer.lightning_module
-    if state["layers"]:
+    lightning_attributes.apply(trainer, state["attributes"])
+    if state.get("layers"):
         _take_layers(module, list(map(Path, state["layers"])))
-    _load_weights(module, state["weights"])
+    if "weights" in state:
+        _load_weights(module, state["weights"])
+    if "progress" not in state:
+        return
     for path, counter in _counters_in(trainer.fit_loop):
         counter.load_state_dict(state["progress"][path])
     for callback in trainer.callbacks:

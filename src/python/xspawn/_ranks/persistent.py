@@ -38,6 +38,13 @@ _OUT_OF_STEP = (
     "    optimizer.load_state_dict(state[0])\n"
     "For a sharded model, load your last checkpoint.\n"
 )
+_AWAITING_STEP = (
+    "xspawn: waiting for the ranks to finish the same step. Stop again to interrupt them at once.\n"
+)
+_AWAITING_QUESTION = (
+    "xspawn: waiting for the ranks to call `xspawn.stopping()`. Stop again to stop them without "
+    "that.\n"
+)
 _ANSWER = 10.0  # Seconds that the completer waits. A rank first has to import IPython.
 Call = tuple[Callable[..., object], tuple[object, ...], dict[str, object]]
 
@@ -85,6 +92,16 @@ class PersistentRanks:
             numbers.update(range(int(match[1]), int(match[2] or match[1]) + 1))
         return [rank for rank in ranks if rank.number in numbers or not words]
 
+    def _ways_to_free(self) -> str:
+        idle = [r for r in self.group.ranks if not r.is_at_work and r.process.is_alive()]
+        if not idle:
+            return _RESTART
+        numbers = ",".join(str(rank.number) for rank in idle)
+        return (
+            f"If it waits in a collective, first make the missing call with `%%ranks {numbers}`, "
+            f"which keeps all variables. Otherwise {_RESTART}"
+        )
+
     def _stuck(self, ranks: list[Member]) -> str:
         stuck = [rank for rank in ranks if rank.is_at_work]
         if not stuck:
@@ -92,7 +109,7 @@ class PersistentRanks:
         names = _names(stuck)
         return (
             f"{_core.bold('xspawn: ')}{names} cannot be freed: an interrupt does not reach into a "
-            f"collective or other native call. {_RESTART}\n"
+            f"collective or other native call. {self._ways_to_free()}\n"
         )
 
     def _require_ready(self, ranks: list[Member]) -> None:
@@ -101,7 +118,7 @@ class PersistentRanks:
         if dead := [rank for rank in ranks if not rank.process.is_alive()]:
             raise WorkerLost(f"{_names(dead)} ended earlier. {_RESTART}")
         if busy := [rank for rank in ranks if rank.is_at_work]:
-            text = f"{_names(busy)}: still at an earlier cell. {_RESTART}"
+            text = f"{_names(busy)}: still at an earlier cell. {self._ways_to_free()}"
             raise results.with_report(
                 RuntimeError, text, f"{text}\n{probes.stacks([rank.id for rank in busy])}"
             )
@@ -121,21 +138,33 @@ class PersistentRanks:
                     notices.say(f"xspawn: {names} failed; the others are still at work.\n")
             self.group.hear(min(view.seconds_until_due(), _PRESS_NOTICED))
 
-    def _stop_together(self, ranks: list[Member]) -> bool:
+    def _stop_together(
+        self, ranks: list[Member], view: _core.Monitor, button: stops.StopButton
+    ) -> bool:
         """Tell whether all have stopped at the same step, or have finished."""
         agreement = stops.Agreement([self._pages[rank.number] for rank in ranks])
-        tells_at: float | None = time.monotonic() + 1
-        while any(rank.is_at_work for rank in ranks):
-            if not agreement.is_worth_awaiting():
-                return False
-            if tells_at and time.monotonic() > tells_at:
-                tells_at = None
-                notices.say(
-                    "xspawn: waiting for the ranks to finish the same step. "
-                    "Stop again to interrupt them at once.\n"
-                )
-            self.group.hear(_PRESS_NOTICED)
-        return True
+        tells_at, told = time.monotonic() + 1, ""
+        is_press_spare = False  # Whether the next press only ends the wait for a question.
+        try:
+            while working := [self._pages[rank.number] for rank in ranks if rank.is_at_work]:
+                if is_press_spare and button.is_pressed:
+                    if agreement.is_told():
+                        return False
+                    agreement.give_up_on_questions()
+                if is_press_spare != agreement.awaits_question():
+                    is_press_spare = not is_press_spare
+                    button.is_pressed = not is_press_spare
+                view.look([rank.ending and self._ending_of(rank) for rank in ranks], False)
+                if not agreement.is_worth_awaiting(working, view.all_wait_for_peers(_DESERTED)):
+                    return False
+                news = _AWAITING_QUESTION if is_press_spare else _AWAITING_STEP
+                if news != told and time.monotonic() > tells_at:
+                    told = news
+                    notices.say(news)
+                self.group.hear(_PRESS_NOTICED)
+            return True
+        finally:
+            button.is_pressed = True
 
     def _await_interrupted(self, ranks: list[Member]) -> None:
         was_at_work = any(rank.is_at_work for rank in ranks)
@@ -153,7 +182,7 @@ class PersistentRanks:
             with button.taken_over() if is_cell else contextlib.nullcontext():
                 self._send(ranks, payloads)
                 self._await_or_press(ranks, view, button)
-                if button.is_pressed and not self._stop_together(ranks):
+                if button.is_pressed and not self._stop_together(ranks, view, button):
                     button.press_through()
                     raise KeyboardInterrupt  # The user's own handler has not.
             return button.is_pressed

@@ -114,11 +114,12 @@ class Pickler(call_pickles.ByValue):
     def reducer_override(self, obj: Any) -> Any:
         if "torch" not in sys.modules:
             return super().reducer_override(obj)
-        if plain_modules.is_instance(obj, "torch.distributed.tensor", "DTensor"):
-            return self._reduce_dtensor(obj)
         if reduced := self._unwrapper.reduce(obj):
             self._sent_as[id(obj)] = plain_modules.content_of(reduced)
-        return reduced or super().reducer_override(obj)
+            return reduced
+        if plain_modules.is_instance(obj, "torch.distributed.tensor", "DTensor"):
+            return self._reduce_dtensor(obj)
+        return super().reducer_override(obj)
 
     def _reduce_dtensor(self, tensor: Any) -> Reduced:
         self._dtensors.append(tensor)

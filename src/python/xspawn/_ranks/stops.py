@@ -1,8 +1,9 @@
 """The stop button for persistent ranks: all of them stop at the same step.
 
-Each rank counts its optimizer's steps and its calls of `xspawn.stopping`, in a file that it shares
-with the notebook. The notebook holds the ranks, reads their counts, and names the next one as the
-last. inside/stops.py is the other side.
+Each rank counts its optimizers' steps and its calls of `xspawn.stopping`, in a file that it shares
+with the notebook. The notebook holds the ranks, reads their counts, and names the next one. Steps
+are counted for each site in the code, and only the sites that all ranks have passed are compared.
+inside/stops.py is the other side.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import mmap
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -20,18 +21,21 @@ from xspawn._workers import prompts
 
 HOLD = -1  # As a limit: it is being decided, and a rank waits for it.
 _SETTLING = 0.005  # Seconds, after which each rank either sees a hold or has shown its count.
-# Seconds that ranks get for reaching their limit: so many, and three of their intervals.
+# Seconds that ranks get for reaching their limit: so many, and four of their intervals.
 _LEAST_PATIENCE, _MOST_PATIENCE = 3.0, 60.0
+MOST_SITES = 256  # In one cell.
 
 
 class Counter(ctypes.Structure):
     """Of one kind of place at which a rank can stop."""
 
+    site: int
     count: int
     interval: float
     time: float
     limit: int
     _fields_ = (
+        ("site", ctypes.c_int64),  # For a site, a hash that is the same in all ranks.
         ("count", ctypes.c_int64),  # In this cell. The rank writes it, and the next two.
         ("interval", ctypes.c_double),  # The seconds between the last two, in whichever cell.
         ("time", ctypes.c_double),  # Of the last one in this cell.
@@ -55,6 +59,10 @@ class Page(ctypes.Structure):
     _fields_ = (
         ("steps", Counter),
         ("questions", Counter),
+        ("sites", Counter * MOST_SITES),  # The steps again, by where the code takes them.
+        ("site_count", ctypes.c_int64),
+        ("may_ask", ctypes.c_bool),  # Whether the cell's code mentions `xspawn.stopping`.
+        ("is_in_collective", ctypes.c_bool),
         ("has_group", ctypes.c_bool),  # Whether it has joined a process group.
         ("has_stopped", ctypes.c_bool),  # Whether its code has been told, at the agreed place.
     )
@@ -72,24 +80,25 @@ def make_pages(path: str, count: int) -> list[Page]:
 
 
 def begin_cell(page: Page) -> None:
-    page.has_stopped = False
+    page.has_stopped = page.may_ask = page.is_in_collective = False
+    page.site_count = 0
     for counter in (page.steps, page.questions):
         counter.count = counter.limit = 0
 
 
-def _agree(counters: list[Counter]) -> float:
-    """Give all the same limit, which none has passed. Returns the time by which it is due."""
-    limit = 0
+def agree(kinds: list[list[Counter]]) -> None:
+    """Give the ranks' counters of each kind the same limit, which none of them has passed."""
+    limits = [0] * len(kinds)
     try:
-        for counter in counters:
-            counter.limit = HOLD
+        for counters in kinds:
+            for counter in counters:
+                counter.limit = HOLD
         time.sleep(_SETTLING)
-        limit = max(counter.count for counter in counters) + 1
+        limits = [max(counter.count for counter in counters) + 1 for counters in kinds]
     finally:
-        for counter in counters:
-            counter.limit = limit
-    patience = _LEAST_PATIENCE + 3 * max(counter.interval for counter in counters)
-    return time.monotonic() + min(patience, _MOST_PATIENCE)
+        for counters, limit in zip(kinds, limits, strict=True):
+            for counter in counters:
+                counter.limit = limit
 
 
 class Agreement:
@@ -97,30 +106,72 @@ class Agreement:
 
     def __init__(self, pages: list[Page]) -> None:
         self._pages = pages
-        self._due = 0.0
-        # Code that asks is left to stop by itself, since it may want to save a checkpoint.
-        self._kinds: list[list[Counter]] = []
-        if any(page.questions.count for page in pages):
-            self._kinds.append([page.questions for page in pages])
-        if any(page.has_group or page.steps.count for page in pages):
-            self._kinds.append([page.steps for page in pages])
+        self._start = time.monotonic()
+        self._respects_questions = True
+        agree([[page.questions for page in pages]])
 
-    def is_worth_awaiting(self) -> bool:
-        """Call it until it is false, or the ranks have stopped. It tries each kind of place."""
-        if all(page.has_stopped for page in self._pages) or time.monotonic() < self._due:
+    def is_told(self) -> bool:
+        """Tell whether any rank's code has been told to stop."""
+        return any(page.has_stopped for page in self._pages)
+
+    def awaits_question(self) -> bool:
+        """Code that asks is left to stop by itself, since it may want to save a checkpoint."""
+        asks = any(page.may_ask or page.questions.count for page in self._pages)
+        return self._respects_questions and asks and not self.is_told()
+
+    def give_up_on_questions(self) -> None:
+        self._respects_questions = False
+        self._start = time.monotonic()
+
+    def _common_sites(self) -> list[list[Counter]]:
+        first, *others = (
+            {counter.site: counter for counter in page.sites[: page.site_count]}
+            for page in self._pages
+        )
+        common = [site for site in first if all(site in other for other in others)]
+        return [[sites[site] for sites in (first, *others)] for site in common]
+
+    def _agree_on_steps(self, sites: list[list[Counter]]) -> None:
+        totals = [page.steps for page in self._pages]
+        if totals[0].limit:
+            return
+        if new := [counters for counters in sites if not counters[0].limit]:
+            agree(new)
+        elif not sites and all(total.count for total in totals):
+            agree([totals])  # Each rank has its own code, as the stages of a pipeline may.
+
+    def _is_overdue(self, sites: list[list[Counter]]) -> bool:
+        intervals = [page.steps.interval for page in self._pages]
+        intervals += [counter.interval for counters in sites for counter in counters]
+        patience: float = min(_LEAST_PATIENCE + 4 * max(intervals), _MOST_PATIENCE)
+        return time.monotonic() > self._start + patience
+
+    def is_worth_awaiting(self, working: list[Page], is_deadlocked: bool) -> bool:
+        """Call it until it is false, or the ranks have stopped. `working` are still in the cell."""
+        sites = self._common_sites()
+        if is_deadlocked and self._is_overdue(sites):
+            return False
+        if self.awaits_question() or all(page.has_stopped for page in working):
             return True
-        if any(0 < page.questions.limit <= page.questions.count for page in self._pages):
+        self._agree_on_steps(sites)
+        if not any(page.has_group or page.steps.count for page in self._pages):
+            return False
+        if not self._is_overdue(sites):
             return True
-        if self._kinds:
-            self._due = _agree(self._kinds.pop(0))
-        return time.monotonic() < self._due
+        # An interrupt would put ranks that train together out of step, and would strand a rank
+        # that waits in a collective for a peer. So only a second press does that.
+        if sites and sum(page.has_group for page in self._pages) > 1:
+            return True
+        waiting = [page for page in working if page.is_in_collective]
+        return 0 < len(waiting) < len(working)
 
 
 class StopButton:
     """While it is taken over, the first press is only noted. A second has its usual effect."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_press: Callable[[], None] | None = None) -> None:
         self.is_pressed = False
+        self._on_press = on_press
         self._usual: Any = None
 
     def press_through(self) -> None:
@@ -132,6 +183,8 @@ class StopButton:
         if self.is_pressed or prompts.is_asking(frame):
             self._usual(number, frame)
         self.is_pressed = True
+        if self._on_press:
+            self._on_press()
 
     @contextlib.contextmanager
     def taken_over(self) -> Iterator[None]:

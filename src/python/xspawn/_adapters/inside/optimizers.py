@@ -6,9 +6,9 @@ from xspawn._adapters.seams import needs
 from xspawn._ranks.inside import stops
 
 
-def _after_step(*_: object) -> None:
+def _after_step(optimizer: Any, *_: object) -> None:
     if stopper := stops.current():
-        stopper.note_step()
+        stopper.note_step(optimizer)
 
 
 @needs("_global_optimizer_post_hooks torch._compile:_disable_dynamo")

@@ -6,11 +6,14 @@ from typing import Any
 from xspawn._adapters.seams import needs
 from xspawn._base import roles
 from xspawn._base.patching import wraps
+from xspawn._ranks.inside import stops
 
 
 def _mark(phase: str) -> None:
     if isinstance(worker := roles.current, roles.Worker):
         worker.status.mark(phase)
+    if stopper := stops.current():
+        stopper.page.is_in_collective = phase == "collective"
 
 
 def _count_as(phase: str, holder: type, name: str) -> None:

@@ -89,7 +89,7 @@ def run_cell(
     stopper = stops.current()
     assert stopper
     with _owning_changes(_globals(loops)):
-        with stopper.running_cell(sys._getframe()):
+        with stopper.running_cell(sys._getframe(), steps):
             last = [_run(step) for step in steps][-1]
         gpus.wait()
     shown = [*([] if last is None else [last]), *displays.open_figures(but=[last])]

@@ -3,30 +3,35 @@
 import contextlib
 import sys
 import threading
+import zlib
 from collections.abc import Iterator
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 from xspawn._base import roles
 from xspawn._ranks import stops
+from xspawn._ranks.inside import asking
+from xspawn._ranks.inside.rounds import Rounds
 
 # Their loops, such as the one over an optimizer's hooks, have nothing to do with training steps.
 _NOT_TRAINING_LOOPS = "torch.", "xspawn.", "asyncio."
 
 
 class Stopper:
-    """After the last step it lets the loop finish its round, and raises KeyboardInterrupt at the
-    loop's head. So the scheduler, the gradient scaler and `zero_grad` have had their turns."""
+    """From the named step on it traces the calling frames, and raises KeyboardInterrupt at the head
+    of the training loop. So all optimizers, the scheduler and `zero_grad` have had their turns."""
 
     def __init__(self, page: stops.Page) -> None:
         self.page = page
         self._cell_frame: FrameType | None = None
-        # The frames that have called the last step, each with the instruction that did.
-        self._callers: dict[FrameType, int] = {}
+        self._callers: dict[FrameType, Rounds] = {}  # The frames that are being traced.
+        self._sites: dict[int, stops.Counter] = {}
 
     @contextlib.contextmanager
-    def running_cell(self, frame: FrameType) -> Iterator[None]:
-        """The cell's code is all that `frame` calls."""
+    def running_cell(self, frame: FrameType, parts: list[FunctionType]) -> Iterator[None]:
+        """The cell's code is `parts`, which `frame` calls."""
+        self._sites.clear()
+        self.page.may_ask = any(asking.may_ask(part.__code__, part.__globals__) for part in parts)
         self._cell_frame = frame
         try:
             yield
@@ -41,23 +46,52 @@ class Stopper:
             self.page.has_stopped = True
         return bool(self.page.has_stopped)
 
-    def note_step(self) -> None:
-        """Call it from the optimizer's hook."""
-        if self._cell_frame is None or threading.current_thread() is not threading.main_thread():
-            return
-        if not self.page.steps.pass_one() or self.page.has_stopped:
-            return
-        if sys.gettrace() not in (None, _trace_no_new_frame):  # A debugger has taken it.
-            self._interrupt()
+    def _calling_frames(self) -> list[FrameType]:
+        frames = []
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and frame is not self._cell_frame:
             if not str(frame.f_globals.get("__name__")).startswith(_NOT_TRAINING_LOOPS):
-                self._callers[frame], frame.f_trace = frame.f_lasti, self._trace
+                frames.append(frame)
             frame = frame.f_back
+        return frames
+
+    def _counter_for(self, optimizer: Any, frames: list[FrameType]) -> stops.Counter | None:
+        """A site is a stack of calls with a kind of optimizer. Returns None if there is no room."""
+        stack = [(frame.f_code.co_name, frame.f_lineno) for frame in frames]
+        groups = [group["params"] for group in optimizer.param_groups if group["params"]]
+        sizes = [(len(group), tuple(group[0].shape)) for group in groups]
+        site = zlib.crc32(repr((stack, type(optimizer).__name__, sizes)).encode())
+        if site not in self._sites and len(self._sites) < stops.MOST_SITES:
+            if any(asking.may_ask(frame.f_code, frame.f_globals) for frame in frames):
+                self.page.may_ask = True
+            self.page.sites[len(self._sites)] = stops.Counter(site=site)
+            self._sites[site] = self.page.sites[len(self._sites)]
+            self.page.site_count = len(self._sites)
+        return self._sites.get(site)
+
+    def note_step(self, optimizer: Any) -> None:
+        """Call it from the optimizer's hook."""
+        if self._cell_frame is None or threading.current_thread() is not threading.main_thread():
+            return
+        frames = self._calling_frames()
+        is_due = self.page.steps.pass_one()
+        if counter := self._counter_for(optimizer, frames):
+            is_due |= counter.pass_one()
+        if not is_due or self.page.has_stopped:
+            return
+        if sys.gettrace() not in (None, _trace_no_new_frame):  # A debugger has taken it.
+            self._interrupt()
+        # An optimizer is known by its parameters, since a loop may make a new one in each round.
+        parameters = [id(each) for group in optimizer.param_groups for each in group["params"]]
+        for frame in frames:
+            rounds = self._callers.setdefault(frame, Rounds(frame.f_lasti))
+            rounds.note_step((type(optimizer), *parameters), frame.f_lasti)
+            frame.f_trace = self._trace
         sys.settrace(_trace_no_new_frame)
 
     def _trace(self, frame: FrameType, event: str, argument: object) -> Any:
-        if event == "line" and frame.f_lasti <= self._callers.get(frame, -1):
+        rounds = self._callers.get(frame)
+        if event == "line" and rounds and rounds.ends_training_round(frame.f_lasti):
             self._interrupt()
         return self._trace
 

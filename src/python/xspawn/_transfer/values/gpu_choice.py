@@ -99,11 +99,19 @@ def device_for_result(name: str) -> Any:
 
 
 def for_result(tensor: Any, name: str) -> Any:
-    """Move a result's CPU tensor to its device, or leave it where it is if that is full."""
-    torch, device = sys.modules["torch"], device_for_result(name)
+    """Move a result's CPU tensor to its device, or leave it where it is if that refuses it."""
+    device = name
     try:
+        device = device_for_result(name)
         return tensor.to(device)
-    except torch.OutOfMemoryError:
-        text = f"{device} has no room for all of the results. The rest of them is on the CPU."
+    except RuntimeError as error:
+        # A GPU that is too full for a context raises AcceleratorError, or in older versions of
+        # torch a plain RuntimeError. So does one that another process has for itself.
+        if isinstance(error, sys.modules["torch"].OutOfMemoryError):
+            problem = "has no room for all of the results"
+        else:
+            reason = str(error).partition("\n")[0]
+            problem = f"cannot take all of the results ({reason})"
+        text = f"{device} {problem}. The rest of them is on the CPU."
         notices.warn_once(f"no room {roles.current.cell}", text)
         return tensor

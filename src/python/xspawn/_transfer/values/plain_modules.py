@@ -6,12 +6,15 @@ not changed. Read against torch 2.10 and 2.13.
 """
 
 import functools
+import importlib
 import operator
 import sys
 import types
 from typing import Any
 
+from xspawn._stored import stored
 from xspawn._transfer.model import unsendable
+from xspawn._transfer.values import ddp_wrappers
 from xspawn._transfer.values.reducers import Reduced
 
 # These parallelise a module in place. Their hooks are of use only inside a process group.
@@ -62,11 +65,38 @@ def _is_from_sharding(obj: Any) -> bool:
     return any(f"{home}.".startswith(_SHARDING_PACKAGES) for home in homes)
 
 
-def _class_before_sharding(cls: type) -> Any:
-    """fully_shard and replicate give a module a new class, made of their own and its old one."""
-    while len(cls.__bases__) == 2 and _is_from_sharding(cls.__bases__[0]):
-        cls = cls.__bases__[1]
-    return cls
+def class_before_changes(cls: type) -> Any:
+    """Return the class that a module had before torch derived others from it on the spot.
+
+    fully_shard and replicate make one of their own class and the old one. A parametrization makes
+    one that refuses to be pickled.
+    """
+    while True:
+        getstate = getattr(vars(cls).get("__getstate__"), "__qualname__", "")
+        if len(cls.__bases__) == 2 and _is_from_sharding(cls.__bases__[0]):
+            cls = cls.__bases__[1]
+        elif getstate.startswith("_inject_new_class."):
+            cls = cls.__bases__[0]
+        else:
+            return cls
+
+
+def parametrized_names(module: object) -> list[str]:
+    """Return the names of the module's tensors that torch.nn.utils.parametrize computes."""
+    found = vars(module).get("_modules", {}).get("parametrizations")
+    return list(found) if is_instance(found, "torch.nn", "ModuleDict") else []
+
+
+@stored
+def new_module(cls: type, parametrized: list[str]) -> object:
+    """Make an empty module, with a property for each tensor that is parametrized."""
+    module: object = object.__new__(cls)
+    if parametrized:
+        parametrize = importlib.import_module("torch.nn.utils.parametrize")
+        parametrize._inject_new_class(module)
+        for name in parametrized:
+            parametrize._inject_property(module, name)
+    return module
 
 
 def _names_from_sharding(attributes: dict[str, Any]) -> list[str]:
@@ -88,6 +118,34 @@ def _hook_tables_without_sharding(attributes: dict[str, Any]) -> dict[str, Any]:
             old = attributes[name]
             tables[name] = type(old)(item for item in old.items() if item[0] not in gone)
     return tables
+
+
+def attributes_before_sharding(module: object) -> dict[str, Any]:
+    """Return a module's attributes, without the marks and hooks of torch.distributed's."""
+    attributes = vars(module)
+    dropped, tables = _names_from_sharding(attributes), _hook_tables_without_sharding(attributes)
+    return {name: tables.get(name, attributes[name]) for name in attributes if name not in dropped}
+
+
+def _shards_by_gathered_copy() -> dict[int, object]:
+    """Return FSDP's sharded parameters in this process, by the addresses of their gathered copies.
+
+    After a forward pass, FSDP may leave such a copy in a parameter's place, and that copy may have
+    a lower precision. Nothing leads from it, or from its layer, to the module that was sharded.
+    """
+    registry = sys.modules.get("torch.distributed._composable_state")
+    shards = {}
+    for module in list(getattr(registry, "_module_state_mapping", ())):
+        if not is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
+            continue
+        state = module._get_fsdp_state()
+        has_several = hasattr(state, "_fsdp_param_groups")
+        groups = state._fsdp_param_groups if has_several else [state._fsdp_param_group]
+        for parameter in (each for group in groups if group for each in group.fsdp_params):
+            for name in ("_unsharded_param", "_sharded_post_forward_param"):
+                if (gathered := getattr(parameter, name, None)) is not None:
+                    shards[id(gathered)] = parameter.sharded_param
+    return shards
 
 
 def _reduce_compiled_method(function: Any) -> Reduced | None:
@@ -113,10 +171,9 @@ def reduce_group(obj: object) -> Reduced | None:
 class Unwrapper:
     """Reduces the models in one pickle."""
 
-    def __init__(self) -> None:
-        # By a module's address and a parameter's name. After a forward pass, FSDP may leave a
-        # gathered copy in a parameter's place, and that copy may have a lower precision.
-        self._sharded_parameters: dict[tuple[int, str], object] = {}
+    @functools.cached_property
+    def _shards(self) -> dict[int, object]:
+        return _shards_by_gathered_copy()
 
     def reduce(self, obj: Any) -> Reduced | None:
         if type(obj) is types.FunctionType:
@@ -125,42 +182,25 @@ class Unwrapper:
             return _as(obj.trigger_wait())
         if is_instance(obj, "torch.distributed._shard.sharded_tensor", "ShardedTensor"):
             raise TypeError(_FIRST_FSDP_CURE)
+        if is_instance(obj, "torch", "Tensor") and id(obj) in self._shards:
+            return _as(self._shards[id(obj)])
         if not is_instance(obj, "torch.nn", "Module"):
             return None
         if is_instance(obj, "torch.nn.parallel", "DistributedDataParallel"):
-            return _as(obj.module)
+            return ddp_wrappers.reduce(obj)
         if is_instance(obj, "torch._dynamo.eval_frame", "OptimizedModule"):
             return _as(obj._orig_mod)
         if is_instance(obj, "torch.distributed.fsdp", "FullyShardedDataParallel"):
             raise TypeError(_FIRST_FSDP_CURE)
-        if is_instance(obj, "torch.distributed.fsdp", "FSDPModule"):
-            self._note_sharded_parameters(obj._get_fsdp_state())
-        return self._reduce_sharded(obj)
+        return _reduce_changed_in_place(obj)
 
-    def _note_sharded_parameters(self, state: Any) -> None:
-        has_several = hasattr(state, "_fsdp_param_groups")
-        groups = state._fsdp_param_groups if has_several else [state._fsdp_param_group]
-        for parameter in (each for group in groups if group for each in group.fsdp_params):
-            where = parameter._module_info
-            modules = where.module, *where.shared_modules
-            for module, name in zip(
-                modules, (where.param_name, *where.shared_param_names), strict=True
-            ):
-                self._sharded_parameters[id(module), name] = parameter.sharded_param
 
-    def _reduce_sharded(self, module: Any) -> Reduced | None:
-        cls, attributes = _class_before_sharding(type(module)), vars(module)
-        dropped, tables = (
-            _names_from_sharding(attributes),
-            _hook_tables_without_sharding(attributes),
-        )
-        if cls is type(module) and not dropped and not tables:
-            return None
-        tables["_parameters"] = {
-            name: self._sharded_parameters.get((id(module), name), parameter)
-            for name, parameter in attributes["_parameters"].items()
-        }
-        state = cls.__getstate__(module)
-        if type(state) is dict:
-            state = {name: tables.get(name, state[name]) for name in state if name not in dropped}
-        return object.__new__, (cls,), state
+def _reduce_changed_in_place(module: Any) -> Reduced | None:
+    cls, attributes = class_before_changes(type(module)), vars(module)
+    dropped, tables = _names_from_sharding(attributes), _hook_tables_without_sharding(attributes)
+    if cls is type(module) and not dropped and not tables:
+        return None
+    state = cls.__getstate__(module)
+    if type(state) is dict:
+        state = {name: tables.get(name, state[name]) for name in state if name not in dropped}
+    return new_module, (cls, parametrized_names(module)), state
