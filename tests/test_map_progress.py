@@ -103,3 +103,40 @@ def test_the_line_goes_at_the_end_and_gives_way_to_a_bar_or_the_option(maps):
     assert " done" not in maps.run(with_bar).text
     out = maps.run("%xspawn config progress 0\nby_pool(time.sleep, [4])\n%xspawn config progress 1")
     assert " done" not in out.text
+
+
+def test_last_is_never_an_earlier_map_after_a_failure(maps):
+    maps.run("""
+        def after_failure(call):
+            xspawn.map(abs, [-7])
+            try: call()
+            except (TimeoutError, mp.TimeoutError, KeyError, ValueError): pass
+            else: assert False
+            try: return xspawn.last().results
+            except LookupError as error: return str(error)
+        def wait(n):
+            while n == 1 and not os.path.exists("go"): time.sleep(0.01)
+            return n
+        def torn():
+            yield from (-1, -2)
+            raise KeyError
+        with ProcessPoolExecutor(1) as executor, mp.Pool(1) as pool:
+            executor.submit(int).result(), pool.apply(int)
+            try:
+                assert after_failure(lambda: list(pool.imap(abs, torn()))) == {0: 1, 1: 2}
+                assert after_failure(lambda: list(executor.map(wait, [0, 1], timeout=1))) == {0: 0}
+                assert after_failure(lambda: pool.map_async(wait, [0, 1], 1).get(1)) == {0: 0}
+            finally:
+                open("go", "w").close()
+        for parallel in (joblib.Parallel(1), joblib.Parallel(2, prefer="threads")):
+            assert "were kept" in after_failure(lambda: parallel(map(joblib.delayed(int), "1x")))
+    """)
+
+
+def test_the_extension_says_what_had_finished_before_the_cell_is_idle(start_kernel):
+    kernel = start_kernel("%load_ext xspawn\nimport multiprocessing as mp", name="python3")
+    out = kernel.attempt("with mp.Pool(1) as pool: pool.map(int, ['1', 'x', '3'], 1)")
+    kernel.run("pass")
+    contents = [str(message["content"]) for message in out.messages]
+    (said,) = (at for at, text in enumerate(contents) if "2 of 3 items had finished" in text)
+    assert any("'idle'" in text for text in contents[said:])

@@ -334,8 +334,8 @@ def last() -> Job:
 
     One that has no name and was waited for is not listed by `jobs`. It is kept until the next, or
     for as long as you hold its Job. A map of a pool, an executor or joblib counts only if it has
-    failed or was stopped, and has `.results` and `.errors`. This raises LookupError if there has
-    been none.
+    failed, timed out or was stopped, and has `.results` and `.errors`. This raises LookupError if
+    there has been none.
 
     Example:
         xspawn.launch(train, nprocs=2, grace=60)  # Stopped with the stop button.

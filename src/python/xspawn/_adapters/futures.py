@@ -331,9 +331,17 @@ def adapt(library: Any) -> None:
             call = fn, [items for items in iterables if type(items) in (list, tuple)]
             handover = _hand_over(executor, results, call, exact=True, freeze=False)
         mapped = _Mapped(fn, handover, _watch(results, iterables))
-        values = original(executor, mapped, *iterables, **kwargs)
+        try:
+            values = original(executor, mapped, *iterables, **kwargs)
+        except Exception as error:
+            if mapped.watch:
+                mapped.watch.note_error(error)
+            raise
         if mapped.watch and handover is None:  # All items have been submitted.
             mapped.watch.note_total(mapped.count)
+        # Only a time limit, or input that is read late, raises what the watch would not hear of.
+        if mapped.watch and (handover or kwargs.get("timeout") is not None):
+            return mapped.watch.noting_errors(values)
         return values
 
     @wraps(executor_type, "__init__")

@@ -245,8 +245,26 @@ def _backend_from(backends: Any) -> type:
     return XspawnBackend
 
 
+class _FailureFlag:
+    """Stands for Parallel._exception, which joblib sets as a call fails, whatever its back end.
+
+    A wrapper around the call would show in the tracebacks of cells that start no worker.
+    """
+
+    def __set__(self, parallel: Any, has_failed: bool) -> None:
+        vars(parallel)["_exception"] = has_failed
+        error = sys.exception()
+        if not has_failed or error is None or isinstance(error, GeneratorExit):
+            return
+        watch = getattr(getattr(parallel, "_backend", None), "_watch", None)
+        if isinstance(watch, map_watch.Watch):
+            watch.note_error(error)
+        else:
+            map_watch.note_unwatched_failure("a joblib call")
+
+
 @needs(
-    "BACKENDS DEFAULT_BACKEND",
+    "Parallel BACKENDS DEFAULT_BACKEND",
     *(
         f"joblib._parallel_backends:{name}"
         for name in (
@@ -263,6 +281,7 @@ def adapt(parallel: Any) -> None:
     backend.__qualname__ = backend.__name__
     globals()[backend.__name__] = backend  # So that it goes by name.
     parallel.BACKENDS[_NAME] = backend
+    assign(parallel.Parallel, "_exception", _FailureFlag())
     for name in ("DEFAULT_BACKEND", "DEFAULT_PROCESS_BACKEND"):
         if getattr(parallel, name, None) == "loky":
             assign(parallel, name, _NAME)

@@ -8,7 +8,7 @@ import _thread
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import sleep, time  # These are bound now, since a cell's test may patch them.
 from typing import Any, NamedTuple
 
@@ -60,6 +60,7 @@ class Watch:
         self._done = 0
         self._first_seen: dict[int, float] = {}  # By index, the items that are running.
         self._widgets: dict[str, object] | None = None
+        self._displaced: list[held.HeldRun | KeptResults] = []  # See `note_timeout`.
         _state.add(self)
 
     def note(self, first: int, values: list[Any], data: bytes) -> None:
@@ -74,6 +75,27 @@ class Watch:
         if self.kept.finished == total and self.kept.state == "running":
             self.kept.clear()
             self.hide()
+            if held.latest == [self.kept]:
+                held.latest[:] = self._displaced
+
+    def note_timeout(self) -> None:
+        """Hear that a wait for the map has timed out. It is xspawn.last() unless it succeeds."""
+        if _is_unfinished(self) and held.latest != [self.kept]:
+            self._displaced = held.latest[:]
+            held.latest[:] = [self.kept]
+
+    def note_error(self, error: BaseException) -> None:
+        """Hear that the call has raised for a reason of its own, and not for an item's."""
+        self.kept.error_types.add(type(error))
+        self.end_as("failed")
+
+    def noting_errors(self, values: Iterable[Any]) -> Iterator[Any]:
+        """Yield the map's items or its results, and hear if that raises."""
+        try:
+            yield from values
+        except Exception as error:
+            self.note_error(error)
+            raise
 
     def note_failure(
         self, first: int, count: int, error: BaseException, data: bytes, partial: bytes
@@ -199,6 +221,15 @@ def begin(
     if not roles.is_host():
         return None
     return Watch(KeptResults(title, total, is_lazy), pool_state, weakref.WeakMethod(locate))
+
+
+def note_unwatched_failure(title: str) -> None:
+    """Keep xspawn.last() from passing an earlier map off as one that has failed without a watch."""
+    if roles.is_host():
+        kept = KeptResults(title, None, is_lazy=False)
+        kept.is_watched = False
+        kept.end_as("failed")
+        held.latest[:] = [kept]
 
 
 def length_of(items: object) -> int | None:

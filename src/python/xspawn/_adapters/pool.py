@@ -7,6 +7,7 @@ Read against CPython 3.11, 3.12 and 3.14.
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -58,6 +59,37 @@ def _watch(channel: Channel, bound: Bound, total: int | None, is_lazy: bool) -> 
     )
 
 
+# By the result object of a map, its watch. That lives only for as long as the map has tasks.
+_watches = weakref.WeakKeyDictionary[Any, weakref.ref[map_watch.Watch]]()
+
+
+def _linked(result: Any, function: Any) -> Any:
+    if type(function) is Bound and function.watch:
+        _watches[result] = weakref.ref(function.watch)
+    return result
+
+
+def _adapt_timeouts(library: Any) -> None:
+    def wait(original: Any, result: Any, timeout: float | None = None) -> Any:
+        try:
+            return original(result, timeout)
+        except library.TimeoutError:
+            if result in _watches and (watch := _watches[result]()):
+                watch.note_timeout()
+            raise
+
+    wraps(library.MapResult, "get")(wait)
+    wraps(library.IMapIterator, "next")(wait)
+
+
+def _listed(iterable: Any) -> Any:
+    try:
+        return iterable if hasattr(iterable, "__len__") else list(iterable)
+    except Exception:
+        map_watch.note_unwatched_failure("a pool's map")
+        raise
+
+
 def _adapt_calls(pool_type: Any) -> None:
     @wraps(pool_type, "apply_async")
     def _(
@@ -88,7 +120,7 @@ def _adapt_calls(pool_type: Any) -> None:
         **named: Any,
     ) -> Any:
         if channel := _channel_of(pool):
-            iterable = iterable if hasattr(iterable, "__len__") else list(iterable)
+            iterable = _listed(iterable)
             func = _bind(pool, channel, func, (func, _in_sight(iterable)), exact=True, freeze=False)
             if len(iterable) > (chunksize or 1):
                 channel.pool_state.expect_crowd(pool._processes)
@@ -97,7 +129,7 @@ def _adapt_calls(pool_type: Any) -> None:
                 chunksize = -(-len(iterable) // (4 * pool._processes))
             func.chunk_size = chunksize
             _watch(channel, func, len(iterable), is_lazy=False)
-        return original(pool, func, iterable, mapper, chunksize, *rest, **named)
+        return _linked(original(pool, func, iterable, mapper, chunksize, *rest, **named), func)
 
     def lazy_map(
         original: Any, pool: Any, func: Any, iterable: Any, chunksize: int = 1, **named: Any
@@ -107,7 +139,10 @@ def _adapt_calls(pool_type: Any) -> None:
             func.chunk_size, func.has_chunks = chunksize, chunksize != 1
             _watch(channel, func, map_watch.length_of(iterable), is_lazy=True)
             channel.pool_state.expect_crowd(pool._processes)
-        return original(pool, func, iterable, chunksize, **named)
+            # A collection whose length is known cannot raise, and so need not be slowed.
+            if func.watch and func.watch.kept.total is None:
+                iterable = func.watch.noting_errors(iterable)
+        return _linked(original(pool, func, iterable, chunksize, **named), func)
 
     wraps(pool_type, "imap")(lazy_map)
     wraps(pool_type, "imap_unordered")(lazy_map)
@@ -245,8 +280,9 @@ def _adapt_upkeep(library: Any) -> None:
 
 
 @needs(
-    "worker _helper_reraises_exception MaybeEncodingError RemoteTraceback",
+    "worker _helper_reraises_exception MaybeEncodingError RemoteTraceback TimeoutError",
     MapResult="()._number_left",
+    IMapIterator="next",
     Pool="apply_async _map_async imap imap_unordered _guarded_task_generation terminate "
     "_check_running "
     "_repopulate_pool _repopulate_pool_static _maintain_pool _join_exited_workers _get_sentinels "
@@ -257,6 +293,7 @@ def _adapt_upkeep(library: Any) -> None:
 def adapt(library: Any) -> None:
     _adapt_calls(library.Pool)
     _adapt_results(library.ApplyResult)
+    _adapt_timeouts(library)
     _adapt_upkeep(library)
 
     @wraps(library.Pool, "_setup_queues")

@@ -108,6 +108,7 @@ class _Front:
             publisher.begin_cell(relay.begin_cell())
         self._session = Session(shell, roles.Notebook(relay))
         shell.events.register("post_execute", self._end_cell)
+        shell.events.register("post_run_cell", self._after_outcome)
         shell.observe(self._shut_down, "exit_now")
         if publisher:
             worker_widgets.install(shell.kernel)
@@ -119,6 +120,7 @@ class _Front:
         self._finish()
         self._shell.events.unregister("pre_execute", self._before_cell)
         self._shell.events.unregister("post_execute", self._end_cell)
+        self._shell.events.unregister("post_run_cell", self._after_outcome)
         self._shell.unobserve(self._shut_down, "exit_now")
         self._session.close()
 
@@ -181,6 +183,11 @@ class _Front:
     def _end_cell(self) -> None:
         if not self._is_nested():
             self._finish()
+
+    def _after_outcome(self, result: Any) -> None:
+        """What the session says of a failed cell must be out before the kernel goes idle."""
+        if result is not None and not result.success and not self._is_nested():
+            self._flush()
 
 
 def _earlier_cells(shell: Any) -> dict[str, int]:

@@ -26,6 +26,7 @@ class KeptResults:
         self.title, self.total = title, total
         self.finished = self.failed = 0
         self.state = "running"
+        self.is_watched = True  # Otherwise nothing is known of its items.
         self.error_types: set[type] = set()
         self._room = _ROOM if is_lazy else sys.maxsize
         self._chunks: dict[int, list[Any]] = {}  # By the index of the first item.
@@ -76,13 +77,22 @@ class KeptResults:
     def count_kept(self) -> int:
         return sum(map(len, list(self._chunks.values()))) + len(self._shared)
 
+    def _require_watched(self) -> None:
+        if not self.is_watched:
+            raise LookupError(
+                f"the latest map was {self.title} that failed outside xspawn's workers, so no "
+                "finished items were kept. xspawn.map keeps them, also with workers=1."
+            )
+
     def results(self) -> dict[int, Any]:
+        self._require_watched()
         found = dict(self._shared)
         for first, values in list(self._chunks.items()):
             found.update(enumerate(values, first))
         return dict(sorted(found.items()))
 
     def errors(self) -> dict[int, Exception]:
+        self._require_watched()
         return {index: load() for index, load in sorted(self._errors.copy().items())}
 
     def summary(self) -> str:
