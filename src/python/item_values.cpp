@@ -70,6 +70,43 @@ void marshal(py::handle value, int version, std::string& payload) {
     payload += std::string_view(written);
 }
 
+// Returns the path that pandas and many other libraries would open for this text.
+std::string as_libraries_read(std::string_view text) {
+    const bool is_url = text.starts_with("file://");
+    if (!is_url && !text.starts_with('~')) {
+        return std::string(text);
+    }
+    const auto os = py::module_::import("os");
+    try {
+        auto path = os.attr("fsdecode")(py::bytes(text.data(), text.size()));
+        if (is_url) {
+            path = py::module_::import("urllib.parse").attr("urlsplit")(path).attr("path");
+            path = py::module_::import("urllib.request").attr("url2pathname")(path);
+        } else {
+            path = os.attr("path").attr("expanduser")(path);
+        }
+        return os.attr("fsencode")(path).cast<std::string>();
+    } catch (const py::error_already_set& raised) {
+        if (!raised.matches(PyExc_ValueError) && !raised.matches(PyExc_OSError)) {
+            throw;
+        }
+        return std::string(text);
+    }
+}
+
+std::string stamp_of_exactly(std::string_view path) try {
+    namespace fs = std::filesystem;
+    std::error_code error;
+    const auto size = fs::file_size(path, error); // It fails for all but regular files.
+    if (error) {
+        return {};
+    }
+    const auto time = fs::last_write_time(path, error).time_since_epoch().count();
+    return std::to_string(size) + " " + std::to_string(static_cast<std::int64_t>(time));
+} catch (const std::system_error&) {
+    return {}; // On Windows, a path must be valid UTF-8.
+}
+
 } // namespace
 
 bool pack_number(py::handle value, std::string& payload) {
@@ -141,20 +178,15 @@ bool identify_plain(py::handle value, std::string& identity) {
     return true;
 }
 
-std::string file_stamp(std::string_view path) try {
-    namespace fs = std::filesystem;
+std::string file_stamp(std::string_view path) {
     if (path.find('\0') != path.npos) {
         return {};
     }
-    std::error_code error;
-    const auto size = fs::file_size(path, error); // It fails for all but regular files.
-    if (error) {
-        return {};
+    auto stamp = stamp_of_exactly(path);
+    if (const auto meant = as_libraries_read(path); meant != path) {
+        stamp += stamp_of_exactly(meant);
     }
-    const auto time = fs::last_write_time(path, error).time_since_epoch().count();
-    return std::to_string(size) + " " + std::to_string(static_cast<std::int64_t>(time));
-} catch (const std::system_error&) {
-    return {}; // On Windows, a path must be valid UTF-8.
+    return stamp;
 }
 
 record_batch::record_batch(std::string bytes)

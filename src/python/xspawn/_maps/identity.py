@@ -1,12 +1,14 @@
 """What makes two items equal, for a map that resumes. src/python/item_values.cpp has plain ones."""
 
+import gc
 import os
 import pickle
+import types
 from typing import Any
 
 from xspawn import _core
 from xspawn._maps import items, recipe
-from xspawn._maps.reach import ExactDigester, Reach
+from xspawn._maps.reach import OPAQUE, ExactDigester, Reach
 from xspawn._transfer import call_pickles
 from xspawn._transfer.digests import Digest
 from xspawn._transfer.model import unsendable
@@ -31,6 +33,9 @@ class _ItemDigester(ExactDigester):
         self.paths: set[bytes] = set()
 
     def name_definition(self, obj: Any, kind: Kind) -> str:
+        if type(obj) is types.FunctionType:
+            self._note_paths([*(obj.__defaults__ or ()), *(obj.__kwdefaults__ or {}).values()])
+            self._note_paths(gc.get_referents(*(obj.__closure__ or ())))
         return self._identifier.of_definition(obj)
 
     def _note_paths(self, values: list[Any]) -> None:
@@ -66,6 +71,9 @@ class ItemIdentifier:
         if id(obj) not in self._definitions:
             reached = Reach(obj, "the definition")
             found = recipe.of_reach(reached, self._libraries)
+            if reached.generators:
+                # Workers watch only the generators that the map's function reaches.
+                found.entries["the code of an item"] = f"{OPAQUE}random generator in use"
             self._definitions[id(obj)] = obj, recipe.digest_of({**reached.guesses, **found.entries})
             if len(self._noted) < _MOST_NOTED:
                 # Several lambdas would all have one title.

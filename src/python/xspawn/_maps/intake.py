@@ -8,14 +8,20 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._base import notices, roles
-from xspawn._maps import items, recipe
+from xspawn._maps import items, recipe, uses
 from xspawn._maps.identity import ItemIdentifier
 from xspawn._maps.inside.worker import title_of
 from xspawn._maps.plan import MapPlan
 from xspawn._ranks import result_classes, results
+from xspawn._ranks.item_results import ItemResults
 from xspawn._workers import metrics
 
 _MOST_CHANGES_NAMED = 5
+_HAS_DRAWN = (
+    "xspawn: the items of the last map named {name!r} drew from one stream of random numbers, so "
+    "the missing ones would repeat their numbers. All are computed again, and the earlier results "
+    "are kept. To resume, give each item its own seed: np.random.default_rng(seed).\n"
+)
 
 EarlierReport = tuple[metrics.ReportedItem, dict[str, Any]]  # The item, and a row of Job.metrics.
 
@@ -35,6 +41,11 @@ def _link_or_copy(source: str, target: str) -> None:
             shutil.copyfile(source, target)
 
 
+def _is_complete(job: _core.JobFolder) -> bool:
+    table = _core.ItemTable(job.path)
+    return table.has_total and set(ItemResults(table, None).states()) == {"succeeded"}
+
+
 def _listed(changes: list[str]) -> str:
     named, more = changes[:_MOST_CHANGES_NAMED], len(changes) - _MOST_CHANGES_NAMED
     return "; ".join(named) + (f"; and {more} more" if more > 0 else "")
@@ -52,30 +63,43 @@ class Intake:
         self._recipe: recipe.Recipe | None = None
         self._earlier: list[_core.JobFolder] = []  # The maps whose results may be reused.
         self._changes: list[str] = []  # Since the latest of those, or else of this name.
+        self._would_repeat_draws = False
         identifier = None
         if name:
             libraries = recipe.Libraries()
             self._recipe = recipe.of_map(function, plan, libraries)
+            self._checker = uses.Checker(self._recipe, libraries)
             identifier = ItemIdentifier(libraries, self._recipe.of_items)
         self.feed: items.SequenceFeed | items.StreamFeed
         if (sequence := items.as_sequence(given)) is None:
             self.feed = items.StreamFeed(given, identifier)
         else:
             self.feed = items.SequenceFeed(sequence, identifier)
-            if name:
+            if self._recipe:
                 self.feed.packer.add_keys(sequence)
+                self._recipe.item_keys = _core.digest(self.feed.packer.keys)
 
     def _find_earlier(self, own: recipe.Recipe, folder: str) -> None:
+        usable: list[tuple[_core.JobFolder, recipe.Recipe]] = []
         for job in _core.jobs_named(self._name):
             theirs = recipe.read(job.path) if job.path != folder else None
-            if theirs is None:
+            if theirs is None or (used := uses.read(job.path)) is None:
                 continue
-            if not (changes := own.changes_since(theirs)):
-                self._earlier.append(job)
-                self._changes = own.changes_in_items_since(theirs)
-                own.take_over(theirs)
-            elif not self._earlier:
-                self._changes = changes
+            if changes := own.changes_since(theirs) or self._checker.changes_since(theirs, used):
+                if not usable:
+                    self._changes = changes
+            elif not any(use.kind == "draw" for use in used):
+                usable.append((job, theirs))
+            elif own.item_keys and own.item_keys == theirs.item_keys and _is_complete(job):
+                # Results that share a stream of random numbers are reused all together, or not.
+                usable, self._would_repeat_draws = [(job, theirs)], False
+                break
+            else:
+                self._would_repeat_draws = True
+        for job, theirs in usable:
+            self._earlier.append(job)
+            self._changes = own.changes_in_items_since(theirs)
+            own.take_over(theirs)
 
     def enter(self, folder: str, writer: _core.ItemWriter, keeps_loaded: bool) -> None:
         """Fill a new job's folder. With `keeps_loaded`, the reused results stay in memory."""
@@ -89,6 +113,7 @@ class Intake:
         if self._recipe is None:
             return
         self._find_earlier(self._recipe, folder)
+        self._recipe.uses_inode = uses.begin(folder)
         self._recipe.write(folder)
         if not self._earlier:
             return
@@ -103,6 +128,8 @@ class Intake:
             feed.find_missing = self._find_missing_in_stream
 
     def _adopt(self, earlier: str) -> None:
+        for name, path in uses.files_to_hand_on(earlier).items():
+            _link_or_copy(str(path), os.path.join(self._folder, uses.FOLDER, name))
         self._writer.adopt(earlier)
         source, own = (
             os.path.join(each, result_classes.DEFINITIONS) for each in (earlier, self._folder)
@@ -165,7 +192,9 @@ class Intake:
         if feed.reused:
             self._say_reused()
         is_all_reused = isinstance(feed, items.SequenceFeed) and not feed.pending
-        if self._changes and not is_all_reused:
+        if self._would_repeat_draws and not self._earlier:
+            notices.say(_HAS_DRAWN.format(name=self._name))
+        elif self._changes and not is_all_reused:
             notices.say(
                 f"xspawn: since the last map named {self._name!r}, {_listed(self._changes)}. "
                 "What that concerns is computed again, and the earlier results are kept.\n"

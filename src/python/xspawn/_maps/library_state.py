@@ -1,6 +1,7 @@
 """What the notebook has set inside the libraries that a map uses; see _transfer/modules/."""
 
 import functools
+import re
 import sys
 import types
 from collections.abc import Iterator
@@ -25,6 +26,14 @@ _USED_BY_ALL = frozenset(["builtins", "sys", "warnings", "locale", "codecs"])
 # A getter is read from its setter's first call on, and so could never be as it was before that. The
 # table has these settings too, with their defaults.
 _IN_TABLE = frozenset(["numpy.geterr()", "numpy.get_printoptions()", "torch.get_default_dtype()"])
+# A library fills these places on their first use, from what it has anyway.
+_FILLED_ON_FIRST_USE = re.compile(
+    r"matplotlib\.colors\._colors_full_map\.cache\b.*"
+    r"|matplotlib\.path\.Path\._unit_(rectangle|circle|circle_righthalf|regular_\w+)\b.*"
+    r"|PIL\.Image\._initialized"
+    # traitlets replaces the name of a trait's class by the class.
+    r"|.*\._traits\['log'\]\.klass"
+)
 _USUAL_PRINT_OPTIONS = {
     **{"edgeitems": 3, "threshold": 1000, "floatmode": "maxprec", "precision": 8, "sign": "-"},
     **{"suppress": False, "linewidth": 75, "nanstr": "nan", "infstr": "inf"},
@@ -64,6 +73,8 @@ def _is_derived(place: Place) -> bool:
     """Tell whether a place holds only what a worker would work out for itself."""
     # A function that keeps a cache says itself that it can be called again.
     if place.how in ("cached", "count") or place.is_undone:
+        return True
+    if _FILLED_ON_FIRST_USE.fullmatch(place.title):
         return True
     # scikit-learn marks the constraints on a class's parameters when it first checks them.
     return paths.package_of(place.module) == "sklearn" and "._parameter_constraints[" in place.title
@@ -109,10 +120,10 @@ class LibraryState:
         self._used_by = functools.cache(_packages_used_by)
 
     @functools.cached_property
-    def _changes(self) -> list[Change]:
+    def changes(self) -> list[Change]:
         return [*_settings(), *_places()]
 
-    def _with_dependencies(self, packages: set[str]) -> set[str]:
+    def with_dependencies(self, packages: set[str]) -> set[str]:
         found = sorted(packages)
         for package in found:
             if package not in sys.stdlib_module_names:
@@ -122,8 +133,8 @@ class LibraryState:
     def concerning(self, packages: set[str]) -> Iterator[Change]:
         """Yield the changes in these packages or those that they use."""
         direct = packages | _USED_BY_ALL
-        dependencies = functools.cache(lambda: self._with_dependencies(packages))
-        for change in self._changes:
+        dependencies = functools.cache(lambda: self.with_dependencies(packages))
+        for change in self.changes:
             # Every library adds to the registers of Python's own modules, for its own use.
             may_be_indirect = change.is_setting or change.package not in sys.stdlib_module_names
             if change.package in direct or (may_be_indirect and change.package in dependencies()):

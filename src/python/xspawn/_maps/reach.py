@@ -6,6 +6,8 @@ local modules. Its entries have titles, by which the cell can name what has chan
 
 import collections
 import dis
+import inspect
+import random
 import re
 import sys
 import types
@@ -30,6 +32,9 @@ _DERIVED = frozenset(
         *("__pydantic_parent_namespace__", "__pydantic_setattr_handlers__", "__signature__"),
     ]
 )
+_GENERATORS = frozenset(["Generator", "BitGenerator", "RandomState", "SeedSequence"])
+# In the state of scikit-learn's search trees, these count trims, leaves, splits and calls.
+_FIELDS_OF_A_TREE, _COUNTERS_OF_A_TREE = 13, range(7, 11)
 
 
 def _code_parts(code: types.CodeType) -> list[Any]:
@@ -66,6 +71,41 @@ def _as_pandas_or_torch(obj: object, parts: list[Any]) -> list[Any]:
     return [*parts[:2], *map(_without_caches, parts[2:])] if package == "pandas" else parts
 
 
+def _as_sklearn(obj: object, parts: list[Any]) -> list[Any]:
+    """Leave out what scikit-learn's objects note of their own use."""
+    cls = type(obj)
+    if not str(cls.__module__).startswith("sklearn.") or len(parts) < 3:
+        return parts
+    state = parts[2]
+    if type(state) is dict:
+        # A vectorizer keeps the address of the stop words that it has checked.
+        state = {name: value for name, value in state.items() if name != "_stop_words_id"}
+    elif cls.__name__.startswith(("KDTree", "BallTree")) and len(state) == _FIELDS_OF_A_TREE:
+        state = [value for at, value in enumerate(state) if at not in _COUNTERS_OF_A_TREE]
+    return [*parts[:2], state, *parts[3:]]
+
+
+def _is_generated_docstring(cls: Any) -> bool:
+    """A dataclass's own docstring shows its defaults, whose order may follow the hash seed."""
+    if "__dataclass_fields__" not in vars(cls):
+        return False
+    try:
+        signature = str(inspect.signature(cls)).replace(" -> None", "")
+    except (TypeError, ValueError, NameError):
+        return False
+    return bool(cls.__doc__ == cls.__name__ + signature)
+
+
+def is_generator(obj: object) -> bool:
+    """Tell whether it is a random generator with a state of its own."""
+    if issubclass(type(obj), random.Random):
+        return not issubclass(type(obj), random.SystemRandom)
+    return any(
+        base.__name__ in _GENERATORS and base.__module__.startswith(("numpy.random", "torch"))
+        for base in type(obj).__mro__
+    )
+
+
 def _kind_of(obj: Any) -> Kind | None:
     """Return the kind of a definition that belongs to no installed library."""
     if kind := kinds.kind_of(obj):
@@ -81,6 +121,7 @@ class ExactDigester(Digester):
 
     def __init__(self) -> None:
         super().__init__({}, frozenset())
+        self.generators: list[object] = []  # The random generators that it has met.
 
     def name_definition(self, obj: Any, kind: Kind) -> str:
         raise NotImplementedError
@@ -105,6 +146,8 @@ class ExactDigester(Digester):
 
     def _parts(self, obj: Any, digest: Digest) -> list[Any]:
         cls = type(obj)
+        if is_generator(obj):
+            self.generators.append(obj)
         if cls is types.CodeType:
             return _code_parts(obj)
         if cls is types.BuiltinFunctionType and obj.__module__:
@@ -112,7 +155,7 @@ class ExactDigester(Digester):
             return ["native function", obj.__module__, *digests.reduced_parts(obj)]
         if (wrapped := digests.wrapped_by(obj)) is None or cls in (classmethod, staticmethod):
             parts = super()._parts(obj, digest)
-            return _as_pandas_or_torch(obj, parts)
+            return _as_sklearn(obj, _as_pandas_or_torch(obj, parts))
         digest.modules.add(str(cls.__module__))
         if str(cls.__module__).startswith("numba."):  # Its pickle has a random id.
             return [cls, wrapped, vars(obj).get("targetoptions"), vars(obj).get("locals")]
@@ -126,11 +169,14 @@ class Reach(ExactDigester):
     """The search from one value.
 
     `entries` has what the code uses for certain. `guesses` has what it would use only if a library
-    took one of its strings for a name, as pandas does in a query.
+    took one of its strings for a name, as pandas does in a query. With `defers_guesses`, such
+    globals of the notebook's are only listed in `deferred`, for workers that will watch them.
     """
 
-    def __init__(self, root: object, title: str) -> None:
+    def __init__(self, root: object, title: str, defers_guesses: bool = False) -> None:
         super().__init__()
+        self.deferred: set[str] = set()
+        self.covered = collections.defaultdict[str, set[str]](set)  # By module, the names added.
         self.entries: dict[str, str] = {}
         self.guesses: dict[str, str] = {}
         self.modules: set[str] = set()  # Those that the values belong to, or that the code imports.
@@ -152,7 +198,11 @@ class Reach(ExactDigester):
         self._held_modules |= self.modules
         self._search()
         while self._guessed:
-            self._wanted.append(self._guessed.pop(0))
+            scope, name = self._guessed.pop(0)
+            if not (defers_guesses and scope is vars(sys.modules["__main__"])):
+                self._wanted.append((scope, name))
+            elif name in scope:
+                self.deferred.add(name)
             self._search(with_modules=not self._guessed)
         self.modules = certain
 
@@ -172,7 +222,10 @@ class Reach(ExactDigester):
         return self._label(obj, prefix + kinds.name_of(obj))
 
     def _add(self, title: str, value: object) -> None:
-        digest = self.of(value)
+        try:
+            digest = self.of(value)
+        except Exception:  # An object may raise anything when it is looked at.
+            digest = Digest(opaque=type(value).__name__)
         self.modules |= digest.modules
         self._held_modules |= digest.modules
         self._into[title] = OPAQUE + digest.opaque if digest.opaque else digest.content
@@ -211,7 +264,10 @@ class Reach(ExactDigester):
         record = registry.find(scope)
         if name not in scope or (record and origin.current.is_shells_own(record, name)):
             return
+        if home := kinds.module_of(scope):
+            self.covered[home].add(name)
         if scope is vars(sys.modules["__main__"]):
+            self.covered["__main__"].add(name)
             self._add(f"`{name}`", scope[name])
         elif name != "__builtins__":
             self._add(f"`{self._label(scope, str(scope.get('__name__')))}.{name}`", scope[name])
@@ -231,6 +287,8 @@ class Reach(ExactDigester):
             main = vars(sys.modules["__main__"])
             self._guessed += _own_among(main, list(annotations.words_in_values(obj)))
         for name in sorted(set(kind.names(obj) or ()) - _DERIVED):
+            if name == "__doc__" and kind is classes.CLASS and _is_generated_docstring(obj):
+                continue
             value = kind.read(obj, name)
             # A class gets empty annotations when somebody asks for them.
             if value is not ABSENT and (name != "__annotations__" or value):
@@ -251,11 +309,17 @@ class Reach(ExactDigester):
         words = [] if code.co_filename == "<string>" else list(found.words)
         words += annotations.words_in_values(function)
         self.words.update(words)
-        every = [name for name in scope if type(name) is str]
+        every = own_names(scope)
         if found.any_global:
             self._wanted.extend(_own_among(scope, every))
         has_query = found.computed_query and ("pandas" in sys.modules or "numexpr" in sys.modules)
         self._guessed += _own_among(scope, every if has_query else words)
+
+
+def own_names(scope: dict[str, Any]) -> list[str]:
+    """Return the names in a namespace, without those that the shell or Python has put there."""
+    names = [str.__str__(name) for name in list(scope) if issubclass(type(name), str)]
+    return [name for _, name in _own_among(scope, names)]
 
 
 def _own_among(scope: dict[str, Any], names: list[str]) -> list[tuple[dict[str, Any], str]]:

@@ -3,11 +3,19 @@
 A named map's folder keeps it as recipe.json:
 
     {"version": 1, "entries": {TITLE: DIGEST}, "guesses": {TITLE: DIGEST},
-     "of_items": {TITLE: DIGEST}}
+     "of_items": {TITLE: DIGEST}, "variables": {NAME: DIGEST},
+     "settings": {PACKAGE: {TITLE: DIGEST}}, "covered": {MODULE: [NAME, ...]},
+     "guessed": [NAME, ...], "has_generators": BOOLEAN, "is_seeded": BOOLEAN,
+     "uses_inode": NUMBER, "item_keys": DIGEST}
 
 Results are reused only between recipes whose entries are all equal. A guess counts only where both
 have it, since a name that was not bound cannot have been used. "of_items" has what the items' own
 functions and classes reach. That is part of each item's key, and is kept only to name a change.
+
+The other fields serve uses.py. "variables" and "settings" have the whole environment and the state
+of every library, of which only what the workers turn out to use counts. The next three tell the
+workers what to watch: the user's modules, each with the names that need no watching, the globals
+that a string may name, and whether the function reaches a random generator.
 """
 
 import ast
@@ -16,22 +24,23 @@ import functools
 import importlib.util
 import json
 import os
+import random
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from xspawn import _core
-from xspawn._base import imports
+from xspawn._base import imports, roles
 from xspawn._maps import library_state
 from xspawn._maps.plan import MapPlan
 from xspawn._maps.reach import OPAQUE, Reach
 from xspawn._ranks import fixed
-from xspawn._transfer.modules import initializers
+from xspawn._transfer.modules import initializers, opaque
+from xspawn._transfer.values import generators
 
-_FORMAT, _FILE = 1, "recipe.json"
+_FORMAT, FILE = 1, "recipe.json"
 _IMPORTING = frozenset(["__import__", "import_module"])
-_READING_VARIABLES = frozenset(["environ", "getenv"])
 
 
 def digest_of(entries: dict[str, str]) -> str:
@@ -56,11 +65,23 @@ def _changes(before: dict[str, str], now: dict[str, str], titles: Iterable[str])
     return [change for change in found if change]
 
 
+def changes_between(before: dict[str, str], now: dict[str, str]) -> list[str]:
+    return _changes(before, now, {**now, **before})
+
+
 @dataclasses.dataclass
 class Recipe:
     entries: dict[str, str]
     guesses: dict[str, str]
     of_items: dict[str, str] = dataclasses.field(default_factory=dict)
+    variables: dict[str, str] = dataclasses.field(default_factory=dict)
+    settings: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
+    covered: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    guessed: list[str] = dataclasses.field(default_factory=list)
+    has_generators: bool = False
+    is_seeded: bool = False  # Whether the notebook has seeded a library's global generator.
+    uses_inode: int = 0  # It tells the job's file of uses from a copy on another host.
+    item_keys: str = ""  # One digest of all the items in their order, unless they are a stream.
 
     def changes_since(self, earlier: "Recipe") -> list[str]:
         """Return a phrase for each difference. What was there and differs comes first."""
@@ -82,20 +103,20 @@ class Recipe:
 
     def write(self, folder: str) -> None:
         record = {"version": _FORMAT, **dataclasses.asdict(self)}
-        Path(folder, _FILE).write_text(json.dumps(record, indent=1), encoding="ascii")
+        Path(folder, FILE).write_text(json.dumps(record, indent=1), encoding="ascii")
 
 
 def read(folder: str) -> Recipe | None:
     """Return None for a launch, and for a recipe that is cut short or of a later format."""
     try:
-        record = json.loads(Path(folder, _FILE).read_bytes())
+        record = json.loads(Path(folder, FILE).read_bytes())
         return Recipe(**record) if record.pop("version") == _FORMAT else None
     except (OSError, ValueError, TypeError, KeyError, AttributeError):
         return None
 
 
 @functools.lru_cache(maxsize=1024)
-def _digest_of_source(source: bytes) -> str:
+def digest_of_source(source: bytes) -> str:
     """Comments and layout do not count."""
     try:
         return _core.digest(ast.dump(ast.parse(source)).encode(errors="backslashreplace"))
@@ -113,11 +134,22 @@ def _installation_of(package: str) -> str:
     return _core.file_stamp(os.fsencode(path))
 
 
+def installations(packages: Iterable[str]) -> dict[str, str]:
+    """Return the entries for those of these packages that are installed."""
+    found = {}
+    for package in sorted(set(packages) - sys.stdlib_module_names):
+        if package.isidentifier() and (stamp := _installation_of(package)):
+            found[f"the installation of `{package}`"] = stamp
+    return found
+
+
 class Libraries:
     """The entries for the modules that some code uses. It remembers them during one map."""
 
-    def __init__(self) -> None:
-        self._state = library_state.LibraryState()
+    def __init__(self, with_state: bool = True) -> None:
+        """Without state, the entries cover only sources and installations."""
+        self._state, self._with_state = library_state.LibraryState(), with_state
+        self._reached: dict[int, dict[str, str]] = {}  # By the address of a change.
         self._known: dict[tuple[frozenset[str], bool], Recipe] = {}
 
     def recipe_for(self, modules: frozenset[str], may_import_any: bool = False) -> Recipe:
@@ -129,39 +161,72 @@ class Libraries:
         found = Recipe({}, {})
         local, imported = fixed.local_modules(sorted(modules), may_import_any)
         for name, version in local.items():
-            found.entries[f"the module `{name}`"] = _digest_of_source(bytes(version.source))
+            found.entries[f"the module `{name}`"] = digest_of_source(bytes(version.source))
         packages = {name.partition(".")[0] for name in imported} - {"", "__main__", "xspawn"}
-        for package in sorted(packages - sys.stdlib_module_names):
-            if package.isidentifier() and (stamp := _installation_of(package)):
-                found.entries[f"the installation of `{package}`"] = stamp
-        for change in self._state.concerning(packages):
-            into = found.entries if change.is_certain else found.guesses
-            # Several places may have one title, such as two changes of one dict.
-            parts = {**Reach(change.value, "it").entries, "earlier": into.get(change.title, "")}
-            opaque = [each for each in parts.values() if each.startswith(OPAQUE)]
-            into[change.title] = opaque[0] if opaque else digest_of(parts)
+        found.entries.update(installations(packages))
+        for change in self._state.concerning(packages) if self._with_state else ():
+            self._add_change(found.entries if change.is_certain else found.guesses, change)
         return found
+
+    def _add_change(self, into: dict[str, str], change: library_state.Change) -> None:
+        if id(change) not in self._reached:
+            self._reached[id(change)] = Reach(change.value, "it").entries
+        # Several places may have one title, such as two changes of one dict.
+        parts = {**self._reached[id(change)], "earlier": into.get(change.title, "")}
+        unknown = [each for each in parts.values() if each.startswith(OPAQUE)]
+        into[change.title] = unknown[0] if unknown else digest_of(parts)
+
+    def all_settings(self) -> dict[str, dict[str, str]]:
+        """Return, by package, the entries for all that the notebook has set there."""
+        found: dict[str, dict[str, str]] = {}
+        for change in self._state.changes:
+            if change.is_certain:
+                self._add_change(found.setdefault(change.package, {}), change)
+        return found
+
+    def with_dependencies(self, packages: set[str]) -> set[str]:
+        """Add the libraries that these use. Python's own count only where they are named."""
+        return packages | (self._state.with_dependencies(packages) - sys.stdlib_module_names)
 
 
 def _of_text(text: str) -> str:
     return _core.digest(text.encode(errors="backslashreplace"))
 
 
-def _variable(name: str) -> tuple[str, str]:
-    return f"the environment variable {name}", _of_text(os.environ[name])
+def _add_variables(recipe: Recipe) -> None:
+    """Add those that the notebook has set or deleted, since native code or a program may read them.
+
+    The workers report what Python code reads.
+    """
+    recipe.variables = {name: _of_text(value) for name, value in os.environ.items()}
+    cells: list[str] = vars(sys.modules["__main__"]).get("_ih", [])
+    deleted = roles.VARIABLES_AT_START.keys() - os.environ.keys()
+    for name in sorted({*fixed.variables_set_here(), *deleted}):
+        # Imports set variables too, and another kernel need not have made those imports.
+        is_typed = any(name in cell for cell in cells)
+        into = recipe.entries if is_typed else recipe.guesses
+        into[f"the environment variable {name}"] = recipe.variables.get(name, "deleted")
 
 
-def _add_variables(recipe: Recipe, reached: Reach, uses_libraries: bool) -> None:
-    """Add those that the code names, and those that the notebook has set, if it may read them."""
-    reads_some = bool(reached.names & _READING_VARIABLES)
-    if reads_some:
-        recipe.entries.update(map(_variable, sorted(reached.words & os.environ.keys())))
-    if reads_some or uses_libraries or "subprocess" in reached.modules:
-        cells: list[str] = vars(sys.modules["__main__"]).get("_ih", [])
-        for name in sorted(fixed.variables_set_here()):
-            # Imports set variables too, and another kernel need not have made those imports.
-            is_typed = any(name in cell for cell in cells)
-            (recipe.entries if is_typed else recipe.guesses).update([_variable(name)])
+def _add_arguments(recipe: Recipe) -> None:
+    """The arguments that a kernel was started with differ each time, and mean nothing to a cell."""
+    words = list(map(str, sys.argv))
+    of_kernel = {*sys.orig_argv, "--ext=xspawn"}
+    if not (roles.current.has_notebook and words[1:] and of_kernel.issuperset(words[1:])):
+        recipe.entries["`sys.argv`"] = _of_text(repr(words))
+
+
+def _add_what_to_watch(recipe: Recipe, reached: Reach) -> None:
+    for name, module in list(sys.modules.items()):
+        is_local = imports.is_local(module) and name.partition(".")[0] != "xspawn"
+        if name == "__main__" or (is_local and module is not sys.modules["__main__"]):
+            recipe.covered[name] = sorted(reached.covered[name])
+    recipe.guessed = sorted(reached.deferred - reached.covered["__main__"])
+    recipe.has_generators = bool(reached.generators)
+    recipe.is_seeded = opaque.content_of(vars(random)["_inst"]) is not None
+    for generator in (generators.NUMPY, generators.TORCH):
+        if (library := sys.modules.get(generator.module)) and generator.read(library):
+            recipe.is_seeded = True
 
 
 def _add_versions(recipe: Recipe, modules: set[str]) -> None:
@@ -191,14 +256,16 @@ def of_reach(reached: Reach, libraries: Libraries) -> Recipe:
 
 def of_map(function: Any, plan: MapPlan, libraries: Libraries) -> Recipe:
     set_ups = [each for _, each in initializers.registered.values()]
-    reached = Reach(function, "the function")
+    reached = Reach(function, "the function", defers_guesses=True)
     recipe = of_reach(reached, libraries)
     if set_ups:
         recipe.entries["an initializer"] = of_reach(Reach(set_ups, "all"), libraries).digest()
     recipe.entries["the version of Python"] = _of_text(sys.implementation.cache_tag)
     recipe.entries["`nprocs=`"] = _of_text(str(plan.nprocs))
     recipe.entries["`env=`"] = digest_of({name: _of_text(v) for name, v in plan.variables.items()})
-    uses_libraries = any(title.startswith("the installation") for title in recipe.entries)
-    _add_variables(recipe, reached, uses_libraries)
+    _add_variables(recipe)
+    _add_arguments(recipe)
+    _add_what_to_watch(recipe, reached)
+    recipe.settings = libraries.all_settings()
     _add_versions(recipe, reached.modules)
     return recipe

@@ -5,6 +5,7 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._base import options, roles
+from xspawn._maps.inside import witness
 from xspawn._maps.plan import MapPlan
 from xspawn._ranks import local, results
 from xspawn._ranks.call import Call, Limits
@@ -28,7 +29,10 @@ class _ItemRun(local.Run):
         attempt.ask_to_stop(0)
 
 
-def _run_rank(function: Callable[[Any], Any], item: object, reported: metrics.ReportedItem) -> Any:
+def _run_rank(
+    function: Callable[[Any], Any], item: object, reported: metrics.ReportedItem, folder: str
+) -> Any:
+    witness.start(folder, _run_rank.__code__)
     metrics.current_item = lambda: reported
     return function(item)
 
@@ -36,6 +40,7 @@ def _run_rank(function: Callable[[Any], Any], item: object, reported: metrics.Re
 def launch(
     function: Callable[[Any], Any],
     plan: MapPlan,
+    folder: str,
     reported_item: Callable[[], metrics.ReportedItem],
     item: object,
 ) -> list[Any]:
@@ -43,7 +48,7 @@ def launch(
     assert plan.nprocs
     options.chosen["panel"] = 0  # The map has its line of progress instead.
     limits = Limits(plan.nprocs, {}, plan.timeout, 0, plan.grace)
-    with Call(_run_rank, (function, item, reported_item()), {}) as call:
+    with Call(_run_rank, (function, item, reported_item(), folder), {}) as call:
         run = _ItemRun(call.uid, call.take_snapshot(), limits, None)
         outcome = run.see_through()
     if run.was_interrupted:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from xspawn import _core
 from xspawn._base import roles
-from xspawn._maps import crew, intake, items, scheduler
+from xspawn._maps import crew, intake, items, recipe, scheduler, uses
 from xspawn._maps.inside import worker as inside
 from xspawn._maps.plan import MapPlan
 from xspawn._ranks.call import Call
@@ -77,12 +77,20 @@ class _ClaimingFeed(items.SequenceFeed):
 class _Agent:
     """Stands for the rank's agent, as the scheduler's owner."""
 
-    def __init__(self, rank: roles.Rank, feed: _ClaimingFeed) -> None:
+    def __init__(self, rank: roles.Rank, feed: _ClaimingFeed, folder: str) -> None:
         self._rank, self._feed = rank, feed
+        self._folder, self._recipe = folder, recipe.read(folder)
 
     def keep(self, ended: _core.RecordBatch) -> None:
         self._feed.note_ended(len(ended))
-        _core.send(self._rank.socket, b"R" + bytes(ended), [])
+        records = bytes(ended)
+        if self._recipe and uses.are_stranded(self._folder, self._recipe):
+            # A record without a key is never reused.
+            positions = range(len(ended))
+            records = b"".join(
+                _core.make_record(ended.index(at), ended.payload(at)) for at in positions
+            )
+        _core.send(self._rank.socket, b"R" + records, [])
 
     def show(self, progress: scheduler.Progress) -> None:
         fields = None
@@ -128,7 +136,7 @@ def run(
         threads = plan.threads_of_each(plan.workers)
         order = inside.Order(call.uid, plan, threads, trays, run_id, folder, keeps_classes=True)
         workers = crew.Crew(crew.choose_start(call, plan), order, devices)
-        queue = scheduler.Scheduler(feed, workers, trays, plan, _Agent(rank, feed))
+        queue = scheduler.Scheduler(feed, workers, trays, plan, _Agent(rank, feed, folder))
         try:
             workers.start(plan.workers)
             queue.run()

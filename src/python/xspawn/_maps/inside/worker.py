@@ -13,7 +13,7 @@ from xspawn import _core
 from xspawn._base import roles
 from xspawn._errors import WorkerLost
 from xspawn._maps import items
-from xspawn._maps.inside import launcher
+from xspawn._maps.inside import launcher, witness
 from xspawn._maps.plan import MapPlan
 from xspawn._ranks import call, fixed, item_results, result_classes, results
 from xspawn._transfer.model import unsendable
@@ -97,8 +97,16 @@ class _Loop:
         function, held_items, _ = call.received(order.call_uid)
         self._held_items = held_items
         self._namer = result_classes.ItemNamer() if order.folder else None
+        # An item's ranks are new each time, and watch for themselves.
+        self._witness = (
+            None if order.plan.nprocs else witness.start(order.folder, self._run.__code__)
+        )
         if order.plan.nprocs:
-            function = functools.partial(launcher.launch, function, order.plan, self._reported_item)
+            function = functools.partial(
+                launcher.launch, function, order.plan, order.folder, self._reported_item
+            )
+        elif self._witness:
+            function = self._witness.noting_draws(function)
         self._runner = _core.ItemRunner(function, self._load, self._dump, self._fail)
         self._open_tray = functools.cache(open_tray)
         self._attempt = self._failures = 0
@@ -161,6 +169,8 @@ class _Loop:
             return self._runner.run(self._open_tray(self._order.trays[slot]), chunk, self._status)
         finally:
             self._is_running = False
+            if self._witness:
+                self._witness.look_for_draws()
             streams.flush()
             sender.audit_all()
             gpus.tell_memory()
@@ -172,6 +182,8 @@ class _Loop:
         self._is_running = True
         initializers.check()
         self._is_running = False
+        if self._witness:
+            self._witness.begin_draws()
         self._status.rest()
         while not self._status.is_winding_down:
             if not (task := _core.receive_task(chunks, self._status)):
@@ -185,7 +197,8 @@ class _Loop:
 
 def _place_of(error: BaseException) -> str:
     """Return where an exception was raised, and the line of the mapped function that led there."""
-    frames = list(traceback.walk_tb(error.__traceback__))
+    steps = traceback.walk_tb(error.__traceback__)
+    frames = [(frame, line) for frame, line in steps if frame.f_globals is not vars(witness)]
     ends = frames[:1] + frames[-1:]
     return " ".join(f"{frame.f_code.co_qualname}:{line}" for frame, line in ends)
 

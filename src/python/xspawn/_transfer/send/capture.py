@@ -211,7 +211,9 @@ class Capture:
         if scope.uid not in self._opened:
             self._opened.add(scope.uid)
             values = scope.target()
-            self._reach_words(node, scope, [name for name in list(values) if type(name) is str])
+            # In a named map's worker, some keys belong to a subclass of str.
+            names = [str.__str__(name) for name in list(values) if issubclass(type(name), str)]
+            self._reach_words(node, scope, names)
             for name in [name for name in scope.sent.addresses if name not in values]:
                 self._reach_global(node, scope, name)
 

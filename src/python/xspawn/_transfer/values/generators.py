@@ -8,7 +8,7 @@ notebook's own draws do not undo an initializer's seed.
 import sys
 from typing import Any
 
-from xspawn._base import notices
+from xspawn._base import imports, notices
 from xspawn._stored import stored
 
 
@@ -20,6 +20,7 @@ class _Generator:
         self.seedings = 0
         self._seedings_when_given = 0
         self._given: Any = None
+        self._last_seen: tuple[int, Any] = 0, None  # The number of seedings, and the state.
 
     def count_seedings(self, module: Any) -> int:
         raise NotImplementedError
@@ -46,6 +47,18 @@ class _Generator:
     def note_given(self, module: Any, seeding: "Seeding") -> None:
         """Remember that this worker has the same state as the others of its pool."""
         self._given, self._seedings_when_given = seeding.state, self.count_seedings(module)
+        self._last_seen = self._seedings_when_given, self._given
+
+    def has_drawn(self) -> bool:
+        """Tell whether the generator is seeded, and has been drawn from since the last call.
+
+        Draws do not count if the worker has seeded the generator again in that time.
+        """
+        module, (seedings, state) = sys.modules.get(self.module), self._last_seen
+        if not imports.has_run(module) or (seeding := self.read(module)) is None:
+            return False
+        self._last_seen = self.seedings, seeding.state
+        return state is not None and self.seedings == seedings and seeding.state != state
 
     def refresh(self, module: Any) -> None:
         """Give a fork a stream of its own, which does not count as seeded."""

@@ -78,12 +78,19 @@ def _names_by_address(module: str, size: int) -> dict[int, str]:
     return {id(value): name for name, value in list(vars(sys.modules[module]).items())}
 
 
+def _is_plain_module(module: object) -> bool:
+    """Reading a lazy module would wake it. A named map's worker gives plain ones a subclass."""
+    cls = type(module)
+    is_watched = cls.__module__ == "xspawn._maps.inside.witness"
+    return (cls.__base__ if is_watched else cls) is types.ModuleType
+
+
 @functools.lru_cache(maxsize=1)
 def _library_sentinels(size: int) -> dict[int, tuple[str, str]]:
     return {
         id(value): (module_name, name)
         for module_name, module in list(sys.modules.items())
-        if type(module) is types.ModuleType and module_name not in ("__main__", "__mp_main__")
+        if _is_plain_module(module) and module_name not in ("__main__", "__mp_main__")
         for name, value in list(vars(module).items())
         if type(value) in (object, contextvars.ContextVar) and module_name != "builtins"
     }
