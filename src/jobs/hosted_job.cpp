@@ -17,7 +17,10 @@ std::optional<std::string> content_if_unsaved(const patient_file* file) {
 
 // The relay's thread writes the journal.
 struct hosted_job::shared_writer {
-    explicit shared_writer(const job& work) : writer(work) {}
+    explicit shared_writer(const job& work) : writer(work) {
+        // While any file is open for writing, a fork must search for Python's files to flush them.
+        writer.journal().file().close();
+    }
 
     int start_keeper(const os::command& program, relay::cell_id cell, const relay::bequest& left);
 

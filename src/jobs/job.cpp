@@ -253,14 +253,6 @@ draft::draft(fs::path parent) {
         m_folder = parent / random_id().substr(0, id_length);
     }
     m_lock = os::lock_file(m_folder / "lock");
-    try {
-        // An empty file that is open could be a new database, which would rule out forks.
-        os::write_all(m_lock.get(), "\n");
-    } catch (const std::system_error&) {
-        m_lock.close();
-        os::remove_folder(m_folder);
-        throw;
-    }
 }
 
 draft::~draft() {

@@ -1,6 +1,7 @@
 // The loops that touch each item of a map: packing, running, and loading the results.
 
 #include "base/time.hpp"
+#include "jobs/item_keys.hpp"
 #include "jobs/map_report.hpp"
 #include "jobs/tray.hpp"
 #include "python/item_values.hpp"
@@ -97,19 +98,15 @@ public:
         return raised.value();
     }
 
-    std::vector<item_key> keys; // By index.
+    const std::vector<item_key>& keys() const { return m_keys.by_index; }
+    void set_keys(std::vector<item_key> given) { m_keys.by_index = std::move(given); }
 
 private:
     void add_key(py::handle item) {
         if (!identify_plain(item, m_payload)) {
-            m_payload = m_identify(keys.size(), item).cast<std::string>();
+            m_payload = m_identify(keys().size(), item).cast<std::string>();
         }
-        // Equal items, such as the trials of a simulation, each have a result of their own.
-        auto key = item_key::of(m_payload);
-        if (const auto earlier = m_occurrences[key]++; earlier > 0) {
-            key = item_key::of(m_payload + "#" + std::to_string(earlier));
-        }
-        keys.push_back(key);
+        m_keys.add(m_payload);
     }
 
     void append(std::string& records, std::int64_t index, py::handle item) {
@@ -117,13 +114,13 @@ private:
             m_payload = m_dump(index, item).cast<std::string>();
         }
         const auto at = static_cast<std::size_t>(index);
-        append_record(records, {index, at < keys.size() ? keys[at] : item_key{}, m_payload});
+        append_record(records, {index, at < keys().size() ? keys()[at] : item_key{}, m_payload});
     }
 
     py::object m_dump;
     py::object m_identify;
     std::string m_payload;
-    std::unordered_map<item_key, std::int64_t, item_key::hash> m_occurrences;
+    item_keys m_keys;
 };
 
 // Runs chunks in a worker. `load` and `dump` convert what is not plain. `fail` makes the payload
@@ -239,18 +236,18 @@ void bind_packing(py::module_& module) {
         .def("add_keys", &item_packer::add_keys)
         .def("pack", &item_packer::pack)
         .def("pack_next", &item_packer::pack_next)
-        .def_property_readonly("count", [](const item_packer& self) { return self.keys.size(); })
+        .def_property_readonly("count", [](const item_packer& self) { return self.keys().size(); })
         .def_property(
             "keys",
             [](const item_packer& self) {
-                return py::bytes(reinterpret_cast<const char*>(self.keys.data()),
-                                 self.keys.size() * sizeof(item_key));
+                return py::bytes(reinterpret_cast<const char*>(self.keys().data()),
+                                 self.keys().size() * sizeof(item_key));
             },
             [](item_packer& self, const py::bytes& given) {
                 const std::string_view bytes = given;
-                self.keys.resize(bytes.size() / sizeof(item_key));
-                bytes.copy(reinterpret_cast<char*>(self.keys.data()),
-                           self.keys.size() * sizeof(item_key));
+                std::vector<item_key> keys(bytes.size() / sizeof(item_key));
+                bytes.copy(reinterpret_cast<char*>(keys.data()), keys.size() * sizeof(item_key));
+                self.set_keys(std::move(keys));
             });
     py::class_<item_runner>(module, "ItemRunner")
         .def(py::init<py::object, py::object, py::object, py::object>())
@@ -267,13 +264,13 @@ indexes reuse(const item_table& table, item_writer& writer, const item_packer& p
     constexpr char mark = static_cast<char>(payload_kind::reused);
     indexes missing;
     std::string listed;
-    for (auto at = first; at < packer.keys.size(); ++at) {
+    for (auto at = first; at < packer.keys().size(); ++at) {
         const auto index = static_cast<std::int64_t>(at);
-        const auto* earlier = table.find_earlier(packer.keys[at]);
+        const auto* earlier = table.find_earlier(packer.keys()[at]);
         if (earlier != nullptr &&
             (!earlier->payload.starts_with(static_cast<char>(payload_kind::pickled)) ||
              is_usable(index, as_bytes(earlier->payload)).cast<bool>())) {
-            append_record(listed, {index, packer.keys[at], {&mark, 1}});
+            append_record(listed, {index, packer.keys()[at], {&mark, 1}});
         } else {
             missing.push_back(index);
         }
@@ -307,7 +304,7 @@ void bind_table(py::module_& module) {
         .def("results", load_results)
         .def("origin",
              [](const item_table& self, const item_packer& packer, std::size_t index) {
-                 const auto* found = self.find_earlier(packer.keys.at(index));
+                 const auto* found = self.find_earlier(packer.keys().at(index));
                  return found != nullptr ? std::optional(std::pair(*found->job, found->index))
                                          : std::nullopt;
              })

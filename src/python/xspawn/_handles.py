@@ -127,8 +127,8 @@ class Job:
     def rows(self) -> list[dict[str, Any]]:
         """Return a dict for each item of a map: its index, state, parameters and final metrics.
 
-        The state is "succeeded", "failed" or "unfinished". Only the first 1,000 items have
-        parameters. Where names clash, a parameter's ends in " (param)" and a metric's in
+        The state is "succeeded", "failed" or "unfinished". Parameters are kept for maps of up
+        to 1,000 items. Where names clash, a parameter's ends in " (param)" and a metric's in
         " (metric)". It raises AttributeError for a launch.
 
         Example:

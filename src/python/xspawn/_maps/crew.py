@@ -37,7 +37,8 @@ class Start(NamedTuple):
     snapshot: Snapshot | None
 
 
-def _kind_for(plan: MapPlan) -> choice.Choice:
+def kind_for(plan: MapPlan) -> choice.Choice:
+    """Ask before the job has a folder, whose lock would be taken for an open database."""
     if isinstance(roles.current, roles.Script):
         return choice.Choice(False, "a script's workers are clean")
     if plan.uses_gpus:
@@ -47,9 +48,8 @@ def _kind_for(plan: MapPlan) -> choice.Choice:
     return choice.choose(choice.chosen_method())
 
 
-def choose_start(call: Call, plan: MapPlan) -> Start:
-    """Decide between forks and clean workers. This raises NotSent if neither can run the call."""
-    kind = _kind_for(plan)
+def choose_start(call: Call, plan: MapPlan, kind: choice.Choice) -> Start:
+    """Confirm that kind of worker, or turn to forks. It raises NotSent if none can run the call."""
     if kind.forks and not plan.nprocs:
         return Start(kind, None)
     taken = call.take_snapshot()

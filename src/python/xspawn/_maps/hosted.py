@@ -83,6 +83,7 @@ class HostedMap:
         self, function: Callable[[Any], Any], job_plan: dict[str, Any], devices: list[str]
     ) -> None:
         feed, is_in_background = self._intake.feed, job_plan["in_background"]
+        kind = crew.kind_for(self._plan)
         self._make_folder(job_plan)
         self._intake.enter(self._folder, self._writer, keeps_loaded=not is_in_background)
         count = self._intake.workers_needed()
@@ -90,7 +91,7 @@ class HostedMap:
         if is_in_background and isinstance(feed, items.SequenceFeed):
             held_items = feed.freeze()
         self._call = call = Call(function, held_items, {})
-        start = crew.choose_start(call, self._plan) if count else None
+        start = crew.choose_start(call, self._plan, kind) if count else None
         self._keep_code(function)
         self._intake.announce()
         intake.replay(self._intake.earlier_reports)
@@ -108,6 +109,7 @@ class HostedMap:
             sys.stdout.flush()  # What a script has printed comes before its workers' output.
         workers = crew.Crew(start, order, devices)
         self._scheduler = scheduler.Scheduler(feed, workers, self._trays, self._plan, self)
+        self._writer.catch_up()  # This closes its files, which would make each fork slower.
         workers.start(count)
 
     def _keep_code(self, function: Callable[[Any], Any]) -> None:

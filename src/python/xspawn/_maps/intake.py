@@ -189,7 +189,7 @@ class Intake:
     def announce(self) -> None:
         """Say what is reused, or why the earlier results are not."""
         feed = self.feed
-        if feed.reused:
+        if self._earlier and isinstance(feed, items.SequenceFeed):
             self._say_reused()
         is_all_reused = isinstance(feed, items.SequenceFeed) and not feed.pending
         if self._would_repeat_draws and not self._earlier:
@@ -204,7 +204,7 @@ class Intake:
         """Say what was reused of a generator's items, which is known only at their end."""
         if isinstance(self.feed, items.StreamFeed):
             self.feed.find_missing = None  # The cycle would keep the results alive.
-            if self.feed.reused:
+            if self._earlier:
                 self._say_reused()
 
     def _say_reused(self) -> None:

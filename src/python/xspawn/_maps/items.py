@@ -204,7 +204,8 @@ class Listing:
         self._writer.add_to_list(_core.make_record(total, item_results.TOTAL))
 
     def write_all(self, items: Sequence[Any]) -> None:
-        deque(self.noting(items), maxlen=0)
+        if len(items) <= _ITEMS_WITH_PARAMS:  # More are data, and no sweep.
+            self._unwritten = list(map(self._parameters.of, items))
         self.write_params()
         self.write_total(len(items))
 

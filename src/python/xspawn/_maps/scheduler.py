@@ -22,7 +22,8 @@ from xspawn._maps.plan import MapPlan
 from xspawn._ranks import item_results, results
 from xspawn._workers import interrupts, outcomes, probes
 
-_CHUNK_SECONDS, _LARGEST_CHUNK = 0.02, 4096
+_CHUNK_SECONDS = 0.02
+_LARGEST_CHUNK = 1280  # So many numbers fit in a packet that needs no file for its rest.
 _TAKE_BACK_AFTER, _TICK, _REPORT_EVERY = 0.1, 0.05, 0.25
 _TICK_AT_START = 0.005
 _MOST_FAILED_STARTS = 5

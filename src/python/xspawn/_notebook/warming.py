@@ -20,9 +20,9 @@ from xspawn._workers import fork_safety, spawner
 
 # All of these are guesses, which can cost a cold start or an unused template but no more.
 _ASKS_FOR_CLEAN_WORKERS = re.compile(
-    r"\bspawn\b|forkserver|start_processes|launch|%ranks|ddp_|xspawn\.map|Fabric|SubprocVecEnv"
+    r"\bspawn\b|forkserver|start_processes|launch|%ranks|ddp_|Fabric|SubprocVecEnv"
 )
-_USES_WORKERS = re.compile(r"multiprocessing|ProcessPool|num_workers|num_proc|n_jobs")
+_USES_WORKERS = re.compile(r"multiprocessing|ProcessPool|num_workers|num_proc|n_jobs|xspawn\.map")
 _USES_CUDA = re.compile(r"\bcuda\b")
 _LARGEST_NOTEBOOK = 20 << 20
 _IDLE_AFTER = 0.1  # Seconds after a cell's end, by when its reply has been sent.

@@ -135,7 +135,7 @@ def run(
     with Call(function, (), {}) as call:
         threads = plan.threads_of_each(plan.workers)
         order = inside.Order(call.uid, plan, threads, trays, run_id, folder, keeps_classes=True)
-        workers = crew.Crew(crew.choose_start(call, plan), order, devices)
+        workers = crew.Crew(crew.choose_start(call, plan, crew.kind_for(plan)), order, devices)
         queue = scheduler.Scheduler(feed, workers, trays, plan, _Agent(rank, feed, folder))
         try:
             workers.start(plan.workers)

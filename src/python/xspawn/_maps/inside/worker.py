@@ -209,6 +209,6 @@ def serve(order: Order, ends: Ends) -> None:
     assert isinstance(worker, roles.Worker)
     chunks, replies = ends.descriptors()
     _limit_threads(order.threads)
-    if order.folder and not worker.has_notebook:
+    if order.folder:  # A module that the function imports late is as it was at the call.
         fixed.enter(order.folder)
     _Loop(order, worker).serve(chunks, replies)
