@@ -1,11 +1,16 @@
 """A map with a name: what is reused, what counts as a change, and the stored format."""
 
+import json
+import shutil
+import sys
+from pathlib import Path
+
 import pytest
 
 from harness import wait_until
 
 NOTEBOOK = """
-import dataclasses, decimal, enum, functools, typing, numpy as np, pandas as pd, helpers
+import dataclasses, decimal, enum, functools, warnings, numpy as np, pandas as pd, helpers
 from random import random
 SCALE = 2
 WORDS = {"red", "green", "blue"}
@@ -67,6 +72,11 @@ CHANGES = [
     (RELOAD.format(HELPERS.replace("*", "+ 10 +")), RELOAD.format(HELPERS), "`helpers.scaled`"),
     ("decimal.getcontext().prec = 3", "decimal.getcontext().prec = 28", "'decimal context'"),
     ("old = np.seterr(all='raise')", "np.seterr(**old)", "'numpy error state'"),
+    (
+        "warnings.simplefilter('error', FutureWarning)",
+        "del warnings.filters[0]",
+        "'warning filters'",
+    ),
     ("os.environ['MODE'] = 'a'", "del os.environ['MODE']", "variable MODE"),
 ]
 
@@ -197,3 +207,24 @@ def test_two_kernels_share_a_name_without_mixing_results(xspawn, start_kernel):
     for factor, kernel in kernels.items():
         kernel.run(f"FACTOR = {5 - factor}")
         assert "reused 500 of 500" in kernel.run(cell).text
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 12), reason="its code is for 3.12")
+def test_a_map_of_the_first_format_opens_whole_and_resumes(xspawn, kernel):
+    kept = Path(__file__).parent / "kept/map-1"
+    jobs = shutil.copytree(kept, xspawn.folder / "state/jobs")
+    kernel.run("job = xspawn.Job('kept'); found = job.results")
+    assert kernel.value("found.pop(2).loss, found") == (0.5, {0: 0.5, 1: "abab", 4: 6})
+    assert kernel.value("repr(job.errors)") == "{3: ValueError('no configuration')}"
+    row = {"item": 2, "state": "succeeded", "config.lr": 0.5, "step": 1, "loss": 0.5}
+    assert kernel.value("job.rows()[2]") == row
+    assert "ValueError for 1 item" in xspawn("logs", "kept").stdout
+    kernel.run((kept / "notebook.py").read_text().partition("xspawn.map(")[0])
+    call = "xspawn.map(fit, ['ab', 3, 4], name='kept')"
+    assert "reused 2 of 3" in kernel.run(f"assert {call} == ['abab', 6, 8]").text
+
+    # A recipe that is cut short, or of a later format, vouches for nothing.
+    first, second = sorted(jobs.glob("*/recipe.json"))
+    first.write_text(first.read_text()[:-1])
+    second.write_text(json.dumps({**json.loads(second.read_text()), "version": 2}))
+    assert "reused" not in kernel.run(call).text

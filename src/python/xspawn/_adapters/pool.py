@@ -128,7 +128,8 @@ def _adapt_calls(pool_type: Any) -> None:
             if chunksize is None:
                 chunksize = -(-len(iterable) // (4 * pool._processes))
             func.chunk_size = chunksize
-            _watch(channel, func, len(iterable), is_lazy=False)
+            if mapper.__module__ == pool_type.__module__:  # A subclass's own may return anything.
+                _watch(channel, func, len(iterable), is_lazy=False)
         return _linked(original(pool, func, iterable, mapper, chunksize, *rest, **named), func)
 
     def lazy_map(

@@ -21,8 +21,9 @@ _WITHOUT_EFFECT = frozenset(
         *("recursion limit", "socket timeout", "torch sharing strategy"),
     ]
 )
+_FILTERS = "warning filters"
 # Any code depends on these, whether or not it names their modules.
-_USED_BY_ALL = frozenset(["builtins", "sys", "warnings", "locale", "codecs"])
+_USED_BY_ALL = frozenset(["builtins", "sys", "locale", "codecs"])
 # A getter is read from its setter's first call on, and so could never be as it was before that. The
 # table has these settings too, with their defaults.
 _IN_TABLE = frozenset(["numpy.geterr()", "numpy.get_printoptions()", "torch.get_default_dtype()"])
@@ -56,16 +57,25 @@ def _differing_value(name: str) -> Any:
         return ABSENT
     if name == "numpy print options":
         default = _USUAL_PRINT_OPTIONS
-    elif name == "warning filters":  # Only a filter that raises can change a result.
-        value, default = [each for each in value if each[0] == "error"], []
     elif isinstance(value, Seeding):
         return value.state
     return ABSENT if is_equal(value, default) else value
 
 
+def _raising_filters() -> Iterator[Change]:
+    """Only a filter that raises can change a result, and only where its category is in use."""
+    filters = table.read(_FILTERS)
+    for each in () if filters is ABSENT else filters:
+        action, _, category, *_ = each
+        if action == "error":
+            module = category[0] if isinstance(category, tuple) else "builtins"
+            yield Change(paths.package_of(module), f"the setting '{_FILTERS}'", each, True)
+
+
 def _settings() -> Iterator[Change]:
-    for name in table.TABLE:
-        if name not in _WITHOUT_EFFECT and (value := _differing_value(name)) is not ABSENT:
+    yield from _raising_filters()
+    for name in sorted(table.TABLE.keys() - _WITHOUT_EFFECT - {_FILTERS}):
+        if (value := _differing_value(name)) is not ABSENT:
             yield Change(table.package_of(name), f"the setting '{name}'", value, True)
 
 

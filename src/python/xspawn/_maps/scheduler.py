@@ -211,6 +211,8 @@ class Scheduler:
                 self._keep(running, _core.RecordBatch(reply.last_record))
             self._take_back(running, running.ended)
             del self._running[reply.slot]
+            if running.ended:
+                self._failed_starts = 0
             rate = running.ended / max(time.monotonic() - running.dealt_at, 1e-6)
             most = min(running.ended * self._feed.growth, _LARGEST_CHUNK)
             self._size = max(1, min(int(rate * _CHUNK_SECONDS), most))

@@ -47,9 +47,11 @@ class Bound:
 
 
 def _call(mapper: Any, function: Any, size: int, items: Any) -> Any:
-    if mapper:
+    if mapper and mapper.__module__ == "multiprocessing.pool":
         spreads = mapper.__name__ == "starmapstar"
         return chunks.run(lambda rest: chunks.map_over(function, rest, spreads, True), items, size)
+    if mapper:
+        return chunks.run(lambda rest: mapper((function, rest)), items, size)
     return chunks.run(lambda rest: function(*rest), items, size)
 
 

@@ -1,0 +1,1 @@
+# Definitions that xspawn extracted from a notebook.
