@@ -31,27 +31,36 @@ def test_a_bad_item_costs_only_itself(notebook):
             note(n)
             if n in (300, 301, 1500): raise Torn(f"file {n} is torn")
             if n == 700: ctypes.string_at(0)
-            if n == 900: time.sleep(600)
             if n == 1100: sys.exit(3)
             if n == 1300: return (lambda: (yield))()
             return n * n
-        xspawn.map(work, range(2000), workers=2, timeout=2, retries=1)
+        xspawn.map(work, range(2000), workers=2, retries=1)
     """)
-    assert out.error == "Torn"
-    assert "7 of 2000 items failed, and 1993 finished" in out.text
+    assert out.error == "Torn", out.text
+    assert "6 of 2000 items failed, and 1994 finished" in out.text
     assert re.search(r"Torn for 3 items: file 300 is torn\n +item 300: 300\n +item 301", out.text)
     assert out.text.count("raise Torn") == 1
-    bad = [300, 301, 700, 900, 1100, 1300, 1500]
+    bad = [300, 301, 700, 1100, 1300, 1500]
     assert notebook.value("calls()") == sorted([*range(2000), *bad])
     notebook.run("job = xspawn.last(); errors = job.errors")
     assert notebook.value("{n: type(e).__name__ for n, e in errors.items()}") == {
         **dict.fromkeys([300, 301, 1500], "Torn"),
-        **{700: "WorkerLost", 900: "TimeoutError", 1100: "WorkerLost", 1300: "TypeError"},
+        **{700: "WorkerLost", 1100: "WorkerLost", 1300: "TypeError"},
     }
     assert notebook.value("type(errors[301]) is Torn, job.state") == (True, "failed")
     assert "SIGSEGV" in notebook.value("str(errors[700])")
-    assert "time.sleep(600)" in notebook.value("str(errors[900])")
     assert notebook.value("job.results") == {n: n * n for n in range(2000) if n not in bad}
+
+    # The other items do next to nothing, so that none of them is late on a busy machine.
+    out = notebook.attempt("""
+        def stall(n):
+            if n == 900: note(n); time.sleep(600)
+            return n
+        xspawn.map(stall, range(2000), workers=2, timeout=1.5, retries=1)
+    """)
+    assert (out.error, "1 of 2000 items failed" in out.text) == ("TimeoutError", True), out.text
+    assert "time.sleep(600)" in notebook.value("str(xspawn.last().errors[900])")
+    assert notebook.value("calls(), len(xspawn.last().results)") == ([900, 900], 1999)
     assert notebook.value("mp.active_children()") == []
 
 
