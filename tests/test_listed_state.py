@@ -40,7 +40,7 @@ def test_a_worker_computes_the_same_and_nothing_is_said(start_kernel, code):
     kernel.run(code, within=300)
     kernel.run("expected = compute()", within=300)
     out = kernel.run("assert (got := ask()) == expected, (got, expected)", within=300)
-    assert "xspawn" not in out.text, out.text
+    assert "xspawn:" not in out.text, out.text
 
 
 EXISTS = """
