@@ -103,18 +103,26 @@ def starts_for(path):
     return ["default", "extension", *with_spawn]
 
 
+COLD_IN_CI = ("clean", "fidelity", "first")
+NOT_IN_IPYKERNEL_IN_CI = ("clean", "fidelity", "ranks", "training", "values")
+
+
 def marks_for(path, start):
     if "science" in path.relative_to(FOLDER).parts:
         return [pytest.mark.science]
     # These have another library than the main ones, or wait long on purpose.
     if "# needs: ./dev libraries" in path.read_text(encoding="utf-8"):
         return [pytest.mark.libraries]
-    # These are slow, or differ little from another run. ./dev extension runs them.
-    is_long = start.endswith("extension") and path.parent.name in ("fidelity", "ranks")
+    # CI has no time for every start of every case. ./dev extension and ./dev soak run the others.
+    folder = path.parent.name
+    if start.endswith("extension"):
+        is_second = start == "spawn-extension" and "extension" in starts_for(path)
+        is_left_out = is_second or folder in NOT_IN_IPYKERNEL_IN_CI
+    else:
+        is_left_out = start == "cold" and folder not in COLD_IN_CI
     # Each of these imports much of torch in every rank, and ranks start alike in all of its runs.
-    is_long |= path.parent.name == "sharded" and start != "default"
-    is_second = start == "spawn-extension" and "extension" in starts_for(path)
-    return [pytest.mark.soak] if is_long or is_second else []
+    is_left_out |= folder == "sharded" and start != "default"
+    return [pytest.mark.soak] if is_left_out else []
 
 
 def runs():

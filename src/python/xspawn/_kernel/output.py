@@ -113,7 +113,8 @@ class Output:
         elif kind.endswith(("display_data", "clear_output")):
             displays.relayed.send(kind, content)
         elif kind.startswith("comm_"):
-            comm = types.SimpleNamespace(comm_id=content["comm_id"])
-            comms.publish(comm, kind, metadata=metadata, buffers=list(buffers or ()), **content)
+            keys = dict(content)
+            comm = types.SimpleNamespace(comm_id=keys.pop("comm_id"))
+            comms.publish(comm, kind, metadata=metadata, buffers=list(buffers or ()), **keys)
         elif kind == "error":
             print(*content["traceback"], sep="\n", file=sys.stderr)
