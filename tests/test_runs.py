@@ -311,7 +311,9 @@ def test_the_stop_button_shows_where_ranks_are_stuck(runs, how):
 
 
 def test_a_stop_is_described_as_it_was(runs, xspawn):
-    out = runs.interrupt_when("xspawn.launch(loop, nprocs=1)", lambda out: "running" in out.text)
+    out = runs.interrupt_when(
+        "xspawn.launch(loop, nprocs=1)", lambda out: "running" in out.text and "begun" in out.text
+    )
     assert re.search(r"were here:.*in loop", out.text, re.DOTALL)
     runs.run("""
         def deaf():

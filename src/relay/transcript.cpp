@@ -268,7 +268,7 @@ void transcript::draw_bar(const speaker& who, const std::string& bar, std::strin
     }
 }
 
-void transcript::draw_progress(const std::string& map, std::string text, bool gives_way) {
+void transcript::draw_progress(const std::string& map, const std::string& text, bool gives_way) {
     constexpr double seconds_of_rest = 30;
     const bool has_own_bar =
         !m_bars.empty() || steady_time() - m_own_bar_drawn_at < seconds_of_rest;

@@ -69,7 +69,7 @@ public:
     void draw_bar(const speaker& who, const std::string& bar, std::string text);
     // A map's line stands above the bars, and empty text takes it away. One that `gives_way` is
     // not shown while the cell draws a bar of its own, in a worker or with carriage returns.
-    void draw_progress(const std::string& map, std::string text, bool gives_way);
+    void draw_progress(const std::string& map, const std::string& text, bool gives_way);
     void remove_bars(const speaker& who);
 
     // `crowded` says that several workers are at work for this cell.

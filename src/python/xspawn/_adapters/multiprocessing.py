@@ -70,7 +70,7 @@ def _fork(process: Any, why: str) -> object:
 
 
 @needs(
-    "set_start_method reduction.ForkingPickler._extra_reducers",
+    "get_start_method set_start_method reduction.ForkingPickler._extra_reducers",
     context="SpawnProcess._Popen _concrete_contexts _default_context "
     "DefaultContext()._default_context DefaultContext()._actual_context",
 )
@@ -175,7 +175,7 @@ def adapt_helpers(util: Any) -> None:
     assign(util, "get_temp_dir", get_temp_dir)
 
 
-@needs("ResourceTracker _resource_tracker._lock._at_fork_reinit")
+@needs("ResourceTracker _resource_tracker._lock")
 def adapt_tracker(resource_tracker: Any) -> None:
     """Newer Pythons wait at their exit for the tracker, and it for all that hold its pipe: a
     worker's stray fork, or in gVisor the unread order of a killed worker. Those end only after
