@@ -78,7 +78,7 @@ def check_failed_map(kernel, out):
 def check_resumed_map(kernel, options):
     (kernel.folder / "mended").touch()
     out = kernel.run(f"found = xspawn.map(meet, range(200), name='m', {options})")
-    assert "reused 199 of 200" in out.text
+    assert "reused 199 of 200" in out.text, out.text
     assert kernel.value("[n for n, _, _ in found], len(found[60][2])") == ([*range(200)], 3_000_000)
 
 

@@ -135,13 +135,24 @@ def test_the_static_rendezvous(xspawn, start_kernel, hosts):
 
 def test_a_map_shares_its_items_between_two_hosts_and_resumes(xspawn, start_kernel, hosts):
     kernel = start_kernel(engines.PRELUDE + engines.MAPPED, command_prefix=hosts[0])
-    kernel.run("def place(): return 'SECOND_HOST' in os.environ")
+    kernel.run("def place(): return os.stat('/proc/self/ns/net').st_ino")
     out, joined = start_on_two(
         xspawn, kernel, hosts[1], "map(meet, range(200), workers=1, name='m'"
     )
     engines.check_failed_map(kernel, kernel.finish(out))
     assert joined.wait(60) == 0
     engines.check_resumed_map(kernel, "")
+
+
+def test_results_are_not_reused_if_their_uses_stayed_on_another_host(xspawn, start_kernel, hosts):
+    kernel = start_kernel(engines.PRELUDE + engines.MAPPED, command_prefix=hosts[0])
+    kernel.run("def place(): return 'SECOND_HOST' in os.environ")
+    (kernel.folder / "mended").touch()
+    out, joined = start_on_two(xspawn, kernel, hosts[1], "map(meet, range(9), workers=1, name='m'")
+    assert (kernel.finish(out).error, joined.wait(60)) == (None, 0), out.text
+    here = kernel.value("[is_second for _, is_second, _ in found].count(False)")
+    assert f"reused {here} of 9" in kernel.run("xspawn.map(meet, range(9), name='m');").text
+    assert 0 < here < 9
 
 
 # Stands in for ssh: the other host gets another name, and none of the environment.
