@@ -5,7 +5,6 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from xspawn import _core
@@ -38,9 +37,16 @@ def is_pythons(fd: int) -> bool:
     return any(_descriptor_of(file) == fd for file in _python_files())
 
 
-def flush(descriptors: Iterable[_core.OpenDescriptor]) -> list[Any]:
+def flush(descriptors: list[_core.OpenDescriptor]) -> list[Any]:
     """Flush the Python files behind these descriptors, and return those files."""
-    writable = {each.fd for each in descriptors if each.is_writable and each.kind != "database"}
+    # The search for Python's files takes long. SQLite's are none of them, and the journal of
+    # IPython's history is open whenever a cell has just begun.
+    databases = {each.name for each in descriptors if each.kind == "database"}
+    writable = {
+        each.fd
+        for each in descriptors
+        if each.is_writable and each.name.removesuffix("-journal") not in databases
+    }
     if not writable:
         return []
     flushed = [file for file in _python_files() if _descriptor_of(file) in writable]
