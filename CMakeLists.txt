@@ -1,5 +1,10 @@
 cmake_minimum_required(VERSION 3.24)
-project(xspawn VERSION 0.1.0 LANGUAGES CXX)
+
+# The version is stated once, in pyproject.toml.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS pyproject.toml)
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(xspawn VERSION ${version} LANGUAGES CXX)
 
 set(XSPAWN_KERNEL ON CACHE STRING "Build the kernel: ON, OFF, or AUTO for where xeus-python is")
 option(XSPAWN_SELF_CONTAINED "Link libraries statically, as for a manylinux wheel" OFF)
