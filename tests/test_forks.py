@@ -42,6 +42,10 @@ def answer(): return db.execute("select n from t").fetchone()[0]
 # For each: a cell that defines `answer`, and why a worker is then clean, or None for a fork.
 HAZARDS = {
     "nothing": ("def answer(): return 42", None),
+    "a named map in the background": (
+        "job = xspawn.map(time.sleep, [600], name='long', wait=False)\ndef answer(): return 42",
+        None,
+    ),
     "CUDA loaded": (
         "import ctypes; ctypes.CDLL('libcuda.so.1')\n"
         "def answer(): return 42 + ctypes.CDLL('libcuda.so.1').cuInit(0)",

@@ -132,6 +132,8 @@ def _is_safely_shared(descriptor: _core.OpenDescriptor) -> bool:
         )
     history = getattr(roles.running_shell(), "history_manager", None)
     own = [str(history.hist_file)] if history else []
+    with contextlib.suppress(RuntimeError):  # Without a home folder, there are no jobs.
+        own.append(_core.jobs_folder())  # No fork uses the lock of a job that this process runs.
     if roles.current.opened:
         own += [roles.current.opened["folder"], *roles.current.opened["value_folders"]]
     return descriptor.name.startswith(tuple(map(os.path.realpath, own)))
