@@ -303,3 +303,26 @@ def test_a_timeout_that_strikes_while_a_module_is_read_reaches_the_cell(start_ke
         import slow
     """)
     assert out.error == "TimeoutError"
+
+
+@pytest.mark.parametrize("front", FRONTS)
+def test_the_collectors_thresholds_are_the_users_after_any_import(start_kernel, front):
+    kernel = start_kernel(**FRONTS[front])
+    kernel.run("""
+        import gc, os, pathlib, sys
+        usual = gc.get_threshold()
+        pathlib.Path("site-packages").mkdir()
+        sys.path.append(os.path.abspath("site-packages"))
+        def write(name, text): pathlib.Path(name).write_text("import gc, this_too\\n" + text)
+        pathlib.Path("site-packages/this_too.py").touch()
+        write("site-packages/broken.py", "1 / 0")
+        write("site-packages/tuning.py", "gc.set_threshold(1234)")
+        write("site-packages/later.py", "seen = gc.get_threshold()")
+        write("own.py", "seen = gc.get_threshold()")
+        import own
+        try: import broken
+        except ZeroDivisionError: pass
+        assert own.seen == gc.get_threshold() == usual
+        import tuning, later
+        assert later.seen == gc.get_threshold() == (1234, *usual[1:])
+    """)

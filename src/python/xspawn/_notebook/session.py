@@ -11,7 +11,7 @@ import types
 from typing import Any
 
 from xspawn import _adapters, _core
-from xspawn._base import barrier, imports, notices, patching, roles, sources
+from xspawn._base import barrier, import_pace, imports, notices, patching, roles, sources
 from xspawn._notebook import completion, magics, post_mortem, tracebacks
 from xspawn._notebook.history import History
 from xspawn._notebook.warming import Warming
@@ -61,6 +61,7 @@ class Session:
         for event, callback in self._events.items():
             shell.events.register(event, callback)
         loggers.shells_loggers.update(each.log.name for each in (shell, shell.parent) if each)
+        import_pace.install()
         magics.register(shell)
         tracebacks.install(shell)
         post_mortem.install(shell)
@@ -72,6 +73,7 @@ class Session:
         native.record_registrations()
         jax_table.watch()
         self._notebook.watch.tracking.absorb()  # Each process has its own adapters.
+        self._notebook.watch.tracking.note_variables_since(roles.VARIABLES_AT_START)
         prompts.attend(role.relay, self._can_ask)
 
     def close(self) -> None:

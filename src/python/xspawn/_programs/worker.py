@@ -11,7 +11,7 @@ from multiprocessing import process, resource_tracker, spawn
 from typing import Any, NoReturn
 
 from xspawn import _adapters, _core
-from xspawn._base import imports, options, roles
+from xspawn._base import import_pace, imports, options, roles
 from xspawn._os.this import system
 from xspawn._transfer import fetch
 from xspawn._transfer.definitions import kinds
@@ -169,6 +169,7 @@ def main() -> NoReturn:
     socket, template, at_start = _SOCKET, None, dict(os.environ)
     warmth.watch_variables()
     fork_safety.watch()
+    import_pace.install()
     if sys.argv[-1] == "template":
         watch.start(in_notebook=False)
         template = _core.Template(socket, _TemplateHost())

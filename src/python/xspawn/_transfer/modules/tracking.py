@@ -88,6 +88,8 @@ class Tracking:
         self.effects: dict[str, Effect] = {}  # By module, in the order of their imports.
         self.reloads: dict[str, int] = {}  # When each local module was last reloaded.
         self.put_by_hand: dict[str, None] = {}  # The entries of sys.modules that no import made.
+        # The environment variables that libraries' imports have set, or with None deleted.
+        self.variables_from_imports: dict[str, str | None] = {}
         self._before_import = before_import
         self._thread = get_ident()
         self._known: dict[str, int] = {}  # By name, the address of each entry of sys.modules.
@@ -95,6 +97,7 @@ class Tracking:
         self._is_wanted = self._is_reload = self._has_effect = False
         self._polled: list[str] | None = None
         self._importers: set[str] = set()
+        self._variables_before: dict[str, str] = {}
         # In the extension, cells may have changed these before there was a tracker.
         self.imported_earlier = frozenset[str]()
         self.absorb()
@@ -190,6 +193,7 @@ class Tracking:
         near = {which.package, *self.local_packages, *map(paths.package_of, self._importers)}
         self._polled = None if self._is_wanted and not _DICTS_REPORT else sorted(near)
         self._before_import(self._polled)
+        self._variables_before = _core.environment()
         loggers.note_changes()
 
     def _end_import(self, which: loading.Import) -> None:
@@ -206,6 +210,14 @@ class Tracking:
             self.effects.setdefault(which.name, Effect()).importers |= self._importers
         if is_outermost:
             loggers.note_imported(is_library=not which.is_local)
+        if is_outermost and not which.is_local:
+            self.note_variables_since(self._variables_before)
+
+    def note_variables_since(self, before: dict[str, str]) -> None:
+        """Take what has changed in the environment as the doing of a library's import."""
+        now = _core.environment()
+        for name, _ in now.items() ^ before.items():
+            self.variables_from_imports[name] = now.get(name)
 
     def _leaves_a_trace(self, which: loading.Import) -> bool:
         """Tell whether an import has done more than bind a name in the function that made it."""
