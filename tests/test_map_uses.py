@@ -104,6 +104,21 @@ def test_a_variable_counts_between_kernels_that_have_inherited_it(xspawn, start_
         )
 
 
+def test_a_new_variable_that_only_a_program_reads_counts_unless_an_import_has_set_it(maps):
+    maps.run("""
+        import subprocess
+        def ask(_): return subprocess.check_output("echo $LOADED", shell=True, text=True).strip()
+        write("settings", "LOA" "DED")
+        def load(): os.environ[pathlib.Path("settings").read_text()] = "on"
+        check(ask, 0, "", "load()", "on")
+        xspawn.map(abs, [1], name="unmoved")
+        before = set(os.environ)
+        import sklearn
+        assert set(os.environ) > before
+    """)
+    assert "reused 1 of 1" in maps.run("xspawn.map(abs, [1], name='unmoved')").text
+
+
 def test_resuming_repeats_no_random_numbers(maps):
     maps.run("""
         import numpy as np

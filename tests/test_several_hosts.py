@@ -144,15 +144,20 @@ def test_a_map_shares_its_items_between_two_hosts_and_resumes(xspawn, start_kern
     engines.check_resumed_map(kernel, "")
 
 
-def test_results_are_not_reused_if_their_uses_stayed_on_another_host(xspawn, start_kernel, hosts):
+def test_what_workers_use_on_another_host_counts_for_their_results(xspawn, start_kernel, hosts):
     kernel = start_kernel(engines.PRELUDE + engines.MAPPED, command_prefix=hosts[0])
-    kernel.run("def place(): return 'SECOND_HOST' in os.environ")
+    kernel.run("def place(): return 'SECOND_HOST' in os.environ and os.getenv('THERE', 'yes')")
     (kernel.folder / "mended").touch()
     out, joined = start_on_two(xspawn, kernel, hosts[1], "map(meet, range(9), workers=1, name='m'")
     assert (kernel.finish(out).error, joined.wait(60)) == (None, 0), out.text
-    here = kernel.value("[is_second for _, is_second, _ in found].count(False)")
-    assert f"reused {here} of 9" in kernel.run("xspawn.map(meet, range(9), name='m');").text
-    assert 0 < here < 9
+    assert kernel.value("{place for _, place, _ in found}") == {False, "yes"}
+    assert "reused 9 of 9" in kernel.run("xspawn.map(meet, range(9), name='m');").text
+    # Only the other host's workers have read this variable, which the new kernel inherits.
+    later = start_kernel(engines.PRELUDE + engines.MAPPED, env={"THERE": "no"})
+    later.run(f"%cd -q {kernel.folder}")
+    later.run("def place(): return 'SECOND_HOST' in os.environ and os.getenv('THERE', 'yes')")
+    text = later.run("xspawn.map(meet, range(9), name='m');").text
+    assert ("variable THERE has changed" in text, "reused" in text) == (True, False), text
 
 
 # Stands in for ssh: the other host gets another name, and none of the environment.

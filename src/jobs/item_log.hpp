@@ -32,6 +32,7 @@ enum class payload_kind : char {
     params = 'p',  // The item's parameters; see xspawn/_ranks/parameters.py.
     reused = 'r',  // Nothing follows. An earlier map's log has the result, under the same key.
     total = 't',   // Nothing follows. The index is the number of the map's items.
+    uses = 'u',    // Never stored as a record; see item_dealer::keep.
 };
 
 struct item_key {

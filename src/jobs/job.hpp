@@ -9,6 +9,7 @@
 //   results/N       what rank N returned or raised; see xspawn/_ranks/results.py
 //   items/          for a map: its results; see item_store.hpp
 //   recipe.json     for a named map: what its function reached; see xspawn/_maps/recipe.py
+//   uses/           for a named map: what else its workers used; see xspawn/_maps/uses.py
 //   outcome.json    how it ended; see `outcome`. While the job runs, outcome.room keeps its space.
 //   lock            held by the supervisor. A job with no outcome and no holder is lost.
 //   engine.log      what the engine itself wrote

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
 from xspawn._base import notices, options, roles
-from xspawn._maps import crew, intake, items, scheduler
+from xspawn._maps import crew, intake, items, scheduler, uses
 from xspawn._maps.inside import worker as inside
 from xspawn._maps.plan import MapPlan
 from xspawn._ranks import fixed, held, hosted, jobs
@@ -103,7 +103,14 @@ class HostedMap:
         folder = self._folder if self._job else ""
         threads = self._plan.threads_of_each(count)
         order = inside.Order(
-            call.uid, self._plan, threads, self._trays, self._run_id, folder, self._is_listed
+            call.uid,
+            self._plan,
+            threads,
+            self._trays,
+            self._run_id,
+            folder,
+            uses.own_file(self._folder),
+            keeps_classes=self._is_listed,
         )
         if sys.stdout:
             sys.stdout.flush()  # What a script has printed comes before its workers' output.

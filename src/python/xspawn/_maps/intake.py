@@ -113,7 +113,7 @@ class Intake:
         if self._recipe is None:
             return
         self._find_earlier(self._recipe, folder)
-        self._recipe.uses_inode = uses.begin(folder)
+        uses.begin(uses.own_file(folder))
         self._recipe.write(folder)
         if not self._earlier:
             return

@@ -6,7 +6,7 @@ A named map's folder keeps it as recipe.json:
      "of_items": {TITLE: DIGEST}, "variables": {NAME: DIGEST},
      "settings": {PACKAGE: {TITLE: DIGEST}}, "covered": {MODULE: [NAME, ...]},
      "guessed": [NAME, ...], "has_generators": BOOLEAN, "is_seeded": BOOLEAN,
-     "uses_inode": NUMBER, "item_keys": DIGEST}
+     "item_keys": DIGEST}
 
 Results are reused only between recipes whose entries are all equal. A guess counts only where both
 have it, since a name that was not bound cannot have been used. "of_items" has what the items' own
@@ -36,7 +36,7 @@ from xspawn._maps import library_state
 from xspawn._maps.plan import MapPlan
 from xspawn._maps.reach import OPAQUE, Reach
 from xspawn._ranks import fixed
-from xspawn._transfer.modules import initializers, opaque
+from xspawn._transfer.modules import initializers, opaque, watch
 from xspawn._transfer.values import generators
 
 _FORMAT, FILE = 1, "recipe.json"
@@ -80,7 +80,6 @@ class Recipe:
     guessed: list[str] = dataclasses.field(default_factory=list)
     has_generators: bool = False
     is_seeded: bool = False  # Whether the notebook has seeded a library's global generator.
-    uses_inode: int = 0  # It tells the job's file of uses from a copy on another host.
     item_keys: str = ""  # One digest of all the items in their order, unless they are a stream.
 
     def changes_since(self, earlier: "Recipe") -> list[str]:
@@ -110,7 +109,10 @@ def read(folder: str) -> Recipe | None:
     """Return None for a launch, and for a recipe that is cut short or of a later format."""
     try:
         record = json.loads(Path(folder, FILE).read_bytes())
-        return Recipe(**record) if record.pop("version") == _FORMAT else None
+        if record["version"] != _FORMAT:
+            return None
+        names = {field.name for field in dataclasses.fields(Recipe)}
+        return Recipe(**{name: value for name, value in record.items() if name in names})
     except (OSError, ValueError, TypeError, KeyError, AttributeError):
         return None
 
@@ -199,12 +201,12 @@ def _add_variables(recipe: Recipe) -> None:
     The workers report what Python code reads.
     """
     recipe.variables = {name: _of_text(value) for name, value in os.environ.items()}
-    cells: list[str] = vars(sys.modules["__main__"]).get("_ih", [])
+    from_imports = watch.current.tracking.variables_from_imports if watch.current else {}
     deleted = roles.VARIABLES_AT_START.keys() - os.environ.keys()
     for name in sorted({*fixed.variables_set_here(), *deleted}):
         # Imports set variables too, and another kernel need not have made those imports.
-        is_typed = any(name in cell for cell in cells)
-        into = recipe.entries if is_typed else recipe.guesses
+        is_an_imports = name in from_imports and from_imports[name] == os.environ.get(name)
+        into = recipe.guesses if is_an_imports else recipe.entries
         into[f"the environment variable {name}"] = recipe.variables.get(name, "deleted")
 
 

@@ -3,6 +3,9 @@
 The job's folder has `uses/own.jsonl`, to which workers append a line for each use before they hand
 in the result that depends on it (inside/witness.py). A line has the fields of `Use`. A map that
 resumes has hard links to the earlier maps' files beside its own, as it has to their results.
+
+A job's ranks may have only a copy of its folder. Their workers therefore append to a file of the
+rank's, whose lines go to the supervisor with the results (inside/rank.py).
 """
 
 import contextlib
@@ -58,35 +61,38 @@ def of_import(name: str, path: str, source: bytes) -> Use:
     return Use("import", name, path, {**entries, **recipe.installations(packages)}, packages)
 
 
-def begin(folder: str) -> int:
-    """Make the empty file, which a later map may link while this one runs. Returns its inode."""
-    Path(folder, FOLDER).mkdir(exist_ok=True)
-    Path(folder, FOLDER, OWN_FILE).touch()
-    return Path(folder, FOLDER, OWN_FILE).stat().st_ino
+def own_file(folder: str) -> str:
+    return os.path.join(folder, FOLDER, OWN_FILE)
 
 
-def are_stranded(folder: str, foreseen: recipe.Recipe) -> bool:
-    """Tell whether uses have gone into a copy of the job's folder, where no later map looks."""
-    try:
-        status = Path(folder, FOLDER, OWN_FILE).stat()
-    except OSError:
-        return True
-    if status.st_ino == foreseen.uses_inode:
-        return False
-    return status.st_size > 0 or not Path(folder, recipe.FILE).exists()
+def begin(path: str) -> None:
+    """Make the empty file of uses, which a later map may link while this one runs."""
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).touch()
 
 
-def append(folder: str, use: Use) -> None:
-    """Record a use. If the disk refuses, the map loses its recipe, and so vouches for nothing."""
+def append(path: str, use: Use) -> None:
+    """Record a use. If the disk refuses, the file is removed, so the map vouches for nothing."""
     line = json.dumps(dataclasses.asdict(use)).encode() + b"\n"
     try:
-        with Path(folder, FOLDER, OWN_FILE).open("ab", buffering=0) as file:
+        with open(os.open(path, os.O_WRONLY | os.O_APPEND), "ab", buffering=0) as file:
             is_written = file.write(line) == len(line)
     except OSError:
         is_written = False
     if not is_written:
         with contextlib.suppress(OSError):
-            os.remove(os.path.join(folder, recipe.FILE))
+            os.remove(path)
+
+
+def lines_from(path: str, offset: int) -> bytes | None:
+    """Return the whole lines that a file has past an offset, or None if it has been removed."""
+    try:
+        with open(path, "rb") as file:
+            file.seek(offset)
+            rest = file.read()
+    except OSError:
+        return None
+    return rest[: rest.rfind(b"\n") + 1]
 
 
 def files_to_hand_on(folder: str) -> dict[str, Path]:
@@ -99,6 +105,8 @@ def files_to_hand_on(folder: str) -> dict[str, Path]:
 
 def read(folder: str) -> list[Use] | None:
     """Return each distinct use once, or None if the record is damaged."""
+    if Path(folder, FOLDER).exists() and not os.path.exists(own_file(folder)):
+        return None
     try:
         files = files_to_hand_on(folder).values()
         lines = {line for path in files for line in path.read_bytes().splitlines()}

@@ -30,9 +30,13 @@ class _ItemRun(local.Run):
 
 
 def _run_rank(
-    function: Callable[[Any], Any], item: object, reported: metrics.ReportedItem, folder: str
+    function: Callable[[Any], Any],
+    item: object,
+    reported: metrics.ReportedItem,
+    folder: str,
+    uses_file: str,
 ) -> Any:
-    witness.start(folder, _run_rank.__code__)
+    witness.start(folder, uses_file, _run_rank.__code__)
     metrics.current_item = lambda: reported
     return function(item)
 
@@ -41,6 +45,7 @@ def launch(
     function: Callable[[Any], Any],
     plan: MapPlan,
     folder: str,
+    uses_file: str,
     reported_item: Callable[[], metrics.ReportedItem],
     item: object,
 ) -> list[Any]:
@@ -48,7 +53,7 @@ def launch(
     assert plan.nprocs
     options.chosen["panel"] = 0  # The map has its line of progress instead.
     limits = Limits(plan.nprocs, {}, plan.timeout, 0, plan.grace)
-    with Call(_run_rank, (function, item, reported_item(), folder), {}) as call:
+    with Call(_run_rank, (function, item, reported_item(), folder, uses_file), {}) as call:
         run = _ItemRun(call.uid, call.take_snapshot(), limits, None)
         outcome = run.see_through()
     if run.was_interrupted:

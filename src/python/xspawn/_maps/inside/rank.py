@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from xspawn import _core
 from xspawn._base import roles
-from xspawn._maps import crew, intake, items, recipe, scheduler, uses
+from xspawn._maps import crew, intake, items, scheduler, uses
 from xspawn._maps.inside import worker as inside
 from xspawn._maps.plan import MapPlan
 from xspawn._ranks.call import Call
@@ -20,6 +20,7 @@ from xspawn._ranks.inside.rank import own_role
 from xspawn._workers import metrics
 
 _CLAIM_SECONDS, _LARGEST_CLAIM = 0.5, 16384
+_USES = b"u"  # A `payload_kind` of src/jobs/item_log.hpp.
 # An item is no rank, and a library that found these variables would wait for its peers.
 _OF_RANKS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _PREFIXES_OF_RANKS = ("GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_", "TORCHELASTIC_")
@@ -77,22 +78,30 @@ class _ClaimingFeed(items.SequenceFeed):
 class _Agent:
     """Stands for the rank's agent, as the scheduler's owner."""
 
-    def __init__(self, rank: roles.Rank, feed: _ClaimingFeed, folder: str) -> None:
+    def __init__(self, rank: roles.Rank, feed: _ClaimingFeed, uses_file: str) -> None:
         self._rank, self._feed = rank, feed
-        self._folder, self._recipe = folder, recipe.read(folder)
+        self._uses_file, self._uses_sent = uses_file, 0  # The second is in bytes.
+
+    def send(self, records: bytes) -> None:
+        """Send these results, headed by the uses that the supervisor does not have yet.
+
+        Without that heading, it stores them as not to be reused: see src/jobs/item_dealer.hpp.
+        """
+        lines = uses.lines_from(self._uses_file, self._uses_sent)
+        if not (lines or records):
+            return
+        heading = b""
+        if lines is not None:
+            heading = _core.make_record(self._uses_sent, _USES + lines)
+            self._uses_sent += len(lines)
+        _core.send(self._rank.socket, b"R" + heading + records, [])
 
     def keep(self, ended: _core.RecordBatch) -> None:
         self._feed.note_ended(len(ended))
-        records = bytes(ended)
-        if self._recipe and uses.are_stranded(self._folder, self._recipe):
-            # A record without a key is never reused.
-            positions = range(len(ended))
-            records = b"".join(
-                _core.make_record(ended.index(at), ended.payload(at)) for at in positions
-            )
-        _core.send(self._rank.socket, b"R" + records, [])
+        self.send(bytes(ended))
 
     def show(self, progress: scheduler.Progress) -> None:
+        self.send(b"")  # A draw is found only at the end of its chunk.
         fields = None
         if progress.oldest:
             index, description, seconds = progress.oldest
@@ -132,13 +141,19 @@ def run(
     for path in trays:
         _core.Tray.make_file(path)
     feed = _ClaimingFeed(work, rank.socket)
+    uses_file = uses.own_file(rank.workspace["folder"])
+    uses.begin(uses_file)
+    agent = _Agent(rank, feed, uses_file)
     with Call(function, (), {}) as call:
         threads = plan.threads_of_each(plan.workers)
-        order = inside.Order(call.uid, plan, threads, trays, run_id, folder, keeps_classes=True)
+        order = inside.Order(
+            call.uid, plan, threads, trays, run_id, folder, uses_file, keeps_classes=True
+        )
         workers = crew.Crew(crew.choose_start(call, plan, crew.kind_for(plan)), order, devices)
-        queue = scheduler.Scheduler(feed, workers, trays, plan, _Agent(rank, feed, folder))
+        queue = scheduler.Scheduler(feed, workers, trays, plan, agent)
         try:
             workers.start(plan.workers)
             queue.run()
         finally:
             queue.close()
+            agent.send(b"")

@@ -48,8 +48,8 @@ class _WatchedKey(str):
 class Witness:
     """`caller` is the code of xspawn's that calls the map's function."""
 
-    def __init__(self, folder: str, foreseen: recipe.Recipe, caller: types.CodeType) -> None:
-        self._folder, self._foreseen, self._caller = folder, foreseen, caller
+    def __init__(self, uses_file: str, foreseen: recipe.Recipe, caller: types.CodeType) -> None:
+        self._uses_file, self._foreseen, self._caller = uses_file, foreseen, caller
         self._seen: set[tuple[str, str, str]] = {
             ("lookup", module, name) for module, names in foreseen.covered.items() for name in names
         }
@@ -76,7 +76,7 @@ class Witness:
             except Exception as error:  # A value may raise anything when it is looked at.
                 entries = {f"`{key[2]}`": OPAQUE + type(error).__name__}
                 use = uses.Use("lookup", key[2], key[1], entries)
-            uses.append(self._folder, use)
+            uses.append(self._uses_file, use)
         self._seen.add(key)
 
     def _note_lookup(self, module: str, name: str) -> None:
@@ -226,10 +226,10 @@ def _reader_of_variable() -> types.FrameType | None:
     return frame
 
 
-def start(folder: str, caller: types.CodeType) -> Witness | None:
+def start(folder: str, uses_file: str, caller: types.CodeType) -> Witness | None:
     """Begin to watch this process, if the job in that folder is a named map."""
     if not folder or (foreseen := recipe.read(folder)) is None:
         return None
-    witness = Witness(folder, foreseen, caller)
+    witness = Witness(uses_file, foreseen, caller)
     witness.start()
     return witness

@@ -36,6 +36,7 @@ class Order(NamedTuple):
     trays: list[str]  # Their paths, by slot.
     run_id: str
     folder: str  # The job's. It is empty if the results are only for the owner's memory.
+    uses_file: str  # For a named map, where the workers record what the items use.
     keeps_classes: bool  # Whether the folder is to get the classes that are in the results.
 
 
@@ -98,14 +99,15 @@ class _Loop:
         self._held_items = held_items
         self._namer = result_classes.ItemNamer() if order.folder else None
         # An item's ranks are new each time, and watch for themselves.
-        self._witness = (
-            None if order.plan.nprocs else witness.start(order.folder, self._run.__code__)
-        )
+        self._witness: witness.Witness | None = None
         if order.plan.nprocs:
+            places = order.folder, order.uses_file
             function = functools.partial(
-                launcher.launch, function, order.plan, order.folder, self._reported_item
+                launcher.launch, function, order.plan, *places, self._reported_item
             )
-        elif self._witness:
+        else:
+            self._witness = witness.start(order.folder, order.uses_file, self._run.__code__)
+        if self._witness:
             function = self._witness.noting_draws(function)
         self._runner = _core.ItemRunner(function, self._load, self._dump, self._fail)
         self._open_tray = functools.cache(open_tray)
