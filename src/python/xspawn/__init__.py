@@ -4,10 +4,11 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Literal, SupportsFloat, TypeVar, overload
 
 from xspawn import _stored  # noqa: F401 (old pickles need it imported)
-from xspawn._errors import WorkerLost
+from xspawn._errors import NotExported, NotSent, WorkerLost
 from xspawn._handles import Job, Jobs, LibraryMap, Ranks
 
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 # `map` is left out, so that `from xspawn import *` does not hide Python's own.
 __all__ = [
     "Job",
+    "NotExported",
+    "NotSent",
     "WorkerLost",
     "attach",
     "explain",
@@ -33,17 +36,66 @@ __all__ = [
     "stopping",
 ]
 
+_Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _SetUp = TypeVar("_SetUp", bound=Callable[[], object])
 
 ranks = Ranks()
+"""The variables of the persistent ranks, which `%ranks start` has started.
+
+Example:
+    %ranks start 2
+    xspawn.ranks["shard"] = [[1, 2], [3, 4]]
+    assert xspawn.ranks["sum(shard)"] == [3, 7]
+    %ranks stop
+"""
+
+__version__: str
+"""The version of xspawn, such as "0.2.0".
+
+Example:
+    print(xspawn.__version__)
+"""
+
+if not TYPE_CHECKING:  # A type checker would take this to mean that every name exists.
+
+    def __getattr__(name: str) -> str:
+        """Read `__version__` on demand, so that `import xspawn` need not load the C++ core."""
+        if name == "__version__":
+            from xspawn import _core
+
+            return _core.VERSION
+        raise AttributeError(f"module 'xspawn' has no attribute {name!r}")
 
 
-def extract(fn: Callable[..., Any], to: str | os.PathLike[str] | None = None) -> "ExtractedModule":
-    """Write `fn`, and the definitions and values that it reaches, as an importable module.
+def extract(
+    fn: Callable[..., object], to: str | os.PathLike[str] | None = None
+) -> "ExtractedModule":
+    """Write a function, and all that it reaches, as a package that can be imported.
 
-    The module lasts as long as the kernel does, unless `to` names a folder to keep it in. Run as
-    `python -m NAME` or `torchrun -m NAME`, it calls `fn` with the command line's arguments.
+    The package has `fn` under its own name, or as `function` if it is a lambda. Run as `python -m
+    NAME` or `torchrun -m NAME`, it calls `fn` with the command line's arguments. Importing it needs
+    xspawn and the same minor version of Python. It holds pickles, so trust it as you trust code.
+    For a readable script that needs no xspawn, use `export`.
+
+    Args:
+        fn: A function or class of the notebook.
+        to: The folder to keep the package in. Without one, the package ends with the kernel.
+
+    Returns:
+        An object with the package's `name`, its `root` folder and the `path` of its source.
+
+    Raises:
+        TypeError: `fn` is not a function or class of the notebook.
+
+    Example:
+        import subprocess, sys
+
+        def greet(name):
+            print("Hello,", name)
+
+        module = xspawn.extract(greet, to="packages")
+        subprocess.run([sys.executable, "-m", module.name, "Ada"], cwd=module.root, check=True)
     """
     from xspawn._notebook.export import extract
 
@@ -51,21 +103,43 @@ def extract(fn: Callable[..., Any], to: str | os.PathLike[str] | None = None) ->
 
 
 def export(
-    fn: Callable[..., Any],
+    fn: Callable[..., object],
     path: str | os.PathLike[str],
     *,
     overwrite: bool = False,
     check: bool = True,
 ) -> "Path":
-    """Write `fn` and what it reaches as a script that needs no xspawn, and return its path.
+    """Write a function, and all that it reaches, as a readable script that needs no xspawn.
 
     A statement of the notebook is written only if it has given the notebook's value again in a
     clean process. Any other value is saved to a file beside the script. Secrets are never written.
+    The function's parameters become the script's options, and the cell shows where each value comes
+    from.
 
-    overwrite: replace even a file that export did not write, or that has been edited since.
-    check: if false, run nothing, and write only definitions, literals and saved values.
+    Args:
+        fn: A function that the notebook has under a name.
+        path: The script's file, which must end in `.py`.
+        overwrite: Replace even a file that export did not write, or that has been edited since.
+        check: If false, run nothing, and write only definitions, literals and saved values.
 
-    It raises `NotExported`, naming the value, if something can be neither made again nor saved.
+    Returns:
+        The absolute path of the script.
+
+    Raises:
+        NotExported: A value can be neither made again nor saved. The message names it.
+        FileExistsError: A file is in the way, and `overwrite` is false.
+        FileNotFoundError: The script's folder does not exist.
+        TypeError: `fn` is not a function that has a name in the notebook.
+        ValueError: `path` is not that of a `.py` file.
+
+    Example:
+        RATE = 0.1
+
+        def train(epochs=3):
+            return RATE * epochs
+
+        script = xspawn.export(train, "train.py")
+        print(script.read_text())
     """
     from xspawn._notebook.scripts import writing
 
@@ -73,23 +147,49 @@ def export(
 
 
 def explain(fn: object) -> "Explanation":
-    """Tell what a worker that runs `fn` would be sent, and what cannot go."""
+    """Show how a worker would start, and what it would be sent to run a function.
+
+    Args:
+        fn: The function, or any other object that would be handed to a worker.
+
+    Returns:
+        A table for the cell to show. It has a row for each name that a clean worker would be sent,
+            with its type, cell and size, the names that lead to it, and why it cannot be sent if it
+            cannot.
+
+    Example:
+        WORDS = ["spam", "eggs"]
+
+        def count(text):
+            return sum(text.count(word) for word in WORDS)
+
+        xspawn.explain(count)
+    """
     from xspawn._notebook import explain
 
     return explain.Explanation(fn)
 
 
 def initializer(fn: _SetUp) -> _SetUp:
-    """Run `fn` once in every present and future worker, rank and job, before its next task.
+    """Run a function once in every present and future worker, rank and job.
 
-    It is for set-up that lives in native code, which cannot be sent. The notebook itself does not
-    run `fn`. A later initializer of the same name replaces it. If it raises, so does each task.
+    Use this decorator for set-up that lives in native code, which cannot be sent. A worker runs the
+    function before its next task, and if the function raises, so does each task. The notebook
+    itself does not run it. A later initializer of the same name replaces it.
 
-    It returns `fn`, and raises TypeError unless that is a named function that needs no arguments.
+    Args:
+        fn: A named function that needs no arguments.
+
+    Returns:
+        `fn`, unchanged.
+
+    Raises:
+        TypeError: `fn` is not a named function, or it needs arguments.
 
     Example:
         @xspawn.initializer
-        def private_files():
+        def make_files_private():
+            import os
             os.umask(0o077)
     """
     from xspawn._transfer.modules import initializers
@@ -98,41 +198,50 @@ def initializer(fn: _SetUp) -> _SetUp:
     return fn
 
 
+# The overloads differ only in what they return. Each spells out every option, because Jupyter's
+# completer does not look into `**options: Unpack[...]`.
+# fmt: off
 @overload
 def launch(
-    fn: Callable[..., Any],
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    nprocs: int | str,
-    detach: Literal[True],
-    **options: Any,
+    fn: Callable[..., object], args: Sequence[object] = ...,
+    kwargs: Mapping[str, object] | None = ..., *, nprocs: int | str, engine: str = ...,
+    detach: Literal[True], wait: bool = ..., name: str | None = ..., grace: float | None = ...,
+    env: Mapping[str, object] | None = ..., timeout: float | None = ..., max_restarts: int = ...,
+    nnodes: int = ..., address: str = ..., rdzv_endpoint: str = ..., rdzv_backend: str = ...,
+    engine_args: Sequence[str] = ..., batch: bool = ...,
 ) -> Job: ...
 @overload
 def launch(
-    fn: Callable[..., Any],
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    nprocs: int | str,
-    wait: Literal[False],
-    **options: Any,
+    fn: Callable[..., object], args: Sequence[object] = ...,
+    kwargs: Mapping[str, object] | None = ..., *, nprocs: int | str, engine: str = ...,
+    detach: bool = ..., wait: Literal[False], name: str | None = ..., grace: float | None = ...,
+    env: Mapping[str, object] | None = ..., timeout: float | None = ..., max_restarts: int = ...,
+    nnodes: int = ..., address: str = ..., rdzv_endpoint: str = ..., rdzv_backend: str = ...,
+    engine_args: Sequence[str] = ..., batch: bool = ...,
 ) -> Job: ...
 @overload
 def launch(
-    fn: Callable[..., _Result],
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    nprocs: int | str,
-    detach: Literal[False] = False,
-    wait: Literal[True] = True,
-    **options: Any,
+    fn: Callable[..., _Result], args: Sequence[object] = ...,
+    kwargs: Mapping[str, object] | None = ..., *, nprocs: int | str, engine: str = ...,
+    detach: Literal[False] = ..., wait: Literal[True] = ..., name: str | None = ...,
+    grace: float | None = ..., env: Mapping[str, object] | None = ..., timeout: float | None = ...,
+    max_restarts: int = ..., nnodes: int = ..., address: str = ..., rdzv_endpoint: str = ...,
+    rdzv_backend: str = ..., engine_args: Sequence[str] = ..., batch: bool = ...,
 ) -> list[_Result]: ...
-def launch(  # type: ignore[misc]
-    fn: Callable[..., Any],
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
+@overload
+def launch(
+    fn: Callable[..., _Result], args: Sequence[object] = ...,
+    kwargs: Mapping[str, object] | None = ..., *, nprocs: int | str, engine: str = ...,
+    detach: bool = ..., wait: bool = ..., name: str | None = ..., grace: float | None = ...,
+    env: Mapping[str, object] | None = ..., timeout: float | None = ..., max_restarts: int = ...,
+    nnodes: int = ..., address: str = ..., rdzv_endpoint: str = ..., rdzv_backend: str = ...,
+    engine_args: Sequence[str] = ..., batch: bool = ...,
+) -> list[_Result] | Job: ...
+# fmt: on
+def launch(
+    fn: Callable[..., object],
+    args: Sequence[object] = (),
+    kwargs: Mapping[str, object] | None = None,
     *,
     nprocs: int | str,
     engine: str = "local",
@@ -150,37 +259,58 @@ def launch(  # type: ignore[misc]
     engine_args: Sequence[str] = (),
     batch: bool = False,
 ) -> list[Any] | Job:
-    """Call `fn(*args, **kwargs)` in each rank, and return the results in the order of the ranks.
+    """Call `fn(*args, **kwargs)` in each of several ranks, and return their results.
 
-    Each rank has torchrun's variables, so `init_process_group()` needs no arguments, and its own
-    copy of the arguments. The first failure ends the other ranks and is raised here.
+    Each rank has torchrun's variables, so `init_process_group()` needs no arguments. Each has its
+    own copy of the arguments. The first failure ends the other ranks, and is raised here.
 
-    nprocs: ranks on each host, or "gpu" for one for each visible device.
-    engine: "local", "torchrun", "mpi", "slurm" or "mindspore".
-    detach: return a `Job` at once. It outlives this process; `attach` collects it.
-    wait: if false, return a `Job` at once. It runs beside later cells, and ends with this process.
-    name: by which `Job`, `attach` and the command find it. A named run is kept as a job.
-    grace: at a stop or a timeout, seconds for the ranks to see `stopping()` and return.
-    env: further environment variables for the ranks.
-    timeout: seconds after which the ranks are ended and TimeoutError is raised.
-    max_restarts: how often all ranks are started again after a failure.
-    nnodes: hosts. `address` is where the others reach this one.
-    rdzv_endpoint, rdzv_backend: for torchrun.
-    engine_args: further arguments for torchrun, mpiexec, srun or sbatch.
-    batch: submit to Slurm with sbatch.
+    Args:
+        fn: The function that each rank calls.
+        args: Its positional arguments, as a tuple or list.
+        kwargs: Its keyword arguments.
+        nprocs: The number of ranks on each host, or "gpu" for one on each visible device.
+        engine: What starts the ranks: "local", "torchrun", "mpi", "slurm" or "mindspore".
+        detach: Return a `Job` at once. The job outlives this process, and `attach` collects it.
+        wait: If false, return a `Job` at once. The job runs beside later cells, and ends with this
+            process.
+        name: The name by which `Job`, `attach` and the command find the run. A named run stays on
+            disk as a job.
+        grace: At a stop or a timeout, the seconds that ranks get to see `stopping()` and return.
+        env: Further environment variables for the ranks.
+        timeout: The seconds, for all attempts together, after which the ranks are ended.
+        max_restarts: How often all ranks are started again after a failure.
+        nnodes: The number of hosts.
+        address: The address at which the other hosts reach this one.
+        rdzv_endpoint: The endpoint of torchrun's rendezvous.
+        rdzv_backend: The backend of torchrun's rendezvous.
+        engine_args: Further arguments for torchrun, mpiexec, srun or sbatch.
+        batch: Submit the job to Slurm with sbatch.
+
+    Returns:
+        The results in the order of the ranks, or a `Job` with `detach=True` or `wait=False`.
+
+    Raises:
+        Exception: Whatever the first rank to fail has raised.
+        WorkerLost: A rank died, or the job was stopped or lost.
+        TimeoutError: The ranks had not ended after `timeout` seconds.
+        NotSent: A rank used a value that could not be sent to it.
+        TypeError: An argument has the wrong type.
+        ValueError: An argument has a wrong value.
+
+    Example:
+        import os
+
+        def add_share(numbers):
+            rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+            return sum(numbers[rank::world])
+
+        assert xspawn.launch(add_share, args=([1, 2, 3, 4],), nprocs=2) == [4, 6]
     """
     from xspawn._programs import script
     from xspawn._ranks import request
+    from xspawn._ranks.request import make_placing
 
-    placing = {
-        "engine": engine,
-        "nnodes": nnodes,
-        "address": address,
-        "rdzv_endpoint": rdzv_endpoint,
-        "rdzv_backend": rdzv_backend,
-        "engine_args": engine_args,
-        "batch": batch,
-    }
+    placing = make_placing(engine, nnodes, address, rdzv_endpoint, rdzv_backend, engine_args, batch)
     script.ensure_relay()
     done = request.launch(
         fn,
@@ -199,23 +329,56 @@ def launch(  # type: ignore[misc]
     return done if isinstance(done, list) else Job._of(done)
 
 
+# fmt: off
 @overload
 def map(
-    fn: Callable[[Any], Any], items: Iterable[Any], *, detach: Literal[True], **options: Any
+    fn: Callable[[_Item], object], items: Iterable[_Item], *, workers: int | str | None = ...,
+    name: str | None = ..., timeout: float | None = ..., retries: int = ...,
+    nprocs: int | str | None = ..., wait: bool = ..., detach: Literal[True],
+    grace: float | None = ..., env: Mapping[str, object] | None = ..., engine: str = ...,
+    nnodes: int = ..., address: str = ..., rdzv_endpoint: str = ..., rdzv_backend: str = ...,
+    engine_args: Sequence[str] = ..., batch: bool = ...,
 ) -> Job: ...
 @overload
 def map(
-    fn: Callable[[Any], Any], items: Iterable[Any], *, wait: Literal[False], **options: Any
+    fn: Callable[[_Item], object], items: Iterable[_Item], *, workers: int | str | None = ...,
+    name: str | None = ..., timeout: float | None = ..., retries: int = ...,
+    nprocs: int | str | None = ..., wait: Literal[False], detach: bool = ...,
+    grace: float | None = ..., env: Mapping[str, object] | None = ..., engine: str = ...,
+    nnodes: int = ..., address: str = ..., rdzv_endpoint: str = ..., rdzv_backend: str = ...,
+    engine_args: Sequence[str] = ..., batch: bool = ...,
 ) -> Job: ...
 @overload
 def map(
-    fn: Callable[[Any], _Result], items: Iterable[Any], *, nprocs: int | str, **options: Any
+    fn: Callable[[_Item], _Result], items: Iterable[_Item], *, workers: int | str | None = ...,
+    name: str | None = ..., timeout: float | None = ..., retries: int = ..., nprocs: int | str,
+    wait: Literal[True] = ..., detach: Literal[False] = ..., grace: float | None = ...,
+    env: Mapping[str, object] | None = ..., engine: str = ..., nnodes: int = ...,
+    address: str = ..., rdzv_endpoint: str = ..., rdzv_backend: str = ...,
+    engine_args: Sequence[str] = ..., batch: bool = ...,
 ) -> list[list[_Result]]: ...
 @overload
-def map(fn: Callable[[Any], _Result], items: Iterable[Any], **options: Any) -> list[_Result]: ...
-def map(  # type: ignore[misc]
-    fn: Callable[[Any], Any],
-    items: Iterable[Any],
+def map(
+    fn: Callable[[_Item], _Result], items: Iterable[_Item], *, workers: int | str | None = ...,
+    name: str | None = ..., timeout: float | None = ..., retries: int = ..., nprocs: None = ...,
+    wait: Literal[True] = ..., detach: Literal[False] = ..., grace: float | None = ...,
+    env: Mapping[str, object] | None = ..., engine: str = ..., nnodes: int = ...,
+    address: str = ..., rdzv_endpoint: str = ..., rdzv_backend: str = ...,
+    engine_args: Sequence[str] = ..., batch: bool = ...,
+) -> list[_Result]: ...
+@overload
+def map(
+    fn: Callable[[_Item], object], items: Iterable[_Item], *, workers: int | str | None = ...,
+    name: str | None = ..., timeout: float | None = ..., retries: int = ...,
+    nprocs: int | str | None = ..., wait: bool = ..., detach: bool = ..., grace: float | None = ...,
+    env: Mapping[str, object] | None = ..., engine: str = ..., nnodes: int = ...,
+    address: str = ..., rdzv_endpoint: str = ..., rdzv_backend: str = ...,
+    engine_args: Sequence[str] = ..., batch: bool = ...,
+) -> list[Any] | Job: ...
+# fmt: on
+def map(
+    fn: Callable[[_Item], object],
+    items: Iterable[_Item],
     *,
     workers: int | str | None = None,
     name: str | None = None,
@@ -239,38 +402,51 @@ def map(  # type: ignore[misc]
     An item that raises, crashes its worker or runs out of time costs only that item. The others go
     on, and the first failure is raised at the end. `last()` then has `.results` and `.errors`.
 
-    items: a list, or any other iterable. A generator is read as the workers need more.
-    workers: how many items run at once on each host; by default the usable cores. With "gpu", each
-        worker sees one device of its own.
-    name: keep each result on disk as its item ends. A later call with that name computes only what
-        is missing, unless something that `fn` reaches has changed.
-    timeout: seconds for each attempt at an item, after which it fails with TimeoutError.
-    retries: how often an item that has failed is tried again.
-    nprocs: make each item a launch of so many ranks, whose result is the list of theirs.
-    wait, detach: as for `launch`, return a `Job` at once.
-    grace: at a stop or a timeout, seconds for running items to see `stopping()` and return.
-    env: further environment variables for the workers.
-    engine: "local", or "torchrun", "mpi" or "slurm" to place the workers on several hosts. The
-        remaining arguments are for the engine, as in `launch`.
+    Args:
+        fn: A function that takes one item.
+        items: A list, or any other iterable. A generator is read as the workers need more.
+        workers: How many items run at once on each host. The default is the number of usable cores.
+            With "gpu", each worker sees one device of its own.
+        name: Keep each result on disk as its item ends. A later call with this name computes only
+            what is missing, unless something that `fn` reaches has changed.
+        timeout: The seconds for each attempt at an item.
+        retries: How often an item that has failed is tried again.
+        nprocs: Make each item a launch of so many ranks. Its result is the list of theirs.
+        wait: If false, return a `Job` at once. The job runs beside later cells, and ends with this
+            process.
+        detach: Return a `Job` at once. The job outlives this process, and `attach` collects it.
+        grace: At a stop or a timeout, the seconds that items get to see `stopping()` and return.
+        env: Further environment variables for the workers.
+        engine: "local", or else "torchrun", "mpi" or "slurm" to place workers on several hosts.
+        nnodes: The number of hosts.
+        address: The address at which the other hosts reach this one.
+        rdzv_endpoint: The endpoint of torchrun's rendezvous.
+        rdzv_backend: The backend of torchrun's rendezvous.
+        engine_args: Further arguments for torchrun, mpiexec, srun or sbatch.
+        batch: Submit the job to Slurm with sbatch.
 
-    Before any work starts, it raises TypeError or ValueError for a wrong argument or an item that
-    cannot be stored under a name, and `NotSent` for a function that cannot go to the workers.
+    Returns:
+        The results in the order of the items, or a `Job` with `detach=True` or `wait=False`.
+
+    Raises:
+        Exception: Whatever the first of the failed items has raised.
+        WorkerLost: That item's worker died, or the job was stopped or lost.
+        TimeoutError: That item took longer than `timeout`.
+        NotSent: The function cannot be sent to the workers. No work has started.
+        TypeError: An argument has the wrong type, or an item cannot be stored under a name.
+        ValueError: An argument has a wrong value.
 
     Example:
-        sizes = xspawn.map(os.path.getsize, paths, name="sizes", retries=1)
+        def square(number):
+            return number * number
+
+        assert xspawn.map(square, range(4), workers=2, name="squares") == [0, 1, 4, 9]
     """
     from xspawn._maps import request
     from xspawn._programs import script
+    from xspawn._ranks.request import make_placing
 
-    placing = {
-        "engine": engine,
-        "nnodes": nnodes,
-        "address": address,
-        "rdzv_endpoint": rdzv_endpoint,
-        "rdzv_backend": rdzv_backend,
-        "engine_args": engine_args,
-        "batch": batch,
-    }
+    placing = make_placing(engine, nnodes, address, rdzv_endpoint, rdzv_backend, engine_args, batch)
     script.ensure_relay()
     given = request.Arguments(
         workers, name, timeout, retries, nprocs, wait, detach, grace, env, placing
@@ -279,35 +455,81 @@ def map(  # type: ignore[misc]
     return done if isinstance(done, list) else Job._of(done)
 
 
-def report(**numbers: Any) -> None:
-    """In a worker, record a point on the run's curves; `step` is their axis. Elsewhere, nothing."""
+def report(**numbers: SupportsFloat) -> None:
+    """Record a point on the run's curves, from a rank or from a map's item.
+
+    The cell plots the curves while the run goes on, and `Job.metrics` has the points. Outside a
+    worker nothing is recorded, so the same function also runs in the notebook.
+
+    Args:
+        **numbers: Real numbers by name. A tensor or array with one element counts as a number. The
+            one named `step` is the horizontal axis.
+
+    Raises:
+        TypeError: A value is not a single real number.
+        ValueError: A name is `rank` or `time`, or `item` in a map. Each row has these already.
+
+    Example:
+        def train():
+            for step in range(3):
+                xspawn.report(step=step, loss=1 / (step + 1))
+
+        xspawn.launch(train, nprocs=1)
+        assert xspawn.last().metrics[1]["loss"] == 0.5
+    """
     _metrics().report(numbers)
 
 
 def stopping() -> bool:
-    """Tell whether this rank has been asked to stop, in a launch with a grace or in `%%ranks`.
+    """Tell whether this run has been asked to stop.
 
-    Ranks that ask once a step all get True at the same step. It works in a map's items
-    too, and elsewhere returns False.
+    Call it once per step on every rank. All ranks get True at the same step, so none is left
+    waiting in a collective. It works in a launch or a map that has a `grace`, and in `%%ranks`.
+
+    Returns:
+        True once the run is to stop. Outside a worker it is always False.
+
+    Example:
+        def train(steps):
+            for step in range(steps):
+                if xspawn.stopping():
+                    return f"stopped at step {step}"
+            return "finished"
+
+        assert xspawn.launch(train, args=(100,), nprocs=2, grace=30) == ["finished"] * 2
     """
     return bool(_metrics().stopping())
 
 
 @functools.cache
-def _metrics() -> Any:
+def _metrics() -> ModuleType:
+    """Import the module on first use. The cache spares a training loop the import statement."""
     from xspawn._workers import metrics
 
     return metrics
 
 
 def jobs(pattern: str | None = None) -> Jobs:
-    """Return the running and past jobs, or those whose name or id matches a shell pattern.
+    """Return the running and past jobs.
 
-    A cell shows them as a table, with the parameters that differ beside the final metrics.
-    `.rows()` gives that for a DataFrame, and `.plot(metric)` overlays their curves.
+    Args:
+        pattern: A name, an id, or a shell pattern such as "lr-*". By default all jobs match.
+
+    Returns:
+        A list of `Job`, the oldest first. A cell shows it as a table, with the parameters that
+            differ beside the final metrics. `.rows()` gives that table for a DataFrame, and
+            `.plot(metric)` overlays the jobs' curves.
+
+    Raises:
+        TypeError: `pattern` is not a string.
 
     Example:
-        xspawn.jobs("lr-*").plot("loss")
+        def train(lr):
+            xspawn.report(loss=1 - lr)
+
+        for lr in (0.1, 0.2):
+            xspawn.launch(train, args=(lr,), nprocs=1, name=f"lr-{lr}")
+        xspawn.jobs("lr-*")
     """
     from fnmatch import fnmatchcase
 
@@ -330,16 +552,24 @@ def jobs(pattern: str | None = None) -> Jobs:
 
 
 def last() -> Job:
-    """Return the Job of this process's latest launch or map, also after a failure or a stop.
+    """Return the `Job` of this process's latest launch or map, also after a failure or a stop.
 
-    One that has no name and was waited for is not listed by `jobs`. It is kept until the next, or
-    for as long as you hold its Job. A map of a pool, an executor or joblib counts only if it has
-    failed, timed out or was stopped, and has `.results` and `.errors`. This raises LookupError if
-    there has been none.
+    A run that has no name and was waited for is not listed by `jobs`. Its results stay until the
+    next run, or for as long as you hold its `Job`. A map of a pool, an executor or joblib counts
+    only if it has failed, timed out or been stopped, and then has `.state`, `.results` and
+    `.errors`.
+
+    Returns:
+        The latest run's `Job`.
+
+    Raises:
+        LookupError: Nothing has been launched or mapped yet.
 
     Example:
-        xspawn.launch(train, nprocs=2, grace=60)  # Stopped with the stop button.
-        weights = xspawn.last().result()[0]
+        try:
+            xspawn.map(lambda number: 1 / number, [1, 0, 2], workers=1)
+        except ZeroDivisionError:
+            assert xspawn.last().results == {0: 1.0, 2: 0.5}
     """
     from xspawn._ranks import held
 
@@ -350,9 +580,25 @@ def last() -> Job:
 
 
 def attach(job_id: str | Job) -> list[Any]:
-    """Replay a job's output, follow the rest, and return its results or raise its failure.
+    """Replay a job's output, follow the rest of it, and return its results.
 
-    Interrupting this leaves the job running.
+    The job may have been started by another kernel. An interrupt leaves the job running.
+
+    Args:
+        job_id: The job's id or name, or a `Job`.
+
+    Returns:
+        The results in the order of the ranks, or of a map's items.
+
+    Raises:
+        Exception: The job's failure, as `launch` or `map` would have raised it.
+        WorkerLost: A rank died, or the job was stopped or lost.
+        ValueError: There is no such job.
+
+    Example:
+        xspawn.launch(lambda: "trained", nprocs=1, name="overnight", detach=True)
+        # Later, and perhaps in another kernel:
+        assert xspawn.attach("overnight") == ["trained"]
     """
     from xspawn._programs import script
     from xspawn._ranks.jobs import attach
@@ -361,8 +607,8 @@ def attach(job_id: str | Job) -> list[Any]:
     return attach((job_id if isinstance(job_id, Job) else Job(job_id))._folder)
 
 
-def load_ipython_extension(shell: Any) -> None:
-    """For `%load_ext xspawn`. In the xspawn kernel there is nothing to do."""
+def load_ipython_extension(shell: object) -> None:
+    """Answer `%load_ext xspawn`. In the xspawn kernel there is nothing to do."""
     try:
         from xspawn._notebook import extension
 
@@ -376,5 +622,6 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 def unload_ipython_extension(shell: object) -> None:
+    """Answer `%unload_ext xspawn`."""
     if extension := sys.modules.get("xspawn._notebook.extension"):
         extension.unload()

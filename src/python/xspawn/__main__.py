@@ -1,4 +1,7 @@
-"""The `xspawn` command. Only Python knows which interpreter and folder an installer has chosen."""
+"""The `xspawn` command, which hands over to the native program.
+
+It starts in Python because only Python knows which interpreter and folder an installer has chosen.
+"""
 
 import os
 import sys

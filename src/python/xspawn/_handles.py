@@ -1,12 +1,22 @@
-"""The objects by which users hold a job and the persistent ranks. Importing this costs nothing."""
+"""The objects by which users hold jobs and the persistent ranks.
+
+`import xspawn` imports this module, so each method imports what it needs only when it is called.
+"""
 
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, SupportsIndex, overload
 
 if TYPE_CHECKING:
     from xspawn._core import JobFolder
+    from xspawn._notebook.tables import Table
     from xspawn._ranks.item_results import ItemResults
     from xspawn._ranks.kept_results import KeptResults
+
+    class _Printer(Protocol):
+        """The part of IPython's pretty printer that a table needs."""
+
+        def text(self, text: str) -> None: ...
+
 
 _Row = dict[str, Any]
 
@@ -14,7 +24,10 @@ _Row = dict[str, Any]
 def _joined(
     rows: list[_Row], params_of: Callable[[int], _Row], metrics_of: Callable[[int], _Row]
 ) -> list[_Row]:
-    """Add parameters and metrics to each row, under names that do not clash."""
+    """Add parameters and metrics to each row, under names that do not clash.
+
+    `params_of` and `metrics_of` take the index of a row.
+    """
     params = [params_of(index) for index in range(len(rows))]
     taken = {name for each in (*rows[:1], *params) for name in each}
     for index, row in enumerate(rows):
@@ -27,12 +40,26 @@ def _joined(
 
 
 class Job:
-    """A launch, a map or a run of the command, found by its id, its name or its folder.
+    """A launch, a map or a run of the command, whether it is running or has ended.
+
+    `await job` waits for its results without blocking the kernel's event loop.
+
+    Args:
+        job_id: The job's id, name or folder.
+
+    Attributes:
+        id: The job's unique id.
+        name: The name that the job was given, or None.
+        folder: The path of the folder that holds the job's code, output and results.
+
+    Raises:
+        ValueError: There is no such job.
 
     Example:
-        xspawn.launch(train, args=(0.1,), nprocs=2, name="first")
+        xspawn.launch(lambda: "trained", nprocs=1, name="first", wait=False)
         job = xspawn.Job("first")
-        job.params, job.metrics, job.result()
+        assert await job == ["trained"]
+        print(job.id, job.name, job.folder)
     """
 
     __module__ = "xspawn"
@@ -58,34 +85,68 @@ class Job:
 
     @classmethod
     def _of(cls, folder: "JobFolder") -> "Job":
+        """Return the Job for a folder that has been found already."""
         job = cls.__new__(cls)
         job._open(folder)
         return job
 
     @property
     def state(self) -> str:
-        """One of "running", "succeeded", "failed", "timed out", "stopped", "lost" and "removed"."""
+        """The job's state at this moment.
+
+        It is "running", "succeeded", "failed", "timed out", "stopped", "lost" or "removed".
+
+        Example:
+            xspawn.map(abs, [-1], workers=1)
+            assert xspawn.last().state == "succeeded"
+        """
         return str(self._folder.outcome()["state"])
 
     @property
     def params(self) -> dict[str, Any]:
-        """The arguments with their defaults, and the small plain globals that the function reached,
-        as they were at the launch. Dicts and dataclasses are flattened, and secrets are masked."""
+        """The job's parameters by name, as they were at the launch.
+
+        They are the function's arguments with their defaults, and the small plain globals that it
+        reached. Dicts and dataclasses are flattened, and secrets are masked.
+
+        Example:
+            def train(config, epochs=3):
+                pass
+
+            xspawn.launch(train, args=({"lr": 0.1},), nprocs=1)
+            assert xspawn.last().params == {"config.lr": 0.1, "epochs": 3}
+        """
         from xspawn._ranks import parameters
 
         return parameters.decode(self._plan["params"])
 
     @property
     def source(self) -> str:
-        """The code of the function and of the notebook's definitions that it reached."""
+        """The code of the function, and of the notebook's definitions that it reached.
+
+        Example:
+            def train():
+                return "the first version"
+
+            xspawn.launch(train, nprocs=1)
+            assert "the first version" in xspawn.last().source
+        """
         from xspawn._ranks import jobs
 
         return jobs.source_of(self._folder)
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        """What `xspawn.report` has recorded so far: a dict for each call, with its rank and time.
-        A run that may be restarted also has the attempt, from 0."""
+        """The points that `xspawn.report` has recorded so far, as a dict for each call.
+
+        Each dict also has the `rank` and the `time`. In a run that may be restarted it has the
+        `attempt`, which counts from 0.
+
+        Example:
+            xspawn.launch(lambda: xspawn.report(step=0, loss=0.5), nprocs=1)
+            [point] = xspawn.last().metrics
+            assert (point["rank"], point["loss"]) == (0, 0.5)
+        """
         from xspawn import _core
         from xspawn._base import notices, roles
         from xspawn._ranks import jobs
@@ -102,8 +163,15 @@ class Job:
 
     @property
     def results(self) -> dict[int, Any]:
-        """Once it has ended in any way: by rank, the results of those ranks that returned.
-        Of a map, at any time: by index, the results of the items that have finished."""
+        """The results that there are, as a dict, even if the job has failed.
+
+        For a launch that has ended in any way, the dict has the results of the ranks that returned,
+        by rank. For a map it has those of the items that have finished so far, by index.
+
+        Example:
+            xspawn.map(len, ["a", "bb"], workers=1)
+            assert xspawn.last().results == {0: 1, 1: 2}
+        """
         from xspawn._programs import script
         from xspawn._ranks import jobs
 
@@ -111,6 +179,7 @@ class Job:
         return jobs.returned(self._folder)
 
     def _items(self, member: str) -> "ItemResults":
+        """Return a map's items. For a launch, raise an AttributeError that names `member`."""
         from xspawn._programs import script
         from xspawn._ranks.item_results import ItemResults
 
@@ -121,18 +190,38 @@ class Job:
 
     @property
     def errors(self) -> dict[int, Exception]:
-        """Of a map: by index, the exceptions of the items that have failed."""
+        """The exceptions of a map's failed items, as a dict by index.
+
+        Raises:
+            AttributeError: The job is a launch.
+
+        Example:
+            try:
+                xspawn.map(int, ["1", "two"], workers=1)
+            except ValueError:
+                assert list(xspawn.last().errors) == [1]
+        """
         return self._items("errors").errors()
 
     def rows(self) -> list[dict[str, Any]]:
-        """Return a dict for each item of a map: its index, state, parameters and final metrics.
+        """Return a row for each item of a map, ready for `pandas.DataFrame`.
 
-        The state is "succeeded", "failed" or "unfinished". Parameters are kept for maps of up
-        to 1,000 items. Where names clash, a parameter's ends in " (param)" and a metric's in
-        " (metric)". It raises AttributeError for a launch.
+        Returns:
+            A dict for each item, with its index as `item`, its `state`, its parameters and its
+                final metrics. The state is "succeeded", "failed" or "unfinished". Parameters are
+                stored for maps of up to 1,000 items. Where names clash, a parameter's ends in "
+                (param)" and a metric's in " (metric)".
+
+        Raises:
+            AttributeError: The job is a launch.
 
         Example:
-            pandas.DataFrame(xspawn.last().rows()).sort_values("loss")
+            def trial(lr):
+                xspawn.report(loss=abs(lr - 0.1))
+
+            xspawn.map(trial, [0.01, 0.1, 1.0], workers=1)
+            best = min(xspawn.last().rows(), key=lambda row: row["loss"])
+            assert best["lr"] == 0.1
         """
         from xspawn._ranks import item_results
 
@@ -145,16 +234,36 @@ class Job:
         )
 
     def peek(self, expression: str, timeout: float = 10) -> list[Any]:
-        """Evaluate an expression in each rank of the running job, and return the values by rank.
+        """Evaluate an expression in each rank of the running job.
 
         A rank answers at its next call of `xspawn.report` or `xspawn.stopping`, with the variables
-        of the function that makes the call. It so never answers inside a collective.
+        of the function that makes the call. It therefore never answers inside a collective. No
+        error of a peek disturbs the job.
 
-        This raises the expression's own exception, TimeoutError if a rank makes no such call within
-        `timeout` seconds, and RuntimeError if the job has ended. None of these disturbs the job.
+        Args:
+            expression: A Python expression, as text.
+            timeout: The seconds to wait for the ranks to make such a call.
+
+        Returns:
+            The values in the order of the ranks.
+
+        Raises:
+            Exception: Whatever the expression raises.
+            TimeoutError: A rank has made no such call in time.
+            RuntimeError: The job has ended, or is a map.
 
         Example:
-            job.peek("loss.item()")
+            import time
+
+            def train():
+                step = 0
+                while not xspawn.stopping():
+                    step += 1
+                    time.sleep(0.01)
+
+            job = xspawn.launch(train, nprocs=1, wait=False, grace=10)
+            print(job.peek("step"))
+            job.stop()
         """
         from xspawn._programs import script
         from xspawn._ranks import peeks, request, result_classes
@@ -166,12 +275,37 @@ class Job:
         return peeks.ask(self._folder, expression, seconds, result_classes.Finder(self._folder))
 
     def done(self) -> bool:
+        """Tell whether the job has ended, in whatever way.
+
+        Returns:
+            False while the state is "running", and otherwise True.
+
+        Example:
+            job = xspawn.map(abs, [-1, -2], workers=1, wait=False)
+            job.result()
+            assert job.done()
+        """
         return self.state != "running"
 
     def result(self, timeout: float | None = None) -> list[Any]:
-        """Wait for its end, and return the ranks' results or raise its failure.
+        """Wait for the job to end, and return its results.
 
-        After `timeout` seconds this raises TimeoutError. That, or an interrupt, leaves it running.
+        A timeout or an interrupt leaves the job running.
+
+        Args:
+            timeout: The seconds to wait. By default there is no limit.
+
+        Returns:
+            The results in the order of the ranks, or of a map's items.
+
+        Raises:
+            Exception: The job's failure, as `launch` or `map` would have raised it.
+            WorkerLost: A rank died, or the job was stopped or lost.
+            TimeoutError: The job is still running after `timeout` seconds.
+
+        Example:
+            job = xspawn.map(abs, [-1, -2], workers=1, wait=False)
+            assert job.result(timeout=60) == [1, 2]
         """
         from xspawn._programs import script
         from xspawn._ranks import jobs
@@ -180,12 +314,27 @@ class Job:
         return jobs.result(self._folder, timeout)
 
     def stop(self, grace: float | None = None) -> None:
-        """End the job, and return when it has ended. `grace` replaces that of the launch."""
+        """Stop the job, and return when it has ended.
+
+        Args:
+            grace: The seconds that ranks get to see `stopping()` and return. By default they get
+                the grace of the launch.
+
+        Raises:
+            ValueError: `grace` is not a number of seconds.
+
+        Example:
+            import time
+
+            job = xspawn.launch(time.sleep, args=(600,), nprocs=1, wait=False)
+            job.stop()
+            assert job.state == "stopped"
+        """
         from xspawn._ranks import jobs, request
 
         jobs.stop(self._folder, None if grace is None else request.seconds("grace", grace))
 
-    def __await__(self) -> Generator[Any, None, list[Any]]:
+    def __await__(self) -> Generator[object, None, list[Any]]:
         import asyncio
 
         while not self.done():
@@ -198,7 +347,7 @@ class Job:
     def __hash__(self) -> int:
         return hash(self.folder)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Job, (self.folder,)
 
     def __repr__(self) -> str:
@@ -207,28 +356,29 @@ class Job:
 
 
 class LibraryMap(Job):
-    """What `xspawn.last()` gives for a map of a pool, an executor or joblib that did not succeed.
+    """The `Job` of a map of a pool, an executor or joblib that did not succeed.
 
-    It has no folder: its `results` and `errors` are in this process's memory.
+    Only `xspawn.last()` returns one. It has no folder: its `results` and `errors` are in this
+    process's memory.
     """
 
-    def __init__(self, kept: "KeptResults") -> None:
-        self._kept = kept
+    def __init__(self, finished: "KeptResults") -> None:
+        self._map = finished
         self.id, self.name, self.folder = "", None, ""
 
     @property
     def state(self) -> str:
-        return self._kept.state
+        return self._map.state
 
     @property
     def results(self) -> dict[int, Any]:
-        """By index, the results of the items that had finished."""
-        return self._kept.results()
+        """The results of the items that had finished, by index."""
+        return self._map.results()
 
     @property
     def errors(self) -> dict[int, Exception]:
-        """By index, the exceptions of the items that are known to have failed."""
-        return self._kept.errors()
+        """The exceptions of the items that are known to have failed, by index."""
+        return self._map.errors()
 
     def result(self, timeout: float | None = None) -> list[Any]:
         """Raise the first failure, or WorkerLost after a stop."""
@@ -236,41 +386,57 @@ class LibraryMap(Job):
 
         for error in self.errors.values():
             raise error
-        raise WorkerLost(f"{self._kept.title} has {self.state}: {self._kept.summary()}")
+        raise WorkerLost(f"{self._map.title} has {self.state}: {self._map.summary()}")
 
     def stop(self, grace: float | None = None) -> None:
-        """Do nothing, since it has ended."""
+        """Do nothing, since the map has ended."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
             f"a library's own map has only `state`, `results` and `errors`, and no `{name}`; "
             "xspawn.map gives a whole Job"
         )
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, LibraryMap) and other._kept is self._kept
+        return isinstance(other, LibraryMap) and other._map is self._map
 
     def __hash__(self) -> int:
-        return id(self._kept)
+        return id(self._map)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> NoReturn:
         raise TypeError("a library's own map cannot be pickled, but its `results` can")
 
     def __repr__(self) -> str:
-        return f"<{self._kept.title}, {self.state}: {self._kept.summary()}>"
+        return f"<{self._map.title}, {self.state}: {self._map.summary()}>"
 
 
 class Jobs(list[Job]):
-    """Jobs, the oldest first. A cell shows them as a table, with the parameters that differ."""
+    """The list of jobs that `xspawn.jobs` returns, the oldest first.
+
+    A cell shows it as a table, with the parameters that differ beside the final metrics. A slice of
+    it can be shown and plotted too.
+
+    Example:
+        for name in ("small", "large"):
+            xspawn.map(abs, [-1], workers=1, name=name)
+        xspawn.jobs()[-2:]
+    """
 
     def rows(self) -> list[dict[str, Any]]:
-        """Return a dict for each job, with its id, name, state, parameters and final metrics.
+        """Return a row for each job, ready for `pandas.DataFrame`.
 
-        A metric is the mean of the ranks' last values. Where names clash, a parameter's ends in
-        " (param)" and a metric's in " (metric)".
+        Returns:
+            A dict for each job, with its `id`, `name`, `state`, parameters and final metrics. A
+                metric is the mean of the ranks' last values. Where names clash, a parameter's ends
+                in " (param)" and a metric's in " (metric)".
 
         Example:
-            pandas.DataFrame(xspawn.jobs("lr-*").rows()).sort_values("loss")
+            def train(width):
+                xspawn.report(loss=1 / width)
+
+            xspawn.launch(train, args=(4,), nprocs=1, name="width-4")
+            [row] = xspawn.jobs("width-*").rows()
+            assert (row["width"], row["loss"]) == (4, 0.25)
         """
         return _joined(
             [{"id": job.id, "name": job.name, "state": job.state} for job in self],
@@ -279,12 +445,25 @@ class Jobs(list[Job]):
         )
 
     def plot(self, metric: str) -> object:
-        """Return a chart of this metric, with a line for each job: the mean over its ranks.
+        """Plot a metric, with a line for each job that is the mean over its ranks.
 
-        It raises ValueError if none of the jobs has reported the metric.
+        Args:
+            metric: A name that was given to `xspawn.report`.
+
+        Returns:
+            A chart for the cell to show.
+
+        Raises:
+            ValueError: None of the jobs has reported the metric.
+            TypeError: `metric` is not a string.
 
         Example:
-            xspawn.jobs("lr-*").plot("loss")
+            def train(decay):
+                for step in range(10):
+                    xspawn.report(step=step, loss=decay**step)
+
+            xspawn.launch(train, args=(0.5,), nprocs=1, name="decay-0.5")
+            xspawn.jobs("decay-*").plot("loss")
         """
         from xspawn import _core
         from xspawn._base import roles
@@ -297,12 +476,16 @@ class Jobs(list[Job]):
         data = _core.plot_of_jobs([job._folder for job in self], metric)
         return Picture("", data["text/plain"], data["text/html"])
 
-    def __getitem__(self, index: Any) -> Any:
-        """A slice can be shown and plotted too."""
-        found = super().__getitem__(index)
-        return Jobs(found) if isinstance(index, slice) else found
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> Job: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Jobs": ...
+    def __getitem__(self, index: SupportsIndex | slice) -> "Job | Jobs":
+        if isinstance(index, slice):
+            return Jobs(super().__getitem__(index))
+        return super().__getitem__(index)
 
-    def _table(self) -> Any:
+    def _table(self) -> "Table":
         from xspawn import _core
         from xspawn._notebook.tables import Table
 
@@ -312,15 +495,31 @@ class Jobs(list[Job]):
     def __repr__(self) -> str:
         return repr(self._table())
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+    def _repr_pretty_(self, printer: "_Printer", cycle: bool) -> None:
         printer.text(repr(self))
 
     def _repr_html_(self) -> str:
-        return str(self._table()._repr_html_())
+        return self._table()._repr_html_()
 
 
 class Ranks:
-    """`ranks["expression"]` is its value on each persistent rank. Assigning a list deals it out."""
+    """The variables of the persistent ranks, which `%ranks start` has started.
+
+    `xspawn.ranks["expression"]` is a list of the expression's value on each rank.
+    `xspawn.ranks["name"] = values` gives each rank one of the values under that name.
+
+    Raises:
+        RuntimeError: No persistent ranks are running, or some are still at an earlier cell.
+        KeyError: A rank lacks the name that was asked for.
+        ValueError: An assignment is not to a name, or has not one value for each rank.
+        WorkerLost: A rank has died.
+
+    Example:
+        %ranks start 2
+        xspawn.ranks["seed"] = [10, 20]
+        assert xspawn.ranks["seed + 1"] == [11, 21]
+        %ranks stop
+    """
 
     def __getitem__(self, name: str) -> list[Any]:
         from xspawn._ranks import persistent

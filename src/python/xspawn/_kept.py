@@ -1,5 +1,7 @@
-"""The loader of extracted modules. Modules that users have kept call it, so it must go on taking
-what it has ever taken.
+"""The loader of extracted modules.
+
+Packages that users have written with `extract(fn, to=...)` call these functions, so both must go on
+accepting every argument that they have ever accepted.
 """
 
 import os
@@ -21,9 +23,10 @@ def load(namespace: dict[str, Any], *, python: tuple[int, int], entry: str, name
 
 
 def run(package: str, *, name: str) -> None:
-    """For `python -m`: call what was extracted, with the command line's arguments."""
+    """Call the extracted function with the command line's arguments, for `python -m`."""
     values = vars(sys.modules[package])
-    # Plain pickle looks for the definitions where they say they are.
-    vars(sys.modules["__main__"]).update(item for item in values.items() if item[0][:2] != "__")
+    # The definitions name `__main__` as their module, so plain pickle looks for them there.
+    public = {key: value for key, value in values.items() if not key.startswith("__")}
+    vars(sys.modules["__main__"]).update(public)
     _adapters.install(_adapters.GROUPS)
     values[name if name.isidentifier() else "function"](*sys.argv[1:])

@@ -14,15 +14,29 @@ from xspawn._transfer.model import registry
 
 @dataclass(frozen=True)
 class ExtractedModule:
+    """The package that `extract` has written.
+
+    Attributes:
+        name: The name to import.
+        root: The folder to put on `sys.path`.
+        path: The file that holds the source of the definitions.
+
+    Example:
+        def double(number):
+            return 2 * number
+
+        module = xspawn.extract(double)
+        assert module.path.is_relative_to(module.root / module.name)
+        print(module.path.read_text())
+    """
+
     name: str
-    """What to import."""
     root: Path
-    """The folder to put on sys.path."""
     path: Path
-    """The file that holds the definitions' source."""
 
 
 def _root_for(fn: object) -> registry.Record | tuple[str, str]:
+    """Return the definition's record, or else the key of a global that holds the callable."""
     notebook = history.require()
     if kind := kinds.kind_of(fn):
         return kinds.record_of(fn, kind)
@@ -39,5 +53,6 @@ def extract(fn: object, to: str | os.PathLike[str] | None) -> ExtractedModule:
     if isinstance(start, registry.Record):
         folder = kept.write([start], root, start.uid, getattr(fn, "__name__", ""))
     else:
-        folder = kept.write([start], root, name=start[1])
+        _, global_name = start
+        folder = kept.write([start], root, name=global_name)
     return ExtractedModule(folder.name, root, folder / _core.SOURCE_FILE)

@@ -5,7 +5,7 @@ import numbers
 import operator
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from xspawn import _core
@@ -14,15 +14,37 @@ from xspawn._ranks import background, hosted, jobs, parameters
 from xspawn._ranks.call import Call, Limits
 from xspawn._transfer.model import origin
 
-ON_THIS_HOST = {
-    "engine": "local",
-    "nnodes": 1,
-    "address": "",
-    "rdzv_endpoint": "",
-    "rdzv_backend": "c10d",
-    "engine_args": [],
-    "batch": False,
-}
+
+def make_placing(
+    engine: str,
+    nnodes: int,
+    address: str,
+    rdzv_endpoint: str,
+    rdzv_backend: str,
+    engine_args: Sequence[str],
+    batch: bool,
+) -> dict[str, Any]:
+    """Return the options that say where a launch or a map runs, under their keys in its plan."""
+    return {
+        "engine": engine,
+        "nnodes": nnodes,
+        "address": address,
+        "rdzv_endpoint": rdzv_endpoint,
+        "rdzv_backend": rdzv_backend,
+        "engine_args": engine_args,
+        "batch": batch,
+    }
+
+
+ON_THIS_HOST = make_placing(
+    "local",
+    nnodes=1,
+    address="",
+    rdzv_endpoint="",
+    rdzv_backend="c10d",
+    engine_args=[],
+    batch=False,
+)
 
 
 def whole(name: str, value: Any, least: int) -> int:
