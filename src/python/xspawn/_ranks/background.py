@@ -1,4 +1,4 @@
-"""Launches with wait=False. A thread sees each through, and shows it in the cell that made it."""
+"""Runs with `wait=False`. A thread follows each, and shows it in the cell that started it."""
 
 import contextlib
 import threading
@@ -26,6 +26,7 @@ class Hosted(Protocol):
 
 
 def _end_with_the_kernel() -> None:
+    """Ask the background runs to stop, and give their threads a moment to finish."""
     for folder in list(_running.values()):
         folder.request_stop(None)
     deadline = time.monotonic() + 1.5
@@ -34,10 +35,12 @@ def _end_with_the_kernel() -> None:
 
 
 def _in_thread(folder: _core.JobFolder, cell: int | None, work: Callable[[], object]) -> None:
+    """Call `work` in a new thread whose output goes to `cell`, and report a bad outcome there."""
+
     def run() -> None:
         with roles.working_for(cell):
             try:
-                # The job's outcome tells of these, or else it has been handed over.
+                # The job's outcome reports these errors, unless a keeper has taken the job over.
                 with contextlib.suppress(Exception, KeyboardInterrupt):
                     work()
                 if (outcome := folder.outcome())["state"] not in ("succeeded", "running"):
@@ -55,7 +58,7 @@ def _in_thread(folder: _core.JobFolder, cell: int | None, work: Callable[[], obj
 
 
 def follow(folder: _core.JobFolder) -> _core.JobFolder:
-    """For a job that has a supervisor."""
+    """Follow a job that has a supervisor in the background, and return its folder."""
     with roles.working_for(cell := roles.current.branch()):
         follower = jobs.follower_of(folder, in_background=True)
     _in_thread(folder, cell, lambda: jobs.follow(follower))
@@ -63,6 +66,7 @@ def follow(folder: _core.JobFolder) -> _core.JobFolder:
 
 
 def see_through(run: Hosted) -> _core.JobFolder:
+    """Drive a run that this process hosts in the background, and return its folder."""
     assert run.held
     _in_thread(run.held.folder, run.branch, run.see_through)
     return run.held.folder

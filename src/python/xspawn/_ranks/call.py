@@ -1,6 +1,9 @@
-"""A function and its arguments, sent as globals are: packed once, and private to each process."""
+"""A function and its arguments, which travel as globals do.
 
-from collections.abc import Iterable, Mapping
+They are packed once, and each process gets a private copy.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from xspawn._transfer.definitions import kinds, references
@@ -11,18 +14,24 @@ from xspawn._transfer.send.sender import Sender
 
 
 class Limits(NamedTuple):
-    nprocs: int
-    variables: dict[str, str]
+    """The checked options that shape a group of ranks."""
+
+    nprocs: int  # The ranks on each host.
+    variables: dict[str, str]  # The user's further environment variables.
     timeout: float | None
     max_restarts: int
     grace: float
 
 
 class Call:
-    """A context, in which it can be captured."""
+    """A function with its arguments, registered as a namespace that a snapshot can capture.
 
-    def __init__(self, fn: object, args: Iterable[Any], kwargs: Mapping[str, Any]) -> None:
-        scope = self._scope = {"fn": fn, "args": tuple(args), "kwargs": dict(kwargs)}
+    Use it as a context manager. On exit it drops its references to the user's objects.
+    """
+
+    def __init__(self, fn: object, args: Iterable[object], kwargs: Mapping[str, object]) -> None:
+        scope = {"fn": fn, "args": tuple(args), "kwargs": dict(kwargs)}
+        self._scope = scope
         self._record = registry.add(scope, kinds.NAMESPACE, "the call", target=lambda: scope)
         self.function = fn
         self.uid = self._record.uid
@@ -39,9 +48,19 @@ class Call:
         return snapshot.take(Sender(), self.roots)
 
 
-def parts_of(scope: dict[str, Any]) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-    return scope["fn"], scope["args"], scope["kwargs"]
+class CallParts(NamedTuple):
+    """The function and the arguments of a `Call`, as a worker has restored them."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
-def received(uid: str) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+def parts_of(scope: dict[str, Any]) -> CallParts:
+    """Return the parts of a call, given its restored namespace."""
+    return CallParts(scope["fn"], scope["args"], scope["kwargs"])
+
+
+def received(uid: str) -> CallParts:
+    """Return the parts of the call with this uid, which the worker's snapshot has brought."""
     return parts_of(references.definition(uid))

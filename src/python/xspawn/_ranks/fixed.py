@@ -1,4 +1,4 @@
-"""What a job's folder keeps of the surroundings of its launch, so that later edits do not reach it.
+"""The copy of a launch's surroundings in its job's folder, which later edits do not reach.
 
 `modules/` has the local modules as the launcher ran them, laid out as they are imported, and
 `surroundings.json` is
@@ -22,15 +22,17 @@ import types
 from collections.abc import Iterable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from xspawn import _core
 from xspawn._base import imports, loading, notices, roles, secrets, sources
 from xspawn._base.sources import Version
 
-_FORMAT, _RECORD, _MODULES = 1, "surroundings.json", "modules"
+_FORMAT = 1
+_RECORD = "surroundings.json"
+_MODULES = "modules"
 _MOST_BYTES = 64 * 1024 * 1024
-# A larger package is a library under development: only its imported modules are kept.
+# A larger package is a library under development, so only its imported modules are copied.
 _LARGEST_WHOLE_PACKAGE = 2 * 1024 * 1024
 _IMPORT = re.compile(
     rb"(?:^|[;:])[ \t]*(?:from[ \t]+(\w[\w.]*)[ \t]+)?import[ \t]+(\([^)]*\)|[^\n;#]+)",
@@ -38,8 +40,24 @@ _IMPORT = re.compile(
 )
 
 
+class _ModuleEntry(TypedDict):
+    """A module's entry in `surroundings.json`."""
+
+    path: str
+    copy: str
+    data: dict[str, str]
+
+
+class _Record(TypedDict):
+    """The parts of `surroundings.json` that are read again."""
+
+    modules: dict[str, _ModuleEntry]
+    used: list[str]
+    packages: dict[str, str]
+
+
 def imported_by(source: bytes) -> Iterator[str]:
-    """Yield the names that its absolute imports may mean."""
+    """Yield the names of the modules that the absolute imports in this source may mean."""
     for package, listed in _IMPORT.findall(source):
         for name in re.findall(rb"(?:^|[,(])\s*([\w.]+)", listed):
             yield (package + b"." + name if package else name).decode()
@@ -47,6 +65,7 @@ def imported_by(source: bytes) -> Iterator[str]:
 
 
 def _files_in(folder: str, package: str) -> Iterator[tuple[str, str]]:
+    """Yield the name and the path of each module below a package's folder."""
     for entry in os.scandir(folder):
         if entry.name.endswith(".py") and entry.name != "__init__.py":
             yield f"{package}.{entry.name[:-3]}", entry.path
@@ -59,14 +78,13 @@ def _files_in(folder: str, package: str) -> Iterator[tuple[str, str]]:
 
 
 class _Search:
-    """Finds the local modules that some code may import, without importing any."""
+    """A search for the local modules that some code may import. It imports none of them."""
 
     def __init__(self) -> None:
         sources.catch_up()
         self._known = sources.to_hand_on()
-        self._folders: dict[
-            str, list[str]
-        ] = {}  # By each name that was tried: where its parts are.
+        # Each name that has been visited has the local folders of its submodules here.
+        self._folders: dict[str, list[str]] = {}
         self.found: dict[str, Version] = {}
         self.pending: list[str] = []
 
@@ -96,14 +114,16 @@ class _Search:
         self._folders[name] = []
         if name in ("xspawn", "__main__") or (parent and not self._folders.get(parent)):
             return
-        for known in [] if parent else self._known:
-            if known.partition(".")[0] == name:
-                self._add(known)
+        if not parent:
+            for known in self._known:
+                if known.partition(".")[0] == name:
+                    self._add(known)
         with contextlib.suppress(ImportError, ValueError, AttributeError, OSError):
             if spec := self._spec_of(name, parent):
                 self._take(name, spec)
 
     def _take(self, name: str, spec: ModuleSpec) -> None:
+        """Add a module if it is local, and all of a local package that is not too large."""
         folders = [
             each
             for each in spec.submodule_search_locations or ()
@@ -123,12 +143,13 @@ class _Search:
 
     def run(self, names: Iterable[str], may_import_any: bool = True) -> dict[str, Version]:
         sizes: dict[str, int] = {}
-        for name, version in self._known.items() if may_import_any else ():
-            top = name.partition(".")[0]
-            sizes[top] = sizes.get(top, 0) + len(version.source)
+        if may_import_any:
+            for name, version in self._known.items():
+                top = name.partition(".")[0]
+                sizes[top] = sizes.get(top, 0) + len(version.source)
         # The code may import any of the notebook's own modules by a name that it computes.
         self.pending += [*names, *(top for top in sizes if sizes[top] <= _LARGEST_WHOLE_PACKAGE)]
-        for name in self.pending:
+        for name in self.pending:  # Visiting a name appends those that it imports.
             self.visit(name)
         return self.found
 
@@ -155,6 +176,7 @@ def _refuse_if_large(modules: dict[str, Version]) -> None:
 
 
 def _installed_packages() -> dict[str, str]:
+    """Return the version of each installed distribution, by its name in lower case."""
     found: dict[str, str] = {}
     for folder in filter(lambda each: isinstance(each, str), sys.path):
         with contextlib.suppress(OSError):
@@ -165,34 +187,36 @@ def _installed_packages() -> dict[str, str]:
 
 
 def variables_set_here() -> dict[str, str]:
+    """Return the environment variables that this process has set since it started."""
     return dict(os.environ.items() - roles.VARIABLES_AT_START.items())
 
 
-def _write_module(root: Path, name: str, version: Version) -> dict[str, Any]:
+def _write_module(root: Path, name: str, version: Version) -> _ModuleEntry:
+    """Copy a module, its bytecode and the data files that it read, and return its entry."""
     is_package = os.path.basename(version.path) == "__init__.py"
     copy = name.replace(".", "/") + ("/__init__.py" if is_package else ".py")
-    files, data = {copy: version.source, f"{copy}c": version.compiled}, {}
+    files = {copy: version.source}
+    if version.compiled:
+        files[f"{copy}c"] = version.compiled
+    data: dict[str, str] = {}
+    module_folder = os.path.dirname(version.path)
     for path, content in version.data.items():
-        beside = os.path.dirname(version.path)
-        is_beside = Path(path).is_relative_to(beside)
-        data[path] = (
-            (Path(copy).parent / os.path.relpath(path, beside)).as_posix()
-            if is_beside
-            else f".data/{_core.digest(content)}"
-        )
+        if Path(path).is_relative_to(module_folder):
+            data[path] = (Path(copy).parent / os.path.relpath(path, module_folder)).as_posix()
+        else:
+            data[path] = f".data/{_core.digest(content)}"
         # Two modules may have read one file at different times.
         if (root / data[path]).exists() and (root / data[path]).read_bytes() != content:
             data[path] = f".data/{_core.digest(content)}"
         files[data[path]] = content
     for file, held in files.items():
-        if held or file != f"{copy}c":
-            (root / file).parent.mkdir(parents=True, exist_ok=True)
-            (root / file).write_bytes(held)
+        (root / file).parent.mkdir(parents=True, exist_ok=True)
+        (root / file).write_bytes(held)
     return {"path": version.path, "copy": copy, "data": data}
 
 
 def write(folder: Path, names: Iterable[str]) -> None:
-    """`names` are the modules that the job's own code may import."""
+    """Write the surroundings into a job's folder. Its own code may import the modules `names`."""
     search = _Search()
     modules = search.run(names)
     _refuse_if_large(modules)
@@ -212,18 +236,18 @@ def write(folder: Path, names: Iterable[str]) -> None:
     (folder / _RECORD).write_text(json.dumps(record, indent=1), encoding="utf-8")
 
 
-def _read(folder: str) -> dict[str, Any]:
-    """An older job has no record."""
+def _read(folder: str) -> _Record:
+    """Return a job's record, or an empty one for an older job that has none."""
     try:
-        record: dict[str, Any] = json.loads(Path(folder, _RECORD).read_bytes())
+        record = json.loads(Path(folder, _RECORD).read_bytes())
     except FileNotFoundError:
         return {"modules": {}, "used": [], "packages": {}}
     if record["version"] != _FORMAT:
         raise ImportError(f"{folder} was written by a later xspawn; upgrade xspawn")
-    return record
+    return {"modules": record["modules"], "used": record["used"], "packages": record["packages"]}
 
 
-def _version_of(folder: str, entry: dict[str, Any]) -> Version:
+def _version_of(folder: str, entry: _ModuleEntry) -> Version:
     copy = Path(folder, _MODULES, entry["copy"])
     source, compiled = copy.read_bytes(), copy.with_suffix(".pyc")
     data = {path: Path(folder, _MODULES, file).read_bytes() for path, file in entry["data"].items()}
@@ -239,8 +263,9 @@ def _version_of(folder: str, entry: dict[str, Any]) -> Version:
 
 
 def enter(folder: str) -> None:
-    """Make this rank import the job's modules, and tell if a package's version has changed."""
-    if not (record := _read(folder))["packages"] and not record["modules"]:
+    """Make this rank import the job's modules, and warn if a package's version has changed."""
+    record = _read(folder)
+    if not record["packages"] and not record["modules"]:
         return
     sources.fix({name: _version_of(folder, entry) for name, entry in record["modules"].items()})
     loading.install()
@@ -261,9 +286,7 @@ def private_copy(folder: str, name: str) -> types.ModuleType:
     version = _version_of(folder, entry)
     module = types.ModuleType(name)
     is_package = entry["copy"].endswith("/__init__.py")
-    module.__file__, module.__package__ = (
-        version.path,
-        name if is_package else name.rpartition(".")[0],
-    )
+    module.__file__ = version.path
+    module.__package__ = name if is_package else name.rpartition(".")[0]
     exec(compile(bytes(version.source), version.path, "exec", dont_inherit=True), vars(module))
     return module

@@ -4,13 +4,15 @@ import contextlib
 import contextvars
 import importlib
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from xspawn import _core, _stored
 from xspawn._transfer.model.unsendable import Unsendable
 from xspawn._transfer.values import gpu_choice
 
-MARK = b"shards"  # A pickle never ends so.
+MARK = b"shards"  # A result that has shards ends with this, which a pickle never does.
+# torch is imported only if a result needs it, and type checking does not follow it.
+Tensor: TypeAlias = Any
 # For each operation that a partial tensor can be waiting for, torch's function that does it.
 REDUCTIONS = {"sum": "sum", "avg": "mean", "max": "amax", "min": "amin", "product": "prod"}
 _CURE = (
@@ -23,22 +25,24 @@ _CURE = (
 class Shard(NamedTuple):
     """One rank's part of a DTensor. Jobs store it as a tuple."""
 
-    place: str  # In the result.
-    shape: tuple[int, ...]  # Of the whole tensor.
-    holders: tuple[int, ...]  # The ranks whose parts make it up.
-    reductions: tuple[tuple[int, str | float], ...]  # Of a partial tensor: how many terms, and how.
+    place: str  # The path to the tensor in the result, such as "result['weight']".
+    shape: tuple[int, ...]  # The shape of the whole tensor.
+    holders: tuple[int, ...]  # The ranks whose parts make up the whole.
+    # For each partial axis of the mesh: the number of terms, and how they are combined.
+    reductions: tuple[tuple[int, str | float], ...]
     rank: int  # It is -1 in a rank that is outside the tensor's mesh.
     term: tuple[int, ...]  # Which of the terms this part belongs to.
     indexes: list[range | list[int]]  # For each dimension, the entries that `local` has.
-    local: Any
+    local: Tensor
     device: str
 
 
 class _Incomplete(Exception):
-    """The text says which shards are missing."""
+    """A tensor cannot be put together. The message says which shards are missing or wrong."""
 
 
-def _selection(indexes: list[range | list[int]]) -> tuple[Any, ...]:
+def _selection(indexes: list[range | list[int]]) -> tuple[object, ...]:
+    """Return the index that selects a shard's entries in the whole tensor."""
     torch = importlib.import_module("torch")
     if all(isinstance(each, range) for each in indexes):
         return tuple(slice(each[0], each[-1] + 1) for each in indexes)
@@ -46,7 +50,8 @@ def _selection(indexes: list[range | list[int]]) -> tuple[Any, ...]:
     return tuple(torch.meshgrid(*lines, indexing="ij"))
 
 
-def _assemble(shards: list[Shard]) -> Any:
+def _assemble(shards: list[Shard]) -> Tensor:
+    """Copy the shards into a whole tensor, and combine the terms of a partial one."""
     torch, first = importlib.import_module("torch"), shards[0]
     counts = [count for count, _ in first.reductions]
     whole = torch.empty([*counts, *first.shape], dtype=first.local.dtype, device=first.local.device)
@@ -68,7 +73,8 @@ def _assemble(shards: list[Shard]) -> Any:
     return gpu_choice.for_result(whole, first.device)
 
 
-def _memory_of(local: Any) -> tuple[object, ...]:
+def _memory_of(local: Tensor) -> tuple[object, ...]:
+    """Return a key that is equal for tensors which are the same view of the same storage."""
     view = local.storage_offset(), tuple(local.shape), local.stride(), local.dtype
     return local.untyped_storage()._cdata, *view
 
@@ -77,16 +83,17 @@ class _Gathering:
     """The results that are being loaded together."""
 
     def __init__(self, results: Iterable[bytes | None]) -> None:
-        self.missing: list[str] = []  # For each tensor that has arrived as a stand-in, why.
+        self.missing: list[str] = []  # It has a reason for each tensor that arrived as a stand-in.
         self._results = [data for data in results if data and data.endswith(MARK)]
-        self._shards: dict[int, list[Shard]] = {}  # By the address of a result.
+        self._shards: dict[int, list[Shard]] = {}  # The key is a result's address.
         self._by_place: dict[tuple[int, str], Shard] = {}
-        self._wholes: dict[object, Any] = {}
+        self._wholes: dict[object, Tensor] = {}
 
     def has(self, data: bytes) -> bool:
         return any(data is each for each in self._results)
 
     def _read(self) -> None:
+        """Load the list of shards that follows each result's pickle."""
         for data in self._results:
             end = len(data) - len(MARK) - 8
             size = int.from_bytes(data[end : end + 8], "little")
@@ -96,6 +103,8 @@ class _Gathering:
             self._by_place.update(((shard.rank, shard.place), shard) for shard in shards)
 
     def _peers_of(self, own: Shard) -> list[Shard]:
+        """Return the shards of all ranks that make up the tensor which `own` is a part of."""
+
         def matches(other: Shard | None) -> bool:
             facts = own.shape, own.holders, own.reductions
             return other is not None and (other.shape, other.holders, other.reductions) == facts
@@ -108,8 +117,11 @@ class _Gathering:
             )
         return [shard for shard in found.values() if shard]
 
-    def whole(self, data: bytes, number: int) -> Any:
-        """All ranks' results share its memory, as do weights that were tied."""
+    def whole(self, data: bytes, number: int) -> Tensor:
+        """Return the whole of a result's DTensor with this number.
+
+        All ranks' results share the tensor's memory, as do weights that were tied.
+        """
         if not self._shards:
             self._read()
         shards = self._peers_of(self._shards[id(data)][number])
@@ -124,7 +136,7 @@ _loading = contextvars.ContextVar[tuple[_Gathering, bytes]]("loading")
 
 
 class together:
-    """Lets the results that are loaded in its block complete one another's shards.
+    """A context manager in which the results that are loaded complete one another's shards.
 
     A tensor that lacks a shard arrives as a stand-in. If `is_strict`, the block then raises. This
     is a class so that the user's traceback has no frame of contextlib's.
@@ -157,15 +169,17 @@ def loading(data: bytes) -> Iterator[None]:
 
 @_stored.stored
 def whole_tensor(
-    number: int, is_parameter: bool, needs_grad: bool, attributes: dict[str, Any]
-) -> Any:
+    number: int, is_parameter: bool, needs_grad: bool, attributes: dict[str, object]
+) -> object:
     """Return the whole of the result's DTensor with this number."""
-    torch, (gathering, data) = importlib.import_module("torch"), _loading.get()
+    torch = importlib.import_module("torch")
+    gathering, data = _loading.get()
     try:
         tensor = gathering.whole(data, number)
     except _Incomplete as missing:
         gathering.missing.append(str(missing))
         return Unsendable(f"{missing} Its .to_local() is the rank's own part.")
-    tensor = torch.nn.Parameter(tensor, needs_grad) if is_parameter else tensor
-    vars(tensor).update(attributes)
+    if is_parameter:
+        tensor = torch.nn.Parameter(tensor, needs_grad)
+    tensor.__dict__.update(attributes)
     return tensor.requires_grad_(needs_grad)

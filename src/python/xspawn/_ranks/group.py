@@ -1,4 +1,4 @@
-"""Ranks on this host, as their owner holds them: started, heard and ended together."""
+"""The owner's handle on the ranks on this host, which start and end together."""
 
 import contextlib
 import dataclasses
@@ -16,18 +16,24 @@ from xspawn._workers import popen, sockets, spawner
 
 
 class _Process(context.SpawnProcess):
-    """Starts through xspawn even in a script, whose multiprocessing is not adapted."""
+    """A process that starts through xspawn even where multiprocessing is not adapted.
+
+    That is the case in a script.
+    """
 
     _Popen = popen.Popen  # type: ignore[assignment]
+    _popen: popen.Popen
 
 
 @dataclasses.dataclass
 class Member:
+    """One rank of a group."""
+
     number: int
-    process: Any
+    process: _Process
     socket: sockets.Socket
     is_at_work: bool = False
-    outcome: bytes | None = None  # None, after its work, if it died.
+    outcome: bytes | None = None  # The bytes that it sent back, or None if it died at work.
 
     @property
     def id(self) -> int:
@@ -39,10 +45,14 @@ class Member:
 
     @property
     def ending(self) -> str:
-        return "" if self.is_at_work else "returned" if results.is_value(self.outcome) else "failed"
+        """How its latest work ended: "returned", "failed", or "" while it is at work."""
+        if self.is_at_work:
+            return ""
+        return "returned" if results.is_value(self.outcome) else "failed"
 
 
 def monitor(ranks: list[Member], has_panel: bool = True, name: str = "") -> _core.Monitor:
+    """Return a monitor that shows the ranks' panel and looks for hangs."""
     role, ids, labels = roles.current, [rank.id for rank in ranks], [rank.label for rank in ranks]
     has_panel = has_panel and bool(options.get("panel"))
     return _core.Monitor(
@@ -53,7 +63,7 @@ def monitor(ranks: list[Member], has_panel: bool = True, name: str = "") -> _cor
 class Group:
     def __init__(self, job: str = "", run_id: str = "", is_apart: bool = False) -> None:
         self._is_apart = is_apart  # Whether multiprocessing is not to count the ranks as children.
-        self._job = job  # Its name, if it is listed among the jobs.
+        self._job = job  # The job's name, if the run is listed among the jobs.
         self._run_id = run_id or os.urandom(4).hex()
         self.ranks: list[Member] = []
 
@@ -66,8 +76,9 @@ class Group:
         attempt: int = 0,
         max_restarts: int = 0,
     ) -> None:
+        """Start `count` ranks that call `target(*args)`, each with torchrun's variables."""
         own, folder = spawner.current(), roles.current.workspace["folder"]
-        prefix = self._job and f"{self._job}/"
+        prefix = f"{self._job}/" if self._job else ""
         inherited = own.conditions(how.variables, how.surroundings.variables)["variables"]
         with contextlib.ExitStack() as stack:
             listener, port = _core.listen_on_loopback()
@@ -85,7 +96,9 @@ class Group:
                 own.expect_ranks(variables)
                 near, far = sockets.pair()
                 stack.callback(far.close)
-                fds = {"rank": far.fd, **({} if number else for_first)}
+                fds = {"rank": far.fd}
+                if number == 0:
+                    fds.update(for_first)
                 process = _Process(target=target, args=args, name=f"{prefix}rank {number}")
                 self.ranks.append(Member(number, process, near, is_at_work=how.role == "rank"))
                 with popen.starting_as(dataclasses.replace(how, variables=variables, rank_fds=fds)):
@@ -94,24 +107,24 @@ class Group:
                     vars(multiprocessing.process)["_children"].discard(process)
 
     def hear(self, seconds: float) -> list[bool]:
-        """Wait at most so long for a rank to answer or end. Returns whether each has ended."""
+        """Wait at most `seconds` for a rank to answer or end, and return whether each has ended."""
         working = [rank for rank in self.ranks if rank.is_at_work]
         living = [rank for rank in self.ranks if rank.process._popen.returncode is None]
-        handles: list[Any] = [rank.socket for rank in working] + [
-            rank.process.sentinel for rank in living
-        ]
+        handles: list[Any] = [rank.socket for rank in working]
+        handles += [rank.process.sentinel for rank in living]
         ready: list[Any] = connection.wait(handles, seconds if living else 0)
         ended = [rank.process.exitcode is not None for rank in self.ranks]
         for rank in working:
             if rank.socket in ready or ended[rank.number]:
-                # Its children may hold the socket open after its death.
+                # A dead rank's children may hold the socket open, so a read could block.
                 has_sent = _core.await_readable(rank.socket.fd, 0)
                 packet = _core.receive(rank.socket.fd) if has_sent else None
-                rank.outcome, rank.is_at_work = packet[0] if packet else None, False
+                rank.outcome = packet[0] if packet else None
+                rank.is_at_work = False
         return ended
 
     def release(self) -> None:
-        """A rank that is not at work leaves when its socket is closed."""
+        """Close the ranks' sockets, at which a rank that is not at work exits."""
         for rank in self.ranks:
             if rank.socket.fd >= 0:
                 _core.shut_down(rank.socket.fd)
@@ -119,7 +132,7 @@ class Group:
                 rank.is_at_work = False
 
     def close(self, patience: float) -> None:
-        """Those at work are stopped now. The others have so many seconds to leave by themselves."""
+        """End all ranks: those at work now, and the others after `patience` seconds."""
         started = [rank for rank in self.ranks if rank.process.pid is not None]
         try:
             roles.current.relay.stop([rank.id for rank in started if rank.is_at_work], False)

@@ -1,4 +1,4 @@
-"""What this process holds of its own runs, beside their folders: see xspawn.last()."""
+"""The state of this process's own runs that their folders lack. `xspawn.last()` reads it."""
 
 import os
 import shutil
@@ -12,12 +12,17 @@ from xspawn._ranks.kept_results import KeptResults
 
 
 def _remove(path: str, owner: int) -> None:
+    """Remove a run's folder, unless this process is only a fork of its owner."""
     if os.getpid() == owner:
         shutil.rmtree(path, ignore_errors=True)
 
 
 class HeldRun:
-    """It lives while it is the latest run, has a Job, or has something left to save."""
+    """The in-memory side of a run that this process has started.
+
+    The object lives while it is the latest run, has a Job, or has something left to save. The
+    folder of an unlisted run is removed with it.
+    """
 
     def __init__(
         self,
@@ -27,9 +32,11 @@ class HeldRun:
         item_writer: _core.ItemWriter | None = None,
     ) -> None:
         self.folder = folder
-        self.hosted = hosted  # It has what a full disk had no room for.
-        self.item_writer = item_writer  # So has this, of a map.
-        self._classes = classes  # Results stay their instances if a cell defines the names again.
+        # These two hold what a full disk had no room for: of a launch, and of a map.
+        self.hosted = hosted
+        self.item_writer = item_writer
+        # Holding the classes keeps results their instances if a cell defines the names again.
+        self._classes = classes
         _by_key[folder.path] = _by_key[folder.plan["id"]] = self
         if os.path.dirname(folder.path) == unlisted_folder():
             removal = weakref.finalize(self, _remove, folder.path, os.getpid())
@@ -37,7 +44,7 @@ class HeldRun:
 
 
 _by_key: weakref.WeakValueDictionary[str, HeldRun] = weakref.WeakValueDictionary()
-latest: list[HeldRun | KeptResults] = []
+latest: list[HeldRun | KeptResults] = []  # The latest run, as a list with at most one item.
 system.after_fork(_by_key.clear)
 
 
@@ -51,7 +58,7 @@ def find(id_or_path: str) -> HeldRun | None:
 
 
 def unlist(folder: _core.JobFolder) -> None:
-    """Take a job that has ended off the list, and keep it for as long as it is the latest run."""
+    """Move an ended job off the list of jobs, and hold it for as long as it is the latest run."""
     path = os.path.join(unlisted_folder(), folder.plan["id"])
     try:
         os.makedirs(unlisted_folder(), exist_ok=True)

@@ -1,11 +1,10 @@
-"""A launch on this host, for whose folder this process does what a supervisor would."""
+"""A launch on this host, for which this process writes the folder as a supervisor would."""
 
-import contextlib
 import threading
 import time
 import traceback
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from xspawn import _core
 from xspawn._base import notices, roles
@@ -27,9 +26,17 @@ def _classes_in(taken: Snapshot) -> list[type]:
 
 
 def outcome_without_ranks(state: str, headline: str, details: str = "") -> "Outcome":
-    outcome: Any = {"state": state, "exit_code": 1, "headline": headline}
-    outcome.update(report=f"{headline}\n{details}", rank=-1, has_results=False, unsaved="")
-    return outcome  # type: ignore[no-any-return]
+    """Return the outcome of a run that has ended for a reason that lies in none of its ranks."""
+    outcome = {
+        "state": state,
+        "exit_code": 1,
+        "headline": headline,
+        "report": f"{headline}\n{details}",
+        "rank": -1,
+        "has_results": False,
+        "unsaved": "",
+    }
+    return cast("Outcome", outcome)
 
 
 def _save_when_there_is_room(run: held.HeldRun) -> None:
@@ -38,7 +45,7 @@ def _save_when_there_is_room(run: held.HeldRun) -> None:
 
 
 class HostedRun:
-    """Its ranks have started once it is made.
+    """A local launch together with its folder. Making one starts the ranks.
 
     A worker's own launch has no folder. Nor has a launch that is not listed, if the disk is full.
     """
@@ -66,7 +73,7 @@ class HostedRun:
     ) -> None:
         if not isinstance(host := roles.current, roles.Host):
             return
-        with contextlib.suppress(*(() if is_listed else (OSError,))):
+        try:
             parent = "" if is_listed else held.unlisted_folder()
             self._hosted = hosted = _core.HostedJob(plan, host.loop, host.cell, parent)
             self.held = held.HeldRun(hosted.folder, hosted, _classes_in(taken))
@@ -76,12 +83,16 @@ class HostedRun:
                 fixed.write(Path(hosted.folder.path), taken.possible_imports)
             cells = restore.load(taken.path).manifest.source
             jobs.keep_source(Path(hosted.folder.path), call.function, cells)
+        except OSError:
+            if is_listed:
+                raise
 
     def _conclude(self, outcome: "Outcome") -> None:
+        """Write the results and the outcome. On a full disk, a thread goes on trying."""
         if not (self._hosted and self.held):
             return
         with interrupts.postponed():
-            self.run.keep_results()
+            self.run.save_results()
             if self.run.monitor:
                 self._hosted.describe(self.run.monitor, True)
             self._hosted.conclude(outcome)
@@ -93,6 +104,7 @@ class HostedRun:
             saving.start()
 
     def see_through(self) -> "Outcome":
+        """Drive the ranks until the run has ended, record its outcome, and return that."""
         outcome = outcome_without_ranks("stopped", "the ranks were stopped")
         try:
             with roles.working_for(self.branch):
@@ -109,13 +121,20 @@ class HostedRun:
 
     def wait(self) -> list[Any]:
         """See the run through in this thread, and return its results."""
-        outcome, folder = self.see_through(), self.held.folder if self.held else None
+        outcome = self.see_through()
+        folder = self.held.folder if self.held else None
         ranks = self.run.members.ranks
-        read = [rank.outcome for rank in ranks].__getitem__
+        sent = [rank.outcome for rank in ranks]
+
+        def read(number: int) -> bytes | None:
+            return sent[number]
+
         if self.run.was_interrupted:
             is_news = outcome["state"] == "failed" or (self.branch and not outcome["has_results"])
-            notices.say(outcome["report"] if is_news else "")
-            notices.say(jobs.pointer(outcome, len(ranks), read) if folder else "")
+            if is_news:
+                notices.say(outcome["report"])
+            if folder:
+                notices.say(jobs.pointer_to_results(outcome, len(ranks), read))
             raise KeyboardInterrupt
         pid = ranks[outcome["rank"]].process.pid
         if folder is None:

@@ -18,7 +18,7 @@ from xspawn._workers import traces
 if TYPE_CHECKING:
     from xspawn._core import Outcome
 
-# The first bytes of payloads; see payload_kind in src/jobs/item_log.hpp.
+# A payload begins with one of these; see payload_kind in src/jobs/item_log.hpp.
 FAILURE, PARAMS, TOTAL = b"!", b"p", b"t"
 _ABSENT = object()
 _STATES = {" ": "unfinished", "!": "failed"}  # Any other ending is a result.
@@ -26,7 +26,7 @@ _LONGEST_MESSAGE = 200
 
 
 class Failure(NamedTuple):
-    """See item_failure in src/jobs/map_report.hpp."""
+    """An item's failure as JSON. See item_failure in src/jobs/map_report.hpp."""
 
     type: str
     message: str
@@ -49,6 +49,7 @@ def dump_failure(
 
 
 def _attach_report(error: BaseException, report: str) -> None:
+    """Give an error its report: in place of the one that it has, or else as its cause."""
     if traces.REPORT in vars(error):
         vars(error)[traces.REPORT] = report
     else:
@@ -61,7 +62,7 @@ class ItemResults:
     def __init__(self, table: _core.ItemTable, finding: results.Finding | None) -> None:
         self._table = table
         self._finding = finding and functools.cache(finding)
-        self.loaded: dict[int, Any] = {}  # By index, results that need not be loaded again.
+        self.loaded: dict[int, Any] = {}  # These results, by index, need not be loaded again.
         self._not_loaded: dict[int, Exception] = {}
 
     @classmethod
@@ -70,7 +71,7 @@ class ItemResults:
         writer = run.item_writer if run else None
         return cls(_core.ItemTable(writer or job.path), Finder(job))
 
-    def _load(self, index: int, payload: bytes) -> Any:
+    def _load(self, index: int, payload: bytes) -> object:
         if index in self.loaded:
             return self.loaded[index]
         try:
@@ -84,7 +85,8 @@ class ItemResults:
     def by_index(self) -> dict[int, Any]:
         """Return the results that there are. The cell is told of any that will not load."""
         values = self._table.results(self._load, _ABSENT)
-        for index, error in list(self._not_loaded.items())[:1]:
+        if self._not_loaded:
+            index, error = next(iter(self._not_loaded.items()))
             notices.say(
                 f"xspawn: {len(self._not_loaded)} of the results are left out, since they cannot "
                 f"be unpickled here. For item {index}: {type(error).__name__}: {error}\n"
@@ -93,7 +95,8 @@ class ItemResults:
 
     def _error(self, index: int) -> Exception:
         text, _, pickled = self._table.payload(index)[1:].partition(b"\0")
-        failure, error = Failure(**json.loads(text)), None
+        failure = Failure(**json.loads(text))
+        error = None
         with contextlib.suppress(Exception):
             error = results.load(pickled, self._finding)
         if not isinstance(error, Exception):
@@ -131,7 +134,8 @@ class ItemResults:
         if not outcome["has_results"]:
             raise results.error_without_rank(outcome)
         values = self._table.results(self._load, _ABSENT)
-        for error in self._not_loaded.values():
+        if self._not_loaded:
+            error = next(iter(self._not_loaded.values()))
             error.add_note("The job's `.results` has all that could be loaded.")
             raise error
         if " " in self._table.endings() or not self._table.has_total:
@@ -153,4 +157,5 @@ def final_metrics(rows: list[dict[str, Any]]) -> dict[int, dict[str, float]]:
 
 
 def _mean(values: list[float]) -> float:
+    """Return the mean. Equal values give that very value, without rounding or a change of type."""
     return values[0] if len(set(values)) == 1 else sum(values) / len(values)

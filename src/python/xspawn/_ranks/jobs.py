@@ -1,4 +1,4 @@
-"""Jobs, for a notebook or script: starting one, and following it to its results."""
+"""Starting a job from a notebook or a script, and following it to its results."""
 
 import contextlib
 import inspect
@@ -23,10 +23,12 @@ from xspawn._workers import spawner
 if TYPE_CHECKING:
     from xspawn._core import Outcome
 
-Reader = Callable[[int], bytes | None]  # Gives what a rank has sent back, if it has.
+# A reader takes a rank's number, and returns the bytes that the rank has sent back, if any.
+Reader = Callable[[int], bytes | None]
 
 
 def plan_for(title: str, limits: Limits) -> dict[str, Any]:
+    """Return the part of a job's plan that launches and maps share. See src/jobs/job.hpp."""
     return {
         "kind": "function",
         "title": title,
@@ -45,8 +47,9 @@ def plan_for(title: str, limits: Limits) -> dict[str, Any]:
 def keep_source(folder: Path, function: object, cells: str) -> None:
     """Write the run's code: the extracted file `cells`, and any file of the function's own."""
     texts = []
-    with contextlib.suppress(OSError):
-        texts += [Path(cells).read_text(encoding="utf-8", errors="replace")] if cells else []
+    if cells:
+        with contextlib.suppress(OSError):
+            texts.append(Path(cells).read_text(encoding="utf-8", errors="replace"))
     with contextlib.suppress(Exception):
         plain = inspect.unwrap(getattr(function, "func", function))  # type: ignore[arg-type]
         file = plain.__code__.co_filename
@@ -56,7 +59,7 @@ def keep_source(folder: Path, function: object, cells: str) -> None:
 
 
 def source_of(job: _core.JobFolder) -> str:
-    """Older jobs have it only in their module."""
+    """Return a job's code. The folders of older jobs have it only in their extracted module."""
     module = job.plan["command"][:1] if job.plan["kind"] == "function" else []
     for folder in (Path(job.path), Path(job.path, *module)):
         with contextlib.suppress(FileNotFoundError):
@@ -76,7 +79,10 @@ def start_in(
     detach: bool,
     check: Callable[[Capture], None] = lambda found: None,
 ) -> _core.JobFolder:
-    """`check` may refuse the job, once it is known what the call reaches."""
+    """Write the call into the draft's folder, and start the job's supervisor.
+
+    `check` is called once it is known what the call reaches, and may refuse the job by raising.
+    """
     folder = Path(draft.path)
 
     def on_capture(found: Capture) -> None:
@@ -91,12 +97,14 @@ def start_in(
             plan["variables"] = {**fixed.variables_set_here(), **plan["variables"]}
         job = draft.start(plan, roles.program("xspawn-job"), detach)
     finally:
-        del draft  # Now: a traceback would keep its folder.
+        # A traceback would otherwise keep the draft alive, and with it the draft's folder.
+        del draft
     held.latest[:] = [held.HeldRun(job)]
     return job
 
 
 def follower_of(folder: _core.JobFolder, in_background: bool = False) -> _core.Follower:
+    """Return a follower that shows the job's output in the current cell."""
     view = {
         **options.current(),
         "folder": roles.current.workspace["folder"],
@@ -109,6 +117,7 @@ def follower_of(folder: _core.JobFolder, in_background: bool = False) -> _core.F
 
 
 def follow(follower: _core.Follower) -> "Outcome":
+    """Show a job's output until the job has ended, and return its outcome."""
     while (outcome := follower.advance())["state"] in ("", "running"):
         time.sleep(0.05 if outcome["state"] else 0)
     roles.current.drain()
@@ -116,12 +125,12 @@ def follow(follower: _core.Follower) -> "Outcome":
 
 
 def unsaved_notice(job: _core.JobFolder) -> str:
-    """Return the last line of its report if the disk was too full for it, and else nothing."""
+    """Return the last line of the job's report if the disk was too full for it, and else ""."""
     outcome = job.outcome()
     return outcome["report"].splitlines(keepends=True)[-1] if outcome["unsaved"] else ""
 
 
-def _world(job: _core.JobFolder) -> int:
+def _world_size(job: _core.JobFolder) -> int:
     plan = job.plan
     return int(plan["nprocs"] * plan["nnodes"])
 
@@ -129,7 +138,8 @@ def _world(job: _core.JobFolder) -> int:
 def _reader_for(job: _core.JobFolder, outcome: "Outcome") -> Reader:
     are_all_due = outcome["state"] == "succeeded" or outcome["has_results"]
     run = held.find(job.path)
-    hosted, is_function = run and run.hosted, job.plan["kind"] == "function"
+    hosted = run.hosted if run else None
+    is_function = job.plan["kind"] == "function"
 
     def read(rank: int) -> bytes | None:
         if hosted and (data := hosted.unsaved_result(rank)) is not None:
@@ -139,12 +149,15 @@ def _reader_for(job: _core.JobFolder, outcome: "Outcome") -> Reader:
             vars(error)[results.NOT_LOADED] = True
             raise error
         file = Path(job.result_of(rank))
-        return file.read_bytes() if is_function and (are_all_due or file.exists()) else None
+        if is_function and (are_all_due or file.exists()):
+            return file.read_bytes()
+        return None
 
     return read
 
 
 def _show_scheduler_log(job: _core.JobFolder, outcome: "Outcome") -> None:
+    """Show the end of the log of MindSpore's scheduler, if the job has failed and has one."""
     log = Path(job.path, results.SCHEDULER_LOG)
     if outcome["state"] == "failed" and log.exists() and log.stat().st_size:
         lines = log.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True)
@@ -155,7 +168,9 @@ def _collect(job: _core.JobFolder, outcome: "Outcome") -> list[Any]:
     if job.plan["is_map"]:
         return ItemResults.of_job(job).collect(outcome)
     _show_scheduler_log(job, outcome)
-    return results.collect(outcome, _world(job), _reader_for(job, outcome), finding=Finder(job))
+    return results.collect(
+        outcome, _world_size(job), _reader_for(job, outcome), finding=Finder(job)
+    )
 
 
 def returned(job: _core.JobFolder) -> dict[int, Any]:
@@ -165,7 +180,7 @@ def returned(job: _core.JobFolder) -> dict[int, Any]:
     if (outcome := job.outcome())["state"] == "running":
         return {}
     read, finder = _reader_for(job, outcome), Finder(job)
-    sent = list(map(read, range(_world(job))))
+    sent = list(map(read, range(_world_size(job))))
     with gathering.together(sent, is_strict=False):
         return {
             rank: results.load_value(data, rank, finder)
@@ -174,7 +189,7 @@ def returned(job: _core.JobFolder) -> dict[int, Any]:
         }
 
 
-def pointer(outcome: "Outcome", world: int, read: Reader) -> str:
+def pointer_to_results(outcome: "Outcome", world: int, read: Reader) -> str:
     """Return the line that tells where the results are, for a launch that cannot return them."""
     try:
         sent = {n: data for n in range(world) if (data := read(n)) and results.is_value(data)}
@@ -195,13 +210,12 @@ def pointer_to_items(outcome: "Outcome") -> str:
 
 
 def hand_back(
-    outcome: "Outcome", world: int, read: Reader, finding: results.Finding, pid: int = 0
+    outcome: "Outcome", world: int, read: Reader, finding: results.Finding, pid: int | None = 0
 ) -> list[Any]:
     """Return a launch's results, or raise its failure and say where its finished work is."""
-    if outcome["state"] == "timed out" or not (
-        outcome["state"] == "succeeded" or outcome["has_results"]
-    ):
-        report = outcome["report"] + pointer(outcome, world, read)
+    has_results = outcome["state"] == "succeeded" or outcome["has_results"]
+    if outcome["state"] == "timed out" or not has_results:
+        report = outcome["report"] + pointer_to_results(outcome, world, read)
         outcome = {**outcome, "report": report, "has_results": False}
     try:
         return results.collect(outcome, world, read, pid, finding)
@@ -224,7 +238,11 @@ def _is_kernel_ending() -> bool:
 
 
 def stop(job: _core.JobFolder, grace: float | None = None) -> None:
-    """An interrupt ends the ranks at once, unless it is the one that shuts the kernel down."""
+    """Ask a job to stop, and wait for its end.
+
+    An interrupt of the wait ends the ranks at once, unless it is the one that shuts the kernel
+    down.
+    """
     if job.outcome()["state"] == "running":
         job.request_stop(grace)
     try:
@@ -242,6 +260,7 @@ def result(job: _core.JobFolder, timeout: float | None) -> list[Any]:
 
 
 def attach(job: _core.JobFolder) -> list[Any]:
+    """Show a job's output and return its results. An interrupt leaves the job running."""
     try:
         outcome = follow(follower_of(job))
     except KeyboardInterrupt:
@@ -252,18 +271,22 @@ def attach(job: _core.JobFolder) -> list[Any]:
 
 
 def see_through(job: _core.JobFolder) -> list[Any]:
-    """For a job that is not detached, and so is this call's alone."""
-    is_kept = bool(job.plan["name"])
+    """Follow a job that is not detached, and return its results.
+
+    The job belongs to this call alone, so it is stopped when the call ends in any way. It stays
+    listed only if it has a name, or has results that could not be loaded.
+    """
+    stays_listed = bool(job.plan["name"])
     try:
         outcome = follow(follower_of(job))
         notices.say(unsaved_notice(job))
         if job.plan["is_map"]:
             return _collect(job, outcome)
         _show_scheduler_log(job, outcome)
-        return hand_back(outcome, _world(job), _reader_for(job, outcome), Finder(job))
+        return hand_back(outcome, _world_size(job), _reader_for(job, outcome), Finder(job))
     except Exception as error:
         if results.NOT_LOADED in vars(error):
-            is_kept = True
+            stays_listed = True
             error.add_note(
                 f"The job is kept, so a later kernel can call xspawn.attach({job.plan['id']!r})."
             )
@@ -276,10 +299,11 @@ def see_through(job: _core.JobFolder) -> list[Any]:
             notices.say(pointer_to_items(outcome))
         else:
             notices.say(f"xspawn: {outcome['report']}")
-            notices.say(pointer(outcome, _world(job), _reader_for(job, outcome)))
+            notices.say(pointer_to_results(outcome, _world_size(job), _reader_for(job, outcome)))
         raise
     finally:
-        if not _is_kernel_ending():  # Else the supervisor gives the grace, and clears up.
+        # If the kernel is ending, the supervisor gives the grace and clears up.
+        if not _is_kernel_ending():
             stop(job, 0)
-            if not is_kept:
+            if not stays_listed:
                 held.unlist(job)

@@ -5,40 +5,47 @@ from collections.abc import Callable
 from typing import Any
 
 # A lazy map's results are meant to be dropped as they are used, so only this many bytes stay.
-_ROOM, _ROOM_AFTER_FAILURE = 32 << 20, 256 << 20
-_BYTES_BETWEEN_SWEEPS, _MOST_ERRORS = 8 << 20, 1000
+_ROOM = 32 << 20
+_ROOM_AFTER_FAILURE = 256 << 20
+_BYTES_BETWEEN_SWEEPS = 8 << 20
+_MOST_ERRORS = 1000
 
 
 def _counts_of_references(values: dict[int, object]) -> list[int]:
     return list(map(sys.getrefcount, values.values()))
 
 
+# This is the reference count of a value that only the dict holds.
 _UNREFERENCED = _counts_of_references({0: object()})[0]
 
 
 class KeptResults:
-    """One thread adds to it, and any may read it.
+    """The results and errors of one map. One thread adds to them, and any may read them.
 
-    Past its room, a lazy map keeps a result only for as long as the user's code does too.
+    Once a lazy map has used up its room, it holds a further result only for as long as the user's
+    code does too.
     """
 
     def __init__(self, title: str, total: int | None, is_lazy: bool) -> None:
         self.title, self.total = title, total
         self.finished = self.failed = 0
         self.state = "running"
-        self.is_watched = True  # Otherwise nothing is known of its items.
+        # If false, the map ran outside xspawn's workers and its items are unknown.
+        self.is_watched = True
         self.error_types: set[type] = set()
         self._room = _ROOM if is_lazy else sys.maxsize
-        self._chunks: dict[int, list[Any]] = {}  # By the index of the first item.
-        self._shared: dict[int, object] = {}  # By index, those for which there is no room.
+        self._chunks: dict[int, list[object]] = {}  # Each is under its first item's index.
+        # These are the results for which there is no room, by index.
+        self._shared: dict[int, object] = {}
         self._bytes_until_sweep, self._count_at_sweep = _BYTES_BETWEEN_SWEEPS, 0
         self._errors: dict[int, Callable[[], Exception]] = {}
         self._is_lazy = is_lazy
 
     def add(self, first: int, values: list[Any], data: bytes) -> None:
-        """`data` is the pickle that the values came in."""
+        """Add the results from the index `first` on. `data` is the pickle that they came in."""
         self.finished += len(values)
-        # Such a pickle, as of a tensor, stands for a descriptor and any amount of shared memory.
+        # A pickle that names multiprocessing, as a tensor's does, may stand for a descriptor and
+        # any amount of shared memory.
         if len(data) <= self._room and not (self._is_lazy and b"multiprocessing" in data):
             self._room -= len(data)
             self._chunks[first] = values[:]  # An executor empties its own list.
@@ -49,6 +56,7 @@ class KeptResults:
             self._sweep()
 
     def _sweep(self) -> None:
+        """Drop the results beyond the room that the user's code no longer holds."""
         shared = self._shared
         counts = zip(list(shared), _counts_of_references(shared), strict=True)
         self._shared = {index: shared[index] for index, count in counts if count > _UNREFERENCED}
@@ -56,15 +64,21 @@ class KeptResults:
         # A sweep must not cost much more than the unpickling of what has come since the last.
         self._bytes_until_sweep = max(_BYTES_BETWEEN_SWEEPS, 1024 * self._count_at_sweep)
 
-    def add_failure(self, index: int | None, sort: type, load: Callable[[], Exception]) -> None:
-        """`load` makes a copy of the exception. The raised one would keep the caller's frames."""
+    def add_failure(
+        self, index: int | None, error_type: type, load: Callable[[], Exception]
+    ) -> None:
+        """Count a failed item, whose index may be unknown.
+
+        `load` makes a copy of the exception, since the raised one would keep the caller's frames
+        alive.
+        """
         self.failed += 1
-        self.error_types.add(sort)
+        self.error_types.add(error_type)
         if index is not None and len(self._errors) < _MOST_ERRORS:
             self._errors[index] = load
 
     def end_as(self, state: str) -> None:
-        """Keep all that is there now, since the code that holds it is about to lose it."""
+        """Set the final state, and hold all present results, which the user's code may now lose."""
         if self.state == "running":
             shared, self._shared = self._shared, {}
             self._chunks.update((index, [value]) for index, value in list(shared.items()))

@@ -1,4 +1,4 @@
-"""The ranks of a launch on this host: they are workers, and start as warm as any."""
+"""The ranks of a launch on this host. They are workers, and start from a template like any."""
 
 import math
 import sys
@@ -21,12 +21,16 @@ class HandedOver(BaseException):
 
 
 class Run:
-    """Its ranks have started once it is made. `uid` is that of the call in the snapshot."""
+    """All attempts of a local launch. Making one starts the ranks.
+
+    `uid` is that of the call in the snapshot.
+    """
 
     def __init__(
         self, uid: str, taken: Snapshot, limits: Limits, job: _core.HostedJob | None
     ) -> None:
-        self._job, folder = job, job.folder if job else None
+        self._job = job
+        folder = job.folder if job else None
         self._how = popen.StartOptions("rank", taken, limits.variables)
         self._limits, self._cell = limits, roles.current.cell
         self._name = folder.label if folder else ""
@@ -43,7 +47,7 @@ class Run:
     def _start(self) -> None:
         limits = self._limits
         self.members = group.Group(self._name, self._id, is_apart=bool(self._name or limits.grace))
-        self._kept: set[int] = set()  # The ranks whose results are in the job's folder.
+        self._saved: set[int] = set()  # The ranks whose results are in the job's folder.
         try:
             self.members.start(
                 limits.nprocs,
@@ -59,40 +63,44 @@ class Run:
         if self._job:
             self._job.begin_attempt([(rank.id, rank.socket.fd) for rank in self.members.ranks])
 
-    def keep_results(self) -> None:
+    def save_results(self) -> None:
         """Put the results that have come into the job's folder."""
         for rank in self.members.ranks:
-            if self._job and rank.outcome is not None and rank.number not in self._kept:
+            if self._job and rank.outcome is not None and rank.number not in self._saved:
                 with interrupts.postponed():
                     self._job.keep_result(rank.number, rank.outcome)
-                    self._kept.add(rank.number)
+                    self._saved.add(rank.number)
 
     def _is_handed_over(self) -> bool:
+        """Tell whether a keeper has taken the ranks over."""
         return self._job is not None and self._job.is_handed_over()
 
     def _attend_to_job(self, attempt: _core.LocalAttempt, monitor: _core.Monitor) -> None:
+        """Bring the job's folder up to date, and pass on a request to stop that it has."""
         if self._is_handed_over():
             raise HandedOver
         if self._job:
-            self.keep_results()
+            self.save_results()
             self._job.describe(monitor, False)
             if (grace := self._job.folder.asked_grace()) is not None:
                 attempt.ask_to_stop(grace)
 
     def _on_stop_button(self, attempt: _core.LocalAttempt, monitor: _core.Monitor) -> None:
+        """Ask the ranks to stop: with their grace at the first press, and at once at the next."""
         grace = 0 if self.was_interrupted else self._limits.grace
         self.was_interrupted = True
-        # The session has shown the places of ranks that the stop button reaches by itself.
+        # The session itself shows the stacks of the ranks that the stop button reaches directly.
         is_spared = self._cell in getattr(roles.current, "origins", ())
         busy = [rank.id for rank in self.members.ranks if rank.is_at_work]
         if is_spared and busy and (not grace or monitor.has_still_rank()):
             whose = f"job {self._name}" if self._name else "this launch"
-            places = probes.stacks(busy, brief=True)
-            notices.say(f"xspawn: interrupted. The ranks of {whose} were here:\n{places}\n")
+            stacks = probes.stacks(busy, brief=True)
+            notices.say(f"xspawn: interrupted. The ranks of {whose} were here:\n{stacks}\n")
         attempt.ask_to_stop(grace)
         notices.say(grace_notice(grace))
 
     def _follow(self) -> "Outcome":
+        """Drive one attempt until it has ended, and return its outcome."""
         ranks, limits = self.members.ranks, self._limits
         self.monitor = monitor = group.monitor(ranks, name=self._name)
         attempt = _core.LocalAttempt(monitor, limits.timeout or 0, self._deadline, limits.grace)
@@ -118,6 +126,7 @@ class Run:
                 is_pressed = True
 
     def see_through(self) -> "Outcome":
+        """Drive the ranks, restart them as often as is allowed, and return the last outcome."""
         while True:
             try:
                 outcome = self._follow()
@@ -137,5 +146,6 @@ class Run:
 
 
 def grace_notice(grace: float) -> str:
-    text = f"xspawn: the ranks have {grace:g} s to return. Stop again to end them at once.\n"
-    return text if grace else ""
+    if not grace:
+        return ""
+    return f"xspawn: the ranks have {grace:g} s to return. Stop again to end them at once.\n"

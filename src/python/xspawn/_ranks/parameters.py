@@ -20,8 +20,12 @@ from xspawn._base import imports, secrets
 from xspawn._transfer.model.classes import own_attributes
 from xspawn._workers import local_variables
 
-_MOST_PARAMETERS, _MOST_FIELDS, _MOST_ITEMS, _LONGEST_TEXT, _DEEPEST = 500, 200, 16, 200, 5
-Stored = list[tuple[str, Any]]
+_MOST_PARAMETERS = 500
+_MOST_FIELDS = 200  # A container with more entries is data, and not settings.
+_MOST_ITEMS = 16  # A longer list or tuple is not a plain value.
+_LONGEST_TEXT = 200
+_DEEPEST = 5  # Containers of settings are flattened to this depth.
+Stored = list[tuple[str, object]]  # Each pair is a name and its encoded value.
 
 
 class _NotPlain(Exception):
@@ -37,6 +41,7 @@ def _is_users_class(cls: type) -> bool:
 
 
 def _encode(value: Any, depth: int = 0) -> object:
+    """Return the JSON form of a plain value, or raise _NotPlain."""
     cls = type(value)
     if issubclass(cls, enum.Enum):
         return f"{cls.__name__}.{value._name_}"
@@ -60,19 +65,23 @@ def _encode(value: Any, depth: int = 0) -> object:
     raise _NotPlain
 
 
-def _decode(value: Any) -> object:
+def _decode(value: object) -> object:
     if type(value) is list:
         return [_decode(item) for item in value]
-    if type(value) is dict and "int" in value:
+    if type(value) is not dict:
+        return value
+    if "int" in value:
         return int(value["int"])
-    if type(value) is dict:
-        return tuple(map(_decode, value["tuple"])) if "tuple" in value else float(value["float"])
-    return value
+    if "tuple" in value:
+        return tuple(map(_decode, value["tuple"]))
+    return float(value["float"])
 
 
 def _class_settings(cls: type) -> dict[str, object]:
     """Return the attributes of a class such as `class CFG: lr = 0.1`, without its methods."""
-    found = {name: value for base in cls.__mro__[-2::-1] for name, value in vars(base).items()}
+    found: dict[str, object] = {}
+    for base in reversed(cls.__mro__[:-1]):  # The last is `object`.
+        found.update(vars(base))
     return {name: value for name, value in found.items() if not hasattr(type(value), "__get__")}
 
 
@@ -97,9 +106,9 @@ def _fields_of(value: Any) -> Mapping[Any, object] | None:
 
 
 def _summary(value: Any) -> str:
-    if type(value) in (types.FunctionType, types.BuiltinFunctionType) or issubclass(
-        type(value), type
-    ):
+    """Return a short description of an argument that is not plain, such as "<list of 500>"."""
+    is_function = type(value) in (types.FunctionType, types.BuiltinFunctionType)
+    if is_function or issubclass(type(value), type):
         return str(value.__qualname__)
     if hasattr(type(value), "shape"):
         return local_variables.describe(value)
@@ -108,7 +117,10 @@ def _summary(value: Any) -> str:
 
 
 def _flatten(name: str, value: object, is_argument: bool, depth: int = 0) -> Stored:
-    """What is not plain is summarised in an argument, and left out of a global."""
+    """Return the parameters that a value stands for, with dotted names for a container's.
+
+    A part that is not plain is summarised if it is in an argument, and left out if in a global.
+    """
     with contextlib.suppress(_NotPlain):
         return [(name, _encode(value))]
     if depth < _DEEPEST and (fields := _fields_of(value)):
@@ -127,12 +139,14 @@ def _flatten(name: str, value: object, is_argument: bool, depth: int = 0) -> Sto
 def _arguments(
     function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
 ) -> dict[str, object]:
+    """Return a call's arguments by parameter, with the defaults and the user's `self`."""
     while type(function) is functools.partial:
         args, kwargs = (*function.args, *args), {**function.keywords, **kwargs}
         function = function.func
     try:
         bound = inspect.signature(function).bind(*args, **kwargs)
-    except (TypeError, ValueError):  # It has no signature, or the ranks are about to say why not.
+    # The function has no signature, or the arguments do not fit, which the ranks will report.
+    except (TypeError, ValueError):
         return {**{f"args.{at}": value for at, value in enumerate(args)}, **kwargs}
     bound.apply_defaults()
     found: dict[str, object] = {}
@@ -143,13 +157,15 @@ def _arguments(
         kind = bound.signature.parameters[name].kind
         if kind is inspect.Parameter.VAR_POSITIONAL:
             found.update((f"{name}.{at}", item) for at, item in enumerate(value))
+        elif kind is inspect.Parameter.VAR_KEYWORD:
+            found.update(value)
         else:
-            found.update(value if kind is inspect.Parameter.VAR_KEYWORD else {name: value})
+            found[name] = value
     return found
 
 
 def _read_by(function: types.FunctionType) -> Iterator[tuple[str, object]]:
-    """Yield the free variables and globals that its code names, and those of local modules."""
+    """Yield the free variables, globals and local modules' attributes that a function names."""
     code, scope = function.__code__, function.__globals__
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The variable is not bound.
@@ -175,22 +191,25 @@ def _code_in(value: Any) -> list[object]:
     if cls is functools.partial:
         return [value.func]
     if cls in (list, tuple, dict):
-        return [] if len(value) > _MOST_FIELDS else list(value.values() if cls is dict else value)
+        if len(value) > _MOST_FIELDS:
+            return []
+        return list(value.values() if cls is dict else value)
     if issubclass(cls, type):
         return [*vars(value).values(), *value.__bases__] if _is_users_class(value) else []
     return [cls, own_attributes(value).get("__wrapped__")]
 
 
 def _reached(roots: list[object]) -> Iterator[tuple[str, object]]:
+    """Yield the variables that the user's functions read, from `roots` on. `roots` grows."""
     seen = {id(root) for root in roots}
     for value in roots:
         further: list[object]
         if type(value) is types.FunctionType:
             read = list(_read_by(value))
             if imports.is_users(value.__globals__) and value.__code__.co_filename != "<string>":
-                yield from (
-                    each for each in read if not each[0].rpartition(".")[2].startswith("__")
-                )
+                for name, item in read:
+                    if not name.rpartition(".")[2].startswith("__"):
+                        yield name, item
             further = [item for _, item in read]
         else:
             further = _code_in(value)
@@ -202,11 +221,15 @@ def _reached(roots: list[object]) -> Iterator[tuple[str, object]]:
 
 @functools.lru_cache(maxsize=1)
 def _secrets_among(variables: frozenset[tuple[str, str]]) -> Mapping[str, str]:
-    """The search takes milliseconds, and the environment seldom changes between launches."""
+    """Return the environment's secrets. `variables` is only the key of the cache.
+
+    The search takes milliseconds, and the environment seldom changes between launches.
+    """
     return secrets.of_environment()
 
 
-def _masked(name: str, value: Any, known: Mapping[str, str]) -> object:
+def _masked(name: str, value: object, known: Mapping[str, str]) -> object:
+    """Return an encoded value with its secrets masked."""
     if type(value) is str:
         is_secret = secrets.is_secret(name.rpartition(".")[2], value)
         return secrets.MASK if is_secret else secrets.mask(value, known)
@@ -244,10 +267,11 @@ def of_call(
 
 
 class ItemParameters:
-    """Gives a map's item the parameters that it would have as the argument of a launch."""
+    """A describer of a map's items, each as though it were the argument of a launch."""
 
     def __init__(self, function: Callable[..., object]) -> None:
-        marker, self._name = object(), "item"
+        self._name = "item"
+        marker = object()  # Binding it shows which parameter takes the item.
         with contextlib.suppress(Exception):
             arguments = _arguments(function, [marker], {})
             self._name = next(name for name, value in arguments.items() if value is marker)

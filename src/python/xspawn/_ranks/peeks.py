@@ -1,4 +1,4 @@
-"""Job.peek, on both sides. src/jobs/peeks.hpp describes the folder through which they talk."""
+"""Both sides of `Job.peek`. src/jobs/peeks.hpp describes the folder through which they talk."""
 
 import contextlib
 import os
@@ -18,6 +18,7 @@ _SECONDS_BETWEEN_LOOKS = 0.05
 
 
 def _replace(path: Path, data: bytes) -> None:
+    """Write a file atomically, so that the other side never reads half of it."""
     draft = path.with_name(f"{path.name}.draft")
     draft.write_bytes(data)
     draft.replace(path)
@@ -34,7 +35,7 @@ def _callers_frame() -> FrameType:
 
 
 class Answerer:
-    """In a rank. It is called at each `report` and `stopping`, and looks for questions."""
+    """A rank's side of a peek. Each `report` and `stopping` calls it, to look for questions."""
 
     def __init__(self, folder: str, naming: results.Naming | None) -> None:
         self._folder, self._naming = folder, naming
@@ -57,7 +58,7 @@ class Answerer:
     def _evaluate(self, expression: str) -> bytes:
         frame = _callers_frame()
         try:
-            # One namespace, so that a comprehension sees the locals, and `:=` changes nothing.
+            # With a single namespace a comprehension sees the locals, and `:=` changes nothing.
             value = eval(
                 compile(expression, "<peek>", "eval"), {**frame.f_globals, **frame.f_locals}
             )
@@ -93,9 +94,11 @@ def _await_answers(job: _core.JobFolder, files: list[Path], timeout: float) -> N
 def ask(
     job: _core.JobFolder, expression: str, timeout: float, finding: results.Finding
 ) -> list[Any]:
+    """Put a question into the job's folder, and return the ranks' answers or raise an error."""
     if not isinstance(expression, str):
         raise TypeError(f'peek takes an expression as text, as in "loss", not {expression!r:.80}')
-    compile(expression := expression.strip(), "<peek>", "eval")
+    expression = expression.strip()
+    compile(expression, "<peek>", "eval")  # A SyntaxError need not wait for the ranks.
     question = Path(job.path, FOLDER, f"{os.urandom(8).hex()}.ask")
     files = [question.with_suffix(f".{n}") for n in range(job.plan["nprocs"] * job.plan["nnodes"])]
     try:

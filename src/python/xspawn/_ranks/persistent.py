@@ -1,4 +1,7 @@
-"""%ranks and %%ranks: ranks that stay, and run cells. inside/persistent.py is the other side."""
+"""The notebook's side of `%ranks` and `%%ranks`: ranks that stay alive and run cells.
+
+inside/persistent.py is the ranks' side.
+"""
 
 import contextlib
 import dis
@@ -26,9 +29,11 @@ from xspawn._workers import outcomes, popen, probes, tasks
 from xspawn._workers.followed import Followed
 
 _RESTART = "`%ranks restart` starts them afresh, which loses their variables."
-# Seconds: for an interrupt to take, and in a collective that a failed peer will never join.
-_INTERRUPT, _DESERTED = 2.0, 2.0
-_PRESS_NOTICED = 0.05  # Within so many seconds.
+_SECONDS_FOR_INTERRUPT = 2.0  # The time that an interrupt gets to take effect.
+_SECONDS_DESERTED = (
+    2.0  # The time that ranks may wait in a collective that a failed peer will never join.
+)
+_SECONDS_BETWEEN_LOOKS = 0.05  # The longest time until a press of the stop button is noticed.
 _OUT_OF_STEP = (
     "xspawn: the ranks were not stopped at the same step, so their replicas may differ, and a "
     "collective may be half done. To go on from rank 0's state, run in `%%ranks`:\n"
@@ -45,8 +50,9 @@ _AWAITING_QUESTION = (
     "xspawn: waiting for the ranks to call `xspawn.stopping()`. Stop again to stop them without "
     "that.\n"
 )
-_ANSWER = 10.0  # Seconds that the completer waits. A rank first has to import IPython.
-Call = tuple[Callable[..., object], tuple[object, ...], dict[str, object]]
+_SECONDS_FOR_ANSWER = 10.0  # The completer waits so long, since a rank first has to import IPython.
+# A function with its positional and keyword arguments. It is pickled, so it is a plain tuple.
+_Task = tuple[Callable[..., object], tuple[object, ...], dict[str, object]]
 
 
 def _names(ranks: list[Member]) -> str:
@@ -54,45 +60,50 @@ def _names(ranks: list[Member]) -> str:
 
 
 class PersistentRanks:
+    """A group of ranks that keep their variables from one cell to the next."""
+
     def __init__(self, count: int) -> None:
         self.group = Group()
         self._pool_state = popen.PoolState(
             "persistent rank", followed=Followed(checks_contents=True)
         )
-        # Cells that have defined functions, whose globals go on following the notebook.
+        # These cells have defined functions, whose globals go on following the notebook.
         self._definers: list[types.FunctionType] = []
         self._handover: tasks.Handover | None = None
-        self._asked: list[Member] = []  # Still at a question of the completer's.
-        self.names: set[str] = set()  # That cells have bound there.
+        self._asked: list[Member] = []  # These are still answering the completer.
+        self.names: set[str] = set()  # The names that cells have bound in the ranks.
         self._file = os.path.join(roles.current.workspace["folder"], f"stops-{os.urandom(4).hex()}")
         self._pages = stops.make_pages(self._file, count)
         try:
             how = popen.StartOptions("persistent rank", None, {})
             self.group.start(count, how, inside.main, (self._file,))
-            self._call(self.group.ranks, (int, (), {}))
+            self._call(self.group.ranks, (int, (), {}))  # This waits until all ranks are ready.
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
         self.group.close(patience=3)
-        with contextlib.suppress(OSError):  # On Windows it stays until the workspace goes.
+        with contextlib.suppress(OSError):  # On Windows the file stays until the workspace goes.
             os.unlink(self._file)
 
     def select(self, text: str) -> list[Member]:
-        """From "0,2-3"."""
-        ranks, words = self.group.ranks, text.strip().strip("[]").replace(",", " ").split()
+        """Return the ranks that a text such as "0,2-3" names. An empty text names all."""
+        ranks = self.group.ranks
+        words = text.strip().strip("[]").replace(",", " ").split()
         numbers: set[int] = set()
         for word in words:
             match = re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", word)
-            if not match or not int(match[1]) <= int(match[2] or match[1]) < len(ranks):
+            chosen = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+            if not chosen or chosen[-1] >= len(ranks):
                 raise ValueError(
                     f"{word!r} names none of the ranks 0 to {len(ranks) - 1}; write 0,2-3"
                 )
-            numbers.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+            numbers.update(chosen)
         return [rank for rank in ranks if rank.number in numbers or not words]
 
     def _ways_to_free(self) -> str:
+        """Return advice on freeing a rank that is stuck."""
         idle = [r for r in self.group.ranks if not r.is_at_work and r.process.is_alive()]
         if not idle:
             return _RESTART
@@ -102,7 +113,7 @@ class PersistentRanks:
             f"which keeps all variables. Otherwise {_RESTART}"
         )
 
-    def _stuck(self, ranks: list[Member]) -> str:
+    def _describe_stuck(self, ranks: list[Member]) -> str:
         stuck = [rank for rank in ranks if rank.is_at_work]
         if not stuck:
             return ""
@@ -113,6 +124,7 @@ class PersistentRanks:
         )
 
     def _require_ready(self, ranks: list[Member]) -> None:
+        """Raise if any of these ranks has died, or is still at an earlier cell."""
         self._await_asked(10)
         self.group.hear(0)
         if dead := [rank for rank in ranks if not rank.process.is_alive()]:
@@ -126,22 +138,23 @@ class PersistentRanks:
     def _await_or_press(
         self, ranks: list[Member], view: _core.Monitor, button: stops.StopButton
     ) -> None:
+        """Wait until the ranks finish, wait only for a failed peer, or the button is pressed."""
         failed_at, has_told = None, False
         while any(rank.is_at_work for rank in ranks) and not button.is_pressed:
             view.look([rank.ending for rank in ranks], False)
             if failed := [rank for rank in ranks if rank.ending == "failed"]:
                 failed_at = failed_at or time.monotonic()
-                if view.all_wait_for_peers(_DESERTED):
+                if view.all_wait_for_peers(_SECONDS_DESERTED):
                     break
-                if not has_told and time.monotonic() - failed_at > 2 * _DESERTED:
-                    has_told, names = True, _names(failed)
-                    notices.say(f"xspawn: {names} failed; the others are still at work.\n")
-            self.group.hear(min(view.seconds_until_due(), _PRESS_NOTICED))
+                if not has_told and time.monotonic() - failed_at > 2 * _SECONDS_DESERTED:
+                    has_told = True
+                    notices.say(f"xspawn: {_names(failed)} failed; the others are still at work.\n")
+            self.group.hear(min(view.seconds_until_due(), _SECONDS_BETWEEN_LOOKS))
 
     def _stop_together(
         self, ranks: list[Member], view: _core.Monitor, button: stops.StopButton
     ) -> bool:
-        """Tell whether all have stopped at the same step, or have finished."""
+        """Wait for the ranks to stop at the same step, and tell whether all have, or finished."""
         agreement = stops.Agreement([self._pages[rank.number] for rank in ranks])
         tells_at, told = time.monotonic() + 1, ""
         is_press_spare = False  # Whether the next press only ends the wait for a question.
@@ -154,29 +167,35 @@ class PersistentRanks:
                 if is_press_spare != agreement.awaits_question():
                     is_press_spare = not is_press_spare
                     button.is_pressed = not is_press_spare
-                view.look([rank.ending and self._ending_of(rank) for rank in ranks], False)
-                if not agreement.is_worth_awaiting(working, view.all_wait_for_peers(_DESERTED)):
+                view.look([self._ending_of(rank) if rank.ending else "" for rank in ranks], False)
+                if not agreement.is_worth_awaiting(
+                    working, view.all_wait_for_peers(_SECONDS_DESERTED)
+                ):
                     return False
                 news = _AWAITING_QUESTION if is_press_spare else _AWAITING_STEP
                 if news != told and time.monotonic() > tells_at:
                     told = news
                     notices.say(news)
-                self.group.hear(_PRESS_NOTICED)
+                self.group.hear(_SECONDS_BETWEEN_LOOKS)
             return True
         finally:
             button.is_pressed = True
 
     def _await_interrupted(self, ranks: list[Member]) -> None:
+        """Give interrupted ranks a moment, and say if they are out of step or stuck."""
         was_at_work = any(rank.is_at_work for rank in ranks)
-        end = time.monotonic() + _INTERRUPT
+        end = time.monotonic() + _SECONDS_FOR_INTERRUPT
         while any(rank.is_at_work for rank in ranks) and time.monotonic() < end:
             self.group.hear(max(end - time.monotonic(), 0))
         if was_at_work and sum(self._pages[rank.number].has_group for rank in ranks) > 1:
             notices.say(_OUT_OF_STEP)
-        notices.say(self._stuck(ranks))
+        notices.say(self._describe_stuck(ranks))
 
     def _run(self, ranks: list[Member], payloads: list[bytes], is_cell: bool) -> bool:
-        """Tell whether the stop button has stopped them in step. Otherwise a press raises."""
+        """Send the ranks their work and wait. Tell whether the stop button stopped them in step.
+
+        A press that cannot stop them in step raises KeyboardInterrupt.
+        """
         button, view = stops.StopButton(), monitor(ranks, has_panel=is_cell)
         try:
             with button.taken_over() if is_cell else contextlib.nullcontext():
@@ -184,7 +203,7 @@ class PersistentRanks:
                 self._await_or_press(ranks, view, button)
                 if button.is_pressed and not self._stop_together(ranks, view, button):
                     button.press_through()
-                    raise KeyboardInterrupt  # The user's own handler has not.
+                    raise KeyboardInterrupt  # The user's own SIGINT handler has not raised.
             return button.is_pressed
         except KeyboardInterrupt:
             self._await_interrupted(ranks)
@@ -193,12 +212,14 @@ class PersistentRanks:
             view.look([self._ending_of(rank) for rank in ranks], True)
 
     def _ending_of(self, rank: Member) -> str:
+        """Return how a rank's work ended. An interrupt at the agreed step is no failure."""
         if rank.ending == "failed" and rank.outcome and self._pages[rank.number].has_stopped:
             raised = results.failure_of(rank.outcome)["error"]["type"]
             return "stopped" if raised == "KeyboardInterrupt" else "failed"
         return rank.ending or "still at work"
 
     def _failure(self, ranks: list[Member]) -> Exception:
+        """Return the exception for the first cause among the ranks' failures."""
         failed = [rank for rank in ranks if self._ending_of(rank) == "failed"]
         if dead := [rank for rank in failed if rank.outcome is None]:
             for rank in dead:
@@ -211,10 +232,16 @@ class PersistentRanks:
         if waiting := [rank for rank in ranks if rank.is_at_work]:
             report += f"\nThe others wait for it:\n{probes.stacks([rank.id for rank in waiting])}"
             report += f"Make the missing call with `%%ranks {first.number}`, or: {_RESTART}\n"
-        return results.to_raise(first.outcome, {**found, "rank": first.number, "report": report})
+        cause = results.FirstCause(
+            first.number, found["pid"], found["raised"], found["headline"], report
+        )
+        return results.to_raise(first.outcome, cause)
 
-    def _hand_over(self, calls: list[Call]) -> list[bytes]:
-        """One call for all, or one for each. The hand-over is kept until the next."""
+    def _hand_over(self, calls: list[_Task]) -> list[bytes]:
+        """Return the payloads for one call that all ranks make, or for a call for each rank.
+
+        The hand-over stays alive until the next one.
+        """
         is_one = len(calls) == 1
         self._handover = tasks.Handover(self._pool_state, calls[0], exact=True, freeze=is_one)
         return list(map(self._handover.payload, calls))
@@ -227,9 +254,16 @@ class PersistentRanks:
             _core.send_task(rank.socket.fd, 0, 0, self._handover.cell, payload)
 
     def _call(
-        self, ranks: list[Member], *calls: Call, on_value: Callable[[Any], None] | None = None
+        self,
+        ranks: list[Member],
+        *calls: _Task,
+        on_value: Callable[[inside.CellResult], None] | None = None,
     ) -> list[Any]:
-        """`on_value` gets the values of those that return, even if others fail."""
+        """Make the calls in the ranks, and return their values or raise the first failure.
+
+        Only a cell has `on_value`. It gets the value of each rank that returns, even if others
+        fail.
+        """
         self._require_ready(ranks)
         ids = [rank.id for rank in ranks]
         roles.current.relay.set_awaited(ids, True)
@@ -239,8 +273,9 @@ class PersistentRanks:
             with gathering.together(rank.outcome for rank in returned):
                 values = [results.load_value(rank.outcome or b"", rank.number) for rank in returned]
             roles.current.drain()
-            for value in values if on_value else ():
-                on_value(value)  # type: ignore[misc]
+            if on_value:
+                for value in values:
+                    on_value(value)
             if any(self._ending_of(rank) == "failed" for rank in ranks):
                 raise self._failure(ranks)
             if was_stopped:
@@ -256,19 +291,19 @@ class PersistentRanks:
                 rank.outcome = None
 
     def ask(self, ranks: list[Member], function: Callable[..., object], *args: object) -> Any:
-        """The answer of the first that is idle; None if there is none, or if it takes long."""
+        """Call a function in the first idle rank, for the completer, and return its value.
+
+        The value is None if no rank is idle, or if the call fails or takes long.
+        """
         self.group.hear(0)
         idle = [rank for rank in ranks if not rank.is_at_work and rank.process.is_alive()]
         if not idle or any(rank.is_at_work for rank in self._asked):
             return None
         self._asked = idle[:1]
         self._send(self._asked, self._hand_over([(function, args, {})]))
-        self._await_asked(_ANSWER)
-        return (
-            results.load_value(data, 0)
-            if results.is_value(data := idle[0].outcome or b"")
-            else None
-        )
+        self._await_asked(_SECONDS_FOR_ANSWER)
+        data = idle[0].outcome or b""
+        return results.load_value(data, 0) if results.is_value(data) else None
 
     def _await_asked(self, seconds: float) -> None:
         end = time.monotonic() + seconds
@@ -277,11 +312,14 @@ class PersistentRanks:
         self._asked = [rank for rank in self._asked if rank.is_at_work]
 
     def run_cell(self, ranks: list[Member], steps: list[types.FunctionType]) -> None:
-        """`steps` are its statements and, if it ends in one, its expression."""
+        """Run a cell in the ranks, and show what they give back.
 
-        def show(value: tuple[list[dict[str, Any]], list[str]]) -> None:
-            self.names.update(value[1])
-            for content in value[0]:
+        `steps` are functions for the cell's statements and, if it ends in one, for its expression.
+        """
+
+        def show(result: inside.CellResult) -> None:
+            self.names.update(result.names)
+            for content in result.contents:
                 roles.current.emit(_core.Event.show("display_data", content))
 
         earlier = list(self._definers)
@@ -297,6 +335,7 @@ class PersistentRanks:
         self._call(ranks, (inside.run_cell, args, {}), on_value=show)
 
     def gather(self, text: str) -> list[Any]:
+        """Return the value of a name or an expression on each rank."""
         if not isinstance(text, str):
             raise TypeError(
                 'xspawn.ranks takes a name or an expression, as in xspawn.ranks["loss"][0]'
@@ -312,7 +351,8 @@ class PersistentRanks:
             raise KeyError(f"{text!r} is not defined on {_core.names_of(lacking)}")
         return ByRank(found)
 
-    def scatter(self, name: str, values: Any) -> None:
+    def scatter(self, name: str, values: object) -> None:
+        """Bind a name in each rank to that rank's item of `values`."""
         ranks = self.group.ranks
         if not (isinstance(name, str) and name.isidentifier()) or keyword.iskeyword(name):
             raise ValueError(f"xspawn.ranks can be assigned to under a name, and not {name!r:.80}")
@@ -348,7 +388,9 @@ def describe_replaced() -> str:
     if not _current:
         return ""
     ranks, names = _current[0].group.ranks, sorted(_current[0].names)
-    shown = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+    shown = ", ".join(names[:8])
+    if len(names) > 8:
+        shown += f" and {len(names) - 8} more"
     lost = f" Their variables are lost: {shown}." if names else ""
     return f"xspawn: this replaces {_names(ranks)}, which had been started already.{lost}\n"
 
@@ -356,7 +398,8 @@ def describe_replaced() -> str:
 def start(count: int) -> None:
     stop()
     _current.append(PersistentRanks(count))
-    util.Finalize(None, stop, exitpriority=1)  # Before multiprocessing waits for its children.
+    # The priority makes this run before multiprocessing waits for its children at exit.
+    util.Finalize(None, stop, exitpriority=1)
 
 
 def stop() -> None:
@@ -366,4 +409,5 @@ def stop() -> None:
 
 def describe() -> str:
     count = len(_current[0].group.ranks) if _current else 0
-    return f"<{count or 'no'} persistent rank{'s' * (count != 1)}>"
+    noun = "rank" if count == 1 else "ranks"
+    return f"<{count or 'no'} persistent {noun}>"

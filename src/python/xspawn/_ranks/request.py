@@ -47,15 +47,18 @@ ON_THIS_HOST = make_placing(
 )
 
 
-def whole(name: str, value: Any, least: int) -> int:
+def whole(name: str, value: object, least: int) -> int:
+    """Return the option `name` as an int, or raise unless it is a whole number from `least` up."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
-    if value < least:
+    number = operator.index(value)
+    if number < least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
-    return operator.index(value)
+    return number
 
 
-def seconds(name: str, value: Any) -> float:
+def seconds(name: str, value: object) -> float:
+    """Return the option `name`, which may be a number or a timedelta, as seconds."""
     value = value.total_seconds() if hasattr(value, "total_seconds") else value
     if isinstance(value, bool) or not (isinstance(value, numbers.Real) and 0 <= float(value) < 1e9):
         raise ValueError(f"{name} must be a number of seconds, not {value!r}")
@@ -63,6 +66,7 @@ def seconds(name: str, value: Any) -> float:
 
 
 def count_ranks(nprocs: object, variables: dict[str, str]) -> int:
+    """Return the number of ranks. "gpu" counts the devices that are visible under `variables`."""
     if nprocs == "gpu":
         return _core.count_gpus(roles.program("xspawn-job"), sys.executable, variables)
     if isinstance(nprocs, str):
@@ -71,6 +75,7 @@ def count_ranks(nprocs: object, variables: dict[str, str]) -> int:
 
 
 def variables_in(env: Mapping[str, object] | None) -> dict[str, str]:
+    """Check the option `env`, and return it with each value as text."""
     if not isinstance(env, Mapping | None):
         raise TypeError(f"env must map names to values, not be {env!r:.80}")
     for name, value in (env or {}).items():
@@ -111,11 +116,11 @@ def follow_job(job: _core.JobFolder, detach: bool, wait: bool) -> list[Any] | _c
 
 def launch(
     fn: object,
-    args: Any,
+    args: object,
     kwargs: Mapping[str, Any] | None,
     nprocs: object,
     env: Mapping[str, object] | None,
-    timeout: Any,
+    timeout: object,
     max_restarts: object,
     detach: bool = False,
     placing: dict[str, Any] = ON_THIS_HOST,
@@ -124,7 +129,7 @@ def launch(
     name: object = None,
     grace: object = None,
 ) -> list[Any] | _core.JobFolder:
-    """The results, or else the job if nobody is to wait for them."""
+    """Run `xspawn.launch`, and return the results, or the job if nobody is to wait for them."""
     if not callable(fn):
         raise TypeError(f"launch takes a function, not {fn!r:.80}. Pass it without calling it.")
     if not isinstance(args, tuple | list):

@@ -27,7 +27,7 @@ from xspawn._transfer.model import registry
 from xspawn._transfer.model.classes import CLASS
 from xspawn._transfer.receive.restore import Restoration
 
-DEFINITIONS = "definitions"  # In a job's folder: modules with the classes of its results.
+DEFINITIONS = "definitions"  # This subfolder of a job has the classes of its results.
 _PICKLING = (
     *("__new__", "__getnewargs__", "__getnewargs_ex__", "__reduce__", "__reduce_ex__"),
     *("__getstate__", "__setstate__"),
@@ -44,11 +44,13 @@ def _code_of(cls: type) -> Iterator[tuple[str, types.CodeType]]:
 
 
 def _behaviour(code: types.CodeType) -> object:
+    """Return the parts of a code object that decide what it does, without its position."""
     atoms = [each for each in code.co_consts if type(each) in (str, int, float, tuple)]
     return code.co_code, code.co_names, code.co_varnames, atoms
 
 
 def _own_shape(cls: type) -> Iterator[object]:
+    """Yield what this class itself, without its bases, adds to the shape."""
     own, code = vars(cls), dict(_code_of(cls))
     yield [
         list(own.get(name, ())) if type(own.get(name)) in (tuple, dict) else []
@@ -62,15 +64,18 @@ def _own_shape(cls: type) -> Iterator[object]:
     if "__init__" in code and "__dataclass_fields__" not in own:
         instructions = dis.get_instructions(code["__init__"])
         yield sorted({each.argval for each in instructions if each.opname == "STORE_ATTR"})
-    # These rebuild an instance from values in some order, or give a position its meaning.
+    # The decisive methods rebuild an instance from values in some order, or give a position its
+    # meaning.
     decisive = [name for name in _PICKLING if name in code]
-    decisive += ["__init__"] if decisive and "__init__" in code else []
+    if decisive and "__init__" in code:
+        decisive.append("__init__")
     if issubclass(cls, tuple | list | BaseException):
         decisive += sorted(name for name in code if type(own[name]) is property)
     yield [(name, _behaviour(code[name])) for name in decisive]
 
 
 def shape_of(cls: type) -> str:
+    """Return a digest of all that decides how a pickled instance of the class is read."""
     parts: list[object] = []
     for base in cls.__mro__:
         parts.append(base.__qualname__)
@@ -80,7 +85,8 @@ def shape_of(cls: type) -> str:
     return _core.digest(repr(parts).encode())
 
 
-def _in(scope: object, module: str, name: str) -> Any:
+def _defined_in(scope: object, module: str, name: str) -> Any:
+    """Return what `scope` has under a qualified name, if `module` defined it under that name."""
     for part in name.split("."):
         scope = getattr(scope, "__dict__", {}).get(part)
     is_own = getattr(scope, "__qualname__", None) == name
@@ -88,12 +94,16 @@ def _in(scope: object, module: str, name: str) -> Any:
 
 
 class Namer:
-    """In a rank: gives the keys under which a result holds definitions. See results.Naming."""
+    """A rank's `results.Naming`, which gives the keys under which a result holds definitions.
+
+    A key is a uid and a name. For a class it also has the shape, and for a class of a local module
+    the uid is empty and the module's name comes last.
+    """
 
     def __init__(self, sent: dict[int, tuple[str, str]] | None = None) -> None:
-        """`sent` has a job's definitions by address. A local launch names only classes."""
+        """Take a job's definitions, by address, as `sent`. A local launch names only classes."""
         self._sent = sent
-        self.records: list[registry.Record] = []  # Of the notebook's classes that it has named.
+        self.records: list[registry.Record] = []  # The notebook's classes that it has named.
 
     def __call__(self, obj: Any) -> tuple[str, ...] | None:
         known = self._sent.get(id(obj)) if self._sent else None
@@ -106,18 +116,18 @@ class Namer:
             return *known, shape_of(obj)
         home = sys.modules.get(module := str(obj.__module__))
         is_local = imports.is_local(home) and module.partition(".")[0] not in ("xspawn", "__main__")
-        if is_local and _in(home, module, obj.__qualname__) is obj:
+        if is_local and _defined_in(home, module, obj.__qualname__) is obj:
             return "", obj.__qualname__, shape_of(obj), module
         return None
 
 
 class ItemNamer(Namer):
-    """For a map's worker, which names the same classes in many results."""
+    """The namer of a map's worker. It caches its keys, since many results have the same classes."""
 
     def __init__(self) -> None:
         super().__init__()
         self._keys = weakref.WeakKeyDictionary[type, tuple[str, ...] | None]()
-        self._count_kept = 0
+        self._count_written = 0
 
     def __call__(self, obj: Any) -> tuple[str, ...] | None:
         if not issubclass(type(obj), type) or type(obj).__hash__ is None:
@@ -127,7 +137,7 @@ class ItemNamer(Namer):
         return self._keys[obj]
 
     def _key_in_fork(self, cls: type) -> tuple[str, ...] | None:
-        """A fork has classes of the notebook's for which the notebook has made no record."""
+        """Return a key for a class that this fork has inherited without a record of it."""
         if cls.__module__ != "__main__" or not (
             inherited.is_fork() and kinds.is_found_by_name(cls)
         ):
@@ -136,16 +146,23 @@ class ItemNamer(Namer):
         return record.uid, record.name, shape_of(cls)
 
     def keep_new_classes(self, folder: str) -> None:
-        """A later kernel may need them. On a full disk the results go without them."""
-        if len(self.records) > self._count_kept:
-            new, self._count_kept = self.records[self._count_kept :], len(self.records)
+        """Write the newly named classes into the job's folder, for a later kernel.
+
+        On a full disk the results go without them.
+        """
+        if len(self.records) > self._count_written:
+            new = self.records[self._count_written :]
+            self._count_written = len(self.records)
             with contextlib.suppress(Exception):
                 kept.write(new, Path(folder, DEFINITIONS), with_settings=False)
 
 
 class Finder:
-    """Finds what a key stands for: the very definition that was sent, else the notebook's of that
-    name and shape, else a copy from the job's folder. See results.Finding."""
+    """The `results.Finding` for a job's results.
+
+    It prefers the very definition that was sent, then the notebook's definition of that name and
+    shape, and then a copy from the job's folder.
+    """
 
     def __init__(self, folder: _core.JobFolder) -> None:
         self._folder = folder
@@ -153,6 +170,7 @@ class Finder:
 
     @functools.cached_property
     def _modules(self) -> list[Restoration]:
+        """The job's extracted modules, restored as private copies."""
         folders = glob.glob(os.path.join(glob.escape(self._folder.path), DEFINITIONS, "xspawn_*"))
         folders += [
             os.path.join(self._folder.path, each) for each in self._folder.plan["command"][:1]
@@ -166,15 +184,19 @@ class Finder:
         raise LookupError(f"the notebook no longer has the {name} that this run had")
 
     def _stored_shape(self, uid: str, name: str) -> str:
-        """Older results have no shapes. It is empty if the job's own class cannot be made."""
+        """Return the shape of the job's own copy of a class, or "" if that cannot be made.
+
+        Older results need this, since their keys have no shapes.
+        """
         try:
             return shape_of(self._copy(uid, name))
         except (ImportError, LookupError):
             return ""
 
     def _in_module(self, module: str, name: str, shape: str) -> object:
+        """Return a local module's class: today's if it has the shape, or else the job's copy."""
         try:
-            found = _in(importlib.import_module(module), module, name)
+            found = _defined_in(importlib.import_module(module), module, name)
         except ImportError:
             if not fixed.has_module(self._folder.path, module):
                 raise
@@ -185,16 +207,19 @@ class Finder:
             raise LookupError(f"{module}.{name} has other fields than it had in this run")
         if module not in self._private_modules:
             self._private_modules[module] = fixed.private_copy(self._folder.path, module)
-        return _in(self._private_modules[module], module, name)
+        return _defined_in(self._private_modules[module], module, name)
 
     def __call__(self, key: tuple[str, ...]) -> object:
-        uid, name, shape, module = (*key, "", "")[:4]
+        uid, name = key[:2]
+        shape = key[2] if len(key) > 2 else ""
+        module = key[3] if len(key) > 3 else ""
         if module:
             return self._in_module(module, name, shape)
         if (record := registry.by_uid.get(uid)) and record.target() is not None:
             return record.target()
-        found = _in(sys.modules["__main__"], "__main__", name)
+        found = _defined_in(sys.modules["__main__"], "__main__", name)
         if isinstance(found, type):
             shape = shape or self._stored_shape(uid, name)
-            found = found if shape in ("", shape_of(found)) else None
+            if shape not in ("", shape_of(found)):
+                found = None
         return self._copy(uid, name) if found is None else found

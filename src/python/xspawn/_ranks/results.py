@@ -1,7 +1,7 @@
-"""What a rank returns or raises, as bytes. Jobs store these: see src/jobs/job.hpp.
+"""The bytes in which a rank sends back its result. Jobs store them: see src/jobs/job.hpp.
 
-"+" and the pickle of the value, or "-" and the pickle of (the failure, the exception's
-pickle or None).
+A returned value is "+" and its pickle. A failure is "-" and the pickle of a pair: a dict that
+describes the failure, and the exception's own pickle or None.
 """
 
 import contextlib
@@ -9,7 +9,7 @@ import io
 import os
 from collections.abc import Callable
 from multiprocessing.pool import RemoteTraceback  # type: ignore[attr-defined]
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xspawn import _stored
 from xspawn._base import roles
@@ -21,29 +21,41 @@ from xspawn._workers import outcomes, traces
 if TYPE_CHECKING:
     from xspawn._core import Outcome
 
-NOT_LOADED = "_xspawn_not_loaded"  # Set on the error for a result that is there, but will not load.
-SCHEDULER_LOG = "scheduler.log"  # In the folder of a job with MindSpore's engine.
+# This attribute marks the error for a result that exists, but cannot be unpickled.
+NOT_LOADED = "_xspawn_not_loaded"
+SCHEDULER_LOG = "scheduler.log"  # A job with MindSpore's engine has this file.
 _NOT_FAILED = {
     "timed out": TimeoutError,
     "stopped": WorkerLost,
     "lost": WorkerLost,
     "removed": WorkerLost,
 }
-# Gives the key under which a definition is stored, if it has one, and finds it by that key.
+# A naming returns the key under which a result stores a definition, or None for any other object.
 Naming = Callable[[object], tuple[str, ...] | None]
+# A finding returns the definition that such a key stands for.
 Finding = Callable[[tuple[str, ...]], object]
+
+
+class FirstCause(NamedTuple):
+    """The failure of the rank that failed first."""
+
+    rank: int
+    pid: int | None
+    raised: bool  # Whether the rank raised an exception. Otherwise it died.
+    headline: str
+    report: str
 
 
 @_stored.stored
 def named_in_result(*key: str) -> object:
-    """Stands in a pickle for the `finding` of whoever loads it."""
+    """Stand in a pickle for a definition. `_Unpickler` calls its `finding` instead."""
     raise LookupError(f"{key[1]} can be found only through its job")
 
 
-class _Pickler(shards.Pickler):
+class _NamingPickler(shards.Pickler):
     naming: Naming
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> Any:
         key = self.naming(obj)
         return (named_in_result, key) if key else super().reducer_override(obj)
 
@@ -51,10 +63,12 @@ class _Pickler(shards.Pickler):
 def _dump(tag: bytes, value: object, naming: Naming | None) -> bytes:
     stream = io.BytesIO()
     stream.write(tag)
-    pickler = (_Pickler if naming else shards.Pickler)(stream, 5)
     if naming:
-        vars(pickler)["naming"] = naming
-    pickler.dump(value)
+        pickler = _NamingPickler(stream, 5)
+        pickler.naming = naming
+        pickler.dump(value)
+    else:
+        shards.Pickler(stream, 5).dump(value)
     return stream.getvalue()
 
 
@@ -62,17 +76,20 @@ class _Unpickler(_stored.Unpickler):
     finding: Finding | None
 
     def persistent_load(self, key: tuple[str, str]) -> object:
-        """The first releases stored their keys so."""
+        """Find a definition in a result of the first releases, which used persistent ids."""
         return self.finding and self.finding(key)
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("torch.storage", "_load_from_bytes"):
             return tensors.load_old_result
         found, finding = super().find_class(module, name), self.finding
-        return (lambda *key: finding(key)) if finding and found is named_in_result else found
+        if finding and found is named_in_result:
+            return lambda *key: finding(key)
+        return found
 
 
 def load(data: bytes, finding: Finding | None) -> Any:
+    """Unpickle what follows the tag, whether that is a value or a failure."""
     stream = io.BytesIO(data)
     stream.seek(1)
     unpickler = _Unpickler(stream)
@@ -123,7 +140,9 @@ def load_error(data: bytes, finding: Finding | None) -> Exception:
 
 
 def failure_of(data: bytes) -> dict[str, Any]:
-    failure: dict[str, Any] = load(data, None)[0]
+    """Return the description of a failure, as `_core.first_cause` takes it."""
+    failure: dict[str, Any]
+    failure, _ = load(data, None)
     return failure
 
 
@@ -136,40 +155,36 @@ def load_value(data: bytes, rank: int, finding: Finding | None = None) -> Any:
         raise
 
 
-def with_report(sort: type[Exception], message: str, report: str) -> Exception:
-    error = sort(outcomes.with_report(message, report))
+def with_report(error_type: type[Exception], message: str, report: str) -> Exception:
+    """Return a new exception that carries a report for the cell to show."""
+    error = error_type(outcomes.with_report(message, report))
     setattr(error, traces.REPORT, report)
     return error
 
 
 def error_without_rank(outcome: "Outcome") -> Exception:
     """Return the error for a job that did not end with one rank's own exception."""
-    sort = _NOT_FAILED.get(outcome["state"], RuntimeError)
-    return with_report(sort, outcome["headline"], outcome["report"])
+    error_type = _NOT_FAILED.get(outcome["state"], RuntimeError)
+    return with_report(error_type, outcome["headline"], outcome["report"])
 
 
-def to_raise(
-    data: bytes | None,
-    cause: dict[str, Any],
-    finding: Finding | None = None,
-) -> Exception:
-    """`cause` has the first one's "rank", "headline" and "report", and whether it "raised"."""
+def to_raise(data: bytes | None, cause: FirstCause, finding: Finding | None = None) -> Exception:
+    """Return the rank's own exception from `data`, or else one that reports the failure."""
     error = None
-    if data and cause["raised"] and not is_value(data):
+    if data and cause.raised and not is_value(data):
         with contextlib.suppress(Exception):
-            error = load(load(data, None)[1], finding)
+            _, pickled = load(data, None)
+            error = load(pickled, finding)
     if isinstance(error, Exception):
-        BaseException.__setattr__(
-            error, "__cause__", traces.as_cause(RemoteTraceback, cause["report"])
-        )
-        vars(error)["__notes__"] = [
-            *getattr(error, "__notes__", ()),
-            f"Raised in rank {cause['rank']}.",
-        ]
+        # The user's class may refuse attributes, as a frozen dataclass does.
+        remote = traces.as_cause(RemoteTraceback, cause.report)
+        BaseException.__setattr__(error, "__cause__", remote)
+        notes = getattr(error, "__notes__", ())
+        vars(error)["__notes__"] = [*notes, f"Raised in rank {cause.rank}."]
     else:
-        sort = RuntimeError if cause["raised"] else WorkerLost
-        error = with_report(sort, cause["headline"], cause["report"])
-    vars(error)[traces.ORIGIN] = cause["rank"], cause.get("pid", 0), cause["report"]
+        error_type = RuntimeError if cause.raised else WorkerLost
+        error = with_report(error_type, cause.headline, cause.report)
+    vars(error)[traces.ORIGIN] = cause.rank, cause.pid, cause.report
     return error
 
 
@@ -177,7 +192,7 @@ def collect(
     outcome: "Outcome",
     world: int,
     read: Callable[[int], bytes | None],
-    pid: int = 0,
+    pid: int | None = 0,
     finding: Finding | None = None,
 ) -> list[Any]:
     """Return an attempt's results, or raise its failure. `read` gives what a rank sent back."""
@@ -187,4 +202,6 @@ def collect(
             return [data and load_value(data, rank, finding) for rank, data in enumerate(sent)]
     if outcome["state"] in _NOT_FAILED or outcome["rank"] < 0:
         raise error_without_rank(outcome)
-    raise to_raise(read(outcome["rank"]), {**outcome, "pid": pid}, finding)
+    rank, raised = outcome["rank"], outcome["raised"]
+    cause = FirstCause(rank, pid, raised, outcome["headline"], outcome["report"])
+    raise to_raise(read(rank), cause, finding)

@@ -10,11 +10,11 @@ import itertools
 import os
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 from xspawn._ranks import gathering
-from xspawn._ranks.gathering import MARK, Shard
+from xspawn._ranks.gathering import MARK, Shard, Tensor
 from xspawn._transfer import call_pickles
 from xspawn._transfer.values import plain_modules
 from xspawn._transfer.values.reducers import Reduced
@@ -22,7 +22,7 @@ from xspawn._transfer.values.reducers import Reduced
 _PLAIN_KEYS = str, int, bool, type(None)
 
 
-def _ranks_in(mesh: Any) -> Any:
+def _ranks_in(mesh: Any) -> Tensor:
     """Return the mesh as a tensor of ranks."""
     try:
         return mesh.mesh
@@ -31,7 +31,7 @@ def _ranks_in(mesh: Any) -> Any:
         return next(part for part in parts if int(os.environ["RANK"]) in part)
 
 
-def _indexes_of(tensor: Any, coordinate: list[int]) -> list[range | list[int]]:
+def _indexes_of(tensor: Tensor, coordinate: list[int]) -> list[range | list[int]]:
     """Return, for each dimension, where the local tensor's entries stand in the whole."""
     torch, mesh = sys.modules["torch"], tensor.device_mesh
     held = [torch.arange(size, device="cpu") for size in tensor.shape]
@@ -59,7 +59,7 @@ def _reduction_of(placement: Any) -> str | float:
     return str(placement.reduce_op)
 
 
-def _shard_of(tensor: Any, place: str) -> Shard:
+def _shard_of(tensor: Tensor, place: str) -> Shard:
     mesh, placements = tensor.device_mesh, tensor.placements
     ranks, coordinate = _ranks_in(mesh), mesh.get_coordinate()
     is_member = coordinate is not None
@@ -89,7 +89,7 @@ def _shard_of(tensor: Any, place: str) -> Shard:
 
 
 def _parts_of(obj: Any) -> Iterator[tuple[str, object]]:
-    """List what an object holds, each with the step that leads to it."""
+    """Yield what an object holds, each with the step that leads to it, such as ".weight"."""
     cls = type(obj)
     if issubclass(cls, dict):
         for number, (key, value) in enumerate(dict.items(obj)):
@@ -102,16 +102,17 @@ def _parts_of(obj: Any) -> Iterator[tuple[str, object]]:
 
 
 class Pickler(call_pickles.ByValue):
-    """Pickles one result, with plain modules for its wrappers and its shards after it."""
+    """The pickler of one result. It unwraps parallel models, and appends the shards."""
 
     def __init__(self, stream: IO[bytes], protocol: int) -> None:
         super().__init__(stream, protocol)
         self._stream = stream
         self._unwrapper = plain_modules.Unwrapper()
-        self._dtensors: list[Any] = []
-        self._sent_as: dict[int, object] = {}  # By a model's address, its inner module or state.
+        self._dtensors: list[Tensor] = []
+        # For a wrapped model's address, this has the inner module or state that was sent.
+        self._sent_as: dict[int, object] = {}
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> Any:
         if "torch" not in sys.modules:
             return super().reducer_override(obj)
         if reduced := self._unwrapper.reduce(obj):
@@ -121,7 +122,7 @@ class Pickler(call_pickles.ByValue):
             return self._reduce_dtensor(obj)
         return super().reducer_override(obj)
 
-    def _reduce_dtensor(self, tensor: Any) -> Reduced:
+    def _reduce_dtensor(self, tensor: Tensor) -> Reduced:
         self._dtensors.append(tensor)
         attributes = dict(vars(tensor))
         is_parameter = bool(attributes.pop("_is_param", False))
@@ -131,16 +132,18 @@ class Pickler(call_pickles.ByValue):
     def _places_in(self, result: object) -> list[str]:
         """Return where each DTensor stands in the result, by which the ranks' shards are matched.
 
-        One that no key, index or attribute leads to is known by its turn among those.
+        A DTensor that no key, index or attribute leads to is numbered among the others of its kind.
         """
         pickled, places = self.memo.copy(), {id(result): "result"}
         queue = collections.deque([result])
         while queue:
             holder = queue.popleft()
-            is_replaced = id(holder) in self._sent_as
-            for step, part in (
-                [("", self._sent_as[id(holder)])] if is_replaced else _parts_of(holder)
-            ):
+            parts: Iterable[tuple[str, object]]
+            if id(holder) in self._sent_as:
+                parts = [("", self._sent_as[id(holder)])]
+            else:
+                parts = _parts_of(holder)
+            for step, part in parts:
                 if id(part) in pickled and id(part) not in places:
                     places[id(part)] = places[id(holder)] + step
                     queue.append(part)

@@ -15,19 +15,18 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 from xspawn._workers import prompts
 
-HOLD = -1  # As a limit: it is being decided, and a rank waits for it.
-_SETTLING = 0.005  # Seconds, after which each rank either sees a hold or has shown its count.
-# Seconds that ranks get for reaching their limit: so many, and four of their intervals.
+HOLD = -1  # This limit means that the real one is being decided, and the rank must wait for it.
+_SETTLING = 0.005  # After so many seconds, each rank either sees a hold or has shown its count.
+# To reach their limit, ranks get the least patience plus four of their intervals, in seconds.
 _LEAST_PATIENCE, _MOST_PATIENCE = 3.0, 60.0
-MOST_SITES = 256  # In one cell.
+MOST_SITES = 256  # One cell can count steps at so many sites.
 
 
 class Counter(ctypes.Structure):
-    """Of one kind of place at which a rank can stop."""
+    """A count of how often a rank has passed one kind of point at which it can stop."""
 
     site: int
     count: int
@@ -35,17 +34,18 @@ class Counter(ctypes.Structure):
     time: float
     limit: int
     _fields_ = (
-        ("site", ctypes.c_int64),  # For a site, a hash that is the same in all ranks.
-        ("count", ctypes.c_int64),  # In this cell. The rank writes it, and the next two.
-        ("interval", ctypes.c_double),  # The seconds between the last two, in whichever cell.
-        ("time", ctypes.c_double),  # Of the last one in this cell.
+        ("site", ctypes.c_int64),  # A site's counter has a hash that is the same in all ranks.
+        ("count", ctypes.c_int64),  # The passes in this cell. The rank writes it and the next two.
+        ("interval", ctypes.c_double),  # The seconds between the last two passes, in any cell.
+        ("time", ctypes.c_double),  # The time of the last pass in this cell.
         ("limit", ctypes.c_int64),  # The count at which to stop, or 0. The notebook writes it.
     )
 
     def pass_one(self) -> bool:
-        """Count a place, and tell whether the rank is to stop there."""
+        """Count a pass, and tell whether the rank is to stop here."""
         now = time.monotonic()
-        self.interval = now - self.time if self.count else self.interval
+        if self.count:
+            self.interval = now - self.time
         self.time = now
         self.count += 1
         while self.limit == HOLD:
@@ -54,7 +54,7 @@ class Counter(ctypes.Structure):
 
 
 class Page(ctypes.Structure):
-    """What one rank shares with the notebook."""
+    """The shared memory of one rank and the notebook."""
 
     _fields_ = (
         ("steps", Counter),
@@ -64,7 +64,7 @@ class Page(ctypes.Structure):
         ("may_ask", ctypes.c_bool),  # Whether the cell's code mentions `xspawn.stopping`.
         ("is_in_collective", ctypes.c_bool),
         ("has_group", ctypes.c_bool),  # Whether it has joined a process group.
-        ("has_stopped", ctypes.c_bool),  # Whether its code has been told, at the agreed place.
+        ("has_stopped", ctypes.c_bool),  # Whether its code was told to stop, as agreed.
     )
 
 
@@ -102,7 +102,7 @@ def agree(kinds: list[list[Counter]]) -> None:
 
 
 class Agreement:
-    """One press of the stop button, for the ranks that run a cell."""
+    """The ranks' agreement on where to stop, after one press of the stop button."""
 
     def __init__(self, pages: list[Page]) -> None:
         self._pages = pages
@@ -115,7 +115,10 @@ class Agreement:
         return any(page.has_stopped for page in self._pages)
 
     def awaits_question(self) -> bool:
-        """Code that asks is left to stop by itself, since it may want to save a checkpoint."""
+        """Tell whether the ranks are left to stop at their next call of `xspawn.stopping`.
+
+        Code that makes that call stops by itself, since it may want to save a checkpoint.
+        """
         asks = any(page.may_ask or page.questions.count for page in self._pages)
         return self._respects_questions and asks and not self.is_told()
 
@@ -124,6 +127,7 @@ class Agreement:
         self._start = time.monotonic()
 
     def _common_sites(self) -> list[list[Counter]]:
+        """Return the ranks' counters for each site that all of them have passed."""
         first, *others = (
             {counter.site: counter for counter in page.sites[: page.site_count]}
             for page in self._pages
@@ -147,7 +151,11 @@ class Agreement:
         return time.monotonic() > self._start + patience
 
     def is_worth_awaiting(self, working: list[Page], is_deadlocked: bool) -> bool:
-        """Call it until it is false, or the ranks have stopped. `working` are still in the cell."""
+        """Advance the agreement, and tell whether the ranks may still stop in step.
+
+        Call it until it is false or the ranks have stopped. `working` has the pages of the ranks
+        that are still in the cell.
+        """
         sites = self._common_sites()
         if is_deadlocked and self._is_overdue(sites):
             return False
@@ -167,12 +175,12 @@ class Agreement:
 
 
 class StopButton:
-    """While it is taken over, the first press is only noted. A second has its usual effect."""
+    """A SIGINT handler that only notes the first press. A second press has its usual effect."""
 
     def __init__(self, on_press: Callable[[], None] | None = None) -> None:
         self.is_pressed = False
         self._on_press = on_press
-        self._usual: Any = None
+        self._usual: Callable[[int, FrameType | None], object] | int | None = None
 
     def press_through(self) -> None:
         """Give the press its usual effect, which interrupts the cell's workers and then raises."""
@@ -180,6 +188,7 @@ class StopButton:
         signal.raise_signal(signal.SIGINT)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
+        assert callable(self._usual)
         if self.is_pressed or prompts.is_asking(frame):
             self._usual(number, frame)
         self.is_pressed = True
@@ -188,6 +197,7 @@ class StopButton:
 
     @contextlib.contextmanager
     def taken_over(self) -> Iterator[None]:
+        """Handle SIGINT within this block, if this is the main thread and Python handles it."""
         self._usual = signal.getsignal(signal.SIGINT)
         if not callable(self._usual) or threading.current_thread() is not threading.main_thread():
             yield

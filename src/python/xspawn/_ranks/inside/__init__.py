@@ -1,1 +1,1 @@
-"""What runs in a rank."""
+"""The code that runs in a rank."""

@@ -1,4 +1,4 @@
-"""A persistent rank from the inside."""
+"""A persistent rank's side of `%%ranks` and `xspawn.ranks`. ../persistent.py is the notebook's."""
 
 import builtins
 import contextlib
@@ -10,7 +10,7 @@ import os
 import sys
 import types
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xspawn import _core
 from xspawn._base import notices, roles
@@ -23,24 +23,49 @@ from xspawn._workers import comms, displays, gpus, traces
 from xspawn._workers.inside import magics, turns
 from xspawn._workers.inside.task_loop import Task, TaskLoop
 
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
 
 @stored
 class ByRank(list[Any]):
-    """What xspawn.ranks gives. After `x = xspawn.ranks["x"]`, each rank still has its own x."""
+    """The list that `xspawn.ranks` returns.
+
+    After `x = xspawn.ranks["x"]` in the notebook, each rank knows this type and keeps its own `x`.
+    """
 
 
 class Undefined:
     """The answer of a rank that lacks the name which `read` was asked for."""
 
 
-# A completion: the start and the end of the text that it replaces, its text, type and signature.
-Offer = tuple[int, int, str, str | None, str]
-_MILLISECONDS_BETWEEN_LOOKS = 20  # For the messages of an idle rank's widgets.
+class Offer(NamedTuple):
+    """A completion, with the fields of IPython's."""
+
+    start: int  # The completion replaces the text from `start` to `end`.
+    end: int
+    text: str
+    type: str | None
+    signature: str
+
+
+class CellResult(NamedTuple):
+    """What a rank sends back from a cell."""
+
+    contents: list[dict[str, Any]]  # The notebook shows these, in the order of the ranks.
+    names: list[str]  # The globals that this rank's cells have bound.
+
+
+_MILLISECONDS_BETWEEN_LOOKS = 20  # An idle rank looks for its widgets' messages this often.
 _own: dict[str, object] = {}  # The globals that this rank's cells have bound.
 
 
-def _globals(loop_variables: Collection[str] = ()) -> dict[str, Any]:
-    """The notebook's changes have just been applied."""
+def _globals(loop_variables: Collection[str] = ()) -> dict[str, object]:
+    """Return the globals, after the notebook's changes have just been applied to them.
+
+    A value that the notebook has bound replaces the rank's own, with a warning. The rank's own
+    value is put back where the notebook has only deleted the name, gathered it, or looped over it.
+    """
     values = vars(sys.modules["__main__"])
     for name, value in list(_own.items()):
         now = values.get(name, ABSENT)
@@ -54,21 +79,25 @@ def _globals(loop_variables: Collection[str] = ()) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _owning_changes(values: dict[str, Any]) -> Iterator[None]:
+def _owning_changes(values: dict[str, object]) -> Iterator[None]:
     """Count the globals that are bound in this block as this rank's own."""
     before = dict(values)
     try:
         yield
     finally:
-        _own.update(item for item in values.items() if before.get(item[0], ABSENT) is not item[1])
+        _own.update(
+            (name, value) for name, value in values.items() if before.get(name, ABSENT) is not value
+        )
         for name in _own.keys() - values.keys():
             del _own[name]
         del before
 
 
 @functools.cache
-def _event_loop() -> Any:
-    return importlib.import_module("asyncio").new_event_loop()
+def _event_loop() -> "AbstractEventLoop":
+    import asyncio
+
+    return asyncio.new_event_loop()
 
 
 def _run(step: types.FunctionType) -> object:
@@ -83,26 +112,33 @@ def _run(step: types.FunctionType) -> object:
 
 def run_cell(
     steps: list[types.FunctionType], is_one_of_several: bool, loops: list[str], earlier: object
-) -> tuple[list[dict[str, Any]], list[str]]:
-    """Returns what the notebook is to show, in the order of the ranks, and this rank's names.
-    `earlier` is here so that what it reaches is sent."""
+) -> CellResult:
+    """Run the functions that make up a cell, and return what the notebook is to show.
+
+    `earlier` has the earlier cells that defined functions. It is unused here, and is an argument so
+    that what it reaches is sent.
+    """
     stopper = stops.current()
     assert stopper
     with _owning_changes(_globals(loops)):
         with stopper.running_cell(sys._getframe(), steps):
             last = [_run(step) for step in steps][-1]
         gpus.wait()
-    shown = [*([] if last is None else [last]), *displays.open_figures(but=[last])]
+    shown = [] if last is None else [last]
+    shown += displays.open_figures(but=[last])
     label = roles.current.label if is_one_of_several else ""
-    return [content for value in shown for content in displays.labelled(value, label)], list(_own)
+    contents = [content for value in shown for content in displays.labelled(value, label)]
+    return CellResult(contents, list(_own))
 
 
 def read(wanted: str | Callable[[], object], loops: list[str]) -> object:
+    """Return a global by its name, or the value of an expression that is given as a function."""
     values = _globals(loops)
     return wanted() if callable(wanted) else values.get(wanted, Undefined())
 
 
 def write(name: str, data: bytes, loops: list[str]) -> None:
+    """Bind a global of this rank's own to a pickled value."""
     _globals(loops)[name] = _own[name] = results.load_value(data, int(os.environ["RANK"]))
 
 
@@ -112,10 +148,11 @@ def complete(code: str, cursor: int, uses_jedi: bool) -> list[Offer]:
     shell.Completer.use_jedi = uses_jedi
     with importlib.import_module("IPython.core.completer").provisionalcompleter():
         found = shell.Completer.completions(code, cursor)
-        return [(each.start, each.end, each.text, each.type, each.signature) for each in found]
+        return [Offer(each.start, each.end, each.text, each.type, each.signature) for each in found]
 
 
 def describe(path: str, detail: int) -> dict[str, str] | None:
+    """Return IPython's help for a dotted name, by MIME type, or None if there is none."""
     try:
         return dict(magics.get_ipython().object_inspect_mime(path, detail_level=detail))
     except Exception:
@@ -123,6 +160,7 @@ def describe(path: str, detail: int) -> dict[str, str] | None:
 
 
 def _ask(question: object = "", *_: object, is_secret: bool = False, **ignored: object) -> str:
+    """Stand in for `input`: ask the notebook's front end, one rank at a time."""
     role, turn = roles.current, turns.Turn()
     turn.take()
     try:
@@ -137,6 +175,8 @@ def _ask(question: object = "", *_: object, is_secret: bool = False, **ignored: 
 
 
 class _Cells(TaskLoop):
+    """The task loop of a persistent rank, which answers its widgets while it is idle."""
+
     attends_to_widgets = True
 
     def take(self) -> Task | None:
@@ -161,7 +201,7 @@ class _Cells(TaskLoop):
 
 
 def main(pages: str) -> None:
-    """`pages` is the file through which the ranks agree on a stop."""
+    """Serve the notebook's cells. `pages` is the file through which the ranks agree on a stop."""
     stopper = stops.install(open_pages(pages)[int(os.environ["RANK"])])
     rank.own_role().is_stopping = stopper.is_stopping
     traces.time_raises()

@@ -25,7 +25,7 @@ def run(
     deliver: Callable[[bytes], object],
     naming: results.Naming | None = None,
 ) -> None:
-    """Deliver what `work` returns. Deliver what it raises too, and then exit."""
+    """Call `work`, and deliver its pickled result. If it raises, deliver the error and exit."""
     try:
         try:
             value = work()
@@ -56,7 +56,11 @@ def _leave_groups() -> None:
 
 
 def finish(rank: roles.Rank) -> None:
-    """The rank that serves the store stays until its socket is closed: the others may need it."""
+    """End a rank's part in the launch.
+
+    The rank that serves torch's store waits until its socket is closed, since the others may still
+    need the store.
+    """
     if rank.store is not None:
         _leave_groups()
         lifecycle.tell_imports()
@@ -69,7 +73,10 @@ def finish(rank: roles.Rank) -> None:
 
 
 def main(uid: str, folder: str, is_listed: bool) -> None:
-    """Of a rank that xspawn.launch has started on this host. The run may have no `folder`."""
+    """Run the call with this uid, in a rank that `xspawn.launch` has started on this host.
+
+    `folder` is empty if the run has none.
+    """
     rank = own_role()
     namer = result_classes.Namer() if folder else None
     if folder:

@@ -1,7 +1,7 @@
-"""Which of the loops around an optimizer's step is the training loop.
+"""Finding out which of the loops around an optimizer's step is the training loop.
 
-It is the innermost loop that steps the same optimizer in two of its rounds. A loop over several
-optimizers does not, and neither does a loop over parameters.
+The training loop is the innermost one that steps the same optimizer in two of its rounds. A loop
+over several optimizers does not, and neither does a loop over parameters.
 """
 
 from collections.abc import Hashable
@@ -11,9 +11,10 @@ class Rounds:
     """The rounds of one frame's loops, from the first step that it is told of."""
 
     def __init__(self, offset: int) -> None:
-        self._offset = offset  # Of the frame's latest known instruction.
+        self._offset = offset  # The offset of the frame's latest known instruction.
         self._stepped: list[Hashable] = []  # The optimizers, in the order of their steps.
-        # By the offset of a running loop's head: how many steps came before its current round.
+        # For the offset of each running loop's head, this has the number of steps before its
+        # current round.
         self._heads: dict[int, int] = {}
 
     def note_step(self, optimizer: Hashable, offset: int) -> None:

@@ -6,20 +6,30 @@ import threading
 import zlib
 from collections.abc import Iterator
 from types import FrameType, FunctionType
-from typing import Any
+from typing import Any, Protocol
 
 from xspawn._base import roles
 from xspawn._ranks import stops
 from xspawn._ranks.inside import asking
 from xspawn._ranks.inside.rounds import Rounds
 
-# Their loops, such as the one over an optimizer's hooks, have nothing to do with training steps.
+# The loops of these packages, such as the one over an optimizer's hooks, have nothing to do with
+# training steps.
 _NOT_TRAINING_LOOPS = "torch.", "xspawn.", "asyncio."
 
 
+class _Optimizer(Protocol):
+    """The part of torch's optimizers that is read here."""
+
+    param_groups: list[dict[str, Any]]
+
+
 class Stopper:
-    """From the named step on it traces the calling frames, and raises KeyboardInterrupt at the head
-    of the training loop. So all optimizers, the scheduler and `zero_grad` have had their turns."""
+    """The counter of a rank's steps, which interrupts the rank at the agreed one.
+
+    From that step on it traces the calling frames, and raises KeyboardInterrupt at the head of the
+    training loop. By then all optimizers, the scheduler and `zero_grad` have had their turns.
+    """
 
     def __init__(self, page: stops.Page) -> None:
         self.page = page
@@ -29,7 +39,7 @@ class Stopper:
 
     @contextlib.contextmanager
     def running_cell(self, frame: FrameType, parts: list[FunctionType]) -> Iterator[None]:
-        """The cell's code is `parts`, which `frame` calls."""
+        """Count steps within this block, in which `frame` calls the cell's functions `parts`."""
         self._sites.clear()
         self.page.may_ask = any(asking.may_ask(part.__code__, part.__globals__) for part in parts)
         self._cell_frame = frame
@@ -55,8 +65,11 @@ class Stopper:
             frame = frame.f_back
         return frames
 
-    def _counter_for(self, optimizer: Any, frames: list[FrameType]) -> stops.Counter | None:
-        """A site is a stack of calls with a kind of optimizer. Returns None if there is no room."""
+    def _counter_for(self, optimizer: _Optimizer, frames: list[FrameType]) -> stops.Counter | None:
+        """Return the counter of this site, or None if the page has no room for another.
+
+        A site is a stack of calls together with a kind of optimizer.
+        """
         stack = [(frame.f_code.co_name, frame.f_lineno) for frame in frames]
         groups = [group["params"] for group in optimizer.param_groups if group["params"]]
         sizes = [(len(group), tuple(group[0].shape)) for group in groups]
@@ -69,8 +82,8 @@ class Stopper:
             self.page.site_count = len(self._sites)
         return self._sites.get(site)
 
-    def note_step(self, optimizer: Any) -> None:
-        """Call it from the optimizer's hook."""
+    def note_step(self, optimizer: _Optimizer) -> None:
+        """Count a step of this optimizer, and start tracing if it is the agreed one."""
         if self._cell_frame is None or threading.current_thread() is not threading.main_thread():
             return
         frames = self._calling_frames()
@@ -79,7 +92,7 @@ class Stopper:
             is_due |= counter.pass_one()
         if not is_due or self.page.has_stopped:
             return
-        if sys.gettrace() not in (None, _trace_no_new_frame):  # A debugger has taken it.
+        if sys.gettrace() not in (None, _trace_no_new_frame):  # A debugger is tracing.
             self._interrupt()
         # An optimizer is known by its parameters, since a loop may make a new one in each round.
         parameters = [id(each) for group in optimizer.param_groups for each in group["params"]]
@@ -104,11 +117,12 @@ class Stopper:
         if sys.gettrace() is _trace_no_new_frame:
             sys.settrace(None)
         while self._callers:
-            self._callers.popitem()[0].f_trace = None
+            frame, _ = self._callers.popitem()
+            frame.f_trace = None
 
 
 def _trace_no_new_frame(frame: FrameType, event: str, argument: object) -> None:
-    """Python calls the frames' own trace functions only while the thread has one."""
+    """Trace nothing. Python calls frames' own trace functions only while the thread has one."""
 
 
 _current: list[Stopper] = []
@@ -120,5 +134,5 @@ def install(page: stops.Page) -> Stopper:
 
 
 def current() -> Stopper | None:
-    """Return this rank's, or None in any other process, also in one that it has forked."""
+    """Return this rank's stopper, or None in any other process, such as a fork of the rank."""
     return _current[0] if _current and isinstance(roles.current, roles.Rank) else None
