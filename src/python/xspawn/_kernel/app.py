@@ -1,11 +1,11 @@
-"""Starts the shell, with the user's IPython profile. Read against IPython 9."""
+"""Starting the shell, with the user's IPython profile. Read against IPython 9."""
 
 import faulthandler
 import importlib.util
 import os
 import sys
 import types
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from IPython.core.application import BaseIPythonApplication, base_aliases, base_flags
 from IPython.core.compilerop import CachingCompiler
@@ -22,6 +22,8 @@ from xspawn._workers import fork_safety, streams
 
 
 def _compiler_for(host: Host) -> type:
+    """Return a compiler class that gives each cell the file name that the debugger knows."""
+
     class Compiler(CachingCompiler):  # type: ignore[misc]
         def get_code_name(self, raw_code: str, transformed_code: str, number: int) -> str:
             # VS Code's interactive window names the cell for its debugger.
@@ -30,12 +32,15 @@ def _compiler_for(host: Host) -> type:
     return Compiler
 
 
-def _stand_in_for_shell(zmqshell: Any) -> None:
-    zmqshell.ZMQInteractiveShell = ZMQInteractiveShell
+def _stand_in_for_shell(zmqshell: types.ModuleType) -> None:
+    vars(zmqshell)["ZMQInteractiveShell"] = ZMQInteractiveShell
 
 
 def _answer_to_ipykernel() -> None:
-    """Libraries know a notebook by its shell's class, or by ipykernel's being imported."""
+    """Pass the checks by which libraries know a notebook.
+
+    They look at the shell's class, or at whether ipykernel is imported. It is imported lazily.
+    """
     ZMQInteractiveShell.__module__ = "ipykernel.zmqshell"
     imports.when_imported("ipykernel.zmqshell", _stand_in_for_shell)
     if "ipykernel" not in sys.modules and (spec := importlib.util.find_spec("ipykernel")):
@@ -45,7 +50,11 @@ def _answer_to_ipykernel() -> None:
 
 
 class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[misc]
-    """With ipykernel's two names, it reads ipykernel's configuration files and sections."""
+    """The kernel's application.
+
+    Its class and its `name` are ipykernel's, so it reads ipykernel's configuration files and
+    sections.
+    """
 
     name = "ipython-kernel"
     aliases: ClassVar = {**base_aliases, **shell_aliases, "f": "IPKernelApp.connection_file"}
@@ -53,17 +62,17 @@ class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[
     connection_file = Unicode().tag(config=True)
 
     def init_crash_handler(self) -> None:
-        """IPython's would write a report and wait for a key."""
+        """Install no crash handler. IPython's would write a report and wait for a key."""
 
     def _log_to(self, fd: int) -> None:
-        """The server's log, and not the notebook, is the place for the shell's own messages."""
+        """Send the shell's own messages to the server's log, and not to the notebook."""
         stream = open(fd, "w", errors="backslashreplace", closefd=False)  # noqa: SIM115
         handlers = {"console": {"stream": stream}}
         self.logging_config = {"handlers": handlers}
 
-    def _tell_connection_file(self, connect: Any) -> None:
-        """Libraries find out through it which notebook they are in."""
-        connect.get_connection_file = lambda app=None: self.connection_file
+    def _tell_connection_file(self, connect: types.ModuleType) -> None:
+        """Patch `get_connection_file`, from which libraries learn which notebook they are in."""
+        vars(connect)["get_connection_file"] = lambda app=None: self.connection_file
 
     def start_kernel(self, host: Host, role: roles.Notebook) -> Kernel:
         self._log_to(host.log)
@@ -71,7 +80,7 @@ class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[
         self.connection_file = os.path.abspath(self.connection_file)
         self.init_path()
         self.kernel = kernel = Kernel(host)
-        self.shell: Any = ZMQInteractiveShell.instance(
+        self.shell: ZMQInteractiveShell = ZMQInteractiveShell.instance(
             parent=self,
             profile_dir=self.profile_dir,
             # Given a namespace, IPython makes a __main__ whose __spec__ outlasts %reset.
@@ -82,7 +91,7 @@ class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[
         self.shell.configurables.append(self)
         if notebook := os.environ.get("JPY_SESSION_NAME"):
             self.shell.user_ns["__session__"] = notebook
-        # Before the user's code, so that workers get what startup files define.
+        # This comes before the user's code, so that workers get what startup files define.
         kernel.attach(self.shell, role)
         tqdm.install()
         _answer_to_ipykernel()
@@ -96,6 +105,7 @@ class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[
 
 
 def start(host: Host) -> Kernel:
+    """Start the kernel's Python side. kernel/interpreter.cpp calls this."""
     faulthandler.enable(host.log)
     streams.install()
     roles.current = role = roles.Notebook(_core.Relay(host.relay))

@@ -13,10 +13,11 @@ import socket
 import sys
 import threading
 import traceback
-from typing import Any
+from types import ModuleType
 
 from IPython import get_ipython
 from IPython.core.inputtransformer2 import leading_empty_lines
+from IPython.core.interactiveshell import InteractiveShell
 
 from xspawn._base.json_text import as_json
 from xspawn._kernel.host import Message
@@ -26,11 +27,12 @@ _FIRST_REFERENCE = 1 << 29
 
 
 def render(value: object) -> str:
+    """Return a value's rich representations as JSON. debugpy calls this in a stopped frame."""
     data, metadata = get_ipython().display_formatter.format(value)
     return as_json({"data": data, "metadata": metadata})
 
 
-def _ipykernels_debugger() -> Any:
+def _ipykernels_debugger() -> ModuleType:
     return importlib.import_module("ipykernel.debugger")
 
 
@@ -78,17 +80,19 @@ class _Globals:
 
 
 class Debugging:
-    def __init__(self, shell: Any) -> None:
+    """The methods that kernel/debugger.cpp calls by name, through `answer`."""
+
+    def __init__(self, shell: InteractiveShell) -> None:
         self._shell = shell
         self._kernels_modules: tuple[str, ...] = ()
         self._address = ("127.0.0.1", 0)
         self._globals: _Globals | None = None
-        self._place_of_transform: int | None = None
+        self._index_of_transform: int | None = None
         self._is_connected = False
         shell.events.register("post_execute", self.end_stepping)
 
     def note_kernels_modules(self) -> None:
-        """Call this when the kernel has started, and before any code of the user's runs."""
+        """Record the kernel's own modules. Call it before any of the user's code runs."""
         self._kernels_modules = tuple(sys.modules)
 
     def answer(self, method: str, argument: str) -> str:
@@ -111,17 +115,17 @@ class Debugging:
         # IPython drops a cell's leading empty lines, but the gutter counts them.
         transforms = self._shell.input_transformer_manager.cleanup_transforms
         if leading_empty_lines in transforms:
-            self._place_of_transform = transforms.index(leading_empty_lines)
+            self._index_of_transform = transforms.index(leading_empty_lines)
             transforms.remove(leading_empty_lines)
         self._is_connected = True
         return connection.detach()
 
     def disconnect(self) -> None:
         self._is_connected = False
-        if self._place_of_transform is not None:
+        if self._index_of_transform is not None:
             transforms = self._shell.input_transformer_manager.cleanup_transforms
-            transforms.insert(self._place_of_transform, leading_empty_lines)
-            self._place_of_transform = None
+            transforms.insert(self._index_of_transform, leading_empty_lines)
+            self._index_of_transform = None
         if self._globals:
             self._globals.close()
             self._globals = None
@@ -140,7 +144,10 @@ class Debugging:
             lifecycle.internal_run_thread(thread, lifecycle.set_additional_thread_info)
 
     def attach_arguments(self) -> Message:
-        """As on ipykernel, a step enters any library but those that the kernel itself runs on."""
+        """Return the arguments of debugpy's `attach` request.
+
+        As on ipykernel, a step enters any library but those that the kernel itself runs on.
+        """
         modules = dict(sys.modules)
         files = [_file_of(modules.get(name)) for name in self._kernels_modules]
         package = os.path.dirname(os.path.dirname(__file__))

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
@@ -19,7 +18,7 @@ class _ThreadsHooks(threading.local):
 
 
 class Displays(displays.Publisher, DisplayPublisher):  # type: ignore[misc]
-    """Besides IPython's interface it has the hooks of ipykernel's, which widget libraries use."""
+    """The display publisher. It also has the hooks of ipykernel's, which widget libraries use."""
 
     _of_thread = _ThreadsHooks()
 
@@ -31,7 +30,7 @@ class Displays(displays.Publisher, DisplayPublisher):  # type: ignore[misc]
         self.shell.set_parent(parent)
 
     def register_hook(self, hook: _Hook) -> None:
-        """The hook gets this thread's messages. It returns one to be sent, or None to drop it."""
+        """Pass this thread's messages through a hook, which returns None to drop one."""
         self._of_thread.hooks.append(hook)
 
     def unregister_hook(self, hook: _Hook) -> bool:
@@ -58,9 +57,11 @@ class Displays(displays.Publisher, DisplayPublisher):  # type: ignore[misc]
 
 
 class Results(DisplayHook):  # type: ignore[misc]
+    """The display hook, which publishes a cell's last value as its `execute_result`."""
+
     is_formatting = False
 
-    def compute_format_data(self, result: object) -> Any:
+    def compute_format_data(self, result: object) -> object:
         self.is_formatting = True
         try:
             return super().compute_format_data(result)

@@ -1,4 +1,4 @@
-"""What the C++ side of the kernel offers."""
+"""The interface of the kernel's C++ side."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -7,18 +7,23 @@ Message = dict[str, Any]
 
 
 class Host(Protocol):
-    """A `parent` is a request's header, as JSON. A fork of the kernel may call none of these."""
+    """The object that kernel/interpreter.cpp provides. A fork of the kernel must not call it.
+
+    A `parent` is a request's header, as JSON.
+    """
 
     relay: object
     log: int  # A descriptor for the Jupyter server's log.
     breakpoints_file: str  # See kernel/debugger.hpp.
 
     def file_of_cell(self, code: str) -> str:
-        """The name by which the debugger knows a cell."""
+        """Return the file name by which the debugger knows a cell."""
 
     def route(self, parent: str, is_batch: bool) -> None:
-        """From now on, the output pipes and new workers belong to this request. If it is a batch
-        runner's, so does what still comes for that runner's earlier ones."""
+        """Give the output pipes and new workers to this request.
+
+        A batch runner's request also gets what still comes for that runner's earlier requests.
+        """
 
     def write(self, parent: str, stream: str, text: bytes) -> None:
         """Print for a request that the pipes do not belong to."""
@@ -31,4 +36,4 @@ class Host(Protocol):
         """Show a prompt, and return its id."""
 
     def answer(self, prompt_id: str) -> str | None:
-        """The user's answer, if it has come."""
+        """Return the user's answer, or None if it has not come yet."""

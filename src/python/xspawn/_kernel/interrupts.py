@@ -1,7 +1,8 @@
-"""The stop button: it raises KeyboardInterrupt in the user's code, and never in the kernel's.
+"""The stop button, which raises KeyboardInterrupt in the user's code and never in the kernel's.
 
-Whose code runs is read off the stack, so there is no flag for an interrupt to leave wrong. A press
-that finds the kernel's code waits for the user's. If that takes long, the next press does not wait.
+Whose code is running is read off the stack, so there is no flag that an interrupt could leave
+wrong. A press that finds the kernel's code running waits for the user's. If that takes long, the
+next press does not wait.
 """
 
 import asyncio
@@ -10,53 +11,64 @@ import sys
 import time
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 from xspawn._kernel.loop import Loop
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-_PATIENCE = 1.0  # Seconds.
-_marks: dict[CodeType, bool] = {}
+_Function = TypeVar("_Function", bound=Callable[..., object])
+_PATIENCE = 1.0  # Once a press has waited for so many seconds, the next one raises anywhere.
+_marks: dict[CodeType, bool] = {}  # Whether each marked function's code is interruptible.
 
 
 def interruptible(function: _Function) -> _Function:
+    """Mark a function as running the user's code, so that a press raises inside it."""
     _marks[function.__code__] = True
     return function
 
 
 def shielded(function: _Function) -> _Function:
+    """Mark a function as the kernel's own, so that a press inside it is postponed."""
     _marks[function.__code__] = False
     return function
 
 
 def _innermost_mark(frame: FrameType | None) -> bool | None:
+    """Tell whether the innermost marked frame is interruptible. Return None if none is marked."""
     while frame is not None and frame.f_code not in _marks:
         frame = frame.f_back
     return _marks[frame.f_code] if frame else None
 
 
 class Interrupts:
+    """The kernel's SIGINT handler.
+
+    `is_requests_own` tells whether the calling task was made by the running request.
+    """
+
     def __init__(self, loop: Loop, is_requests_own: Callable[[], bool]) -> None:
         self._loop = loop
         self._is_requests_own = is_requests_own
         self._in_request = False
         self._waits_since: float | None = None
         self.stop_workers: Callable[[], None] = lambda: None
-        self.pressed = False  # In this request.
+        self.pressed = False  # Whether the button has been pressed during this request.
 
     def reset(self, in_request: bool) -> None:
         self._in_request, self._waits_since, self.pressed = in_request, None, False
         self.take_signal_back()
 
     def take_signal_back(self) -> None:
-        """What a cell or pdb leaves in its place could end an idle kernel."""
+        """Install the handler again. One that a cell or pdb has left could end an idle kernel."""
         signal.signal(signal.SIGINT, self._on_signal)
 
     def raise_waiting(self) -> None:
+        """Raise KeyboardInterrupt if a press is waiting, and the caller is interruptible."""
         if self._in_request and self._waits_since is not None and _innermost_mark(sys._getframe()):
             self._raise()
 
     def postponed_in(self, function: Callable[..., None]) -> Callable[..., None]:
+        """Wrap a function so that a press during it takes effect only when it has returned."""
+
         @shielded
         def whole(*args: object) -> None:
             function(*args)
@@ -72,7 +84,7 @@ class Interrupts:
         self._waits_since = None
         if self._in_request:
             self.stop_workers()
-        self._waits_since = None  # Presses meanwhile have been answered too.
+        self._waits_since = None  # Any presses that came meanwhile are answered too.
         raise KeyboardInterrupt
 
     @shielded
@@ -90,8 +102,11 @@ class Interrupts:
         elif time.monotonic() - self._waits_since > _PATIENCE:
             self._raise()
 
-    def _on_loops_turn(self, cell: asyncio.Task[Any] | None) -> None:
-        """No task is stuck, then. A cell that awaits is cancelled; other tasks carry on."""
+    def _on_loops_turn(self, cell: asyncio.Task[object] | None) -> None:
+        """Handle a waiting press on the event loop, whose turn shows that no task is stuck.
+
+        A cell that awaits is cancelled, and other tasks carry on.
+        """
         if not self._in_request:
             self._waits_since = None
         elif cell and cell is self._loop.cell and self._waits_since is not None:

@@ -15,6 +15,7 @@ from xspawn._kernel.running_loop import Pose
 
 # Between two queued cells, the loop goes round at least this often, as ipykernel's does.
 _ROUNDS_BETWEEN_CELLS = 4
+_GuiHook = Callable[[Any], None]  # It takes prompt_toolkit's InputHookContext.
 
 
 class _Watched(NamedTuple):
@@ -23,11 +24,11 @@ class _Watched(NamedTuple):
 
 
 class _Selector(selectors.DefaultSelector):
-    """Lets a GUI toolkit handle its events while the loop waits."""
+    """A selector that lets a GUI toolkit handle its events while the loop waits."""
 
-    _with_gui: Any = None
+    _with_gui: selectors.BaseSelector | None = None
 
-    def share_with(self, hook: Callable[[Any], None] | None) -> None:
+    def share_with(self, hook: _GuiHook | None) -> None:
         if self._with_gui:
             self._with_gui.close()
         self._with_gui = None
@@ -37,7 +38,7 @@ class _Selector(selectors.DefaultSelector):
             plain: Any = types.SimpleNamespace(select=super().select, close=lambda: None)
             self._with_gui = InputHookSelector(plain, hook)
 
-    def select(self, timeout: float | None = None) -> Any:
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         gui = self._with_gui
         return gui.select(timeout) if gui and timeout != 0 else super().select(timeout)
 
@@ -57,15 +58,17 @@ def _run_until(signal: asyncio.Future[None]) -> None:
 
 
 def _run_in_background_until(signal: asyncio.Future[None]) -> None:
-    # These have ended the task that they were raised in.
+    # These exceptions have ended the task that raised them, and must not end the kernel.
     with contextlib.suppress(KeyboardInterrupt, SystemExit):
         _run_until(signal)
 
 
 class Loop:
+    """The owner of the kernel's event loop. IPython calls it as its loop runner."""
+
     def __init__(self) -> None:
-        self._gui_hook: Callable[[Any], None] | None = None
-        self.cell: asyncio.Task[Any] | None = None  # The running cell, if it awaits.
+        self._gui_hook: _GuiHook | None = None
+        self.cell: asyncio.Task[object] | None = None  # The running cell, if it awaits.
         self.pose = Pose()
         self._watched: _Watched | None = None
         self._renew()
@@ -80,20 +83,23 @@ class Loop:
         return self._loop
 
     def prepare(self) -> asyncio.AbstractEventLoop:
-        """Make it the main thread's. A cell may have unset or closed it, or given it a thread."""
+        """Return a usable loop, and make it the main thread's.
+
+        A cell may have unset or closed the earlier loop, or given it to a thread.
+        """
         is_elsewhere = self._loop.is_running() and asyncio._get_running_loop() is not self._loop
         if self._loop.is_closed() or is_elsewhere:
             self._renew()
         asyncio.set_event_loop(self._loop)
         return self._loop
 
-    def share_with(self, gui_hook: Callable[[Any], None] | None) -> None:
+    def share_with(self, gui_hook: _GuiHook | None) -> None:
         self._gui_hook = gui_hook
         self._selector.share_with(gui_hook)
 
     def soon(self, callback: Callable[[], object]) -> None:
-        """Safe in a signal handler."""
-        with contextlib.suppress(RuntimeError):  # It is closed.
+        """Schedule a call on the loop. This is safe in a signal handler."""
+        with contextlib.suppress(RuntimeError):  # The loop is closed.
             self._loop.call_soon_threadsafe(callback)
 
     def watch_during_cells(self, fd: int, on_readable: Callable[[], None]) -> None:
@@ -135,7 +141,8 @@ class Loop:
 
     @contextlib.contextmanager
     def _watching(self, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
-        if self._watched is None:  # It is a cell of a startup file.
+        """Watch the descriptor from `watch_during_cells` within this block."""
+        if self._watched is None:  # The cell is one of a startup file.
             yield
             return
         fd, on_readable = self._watched
@@ -148,12 +155,12 @@ class Loop:
             first_read.cancel()
             loop.remove_reader(fd)
 
-    def __call__(self, cell: Coroutine[Any, Any, Any]) -> Any:
+    def __call__(self, cell: Coroutine[object, object, object]) -> object:
         """Run a cell that awaits. Its task never outlives the call."""
         with self.pose.put_aside():
             return self._run_cell(cell)
 
-    def _run_cell(self, cell: Coroutine[Any, Any, Any]) -> Any:
+    def _run_cell(self, cell: Coroutine[object, object, object]) -> object:
         loop = self.prepare()
         if loop.is_running():
             cell.close()
@@ -170,10 +177,12 @@ class Loop:
                     except KeyboardInterrupt:
                         task.cancel()
                     except SystemExit:
-                        pass  # Another task's, which whoever awaits that one gets.
+                        # Another task has exited. Whoever awaits that task gets the exception.
+                        pass
         finally:
             self.cell = None
-        # numpy's print options and decimal's precision, for two, must last into the next cell.
+        # Context variables must last into the next cell. numpy's print options and decimal's
+        # precision are two of them.
         for variable, value in context.items():
             variable.set(value)
         return task.result()

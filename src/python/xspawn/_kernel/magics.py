@@ -6,18 +6,18 @@ import shlex
 import subprocess
 import tokenize
 from pathlib import Path
-from typing import Any
 
 from IPython.core import page
 from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
 
 
-def clear(shell: Any, line: str) -> None:
+def clear(shell: InteractiveShell, line: str) -> None:
     """Clear the cell's output."""
     shell.display_pub.clear_output()
 
 
-def less(shell: Any, line: str) -> None:
+def less(shell: InteractiveShell, line: str) -> None:
     """Show a file in the pager."""
     if not line:
         raise UsageError("Missing filename.")
@@ -29,7 +29,7 @@ def less(shell: Any, line: str) -> None:
         page.page(Path(path).read_text(errors="replace"))
 
 
-def man(shell: Any, line: str) -> None:
+def man(shell: InteractiveShell, line: str) -> None:
     """Show a manual page in the pager."""
     try:
         found = subprocess.run(["man", *shlex.split(line)], capture_output=True)
@@ -38,7 +38,7 @@ def man(shell: Any, line: str) -> None:
     page.page((found.stdout or found.stderr).decode(errors="replace"))
 
 
-def edit(shell: Any, line: str) -> None:
+def edit(shell: InteractiveShell, line: str) -> None:
     """Ask the front end to open an editor on a file, an object's source or earlier input.
 
     -n LINE opens it at a line, and -r takes earlier input as it was typed.
@@ -56,14 +56,14 @@ def edit(shell: Any, line: str) -> None:
         )
 
 
-def connect_info(shell: Any, line: str) -> None:
+def connect_info(shell: InteractiveShell, line: str) -> None:
     """Print what another front end needs to connect to this kernel."""
     file = shell.parent.connection_file
     print(f"{Path(file).read_text().rstrip()}\n\nTo connect from this machine:")
     print(f"    jupyter console --existing {shlex.quote(file)}")
 
 
-def autosave(shell: Any, line: str) -> None:
+def autosave(shell: InteractiveShell, line: str) -> None:
     """Set the seconds between the classic notebook's saves; 0 turns them off."""
     try:
         seconds = int(line)
@@ -74,7 +74,7 @@ def autosave(shell: Any, line: str) -> None:
     print(f"Autosaving every {seconds} seconds" if seconds else "Autosave disabled")
 
 
-def register(shell: Any) -> None:
+def register(shell: InteractiveShell) -> None:
     for function in (clear, less, man, edit, connect_info, autosave):
         magic = functools.update_wrapper(functools.partial(function, shell), function)
         shell.register_magic_function(magic, "line", function.__name__)

@@ -1,8 +1,8 @@
-"""Which request a piece of output belongs to, and the way there.
+"""Deciding which request a piece of output belongs to, and sending it there.
 
 An asyncio task belongs to the request that made it, and so does a thread that the user's code
-starts. A library's threads serve one cell after another, so theirs is the latest, as is that of
-whatever writes to descriptors 1 and 2.
+starts. A library's threads serve one cell after another, so they belong to the latest request, as
+does whatever writes to descriptors 1 and 2.
 """
 
 import contextvars
@@ -22,6 +22,8 @@ from xspawn._workers import comms, displays, streams
 
 
 class Request:
+    """A front end's request, as the parent of output."""
+
     def __init__(self, message: Message) -> None:
         self.message = message
         self.parent = as_json(message.get("header", {}))
@@ -31,13 +33,15 @@ class Request:
 
 
 class Output:
+    """The router of the kernel's output. Making one patches the streams and `Thread.start`."""
+
     def __init__(self, host: Host) -> None:
         self._host = host
         self._own: contextvars.ContextVar[Request | None] = contextvars.ContextVar(
             "xspawn.request", default=None
         )
         self._of_thread: WeakKeyDictionary[threading.Thread, Request] = WeakKeyDictionary()
-        self.piped = Request({})  # The one that descriptors 1 and 2 belong to.
+        self.piped = Request({})  # The request that descriptors 1 and 2 belong to.
         self._streams: dict[str, Any] = {"stdout": sys.stdout, "stderr": sys.stderr}
         for name, stream in self._streams.items():
             stream.write = self._writer(name, stream.write)
@@ -48,7 +52,7 @@ class Output:
 
     @property
     def request(self) -> Request:
-        """That of the calling task or thread."""
+        """The request that the calling task or thread belongs to."""
         own = self._own.get()
         if own is None and self._of_thread:
             own = self._of_thread.get(threading.current_thread())
@@ -59,13 +63,13 @@ class Output:
         self._own.set(request)
 
     def set_parent(self, parent: Message) -> None:
-        """The same, given a request's message or its header."""
+        """Adopt a request that is given as its message or its header, as ipykernel takes it."""
         message = parent if "header" in parent else {"header": parent}
         is_piped = message["header"] == self.piped.message.get("header")
         self.adopt(self.piped if is_piped else Request(message))
 
     def route(self, request: Request) -> None:
-        """Give it the pipes too."""
+        """Adopt a request, and give it descriptors 1 and 2 too."""
         streams.flush()
         self.adopt(request)
         self._host.route(request.parent, request.is_batch)
@@ -74,6 +78,8 @@ class Output:
             stream.parent_header = request.message.get("header", {})
 
     def _writer(self, name: str, to_pipe: Callable[[str], int]) -> Callable[[str], int]:
+        """Return a stream's `write`, which bypasses the pipe for any request but the pipe's."""
+
         def write(text: str) -> int:
             request = self.request
             if request is self.piped or not roles.is_host() or not isinstance(text, str):
@@ -84,6 +90,7 @@ class Output:
         return write
 
     def _track_threads(self) -> None:
+        """Make each thread that the user's code starts belong to the request that starts it."""
         plain_start = threading.Thread.start
 
         @functools.wraps(plain_start)
@@ -104,6 +111,7 @@ class Output:
         metadata: Message | None = None,
         buffers: Sequence[Any] | None = None,
     ) -> None:
+        """Send an IOPub message for the caller's request."""
         if roles.is_host():
             streams.flush()
             copies = [memoryview(buffer).tobytes() for buffer in buffers or ()]

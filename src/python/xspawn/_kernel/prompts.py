@@ -1,4 +1,4 @@
-"""input(), getpass() and pdb, which ask the front end."""
+"""Versions of `input`, `getpass` and pdb that ask the front end."""
 
 import builtins
 import getpass
@@ -27,7 +27,7 @@ class Prompts:
             """Read a line from the front end, which hides it."""
             return self._ask(prompt, password=True)
 
-        # Under these names, a worker finds its own.
+        # A pickle refers to the functions by these names, under which a worker finds its own.
         for module, name, function in ((builtins, "input", input), (getpass, "getpass", password)):
             function.__module__ = module.__name__
             function.__name__ = function.__qualname__ = name

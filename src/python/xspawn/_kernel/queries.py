@@ -1,22 +1,21 @@
-"""Completion, inspection and history: from a request's content to its reply's."""
-
-from typing import Any
+"""Completion, inspection and history. Each function turns a request's content into a reply's."""
 
 from IPython.core.completer import provisionalcompleter, rectify_completions
+from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.tokenutil import token_at_cursor
 
 from xspawn._kernel.host import Message
 
 
-def _place(content: Message) -> tuple[str, int]:
+def _code_and_cursor(content: Message) -> tuple[str, int]:
     code, cursor = content["code"], content.get("cursor_pos")
     if not isinstance(code, str):
         raise TypeError("the request's code is not a string")
     return code, len(code) if cursor is None else cursor
 
 
-def complete(shell: Any, content: Message) -> Message:
-    code, cursor = _place(content)
+def complete(shell: InteractiveShell, content: Message) -> Message:
+    code, cursor = _code_and_cursor(content)
     with provisionalcompleter():
         found = list(rectify_completions(code, shell.Completer.completions(code, cursor)))
     # JupyterLab takes its icons and signatures from these.
@@ -30,10 +29,10 @@ def complete(shell: Any, content: Message) -> Message:
     }
 
 
-def inspect(shell: Any, content: Message) -> Message:
+def inspect(shell: InteractiveShell, content: Message) -> Message:
     try:
         data = shell.object_inspect_mime(
-            token_at_cursor(*_place(content)),
+            token_at_cursor(*_code_and_cursor(content)),
             detail_level=content.get("detail_level", 0),
             omit_sections=content.get("omit_sections", ()),
         )
@@ -44,7 +43,7 @@ def inspect(shell: Any, content: Message) -> Message:
     return {"found": True, "data": data, "metadata": {}}
 
 
-def history(shell: Any, content: Message) -> Message:
+def history(shell: InteractiveShell, content: Message) -> Message:
     manager, get = shell.history_manager, content.get
     form = {"raw": get("raw", True), "output": get("output", False)}
     match content["hist_access_type"]:
@@ -58,5 +57,5 @@ def history(shell: Any, content: Message) -> Message:
             )
         case _:
             rows = []
-    # IPython calls the present session 0 in some answers.
+    # In some answers IPython gives the present session the number 0.
     return {"history": [(session or manager.session_number, *rest) for session, *rest in rows]}

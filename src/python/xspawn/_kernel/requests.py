@@ -1,6 +1,6 @@
-"""The requests that live objects answer. To libraries, this is `get_ipython().kernel`.
+"""The handlers of the requests that need live objects.
 
-For each, kernel/interpreter.cpp calls `begin`, then `execute` or `answer`, then `end`.
+For each request, kernel/interpreter.cpp calls `begin`, then `execute` or `answer`, then `end`.
 """
 
 import contextvars
@@ -13,7 +13,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from xspawn._base import roles
 from xspawn._base.json_text import as_json
@@ -41,6 +41,8 @@ def _request_from(text: str, buffers: Sequence[bytes]) -> Request:
 
 
 class Kernel:
+    """The Python side of the kernel. Libraries see it as `get_ipython().kernel`."""
+
     shell: ZMQInteractiveShell
     debugging: Debugging
 
@@ -54,10 +56,11 @@ class Kernel:
         self._request: Request | None = None
         self._latest_cell = self.output.piped
         self._silent = False
-        self._shown: Message | None = None
-        self._failed_result: Message | None = None
+        self._shown: Message | None = None  # The error that the running cell has shown last.
+        self._failed_result: Message | None = None  # An error in formatting the cell's result.
 
     def attach(self, shell: ZMQInteractiveShell, role: roles.Notebook) -> None:
+        """Finish the set-up, once the shell exists."""
         self.shell = shell
         self.debugging = Debugging(shell)  # Its event hook must be the first.
         self._session = Session(shell, role, self._breakpoints_file)
@@ -72,7 +75,7 @@ class Kernel:
         self.interrupts.reset(in_request=False)
 
     @property
-    def comm_manager(self) -> Any:
+    def comm_manager(self) -> object:
         return self.comms.manager
 
     @property
@@ -80,7 +83,7 @@ class Kernel:
         return int(self.shell.execution_count)
 
     @property
-    def io_loop(self) -> Any:
+    def io_loop(self) -> object:
         """The kernel's event loop in Tornado's wrapper, through which threads schedule calls."""
         tornado = importlib.import_module("tornado.platform.asyncio")
         loop = self.loop.current
@@ -98,6 +101,7 @@ class Kernel:
         return {"status": "ok", "restart": restart}
 
     def idle(self, fds: Sequence[int]) -> None:
+        """Run the event loop until one of these descriptors is readable."""
         self.loop.run_until_readable(fds)
 
     def begin(self, text: str, buffers: Sequence[bytes]) -> None:
@@ -111,15 +115,17 @@ class Kernel:
         self.loop.pose.end()
         self._request, self._silent, self._prompts.allowed = None, False, False
         self._session.after_request()
-        # What is still at work belongs to the cell, not to a widget's or a silent request.
+        # Threads and workers that go on belong to the latest cell, and not to a widget's message or
+        # a silent request.
         if self.output.piped is not self._latest_cell:
             self.output.route(self._latest_cell)
         self.output.adopt(self._latest_cell)
 
     def show_error(self, error: Message) -> None:
+        """Publish a traceback, and remember it for the reply if it is the running cell's."""
         request = self.output.request
         if not request.message:
-            self.shell.log.error("%s", "\n".join(error["traceback"]))  # In a startup file.
+            self.shell.log.error("%s", "\n".join(error["traceback"]))  # A startup file has failed.
             return
         if request is self._request and threading.current_thread() is threading.main_thread():
             self._shown = error
@@ -144,14 +150,18 @@ class Kernel:
             options["cell_meta"] = metadata
         with self.comms.passing_to_workers():
             result = self.shell.run_cell(code, store_history, silent, **options)
-        error = (
-            result.error_in_exec if result.error_before_exec is None else result.error_before_exec
-        )
+        error = result.error_before_exec
+        if error is None:
+            error = result.error_in_exec
         if not roles.is_host():
             self.leave_fork(SystemExit(int(error is not None)))
         failure = self._failed_result if error is None else self._describe_failure(error)
-        reply: Message = {"status": "error" if failure else "ok", **(failure or {})}
-        wanted = {} if failure else json.loads(expressions) or {}
+        reply: Message
+        wanted: Message
+        if failure:
+            reply, wanted = {"status": "error", **failure}, {}
+        else:
+            reply, wanted = {"status": "ok"}, json.loads(expressions) or {}
         reply["user_expressions"] = self._evaluate(wanted)
         reply["payload"] = self.shell.payload_manager.read_payload()
         self.shell.payload_manager.clear_payload()
@@ -160,7 +170,7 @@ class Kernel:
         return as_json(reply)
 
     @interruptible
-    def _evaluate(self, expressions: Message) -> Any:
+    def _evaluate(self, expressions: Message) -> object:
         return self.shell.user_expressions(expressions)
 
     def _describe_failure(self, error: BaseException) -> Message:
@@ -168,12 +178,13 @@ class Kernel:
         if self._shown:
             return describe(error, self._shown["traceback"])
         failure = describe(error, traceback.format_exception_only(error))
-        if isinstance(error, KeyboardInterrupt):  # It cut its own traceback short.
+        # The interrupt has cut off the showing of its own traceback.
+        if isinstance(error, KeyboardInterrupt):
             self.show_error(failure)
         return failure
 
     def leave_fork(self, leaving: SystemExit) -> NoReturn:
-        """The child of an os.fork() in a cell has exited, or has run to the cell's end."""
+        """End the child of a cell's `os.fork()`, which has exited or run to the cell's end."""
         code = leaving.code or 0
         if not isinstance(code, int):
             print(code, file=sys.stderr)
@@ -215,7 +226,10 @@ class Kernel:
         self.comms.receive(message)
 
     def prepare_to_end(self) -> None:
-        """Python would wait for threads for ever, and only then run the exit handlers."""
+        """Give the user's threads a moment to end, and then keep Python from waiting for them.
+
+        Python would wait for them for ever, and only then run the exit handlers.
+        """
         signal.signal(signal.SIGINT, signal.SIG_IGN)
 
         def end_threads() -> None:

@@ -1,4 +1,4 @@
-"""Makes the kernel's event loop count as running under an ordinary cell.
+"""Making the kernel's event loop count as running under an ordinary cell.
 
 ipykernel runs each cell inside its loop, so notebooks and libraries that are written for it ask for
 the running loop, and make tasks and futures on it, from code that does not await. Here the loop
@@ -17,13 +17,16 @@ from xspawn._base import roles
 
 
 class Pose:
+    """The state of the event loop that poses as running."""
+
     def __init__(self) -> None:
         self._loop: Any = None  # The loop that poses now, if any does.
-        self._holds_loop = False  # A thread may take it over, and really run it.
+        # It is false once a thread has taken the loop over to really run it.
+        self._holds_loop = False
         self._main_thread = threading.get_ident()
 
     def begin(self, loop: asyncio.AbstractEventLoop) -> None:
-        """Only the main thread calls this, and only while it runs no loop."""
+        """Make a loop pose. Only the main thread may call this, and only while it runs no loop."""
         if not loop.is_running() and not loop.is_closed():
             self._loop, self._holds_loop = loop, True
             self._loop._thread_id = self._main_thread  # `is_running` reads this.
@@ -53,9 +56,11 @@ class Pose:
             if roles.is_host():
                 self.begin(loop)
 
-    def _yielding(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _yielding(self, function: Callable[..., object]) -> Callable[..., object]:
+        """Wrap one of asyncio's functions so that the pose gives way to it."""
+
         @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: object, **kwargs: object) -> object:
             if threading.get_ident() == self._main_thread:
                 with self.put_aside():
                     return function(*args, **kwargs)

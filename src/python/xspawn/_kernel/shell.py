@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import os
 import sys
-from typing import TYPE_CHECKING, Any
+from types import TracebackType
+from typing import TYPE_CHECKING
 
 from IPython.core import page
 from IPython.core.autocall import ZMQExitAutocall
@@ -24,11 +25,13 @@ from xspawn._workers import traces
 if TYPE_CHECKING:
     from xspawn._kernel.requests import Kernel
 
-# These draw in the notebook, and need no loop but the kernel's.
+# These backends draw in the notebook, and need no event loop but the kernel's.
 _NO_TOOLKIT = (None, "inline", "widget", "ipympl", "notebook", "nbagg", "webagg", "asyncio")
+_ExcInfo = tuple[type[BaseException], BaseException, TracebackType | None]
 
 
 def describe(error: BaseException, lines: list[str]) -> Message:
+    """Return the content of an `error` message, given the lines of the traceback."""
     try:
         text = str(error)
     except Exception:
@@ -37,13 +40,17 @@ def describe(error: BaseException, lines: list[str]) -> Message:
 
 
 def _involves_group(error: BaseException | None) -> bool:
+    """Tell whether the error, or one in whose handling it was raised, is an exception group."""
     while error is not None and not isinstance(error, BaseExceptionGroup):
         error = error.__context__
     return error is not None
 
 
 class ZMQInteractiveShell(InteractiveShell):  # type: ignore[misc]
-    """Libraries know a notebook by this name, and so do configuration files."""
+    """The kernel's shell.
+
+    It has the name of ipykernel's, by which libraries and configuration files know a notebook.
+    """
 
     kernel: "Kernel" = AnyTrait()  # type: ignore[assignment]
     display_pub_class = Type(Displays)
@@ -52,7 +59,7 @@ class ZMQInteractiveShell(InteractiveShell):  # type: ignore[misc]
     keepkernel_on_exit = False
 
     @default("exiter")
-    def _make_exiter(self) -> Any:
+    def _make_exiter(self) -> ZMQExitAutocall:
         return ZMQExitAutocall(self)
 
     def init_environment(self) -> None:
@@ -61,7 +68,7 @@ class ZMQInteractiveShell(InteractiveShell):  # type: ignore[misc]
         os.environ.update(CLICOLOR="1", CLICOLOR_FORCE="1", FORCE_COLOR="1")
 
     def init_virtualenv(self) -> None:
-        """The kernel's environment is the one it is installed in, whichever is active."""
+        """Do nothing: the kernel uses the environment that it is installed in."""
 
     def init_hooks(self) -> None:
         super().init_hooks()
@@ -109,32 +116,37 @@ class ZMQInteractiveShell(InteractiveShell):  # type: ignore[misc]
         self.kernel.output.set_parent(parent)
 
     @interruptible
-    async def run_code(self, *args: Any, **kwargs: Any) -> Any:
+    async def run_code(self, *args: object, **kwargs: object) -> object:
         self.kernel.interrupts.raise_waiting()
         return await super().run_code(*args, **kwargs)
 
-    def _tee(self, channel: str) -> Any:
-        """With a stream that IPython cannot patch, no cell could run, not even to put it right."""
+    def _tee(self, channel: str) -> object:
+        """Let IPython record a stream only if it can patch that stream.
+
+        Otherwise no cell could run, not even one that puts the stream right.
+        """
         stream = getattr(sys, channel, None)
         can_patch = hasattr(stream, "write") and hasattr(stream, "__dict__")
         return super()._tee(channel) if can_patch else contextlib.nullcontext()
 
     def as_seen(self, error: BaseException) -> BaseException:
-        """A cell that awaits is stopped by cancelling it, but what happened was an interrupt."""
+        """Return the error to show: KeyboardInterrupt, if the button has cancelled the cell."""
         if isinstance(error, asyncio.CancelledError) and self.kernel.interrupts.pressed:
             return KeyboardInterrupt().with_traceback(error.__traceback__)
         return error
 
     @shielded
-    def showtraceback(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
+    def showtraceback(
+        self, exc_tuple: _ExcInfo | None = None, *args: object, **kwargs: object
+    ) -> None:
         error = exc_tuple[1] if exc_tuple else sys.exception()
         if isinstance(error, SystemExit) and not roles.is_host():
             self.kernel.leave_fork(error)
         if error is not None and (seen := self.as_seen(error)) is not error:
             exc_tuple = type(seen), seen, seen.__traceback__
         elif error is not None and _involves_group(error):
-            # IPython would print it as plain text, which front ends do not take for an error.
-            self._get_exc_info(exc_tuple)  # For %debug and %tb.
+            # IPython would print a group as plain text, which front ends do not take for an error.
+            self._get_exc_info(exc_tuple)  # This stores the error for %debug and %tb.
             trace = traces.trace_of(error)
             if trace["frames"] and trace["frames"][0]["function"] == "run_code":
                 del trace["frames"][0]
@@ -144,7 +156,7 @@ class ZMQInteractiveShell(InteractiveShell):  # type: ignore[misc]
         super().showtraceback(exc_tuple, *args, **kwargs)
 
     @interruptible
-    def debugger(self, *args: Any, **kwargs: Any) -> None:
+    def debugger(self, *args: object, **kwargs: object) -> None:
         super().debugger(*args, **kwargs)
 
     def _showtraceback(self, etype: type, evalue: BaseException, stb: list[str]) -> None:

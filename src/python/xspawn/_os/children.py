@@ -1,4 +1,4 @@
-"""`Child` is multiprocessing's Popen for this system, without its way of starting a process."""
+"""`Child`, which is multiprocessing's Popen for this system without its way of starting."""
 
 import sys
 

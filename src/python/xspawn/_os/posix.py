@@ -1,6 +1,6 @@
-"""Linux and macOS.
+"""The system's calls on Linux and macOS.
 
-A handle is what multiprocessing's objects hold. Here it is a descriptor.
+A handle is what multiprocessing's objects hold. On these systems it is a file descriptor.
 """
 
 import faulthandler
@@ -14,7 +14,7 @@ from typing import Any
 from xspawn import _core
 
 KILLED = -signal.SIGKILL, -signal.SIGTERM  # The exit codes of a process that somebody has ended.
-WARNING_SIGNALS = signal.SIGUSR1, signal.SIGUSR2  # With which Slurm announces a job's end.
+WARNING_SIGNALS = signal.SIGUSR1, signal.SIGUSR2  # Slurm announces a job's end with these.
 _setsid = os.setsid
 
 
@@ -27,7 +27,7 @@ def before_fork(in_parent: Callable[[], object]) -> None:
 
 
 def interpreter(program: str) -> tuple[str, dict[str, str]]:
-    """What to start, and with which further variables, so that the new process is that Python."""
+    """Return the executable and further variables that start exactly this Python."""
     return program, {}
 
 
@@ -36,40 +36,43 @@ def handle_of(fd: int) -> int:
 
 
 def descriptor_of(handle: int) -> int:
-    """It takes the handle over."""
+    """Return a descriptor that takes over the handle."""
     return handle
 
 
 def identity_of(handle: int) -> int:
-    """Raises OSError if it is closed."""
+    """Return a number for the open file behind a handle, or raise OSError if it is closed."""
     return os.fstat(handle).st_ino
 
 
 copy_handle, close_handle = os.dup, os.close
 
 
-def share(handle: int) -> Any:
-    """For a pickle that a worker loads. `detach()` there gives its own."""
+def share(handle: int) -> object:
+    """Return an object to pickle for a worker, whose `detach()` gives the worker its own handle."""
     from multiprocessing import reduction
 
     return reduction.DupFd(handle)
 
 
 def send_handles(socket: int, handles: Sequence[int], pid: int) -> None:
-    """At most _core.MOST_FDS, to that process."""
+    """Send at most `_core.MOST_FDS` handles over a socket to the process `pid`."""
     _core.send(socket, b"", list(handles))
 
 
 def received_handles(packet: tuple[bytes, list[int]]) -> list[int]:
-    return packet[1]
+    """Return the handles in a packet that `send_handles` has sent."""
+    _, fds = packet
+    return fds
 
 
 def memory_behind(owner: Any) -> object:
-    """Of an Arena or a SharedMemory: what `map_shared` takes in a worker."""
+    """Return what `map_shared` needs in a worker to map an Arena's or SharedMemory's memory."""
     return share(owner.fd if hasattr(owner, "fd") else owner._fd)
 
 
 def map_shared(file: Any, size: int, access: int, offset: int) -> Any:
+    """Map the memory that `share` or `memory_behind` has described."""
     import mmap
 
     fd = file.detach()
@@ -80,19 +83,26 @@ def map_shared(file: Any, size: int, access: int, offset: int) -> Any:
 
 
 def tracker() -> int | None:
-    """The descriptor of multiprocessing's resource tracker, where there is one."""
+    """Return the descriptor of multiprocessing's resource tracker, on systems that have one."""
     from multiprocessing import resource_tracker
 
     return resource_tracker.getfd()
 
 
 def parent_sentinel(socket: int) -> int:
-    """`socket` is the one on which a worker got its order."""
+    """Return a handle that becomes ready when the worker's parent has ended.
+
+    `socket` is the one on which the worker got its order.
+    """
     return socket
 
 
 def _start_session() -> None:
-    """A group's leader may not, and a worker is one only because xspawn made it so."""
+    """Stand in for `os.setsid` in a worker.
+
+    The leader of a process group may not start a session, and a worker leads one only because
+    xspawn made it so. It therefore leaves its group first.
+    """
     pid = os.getpid()
     if os.getpgrp() != pid or os.getsid(0) == pid:
         _setsid()
@@ -101,10 +111,12 @@ def _start_session() -> None:
     try:
         _setsid()
     except PermissionError:
-        os.setpgid(0, 0)  # Its children keep the group alive. That must do for a session.
+        # The worker's children keep its group alive, so that group must do for a session.
+        os.setpgid(0, 0)
 
 
 def set_up_worker(probes: int) -> None:
+    """Make this worker dump its stack to the socket `probes` on a signal, and allow `setsid`."""
     faulthandler.register(_core.STACK_SIGNAL, probes, all_threads=False)
     os.setsid = _start_session
 
@@ -122,7 +134,7 @@ def is_shared_memory_full() -> bool:
 
 
 def limits() -> dict[str, int | None]:
-    """Negative for no limit, and None where there is no such thing."""
+    """Return the limits on this process. One is negative if unlimited, and None if unknown."""
     allowed = getattr(os, "sched_getaffinity", None)
     counts = {
         "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[1],

@@ -1,4 +1,4 @@
-"""Read against CPython 3.12."""
+"""A worker as a child process on Linux and macOS. Read against CPython 3.12."""
 
 import os
 from multiprocessing import popen_fork, util
@@ -12,15 +12,19 @@ def _close(*fds: int) -> None:
 
 
 class Child(popen_fork.Popen):
-    """A subclass has `_launch` and `poll`, and may stand before `_send_signal`."""
+    """The base of xspawn's Popen classes.
+
+    A subclass must define `_launch` and `poll`, and may override `_send_signal`.
+    """
 
     def _watch(self, socket: int) -> None:
-        """Once it has a pid. It takes over the socket on which the worker gets its order."""
+        """Set up the sentinel once there is a pid, and take over the socket of the order."""
         exit_signal = _core.open_exit_signal(self.pid)
-        # The worker never writes to its socket, which so serves where there is no better way.
+        # The worker never writes to its socket, so that can be the sentinel where the system has no
+        # better one.
         self.sentinel = exit_signal if exit_signal >= 0 else socket
         self.finalizer = util.Finalize(self, _close, tuple({socket, self.sentinel}))
 
     def _reap(self) -> int | None:
-        """If it has ended, this sets `returncode`, and gives the code as the relay counts them."""
+        """If the child has ended, set `returncode` and return the code as the relay counts it."""
         return popen_fork.Popen.poll(self, os.WNOHANG)

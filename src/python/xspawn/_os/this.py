@@ -1,4 +1,4 @@
-"""`system` is posix.py or windows.py, which have the same names."""
+"""`system`, which is posix.py or windows.py. The two modules have the same names."""
 
 import sys
 

@@ -1,4 +1,7 @@
-"""Windows. posix.py says what each name is for. A handle is not a descriptor here."""
+"""The system's calls on Windows. posix.py says what each name is for.
+
+A handle is not a file descriptor here.
+"""
 
 import _winapi
 import msvcrt
@@ -25,7 +28,7 @@ before_fork = after_fork
 
 
 def interpreter(program: str) -> tuple[str, dict[str, str]]:
-    """A virtual environment's python.exe only starts the real one, under another pid."""
+    """Bypass a virtual environment's python.exe, which starts the real one under another pid."""
     base = sys._base_executable  # type: ignore[attr-defined]
     given, own = os.path.normcase(program), os.path.normcase(sys.executable)
     if given == own != os.path.normcase(base):
@@ -46,7 +49,7 @@ def identity_of(handle: int) -> int:
         fd = descriptor_of(copy)
     except OSError:
         close_handle(copy)
-        return 0  # A semaphore, which is never closed while its object lives.
+        return 0  # The handle is a semaphore, which is never closed while its object lives.
     try:
         return _core.identity_of(fd)
     finally:
@@ -60,7 +63,7 @@ def copy_handle(handle: int, into: int | None = None) -> int:
     )
 
 
-def share(handle: int) -> Any:
+def share(handle: int) -> object:
     popen = sys.modules["multiprocessing.context"].get_spawning_popen()
     return popen.DupFd(popen.duplicate_for_child(handle))
 
@@ -74,7 +77,8 @@ def send_handles(socket: int, handles: Sequence[int], pid: int) -> None:
 
 
 def received_handles(packet: tuple[bytes, list[int]]) -> list[int]:
-    return list(map(int, packet[0].split()))
+    data, _ = packet
+    return [int(word) for word in data.split()]
 
 
 def memory_behind(owner: Any) -> object:
@@ -84,10 +88,11 @@ def memory_behind(owner: Any) -> object:
 def map_shared(file: Any, size: int, access: int, offset: int) -> Any:
     import mmap
 
-    # It must be there already: mmap would make new memory of that name.
-    held = _winapi.OpenFileMapping(_winapi.FILE_MAP_READ, False, file[0])
+    [name] = file
+    # Opening the memory first proves that it exists. mmap would make new memory of that name.
+    held = _winapi.OpenFileMapping(_winapi.FILE_MAP_READ, False, name)
     try:
-        return memoryview(mmap.mmap(-1, offset + size, file[0], access))[offset:]
+        return memoryview(mmap.mmap(-1, offset + size, name, access))[offset:]
     finally:
         close_handle(held)
 

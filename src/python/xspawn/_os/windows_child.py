@@ -1,11 +1,13 @@
-"""Read against CPython 3.13. posix_child.py says what each method is for."""
+"""A worker as a child process on Windows. Read against CPython 3.13.
+
+posix_child.py says what each method is for.
+"""
 
 import _winapi
 import os
 import signal
 import sys
 from multiprocessing import popen_spawn_win32, util
-from typing import Any
 
 from xspawn import _core
 
@@ -18,7 +20,7 @@ def _close(process: int, socket: int) -> None:
 
 
 class Child(popen_spawn_win32.Popen):
-    def __init__(self, process: Any) -> None:
+    def __init__(self, process: object) -> None:
         util._flush_std_streams()
         self.returncode = None
         self._launch(process)
