@@ -1,1 +1,1 @@
-"""xspawn.export; see "Scripts" in docs/architecture.md."""
+"""The implementation of `xspawn.export`. See "Scripts" in docs/architecture.md."""

@@ -7,13 +7,15 @@ further statement for each, such as `earlier_Net = Net` right after the definiti
 import ast
 import types
 from collections.abc import Iterable
-from typing import Any
+from typing import NamedTuple, cast
 
 from xspawn._notebook.scripts import statements
 from xspawn._notebook.scripts.effects import DEFINITIONS
 from xspawn._notebook.scripts.past import Cell
 from xspawn._notebook.scripts.statements import Statement
 from xspawn._transfer import digests
+
+Definition = type | types.FunctionType
 
 
 def _lambda_in(statement: Statement, function: types.FunctionType) -> str:
@@ -28,41 +30,63 @@ def _lambda_in(statement: Statement, function: types.FunctionType) -> str:
     return ""
 
 
-def _files_of(definition: Any) -> set[str]:
+def _files_of(definition: object) -> set[str]:
+    """Return the files of a function's code, or of a class's methods."""
     members = vars(definition).values() if isinstance(definition, type) else [definition]
     return {each.__code__.co_filename for each in members if type(each) is types.FunctionType}
 
 
-def _place_of(definition: Any, ran: list[Statement], cells: list[Cell]) -> tuple[int, str] | None:
-    """Return the statement after which an expression gives the definition, and that expression."""
+class _Origin(NamedTuple):
+    """Where a script can get hold of a definition."""
+
+    position: int  # The index of the statement after which the expression gives the definition.
+    expression: str
+
+
+def _origin_of(definition: Definition, ran: list[Statement], cells: list[Cell]) -> _Origin | None:
     name, files = definition.__qualname__, _files_of(definition)
     in_its_cell = [at for at, each in enumerate(ran) if cells[each.cell].file in files]
     if definition.__name__ == "<lambda>":
-        texts = ((at, _lambda_in(ran[at], definition)) for at in in_its_cell)
-        return None if definition.__closure__ else next((each for each in texts if each[1]), None)
+        function = cast(types.FunctionType, definition)
+        if function.__closure__:
+            return None
+        for at in in_its_cell:
+            if text := _lambda_in(ran[at], function):
+                return _Origin(at, text)
+        return None
     namesakes = [
         at
         for at, each in enumerate(ran)
         if isinstance(each.node, DEFINITIONS) and each.node.name == name
     ]
-    # A class with no method does not tell its cell. The check decides whether the guess is right.
+    # A class with no method does not tell its cell, so the guess is the last namesake but one.
+    # The check decides whether that is right.
     candidates = [at for at in namesakes if at in in_its_cell] or namesakes[-2:-1]
-    return (candidates[0], name) if candidates else None
+    return _Origin(candidates[0], name) if candidates else None
 
 
 def add(
-    definitions: Iterable[Any], ran: list[Statement], cells: list[Cell], scope: dict[str, Any]
+    definitions: Iterable[Definition],
+    ran: list[Statement],
+    cells: list[Cell],
+    scope: dict[str, object],
 ) -> list[Statement]:
-    """Give these a name in `scope` where possible. Return `ran` with the statements that do so."""
+    """Give each definition a name in `scope` where possible.
+
+    Return `ran` together with the further statements that bind those names.
+    """
     added: dict[int, list[Statement]] = {}
     for definition in definitions:
-        if not (place := _place_of(definition, ran, cells)):
+        if not (origin := _origin_of(definition, ran, cells)):
             continue
-        at, expression = place
+        at, expression = origin
         stem = f"earlier_{expression}" if expression.isidentifier() else "function"
         name = next(f"{stem}_{n}" for n in range(1, len(scope) + 2) if f"{stem}_{n}" not in scope)
         scope[name] = definition
         source = f"{name} = {expression}"
         statement = Statement(ran[at].cell, source, statements.parse(source)[0], False)
         added.setdefault(at, []).append(statement)
-    return [each for at, statement in enumerate(ran) for each in (statement, *added.get(at, ()))]
+    extended = []
+    for at, statement in enumerate(ran):
+        extended += [statement, *added.get(at, ())]
+    return extended

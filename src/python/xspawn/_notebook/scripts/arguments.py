@@ -1,14 +1,15 @@
-"""What the notebook's latest call of a function was given, as far as that is known for certain."""
+"""The arguments of the notebook's latest call of a function, as far as they are certain."""
 
 import ast
 import builtins
 import inspect
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from xspawn._notebook.scripts import launches, values
-from xspawn._notebook.scripts.chains import is_constant
+from xspawn._notebook.scripts.derivations import is_constant
 from xspawn._notebook.scripts.effects import (
     COMPREHENSIONS,
     FUNCTIONS,
@@ -19,8 +20,11 @@ from xspawn._notebook.scripts.effects import (
 from xspawn._notebook.scripts.steps import Step, Steps
 from xspawn._transfer.digests import Digester
 
+# These take a function as an argument without calling it.
 _NOT_CALLING = frozenset("export extract explain help print getsource signature".split())
+# A parameter of one of these names may be the number of ranks.
 _SIZE_NAMES = frozenset("world_size world size nprocs num_procs n_gpus num_gpus ngpus".split())
+_Argument = TypeVar("_Argument")
 _CONDITIONAL = (ast.For, ast.While, ast.If, ast.IfExp, ast.BoolOp, ast.Match, *COMPREHENSIONS)
 
 
@@ -28,26 +32,31 @@ _CONDITIONAL = (ast.For, ast.While, ast.If, ast.IfExp, ast.BoolOp, ast.Match, *C
 class Given:
     """One argument. It has a `value`, unless `expression` or `lost` is set."""
 
-    value: Any = None
+    value: object = None
     name: str = ""  # A global that holds it.
-    is_copy: bool = False  # That global exists only in the script.
-    has_changed: bool = False  # That global seems to have been changed in place since.
-    expression: str = ""  # The call's own text, whose value the notebook has not kept.
-    lost: str = ""  # Why it is not known.
-    may_be_text: bool = True  # For a lost one: whether an option could stand for it.
+    is_copy: bool = False  # Whether that global exists only in the script.
+    has_changed: bool = False  # Whether that global seems to have been changed in place since.
+    expression: str = ""  # The call's own text, if the notebook no longer has its value.
+    lost: str = ""  # The reason, if the argument is not known.
+    may_be_text: bool = True  # Whether an option's text could stand for the lost argument.
 
 
 @dataclass
 class LatestCall:
-    given: dict[str, Given] = field(default_factory=dict)
-    from_launcher: dict[str, str] = field(default_factory=dict)  # Each has torchrun's variable.
+    """The latest call of the exported function, which its script is to repeat."""
+
+    given: dict[str, Given] = field(default_factory=dict)  # The arguments, by parameter.
+    # The parameters that a launcher has filled, each with torchrun's variable for it.
+    from_launcher: dict[str, str] = field(default_factory=dict)
     nprocs: int = 0
     variables: dict[str, str] = field(default_factory=dict)
-    step: Step | None = None
+    step: Step | None = None  # The call's step, if the arguments were read from its text.
     is_known: bool = False
 
 
-def _bind(function: Any, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+def _bind(
+    function: Callable[..., object], args: list[_Argument], kwargs: dict[str, _Argument]
+) -> dict[str, _Argument] | None:
     """Return the arguments by parameter. Those of `*args` are under "*0", "*1" and so on."""
     signature = inspect.signature(function)
     try:
@@ -66,13 +75,14 @@ def _bind(function: Any, args: list[Any], kwargs: dict[str, Any]) -> dict[str, A
     return found
 
 
-def _from_record(argument: launches.Argument, scope: dict[str, Any]) -> Given:
+def _from_record(argument: launches.Argument, scope: dict[str, object]) -> Given:
+    """Return a recorded argument: from its pickle, or from the global that still holds it."""
     now = scope.get(argument.name)
     is_still_there = id(now) == argument.address and type(now).__name__ == argument.type_name
     if argument.copy is not None:
         try:
             value = pickle.loads(argument.copy)
-        except Exception:  # Its class is gone.
+        except Exception:  # The argument's class is gone.
             value = argument
         if value is not argument:
             digester = Digester({}, frozenset())
@@ -85,16 +95,20 @@ def _from_record(argument: launches.Argument, scope: dict[str, Any]) -> Given:
     return Given(lost=why, may_be_text=False)
 
 
-def _from_launch(launch: launches.Launch, function: Any, scope: dict[str, Any]) -> LatestCall:
+def _from_launch(
+    launch: launches.Launch, function: Callable[..., object], scope: dict[str, object]
+) -> LatestCall:
+    """Return the call that a launch made, and tell the launcher's arguments from the user's."""
     bound = _bind(function, launch.args, launch.kwargs)
     call = LatestCall(nprocs=launch.nprocs, variables=launch.variables, is_known=bound is not None)
     call.given = {name: _from_record(each, scope) for name, each in (bound or {}).items()}
     names = list(call.given)
     if launch.passes_rank and names:
         call.from_launcher[names[0]] = "LOCAL_RANK" if names[0] == "local_rank" else "RANK"
-    elif not launch.nprocs and "rank" in names and type(call.given["rank"].value) is int:
+    elif not launch.nprocs and "rank" in names and type(rank := call.given["rank"].value) is int:
         # A loop has started a process for each rank, and this was the last.
-        call.from_launcher["rank"], call.nprocs = "RANK", call.given["rank"].value + 1
+        call.from_launcher["rank"] = "RANK"
+        call.nprocs = rank + 1
     for name, given in call.given.items():
         is_count = type(given.value) is int and given.value == call.nprocs
         if is_count and name in _SIZE_NAMES and (call.from_launcher or name == "world_size"):
@@ -104,16 +118,21 @@ def _from_launch(launch: launches.Launch, function: Any, scope: dict[str, Any]) 
     return call
 
 
-def _calls_in(node: ast.AST, name: str) -> list[tuple[ast.Call, bool]]:
-    """Return the calls of the function, each with whether it has run exactly once."""
+class _CallSite(NamedTuple):
+    node: ast.Call
+    is_once: bool  # Whether it stands outside any loop, branch or function, and so ran once.
+
+
+def _calls_in(node: ast.AST, name: str) -> list[_CallSite]:
+    """Return the calls of the function with this name, in the order in which they end."""
     found, pending = [], [(node, True)]
     while pending:
         node, is_once = pending.pop()
         if isinstance(node, ast.Call) and getattr(node.func, "id", "") == name:
-            found.append((node, is_once))
+            found.append(_CallSite(node, is_once))
         is_once = is_once and not isinstance(node, (*_CONDITIONAL, *FUNCTIONS))
         pending += [(child, is_once) for child in ast.iter_child_nodes(node)]
-    return sorted(found, key=lambda each: (each[0].end_lineno, each[0].end_col_offset))
+    return sorted(found, key=lambda site: (site.node.end_lineno, site.node.end_col_offset))
 
 
 def _may_be_skipped(call: ast.Call, statement: ast.stmt) -> bool:
@@ -144,6 +163,7 @@ def _changed_by(name: str, steps: Steps) -> set[str]:
 
 
 def _may_call(step: Step, name: str) -> bool:
+    """Tell whether the step calls the function, or passes it to something that may."""
     if step.is_definition:
         return False
     for code in step.active:
@@ -155,10 +175,10 @@ def _may_call(step: Step, name: str) -> bool:
     return False
 
 
-class _Text:
-    """Reads the arguments of a call in a cell, where no record of their values exists."""
+class _ArgumentReader:
+    """A reader of a call's arguments from a cell's text, where no launch recorded them."""
 
-    def __init__(self, step: Step, steps: Steps, scope: dict[str, Any]) -> None:
+    def __init__(self, step: Step, steps: Steps, scope: dict[str, object]) -> None:
         self._step, self._steps, self._scope = step, steps, scope
 
     def _is_rebound(self, name: str) -> bool:
@@ -172,6 +192,7 @@ class _Text:
         return not self._is_rebound(name) and steps.last_change(name) <= step.index
 
     def _earlier_constant(self, name: str) -> Given | None:
+        """Return the literal that a global had at the call, if a single assignment gave it."""
         makers = self._steps.makers(name, self._step.index)
         match [each.node for each in makers if is_constant(each)]:
             case [ast.Assign([ast.Name()], value)] if len(makers) == 1:
@@ -179,10 +200,12 @@ class _Text:
                     return Given(ast.literal_eval(value))
         return None
 
-    def _unpacked(self, node: ast.expr, sorts: tuple[type, ...]) -> Any:
+    def _unpacked(self, node: ast.expr, container_types: tuple[type, ...]) -> Any:
         """Return the value after a `*` or `**`, if that is an unchanged global, and else None."""
         given = self.given(node, is_once=False)
-        return given.value if type(given.value) in sorts and not given.has_changed else None
+        return (
+            given.value if type(given.value) in container_types and not given.has_changed else None
+        )
 
     def arguments(
         self, call: ast.Call, is_once: bool
@@ -206,6 +229,7 @@ class _Text:
         return args, kwargs
 
     def given(self, node: ast.expr, is_once: bool) -> Given:
+        """Return what is known of one argument, given its expression."""
         try:
             return Given(ast.literal_eval(node))
         except (ValueError, TypeError):
@@ -223,15 +247,15 @@ class _Text:
         if is_unchanged and is_once:
             return Given(expression=ast.unparse(node))
         held = [self._scope[name] for name in names & self._scope.keys()]
-        why = f"the latest call, in {self._step.place}, gave it `{ast.unparse(node)}`"
-        return Given(
-            lost=f"{why}, whose value is gone", may_be_text=all(map(values.is_plain, held))
-        )
+        why = f"the latest call, in {self._step.cell_name}, gave it `{ast.unparse(node)}`"
+        may_be_text = all(map(values.is_plain, held))
+        return Given(lost=f"{why}, whose value is gone", may_be_text=may_be_text)
 
 
 def latest_call(
     name: str, steps: Steps, scope: dict[str, Any], launch: launches.Launch | None
 ) -> LatestCall:
+    """Return the function's latest call: a recorded launch, or a later call in a cell's text."""
     step = next((each for each in reversed(steps.all) if _may_call(each, name)), None)
     calls = _calls_in(step.node, name) if step else []
     if launch and (
@@ -244,7 +268,7 @@ def latest_call(
     # Of several calls in a loop, the last in the text need not be the last that ran.
     if _may_be_skipped(call, step.node) or (len(calls) > 1 and not is_once):
         return LatestCall()
-    found = _Text(step, steps, scope).arguments(call, is_once)
+    found = _ArgumentReader(step, steps, scope).arguments(call, is_once)
     given = _bind(scope[name], *found) if found else None
     if given is None:
         return LatestCall()

@@ -16,13 +16,15 @@ from xspawn._errors import NotExported
 from xspawn._notebook.scripts.trial import Findings, Report, Request
 
 _PROGRAM = "from xspawn._notebook.scripts import trial; trial.main()"
-LONG_LIMIT = 600  # In seconds, for importing, loading saved files, and comparing.
+LONG_LIMIT = 600  # The seconds allowed for an import, for loading a saved file, or for comparing.
 
 
 @dataclass
 class Outcome:
+    """All that one check has reported."""
+
     reports: dict[int, Report] = field(default_factory=dict)  # By line, in the order of the run.
-    findings: Findings | None = None  # There are none if a statement ended the process.
+    findings: Findings | None = None  # It is None if a statement ended the process.
 
 
 def _read_events(stream: IO[bytes], events: queue.SimpleQueue[object]) -> None:
@@ -33,6 +35,7 @@ def _read_events(stream: IO[bytes], events: queue.SimpleQueue[object]) -> None:
 
 
 def _environment(variables: dict[str, str]) -> dict[str, str]:
+    """Return the check's variables. Its hash seed differs, to expose a reliance on sets' order."""
     seed = "2718" if os.environ.get("PYTHONHASHSEED") != "2718" else "3141"
     # A figure must not open a window. The inline backend only prints where there is no notebook.
     is_inline = "matplotlib_inline" in os.environ.get("MPLBACKEND", "")
@@ -41,7 +44,9 @@ def _environment(variables: dict[str, str]) -> dict[str, str]:
 
 
 def _follow(events: queue.SimpleQueue[object], limit_at: Callable[[int], float]) -> Outcome:
-    outcome, line = Outcome(), 0
+    """Collect the check's events until it ends, or until a statement takes too long."""
+    outcome = Outcome()
+    line = 0  # The line of the running statement, or 0 between statements.
     while True:
         limit = limit_at(line) if line else LONG_LIMIT
         try:
@@ -51,7 +56,8 @@ def _follow(events: queue.SimpleQueue[object], limit_at: Callable[[int], float])
         if isinstance(event, int):
             line = event
         elif isinstance(event, Report):
-            outcome.reports[line], line = event, 0
+            outcome.reports[line] = event
+            line = 0
         elif isinstance(event, Findings):
             outcome.findings = event
             return outcome

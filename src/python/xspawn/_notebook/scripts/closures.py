@@ -21,18 +21,18 @@ def {FINDER}(function, positions):
     return code'''
 
 
-class Call:
-    """Loading a pickle of this makes the call."""
+class CallOnLoad:
+    """An object whose pickle, when it is loaded, calls a function and gives the result."""
 
-    def __init__(self, function: Any, *args: object) -> None:
+    def __init__(self, function: object, *args: object) -> None:
         self._reduced = function, args
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return self._reduced
 
 
 class _Finder:
-    """Stands in a pickle for the script's function of that name."""
+    """A stand-in that is pickled as a reference to the script's function `code_inside`."""
 
     __module__ = "__main__"
 
@@ -47,6 +47,7 @@ finder = _Finder()
 
 
 def _positions_of(code: types.CodeType, outer: types.CodeType) -> list[int] | None:
+    """Return the path from `outer` to `code`, as an index among the inner codes at each level."""
     inner_codes = [each for each in outer.co_consts if type(each) is types.CodeType]
     for position, inner in enumerate(inner_codes):
         rest = [] if inner is code else _positions_of(code, inner)
@@ -55,7 +56,8 @@ def _positions_of(code: types.CodeType, outer: types.CodeType) -> list[int] | No
     return None
 
 
-def _outer_function(function: types.FunctionType) -> Any:
+def _outer_function(function: types.FunctionType) -> object:
+    """Return whatever now has the name of the outermost function around this one."""
     first, *rest = function.__code__.co_qualname.partition(".<locals>")[0].split(".")
     outer = function.__globals__.get(first)
     for name in rest:
@@ -63,12 +65,19 @@ def _outer_function(function: types.FunctionType) -> Any:
     return outer
 
 
-def reduce(obj: Any) -> Any:
-    """Return what `reducer_override` is to, for one of the user's inner functions or a cell."""
+def reduce(obj: object) -> Any:
+    """Reduce one of the user's inner functions, or a closure's cell, for `reducer_override`.
+
+    Return NotImplemented for anything else.
+    """
     if type(obj) is types.CellType:
         held = gc.get_referents(obj)
         contents = {"cell_contents": held[0]} if held else {}
-        return operator.call, (Call(pkgutil.resolve_name, "types:CellType"),), (None, contents)
+        return (
+            operator.call,
+            (CallOnLoad(pkgutil.resolve_name, "types:CellType"),),
+            (None, contents),
+        )
     if type(obj) is not types.FunctionType or ".<locals>" not in obj.__code__.co_qualname:
         return NotImplemented
     if not imports.is_users(obj.__globals__):
@@ -79,12 +88,14 @@ def reduce(obj: Any) -> Any:
     if not (positions := _positions_of(obj.__code__, outer.__code__)):
         return NotImplemented  # The outer function has been defined again since.
     arguments = (
-        Call(pkgutil.resolve_name, "types:FunctionType"),
-        Call(finder, outer, positions),
-        Call(getattr, outer, "__globals__"),
+        CallOnLoad(pkgutil.resolve_name, "types:FunctionType"),
+        CallOnLoad(finder, outer, positions),
+        CallOnLoad(getattr, outer, "__globals__"),
         obj.__name__,
         None,
         obj.__closure__,
     )
     names = "__defaults__", "__kwdefaults__", "__qualname__", "__doc__"
-    return operator.call, arguments, (None, {**vars(obj), **{n: getattr(obj, n) for n in names}})
+    attributes = {**vars(obj), **{name: getattr(obj, name) for name in names}}
+    # pickle sets the second part of such a state with setattr.
+    return operator.call, arguments, (None, attributes)

@@ -1,4 +1,4 @@
-"""A script's main function, which makes the parameters of the exported one into options."""
+"""A script's main function, which turns the exported function's parameters into options."""
 
 import contextlib
 import inspect
@@ -49,15 +49,18 @@ def {name}(text):
 '''
 
 
-def _type_of(hint: Any, default: Any) -> Any:
+def _type_of(hint: object, default: object) -> object:
+    """Return a parameter's type, from its annotation or else from a value. None means unknown."""
     if typing.get_origin(hint) in (typing.Union, types.UnionType):
         given = [each for each in typing.get_args(hint) if each is not type(None)]
         hint = given[0] if len(given) == 1 else object
     if hint is not None:
         return hint
-    if type(default) is list and len(sorts := {*map(type, default)}) == 1:
-        return types.GenericAlias(list, sorts.pop())
-    return None if default is None or default is inspect.Parameter.empty else type(default)
+    if type(default) is list and len(item_types := {*map(type, default)}) == 1:
+        return types.GenericAlias(list, item_types.pop())
+    if default is None or default is inspect.Parameter.empty:
+        return None
+    return type(default)
 
 
 def _call(callee: str, words: list[str]) -> str:
@@ -71,15 +74,25 @@ def _call(callee: str, words: list[str]) -> str:
 class Needs(NamedTuple):
     """What the script's code needs of its environment."""
 
-    ranks: bool
-    own_store: bool
-    variables: list[str]
+    ranks: bool  # Whether it reads torchrun's variables.
+    own_store: bool  # Whether it chooses its own port for the rendezvous.
+    variables: list[str]  # The variables that must be set, since their values are secrets.
     command_line: list[str] | None  # If the code reads `sys.argv`, the words that it finds there.
-    hash_seed: str  # The notebook's, if the code may depend on the order of a set.
+    hash_seed: str  # The notebook's seed, if the code may depend on the order of a set.
 
 
-def _words_for(flag: str, value: Any, how: str) -> list[str] | None:
-    """Return the words that give an option this value, if any do."""
+class _Conversion(NamedTuple):
+    """How argparse turns an option's text into a value."""
+
+    arguments: str  # The text of the arguments for `add_argument`, such as "type=int".
+    help: str
+
+
+def _words_for(flag: str, value: object, how: str) -> list[str] | None:
+    """Return the words that give an option this value, or None if none do.
+
+    `how` is the `arguments` of the option's conversion.
+    """
     if "BooleanOptionalAction" in how:
         return [flag if value else f"--no-{flag[2:]}"] if type(value) is bool else None
     if "nargs" in how:
@@ -98,10 +111,12 @@ def _words_for(flag: str, value: Any, how: str) -> list[str] | None:
 
 
 class Main:
+    """The writer of a script's main function, and of the command that runs the script."""
+
     def __init__(self, name: str, notebook: Notebook, header: Header, call: LatestCall) -> None:
         self.notes: list[str] = []
         self.words: list[str] = []  # These options make the script repeat the latest call.
-        self.is_exact = call.is_known  # Whether they do.
+        self.is_exact = call.is_known  # Whether those options repeat it exactly.
         self._name, self._notebook, self._header, self._call = name, notebook, header, call
         self._function = notebook.reach.scope[name]
         self._literal = ""
@@ -110,35 +125,36 @@ class Main:
         self._lines: list[str] = []
         self._has_ranks = False
 
-    def _any_literal(self) -> str:
+    def _literal_parser(self) -> str:
+        """Return the name of the script's function that parses a literal, choosing it at first."""
         self._literal = self._literal or self._header.unused("literal")
         return self._literal
 
-    def _conversion(self, sort: Any) -> tuple[str, str] | None:
-        """Return the arguments of add_argument and the help, if text can give such a value."""
-        origin, inner = typing.get_origin(sort), typing.get_args(sort)
-        if sort is bool:
-            return f"action={self._header.name_of('argparse')}.BooleanOptionalAction", "on or off"
-        if sort in (int, float, str, complex):
-            return f"type={sort.__name__}", sort.__name__
-        if isinstance(sort, type) and issubclass(sort, pathlib.PurePath):
-            return f"type={self._header.name_of('pathlib', 'Path')}", "path"
+    def _conversion(self, value_type: object) -> _Conversion | None:
+        """Return the conversion for a type, or None if no text can give such a value."""
+        origin, inner = typing.get_origin(value_type), typing.get_args(value_type)
+        if value_type is bool:
+            argparse = self._header.name_of("argparse")
+            return _Conversion(f"action={argparse}.BooleanOptionalAction", "on or off")
+        if isinstance(value_type, type) and value_type in (int, float, str, complex):
+            return _Conversion(f"type={value_type.__name__}", value_type.__name__)
+        if isinstance(value_type, type) and issubclass(value_type, pathlib.PurePath):
+            return _Conversion(f"type={self._header.name_of('pathlib', 'Path')}", "path")
         if origin is list and inner and inner[0] in (int, float, str):
-            return f'type={inner[0].__name__}, nargs="*"', f"any number of {inner[0].__name__}"
-        if (
-            origin is typing.Literal
-            and len(sorts := {*map(type, inner)}) == 1
-            and sorts <= {int, str}
-        ):
+            name = inner[0].__name__
+            return _Conversion(f'type={name}, nargs="*"', f"any number of {name}")
+        if origin is typing.Literal and {*map(type, inner)} in ({int}, {str}):
             choices = ", ".join(values.quoted(c) if type(c) is str else str(c) for c in inner)
-            return f"type={sorts.pop().__name__}, choices=[{choices}]", "one of these"
-        if sort in (None, object, Any) or (origin or sort) in (tuple, list, dict, set):
-            return f"type={self._any_literal()}", "a Python literal"
+            name = type(inner[0]).__name__
+            return _Conversion(f"type={name}, choices=[{choices}]", "one of these")
+        if value_type in (None, object, Any) or (origin or value_type) in (tuple, list, dict, set):
+            return _Conversion(f"type={self._literal_parser()}", "a Python literal")
         return None
 
-    def _add_option(self, key: str, conversion: tuple[str, str], default: str) -> str:
+    def _add_option(self, key: str, conversion: _Conversion, default: str) -> str:
+        """Add an option for a parameter, and return the expression for its parsed value."""
         flags = dict.fromkeys(f'"--{each}"' for each in (key.replace("_", "-"), key))
-        words = [*flags, conversion[0], default, f'help="{conversion[1]}"']
+        words = [*flags, conversion.arguments, default, f'help="{conversion.help}"']
         self._lines.append(_call(f"{self._parser}.add_argument", words))
         return f"{self._options}.{key}"
 
@@ -147,6 +163,7 @@ class Main:
         return literal.text.replace("\n", "\n    ") if literal else given.name
 
     def _note_given(self, key: str, given: Given, is_option: bool) -> None:
+        """Add a note that tells the user which value a parameter gets."""
         if given.expression:
             what = f"is `{given.expression}`, as the latest call wrote it"
         elif given.name and given.is_copy:
@@ -158,18 +175,16 @@ class Main:
             what = f"is `{self._expression_for(given):.60}`, as in the latest call"
         self.notes.append(f"`{key}` {what}{', unless you give it' if is_option else ''}.")
 
-    def _from_latest_call(self, parameter: inspect.Parameter, hint: Any, given: Given) -> str:
+    def _from_latest_call(self, parameter: inspect.Parameter, hint: object, given: Given) -> str:
+        """Return what to pass for a parameter whose argument in the latest call is known."""
         key, has_default = parameter.name, parameter.default is not parameter.empty
         expression = self._expression_for(given)
         sample = parameter.default if has_default else given.value
         conversion = self._conversion(_type_of(hint, sample))
         is_plain = values.is_plain(given.value) or isinstance(given.value, pathlib.PurePath)
         # argparse converts a default that is text, and nobody has seen this expression's value.
-        if (
-            given.expression
-            and conversion
-            and conversion[1] in ("int", "float", "str", "on or off")
-        ):
+        simple = "int", "float", "str", "on or off"
+        if given.expression and conversion and conversion.help in simple:
             self._note_given(key, given, is_option=True)
             return self._add_option(key, conversion, f"default={expression}")
         if given.expression or not conversion or not is_plain:
@@ -177,33 +192,34 @@ class Main:
             return expression
         is_secret = self._notebook.secrets.in_text(str(given.value))
         flag = f"--{key.replace('_', '-')}"
-        words = None if is_secret else _words_for(flag, given.value, conversion[0])
+        words = None if is_secret else _words_for(flag, given.value, conversion.arguments)
         if has_default and words:
             if values.literal(given.value, None) != values.literal(parameter.default, None):
                 self.words += words
             return self._add_option(key, conversion, self._own_default(key))
-        if type(given.value) is str and not conversion[0].startswith("type=str"):
-            conversion = "type=str", "str"  # argparse converts a default that is text.
+        if type(given.value) is str and not conversion.arguments.startswith("type=str"):
+            conversion = _Conversion("type=str", "str")  # argparse converts a default that is text.
         self._note_given(key, given, is_option=True)
         return self._add_option(key, conversion, f"default={expression}")
 
     def _own_default(self, key: str) -> str:
         return f"default={self._parameters}[{values.quoted(key)}].default"
 
-    def _argument_for(self, parameter: inspect.Parameter, hint: Any) -> str:
+    def _argument_for(self, parameter: inspect.Parameter, hint: object) -> str:
         """Return what to pass for a parameter, or "" to leave it its default."""
         key, given = parameter.name, self._call.given.get(parameter.name)
         has_default = parameter.default is not parameter.empty
         variable = self._call.from_launcher.get(key)
         is_number = given is None or bool(given.lost) or type(given.value) is int
         if not (variable or has_default) and is_number and key in _FROM_LAUNCHER:
-            variable, alone = _FROM_LAUNCHER[key], 1 if key == "world_size" else 0
+            variable = _FROM_LAUNCHER[key]
+            alone = 1 if key == "world_size" else 0  # The value that a single rank has.
             if given and not given.lost and (given.value != alone or self._call.nprocs > 1):
                 self.words += [f"--{key.replace('_', '-')}={given.value}"]
         if variable:
             self._has_ranks = True
             default = f'default={self._header.name_of("os")}.environ["{variable}"]'
-            return self._add_option(key, ("type=int", "int"), default)
+            return self._add_option(key, _Conversion("type=int", "int"), default)
         if given and not given.lost:
             return self._from_latest_call(parameter, hint, given)
         conversion = self._conversion(_type_of(hint, parameter.default))
@@ -227,7 +243,8 @@ class Main:
         )
 
     def _arguments(self) -> list[str]:
-        hints: dict[str, Any] = {}
+        """Return the text of each argument with which the main function calls the exported one."""
+        hints: dict[str, object] = {}
         with contextlib.suppress(Exception):  # An annotation may be anything.
             hints = typing.get_type_hints(self._function)
         parameters = inspect.signature(self._function).parameters
@@ -265,6 +282,7 @@ class Main:
                 self.words.append(word)
 
     def text(self, needs: Needs) -> str:
+        """Return the end of the script: its main function, and the lines that start the work."""
         header, name, parser = self._header, self._name, self._parser
         given = self._arguments()
         argparse, result = header.name_of("argparse"), header.unused("result")
@@ -301,7 +319,8 @@ class Main:
             text = _LITERAL.format(name=self._literal, ast=header.name_of("ast")) + text
         if needs.ranks or self._has_ranks:
             text += _ONE_RANK.format(os=header.name_of("os"))
-            text += _OWN_STORE.format(os=header.name_of("os")) if needs.own_store else ""
+            if needs.own_store:
+                text += _OWN_STORE.format(os=header.name_of("os"))
         text += "".join(f"    {line}\n" for line in body)
         text += "\n\n"
         if names := ", ".join(self._notebook.initializers):

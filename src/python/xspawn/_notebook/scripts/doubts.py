@@ -6,7 +6,7 @@ is left to the check, which runs under a guard (guard.py) and compares the value
 
 import ast
 import re
-from typing import Any
+from typing import NamedTuple
 
 from xspawn._notebook.scripts.effects import (
     COMPREHENSIONS,
@@ -17,11 +17,18 @@ from xspawn._notebook.scripts.effects import (
 )
 from xspawn._notebook.scripts.steps import Step, Steps
 
-# The functions of xspawn's that a script has too, each with its parameters and its result there.
+
+class StandIn(NamedTuple):
+    """The text of a function that a script has in place of one of xspawn's."""
+
+    parameters: str
+    result: str
+
+
 STAND_INS = {
-    "report": ("**numbers", "None"),
-    "stopping": ("", "False"),
-    "initializer": ("fn", "fn"),
+    "report": StandIn("**numbers", "None"),
+    "stopping": StandIn("", "False"),
+    "initializer": StandIn("fn", "fn"),
 }
 # A step that calls one of these is never run.
 _EFFECTS = {
@@ -68,22 +75,24 @@ _SEEDS = {
 
 
 def _first_match(step: Step, table: dict[str, str]) -> str:
+    """Return the reason under which the table lists a function that the step calls, or ""."""
     # What a decorator's wrapper or a base class's method calls does not run with the definition.
     words = step.own.words if step.is_definition else step.words
     for why, names in table.items():
         if found := words.intersection(names.split()):
-            return f"{step.place} {why} ({min(found)})"
+            return f"{step.cell_name} {why} ({min(found)})"
     return ""
 
 
 def effect_of(step: Step) -> str:
-    """Say what the step may do that must not be done twice. It is empty if nothing shows."""
+    """Return what the step may do that must not be done twice, or "" if nothing shows."""
     if step.is_unfinished:
-        return f"its statement in {step.place} did not finish"
+        return f"its statement in {step.cell_name} did not finish"
     return _first_match(step, _EFFECTS)
 
 
 def _is_set(node: ast.AST, names: set[str]) -> bool:
+    """Tell whether an expression seems to give a set. `names` are those known to hold sets."""
     while isinstance(node, ast.BinOp):
         if _is_set(node.right, names) or last_word(getattr(node.right, "func", node)) == "keys":
             return True
@@ -94,8 +103,11 @@ def _is_set(node: ast.AST, names: set[str]) -> bool:
 
 
 def _orders_a_set(code: Effects, sets: set[str]) -> bool:
-    """Tell whether the order of a set can get into a result. With few items it is often the same
-    under another hash seed, so the check cannot be relied on to notice."""
+    """Tell whether the order of a set can get into a result.
+
+    With few items the order is often the same under another hash seed, so the check cannot be
+    relied on to notice.
+    """
     nodes = [node for each in code.nodes for node in ast.walk(each)]
     names, harmless = set(sets), set[ast.AST]()
     for node in nodes:
@@ -133,6 +145,7 @@ def reads_command_line(code: Effects) -> bool:
 
 
 def _does_work(step: Step) -> bool:
+    """Tell whether the step computes anything, and so can have taken time."""
     if step.is_definition or step.is_import:
         return False
     has_operator = any(isinstance(node, ast.BinOp) for node in ast.walk(step.node))
@@ -140,7 +153,12 @@ def _does_work(step: Step) -> bool:
 
 
 class Doubts:
-    def __init__(self, steps: Steps, scope: dict[str, Any]) -> None:
+    """The doubts about a step that depend on the rest of the notebook.
+
+    A method that returns a reason returns "" if there is none.
+    """
+
+    def __init__(self, steps: Steps, scope: dict[str, object]) -> None:
         self._steps, self._scope = steps, scope
         self._sets = {name for name, value in scope.items() if type(value) in (set, frozenset)}
         for step in steps.all:
@@ -148,15 +166,15 @@ class Doubts:
                 self._sets |= step.own.binds
 
     def unsteadiness_of(self, step: Step) -> str:
-        """Say why the step may give something else on another day."""
+        """Return why the step may give something else on another day."""
         texts = {text for each in step.code for text in each.strings}
         texts.update(value for name in step.needs if type(value := self._scope.get(name)) is str)
         if step.own.calls and texts & {"now", "today"}:
-            return f"{step.place} depends on the time"
+            return f"{step.cell_name} depends on the time"
         if any(map(self.orders_a_set, step.code)):
-            return f"{step.place} may depend on the order of a set"
+            return f"{step.cell_name} may depend on the order of a set"
         if any(map(reads_command_line, [step.own] if step.is_definition else step.code)):
-            return f"{step.place} reads the kernel's command line"
+            return f"{step.cell_name} reads the kernel's command line"
         return _first_match(step, _UNSTEADY)
 
     def calls_xspawn(self, step: Step) -> bool:
@@ -180,24 +198,26 @@ class Doubts:
             return True
         return bool(self.draws(step) - self.seeds(step))
 
-    def _beside(self, step: Step) -> list[Step]:
+    def _steps_in_same_cell(self, step: Step) -> list[Step]:
         return [each for each in self._steps.all if each.cell == step.cell]
 
     def slowness_of(self, step: Step, limit: float = _SLOW_CELL) -> str:
-        """Say so if the step alone can have made its cell take longer than `limit` seconds."""
+        """Return a reason if only this step can have made its cell take over `limit` seconds."""
         seconds = self._steps.cells[step.cell].seconds
         if seconds < limit or not _does_work(step):
             return ""
-        suspects = [each for each in self._beside(step) if each.is_import or _does_work(each)]
-        return f"{step.place} took {seconds:.0f} s" if suspects == [step] else ""
+        suspects = [
+            each for each in self._steps_in_same_cell(step) if each.is_import or _does_work(each)
+        ]
+        return f"{step.cell_name} took {seconds:.0f} s" if suspects == [step] else ""
 
     def cost_of(self, step: Step) -> str:
-        """Say why saving the step's result is better than running it, where both are possible."""
+        """Return why saving the step's result is better than running it, if both are possible."""
         seconds = self._steps.cells[step.cell].seconds
         if seconds > _SLOW_CELL and _does_work(step):
-            has_imports = any(each.is_import for each in self._beside(step))
+            has_imports = any(each.is_import for each in self._steps_in_same_cell(step))
             if seconds > _SLOW_CELL_WITH_IMPORTS or not has_imports:
-                return f"{step.place} took {seconds:.0f} s"
+                return f"{step.cell_name} took {seconds:.0f} s"
         return self.slowness_of(step, _SLOW_STATEMENT) or _first_match(step, _COSTLY)
 
     def seeded_by(self, call: ast.Call, moment: int) -> set[str]:
@@ -207,9 +227,12 @@ class Doubts:
             return set()
         if not (source := self._steps.import_of(root_of(call.func), moment)):
             return set()
-        return generators if len(generators) == 3 else generators & {source.module.split(".")[0]}
+        if len(generators) == 3:  # A helper such as `seed_everything` seeds them all.
+            return generators
+        return generators & {source.module.partition(".")[0]}
 
     def seeds(self, step: Step) -> set[str]:
+        """Return the global generators that the step seems to seed."""
         calls = (call for each in step.active for call in each.calls)
         found = {name for call in calls for name in self.seeded_by(call, step.index + 1)}
         for each in step.in_modules:
@@ -234,13 +257,15 @@ class Doubts:
         return found
 
     def _has_own_generator(self, step: Step) -> bool:
+        """Tell whether each of the step's draws seems to name its generator or its seed."""
         calls = [call for each in step.code for call in each.calls]
-        drawing = [call for call in calls if _DRAWS.fullmatch(last_word(call.func))]
-        return all(
-            (
-                isinstance(call.func, ast.Attribute)
-                and ("rng" in root_of(call.func).lower() or "default_rng" in ast.unparse(call.func))
+        for call in calls:
+            if not _DRAWS.fullmatch(last_word(call.func)):
+                continue
+            is_generators_method = isinstance(call.func, ast.Attribute) and (
+                "rng" in root_of(call.func).lower() or "default_rng" in ast.unparse(call.func)
             )
-            or any(each.arg in ("random_state", "generator", "seed") for each in call.keywords)
-            for call in drawing
-        )
+            keywords = {each.arg for each in call.keywords}
+            if not (is_generators_method or keywords & {"random_state", "generator", "seed"}):
+                return False
+        return True

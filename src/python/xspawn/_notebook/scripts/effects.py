@@ -39,6 +39,7 @@ def arguments_of(call: ast.Call) -> list[ast.expr]:
 
 
 def own_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """Yield these nodes and those inside them, without entering nested scopes."""
     pending = list(nodes)
     while pending:
         yield (node := pending.pop())
@@ -47,6 +48,7 @@ def own_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
 
 
 def bound_by(node: ast.AST) -> list[str]:
+    """Return the names that this one node binds or deletes."""
     match node:
         case ast.Name(name, ast.Store() | ast.Del()):
             return [name]
@@ -94,24 +96,28 @@ def read_before_bound(nodes: Iterable[ast.AST], bound: set[str]) -> set[str]:
     return found
 
 
-def _body(function: ast.AST) -> list[ast.AST]:
-    body = vars(function)["body"]
-    return list(body) if type(body) is list else [body]
+def _body(function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> list[ast.AST]:
+    return [function.body] if isinstance(function, ast.Lambda) else [*function.body]
 
 
 class Effects:
-    """Those of the code that runs when these nodes do. Function bodies are in `functions`."""
+    """The effects on globals of the code that runs when some nodes do.
+
+    The bodies of the functions that the nodes define do not run then, and have their own entries in
+    `functions`. `local` has the names that are not globals here.
+    """
 
     def __init__(self, nodes: list[ast.AST], local: frozenset[str] = frozenset()) -> None:
         self.nodes = nodes
-        self.method = ""  # The name, if this is the body of a method.
+        self.method = ""  # The method's name, if the nodes are the body of a method.
         self.loads: set[str] = set()
         self.binds: set[str] = set()
-        self.stores: set[str] = set()  # It assigns to an item or attribute of these.
-        self.touches: set[str] = set()  # It gives these to a call whose result it ignores.
-        self.changes_locals = False  # They may stand for any value that it was given.
+        self.stores: set[str] = set()  # The code assigns to an item or attribute of these.
+        self.touches: set[str] = set()  # The code passes these to a call that may change them.
+
         self.calls: list[ast.Call] = []
-        self.words: set[str] = set()  # The names of what it calls.
+        # The last word of each callee, such as `fit` for `model.fit()`.
+        self.words: set[str] = set()
         self.attributes: set[str] = set()
         self.strings: set[str] = set()
         self.has_loop = False
@@ -129,13 +135,13 @@ class Effects:
         self._pending += [(node, local) for node in nodes if node]
 
     def _change(self, node: ast.AST, local: frozenset[str], into: set[str]) -> None:
-        if (root := root_of(node)) in local:
-            self.changes_locals = True
-        elif root:
+        """Add the global that an expression starts from to `into`."""
+        root = root_of(node)
+        if root and root not in local:
             into.add(root)
 
     def _follow_loop_variable(self, loop: ast.For, local: frozenset[str]) -> None:
-        """To change `row` in `for row in table` is to change the table."""
+        """Count a change to `row` in `for row in table` as a change to the table."""
         if _names_bound_in([loop.target]) & (self.stores | self.touches):
             names = {each.id for each in ast.walk(loop.iter) if isinstance(each, ast.Name)}
             self.touches |= names - local
@@ -182,12 +188,15 @@ class Effects:
             self._change(call.func, local, self.touches)
 
     def _note_ignored_call(self, call: ast.Call, local: frozenset[str]) -> None:
+        """Note a call whose result is ignored, and which so is there to change something."""
         word = last_word(call.func)
         if word in _SHOWING or root_of(call.func) in ("plt", "sns", "ax", "axes", "fig"):
             return
         if isinstance(call.func, ast.Attribute):
             self._change(call.func, local, self.touches)
-        for each in [] if word in _COLLECTING else arguments_of(call):
+        if word in _COLLECTING:
+            return
+        for each in arguments_of(call):
             if not (isinstance(each, ast.Call) and isinstance(each.func, ast.Name)):
                 self._change(each, local, self.touches)
 
@@ -199,7 +208,7 @@ class Effects:
     ) -> None:
         local |= {each.name for each in getattr(node, "type_params", ())}
         self._add([node.args, getattr(node, "returns", None)], local)
-        self._apply(getattr(node, "decorator_list", []), local)
+        self._visit_decorators(getattr(node, "decorator_list", []), local)
         own = {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)}
         own |= _names_bound_in(_body(node))
         statements = (each for each in own_scope(_body(node)) if isinstance(each, ast.Global))
@@ -208,7 +217,8 @@ class Effects:
         inner.method = getattr(node, "name", "") if is_method else ""
         self.functions += [inner, *inner.functions]
 
-    def _apply(self, decorators: list[ast.expr], local: frozenset[str]) -> None:
+    def _visit_decorators(self, decorators: list[ast.expr], local: frozenset[str]) -> None:
+        """Visit decorators as calls. One such as `@registry.add` may change its object."""
         for each in decorators:
             callee = each.func if isinstance(each, ast.Call) else each
             if isinstance(callee, ast.Attribute):
@@ -219,7 +229,7 @@ class Effects:
 
     def _visit_class(self, node: ast.ClassDef, local: frozenset[str]) -> None:
         self._add([*node.bases, *node.keywords], local)
-        self._apply(node.decorator_list, local)
+        self._visit_decorators(node.decorator_list, local)
         if node.bases or node.keywords:
             self.words.add("__init_subclass__")
         for each in node.body:

@@ -1,6 +1,6 @@
-"""Keeps the check's process from repeating a side effect, and notices chance in what it runs.
+"""The guard that keeps the check from repeating a side effect, and notices chance in it.
 
-This sees what goes through Python, on every system. `_core.confine` also stops native code.
+The guard sees what goes through Python, on every system. `_core.confine` also stops native code.
 """
 
 import logging
@@ -8,12 +8,13 @@ import os
 import random
 import sys
 import tempfile
+from types import FrameType
 from typing import IO, Any
 
 from xspawn._base import imports
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-# By what they do, the audit events that are refused.
+# These audit events are refused. Each key says what its events do.
 _REFUSED = {
     "changes files": """os.remove os.rename os.rmdir os.mkdir os.link os.symlink os.truncate
         os.chmod os.chown os.utime os.setxattr os.removexattr os.chdir""",
@@ -29,10 +30,10 @@ _EFFECTS = {event: effect for effect, events in _REFUSED.items() for event in ev
 
 def _is_library_importing() -> bool:
     """Tell whether the innermost module whose body is running is an installed one."""
-    frame: Any = sys._getframe()
+    frame: FrameType | None = sys._getframe()
     while frame and frame.f_code.co_name != "<module>":
         frame = frame.f_back
-    return bool(frame) and not imports.is_users(frame.f_globals)
+    return frame is not None and not imports.is_users(frame.f_globals)
 
 
 def _open_nowhere(handler: logging.FileHandler) -> IO[str]:
@@ -51,11 +52,14 @@ def generator_states() -> dict[str, object]:
 
 
 class Guard:
-    """Making one changes this process for good."""
+    """A watch on the statements between `begin` and `end`.
+
+    Making one changes this process for good, since an audit hook cannot be removed.
+    """
 
     def __init__(self) -> None:
         self.effect = ""  # What the running statement has tried to do.
-        self.chance = ""  # Why it may give something else another time.
+        self.chance = ""  # Why the statement may give something else another time.
         self.files_read: list[str] = []
         self._is_watching = False
         self._is_random_seeded = False
@@ -67,6 +71,7 @@ class Guard:
         logging.FileHandler._open = _open_nowhere  # type: ignore[assignment,method-assign]
 
     def _watch_entropy(self) -> None:
+        """Patch the sources of entropy, to notice a generator that is made without a seed."""
         urandom, seed = os.urandom, random.Random.seed
         global_seed, set_state = random.seed, random.setstate
 
@@ -96,14 +101,16 @@ class Guard:
             self.chance = "makes random numbers with no seed"
 
     def _effect_of(self, event: str, args: tuple[Any, ...]) -> str:
+        """Return the side effect of an audit event, or "". Note the files that are read."""
         if event == "open" and not isinstance(args[0], int):
             path = os.fsdecode(args[0])
             if args[2] & _WRITING:
                 # A temporary file that has no name is opened by its folder.
                 return "" if path == os.devnull or os.path.isdir(path) else "writes a file"
             is_code = path.endswith((".py", ".pyc")) or path.startswith(("/proc", "/sys", "/dev"))
-            if not is_code and imports.is_local_file(os.path.abspath(path)):
-                self.files_read += [] if _is_library_importing() else [path]
+            is_users_data = not is_code and imports.is_local_file(os.path.abspath(path))
+            if is_users_data and not _is_library_importing():
+                self.files_read.append(path)
         if event == "os.mkdir" and os.path.isdir(args[0]):
             return ""
         if event == "sqlite3.connect" and args[0] == ":memory:":
@@ -118,9 +125,9 @@ class Guard:
             raise PermissionError(f"export's check does not run what {effect}")
 
     def _is_seeded(self, generator: str) -> bool:
-        if generator == "numpy":  # Seeding drops the sequence that it was born with.
+        if generator == "numpy":  # Seeding drops the generator's first seed sequence.
             return sys.modules["numpy"].random.get_bit_generator().seed_seq is None
-        if generator == "torch":  # torch gives itself 64 bits.
+        if generator == "torch":  # Without a seed, torch chooses one of 64 bits.
             return bool(sys.modules["torch"].initial_seed() < 2**32)
         return self._is_random_seeded
 

@@ -1,42 +1,59 @@
 """A script's imports, in the order that isort gives them."""
 
+import enum
 import sys
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from xspawn._base import imports
 
 
 class Import(NamedTuple):
+    """`import module as alias`, or with a member, `from module import member as alias`."""
+
     module: str
     member: str = ""
     alias: str = ""
 
 
-def _section(module: str) -> int:
+class _Section(enum.IntEnum):
+    FUTURE = 0
+    STANDARD = 1
+    INSTALLED = 2
+    LOCAL = 3
+
+
+def _section(module: str) -> _Section:
     package = module.partition(".")[0]
+    if package == "__future__":
+        return _Section.FUTURE
     if package in sys.stdlib_module_names:
-        return 0 if package == "__future__" else 1
-    return 3 if imports.is_local(sys.modules.get(package)) else 2
+        return _Section.STANDARD
+    return _Section.LOCAL if imports.is_local(sys.modules.get(package)) else _Section.INSTALLED
 
 
 def _member_order(name: str) -> tuple[int, str, str]:
-    return (
-        0 if name.isupper() and len(name) > 1 else 1 if name[0].isupper() else 2,
-        name.lower(),
-        name,
-    )
+    """Return the key that sorts constants first, then classes, and then all other names."""
+    if name.isupper() and len(name) > 1:
+        group = 0
+    elif name[0].isupper():
+        group = 1
+    else:
+        group = 2
+    return group, name.lower(), name
 
 
 def _from(module: str, members: list[str]) -> str:
     line = f"from {module} import {', '.join(members)}"
-    return (
-        line
-        if len(line) <= 88
-        else f"from {module} import (\n" + "".join(f"    {m},\n" for m in members) + ")"
-    )
+    if len(line) <= 88:
+        return line
+    rows = "".join(f"    {member},\n" for member in members)
+    return f"from {module} import (\n{rows})"
 
 
 class Header:
+    """The imports of one script, and the names that it has used up."""
+
     def __init__(self, taken: set[str]) -> None:
         self._imports: set[Import] = set()
         self.taken = taken  # The names that the script binds.
@@ -48,15 +65,16 @@ class Header:
         self._imports.add(Import(module, member, "" if alias == (member or module) else alias))
 
     def unused(self, name: str) -> str:
+        """Reserve a name for the script's own use, with underscores added until it is free."""
         while name in self.taken:
             name += "_"
         self.taken.add(name)
         return name
 
     def name_of(self, module: str, member: str = "") -> str:
-        """For the script's own lines. It is imported if need be."""
+        """Return the script's name for a module or its member, and import that if need be."""
         for each in sorted(self._imports):
-            if each[:2] == (module, member):
+            if (each.module, each.member) == (module, member):
                 return each.alias or member or module
             if not (member or each.member or each.alias) and each.module.startswith(f"{module}."):
                 return module
@@ -65,9 +83,11 @@ class Header:
         return alias
 
     def _lines(self, own: list[Import]) -> list[str]:
-        lines = [
-            f"import {e.module}" + f" as {e.alias}" * bool(e.alias) for e in own if not e.member
-        ]
+        lines = []
+        for each in own:
+            if not each.member:
+                suffix = f" as {each.alias}" if each.alias else ""
+                lines.append(f"import {each.module}{suffix}")
         for module in dict.fromkeys(each.module for each in own if each.member):
             members = sorted(
                 (e for e in own if e.module == module and e.member),
@@ -81,9 +101,21 @@ class Header:
                     lines.append(_from(module, plain))
         return lines
 
-    def text(self, is_early: bool | None = None) -> str:
-        """`is_early` chooses the standard library's, or the others."""
+    def _text_of(self, sections: Iterable[_Section]) -> str:
         ordered = sorted(self._imports, key=lambda each: (each.module.lower(), each))
-        sections = {None: (0, 1, 2, 3), True: (0, 1), False: (2, 3)}[is_early]
-        parts = (self._lines([e for e in ordered if _section(e.module) == n]) for n in sections)
-        return "\n\n".join("\n".join(lines) for lines in parts if lines)
+        blocks = []
+        for section in sections:
+            if lines := self._lines([each for each in ordered if _section(each.module) is section]):
+                blocks.append("\n".join(lines))
+        return "\n\n".join(blocks)
+
+    def text(self) -> str:
+        return self._text_of(_Section)
+
+    def standard_text(self) -> str:
+        """Return only the imports from the standard library."""
+        return self._text_of([_Section.FUTURE, _Section.STANDARD])
+
+    def other_text(self) -> str:
+        """Return only the imports of installed and local modules."""
+        return self._text_of([_Section.INSTALLED, _Section.LOCAL])

@@ -17,23 +17,29 @@ _HARMLESS = frozenset(
 )
 
 
-class Call(NamedTuple):
+class StartedCall(NamedTuple):
+    """A call that a launch or a `Process` has just started, with its live arguments."""
+
     function: object
     args: tuple[object, ...]
     kwargs: dict[str, object]
-    nprocs: int  # 0 for a single `Process`.
+    nprocs: int  # It is 0 for a single `Process`.
     variables: dict[str, str]
 
 
 class Argument(NamedTuple):
+    """A description of one argument, which holds no reference to it."""
+
     type_name: str
-    name: str  # Of a global that was this very object; else empty.
+    name: str  # The name of a global that was this very object, or "".
     address: int
     copy: bytes | None  # A pickle, if the value was small.
 
 
 @dataclass
 class Launch:
+    """The record of a function's latest launch."""
+
     cell: int  # An index into `Past.cells`.
     args: list[Argument]
     kwargs: dict[str, Argument]
@@ -43,6 +49,8 @@ class Launch:
 
 
 class _SmallFile(io.BytesIO):
+    """A file in memory that raises OverflowError before it grows too large."""
+
     def write(self, data: Any) -> int:
         if self.tell() + memoryview(data).nbytes > _LARGEST_COPY:
             raise OverflowError
@@ -50,7 +58,7 @@ class _SmallFile(io.BytesIO):
 
 
 class _HarmlessPickler(pickle.Pickler):
-    """Gives up before it would run the user's code, or copy a large buffer."""
+    """A pickler that gives up before it would run the user's code, or copy a large buffer."""
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
@@ -74,12 +82,12 @@ def _copy_of(value: object) -> bytes | None:
     file = _SmallFile()
     try:
         _HarmlessPickler(file, 5).dump(value)
-    except Exception:  # It is large, or it cannot be pickled.
+    except Exception:  # The value is large, or cannot be pickled.
         return None
     return file.getvalue()
 
 
-def _argument(value: object, scope: dict[str, Any]) -> Argument:
+def _argument(value: object, scope: dict[str, object]) -> Argument:
     names = (name for name, each in list(scope.items()) if each is value and name[0] != "_")
     return Argument(type(value).__name__, next(names, ""), id(value), _copy_of(value))
 
@@ -90,11 +98,14 @@ def _is_function(function: object, module: str, name: str) -> bool:
     return (function.__module__, function.__name__) == (module, name)
 
 
-def record(latest: dict[str, Launch], call: Call, scope: dict[str, Any], cell: int) -> None:
+def record(
+    latest: dict[str, Launch], call: StartedCall, scope: dict[str, object], cell: int
+) -> None:
     """Note the call in `latest`, if it is for one of the notebook's functions."""
-    function: Any = call.function
+    function = call.function
     args: Any = call.args
     nprocs, variables, passes_rank = call.nprocs, call.variables, False
+    # torch's spawn and accelerate's launcher start a wrapper, which is given the user's function.
     if _is_function(function, "torch.multiprocessing.spawn", "_wrap"):
         function, rank, rest = args[:3]
         args, nprocs, passes_rank = (rank, *rest), rank + 1, True

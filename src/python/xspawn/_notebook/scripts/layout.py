@@ -11,13 +11,17 @@ from xspawn._transfer.digests import Target
 
 @dataclass(eq=False)
 class Piece:
+    """A statement of the script's body, with what decides its position."""
+
     text: str
-    moment: float  # When it happened.
-    rank: float  # When its like first did, so that running a cell again does not move it.
+    moment: float  # When the statement ran, as an index among the steps.
+    # When a statement of its shape first ran, so that running a cell again does not move it.
+    first_moment: float
+    # Besides globals, these two have made-up names such as "<all>", which only impose an order.
     reads: set[str] = field(default_factory=set)
     writes: set[str] = field(default_factory=set)
     step: Step | None = None
-    targets: tuple[Target, ...] = ()  # Those that it gives their values, if it is not a step.
+    targets: tuple[Target, ...] = ()  # The values that it assigns, if it is not a step.
 
     @property
     def is_definition(self) -> bool:
@@ -38,30 +42,30 @@ def _first_line(step: Step) -> int:
 
 
 def text_of(step: Step) -> str:
+    """Return a step as the user wrote it, with its comments and without its indentation."""
     node, lines = step.node, _lines_of(step)
+    end_line = node.end_lineno or 0
+    # The syntax tree counts columns in bytes of UTF-8.
     before = lines[node.lineno - 1].encode()[: node.col_offset].decode()
-    last = lines[(node.end_lineno or 0) - 1].encode()
+    last = lines[end_line - 1].encode()
     rest = last[node.end_col_offset :].decode()
-    comment = (
-        rest.replace(";", "", 1)
-        if re.match(r"\s*;\s*#", rest)
-        else rest
-        if re.match(r"\s*#", rest)
-        else ""
-    )
-    own = [
-        *lines[
-            (node.lineno if before.strip() else _first_line(step)) - 1 : (node.end_lineno or 0) - 1
-        ]
-    ]
+    if re.match(r"\s*;\s*#", rest):
+        comment = rest.replace(";", "", 1)
+    elif re.match(r"\s*#", rest):
+        comment = rest
+    else:
+        comment = ""
+    follows_statement = bool(before.strip())  # As the second in `a = 1; b = 2` does.
+    first_line = node.lineno if follows_statement else _first_line(step)
+    own = lines[first_line - 1 : end_line - 1]
     own.append(last[: node.end_col_offset].decode() + comment.rstrip())
-    if before.strip():  # Another statement stands before it.
+    if follows_statement:
         return "\n".join(own).removeprefix(before)
     return "\n".join(line.removeprefix(before) for line in own)
 
 
 def shape_of(step: Step) -> str:
-    """Return the same for two runs of a statement in which the user has changed a value."""
+    """Return a key that stays the same if the user changes a value and runs the step again."""
     node = step.node
     if step.own.binds:
         return f"{type(node).__name__} {sorted(step.own.binds)}"
@@ -75,12 +79,16 @@ def shape_of(step: Step) -> str:
 
 
 def in_order(pieces: list[Piece]) -> list[Piece]:
-    """Sort the pieces by rank, as far as what they read and write allows."""
+    """Sort the pieces by `first_moment`, as far as what they read and write allows.
+
+    This is a topological sort. A piece follows the last writer of each name that it uses, and the
+    earlier readers of each name that it writes.
+    """
     pieces = sorted(pieces, key=lambda each: (each.moment, each.text))
     writer: dict[str, int] = {}
     readers: dict[str, list[int]] = {}
     followers: list[list[int]] = [[] for _ in pieces]
-    waiting = []
+    waiting = []  # For each piece, the number of pieces that have yet to come before it.
     for at, piece in enumerate(pieces):
         before = {writer[name] for name in piece.reads | piece.writes if name in writer}
         before.update(other for name in piece.writes for other in readers.pop(name, ()))
@@ -90,27 +98,30 @@ def in_order(pieces: list[Piece]) -> list[Piece]:
         writer.update(dict.fromkeys(piece.writes, at))
         for name in piece.reads - piece.writes:
             readers.setdefault(name, []).append(at)
-    ready = sorted((pieces[at].rank, at) for at, count in enumerate(waiting) if not count)
+    ready = sorted((pieces[at].first_moment, at) for at, count in enumerate(waiting) if not count)
     ordered = []
     while ready:
-        ordered.append(pieces[at := heapq.heappop(ready)[1]])
+        _, at = heapq.heappop(ready)
+        ordered.append(pieces[at])
         for other in followers[at]:
             waiting[other] -= 1
             if not waiting[other]:
-                heapq.heappush(ready, (pieces[other].rank, other))
+                heapq.heappush(ready, (pieces[other].first_moment, other))
     return ordered
 
 
 def _gap(earlier: Piece, later: Piece) -> str:
+    """Return the line ends between two pieces. Lines that stood together in a cell stay so."""
     if earlier.is_definition or later.is_definition:
         return "\n\n\n"
     if not (earlier.step and later.step):
         return "\n" if earlier.step is later.step else "\n\n"
-    is_next = earlier.step.source == later.step.source
+    is_same_cell = earlier.step.source == later.step.source
     between = _lines_of(later.step)[earlier.step.node.end_lineno : later.step.node.lineno - 1]
-    return (
-        "\n" if is_next and all(map(str.strip, between)) and not earlier.step.is_import else "\n\n"
-    )
+    has_blank_line = not all(map(str.strip, between))
+    if is_same_cell and not has_blank_line and not earlier.step.is_import:
+        return "\n"
+    return "\n\n"
 
 
 def joined(pieces: list[Piece]) -> tuple[str, list[int]]:

@@ -17,17 +17,20 @@ _COMPARED = ("numpy", "pandas", "torch", "decimal", "csv", "digits of an int")
 _NOT_COMPARED = ("seed", "operators", "callback", "sharing strategy")
 
 
-class Place(NamedTuple):
-    """Something inside a module that has changed since its import."""
+class PlacePath(NamedTuple):
+    """The path to a place: something inside a module that has changed since its import."""
 
     module: str
     steps: paths.Steps
 
     def read(self) -> Any:
-        obj: Any = sys.modules.get(self.module, ABSENT)
+        """Return the value that this process has there, or ABSENT."""
+        obj: object = sys.modules.get(self.module, ABSENT)
         try:
             for step in self.steps:
-                obj = obj if obj is ABSENT else paths.read(obj, *step)
+                if obj is ABSENT:
+                    break
+                obj = paths.read(obj, *step)
         except Exception:  # A property may raise anything.
             return ABSENT
         return obj
@@ -52,7 +55,7 @@ def settings() -> dict[str, str]:
     return found
 
 
-def glance(places: list[Place]) -> list[object]:
+def glance(places: list[PlacePath]) -> list[object]:
     """Return objects that stay the very same for as long as nothing changes in these places."""
     seen: list[object] = []
     for value in (place.read() for place in places):
@@ -64,7 +67,7 @@ def glance(places: list[Place]) -> list[object]:
     return seen
 
 
-class Changes:
+class ChangedPlaces:
     """What the notebook's cells have changed inside modules, according to its ledger."""
 
     def __init__(self, watch: Watch) -> None:
@@ -76,20 +79,23 @@ class Changes:
             ]
             watch.ledger.release()
         self.titles = [title for title, _ in listing]
-        self.places: list[Place] = []  # Without those that look like a library's caches.
+        self.places: list[PlacePath] = []  # Those that look like a library's caches are left out.
         self.cells: dict[str, set[str]] = {}  # By package, the cells that changed these places.
         for name, payload in bindings.items():
             module = name.partition(" ")[0]
-            if type(payload) is not tuple or not values.is_plain(payload[0]):
+            if type(payload) is not tuple or not values.is_plain(steps := payload[0]):
                 continue
-            title = paths.title(module, payload[0])
+            title = paths.title(module, steps)
             if imports.is_local(sys.modules.get(module)) or not re.search("(?i)cach|memo", title):
-                self.places.append(Place(module, payload[0]))
+                self.places.append(PlacePath(module, steps))
                 cells = self.cells.setdefault(module.partition(".")[0], set())
                 cells.update(str(cell) for each, cell in listing if each.startswith(title))
 
     def differing(self, theirs: list[str | None], packages: set[str]) -> list[str]:
-        """Return the public, plain places of installed libraries that the check found otherwise."""
+        """Return the public, plain places of these installed packages that the script leaves unset.
+
+        `theirs` has the check's literal for each place.
+        """
         found = []
         for place, literal in zip(self.places, theirs, strict=True):
             title = paths.title(*place)

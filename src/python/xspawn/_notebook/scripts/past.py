@@ -1,6 +1,6 @@
 """What export has to know of the cells that have run, and cannot find out afterwards.
 
-This is all that export does before it is called. It keeps text, numbers and small pickles, and no
+This is all that export does before it is called. It stores text, numbers and small pickles, and no
 reference to any of the user's objects.
 """
 
@@ -9,11 +9,11 @@ import os
 import types
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from xspawn import _core
 from xspawn._notebook.scripts import launches
 
+# This reads the slot itself, since the user's exception class may override the attribute.
 _traceback_of = vars(BaseException)["__traceback__"].__get__
 
 
@@ -23,16 +23,18 @@ class Cell:
 
     label: str
     file: str
-    source: str  # As Python, with its magics translated.
+    source: str  # The text as Python, with its magics translated.
     seconds: float = 0  # It stays 0 for a cell that ran before xspawn was loaded.
-    failed_at: int | None = None  # The line. Nothing after its statement has run.
+    failed_at: int | None = None  # The line that raised. Nothing after its statement has run.
 
 
 class Past:
-    def __init__(self, scope: dict[str, Any]) -> None:
+    """The record of the cells that have run, and of the latest launches."""
+
+    def __init__(self, scope: dict[str, object]) -> None:
         self.cells: list[Cell] = []
         self.first_variables = dict(os.environ)
-        self.launches: dict[str, launches.Launch] = {}  # The latest of each function, by its name.
+        self.launches: dict[str, launches.Launch] = {}  # Each function's latest, by its name.
         self._scope = scope
         self._began: float | None = None
 
@@ -48,7 +50,8 @@ class Past:
         if self._began is None:
             return
         cell = self.cells[-1]
-        cell.seconds, self._began = self.running_for(), None
+        cell.seconds = self.running_for()
+        self._began = None
         if error is None:
             return
         cell.failed_at = 0
@@ -72,5 +75,7 @@ class Past:
     ) -> None:
         # A launch must not fail for the sake of an export that may never come.
         with contextlib.suppress(Exception):
-            call = launches.Call(function, tuple(args), dict(kwargs), nprocs, dict(variables))
+            call = launches.StartedCall(
+                function, tuple(args), dict(kwargs), nprocs, dict(variables)
+            )
             launches.record(self.launches, call, self._scope, len(self.cells) - 1)

@@ -9,13 +9,19 @@ import functools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xspawn._base import secrets as secret_forms
 from xspawn._errors import NotExported
 from xspawn._notebook.history import History
 from xspawn._notebook.scripts import values
-from xspawn._notebook.scripts.chains import Chain, Chains, Effort, Unknown, is_constant
+from xspawn._notebook.scripts.derivations import (
+    Derivation,
+    Derivations,
+    Effort,
+    Unknown,
+    is_constant,
+)
 from xspawn._notebook.scripts.header import Import
 from xspawn._notebook.scripts.reach import Reach, global_
 from xspawn._notebook.scripts.secret_texts import Secrets
@@ -28,21 +34,32 @@ _OF_THE_MACHINE = {"is_available", "device_count", "device"}
 
 
 class Way(NamedTuple):
-    how: str
+    """How a value gets into the script, in the words of the table that export shows."""
+
+    how: str  # "definition", "its statements", "a literal", "the environment" or "a file"
     remark: str = ""
+
+
+class Rejection(NamedTuple):
+    """Steps that a check has shown not to give a value."""
+
+    effort: Effort
+    steps: set[Step]
+    why: str
 
 
 @dataclass
 class Lessons:
     """What the checks so far have ruled out."""
 
-    # For each value, the statements that did not give it, with the effort and the reason.
-    tried: dict[Target, list[tuple[Effort, set[Step], str]]] = field(
+    tried: dict[Target, list[Rejection]] = field(
         default_factory=lambda: collections.defaultdict(list)
     )
-    unsaveable: dict[Target, str] = field(default_factory=dict)
-    idle_settings: set[Step] = field(default_factory=set)  # They have changed nothing.
-    wide_packages: set[str] = field(default_factory=set)  # Their evident settings were too few.
+    unsaveable: dict[Target, str] = field(default_factory=dict)  # Each has its reason.
+    idle_settings: set[Step] = field(default_factory=set)  # These steps have changed nothing.
+    # The evident settings of these packages were too few, so any step that uses them is tried.
+    wide_packages: set[str] = field(default_factory=set)
+    # The files that have been made so far, so that no value is pickled twice.
     files: dict[tuple[Target, ...], values.Saved] = field(default_factory=dict)
 
 
@@ -54,12 +71,13 @@ class Notebook:
     steps: Steps
     reach: Reach
     secrets: Secrets
-    chains: Chains
+    derivations: Derivations
     changed_places: list[str]  # The titles of what cells have changed inside modules.
     distributions: Mapping[str, list[str]]  # By package, what has installed it.
     initializers: list[str]  # The globals that hold the functions marked with @xspawn.initializer.
 
     def cell_of(self, target: Target) -> str:
+        """Return the label of the cell that last bound a global, or "" for a module's value."""
         if target.module:
             return ""
         if binder := self.steps.binder(target.path[0], self.steps.now):
@@ -67,6 +85,7 @@ class Notebook:
         return self.history.cell_of(self.history.namespace, target.path[0])
 
     def refuse(self, target: Target, why: str) -> NotExported:
+        """Return the error that says why a value cannot be exported, with secrets masked."""
         cell = self.cell_of(target)
         subject = f"`{target}` (from cell {cell})" if cell else f"`{target}`"
         text = secret_forms.mask(why, self.secrets.texts())
@@ -81,21 +100,28 @@ class Notebook:
 
 
 class Plan:
+    """One choice, for each value, between its statements, a literal and a file."""
+
     def __init__(self, notebook: Notebook, lessons: Lessons) -> None:
         self.notebook, self.lessons = notebook, lessons
         self.ways: dict[Target, Way] = {}
-        self.chains: dict[Target, Chain] = {}
+        self.derivations: dict[Target, Derivation] = {}
         self.efforts: dict[Target, Effort] = {}
         self.literals: dict[Target, values.Literal] = {}
         self.saved: dict[tuple[Target, ...], values.Saved] = {}
         self.steps: set[Step] = set()
         self.imports: set[tuple[int, Import]] = set()
-        self._reach, self._steps, self._chains = notebook.reach, notebook.steps, notebook.chains
+        self._reach, self._steps, self._derivations = (
+            notebook.reach,
+            notebook.steps,
+            notebook.derivations,
+        )
         self._to_save: list[Target] = []
-        self._pending: collections.deque[Target] = collections.deque()
+        self._pending: list[Target] = []
         self._queued: set[Target] = set()
         self._unsteady_owners: dict[Target, str] = {}
-        self._known = -1
+        self._count_grouped = -1  # The number of values from which `groups` was computed.
+        # Each value that shares an object with others has all of them here.
         self.groups: dict[Target, frozenset[Target]] = {}
 
     def want(self, name: str) -> None:
@@ -112,12 +138,13 @@ class Plan:
             self._queued.add(target)
             self._pending.append(target)
 
-    def take(self, chain: Chain) -> None:
-        self.steps |= chain.steps
-        self.imports |= chain.imports
-        for name in sorted(chain.wanted):
+    def take(self, derivation: Derivation) -> None:
+        """Put a derivation's steps into the script, and want all that they need."""
+        self.steps |= derivation.steps
+        self.imports |= derivation.imports
+        for name in sorted(derivation.wanted):
             self.want(name)
-        for _, source in chain.imports:
+        for _, source in derivation.imports:
             self._reach.add_module(source.module)
 
     def settle(self) -> None:
@@ -127,9 +154,11 @@ class Plan:
                 self._queue(target)
             if not self._pending:
                 break
-            if self._known != len(self._reach.digests):
-                self._known, self.groups = len(self._reach.digests), self._reach.groups()
-            for target in [self._pending.popleft() for _ in range(len(self._pending))]:
+            if self._count_grouped != len(self._reach.digests):
+                self._count_grouped = len(self._reach.digests)
+                self.groups = self._reach.groups()
+            due, self._pending = self._pending, []
+            for target in due:
                 self._decide(target)
                 for name in sorted(self._reach.globals_of[target]):
                     self.want(name)
@@ -138,7 +167,7 @@ class Plan:
         self._fill_files()
 
     def _fill_files(self) -> None:
-        """Values that share an object go into one file."""
+        """Make the files of the saved values. Values that share an object go into one file."""
         self.saved = {}
         for target in self._to_save:
             members = tuple(sorted(self.groups.get(target, {target}) & {*self._to_save}))
@@ -158,7 +187,10 @@ class Plan:
         return self.lessons.files[targets]
 
     def _by_value(self, target: Target, why: str) -> str:
-        """Write a literal or a file, or else say why neither is possible."""
+        """Plan a literal or a file for a value and return "", or return why neither is possible.
+
+        `why` is the reason for not using the value's statements, which the table shows.
+        """
         value = target.read(self._reach.scope)
         literal = values.literal(value, self.notebook.secrets, len(str(target)) + 3)
         if literal and target not in self.groups:
@@ -181,8 +213,9 @@ class Plan:
         self.ways[target] = Way("a file", why)
         return ""
 
-    def _chain_for(self, target: Target, effort: Effort) -> Chain:
-        name, now, chains = target.path[0], self._steps.now, self._chains
+    def _derivation_for(self, target: Target, effort: Effort) -> Derivation:
+        """Return the derivation of a global at this effort, or raise Unknown."""
+        name, now, derivations = target.path[0], self._steps.now, self._derivations
         makers = self._steps.makers(name, now)
         if not makers:
             raise Unknown("no statement of a cell is known to have made it")
@@ -191,34 +224,35 @@ class Plan:
         opaque = self._reach.digests[target].opaque
         if opaque and not (is_definition or binders[-1].is_definition):
             raise Unknown(f"it holds a {opaque}, whose state cannot be compared")
-        if not chains.may_run and is_definition:
+        if not derivations.may_run and is_definition:
             self._require_only_slots_changed(target, makers)
         required = binders if is_definition or effort is Effort.WIDE else makers
-        forgiven = {each for each in binders if is_definition and chains.may_run}
-        chain = chains.follow(required, effort, forgiven)
-        for step in self._steps.makers(name, now, widely=effort is Effort.WIDE):
-            if chains.may_run:
-                chains.add_if_possible(chain, step, effort)
-        for step in forgiven & chains.unsteady.keys():
-            self._unsteady_owners[target] = chains.unsteady[step]
-        for tried, steps, why in self.lessons.tried[target]:
-            if tried >= effort or steps == chain.steps:
-                raise Unknown(why)
-        return chain
+        forgiven = {each for each in binders if is_definition and derivations.may_run}
+        derivation = derivations.follow(required, effort, forgiven)
+        if derivations.may_run:
+            for step in self._steps.makers(name, now, widely=effort is Effort.WIDE):
+                derivations.add_if_possible(derivation, step, effort)
+        for step in forgiven & derivations.unsteady.keys():
+            self._unsteady_owners[target] = derivations.unsteady[step]
+        for rejection in self.lessons.tried[target]:
+            if rejection.effort >= effort or rejection.steps == derivation.steps:
+                raise Unknown(rejection.why)
+        return derivation
 
     def _require_only_slots_changed(self, target: Target, makers: list[Step]) -> None:
+        """Raise Unknown if a step has changed more of a definition than its data attributes."""
         for step in (each for each in makers if target.path[0] not in each.binds):
             attributes = (each for each in ast.walk(step.node) if isinstance(each, ast.Attribute))
             stored = [each.attr for each in attributes if not isinstance(each.ctx, ast.Load)]
             is_slot = stored and self._reach.slots[target].issuperset(stored)
             if not is_slot and (step.is_definition or target.path[0] in step.own.stores):
-                raise Unknown(f"{step.place} has changed it, and that needs the check")
+                raise Unknown(f"{step.cell_name} has changed it, and that needs the check")
 
-    def _is_better_than_literal(self, target: Target, chain: Chain) -> bool:
+    def _is_better_than_literal(self, target: Target, derivation: Derivation) -> bool:
         """Tell whether the statements of a plain value say something that its literal would not."""
         name, value = target.path[0], target.read(self._reach.scope)
         step, *later = self._steps.makers(name, self._steps.now)
-        if not self._chains.may_run:
+        if not self._derivations.may_run:
             return not later and _gives(step, name, value)
         secrets = self.notebook.secrets
         texts = [text for _, text in texts_in(name, value)]
@@ -231,34 +265,42 @@ class Plan:
             return False
         if step.own.calls:
             return step.own.words <= _OF_THE_MACHINE
-        return chain.steps == {step} and all(map(self._reach.has, chain.wanted))
+        return derivation.steps == {step} and all(map(self._reach.has, derivation.wanted))
 
     def _by_statements(self, target: Target, effort: Effort) -> str:
-        """Take the statements that seem to have made a global, or else say why not."""
+        """Plan the statements that seem to have made a global and return "", or return why not."""
         try:
-            chain = self._chain_for(target, effort)
+            derivation = self._derivation_for(target, effort)
         except Unknown as unknown:
             return str(unknown)
         is_plain = target not in self.groups and values.is_plain(target.read(self._reach.scope))
-        if is_plain and effort is Effort.USUAL and not self._is_better_than_literal(target, chain):
+        if (
+            is_plain
+            and effort is Effort.USUAL
+            and not self._is_better_than_literal(target, derivation)
+        ):
             return "it is a plain value"
-        if not self._chains.may_run and not is_plain and target not in self._reach.slots:
-            if not all(step.is_definition for step in chain.steps if not is_constant(step)):
+        if not self._derivations.may_run and not is_plain and target not in self._reach.slots:
+            if not all(step.is_definition for step in derivation.steps if not is_constant(step)):
                 return "nothing was run"
-            if target.path[0] not in {n for s in chain.steps if s.is_definition for n in s.binds}:
+            definitions = (step for step in derivation.steps if step.is_definition)
+            if not any(target.path[0] in step.binds for step in definitions):
                 return "nothing was run"
-        self.take(chain)
-        self.chains[target], self.efforts[target] = chain, effort
+        self.take(derivation)
+        self.derivations[target], self.efforts[target] = derivation, effort
         self.ways[target] = Way("definition" if target in self._reach.slots else "its statements")
         return ""
 
     def _refuse_unsteady_cache(self, target: Target) -> None:
-        """A script starts with an empty cache, so the function has to give the same again."""
+        """Refuse a cached function that would not give its cached results again.
+
+        A script starts with an empty cache.
+        """
         function = target.read(self._reach.scope)
         if type(function) is not functools._lru_cache_wrapper or not function.cache_info().currsize:
             return
         call = self._steps.beside(self._steps.all[-1], f"{target}()")
-        if self._chains.doubts.gives_new_results(call):
+        if self._derivations.doubts.gives_new_results(call):
             raise self.notebook.refuse(
                 target,
                 "its cache holds results that came from random numbers or the clock. Keep the "
@@ -266,6 +308,7 @@ class Plan:
             )
 
     def _decide(self, target: Target) -> None:
+        """Choose a value's way: its statements, else its value, else costlier statements."""
         if not target.is_global:
             self._decide_attribute(target)
             return
@@ -285,19 +328,20 @@ class Plan:
         raise self.notebook.refuse(target, ", and ".join(reasons))
 
     def _decide_attribute(self, target: Target) -> None:
-        """An attribute comes with its class, function or module, until that proves wrong."""
+        """Let an attribute come with its class, function or module, until that proves wrong."""
         self.ways[target] = Way("definition")
         tried = self.lessons.tried[target]
-        why = tried[-1][2] if tried else self._unsteady_owners.get(global_(target.path[0]), "")
-        if not self._chains.may_run and self._may_differ_unchecked(target):
+        why = tried[-1].why if tried else self._unsteady_owners.get(global_(target.path[0]), "")
+        if not self._derivations.may_run and self._may_differ_unchecked(target):
             why = "nothing was run"
         if not why or target in self._reach.slots:
             return
         hindrance = self._by_value(target, why)
-        if hindrance and not self._chains.may_run and self.notebook.has_changed(target):
+        if hindrance and not self._derivations.may_run and self.notebook.has_changed(target):
             raise self.notebook.refuse(target, f"a cell has changed it, and {hindrance}")
 
     def _may_differ_unchecked(self, target: Target) -> bool:
+        """Tell, without a check, whether an attribute may differ from what its source gives."""
         if target.module:
             if target in self._reach.slots and self.notebook.has_changed(target):
                 is_in_slots = any(
@@ -318,7 +362,7 @@ class Plan:
         return True
 
 
-def _is_literal_of(node: ast.expr, value: Any) -> bool:
+def _is_literal_of(node: ast.expr, value: object) -> bool:
     try:
         written = values.literal(ast.literal_eval(node), None)
     except (ValueError, TypeError):
@@ -326,7 +370,7 @@ def _is_literal_of(node: ast.expr, value: Any) -> bool:
     return written is not None and written == values.literal(value, None)
 
 
-def _gives(step: Step, name: str, value: Any) -> bool:
+def _gives(step: Step, name: str, value: object) -> bool:
     """Tell, without running it, whether the step binds the name to a literal of this value."""
     match step.node:
         case ast.Assign([ast.Name(bound)], given) | ast.AnnAssign(ast.Name(bound), _, given):

@@ -20,6 +20,7 @@ _OF_THE_SHELL = re.compile(r"_+|_i+|_i?\d+|_[iod]h|_exit_code|In|Out|__\w+__")
 
 
 def global_(name: str) -> Target:
+    """Return the target for a global of the notebook."""
     return Target("", (name,))
 
 
@@ -32,16 +33,20 @@ def _strings_in(code: types.CodeType) -> Iterator[str]:
 
 
 def is_local(module: str) -> bool:
+    """Tell whether the module with this name is one of the user's own."""
     return imports.is_local(sys.modules.get(module)) and module.partition(".")[0] != "xspawn"
 
 
 class Reach:
+    """The values that an export needs. They are added as the plan asks for globals."""
+
     def __init__(self, notebook: History, scope: dict[str, Any], steps: Steps) -> None:
         self.scope = scope
         self.digests: dict[Target, Digest] = {}
-        self.slots: dict[Target, frozenset[str]] = {}  # It has an entry for each definition.
+        # For each definition, the names of its data attributes.
+        self.slots: dict[Target, frozenset[str]] = {}
         self.imports: dict[str, Import] = {}  # The globals that are just what an import gives.
-        self.globals_of: dict[Target, set[str]] = {}  # Those that each value refers to.
+        self.globals_of: dict[Target, set[str]] = {}  # The globals that each value refers to.
         self.modules: set[str] = set()
         self.words: set[str] = set()  # The attributes, globals and strings that the code mentions.
         self.notebook_words = frozenset(
@@ -50,8 +55,8 @@ class Reach:
         self._notebook, self._steps = notebook, steps
         self._met: set[Target] = set()
         self._pending: list[Target] = []
-        self._mentioned: set[str] = set()  # By the value that is being opened.
-        self.named: dict[int, str] = {}
+        self._mentioned: set[str] = set()  # The globals named by the value that is being opened.
+        self.named: dict[int, str] = {}  # For each definition's address, its global.
         for name, value in scope.items():
             if _OF_THE_SHELL.fullmatch(name) or digests.home_of(value) != "__main__":
                 continue
@@ -90,6 +95,7 @@ class Reach:
             self._pending.append(global_(name))
 
     def _want_module(self, name: str) -> None:
+        """Note a module. Each value in a local module is wanted too."""
         if name in self.modules or name == "__main__":
             return
         self.modules.add(name)
@@ -101,6 +107,7 @@ class Reach:
                     self._pending.append(Target(name, (key,)))
 
     def _open(self, target: Target) -> None:
+        """Take a value's digest, and want all that the value leads to."""
         value = target.read(self.scope)
         self._mentioned = self.globals_of[target] = set()
         if target.is_global and (source := self.import_for(target.path[0])):
@@ -109,10 +116,8 @@ class Reach:
             if issubclass(type(value), types.ModuleType):
                 self._want_module(value.__name__)
             return
-        is_definition = len(target.path) == 1 and digests.home_of(value) == (
-            target.module or "__main__"
-        )
-        if is_definition:
+        home = target.module or "__main__"
+        if len(target.path) == 1 and digests.home_of(value) == home:  # It is a definition.
             is_alias = self.named.get(id(value), str(target)) != str(target)
             self.slots[target] = frozenset(() if is_alias else self._digester.slots_of(value))
             for name in sorted(self.slots[target]):
@@ -138,6 +143,7 @@ class Reach:
             self._want_global(name)
 
     def _open_code(self, function: types.FunctionType) -> None:
+        """Want the modules and globals that a function names, also inside its strings."""
         found = _core.Mentions(function.__code__)
         self.words.update(found.attributes, found.globals, found.words)
         for module in sorted(found.imports):
@@ -159,7 +165,10 @@ class Reach:
             self._want_global(name)
 
     def import_for(self, name: str) -> Import | None:
-        """Return the import that gives a global's very value, but for a local module's data."""
+        """Return the import that gives a global's very value, if any does.
+
+        A local module's data never counts as imported, since the notebook may have changed it.
+        """
         value = self.scope[name]
         is_module = issubclass(type(value), types.ModuleType)
         is_code = is_module or issubclass(type(value), type) or callable(value)

@@ -1,6 +1,7 @@
 """Writing an export's files: all or none, and only over those that export itself has written.
 
-A receipt is JSON, {"version": 1, "digests": {path: digest}}. One that is lost costs a question.
+A receipt is JSON, {"version": 1, "digests": {path: digest}}. If it is lost, the user only has to
+pass `overwrite=True`.
 """
 
 import contextlib
@@ -14,12 +15,16 @@ _VERSION = 1
 
 
 def _receipt_of(path: Path) -> Path:
-    """Return the receipt's file. In the script, it would make each change show twice."""
+    """Return the file of a script's receipt.
+
+    The receipt is not in the script, where it would make each change show twice in a diff.
+    """
     name = _core.digest(os.fsencode(path))
     return Path(_core.jobs_folder()).with_name("exports") / f"{name}.json"
 
 
 def _written_before(path: Path) -> dict[str, str]:
+    """Return the digest of each file that the last export to this path wrote."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         receipt = json.loads(_receipt_of(path).read_bytes())
         return dict(receipt["digests"]) if receipt["version"] == _VERSION else {}
@@ -32,15 +37,15 @@ def _digest(path: Path, data: bytes) -> str:
 
 
 def write(path: Path, files: dict[Path, bytes], overwrite: bool) -> None:
+    """Write the files of the script at `path`, and remove unedited ones that it no longer has."""
     before = _written_before(path)
     digests = {str(file): _digest(file, data) for file, data in files.items()}
     for file in (each for each in files if each.exists() and not overwrite):
         if _digest(file, file.read_bytes()) not in (before.get(str(file)), digests[str(file)]):
-            how = (
-                "has been edited since it was exported"
-                if str(file) in before
-                else "exists, and export did not write it"
-            )
+            if str(file) in before:
+                how = "has been edited since it was exported"
+            else:
+                how = "exists, and export did not write it"
             raise FileExistsError(f"{file} {how}. Choose another name, or pass overwrite=True.")
     drafts = {file: file.with_name(f".{file.name}.draft") for file in files}
     try:

@@ -12,19 +12,22 @@ class {name}({pickle}.Unpickler):
             return super().find_class(module, name)
         first, *rest = name.split(".")
         return {functools}.reduce(getattr, rest, globals()[first])'''
-# torch.load takes these with `weights_only`.
+# torch.load accepts objects of these modules with `weights_only`.
 _OF_WEIGHTS = {"torch", "torch._utils", "torch.storage", "collections", "builtins"}
 
 
 class SavedFiles:
+    """The files of one script, by name."""
+
     def __init__(self, folder: str, header: Header) -> None:
         self.contents: dict[str, bytes] = {}
         self._folder, self._header = folder, header
+        # These are the script's names for the files' folder and its unpickler, once it needs them.
         self.constant = self._unpickler = ""
         self._has_closures = False
 
     def add(self, stem: str, saved: values.Saved) -> str:
-        """Returns the expression that loads it."""
+        """Add a file, and return the expression that loads it."""
         name_of = self._header.name_of
         while (file := stem + saved.suffix).lower() in map(str.lower, self.contents):
             stem += "_"
@@ -40,18 +43,20 @@ class SavedFiles:
             return f"{self._unpickler}({name_of('io')}.BytesIO(({path}).read_bytes())).load()"
         if saved.form == "pickle":
             return f"{name_of('pickle')}.loads(({path}).read_bytes())"
-        return f"{name_of(saved.form)}.{'load' if saved.form == 'numpy' else 'read_pickle'}({path})"
+        loader = "load" if saved.form == "numpy" else "read_pickle"
+        return f"{name_of(saved.form)}.{loader}({path})"
 
     def _by_torch(self, path: str, saved: values.Saved) -> str:
         load = f"{self._header.name_of('torch')}.load"
         if not saved.definitions:
-            return f"{load}({path}{'' if saved.modules <= _OF_WEIGHTS else ', weights_only=False'})"
+            option = "" if saved.modules <= _OF_WEIGHTS else ", weights_only=False"
+            return f"{load}({path}{option})"
         module = self._header.name_of("types", "SimpleNamespace")
         module += f"(__name__=__name__, Unpickler={self._unpickler})"
         return f"{load}(\n    {path},\n    pickle_module={module},\n    weights_only=False,\n)"
 
     def preamble(self) -> list[str]:
-        """What those expressions need."""
+        """Return the blocks of code that the loading expressions need before them."""
         blocks, name_of = [], self._header.name_of
         if self.constant:
             here = f"{name_of('pathlib', 'Path')}(__file__)"

@@ -5,6 +5,7 @@ import bisect
 import importlib.metadata
 import itertools
 import linecache
+import operator
 import os
 import re
 import sys
@@ -46,6 +47,8 @@ def _sets_own_port(text: str) -> bool:
 
 
 class Script:
+    """The text of a script, its files, and the notes for the user. Making one writes nothing."""
+
     def __init__(
         self,
         plan: Plan,
@@ -55,7 +58,7 @@ class Script:
         call: LatestCall,
         states: list[str],
     ) -> None:
-        """`states` are the global generators whose state is to be saved."""
+        """Compose the script. `states` names the global generators whose state is to be saved."""
         self._plan, self._path, self._notebook = plan, path, plan.notebook
         self.settings = settings
         self.folder = path.with_name(f"{path.stem}_data")
@@ -82,7 +85,7 @@ class Script:
         needs = Needs(
             has_ranks, _sets_own_port(code), required, self._command_line(), self._hash_seed()
         )
-        # The statements at the end that call the initializers and the function.
+        # So many statements at the end call the initializers and the function.
         self.calls = 2 if self._notebook.initializers else 1
         main = Main(name, self._notebook, self._header, call)
         ending = main.text(needs)
@@ -107,7 +110,7 @@ class Script:
 
     def _hash_seed(self) -> str:
         """Return the notebook's hash seed, if it is known and a function may need it."""
-        if not any(map(self._notebook.chains.doubts.orders_a_set, self._functions())):
+        if not any(map(self._notebook.derivations.doubts.orders_a_set, self._functions())):
             return ""
         first = self._notebook.history.past.first_variables
         seed = str(sys._xoptions.get("xspawn_hash_seed") or first.get("PYTHONHASHSEED"))
@@ -125,6 +128,7 @@ class Script:
         return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
     def piece_at(self, line: int) -> Piece | None:
+        """Return the piece of the body that has this line, or None for a line outside the body."""
         if not self._first_line <= line <= self._last_line:
             return None
         return self._pieces[bisect.bisect_right(self._offsets, line - self._first_line) - 1]
@@ -151,19 +155,23 @@ class Script:
             for at, each in self._plan.imports
         ):
             return True
-        is_data = (
-            is_local(source.module) and global_(source.alias) not in self._notebook.reach.slots
+        if not source.member:
+            return False
+        # `from module import member` copies the member, which an earlier setting may have replaced.
+        reach = self._notebook.reach
+        is_local_data = (
+            is_local(source.module)
+            and global_(source.alias) not in reach.slots
+            and not callable(reach.scope.get(source.alias))
         )
-        settings = [step for step in earlier if step in self.settings.chains]
-        return bool(source.member) and any(
-            (step.own.stores and source.member in step.own.attributes)
-            or (
-                is_data
-                and source.alias not in step.needs
-                and not callable(self._notebook.reach.scope.get(source.alias))
-            )
-            for step in settings
-        )
+        for step in earlier:
+            if step not in self.settings.derivations:
+                continue
+            if step.own.stores and source.member in step.own.attributes:
+                return True
+            if is_local_data and source.alias not in step.needs:
+                return True
+        return False
 
     def _import_pieces(self) -> list[Piece]:
         """Put the imports into the header, and return those whose place matters."""
@@ -171,7 +179,8 @@ class Script:
         for moment, source in sorted(self._plan.imports):
             if source.module.partition(".")[0] == "xspawn":
                 text = stand_ins.guarded_import(self._plan, self._header, source)
-                self._preamble += [] if text in self._preamble else [text]
+                if text not in self._preamble:
+                    self._preamble.append(text)
             elif self._must_stay_in_place(moment, source):
                 alone = Header(set())
                 alone.add(*source)
@@ -193,10 +202,10 @@ class Script:
                     self._header.add("__future__", alias.name)
         for module in self._notebook.history.imports:
             parts = module.split(".")
-            if module not in sys.modules or not (
-                prefixes := roots & {*itertools.accumulate(parts, "{}.{}".format)}
-            ):
+            prefixes = roots & {".".join(parts[:end]) for end in range(1, len(parts) + 1)}
+            if module not in sys.modules or not prefixes:
                 continue
+            # Follow the dotted name for as long as the code mentions its parts.
             depth = known = max(prefixes, key=len).count(".") + 1
             while depth < len(parts) and parts[depth] in attributes:
                 depth += 1
@@ -224,13 +233,19 @@ class Script:
             firsts.setdefault(layout.shape_of(step), step.index)
         pieces = []
         for step in self._plan.steps:
-            reads = step.needs | ({"<all>"} if step.own.calls or step.needs else set())
+            # A library's setting writes "<all>", which any step that uses anything reads.
+            reads = set(step.needs)
+            if step.own.calls or step.needs:
+                reads.add("<all>")
             writes = step.binds | {name for name in step.changes if not self._is_module(name)}
-            seeds, draws = self._notebook.chains.numbers_of(step)
+            seeds, draws = self._notebook.derivations.random_use_of(step)
             writes |= {f"<{name} numbers>" for name in seeds | draws}
-            writes |= {"<all>"} if step in self.settings.chains else set()
-            rank = firsts.get(layout.shape_of(step), step.index)
-            pieces.append(Piece(layout.text_of(step), step.index, rank, reads, writes, step))
+            if step in self.settings.derivations:
+                writes.add("<all>")
+            first_moment = firsts.get(layout.shape_of(step), step.index)
+            pieces.append(
+                Piece(layout.text_of(step), step.index, first_moment, reads, writes, step)
+            )
         return pieces
 
     def _is_module(self, name: str) -> bool:
@@ -242,20 +257,20 @@ class Script:
         return ".".join([self._header.name_of(target.module), *target.path])
 
     def _piece_for(self, targets: tuple[Target, ...], value: str, reads: set[str]) -> Piece:
-        """Place an assignment after the steps that make what it needs, or an earlier value."""
+        """Return an assignment, placed after the steps that make what it reads or replaces."""
         steps, plan = self._notebook.steps, self._plan
         names = {target.path[0] for target in targets if not target.module}
         binders = [steps.binder(name, steps.now) for name in names | reads]
         earlier: list[Step] = [each for each in binders if each]
         earlier += [step for step in plan.steps if names & (step.binds | step.changes)]
         moment = max((step.index for step in earlier), default=-1) + 0.5
-        rank: float = next((step.index for step in steps.all if step.binds & names), moment)
+        first_moment: float = next((step.index for step in steps.all if step.binds & names), moment)
         writes = set(names)
         if not all(target.is_global for target in targets):
-            moment = rank = steps.now
+            moment = first_moment = steps.now
             writes.add("<all>")
         text = f"{', '.join(map(self._expression_for, targets))} = {value}"
-        return Piece(text, moment, rank, {*reads, "<all>"}, writes, targets=targets)
+        return Piece(text, moment, first_moment, {*reads, "<all>"}, writes, targets=targets)
 
     def _value_pieces(self) -> list[Piece]:
         pieces = []
@@ -271,8 +286,9 @@ class Script:
         return pieces
 
     def _state_of(self, generator: str) -> Piece:
+        """Return the statement that restores a global generator's present state from a file."""
         getter, setter = _STATES[generator]
-        state = eval(f"module.{getter}()", {"module": sys.modules[generator]})
+        state = operator.attrgetter(getter)(sys.modules[generator])()
         loading = self._saved.add(f"{generator}_random_state", values.save(state, {}, {}))
         self.notes.append(
             f"{generator}'s random numbers go on from the notebook's, by a saved state."
@@ -297,6 +313,7 @@ class Script:
         return lines, withheld
 
     def _path_lines(self, local: dict[str, str]) -> list[str]:
+        """Return the lines that put the folders of local modules on `sys.path`."""
         header, lines = self._header, []
         for folder in sorted({*local.values()} - {str(self._path.parent)}):
             relative = values.quoted(os.path.relpath(folder, self._path.parent))
@@ -304,13 +321,15 @@ class Script:
             lines.append(f"{header.name_of('sys')}.path.insert(0, str({here} / {relative}))")
         return lines
 
-    def _needs(self) -> tuple[list[str], dict[str, str]]:
+    def _requirements(self) -> tuple[list[str], dict[str, str]]:
         """Return packages with their versions, and local modules with the folders they are in."""
         versions, local = set(), {}
         for package in sorted(self.packages - sys.stdlib_module_names - {"xspawn"}):
             module: Any = sys.modules.get(package)
             if imports.is_local(module):
-                local[package] = str(Path(module.__file__).parents[hasattr(module, "__path__")])
+                folder = Path(module.__file__).parent
+                is_package = hasattr(module, "__path__")
+                local[package] = str(folder.parent if is_package else folder)
             elif folders := self._folders_of_namespace(module):
                 local[package] = str(Path(folders[0]).parent)
             elif names := self._notebook.distributions.get(package):
@@ -326,6 +345,7 @@ class Script:
         return [each for each in folders if imports.is_local_file(os.path.join(each, ""))]
 
     def _summary(self, name: str, needs: str) -> str:
+        """Return the script's docstring."""
         how = "This repeats the notebook's latest run:" if self._is_exact else "To run it:"
         self.notes.append(f"{how} {self.command}")
         command = self.command.replace("\\", "\\\\").replace('"""', '\\"\\"\\"')
@@ -333,18 +353,22 @@ class Script:
         return '"""' + "\n\n".join(lines) + '\n"""'
 
     def _compose(self, name: str, early: list[str], body: str, main: str) -> str:
-        header, (versions, local) = self._header, self._needs()
-        early, blocks = early + self._path_lines(local), self._preamble + self._saved.preamble()
+        """Join the parts of the script. The `early` lines come before any library is imported."""
+        header = self._header
+        versions, local = self._requirements()
+        early = early + self._path_lines(local)
+        blocks = self._preamble + self._saved.preamble()
         needs = ", ".join(["Python {}.{}".format(*sys.version_info), *versions])
         self.notes.append(
             f"It needs {needs}" + (f", and your {', '.join(local)}." if local else ".")
         )
         start = [header.text()]
         if early:
-            start = [header.text(True), "\n".join(early), header.text(False)]
+            start = [header.standard_text(), "\n".join(early), header.other_text()]
         parts = [text for text in (self._summary(name, needs), *start, *blocks, body, main) if text]
         text = parts[0]
         for earlier, later in itertools.pairwise(parts):
+            # Two blank lines stand around a definition, which shows in the nearest unindented line.
             last = re.findall(r"(?m)^[^\s#)\]}].*", earlier)[-1]
             first = re.findall(r"(?m)^[^\s#].*", later)[0]
             is_wide = any(re.match(r"(def|class|async def) |@", line) for line in (last, first))
@@ -352,6 +376,7 @@ class Script:
         return text
 
     def _vet(self) -> None:
+        """Raise NotExported if the script is invalid, has a secret, or hides one of its imports."""
         try:
             compile(self.text, str(self._path), "exec", dont_inherit=True)
         except SyntaxError as error:

@@ -8,7 +8,7 @@ import sys
 import urllib.parse
 from collections.abc import Callable
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xspawn._base import imports, secrets
 from xspawn._notebook.history import History
@@ -47,8 +47,8 @@ _ENCODINGS: dict[str, Callable[[str], str]] = {
 
 
 class Secret(NamedTuple):
-    origin: str  # For a message, as in "the variable HF_TOKEN".
-    variable: str  # Where a script can read it from; empty if nowhere.
+    origin: str  # Its description in a message, such as "the variable HF_TOKEN".
+    variable: str  # The environment variable that a script can read it from, or "".
 
 
 def reads_outside(step: Step) -> bool:
@@ -57,7 +57,7 @@ def reads_outside(step: Step) -> bool:
     return bool(step.words & (_READING | _ASKING) or names & {"environ", "getenv", "userdata"})
 
 
-def _files_named_by(code: list[Effects], scope: dict[str, Any]) -> set[str]:
+def _files_named_by(code: list[Effects], scope: dict[str, object]) -> set[str]:
     """Return the texts that may be paths of files which this code reads."""
     words = {word for each in code for word in each.words}
     texts = {text for each in code for text in each.strings}
@@ -72,15 +72,24 @@ def _files_named_by(code: list[Effects], scope: dict[str, Any]) -> set[str]:
 
 
 class Secrets:
+    """All texts that may be secrets in one notebook, and searches for them."""
+
     def __init__(
-        self, scope: dict[str, Any], steps: Steps, first: dict[str, str], arguments: dict[str, Any]
+        self,
+        scope: dict[str, object],
+        steps: Steps,
+        first: dict[str, str],
+        arguments: dict[str, object],
     ) -> None:
-        """`first` is the environment as it was when the notebook began. `arguments` are those of
-        the latest call, by parameter."""
+        """Find the secrets.
+
+        `first` is the environment as it was when the notebook began. `arguments` are those of the
+        latest call, by parameter.
+        """
         self._steps = steps
         self._notebook_text = "\n".join(cell.source for cell in steps.cells)
         self._known: dict[str, Secret] = {}
-        # These may not stand in the user's own text either.
+        # The certain secrets may not stand in the user's own code either.
         self._certain: dict[str, Secret] = {}
         self._from_outside: set[str] = set()  # The globals that were read, or made from such.
         self._texts = {
@@ -98,6 +107,7 @@ class Secrets:
         self._add_encoded_forms()
 
     def _add(self, text: str, secret: Secret, is_certain: bool = False) -> None:
+        """Add a secret, also without its surrounding spaces. A known one may gain a variable."""
         for form in {text, text.strip()} - {""}:
             known = self._known.setdefault(form, Secret(secret.origin, ""))
             if form == text and secret.variable and not known.variable:
@@ -106,20 +116,21 @@ class Secrets:
                 self._certain.setdefault(form, known)
 
     def is_spelled(self, text: str) -> bool:
+        """Tell whether the text stands in a cell."""
         return text.strip() in self._notebook_text
 
     def _is_computed_openly(self, variable: str) -> bool:
-        setters = [s for s in self._steps.all if variable in s.own.strings and s.own.stores]
-        return bool(setters) and not any(
-            each.words & (_READING | _ASKING)
-            for step in setters
-            for each in (
-                step,
-                *filter(None, (self._steps.binder(n, step.index) for n in step.needs)),
-            )
-        )
+        """Tell whether cells have set a variable, and from nothing that they read or asked for."""
+        steps = self._steps
+        setters = [step for step in steps.all if variable in step.own.strings and step.own.stores]
+        for setter in setters:
+            binders = [steps.binder(name, setter.index) for name in setter.needs]
+            if any(step and step.words & (_READING | _ASKING) for step in (setter, *binders)):
+                return False
+        return bool(setters)
 
     def _add_variables(self, first: dict[str, str]) -> None:
+        """Add the values of environment variables that look secret, or that the notebook uses."""
         held = {text for texts in self._texts.values() for _, text in texts}
         named = {text for step in self._steps.all for code in step.code for text in code.strings}
         named.update(re.findall(r"""(?:['"]|\$\{?)(\w+)""", self._notebook_text))
@@ -146,7 +157,7 @@ class Secrets:
                 if not _PUBLIC_VARIABLES.fullmatch(name) and not self._is_computed_openly(name):
                     self._add(value, secret)
 
-    def _follow_origins(self, scope: dict[str, Any]) -> None:
+    def _follow_origins(self, scope: dict[str, object]) -> None:
         """Add what steps have read, and what later steps have made of that."""
         for step in self._steps.all:
             is_read = reads_outside(step) and not (step.is_definition and not step.own.calls)
@@ -172,26 +183,33 @@ class Secrets:
     def _add_read(
         self, name: str, step: Step, is_whole: bool, is_read: bool, is_asked: bool
     ) -> None:
-        origin = f"`{name}`, which {step.place} got from outside the notebook"
+        """Add the secrets in a global that has come from outside the notebook.
+
+        `is_whole` means that the global is itself a text. `is_read` means that the step did the
+        reading, and `is_asked` that it asked the user or a store of secrets.
+        """
+        origin = f"`{name}`, which {step.cell_name} got from outside the notebook"
         has_file = is_read and bool(step.words & (_READING | _ASKING))
         words: set[str] = set()
         for key, text in self._texts.get(name, ()):
             if len(text) > LONGEST or self.is_spelled(text) or secrets.is_path(text):
                 continue
-            is_one_line = "\n" not in text.strip() or (
-                not text.isprintable() and max(text) >= "\udc80"
-            )
+            # Bytes that are not UTF-8 have become surrogates. A line end among them means nothing.
+            is_binary = not text.isprintable() and max(text) >= "\udc80"
+            is_one_line = "\n" not in text.strip() or is_binary
             if is_whole and (is_asked or secrets.is_secret(key, text)):
                 self._add(text, Secret(origin, name.upper() if text.isprintable() else ""))
             elif is_whole and has_file and is_one_line and len(text.strip()) >= 6:
                 self._add(text, Secret(origin, ""))
             else:
                 words.update(filter(secrets.looks_random, re.findall(r"""[^\s"',;=]+""", text)))
-        for word in sorted(words) if len(words) <= _MOST_SECRETS else ():
+        if len(words) > _MOST_SECRETS:
+            return
+        for word in sorted(words):
             if not self._holds_only_known(word):
                 self._add(word, Secret(origin, ""))
 
-    def _add_files(self, scope: dict[str, Any]) -> None:
+    def _add_files(self, scope: dict[str, object]) -> None:
         """Add the secrets of the files that steps have read, whichever value holds them now."""
         paths: set[str] = set()
         for step in self._steps.all:
@@ -221,6 +239,7 @@ class Secrets:
                         self._add(text, Secret(f"`{module}.{name}`", ""))
 
     def _add_encoded_forms(self) -> None:
+        """Add the quoted or recased forms of the secrets, if a step may have made such forms."""
         steps = (s for s in self._steps.all if reads_outside(s) or s.needs & self._from_outside)
         for word in sorted({word for step in steps for word in step.words} & _ENCODINGS.keys()):
             for text, secret in list(self._known.items()):
@@ -235,6 +254,7 @@ class Secrets:
         return all(self.is_spelled(each) or not secrets.is_opaque(each) for each in rest)
 
     def _add_by_looks(self) -> None:
+        """Add the texts that have a token's format, or stand under a name such as `password`."""
         for name, texts in self._texts.items():
             for key, text in texts:
                 parts = secrets.in_known_formats(text)
@@ -255,6 +275,7 @@ class Secrets:
         return all(part in self._known and self._known[part].variable for part in parts)
 
     def is_from_outside(self, name: str) -> bool:
+        """Tell whether a global was read from outside the notebook, or made from one that was."""
         return name in self._from_outside
 
     def in_text(self, text: str) -> list[tuple[str, Secret]]:
@@ -270,11 +291,12 @@ class Secrets:
         return sorted(found, key=lambda each: -len(each[0]))
 
     def in_data(self, data: bytes) -> Secret | None:
+        """Return a secret that the bytes of a saved file hold, if any."""
         for text, secret in self._known.items():
             encoded = text.encode(errors="surrogateescape")
-            if len(encoded) < 6:  # Only a pickle's whole string counts.
+            if len(encoded) < 6:  # A short secret counts only as a whole string in a pickle.
                 forms = [b"\x8c" + bytes([len(encoded)]) + encoded]
-            else:  # The second is how numpy holds text.
+            else:  # numpy holds text as UTF-32.
                 forms = [encoded, text.encode("utf-32-le", "surrogatepass")]
             if any(form in data for form in forms):
                 return secret
@@ -289,7 +311,8 @@ class Secrets:
         texts = [as_text(each) for each in constants if isinstance(each, str | bytes)]
         if any(map(secrets.in_known_formats, [*texts, *re.findall("#.*", source)])):
             return Secret("a token or a password", "")
-        names = [*(name for name, _ in spelled_secrets(tree)), *secrets_in_comments(source)]
+        names = [name for name, _ in spelled_secrets(tree)]
+        names += secrets_in_comments(source)
         return Secret(f"`{names[0]}`", "") if names else None
 
     def texts(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""What a script has in place of xspawn, where that is missing."""
+"""The code that a script has in place of xspawn, for machines that lack it."""
 
 import ast
 
@@ -9,6 +9,7 @@ from xspawn._notebook.scripts.reach import global_
 
 
 def _refuse_others(plan: Plan, source: Import) -> None:
+    """Raise NotExported if a step uses a part of xspawn for which there is no stand-in."""
     for step in plan.steps:
         if source.member:
             used = {source.member} if source.alias in step.own.loads | step.deferred else set()
@@ -30,7 +31,8 @@ def guarded_import(plan: Plan, header: Header, source: Import) -> str:
     if name != (member or "xspawn"):
         line += f" as {name}"
     if member:
-        instead = "\n    def {}({}):\n        return {}".format(name, *STAND_INS[member])
+        stand_in = STAND_INS[member]
+        instead = f"\n    def {name}({stand_in.parameters}):\n        return {stand_in.result}"
     else:
         fields = "report=lambda **numbers: None, stopping=lambda: False"
         if plan.notebook.initializers:

@@ -21,7 +21,7 @@ class Statement(NamedTuple):
     cell: int  # An index into `Past.cells`.
     source: str  # The text that the node's positions refer to.
     node: ast.stmt
-    is_unfinished: bool  # It has failed, or it is still running.
+    is_unfinished: bool  # Whether it has failed, or is still running.
 
 
 def parse(source: str) -> list[ast.stmt]:
@@ -34,14 +34,16 @@ def parse(source: str) -> list[ast.stmt]:
 
 
 def _without_guard(node: ast.stmt) -> list[ast.stmt]:
+    """Return the body of an `if __name__ == "__main__":`, or else the statement itself."""
     if not isinstance(node, ast.If) or ast.unparse(node.test) != "__name__ == '__main__'":
         return [node]
     texts = (each for each in ast.walk(node) if isinstance(each, ast.Constant | ast.JoinedStr))
-    # A string of several lines could not be moved to the left.
+    # Removing the indentation would change a string of several lines.
     return node.body if all(each.lineno == each.end_lineno for each in texts) else [node]
 
 
 def _file_run_by(line: str) -> str:
+    """Return the text of the file that the arguments of a `%run` name, or ""."""
     paths = [word.strip("'\"") for word in line.split() if not word.startswith("-")]
     try:
         with tokenize.open(paths[0] if paths[0].endswith(".py") else paths[0] + ".py") as file:
@@ -66,6 +68,7 @@ def _code_inside(node: ast.stmt) -> str:
 
 
 def _running_line(cell: Cell) -> int | None:
+    """Return the line at which this cell is running, or None if it is not."""
     line, frame = None, sys._getframe()
     while frame.f_back:
         frame = frame.f_back
@@ -75,6 +78,7 @@ def _running_line(cell: Cell) -> int | None:
 
 
 def _in_text(cell: int, source: str, last_line: int | None) -> Iterator[Statement]:
+    """Yield the statements of a text that have run. `last_line` is where the run stopped."""
     nodes = [inner for each in parse(source) for inner in _without_guard(each)]
     for node, following in itertools.zip_longest(nodes, nodes[1:]):
         first = min(each.lineno for each in [node, *getattr(node, "decorator_list", ())])
@@ -93,7 +97,7 @@ def _in_text(cell: int, source: str, last_line: int | None) -> Iterator[Statemen
 
 
 def read(past: Past) -> Iterator[Statement]:
-    """Yield the statements at the top of each cell."""
+    """Yield the top-level statements of all cells, as far as they have run."""
     for index, cell in enumerate(past.cells):
         is_last = index == len(past.cells) - 1
         last_line = _running_line(cell) if is_last else cell.failed_at

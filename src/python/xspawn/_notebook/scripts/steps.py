@@ -8,7 +8,6 @@ import sys
 import textwrap
 import types
 from collections.abc import Iterable
-from typing import Any
 
 from xspawn._base import imports
 from xspawn._notebook.scripts import statements
@@ -23,7 +22,7 @@ from xspawn._notebook.scripts.header import Import
 from xspawn._notebook.scripts.past import Past
 from xspawn._notebook.scripts.statements import Statement
 
-# To use an object that one of these has made is to change it.
+# An object that one of these has made is changed by any use.
 _USED_UP = frozenset(
     "default_rng RandomState Random Generator SeedSequence Faker iter count cycle open".split()
 )
@@ -31,15 +30,17 @@ _HOLDS_NO_CODE = frozenset("ndarray Tensor DataFrame Series int float str bytes 
 
 
 class Step:
-    """A statement at the top of a cell, with the effects of the functions that it may have run."""
+    """A top-level statement of a cell, with the effects of the functions that it may have run."""
 
     def __init__(self, index: int, statement: Statement, label: str) -> None:
-        self.index, self.place = index, f"cell {label}"
+        self.index = index  # Its position among all steps. Such an index is called a moment.
+        self.cell_name = f"cell {label}"
         self.cell, self.source, self.node, self.is_unfinished = statement
         self.own = Effects([self.node])
         self.is_definition = isinstance(self.node, DEFINITIONS)
         self.is_import = isinstance(self.node, ast.Import | ast.ImportFrom)
-        self.replaces: set[str] = set()  # It binds these in any case.
+        self.replaces: set[str] = set()  # The names that it binds whichever branch it takes.
+        # The names whose earlier values it may read.
         self.needs = self.own.loads & read_before_bound([self.node], self.replaces)
         self.replaces &= self.own.binds
         self.binds = set(self.own.binds)
@@ -67,11 +68,12 @@ def _named_among(code: list[Effects], others: list[Effects]) -> list[Effects]:
     """Return `code` with those of the others that may run: all but methods that nothing names."""
     found, rest = list(code), list(others)
     while True:
+        # A plain function has "" as its method's name, and torch calls `forward` implicitly.
         named = {"", "forward"}.union(*(each.attributes for each in found))
         due = [
             each
             for each in rest
-            if each.method in named or (each.method[:2] == "__" and each.method != "__hash__")
+            if each.method in named or (each.method.startswith("__") and each.method != "__hash__")
         ]
         if not due:
             return found
@@ -83,14 +85,15 @@ class _LocalCode:
     """The functions and classes of the user's modules, by their bare names."""
 
     def __init__(self) -> None:
-        self._objects: dict[str, list[Any]] = collections.defaultdict(list)
+        self._objects: dict[str, list[type | types.FunctionType]] = collections.defaultdict(list)
         self._effects: dict[str, list[Effects]] = {}
         for module_name, module in list(sys.modules.items()):
             if not imports.is_local(module) or module_name.partition(".")[0] == "xspawn":
                 continue
             for name, value in list(vars(module).items()):
-                if issubclass(type(value), type | types.FunctionType):
-                    self._objects[name] += [value] if value.__module__ == module_name else []
+                is_definition = issubclass(type(value), type | types.FunctionType)
+                if is_definition and value.__module__ == module_name:
+                    self._objects[name].append(value)
 
     def _read(self, name: str) -> list[Effects]:
         if name not in self._effects:
@@ -104,6 +107,7 @@ class _LocalCode:
         return self._effects[name]
 
     def run_by(self, code: list[Effects], names: set[str]) -> list[Effects]:
+        """Return the local modules' functions that this code, or one of these names, may run."""
         found: list[Effects] = []
         pending, met = names.union(*(each.words for each in code)), set[str]()
         while pending:
@@ -114,14 +118,18 @@ class _LocalCode:
 
 
 class Steps:
-    def __init__(self, past: Past, ran: Iterable[Statement], scope: dict[str, Any]) -> None:
+    """All steps of the notebook in the order of their running. `now` is the moment after them."""
+
+    def __init__(self, past: Past, ran: Iterable[Statement], scope: dict[str, object]) -> None:
         self.all: list[Step] = []
         self.cells = past.cells
         self._scope = scope
         self._local_code = _LocalCode()
-        self._holders: dict[str, set[Step]] = {}  # By name, whose functions its value may hold.
-        self._parts_of: dict[str, set[str]] = {}  # By name, the values that it is a part of.
-        self._used_up: set[str] = set()
+        # For each name, the steps whose functions its value may hold.
+        self._holders: dict[str, set[Step]] = {}
+        # For each name, the globals that its value is a part of.
+        self._parts_of: dict[str, set[str]] = {}
+        self._used_up: set[str] = set()  # The names of iterators and random generators.
         self._binders: dict[str, list[Step]] = collections.defaultdict(list)
         for statement in ran:
             step = Step(len(self.all), statement, past.cells[statement.cell].label)
@@ -138,6 +146,7 @@ class Steps:
         return new
 
     def _find_what_it_runs(self, step: Step) -> None:
+        """Add to a step the effects of the user's functions that it may have called."""
         if not (step.own.words or step.own.has_loop):
             return
         functions = [] if step.is_definition else list(step.own.functions)
@@ -152,7 +161,8 @@ class Steps:
             functions = [each for each in functions if each.method.startswith("__init_sub")]
         step.active = _named_among([step.own], functions)
         step.needs |= {name for each in functions for name in each.loads}
-        step.needs |= set() if step.is_definition else step.deferred
+        if not step.is_definition:
+            step.needs |= step.deferred
         for each in step.active[1:]:
             step.binds |= each.binds
             step.changes |= each.stores | each.touches
@@ -163,9 +173,11 @@ class Steps:
             step.in_modules = self._local_code.run_by(step.active, {each.member for each in local})
 
     def _note_bindings(self, step: Step) -> None:
+        """Record what the step has bound, and which functions and parts those values hold."""
         step.changes |= {whole for name in step.changes for whole in self._parts_of.get(name, ())}
         held = {each for name in step.own.loads for each in self._holders.get(name, ())}
-        held |= {step} if step.own.functions else set()
+        if step.own.functions:
+            held.add(step)
         for name in step.binds | step.own.stores | step.own.touches:
             if type(self._scope.get(name)).__name__ in _HOLDS_NO_CODE and not step.is_definition:
                 self._holders[name] = set()
@@ -190,6 +202,7 @@ class Steps:
         return next(earlier, None)
 
     def last_change(self, name: str) -> int:
+        """Return the index of the last step that may have bound or changed the name, or -1."""
         changing = (s.index for s in reversed(self.all) if name in s.binds or name in s.changes)
         return next(changing, -1)
 
@@ -204,18 +217,20 @@ class Steps:
         first = next((each for each in reversed(binders) if name in each.replaces), binders[0])
         found, related = [first], {name}
         for step in self.all[first.index + 1 : moment]:
-            if name in step.binds or name in step.changes:
+            uses_it = bool(related & step.needs)
+            may_act = step.own.words or step.changes or step.own.has_loop
+            if name in step.binds or name in step.changes or (widely and uses_it and may_act):
                 found.append(step)
-            elif widely and related & step.needs:
-                found += [step] if step.own.words or step.changes or step.own.has_loop else []
-            if related & step.needs:
+            if uses_it:
                 related |= step.binds
         return found
 
     def import_of(self, name: str, moment: int) -> Import | None:
         """Return the import that had bound the name at that moment, if one had."""
         step = self.binder(name, moment)
-        for node in own_scope([step.node] if step and not step.is_definition else []):
+        if step is None or step.is_definition:
+            return None
+        for node in own_scope([step.node]):
             if not isinstance(node, ast.Import | ast.ImportFrom):
                 continue
             for alias in (each for each in node.names if name in bound_by(each)):

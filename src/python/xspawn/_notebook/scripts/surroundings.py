@@ -7,8 +7,8 @@ import sys
 
 from xspawn._base import imports
 from xspawn._notebook.scripts import secret_texts
-from xspawn._notebook.scripts.chains import Chain, Effort, Unknown
-from xspawn._notebook.scripts.effects import last_word, root_of
+from xspawn._notebook.scripts.derivations import Derivation, Effort, Unknown
+from xspawn._notebook.scripts.effects import DEFINITIONS, last_word, root_of
 from xspawn._notebook.scripts.layout import shape_of
 from xspawn._notebook.scripts.plan import Notebook, Plan
 from xspawn._notebook.scripts.reach import is_local
@@ -21,10 +21,12 @@ _SETTER = re.compile(
     r"(?i)_?(set|use|register|unregister|enable|disable|config|basicconfig|add_|rc$|filterwarn|"
     r"simplefilter|load_dotenv|field_size_limit|activate|pandas$)"
 )
-_NEVER_DRAWING = {"numpy", "pandas", "xspawn"}  # Unless code asks them for random numbers.
+# These packages draw random numbers only if the code asks them to.
+_NEVER_DRAWING = {"numpy", "pandas", "xspawn"}
 
 
 def packages_used(plan: Plan) -> set[str]:
+    """Return the top-level packages that the script imports, or that its files need."""
     modules = {*plan.notebook.reach.modules, *(source.module for _, source in plan.imports)}
     modules.update(module for each in plan.saved.values() for module in each.modules)
     return {name.partition(".")[0] for name in modules} - {"__main__", "", "None"}
@@ -34,10 +36,13 @@ class Settings:
     """The statements that seem to have set up the libraries and local modules of a script."""
 
     def __init__(self, plan: Plan, changed_in: dict[str, set[str]]) -> None:
-        """`changed_in` gives, by package, the cells that are known to have changed something."""
-        self.chains: dict[Step, Chain] = {}
-        self.on_trial: set[Step] = set()  # They stay only if the check sees them change something.
-        self.left_out: dict[Step, str] = {}
+        """Find the settings, and add them to the plan.
+
+        `changed_in` gives, by package, the cells that are known to have changed something.
+        """
+        self.derivations: dict[Step, Derivation] = {}
+        self.on_trial: set[Step] = set()  # These stay only if the check sees them change something.
+        self.left_out: dict[Step, str] = {}  # The settings that cannot be repeated, with reasons.
         self._plan, self._steps = plan, plan.notebook.steps
         self._changed_in = changed_in
         used: set[str] = set()
@@ -49,14 +54,16 @@ class Settings:
             plan.settle()
 
     def _package_at(self, name: str, step: Step) -> str:
+        """Return the package that a name is imported from at this step, or ""."""
         source = self._steps.import_of(name, step.index + 1)
         return source.module.partition(".")[0] if source else ""
 
     def _evidently_sets(self, step: Step) -> set[str]:
         """Return the packages that the step assigns into, or whose setter it calls."""
         found: set[str] = set()
-        is_for_effect = not step.own.binds or step.is_definition
-        for code in step.active if is_for_effect else ():
+        if step.own.binds and not step.is_definition:  # The step is there for its value.
+            return found
+        for code in step.active:
             setters = [call for call in code.calls if _SETTER.match(last_word(call.func))]
             names = code.stores | {root_of(call.func) for call in setters}
             if "rcParams" in code.attributes or "options" in code.attributes:
@@ -75,7 +82,8 @@ class Settings:
         packages = self._steps.packages_of(step)
         for name in step.own.stores | step.own.touches:
             binder = self._steps.binder(name, step.index)
-            packages |= self._steps.packages_of(binder) if binder else set()
+            if binder:
+                packages |= self._steps.packages_of(binder)
         if step.is_import or not (step.own.words or step.own.stores):
             return set()
         found = packages & lessons.wide_packages
@@ -94,15 +102,16 @@ class Settings:
         return stores and is_from_file and secret_texts.reads_outside(step)
 
     def _candidates(self, used: set[str]) -> list[Step]:
+        """Return the steps that may set something in these packages. Doubtful ones go on trial."""
         plan, found = self._plan, list[Step]()
-        may_run = plan.notebook.chains.may_run
+        may_run = plan.notebook.derivations.may_run
         for step in self._steps.all:
             if step in plan.lessons.idle_settings or "get_ipython" in step.own.loads:
                 continue
             packages = self._evidently_sets(step) & used
             is_local_call = any(map(is_local, packages)) and not step.own.stores
-            if plan.notebook.chains.numbers_of(step)[0] and len(step.words) == 1:
-                continue  # It only seeds.
+            if plan.notebook.derivations.random_use_of(step).seeds and len(step.words) == 1:
+                continue  # The step only seeds a generator.
             if not may_run and (any(map(is_local, packages)) or len(step.active) > 1):
                 continue
             if (packages and not is_local_call) or (may_run and self._reads_variables_in(step)):
@@ -126,21 +135,24 @@ class Settings:
         return False
 
     def _take(self, step: Step) -> None:
-        plan, chains = self._plan, self._plan.notebook.chains
-        if step in self.chains or step in self.left_out:
+        """Add a setting to the plan with all that it needs, or note why it is left out."""
+        plan, derivations = self._plan, self._plan.notebook.derivations
+        if step in self.derivations or step in self.left_out:
             return
         try:
-            if step in chains.failed:
+            if step in derivations.failed:
                 raise Unknown("it fails in a new process")
-            chain = chains.follow([step], Effort.COSTLY, None if chains.may_run else {step})
+            derivation = derivations.follow(
+                [step], Effort.COSTLY, None if derivations.may_run else {step}
+            )
         except Unknown as unknown:
             if step not in self.on_trial:
                 self.left_out[step] = str(unknown)
             return
-        # A function that it puts into a library looks up its globals later.
-        chain.wanted |= {name for name in step.deferred if plan.notebook.reach.is_there(name)}
-        self.chains[step] = chain
-        plan.take(chain)
+        # A function that the step puts into a library looks up its globals later.
+        derivation.wanted |= {name for name in step.deferred if plan.notebook.reach.is_there(name)}
+        self.derivations[step] = derivation
+        plan.take(derivation)
 
 
 def imports_for_their_effect(plan: Plan) -> list[str]:
@@ -152,7 +164,8 @@ def imports_for_their_effect(plan: Plan) -> list[str]:
         package = module.partition(".")[0]
         changed: set[str] = set()
         for name, effect in effects.items():
-            changed |= effect.packages if name.partition(".")[0] == package else set()
+            if name.partition(".")[0] == package:
+                changed |= effect.packages
         if not imports.is_local(sys.modules.get(module)):
             changed -= sys.stdlib_module_names
         if module in sys.modules and package not in used | {"xspawn"} and changed & used:
@@ -176,9 +189,11 @@ def variables_set(notebook: Notebook) -> dict[str, str]:
 
 def _is_seeded_first(plan: Plan, generator: str, name: str) -> bool:
     """Tell whether the function seeds the generator before it does anything else."""
-    steps, doubts = plan.notebook.steps, plan.notebook.chains.doubts
+    steps, doubts = plan.notebook.steps, plan.notebook.derivations.doubts
     binder = steps.binder(name, steps.now)
-    for node in getattr(binder.node, "body", ()) if binder and binder.is_definition else ():
+    if not (binder and isinstance(binder.node, DEFINITIONS)):
+        return False
+    for node in binder.node.body:
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
             continue
         call = node.value if isinstance(node, ast.Expr) else None
@@ -206,18 +221,19 @@ def generators_that_go_on(plan: Plan, name: str) -> list[str]:
         if generator in sys.modules
         and may_draw[generator]
         and (generator == "random" or used & (others | {"numpy"}))
-        and notebook.chains.since_seeding(generator, notebook.steps.now)
+        and notebook.derivations.since_seeding(generator, notebook.steps.now)
         and not _is_seeded_first(plan, generator, name)
     ]
 
 
 def add_seeds(plan: Plan, generators: list[str]) -> None:
-    """Keep the statement that seeded a generator, if nothing seems to have drawn from it since."""
-    chains = plan.notebook.chains
-    for generator in generators if chains.may_run else ():
-        seeder, *draws = chains.since_seeding(generator, plan.notebook.steps.now)
-        if not draws and not chains.numbers_of(seeder)[1] and not seeder.own.binds:
-            chain = Chain()
-            chains.add_if_possible(chain, seeder, Effort.USUAL)
-            plan.take(chain)
+    """Add the statement that seeded a generator, if nothing seems to have drawn from it since."""
+    derivations = plan.notebook.derivations
+    if derivations.may_run:
+        for generator in generators:
+            seeder, *draws = derivations.since_seeding(generator, plan.notebook.steps.now)
+            if not (draws or derivations.random_use_of(seeder).draws or seeder.own.binds):
+                derivation = Derivation()
+                derivations.add_if_possible(derivation, seeder, Effort.USUAL)
+                plan.take(derivation)
     plan.settle()

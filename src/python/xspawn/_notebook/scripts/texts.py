@@ -1,6 +1,7 @@
 """Finding the texts that a value holds, that code spells out, and that a small file contains."""
 
 import ast
+import itertools
 import os
 import re
 import types
@@ -11,7 +12,8 @@ from xspawn._base import secrets
 from xspawn._notebook.scripts.effects import last_word
 
 MOST_TEXTS = 200  # A value with more is a data set, and not a few settings.
-LONGEST = 8192
+_MOST_PARTS = 10 * MOST_TEXTS  # The search of one value ends after so many parts.
+LONGEST = 8192  # A longer text or file is data, and not a secret.
 ARRAYS = frozenset(["ndarray", "Tensor", "DataFrame", "Series"])
 CREDENTIALS_FILE = re.compile(
     r"(?i)credential|secret|passw|pgpass|netrc|(access|api)_?key"
@@ -31,17 +33,17 @@ def texts_in(name: str, value: object) -> Iterator[tuple[str, str]]:
         cls = type(obj)
         if cls in (str, bytes, bytearray):
             yield key, as_text(obj[: LONGEST + 1])
-        elif id(obj) in met or len(pending) > 10 * MOST_TEXTS or cls.__name__ in ARRAYS:
+        elif id(obj) in met or len(pending) > _MOST_PARTS or cls.__name__ in ARRAYS:
             continue
         elif issubclass(cls, dict):
-            items = zip(dict.items(obj), range(10 * MOST_TEXTS), strict=False)
-            pending += [(k if type(k) is str else key, v) for (k, v), _ in items]
+            for inner_key, item in itertools.islice(dict.items(obj), _MOST_PARTS):
+                pending.append((inner_key if type(inner_key) is str else key, item))
         elif issubclass(cls, tuple) and hasattr(cls, "_fields"):
             pending += zip(obj._fields, obj, strict=False)
         elif issubclass(cls, list):
-            pending += [(key, each) for each in list.__getitem__(obj, slice(10 * MOST_TEXTS))]
+            pending += [(key, each) for each in list.__getitem__(obj, slice(_MOST_PARTS))]
         elif cls in (tuple, set, frozenset):
-            pending += [(key, each) for each, _ in zip(obj, range(10 * MOST_TEXTS), strict=False)]
+            pending += [(key, each) for each in itertools.islice(obj, _MOST_PARTS)]
         elif not issubclass(cls, types.ModuleType | types.FunctionType | type):
             pending += _attributes_of(obj)
         elif issubclass(cls, type) and obj.__module__ == "__main__":
@@ -49,7 +51,8 @@ def texts_in(name: str, value: object) -> Iterator[tuple[str, str]]:
         met.add(id(obj))
 
 
-def _attributes_of(obj: object) -> list[tuple[str, Any]]:
+def _attributes_of(obj: object) -> list[tuple[str, object]]:
+    """Return an object's attributes and slots, without running any code of its class."""
     try:
         state: Any = object.__getstate__(obj)
     except Exception:  # It is a native object.
@@ -59,6 +62,7 @@ def _attributes_of(obj: object) -> list[tuple[str, Any]]:
 
 
 def _constants_by_name(tree: ast.AST) -> Iterator[tuple[str, ast.expr | None]]:
+    """Yield each expression that code gives to a name, key or parameter, after that name."""
     for node in ast.walk(tree):
         match node:
             case ast.keyword(str(name), value):

@@ -23,14 +23,18 @@ from xspawn._transfer.digests import Digest, Digester, Target
 
 @dataclass
 class Request:
+    """A script to check, and what to report about it."""
+
     text: str
     path: str  # Where the script is to be.
-    saved_in: tuple[str, str]  # The global that names the folder of its files, and their draft.
-    targets: dict[Target, frozenset[str] | None]  # A definition has its slots.
+    folder_constant: str  # The script's global that names the folder of its files.
+    draft_folder: str  # Where those files are during the check.
+    # The values to compare. A definition has the names of its data attributes.
+    targets: dict[Target, frozenset[str] | None]
     named: list[str]  # The globals that are definitions.
-    words: frozenset[str]
-    places: list[module_state.Place]
-    setting_lines: set[int]  # It is to tell whether these statements change a library's state.
+    words: frozenset[str]  # All words in the notebook's cells, for the digests.
+    places: list[module_state.PlacePath]
+    setting_lines: set[int]  # The check tells whether these statements change a library's state.
     first_own_line: int  # The lines before it only import installed libraries.
     calls: int  # So many statements at the end start the work, and are not run.
     hash_seed: str | None  # The notebook's PYTHONHASHSEED, for code that copies the environment.
@@ -38,27 +42,32 @@ class Request:
 
 @dataclass
 class Report:
-    error: str = ""
-    effect: str = ""
-    chance: str = ""
+    """What happened in one statement."""
+
+    error: str = ""  # The exception that it raised.
+    effect: str = ""  # The side effect that it tried to have.
+    chance: str = ""  # Why it may give something else another time.
     has_set_something: bool = False
     files_read: list[str] = field(default_factory=list)
 
 
 @dataclass
 class Findings:
-    contents: dict[Target, str]  # It lacks the values that the script lacks.
+    """The state of the check's process after the script's last statement."""
+
+    contents: dict[Target, str]  # The digest of each value that the script has made.
     sharing: dict[Target, list[tuple[int, Target, int]]]
     settings: dict[str, str]
-    places: list[str | None]
+    places: list[str | None]  # The literal at each of the request's places, if it has one.
     generators: dict[str, object]
 
 
-def _run(node: ast.stmt, flags: int, request: Request, scope: dict[str, Any]) -> str:
+def _run(node: ast.stmt, flags: int, request: Request, scope: dict[str, object]) -> str:
+    """Run one statement, and return a description of its exception, or ""."""
     try:
         code = compile(ast.Module([node], []), request.path, "exec", flags, dont_inherit=True)
         exec(code, scope)
-    except BaseException as error:  # It may call sys.exit.
+    except BaseException as error:  # The statement may call sys.exit.
         return f"{type(error).__name__}: {error}"[:300]
     return ""
 
@@ -70,7 +79,7 @@ def _findings(request: Request, scope: dict[str, Any]) -> Findings:
     for target, slots in request.targets.items():
         try:
             found[target] = digester.of(target.read(scope), str(target), slots)
-        except Exception:  # The statements have not made it.
+        except Exception:  # The statements have not made this value.
             continue
     return Findings(
         {target: digest.content for target, digest in found.items()},
@@ -81,7 +90,7 @@ def _findings(request: Request, scope: dict[str, Any]) -> Findings:
     )
 
 
-def _try(request: Request, events: IO[bytes]) -> None:
+def _check_script(request: Request, events: IO[bytes]) -> None:
     def tell(event: object) -> None:
         pickle.dump(event, events)
         events.flush()
@@ -113,15 +122,17 @@ def _try(request: Request, events: IO[bytes]) -> None:
             after = module_state.glance(request.places)
             is_same = len(before) == len(after) and all(map(operator.is_, before, after))
             report.has_set_something = not is_same or settings != module_state.settings()
-        name, draft = request.saved_in
-        if name in scope:
-            scope[name] = type(scope[name])(draft)
+        if request.folder_constant in scope:
+            scope[request.folder_constant] = type(scope[request.folder_constant])(
+                request.draft_folder
+            )
         tell(report)
     watcher.begin()  # Comparing runs the values' hooks for pickle, and may import local modules.
     tell(_findings(request, scope))
 
 
 def main() -> None:
+    """Run the check. The script's own output and input go to the null device."""
     request = pickle.load(sys.stdin.buffer)
     events = os.fdopen(os.dup(1), "wb")
     nowhere = os.open(os.devnull, os.O_RDWR)
@@ -131,5 +142,5 @@ def main() -> None:
         del os.environ["PYTHONHASHSEED"]
     else:
         os.environ["PYTHONHASHSEED"] = request.hash_seed
-    _try(request, events)
+    _check_script(request, events)
     os._exit(0)  # The script's exit handlers and threads are not to run.

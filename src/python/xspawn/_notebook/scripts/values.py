@@ -1,4 +1,4 @@
-"""A value by itself: as a literal, or in a file."""
+"""Writing a value without its statements: as a literal, or into a file."""
 
 import io
 import math
@@ -24,9 +24,12 @@ _BRACKETS: dict[type, tuple[str, str]] = {
 
 
 def quoted(text: str | bytes) -> str:
+    """Return the literal for a text, in double quotes where they need no escapes."""
     shown = repr(text)
-    at = shown.index(shown[-1])
-    return f'{shown[:at]}"{shown[at + 1 : -1]}"' if shown[-1] == "'" and '"' not in shown else shown
+    if '"' in shown:
+        return shown
+    prefix, _, rest = shown.partition("'")  # The prefix of bytes is "b".
+    return f'{prefix}"{rest[:-1]}"'
 
 
 class Literal(NamedTuple):
@@ -35,7 +38,7 @@ class Literal(NamedTuple):
 
 
 class _LiteralWriter:
-    """Its methods raise ValueError for a value that has no literal."""
+    """A writer of one literal. Its methods raise ValueError for a value that has none."""
 
     def __init__(self, secrets: Secrets | None) -> None:
         self.variables: dict[str, str] = {}
@@ -66,6 +69,7 @@ class _LiteralWriter:
         return f"{terms[0]}.encode()" if len(terms) == 1 else f"({' + '.join(terms)}).encode()"
 
     def write(self, value: Any, indent: int, column: int) -> str:
+        """Return a value's text, which starts at `column` in a line with this indentation."""
         cls = type(value)
         if cls in (str, bytes):
             return self._text(value)
@@ -107,14 +111,17 @@ def literal(value: object, secrets: Secrets | None, column: int = 0) -> Literal 
 
 
 def is_plain(value: object) -> bool:
+    """Tell whether a value can be written as a literal."""
     return literal(value, None) is not None
 
 
 @dataclass
 class Saved:
+    """The content of a file for a value, and what loading it needs."""
+
     form: str  # "numpy", "torch", "pandas" or "pickle"
     data: bytes
-    definitions: set[str]  # The notebook's, which loading it looks up.
+    definitions: set[str]  # The notebook's definitions that loading looks up.
     modules: set[str]
 
     @property
@@ -128,6 +135,7 @@ class _Nowhere:
 
 
 def _base_of(array: Any) -> Any:
+    """Return the numpy array that this one is a view of, or else itself."""
     base = array
     while type(base.base) is type(array):
         base = base.base
@@ -135,7 +143,7 @@ def _base_of(array: Any) -> Any:
 
 
 class _Survey(pickle.Pickler):
-    """Finds out what a value holds, without copying its buffers."""
+    """A pickler that finds out what a value holds, without copying its buffers."""
 
     def __init__(self, named: dict[int, str]) -> None:
         super().__init__(_Nowhere(), 5, buffer_callback=lambda buffer: False)
@@ -147,6 +155,7 @@ class _Survey(pickle.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
+        # Reducing an object to an empty tuple keeps the survey from looking into it.
         if id(obj) in self._named:
             self.definitions.add(self._named[id(obj)])
             return tuple, ()
@@ -155,7 +164,7 @@ class _Survey(pickle.Pickler):
             return tuple, ()
         if (reduced := closures.reduce(obj)) is not NotImplemented:
             return reduced
-        if cls is closures.Call:
+        if cls is closures.CallOnLoad:
             return NotImplemented
         is_code = issubclass(cls, type | types.FunctionType)
         module = str(getattr(obj, "__module__", "") if is_code else cls.__module__)
@@ -172,14 +181,15 @@ class _Survey(pickle.Pickler):
             return tuple, ()
         if module == "numpy" and cls.__name__ == "ndarray":
             self.arrays.setdefault(id(_base_of(obj)), []).append(obj)
-        elif module.startswith("torch") and hasattr(cls, "grad") and obj.is_leaf:
-            self.with_gradients += [] if obj.grad is None else [obj]
+        is_tensor = module.startswith("torch") and hasattr(cls, "grad")
+        if is_tensor and obj.is_leaf and obj.grad is not None:
+            self.with_gradients.append(obj)
         return NotImplemented
 
 
 def _pickler_for(survey: _Survey, named: dict[int, str]) -> type[pickle.Pickler]:
     class Pickler(pickle.Pickler):
-        """Refers to a lambda by its global's name, and keeps views of one array as views."""
+        """A pickler that refers to a lambda by its global, and keeps arrays' views as views."""
 
         def reducer_override(self, obj: Any) -> Any:
             if id(obj) in named:
@@ -195,7 +205,7 @@ def _pickler_for(survey: _Survey, named: dict[int, str]) -> type[pickle.Pickler]
     return Pickler
 
 
-def save(value: Any, named: dict[int, str], scope: dict[str, Any]) -> Saved:
+def save(value: object, named: dict[int, str], scope: dict[str, object]) -> Saved:
     """Return the content of a file for the value, or raise whatever pickle does.
 
     `named` gives, by address, the globals of `scope` that are the notebook's definitions.
@@ -216,6 +226,7 @@ def save(value: Any, named: dict[int, str], scope: dict[str, Any]) -> Saved:
 
 
 def _write(value: Any, survey: _Survey, named: dict[int, str]) -> Saved:
+    """Write a value in the format that its own library's users would expect."""
     stream = io.BytesIO()
     pickler, package = _pickler_for(survey, named), type(value).__module__.partition(".")[0]
     if package == "numpy" and type(value).__name__ == "ndarray" and not value.dtype.hasobject:
@@ -223,11 +234,12 @@ def _write(value: Any, survey: _Survey, named: dict[int, str]) -> Saved:
         sys.modules["numpy"].save(stream, value)
     elif any(module.partition(".")[0] == "torch" for module in survey.modules):
         form = "torch"
-        if survey.with_gradients:  # torch would leave them out.
+        if survey.with_gradients:  # torch would leave the gradients out.
             setters = [
-                closures.Call(setattr, each, "grad", each.grad) for each in survey.with_gradients
+                closures.CallOnLoad(setattr, each, "grad", each.grad)
+                for each in survey.with_gradients
             ]
-            value = closures.Call(operator.getitem, [value, *setters], 0)
+            value = closures.CallOnLoad(operator.getitem, [value, *setters], 0)
             survey.modules.add("operator")
         module = types.SimpleNamespace(__name__="pickle", Pickler=pickler, dump=pickle.dump)
         sys.modules["torch"].save(value, stream, pickle_module=module, pickle_protocol=2)

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from xspawn._base import secrets
 from xspawn._errors import NotExported
 from xspawn._notebook.scripts import module_state
-from xspawn._notebook.scripts.chains import Effort
 from xspawn._notebook.scripts.checking import Outcome
-from xspawn._notebook.scripts.plan import Plan
+from xspawn._notebook.scripts.derivations import Effort
+from xspawn._notebook.scripts.plan import Plan, Rejection
 from xspawn._notebook.scripts.reach import global_
 from xspawn._notebook.scripts.steps import Step
 from xspawn._notebook.scripts.trial import Findings, Report
@@ -24,15 +24,25 @@ class CannotRun(Exception):
     """The script cannot be checked at all, since an import or a definition has a side effect."""
 
 
+def _shared_with(
+    shared: list[tuple[int, Target, int]], owners: set[Target]
+) -> list[tuple[int, Target, int]]:
+    """Return those of a value's entries in `digests.sharing` that belong to these owners."""
+    return [(part, owner, owners_part) for part, owner, owners_part in shared if owner in owners]
+
+
 class Verdict:
-    """Making one adds to the plan's lessons. If `is_right` is false, the next plan will differ."""
+    """The judgement of one check. Making one adds to the plan's lessons.
+
+    If `is_right` is false, the next plan will differ.
+    """
 
     def __init__(self, plan: Plan, script: "Script", outcome: Outcome) -> None:
         self.is_right = True
         self._plan, self._script = plan, script
         self._notebook, self._lessons = plan.notebook, plan.lessons
-        self._spoiled: set[Step] = set()  # What these steps have made means nothing.
-        self._has_failed = False
+        self._spoiled: set[Step] = set()  # The values that these steps have made prove nothing.
+        self._has_failed = False  # After one failure, later ones may be mere consequences.
         for line, report in outcome.reports.items():
             self._judge_statement(line, report)
         if outcome.findings is None:
@@ -44,22 +54,23 @@ class Verdict:
             self._judge_settings(outcome.findings)
 
     def _rule_out(self, target: Target, why: str) -> None:
+        """Keep later plans from making a value as this one did."""
         plan = self._plan
-        steps = plan.chains[target].steps if target in plan.chains else set()
-        self._lessons.tried[target].append((plan.efforts.get(target, Effort.USUAL), steps, why))
+        steps = plan.derivations[target].steps if target in plan.derivations else set()
+        effort = plan.efforts.get(target, Effort.USUAL)
+        self._lessons.tried[target].append(Rejection(effort, steps, why))
         self.is_right = False
 
     def _judge_statement(self, line: int, report: Report) -> None:
-        piece, chains = self._script.piece_at(line), self._notebook.chains
+        piece, derivations = self._script.piece_at(line), self._notebook.derivations
         step = piece.step if piece else None
         if report.effect or report.error:
             self.is_right = False
             if step:
                 self._judge_failure(step, report)
             elif piece and piece.targets and not self._has_failed:
-                why = (
-                    f"its file cannot be loaded in a new process ({report.effect or report.error})"
-                )
+                problem = report.effect or report.error
+                why = f"its file cannot be loaded in a new process ({problem})"
                 if piece.targets[0] in self._plan.literals:
                     raise self._notebook.refuse(piece.targets[0], report.error)
                 self._lessons.unsaveable.update(dict.fromkeys(piece.targets, why))
@@ -69,54 +80,58 @@ class Verdict:
                 text = f"`{self._script.line(line)}` fails in a new process: {report.error}"
                 raise NotExported(secrets.mask(text, self._notebook.secrets.texts()))
             self._has_failed = True
-        elif step and report.chance and step not in chains.unsteady:
-            chains.unsteady[step] = f"{step.place} {report.chance}"
+        elif step and report.chance and step not in derivations.unsteady:
+            derivations.unsteady[step] = f"{step.cell_name} {report.chance}"
             self._spoiled.add(step)
             self.is_right = False
         elif step in self._script.settings.on_trial and not report.has_set_something:
-            if step and step in self._script.settings.chains and not self._has_failed:
+            if step and step in self._script.settings.derivations and not self._has_failed:
                 self._lessons.idle_settings.add(step)
                 self.is_right = False
 
     def _judge_failure(self, step: Step, report: Report) -> None:
-        chains = self._notebook.chains
+        derivations = self._notebook.derivations
         self._spoiled.add(step)
         if report.effect and step.is_definition and not self._has_failed:
-            raise CannotRun(f"a definition in {step.place} {report.effect}")
+            raise CannotRun(f"a definition in {step.cell_name} {report.effect}")
         if report.effect:
-            chains.barred[step] = f"{step.place} {report.effect}"
+            derivations.barred[step] = f"{step.cell_name} {report.effect}"
             return
         if self._has_failed:  # The earlier failure may be the cause.
             return
-        chains.failed.add(step)
-        why = f"its statement in {step.place} fails in a new process ({report.error})"
-        for target, chain in self._plan.chains.items():
-            if step in chain.steps - chain.optional:
+        derivations.failed.add(step)
+        why = f"its statement in {step.cell_name} fails in a new process ({report.error})"
+        for target, derivation in self._plan.derivations.items():
+            if step in derivation.steps - derivation.optional:
                 self._rule_out(target, why)
-        for setting, chain in self._script.settings.chains.items():
-            if step in chain.steps:
-                chains.failed.add(setting)
+        for setting, derivation in self._script.settings.derivations.items():
+            if step in derivation.steps:
+                derivations.failed.add(setting)
 
     def _inputs_of(self, target: Target) -> set[Target]:
         """Return the other values from which the script makes this one."""
         owner = target if target.is_global or target.module else global_(target.path[0])
         is_own = target is owner or self._plan.ways[target].how == "definition"
-        chain = self._plan.chains.get(owner) if is_own else None
-        return {global_(name) for name in chain.wanted} - {target} if chain else set()
+        derivation = self._plan.derivations.get(owner) if is_own else None
+        return {global_(name) for name in derivation.wanted} - {target} if derivation else set()
 
     def _is_spoiled(self, target: Target) -> bool:
-        chain = self._plan.chains.get(global_(target.path[0])) if not target.module else None
-        return bool(chain and chain.steps & self._spoiled)
+        derivation = (
+            self._plan.derivations.get(global_(target.path[0])) if not target.module else None
+        )
+        return bool(derivation and derivation.steps & self._spoiled)
 
     def _judge_values(self, findings: Findings) -> None:
+        """Judge the values that differ, but not those that are made from another such value."""
         plan, reach = self._plan, self._notebook.reach
         differing = {t for t in plan.ways if findings.contents.get(t) != reach.digests[t].content}
         if self._has_failed:
             differing &= findings.contents.keys()
         by_value = {*plan.literals, *(target for targets in plan.saved for target in targets)}
-        for target in sorted(differing & by_value) if self.is_right else ():
-            if self._judge_copy(target, target in findings.contents):
-                differing.discard(target)
+        if self.is_right:
+            for target in sorted(differing & by_value):
+                if self._judge_copy(target, target in findings.contents):
+                    differing.discard(target)
         suspects = differing | {each for each in plan.ways if self._is_spoiled(each)}
         causes = [
             target
@@ -125,7 +140,9 @@ class Verdict:
         ]
         if self._has_failed:
             return
-        for target in causes or (sorted(differing - by_value) if self.is_right else ()):
+        if not causes and self.is_right:  # The differing values depend on one another.
+            causes = sorted(differing - by_value)
+        for target in causes:
             self._judge_difference(target)
 
     def _depends_on(self, target: Target, suspects: set[Target]) -> bool:
@@ -141,8 +158,8 @@ class Verdict:
         name, plan = target.path[0], self._plan
         users = [
             other
-            for other, chain in plan.chains.items()
-            if any(name in step.needs and step.own.words for step in chain.steps)
+            for other, derivation in plan.derivations.items()
+            if any(name in step.needs and step.own.words for step in derivation.steps)
             and other not in self._notebook.reach.slots
         ]
         for other in users:
@@ -158,6 +175,7 @@ class Verdict:
         return True  # A library knows best what its objects need in a pickle.
 
     def _judge_difference(self, target: Target) -> None:
+        """Judge a differing value that statements, a definition or an import were to give."""
         notebook, lessons = self._notebook, self._lessons
         if target.is_global:
             self._rule_out(target, "its statements give another value in a new process")
@@ -181,15 +199,17 @@ class Verdict:
             raise notebook.refuse(target, why)
 
     def _judge_sharing(self, findings: Findings) -> None:
+        """Judge whether the values share the same objects as they do in the notebook."""
         plan, reach = self._plan, self._notebook.reach
         equal = {t for t in plan.ways if findings.contents.get(t) == reach.digests[t].content}
         expected = digests.sharing({target: reach.digests[target] for target in plan.ways})
         saved = {target for targets in plan.saved for target in targets}
         for target in sorted(equal):
-            theirs = [each for each in findings.sharing[target] if each[1] in equal]
-            if theirs == [each for each in expected[target] if each[1] in equal]:
+            theirs = _shared_with(findings.sharing[target], equal)
+            if theirs == _shared_with(expected[target], equal):
                 continue
-            group = plan.groups.get(target, frozenset([target])) | {each[1] for each in theirs}
+            owners = {owner for _, owner, _ in theirs}
+            group = plan.groups.get(target, frozenset([target])) | owners
             group &= plan.ways.keys()
             names = ", ".join(f"`{each}`" for each in sorted(group))
             why = f"a new process does not give {names} the objects that they share"
@@ -207,6 +227,7 @@ class Verdict:
                 return
 
     def _judge_settings(self, findings: Findings) -> None:
+        """Judge the libraries' settings. For one that differs, try more steps once, then refuse."""
         for name, value in module_state.settings().items():
             package = table.TABLE[name].module.partition(".")[0]
             if findings.settings.get(name, value) == value:

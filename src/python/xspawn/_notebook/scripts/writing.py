@@ -26,8 +26,8 @@ from xspawn._notebook.scripts import (
     surroundings,
     values,
 )
-from xspawn._notebook.scripts.chains import Chains, Effort, Unknown
-from xspawn._notebook.scripts.module_state import Changes
+from xspawn._notebook.scripts.derivations import Derivations, Effort, Unknown
+from xspawn._notebook.scripts.module_state import ChangedPlaces
 from xspawn._notebook.scripts.plan import Lessons, Notebook, Plan
 from xspawn._notebook.scripts.reach import Reach, global_
 from xspawn._notebook.scripts.script import Script
@@ -39,13 +39,17 @@ from xspawn._notebook.tables import Table
 from xspawn._transfer.modules import initializers
 
 _MOST_CHECKS = 20
-# In seconds: what a statement may take if its cell was slow and its value can be saved, and else.
-_SHORT_LIMIT, _USUAL_LIMIT = 5, 30
+_USUAL_LIMIT = 30  # The seconds that a statement may take in the check.
+_SHORT_LIMIT = 5  # The limit for a statement whose cell was slow, and whose value can be saved.
 
 
 @functools.cache
 def _distributions(modules_loaded: int) -> dict[str, list[str]]:
-    """This takes a second, and can have changed only if something has been imported since."""
+    """Return the distributions that provide each package. The argument is only the cache's key.
+
+    The search takes a second, and its answer matters anew only if something has been imported
+    since.
+    """
     return dict(importlib.metadata.packages_distributions())
 
 
@@ -63,8 +67,12 @@ def _name_initializers(scope: dict[str, Any]) -> list[str]:
 
 
 class _Export:
-    def __init__(self, name: str, path: Path, may_run: bool, unnamed: list[Any]) -> None:
-        """The script is to have a name for each of the `unnamed` definitions."""
+    """One attempt at an export, with all of its checks."""
+
+    def __init__(
+        self, name: str, path: Path, may_run: bool, unnamed: list[aliases.Definition]
+    ) -> None:
+        """Read the notebook. The script is to have a name for each `unnamed` definition."""
         self._name, self._path = name, path
         self.notes: list[str] = []
         cells = history.require()
@@ -80,13 +88,13 @@ class _Export:
         self._argument_steps = self._name_arguments(scope, steps, secrets)
         initializer_names = _name_initializers(scope)
         reach = Reach(cells, scope, steps)
-        self._changes = Changes(cells.watch)
+        self._changes = ChangedPlaces(cells.watch)
         self.notebook = Notebook(
             cells,
             steps,
             reach,
             secrets,
-            Chains(steps, reach, secrets, may_run),
+            Derivations(steps, reach, secrets, may_run),
             self._changes.titles,
             _distributions(len({name.partition(".")[0] for name in sys.modules})),
             initializer_names,
@@ -94,7 +102,7 @@ class _Export:
         self._lessons = Lessons()
 
     def _name_arguments(
-        self, scope: dict[str, Any], steps: Steps, secrets: Secrets
+        self, scope: dict[str, object], steps: Steps, secrets: Secrets
     ) -> dict[str, Step]:
         """Give a global to each argument that needs one. Return the steps that compute some."""
         found = {}
@@ -116,20 +124,24 @@ class _Export:
         return found
 
     def _add_arguments(self, plan: Plan) -> None:
-        """An argument's expression has no value to be compared with, so it must leave no doubt."""
-        chains = self.notebook.chains
+        """Add the latest call's arguments to the plan.
+
+        An argument's expression has no value that the check could compare, so it is used only if it
+        leaves no doubt.
+        """
+        derivations = self.notebook.derivations
         for key, step in list(self._argument_steps.items()):
             try:
                 if (
-                    step in chains.failed
-                    or chains.numbers_of(step)[1]
-                    or chains.doubts.cost_of(step)
+                    step in derivations.failed
+                    or derivations.random_use_of(step).draws
+                    or derivations.doubts.cost_of(step)
                 ):
                     raise Unknown("cannot be computed again")
-                chain = chains.follow([step], Effort.COSTLY)
-                if chain.steps != {step}:
+                derivation = derivations.follow([step], Effort.COSTLY)
+                if derivation.steps != {step}:
                     raise Unknown("needs values that have changed since")
-                plan.take(chain)
+                plan.take(derivation)
             except Unknown:
                 text = self._call.given[key].expression
                 why = f"the latest call gave it `{text}`, which may not give the same again"
@@ -140,6 +152,7 @@ class _Export:
                 plan.want(given.name)
 
     def _plan(self) -> tuple[Plan, surroundings.Settings, list[str]]:
+        """Return a new plan, its settings, and the generators whose state the script needs."""
         plan = Plan(self.notebook, self._lessons)
         for name in (self._name, *self.notebook.initializers):
             plan.want(name)
@@ -157,8 +170,15 @@ class _Export:
         lines = {node.lineno: script.piece_at(node.lineno) for node in ast.parse(script.text).body}
         steps = {line: piece.step for line, piece in lines.items() if piece and piece.step}
 
-        insisting = (chain for t, chain in plan.chains.items() if plan.efforts[t] > Effort.USUAL)
-        needed = {step for chain in insisting for step in chain.steps - chain.optional}
+        # A value that needed more than the usual effort cannot be saved, so its steps get time.
+        insisting = (
+            derivation
+            for t, derivation in plan.derivations.items()
+            if plan.efforts[t] > Effort.USUAL
+        )
+        needed = {
+            step for derivation in insisting for step in derivation.steps - derivation.optional
+        }
 
         def limit_at(line: int) -> float:
             if line not in steps or steps[line].is_definition or steps[line].is_import:
@@ -167,22 +187,26 @@ class _Export:
             return _SHORT_LIMIT if is_slow else _USUAL_LIMIT
 
         request = Request(
-            script.text,
-            str(self._path),
-            (script.folder_constant, str(draft)),
-            {target: reach.slots.get(target) for target in plan.ways},
-            [name for name in reach.named.values() if global_(name) in plan.ways],
-            reach.notebook_words,
-            self._changes.places,
-            {line for line, step in steps.items() if step in script.settings.on_trial},
-            script.first_own_line(),
-            script.calls,
-            os.environ.get("PYTHONHASHSEED"),
+            text=script.text,
+            path=str(self._path),
+            folder_constant=script.folder_constant,
+            draft_folder=str(draft),
+            targets={target: reach.slots.get(target) for target in plan.ways},
+            named=[name for name in reach.named.values() if global_(name) in plan.ways],
+            words=reach.notebook_words,
+            places=self._changes.places,
+            setting_lines={
+                line for line, step in steps.items() if step in script.settings.on_trial
+            },
+            first_own_line=script.first_own_line(),
+            calls=script.calls,
+            hash_seed=os.environ.get("PYTHONHASHSEED"),
         )
         variables = {k: v for each in plan.literals.values() for k, v in each.variables.items()}
         return checking.run(request, variables, limit_at)
 
     def _checked(self, draft: Path) -> tuple[Plan, Script]:
+        """Plan and check until a script gives the notebook's values, and return that one."""
         for _ in range(_MOST_CHECKS):
             plan, settings, generators = self._plan()
             script = Script(plan, settings, self._name, self._path, self._call, [])
@@ -196,22 +220,21 @@ class _Export:
         if states := [each for each in generators if ours[each] != theirs.get(each)]:
             script = Script(plan, settings, self._name, self._path, self._call, states)
         read = {path for report in outcome.reports.values() for path in report.files_read}
-        if read := {
-            path for path in read if not path.startswith(str(draft)) and os.path.isfile(path)
-        }:
+        read = {path for path in read if not path.startswith(str(draft)) and os.path.isfile(path)}
+        if read:
             self.notes.append(f"It reads {', '.join(sorted(read))}.")
         if unset := self._changes.differing(outcome.findings.places, script.packages):
             self.notes.append(f"Unlike the notebook, it does not set {', '.join(unset)}.")
         return plan, script
 
-    def in_the_way_of_saving(self) -> list[Any]:
+    def in_the_way_of_saving(self) -> list[aliases.Definition]:
         """Return the definitions without a name that are in the values that could not be saved."""
         digests = self.notebook.reach.digests
         found = (each for target in self._lessons.unsaveable for each in digests[target].unnamed)
         return list({id(each): each for each in found}.values())
 
     def run(self) -> tuple[Plan, Script]:
-        if self.notebook.chains.may_run:
+        if self.notebook.derivations.may_run:
             with tempfile.TemporaryDirectory(dir=self._path.parent, prefix=".export-") as draft:
                 return self._checked(Path(draft))
         plan, settings, generators = self._plan()
@@ -219,8 +242,11 @@ class _Export:
 
 
 def _find_script(name: str, path: Path, may_run: bool) -> tuple[_Export, Plan, Script]:
-    """Further names for definitions are a last resort: they make the script harder to read."""
-    unnamed: list[Any] = []
+    """Export, and after a refusal try again with names for the definitions that were in the way.
+
+    Such names are a last resort, since they make the script harder to read.
+    """
+    unnamed: list[aliases.Definition] = []
     while True:
         attempt = _Export(name, path, may_run, unnamed)
         try:
@@ -233,20 +259,18 @@ def _find_script(name: str, path: Path, may_run: bool) -> tuple[_Export, Plan, S
 
 
 def _account(done: _Export, plan: Plan, script: Script, path: Path) -> Table:
+    """Return the table that tells the user where each value in the script comes from."""
     notebook = done.notebook
+    hide = functools.partial(secret_forms.mask, known=notebook.secrets.texts())
     rows = [
-        [str(target), notebook.cell_of(target), way.how, way.remark]
+        [str(target), notebook.cell_of(target), way.how, hide(way.remark)]
         for target, way in sorted(plan.ways.items())
         if way.how != "definition"
     ]
-    wrote = (
-        f"Wrote {path.name}, and {script.folder.name}/." if script.files else f"Wrote {path.name}."
-    )
-    notes = [wrote, *done.notes]
+    written = f"{path.name}, and {script.folder.name}/" if script.files else path.name
+    notes = [f"Wrote {written}.", *done.notes]
     for step, why in script.settings.left_out.items():
         notes.append(f"It leaves out `{ast.unparse(step.node).splitlines()[0]:.60}`: {why}.")
-    hide = functools.partial(secret_forms.mask, known=notebook.secrets.texts())
-    rows = [[*row[:3], hide(row[3])] for row in rows]
     return Table(["name", "cell", "comes from", "note"], rows, [*map(hide, notes), *script.notes])
 
 
