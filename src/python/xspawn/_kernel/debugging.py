@@ -22,7 +22,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from xspawn._base.json_text import as_json
 from xspawn._kernel.host import Message
 
-# As in kernel/debugger.cpp, which tells by a reference's range whose variable it is.
+# kernel/debugger.cpp has this number too, and tells by a reference's range whose variable it is.
 _FIRST_REFERENCE = 1 << 29
 
 
@@ -185,7 +185,7 @@ class Debugging:
 
     def render_global(self, name: str) -> Message:
         namespace = self._shell.user_ns
-        if name not in namespace:  # It may be a heading, such as "special variables".
+        if name not in namespace:  # The name may be a heading, such as "special variables".
             return {"data": {}, "metadata": {}}
         return dict(json.loads(render(namespace[name])))
 

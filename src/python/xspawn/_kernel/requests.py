@@ -62,7 +62,7 @@ class Kernel:
     def attach(self, shell: ZMQInteractiveShell, role: roles.Notebook) -> None:
         """Finish the set-up, once the shell exists."""
         self.shell = shell
-        self.debugging = Debugging(shell)  # Its event hook must be the first.
+        self.debugging = Debugging(shell)  # The debugger's event hook must be the first.
         self._session = Session(shell, role, self._breakpoints_file)
         shell.loop_runner_map = {**shell.loop_runner_map, "asyncio": (self.loop, True)}
         if str(shell.loop_runner) == "asyncio":

@@ -21,7 +21,7 @@ class Pose:
 
     def __init__(self) -> None:
         self._loop: Any = None  # The loop that poses now, if any does.
-        # It is false once a thread has taken the loop over to really run it.
+        # The pose stops holding the loop once a thread has taken that over to really run it.
         self._holds_loop = False
         self._main_thread = threading.get_ident()
 

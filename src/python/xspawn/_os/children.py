@@ -1,4 +1,4 @@
-"""`Child`, which is multiprocessing's Popen for this system without its way of starting."""
+"""This system's base class for workers: multiprocessing's Popen without its way of starting."""
 
 import sys
 

@@ -26,5 +26,8 @@ class Child(popen_fork.Popen):
         self.finalizer = util.Finalize(self, _close, tuple({socket, self.sentinel}))
 
     def _reap(self) -> int | None:
-        """If the child has ended, set `returncode` and return the code as the relay counts it."""
+        """Reap the child if it has ended, and return its exit code as the relay counts it.
+
+        This sets `returncode` too.
+        """
         return popen_fork.Popen.poll(self, os.WNOHANG)

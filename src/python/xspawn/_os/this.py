@@ -1,4 +1,4 @@
-"""`system`, which is posix.py or windows.py. The two modules have the same names."""
+"""The choice of `system`, which is posix.py or windows.py. Both have the same names."""
 
 import sys
 

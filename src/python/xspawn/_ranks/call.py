@@ -53,7 +53,7 @@ class CallParts(NamedTuple):
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    kwargs: dict[str, object]
 
 
 def parts_of(scope: dict[str, Any]) -> CallParts:

@@ -30,7 +30,7 @@ class Shard(NamedTuple):
     holders: tuple[int, ...]  # The ranks whose parts make up the whole.
     # For each partial axis of the mesh: the number of terms, and how they are combined.
     reductions: tuple[tuple[int, str | float], ...]
-    rank: int  # It is -1 in a rank that is outside the tensor's mesh.
+    rank: int  # A rank outside the tensor's mesh has -1.
     term: tuple[int, ...]  # Which of the terms this part belongs to.
     indexes: list[range | list[int]]  # For each dimension, the entries that `local` has.
     local: Tensor
@@ -83,7 +83,7 @@ class _Gathering:
     """The results that are being loaded together."""
 
     def __init__(self, results: Iterable[bytes | None]) -> None:
-        self.missing: list[str] = []  # It has a reason for each tensor that arrived as a stand-in.
+        self.missing: list[str] = []  # The reason for each tensor that has arrived as a stand-in.
         self._results = [data for data in results if data and data.endswith(MARK)]
         self._shards: dict[int, list[Shard]] = {}  # The key is a result's address.
         self._by_place: dict[tuple[int, str], Shard] = {}

@@ -45,7 +45,7 @@ class Member:
 
     @property
     def ending(self) -> str:
-        """How its latest work ended: "returned", "failed", or "" while it is at work."""
+        """The end of the rank's latest work: "returned", "failed", or "" while it is at work."""
         if self.is_at_work:
             return ""
         return "returned" if results.is_value(self.outcome) else "failed"

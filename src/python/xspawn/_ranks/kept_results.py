@@ -1,7 +1,7 @@
 """The finished items of a library's own map, which xspawn.last() has after a failure or a stop."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 # A lazy map's results are meant to be dropped as they are used, so only this many bytes stay.
@@ -41,14 +41,14 @@ class KeptResults:
         self._errors: dict[int, Callable[[], Exception]] = {}
         self._is_lazy = is_lazy
 
-    def add(self, first: int, values: list[Any], data: bytes) -> None:
+    def add(self, first: int, values: Sequence[object], data: bytes) -> None:
         """Add the results from the index `first` on. `data` is the pickle that they came in."""
         self.finished += len(values)
         # A pickle that names multiprocessing, as a tensor's does, may stand for a descriptor and
         # any amount of shared memory.
         if len(data) <= self._room and not (self._is_lazy and b"multiprocessing" in data):
             self._room -= len(data)
-            self._chunks[first] = values[:]  # An executor empties its own list.
+            self._chunks[first] = list(values)  # An executor empties its own list.
             return
         self._shared.update(enumerate(values, first))
         self._bytes_until_sweep -= len(data)

@@ -117,7 +117,7 @@ def follow_job(job: _core.JobFolder, detach: bool, wait: bool) -> list[Any] | _c
 def launch(
     fn: object,
     args: object,
-    kwargs: Mapping[str, Any] | None,
+    kwargs: Mapping[str, object] | None,
     nprocs: object,
     env: Mapping[str, object] | None,
     timeout: object,

@@ -23,8 +23,9 @@ LONG_LIMIT = 600  # The seconds allowed for an import, for loading a saved file,
 class Outcome:
     """All that one check has reported."""
 
-    reports: dict[int, Report] = field(default_factory=dict)  # By line, in the order of the run.
-    findings: Findings | None = None  # It is None if a statement ended the process.
+    # Each statement's report is under its line, in the order of the run.
+    reports: dict[int, Report] = field(default_factory=dict)
+    findings: Findings | None = None  # A statement that ends the process leaves no findings.
 
 
 def _read_events(stream: IO[bytes], events: queue.SimpleQueue[object]) -> None:

@@ -64,7 +64,7 @@ class Guard:
         self._is_watching = False
         self._is_random_seeded = False
         self._states: dict[str, object] = {}
-        tempfile.gettempdir()  # Its first call writes a file.
+        tempfile.gettempdir()  # This writes a file at its first call, so call it before the hook.
         sys.addaudithook(self._audit)
         self._watch_entropy()
         # A script is to log where the notebook does, and the check is to log nowhere.

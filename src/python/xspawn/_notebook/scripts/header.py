@@ -9,7 +9,7 @@ from xspawn._base import imports
 
 
 class Import(NamedTuple):
-    """`import module as alias`, or with a member, `from module import member as alias`."""
+    """One import: `import module as alias`, or `from module import member as alias`."""
 
     module: str
     member: str = ""

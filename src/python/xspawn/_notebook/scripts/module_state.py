@@ -79,7 +79,8 @@ class ChangedPlaces:
             ]
             watch.ledger.release()
         self.titles = [title for title, _ in listing]
-        self.places: list[PlacePath] = []  # Those that look like a library's caches are left out.
+        # The places that look like a library's caches are left out.
+        self.places: list[PlacePath] = []
         self.cells: dict[str, set[str]] = {}  # By package, the cells that changed these places.
         for name, payload in bindings.items():
             module = name.partition(" ")[0]

@@ -117,7 +117,8 @@ class Reach:
                 self._want_module(value.__name__)
             return
         home = target.module or "__main__"
-        if len(target.path) == 1 and digests.home_of(value) == home:  # It is a definition.
+        is_definition = len(target.path) == 1 and digests.home_of(value) == home
+        if is_definition:
             is_alias = self.named.get(id(value), str(target)) != str(target)
             self.slots[target] = frozenset(() if is_alias else self._digester.slots_of(value))
             for name in sorted(self.slots[target]):

@@ -214,7 +214,7 @@ class Secrets:
         paths: set[str] = set()
         for step in self._steps.all:
             paths |= _files_named_by(step.code, scope)
-            for function in step.own.functions:  # It may have run in a worker.
+            for function in step.own.functions:  # The function may have run in a worker.
                 paths |= _files_named_by([function], scope)
         for path in sorted(paths):
             for text in secrets_in_file(os.path.expanduser(path)):

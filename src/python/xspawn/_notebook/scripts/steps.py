@@ -33,7 +33,7 @@ class Step:
     """A top-level statement of a cell, with the effects of the functions that it may have run."""
 
     def __init__(self, index: int, statement: Statement, label: str) -> None:
-        self.index = index  # Its position among all steps. Such an index is called a moment.
+        self.index = index  # An index among all steps is also called a moment.
         self.cell_name = f"cell {label}"
         self.cell, self.source, self.node, self.is_unfinished = statement
         self.own = Effects([self.node])

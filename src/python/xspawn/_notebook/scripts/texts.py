@@ -55,7 +55,7 @@ def _attributes_of(obj: object) -> list[tuple[str, object]]:
     """Return an object's attributes and slots, without running any code of its class."""
     try:
         state: Any = object.__getstate__(obj)
-    except Exception:  # It is a native object.
+    except Exception:  # A native object may refuse this.
         return []
     parts = state if type(state) is tuple else [state]
     return [(str(key), value) for each in parts if each for key, value in each.items()]

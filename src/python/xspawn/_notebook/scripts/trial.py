@@ -13,7 +13,7 @@ import pickle
 import sys
 import types
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO
 
 from xspawn import _core
 from xspawn._notebook.scripts import guard, module_state
@@ -72,7 +72,7 @@ def _run(node: ast.stmt, flags: int, request: Request, scope: dict[str, object])
     return ""
 
 
-def _findings(request: Request, scope: dict[str, Any]) -> Findings:
+def _findings(request: Request, scope: dict[str, object]) -> Findings:
     named = {id(scope[name]): name for name in request.named if digests.home_of(scope.get(name))}
     digester = Digester(named, request.words)
     found: dict[Target, Digest] = {}

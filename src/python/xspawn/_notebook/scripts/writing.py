@@ -9,7 +9,6 @@ import sys
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Any
 
 from IPython.display import display
 
@@ -53,7 +52,7 @@ def _distributions(modules_loaded: int) -> dict[str, list[str]]:
     return dict(importlib.metadata.packages_distributions())
 
 
-def _name_initializers(scope: dict[str, Any]) -> list[str]:
+def _name_initializers(scope: dict[str, object]) -> list[str]:
     """Return a global for each @xspawn.initializer. Add one to `scope` for a module's function."""
     found = []
     for _, function in initializers.registered.values():
