@@ -1,6 +1,10 @@
+# rattler-build needs --experimental for load_from_file.
+context:
+  version: ${{ load_from_file("../../pyproject.toml").project.version }}
+
 package:
   name: xspawn
-  version: 0.2.0
+  version: ${{ version }}
 
 source:
   path: ../..
