@@ -5,10 +5,14 @@ is the site's first page. The docstrings are read from the source, so xspawn nee
 """
 
 import ast
+import inspect
+import itertools
 import re
 import textwrap
 import tomllib
 from pathlib import Path
+
+from sphinx.ext.napoleon import GoogleDocstring
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "src/python/xspawn"
@@ -16,7 +20,7 @@ PACKAGE = ROOT / "src/python/xspawn"
 project = "xspawn"
 release = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
 
-extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "autoapi.extension"]
+extensions = ["myst_parser"]
 root_doc = "README"
 include_patterns = ["*.md", "docs/**.md", "examples/README.md", "tests/answers/README.md"]
 exclude_patterns = [".*", "build", "dist", "output"]
@@ -25,10 +29,8 @@ default_role = "code"
 # Pygments cannot read the magics in a cell.
 suppress_warnings = ["misc.highlighting_failure"]
 
-autoapi_dirs = [str(PACKAGE)]
-autoapi_ignore = [f"{folder}/*" for folder in PACKAGE.iterdir() if folder.is_dir()]
-autoapi_generate_api_docs = False
-autodoc_member_order = "bysource"
+maximum_signature_line_length = 90
+toc_object_entries = False
 
 html_theme = "furo"
 html_title = f"xspawn {release}"
@@ -47,25 +49,70 @@ def navigation(readme):
     return text
 
 
+def documented(statements):
+    """Return the node and docstring of each name that these statements define.
+
+    A function's last definition wins, which is the one after its overloads.
+    """
+    found = {}
+    for node, following in itertools.zip_longest(statements, statements[1:]):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            found[node.name] = node, ast.get_docstring(node) or ""
+        elif isinstance(node, ast.Assign | ast.AnnAssign):
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            match following:
+                case ast.Expr(ast.Constant(str(docstring))):
+                    found[ast.unparse(target)] = node, inspect.cleandoc(docstring)
+                case _:
+                    found[ast.unparse(target)] = node, ""
+    return found
+
+
+def as_rst(docstring):
+    """Convert a Google-style docstring. Its example comes last, and is code without prompts."""
+    prose, _, example = docstring.partition("\nExample:\n")
+    prose = re.sub(r"(`[^`]*`)|\*", lambda found: found[1] or r"\*", prose)
+    text = str(GoogleDocstring(prose))
+    if example:
+        text += f"\n\n.. rubric:: Example\n\n.. code-block:: python\n\n{example}"
+    return text
+
+
+def parameters(function):
+    return re.sub(r"^self(, )?", "", ast.unparse(function.args))
+
+
+def entry(name, node, docstring):
+    """Return the directive that describes a function, a property, a class or a variable."""
+    body = as_rst(docstring)
+    if isinstance(node, ast.ClassDef):
+        members = documented(node.body)
+        heading = f"class:: {name}"
+        if "__init__" in members:
+            heading += f"({parameters(members['__init__'][0])})"
+        for member, (member_node, text) in members.items():
+            if text and not member.startswith("_"):
+                body += "\n\n" + entry(member, member_node, text)
+    elif not isinstance(node, ast.FunctionDef):
+        heading = f"data:: {name}"
+    elif "property" in map(ast.unparse, node.decorator_list):
+        heading = f"property:: {name}"
+    else:
+        heading = f"function:: {name}({parameters(node)})"
+    return f".. py:{heading}\n\n{textwrap.indent(body, '   ')}\n"
+
+
 def docstrings(api_page):
     """Return a section with the docstring of each name in the API page's table."""
-    tree = ast.parse((PACKAGE / "__init__.py").read_text())
-    functions = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
+    names = {}
+    for file in "_errors.py", "_handles.py", "__init__.py":
+        names |= documented(ast.parse((PACKAGE / file).read_text()).body)
     text = ""
-    for name in re.findall(r"(?m)^\| `xspawn\.([A-Za-z]\w*)` ", api_page):
-        if name in functions:
-            directive = f"autoapifunction:: xspawn.{name}"
-        elif name == "ranks":
-            directive = (
-                "autoapiclass:: xspawn._handles.Ranks\n   :members: __getitem__, __setitem__"
-            )
-        elif name == "Job":
-            directive = "autoapiclass:: xspawn._handles.Job\n   :members:"
-        else:
-            directive = f"autoapiexception:: xspawn._errors.{name}"
-        if name == "jobs":
-            directive += "\n\n.. autoapiclass:: xspawn._handles.Jobs\n   :members:"
-        text += f"\n## {name}\n\n```{{eval-rst}}\n.. {directive}\n```\n"
+    for name in re.findall(r"(?m)^\| `xspawn\.(\w+)` ", api_page):
+        rst = entry(f"xspawn.{name}", *names[name])
+        if name == "jobs":  # The class of its result has no public name.
+            rst += "\n" + entry("Jobs", *names["Jobs"])
+        text += f"\n## `{name}`\n\n```{{eval-rst}}\n{rst}```\n"
     return text
 
 
@@ -78,14 +125,5 @@ def extend_page(app, name, source):
         source[0] = "---\norphan: true\n---\n" + source[0]
 
 
-def show_examples_as_code(app, kind, name, obj, options, lines):
-    """A docstring ends with its example, which is plain code without prompts."""
-    if "Example:" in lines:
-        start = lines.index("Example:") + 1
-        code = textwrap.indent("\n".join(lines[start:]), "    ")
-        lines[start:] = ["    .. code-block:: python", "", *code.splitlines(), ""]
-
-
 def setup(app):
     app.connect("source-read", extend_page)
-    app.connect("autodoc-process-docstring", show_examples_as_code, priority=400)

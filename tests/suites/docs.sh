@@ -1,6 +1,6 @@
 # build the manual into dist/site/, check its links and the workflows, and run its samples unless given "site"
 mkdir -p "$state"
-side_environment docs python=3.12 'sphinx=8' 'myst-parser=5' 'sphinx-autoapi=3' furo actionlint shellcheck
+side_environment docs python=3.12 sphinx=8 myst-parser=5 furo actionlint shellcheck
 tools=$state/docs/bin
 site=$root/dist/site
 rm -rf "$site"
