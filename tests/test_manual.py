@@ -77,14 +77,13 @@ def render(out, folder):
     """Reduce a cell's messages to what a front end shows once the cell has ended."""
     parts = {}  # An update replaces the display that has its id.
     chart = None
-    traceback = ""  # It goes last, since ipykernel may send native output after it.
     for number, message in enumerate(out.messages):
         content = message["content"]
         place = display_id(content) or number
         if message["msg_type"] == "stream":
             parts[place] = content["text"]
         elif message["msg_type"] == "error":
-            traceback = "\n".join(content["traceback"]) + "\n"
+            parts[place] = "\n".join(content["traceback"]) + "\n"
         elif "data" in content:
             html = content["data"].get("text/html", "")
             text = content["data"].get("text/plain", "")
@@ -94,7 +93,7 @@ def render(out, folder):
             if content["metadata"].get("xspawn") in ("panel", "over"):
                 text = ""
             parts[place] = text + "\n" if text else ""
-    return Shown(tidy("".join(parts.values()) + traceback, folder), out.error, chart)
+    return Shown(tidy("".join(parts.values()), folder), out.error, chart)
 
 
 def run_cell(kernel, code, marks):
@@ -152,7 +151,8 @@ def agrees(written, real, varies=()):
 
 def outline(chart):
     """Return what every run's chart has in common: its number of curves, and its words."""
-    return chart.count("<polyline"), re.findall(r">([a-z][^<]*)</text>", chart)
+    labels = " ".join(re.findall(r">([^<]*)</text>", chart))
+    return chart.count("<polyline"), re.findall(r"[a-z]{2,}", labels)
 
 
 def check_picture(page, sample, chart):
