@@ -175,7 +175,7 @@ def server(tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]  # If it is taken meanwhile, Jupyter tries the next.
     configuration = {
-        # The two lines that docs/teaching.md advises.
+        # The two lines that docs/guides/teaching.md advises.
         "KernelManager": {"transport": "ipc"},
         "KernelSpecManager": {"allowed_kernelspecs": ["xspawn"]},
         "ServerApp": {"ip": "127.0.0.1", "port": port, "allow_root": True},

@@ -64,7 +64,7 @@ def as_user(uid):
 
 
 class Seat(Kernel):
-    """A kernel of another user, on Unix sockets as docs/teaching.md advises. It starts unawaited."""
+    """A kernel of another user, on Unix sockets as docs/guides/teaching.md advises. It starts unawaited."""
 
     def __init__(self, folder, uid):
         self.folder, self.uid, self.mark = folder, uid, uuid.uuid4().hex

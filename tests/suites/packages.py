@@ -161,7 +161,15 @@ def channel(tmp_path_factory):
     output = tmp_path_factory.mktemp("channel")
     recipe = ("--recipe", ROOT / "share/recipe", "--variant", f"python={MINOR}")
     channels = ("--channel", "conda-forge")
-    run(os.environ["RATTLER_BUILD"], "build", *recipe, *channels, "--output-dir", output)
+    run(
+        os.environ["RATTLER_BUILD"],
+        "build",
+        "--experimental",
+        *recipe,
+        *channels,
+        "--output-dir",
+        output,
+    )
     yield output
     shutil.rmtree(output)
 

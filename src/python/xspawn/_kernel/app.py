@@ -91,13 +91,13 @@ class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[
         self.shell.configurables.append(self)
         if notebook := os.environ.get("JPY_SESSION_NAME"):
             self.shell.user_ns["__session__"] = notebook
+        if not os.environ.get("MPLBACKEND"):
+            os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
         # This comes before the user's code, so that workers get what startup files define.
         kernel.attach(self.shell, role)
         tqdm.install()
         _answer_to_ipykernel()
         imports.when_imported("ipykernel.connect", self._tell_connection_file)
-        if not os.environ.get("MPLBACKEND"):
-            os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
         self.init_gui_pylab()
         self.init_extensions()
         self.init_code()
