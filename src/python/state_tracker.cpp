@@ -49,6 +49,29 @@ bool is_submodule(const state_holder& holder, const held& live) {
            to_bytes(name) == to_bytes(holder.owner->module->name) + "." + to_bytes(live.key);
 }
 
+// Polling spends its time waiting for memory, since each holder leads to several scattered records.
+// These are fetched in stages, a few holders ahead. To prefetch a stale address is harmless.
+void prefetch_after(const std::vector<state_holder*>& polled, std::size_t at) {
+    constexpr std::size_t stage = 6;
+    if (at + (3 * stage) >= polled.size()) {
+        return;
+    }
+    const state_holder* furthest = polled[at + (3 * stage)];
+    __builtin_prefetch(furthest);
+    __builtin_prefetch(&furthest->how);
+    const state_holder& middle = *polled[at + (2 * stage)];
+    __builtin_prefetch(middle.owner);
+    __builtin_prefetch(&middle.owner->life);
+    __builtin_prefetch(middle.baseline.data());
+    const state_holder& nearest = *polled[at + stage];
+    __builtin_prefetch(nearest.owner->address);
+    __builtin_prefetch(nearest.owner->weak.ptr());
+    __builtin_prefetch(nearest.owner->parents.data());
+    if (!nearest.baseline.empty()) {
+        __builtin_prefetch(nearest.baseline.front().value.node());
+    }
+}
+
 const std::vector<state_entry>& last_seen(const state_holder& holder) {
     return holder.changed ? holder.changed->seen : holder.baseline;
 }
@@ -411,6 +434,7 @@ void state_tracker::compare_all() {
     for (const state_package* package : m_chosen) {
         // An import's changes may add holders to the list, so this goes by index.
         for (std::size_t at = 0; at < package->polled.size(); ++at) {
+            prefetch_after(package->polled, at);
             refresh(*package->polled[at]);
         }
     }

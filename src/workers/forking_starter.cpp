@@ -1,5 +1,7 @@
 #include "workers/forking_starter.hpp"
 
+#include "os/process.hpp"
+
 #include <algorithm>
 
 namespace xspawn::workers {
@@ -15,28 +17,51 @@ constexpr std::size_t most_holders = 3;
 
 started_worker forking_starter::start_warm(const request& asked) {
     const auto& wanted = asked.wanted;
-    slot* found = find_holder(wanted, asked.values.key, asked.cell);
-    std::string why_cold;
-    if (std::string ignored; found == nullptr) {
-        found = find(wanted, true, ignored);
-        found = found != nullptr ? found : find(wanted, false, why_cold);
-        if (found != nullptr) {
-            why_cold = found->serving ? staleness(*found, wanted, asked.cell)
-                                      : "the template was still importing";
+    if (slot* holder = find_holder(wanted, asked.values.key)) {
+        if (auto started = start_if_fresh(*holder, asked); started.why_cold.empty()) {
+            return started;
         }
-        if (auto* holder = why_cold.empty() ? add_holder(*found, asked.values) : nullptr) {
+    }
+    std::string ignored;
+    std::string why_cold;
+    slot* found = find(wanted, true, ignored);
+    found = found != nullptr ? found : find(wanted, false, why_cold);
+    if (found == nullptr) {
+        return {.why_cold = why_cold};
+    }
+    if (!found->serving) {
+        return {.why_cold = "the template was still importing"};
+    }
+    if (!asked.values.key.empty() && staleness(*found, wanted, asked.cell).empty()) {
+        if (slot* holder = add_holder(*found, asked.values)) {
             found = holder;
         }
     }
-    return why_cold.empty() ? start_from(*found->serving, asked)
-                            : started_worker{.why_cold = why_cold};
+    return start_if_fresh(*found, asked);
+}
+
+// To check a template's files takes about as long as its fork, so both are done at once.
+started_worker forking_starter::start_if_fresh(slot& which, const request& asked) {
+    std::string why_stale;
+    auto started = start_from(*which.serving, asked,
+                              [&] { why_stale = staleness(which, asked.wanted, asked.cell); });
+    if (why_stale.empty()) {
+        return started;
+    }
+    if (started.why_cold.empty()) {
+        os::kill_and_reap(started.pid); // It has not had its order yet.
+    }
+    if (which.is_outdated) {
+        which.serving.reset();
+        which.coming.reset();
+    }
+    return {.why_cold = why_stale};
 }
 
 forking_starter::slot* forking_starter::find_holder(const conditions& wanted,
-                                                    const std::string& key, std::int64_t cell) {
+                                                    const std::string& key) {
     for (auto at = m_holders.begin(); at != m_holders.end(); ++at) {
-        if (at->values == key && at->serving && mismatch(at->serving->made(), wanted).empty() &&
-            staleness(*at, wanted, cell).empty()) {
+        if (at->values == key && at->serving && mismatch(at->serving->made(), wanted).empty()) {
             m_holders.splice(m_holders.begin(), m_holders, at);
             return &m_holders.front();
         }
@@ -77,17 +102,14 @@ std::string forking_starter::staleness(slot& which, const conditions& wanted, st
     auto why = changed_on_disk(made.folders);
     // Installers change a folder. An edit in place shows only in the file, and there are thousands.
     const auto now = std::chrono::steady_clock::now();
-    if (why.empty() && (cell != which.checked_in_cell || now - which.checked_at > 2s)) {
+    const bool is_due = cell != which.checked_in_cell || now - which.checked_at > 2s;
+    if (why.empty() && (is_due || which.is_outdated)) {
         why = changed_on_disk(made.files);
         which.checked_in_cell = cell;
         which.checked_at = now;
     }
-    if (!why.empty()) {
-        which.serving.reset();
-        which.coming.reset();
-        return why;
-    }
-    return shadowing(made, wanted);
+    which.is_outdated = !why.empty();
+    return which.is_outdated ? why : shadowing(made, wanted);
 }
 
 forking_starter::slot* forking_starter::find(const conditions& wanted, bool is_same_use,

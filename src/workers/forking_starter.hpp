@@ -24,6 +24,7 @@ private:
         std::unique_ptr<warm_template> coming;
         std::int64_t checked_in_cell = -1;
         std::chrono::steady_clock::time_point checked_at;
+        bool is_outdated = false; // Whether the last check found an installed package changed.
     };
 
     void poll() override;
@@ -34,8 +35,9 @@ private:
     void poll(slot& each);
     void grow(slot& which);
     slot* find(const conditions& wanted, bool is_same_use, std::string& why_not);
-    slot* find_holder(const conditions& wanted, const std::string& key, std::int64_t cell);
+    slot* find_holder(const conditions& wanted, const std::string& key);
     slot* add_holder(const slot& plain, const offered_values& values);
+    static started_worker start_if_fresh(slot& which, const request& asked);
     static std::string staleness(slot& which, const conditions& wanted, std::int64_t cell);
 
     std::list<slot> m_slots;   // The last used first.

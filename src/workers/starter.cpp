@@ -82,9 +82,10 @@ std::unique_ptr<warm_template> starter::new_template(const conditions& wanted) {
     return std::make_unique<warm_template>(pid, std::move(sockets.near));
 }
 
-started_worker starter::start_from(warm_template& source, const request& asked) {
+started_worker starter::start_from(warm_template& source, const request& asked,
+                                   const warm_template::side_work& meanwhile) {
     auto sockets = os::make_packet_sockets();
-    if (const auto pid = source.give_worker(sockets.far.get(), asked.out, asked.err)) {
+    if (const auto pid = source.give_worker(sockets.far.get(), asked.out, asked.err, meanwhile)) {
         return {*pid, std::move(sockets.near), {}};
     }
     return {.why_cold = "the template had gone"};

@@ -70,7 +70,8 @@ protected:
     virtual json list_templates() const = 0;
 
     static std::unique_ptr<warm_template> new_template(const conditions& wanted);
-    static started_worker start_from(warm_template& source, const request& asked);
+    static started_worker start_from(warm_template& source, const request& asked,
+                                     const warm_template::side_work& meanwhile = {});
     // Why this template, made for `made_for`, will not do. It need not have reported yet.
     static std::string mismatch_of(const warm_template* source, const conditions& made_for,
                                    const conditions& wanted);

@@ -50,9 +50,13 @@ warm_template::phase warm_template::await(std::chrono::milliseconds limit) {
     return m_phase;
 }
 
-std::optional<int> warm_template::give(bool is_clone, std::span<const int> fds) {
+std::optional<int> warm_template::give(bool is_clone, std::span<const int> fds,
+                                       const side_work& meanwhile) {
     const os::adoption adopting;
     if (tell(m_socket.get(), to_template::give(is_clone), fds)) {
+        if (meanwhile) {
+            meanwhile();
+        }
         // A template that somebody has stopped must not hang its owner.
         const auto deadline = std::chrono::steady_clock::now() + 10s;
         while (std::chrono::steady_clock::now() < deadline) {
@@ -70,15 +74,16 @@ std::optional<int> warm_template::give(bool is_clone, std::span<const int> fds) 
     return std::nullopt;
 }
 
-std::optional<int> warm_template::give_worker(int socket, int out, int err) {
-    const auto pid = give(false, std::array{socket, out, err});
+std::optional<int> warm_template::give_worker(int socket, int out, int err,
+                                              const side_work& meanwhile) {
+    const auto pid = give(false, std::array{socket, out, err}, meanwhile);
     m_pid = pid == m_pid ? 0 : m_pid;
     return pid;
 }
 
 std::unique_ptr<warm_template> warm_template::clone() {
     auto sockets = os::make_packet_sockets();
-    const auto pid = give(true, std::array{sockets.far.get()});
+    const auto pid = give(true, std::array{sockets.far.get()}, {});
     if (!pid) {
         return nullptr;
     }

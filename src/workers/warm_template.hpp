@@ -4,6 +4,7 @@
 
 #include "workers/messages.hpp"
 
+#include <functional>
 #include <memory>
 
 namespace xspawn::workers {
@@ -11,6 +12,7 @@ namespace xspawn::workers {
 class warm_template {
 public:
     enum class phase { importing, ready, gone };
+    using side_work = std::function<void()>;
 
     // A template that is ready, if `made` is given, and otherwise one that awaits order().
     warm_template(int pid, os::descriptor socket, std::optional<template_origin> made = {});
@@ -23,7 +25,8 @@ public:
     // The limit is for one that somebody has stopped, which must not hang its owner.
     phase await(std::chrono::milliseconds limit = std::chrono::minutes(5));
     // Both give nothing if the template has gone. The new process is the caller's own child.
-    std::optional<int> give_worker(int socket, int out, int err);
+    // `meanwhile` is called while the template forks.
+    std::optional<int> give_worker(int socket, int out, int err, const side_work& meanwhile);
     std::unique_ptr<warm_template> clone();
 
     int pid() const { return m_pid; }
@@ -35,7 +38,7 @@ public:
     const std::string& why_unsafe() const { return m_why_unsafe; }
 
 private:
-    std::optional<int> give(bool is_clone, std::span<const int> fds);
+    std::optional<int> give(bool is_clone, std::span<const int> fds, const side_work& meanwhile);
 
     int m_pid;        // 0 once it has become a worker.
     int m_orders = 0; // Those that it has yet to report on.

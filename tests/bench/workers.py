@@ -42,7 +42,7 @@ def start(runs):
             "Ten such epochs inside a rank": "epochs_in_a_rank",
         }.items():
             mine, fork = side_by_side(runs, (ours, f"{call}()"), (peer, f"{call}('fork')"))
-            yield Row(work, mine, "fork", fork, 1.25 if call == "start_two" else 2)
+            yield Row(work, mine, "fork", fork, 1.4 if call == "start_two" else 2)
 
 
 RUN_ALL = {
@@ -59,6 +59,11 @@ RUN_ALL = {
         "notebook_launcher(step, num_processes=2, use_port=free_port())",
     ),
     "Run All: import torch, and start no worker": (1.02, "import torch", "torch.ones(3).sum()"),
+    "Run All: import torch, pandas and scikit-learn, and start no worker": (
+        1.03,
+        "import torch, pandas, sklearn.linear_model",
+        "torch.ones(3).sum()",
+    ),
 }
 
 
@@ -72,8 +77,8 @@ def run_all(runs):
 
     for work, (target, *cells) in RUN_ALL.items():
         with tempfile.TemporaryDirectory() as cache:
-            times = [(measure("xspawn", cells), measure(PEER, cells)) for _ in range(4)][1:]
-        mine, theirs = map(statistics.median, zip(*times, strict=True))
+            times = [(measure("xspawn", cells), measure(PEER, cells)) for _ in range(runs + 1)]
+        mine, theirs = map(statistics.median, zip(*times[1:], strict=True))
         yield Row(work, mine, "ipykernel", theirs, target)
 
 

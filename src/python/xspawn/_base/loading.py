@@ -75,6 +75,8 @@ def _after(spec: ModuleSpec, has_succeeded: bool) -> None:
     if which.is_local:
         loaded_at[which.name] = time_ns()
         _after_local(spec, has_succeeded)
+    else:
+        sources.note_installed(which.name)
     _tell(on_end, which)
 
 

@@ -188,6 +188,12 @@ def note_file(name: str) -> None:
                 _note(name, make_version(path, _read(path)[0]))
 
 
+def note_installed(name: str) -> None:
+    """Spare `catch_up` a look at a module that has just been imported from a library."""
+    if name in sys.modules:
+        _scanned.add(name)
+
+
 def catch_up() -> None:
     """Allow for the modules that have come into sys.modules in other ways, or have left it."""
     global generation

@@ -1,6 +1,7 @@
 """Whether this process is safe to fork, judged from its threads and descriptors."""
 
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -122,6 +123,16 @@ def _servers_that_forks_may_share() -> list[tuple[str, int] | str]:
     return addresses
 
 
+_real_path = functools.cache(os.path.realpath)
+
+
+def _is_a_jobs(path: str) -> bool:
+    """Tell whether a file belongs to a job. No fork uses the lock that its owner holds for one."""
+    with contextlib.suppress(RuntimeError):  # Without a home folder, there are no jobs.
+        return path.startswith(os.path.realpath(_core.jobs_folder()) + os.sep)
+    return False
+
+
 def _is_safely_shared(descriptor: _core.OpenDescriptor) -> bool:
     if descriptor.kind == "connection":
         return any(
@@ -132,11 +143,9 @@ def _is_safely_shared(descriptor: _core.OpenDescriptor) -> bool:
         )
     history = getattr(roles.running_shell(), "history_manager", None)
     own = [str(history.hist_file)] if history else []
-    with contextlib.suppress(RuntimeError):  # Without a home folder, there are no jobs.
-        own.append(_core.jobs_folder())  # No fork uses the lock of a job that this process runs.
     if roles.current.opened:
         own += [roles.current.opened["folder"], *roles.current.opened["value_folders"]]
-    return descriptor.name.startswith(tuple(map(os.path.realpath, own)))
+    return descriptor.name.startswith(tuple(map(_real_path, own))) or _is_a_jobs(descriptor.name)
 
 
 def _is_database(descriptor: _core.OpenDescriptor) -> bool:

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from xspawn import _core
+from xspawn._base import sources
 from xspawn._transfer.changes import surveys
 from xspawn._transfer.changes.original import Summary, is_compared_by_content
 from xspawn._transfer.changes.surveys import Depth, Survey
@@ -156,6 +157,7 @@ class Baseline(Inheritance):
                     self._mark(record, vars(value))
 
     def _read_state(self) -> None:
+        sources.catch_up()  # After the fork, this would have to copy each page that it touches.
         if watch.current:
             watch.current.hand_over(True)
         for record in settings.sent_records(()):
