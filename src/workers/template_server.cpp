@@ -2,6 +2,7 @@
 
 #include "os/cuda.hpp"
 #include "os/files.hpp"
+#include "os/huge_pages.hpp"
 #include "os/survey.hpp"
 #include "workers/fork_threads.hpp"
 
@@ -129,6 +130,14 @@ std::string template_server::hazard() {
     return threads_lost_in_fork(foreign_threads({})).empty() ? "" : "starts a thread";
 }
 
+// Pages that a running worker shares are left for a later pause.
+void template_server::compact_while_idle() {
+    using namespace std::chrono_literals;
+    if (os::can_adopt() && !os::wait_readable(m_socket.get(), 200ms)) {
+        os::merge_into_huge_pages([this] { return !os::wait_readable(m_socket.get(), 0ms); });
+    }
+}
+
 std::optional<received> template_server::await_request() {
     // Windows does not let a folder go while it is a process's current one.
     std::error_code ignored;
@@ -137,6 +146,7 @@ std::optional<received> template_server::await_request() {
     if (!folder.empty()) {
         std::filesystem::current_path(folder.root_path(), ignored);
     }
+    compact_while_idle();
     auto request =
         os::wait_readable(m_socket.get(), m_idle_limit) ? hear(m_socket.get()) : std::nullopt;
     if (!folder.empty()) {

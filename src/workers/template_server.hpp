@@ -38,6 +38,7 @@ public:
     const template_origin& made() const { return m_made; }
 
 private:
+    void compact_while_idle();
     std::optional<received> await_request();
     void prepare(const template_order& order);
     void import_or_exit(const std::string& name);

@@ -1,5 +1,6 @@
 #include "os/forking.hpp"
 
+#include "os/linux/page_map.hpp"
 #include "os/linux/proc.hpp"
 #include "os/process.hpp"
 #include "os/survey.hpp"
@@ -192,26 +193,20 @@ std::uint64_t count_forks() {
 }
 
 std::vector<span> parts_not_shared(std::string_view memory) {
-    // The bits of an entry of /proc/self/pagemap, which has one for each page.
-    constexpr std::uint64_t is_present = 1ULL << 63U;
-    constexpr std::uint64_t is_of_a_file = 1ULL << 61U;
-    constexpr std::uint64_t is_exclusive = 1ULL << 56U;
-    const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
+    const auto page = page_map::page_size();
     const auto address = reinterpret_cast<std::uintptr_t>(memory.data());
     const auto lead = address % page;
-    std::vector<std::uint64_t> entries((lead + memory.size() + page - 1) / page);
-    const descriptor map(::open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC));
-    const auto wanted = entries.size() * sizeof(std::uint64_t);
-    const auto first = static_cast<off_t>(address / page * sizeof(std::uint64_t));
-    if (::pread(map.get(), entries.data(), wanted, first) != static_cast<ssize_t>(wanted)) {
+    const auto entries = page_map().read(address, (lead + memory.size() + page - 1) / page);
+    if (entries.empty()) {
         return {{0, memory.size()}};
     }
     std::vector<span> parts;
     for (std::size_t index = 0; index < entries.size(); ++index) {
         const auto start = std::max(index * page, lead) - lead;
         const auto bytes = memory.substr(start, ((index + 1) * page) - lead - start);
-        const auto state = entries[index] & (is_present | is_of_a_file | is_exclusive);
-        if (state == is_present && !is_all_zero(bytes)) {
+        const auto& entry = entries[index];
+        const bool is_shared = entry.is_present() && !entry.is_of_a_file() && !entry.is_exclusive();
+        if (is_shared && !is_all_zero(bytes)) {
             continue;
         }
         if (parts.empty() || parts.back().offset + parts.back().size != start) {

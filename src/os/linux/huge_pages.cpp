@@ -1,0 +1,66 @@
+#include "os/huge_pages.hpp"
+
+#include "os/linux/page_map.hpp"
+#include "os/linux/proc.hpp"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+
+namespace xspawn::os {
+namespace {
+
+constexpr int collapse = 25; // MADV_COLLAPSE, which older headers lack.
+
+struct region {
+    std::uintptr_t start = 0;
+    std::uintptr_t end = 0;
+};
+
+// The heap and the other private mappings without a file.
+std::vector<region> anonymous_regions() {
+    std::vector<region> found;
+    std::istringstream lines(read_file("/proc/self/maps"));
+    for (std::string line; std::getline(lines, line);) {
+        std::istringstream words(line);
+        region each;
+        char dash = 0;
+        std::string flags;
+        std::string skipped;
+        std::string name;
+        words >> std::hex >> each.start >> dash >> each.end >> flags;
+        words >> skipped >> skipped >> skipped >> name;
+        if (flags == "rw-p" && (name.empty() || name == "[heap]")) {
+            found.push_back(each);
+        }
+    }
+    return found;
+}
+
+// Python's allocator leaves a few pages of each arena untouched.
+bool is_worth_merging(const std::vector<page_map::entry>& pages) {
+    const auto own = std::ranges::count_if(pages, &page_map::entry::is_exclusive);
+    return own > 0 && own >= std::ssize(pages) * 31 / 32;
+}
+
+} // namespace
+
+void merge_into_huge_pages(const std::function<bool()>& may_go_on) {
+    const page_map map;
+    // A huge page is as much memory as one page of the page table describes.
+    const std::size_t count = page_map::page_size() / sizeof(std::uint64_t);
+    const std::size_t size = count * page_map::page_size();
+    for (const auto& [start, end] : anonymous_regions()) {
+        for (auto at = (start + size - 1) / size * size; at + size <= end; at += size) {
+            if (!may_go_on()) {
+                return;
+            }
+            if (is_worth_merging(map.read(at, count))) {
+                // NOLINTNEXTLINE(performance-no-int-to-ptr): the system has listed this address.
+                ::madvise(reinterpret_cast<void*>(at), size, collapse);
+            }
+        }
+    }
+}
+
+} // namespace xspawn::os
