@@ -6,6 +6,7 @@
 #include "python/address_set.hpp"
 #include "python/bindings.hpp"
 #include "python/fork_hooks.hpp"
+#include "workers/compaction.hpp"
 #include "workers/fork_threads.hpp"
 
 #include <deque>
@@ -139,6 +140,8 @@ void bind_forks(py::module_& module) {
     bind_descriptors(module);
     bind_threads(module);
     module.def("count_forks", os::count_forks);
+    module.def("start_compaction", workers::start_compaction);
+    module.def("stop_compaction", workers::stop_compaction);
     module.def("parts_not_shared", parts_not_shared);
     module.def("digest_of_parts", digest_of_parts);
     module.def("find_objects", [](py::handle root, const std::vector<std::uintptr_t>& addresses) {

@@ -11,6 +11,8 @@ namespace xspawn::os {
 namespace {
 
 constexpr int collapse = 25; // MADV_COLLAPSE, which older headers lack.
+// Merging copies the memory, which beyond this much would keep a processor busy for too long.
+constexpr std::size_t most_bytes = std::size_t{4} << 30U;
 
 struct region {
     std::uintptr_t start = 0;
@@ -46,18 +48,25 @@ bool is_worth_merging(const std::vector<page_map::entry>& pages) {
 } // namespace
 
 void merge_into_huge_pages(const std::function<bool()>& may_go_on) {
+    // The system would grant the request even where its administrator has ruled huge pages out.
+    if (read_file("/sys/kernel/mm/transparent_hugepage/enabled").find("[never]") !=
+        std::string::npos) {
+        return;
+    }
     const page_map map;
+    std::size_t merged = 0;
     // A huge page is as much memory as one page of the page table describes.
     const std::size_t count = page_map::page_size() / sizeof(std::uint64_t);
     const std::size_t size = count * page_map::page_size();
     for (const auto& [start, end] : anonymous_regions()) {
         for (auto at = (start + size - 1) / size * size; at + size <= end; at += size) {
-            if (!may_go_on()) {
+            if (merged >= most_bytes || !may_go_on()) {
                 return;
             }
             if (is_worth_merging(map.read(at, count))) {
                 // NOLINTNEXTLINE(performance-no-int-to-ptr): the system has listed this address.
                 ::madvise(reinterpret_cast<void*>(at), size, collapse);
+                merged += size;
             }
         }
     }

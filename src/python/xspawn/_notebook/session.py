@@ -13,6 +13,7 @@ from typing import Any
 from xspawn import _adapters, _core
 from xspawn._base import barrier, import_pace, imports, notices, patching, roles, sources
 from xspawn._notebook import completion, magics, post_mortem, tracebacks
+from xspawn._notebook.compaction import Compaction
 from xspawn._notebook.history import History
 from xspawn._notebook.warming import Warming
 from xspawn._transfer.changes import retained
@@ -50,6 +51,7 @@ class Session:
         self._unnamed: tuple[str, ast.Module] | None = None
         self._timed_file, self._timed_numbers = "", itertools.count(1)
         self._warming = Warming(self._notebook)
+        self._compaction = Compaction()
         self._record_compiling(shell.compile)
         self._began = 0.0
         self._events = {
@@ -164,6 +166,7 @@ class Session:
     def _begin_cell(self) -> None:
         self._depth += 1
         self._began = _core.steady_time()
+        self._compaction.before_cell()
         fork_safety.watch()
         if self._depth == 1 and (map_watch := _map_watch()):
             map_watch.begin_cell()
@@ -214,6 +217,7 @@ class Session:
                 self._notebook.rebindings.stop()
         gpus.tell_memory()
         self._warming.after_cell()
+        self._compaction.after_cell()
 
     def interrupt(self) -> None:
         """Show where the running cell's workers are, and end their work."""

@@ -89,7 +89,10 @@ def _freeze(heritage: Heritage, baseline: Baseline) -> frozen.FrozenFork:
 class ForkPopen(Enrolled):
     """Starts a fork. A pool's first one also leaves a frozen fork, for its later hand-overs."""
 
+    count = 0  # Of those that this process has started.
+
     def __init__(self, process: Any, why: str, adapt_child: Callable[[], None]) -> None:
+        ForkPopen.count += 1
         self._why, self._adapt_child = why, adapt_child
         super().__init__(process)
 
