@@ -259,6 +259,26 @@ def test_debug_has_tensors_and_models_and_follows_a_loader_into_its_dataset(kern
     for call in ("load()", "xspawn.launch(load, nprocs=1)"):
         assert kernel.attempt(call).error == "IndexError"
         assert answers(kernel, "index, self.rows") == ["2, [5, 6]"]
+    kernel.attempt(
+        "list(torch.utils.data.DataLoader([torch.ones(2), torch.ones(3)], 2, num_workers=1))"
+    )
+    assert answers(kernel, "[len(each) for each in batch]") == ["[2, 3]"]
+
+
+def test_debug_has_a_librarys_frames_earlier_exceptions_and_lengths(notebook):
+    notebook.attempt("import json\nin_worker(json.loads, '[1,,]')")
+    assert answers(notebook, "s") == ["'[1,,]'"]
+    notebook.attempt("""
+        def look_up(key): return {}[key]
+        def load():
+            text = "x" * 5_000_000
+            try: look_up(41)
+            except KeyError as error: raise ValueError from error
+        in_worker(load)
+    """)
+    typed = ["p len(text)", "p text[0]", "exceptions 0", "p key + 1", "q"]
+    text = converse(notebook, "%debug", typed)[0].text
+    assert re.search(r"5000000\n.*too large to keep.*\n42\n", text, re.DOTALL), text
 
 
 def test_debug_opens_the_latest_failure_also_if_that_was_a_plain_process(either):

@@ -10,7 +10,7 @@ from xspawn import _core
 from xspawn._base import patching
 from xspawn._notebook import history, tracebacks
 from xspawn._workers import failed_frames, failed_values
-from xspawn._workers.failed_frames import Failure, Frame
+from xspawn._workers.failed_frames import Failure, Frame, Link
 
 # In nanoseconds. A cell may catch one launch's failure and go on to another.
 _LONGEST_CASCADE = 5 * 10**9
@@ -86,9 +86,27 @@ def _traceback_of(failure: Failure, kept: list[Failure]) -> tuple[TracebackType 
     top, worker = None, failure.worker
     if cause := _named(failure.cause, kept):
         top, worker = _traceback_of(cause, kept)
-    for frame in reversed(failed_frames.frames_of(failure)):
-        top = _rebuild(frame, failure.worker, top)
+    for link in failed_frames.chain_of(failure)[:1]:
+        top = _stack(link, failure.worker, top)
     return top, worker
+
+
+def _stack(link: Link, worker: str, below: TracebackType | None) -> TracebackType | None:
+    for frame in reversed(link.frames):
+        below = _rebuild(frame, worker, below)
+    return below
+
+
+def _with_causes(top: TracebackType, failure: Failure) -> BaseException | TracebackType:
+    """Return a chain of stand-ins for the debugger's `exceptions`, or `top` if there is none."""
+    chain = failed_frames.chain_of(failure)
+    if len(chain) < 2:
+        return top
+    errors: list[BaseException] = [type(link.type, (Exception,), {})() for link in chain]
+    errors[0].__traceback__ = top
+    for later, earlier, link in zip(errors, errors[1:], chain[1:], strict=False):
+        later.__cause__ = earlier.with_traceback(_stack(link, failure.worker, None))
+    return errors[0]
 
 
 class _PostMortem:
@@ -109,7 +127,8 @@ class _PostMortem:
         else:
             failure = _behind(error, kept) if error else None
         top, worker = _traceback_of(failure, kept) if failure else (None, "")
-        if top:
+        worker_has_frames = top is not None
+        if worker_has_frames:
             print(f"These are copies of the variables that {worker} had.")
         elif error and _report_of(error):
             print("The worker has left no variables, so this is the notebook's own frame.")
@@ -119,7 +138,10 @@ class _PostMortem:
             return False
         debugger = self._formatter.debugger_cls()
         debugger.reset()
-        debugger.interaction(None, top)
+        if failure and top and worker_has_frames and hasattr(debugger, "do_exceptions"):
+            debugger.interaction(None, _with_causes(top, failure))
+        else:
+            debugger.interaction(None, top)
         return True
 
 

@@ -6,10 +6,10 @@ copies of their variables. _notebook/post_mortem.py reads both.
 
 import contextlib
 import glob
+import itertools
 import os
 import pickle
 import traceback
-from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple
@@ -25,9 +25,12 @@ DEEPEST = 20
 _DESCRIPTION, _FRAMES = ".failure", ".frames"
 _MOST_FAILURES, _MOST_WITH_VALUES = 256, 64
 _FAILURES_IN_CELL = 4  # Of one worker: its first three, and its latest.
+_LONGEST_CHAIN = 4  # The most exceptions of one failure whose frames are kept.
+_TASK_RUNNERS = "multiprocessing.", "concurrent.futures."
 _SECONDS_FOR_VALUES = 0.2  # After so many in one cell, a worker copies no more variables.
 
 Values = dict[str, bytes]  # Pickles, by name.
+_Place = tuple[FrameType, int]  # A frame, and its line.
 
 
 class Frame(NamedTuple):
@@ -39,6 +42,13 @@ class Frame(NamedTuple):
     module: str
     own: Values
     shared: Values  # The notebook's globals that it names, as this worker has them.
+
+
+class Link(NamedTuple):
+    """One exception in a chain of causes and contexts."""
+
+    type: str
+    frames: list[Frame]
 
 
 class Failure(NamedTuple):
@@ -80,8 +90,8 @@ def failures() -> list[Failure]:
     return sorted(filter(None, found), key=lambda failure: failure.time)
 
 
-def frames_of(failure: Failure) -> list[Frame]:
-    """Return its frames with their variables, or nothing if those are not kept."""
+def chain_of(failure: Failure) -> list[Link]:
+    """Return its exceptions from the last to the first, or nothing if no variables are kept."""
     return _read(_path(failure.name, _FRAMES)) or []
 
 
@@ -113,24 +123,45 @@ def _copy_frame(copier: failed_values.Copier, frame: FrameType, line: int) -> Fr
     )
 
 
-def _users_places(error: BaseException) -> Iterator[tuple[FrameType, int]]:
-    """List the error's frames from the user's outermost one, without xspawn's."""
-    has_begun = False
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        if not frame.f_code.co_filename.startswith(roles.program("")):
-            has_begun = has_begun or imports.is_users(frame.f_globals)
-            if has_begun:
-                yield frame, line
+def _is_users(place: _Place) -> bool:
+    return imports.is_users(place[0].f_globals)
 
 
-def _copy_frames(error: BaseException) -> list[Frame]:
-    places = list(_users_places(error))[-DEEPEST:]
-    # The user's frames have the first claim on the room, and among them the innermost.
-    by_claim = sorted(places, key=lambda place: imports.is_users(place[0].f_globals))
-    by_claim.reverse()
-    copier = failed_values.Copier()
-    copied = {place: _copy_frame(copier, *place) for place in by_claim}
-    return [copied[place] for place in places]
+def _runs_tasks(place: _Place) -> bool:
+    return str(place[0].f_globals.get("__name__")).startswith(_TASK_RUNNERS)
+
+
+def _places_of(error: BaseException) -> list[_Place]:
+    """List the error's frames from the user's outermost one, without xspawn's.
+
+    An error may have only a library's frames, as when a DataLoader cannot collate a batch.
+    """
+    places = [
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not frame.f_code.co_filename.startswith(roles.program(""))
+    ]
+    from_users = list(itertools.dropwhile(lambda place: not _is_users(place), places))
+    return from_users or list(itertools.dropwhile(_runs_tasks, places))
+
+
+def _chain_from(error: BaseException | None) -> list[BaseException]:
+    chain: list[BaseException] = []
+    while error is not None and len(chain) < _LONGEST_CHAIN:
+        chain.append(error)
+        error = error.__cause__ if error.__suppress_context__ else error.__context__
+    return chain
+
+
+def _copy_chain(error: BaseException) -> list[Link]:
+    copier, links = failed_values.Copier(), []
+    for each in _chain_from(error):
+        places = _places_of(each)[-DEEPEST:]
+        # The user's frames have the first claim on the room, and among them the innermost.
+        by_claim = sorted(places, key=_is_users)[::-1]
+        copied = {place: _copy_frame(copier, *place) for place in by_claim}
+        links.append(Link(type(each).__name__, [copied[place] for place in places]))
+    return links
 
 
 def _make_room(cell: int) -> bool:
@@ -173,7 +204,7 @@ def keep(error: BaseException, trace: dict[str, Any], time: int, ends_worker: bo
     failure = Failure(name, role.label, pid, role.cell, time, ends_worker, trace, cause_of(error))
     if _tally.seconds_left > 0:
         started = _core.steady_time()
-        _write(_path(name, _FRAMES), _copy_frames(error))
+        _write(_path(name, _FRAMES), _copy_chain(error))
         _tally.seconds_left -= _core.steady_time() - started
     else:
         with contextlib.suppress(FileNotFoundError):

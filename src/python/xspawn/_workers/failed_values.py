@@ -7,7 +7,7 @@ import math
 import pickle
 import sys
 import types
-from typing import Any
+from typing import Any, NoReturn
 
 from xspawn._transfer import call_pickles
 from xspawn._workers import local_variables
@@ -16,13 +16,17 @@ _LARGEST_VALUE, _LARGEST_FAILURE = 4 << 20, 16 << 20
 # If a value is too large as a whole, such as a model, arrays above this size become outlines.
 _SMALL_ARRAY = 1024
 _FACTS = "shape", "dtype", "device", "requires_grad", "columns", "dtypes"
+_SIZED = list, tuple, dict, set, frozenset, str, bytes, bytearray
+_WHY_NOT_KEPT = "this value was too large to keep, or could not be copied"
 
 
 class NotKept:
     """Stands for a value that has not been copied. That of an array still tells its layout."""
 
-    def __init__(self, description: str, facts: dict[str, Any] | None = None) -> None:
-        self._description = description
+    def __init__(
+        self, description: str, facts: dict[str, Any] | None = None, length: int | None = None
+    ) -> None:
+        self._description, self._length = description, length
         vars(self).update(facts or {})
 
     def __repr__(self) -> str:
@@ -32,10 +36,17 @@ class NotKept:
         shape = vars(self).get("shape")
         if shape is not None and name in ("ndim", "dim", "size", "numel"):
             return _derived_from(shape, name, is_tensor="device" in vars(self))
-        raise AttributeError(f"{name}: this value was too large to keep, or could not be copied")
+        raise AttributeError(f"{name}: {_WHY_NOT_KEPT}")
 
     def __len__(self) -> int:
-        return int(self.shape[0])
+        if "shape" in vars(self):
+            return int(self.shape[0])
+        if self._length is None:
+            raise TypeError(_WHY_NOT_KEPT)
+        return self._length
+
+    def __getitem__(self, key: object) -> NoReturn:
+        raise TypeError(_WHY_NOT_KEPT)
 
 
 def _derived_from(shape: tuple[int, ...], name: str, is_tensor: bool) -> object:
@@ -150,7 +161,7 @@ class Copier:
             self._room = max(self._room - len(data), 4 * _SMALL_ARRAY)
         return self._known[id(value)]
 
-    def _pickle(self, value: object) -> bytes:
+    def _pickle(self, value: Any) -> bytes:
         room = min(self._room, _LARGEST_VALUE)
         for largest_array in (room, _SMALL_ARRAY):
             stream = _Bounded(room)
@@ -159,7 +170,8 @@ class Copier:
             except Exception:
                 continue
             return stream.getvalue()
-        return pickle.dumps(NotKept(local_variables.describe(value)))
+        length = next((cls.__len__(value) for cls in _SIZED if issubclass(type(value), cls)), None)
+        return pickle.dumps(NotKept(local_variables.describe(value), length=length))
 
 
 def load(data: bytes) -> object:
