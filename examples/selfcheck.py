@@ -4,6 +4,8 @@ A check runs the student's code in another process, so that a hang or a crash co
 """
 
 import contextlib
+import copy
+import io
 import itertools
 import multiprocessing as mp
 import multiprocessing.connection
@@ -11,7 +13,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sized
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -100,6 +103,35 @@ def yours(function: Callable[..., Any], allowing: Any = ()) -> Callable[..., Any
 def watched(function: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a function of the check's that waits for the student's code, in case that hangs."""
     return yours(function, allowing=Exception)
+
+
+def twice(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function so that it gives a hint if its result grows from one call to the next."""
+
+    def call(*args: Any) -> Any:
+        with contextlib.redirect_stdout(io.StringIO()):
+            first = function(*copy.deepcopy(args))
+        size = len(first) if isinstance(first, Sized) else None
+        second = function(*args)
+        if size is not None and isinstance(second, Sized) and len(second) > size:
+            raise NotYet("a second call returns more than the first. Make a new list in each call.")
+        return second
+
+    return call
+
+
+def a_day_later(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function for a call in a worker, so that it sees another time on the clock."""
+
+    def call(*args: Any) -> Any:
+        now = time.time
+        time.time = lambda: now() + 86_461
+        try:
+            return function(*args)
+        finally:
+            time.time = now
+
+    return call
 
 
 class _Attempt(mp.Process):

@@ -11,6 +11,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from selfcheck import NotYet, give_up, yours
@@ -92,7 +93,8 @@ class _Process(threading.Thread):
         self._may_go, self._has_paused = threading.Semaphore(0), threading.Semaphore(0)
         self.held: set[str] = set()
         self.awaited: StandInLock | None = None
-        self.has_tried_in_vain = self.is_done = False
+        self.has_timeout = self.is_done = False
+        self.tries_in_vain = 0  # These are its tries for a lock since its turn began.
         self.error: Exception | None = None
         self.start()
 
@@ -109,7 +111,6 @@ class _Process(threading.Thread):
         return not self.is_done and (self.awaited is None or self.awaited.is_open_to(self))
 
     def take_a_step(self) -> None:
-        self.has_tried_in_vain = False
         self._may_go.release()
         self._has_paused.acquire()
 
@@ -130,7 +131,7 @@ def _current() -> _Process:
 
 
 class StandInLock:
-    """A Lock or an RLock. A wait with a timeout is treated as one without."""
+    """A Lock or an RLock. Whoever holds it is taken to be slow, so a timeout below 1 s expires."""
 
     def __init__(self, name: str, is_recursive: bool = False) -> None:
         self.name, self._is_recursive = name, is_recursive
@@ -141,9 +142,10 @@ class StandInLock:
 
     def acquire(self, block: bool = True, timeout: float | None = None) -> bool:
         process = _current()
-        process.pause(self if block and timeout != 0 else None)
+        process.has_timeout = timeout is not None
+        process.pause(self if block and (timeout is None or timeout >= 1) else None)
         if not self.is_open_to(process):
-            process.has_tried_in_vain = True
+            process.tries_in_vain += 1
             process.note(f"fails to take {self.name}")
             return False
         self._holders.append(process)
@@ -163,7 +165,7 @@ class StandInLock:
     def locked(self) -> bool:
         process = _current()
         process.pause()
-        process.has_tried_in_vain = bool(self._holders)
+        process.tries_in_vain += bool(self._holders)
         return bool(self._holders)
 
     def __enter__(self) -> bool:
@@ -237,7 +239,9 @@ def _play(calls: Sequence[Callable[[], Any]], head_start: int) -> list[Step]:
     steps: list[Step] = []
     processes = [_Process(name, call, steps) for name, call in zip("AB", calls, strict=False)]
     for count in range(_MOST_STEPS):
-        if count == head_start or processes[0].has_tried_in_vain or not processes[0].can_go():
+        # After one failed try a process goes on, which shows whether it does so without the lock.
+        if count == head_start or processes[0].tries_in_vain > 1 or not processes[0].can_go():
+            processes[0].tries_in_vain = 0
             processes.reverse()
         if not (able := [process for process in processes if process.can_go()]):
             break
@@ -254,14 +258,31 @@ def _play(calls: Sequence[Callable[[], Any]], head_start: int) -> list[Step]:
         if process.awaited and not process.is_done
     ]
     if waits:
-        raise NotYet(f"it can deadlock: {Run(steps, []).story}. Then {' and '.join(waits)}.")
+        is_timed = any(process.has_timeout and not process.is_done for process in processes)
+        trouble = "it can deadlock until a timeout expires" if is_timed else "it can deadlock"
+        raise NotYet(f"{trouble}: {Run(steps, []).story}. Then {' and '.join(waits)}.")
     return steps
+
+
+def _names_reached(function: Callable[..., Any]) -> set[str]:
+    """Return the names in the function's code, and in that of the notebook's helpers it names."""
+    names: set[str] = set()
+    waiting = [function.__code__]
+    while waiting:
+        code = waiting.pop()
+        waiting += [each for each in code.co_consts if isinstance(each, CodeType)]
+        for name in set(code.co_names) - names:
+            names.add(name)
+            helper = function.__globals__.get(name)
+            if isinstance(helper, FunctionType) and helper.__globals__ is function.__globals__:
+                waiting.append(helper.__code__)
+    return names
 
 
 def _global_locks(function: Callable[..., Any]) -> list[str]:
     """Name the notebook's own locks that the function uses, which need stand-ins too."""
     names = []
-    for name in function.__code__.co_names:
+    for name in sorted(_names_reached(function)):
         value = function.__globals__.get(name)
         if isinstance(value, type(threading.Lock()) | type(threading.RLock())):
             raise NotYet(f"`{name}` is a lock for threads, and each process has its own copy.")
