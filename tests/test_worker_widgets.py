@@ -81,6 +81,21 @@ def test_an_idle_rank_answers_its_widgets(either):
     page.find(outputs=[*printed("size 3\n"), result])
     page.set(size, value=0)
     either.pump_until(lambda: "ZeroDivisionError" in str(page.states()))
+    assert "source.py" not in str(page.states())
+
+    out = either.run("""
+        %%ranks 0
+        w.Button(description="leave").on_click(sys.exit)
+        w.Button(description="dawdle").on_click(lambda _: (print("begun"), time.sleep(600)))
+    """)
+    page.click(page.find(description="leave"))
+    page.click(page.find(description="dawdle"))
+    either.pump_until(lambda: "begun" in out.text, 30)
+    stopped = either.interrupt_when(
+        "%%ranks\ntime.sleep(0.3); print('up')", lambda o: "up" in o.text
+    )
+    assert stopped.error == "KeyboardInterrupt" and "cannot be freed" not in stopped.text
+    assert either.value("xspawn.ranks['clicks']") == [0, 1]
     either.run("%ranks stop")
     page.find(description="go 0", disabled=True)
 

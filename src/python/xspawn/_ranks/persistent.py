@@ -251,6 +251,7 @@ class PersistentRanks:
         for rank, payload in zip(ranks, itertools.cycle(payloads)):
             rank.is_at_work, rank.outcome = True, None
             stops.begin_cell(self._pages[rank.number])
+            self._pages[rank.number].cell = self._handover.cell
             _core.send_task(rank.socket.fd, 0, 0, self._handover.cell, payload)
 
     def _call(

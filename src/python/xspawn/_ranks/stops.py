@@ -61,6 +61,7 @@ class Page(ctypes.Structure):
         ("questions", Counter),
         ("sites", Counter * MOST_SITES),  # The steps again, by where the code takes them.
         ("site_count", ctypes.c_int64),
+        ("cell", ctypes.c_int64),  # The cell that has sent the latest task. The notebook writes it.
         ("may_ask", ctypes.c_bool),  # Whether the cell's code mentions `xspawn.stopping`.
         ("is_in_collective", ctypes.c_bool),
         ("has_group", ctypes.c_bool),  # Whether it has joined a process group.

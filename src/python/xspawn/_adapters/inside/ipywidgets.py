@@ -15,6 +15,7 @@ from xspawn import _core
 from xspawn._adapters.seams import needs
 from xspawn._base.json_text import as_json
 from xspawn._base.patching import wraps
+from xspawn._transfer.model import cell_lines
 from xspawn._workers import comms, displays
 
 _SECONDS_BETWEEN_UPDATES = 0.1  # Each update sends the whole content.
@@ -62,7 +63,8 @@ class _Capture:
             self.send()
 
     def _write(self, name: str, text: str) -> int:
-        self.add({"output_type": "stream", "name": name, "text": text})
+        shown = cell_lines.name_cells(text) if name == "stderr" else text  # It may be a warning.
+        self.add({"output_type": "stream", "name": name, "text": shown})
         return len(text)
 
     def _show(self, kind: str, content: displays.Message) -> None:
@@ -98,7 +100,7 @@ def adapt_output(library: Any) -> None:
         # As in a kernel, the widget shows an exception, which then goes no further.
         is_shown = isinstance(error, Exception)
         if is_shown:
-            lines = "".join(traceback.format_exception(error)).splitlines()
+            lines = cell_lines.name_cells("".join(traceback.format_exception(error))).splitlines()
             fields = {"ename": sort.__name__, "evalue": str(error), "traceback": lines}
             capture.add({"output_type": "error", **fields})
         capture.end()

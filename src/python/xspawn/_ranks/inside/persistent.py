@@ -8,6 +8,8 @@ import importlib
 import inspect
 import os
 import sys
+import threading
+import traceback
 import types
 from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -182,11 +184,45 @@ class _Cells(TaskLoop):
     def take(self) -> Task | None:
         while comms.has_widgets():
             if comms.has_messages():
-                with _owning_changes(vars(sys.modules["__main__"])):
-                    comms.attend()
+                with _owning_changes(vars(sys.modules["__main__"])), self._holding_up_cells():
+                    self._run_callbacks()
             if _core.await_readable(self.socket, _MILLISECONDS_BETWEEN_LOOKS):
                 break
         return super().take()
+
+    def _run_callbacks(self) -> None:
+        """Neither the stop button nor `sys.exit` in a callback costs the rank its variables."""
+        try:
+            try:
+                self._running = True
+                comms.attend()
+            finally:
+                self._running = False
+        except KeyboardInterrupt:
+            print("xspawn: a widget's callback was interrupted.", file=sys.stderr, flush=True)
+        except SystemExit:
+            traceback.print_exc()
+            sys.stderr.flush()
+
+    @contextlib.contextmanager
+    def _holding_up_cells(self) -> Iterator[None]:
+        """Count this block as the work of a cell that waits for it, so that a stop reaches it."""
+        has_ended, stopper = threading.Event(), stops.current()
+        assert stopper
+
+        def watch() -> None:
+            while not has_ended.wait(_MILLISECONDS_BETWEEN_LOOKS / 1000):
+                if _core.await_readable(self.socket, 0):
+                    self.status.work(stopper.page.cell)
+                    return
+
+        watcher = threading.Thread(target=watch, name="xspawn-callbacks", daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            has_ended.set()
+            watcher.join()
 
     def reply(self, task: Task, succeeded: bool, value: Any, is_last: bool) -> None:
         try:
