@@ -94,6 +94,12 @@ submitted = collections.deque()
 with ProcessPoolExecutor(1) as pool:
     for n in range(3): pool.submit(work, n, out=submitted)
 submitted""",
+    "table": """def work(out):
+    out["double"] = 2 * out.price
+import pandas as pd
+table = pd.DataFrame({"price": [1]})
+run_process(work, table)
+table""",
     "account": """class Account:
     def pay(self, other): other.total = 5
 account = Account()

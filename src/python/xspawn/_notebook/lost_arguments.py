@@ -26,6 +26,7 @@ _CONTAINERS = {
     *("builtins.list", "builtins.dict", "builtins.set", "builtins.bytearray", "array.array"),
     *("collections.deque", "collections.defaultdict", "collections.Counter"),
     *("collections.OrderedDict", "types.SimpleNamespace"),
+    *("pandas.DataFrame", "pandas.core.frame.DataFrame"),  # The latter is its name before pandas 3.
 }
 _GLOBAL_LOADS, _GLOBAL_STORES = ("LOAD_NAME", "LOAD_GLOBAL"), ("STORE_NAME", "STORE_GLOBAL")
 _LOCAL_LOADS = ("LOAD_FAST", "LOAD_DEREF")  # Newer Pythons have longer names that hold these.
