@@ -276,9 +276,11 @@ def test_debug_has_a_librarys_frames_earlier_exceptions_and_lengths(notebook):
             except KeyError as error: raise ValueError from error
         in_worker(load)
     """)
-    typed = ["p len(text)", "p text[0]", "exceptions 0", "p key + 1", "q"]
+    typed = ["p len(text)", "p text[0]", "exceptions", "exceptions 0", "p key + 1", "q"]
     text = converse(notebook, "%debug", typed)[0].text
-    assert re.search(r"5000000\n.*too large to keep.*\n42\n", text, re.DOTALL), text
+    assert re.search(r"5000000\n.*too large to keep.*KeyError\('41'\).*\n42\n", text, re.DOTALL), (
+        text
+    )
 
 
 def test_debug_opens_the_latest_failure_also_if_that_was_a_plain_process(either):

@@ -102,7 +102,9 @@ def _with_causes(top: TracebackType, failure: Failure) -> BaseException | Traceb
     chain = failed_frames.chain_of(failure)
     if len(chain) < 2:
         return top
-    errors: list[BaseException] = [type(link.type, (Exception,), {})() for link in chain]
+    errors: list[BaseException] = [
+        type(link.type, (Exception,), {})(link.message) for link in chain
+    ]
     errors[0].__traceback__ = top
     for later, earlier, link in zip(errors, errors[1:], chain[1:], strict=False):
         later.__cause__ = earlier.with_traceback(_stack(link, failure.worker, None))

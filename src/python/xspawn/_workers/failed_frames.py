@@ -48,6 +48,7 @@ class Link(NamedTuple):
     """One exception in a chain of causes and contexts."""
 
     type: str
+    message: str
     frames: list[Frame]
 
 
@@ -153,6 +154,13 @@ def _chain_from(error: BaseException | None) -> list[BaseException]:
     return chain
 
 
+def _message_of(error: BaseException) -> str:
+    try:
+        return str(error).partition("\n")[0]
+    except Exception:
+        return ""
+
+
 def _copy_chain(error: BaseException) -> list[Link]:
     copier, links = failed_values.Copier(), []
     for each in _chain_from(error):
@@ -160,7 +168,8 @@ def _copy_chain(error: BaseException) -> list[Link]:
         # The user's frames have the first claim on the room, and among them the innermost.
         by_claim = sorted(places, key=_is_users)[::-1]
         copied = {place: _copy_frame(copier, *place) for place in by_claim}
-        links.append(Link(type(each).__name__, [copied[place] for place in places]))
+        frames = [copied[place] for place in places]
+        links.append(Link(type(each).__name__, _message_of(each), frames))
     return links
 
 
