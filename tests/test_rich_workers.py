@@ -87,6 +87,21 @@ def test_a_line_has_its_label_although_the_other_worker_is_idle_by_then(notebook
     assert re.fullmatch(r"\[worker \d\] late\n", out.text)
 
 
+@pytest.mark.parametrize(
+    "starts",
+    [
+        "made = [mp.Process(target=speak) for _ in 'ab']\nfor each in made: each.start(); time.sleep(0.3)",
+        "made = []\nfor _ in 'ab': made.append(mp.Process(target=speak)); made[-1].start()",
+        "made = [mp.Pool(2, speak)]; made[0].close()",
+    ],
+    ids=["made first", "in a loop", "initializer"],
+)
+def test_the_first_of_two_processes_labels_its_first_line(notebook, starts):
+    notebook.run("def speak(): print('early'); time.sleep(0.1)")
+    lines = notebook.run(f"{starts}\nfor each in made: each.join()").text.splitlines()
+    assert [bool(re.fullmatch(r"\[.*\] early", line)) for line in lines] == [True, True], lines
+
+
 def test_nested_bars_keep_their_order_and_follow_the_output(notebook):
     out = notebook.run("""
         from tqdm.auto import trange

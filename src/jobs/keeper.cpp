@@ -45,7 +45,7 @@ public:
         m_kernel = os::facts_of(kernel);
         m_cell = cell;
         m_loop.connect()(relay::request::open,
-                         os::own_program().parent_path() / workers::guardian_name);
+                         (os::own_program().parent_path() / workers::guardian_name).string());
         m_loop.connect()(relay::request::configure, false, 0, most_workers);
         std::vector<received> bequeathed;
         std::generate_n(std::back_inserter(bequeathed), count, next_message);

@@ -57,7 +57,7 @@ def first_use(runs):
                 time.sleep(1)
                 return seconds(fresh, cell)
 
-        mine, theirs = in_new_kernels(min(runs, 5), measure)
+        mine, theirs = in_new_kernels(runs, measure)
         yield Row(work, mine, "ipykernel", theirs, target)
 
 

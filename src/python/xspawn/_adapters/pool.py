@@ -219,6 +219,8 @@ def _adapt_upkeep(library: Any) -> None:
         channel.calls = pool._cache
         if pool._initializer is None:
             channel.pool_state.dismiss = functools.partial(_dismiss, pool._pool)
+        else:
+            channel.pool_state.expect_crowd(pool._processes)
         with channel.pool_state.starting_together():
             return original(pool)
 

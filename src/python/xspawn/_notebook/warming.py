@@ -30,6 +30,10 @@ _IDLE_AFTER = 0.1  # Seconds after a cell's end, by when its reply has been sent
 _SIGNS = ("multiprocessing", "torch", "joblib", "sklearn", "concurrent.futures.ProcessPoolExecutor")
 # torch imports this for an optimizer or a DDP wrapper: seconds and 100 MiB in each process.
 _FOR_OPTIMIZERS = "torch._dynamo"
+_FOR_FORKS = (
+    "xspawn._workers.fork",
+    *(f"multiprocessing.{name}" for name in ("pool", "queues", "synchronize", "resource_tracker")),
+)
 _CHANGES = ("environ", "run_line_magic", ".system(", "sys.path")
 
 
@@ -97,8 +101,8 @@ def _warm(own: spawner.Spawner, is_early: bool) -> None:
 
 @barrier.guarded("")
 def _load_code_for_forks() -> None:
-    """Import xspawn's own modules for a first start, which would else take twice a fork's time."""
-    for name in ("xspawn._workers.fork", "xspawn._adapters.pool"):
+    """Import what a first start needs, which would else take twice a fork's time."""
+    for name in _FOR_FORKS:
         importlib.import_module(name)
     _adapters.prepare(_adapters.IN_FORKS)
 

@@ -29,7 +29,7 @@ from xspawn._workers import (
 )
 from xspawn._workers.inside import forked
 from xspawn._workers.order import ForkOrder, Heritage
-from xspawn._workers.popen import Enrolled, PoolState, Started, identify, starting
+from xspawn._workers.popen import Enrolled, PoolState, Started, starting
 
 
 @contextlib.contextmanager
@@ -98,7 +98,7 @@ class ForkPopen(Enrolled):
 
     def _launch(self, process: Any) -> None:
         pool_state: PoolState | None = getattr(starting, "pool_state", None)
-        role, label = identify(process, pool_state)
+        role, label = self._identify(process, pool_state)
         self._catcher = pool_state.catcher_for_start() if pool_state else redirects.current()
         if pool_state and pool_state.watched is not None:
             watched = pool_state.watched

@@ -201,6 +201,20 @@ def _has_peers(label: str) -> bool:
     return any(frame.f_locals.get("nprocs", 1) > 1 for frame in spawning)
 
 
+def _has_company(process: Any) -> bool:
+    """Tell whether another plain process is running for this cell, or is waiting for its start."""
+    cell = roles.current.cell
+    if any(each.process_of_cell == cell for each in list(_running)):
+        return True
+    made = sys.modules["multiprocessing.process"]._dangling
+    return any(
+        each is not process
+        and each._parent_pid == os.getpid()
+        and not (each._popen or each._closed)
+        for each in list(made)
+    )
+
+
 def _who_holds_the_places() -> str:
     rows = roles.current.relay.list()
     more = "If you do need more, use `%xspawn config max_workers N` or set XSPAWN_MAX_WORKERS."
@@ -224,6 +238,7 @@ class Enrolled(Child):
     id = 0
     was_signalled = False
     started_cold = False
+    process_of_cell: int | None = None  # It is None for a pool's worker, a manager or a service.
     baseline: Baseline | None = None  # What it inherited, if it is a fork.
     _catcher: redirects.Catcher | None = None
 
@@ -242,6 +257,15 @@ class Enrolled(Child):
                 self.kill()
                 self.wait()
             raise
+
+    def _identify(self, process: Any, pool_state: PoolState | None) -> tuple[str, str]:
+        """Return its role and label. With company, even the cell's first line is labelled."""
+        role, label = identify(process, pool_state)
+        if role == "process":
+            self.process_of_cell = roles.current.cell
+            if _has_company(process):
+                roles.current.relay.post(roles.current.cell, _core.Event.crowd())
+        return role, label
 
     def _enrol(
         self, channels: _core.WorkerChannels, role: str, label: str, how: Started, is_awaited: bool
@@ -321,7 +345,7 @@ class Popen(Enrolled):
 
     def _launch(self, process: Any) -> None:
         pool_state: PoolState | None = getattr(starting, "pool_state", None)
-        role, label = identify(process, pool_state)
+        role, label = self._identify(process, pool_state)
         how: StartOptions = getattr(starting, "how", None) or StartOptions(
             role, None, {}, is_launchers=False
         )
