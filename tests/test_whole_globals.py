@@ -148,6 +148,48 @@ VALUES = {
         """,
         "value[0]['n'], value[0].span(), value[1][0], through_view(), decoder.decode('0.1'), list(pairs)",
     ),
+    "memory views with strides and several dimensions": (
+        """
+        import ctypes, numpy as np
+        memory, grid = bytearray(range(48)), np.arange(12.0).reshape(3, 4)
+        flat, rows = memoryview(memory), memoryview(memory)[8:].cast("H", (5, 4))
+        value = [flat[::2], flat[::-1], flat[40:3:-5], flat[3:3], flat[4:].cast("I")[1::3]]
+        value += [rows, rows[1::2], rows[::-2], rows[2:2], flat.toreadonly()[1::7]]
+        value += [grid.T.data, grid.T.data[::-2], grid[:, 1].data[1:], grid[::2, ::3].data]
+        value += [np.array(2.5).data]
+        doubles = memoryview((ctypes.c_double * 4)(1, 2, 3, 4))[::2]
+        def through_views():
+            memory[16] = grid[2, 1] = 99
+            return [(each.tolist(), each.format, each.shape, each.readonly) for each in value]
+        """,
+        "through_views(), doubles.tobytes(), value[0].obj is memory",
+    ),
+    "a parser with a constant that argparse compares by identity": (
+        """
+        import argparse
+        value = argparse.ArgumentParser(prog="tool")
+        value.add_argument("--rate", default=argparse.SUPPRESS)
+        value.add_argument("--hidden", help=argparse.SUPPRESS)
+        options = {"default": argparse.SUPPRESS}
+        """,
+        "vars(value.parse_args([])), value.format_usage(), options['default'] is argparse.SUPPRESS",
+    ),
+    "a document that pickles as text, beside its nodes": (
+        """
+        class Node:
+            def __init__(self, word, parent): self.word, self.parent = word, parent
+        class Document:
+            def __init__(self, text): self.nodes = [Node(word, self) for word in text.split()]
+            def __getstate__(self): return " ".join(node.word for node in self.nodes)
+            def __setstate__(self, text): self.nodes = [Node(word, self) for word in text.split()]
+        value, other = Document("a b"), Document("c d")
+        node, found = value.nodes[1], other.nodes[:1]
+        def edit():
+            node.word = found[0].word = "new"
+            return value.__getstate__(), other.__getstate__(), node.parent is value
+        """,
+        "edit()",
+    ),
     "polynomials over a ring": (
         """
         import sympy
@@ -219,6 +261,53 @@ def test_every_attribute_arrives(notebook, name):
     notebook.run(make)
     out = notebook.run(f"look = lambda: ({expression})\nassert in_worker(look) == look()")
     assert out.text == ""
+
+
+def test_a_modules_constants_keep_their_identity_inside_a_value(kernel):
+    kernel.run("""
+        source = "AUTO, UNSET, RAW, EMPTY = 'auto', '<unset>', b'raw', (None, (int, 'x'))"
+        open("marks.py", "w").write(source)
+        import importlib; importlib.invalidate_caches()
+        import marks
+        value = {"same": [marks.AUTO, marks.UNSET, marks.RAW, marks.EMPTY]}
+        value["equal"] = [marks.UNSET.upper().lower(), tuple(list(marks.EMPTY))]
+        def look():
+            own = marks.AUTO, marks.UNSET, marks.RAW, marks.EMPTY
+            return {key: [any(x is y for y in own) for x in value[key]] for key in value}
+    """)
+    assert kernel.value("in_worker(look)") == {"same": [True] * 4, "equal": [False] * 2}
+    kernel.run("marks.UNSET = '<another>'")
+    assert kernel.value("in_worker(lambda: (value['same'][1], marks.UNSET))") == (
+        "<unset>",
+        "<another>",
+    )
+
+
+def test_a_later_import_of_a_constant_does_not_reset_a_workers_global(kernel):
+    kernel.run("""
+        counts = {"calls": 0}
+        def count(): counts["calls"] += 1; return counts["calls"]
+        pool = mp.Pool(1)
+        pool.apply(count)
+        open("keys.py", "w").write("KEY = 'calls'")
+        import importlib; importlib.invalidate_caches()
+    """)
+    kernel.run("import keys")
+    assert kernel.value("pool.apply(count)") == 2
+
+
+@pytest.mark.parametrize("names", ["soup, tag", "tag, soup"])
+def test_a_tag_stays_a_part_of_its_soup(kernel, names):
+    kernel.run(f"""
+        import bs4
+        soup = bs4.BeautifulSoup("<p>a <b>b</b> c</p>", "html.parser")
+        tag = soup.b
+        def edit():
+            {names}
+            tag.string = "new"
+            return soup.b is tag, str(soup), len(soup.find_all(True))
+    """)
+    assert kernel.value("in_worker(edit)") == (True, "<p>a <b>new</b> c</p>", 2)
 
 
 def test_a_hook_that_drops_what_cannot_be_sent_is_obeyed(notebook):

@@ -53,7 +53,7 @@ _FOR_DEVICES = (
 _SINCE_FORMAT_3 = (
     "_set_whole_state _attribute_of named_in_result _same_comm _new_hashable _new_instance "
     "_fill_handler _fill_container _new_collection _adopt_attributes _match_again _new_scanner "
-    "_new_memory_view _new_broadcast"
+    "_new_memory_view _new_broadcast _own_constant _new_row_view"
 )
 NAMES = {*OLD_SPELLINGS.values(), *f"{_SINCE_FORMAT_2} {_FOR_DEVICES} {_SINCE_FORMAT_3}".split()}
 # Users hold these, and see their names, so they stay where they are. So do the public ones.

@@ -27,6 +27,7 @@ from xspawn._transfer.values import (
     buffers,
     by_name,
     compiled,
+    constants,
     device_tensors,
     handles,
     jax_arrays,
@@ -60,6 +61,9 @@ _MOST_SHARED_TENSORS = 400
 # In one value, so many instances keep the identity of their `__dict__`. That doubles the time that
 # each takes to load, and a data set's records have no use for it.
 _MOST_WITH_SAME_DICT = 10_000
+# Modules' constants are looked for only in a pickler up to this size in bytes, which is a memo of
+# about 10,000 objects. To read a larger memo would take as long as the pickling itself.
+_LARGEST_SEARCHED_PICKLER = 300_000
 # multiprocessing has its own way for these, which does less.
 _NOT_SHARED = types.MethodType, functools.partial
 # Of arguments. Sharing one starts CUDA in the worker, whether that uses it or not.
@@ -240,10 +244,17 @@ class Packer(pickle.Pickler):
         packed = self.packed
         packed.type_name = unsendable.type_name(value)
         self._root = value
+        plain_digest = ""
         try:
             with self._collector.collecting() if self._store else contextlib.nullcontext():
                 self._dump_at_any_depth(value)
-                if self._settle():
+                is_unsettled = self._settle()
+                if self._refer_to_constants() and not is_unsettled:
+                    # A later import may make a constant of a string in the value. That must not
+                    # change the digest, or a live worker would lose its own changes to the value.
+                    self._dump_layouts()
+                    plain_digest = _core.digest(self._stream.getvalue())
+                if is_unsettled or plain_digest:
                     self._start_again()
                     self._dump_at_any_depth(value)
             self._dump_layouts()
@@ -263,8 +274,29 @@ class Packer(pickle.Pickler):
             packed.digest = packed.content.digest
         else:
             packed.content, packed.digest = data, _core.digest(data)
+        packed.digest = plain_digest or packed.digest
         packed.digest += "".join(buffer.digest for buffer in packed.buffers)
         return packed
+
+    def _refer_to_constants(self) -> bool:
+        """Give a persistent id to each module's constant that the pickler has met, if any."""
+        # What is packed without the store may be loaded by an unpickler without persistent ids.
+        if not self._store or sys.getsizeof(self) > _LARGEST_SEARCHED_PICKLER:
+            return False
+        memo = self.memo.copy()
+        # State inside modules, which is packed with `locate`, must not cause an import.
+        found = constants.find(memo.keys(), self.packed.modules, may_import=not self._locate)
+        if not found:
+            return False
+        references = {}
+        for address, constant in found.items():
+            _, value = memo[address]
+            references[address] = constants.persistent_id(constant, value)
+            if constants.needs_import(value):
+                self.packed.modules.add(constant.module)
+        otherwise = getattr(self, "persistent_id", lambda obj: None)
+        self.persistent_id = lambda obj: references.get(id(obj)) or otherwise(obj)  # type: ignore[method-assign]
+        return True
 
     def _dump_layouts(self) -> None:
         """A second pickle, which the first release does not write."""
@@ -279,6 +311,7 @@ class Packer(pickle.Pickler):
         self._stream.truncate()
         self.clear_memo()
         self._instances = 0
+        self._indexes = None
         packed = self.packed
         noted = self._large, self._failed, self._brackets, self.sets
         for each in (*noted, packed.problems, packed.descriptors):

@@ -23,7 +23,7 @@ from xspawn._transfer.model import paths, registry, unsendable
 from xspawn._transfer.model.manifest import FORMAT, Binding, Definition, Key, Manifest
 from xspawn._transfer.model.registry import ABSENT, Record
 from xspawn._transfer.modules import applying
-from xspawn._transfer.values import device_tensors, jax_arrays
+from xspawn._transfer.values import constants, device_tensors, jax_arrays
 
 # What this process's template has loaded, until it is wanted: values, and their classes' skeletons.
 _preloaded: dict[Key, "ReceivedValue"] = {}
@@ -51,6 +51,8 @@ class _Loader(_stored.Unpickler):
             return inherited.object_at(reference[1])
         if reference[0] == paths.HOLDER:
             return paths.follow(*reference[1])
+        if reference[0] == constants.HOLDER:
+            return reference[1]
         return self.needs[reference[0]].part(reference[1])
 
 
