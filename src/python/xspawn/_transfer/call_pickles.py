@@ -6,7 +6,7 @@ import pickle
 import types
 import weakref
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, NamedTuple
 
 from xspawn import _core
 from xspawn._base import roles
@@ -30,6 +30,7 @@ from xspawn._transfer.values import (
     views,
 )
 
+# multiprocessing has reducers for these too, but pickling one has no side effect.
 _HARMLESS = (
     types.MethodType,
     types.MethodDescriptorType,
@@ -39,9 +40,13 @@ _HARMLESS = (
 
 
 def _reduce(obj: Any, refer: Refer, new_sentinels: bool) -> Any:
+    """Reduce what multiprocessing's pickler would get wrong, or return NotImplemented.
+
+    With `new_sentinels`, a bare `object()` becomes a definition even if it is not one yet.
+    """
     cls = type(obj)
     if cls is Unsendable:
-        return NotImplemented  # It raises its own error.
+        return NotImplemented  # A stand-in raises its own error when it is pickled.
     if (reduced := references.reduce_code(obj, refer)) is not None:
         return reduced
     if cls is object and (new_sentinels or registry.find(obj)):
@@ -57,14 +62,13 @@ def _reduce(obj: Any, refer: Refer, new_sentinels: bool) -> Any:
 
 
 def _refer_anywhere(record: Record) -> Any:
+    """Reduce a definition for a receiver that may not have it, and may not be able to ask."""
     if record.rooted:
+        cell = 0
         if roles.is_host():
-            registry.lend(record, roles.current.cell)
-        return fetch.resolve, (
-            record.uid,
-            record.name,
-            roles.current.cell if roles.is_host() else 0,
-        )
+            cell = roles.current.cell
+            registry.lend(record, cell)
+        return fetch.resolve, (record.uid, record.name, cell)
     # The child of a plain os.fork() and the kernel have the same names, but not the same new uids.
     is_plain_fork = roles.current.has_notebook and isinstance(roles.current, roles.Fork)
     if is_plain_fork and kinds.is_found_by_name(record.target()):
@@ -76,12 +80,12 @@ def _refer_anywhere(record: Record) -> Any:
 
 
 def reduce_for_anyone(pickler: ForkingPickler, obj: object) -> Any:
-    """ForkingPickler's reducer_override: the receiver is unknown."""
+    """Serve as ForkingPickler's `reducer_override`, which does not know the receiver."""
     return _reduce(obj, _refer_anywhere, new_sentinels=False)
 
 
 class ByValue(pickle.Pickler):
-    """For results. multiprocessing's own would lend tensors, which die with their process."""
+    """The pickler of results. multiprocessing's shares tensors, which die with their process."""
 
     def reducer_override(self, obj: Any) -> Any:
         reduced = tensors.reduce_in_result(obj) or plain_modules.reduce_group(obj)
@@ -89,7 +93,7 @@ class ByValue(pickle.Pickler):
 
 
 class StoredArrays:
-    """Spares the hashing of an array that many tasks of one call are given."""
+    """A cache that spares hashing an array again for each task of one call."""
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[weakref.ref[Any], _core.StoredValue]] = {}
@@ -100,12 +104,15 @@ class StoredArrays:
             return buffers.store(buffer)
         if (key := id(array)) not in known:
             known[key] = weakref.ref(array, lambda _: known.pop(key, None)), buffers.store(buffer)
-        return known[key][1]
+        _, value = known[key]
+        return value
 
 
 class Prepacked:
-    """A task's argument, which goes as a global would: its large arrays are mapped, not copied.
-    They are there for as long as this object lives."""
+    """A task's argument that is packed like a global, so its large arrays are mapped.
+
+    The files of those arrays exist for as long as this object lives.
+    """
 
     def __init__(self, value: object, arrays: StoredArrays) -> None:
         packer = Packer(lambda: "an argument", store=True)
@@ -122,7 +129,7 @@ class Prepacked:
 
 
 class Collecting(ForkingPickler):
-    """Pickles a call whose definitions will go in a snapshot, and gathers them."""
+    """A pickler that lists a call's definitions and modules, which then go in a snapshot."""
 
     def __init__(self, file: Any, protocol: int | None = None, **options: Any) -> None:
         super(ForkingPickler, self).__init__(file, protocol, **options)
@@ -146,7 +153,7 @@ class Collecting(ForkingPickler):
 
 
 class _Trial(Collecting):
-    """Leaves out what has an effect when it is pickled, such as a tensor or a connection."""
+    """A pickler that leaves out what has a side effect when pickled, such as a tensor or a pipe."""
 
     is_whole, is_torn = True, False
 
@@ -158,6 +165,8 @@ class _Trial(Collecting):
 
 
 class _Sink:
+    """A file that keeps what is written to it until that exceeds `room` bytes."""
+
     def __init__(self, room: int) -> None:
         self.room = room
         self.parts: list[bytes] = []
@@ -168,8 +177,22 @@ class _Sink:
             self.parts.append(bytes(data))
 
 
-def _survey_plain_call(call: Any, room: int) -> tuple[list[Record], set[str], bytes | None] | None:
-    """Most calls give plain data to a function of the notebook, and need no pickler of ours."""
+class _Attempt(NamedTuple):
+    trial: _Trial
+    data: bytes | None
+
+
+def _differing(earlier: _Attempt, later: _Attempt) -> list[str]:
+    return ["an argument"] if earlier.data != later.data else []
+
+
+def _survey_plain_call(
+    call: object, room: int
+) -> tuple[list[Record], set[str], bytes | None] | None:
+    """Survey a call that gives plain data to a notebook's function, or else return None.
+
+    Most calls are of that kind, and need no pickler of ours.
+    """
     if type(call) is not tuple or len(call) != 3 or type(call[0]) is not types.FunctionType:
         return None
     function, args, kwargs = call
@@ -185,29 +208,30 @@ def _survey_plain_call(call: Any, room: int) -> tuple[list[Record], set[str], by
 
 
 def survey(call: object, room: int) -> tuple[list[Record], set[str], bytes | None]:
-    """The definitions and modules in a call, and its pickle if that is whole and fits in `room`."""
+    """Return a call's definitions, its modules, and its pickle if that is whole and fits `room`."""
     if plain := _survey_plain_call(call, room):
         return plain
 
-    def take() -> tuple[_Trial, bytes | None]:
+    def take() -> _Attempt:
         sink = _Sink(room)
         # Protocol 5 spares the copy of an array that will not be kept anyway.
         trial = _Trial(sink, None if room > 0 else 5)
         try:
             trial.dump(call)
         except Exception as error:
-            # It fails again when it is sent, in the library's usual way.
+            # The call fails again when it is sent, in the library's usual way.
             trial.is_whole, trial.is_torn = False, unsendable.is_torn(str(error))
-        return trial, b"".join(sink.parts) if trial.is_whole and sink.room >= 0 else None
+        is_kept = trial.is_whole and sink.room >= 0
+        return _Attempt(trial, b"".join(sink.parts) if is_kept else None)
 
     with registry.lock:
-        trial, data = moments.at_one_moment(
-            take, lambda taken: taken[0].is_torn, lambda a, b: ["an argument"] * (a[1] != b[1])
-        )
+        trial, data = moments.at_one_moment(take, lambda taken: taken.trial.is_torn, _differing)
     return trial.records, trial.modules, data
 
 
 class _ForTask(ForkingPickler):
+    """The pickler of a task for a worker that will have the definitions in `uids`."""
+
     uids: frozenset[str]
     call_number: object
 

@@ -1,7 +1,8 @@
 """Digests of values that are equal in two processes if, and only if, the values are.
 
-Both the notebook and the check run this. A pickle would not do: it differs with the order of sets
-and with which strings happen to be shared, and it leaves functions and classes out.
+The notebook and the process that checks an export both compute them. A pickle would not do: it
+differs with the order of sets and with which strings happen to be shared, and it leaves the code of
+functions and classes out.
 """
 
 import _thread
@@ -31,10 +32,10 @@ from xspawn._transfer.values import reducers
 
 _ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, type(...)])
 _METHODS = (types.FunctionType, classmethod, staticmethod, property, functools.cached_property)
-# Python compiles these differently in a cell and in a file.
+# Python emits these instructions differently in a cell and in a file.
 _INCIDENTAL = frozenset("NOP PUSH_NULL PRECALL EXTENDED_ARG RESUME NOT_TAKEN".split())
 _BOOKKEEPING = frozenset(["__doc__", "__module__", "__firstlineno__", "__static_attributes__"])
-# Their types alone say all that a new one would have to agree in.
+# Any two instances of one of these types count as equal.
 _STATELESS = frozenset(["lock", "RLock", "SSLContext", "_abc_data", "SimpleQueue"])
 
 
@@ -52,6 +53,7 @@ class Target(NamedTuple):
         return not self.module and len(self.path) == 1
 
     def read(self, scope: dict[str, Any]) -> Any:
+        """Return the target's value. `scope` is the notebook's globals."""
         first, *rest = self.path
         value = (vars(importlib.import_module(self.module)) if self.module else scope)[first]
         for name in rest:
@@ -64,6 +66,8 @@ class Target(NamedTuple):
 
 @dataclass
 class Digest:
+    """The digest of a value's content, with what the walk has found in the value."""
+
     content: str = ""
     identities: dict[object, int] = field(default_factory=dict)  # Its mutable parts, numbered.
     opaque: str = ""  # The type of a part that cannot be looked into.
@@ -75,7 +79,10 @@ class Digest:
 
 
 class _Leave(NamedTuple):
-    """It holds the object, whose address must not be used again while that counts as open."""
+    """The marker on the walk's stack for the end of an object's parts.
+
+    It holds the object, so that the address is not reused while the object counts as open.
+    """
 
     obj: object
 
@@ -122,6 +129,7 @@ def home_of(obj: Any) -> str:
 
 
 def _instructions(code: types.CodeType) -> list[object]:
+    """Describe a code object without what depends on where it was compiled."""
     found: list[object] = [code.co_name, code.co_varnames, code.co_argcount, code.co_kwonlyargcount]
     for each in dis.get_instructions(code):
         if each.opname not in _INCIDENTAL:
@@ -133,15 +141,20 @@ def _instructions(code: types.CodeType) -> list[object]:
 
 
 class Digester:
+    """A maker of digests that can be compared with each other."""
+
     def __init__(self, named: dict[int, str], words: frozenset[str]) -> None:
-        """`named` gives, by address, the global that stands for a definition inside other values.
-        `words` are all those of the notebook's text."""
+        """Prepare to digest the values of one notebook.
+
+        `named` gives, by address, the global that stands for a definition inside other values.
+        `words` are all the words in the notebook's text.
+        """
         self._named, self._words = named, words
         self._open_members: set[int] = set()
         self._alive: list[object] = []  # No address may be used twice while digests are compared.
 
     def _is_written(self, cls: type, name: str) -> bool:
-        """Tell a class's attribute from what a library keeps on the class for itself."""
+        """Tell whether the user wrote a class's attribute, and no library put it there."""
         is_plain_class = type(cls).__module__ in ("builtins", "abc", cls.__module__)
         if is_plain_class and not name.startswith("_"):
             return True
@@ -167,7 +180,11 @@ class Digester:
         ]
 
     def of(self, value: Any, own_name: str = "", slots: frozenset[str] | None = None) -> Digest:
-        """With `slots`, the value is a definition, and is looked into except for those."""
+        """Return a value's digest.
+
+        With `slots`, the value is a definition. The walk then enters it, but leaves those
+        attributes out.
+        """
         digest = Digest()
         is_definition = slots is not None and self._named.get(id(value), own_name) == own_name
         if is_definition and home_of(value):
@@ -177,7 +194,7 @@ class Digester:
         return digest
 
     def _walk(self, value: Any, digest: Digest) -> str:
-        """This does not recurse, since a linked list may be very long."""
+        """Digest a value's content. The walk does not recurse, since a linked list may be long."""
         text, pending, open_now = bytearray(), [value], set[int]()
         while pending:
             obj = pending.pop()
@@ -198,7 +215,8 @@ class Digester:
                 else:
                     open_now.add(id(obj))
                     pending.append(_Leave(obj))
-                    self._alive += [] if type(obj) is tuple else [obj]
+                    if type(obj) is not tuple:
+                        self._alive.append(obj)
                 parts = self._parts(obj, digest)
                 text += b"(%d;" % len(parts)
                 if _ATOMS.issuperset(map(type, parts)):
@@ -223,6 +241,7 @@ class Digester:
         return None
 
     def _inside_definition(self, obj: Any, digest: Digest, slots: frozenset[str]) -> list[Any]:
+        """Return the parts of a function, class or wrapper, without the attributes in `slots`."""
         if (wrapped := wrapped_by(obj)) is not None:
             registry = vars(obj).get("registry")  # That of functools.singledispatch.
             cases = dict(registry) if type(registry) is types.MappingProxyType else None
@@ -271,7 +290,7 @@ class Digester:
             "__kwdefaults__": function.__kwdefaults__,
             **{name: value for name, value in vars(function).items() if not is_dunder(name)},
         }
-        return parts + [item for item in attributes.items() if item[0] not in slots]
+        return parts + [(name, value) for name, value in attributes.items() if name not in slots]
 
     def _parts(self, obj: Any, digest: Digest) -> list[Any]:
         """Return what the object consists of, beginning with what sort it is."""
@@ -301,9 +320,10 @@ class Digester:
         return parts
 
     def _of_member(self, member: Any, digest: Digest) -> str:
+        """Digest a member of a set by itself, so that the order of the members does not matter."""
         if type(member) in _ATOMS:
             return repr(member)
-        # Numbers given inside it would depend on the order in which the members are met.
+        # The numbers of the member's own parts would depend on the order of the members.
         outer = digest.identities
         if id(member) in outer or id(member) in self._open_members:
             return f"part {outer.get(id(member))}"
@@ -316,6 +336,7 @@ class Digester:
             self._open_members.discard(id(member))
 
     def _of_unpicklable(self, obj: Any, digest: Digest) -> list[Any]:
+        """Return the parts of an object that pickle refuses, and note if it is opaque."""
         cls = type(obj)
         is_native = not all(map(classes.is_python_class, cls.__mro__[:-1]))
         if is_native and not any(base.__name__ in _STATELESS for base in cls.__mro__):
@@ -328,6 +349,7 @@ class Digester:
         return digest.identities.setdefault(key, len(digest.identities))
 
     def _of_data(self, obj: Any, digest: Digest) -> list[Any] | None:
+        """Return the parts of a library's object whose pickle differs between equal values."""
         cls = type(obj)
         package = str(cls.__module__).partition(".")[0]
         if package == "numpy" and cls.__name__ in ("ndarray", "memmap"):
@@ -353,8 +375,8 @@ class Digester:
             return [cls.__name__, *(self._of_member(each, digest) for each in parts)]
         if package == "argparse" and cls.__name__ in ("ArgumentParser", "_SubParsersAction"):
             # A parser takes the program's name from the process, and only its messages show it.
-            return [cls, *(item for item in vars(obj).items() if "prog" not in item[0])]
-        if package == "pyarrow" and hasattr(cls, "to_pylist"):  # Its buffers have padding.
+            return [cls, *((name, each) for name, each in vars(obj).items() if "prog" not in name)]
+        if package == "pyarrow" and hasattr(cls, "to_pylist"):  # Arrow's buffers have padding.
             return ["arrow", str(getattr(obj, "type", None) or obj.schema), obj.to_pylist()]
         return None
 
@@ -380,6 +402,7 @@ def _is_dense(tensor: Any) -> bool:
 
 
 def _of_array(array: Any) -> list[Any]:
+    """Return the parts of a numpy array, whatever its layout in memory."""
     form = [repr(array.dtype), array.shape]
     if array.dtype.names:  # A record has padding between its fields.
         return form + [_of_array(array[name]) for name in array.dtype.names]
@@ -436,6 +459,7 @@ def _of_machinery(obj: Any) -> list[Any] | None:
 
 
 def reduced_parts(obj: Any) -> list[Any]:
+    """Return the parts of an object's reduction, with its iterators turned into lists."""
     registered = copyreg.dispatch_table.get(type(obj))
     reduced = registered(obj) if registered else obj.__reduce_ex__(4)
     if isinstance(reduced, str):
@@ -451,7 +475,10 @@ def code_digest(code: types.CodeType) -> str:
 
 
 def sharing(digests: dict[Target, Digest]) -> dict[Target, list[tuple[int, Target, int]]]:
-    """Say which parts of each value are also parts of an earlier one, and which parts of that."""
+    """Find the parts of each value that also belong to an earlier value.
+
+    Each entry is the part's number in this value, the earlier target, and the part's number there.
+    """
     owners: dict[object, tuple[Target, int]] = {}
     found = {}
     for target, digest in digests.items():

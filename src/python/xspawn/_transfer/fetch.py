@@ -1,7 +1,7 @@
 """A worker's requests to its owner, for what no hand-over brought it.
 
-That is a definition that came through a queue, a name that a pickle asks of `__main__`, or the
-descriptor behind a shared global. The owner answers from a thread, with the values of that moment.
+That may be a definition that came through a queue, a name that a pickle asks of `__main__`, or
+the descriptor behind a shared global. The owner answers from a thread, with its values at the time.
 """
 
 import contextlib
@@ -30,13 +30,15 @@ from xspawn._transfer.values import sharing
 
 
 class _ForSnapshot(NamedTuple):
-    """The answer is its path."""
+    """A request for a snapshot of these bindings. The answer is the snapshot's path."""
 
     roots: list[Key]
-    baseline: int  # The number of the one that the worker was forked at, or 0 for a clean worker.
+    baseline: int  # The number of the worker's baseline if it is a fork, and else 0.
 
 
 class _ForDescriptor(NamedTuple):
+    """A request for a descriptor, which follows the answer on the same socket."""
+
     name: sharing.Name
     pid: int
 
@@ -46,7 +48,10 @@ _Request = _ForSnapshot | _ForDescriptor
 
 @contextlib.contextmanager
 def _request(request: _Request) -> Iterator[tuple[Any, int]]:
-    """What the answer names stays valid inside the block. More may follow it on the socket."""
+    """Ask the owner, and yield its answer with the socket on which more may follow.
+
+    The owner keeps what the answer names only until the block ends.
+    """
     if state.owner is None:
         raise LookupError("this process has no owner to ask")
     near, far = _core.packet_sockets()
@@ -65,6 +70,7 @@ def _request(request: _Request) -> Iterator[tuple[Any, int]]:
 
 
 def redeem(name: sharing.Name) -> int:
+    """Ask the owner for the descriptor with this name, and return this process's copy."""
     with _request(_ForDescriptor(name, os.getpid())) as (_, socket):
         if not (packet := _core.receive(socket)):
             raise LookupError("its owner has gone")
@@ -72,6 +78,7 @@ def redeem(name: sharing.Name) -> int:
 
 
 def is_applied(record: Record, name: str) -> bool:
+    """Tell whether this process has received any version of a binding."""
     return name in record.received.applied
 
 
@@ -79,7 +86,7 @@ class State:
     """The snapshot that this worker's present work came with."""
 
     def __init__(self) -> None:
-        self.owner: int | None = None  # The socket to its Service.
+        self.owner: int | None = None  # The socket to the owner's Service.
         self.path = ""
         self.restoration: restore.Restoration | None = None
         self.fetched: list[restore.Restoration] = []
@@ -96,6 +103,7 @@ class State:
             type(main).__getattr__ = MainModule.__getattr__  # type: ignore[method-assign, assignment]
 
     def apply(self, path: str, cell: int) -> None:
+        """Bring this worker up to date with the snapshot at a path, unless it is already."""
         if path != self.path:
             self.path, self.fetched = "", []
             restoration = restore.load(path)
@@ -106,13 +114,18 @@ class State:
     def fetch(
         self, roots: list[Key], cell: int, spare: Callable[[Record, str], bool] | None
     ) -> None:
+        """Ask the owner for these bindings and apply them, except where `spare` says otherwise."""
         with _request(_ForSnapshot(roots, self._baseline)) as (path, _):
             restoration = restore.load(path)
             sources.receive(restoration.manifest.sources, replaces=False)
             self.fetched = [*self.fetched[-16:], restoration.run(cell, spare)]
-        self.path = "" if spare is not is_applied else self.path
+        if spare is not is_applied:
+            self.path = (
+                ""  # Bindings may have been replaced, so the snapshot must be applied again.
+            )
 
     def is_current(self, record: Record, name: str) -> bool:
+        """Tell whether a binding came with the snapshot of the present work."""
         return bool(self.restoration and (record.uid, name) in self.restoration.manifest.bindings)
 
 
@@ -120,6 +133,7 @@ state = State()
 
 
 def _known(uid: str) -> Any:
+    """Return the definition with this uid, or None if this process lacks it."""
     record = inherited.record_for(uid)
     return record.target() if record else None
 
@@ -130,23 +144,25 @@ def _by_name(name: str) -> Any:
 
 @stored
 def resolve(uid: str, name: str, cell: int = 0) -> Any:
-    """The definition that was sent as a uid, by the notebook in `cell` or else by a worker."""
+    """Return a definition that was sent as a bare uid, and fetch it if necessary.
+
+    `cell` is the cell in which the notebook sent it, or 0 if a worker did.
+    """
     record = registry.by_uid.get(uid)
     if state.owner is not None and (
         record is None or cell > max(record.received.fresh_in, roles.current.cell)
     ):
-        # From a later cell than this worker's task, it brings the notebook's changes along.
-        state.fetch(
-            [(uid, "")],
-            max(cell, roles.current.cell),
-            None if cell > roles.current.cell else is_applied,
-        )
+        # A definition from a later cell than this worker's task brings the notebook's changes
+        # along.
+        spare = None if cell > roles.current.cell else is_applied
+        state.fetch([(uid, "")], max(cell, roles.current.cell), spare)
     found = _known(uid)
-    return _by_name(name) if found is None else found  # A fork, or a stranger, goes by name.
+    # A plain fork, or a process that is no worker, can only look the name up.
+    return _by_name(name) if found is None else found
 
 
 def resolve_for_task(uid: str, name: str, call_number: object) -> Any:
-    """A definition that a lazy iterable gave after its call had been handed over."""
+    """Return a definition that a lazy iterable gave after its call had been handed over."""
     record = registry.by_uid.get(uid)
     if record is None or record.received.fetched_for != call_number:
         state.fetch([(uid, "")], roles.current.cell, state.is_current)
@@ -157,6 +173,7 @@ def resolve_for_task(uid: str, name: str, call_number: object) -> Any:
 
 @stored
 def load_portable(uid: str, data: bytes) -> Any:
+    """Return a definition that came with its own manifest, and rebuild it if it is not here."""
     if (found := _known(uid)) is not None:
         return found
     manifest = restore.read_manifest(data)
@@ -169,9 +186,9 @@ def load_portable(uid: str, data: bytes) -> Any:
         ]
         if missing:
             state.fetch(missing, roles.current.cell, is_applied)
-    return (
-        restore.Restoration(manifest).run(roles.current.cell, lambda record, name: True).make(uid)
-    )
+    # The definitions that this process has already are never altered by one that is sent back.
+    restoration = restore.Restoration(manifest).run(roles.current.cell, lambda record, name: True)
+    return restoration.make(uid)
 
 
 def load_class_of_fork(landmark: Landmark, uid: str, data: bytes) -> Any:
@@ -199,7 +216,7 @@ class MainModule(types.ModuleType):
 
 
 class Service:
-    """The owner's side. `socket` is the end for its workers."""
+    """The threads that answer workers' requests in their owner. `socket` is the workers' end."""
 
     def __init__(self) -> None:
         self._near, self.socket = _core.packet_sockets()
@@ -207,30 +224,34 @@ class Service:
 
     def _listen(self) -> None:
         while request := _core.receive(self._near):
-            # A thread each: a worker asks for descriptors while it loads a snapshot.
+            # Each request gets a thread, since a worker asks for descriptors while it loads a
+            # snapshot.
             threading.Thread(target=self._serve, args=request, daemon=True).start()
 
     def _serve(self, data: bytes, fds: list[int]) -> None:
+        socket = fds[0]
         try:
             request: _Request = pickle.loads(data)
             if isinstance(request, _ForSnapshot):
                 sender = Sender(inheritance=baseline.by_number.get(request.baseline))
                 roots = [self._root(*key) for key in request.roots]
                 taken = snapshot.take(sender, roots, with_settings=False)
-                _core.send(fds[0], pickle.dumps((True, taken.path)), [])
-                _core.receive(fds[0])
+                _core.send(socket, pickle.dumps((True, taken.path)), [])
+                _core.receive(socket)  # The snapshot must live until the worker closes the socket.
             elif sharing.is_open(request.name):
-                _core.send(fds[0], pickle.dumps((True, None)), [])
-                system.send_handles(fds[0], [request.name[0]], request.pid)
+                _core.send(socket, pickle.dumps((True, None)), [])
+                fd, _ = request.name
+                system.send_handles(socket, [fd], request.pid)
             else:
                 raise OSError("the notebook has closed it")
         except Exception as error:
-            _core.send(fds[0], pickle.dumps((False, f"{type(error).__name__}: {error}")), [])
+            _core.send(socket, pickle.dumps((False, f"{type(error).__name__}: {error}")), [])
         finally:
-            os.close(fds[0])
+            os.close(socket)
 
     @staticmethod
     def _root(uid: str, name: str) -> Record | Key:
+        """Return what to capture for a requested key. An empty name means the whole definition."""
         record = registry.by_uid.get(uid)
         # An owner that is itself a worker may have to ask in turn.
         if state.owner is not None and (record is None or (name and name not in record.target())):

@@ -20,7 +20,7 @@ from xspawn._transfer.send.capture import Capture, capture
 from xspawn._transfer.send.sender import Sender
 from xspawn._transfer.values import buffers
 
-# Stored with each module: see xspawn/_kept.py.
+# These two files are stored in each kept module. See xspawn/_kept.py.
 _LOADER = '''\
 """Extracted from a notebook by xspawn. The definitions' text is in source.py."""
 
@@ -43,7 +43,10 @@ def write(
     with_settings: bool = True,
     on_capture: Callable[[Capture], None] = lambda found: None,
 ) -> Path:
-    """`entry` and `name` are the uid and the name of what the module is for, if it has them."""
+    """Capture the roots, write them as a package inside `root`, and return the package's folder.
+
+    `entry` and `name` are the uid and the name of the module's main function, if it has them.
+    """
     files: dict[str, bytes | _core.Mapping] = {}
 
     def include(value: _core.StoredValue) -> str:
@@ -54,7 +57,7 @@ def write(
         buffers.mend()
         found = capture(Sender(), roots, with_settings=with_settings)
         on_capture(found)
-        if not name:  # It is a job's.
+        if not name:  # Only a job's module has no name.
             origin.current.review(found, is_kept=True)
         barrier.warn_of_losses(roles.current.cell)
         if with_settings and watch.current:
@@ -69,6 +72,7 @@ def write(
 
 
 def require_python(module: str, python: tuple[int, int]) -> None:
+    """Raise ImportError unless this is the Python version that compiled a kept module."""
     if python != sys.version_info[:2]:
         written, running = ".".join(map(str, python)), ".".join(map(str, sys.version_info[:2]))
         raise ImportError(
@@ -78,6 +82,7 @@ def require_python(module: str, python: tuple[int, int]) -> None:
 
 
 def _open(namespace: dict[str, Any], folder: str) -> restore.Restoration:
+    """Read a kept module's manifest, and prepare to restore it with these globals."""
     with open(os.path.join(folder, "__init__.py"), "rb") as file:
         keywords = (node for node in ast.walk(ast.parse(file.read())) if type(node) is ast.keyword)
         python = next(ast.literal_eval(each.value) for each in keywords if each.arg == "python")
@@ -99,7 +104,7 @@ def restore_into(namespace: dict[str, Any], folder: str) -> restore.Restoration:
 
 
 def restore_copies(folder: str) -> restore.Restoration:
-    """Load its definitions, and leave this process's settings alone."""
+    """Load a kept module's definitions, and leave this process's settings alone."""
     restoration = _open({"__name__": "__main__"}, folder)
     manifest, ignored = restoration.manifest, {record.uid for record in settings.records()}
     for key in [key for key in manifest.bindings if key[0] in ignored]:
@@ -111,7 +116,7 @@ def restore_copies(folder: str) -> restore.Restoration:
 
 
 def definitions_in(restoration: restore.Restoration) -> dict[int, tuple[str, str]]:
-    """By address, the uid and name of each class, function and sentinel that could be made."""
+    """Map the address of each restored class, function and sentinel to its uid and name."""
     found = {}
     for uid, fields in restoration.manifest.definitions.items():
         entry = Definition(*fields)
@@ -119,5 +124,5 @@ def definitions_in(restoration: restore.Restoration) -> dict[int, tuple[str, str
             try:
                 found[id(restoration.make(uid))] = uid, entry.name
             except Exception:
-                continue  # Raised again where it is used.
+                continue  # The error is raised again where the definition is used.
     return found

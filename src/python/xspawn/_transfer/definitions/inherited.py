@@ -16,7 +16,7 @@ from xspawn._transfer.model import classes, registry
 from xspawn._transfer.model.manifest import Address, Landmark, Manifest
 from xspawn._transfer.model.registry import Record
 
-# In a packed value, the holder of the objects that are referred to by their Address.
+# In a persistent id, this key says that the second item is an Address.
 HOLDER = "", "inherited"
 
 # The globals as they were at the fork. Keeping them means that no update frees an inherited value,
@@ -29,12 +29,14 @@ _objects: dict[Address, object] = {}
 
 
 def note_birth() -> None:
+    """Keep the globals that this new fork has inherited."""
     global _at_birth
     _objects[0, id(_at_birth)] = _at_birth  # A fork of a fork frees nothing either.
     _at_birth = dict(vars(sys.modules["__main__"]))
 
 
 def is_fork() -> bool:
+    """Tell whether this process is a forked worker."""
     return _at_birth is not None
 
 
@@ -50,7 +52,7 @@ def address_of(obj: object) -> Address:
 
 
 def _signature(obj: Any) -> int:
-    """Tell a definition from a later one that has been given the same address."""
+    """Return a number that tells a definition from a later one at the same address."""
     if type(obj) is types.FunctionType:
         code = obj.__code__
         return hash((id(code), code, code.co_filename, code.co_qualname))
@@ -65,6 +67,7 @@ def landmark_of(record: Record) -> Landmark:
 
 
 def is_marked_by(landmark: Landmark, obj: object) -> bool:
+    """Tell whether an object is the definition that a landmark describes."""
     return address_of(obj) == landmark.address and _signature(obj) == landmark.signature
 
 
@@ -76,14 +79,18 @@ def find_class(landmark: Landmark) -> object:
 
 
 def find_objects(addresses: Collection[Address]) -> dict[Address, object]:
-    """Search this process for objects. An address is never trusted without that."""
+    """Search this process for the objects at these addresses.
+
+    An address is never turned into an object without a search, since its object may have been
+    freed.
+    """
     roots = [_at_birth, vars(sys.modules["__main__"]), sys.modules]
     found = _core.find_objects(roots, [address for address, _ in addresses])
     return {address_of(obj): obj for obj in found.values() if address_of(obj) in addresses}
 
 
 def find_anywhere(address: Address) -> object:
-    """Search all that the garbage collector knows, which includes what only a frame holds."""
+    """Find an object among all that the garbage collector tracks, even if only a frame holds it."""
     gc.unfreeze()
     try:
         for obj in gc.get_objects():
@@ -95,7 +102,7 @@ def find_anywhere(address: Address) -> object:
 
 
 def expect(manifest: Manifest) -> None:
-    """Note what a snapshot refers to. It is looked for only when it is needed."""
+    """Note the inherited objects that a snapshot refers to. Each is sought only when needed."""
     if manifest.inherited:
         definitions, addresses = manifest.inherited
         _landmarks.update((uid, landmark) for uid, landmark in definitions.items() if landmark)
@@ -103,6 +110,7 @@ def expect(manifest: Manifest) -> None:
 
 
 def object_at(address: Address) -> object:
+    """Return the inherited object at an address, or raise LookupError if it has gone."""
     if address not in _objects:
         # One search finds all that a snapshot refers to.
         _objects.update(find_objects({address, *_wanted} - _objects.keys()))
@@ -113,7 +121,7 @@ def object_at(address: Address) -> object:
 
 
 def adopt(uid: str, landmark: Landmark, obj: object) -> Record:
-    """Know an inherited definition by the uid that the owner gave it after the fork."""
+    """Record an inherited definition under the uid that the owner gave it after the fork."""
     record = _records[uid] = kinds.enter(obj, kinds.BY_NAME[landmark.kind], landmark.name, uid)
     return record
 

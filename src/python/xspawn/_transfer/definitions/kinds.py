@@ -9,7 +9,7 @@ import sys
 import types
 import typing
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from xspawn._base import imports, roles
@@ -21,6 +21,7 @@ from xspawn._transfer.values import library_objects, reducers
 
 
 def _store(mapping: dict[str, Any], name: str, value: object) -> None:
+    """Set an entry of a dict, or remove it if the value is ABSENT."""
     if value is ABSENT:
         mapping.pop(name, None)
     else:
@@ -33,11 +34,12 @@ def _new_namespace(name: str) -> dict[str, Any]:
 
 
 modules_put: dict[str, None] = {}  # The names that a cell has itself put in sys.modules.
-_modules: dict[int, types.ModuleType] = {}  # By the address of their globals.
+_modules: dict[int, types.ModuleType] = {}  # Rebuilt modules, by the address of their globals.
 
 
 @stored
 def _new_module_scope(name: str) -> dict[str, Any]:
+    """Make an empty module, and return its globals."""
     module = types.ModuleType(name)
     _modules[id(vars(module))] = module
     return vars(module)
@@ -45,10 +47,12 @@ def _new_module_scope(name: str) -> dict[str, Any]:
 
 @stored
 def _module_with(scope: dict[str, Any]) -> types.ModuleType:
+    """Return the module that `_new_module_scope` made for these globals."""
     return _modules[id(scope)]
 
 
 def reduce_made_module(module: types.ModuleType) -> reducers.Reduced:
+    """Reduce a module that cannot be imported. Its globals travel as a namespace."""
     return _module_with, (namespace_record(vars(module)),)
 
 
@@ -74,7 +78,7 @@ class _Namespace(Kind):
 
 
 class _Start(_Namespace):
-    """Its one binding is a process that is being started."""
+    """The kind of a namespace whose one binding is a process that is being started."""
 
     volatile = True
 
@@ -86,7 +90,11 @@ class _Start(_Namespace):
 
 
 class _FreeVariable(Kind):
-    """Its binding is "content", or else "class" where the content is a class's own dict."""
+    """The kind of a closure's cell.
+
+    Its one binding is "content". If the content is a class's attribute dict, the binding is "class"
+    instead, and holds that class.
+    """
 
     def recipe(self, obj: types.CellType) -> Recipe:
         return _new_variable, ()
@@ -102,9 +110,9 @@ class _FreeVariable(Kind):
         return class_with_dict(content) if name == "class" else content
 
     def write(self, obj: types.CellType, name: str, value: object) -> None:
-        obj.cell_contents = (
-            real_dict(value) if name == "class" and isinstance(value, type) else value
-        )
+        if name == "class" and isinstance(value, type):
+            value = real_dict(value)
+        obj.cell_contents = value
         if value is ABSENT:
             del obj.cell_contents
 
@@ -118,13 +126,17 @@ def _new_variable() -> types.CellType:
 
 
 class Closures:
-    """Finds a free variable through the functions that use it: it has no weak references."""
+    """A weak reference to a closure's cell, by way of the functions that use the cell.
+
+    Python offers no weak reference to a cell itself.
+    """
 
     def __init__(self, variable: types.CellType) -> None:
         self._until_used: types.CellType | None = variable
         self._users: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
     def add(self, function: types.FunctionType, index: int) -> None:
+        """Note that a function has the cell at this index of its closure."""
         self._users[function] = index
         self._until_used = None
 
@@ -135,7 +147,7 @@ class Closures:
 
 
 class _WithAttributes(Kind):
-    """Bindings are the instance's own attributes, but for those that its recipe makes."""
+    """A kind whose bindings are the object's attributes, except those that its recipe makes."""
 
     made_anew: tuple[str, ...] = ()
 
@@ -153,6 +165,11 @@ class _WithAttributes(Kind):
 def _new_function(
     code: bytes, scope: dict[str, Any] | str, variables: tuple[types.CellType, ...], *titles: str
 ) -> types.FunctionType:
+    """Make a function's skeleton.
+
+    `scope` is its globals, or the name of the module that has them. `titles` are its name,
+    qualified name, module and docstring.
+    """
     if isinstance(scope, str):
         scope = vars(importlib.import_module(scope))
     function = types.FunctionType(marshal.loads(code), scope, closure=variables or None)
@@ -161,6 +178,8 @@ def _new_function(
 
 
 class _Function(_WithAttributes):
+    """The kind of a function. Its bindings are its defaults, annotations and attributes."""
+
     slots: tuple[str, ...] = (
         "__defaults__",
         "__kwdefaults__",
@@ -184,7 +203,7 @@ class _Function(_WithAttributes):
             return super().read(obj, name)
         if name == "__annotations__":
             return annotations.evaluated(obj)
-        # Setting either of the two drops the other, so only one travels.
+        # Setting `__annotate__` clears `__annotations__` and the reverse, so only one is sent.
         if name == "__annotate__" and annotations.evaluated(obj) is not None:
             return None
         return getattr(obj, name, None)
@@ -199,12 +218,12 @@ class _Function(_WithAttributes):
 
 
 @stored
-def _new_cached(function: Any, maxsize: int | None, typed: bool) -> object:
+def _new_cached(function: Callable[..., object], maxsize: int | None, typed: bool) -> object:
     return functools.lru_cache(maxsize, typed)(function)
 
 
 class _Cached(_WithAttributes):
-    """functools.lru_cache. The entries are out of reach, so a worker's cache starts empty."""
+    """The kind of a functools.lru_cache. Its entries are not sent, so a worker's starts empty."""
 
     made_anew = ("cache_parameters", "__wrapped__")
 
@@ -214,7 +233,10 @@ class _Cached(_WithAttributes):
 
 
 class _Dispatcher(_WithAttributes):
-    """functools.singledispatch. Overloads are registered again, which clears its cache."""
+    """The kind of a functools.singledispatch function.
+
+    A receiver registers the overloads again, which also clears the dispatcher's cache.
+    """
 
     volatile = True
     made_anew = ("register", "dispatch", "_clear_cache", "__wrapped__")
@@ -234,13 +256,15 @@ class _Dispatcher(_WithAttributes):
 
 
 @stored
-def _new_type_form(form: Any, module: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
-    # These take their __module__ from the globals of their caller.
+def _new_type_form(
+    form: object, module: str, args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
+    # TypeVar and its like take their `__module__` from the globals of their caller.
     return eval("form(*args, **kwargs)", {"__name__": module, **locals()})
 
 
 class _TypeForm(Kind):
-    """TypeVar, NewType and their like, which pickle would look up by name."""
+    """The kind of a TypeVar, a NewType and their like, which pickle would look up by name."""
 
     def recipe(self, obj: Any) -> Recipe:
         args = [obj.__name__, *getattr(obj, "__constraints__", ())]
@@ -254,11 +278,13 @@ class _TypeForm(Kind):
         return _new_type_form, (type(obj), obj.__module__, tuple(args), kwargs)
 
 
+# For each rebuilt alias, the globals in which it looks up its value.
 _alias_values: dict[object, dict[str, Any]] = {}
 
 
 @stored
 def _new_alias(name: str, module: str) -> object:
+    """Make a `type` alias whose value is looked up when it is first used."""
     scope: dict[str, Any] = {"__name__": module}
     exec(f"type {name} = __value__", scope)
     _alias_values[scope[name]] = scope
@@ -266,7 +292,7 @@ def _new_alias(name: str, module: str) -> object:
 
 
 class _Alias(Kind):
-    """A `type` statement without parameters, which may well refer to itself."""
+    """The kind of a `type` statement without parameters, whose value may refer to itself."""
 
     def recipe(self, obj: Any) -> Recipe:
         return _new_alias, (obj.__name__, obj.__module__)
@@ -285,55 +311,73 @@ class _Alias(Kind):
 
 
 @stored
-def _new_context_variable(name: str, *default: object) -> contextvars.ContextVar[Any]:
-    return contextvars.ContextVar(name, **dict(zip(["default"], default, strict=False)))
+def _new_context_variable(name: str, *default: object) -> contextvars.ContextVar[object]:
+    """Make a context variable. `default` is empty if the variable has none."""
+    if default:
+        return contextvars.ContextVar(name, default=default[0])
+    return contextvars.ContextVar(name)
 
 
 class _ContextVariable(Kind):
-    def recipe(self, obj: Any) -> Recipe:
+    """The kind of a context variable. Its one binding is its value in the current context."""
+
+    def recipe(self, obj: contextvars.ContextVar[object]) -> Recipe:
         try:
             return _new_context_variable, (obj.name, contextvars.Context().run(obj.get))
         except LookupError:
             return _new_context_variable, (obj.name,)
 
-    def names(self, obj: Any) -> Iterable[str]:
+    def names(self, obj: contextvars.ContextVar[object]) -> Iterable[str]:
         return () if obj.get(ABSENT) is ABSENT else ("value",)
 
-    def read(self, obj: Any, name: str) -> Any:
+    def read(self, obj: contextvars.ContextVar[object], name: str) -> object:
         return obj.get(ABSENT)
 
-    def write(self, obj: Any, name: str, value: object) -> None:
+    def write(self, obj: contextvars.ContextVar[object], name: str, value: object) -> None:
         if value is not ABSENT:
             _first_tokens.setdefault(obj, obj.set(value))
         elif obj in _first_tokens:
             obj.reset(_first_tokens.pop(obj))
 
 
-_first_tokens: dict[object, contextvars.Token[Any]] = {}
+# Only the token of a variable's first `set` can make the variable unset again.
+_first_tokens: dict[object, contextvars.Token[object]] = {}
 
 
 class _Sentinel(Kind):
+    """The kind of a bare `object()`, which has nothing but its identity."""
+
     def recipe(self, obj: object) -> Recipe:
         return object, ()
 
 
-NAMESPACE, FREE_VARIABLE, FUNCTION, SENTINEL = (
-    _Namespace(),
-    _FreeVariable(),
-    _Function(),
-    _Sentinel(),
-)
-_CACHED, _DISPATCHER, _TYPE_FORM, _ALIAS = _Cached(), _Dispatcher(), _TypeForm(), _Alias()
-_CONTEXT_VARIABLE, START = _ContextVariable(), _Start()
+NAMESPACE = _Namespace()
+FREE_VARIABLE = _FreeVariable()
+FUNCTION = _Function()
+SENTINEL = _Sentinel()
+START = _Start()
+_CACHED = _Cached()
+_DISPATCHER = _Dispatcher()
+_TYPE_FORM = _TypeForm()
+_ALIAS = _Alias()
+_CONTEXT_VARIABLE = _ContextVariable()
 # Manifests store these names.
 BY_NAME: dict[str, Kind] = {
-    **{"_Namespace": NAMESPACE, "_Cell": FREE_VARIABLE, "_Function": FUNCTION, "_Class": CLASS},
-    **{"_Sentinel": SENTINEL, "_Cached": _CACHED, "_Dispatcher": _DISPATCHER},
-    **{"_TypeForm": _TYPE_FORM, "_Alias": _ALIAS, "_ContextVariable": _CONTEXT_VARIABLE},
+    "_Namespace": NAMESPACE,
+    "_Cell": FREE_VARIABLE,
+    "_Function": FUNCTION,
+    "_Class": CLASS,
+    "_Sentinel": SENTINEL,
+    "_Cached": _CACHED,
+    "_Dispatcher": _DISPATCHER,
+    "_TypeForm": _TYPE_FORM,
+    "_Alias": _ALIAS,
+    "_ContextVariable": _CONTEXT_VARIABLE,
     "_Start": START,
 }
 NAMES = {kind: name for name, kind in BY_NAME.items()}
 _DISPATCHER_CODE = functools.singledispatch(id).__code__  # type: ignore[attr-defined]
+# pickle looks the instances of these types up by name, as it does functions.
 _FOUND_BY_NAME: dict[type, Kind] = {
     type(functools.lru_cache(id)): _CACHED,
     **{
@@ -345,7 +389,7 @@ _FOUND_BY_NAME: dict[type, Kind] = {
 
 
 def module_of(scope: dict[str, Any]) -> str | None:
-    """The importable module whose globals these are."""
+    """Return the name of the importable module that has these globals, or None."""
     name = scope.get("__name__")
     if not isinstance(name, str) or name == "__main__" or "__file__" not in scope:
         return name if name in sys.builtin_module_names else None
@@ -358,7 +402,7 @@ def name_of(obj: Any) -> str:
 
 
 def is_found_by_name(obj: Any) -> bool:
-    """Whether plain pickle could find it in this process."""
+    """Tell whether plain pickle could find an object by its name in this process."""
     try:
         module, path = sys.modules[obj.__module__], name_of(obj).split(".")
         first = vars(module)[path[0]] if obj.__module__ == "__main__" else getattr(module, path[0])
@@ -368,12 +412,13 @@ def is_found_by_name(obj: Any) -> bool:
 
 
 def is_made(module: object) -> bool:
-    """Whether a cell has made this module by hand, and put it in sys.modules."""
+    """Tell whether a cell has made this module by hand, and put it in sys.modules."""
     is_put = any(sys.modules.get(name) is module for name in modules_put)
     return is_put and not (imports.file_of(module) or getattr(module, "__spec__", None))
 
 
 def _is_importable(obj: Any) -> bool:
+    """Tell whether another process gets this very definition by importing its name."""
     module = getattr(obj, "__module__", None)
     if module == "__main__" or not is_found_by_name(obj) or is_made(sys.modules[str(module)]):
         return False
@@ -381,9 +426,9 @@ def _is_importable(obj: Any) -> bool:
 
 
 def kind_of(obj: Any) -> Kind | None:
-    """The kind of a definition that another process cannot simply import."""
+    """Return the kind of a definition that another process cannot import, or else None."""
     if type(obj) is types.FunctionType:
-        # One that a cell wrapped and put in a module has a library's name, but not its globals.
+        # A cell's wrapper that was put in a module has a library's name, but the cell's globals.
         if _is_importable(obj) and obj.__globals__.get("__name__") != "__main__":
             return None
         return _DISPATCHER if obj.__code__ is _DISPATCHER_CODE else FUNCTION
@@ -398,12 +443,14 @@ def kind_of(obj: Any) -> Kind | None:
 
 
 def namespace_record(scope: dict[str, Any]) -> Record:
+    """Return the record of a dict of globals, and make one if there is none."""
     return registry.find(scope) or registry.add(scope, NAMESPACE, "globals")
 
 
 def enter(obj: Any, kind: Kind, name: str, uid: str | None = None) -> Record:
     """Record a definition that is new to this process, with its free variables."""
-    record = registry.add(obj, kind, name, uid, Closures(obj) if kind is FREE_VARIABLE else None)
+    target = Closures(obj) if kind is FREE_VARIABLE else None
+    record = registry.add(obj, kind, name, uid, target)
     if kind is FUNCTION:
         record.code = obj.__code__
         for index, variable in enumerate(obj.__closure__ or ()):
@@ -416,8 +463,9 @@ def enter(obj: Any, kind: Kind, name: str, uid: str | None = None) -> Record:
 
 
 def record_of(obj: Any, kind: Kind) -> Record:
+    """Return the record of a definition, and make one if there is none."""
     record = registry.find(obj)
-    # With other code, as after %autoreload, it is another function.
+    # A function whose code was replaced, as by %autoreload, counts as a new one.
     if record is None or (kind is FUNCTION and record.code is not obj.__code__):
         record = enter(obj, kind, name_of(obj))
         if roles.is_host() and (kind is CLASS or is_found_by_name(obj)):

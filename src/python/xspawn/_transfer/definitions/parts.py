@@ -1,6 +1,6 @@
 """Large containers inside a value, which travel as bindings of their own.
 
-A dataset's samples are then packed once, although its epoch or its open file is another each time.
+A dataset's samples are then packed only once, although its epoch or its open file keeps changing.
 """
 
 import itertools
@@ -16,16 +16,25 @@ from xspawn._transfer.model.registry import ABSENT, Kind, Recipe, Record
 from xspawn._transfer.values import reducers
 
 _FEWEST_ITEMS = 1000
-_WIDEST, _DEEPEST, _MOST_STEPS, _MOST_PARTS = 64, 4, 400, 16
+# These limit the search for parts in one value.
+_WIDEST = 64  # A container with more items is not entered.
+_DEEPEST = 4
+_MOST_STEPS = 400
+_MOST_PARTS = 16
 _CONTAINERS = (list, dict, set)
 _NOT_DATA = type, types.ModuleType, types.FunctionType
 _LEAVES = frozenset([int, float, str, bool, bytes, type(None)])
 _TABLES = ("DataFrame", "Series", "OrderedDict", "defaultdict", "Counter", "deque")
 
+_Step = tuple[str, object]  # A format that spells the step, and the key to put in it.
+_Steps = tuple[_Step, ...]
+
 
 @dataclass(eq=False)
 class Part:
-    obj: Any
+    """An object that travels as a binding of its own, with its title and cell for messages."""
+
+    obj: object
     title: str
     cell: str
     is_argument: bool = False
@@ -40,8 +49,10 @@ _is_plain = weakref.WeakKeyDictionary[type, bool]()
 
 
 class _Parts(Kind):
+    """The kind of the one record whose bindings are all the parts."""
+
     volatile = True
-    keeps_values = False  # A receiver has one for as long as it has a value that holds it.
+    keeps_values = False  # A receiver keeps a part only while one of its values holds it.
 
     def recipe(self, obj: object) -> Recipe:
         return dict, ()
@@ -75,11 +86,15 @@ def find(name: str) -> Part | None:
 
 
 def enter(part: Part) -> Part:
-    """It has its name for as long as the caller holds what this returns."""
+    """Register a part, and return the existing entry if there is one.
+
+    The entry lasts for as long as the caller holds the result.
+    """
     return _named.setdefault(part.name, part)
 
 
 def has_plain_attributes(obj: object) -> bool:
+    """Tell whether pickle takes an object as nothing but its attributes."""
     cls = type(obj)
     if not cls.__dictoffset__ or type(cls).__hash__ is None:
         return False
@@ -95,35 +110,43 @@ def _is_large(obj: Any) -> bool:
     return (cls in _CONTAINERS or is_table) and len(obj) >= _FEWEST_ITEMS
 
 
-def _inside(obj: Any, enters_all: bool) -> Iterator[tuple[str, object, Any]]:
-    """For each, the form of its step, its key, and itself."""
+def _inside(obj: Any, enters_all: bool) -> Iterator[tuple[_Step, object]]:
+    """List the objects that an object holds directly, each after the step that leads to it.
+
+    With `enters_all`, instances with pickling hooks of their own are entered too.
+    """
     if type(obj) in (list, tuple, dict):
         if len(obj) <= _WIDEST:
-            items = list(obj.items() if type(obj) is dict else enumerate(obj))
-            yield from (("[{!r}]", *item) for item in items)
+            for key, inner in list(obj.items() if type(obj) is dict else enumerate(obj)):
+                if type(inner) not in _LEAVES:
+                    yield ("[{!r}]", key), inner
     elif has_plain_attributes(obj) or (
         enters_all and type(obj).__dictoffset__ and not issubclass(type(obj), _NOT_DATA)
     ):
-        attributes = list(classes.own_attributes(obj).items())
-        yield from ((".{}", *item) for item in attributes)
-
-
-def _below(value: object, enters_all: bool, deepest: int) -> Iterator[tuple[Any, Any]]:
-    """Breadth first: each object near it, with the steps that lead there."""
-    pending: list[tuple[Any, tuple[Any, ...]]] = [(value, ())]
-    for obj, steps in itertools.islice(pending, _MOST_STEPS):
-        for form, key, inner in _inside(obj, enters_all) if len(steps) < deepest else ():
+        for name, inner in list(classes.own_attributes(obj).items()):
             if type(inner) not in _LEAVES:
-                pending.append((inner, (*steps, (form, key))))
+                yield (".{}", name), inner
+
+
+def _below(value: object, enters_all: bool, deepest: int) -> Iterator[tuple[object, _Steps]]:
+    """List the objects near a value, breadth first, each with the steps that lead to it."""
+    pending: list[tuple[object, _Steps]] = [(value, ())]
+    for obj, steps in itertools.islice(pending, _MOST_STEPS):
+        if len(steps) < deepest:
+            for step, inner in _inside(obj, enters_all):
+                pending.append((inner, (*steps, step)))
                 yield pending[-1]
 
 
-def large_in(value: object) -> Iterator[tuple[Any, str]]:
-    """Each with the way to it, as it is written after the value's name."""
-    found = (each for each in _below(value, False, _DEEPEST) if _is_large(each[0]))
+def large_in(value: object) -> Iterator[tuple[object, str]]:
+    """List the large containers in a value, each with its path, such as `.samples[0]`."""
+    nearby = _below(value, enters_all=False, deepest=_DEEPEST)
+    found = ((obj, steps) for obj, steps in nearby if _is_large(obj))
     for obj, steps in itertools.islice(found, _MOST_PARTS):
         yield obj, "".join(form.format(key) for form, key in steps)
 
 
 def is_near(obj: object, value: object) -> bool:
-    return value is obj or any(each is obj for each, _ in _below(value, True, _DEEPEST + 3))
+    """Tell whether an object is the value itself, or lies within a few steps of it."""
+    nearby = _below(value, enters_all=True, deepest=_DEEPEST + 3)
+    return value is obj or any(each is obj for each, _ in nearby)

@@ -13,7 +13,8 @@ from xspawn._transfer.model.registry import Record
 from xspawn._transfer.values import by_name, compiled, library_objects
 from xspawn._transfer.values.reducers import Reduced
 
-# It says how a pickler names a definition. It may return NotImplemented, to leave that to pickle.
+# A function of this type says how a pickler names a definition. It may return NotImplemented, which
+# leaves the definition to pickle.
 Refer = Callable[[Record], Any]
 
 # For each restoration that is under way, the function that makes a definition from its uid.
@@ -23,6 +24,7 @@ failures: dict[str, Exception] = {}  # By uid, why the latest restoration could 
 
 @stored
 def main_module() -> types.ModuleType:
+    """Return the receiver's own `__main__`."""
     return sys.modules["__main__"]
 
 
@@ -37,6 +39,7 @@ def definition(uid: str) -> Any:
 
 
 def _reduce_class(cls: Any) -> Reduced | None:
+    """Reduce a class that is made by a call, such as a ctypes array type or a jitclass."""
     if reduced := library_objects.reduce_native_type(cls) or compiled.reduce_jitclass(cls):
         return reduced
     if type(cls) in copyreg.dispatch_table and cls.__module__ != "__main__":
@@ -48,7 +51,7 @@ def _reduce_class(cls: Any) -> Reduced | None:
 def reduce_code(obj: Any, refer: Refer, searches_modules: bool = True) -> Any:
     """Reduce a function, class or other definition that plain pickle would get wrong.
 
-    It returns None for any other object. With `searches_modules`, a library's callable that has no
+    Return None for any other object. With `searches_modules`, a library's callable that has no
     name of its own is looked for among the attributes of all modules.
     """
     cls = type(obj)

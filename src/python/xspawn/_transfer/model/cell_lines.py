@@ -1,4 +1,4 @@
-"""From a line of code to the line of its cell, in the notebook and in workers."""
+"""The mapping from a line of code to the line of its cell, in the notebook and in workers."""
 
 import functools
 import linecache
@@ -19,6 +19,7 @@ class Span(NamedTuple):
 
     @property
     def shift(self) -> int:
+        """The number to add to a line of the module to get the line of the cell."""
         return self.cell_line - self.line
 
 
@@ -28,7 +29,7 @@ def _spans_in_module(file: str) -> list[Span]:
 
 
 def spans_in(file: str) -> list[Span]:
-    """`file` is an extracted module, or a cell of this notebook or of a fork's owner."""
+    """List the spans of an extracted module, or of a cell of this notebook or a fork's owner."""
     if file not in origin.current.lines_above:
         return _spans_in_module(file)
     count = len(linecache.getlines(file))
@@ -38,11 +39,12 @@ def spans_in(file: str) -> list[Span]:
 
 
 def span_at(file: str, line: int) -> Span | None:
+    """Return the span that contains a line, or None."""
     return next((each for each in spans_in(file) if 0 <= line - each.line < each.length), None)
 
 
 def place_of(file: str, line: int) -> tuple[str, int] | None:
-    """The cell's label, and the line there."""
+    """Return the label of the cell that a line comes from, and the line's number in that cell."""
     if file not in origin.current.lines_above and (span := span_at(file, line)):
         return span.cell, line + span.shift
     label = origin.current.cells.label(file, line)
@@ -50,6 +52,6 @@ def place_of(file: str, line: int) -> tuple[str, int] | None:
 
 
 def name_cells(text: str) -> str:
-    """Name cells in place of their files, in text such as a plain traceback."""
+    """Replace the files of cells by their labels, in text such as a plain traceback."""
     text = _core.name_cells(text, roles.current.workspace["folder"])
     return _core.name_cell_files(text, origin.current.cells.label)

@@ -19,17 +19,19 @@ _HEAP_TYPE = 1 << 9
 _NATIVE_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 _LAYOUT = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _MADE_ANEW = ("__module__", "_abc_impl", "__slotnames__", "__classdictcell__")
-# Attributes that a type keeps in its dict, though its metatype has descriptors for them.
+# A class keeps these attributes in its dict, although its metaclass has descriptors for them.
 _PLAIN = ("__doc__", "__abstractmethods__", "__annotations__", "__type_params__")
-# Bindings that are not attributes.
+# These two bindings of a class are not attributes. They hold what `ABCMeta.register` was told.
 VIRTUAL_SUBCLASSES, VIRTUAL_BASES = "(virtual subclasses)", "(virtual bases)"
 
 
 def _is_own(cls: type, value: Any, sorts: tuple[type, ...]) -> bool:
+    """Tell whether a value is a descriptor of one of these sorts that was made for this class."""
     return type(value) in sorts and value.__objclass__ is cls
 
 
 def is_python_class(cls: type) -> bool:
+    """Tell whether a class was written in Python, and not in native code."""
     return bool(cls.__flags__ & _HEAP_TYPE) and not any(
         _is_own(cls, value, _NATIVE_METHODS) for value in vars(cls).values()
     )
@@ -38,7 +40,7 @@ def is_python_class(cls: type) -> bool:
 def holds_only_attributes(cls: type) -> bool:
     """Tell whether an instance has no room for anything but a `__dict__` and `__slots__`.
 
-    A Cython class can pass for one written in Python, but for the size of its instances.
+    A Cython class can look like one written in Python. Only the size of its instances differs.
     """
     bases = cls.__mro__[:-1]
     if cls.__itemsize__ or not all(map(is_python_class, bases)):
@@ -54,13 +56,13 @@ def holds_only_attributes(cls: type) -> bool:
 
 
 def native(cls: type, method: str) -> Any:
-    """The first implementation of a method that is not written in Python."""
+    """Return the first implementation of a method in the MRO that is not written in Python."""
     found = (vars(base).get(method) for base in cls.__mro__)
     return next(m for m in found if isinstance(m, (types.BuiltinFunctionType, *_NATIVE_METHODS)))
 
 
 def own_attributes(obj: object) -> dict[str, Any]:
-    """An instance's, without asking its class."""
+    """Return an instance's `__dict__` without calling its class's hooks, or else an empty dict."""
     try:
         found = object.__getattribute__(obj, "__dict__") if type(obj).__dictoffset__ else {}
     except AttributeError:
@@ -69,6 +71,7 @@ def own_attributes(obj: object) -> dict[str, Any]:
 
 
 def real_dict(cls: type) -> dict[str, Any]:
+    """Return the mutable dict behind a class's `__dict__`, which is only a mappingproxy."""
     content: dict[str, Any] = gc.get_referents(vars(cls))[0]
     return content
 
@@ -77,6 +80,7 @@ _by_dict: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 
 
 def all_classes() -> Iterator[type]:
+    """List every class in this process, except `object`."""
     pending, seen = [object], set()
     while pending:
         for cls in type.__subclasses__(pending.pop()):
@@ -87,23 +91,31 @@ def all_classes() -> Iterator[type]:
 
 
 def class_with_dict(content: object) -> type | None:
-    """The class whose very attributes these are. Lazy annotations in its body close over them."""
+    """Return the class whose attribute dict this is, or None.
+
+    The lazy annotations in a class's body hold that dict in their closure.
+    """
     if type(content) is not dict or "__static_attributes__" not in content:
         return None
-    # A class body's own namespace, which some metaclasses keep, still has its name.
+    # Some metaclasses keep the namespace of a class's body. That dict still has `__qualname__`, and
+    # is not worth a search.
     if id(content) not in _by_dict and "__qualname__" not in content:
         _by_dict.update({id(real_dict(cls)): cls for cls in all_classes()})
     return _by_dict.get(id(content))
 
 
 def set_attribute(cls: type, name: str, value: object) -> None:
+    """Set a class's attribute, or delete it for ABSENT, without running its metaclass's code."""
     meta: type = type(cls)
-    guarded = next((vars(base)[name] for base in meta.__mro__ if name in vars(base)), None)
-    if name not in _PLAIN and hasattr(type(guarded), "__set__"):
+    descriptor = next((vars(base)[name] for base in meta.__mro__ if name in vars(base)), None)
+    if name not in _PLAIN and hasattr(type(descriptor), "__set__"):
+        # The metaclass's descriptor would intercept an assignment, so the dict is changed directly.
         real_dict(cls).pop(name, None)
-        real_dict(cls).update({} if value is ABSENT else {name: value})
-        name, value = "__module__", cls.__module__  # Any assignment clears the method cache.
-    if value is not ABSENT:
+        if value is not ABSENT:
+            real_dict(cls)[name] = value
+        # Any assignment clears the interpreter's method cache.
+        native(meta, "__setattr__")(cls, "__module__", cls.__module__)
+    elif value is not ABSENT:
         native(meta, "__setattr__")(cls, name, value)
     elif name in vars(cls):
         native(meta, "__delattr__")(cls, name)
@@ -111,6 +123,7 @@ def set_attribute(cls: type, name: str, value: object) -> None:
 
 @contextlib.contextmanager
 def _hooks_silenced(bases: tuple[type, ...]) -> Iterator[None]:
+    """Replace each of these classes' `__init_subclass__` by one that does nothing, for a block."""
     hooks = {
         base: hook
         for base in bases
@@ -127,6 +140,7 @@ def _hooks_silenced(bases: tuple[type, ...]) -> Iterator[None]:
 
 @stored
 def _new_class(meta: type | None, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> type:
+    """Make the skeleton of a class. With no `meta`, its metaclass is that of its first base."""
     meta = meta or type(bases[0])
     with _hooks_silenced(tuple(ancestor for base in bases for ancestor in base.__mro__)):
         cls: type = native(meta, "__new__")(meta, name, bases, body)
@@ -139,12 +153,16 @@ def _new_class(meta: type | None, name: str, bases: tuple[type, ...], body: dict
 
 
 def _registered_with(cls: type) -> list[type]:
+    """List the virtual subclasses of an abstract base class."""
     return [found for ref in _abc._get_dump(cls)[0] if (found := ref()) is not None]
 
 
 @functools.lru_cache(maxsize=1)
 def _virtual_bases(registrations: object) -> weakref.WeakKeyDictionary[type, list[type]]:
-    """For each class, the library ABCs that it was registered with."""
+    """Map each class to the libraries' abstract base classes that it was registered with.
+
+    `registrations` is abc's cache token, and serves only as the key of this function's cache.
+    """
     found: weakref.WeakKeyDictionary[type, list[type]] = weakref.WeakKeyDictionary()
     for cls in all_classes():
         if "_abc_impl" in vars(cls) and cls.__module__ != "__main__":
@@ -157,7 +175,20 @@ def _by_name(classes: list[type]) -> list[type]:
     return sorted(classes, key=lambda cls: (cls.__module__, cls.__qualname__))
 
 
+def _librarys_subclass_hook(cls: type) -> "classmethod[object, ..., object] | None":
+    """Return the nearest `__init_subclass__` that is neither the notebook's nor Python's own."""
+    for base in cls.__mro__[1:]:
+        hook = vars(base).get("__init_subclass__")
+        package = str(base.__module__).partition(".")[0]
+        is_librarys = package != "__main__" and package not in sys.stdlib_module_names
+        if isinstance(hook, classmethod) and is_librarys:
+            return hook
+    return None
+
+
 class _Class(Kind):
+    """The kind of a class. Its bindings are its attributes and its registrations with ABCs."""
+
     def recipe(self, obj: type) -> Recipe:
         body: dict[str, Any] = {"__module__": obj.__module__, "__qualname__": obj.__qualname__}
         if "__slots__" in vars(obj):
@@ -183,30 +214,28 @@ class _Class(Kind):
         if name == VIRTUAL_SUBCLASSES:
             return _by_name(_registered_with(obj)) if "_abc_impl" in vars(obj) else []
         if name == VIRTUAL_BASES:
-            hashable = type(obj).__hash__ is not None
-            return _by_name(_virtual_bases(abc.get_cache_token()).get(obj, []) if hashable else [])
+            if type(obj).__hash__ is None:
+                return []
+            return _by_name(_virtual_bases(abc.get_cache_token()).get(obj, []))
         return vars(obj).get(name, ABSENT)
 
     def write(self, obj: Any, name: str, value: Any) -> None:
         if name not in (VIRTUAL_SUBCLASSES, VIRTUAL_BASES):
             set_attribute(obj, name, value)
             return
-        for other in () if value is ABSENT else value:
-            _abc._abc_register(*((obj, other) if name == VIRTUAL_SUBCLASSES else (other, obj)))
+        if value is ABSENT:
+            return  # A registration cannot be undone.
+        for other in value:
+            if name == VIRTUAL_SUBCLASSES:
+                _abc._abc_register(obj, other)
+            else:
+                _abc._abc_register(other, obj)
 
     def finish(self, obj: type) -> None:
-        """Let a library that keeps a register of its subclasses hear of this one."""
+        """Run a library's `__init_subclass__`, so that the library can register the class."""
         if hasattr(obj, "_sa_registry"):
-            return  # SQLAlchemy's would map it again.
-        for base in obj.__mro__[1:]:
-            hook = vars(base).get("__init_subclass__")
-            package = str(base.__module__).partition(".")[0]
-            if isinstance(hook, classmethod) and package not in (
-                "__main__",
-                *sys.stdlib_module_names,
-            ):
-                break
-        else:
+            return  # SQLAlchemy's hook would map the class again.
+        if (hook := _librarys_subclass_hook(obj)) is None:
             return
         # What the hook did to the class itself has come with the class, and must not be doubled.
         before = dict(vars(obj))
@@ -228,7 +257,7 @@ _members: weakref.WeakKeyDictionary[type, dict[str, enum.Enum]] = weakref.WeakKe
 
 @stored
 def _member(cls: Any, data_type: Any, args: tuple[Any, ...], name: str, value: object) -> enum.Enum:
-    """The one member of a rebuilt enum, however many bindings mention it."""
+    """Return a member of a rebuilt enum. It is made once, however many bindings mention it."""
     members = _members.setdefault(cls, {})
     key = repr(value) if isinstance(value, int) else name
     if key not in members:
@@ -246,16 +275,17 @@ def _fill_member(member: enum.Enum, state: dict[str, Any]) -> None:
 
 
 def reduce_member(member: Any) -> tuple[Any, ...]:
-    """Enum's own way asks the class for the member, and the class is not yet whole."""
+    """Reduce a member of one of the notebook's enums.
+
+    Enum's own pickling asks the class for the member, but a receiver's class is still a skeleton.
+    """
     data_type = type(member)._member_type_
     if hasattr(data_type, "__getnewargs__"):
         args = data_type.__getnewargs__(member)
+    elif is_python_class(data_type) or data_type is object:
+        args = ()
     else:
-        args = (
-            ()
-            if is_python_class(data_type) or data_type is object
-            else data_type.__reduce__(member)[1]
-        )
+        args = data_type.__reduce__(member)[1]
     state = {k: v for k, v in vars(member).items() if k not in ("_name_", "_value_", "_inverted_")}
     made = type(member), data_type, args, member._name_, member._value_
     return _member, made, state, None, None, _fill_member

@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from xspawn import _core
 from xspawn._base import imports, notices, roles
@@ -14,24 +14,30 @@ _TRIES = 5
 
 
 def _switches() -> tuple[int, object]:
-    """How often this thread has had to wait, and how often the system has taken its processor.
-    Another thread gets Python's lock only with one of the two. Where the system does not tell, the
-    second is taken to have happened."""
+    """Count how often this thread has had to wait, and how often the system has preempted it.
+
+    Another thread can get the GIL only during one of those context switches. Where the system does
+    not count them, each call gives a different result, as if the thread had been preempted.
+    """
     return _core.thread_switches() or (0, object())
 
 
 def users_threads(but: int | None = None) -> list[str]:
-    """Those that are running code of the notebook or of a local module. This thread,
-    or the one with that identifier, is left out."""
-    found, but = [], but or threading.get_ident()
-    frames: dict[int, Any] = sys._current_frames()
+    """Name the threads that are running code of the notebook or of a local module.
+
+    The thread with the identifier `but` is left out. By default that is the calling thread.
+    """
+    left_out = but or threading.get_ident()
+    names = []
+    frames = sys._current_frames()
     for thread in threading.enumerate():
-        frame = frames.get(thread.ident or 0) if thread.ident != but else None
+        frame = frames.get(thread.ident or 0) if thread.ident != left_out else None
         while frame and not imports.is_users(frame.f_globals):
             frame = frame.f_back
-        found += [thread.name] if frame else []
-    frames.clear()
-    return found
+        if frame:
+            names.append(thread.name)
+    frames.clear()  # The dict holds this very frame, which would be a reference cycle.
+    return names
 
 
 def at_one_moment(
@@ -39,26 +45,34 @@ def at_one_moment(
     is_broken: Callable[[_Taken], bool],
     differing: Callable[[_Taken, _Taken], list[str]],
 ) -> _Taken:
-    """`is_broken` tells that a container changed while it was read; `differing` names the values
-    that two takes disagree on."""
+    """Call `take` until no other thread has disturbed it, and return its result.
+
+    `is_broken` tells whether a container changed while it was read. `differing` names the values on
+    which two results disagree. After five tries the cell gets a warning, and the last result
+    serves.
+    """
     before, threads, started = _switches(), threading.active_count(), time.perf_counter()
     taken = take()
-    if not is_broken(taken) and (
-        _switches() == before or (threads == threading.active_count() and not users_threads())
-    ):
-        return taken
+    if not is_broken(taken):
+        if _switches() == before:
+            return taken
+        if threads == threading.active_count() and not users_threads():
+            return taken
     patience, usual = 4 * (time.perf_counter() - started), sys.getswitchinterval()
     try:
         for count in range(_TRIES):
             before, earlier, started = _switches(), taken, time.perf_counter()
             taken = take()
             was_quick = count > 0 and time.perf_counter() - started < sys.getswitchinterval()
-            was_alone = _switches() == before or (was_quick and _switches()[0] == before[0])
+            after = _switches()
+            (waits_before, _), (waits_after, _) = before, after
+            was_alone = after == before or (was_quick and waits_after == waits_before)
             names = differing(earlier, taken)
-            # What breaks while no other thread runs has a fault in its own hook.
+            # A value that breaks while no other thread runs has a fault in its own pickling hook.
             if was_alone or not (names or is_broken(taken)):
                 return taken
-            # Now the others have to wait that long, once they have had the turn they asked for.
+            # Make the other threads wait longer for the GIL than a try takes. The sleep lets those
+            # run that have asked for it already.
             sys.setswitchinterval(max(usual, patience) * 2**count)
             time.sleep(usual)
     finally:

@@ -13,9 +13,9 @@ Place = tuple[str, int]  # A file and a line.
 
 
 class WatchedArgument(NamedTuple):
-    """An argument of which a worker is to tell the relay if the call changes it."""
+    """An argument that a worker watches, to tell the relay if the call changes it."""
 
-    slot: int | str  # Its position or its keyword.
+    slot: int | str  # The argument's position or keyword.
     mark: str  # The word by which the notebook will ask the relay.
 
 
@@ -23,17 +23,24 @@ Watched = str | WatchedArgument  # A string is the name of a global.
 
 
 class Origin:
-    """These are the answers of a process without cells. _notebook/history.py has a notebook's."""
+    """The source of a process's definitions.
+
+    This base class answers for a process without cells. _notebook/history.py has the subclass for a
+    notebook.
+    """
 
     def __init__(self) -> None:
         self.cells = _core.CellHistory()
-        self.namespace: Record | None = None  # The globals, if they are watched between statements.
+        # The record of the globals, if they are watched between statements.
+        self.namespace: Record | None = None
         self.imports: dict[str, None] = {}
-        self.loop_variables: set[str] = set()  # The globals that a `for` was the last to bind.
-        self.lines_above: dict[str, int] = {}  # By file, as for the line of a cell magic.
+        # The globals whose latest binding was made by a `for` statement.
+        self.loop_variables: set[str] = set()
+        # For each cell's file, the number of lines above its code, such as a cell magic's line.
+        self.lines_above: dict[str, int] = {}
 
     def label_of(self, cell: int) -> str:
-        """From the relay's number for a run of a cell."""
+        """Return the label of a cell, given the relay's number for one run of it."""
         return ""
 
     def note_launch(
@@ -44,47 +51,55 @@ class Origin:
         nprocs: int,
         variables: Mapping[str, str],
     ) -> None:
-        """Hear of a call that is handed to ranks, or to a single process if `nprocs` is 0."""
+        """Record a call that is handed to ranks, or to a single process if `nprocs` is 0."""
 
     def note_live_workers(self) -> None:
-        """Hear that workers which stay, such as a pool's, are being started or handed work."""
+        """Record that long-lived workers, such as a pool's, are being started or given work."""
 
     def review(self, found: "Capture", is_kept: bool) -> list[str]:
-        """Point out what will surprise the user in a hand-over. Returns the globals of which
-        workers are to tell if they change them."""
+        """Warn of what will surprise the user in a hand-over.
+
+        Return the globals that workers are to watch, and to report if they change them.
+        """
         return []
 
     def review_call(
         self, function: object, args: Sequence[object], kwargs: Mapping[str, object], is_task: bool
     ) -> list[WatchedArgument]:
-        """Return the arguments to watch, of a pool's task or else of a process's target."""
+        """Return the arguments to watch in a pool's task, or else in a process's target."""
         return []
 
     def cell_of(self, record: Record, name: str) -> str:
-        """The cell that made a binding."""
+        """Return the label of the cell that made a binding, or "" if that is unknown."""
         return ""
 
     def is_shells_own(self, scope: Record, name: str) -> bool:
+        """Tell whether the shell, and not the user, has bound this global."""
         return False
 
     def place_of_class(self, cls: type) -> Place | None:
+        """Return the file and line of a class's statement, if a cell has defined it."""
         return None
 
     def write_source(self, places: list[Place]) -> tuple[str, list[int | None]]:
-        """Write the text at these places as a module. Returns its source file, and for each place
-        how far its lines have moved, or None if it is not in a cell."""
+        """Write the statements at these places as a module.
+
+        Return the module's source file and, for each place, how far its lines have moved. That is
+        None for a place that is not in a cell.
+        """
         return "", [None] * len(places)
 
     def prepare_fork(self) -> None:
-        pass
+        """Do what must be done before this process forks a worker."""
 
 
 current = Origin()
 
 
 def subject_of(record: Record, name: str) -> str:
-    """A binding's title, with the cell that bound it if that is known."""
+    """Return a binding's title for a message, with the cell that bound it if that is known."""
     title = record.kind.title(record, name)
-    title = title if record.kind.is_argument(name) else f"`{title}`"
+    if not record.kind.is_argument(name):
+        title = f"`{title}`"
     cell = record.kind.cell_of(name) or current.cell_of(record, name)
     return f"{title} (from cell {cell})" if cell else title

@@ -1,7 +1,7 @@
 """Paths from a module to an object inside it, which any process can follow in its own copy.
 
-A path leads through a module as its import left it. So a process that has changed a place on behalf
-of its owner remembers what stood there, and follows a path through that.
+A path leads through a module as its import left it. A process that has changed a place on behalf
+of its owner therefore remembers the original value, and follows a path through that value.
 """
 
 import _thread
@@ -9,25 +9,26 @@ import gc
 import importlib
 import sys
 import types
-from typing import Any
+from typing import Any, cast
 
 from xspawn import _core
 from xspawn._stored import stored
 from xspawn._transfer.model import classes
 from xspawn._transfer.model.registry import ABSENT
 
-# How to go on, and by which key. Besides the tracker's ways (`access` in state_holders.hpp) there
-# are "property" for getattr, and "call".
+# A step is a way of access and a key. The ways are the tracker's (`access` in state_holders.hpp),
+# and also "property" for getattr, and "call". Steps are stored, so they are plain tuples.
 Step = tuple[str, Any]
 Steps = tuple[Step, ...]
 
-# In a packed value, the holder of the objects that are referred to by their paths.
+# In a persistent id, this key says that the second item is a path.
 HOLDER = "", "modules"
 # A fork has this as the original of a place that its owner had changed, if it cannot tell what
 # stood there.
 UNKNOWN = object()
-# By an object's address and a step from it: the object, and what the step led to at first.
-_originals: dict[tuple[int, str, object], tuple[object, Any]] = {}
+# The key is an object's address and a step from it. The value is that object, which keeps the
+# address from being reused, and what the step led to at first.
+_originals: dict[tuple[int, str, object], tuple[object, object]] = {}
 
 
 def attributes_of(obj: Any) -> dict[str, Any]:
@@ -46,7 +47,7 @@ def items_of(obj: Any) -> Any:
 
 
 def home_of(obj: Any) -> str:
-    """Return the name of the module that defines an object, or its class."""
+    """Return the name of the module that defines an object, or the object's class."""
     cls = type(obj)
     if issubclass(cls, types.ModuleType):
         return str(attributes_of(obj).get("__name__"))
@@ -55,11 +56,13 @@ def home_of(obj: Any) -> str:
     if cls is types.FunctionType:
         inner = vars(obj).get("__wrapped__")
         return home_of(inner) if callable(inner) else str(obj.__globals__.get("__name__"))
-    is_named = issubclass(cls, type) or "function" in cls.__name__
-    return str(getattr(obj, "__module__", "") if is_named else cls.__module__)
+    if issubclass(cls, type) or "function" in cls.__name__:
+        return str(getattr(obj, "__module__", ""))
+    return str(cls.__module__)
 
 
 def package_of(module: str) -> str:
+    """Return the top-level package of a dotted module name."""
     return module.partition(".")[0]
 
 
@@ -72,10 +75,11 @@ def to_globals(scope: Any) -> tuple[str, Steps] | None:
 
 
 def read(obj: Any, how: str, key: Any) -> Any:
-    """Take one step, and return ABSENT where there is nothing."""
+    """Take one step from an object, and return ABSENT if the step leads to nothing."""
     try:
         match how:
-            case "attribute" if key != "__closure__":  # Format 2 has this one as an attribute.
+            # Format 2 stored the slot `__closure__` as an attribute.
+            case "attribute" if key != "__closure__":
                 return attributes_of(obj)[key]
             case "attribute" | "slot":
                 return object.__getattribute__(obj, key)
@@ -96,23 +100,24 @@ def read(obj: Any, how: str, key: Any) -> Any:
         return ABSENT
 
 
-def remember(obj: Any, how: str, key: Any, value: Any) -> Any:
+def remember(obj: object, how: str, key: object, value: object) -> object:
     """Note what a place holds before its first change, and return what was noted first."""
     return _originals.setdefault((id(obj), how, key), (obj, value))[1]
 
 
-def found_original(obj: Any, how: str, key: Any, value: Any) -> Any:
+def found_original(obj: object, how: str, key: object, value: object) -> object:
     """Replace an UNKNOWN original, and return the new one."""
     _originals[id(obj), how, key] = obj, value
     return value
 
 
 def remember_results(cache: Any) -> None:
+    """Note the results that an lru_cache holds, before its entries are replaced."""
     for key, result in _core.cache_entries(cache):
         remember(cache, "cached", key, result)
 
 
-def original(obj: Any, how: str, key: Any) -> Any:
+def original(obj: object, how: str, key: object) -> object:
     """Return what a place held before this process changed it for its owner, or ABSENT."""
     found = _originals.get((id(obj), how, key), (obj, ABSENT))[1]
     if found is UNKNOWN:
@@ -121,14 +126,17 @@ def original(obj: Any, how: str, key: Any) -> Any:
 
 
 def forget_originals(module: str) -> None:
-    """Start again for a module's own names, after it has been reloaded."""
+    """Forget the original values of a module's globals, after it has been reloaded."""
     address = id(sys.modules[module])
     for key in [key for key in _originals if key[0] == address]:
         del _originals[key]
 
 
 def write(obj: Any, how: str, key: Any, value: Any) -> None:
-    """Change a place. Only a property's hooks run: the effects of the others are changes too."""
+    """Change a place, or delete it if the value is ABSENT.
+
+    Only a property's hooks run. What other hooks did in the notebook arrives as further changes.
+    """
     if how == "attribute" and issubclass(type(obj), type):
         classes.set_attribute(obj, key, value)
     elif how in ("attribute", "item"):
@@ -142,21 +150,25 @@ def write(obj: Any, how: str, key: Any, value: Any) -> None:
             obj.set(value)
     else:
         name = "cell_contents" if how == "variable" else key
-        if value is not ABSENT:
-            (setattr if how == "property" else object.__setattr__)(obj, name, value)
-        elif read(obj, how, key) is not ABSENT:
-            object.__delattr__(obj, name)
+        if value is ABSENT:
+            if read(obj, how, key) is not ABSENT:
+                object.__delattr__(obj, name)
+        elif how == "property":
+            setattr(obj, name, value)
+        else:
+            object.__setattr__(obj, name, value)
 
 
 @stored
 def _follow_path(module: str, steps: Steps) -> Any:
-    obj = importlib.import_module(module)
+    """Import a module, and return the object at the end of a path. Raise LookupError if none is."""
+    obj: object = importlib.import_module(module)
     for count, (how, key) in enumerate(steps, 1):
         found = original(obj, how, key)
         if found is ABSENT:
             found = read(obj, how, key)
         if found is ABSENT and how == "attribute":
-            found = read(obj, "property", key)  # A lazy module has it once somebody has asked.
+            found = read(obj, "property", key)  # A lazy module makes the attribute on request.
         if found is ABSENT:
             raise LookupError(f"a new process has no {title(module, steps[:count])}")
         obj = found
@@ -166,12 +178,18 @@ def _follow_path(module: str, steps: Steps) -> Any:
 follow = _follow_path
 
 
+def _spell_key(key: object) -> str:
+    """Spell the key of an item without calling any code of the key's class."""
+    if issubclass(type(key), (type, types.FunctionType)):
+        return cast(type, key).__qualname__
+    if type(key) in (str, bytes, int, float, bool, type(None)):
+        return repr(key)
+    return "…"
+
+
 def _spell(how: str, key: object) -> str:
     if how in ("item", "members", "cached"):
-        is_code = issubclass(type(key), (type, types.FunctionType))
-        is_plain = type(key) in (str, bytes, int, float, bool, type(None))
-        text = key.__qualname__ if is_code else repr(key) if is_plain else "…"  # type: ignore[attr-defined]
-        return f"[{text:.60}]"
+        return f"[{_spell_key(key):.60}]"
     if how == "call":
         return "()"
     return "" if key is None else f".{key}"

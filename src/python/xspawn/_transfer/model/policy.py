@@ -3,10 +3,11 @@
 Every name is that of a module or a class, in full. Nothing is judged by how it is spelled.
 """
 
-# Each process has its own of these.
+# The state in these modules belongs to one process.
 BOUND_TO_PROCESS = ("torch.cuda", "torch.distributed", "accelerate.state")
 
-# The front ends. They replace such things as `input` and `sys.displayhook` for themselves.
+# These are the front ends. They replace such things as `input` and `sys.displayhook` for their own
+# use.
 SHELLS = (
     *("xspawn", "IPython", "ipykernel", "ipywidgets", "comm", "zmq", "jupyter_client"),
     *("jupyter_core", "jedi", "parso", "prompt_toolkit", "stack_data", "executing", "asttokens"),
@@ -27,16 +28,17 @@ MACHINERY = (
     *SHELLS,
 )
 
-# All that these change in themselves is what they have compiled, or have prepared for compiling.
-# Half of that is worse than none, and much of it is native. Only the user's own functions and
-# classes that are put in one follow.
+# These modules change only what they have compiled, or have prepared for compiling. Much of that
+# state is native, and half of it is worse than none. Only the user's own functions and classes that
+# are put in such a module follow.
 COMPILERS = (
     *("llvmlite", "numba", "torch._decomp", "torch._dynamo", "torch._export", "torch._functorch"),
     *("torch._guards", "torch._higher_order_ops", "torch._inductor", "torch._jit_internal"),
     *("torch._library", "torch._logging", "torch._native", "torch._prims", "torch._refs"),
     *("torch._sources", "torch._subclasses", "torch.fx.experimental", "torch.jit"),
 )
-# These parts of them hold the user's settings and registrations, and are tracked like any module.
+# These parts of the compilers hold the user's settings and registrations, and are tracked like any
+# other module.
 PARTS_OF_COMPILERS = (
     *("numba.core.config", "numba.core.datamodel", "numba.core.imputils", "numba.core.pythonapi"),
     *("numba.core.typing.templates", "numba.core.typing.typeof"),
@@ -44,7 +46,7 @@ PARTS_OF_COMPILERS = (
     *("torch._inductor.config", "torch.fx.experimental._config"),
 )
 
-# Nothing in these is recorded at all.
+# The tracker records nothing in these modules.
 UNTRACKED = ("__main__", "__mp_main__", *SHELLS)
 
 # Python keeps these attributes for itself, or derives them from the others.
@@ -55,7 +57,7 @@ BOOKKEEPING = (
     *("__spec__", "__warningregistry__", "_abc_impl", "_value2member_map_"),
 )
 
-# A pickle shows the content of these, and the tracker cannot. opaque.py sends them.
+# The tracker cannot see the content of these classes, but a pickle can. opaque.py sends them.
 GENERATOR_CLASSES = (
     "_random.Random",
     "numpy.random.mtrand.RandomState",
@@ -103,8 +105,10 @@ def is_compilers(module: str) -> bool:
 
 
 def is_untracked(module: str) -> bool:
+    """Tell whether the tracker leaves a module out altogether."""
     return f"{module}.".startswith(_UNTRACKED_PREFIXES)
 
 
 def is_shells(module: str) -> bool:
+    """Tell whether a module belongs to a front end, such as IPython or xspawn itself."""
     return f"{module}.".startswith(_SHELL_PREFIXES)

@@ -8,7 +8,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, MutableMapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xspawn._os.this import system
 
@@ -17,9 +17,10 @@ if TYPE_CHECKING:
     from xspawn._transfer.receive.restore import ReceivedValue
     from xspawn._transfer.send.capture import Mentions
 
-ABSENT: Any = object()
+ABSENT: Any = object()  # The value of a binding that does not exist.
 _IMMUTABLE = type(None), int, float, complex, str, bytes, tuple, frozenset, enum.Enum
-Recipe = tuple[Callable[..., Any], tuple[Any, ...]]
+# The function that makes a definition's skeleton, and its arguments.
+Recipe = tuple[Callable[..., object], tuple[object, ...]]
 
 
 class Kind:
@@ -35,16 +36,19 @@ class Kind:
     lazy = False
     # Whether `read` gives copies, so that an equal one means that nothing has changed.
     is_summary = False
+    # Whether a receiver keeps each value alive, even if no other value refers to it.
     keeps_values = True
 
     def recipe(self, obj: Any) -> Recipe:
+        """Return the call that makes the definition's empty skeleton."""
         raise NotImplementedError
 
     def names(self, obj: Any) -> Iterable[str] | None:
-        """All its bindings, or None if only those that code mentions are to be sent."""
+        """List the definition's bindings, or return None to send only those that code mentions."""
         return ()
 
     def read(self, obj: Any, name: str) -> Any:
+        """Return a binding's value, or ABSENT."""
         raise NotImplementedError
 
     def write(self, obj: Any, name: str, value: Any) -> None:
@@ -52,10 +56,10 @@ class Kind:
         raise NotImplementedError
 
     def finish(self, obj: Any) -> None:
-        """Called once, when a rebuilt object has its bindings."""
+        """Complete a rebuilt definition. This is called once, after it has got its bindings."""
 
     def locate(self, obj: object) -> tuple[Any, ...] | None:
-        """How a receiver finds its own of an object in one of these bindings, if it has one."""
+        """Reduce an object inside a binding to a look-up, if the receiver has its own of it."""
         return None
 
     def vouches_for(self, name: str) -> bool:
@@ -63,32 +67,33 @@ class Kind:
         return False
 
     def is_argument(self, name: str) -> bool:
-        """Whether what is in this binding keeps the meaning that multiprocessing gives it."""
+        """Tell whether a binding holds arguments, which are pickled as multiprocessing would."""
         return False
 
     def cell_of(self, name: str) -> str:
-        """If it knows better than the notebook does."""
+        """Return the cell that made a binding, or "" to leave that question to the notebook."""
         return ""
 
     def title(self, record: "Record", name: str) -> str:
-        """The binding, as a user would write it."""
+        """Spell a binding as a user would write it."""
         return f"{record.name}.{name}"
 
 
 class Sent:
-    """What a sender remembers of a definition."""
+    """The state that a sender keeps for one definition."""
 
     def __init__(self) -> None:
         self.mentions: Mentions | None = None
         self.skeleton: PackedValue | None = None
-        # By name, the address last seen and how often the name has been bound.
+        # For each name: the address of the value last seen, and how often the name was bound.
         self.addresses: dict[str, tuple[int, int]] = {}
-        # What was sent, so that no other object gets its address unnoticed.
+        # References to the values that were sent, so that no other object gets such an address
+        # unnoticed.
         self.pins: dict[str, object] = {}
         self._bound_again: set[str] = set()
 
     def note_binding(self, name: str) -> None:
-        """Hear that a name is being bound, perhaps to the object that it has."""
+        """Record that a name is being bound, perhaps to the object that it already has."""
         if name in self.addresses:
             self._bound_again.add(name)
 
@@ -110,15 +115,15 @@ class Sent:
 
 
 class Received:
-    """What a receiver remembers of a definition."""
+    """The state that a receiver keeps for one definition."""
 
     def __init__(self, keeps_values: bool) -> None:
         self.applied: MutableMapping[str, ReceivedValue] = (
             {} if keeps_values else weakref.WeakValueDictionary()
         )
-        self.kept: object = None  # The object, until the kernel's has died.
-        self.fresh_in = 0  # The cell whose values it was last given.
-        self.fetched_for: object = None
+        self.kept: object = None  # This keeps the definition alive until the kernel's has died.
+        self.fresh_in = 0  # The cell whose values the definition was last given.
+        self.fetched_for: object = None  # The number of the call for which it was last fetched.
 
 
 class Record:
@@ -127,18 +132,22 @@ class Record:
     def __init__(self, uid: str, kind: Kind, target: Callable[[], Any], name: str) -> None:
         self.uid = uid
         self.kind = kind
-        self.target = target
+        self.target = target  # This returns the definition, or None once it has died.
         self.name = name
-        # Whether the kernel can be asked for it, so that the uid alone is enough to send.
+        # Whether workers can fetch the definition from the kernel, so that its uid is enough.
         self.rooted = False
         self.place: tuple[str, int] | None = None  # A line of a class's source.
         self.code: object = None  # The code object that a function had when it was recorded.
-        self.variables: list[Record] = []
+        self.variables: list[Record] = []  # A function's free variables.
         self.sent = Sent()
         self.received = Received(kind.keeps_values)
 
     def pin(self, name: str, value: object, is_small: bool) -> None:
-        """Keep a binding's address from being reused. A large value must stay free to go."""
+        """Keep the address of a binding's value from being reused unnoticed.
+
+        A weak reference does that where one is possible. Otherwise only a small value is held,
+        because the user must be able to free a large one.
+        """
         pins = self.sent.pins
         if name not in pins:
             try:
@@ -149,24 +158,34 @@ class Record:
                     _pinning.add(self)
 
 
-class _WeakPin(weakref.ref[Any]):
+class _WeakPin(weakref.ref[object]):
+    """A pin's weak reference. Its class tells it from a pinned value that is itself one."""
+
     __slots__ = ()
 
 
-# Held while capturing or restoring.
+class _Loan(NamedTuple):
+    cell: int
+    definitions: dict[str, object]  # By uid.
+
+
+# This lock is held while a snapshot is captured or restored.
 lock = threading.RLock()
 by_uid: weakref.WeakValueDictionary[str, Record] = weakref.WeakValueDictionary()
 _by_address: weakref.WeakValueDictionary[int, Record] = weakref.WeakValueDictionary()
 _living: dict[str, Record] = {}
 _pinning: weakref.WeakSet[Record] = weakref.WeakSet()
-dead: collections.deque[str] = collections.deque(maxlen=256)  # The uids of rooted ones.
-# By name: for the last two cells that sent such a definition as a mere uid, what they sent.
-_lent: dict[str, collections.deque[tuple[int, dict[str, object]]]] = {}
+# The uids of the rooted definitions that have died most recently.
+dead: collections.deque[str] = collections.deque(maxlen=256)
+# For each definition's name: the last two cells that sent such a definition as a bare uid, each
+# with the definitions that it sent.
+_lent: dict[str, collections.deque[_Loan]] = {}
 _numbers = itertools.count()
 _origin = os.urandom(6).hex()
 
 
 def _after_fork() -> None:
+    """Give a fork uids of its own, and a lock that no thread holds."""
     global _origin
     _origin = os.urandom(6).hex()
     lock._at_fork_reinit()  # type: ignore[attr-defined]
@@ -176,6 +195,7 @@ system.after_fork(_after_fork)
 
 
 def find(obj: object) -> Record | None:
+    """Return the record of an object, or None if it has none."""
     record = _by_address.get(id(obj))
     return record if record is not None and record.target() is obj else None
 
@@ -187,9 +207,13 @@ def add(
     uid: str | None = None,
     target: Callable[[], Any] | None = None,
 ) -> Record:
-    """Record `obj`. With a `target` that finds the object, the caller keeps the record alive."""
+    """Make a record for an object.
+
+    The record normally lives as long as the object does. If a `target` is given to find the object,
+    the caller must keep the record alive.
+    """
     key = uid or f"{_origin}.{next(_numbers)}"
-    living, died = _living, dead
+    living, died = _living, dead  # The callback may run after this module's globals are cleared.
 
     def on_death(_: object) -> None:
         if (record := living.pop(key, None)) and record.rooted:
@@ -212,12 +236,11 @@ def forget_all() -> None:
 
 
 def check_pins(keep: Record | None) -> None:
-    """Note what has been rebound, and let go of what is pinned in any record but this one."""
+    """Note which pinned bindings have been rebound, and release the pins of all but `keep`."""
     for record in list(_pinning):
         if (obj := record.target()) is not None:
-            for name in [
-                name for name, pin in record.sent.pins.items() if type(pin) is not _WeakPin
-            ]:
+            held = [name for name, pin in record.sent.pins.items() if type(pin) is not _WeakPin]
+            for name in held:
                 record.sent.epoch(name, record.kind.read(obj, name))
                 if record is not keep:
                     record.sent.pins.pop(name, None)
@@ -226,15 +249,15 @@ def check_pins(keep: Record | None) -> None:
 
 
 def lend(record: Record, cell: int) -> None:
-    """Keep it for whoever takes its uid from a queue."""
+    """Keep a definition alive for the process that will take its uid from a queue."""
     loans = _lent.setdefault(record.name, collections.deque(maxlen=2))
-    if not loans or loans[-1][0] != cell:
-        loans.append((cell, {}))
-    loans[-1][1][record.uid] = record.target()
+    if not loans or loans[-1].cell != cell:
+        loans.append(_Loan(cell, {}))
+    loans[-1].definitions[record.uid] = record.target()
 
 
 def release(uids: Iterable[str]) -> None:
-    """For a worker: the kernel no longer has these."""
+    """Let a worker free the definitions that have died in the kernel."""
     records = [record for uid in uids if (record := by_uid.get(uid)) and record.rooted]
     for record in records:
         record.rooted, record.received.kept = False, None

@@ -20,16 +20,19 @@ _USUAL_CURE = "Create it inside the worker instead: in the function, or in a poo
 
 
 def is_torn(why: str) -> bool:
+    """Tell whether an error's text says that a container changed while it was being pickled."""
     return "during iteration" in why
 
 
 def cure_for(type_name: str, why: str) -> str:
+    """Return the advice for a value of this type that could not be sent for this reason."""
     if is_torn(why) and moments.users_threads():
         return "Another thread was changing it. Stop that thread first, or send a copy."
     return _CURES.get(type_name.rpartition(".")[2], _USUAL_CURE)
 
 
 def type_name(obj: object) -> str:
+    """Name an object's type for a message."""
     if issubclass(cls := type(obj), type):
         return "class"
     plain = cls.__module__ in ("builtins", "__main__")
@@ -37,13 +40,18 @@ def type_name(obj: object) -> str:
 
 
 def message(subject: str, holds: str, why: str) -> str:
-    """`subject` is a binding's title with its cell; `holds` is the name of a type."""
+    """Say that a binding could not be sent, why, and what to do about it.
+
+    `subject` is the binding's title with its cell, and `holds` is the name of the type at fault.
+    """
     fact = f"{subject} holds a {holds}, which could not be sent to this worker ({why})."
     return f"{fact} {cure_for(holds, why)}"
 
 
 @stored
 class Unsendable:
+    """A stand-in that raises NotSent at any use. The loop below adds its special methods."""
+
     __slots__ = ("__weakref__", "_message")
 
     def __init__(self, text: str) -> None:
@@ -53,7 +61,7 @@ class Unsendable:
     def __getattribute__(self, name: str) -> Any:
         if name == "__reduce_ex__":
             return object.__getattribute__(self, name)
-        # Libraries probe every object that they meet for such hooks.
+        # Libraries probe every object that they meet for special attributes, which is no use of it.
         if name.startswith("__") and name not in ("__class__", "__array_struct__"):
             raise AttributeError(message_of(self))
         raise NotSent(message_of(self))
@@ -69,6 +77,7 @@ _alive = weakref.WeakValueDictionary[int, Unsendable]()
 
 
 def message_of(stand_in: Unsendable) -> str:
+    """Return the text of the error that a stand-in raises."""
     text: str = object.__getattribute__(stand_in, "_message")
     return text
 
@@ -104,11 +113,12 @@ def _fail(self: Unsendable, *args: object, **kwargs: object) -> NoReturn:
     raise NotSent(message_of(self))
 
 
-_BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
+_BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor".split()
+_REFLECTED = [f"r{name}" for name in _BINARY]
 _OTHER = (
     "setattr delattr call bool len iter next reversed contains getitem setitem delitem enter exit "
     "aenter aexit await aiter anext str bytes format int float complex index round neg pos abs "
     "invert eq ne lt le gt ge fspath buffer reduce_ex copy deepcopy"
-)
-for _name in f"{_BINARY} r{_BINARY.replace(' ', ' r')} {_OTHER}".split():
+).split()
+for _name in (*_BINARY, *_REFLECTED, *_OTHER):
     setattr(Unsendable, f"__{_name}__", _fail)

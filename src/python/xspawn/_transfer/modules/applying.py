@@ -19,24 +19,29 @@ from xspawn._transfer.modules.places import is_equal
 from xspawn._transfer.values import library_objects
 
 received: dict[str, Callable[[], Any]] = {}
-# A process with a tracker finds the changes that it has applied as its own, and hands them on.
-# This keeps them apart from those of its own code.
+# A process with a tracker finds the changes that it has applied, and hands them on as its own. It
+# puts a context manager here that keeps them apart from the changes that its own code makes.
 apart: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
 _waiting: dict[str, None] = {}
 _tracked: set[str] = set()  # The bindings that have been applied where a tracker sees them.
-_added: dict[str, tuple[Any, list[Any]]] = {}  # Each list or set, and what was put in it.
+# For each binding: its list or set, and the members that the binding has put there.
+_added: dict[str, tuple[Any, list[Any]]] = {}
 
 
 class StillLoading(BaseException):
-    """A binding shares an object with the value whose loading has imported the binding's module."""
+    """Raised when a binding must wait for a value that this thread is still loading.
+
+    Loading that value has imported the binding's module, and the two share an object.
+    """
 
 
 def _put_slot(name: str, module: str, steps: paths.Steps, content: tuple[Any, ...]) -> None:
+    """Set or delete one attribute, item or variable. places.py describes each kind of content."""
     holder, (how, key) = paths.follow(module, steps[:-1]), steps[-1]
     now = paths.read(holder, how, key)
     original = paths.remember(holder, how, key, now) if how != "property" else now
-    if len(content) == 2:
+    if len(content) == 2:  # The notebook has put the import's own value back.
         if original is paths.UNKNOWN:
             original = paths.found_original(holder, how, key, inherited.find_anywhere(content[1]))
         value = original
@@ -50,6 +55,7 @@ def _put_slot(name: str, module: str, steps: paths.Steps, content: tuple[Any, ..
 
 
 def _put_items(name: str, module: str, steps: paths.Steps, content: tuple[Any, ...]) -> None:
+    """Remove and set the entries of a dict."""
     holder, (count, *rest) = paths.follow(module, steps), content
     gone = list(dict.keys(paths.items_of(holder))) if count == places.WHOLE else rest[:count]
     pairs = rest[max(count, 0) :]
@@ -65,7 +71,11 @@ def _put_items(name: str, module: str, steps: paths.Steps, content: tuple[Any, .
 
 
 def _put_members(name: str, module: str, steps: paths.Steps, content: tuple[Any, ...]) -> None:
-    """The content is how many are added in front, how many are removed, those, and the added."""
+    """Change the members of a list, deque or set.
+
+    The content is the number of members added in front, the number removed, the removed members,
+    and then the added ones.
+    """
     holder, (front, count, *rest) = paths.follow(module, steps), content
     removed, added = rest[:count], rest[count:]
     if not isinstance(holder, set):
@@ -85,7 +95,7 @@ def _put_cached(name: str, module: str, steps: paths.Steps, content: tuple[Any, 
 
 
 def _put_whole(name: str, module: str, steps: paths.Steps, content: tuple[Any, ...]) -> None:
-    """The object is changed in place if it can be, as other names may lead to it."""
+    """Replace an opaque object's content. That is done in place if possible, for its aliases."""
     if not opaque.put_whole(paths.follow(module, steps), content[0]):
         _put_slot(name, module, steps, content)
 
@@ -95,8 +105,10 @@ def _put_count(name: str, module: str, steps: paths.Steps, content: tuple[Any, .
 
 
 def _ways_to_set(library: Any, setters: tuple[str, ...], value: Any) -> Iterator[object]:
-    if len(setters) == 2:  # Such as disable and enable.
-        yield getattr(library, setters[bool(value)])()
+    """Call a setter in each way that it may expect, and yield after each for a check."""
+    if len(setters) == 2:
+        disable, enable = setters
+        yield getattr(library, enable if value else disable)()
     setter = getattr(library, setters[0])
     if type(value) in (dict, tuple):
         with contextlib.suppress(TypeError):
@@ -105,6 +117,7 @@ def _ways_to_set(library: Any, setters: tuple[str, ...], value: Any) -> Iterator
 
 
 def _put_accessors(name: str, module: str, steps: paths.Steps, content: tuple[Any, ...]) -> None:
+    """Set a value through a library's setter, unless its getter returns that value already."""
     library, (getter, setters, value) = sys.modules[module], content
 
     def is_set(_: object = None) -> bool:
@@ -115,7 +128,7 @@ def _put_accessors(name: str, module: str, steps: paths.Steps, content: tuple[An
 
 
 def _put_call(name: str, module: str, steps: paths.Steps, content: tuple[Any, ...]) -> None:
-    """Only format 2 has these. Each round of arguments goes to what the one before returned."""
+    """Repeat a chain of calls, which only format 2 stores. Each call goes to the last result."""
     callee, *rounds = content
     for args, kwargs in rounds:
         callee = callee(*args, **kwargs)
@@ -134,8 +147,9 @@ _PUT = {
 
 
 def _reload(module: str, when: int) -> None:
+    """Reload a module if this process has an older version than the notebook's reload gave."""
     if loading.loaded_at.get(module, 0) < when or sources.is_outdated(module):
-        # It gives the new code to the old functions, classes and instances too.
+        # autoreload gives the new code to the old functions, classes and instances too.
         autoreload = importlib.import_module("IPython.extensions.autoreload")
         with sources.following_owner():
             autoreload.superreload(sys.modules[module])
@@ -145,6 +159,7 @@ def _reload(module: str, when: int) -> None:
 
 
 def _apply(name: str) -> None:
+    """Load and apply one binding. A failure becomes a warning in the cell."""
     module, what = name.split(" ", 1)
     try:
         value = received[name]()
@@ -166,31 +181,37 @@ def _apply(name: str) -> None:
 
 
 def _next_due() -> str | None:
-    """Imports come first, in the notebook's order. Nothing is put in a package while it is being
-    imported, or while one that changes it is."""
+    """Return the next binding that can be applied now, or None.
+
+    Imports come first, in the notebook's order. Nothing is put in a package while it is being
+    imported, or while a module that changes it is.
+    """
     stack = loading.under_way()
     busy = {each.package for each in stack}
-    for name in received if stack else ():
-        module, what, *others = name.split(" ")
-        if what == "import" and any(module == each.name for each in stack):
-            busy.update(map(paths.package_of, others))
+    if stack:
+        for name in received:
+            module, what, *others = name.split(" ")
+            if what == "import" and any(module == each.name for each in stack):
+                busy.update(map(paths.package_of, others))
     due = None
     for name in list(_waiting):
         module, what, *others = name.split(" ")
         if paths.package_of(module) in busy:
             continue
         if what != "import":
-            due = due or (name if module in sys.modules else None)
+            if due is None and module in sys.modules:
+                due = name
         elif any(m in sys.modules and paths.package_of(m) not in busy for m in others):
             return name
     return due
 
 
 def apply_due(_: object = None) -> None:
+    """Apply the waiting bindings whose modules have been imported."""
     later: dict[str, None] = {}
     # An installed library is imported as the notebook found it: before any of this was set.
     while _waiting and all(each.is_local for each in loading.under_way()) and (name := _next_due()):
-        if _waiting.pop(name, ABSENT) is not ABSENT:  # Else another thread has it.
+        if _waiting.pop(name, ABSENT) is not ABSENT:  # Otherwise another thread has taken it.
             try:
                 _apply(name)
             except StillLoading:
@@ -199,7 +220,7 @@ def apply_due(_: object = None) -> None:
 
 
 def note_added(name: str, holder: Any, added: list[Any]) -> None:
-    """In a fork, take these members as put by that binding, whose next version replaces them."""
+    """Tell a fork that a binding has put these members, so that its next version replaces them."""
     _added[name] = holder, added
 
 
@@ -220,9 +241,18 @@ def to_hand_on(has_tracker: bool) -> dict[str, Any]:
 
 
 def drop_doubles() -> None:
-    """A library's hook hears of a rebuilt class, and may list it where it is listed already."""
+    """Remove the second entry of a class from the lists that bindings have filled.
+
+    A library's `__init_subclass__` runs for a rebuilt class, and may list it where it is listed
+    already.
+    """
     for holder, added in _added.values():
         ours = {id(each) for each in added if isinstance(each, type)}
         if ours and not isinstance(holder, set):
-            once = {id(x) if id(x) in ours else -at: x for at, x in enumerate(holder)}
-            opaque.refill(holder, list(once.values()))
+            seen: set[int] = set()
+            members = []
+            for member in holder:
+                if id(member) not in ours or id(member) not in seen:
+                    members.append(member)
+                seen.add(id(member))
+            opaque.refill(holder, members)

@@ -15,7 +15,7 @@ class CachedCall(NamedTuple):
 
 @functools.cache
 def _keyword_mark() -> object:
-    """Return the object that stands in a cache's key between the two sorts of arguments."""
+    """Return the object that separates positional from keyword arguments in a cache's key."""
     probe: Any = functools.lru_cache(dict)
     probe(keyword=None)
     [(key, _)] = _core.cache_entries(probe)
@@ -23,6 +23,7 @@ def _keyword_mark() -> object:
 
 
 def _call_of(key: Any, result: Any, is_typed: bool) -> CachedCall:
+    """Recover a call's arguments from its key in an lru_cache."""
     if type(key) is not tuple:  # A lone str or int is its own key.
         return CachedCall((key,), {}, result)
     mark = next((at for at, each in enumerate(key) if each is _keyword_mark()), None)
@@ -36,7 +37,7 @@ def _call_of(key: Any, result: Any, is_typed: bool) -> CachedCall:
 
 
 def _can_recur(argument: object) -> bool:
-    """Tell whether a copy of an argument would find the entry, or the same object gets there."""
+    """Tell whether a call in another process could have an argument that equals this one."""
     cls = type(argument)
     is_code = issubclass(cls, (type, types.FunctionType, types.ModuleType))
     return argument is None or is_code or cls.__hash__ is not object.__hash__

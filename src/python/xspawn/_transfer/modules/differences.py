@@ -1,4 +1,4 @@
-"""What the tracker reports: how one container differs from its import, and since when."""
+"""The tracker's reports: how one container differs from its import, and since when."""
 
 import linecache
 from typing import Any, NamedTuple
@@ -7,9 +7,9 @@ from xspawn._transfer.model import paths
 
 
 class Site(NamedTuple):
-    """What was running when a change was found."""
+    """The code that was running when a change was found."""
 
-    run: int = 0  # It counts the runs of cells.
+    run: int = 0  # The number of this run among all runs of cells.
     cell: str = ""  # The cell's label. It is empty in a worker.
     line: int = 0  # It is zero if only the cell is known.
     file: str = ""
@@ -33,16 +33,16 @@ class Site(NamedTuple):
 class Entry(NamedTuple):
     """A key or a member that differs from the import, or has done so."""
 
-    key: Any  # Of a member, its position.
+    key: Any  # For a member of a list or set, this is its position.
     value: Any
     is_new: bool
     is_as_imported: bool
-    moment: int  # The number of a Site.
+    moment: int  # The index of the Site at which it changed.
     serial: int  # It is higher for a later change.
 
 
 class Change(NamedTuple):
-    """The fields are those of `describe` in src/python/state_report.cpp."""
+    """A changed container. The fields are those of `describe` in src/python/state_report.cpp."""
 
     number: int
     module: str
@@ -52,7 +52,7 @@ class Change(NamedTuple):
     container: Any
     entries: list[Entry]
     removed: list[Any]  # The keys that the import made and that are gone.
-    is_whole: bool  # The entries and the removed keys do not tell all.
+    is_whole: bool  # Whether the entries and removed keys tell only part of the change.
     is_reordered: bool
     moment: int
     serial: int
@@ -61,5 +61,6 @@ class Change(NamedTuple):
 
     @classmethod
     def of(cls, fields: tuple[Any, ...]) -> "Change":
+        """Make a Change from the plain tuple that the tracker returns."""
         change = cls(*fields)
         return change._replace(entries=[Entry(*entry) for entry in change.entries])

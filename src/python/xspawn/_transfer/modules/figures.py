@@ -11,6 +11,7 @@ chosen = USUAL
 
 
 def read(_: object) -> Choice:
+    """Return the formats and options with which this process shows figures."""
     if not (roles.current.has_notebook and (shell := roles.running_shell())):
         return chosen
     figure = getattr(sys.modules.get("matplotlib.figure"), "Figure", None)
@@ -26,5 +27,6 @@ def read(_: object) -> Choice:
 
 
 def write(_: object, choice: Choice) -> None:
+    """Keep the notebook's choice for the figures that this worker shows."""
     global chosen
     chosen = choice

@@ -32,24 +32,30 @@ Path = tuple[str, paths.Steps]
 
 
 class CellText(NamedTuple):
+    """The text of a cell that has run."""
+
     label: str
     file: str
     source: str
     lines_above: int
-    is_earlier: bool  # It ran before xspawn was loaded.
+    is_earlier: bool  # Whether the cell ran before xspawn was loaded.
 
 
 class _Accessors(NamedTuple):
+    """The functions through which a module reads and writes one setting."""
+
     module: str
     getter: str
     setters: tuple[str, ...]  # One that takes the value, or the two that switch it off and on.
 
 
 def read_safely(module: str, steps: paths.Steps) -> Any:
+    """Follow a path from an imported module, and return ABSENT if that fails in any way."""
     obj: Any = sys.modules.get(module, ABSENT)
     try:
         for step in steps:
-            obj = obj if obj is ABSENT else paths.read(obj, *step)
+            if obj is not ABSENT:
+                obj = paths.read(obj, *step)
     except Exception:  # A property may raise anything.
         return ABSENT
     return obj
@@ -70,6 +76,7 @@ def _usual_getters(setter: str) -> Iterator[tuple[str, tuple[str, ...]]]:
 
 
 def _accessors_of(chain: Chain, objects: list[Any]) -> _Accessors | None:
+    """Return the accessors of a setting, if a call's chain ends in a setter that has a getter."""
     setter = objects[-1]
     holder = objects[-2] if chain.steps else sys.modules.get(paths.home_of(setter))
     if not issubclass(type(holder), types.ModuleType):
@@ -96,10 +103,12 @@ def _uses_module_state(function: Any) -> bool:
 
 
 class Getters:
+    """The getters and properties that the cells' text suggests reading at a hand-over."""
+
     def __init__(self, tracker: _core.StateTracker) -> None:
         self._tracker = tracker
         self._unread: list[CellText] = []
-        self._latest: list[tuple[CellText, Facts]] = []  # Of the cell that is running.
+        self._latest: list[tuple[CellText, Facts]] = []  # The facts of the cell that is running.
         self._accessors: dict[_Accessors, Site] = {}
         self._properties: dict[Path, Site] = {}
         self._assigned: set[Path] = set()
@@ -110,7 +119,7 @@ class Getters:
         self._unread.append(cell)
 
     def end_cell(self) -> None:
-        """A cell that has handed work over is read once more, when all its names are bound."""
+        """Queue a cell that has handed work over for a second reading, with all its names bound."""
         self._unread += [cell for cell, _ in self._latest]
         self._latest = []
 
@@ -130,7 +139,10 @@ class Getters:
                     self._read(cell, statements.facts_of(helper.__code__), scope, call.line)
 
     def _read(self, cell: CellText, facts: Facts, scope: dict[str, Any], line: int = 0) -> None:
-        """`line` is that of the call, if the facts are those of a function that the cell calls."""
+        """Note the assignments and the calls of setters in a cell, or in a function that it calls.
+
+        For such a function, `line` is the line of the call.
+        """
 
         def site_of(chain: Chain) -> Site:
             at = line or chain.line
@@ -149,6 +161,7 @@ class Getters:
                 self._note_unseen(objects[-1], site_of(chain), cell.is_earlier)
 
     def _path_to(self, obj: Any) -> Path | None:
+        """Return the path by which a worker finds its own of an object, or None."""
         if issubclass(type(obj), types.ModuleType):
             name = paths.home_of(obj)
             return (name, ()) if sys.modules.get(name) is obj else None
@@ -160,7 +173,10 @@ class Getters:
         return None
 
     def _note_store(self, chain: Chain, objects: list[Any], site: Site, is_earlier: bool) -> bool:
-        """`objects` are the first that the chain leads through. Tell whether the store follows."""
+        """Note an assignment to an attribute inside a module, and tell whether it follows.
+
+        `objects` are the first objects that the assignment's chain leads through.
+        """
         path, at = None, len(objects)
         while path is None and at > 0:
             at -= 1
@@ -187,6 +203,7 @@ class Getters:
         return True
 
     def _note_unseen(self, used: Any, site: Site, is_earlier: bool) -> None:
+        """Prepare a warning if a library was used before there was a tracker to see its changes."""
         path = self._tracker.path_of(used) if is_earlier else None
         is_code = issubclass(type(used), (types.ModuleType, type)) or callable(used)
         module = path[0] if path else paths.home_of(used) if is_earlier and is_code else ""
@@ -202,7 +219,7 @@ class Getters:
         )
 
     def unseen(self) -> dict[tuple[str, Site], str]:
-        """By package and site, what to say of the calls that ran before there was a tracker."""
+        """Return the warnings about calls that ran before the tracker, by package and site."""
         return self._unseen
 
     def is_assigned(self, place: Place) -> bool:

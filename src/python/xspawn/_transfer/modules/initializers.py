@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import NamedTuple
 
-# It is a plain tuple of a token and a function, since kept modules store it.
+# A token and a function. Kept modules store this, so it is a plain tuple.
 Payload = tuple[str, Callable[[], object]]
 
 
@@ -16,9 +16,9 @@ class _Failure(NamedTuple):
     traceback: TracebackType | None
 
 
-# By name, in the order of their first definitions: what this process's workers are to run.
+# The initializers for this process's workers, by name, in the order of their first definitions.
 registered: dict[str, Payload] = {}
-_made_here: set[str] = set()  # The tokens of those that this process has marked itself.
+_made_here: set[str] = set()  # The tokens of the initializers that this process has marked.
 _due: dict[str, Callable[[], Payload]] = {}
 _failures: dict[str, _Failure] = {}
 
@@ -42,6 +42,7 @@ def _check(function: Callable[[], object]) -> str:
 
 
 def register(function: Callable[[], object]) -> None:
+    """Make a function an initializer, in place of any earlier one with the same name."""
     name, token = _check(function), os.urandom(8).hex()
     _made_here.add(token)
     registered[name] = token, function
@@ -72,11 +73,14 @@ def run_due() -> None:
         except Exception as error:
             error.add_note(f"The initializer `{name}` raised this. Define it again to replace it.")
             _failures[name] = _Failure(error, error.__traceback__)
-        del _due[name]  # After an interrupt it is still due.
+        del _due[name]  # An interrupt skips this line, so the initializer stays due.
 
 
 def check() -> None:
-    """Run what is due. A process whose initializer has failed does no work until it is replaced."""
+    """Run the initializers that are due, and raise the error of one that has failed.
+
+    A process whose initializer has failed does no work until that initializer is replaced.
+    """
     if _due:
         run_due()
     for failure in _failures.values():

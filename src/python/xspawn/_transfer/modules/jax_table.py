@@ -1,4 +1,4 @@
-"""JAX's part of table.py: it keeps its options and its pytree classes in native code.
+"""JAX's settings for table.py. JAX keeps its options and pytree classes in native code.
 
 Read against JAX 0.9.
 """
@@ -20,7 +20,7 @@ _registrations: dict[type, tuple[str, dict[str, Any]]] = {}
 
 
 def _record_registrations(trees: Any) -> None:
-    """The native registries do not give back all that they were told."""
+    """Record each registration of a pytree class, since the registry does not give all back."""
 
     def record(original: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
@@ -41,12 +41,14 @@ def _note_options(jax: Any) -> None:
 
 
 def watch() -> None:
+    """Start to record JAX's registrations and options, as soon as it is imported."""
     imports.when_imported(_TREES, _record_registrations)
     if "jax" not in sys.modules:  # Otherwise a cell may have set any option, so all are sent.
         imports.when_imported("jax", _note_options)
 
 
 def _options(jax: Any) -> dict[str, object]:
+    """Return the options that have changed since JAX was imported."""
     changed = {}
     for name, value in jax.config.values.items():
         if name not in _imported or value != _imported[name]:
@@ -63,13 +65,17 @@ def _set_options(jax: Any, options: dict[str, Any]) -> None:
     now = jax.config.values
     for name, value in options.items():
         if name == "jax_default_device" and type(value) is tuple:
-            jax.config.update(name, jax.devices(value[0])[value[1]])
+            platform, index = value
+            jax.config.update(name, jax.devices(platform)[index])
         elif name in now and now[name] != value:
             jax.config.update(name, value)
 
 
 def _with_fields(trees: Any, cls: type, arguments: dict[str, Any]) -> dict[str, Any]:
-    """A worker may register a dataclass before that class has its fields."""
+    """Add a dataclass's fields to the arguments of its registration.
+
+    A worker may register the class while it is a skeleton, and then JAX cannot find the fields.
+    """
     found = inspect.getclosurevars(trees._registry[cls].to_iter).nonlocals
     return {**arguments, **{name: found[name] for name in ("data_fields", "meta_fields")}}
 
@@ -78,15 +84,16 @@ def _pytrees(jax: Any) -> dict[type, tuple[str, dict[str, Any]]]:
     trees = jax._src.tree_util
     # Cells that ran before xspawn was loaded have left no record.
     calls = {
-        cls: ("register_pytree_node", {"flatten_func": way[0], "unflatten_func": way[1]})
-        for cls, way in trees._registry.items()
+        cls: (
+            "register_pytree_node",
+            {"flatten_func": entry.to_iter, "unflatten_func": entry.from_iter},
+        )
+        for cls, entry in trees._registry.items()
         if cls.__module__ == "__main__"
     }
     for cls, (name, given) in _registrations.items():
-        calls[cls] = (
-            name,
-            _with_fields(trees, cls, given) if name == "register_dataclass" else given,
-        )
+        arguments = _with_fields(trees, cls, given) if name == "register_dataclass" else given
+        calls[cls] = name, arguments
     return calls
 
 

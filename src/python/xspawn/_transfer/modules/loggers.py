@@ -9,9 +9,10 @@ from typing import Any
 from xspawn._base import imports
 from xspawn._transfer.model import classes
 
-shells_loggers: set[str] = set()
-# Of libraries' loggers, those whose handlers the notebook has changed.
+shells_loggers: set[str] = set()  # The front end's own loggers, which are never sent.
+# The libraries' loggers whose handlers the notebook has changed.
 customised: set[str] = set()
+# The layout of each logger after the latest import, and before it.
 _as_imported: dict[str, tuple[object, ...]] = {}
 _before_import: dict[str, tuple[object, ...]] = {}
 # The loggers that an installed library's import has set up, each with the level that it gave it.
@@ -20,42 +21,52 @@ _manager, _Logger = logging.root.manager, logging.Logger
 _libraries: set[str] = set()
 _levels_sent: set[str] = set()
 _filters_sent: list[tuple[Any, ...]] = []
-_filters_read: tuple[list[Any], list[tuple[Any, ...]]] = [], []
+# The filters that `warning_filters` read last, and its answer for them.
+_filters_read: list[object] = []
+_filters_named: list[tuple[object, ...]] = []
 
 
-def _by_name(category: Any) -> object:
-    """A library's category goes by name, so that loading the filter does not import the library."""
-    return (
-        category if category.__module__ == "__main__" else (category.__module__, category.__name__)
-    )
+def _by_name(category: type) -> object:
+    """Replace a library's category by its name, so that loading a filter imports nothing."""
+    if category.__module__ == "__main__":
+        return category
+    return category.__module__, category.__name__
 
 
 def _each_of(categories: Any) -> list[Any]:
-    """Like `except`, a filter takes a tuple of classes, even a nested one."""
+    """List a filter's categories. Like `except`, a filter takes a nested tuple of classes."""
     if not isinstance(categories, tuple):
         return [categories]
     return [each for inner in categories for each in _each_of(inner)]
 
 
 def warning_filters(_: object) -> list[tuple[Any, ...]]:
-    """Each call in a loop of `submit` comes here, so the last answer is kept."""
-    global _filters_read
-    if warnings.filters != _filters_read[0]:
-        filters = list(warnings.filters)
-        named = [
+    """Return the warning filters in the form in which they are sent.
+
+    Each call in a loop of `submit` comes here, so the last answer is cached.
+    """
+    global _filters_read, _filters_named
+    if warnings.filters != _filters_read:
+        filters: list[Any] = list(warnings.filters)
+        _filters_named = [
             (action, text, _by_name(category), *rest)
             for action, text, categories, *rest in filters
             for category in _each_of(categories)
         ]
-        _filters_read = filters, named
-    return _filters_read[1]
+        _filters_read = filters
+    return _filters_named
 
 
 def inherit_warning_filters(_: object) -> None:
+    """Count a new fork's filters as sent, so that the next ones replace them."""
     _filters_sent[:] = warnings.filters
 
 
 def set_warning_filters(_: object, filters: list[tuple[Any, ...]]) -> None:
+    """Replace the filters that were sent before, and keep those that the worker has added.
+
+    A filter for a library's category is added once that library is imported.
+    """
     known = []
     for action, text, category, *rest in filters:
         if isinstance(category, tuple):
@@ -73,7 +84,7 @@ def set_warning_filters(_: object, filters: list[tuple[Any, ...]]) -> None:
 
 
 def is_librarys(logger_name: str) -> bool:
-    """Then it is set up again by the library's import."""
+    """Tell whether a logger belongs to an installed library, whose import sets it up again."""
     package = logger_name.partition(".")[0]
     if (
         package not in _libraries
@@ -84,20 +95,20 @@ def is_librarys(logger_name: str) -> bool:
     return package in _libraries
 
 
+def _is_configured(logger: logging.Logger) -> bool:
+    has_parts = logger.handlers or logger.filters
+    return bool(logger.level or has_parts or logger.disabled or not logger.propagate)
+
+
 def configured() -> dict[str, logging.Logger]:
+    """Return the loggers that differ from a new one, by name."""
     found = list(logging.root.manager.loggerDict.items())
     return {
         name: logger
         for name, logger in [("root", logging.root), *found]
         if isinstance(logger, logging.Logger)
         and name not in shells_loggers
-        and (
-            logger.level
-            or logger.handlers
-            or logger.filters
-            or logger.disabled
-            or not logger.propagate
-        )
+        and _is_configured(logger)
     }
 
 
@@ -113,6 +124,7 @@ def _layout(logger: logging.Logger) -> tuple[object, ...]:
 
 
 def _layouts() -> dict[str, tuple[object, ...]]:
+    """Return the layout of each logger that differs from a new one."""
     found = list(vars(_manager)["loggerDict"].items())
     layouts = {name: _layout(each) for name, each in found if issubclass(type(each), _Logger)}
     return {name: layout for name, layout in layouts.items() if layout != (False, False)}
@@ -123,10 +135,12 @@ def _level_of(name: str) -> object:
 
 
 def note_imported(is_library: bool = False) -> None:
-    """Take the loggers as they are now for what imports make of them."""
+    """Record the loggers' present state as the work of imports."""
     global _as_imported
     _as_imported = _layouts()
-    for name, layout in _as_imported.items() if is_library else ():
+    if not is_library:
+        return
+    for name, layout in _as_imported.items():
         if layout != _before_import.get(name):
             _set_by_imports[name] = _level_of(name)
 
@@ -150,6 +164,7 @@ def note_changes() -> None:
 
 
 def read(name: str, _: object) -> dict[str, Any]:
+    """Return a logger's state. Its "marks" only serve to show a change inside a handler."""
     logger = logging.getLogger(name)
     return {
         "level": logger.level,
@@ -162,6 +177,8 @@ def read(name: str, _: object) -> dict[str, Any]:
 
 
 def write(name: str, _: object, state: dict[str, Any]) -> None:
+    """Set a logger's state now, and again after its library's import, which may reset it."""
+
     def put(_: object) -> None:
         logger = logging.getLogger(name)
         vars(logger).update({key: value for key, value in state.items() if key != "marks"})
@@ -177,10 +194,12 @@ def library_levels(_: object) -> dict[str, int]:
 
 
 def inherit_levels(_: object) -> None:
+    """Count a new fork's levels as sent, so that a later reset reaches them."""
     _levels_sent.update(library_levels(None))
 
 
 def set_library_levels(_: object, wanted: dict[str, int]) -> None:
+    """Set the levels of libraries' loggers, each once its library is imported."""
     levels = {**dict.fromkeys(_levels_sent, logging.NOTSET), **wanted}
     _levels_sent.update(wanted)
 
@@ -188,7 +207,7 @@ def set_library_levels(_: object, wanted: dict[str, int]) -> None:
         for name, level in levels.items():
             if name.partition(".")[0] == module.__name__:
                 logging.getLogger(name).level = level
-        logging.root.setLevel(logging.root.level)  # Clears every logger's cache.
+        logging.root.setLevel(logging.root.level)  # This clears every logger's cache.
 
     for package in {name.partition(".")[0] for name in levels}:
         imports.when_imported(package, put, key="levels")

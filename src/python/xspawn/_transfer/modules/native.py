@@ -12,9 +12,16 @@ from xspawn._transfer.definitions.kinds import modules_put
 
 _DECIMAL = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
 _DIALECT = (
-    "delimiter doublequote escapechar lineterminator quotechar quoting skipinitialspace strict"
+    "delimiter",
+    "doublequote",
+    "escapechar",
+    "lineterminator",
+    "quotechar",
+    "quoting",
+    "skipinitialspace",
+    "strict",
 )
-# codecs cannot list them. By the function that registered each: its arguments.
+# The codecs module cannot list its registrations, so the arguments of each call are kept here.
 _codecs: dict[str, list[tuple[Any, ...]]] = {"register": [], "register_error": []}
 virtual_subclasses: list[tuple[type, type]] = []
 
@@ -38,7 +45,7 @@ def set_decimal_context(decimal: Any, fields: dict[str, Any]) -> None:
 
 def csv_dialects(csv: Any) -> dict[str, dict[str, Any]]:
     own = [name for name in csv.list_dialects() if name not in ("excel", "excel-tab", "unix")]
-    return {name: {f: getattr(csv.get_dialect(name), f) for f in _DIALECT.split()} for name in own}
+    return {name: {f: getattr(csv.get_dialect(name), f) for f in _DIALECT} for name in own}
 
 
 def set_csv_dialects(csv: Any, dialects: dict[str, dict[str, Any]]) -> None:
@@ -46,28 +53,32 @@ def set_csv_dialects(csv: Any, dialects: dict[str, dict[str, Any]]) -> None:
         csv.register_dialect(name, **fields)
 
 
-def sqlite_adapters(sqlite: Any) -> tuple[dict[Any, Any], ...]:
-    built_in = "sqlite3.", "IPython."
-    return tuple(
-        {
-            k: f
-            for k, f in table.items()
-            if not str(getattr(f, "__module__", "")).startswith(built_in)
-        }
-        for table in (sqlite.adapters, sqlite.converters)
-    )
+def _without_built_in(table: dict[object, object]) -> dict[object, object]:
+    return {
+        key: function
+        for key, function in table.items()
+        if not str(getattr(function, "__module__", "")).startswith(("sqlite3.", "IPython."))
+    }
+
+
+def sqlite_adapters(sqlite: Any) -> tuple[dict[object, object], dict[object, object]]:
+    """Return the adapters and the converters that the user has registered."""
+    return _without_built_in(sqlite.adapters), _without_built_in(sqlite.converters)
 
 
 def set_sqlite_adapters(sqlite: Any, tables: tuple[dict[Any, Any], ...]) -> None:
-    for (cls, _), adapter in tables[0].items():
+    adapters, converters = tables
+    for (cls, _), adapter in adapters.items():
         sqlite.register_adapter(cls, adapter)
-    sqlite.converters.update(tables[1])
+    sqlite.converters.update(converters)
 
 
 def record_registrations() -> None:
+    """Patch `codecs` and `ABCMeta.register`, to record the registrations that the user makes."""
+
     def record(original: Any, *args: Any) -> None:
         original(*args)
-        # An installed library's import does it again.
+        # A worker's import of an installed library repeats that library's registrations.
         if all(each.is_local for each in loading.under_way()):
             _codecs[original.__name__].append(args)
 
@@ -77,7 +88,7 @@ def record_registrations() -> None:
     @patching.wraps(abc.ABCMeta, "register")
     def _(original: Any, cls: type, subclass: type) -> Any:
         result = original(cls, subclass)
-        # The notebook's own classes carry theirs with them.
+        # The notebook's own classes carry their registrations as bindings.
         is_foreign = "__main__" not in (cls.__module__, subclass.__module__)
         if is_foreign and imports.is_users(sys._getframe(2).f_globals):
             virtual_subclasses.append((cls, subclass))
@@ -102,6 +113,7 @@ def register_subclasses(_: object, pairs: list[tuple[type, type]]) -> None:
 
 
 def module_entries(_: object) -> dict[str, Any]:
+    """Return the entries that cells have put in sys.modules by hand."""
     return {name: sys.modules[name] for name in modules_put if name in sys.modules}
 
 

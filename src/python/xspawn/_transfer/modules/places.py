@@ -1,6 +1,6 @@
-"""From the tracker's changes to places: the units in which state inside modules travels.
+"""Places, the units in which state inside modules travels, as made from the tracker's changes.
 
-A place travels as (steps, how, content, serial), and applying.py puts it. Its content is:
+A place travels as (steps, how, content, serial), and applying.py applies it. Its content is:
 
 | how | The steps lead to | Content |
 |---|---|---|
@@ -41,22 +41,25 @@ _DISPATCHER_CODE = functools.singledispatch(id).dispatch.__code__
 
 @dataclass(eq=False)
 class Place:
+    """One changed attribute or container inside a module."""
+
     module: str
     steps: paths.Steps
     how: str
     content: tuple[Any, ...]
     serial: int = 0  # It is higher for a later change, also for one to an equal value.
     site: Site | None = None  # It is None if nothing tells when, or whether, the place changed.
-    # What identifies the place in this process, from one hand-over to the next.
+    # This identifies the place in this process, from one hand-over to the next.
     key: object = None
-    keys: list[Any] = field(default_factory=list)  # Of a dict, those that have changed.
-    added: list[Any] = field(default_factory=list)  # Of a list or set, the new members.
-    # It is as the import left it, and matters only to a worker that has had another value.
+    keys: list[Any] = field(default_factory=list)  # The keys of a dict that have changed.
+    added: list[Any] = field(default_factory=list)  # The new members of a list or set.
+    # Whether the place is again as the import left it. It then matters only to a worker that has
+    # had another value.
     is_undone: bool = False
 
     @property
     def is_tracked(self) -> bool:
-        """Tell whether the tracker has seen it change. The others are read at each hand-over."""
+        """Whether the tracker saw this change. Other places are read at each hand-over."""
         return self.serial != 0
 
     @property
@@ -68,6 +71,7 @@ class Place:
 
 
 def is_equal(a: Any, b: Any) -> bool:
+    """Compare two values. Those whose `==` gives no truth value, such as arrays, are unequal."""
     try:
         return a is b or bool(a == b)
     except (ValueError, TypeError, RuntimeError):
@@ -90,7 +94,7 @@ def _is_code(value: object) -> bool:
 
 
 def _is_shells_patch(value: Any) -> bool:
-    """Tell whether xspawn or the front end has put this in a library, for this process alone."""
+    """Tell whether xspawn or the front end has put a value in a library, for its own use."""
     if any(value is each.after for each in patching.changes) and _is_code(value):
         return True
     function = value.__func__ if type(value) is types.MethodType else value
@@ -116,29 +120,33 @@ def _is_lazy_export(change: Change, entry: Entry) -> bool:
 
 
 def _is_dispatch_cache(change: Change) -> bool:
-    """functools.singledispatch keeps a token of this process's abstract classes in its closure."""
+    """Tell whether a change is in the closure of a functools.singledispatch function.
+
+    That closure holds a cache token for this process's abstract base classes.
+    """
     if change.how != "variable" or len(change.steps) < 2:
         return False
     function = paths.follow(change.module, change.steps[:-2])
-    free = _DISPATCHER_CODE.co_freevars
+    _, index = change.steps[-1]
     code = getattr(function, "__code__", None)
     return (
         code is not None
         and code.co_filename == _DISPATCHER_CODE.co_filename
-        and code.co_freevars[change.steps[-1][1]] in free
+        and code.co_freevars[index] in _DISPATCHER_CODE.co_freevars
     )
 
 
 class Places:
-    """Makes the places of each change. It remembers which keys workers may have been given."""
+    """The maker of places from changes. It remembers which keys workers may have been given."""
 
     def __init__(self, tracker: _core.StateTracker, sites: list[Site]) -> None:
         self._tracker, self._sites = tracker, sites
-        # By a holder's number. Only keys that are plain data are kept.
+        # The keys sent for each container, by its number. Only keys that are plain data are kept.
         self._keys_sent: dict[int, dict[Any, None]] = {}
         self._sent_whole: set[int] = set()
 
     def of(self, change: Change) -> list[Place]:
+        """Return the places that carry a change. A listed change has none."""
         is_installed = not imports.is_users_module(change.module)
         is_listed = change.how not in ("attribute", "slot") and listed.is_listed(
             change.module, (*change.steps, (change.how, None))
@@ -158,7 +166,10 @@ class Places:
         return list(self._slots(change))
 
     def _locate(self, value: object) -> object:
-        """Send an import's own container as its path. pickle asks nobody about such a class."""
+        """Replace an object that an import made by its path.
+
+        This cannot be left to the pickler, which calls no reducer for a plain container.
+        """
         path = self._tracker.path_of(value) if not is_plain(value, depth=0) else None
         is_by_name = issubclass(type(value), (type, types.FunctionType, types.ModuleType))
         return reducers.Ready((paths.follow, path)) if path and not is_by_name else value
@@ -175,6 +186,7 @@ class Places:
         return [*change.removed, *gone]
 
     def _items(self, change: Change) -> Place:
+        """Make the place for a changed dict."""
         holder = change.container
         was_sent = change.number in self._keys_sent
         entries = [each for each in change.entries if was_sent or not each.is_as_imported]
@@ -194,6 +206,7 @@ class Places:
         return place
 
     def _users_members(self, change: Change) -> Place:
+        """Make the place for a library's registry, of which only the user's own members follow."""
         added = [each.value for each in change.entries if each.is_new]
         members = list(change.container) if change.is_whole else added
         own = list(filter(listed.involves_users_code, members))
@@ -202,16 +215,21 @@ class Places:
         return place
 
     def _members(self, change: Change) -> Place:
+        """Make the place for a changed list, deque or set."""
         holder = change.container
         is_set = issubclass(type(holder), set)
-        base: Any = set if is_set else list if issubclass(type(holder), list) else collections.deque
+        base: Any = collections.deque
+        if is_set:
+            base = set
+        elif issubclass(type(holder), list):
+            base = list
         added = [each for each in change.entries if each.is_new]
-        # What imports have put in a list may differ in a worker, so only the rest goes if it can.
+        # What imports have put in a list may differ in a worker. If the new members are all at the
+        # list's two ends, only they are sent.
         front = sum(each.key == at for at, each in enumerate(added))
         size = base.__len__(holder)
-        is_at_the_ends = [each.key for each in added[front:]] == list(
-            range(size - len(added) + front, size)
-        )
+        behind = [each.key for each in added[front:]]
+        is_at_the_ends = behind == list(range(size - len(behind), size))
         is_shuffled = not is_set and (change.is_reordered or not is_at_the_ends)
         if change.is_whole or is_shuffled or change.number in self._sent_whole:
             self._sent_whole.add(change.number)
@@ -249,6 +267,8 @@ class Places:
         library_objects.note_replaced(change.owner, key, was_there)
 
     def _slots(self, change: Change) -> Iterator[Place]:
+        """Make a place for each attribute, slot or variable that has changed or gone."""
+
         def place(key: Any, content: tuple[Any, ...], moment: int, serial: int) -> Place:
             steps, site = (*change.steps, (change.how, key)), self._sites[moment]
             return Place(change.module, steps, "slot", content, serial, site, (change.number, key))

@@ -20,7 +20,10 @@ _ADDRESSES = range(1 << 46, 1 << 47, 8)
 
 
 def _is_file(descriptor: int) -> bool:
-    """Pipes and sockets are left out: a cell that starts workers opens many for them."""
+    """Tell whether a descriptor is a named file or a device.
+
+    Pipes and sockets do not count, since a cell that starts workers opens many for them.
+    """
     try:
         status = os.fstat(descriptor)
     except OSError:
@@ -30,7 +33,7 @@ def _is_file(descriptor: int) -> bool:
 
 
 def _is_native(module: str) -> bool:
-    """A flag that such a module sets may say that it has set up what no worker has."""
+    """Tell whether a module is compiled. Its flags may stand for native state that workers lack."""
     file = imports.file_of(sys.modules.get(module))
     return file is not None and file.endswith(tuple(EXTENSION_SUFFIXES))
 
@@ -50,6 +53,8 @@ class AddressFinder:
 
 
 class Resources:
+    """The record of which run of a cell opened each thread and descriptor."""
+
     def __init__(self) -> None:
         # By a thread's native id or a descriptor's number, the run of the cell that opened it.
         self._threads = dict.fromkeys(_core.own_threads(), -1)
@@ -57,7 +62,7 @@ class Resources:
         self._run = 0
 
     def note(self, run: int) -> None:
-        """Take what is open and not yet known as opened by this run of a cell."""
+        """Attribute the threads and descriptors that are new to this run of a cell."""
         self._run = run
         self._threads = {each: self._threads.get(each, run) for each in _core.own_threads()}
         self._descriptors = {n: self._descriptors.get(n, run) for n in _core.own_descriptors()}
@@ -77,7 +82,7 @@ class Resources:
         return found
 
     def bond_of(self, place: Place) -> str:
-        """Say what of this process a place refers to by number, or return an empty string."""
+        """Name the resource of this process that a place stands for, or return an empty string."""
         if place.site is None or place.how != "slot" or len(place.content) != 1:
             return ""
         [number] = place.content

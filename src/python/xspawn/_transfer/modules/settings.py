@@ -1,4 +1,7 @@
-"""The records through which state inside modules travels. None makes a worker import a library."""
+"""The records through which state inside modules travels.
+
+None of them makes a worker import a library.
+"""
 
 import sys
 from collections.abc import Callable, Collection, Iterable
@@ -13,12 +16,12 @@ from xspawn._transfer.values import reducers
 
 
 class _Deferred(Kind):
-    """Bindings that wait for their module."""
+    """A kind whose bindings are applied only once their module is imported."""
 
     lazy = volatile = True
 
     def __init__(self) -> None:
-        self.values: dict[str, Any] = {}  # Taken by `names`, for `read` in the same capture.
+        self.values: dict[str, Any] = {}  # `names` takes these, for `read` in the same capture.
 
     def recipe(self, obj: object) -> Recipe:
         return dict, ()
@@ -37,7 +40,7 @@ class _Deferred(Kind):
 
 
 class _Settings(_Deferred):
-    """Those of the table."""
+    """The kind of the settings in table.py."""
 
     is_summary = True
 
@@ -58,7 +61,7 @@ class _Settings(_Deferred):
         names = {**table.TABLE, **self._sent}
         if packages is None:
             return list(names)
-        # One library may use any other.
+        # Any library may use any other, so one library makes all the quick settings due.
         return [
             name
             for name in names
@@ -94,11 +97,12 @@ class _Settings(_Deferred):
 
 
 class _Places(_Deferred):
-    """What the tracker has found, after what this process has itself been sent."""
+    """The kind of the changes that the tracker has found, and of those that were sent here."""
 
     def names(self, obj: object) -> Iterable[str]:
         self.values = applying.to_hand_on(has_tracker=watch.current is not None)
-        self.values.update(watch.current.ledger.bindings() if watch.current else {})
+        if watch.current:
+            self.values.update(watch.current.ledger.bindings())
         return list(self.values)
 
     def write(self, obj: object, name: str, value: Callable[[], Any]) -> None:
@@ -117,7 +121,7 @@ class _Places(_Deferred):
 
 
 class _Assignments(_Deferred):
-    """Format 1 has these in place of places. They are named as "pandas:DataFrame.tidy" is."""
+    """The kind that format 1 has in place of `_Places`, with names like "pandas:DataFrame.tidy"."""
 
     def write(self, obj: object, name: str, value: Callable[[], Any]) -> None:
         module, _, path = name.partition(":")
@@ -127,6 +131,8 @@ class _Assignments(_Deferred):
 
 
 class _Initializers(_Deferred):
+    """The kind of the functions that are marked with @xspawn.initializer."""
+
     def names(self, obj: object) -> Iterable[str]:
         self.values = dict(initializers.registered)
         return list(self.values)
@@ -146,17 +152,18 @@ _RECORDS = [registry.add(kind, kind, uid, uid) for uid, kind in _KINDS.items()]
 
 
 def records() -> list[Record]:
+    """Return all the records through which state inside modules can arrive."""
     return _RECORDS
 
 
 class Readings:
-    """All that a hand-over has just read inside modules."""
+    """The state inside modules as a hand-over has just read it."""
 
     def __init__(self) -> None:
         self._settings = dict(_SETTINGS.readings)
         self._places = watch.current.ledger.bindings() if watch.current else None
         self._initializers = dict(initializers.registered)
-        # For each setting that is due: how it is read, and what it was.
+        # For each setting that is due: the function that reads it, and its earlier value.
         self._due: list[tuple[Callable[[], Any], Any]] | None = None
 
     def are_current(self, modules: frozenset[str]) -> bool:
@@ -178,6 +185,7 @@ class Readings:
 
 
 def is_record(uid: str) -> bool:
+    """Tell whether a uid is that of one of this module's records."""
     return uid in _KINDS
 
 
@@ -185,20 +193,24 @@ def sent_records(modules: Collection[str]) -> list[Record]:
     """Return the records for work that uses these modules."""
     if watch.current:
         watch.current.reach(modules)
-    return _RECORDS[:3] if initializers.registered else _RECORDS[:2]
+    settings, places, with_initializers, _ = _RECORDS
+    if initializers.registered:
+        return [settings, places, with_initializers]
+    return [settings, places]
 
 
 def holds_values() -> bool:
-    return bool(_KINDS["settings"].values)
+    return bool(_SETTINGS.values)
 
 
 def release() -> None:
+    """Let go of the values that the last capture has read."""
     for kind in _KINDS.values():
         kind.release()
 
 
 def uses(modules: Collection[str], attributes: Iterable[str]) -> Callable[[str], bool]:
-    """Whether code that reaches these modules and mentions these attributes uses a module."""
+    """Return a test for whether code with these modules and attributes uses a given module."""
 
     def is_used(module: str) -> bool:
         reached = watch.modules_behind(modules)

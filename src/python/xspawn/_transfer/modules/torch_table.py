@@ -1,4 +1,7 @@
-"""torch's part of table.py. They are applied in this order. Read against torch 2.13."""
+"""torch's settings for table.py, in the order in which they are applied.
+
+Read against torch 2.13.
+"""
 
 import sys
 from typing import Any
@@ -6,7 +9,7 @@ from typing import Any
 from xspawn._transfer.modules.setting import Setting, accessors, attribute
 from xspawn._transfer.values import compiled, generators
 
-# Each sets those after it that are its parts.
+# Setting one of these also sets its parts, so the parts come later in the list.
 _PRECISIONS = [("generic", "all")] + [
     (backend, op) for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")
 ]
@@ -24,7 +27,8 @@ def _default_device(torch: Any) -> str | None:
 
 
 def _precisions(torch: Any) -> dict[tuple[str, str], str]:
-    if not hasattr(torch.backends, "fp32_precision"):  # It is new in torch 2.9.
+    """Return the fp32 precision of each back end and operation, or {} if all are the usual ones."""
+    if not hasattr(torch.backends, "fp32_precision"):  # This interface is new in torch 2.9.
         return {}
     now = {key: torch._C._get_fp32_precision_getter(*key) for key in _PRECISIONS}
     return {} if all(now[key] == _USUAL_PRECISIONS.get(key, "none") for key in now) else now
@@ -33,7 +37,8 @@ def _precisions(torch: Any) -> dict[tuple[str, str], str]:
 def _set_precisions(torch: Any, wanted: dict[tuple[str, str], str]) -> None:
     for key in _PRECISIONS:
         value = wanted.get(key) or _USUAL_PRECISIONS.get(key, "none")
-        if torch._C._get_fp32_precision_getter(*key) != value:  # Else it goes on inheriting.
+        # A precision that is right already is left alone, so that it goes on inheriting.
+        if torch._C._get_fp32_precision_getter(*key) != value:
             torch._C._set_fp32_precision_setter(*key, value)
 
 

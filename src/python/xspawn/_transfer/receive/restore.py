@@ -25,15 +25,17 @@ from xspawn._transfer.model.registry import ABSENT, Record
 from xspawn._transfer.modules import applying
 from xspawn._transfer.values import constants, device_tensors, jax_arrays
 
-# What this process's template has loaded, until it is wanted: values, and their classes' skeletons.
+# The values that this process's template has loaded, and the skeletons of their classes. Each stays
+# here until a snapshot asks for it.
 _preloaded: dict[Key, "ReceivedValue"] = {}
 _prebuilt: dict[str, Record] = {}
-_preloadings: list["Restoration"] = []  # To free any of it would be to copy its pages.
+# These are never freed, because freeing would copy the pages that are shared with the template.
+_preloadings: list["Restoration"] = []
 
 
 @contextlib.contextmanager
 def _without_collector() -> Iterator[None]:
-    """It would go through a large value again and again as that grows."""
+    """Pause the garbage collector, which would traverse a large value repeatedly as it grows."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -44,20 +46,23 @@ def _without_collector() -> Iterator[None]:
 
 
 class _Loader(_stored.Unpickler):
+    """An unpickler that resolves the persistent ids in a packed value."""
+
     needs: dict[Key, "ReceivedValue"]
 
     def persistent_load(self, reference: tuple[Key, Any]) -> object:
-        if reference[0] == inherited.HOLDER:
-            return inherited.object_at(reference[1])
-        if reference[0] == paths.HOLDER:
-            return paths.follow(*reference[1])
-        if reference[0] == constants.HOLDER:
-            return reference[1]
-        return self.needs[reference[0]].part(reference[1])
+        holder, where = reference
+        if holder == inherited.HOLDER:
+            return inherited.object_at(where)
+        if holder == paths.HOLDER:
+            return paths.follow(*where)
+        if holder == constants.HOLDER:
+            return where
+        return self.needs[holder].part(where)
 
 
 class ReceivedValue:
-    """One version of a binding. It keeps what it loaded, for others that share objects."""
+    """One version of a binding. It keeps its unpickler's memo, for values that share objects."""
 
     def __init__(self, binding: Binding, needs: dict[Key, "ReceivedValue"], folder: str) -> None:
         self.version = binding.version
@@ -68,20 +73,22 @@ class ReceivedValue:
         self._loading_thread: int | None = None
         self._loader: _Loader | None = None
         self._memo: dict[int, Any] | None = None
-        self.definitions: list[object] = []  # Kept alive for a value that loads later.
+        self.definitions: list[object] = []  # This keeps them alive for a value that loads later.
         if binding.form == "pickle":
-            # Mapped now: the files may be gone by the time a lazy binding is loaded.
+            # The files are mapped now, since they may be gone when a lazy binding is loaded.
             self._buffers = [_core.Mapping(os.path.join(folder, name)) for name in binding.buffers]
-            stored = isinstance(binding.content, str)
-            self._data = (
-                _core.Mapping(os.path.join(folder, binding.content)) if stored else binding.content
-            )
+            self._data = binding.content
+            if isinstance(binding.content, str):
+                self._data = _core.Mapping(os.path.join(folder, binding.content))
 
     def is_as(self, binding: Binding, needs: dict[Key, "ReceivedValue"]) -> bool:
-        """A version's second part is the digest."""
-        return self.version[1] == binding.version[1] and self._needs == needs
+        """Tell whether a binding has this value's content, however often it has been rebound."""
+        _, own_digest, *_ = self.version
+        _, digest, *_ = binding.version
+        return bool(own_digest == digest) and self._needs == needs
 
     def value(self) -> Any:
+        """Load the value if that has not been done. One that fails to load becomes a stand-in."""
         if (binding := self._binding) is not None:
             self._loading_thread = get_ident()
             try:
@@ -124,7 +131,7 @@ class ReceivedValue:
             if self._binding is None:
                 # Another thread, or a definition that it has fetched, has loaded it meanwhile.
                 return self._value
-            if stream.read(1):
+            if stream.read(1):  # A second pickle has the layouts of the value's sets.
                 stream.seek(-1, io.SEEK_CUR)
                 memo: dict[int, Any] = loader.memo.copy()
                 for index, layout in pickle.load(stream).items():
@@ -133,13 +140,14 @@ class ReceivedValue:
         return value
 
     def whole(self) -> Any:
-        """For one that is of no use as a stand-in."""
+        """Return the value, or raise the error that kept it from loading."""
         value = self.value()
         if self.error:
             raise self.error
         return value
 
     def part(self, index: int) -> object:
+        """Return the object at an index of the memo, or for a negative index the value itself."""
         value = self.value()
         if index < 0:
             return value
@@ -151,11 +159,21 @@ class ReceivedValue:
 
 
 def load_packed(content: bytes | str, files: list[str]) -> Any:
-    """A value by itself, whose definitions this process has."""
-    return ReceivedValue(Binding(None, "pickle", content, files, [], "", ""), {}, "").whole()
+    """Load a value that shares nothing with others, and whose definitions this process has."""
+    binding = Binding(
+        version=None,
+        form="pickle",
+        content=content,
+        buffers=files,
+        needs=[],
+        subject="",
+        type_name="",
+    )
+    return ReceivedValue(binding, needs={}, folder="").whole()
 
 
 def read_manifest(data: bytes) -> Manifest:
+    """Unpickle a manifest, or raise ImportError if its format is too new."""
     version, fields = pickle.loads(data)
     if version > FORMAT:
         raise ImportError(f"this was written by a later xspawn (format {version}); upgrade xspawn")
@@ -163,7 +181,11 @@ def read_manifest(data: bytes) -> Manifest:
 
 
 class Restoration:
-    """Applies one manifest. It holds the definitions, which nothing else may yet refer to."""
+    """The application of one manifest to this process.
+
+    It keeps the definitions alive, since nothing else may refer to them yet. `folder` is that of a
+    kept module, and is empty for a hand-over.
+    """
 
     def __init__(self, manifest: Manifest, folder: str = "") -> None:
         self.manifest = manifest
@@ -179,6 +201,7 @@ class Restoration:
         self._objects[record.uid], self._records[record.uid] = record.target(), record
 
     def make(self, uid: str) -> Any:
+        """Return the definition with this uid, and make its skeleton if this process lacks it."""
         if uid in self._failures:
             raise self._failures[uid]
         if uid not in self._objects:
@@ -214,6 +237,7 @@ class Restoration:
         return obj, record
 
     def _receive(self, key: Key) -> ReceivedValue:
+        """Return this manifest's version of a binding, and reuse one that is here already."""
         if key not in self._received:
             binding = Binding(*self.manifest.bindings[key])
             record = self._records.get(key[0])
@@ -229,7 +253,7 @@ class Restoration:
         return self._received[key]
 
     def preload(self) -> str:
-        """For a template. Returns why it could not."""
+        """Load the values that a template keeps for its workers. Return the first error, or ""."""
         _preloadings.append(self)
         references.makers.append(self.make)
         with _without_collector():
@@ -243,9 +267,11 @@ class Restoration:
         return next((repr(value.error) for value in loaded.values() if value.error), "")
 
     def value_of(self, key: Key) -> Any:
+        """Return the value of an applied binding, or raise the error that kept it from loading."""
         return self._records[key[0]].received.applied[key[1]].whole()
 
     def _apply(self, key: Key) -> None:
+        """Write a binding into its definition, unless this version has been applied before."""
         uid, name = key
         record, obj = self._records[uid], self._objects[uid]
         earlier = record.received.applied.get(name)
@@ -256,7 +282,7 @@ class Restoration:
             received.definitions = list(self._objects.values())
             load = functools.partial(self._load_later, received)
             record.kind.write(obj, name, load if self._folder else received.value_at_import)
-        # A global that the worker has bound for itself is not undone by first mention.
+        # A global that the worker has bound for itself stays when the name is first sent.
         elif (
             earlier is not None
             or record.kind is not kinds.NAMESPACE
@@ -281,6 +307,7 @@ class Restoration:
             references.makers.remove(self.make)
 
     def _unbind_missing(self, uid: str, names: Collection[str]) -> None:
+        """Remove the bindings that were applied earlier, and that the definition no longer has."""
         record = self._records[uid]
         for name in [name for name in record.received.applied if name not in names]:
             del record.received.applied[name]
@@ -288,7 +315,10 @@ class Restoration:
                 record.kind.write(self._objects[uid], name, ABSENT)
 
     def run(self, cell: int, spare: Callable[[Record, str], bool] | None = None) -> "Restoration":
-        """`spare` names bindings to leave as they are, in definitions that are already here."""
+        """Make the skeletons, apply the bindings, and return this object.
+
+        `spare` tells which bindings to leave as they are, in definitions that were here already.
+        """
         manifest = self.manifest
         with registry.lock:
             references.makers.append(self.make)
@@ -298,7 +328,8 @@ class Restoration:
                 device_tensors.arrival.expect(manifest.variables)
                 jax_arrays.arrival.calls_initialize = manifest.calls_initialize
                 for uid in (*manifest.made_first, *manifest.definitions):
-                    with contextlib.suppress(Exception):  # Raised again where it is needed.
+                    # The error is raised again where the definition is needed.
+                    with contextlib.suppress(Exception):
                         self.make(uid)
                 self._bind(spare)
             finally:
@@ -312,6 +343,7 @@ class Restoration:
         return self
 
     def _bind(self, spare: Callable[[Record, str], bool] | None) -> None:
+        """Apply all bindings, in an order in which each finds what it needs to load."""
         manifest, late = self.manifest, set(self.manifest.late)
 
         def is_lazy(key: Key) -> bool:
@@ -327,7 +359,8 @@ class Restoration:
         apply([key for key in manifest.bindings if key not in late and is_lazy(key)])
         applying.apply_due()
         for name in manifest.submodules:
-            # Only once its package is wanted, and the module's own binding reports a failure.
+            # A submodule is imported only if its package is wanted. A failure is reported by the
+            # module's own binding.
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
         apply([key for key in manifest.bindings if key not in late])
@@ -344,5 +377,6 @@ class Restoration:
 
 
 def load(path: str) -> Restoration:
+    """Read the manifest in a file. The caller then runs the restoration."""
     with open(path, "rb") as file:
         return Restoration(read_manifest(file.read()))

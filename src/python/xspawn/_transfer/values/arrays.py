@@ -11,7 +11,7 @@ from xspawn._transfer.values import buffers, reducers, views
 
 
 def _base(array: Any) -> Any:
-    """The array that holds the memory which `array` shows."""
+    """Return the array that owns the memory of `array`, or None if that is not an array."""
     ndarray: Any = getattr(sys.modules.get("numpy"), "ndarray", ())
     if not issubclass(type(array), ndarray):
         return None
@@ -26,7 +26,13 @@ def _address(array: Any) -> int:
 
 @stored
 def _new_array_view(
-    cls: Any, base: Any, offset: int, shape: Any, strides: Any, dtype: Any, writeable: bool
+    cls: Any,
+    base: Any,
+    offset: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: Any,
+    writeable: bool,
 ) -> Any:
     import numpy
 
@@ -36,6 +42,7 @@ def _new_array_view(
 
 
 def _shared_memory_of(array: Any) -> views.SharedBytes | None:
+    """Describe the memory of an array if the user has made it shared, or return None."""
     if array.base is None or isinstance(array.base, (bytes, bytearray)):
         return None
     torch = sys.modules.get("torch")
@@ -46,7 +53,13 @@ def _shared_memory_of(array: Any) -> views.SharedBytes | None:
 
 
 @stored
-def _new_array_over(memory: Any, shape: Any, strides: Any, dtype: Any, writeable: bool) -> Any:
+def _new_array_over(
+    memory: memoryview,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: Any,
+    writeable: bool,
+) -> Any:
     import numpy
 
     array = numpy.ndarray(shape, dtype, memory, 0, strides)
@@ -54,38 +67,38 @@ def _new_array_over(memory: Any, shape: Any, strides: Any, dtype: Any, writeable
     return array
 
 
+def _reduce_view(array: Any, base: Any) -> reducers.Reduced | None:
+    """Reduce an array to a view of its base, if the base's copy will have the same layout."""
+    numpy = sys.modules["numpy"]
+    if not base.flags.forc or base.dtype.hasobject:
+        return None
+    if type(base) not in (numpy.ndarray, numpy.memmap):
+        return None
+    if array.flags.writeable and not base.flags.writeable:
+        return None
+    layout = _address(array) - _address(base), array.shape, array.strides, array.dtype
+    return _new_array_view, (type(array), base, *layout, array.flags.writeable)
+
+
 def _reduce(array: Any) -> reducers.Reduced | None:
+    """Reduce a view, a mapped file or shared memory. numpy's own pickling serves for the rest."""
     numpy = sys.modules["numpy"]
     if type(array) not in (numpy.ndarray, numpy.memmap) or array.dtype.hasobject or not array.size:
         return None
     base = _base(array)
-    is_large = (
-        base.nbytes > 1 << 20 and not isinstance(base, numpy.memmap) and not _shared_memory_of(base)
-    )
-    with_base = not is_large or views.current.sees_whole(
-        array, base, 8 * array.nbytes < base.nbytes
-    )
+    sends_base = True
+    if base.nbytes > 1 << 20 and not isinstance(base, numpy.memmap) and not _shared_memory_of(base):
+        is_small = 8 * array.nbytes < base.nbytes
+        sends_base = views.current.sees_whole(array, base, is_small)
     if base is not array:
-        whole = (
-            base.flags.forc
-            and not base.dtype.hasobject
-            and type(base) in (numpy.ndarray, numpy.memmap)
-        )
-        if whole and (base.flags.writeable or not array.flags.writeable) and with_base:
-            layout = _address(array) - _address(base), array.shape, array.strides, array.dtype
-            return _new_array_view, (type(array), base, *layout, array.flags.writeable)
-    elif type(array) is numpy.memmap and array.filename and array.mode != "c":
+        return _reduce_view(array, base) if sends_base else None
+    if type(array) is numpy.memmap and array.filename and array.mode != "c":
         order = "C" if array.flags.c_contiguous else "F"
         mode = "r" if array.mode == "r" else "r+"
         return numpy.memmap, (array.filename, array.dtype, mode, array.offset, array.shape, order)
-    elif array.flags.forc and (shared := _shared_memory_of(array)):
-        return _new_array_over, (
-            shared,
-            array.shape,
-            array.strides,
-            array.dtype,
-            array.flags.writeable,
-        )
+    if array.flags.forc and (shared := _shared_memory_of(array)):
+        layout = array.shape, array.strides, array.dtype
+        return _new_array_over, (shared, *layout, array.flags.writeable)
     return None
 
 

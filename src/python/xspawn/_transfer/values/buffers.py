@@ -6,7 +6,7 @@ import pickle
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from xspawn import _core
 from xspawn._base import options, roles
@@ -15,10 +15,18 @@ from xspawn._os.this import system
 SMALLEST_STORED = 256 * 1024
 _SMALLEST_WATCHED = 32 << 20  # Below this, hashing costs too little to matter.
 
-# Given what exports a buffer, these return the object that holds the memory, or None.
-# Given that base, those in `viewers` return its bytes.
+# Each of these takes an object that exports a buffer, and returns its base or None. The base is the
+# object that owns the memory.
 base_finders: list[Callable[[Any], Any]] = []
-viewers: dict[str, Callable[[Any], Any]] = {}  # By the name of its type.
+# By the name of a base's type, a function that returns the base's bytes.
+viewers: dict[str, Callable[[Any], Any]] = {}
+
+
+class _Watched(NamedTuple):
+    """A stored copy, with the watch that tells whether the original has been written since."""
+
+    watch: _core.WriteWatch
+    value: _core.StoredValue
 
 
 class _Kept:
@@ -28,10 +36,11 @@ class _Kept:
         key, kept = id(base), _kept
         self.base = weakref.ref(base, lambda _: kept.pop(key, None))
         self.sample = self.take_sample()
-        self.values: dict[int, _core.StoredValue] = {}
-        self.watched: tuple[_core.WriteWatch, _core.StoredValue] | None = None
+        self.values: dict[int, _core.StoredValue] = {}  # By size.
+        self.watched: _Watched | None = None
 
     def take_sample(self) -> str:
+        """Return a digest of a few parts of the base, or "" if its memory cannot be read."""
         base = self.base()
         with contextlib.suppress(TypeError, ValueError, BufferError):
             return _core.sample_digest(viewers.get(type(base).__name__, memoryview)(base))
@@ -39,7 +48,7 @@ class _Kept:
 
 
 _kept: dict[int, _Kept] = {}
-_mended = 0, 0  # In which cell and second.
+_mended = 0, 0  # The cell and the second of the last `mend`.
 system.after_fork(_kept.clear)
 
 
@@ -51,12 +60,13 @@ def _values() -> _core.ValueStore:
 system.after_fork(_values.cache_clear)
 
 
-def put(data: Any) -> _core.StoredValue:
+def put(data: bytes | memoryview) -> _core.StoredValue:
+    """Write data to the value store. It stays there for as long as the result lives."""
     return _values().put(data, options.get("shared_memory"))
 
 
 def mend() -> None:
-    """A cleaner of temporary files may have been at work."""
+    """Restore stored files that a cleaner of temporary files has removed, at most once a second."""
     global _mended
     if _mended != (now := (roles.current.cell, int(time.monotonic()))):
         _mended = now
@@ -64,28 +74,36 @@ def mend() -> None:
 
 
 def base_of(obj: object) -> Any:
+    """Return the object that owns the memory of an array or tensor, or None."""
     return next((base for find in base_finders if (base := find(obj)) is not None), None)
 
 
 def _is_only_written_here(base: Any) -> bool:
-    """Else another process, a file or a device may change it without touching our pages."""
-    owns = (
-        base.flags.owndata if hasattr(base, "flags") else base.resizable() and not base.is_shared()
-    )
-    return bool(owns) and not _core.cuda_initialised()
+    """Tell whether every write to a base's memory goes through this process's page tables.
+
+    Another process, a file or a device can change shared memory without that.
+    """
+    if hasattr(base, "flags"):  # It is a numpy array, and otherwise a torch storage.
+        owns_memory = base.flags.owndata
+    else:
+        owns_memory = base.resizable() and not base.is_shared()
+    return bool(owns_memory) and not _core.cuda_initialised()
 
 
 def store(buffer: pickle.PickleBuffer) -> _core.StoredValue:
+    """Put a pickle's out-of-band buffer in the value store, unless it is there unchanged."""
     raw = buffer.raw()
     if (base := base_of(memoryview(buffer).obj)) is None:
         return put(raw)
     kept = _kept.get(id(base)) or _kept.setdefault(id(base), _Kept(base))
     if raw.nbytes >= _SMALLEST_WATCHED and _is_only_written_here(base):
-        if kept.watched and kept.watched[0].vouches_for(raw):
-            return kept.watched[1]
+        if kept.watched and kept.watched.watch.vouches_for(raw):
+            return kept.watched.value
         kept.watched = None
-        watch = _core.WriteWatch(raw)  # First, to see what another thread writes meanwhile.
-        kept.watched = watch, (value := put(raw))
+        # The watch starts before the copy, so that it sees what another thread writes meanwhile.
+        watch = _core.WriteWatch(raw)
+        value = put(raw)
+        kept.watched = _Watched(watch, value)
     else:
         value = put(raw)
     kept.values[raw.nbytes], kept.sample = value, kept.take_sample()

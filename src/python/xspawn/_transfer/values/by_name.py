@@ -1,4 +1,4 @@
-"""Objects that belong to an importable module, and which a worker so finds in its own."""
+"""Objects that belong to an importable module, which a worker looks up in its own copy."""
 
 import collections
 import sys
@@ -11,14 +11,16 @@ from xspawn._base import imports
 from xspawn._transfer.model import paths, policy
 from xspawn._transfer.values import library_objects, reducers
 
-# The tracker's path_of, in a process that has one.
-path_of: Callable[[object], Any] = lambda _: None  # noqa: E731
+# A process that has a tracker puts the tracker's `path_of` here.
+path_of: Callable[[object], tuple[str, paths.Steps] | None] = lambda _: None  # noqa: E731
 _MOST_REMEMBERED = 256
-# By address: a search takes milliseconds. It is checked, so it need not hold the object.
+# A search takes milliseconds, so results are cached by address and number of modules. Each hit is
+# checked, so the cache need not keep the object alive.
 _found = collections.OrderedDict[tuple[int, int], tuple[str, str] | None]()
 
 
 def _is_librarys(module: str, name: object) -> bool:
+    """Tell whether a worker's own import of this module binds this name too."""
     return (
         type(name) is str
         and (module, name) not in library_objects.replaced
@@ -30,20 +32,23 @@ def _is_librarys(module: str, name: object) -> bool:
 
 
 def _search(obj: object) -> tuple[str, str] | None:
+    """Return the module and name of the global that is most likely to be the object's home."""
     package = str(type(obj).__module__).partition(".")[0]
 
-    def distance(found: tuple[str, str]) -> tuple[Any, ...]:
-        module = found[0]
+    def distance(found: tuple[str, str]) -> tuple[bool, bool, int, tuple[str, str]]:
+        module, _ = found
         is_elsewhere = module.partition(".")[0] != package
         return not imports.is_installed(module), is_elsewhere, module.count("."), found
 
-    return min(
-        (e for e in _core.attribute_names(obj) if _is_librarys(*e)), key=distance, default=None
-    )
+    candidates = (each for each in _core.attribute_names(obj) if _is_librarys(*each))
+    return min(candidates, key=distance, default=None)
 
 
 def as_attribute(obj: object) -> reducers.Reduced | None:
-    """By a search of all modules, for what is callable or cannot be pickled."""
+    """Reduce an object to the look-up of a module's global, if a search of all modules finds one.
+
+    The search is slow, so it serves only callables and objects that cannot be pickled.
+    """
     key = id(obj), len(sys.modules)
     if key not in _found:
         _found[key] = _search(obj)
@@ -52,12 +57,13 @@ def as_attribute(obj: object) -> reducers.Reduced | None:
     found = _found[key]
     if not found or found in library_objects.replaced:
         return None
-    is_bound = getattr(sys.modules.get(found[0]), "__dict__", {}).get(found[1]) is obj
-    return (library_objects.library_object, (*found, "")) if is_bound else None
+    module, name = found
+    is_bound = getattr(sys.modules.get(module), "__dict__", {}).get(name) is obj
+    return (library_objects.library_object, (module, name, "")) if is_bound else None
 
 
 def is_librarys_callable(obj: Any) -> bool:
-    """Whether a library has made it, and pickle would not find it by its own name."""
+    """Tell whether an object is a library's callable, which its own name may not lead to."""
     if type(obj) is types.FunctionType:
         return imports.is_installed(str(obj.__globals__.get("__name__")))
     if type(obj) is types.MethodType:
@@ -66,9 +72,25 @@ def is_librarys_callable(obj: Any) -> bool:
 
 
 def in_library(obj: object) -> reducers.Reduced | None:
-    """An instance that an installed library's import has made. Its changes follow as state."""
-    path = path_of(obj)
-    is_own = path and imports.is_installed(path[0])
-    if not is_own or any(how not in ("attribute", "slot") for how, _ in path[1]):
+    """Reduce an instance that an installed library's import has made to its path.
+
+    Changes to the instance follow as state inside that module.
+    """
+    if not (path := path_of(obj)):
         return None
-    return (paths.follow, path) if len(path[1]) <= 2 else None
+    module, steps = path
+    if not imports.is_installed(module) or len(steps) > 2:
+        return None
+    if any(how not in ("attribute", "slot") for how, _ in steps):
+        return None
+    return paths.follow, path
+
+
+def is_by_own_name(obj: object, reduced: reducers.Reduced) -> bool:
+    """Tell whether an object's reduction only looks up the global that is bound to it."""
+    if not 0 < len(reduced[1]) <= 3 or not type(obj).__dictoffset__:
+        return False
+    texts = [each for each in reduced[1] if type(each) is str and len(each) < 200]
+    words = {word for text in texts for word in text.replace(":", ".").split(".")}
+    scope = vars(sys.modules["__main__"])
+    return "__main__" in words and any(scope.get(word) is obj for word in words)

@@ -1,4 +1,4 @@
-"""What numba and torch make of the notebook's code and data, around native handles.
+"""The objects with native handles that numba and torch make from the notebook's code and data.
 
 Read against numba 0.68 and torch 2.13.
 """
@@ -18,6 +18,7 @@ from xspawn._transfer.values.reducers import Reduced
 
 @stored
 def _new_typed(name: str, types: tuple[Any, ...]) -> object:
+    """Make an empty numba Dict or List. `types` is empty if the original had no type yet."""
     container = getattr(importlib.import_module("numba.typed"), name)
     if not types:
         return container()
@@ -40,6 +41,7 @@ _jitclasses = weakref.WeakValueDictionary[type, type]()
 
 @stored
 def _new_jitclass(plain: type, fields: list[tuple[str, Any]]) -> type:
+    """Compile a plain class with numba, once for each class."""
     if (made := _jitclasses.get(plain)) is None:
         made = importlib.import_module("numba.experimental").jitclass(plain, fields)
         _jitclasses[plain] = made
@@ -57,7 +59,7 @@ def reduce_jitclass(cls: Any) -> Reduced | None:
 
 @stored
 def _new_jit_instance(cls: Any, fields: dict[str, Any]) -> object:
-    """Without its constructor, which has run once already."""
+    """Make an instance of a jitclass without its constructor, which has run in the notebook."""
     numba, methods = sys.modules["numba"], cls.class_type.jit_methods
     constructor, methods["__init__"] = methods["__init__"], numba.njit(lambda self: None)
     try:
@@ -77,13 +79,18 @@ def _reduce_jit_instance(box: Any) -> Reduced:
 
 
 @stored
-def _new_operator(name: str, schema: str, function: Any, tags: Any, kernels: Any) -> object:
+def _new_operator(
+    name: str, schema: str, function: object, tags: list[str], kernels: dict[str | None, object]
+) -> object:
+    """Define a custom torch operator, unless this process has defined it from the same function."""
     library = importlib.import_module("torch._library.custom_ops")
     known = library.OPDEFS.get(name)
     if known is not None and known._init_fn is function:
         return known
-    tagged = [[getattr(sys.modules["torch"].Tag, tag) for tag in tags]] if tags else []
-    made = library.CustomOpDef(*name.split("::"), schema, function, *tagged)
+    args = [*name.split("::"), schema, function]
+    if tags:  # Older versions of torch take no such argument.
+        args.append([getattr(sys.modules["torch"].Tag, tag) for tag in tags])
+    made = library.CustomOpDef(*args)
     for device, kernel in kernels.items():
         made.register_kernel(device)(kernel)
     return made
@@ -101,13 +108,16 @@ def _reduce_operator(operator: Any) -> Reduced:
 
 
 def users_operators(library: Any) -> list[Any]:
-    """As a setting: `torch.ops` leads to them without any of the notebook's names."""
+    """List the user's custom operators.
+
+    They travel as a setting, because `torch.ops` leads to them without any of the notebook's names.
+    """
     operators = list(library.OPDEFS.values())
     return [each for each in operators if imports.is_users_module(each._init_fn.__module__)]
 
 
 def _reduce_module(module: Any) -> Reduced | None:
-    """One with parametrizations refuses pickle, only because its class is made on the spot."""
+    """Reduce a parametrized module, which refuses pickle only because its class is generated."""
     is_parametrized = "parametrizations" in vars(module).get("_modules", ())
     return reducers.by_attributes(module) if is_parametrized else None
 

@@ -31,16 +31,19 @@ _composed: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary
 
 
 class Arrival:
-    """Why CUDA tensors may have to wait in this process."""
+    """The reasons for which CUDA tensors may have to wait in this process."""
 
-    is_loader_worker = False  # Each of those would take a context, and most never use it.
-    code_chooses_gpus = False  # CUDA reads the variable for that only once, as it starts.
+    # Each worker of a DataLoader would take a CUDA context, and most would never use it.
+    is_loader_worker = False
+    # CUDA reads CUDA_VISIBLE_DEVICES only once, so it must not start before the code has set it.
+    code_chooses_gpus = False
 
     def expect(self, variables: Collection[str]) -> None:
         """Note the environment variables that the code which is arriving may set."""
         self.code_chooses_gpus = not _VISIBLE.isdisjoint(variables)
 
     def must_wait(self) -> bool:
+        """Tell whether a CUDA tensor that arrives now must not take a GPU yet."""
         is_early = self.code_chooses_gpus and not sys.modules["torch"].cuda.is_initialized()
         return self.is_loader_worker or is_early
 
@@ -49,20 +52,23 @@ arrival = Arrival()
 
 
 class DeviceBytes:
-    """What a CUDA storage arrives as. All tensors that view it get the same storage on a GPU."""
+    """A CUDA storage as it arrives. All tensors that view it get the same storage on a GPU."""
 
     def __init__(self, host: Any, home: str) -> None:
         self._host, self._home = host, home
-        self._placed: Any = None  # A weak reference, so that the user can free the GPU's memory.
-        self._kept: Any = None  # A strong one, while a waiting tensor may yet need its contents.
+        # This refers to the GPU's storage weakly, so that the user can free its memory.
+        self._placed: Any = None
+        # This refers to it strongly, while a waiting tensor may yet need its contents.
+        self._kept: Any = None
         self.is_awaited = False
 
     def placed(self) -> Any:
+        """Return the storage on the GPU, or None if there is none or it has been freed."""
         storage_type = sys.modules["torch"].UntypedStorage
         return self._placed and storage_type._new_with_weak_ptr(self._placed.cdata)
 
     def copy_to(self, device: Any) -> Any:
-        """Make a new storage on that GPU its place."""
+        """Copy the contents to a new storage on that GPU, which replaces any earlier one."""
         torch = sys.modules["torch"]
         source = self.on("cpu")
         storage = torch.UntypedStorage(source.nbytes(), device=device).copy_(source)
@@ -72,7 +78,7 @@ class DeviceBytes:
         return storage
 
     def on(self, device: str | None) -> Any:
-        """Return its storage on this process's GPU, or for "cpu" its present contents there."""
+        """Return the storage on this process's GPU, or for "cpu" its contents on the host."""
         placed = self.placed()
         if device == "cpu":
             return self._host if placed is None else placed.cpu()
@@ -83,7 +89,10 @@ class DeviceBytes:
 
 
 class _ThroughHost:
-    """One for each storage, so that a pickle keeps views and tied weights together."""
+    """A CUDA storage that pickles as its bytes.
+
+    Each storage has only one such wrapper, so that a pickle keeps views and tied weights together.
+    """
 
     def __init__(self, storage: Any) -> None:
         self._storage = storage
@@ -94,7 +103,7 @@ class _ThroughHost:
 
 @stored
 class TypedBytes:
-    """Stands for a TypedStorage among the arguments that rebuild a tensor."""
+    """The stand-in for a TypedStorage among the arguments that rebuild a tensor."""
 
     def __init__(self, source: Any, dtype: Any) -> None:
         self.source, self.dtype = source, dtype
@@ -115,10 +124,17 @@ def _map_parts(change: Callable[[Any], Any], part: Any) -> Any:
     return change(part)
 
 
-def _sources_in(args: tuple[Any, ...]) -> list[DeviceBytes]:
-    parts: list[Any] = []
-    _map_parts(lambda part: parts.append(part.source if type(part) is TypedBytes else part), args)
-    return [part for part in parts if type(part) is DeviceBytes]
+def _sources_in(args: tuple[object, ...]) -> list[DeviceBytes]:
+    """List the CUDA storages among the arguments that rebuild a tensor, at any depth of tuples."""
+    sources = []
+    for part in args:
+        if type(part) is tuple:
+            sources += _sources_in(part)
+            continue
+        source = part.source if type(part) is TypedBytes else part
+        if type(source) is DeviceBytes:
+            sources.append(source)
+    return sources
 
 
 def _arrive(
@@ -126,7 +142,7 @@ def _arrive(
 ) -> Any:
     """Return the real tensor if it can be had, and otherwise a waiting one."""
     if not arrival.must_wait():
-        # Without a GPU, or with a full one, it fails only when it is used.
+        # Without a GPU, or with a full one, the tensor waits, and fails only when it is used.
         with contextlib.suppress(RuntimeError), sys.modules["torch"].inference_mode(False):
             real = make(None)
             waiting_tensors.place_all()
@@ -150,17 +166,19 @@ def _view_of(storage: Any, dtype: Any, view: Any) -> Any:
 def _new_waiting_tensor(
     source: DeviceBytes, cls: type, dtype: Any, view: Any, needs_grad: bool
 ) -> Any:
-    """Rebuild a plain dense tensor or parameter."""
+    """Rebuild a plain dense tensor or parameter. `view` is its offset, shape and strides."""
 
     def make(device: str | None) -> Any:
         dense = _view_of(source.on(device), dtype, view)
         return sys.modules["torch"].Tensor._make_subclass(cls, dense, needs_grad)
 
     sent = _new_waiting_tensor, (source, cls, dtype, view, needs_grad)
-    return _arrive(cls, Look(view[1], dtype, needs_grad), make, sent)
+    _, shape, _ = view
+    return _arrive(cls, Look(shape, dtype, needs_grad), make, sent)
 
 
 def _real_part(device: str | None, part: Any) -> Any:
+    """Turn one of the arguments that rebuild a tensor into what torch expects on this device."""
     torch = sys.modules["torch"]
     if type(part) is DeviceBytes:
         return part.on(device)
@@ -202,7 +220,7 @@ def _set_tensor_state(tensor: Any, state: tuple[Any, dict[str, Any]]) -> None:
 
 
 def is_on_device(obj: Any) -> bool:
-    """Tell whether it is a CUDA tensor, or is waiting to be one."""
+    """Tell whether an object is a CUDA tensor, or is waiting to be one."""
     torch = sys.modules.get("torch")
     if not (torch and issubclass(type(obj), torch.Tensor)):
         return False
@@ -211,7 +229,7 @@ def is_on_device(obj: Any) -> bool:
 
 
 def _is_dense(tensor: Any) -> bool:
-    """Tell whether it is no more than a view of a storage."""
+    """Tell whether a tensor is no more than a view of a storage."""
     torch = sys.modules["torch"]
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     is_special = tensor.is_quantized or tensor.is_nested
@@ -219,6 +237,7 @@ def _is_dense(tensor: Any) -> bool:
 
 
 def _part_to_send(part: Any) -> Any:
+    """Wrap a private CUDA storage so that it goes through the host, and pass on all else."""
     torch = sys.modules["torch"]
     storage = part._untyped_storage if type(part) is torch.storage.TypedStorage else part
     if type(storage) is not torch.UntypedStorage or storage.device.type != "cuda":
@@ -230,6 +249,7 @@ def _part_to_send(part: Any) -> Any:
 
 
 def _reduce_real(tensor: Any) -> reducers.Reduced | None:
+    """Reduce a tensor that is on a GPU."""
     torch, cls = sys.modules["torch"], type(tensor)
     if _is_dense(tensor) and getattr(tensor.untyped_storage(), views.ON_PURPOSE, False):
         return tensors.reduce_tensor(tensor)
@@ -263,6 +283,7 @@ def _reduce(tensor: Any) -> reducers.Reduced | None:
 
 
 def _move(tensor: Any, old: Any, new: Any) -> None:
+    """Move a tensor in place from one GPU to another, if it has arrived from another process."""
     torch = sys.modules["torch"]
     if waiting_tensors.state_of(tensor) or tensor.device != old:
         return
@@ -279,7 +300,8 @@ def _move(tensor: Any, old: Any, new: Any) -> None:
         return
     elif type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
         tensor.data = tensor.detach().cpu().to(new)
-    else:  # A wrapper has no memory of its own, and its inner tensors have their own turns.
+    # A wrapper subclass has no memory of its own, and its inner tensors are moved separately.
+    else:
         view = tensor.size(), tensor.stride(), tensor.storage_offset()
         wrapper = torch.Tensor._make_wrapper_subclass(
             type(tensor), *view, dtype=tensor.dtype, device=new, requires_grad=tensor.requires_grad

@@ -13,25 +13,29 @@ from xspawn._stored import stored
 
 
 class _Generator:
+    """One library's global generator. The methods take that library's module."""
+
     module = ""
-    cure = ""
+    cure = ""  # The call that a warning suggests for seeding each task.
 
     def __init__(self) -> None:
         self.seedings = 0
         self._seedings_when_given = 0
-        self._given: Any = None
-        self._last_seen: tuple[int, Any] = 0, None  # The number of seedings, and the state.
+        self._given: object = None  # The state that this worker got from its owner.
+        self._last_seen: tuple[int, object] = 0, None  # The number of seedings, and the state.
 
     def count_seedings(self, module: Any) -> int:
+        """Return how often the generator has been seeded in this process."""
         raise NotImplementedError
 
-    def state(self, module: Any) -> Any:
+    def state(self, module: Any) -> object:
         raise NotImplementedError
 
     def restore(self, module: Any, state: Any) -> None:
         raise NotImplementedError
 
-    def read(self, module: Any) -> Any:
+    def read(self, module: Any) -> "Seeding | None":
+        """Return the state to send, or None if the generator has never been seeded."""
         if not self.count_seedings(module) and self._given is None:
             return None
         return Seeding(self.state(module), (self.seedings, self.seed(module)))
@@ -65,7 +69,10 @@ class _Generator:
         raise NotImplementedError
 
     def warn_if_drawn(self, pool: str) -> None:
-        """For a pool's worker after a task. The warning shows once a second worker has drawn."""
+        """Warn after a pool's task if it has drawn from the state that all workers share.
+
+        The warning shows only once a second worker has given it too.
+        """
         module, given = sys.modules.get(self.module), self._given
         if given is None or self.count_seedings(module) != self._seedings_when_given:
             return
@@ -98,7 +105,8 @@ class _Numpy(_Generator):
     cure = "np.random.default_rng(seed)"
 
     def count_seedings(self, module: Any) -> int:
-        # Seeding drops the generator's seed sequence. With a new one, the next seeding shows too.
+        # Seeding drops the generator's seed sequence. Giving it a new one lets the next seeding
+        # show.
         if (bits := module.mtrand._rand._bit_generator)._seed_seq is None:
             state = bits.state
             bits.__init__(0)
@@ -106,7 +114,7 @@ class _Numpy(_Generator):
             self.seedings += 1
         return self.seedings
 
-    def state(self, module: Any) -> Any:
+    def state(self, module: Any) -> object:
         name, key, *rest = module.get_state()
         return name, key.tobytes(), *rest
 
@@ -116,7 +124,8 @@ class _Numpy(_Generator):
         module.mtrand._rand.set_state((name, words, *rest))
 
     def refresh(self, module: Any) -> None:
-        (bits := module.mtrand._rand._bit_generator).__init__()
+        bits = module.mtrand._rand._bit_generator
+        bits.__init__()
         # This drops a normal deviate that was kept for later.
         module.mtrand._rand.set_state(bits.state)
 
@@ -130,6 +139,7 @@ class _Torch(_Generator):
         self._born_with: int | None = None
 
     def note_birth(self, module: Any) -> None:
+        """Record the seed that torch has chosen by itself."""
         # torch draws 64 bits. A small seed is the user's, from before xspawn was loaded.
         self._born_with = seed if (seed := self.seed(module)) >= 2**32 else -1
 
@@ -137,18 +147,19 @@ class _Torch(_Generator):
         return int(module.default_generator.initial_seed())
 
     def count_seedings(self, module: Any) -> int:
-        """Adapters count the calls of manual_seed and set_rng_state."""
+        """Count a change of the seed. The adapters count manual_seed and set_rng_state too."""
         if self._born_with not in (None, seed := self.seed(module)):
             self._born_with = seed
             self.seedings += 1
         return self.seedings
 
-    def state(self, module: Any) -> Any:
+    def state(self, module: Any) -> object:
         return self.seed(module), bytes(module.get_rng_state().tolist())
 
     def restore(self, module: Any, state: Any) -> None:
-        module.manual_seed(state[0])  # For the devices' generators, whenever they come up.
-        module.set_rng_state(module.frombuffer(bytearray(state[1]), dtype=module.uint8))
+        seed, data = state
+        module.manual_seed(seed)  # This also seeds the devices' generators, whenever they start.
+        module.set_rng_state(module.frombuffer(bytearray(data), dtype=module.uint8))
 
     def refresh(self, module: Any) -> None:
         module.default_generator.seed()
@@ -159,7 +170,7 @@ NUMPY, TORCH = _Numpy(), _Torch()
 
 
 def _queued_seeds(cuda: Any) -> dict[str, Any]:
-    """Until CUDA is initialised, torch keeps the last call of each sort."""
+    """Return the seeds that wait for CUDA to start. torch keeps the last call of each sort."""
     found: dict[str, Any] = {}
     for call, _ in filter(None, cuda._lazy_seed_tracker.get_calls()):
         given = dict(zip(call.__code__.co_freevars, call.__closure__ or (), strict=True))
@@ -173,6 +184,7 @@ def _queued_seeds(cuda: Any) -> dict[str, Any]:
 
 
 def read_cuda(torch: Any) -> Seeding | None:
+    """Return the seeds or states of the GPUs' generators, if the user has seeded them."""
     cuda = torch.cuda
     if not cuda.is_initialized():
         seeds = _queued_seeds(cuda)
@@ -186,8 +198,10 @@ def read_cuda(torch: Any) -> Seeding | None:
 
 
 def write_cuda(torch: Any, seeding: Seeding | None) -> None:
+    """Give the GPUs' generators their seeds or states, as soon as CUDA starts."""
     cuda, sent = torch.cuda, seeding.state if seeding else {}
 
+    # `_queued_seeds` finds `sent` by its name in this function's closure.
     def apply() -> None:
         for index, generator in enumerate(cuda.default_generators):
             if state := sent.get("states", {}).get(index):
@@ -197,5 +211,5 @@ def write_cuda(torch: Any, seeding: Seeding | None) -> None:
         if "current" in sent:
             cuda.default_generators[cuda.current_device()].manual_seed(sent["current"])
 
-    if sent:  # As a seeding, it gives way to one that the worker's code makes.
+    if sent:  # Queued as a seeding, the call gives way to one that the worker's code makes.
         cuda._lazy_call(apply, seed_all=True)

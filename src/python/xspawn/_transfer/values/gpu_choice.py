@@ -15,10 +15,10 @@ _on_cpu = contextvars.ContextVar("results_on_cpu", default=False)
 
 
 class RankChoice:
-    """Which GPU is this rank's own."""
+    """The GPU that is this rank's own."""
 
-    index: int | None = None  # It is None until a tensor has arrived, or its code has chosen.
-    is_users = False  # Whether its code has chosen, with set_device.
+    index: int | None = None  # It is None until a tensor arrives or the rank's code chooses.
+    is_users = False  # Whether the rank's code has chosen, with set_device.
 
 
 own = RankChoice()
@@ -32,11 +32,13 @@ def local_rank() -> int | None:
         return int(number) if number.isdecimal() else None
     if (match := re.search(r"(?:^|/)rank (\d+)$", role.label)) is None:
         return None
-    return int(os.environ.get("LOCAL_RANK", match[1]) if isinstance(role, roles.Rank) else match[1])
+    if isinstance(role, roles.Rank):
+        return int(os.environ.get("LOCAL_RANK", match[1]))
+    return int(match[1])
 
 
 def _gpu_in_use() -> int | None:
-    """Return a GPU on which this process has a context, and the current one if that has."""
+    """Return a GPU on which this process has a context, preferring the current one, or None."""
     torch = sys.modules["torch"]
     if not torch.cuda.is_initialized():
         return None
@@ -50,14 +52,17 @@ def _gpu_of_rank(rank: int) -> int:
         own.index = _gpu_in_use()
     if own.index is None:
         own.index = rank % torch.cuda.device_count()
-        # What its code then puts on "cuda" must meet its globals there.
+        # Make it the current device, so that what the code puts on "cuda" meets the globals there.
         torch.cuda.init()
         torch._C._cuda_exchangeDevice(own.index)
     return own.index
 
 
 def for_global(home: str) -> Any:
-    """In a rank, return its own GPU. Elsewhere return `home`, if this process can see that."""
+    """Return the device for a global that was on the GPU `home`.
+
+    A rank uses its own GPU. Any other process uses `home` if it can see that GPU.
+    """
     torch = importlib.import_module("torch")
     count, device = torch.cuda.device_count(), torch.device(home)
     if not count:
@@ -71,13 +76,14 @@ def for_global(home: str) -> Any:
 
 
 def name_in_result(device: Any) -> str:
-    """A device's number is left out for several ranks, so that the receiver takes only one GPU."""
+    """Name a result's device. Several ranks leave its index out, so the receiver takes one GPU."""
     is_alone = os.environ.get("WORLD_SIZE", "1") == "1" and not roles.is_host()
     return str(device if is_alone else device.type)
 
 
 @contextlib.contextmanager
 def results_on_cpu() -> Iterator[None]:
+    """Load all tensors in results onto the CPU, inside the block."""
     token = _on_cpu.set(True)
     try:
         yield
@@ -86,7 +92,7 @@ def results_on_cpu() -> Iterator[None]:
 
 
 def device_for_result(name: str) -> Any:
-    """A result must not be lost for want of its device, and is then on the CPU."""
+    """Return the device for a result. It is the CPU if the named one is missing here."""
     torch = importlib.import_module("torch")
     device = torch.device("cpu" if _on_cpu.get() else name)
     if device.type in ("cpu", "meta"):

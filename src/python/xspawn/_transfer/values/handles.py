@@ -9,19 +9,22 @@ import os
 import stat
 import sys
 import tempfile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
 from xspawn._stored import stored
 from xspawn._transfer.values import library_objects, reducers
 from xspawn._transfer.values.reducers import Reduced
 
+if TYPE_CHECKING:
+    import sqlite3
+
 _NEWLINES = ("", "\n", "\r", "\r\n")
 _WOULD_LOSE = "it is open for writing, and workers would overwrite each other"
 
 
 def _path_of(fd: int) -> str:
-    """Wherever the file, or the current folder, has gone since it was opened."""
+    """Return the present path of an open file, even if it was moved or the folder has changed."""
     path, facts = _core.file_behind(fd), os.fstat(fd)
     if not stat.S_ISREG(facts.st_mode) and path != os.devnull:
         raise TypeError("it is not a regular file")
@@ -32,6 +35,7 @@ def _path_of(fd: int) -> str:
 
 @stored
 def _reopen(opener: str, args: tuple[Any, ...], options: dict[str, Any], offset: int | None) -> Any:
+    """Call the function with the dotted name `opener`, and seek to the offset if there is one."""
     module, _, name = opener.rpartition(".")
     opened = getattr(importlib.import_module(module), name)(*args, **options)
     if offset is not None:
@@ -40,6 +44,7 @@ def _reopen(opener: str, args: tuple[Any, ...], options: dict[str, Any], offset:
 
 
 def _again(opener: str, *args: Any, offset: int | None = None, **options: Any) -> Reduced:
+    """Return the reduction of a handle that `_reopen` opens with these arguments."""
     return _reopen, (opener, args, options, offset)
 
 
@@ -59,11 +64,12 @@ def _reduce_binary(file: Any) -> Reduced | None:
     path = _path_of(raw.fileno())
     file.flush()
     offset = file.tell() if raw.readable() else None
-    return _again("io.open", path, raw.mode, 0 if file is raw else -1, offset=offset)
+    buffering = 0 if file is raw else -1
+    return _again("io.open", path, raw.mode, buffering, offset=offset)
 
 
 def _newline_of(text: io.TextIOWrapper) -> str | None:
-    """No attribute shows that argument."""
+    """Work out the `newline` argument that a text file was opened with. No attribute shows it."""
     held = gc.get_referents(text)
     for decoder in (each for each in held if type(each) is io.IncrementalNewlineDecoder):
         state = decoder.getstate()
@@ -75,11 +81,13 @@ def _newline_of(text: io.TextIOWrapper) -> str | None:
 
 
 def _as_text(text: io.TextIOWrapper, buffer: object) -> Reduced:
-    offset = text.tell() if text.readable() else None  # It fails inside a loop over the lines.
+    """Reduce a text file to a new wrapper with the same settings around `buffer`."""
+    # `tell` raises inside a loop over the file's lines, and the file then becomes a stand-in.
+    offset = text.tell() if text.readable() else None
     text.flush()
     settings = text.encoding, text.errors, _newline_of(text), text.line_buffering
-    reduced = _again("io.TextIOWrapper", buffer, *settings, offset=offset)
-    return reducers.with_attributes(reduced[0], reduced[1], {"mode": getattr(text, "mode", "r")})
+    reopen, args = _again("io.TextIOWrapper", buffer, *settings, offset=offset)
+    return reducers.with_attributes(reopen, args, {"mode": getattr(text, "mode", "r")})
 
 
 def _reduce_text(text: Any) -> Reduced | None:
@@ -88,7 +96,8 @@ def _reduce_text(text: Any) -> Reduced | None:
     if text.closed:
         return _closed_file, ()
     inner = reducers.reducer_for(type(text.buffer))
-    if not inner or not inner(text.buffer):  # Asked now, so that the whole of it is the stand-in.
+    # The buffer is tried now, so that a failure makes the whole text file the stand-in.
+    if not inner or not inner(text.buffer):
         return None
     return _as_text(text, text.buffer)
 
@@ -99,7 +108,7 @@ def _named_temporary(file: Any, name: str) -> object:
 
 
 def _reduce_temporary(wrapper: Any) -> Reduced:
-    """Workers add to its end, and leave its removal to the notebook."""
+    """Reduce a named temporary file. Workers append to it, and only the notebook removes it."""
     file = wrapper.file
     if file.closed:
         return _named_temporary, (file, wrapper.name)
@@ -120,7 +129,10 @@ def _reduce_compressed(file: Any) -> Reduced:
 
 
 def _reduce_zip(archive: Any) -> None:
-    """Else its attributes go, and the file among them is opened again."""
+    """Refuse an archive that is being written.
+
+    Any other archive is pickled by its attributes, and the file among them is opened again.
+    """
     if archive.mode != "r" and archive.fp:
         raise TypeError(_WOULD_LOSE)
 
@@ -133,7 +145,7 @@ def _reduce_npz(archive: Any) -> Reduced | None:
 
 
 def _reduce_hdf5_file(file: Any) -> Reduced:
-    """Always for reading: HDF5 has one writer."""
+    """Reduce an HDF5 file to one that is open for reading, since HDF5 allows one writer."""
     if not file or file.driver != "sec2":
         raise TypeError("it is closed, or is not an ordinary file")
     path = _path_of(file.id.get_vfd_handle())
@@ -154,7 +166,7 @@ _environments: dict[str, object] = {}
 
 @stored
 def _open_lmdb(path: str, options: dict[str, Any]) -> object:
-    """A process may open one only once."""
+    """Open an lmdb environment, or return the open one. A process may open each only once."""
     if path not in _environments:
         _environments[path] = importlib.import_module("lmdb").open(path, **options)
     return _environments[path]
@@ -168,7 +180,7 @@ def _reduce_lmdb(environment: Any) -> Reduced:
 
 
 def _reduce_parquet(file: Any) -> Reduced | None:
-    """It does not tell its path, so that is looked for among the open files."""
+    """Reduce a ParquetFile. It does not tell its path, so the open files are searched for it."""
     parquet, paths = sys.modules["pyarrow.parquet"], set()
     for fd in _core.own_descriptors():
         with contextlib.suppress(OSError, TypeError, ValueError):
@@ -180,8 +192,8 @@ def _reduce_parquet(file: Any) -> Reduced | None:
     return _again("pyarrow.parquet.ParquetFile", *paths) if len(paths) == 1 else None
 
 
-def _detected_types(connection: Any) -> int:
-    """No attribute shows that argument."""
+def _detected_types(connection: "sqlite3.Connection") -> int:
+    """Work out a connection's `detect_types` argument by two queries. No attribute shows it."""
     sqlite = sys.modules["sqlite3"]
     cursor, kept = sqlite.Cursor(connection), dict(sqlite.converters)
     sqlite.converters["TEXT"] = lambda _: None
@@ -193,11 +205,16 @@ def _detected_types(connection: Any) -> int:
         sqlite.converters.clear()
         sqlite.converters.update(kept)
     by_type = declared is not None and declared[0] is None
-    return int(by_name * sqlite.PARSE_COLNAMES + by_type * sqlite.PARSE_DECLTYPES)
+    flags = 0
+    if by_name:
+        flags |= sqlite.PARSE_COLNAMES
+    if by_type:
+        flags |= sqlite.PARSE_DECLTYPES
+    return flags
 
 
 @stored
-def _set_up_sqlite(connection: Any, settings: dict[str, Any]) -> None:
+def _set_up_sqlite(connection: "sqlite3.Connection", settings: dict[str, Any]) -> None:
     for name, value in settings.items():
         if name.startswith("pragma"):
             connection.execute(f"{name} = {int(value)}")
@@ -205,7 +222,7 @@ def _set_up_sqlite(connection: Any, settings: dict[str, Any]) -> None:
             setattr(connection, name, value)
 
 
-def _reduce_sqlite(connection: Any) -> Reduced:
+def _reduce_sqlite(connection: "sqlite3.Connection") -> Reduced:
     if connection.in_transaction:
         raise TypeError("it has an open transaction, which workers would not see; commit it first")
     ask = sys.modules["sqlite3"].Cursor(connection).execute
@@ -222,10 +239,10 @@ def _reduce_sqlite(connection: Any) -> Reduced:
     return *_again("sqlite3.connect", paths[0], **options), settings, None, None, _set_up_sqlite
 
 
-def _reduce_cursor(cursor: Any) -> Reduced:
+def _reduce_cursor(cursor: "sqlite3.Cursor") -> Reduced:
     if cursor.description is not None:
         raise TypeError("it has run a query, whose rows cannot follow; use its connection")
-    _reduce_sqlite(cursor.connection)
+    _reduce_sqlite(cursor.connection)  # If this raises, the whole cursor becomes the stand-in.
     return type(cursor.connection).cursor, (cursor.connection,)
 
 
@@ -251,27 +268,33 @@ def _reduce_library(library: Any) -> Reduced:
     name = os.path.abspath(name) if name and os.sep in name else name
     uses_errno = bool(library._FuncPtr._flags_ & sys.modules["ctypes"]._FUNCFLAG_USE_ERRNO)
     functions = {name: f for name, f in vars(library).items() if type(f) is library._FuncPtr}
-    again = _again(f"ctypes.{type(library).__name__}", name, use_errno=uses_errno)
-    return reducers.with_attributes(again[0], again[1], functions)
+    reopen, args = _again(f"ctypes.{type(library).__name__}", name, use_errno=uses_errno)
+    return reducers.with_attributes(reopen, args, functions)
 
 
-for _names, _reducer in {
-    "_io.FileIO _io.BufferedReader _io.BufferedWriter _io.BufferedRandom": _reduce_binary,
+_REDUCERS: dict[str, reducers.Reducer] = {
+    "_io.FileIO": _reduce_binary,
+    "_io.BufferedReader": _reduce_binary,
+    "_io.BufferedWriter": _reduce_binary,
+    "_io.BufferedRandom": _reduce_binary,
     "_io.TextIOWrapper": _reduce_text,
     "tempfile._TemporaryFileWrapper": _reduce_temporary,
-    "gzip.GzipFile bz2.BZ2File lzma.LZMAFile": _reduce_compressed,
+    "gzip.GzipFile": _reduce_compressed,
+    "bz2.BZ2File": _reduce_compressed,
+    "lzma.LZMAFile": _reduce_compressed,
     "zipfile.ZipFile": _reduce_zip,
     "numpy.lib.npyio.NpzFile": _reduce_npz,
     "h5py._hl.files.File": _reduce_hdf5_file,
     "h5py._hl.base.HLObject": _reduce_hdf5_object,
-    "builtins.Environment lmdb.cffi.Environment": _reduce_lmdb,
+    "builtins.Environment": _reduce_lmdb,  # lmdb's native class names no module.
+    "lmdb.cffi.Environment": _reduce_lmdb,
     "pyarrow.parquet.core.ParquetFile": _reduce_parquet,
     "sqlite3.Connection": _reduce_sqlite,
     "sqlite3.Cursor": _reduce_cursor,
     "ctypes.CDLL": _reduce_library,
     "_ctypes.CFuncPtr": _reduce_foreign_function,
-}.items():
-    for _name in _names.split():
-        reducers.register(_name, _reducer)
+}
+for _name, _reducer in _REDUCERS.items():
+    reducers.register(_name, _reducer)
 for _function in (_reopen, _open_lmdb, _named_temporary):
     reducers.remarks[_function] = lambda *_: "opened again in each worker"

@@ -16,9 +16,12 @@ from xspawn._transfer.values import gpu_choice, reducers
 
 
 class Arrival:
+    """The reasons for which arrays must not start JAX's back end in this process."""
+
     calls_initialize = False  # Whether the code that is arriving has a call of that name.
 
     def may_join_others(self) -> bool:
+        """Tell whether this process may yet call `jax.distributed.initialize()`."""
         has_peers = gpu_choice.local_rank() is not None and os.environ.get("WORLD_SIZE") != "1"
         return has_peers or self.calls_initialize
 
@@ -33,7 +36,7 @@ def _private_device() -> Any:
 
 
 def _before_back_end(jax: Any, values: Any, is_weak: bool) -> Any:
-    """Return None if the back end has been started, or may be started now."""
+    """Make an array on the private client, or return None if the back end may be used now."""
     source = jax._src
     if source.xla_bridge.backends_are_initialized() or source.distributed.global_state.client:
         return None

@@ -33,21 +33,24 @@ _NATIVE_CACHES = {"pandas": ["_cache"]}
 
 
 class LeftOut(NamedTuple):
+    """The attributes of one object that its reduction does not carry."""
+
     foreign: dict[str, object]
     scalars: dict[str, object]
-    others: tuple[str, ...]  # If the rebuilt object lacks one of these, it gets no scalar either.
-    # The user's own hook has dropped them, perhaps for the sake of one, so they go together.
+    # The names of the remaining ones. If the rebuilt object lacks one, it gets no scalar either.
+    others: tuple[str, ...]
+    # The user's own hook has dropped the attributes, perhaps because of one, so they go together.
     is_all_or_none: bool
 
 
 class _Pickling(NamedTuple):
-    """What is known of a class that has hooks of pickle's."""
+    """The facts about a class that has pickling hooks."""
 
-    own_names: frozenset[str]
-    # Those of a library's subclasses that take no part in the pickling.
+    own_names: frozenset[str]  # The attributes that the classes with the hooks may make anew.
+    # The attributes named by a library's subclasses that take no part in the pickling.
     names_of_subclasses: frozenset[str]
     caches: frozenset[str]
-    slots: tuple[str, ...]  # Those that subclasses have added below the hooks.
+    slots: tuple[str, ...]  # The slots that subclasses have added below the hooks.
     has_users_hook: bool
 
 
@@ -82,8 +85,11 @@ _library_names: dict[int, tuple[weakref.ref[type], frozenset[str]]] = {}
 
 
 def _names_known_to(author: type) -> frozenset[str]:
-    """Return the attributes that a class with hooks may make anew. Of the user's own class, those
-    are the ones that its `__setstate__` names."""
+    """Return the attributes that a class with hooks may make anew.
+
+    For the user's own class, those are the names in its `__setstate__`. For a library's, they are
+    the names anywhere in the class.
+    """
     if imports.is_users_module(author.__module__):
         setters = (vars(base).get("__setstate__") for base in author.__mro__)
         return frozenset(name for setter in setters for name in _names_in(setter))
@@ -96,7 +102,7 @@ def _names_known_to(author: type) -> frozenset[str]:
 
 
 def _authors_of(cls: type) -> list[type]:
-    """List the bases that have a hook, or a method that a hook names. The first is the lowest."""
+    """List the bases that have a pickling hook, or a method that a hook names, in MRO order."""
     bases = cls.__mro__[:-1]
     hooks = [vars(base)[name] for base in bases for name in _HOOKS if name in vars(base)]
     if not hooks:
@@ -113,6 +119,7 @@ def _authors_of(cls: type) -> list[type]:
 
 
 def _study(cls: type) -> _Pickling | None:
+    """Describe a class's pickling, or return None if it cannot leave an attribute out."""
     if not (authors := _authors_of(cls)):
         return None
     bases = cls.__mro__[:-1]
@@ -146,7 +153,7 @@ def _attributes_of(obj: object, slots: tuple[str, ...]) -> dict[str, object]:
 
 
 class Finder:
-    """It serves one walk or one pickle, during which no class changes."""
+    """A finder of left-out attributes for one walk or one pickle, during which no class changes."""
 
     def __init__(self, is_argument: bool = False) -> None:
         # In an argument, the user's own hooks keep the meaning that they have under spawn.
@@ -227,7 +234,11 @@ def _left_out_of(obj: object, reduced: Reduced, pickling: _Pickling) -> LeftOut 
 
 
 def complete(reduced: Reduced, found: LeftOut, foreign: list[tuple[Any, ...]]) -> Reduced:
-    """Add to a reduction. An entry of `foreign` starts with a name, or None, and a value."""
+    """Add the left-out attributes to a reduction.
+
+    Each entry of `foreign` starts with a name and a value. An entry whose name is None is ignored
+    by the receiver, as are any further items. The packer uses them for its markers.
+    """
     make, args, state, items, pairs, setter = (*reduced, None, None, None, None)[:6]
     whole = state, setter, foreign, found.scalars, found.others, found.is_all_or_none
     return make, args, whole, items, pairs, _set_whole_state
@@ -243,13 +254,14 @@ def _put(obj: object, name: str, value: object) -> None:
 
 @stored
 def _set_whole_state(obj: Any, whole: tuple[Any, ...]) -> None:
+    """Give an object its own state, and then the attributes that `complete` has added."""
     state, setter, entries, scalars, others, is_all_or_none = whole
     rebuilding.set_own_state(obj, state, setter)
     rebuilt = classes.own_attributes(obj)
     if all(rebuilt.get(name) is not None for name in others):
         for name in scalars.keys() - rebuilt.keys():
             _put(obj, name, scalars[name])
-    foreign = {entry[0]: entry[1] for entry in entries if entry[0] is not None}
+    foreign = {name: value for name, value, *_ in entries if name is not None}
     if is_all_or_none and Unsendable in map(type, foreign.values()):
         return
     for name, value in foreign.items():

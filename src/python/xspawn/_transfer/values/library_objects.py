@@ -14,20 +14,28 @@ from xspawn._stored import stored
 from xspawn._transfer.model import paths
 from xspawn._transfer.model.registry import ABSENT
 
+# What `__reduce__` returns: a function, its arguments, and then optionally the state, an iterator
+# of list items, an iterator of dict items, and a function that sets the state.
 Reduced = tuple[Any, ...]
 
 # The attributes of modules and classes that have been replaced, by module and dotted name. Each
 # function tells whether an object is the one that the import had put there.
-replaced: dict[tuple[Any, str], Callable[[object], bool]] = {}
+replaced: dict[tuple[str | None, str], Callable[[object], bool]] = {}
 
 
 def is_never_original(obj: object) -> bool:
-    """This serves where the original is unknown, and gives way to what the tracker knows."""
+    """Return False. This is the test for a replaced attribute whose original is unknown.
+
+    It never displaces a test that the tracker has given for the same attribute.
+    """
     return False
 
 
 def note_replaced(holder: Any, name: str, is_original: Callable[[object], bool] | None) -> None:
-    """With None, note that the attribute is the import's own again."""
+    """Record that an attribute of a module or class has been replaced.
+
+    `is_original` recognises the value that the import made. None says that this value is back.
+    """
     if issubclass(type(holder), type):
         key = holder.__module__, f"{holder.__qualname__}.{name}"
     elif issubclass(type(holder), types.ModuleType):
@@ -41,7 +49,7 @@ def note_replaced(holder: Any, name: str, is_original: Callable[[object], bool] 
 
 
 def reduce_original(obj: Any) -> Reduced | None:
-    """A function or class whose name the notebook has given to another."""
+    """Reduce a library's function or class whose name the notebook has given to another."""
     if replaced and (type(obj) is types.FunctionType or issubclass(type(obj), type)):
         key = getattr(obj, "__module__", None), obj.__qualname__
         if key in replaced and replaced[key](obj):
@@ -59,7 +67,11 @@ def reduce_displaced(obj: object, name: str) -> Reduced | None:
 
 @stored
 def _library_object(module: str, name: str, sort: str) -> object:
-    found = importlib.import_module(module)
+    """Look up what a module's import has bound to a dotted name.
+
+    If `sort` is not empty, it is the name of the type that the object must have.
+    """
+    found: object = importlib.import_module(module)
     for part in name.split("."):
         original = paths.original(found, "attribute", part)
         found = getattr(found, part) if original is ABSENT else original
@@ -73,13 +85,20 @@ library_object = _library_object
 
 @functools.lru_cache(maxsize=512)
 def _names_by_address(module: str, size: int) -> dict[int, str]:
+    """Map the addresses of a library module's globals to their names.
+
+    `size` is the number of those globals, and serves only as a key of this function's cache.
+    """
     if not imports.is_installed(module) or module == "builtins":
         return {}
     return {id(value): name for name, value in list(vars(sys.modules[module]).items())}
 
 
 def _is_plain_module(module: object) -> bool:
-    """Reading a lazy module would wake it. A named map's worker gives plain ones a subclass."""
+    """Tell whether a module can be read without effects, which a lazy module cannot.
+
+    The worker of a named map gives plain modules a subclass, and those still count as plain.
+    """
     cls = type(module)
     is_watched = cls.__module__ == "xspawn._maps.inside.witness"
     return (cls.__base__ if is_watched else cls) is types.ModuleType
@@ -87,6 +106,10 @@ def _is_plain_module(module: object) -> bool:
 
 @functools.lru_cache(maxsize=1)
 def _library_sentinels(size: int) -> dict[int, tuple[str, str]]:
+    """Map the address of each module's sentinels and context variables to module and name.
+
+    `size` is the number of modules, and serves only as the key of this function's cache.
+    """
     return {
         id(value): (module_name, name)
         for module_name, module in list(sys.modules.items())
@@ -97,7 +120,7 @@ def _library_sentinels(size: int) -> dict[int, tuple[str, str]]:
 
 
 def reduce_singleton(obj: object) -> Reduced | None:
-    """A library's one object (os.environ, dataclasses.MISSING) stands for the worker's own."""
+    """Reduce a library's singleton, such as os.environ, to a look-up of the worker's own."""
     if type(obj) in (object, contextvars.ContextVar):
         module, name = _library_sentinels(len(sys.modules)).get(id(obj), ("", ""))
     else:
@@ -110,6 +133,7 @@ def reduce_singleton(obj: object) -> Reduced | None:
 
 
 def reduce_stream(stream: object) -> Reduced | None:
+    """Reduce a standard stream to a look-up of the worker's own."""
     for name in ("stdout", "stderr", "stdin"):
         if stream is getattr(sys, name) or stream is getattr(sys, f"__{name}__"):
             return _library_object, ("sys", name, "")
@@ -117,6 +141,7 @@ def reduce_stream(stream: object) -> Reduced | None:
 
 
 def reduce_builtin(function: types.BuiltinFunctionType) -> Reduced | None:
+    """Reduce a built-in function whose name in its module has been given to another."""
     module, name = function.__self__, function.__name__
     if isinstance(module, types.ModuleType) and getattr(module, name, function) is not function:
         return _library_object, (module.__name__, name, "")
@@ -129,6 +154,7 @@ def _native_type_names() -> dict[type, str]:
 
 
 def reduce_native_type(cls: Any) -> Reduced | None:
+    """Reduce a class that pickle cannot name: a ctypes array or pointer, or one of `types`."""
     if type(cls).__name__ == "PyCArrayType" and cls.__name__.endswith(f"_Array_{cls._length_}"):
         return operator.mul, (cls._type_, cls._length_)
     if type(cls).__name__ == "PyCPointerType" and cls.__name__.startswith("LP_"):

@@ -11,7 +11,7 @@ from xspawn._transfer.values.reducers import Reduced
 
 
 def _reduce_molecule(molecule: Any) -> Reduced | None:
-    """By default RDKit drops all properties, such as the name, and rounds the coordinates."""
+    """Reduce a molecule whole. By default RDKit drops its properties and rounds its coordinates."""
     chemistry = sys.modules["rdkit.Chem.rdchem"]
     if type(molecule) not in (chemistry.Mol, chemistry.RWMol):
         return None
@@ -21,9 +21,9 @@ def _reduce_molecule(molecule: Any) -> Reduced | None:
 
 
 for _name, _reducer in {
-    # It would be traced again from its code, and lose all that has been noted on its graph.
+    # A GraphModule would be traced again from its code, and lose what was noted on its graph.
     "torch.fx.graph_module.GraphModule": reducers.by_attributes,
-    # These would change from their own registry to pint's default one.
+    # Quantities and units would change from their own registry to pint's default one.
     "pint.facets.plain.quantity.PlainQuantity": reducers.by_attributes,
     "pint.facets.plain.unit.PlainUnit": reducers.by_attributes,
     "rdkit.Chem.rdchem.Mol": _reduce_molecule,

@@ -1,6 +1,6 @@
 """SQLAlchemy's mappers and engines.
 
-Its own pickles refer to a mapping that the receiver is to have already, so here the mapping's
+SQLAlchemy's own pickles refer to a mapping that the receiver must have already. Here the mapping's
 objects are copied attribute by attribute. Read against SQLAlchemy 2.1.
 """
 
@@ -17,6 +17,7 @@ from xspawn._transfer.values.reducers import Reduced
 
 
 def _copy(obj: Any) -> Reduced | None:
+    """Reduce an object to its attributes, slots and items, without what it has memoized."""
     if issubclass(cls := type(obj), (str, tuple)):
         return None
     slots = {}
@@ -24,21 +25,15 @@ def _copy(obj: Any) -> Reduced | None:
     for name in copyreg._slotnames(cls):  # type: ignore[attr-defined]
         with contextlib.suppress(AttributeError):
             slots[name] = object.__getattribute__(obj, name)
-    # What it has worked out, it will again. Much of that hashes by address.
+    # SQLAlchemy computes memoized values again, and many of them hash by address.
     for name in ("_memoized_keys", *attributes.get("_memoized_keys", ())):
         attributes.pop(name, None)
     for held in (attributes, slots):
         for name in [name for name in held if hasattr(cls, f"_memoized_attr_{name}")]:
             del held[name]
     items = iter(dict.items(obj)) if isinstance(obj, dict) else None
-    return (
-        classes.native(cls, "__new__"),
-        (cls,),
-        (attributes, slots),
-        None,
-        items,
-        rebuilding.set_state,
-    )
+    new = classes.native(cls, "__new__")
+    return new, (cls,), (attributes, slots), None, items, rebuilding.set_state
 
 
 @stored
@@ -49,7 +44,7 @@ def _new_annotated(cls: type, element: object) -> object:
 
 
 def _reduce_annotated(obj: Any) -> Reduced:
-    """It hashes as the element that it annotates does, which is by address."""
+    """Reduce an annotated element without its hash, which depends on the element's address."""
     state = {name: value for name, value in vars(obj).items() if name != "_hash"}
     return reducers.with_attributes(_new_annotated, (type(obj), obj._Annotated__element), state)
 
@@ -67,7 +62,7 @@ def _reduce_class_level(event: Any) -> Reduced:
 
 
 def _reduce_pool(pool: Any) -> Reduced | None:
-    """One like it that has no connections."""
+    """Reduce a connection pool to one with the same settings and no connections."""
     if type(pool).__name__ in ("SingletonThreadPool", "StaticPool"):
         raise TypeError("its database is in memory")
     return _copy(pool.recreate())
@@ -86,6 +81,6 @@ for _name in (
 reducers.register("sqlalchemy.event.attr._ClsLevelDispatch", _reduce_class_level)
 reducers.register("sqlalchemy.sql.annotation.Annotated", _reduce_annotated)
 reducers.register("sqlalchemy.util._collections.LRUCache", lambda c: (type(c), (c.capacity,)))
-# Its number is its name's hash.
+# A symbol is an integer whose value is the hash of its name, so it is made from the name.
 reducers.register("sqlalchemy.util.langhelpers.symbol", lambda s: (type(s), (s.name,)))
 reducers.register("sqlalchemy.pool.base.Pool", _reduce_pool)

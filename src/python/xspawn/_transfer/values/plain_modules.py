@@ -47,12 +47,17 @@ def is_instance(obj: object, module: str, name: str) -> bool:
 
 
 def _as(other: object) -> Reduced:
+    """Return a reduction that loads as another object."""
     return operator.getitem, ((other,), 0)
 
 
 def content_of(reduced: Reduced) -> object:
     """Return the object or the state that an `Unwrapper` has sent in a model's place."""
-    return reduced[1][0][0] if reduced[0] is operator.getitem else reduced[2]
+    rebuild, args, *_ = reduced
+    if rebuild is operator.getitem:
+        (content,), _ = args
+        return content
+    return reduced[2]
 
 
 def _is_from_sharding(obj: Any) -> bool:
@@ -60,7 +65,8 @@ def _is_from_sharding(obj: Any) -> bool:
     while isinstance(obj, functools.partial):
         obj = obj.func
     homes = [getattr(obj, "__module__", None)]
-    if type(obj) is types.MethodType:  # A wrapper has the module's name of what it wraps.
+    # A wrapper's `__module__` is that of the function it wraps, so its globals are checked too.
+    if type(obj) is types.MethodType:
         homes.append(getattr(obj.__func__, "__globals__", {}).get("__name__"))
     return any(f"{home}.".startswith(_SHARDING_PACKAGES) for home in homes)
 
@@ -114,9 +120,11 @@ def _hook_tables_without_sharding(attributes: dict[str, Any]) -> dict[str, Any]:
     tables = {}
     for table, options in _HOOK_TABLES.items():
         gone = {key for key, hook in attributes.get(table, {}).items() if _is_from_sharding(hook)}
-        for name in (table, *options) if gone else ():
+        if not gone:
+            continue
+        for name in (table, *options):
             old = attributes[name]
-            tables[name] = type(old)(item for item in old.items() if item[0] not in gone)
+            tables[name] = type(old)((key, each) for key, each in old.items() if key not in gone)
     return tables
 
 
@@ -149,7 +157,7 @@ def _shards_by_gathered_copy() -> dict[int, object]:
 
 
 def _reduce_compiled_method(function: Any) -> Reduced | None:
-    """This is for `model.forward = torch.compile(model.forward)`."""
+    """Reduce a compiled method, as in `model.forward = torch.compile(...)`, to the plain one."""
     while type(function) is types.FunctionType and "__wrapped__" in vars(function):
         if not str(function.__globals__.get("__name__")).startswith("torch._dynamo."):
             return None
@@ -158,7 +166,7 @@ def _reduce_compiled_method(function: Any) -> Reduced | None:
 
 
 def reduce_group(obj: object) -> Reduced | None:
-    """A process group or a device mesh arrives as a stand-in, so that what holds it is not lost."""
+    """Reduce a process group or a device mesh to a stand-in, so that its holder is not lost."""
     if is_instance(obj, "torch.distributed.tensor", "DTensor"):  # A rank's result never gets here.
         raise TypeError("a DTensor cannot leave its ranks this way; send its .full_tensor()")
     is_group = is_instance(obj, "torch._C._distributed_c10d", "ProcessGroup")
@@ -169,7 +177,7 @@ def reduce_group(obj: object) -> Reduced | None:
 
 
 class Unwrapper:
-    """Reduces the models in one pickle."""
+    """The reducer of the models in one pickle."""
 
     @functools.cached_property
     def _shards(self) -> dict[int, object]:
@@ -196,6 +204,7 @@ class Unwrapper:
 
 
 def _reduce_changed_in_place(module: Any) -> Reduced | None:
+    """Reduce a module without what sharding or a parametrization has done to it, if anything."""
     cls, attributes = class_before_changes(type(module)), vars(module)
     dropped, tables = _names_from_sharding(attributes), _hook_tables_without_sharding(attributes)
     if cls is type(module) and not dropped and not tables:

@@ -21,6 +21,7 @@ _COLLECTIONS = Counter, OrderedDict, defaultdict, deque, set
 
 @stored
 def _set_state(obj: object, state: Any) -> None:
+    """Set an object's attributes and slots without calling its class's hooks."""
     attributes, slots = state if type(state) is tuple else (state, {})
     if attributes:
         object.__getattribute__(obj, "__dict__").update(attributes)
@@ -45,6 +46,7 @@ def set_own_state(obj: Any, state: object, setter: Callable[[Any, Any], object] 
 
 @stored
 def _fill_container(obj: Any, whole: tuple[Any, object]) -> None:
+    """Fill a subclass of dict or list through its native methods, and then set its state."""
     content, state = whole
     if type(content) is dict:
         put = native(type(obj), "__setitem__")
@@ -56,6 +58,7 @@ def _fill_container(obj: Any, whole: tuple[Any, object]) -> None:
 
 
 def _base_with(cls: type, name: str) -> type:
+    """Return the first class in the MRO that defines a name, or else `object`."""
     for base in cls.__mro__:
         if name in vars(base):
             return base
@@ -69,7 +72,10 @@ def _is_reduced_by_default(cls: Any) -> bool:
 
 @stored
 def _new_instance(cls: Any) -> object:
-    """A `__new__` may give a singleton. But it may also need arguments, or choose another class."""
+    """Make an instance through its own `__new__` if that works, and else through the native one.
+
+    The class's own may return a singleton. But it may also need arguments, or choose another class.
+    """
     with contextlib.suppress(TypeError):
         if type(made := cls.__new__(cls)) is cls:
             return made
@@ -77,8 +83,10 @@ def _new_instance(cls: Any) -> object:
 
 
 def _lacks_arguments(cls: Any, reduced: Reduced) -> bool:
-    """Tell whether pickle would call `__new__` with fewer arguments than that requires, as when a
-    class has inherited its `__getnewargs__`."""
+    """Tell whether pickle would call `__new__` with fewer arguments than it requires.
+
+    That happens when a class has inherited its `__getnewargs__`.
+    """
     if reduced[0] is not vars(copyreg)["__newobj__"] or type(cls.__new__) is not types.FunctionType:
         return False
     required = cls.__new__.__code__.co_argcount - len(cls.__new__.__defaults__ or ())
@@ -86,8 +94,10 @@ def _lacks_arguments(cls: Any, reduced: Reduced) -> bool:
 
 
 def _without_own_new(obj: Any, reduced: Reduced) -> Reduced:
-    """pickle calls a Python `__new__` with arguments that were not meant for it: with a finished
-    number, string or tuple, or with none."""
+    """Avoid a `__new__` written in Python that does not expect pickle's arguments.
+
+    pickle calls it with a finished number, string or tuple, or with no argument at all.
+    """
     cls = type(obj)
     if type(cls.__new__) is types.BuiltinFunctionType or not _is_reduced_by_default(cls):
         return reduced
@@ -95,8 +105,8 @@ def _without_own_new(obj: Any, reduced: Reduced) -> Reduced:
         return reduced
     if not hasattr(cls, "__getnewargs__"):
         return _new_instance, (cls,), *reduced[2:]
-    maker, teller = _base_with(cls, "__new__"), _base_with(cls, "__getnewargs__")
-    if issubclass(cls, tuple) and not issubclass(teller, maker):
+    base_with_new, base_with_args = _base_with(cls, "__new__"), _base_with(cls, "__getnewargs__")
+    if issubclass(cls, tuple) and not issubclass(base_with_args, base_with_new):
         return native(cls, "__new__"), (cls, tuple.__getitem__(obj, slice(None))), *reduced[2:]
     is_native = type(cls.__getnewargs__) is types.MethodDescriptorType
     return (native(cls, "__new__"), *reduced[1:]) if is_native else reduced
@@ -118,8 +128,10 @@ def _constants_in(values: dict[str, Any] | None) -> dict[str, Any]:
 
 
 def _hashable_early(cls: Any, reduced: Reduced) -> Reduced:
-    """In a reference cycle pickle puts an object in a set or dict before it has its state. So one
-    that computes its hash gets its constant attributes as it is made."""
+    """Give an object that computes its hash its constant attributes as soon as it is made.
+
+    In a reference cycle, pickle puts an object in a set or dict before the object has its state.
+    """
     hashing = vars(_base_with(cls, "__hash__"))["__hash__"]  # A mock's descriptor must not run.
     if type(hashing) is not types.FunctionType or hasattr(cls, "__setstate__"):
         return reduced
@@ -135,8 +147,10 @@ def _hashable_early(cls: Any, reduced: Reduced) -> Reduced:
 
 
 def _guards_content(cls: Any) -> bool:
-    """Tell whether pickle would fill a subclass of dict or list through Python methods, which may
-    refuse, change what they are given, or need attributes that come later."""
+    """Tell whether pickle would fill a subclass of dict or list through Python methods.
+
+    Such methods may refuse an item, change it, or need attributes that are set only later.
+    """
     if not issubclass(cls, (dict, list)) or not _is_reduced_by_default(cls):
         return False
     names = ("__setitem__", "items") if issubclass(cls, dict) else ("append", "extend", "__iter__")
@@ -152,8 +166,11 @@ def _new_collection(cls: Any, base: Any, args: tuple[Any, ...]) -> object:
 
 
 def _without_own_constructor(obj: Any, reduced: Reduced) -> Reduced:
-    """A native class, such as `datetime`, is rebuilt by a call of the object's class with its own
-    arguments. The `__new__` of a subclass may take others."""
+    """Rebuild a subclass of a native class, such as `datetime`, through the native `__new__`.
+
+    The native class's reduction calls the subclass with the native arguments, but the subclass's
+    `__new__` may take others.
+    """
     cls = type(obj)
     hooks = cls.__reduce__, cls.__reduce_ex__
     if type(cls.__new__) is not types.FunctionType or cls.__init__ is not object.__init__:
@@ -164,15 +181,17 @@ def _without_own_constructor(obj: Any, reduced: Reduced) -> Reduced:
 
 
 def _without_own_init(obj: Any, reduced: Reduced) -> Reduced | None:
-    """These collections are rebuilt by a call of their class, with the arguments of their own
-    constructor. That of the user's subclass may take others, or ignore them."""
+    """Rebuild the user's subclass of a collection, such as `Counter`, without its `__init__`.
+
+    The collection's reduction calls the subclass with the collection's own arguments, but the
+    subclass may take others, or ignore them.
+    """
     cls = type(obj)
     base = _base_with(cls, "__reduce__")
     if base is cls or not any(base is each for each in _COLLECTIONS):
         return None
-    if not all(
-        imports.is_users_module(b.__module__) for b in cls.__mro__[: cls.__mro__.index(base)]
-    ):
+    subclasses = cls.__mro__[: cls.__mro__.index(base)]
+    if not all(imports.is_users_module(each.__module__) for each in subclasses):
         return None
     _, args, state, items, pairs = (*reduced, None, None, None)[:5]
     content = list(items or ()) if pairs is None else dict(pairs)
@@ -181,6 +200,7 @@ def _without_own_init(obj: Any, reduced: Reduced) -> Reduced | None:
 
 @stored
 def _adopt_attributes(obj: object, attributes: dict[Any, object]) -> None:
+    """Make this very dict the object's `__dict__`."""
     if type(attributes) is dict:
         # Python finds an attribute quickly only if its name is interned.
         entries = [(sys.intern(k) if type(k) is str else k, v) for k, v in attributes.items()]
@@ -207,8 +227,9 @@ def with_same_dict(obj: object, reduced: Reduced) -> Reduced:
 def without_hooks(obj: Any, reduced: Reduced) -> Reduced:
     """Keep pickle from rebuilding an object through methods that were not written for that.
 
-    Besides those above, it asks an empty object for __setstate__, on which many a __getattr__
-    recurses, and it fills slots through __setattr__, which a frozen class refuses.
+    The functions above deal with constructors and containers. pickle also asks an empty object for
+    `__setstate__`, on which many a `__getattr__` recurses, and it fills slots through
+    `__setattr__`, which a frozen class refuses.
     """
     cls = type(obj)
     if reduced[0] is cls and (collection := _without_own_init(obj, reduced)):
@@ -225,5 +246,18 @@ def without_hooks(obj: Any, reduced: Reduced) -> Reduced:
         return reduced
     guards_slots = type(reduced[2]) is tuple and type(cls.__setattr__) is types.FunctionType
     if (guards_slots or hasattr(cls, "__getattr__")) and not hasattr(cls, "__setstate__"):
-        return *(*reduced, None, None)[:5], _set_state
+        make, args, state, items, pairs = (*reduced, None, None)[:5]
+        return make, args, state, items, pairs, _set_state
     return reduced
+
+
+def is_plain_named_tuple(cls: type) -> bool:
+    """Tell whether a subclass of tuple has fields, but no `__dict__` and no pickling hooks."""
+    hooks = "__reduce__", "__reduce_ex__"
+    is_plain = all(getattr(cls, hook) is getattr(tuple, hook) for hook in hooks)
+    return is_plain and hasattr(cls, "_fields") and not cls.__dictoffset__
+
+
+def reduce_named_tuple(obj: tuple[Any, ...]) -> Reduced:
+    """Reduce a named tuple without its class's `__new__`, which a template does not have."""
+    return tuple.__new__, (type(obj), tuple.__getitem__(obj, slice(None)))

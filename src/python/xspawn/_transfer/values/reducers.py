@@ -23,7 +23,7 @@ HOOKS = "__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getn
 
 
 class Ready:
-    """Pickles as what has been reduced already."""
+    """A wrapper that pickles as the reduction that it was given."""
 
     def __init__(self, reduced: Reduced) -> None:
         self._reduced = reduced
@@ -39,7 +39,7 @@ def _new_method(function: Callable[..., Any], receiver: object) -> types.MethodT
 
 @stored
 def _attribute_of(obj: object, name: str) -> object:
-    """A method of what could not be sent fails when it is used, as that object would."""
+    """Return an attribute. A stand-in is its own attribute, so a method fails only when used."""
     return obj if type(obj) is Unsendable else getattr(obj, name)
 
 
@@ -57,8 +57,9 @@ def _set_attributes(obj: object, state: dict[str, Any]) -> None:
 
 
 def with_attributes(
-    make: Callable[..., Any], args: tuple[Any, ...], state: dict[str, Any]
+    make: Callable[..., object], args: tuple[object, ...], state: dict[str, Any]
 ) -> Reduced:
+    """Return a reduction that calls `make`, and puts `state` straight into the `__dict__`."""
     return make, args, state or None, None, None, _set_attributes
 
 
@@ -68,7 +69,8 @@ def by_attributes(obj: object) -> Reduced:
 
 
 def reduce_method(method: types.MethodType) -> Reduced | None:
-    # By name, a worker would find whatever the class calls so now, which may be another function.
+    """Reduce a bound method to its function and object, unless pickle's look-up by name is safe."""
+    # By name, a worker would find the class's present method, which may be another function.
     home = getattr(method.__func__, "__globals__", {}).get("__name__")
     name = getattr(method.__func__, "__name__", "")
     is_python = type(method.__func__) is types.FunctionType
@@ -79,9 +81,8 @@ def reduce_method(method: types.MethodType) -> Reduced | None:
 
 def _reduce_property(obj: property) -> Reduced:
     state = getattr(obj, "__dict__", {})
-    return with_attributes(
-        _new_property, (type(obj), obj.fget, obj.fset, obj.fdel, obj.__doc__), state
-    )
+    args = type(obj), obj.fget, obj.fset, obj.fdel, obj.__doc__
+    return with_attributes(_new_property, args, state)
 
 
 @stored
@@ -93,17 +94,18 @@ def _new_property(cls: type[property], *parts: Any) -> property:
 
 @stored
 def _fill_variable(variable: types.CellType, content: list[object]) -> None:
+    """Fill a closure's cell. `content` has one item, or none for an empty cell."""
     for value in content:
         variable.cell_contents = value
 
 
 def _reduce_variable(variable: types.CellType) -> Reduced:
-    """One that is held as a value, as by the namespace of a NamedTuple's body."""
+    """Reduce a closure's cell that is held as a value, as by a NamedTuple's namespace."""
     return types.CellType, (), gc.get_referents(variable), None, None, _fill_variable
 
 
 @stored
-def _new_weak(cls: Any, content: object) -> object:
+def _new_weak(cls: Callable[[object], object], content: object) -> object:
     return cls(content)
 
 
@@ -112,13 +114,17 @@ def _dead_reference() -> object:
     return weakref.ref(set())
 
 
-def _reduce_weak_reference(reference: weakref.ref[Any]) -> Reduced:
+def _reduce_weak_reference(reference: weakref.ref[object]) -> Reduced:
     target = reference()
     return (_dead_reference, ()) if target is None else (type(reference), (target,))
 
 
 def _reduce_weak_proxy(proxy: Any) -> Reduced:
-    """pickle would ask it for a reduction, and so get a second copy of its referent."""
+    """Reduce a weak proxy to a new proxy of its referent.
+
+    pickle would ask the proxy for a reduction, and so make a second copy of the referent. Only a
+    bound method shows which object that is.
+    """
     method: Any = proxy.__subclasshook__ if isinstance(proxy, type) else proxy.__sizeof__
     return weakref.proxy, (method.__self__,)
 
@@ -129,15 +135,12 @@ def _new_condition(cls: type[threading.Condition]) -> threading.Condition:
 
 
 def _reduce_condition(condition: Any) -> Reduced:
-    # Its waiters are the notebook's threads, and its methods are those of the old lock.
-    return (
-        _new_condition,
-        (type(condition),),
-        condition._lock,
-        None,
-        None,
-        threading.Condition.__init__,
-    )
+    """Make a condition anew around its lock.
+
+    Its waiters are the notebook's threads, and its methods are bound to the old lock.
+    """
+    set_lock = threading.Condition.__init__
+    return _new_condition, (type(condition),), condition._lock, None, None, set_lock
 
 
 @stored
@@ -153,12 +156,14 @@ def _new_exception(cls: type[BaseException], args: tuple[Any, ...]) -> BaseExcep
 
 
 def reduce_exception(error: BaseException) -> Reduced | None:
-    """Pickle would call the constructor with `args`, which few written in Python take."""
+    """Reduce an exception so that its constructor does not run again.
+
+    pickle would call the constructor with `args`, and few constructors written in Python take
+    those. Return None if the class has its own pickling or a native constructor.
+    """
     cls = type(error)
-    if (
-        cls.__reduce__ is not native(cls, "__reduce__")
-        or cls.__reduce_ex__ is not object.__reduce_ex__
-    ):
+    has_own_reduce = cls.__reduce__ is not native(cls, "__reduce__")
+    if has_own_reduce or cls.__reduce_ex__ is not object.__reduce_ex__:
         return None
     if cls.__init__ is native(cls, "__init__") and cls.__new__ is native(cls, "__new__"):
         return None
@@ -170,14 +175,8 @@ def reduce_exception(error: BaseException) -> Reduced | None:
         for name in vars(base).get("__slots__", ())
         if not name.startswith("__") and hasattr(error, name)
     }
-    return (
-        _new_exception,
-        (cls, args),
-        {**(state[0] if state else {}), **slots},
-        None,
-        None,
-        _fill_exception,
-    )
+    attributes = state[0] if state else {}
+    return _new_exception, (cls, args), {**attributes, **slots}, None, None, _fill_exception
 
 
 @stored
@@ -196,7 +195,11 @@ def _new_handler(cls: Any, is_bare: bool = False) -> object:
 
 @stored
 def _fill_handler(handler: Any, state: dict[str, Any]) -> None:
-    """Only now may logging hear of it, since a library's import may flush all handlers."""
+    """Initialise a logging handler, and give it its attributes.
+
+    Initialising registers the handler with logging. That must wait until the state is loaded,
+    because a library's import may flush all handlers.
+    """
     sys.modules["logging"].Handler.__init__(handler)
     vars(handler).update(state)
 
@@ -204,7 +207,7 @@ def _fill_handler(handler: Any, state: dict[str, Any]) -> None:
 def _reduce_handler(handler: Any) -> Reduced:
     state = {name: value for name, value in vars(handler).items() if name != "lock"}
     if "baseFilename" in state:
-        # Opened again on first use, without emptying it.
+        # The worker opens the file again at its first use, and does not empty it.
         state.update(stream=None, mode="a", _closed=False, _builtin_open=open)
     return _new_handler, (type(handler), True), state, None, None, _fill_handler
 
@@ -213,15 +216,26 @@ def _reduce_typing_alias(alias: Any) -> Reduced:
     return type(alias), (alias.__forward_arg__,)
 
 
+def _reduce_method_wrapper(wrapper: Any) -> Reduced:
+    """Reduce a classmethod or a staticmethod."""
+    return with_attributes(type(wrapper), (wrapper.__func__,), dict(vars(wrapper)))
+
+
+def _reduce_thread_local(local: _thread._local) -> Reduced:
+    """Send the attributes that this thread sees."""
+    return with_attributes(_thread._local.__new__, (type(local),), dict(vars(local)))
+
+
 def _refuse(obj: object) -> Reduced:
     raise TypeError("it belongs to the process that made it")
 
 
-# By the module and name of a class or any of its bases, so that nothing is imported to look.
+# The key is the full name of a class, and the reducer serves its subclasses too. A name, unlike the
+# class itself, needs no import.
 _BY_CLASS: dict[str, Reducer] = {
     "builtins.builtin_function_or_method": library_objects.reduce_builtin,
-    "builtins.classmethod": lambda m: with_attributes(type(m), (m.__func__,), dict(vars(m))),
-    "builtins.staticmethod": lambda m: with_attributes(type(m), (m.__func__,), dict(vars(m))),
+    "builtins.classmethod": _reduce_method_wrapper,
+    "builtins.staticmethod": _reduce_method_wrapper,
     "builtins.cell": _reduce_variable,
     "builtins.code": lambda code: (marshal.loads, (marshal.dumps(code),)),
     "builtins.dict_keys": lambda view: (_new_view, (view.mapping, "keys")),
@@ -235,9 +249,7 @@ _BY_CLASS: dict[str, Reducer] = {
     "_struct.Struct": lambda layout: (type(layout), (layout.format,)),
     "_thread.lock": lambda _: (_thread.allocate_lock, ()),
     "_thread.RLock": lambda _: (threading.RLock, ()),
-    "_thread._local": lambda local: with_attributes(
-        _thread._local.__new__, (type(local),), dict(vars(local))
-    ),
+    "_thread._local": _reduce_thread_local,
     "annotationlib.ForwardRef": annotations.reduce_reference,
     "functools.partialmethod": by_attributes,
     "threading.Condition": _reduce_condition,
@@ -248,10 +260,7 @@ _BY_CLASS: dict[str, Reducer] = {
     "weakref.ReferenceType": _reduce_weak_reference,
     "weakref.WeakKeyDictionary": lambda weak: (_new_weak, (type(weak), list(weak.items()))),
     "weakref.WeakValueDictionary": lambda weak: (_new_weak, (type(weak), list(weak.items()))),
-    "xspawn._stored.Unsendable": lambda stand_in: (
-        Unsendable,
-        (message_of(stand_in),),
-    ),
+    "xspawn._stored.Unsendable": lambda stand_in: (Unsendable, (message_of(stand_in),)),
     **dict.fromkeys(
         (
             "asyncio.events.AbstractEventLoop",
@@ -270,7 +279,8 @@ _BY_CLASS: dict[str, Reducer] = {
 }
 
 
-# By the function that rebuilds an object: what `explain` says of it, given that one's arguments.
+# The key is a function that rebuilds an object. The value takes that function's arguments, and
+# returns what `explain` says about the object.
 remarks: dict[object, Callable[..., str]] = {
     _thread.allocate_lock: lambda: "a thread lock arrives new and unlocked",
     threading.RLock: lambda: "a thread lock arrives new and unlocked",
@@ -278,14 +288,21 @@ remarks: dict[object, Callable[..., str]] = {
 
 
 def remark_on(reduced: Reduced) -> str:
-    return remarks[reduced[0]](*reduced[1]) if reduced[0] in remarks else ""
+    """Return what `explain` says about an object with this reduction, or an empty string."""
+    remark = remarks.get(reduced[0])
+    return remark(*reduced[1]) if remark else ""
 
 
-# These keep more of an object than its own pickling does, and have no effects.
+# These reducers keep more of an object than its own pickling does, and have no side effects.
 _fuller: set[Reducer] = set()
 
 
 def register(class_name: str, reducer: Reducer, is_fuller: bool = False) -> None:
+    """Register the reducer for a class and its subclasses.
+
+    Set `is_fuller` if the reducer keeps more than the class's own pickling and has no side effects.
+    Fingerprints then use it too.
+    """
     _BY_CLASS[class_name] = reducer
     if is_fuller:
         _fuller.add(reducer)
@@ -296,6 +313,7 @@ def fuller_reducer_for(cls: type) -> Reducer | None:
 
 
 def reducer_for(cls: type) -> Reducer | None:
+    """Return the reducer of a class or of its nearest base that has one, or None."""
     names = (f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__)
     return next((_BY_CLASS[name] for name in names if name in _BY_CLASS), None)
 

@@ -3,9 +3,7 @@
 Read against CPython 3.12, numpy 2 and sympy 1.14.
 """
 
-import collections
 import importlib
-import itertools
 import math
 import re
 import sys
@@ -34,7 +32,7 @@ def _matches_of(pattern: re.Pattern[Any], text: Any, start: int, end: int) -> It
 
 @stored
 def _match_again(pattern: re.Pattern[Any], text: Any, start: int, end: int, spans: object) -> Any:
-    """A match does not tell which method has found it, so each is tried."""
+    """Find a match again. A match does not tell which method found it, so each is tried."""
     found = _matches_of(pattern, text, start, end)
     return next(match for match in found if match is not None and match.regs == spans)
 
@@ -49,19 +47,21 @@ def _new_scanner(cls: Any, options: dict[str, object]) -> object:
 
 
 def _reduce_scanner(scanner: object) -> Reduced:
-    """Every JSONDecoder holds one."""
+    """Reduce json's native scanner, which every JSONDecoder holds."""
     options = {name: getattr(scanner, name) for name in _SCANNER_OPTIONS}
     return _new_scanner, (type(scanner), options)
 
 
 @stored
 def _new_memory_view(owner: Any, start: int, size: int, layout: Any, is_read_only: bool) -> object:
+    """Cast a range of the owner's bytes. `layout` is the format and the shape."""
     view = memoryview(owner).cast("B")[start : start + size].cast(*layout)
     return view.toreadonly() if is_read_only else view
 
 
 @stored
 def _new_row_view(base: memoryview, rows: slice, is_read_only: bool) -> memoryview:
+    """Slice the first dimension of an object's memory."""
     view = memoryview(base)[rows] if rows != slice(None) else memoryview(base)
     return view.toreadonly() if is_read_only else view
 
@@ -129,7 +129,8 @@ def _reduce_memory_view(view: memoryview) -> Reduced | None:
 @stored
 def _new_broadcast(arrays: list[Any], position: int) -> object:
     broadcast = sys.modules["numpy"].broadcast(*arrays)
-    collections.deque(itertools.islice(broadcast, position), maxlen=0)
+    for _ in range(position):
+        next(broadcast)
     return broadcast
 
 
@@ -138,7 +139,7 @@ def _reduce_broadcast(broadcast: Any) -> Reduced:
 
 
 def _reduce_ring(ring: Any) -> Reduced:
-    """The `__getstate__` of sympy 1.14 fails, and the constructor makes all that there is."""
+    """Reduce a polynomial ring to its constructor, since sympy 1.14's `__getstate__` fails."""
     return type(ring), ring.__getnewargs__()
 
 

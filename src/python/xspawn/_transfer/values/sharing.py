@@ -1,19 +1,23 @@
 """Globals that the user made shared: locks, queues, pipes, values and proxies.
 
 multiprocessing pickles them only while it starts a process. A live pool needs them later too, so a
-handle travels as a name, which the worker redeems at its start or with its owner.
+descriptor travels as a name. A worker has either inherited the descriptor under that name at its
+start, or asks its owner for it.
 """
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from xspawn._os.this import system
 from xspawn._stored import stored
 
-Name = tuple[int, int]  # The handle's number in the owner, and what it is of.
+# A descriptor's number in the owner, and the identity of the file behind it. The identity shows
+# whether the number has been reused.
+Name = tuple[int, int]
 
-inherited: dict[Name, int] = {}
+inherited: dict[Name, int] = {}  # This worker's own descriptor for each name.
+# In a worker, this holds the one function that asks the owner for a descriptor.
 redeem: list[Callable[[Name], int]] = []
 
 
@@ -22,20 +26,23 @@ def name_of(fd: int) -> Name:
 
 
 def is_open(name: Name) -> bool:
+    """Tell whether a name's descriptor still refers to the same file in this process."""
+    fd, _ = name
     try:
-        return name_of(name[0]) == name
+        return name_of(fd) == name
     except OSError:
         return False
 
 
 @stored
 class Descriptor:
-    """Has the interface of multiprocessing's DupFd."""
+    """A descriptor on its way to a worker, with the interface of multiprocessing's DupFd."""
 
     def __init__(self, fd: int) -> None:
         self.name = name_of(fd)
 
     def detach(self) -> int:
+        """Return a new descriptor for the file, which the caller must close."""
         if self.name in inherited:
             return system.copy_handle(inherited[self.name])
         if not redeem:
@@ -44,13 +51,13 @@ class Descriptor:
 
 
 def collector() -> "Collector | None":
-    """The one that is at work in this thread."""
+    """Return the Collector that is active in this thread, or None."""
     popen = sys.modules["multiprocessing.context"].get_spawning_popen()
     return popen if type(popen) is Collector else None
 
 
 class Collector:
-    """Plays the process being started, and notes the descriptors that it would inherit."""
+    """A stand-in for multiprocessing's Popen, which notes the descriptors that a child needs."""
 
     DupFd = Descriptor
 
@@ -63,6 +70,7 @@ class Collector:
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
+        """Make multiprocessing believe, inside the block, that a process is being started."""
         context = sys.modules.get("multiprocessing.context")
         if context is None:
             yield

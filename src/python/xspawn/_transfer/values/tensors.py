@@ -12,16 +12,18 @@ from typing import Any
 from xspawn._stored import stored
 from xspawn._transfer.values import buffers, gpu_choice, reducers, views
 
-_HANDLE = "_xspawn_handle"  # On a CUDA storage that processes share.
+_HANDLE = "_xspawn_handle"  # This attribute holds the IPC handle of a shared CUDA storage.
 
 
 def _bytes_of(storage: Any) -> Any:
+    """Return a buffer over a CPU storage's memory, which keeps the storage alive."""
     view = (ctypes.c_ubyte * storage.nbytes()).from_address(storage.data_ptr())
     vars(view)["storage"] = storage
     return view
 
 
 def _storage_of(obj: Any) -> Any:
+    """Return the storage behind a tensor or behind a result of `_bytes_of`, or None."""
     torch = sys.modules.get("torch")
     if torch and issubclass(type(obj), torch.Tensor) and obj.layout == torch.strided:
         return obj.untyped_storage()
@@ -71,8 +73,11 @@ def _open_device_storage(handle: tuple[Any, ...]) -> Any:
 
 
 def _reduce_shared_on_device(storage: Any) -> reducers.Reduced:
-    """torch counts on one receiver for each handle, and here there are any number. So none is
-    counted, and the hand-over keeps the storage alive."""
+    """Reduce a shared CUDA storage to its IPC handle.
+
+    torch expects one receiver for each handle, but a snapshot has any number. Receivers are
+    therefore not counted, and the hand-over keeps the storage alive.
+    """
     torch = sys.modules["torch"]
     if not hasattr(storage, _HANDLE):
         *where, counter, offset, event, _ = storage._share_cuda_()
@@ -83,16 +88,21 @@ def _reduce_shared_on_device(storage: Any) -> reducers.Reduced:
 
 
 def is_lent(obj: Any) -> bool:
+    """Tell whether an object is a CUDA storage that is shared through an IPC handle."""
     return type(obj).__name__ == "UntypedStorage" and hasattr(obj, _HANDLE)
 
 
-def host_bytes(storage: Any) -> Any:
+def host_bytes(storage: Any) -> pickle.PickleBuffer | bytes:
+    """Return a storage's bytes for a pickle, copied to host memory if they are on a device."""
     return pickle.PickleBuffer(_bytes_of(storage.cpu())) if storage.nbytes() else b""
 
 
 def _reduce_shared(storage: Any) -> reducers.Reduced:
-    """Under the file_system strategy, torch counts on one receiver for each pickle, and here there
-    are any number. So none is counted, and the notebook's own storage keeps the file."""
+    """Reduce a CPU storage that the user has shared.
+
+    Under the file_system strategy torch expects one receiver for each pickle, but a snapshot has
+    any number. Receivers are therefore not counted, and the notebook's own storage keeps the file.
+    """
     rebuild, args = sys.modules["torch"].multiprocessing.reductions.reduce_storage(storage)
     if rebuild.__name__ == "rebuild_storage_filename":
         storage._shared_decref()
@@ -125,7 +135,7 @@ def _new_result_storage(data: Any, device: str) -> Any:
 
 
 def reduce_in_result(obj: Any) -> reducers.Reduced | None:
-    """torch's own pickle has a copy of the storage for each tensor that views it."""
+    """Reduce a storage in a result. torch's pickling copies it for each tensor that views it."""
     name = f"{type(obj).__module__}.{type(obj).__name__}"
     if name == "torch.storage.TypedStorage":
         return _reduce_typed(obj)
@@ -135,7 +145,7 @@ def reduce_in_result(obj: Any) -> reducers.Reduced | None:
 
 
 def load_old_result(data: bytes) -> Any:
-    """In place of torch.storage._load_from_bytes."""
+    """Load a storage that an earlier release stored through torch.storage._load_from_bytes."""
     import torch
 
     def place(storage: Any, device: str) -> Any:
@@ -161,6 +171,7 @@ def _with_grad(tensor: Any, grad: Any) -> None:
 
 
 def reduce_tensor(tensor: Any) -> reducers.Reduced | None:
+    """Reduce a leaf tensor with its gradient, which torch's own pickling drops."""
     if not tensor.is_leaf or tensor.grad is None:
         return None
     make, args, *rest = tensor.__reduce_ex__(5)
@@ -169,7 +180,7 @@ def reduce_tensor(tensor: Any) -> reducers.Reduced | None:
 
 reducers.register("torch.storage.UntypedStorage", _reduce_storage)
 reducers.register("torch.storage.TypedStorage", _reduce_typed)
-# Its own __getstate__ drops what a subclass or a scheduler has added.
+# An optimizer's own `__getstate__` drops what a subclass or a scheduler has added.
 reducers.register(
     "torch.optim.optimizer.Optimizer", lambda o: (object.__new__, (type(o),), dict(vars(o)))
 )

@@ -18,7 +18,7 @@ _on_gpus: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary(
 
 
 def _pickles_in(archive: zipfile.ZipFile) -> list[str]:
-    """These hold the module's attributes and the code's constants, with their devices."""
+    """Name the archive's pickles. They hold the attributes and constants, with their devices."""
     return [name for name in archive.namelist() if re.fullmatch(r"[^/]*/\w+\.pkl", name)]
 
 
@@ -38,7 +38,8 @@ def _for_own_gpu(data: bytes) -> bytes:
         pickles = _pickles_in(old)
         for name in old.namelist():
             content = old.read(name)
-            for at, home in reversed(_gpus_named_in(content) if name in pickles else []):
+            named = _gpus_named_in(content) if name in pickles else []
+            for at, home in reversed(named):
                 own = str(gpu_choice.for_global(home)).encode()
                 end = at + 5 + len(home)  # The opcode has one byte, and the length four.
                 content = content[: at + 1] + len(own).to_bytes(4, "little") + own + content[end:]
@@ -54,7 +55,11 @@ def _load_on_gpu(data: bytes) -> Any:
 
 @functools.cache
 def _waiting_class() -> type:
-    """An instance has only its archive, and becomes the module when anything is asked of it."""
+    """Return the class of a module that waits for its GPU.
+
+    An instance holds only its archive, and becomes the real module at the first access to an
+    attribute.
+    """
 
     def load_and_get(waiting: Any, name: str) -> Any:
         if name == "__class__":
@@ -79,7 +84,7 @@ def _load_script(data: bytes) -> Any:
     if not has_gpus:
         return torch.jit.load(io.BytesIO(data))
     if not device_tensors.arrival.must_wait():
-        with contextlib.suppress(RuntimeError):  # It is raised again by the module's first use.
+        with contextlib.suppress(RuntimeError):  # The module's first use raises the error again.
             return _load_on_gpu(data)
     waiting: Any = object.__new__(_waiting_class())
     object.__getattribute__(waiting, "__dict__")["archive"] = data
@@ -99,5 +104,6 @@ def _reduce(script: Any) -> reducers.Reduced:
 
 
 reducers.register("torch.jit.ScriptFunction", _reduce)
-reducers.register("torch.jit.torch.jit.ScriptFunction", _reduce)  # In some versions.
+# Some versions of torch give the class this name.
+reducers.register("torch.jit.torch.jit.ScriptFunction", _reduce)
 reducers.register("torch.jit._script.RecursiveScriptModule", _reduce)

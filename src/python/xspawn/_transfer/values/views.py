@@ -14,12 +14,14 @@ from xspawn._os.this import system
 from xspawn._stored import stored
 from xspawn._transfer.values.reducers import Reduced, remarks
 
-# Set on a torch storage by share_memory_. torch also moves one to shared memory merely to send it.
+# `share_memory_` sets this attribute on a torch storage. `is_shared` cannot tell the user's intent,
+# because torch also moves a storage to shared memory merely to send it.
 ON_PURPOSE = "_xspawn_shared"
 
 
 @stored
 def _map_again(file: Any, offset: int, size: int, writable: bool) -> memoryview:
+    """Map a part of a file, which is given by its path or as a shared descriptor."""
     skip = offset % mmap.ALLOCATIONGRANULARITY
     access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
     if not isinstance(file, str):
@@ -30,7 +32,10 @@ def _map_again(file: Any, offset: int, size: int, writable: bool) -> memoryview:
 
 
 def _owner_of(address: int) -> tuple[object, int] | None:
-    """For where the system does not tell: multiprocessing's object there, and the offset in it."""
+    """Return multiprocessing's object that owns the memory at an address, and the offset in it.
+
+    This serves on systems that do not tell which descriptor lies behind a mapping.
+    """
     import ctypes
 
     homes = {"multiprocessing.heap": "Arena", "multiprocessing.shared_memory": "SharedMemory"}
@@ -44,7 +49,7 @@ def _owner_of(address: int) -> tuple[object, int] | None:
 
 
 class SharedBytes:
-    """Arrives as a memoryview of the same memory."""
+    """A part of a shared mapping, which arrives as a memoryview of the same memory."""
 
     def __init__(self, *where: object) -> None:
         self._where = where
@@ -57,15 +62,19 @@ remarks[_map_again] = lambda *_: "shared with the notebook"
 
 
 class Views:
+    """The views that one sender has packed, and which of them need their whole base."""
+
     def __init__(self) -> None:
-        self._first: dict[int, int] = {}  # By the address of a base, that of its first viewer.
-        self._copied: set[int] = set()
-        self._joined: set[int] = set()
-        self.found_too_late = False
-        self.regions: list[dict[str, Any]] | None = None  # Read once in a hand-over.
+        # For the address of each base, the address of its first view.
+        self._first: dict[int, int] = {}
+        self._copied: set[int] = set()  # The bases of which only one view's items were sent.
+        self._joined: set[int] = set()  # The bases that have several views.
+        self.found_too_late = False  # Whether a view was copied before a second one turned up.
+        # The shared mappings, read once in each hand-over.
+        self.regions: list[dict[str, Any]] | None = None
 
     def sees_whole(self, view: object, base: object, is_small: bool) -> bool:
-        """Note that `view`, which may be the base itself, is sent. Say if the base must go."""
+        """Note that `view`, which may be the base itself, is sent. Tell if the base must go."""
         key = id(base)
         if self._first.setdefault(key, id(view)) != id(view):
             self._joined.add(key)
@@ -77,11 +86,12 @@ class Views:
         return True
 
     def shared_bytes(self, address: int, size: int) -> SharedBytes | None:
-        """If the memory is that of a RawArray, a SharedMemory, an mmap or the like."""
+        """Describe memory that lies in a RawArray, a SharedMemory or an mmap, or return None."""
         if self.regions is None:
             self.regions = _core.shared_regions()
         region = next((r for r in self.regions if r["start"] <= address < r["end"]), None)
-        if region is None or _core.is_pinned(address):  # That is shared with the GPU alone.
+        # Pinned memory is shared with the GPU alone.
+        if region is None or _core.is_pinned(address):
             return None
         file: object = region["path"]
         offset = region["offset"] + address - region["start"]
@@ -91,10 +101,11 @@ class Views:
             if region["fd"] >= 0:
                 file = system.share(region["fd"])
             elif found := _owner_of(address):
-                file, offset = system.memory_behind(found[0]), found[1]
+                owner, offset = found
+                file = system.memory_behind(owner)
             else:
                 raise TypeError("it shows shared memory that has no name; use RawArray")
         return SharedBytes(file, offset, size, region["writable"])
 
 
-current = Views()  # That of the sender which is packing.
+current = Views()  # The views of the sender that is packing.

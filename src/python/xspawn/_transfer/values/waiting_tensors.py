@@ -10,7 +10,7 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ _all: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
 class Look(NamedTuple):
-    """What a waiting tensor can tell without its values."""
+    """The facts that a waiting tensor can tell without its values."""
 
     shape: tuple[int, ...]
     dtype: Any
@@ -35,14 +35,19 @@ class Look(NamedTuple):
 
 @dataclass
 class Waiting:
-    make: Callable[[Any], Any]  # Makes the real tensor: on its GPU for None, or on that device.
-    reduce: Callable[[], Reduced | None]  # For sending it on. It gives None once that is too late.
+    """The state of a waiting tensor."""
+
+    # This makes the real tensor on the given device, or for None on this process's GPU.
+    make: Callable[[str | None], Any]
+    # This reduces the tensor for a further process. It returns None once a storage is on a GPU.
+    reduce: Callable[[], Reduced | None]
     has_look: bool
-    places_all: bool  # Whether its first use is the moment for all waiting tensors.
+    places_all: bool  # Whether its first use puts all such waiting tensors on their GPUs.
     grad: Any = None
 
 
 def state_of(obj: object) -> Waiting | None:
+    """Return the state of a waiting tensor, or None for any other object."""
     return vars(obj)[_STATE] if _STATE in vars(type(obj)) else None
 
 
@@ -51,6 +56,7 @@ def own_attributes(tensor: Any) -> dict[str, Any]:
 
 
 def new(cls: type, look: Look | None, state: Waiting) -> Any:
+    """Make a waiting tensor that stands for an instance of `cls`."""
     torch = sys.modules["torch"]
     shape, dtype, needs_grad = look or Look((), torch.uint8, False)
     with torch.inference_mode(False):
@@ -66,6 +72,7 @@ def new(cls: type, look: Look | None, state: Waiting) -> Any:
 
 
 def _become(tensor: Any, real: Any) -> None:
+    """Turn a waiting tensor, in place, into the real one."""
     torch, state = sys.modules["torch"], vars(tensor)[_STATE]
     if tensor._use_count() > 1:
         raise RuntimeError(
@@ -84,7 +91,7 @@ def _become(tensor: Any, real: Any) -> None:
 
 
 def place(tensor: Any) -> Any:
-    """Turn it into the real tensor, if it is a waiting one, and return it."""
+    """Turn a tensor into the real one if it is waiting, and return it."""
     torch = sys.modules["torch"]
     with _lock, torch._C.DisableTorchFunction(), torch.inference_mode(False):
         if state := state_of(tensor):
@@ -95,7 +102,7 @@ def place(tensor: Any) -> Any:
 
 
 def place_all() -> None:
-    """Place those that have waited only for the code to choose its GPUs."""
+    """Place the tensors that have waited only for the code to choose its GPUs."""
     for tensor in list(_all.values()):
         if (state := state_of(tensor)) and state.places_all:
             with sys.modules["torch"]._C.DisableTorchFunction():
@@ -104,11 +111,13 @@ def place_all() -> None:
                 place(tensor)
 
 
-def _is_copy_to_cpu(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+def _is_copy_to_cpu(name: str, args: Sequence[Any], kwargs: dict[str, object]) -> bool:
     torch, tensor = sys.modules["torch"], args[0]
     if name not in ("cpu", "to") or (tensor.requires_grad and torch.is_grad_enabled()):
         return False
-    target = "cpu" if name == "cpu" else kwargs.get("device", next(iter(args[1:]), None))
+    if name == "cpu":
+        return True
+    target = kwargs.get("device", args[1] if len(args) > 1 else None)
     return isinstance(target, str | torch.device) and torch.device(target).type == "cpu"
 
 
@@ -126,7 +135,7 @@ def _without_gpu(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any]
     if name == "grad" and not is_setter:
         return (state.grad,)
     if state.grad is None and not any(map(state_of, args[1:])):
-        # A module's `.cpu()` asks the first, and then gives each parameter its new data.
+        # A module's `.cpu()` calls this function, and then sets each parameter's `data`.
         if name == "_has_compatible_shallow_copy_type":
             return (True,)
         if name == "data" and is_setter:
@@ -138,6 +147,7 @@ def _without_gpu(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any]
 
 
 def _intercept(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """Serve as `__torch_function__`: place the waiting arguments, unless the call needs no GPU."""
     torch, kwargs = sys.modules["torch"], kwargs or {}
     with torch._C.DisableTorchFunctionSubclass():
         if answer := _without_gpu(function, args, kwargs):
@@ -150,12 +160,16 @@ def _intercept(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any
         place_all()
     if states:
         return function(*args, **kwargs)
-    with torch._C.DisableTorchFunctionSubclass():  # It is in a container that pytree does not know.
+    # The waiting tensor is inside a container that pytree does not know.
+    with torch._C.DisableTorchFunctionSubclass():
         return function(*args, **kwargs)
 
 
 def _dispatch(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    """Native code has gone past `_intercept`. It gets another tensor over the same GPU memory."""
+    """Serve as `__torch_dispatch__`, for native code that has gone past `_intercept`.
+
+    That code gets another tensor over the same GPU memory.
+    """
 
     def real(each: Any) -> Any:
         state = state_of(each)
@@ -166,7 +180,7 @@ def _dispatch(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any 
 
 
 def _missing_attribute(tensor: Any, name: str) -> Any:
-    """A subclass's own attributes come with the real tensor."""
+    """Serve as `__getattr__`. A subclass's own attributes come only with the real tensor."""
     if name.startswith("__"):
         raise AttributeError(name)
     return getattr(place(tensor), name)
@@ -174,6 +188,7 @@ def _missing_attribute(tensor: Any, name: str) -> Any:
 
 @functools.cache
 def _waiting_class(cls: type) -> type:
+    """Derive the class of the waiting tensors that stand for instances of `cls`."""
     torch = sys.modules["torch"]
     members: dict[str, object] = {
         _STATE: None,

@@ -1,0 +1,66 @@
+"""The result of packing a value, and the values that need no pickler."""
+
+import sys
+import types
+from typing import Any
+
+from xspawn import _core
+from xspawn._transfer.definitions import kinds
+from xspawn._transfer.model.manifest import Address, Key
+from xspawn._transfer.model.registry import ABSENT, Record
+from xspawn._transfer.values import (
+    sharing,
+)
+
+_ATOMS = (type(None), bool, int, float, str)
+
+
+class PackedValue:
+    """A packed value, with the definitions, modules and other values that it refers to."""
+
+    def __init__(self, form: str, content: Any, digest: str) -> None:
+        self.form = form  # "absent", "atom", "definition", "pickle" or "inherited"
+        self.content = content
+        self.digest = digest
+        self.buffers: list[_core.StoredValue] = []
+        self.size = 0  # In bytes, with the buffers.
+        self.stream_size = 0  # In bytes, without the buffers.
+        self.records: list[Record] = []
+        self.modules: set[str] = set()
+        # The packed values that hold objects which this one refers to.
+        self.needs: dict[Key, PackedValue] = {}
+        self.addresses: list[Address] = []  # The objects in the value that forks have inherited.
+        # For each object that could not be sent: the name of its type, and the reason.
+        self.problems: list[tuple[str, str]] = []
+        self.unsent: list[str] = []  # For the first three of those, a name that the user may know.
+        self.is_unsent = False  # Whether the whole value is a stand-in.
+        self.is_inert: bool | None = None  # Whether a template may load it; see preloading.py.
+        self.whole_scopes: list[Record] = []  # Namespaces of which any name may be wanted.
+        self.remarks: list[str] = []  # What `explain` says about the value.
+        self.descriptors: list[sharing.Name] = []
+        self.shared: list[object] = []  # Objects shared with workers, which must be kept alive.
+        self.runs_notebook_code = False  # Whether loading the value may do so.
+        self.type_name = ""
+        self.version: object = None
+
+
+def is_atom(value: object) -> bool:
+    """Tell whether a value is a small scalar, which a manifest can hold as it is."""
+    return type(value) in _ATOMS and sys.getsizeof(value) < 1000
+
+
+def pack_simply(value: Any) -> PackedValue | None:
+    """Pack a value that needs no pickler, as most do not. Return None for any other."""
+    if value is ABSENT:
+        return PackedValue("absent", None, "")
+    if is_atom(value):
+        packed = PackedValue("atom", value, repr(value))
+        packed.size = sys.getsizeof(value)
+        return packed
+    if type(value) is types.FunctionType and (kind := kinds.kind_of(value)):
+        record = kinds.record_of(value, kind)
+        packed = PackedValue("definition", record.uid, record.uid)
+        packed.type_name = "function"
+        packed.records.append(record)
+        return packed
+    return None
