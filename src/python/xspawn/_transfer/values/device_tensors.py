@@ -138,7 +138,7 @@ def _sources_in(args: tuple[object, ...]) -> list[DeviceBytes]:
 
 
 def _arrive(
-    cls: type, look: Look | None, make: Callable[[Any], Any], sent: reducers.Reduced
+    cls: type, look: Look | None, make: Callable[[str | None], Any], sent: reducers.Reduced
 ) -> Any:
     """Return the real tensor if it can be had, and otherwise a waiting one."""
     if not arrival.must_wait():

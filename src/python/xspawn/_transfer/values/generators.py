@@ -59,7 +59,9 @@ class _Generator:
         Draws do not count if the worker has seeded the generator again in that time.
         """
         module, (seedings, state) = sys.modules.get(self.module), self._last_seen
-        if not imports.has_run(module) or (seeding := self.read(module)) is None:
+        if module is None or not imports.has_run(module):
+            return False
+        if (seeding := self.read(module)) is None:
             return False
         self._last_seen = self.seedings, seeding.state
         return state is not None and self.seedings == seedings and seeding.state != state
@@ -74,7 +76,9 @@ class _Generator:
         The warning shows only once a second worker has given it too.
         """
         module, given = sys.modules.get(self.module), self._given
-        if given is None or self.count_seedings(module) != self._seedings_when_given:
+        if module is None or given is None:
+            return
+        if self.count_seedings(module) != self._seedings_when_given:
             return
         if self.state(module) == given:
             return

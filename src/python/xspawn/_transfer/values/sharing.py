@@ -7,7 +7,7 @@ start, or asks its owner for it.
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from xspawn._os.this import system
 from xspawn._stored import stored
