@@ -39,7 +39,7 @@ _HARMLESS = (
 )
 
 
-def _reduce(obj: Any, refer: Refer, new_sentinels: bool) -> Any:
+def _reduce(obj: Any, refer: Refer, new_sentinels: bool) -> object:
     """Reduce what multiprocessing's pickler would get wrong, or return NotImplemented.
 
     With `new_sentinels`, a bare `object()` becomes a definition even if it is not one yet.
@@ -61,7 +61,7 @@ def _reduce(obj: Any, refer: Refer, new_sentinels: bool) -> Any:
     return NotImplemented
 
 
-def _refer_anywhere(record: Record) -> Any:
+def _refer_anywhere(record: Record) -> object:
     """Reduce a definition for a receiver that may not have it, and may not be able to ask."""
     if record.rooted:
         cell = 0
@@ -79,7 +79,7 @@ def _refer_anywhere(record: Record) -> Any:
     return fetch.load_portable, portable
 
 
-def reduce_for_anyone(pickler: ForkingPickler, obj: object) -> Any:
+def reduce_for_anyone(pickler: ForkingPickler, obj: object) -> object:
     """Serve as ForkingPickler's `reducer_override`, which does not know the receiver."""
     return _reduce(obj, _refer_anywhere, new_sentinels=False)
 
@@ -87,7 +87,7 @@ def reduce_for_anyone(pickler: ForkingPickler, obj: object) -> Any:
 class ByValue(pickle.Pickler):
     """The pickler of results. multiprocessing's shares tensors, which die with their process."""
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> object:
         reduced = tensors.reduce_in_result(obj) or plain_modules.reduce_group(obj)
         return reduced or _reduce(obj, _refer_anywhere, new_sentinels=False)
 
@@ -141,7 +141,7 @@ class Collecting(ForkingPickler):
         self.records.append(record)
         return definition, (record.uid,)
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> object:
         if type(obj) is types.FunctionType or issubclass(type(obj), type):
             self.modules.add(obj.__module__)
         elif type(obj) is Prepacked:
@@ -157,7 +157,7 @@ class _Trial(Collecting):
 
     is_whole, is_torn = True, False
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> object:
         if type(obj) in self._extra_reducers and type(obj) not in _HARMLESS:  # type: ignore[attr-defined]
             self.is_whole = False
             return tuple, ()
@@ -235,7 +235,7 @@ class _ForTask(ForkingPickler):
     uids: frozenset[str]
     call_number: object
 
-    def _refer(self, record: Record) -> Any:
+    def _refer(self, record: Record) -> object:
         if record.uid in self.uids:
             return definition, (record.uid,)
         if record.rooted:
@@ -243,7 +243,7 @@ class _ForTask(ForkingPickler):
             return fetch.resolve_for_task, (record.uid, record.name, self.call_number)
         return _refer_anywhere(record)
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> object:
         return _reduce(obj, self._refer, new_sentinels=False)
 
 

@@ -118,7 +118,7 @@ def _is_users_code(function: types.FunctionType) -> bool:
     return imports.is_users_module(str(function.__globals__.get("__name__")))
 
 
-def home_of(obj: Any) -> str:
+def home_of(obj: object) -> str:
     """Return the module that defines a function or class, or what a wrapper holds; else ""."""
     if issubclass(type(obj), type):
         return str(obj.__module__)
@@ -179,7 +179,7 @@ class Digester:
             and self._is_written(definition, name)
         ]
 
-    def of(self, value: Any, own_name: str = "", slots: frozenset[str] | None = None) -> Digest:
+    def of(self, value: object, own_name: str = "", slots: frozenset[str] | None = None) -> Digest:
         """Return a value's digest.
 
         With `slots`, the value is a definition. The walk then enters it, but leaves those
@@ -240,7 +240,7 @@ class Digester:
             return f"{obj.__module__}:{obj.__qualname__}"
         return None
 
-    def _inside_definition(self, obj: Any, digest: Digest, slots: frozenset[str]) -> list[Any]:
+    def _inside_definition(self, obj: Any, digest: Digest, slots: frozenset[str]) -> list[object]:
         """Return the parts of a function, class or wrapper, without the attributes in `slots`."""
         if (wrapped := wrapped_by(obj)) is not None:
             registry = vars(obj).get("registry")  # That of functools.singledispatch.
@@ -251,7 +251,7 @@ class Digester:
             return self._inside_function(obj, digest, slots)
         if not issubclass(type(obj), type):
             return [obj]
-        parts: list[Any] = [obj.__qualname__, type(obj), obj.__bases__]
+        parts: list[object] = [obj.__qualname__, type(obj), obj.__bases__]
         if issubclass(obj, enum.Enum):
             parts.append([(name, each._value_) for name, each in obj.__members__.items()])
         data = self.slots_of(obj)
@@ -269,17 +269,17 @@ class Digester:
                 parts.append((name, value))
         return parts
 
-    def _is_users_method(self, method: Any) -> bool:
+    def _is_users_method(self, method: object) -> bool:
         for name in ("__func__", "fget", "func"):
             method = getattr(method, name, method)
         return imports.is_users_module(home_of(method))
 
     def _inside_function(
         self, function: types.FunctionType, digest: Digest, slots: frozenset[str]
-    ) -> list[Any]:
+    ) -> list[object]:
         code = function.__code__
         cells = enumerate(function.__closure__ or ())
-        parts: list[Any] = [code.co_qualname]
+        parts: list[object] = [code.co_qualname]
         parts += [cell for index, cell in cells if _free_variable(index) not in slots]
         digest.modules.add(str(function.__globals__.get("__name__")))
         if _is_users_code(function):
@@ -292,7 +292,7 @@ class Digester:
         }
         return parts + [(name, value) for name, value in attributes.items() if name not in slots]
 
-    def _parts(self, obj: Any, digest: Digest) -> list[Any]:
+    def _parts(self, obj: Any, digest: Digest) -> list[object]:
         """Return what the object consists of, beginning with what sort it is."""
         cls = type(obj)
         if cls in (list, tuple):
@@ -319,7 +319,7 @@ class Digester:
                 parts.append(object.__getstate__(obj) if not is_array else vars(obj))
         return parts
 
-    def _of_member(self, member: Any, digest: Digest) -> str:
+    def _of_member(self, member: object, digest: Digest) -> str:
         """Digest a member of a set by itself, so that the order of the members does not matter."""
         if type(member) in _ATOMS:
             return repr(member)
@@ -335,7 +335,7 @@ class Digester:
             digest.identities = outer
             self._open_members.discard(id(member))
 
-    def _of_unpicklable(self, obj: Any, digest: Digest) -> list[Any]:
+    def _of_unpicklable(self, obj: object, digest: Digest) -> list[object]:
         """Return the parts of an object that pickle refuses, and note if it is opaque."""
         cls = type(obj)
         is_native = not all(map(classes.is_python_class, cls.__mro__[:-1]))
@@ -348,7 +348,7 @@ class Digester:
         key = ("memory", address) if address else object()
         return digest.identities.setdefault(key, len(digest.identities))
 
-    def _of_data(self, obj: Any, digest: Digest) -> list[Any] | None:
+    def _of_data(self, obj: Any, digest: Digest) -> list[object] | None:
         """Return the parts of a library's object whose pickle differs between equal values."""
         cls = type(obj)
         package = str(cls.__module__).partition(".")[0]
@@ -381,7 +381,7 @@ class Digester:
         return None
 
 
-def _has_identity(obj: Any) -> bool:
+def _has_identity(obj: object) -> bool:
     """Tell whether it matters if two places hold this very object or an equal one."""
     cls = type(obj)
     if cls in (tuple, frozenset):
@@ -401,7 +401,7 @@ def _is_dense(tensor: Any) -> bool:
     return bool(tensor.untyped_storage().nbytes() or not tensor.numel())
 
 
-def _of_array(array: Any) -> list[Any]:
+def _of_array(array: Any) -> list[object]:
     """Return the parts of a numpy array, whatever its layout in memory."""
     form = [repr(array.dtype), array.shape]
     if array.dtype.names:  # A record has padding between its fields.
@@ -418,7 +418,7 @@ def _of_array(array: Any) -> list[Any]:
     return form
 
 
-def _of_machinery(obj: Any) -> list[Any] | None:
+def _of_machinery(obj: Any) -> list[object] | None:
     """Return the parts of those of Python's own objects that pickle does not take."""
     cls = type(obj)
     if cls is types.CodeType:
@@ -458,7 +458,7 @@ def _of_machinery(obj: Any) -> list[Any] | None:
     return None
 
 
-def reduced_parts(obj: Any) -> list[Any]:
+def reduced_parts(obj: object) -> list[object]:
     """Return the parts of an object's reduction, with its iterators turned into lists."""
     registered = copyreg.dispatch_table.get(type(obj))
     reduced = registered(obj) if registered else obj.__reduce_ex__(4)

@@ -132,18 +132,18 @@ class State:
 state = State()
 
 
-def _known(uid: str) -> Any:
+def _known(uid: str) -> object:
     """Return the definition with this uid, or None if this process lacks it."""
     record = inherited.record_for(uid)
     return record.target() if record else None
 
 
-def _by_name(name: str) -> Any:
+def _by_name(name: str) -> object:
     return functools.reduce(getattr, name.split("."), sys.modules["__main__"])
 
 
 @stored
-def resolve(uid: str, name: str, cell: int = 0) -> Any:
+def resolve(uid: str, name: str, cell: int = 0) -> object:
     """Return a definition that was sent as a bare uid, and fetch it if necessary.
 
     `cell` is the cell in which the notebook sent it, or 0 if a worker did.
@@ -161,7 +161,7 @@ def resolve(uid: str, name: str, cell: int = 0) -> Any:
     return _by_name(name) if found is None else found
 
 
-def resolve_for_task(uid: str, name: str, call_number: object) -> Any:
+def resolve_for_task(uid: str, name: str, call_number: object) -> object:
     """Return a definition that a lazy iterable gave after its call had been handed over."""
     record = registry.by_uid.get(uid)
     if record is None or record.received.fetched_for != call_number:
@@ -172,7 +172,7 @@ def resolve_for_task(uid: str, name: str, call_number: object) -> Any:
 
 
 @stored
-def load_portable(uid: str, data: bytes) -> Any:
+def load_portable(uid: str, data: bytes) -> object:
     """Return a definition that came with its own manifest, and rebuild it if it is not here."""
     if (found := _known(uid)) is not None:
         return found
@@ -191,7 +191,7 @@ def load_portable(uid: str, data: bytes) -> Any:
     return restoration.make(uid)
 
 
-def load_class_of_fork(landmark: Landmark, uid: str, data: bytes) -> Any:
+def load_class_of_fork(landmark: Landmark, uid: str, data: bytes) -> object:
     """Return this process's own class, if the fork that sent one had only inherited it."""
     if uid not in registry.by_uid and (cls := inherited.find_class(landmark)) is not None:
         registry.by_uid[uid] = kinds.record_of(cls, CLASS)

@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from xspawn import _core
 from xspawn._base import barrier, roles
@@ -81,7 +80,7 @@ def require_python(module: str, python: tuple[int, int]) -> None:
         )
 
 
-def _open(namespace: dict[str, Any], folder: str) -> restore.Restoration:
+def _open(namespace: dict[str, object], folder: str) -> restore.Restoration:
     """Read a kept module's manifest, and prepare to restore it with these globals."""
     with open(os.path.join(folder, "__init__.py"), "rb") as file:
         keywords = (node for node in ast.walk(ast.parse(file.read())) if type(node) is ast.keyword)
@@ -95,7 +94,7 @@ def _open(namespace: dict[str, Any], folder: str) -> restore.Restoration:
     return restoration
 
 
-def restore_into(namespace: dict[str, Any], folder: str) -> restore.Restoration:
+def restore_into(namespace: dict[str, object], folder: str) -> restore.Restoration:
     """Load the module in `folder`, with `namespace` as its globals."""
     restoration = _open(namespace, folder)
     for record in settings.records():

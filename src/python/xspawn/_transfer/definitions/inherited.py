@@ -40,7 +40,7 @@ def is_fork() -> bool:
     return _at_birth is not None
 
 
-def was_bound(scope: dict[str, Any], name: str) -> bool:
+def was_bound(scope: dict[str, object], name: str) -> bool:
     """Tell whether this global came with the fork, and so was not bound by the worker itself."""
     if _at_birth is None:
         return False

@@ -20,7 +20,7 @@ from xspawn._transfer.model.registry import ABSENT, Kind, Recipe, Record
 from xspawn._transfer.values import library_objects, reducers
 
 
-def _store(mapping: dict[str, Any], name: str, value: object) -> None:
+def _store(mapping: dict[str, object], name: str, value: object) -> None:
     """Set an entry of a dict, or remove it if the value is ABSENT."""
     if value is ABSENT:
         mapping.pop(name, None)
@@ -29,7 +29,7 @@ def _store(mapping: dict[str, Any], name: str, value: object) -> None:
 
 
 @stored
-def _new_namespace(name: str) -> dict[str, Any]:
+def _new_namespace(name: str) -> dict[str, object]:
     return {"__name__": name, "__builtins__": builtins}
 
 
@@ -38,7 +38,7 @@ _modules: dict[int, types.ModuleType] = {}  # Rebuilt modules, by the address of
 
 
 @stored
-def _new_module_scope(name: str) -> dict[str, Any]:
+def _new_module_scope(name: str) -> dict[str, object]:
     """Make an empty module, and return its globals."""
     module = types.ModuleType(name)
     _modules[id(vars(module))] = module
@@ -46,7 +46,7 @@ def _new_module_scope(name: str) -> dict[str, Any]:
 
 
 @stored
-def _module_with(scope: dict[str, Any]) -> types.ModuleType:
+def _module_with(scope: dict[str, object]) -> types.ModuleType:
     """Return the module that `_new_module_scope` made for these globals."""
     return _modules[id(scope)]
 
@@ -59,18 +59,18 @@ def reduce_made_module(module: types.ModuleType) -> reducers.Reduced:
 class _Namespace(Kind):
     """The notebook's globals, or those of a script, of exec or of a module made by hand."""
 
-    def recipe(self, obj: dict[str, Any]) -> Recipe:
+    def recipe(self, obj: dict[str, object]) -> Recipe:
         if "__spec__" in obj and obj.get("__name__") not in ("__main__", None):
             return _new_module_scope, (obj.get("__name__"),)
         return _new_namespace, (obj.get("__name__"),)
 
-    def names(self, obj: dict[str, Any]) -> None:
+    def names(self, obj: dict[str, object]) -> None:
         return None
 
-    def read(self, obj: dict[str, Any], name: str) -> Any:
+    def read(self, obj: dict[str, object], name: str) -> object:
         return obj.get(name, ABSENT)
 
-    def write(self, obj: dict[str, Any], name: str, value: object) -> None:
+    def write(self, obj: dict[str, object], name: str, value: object) -> None:
         _store(obj, name, value)
 
     def title(self, record: Record, name: str) -> str:
@@ -102,7 +102,7 @@ class _FreeVariable(Kind):
     def names(self, obj: types.CellType) -> Iterable[str]:
         return ("class",) if self.read(obj, "class") is not None else ("content",)
 
-    def read(self, obj: types.CellType, name: str) -> Any:
+    def read(self, obj: types.CellType, name: str) -> object:
         try:
             content = obj.cell_contents
         except ValueError:
@@ -154,7 +154,7 @@ class _WithAttributes(Kind):
     def names(self, obj: Any) -> list[str]:
         return [name for name in getattr(obj, "__dict__", ()) if name not in self.made_anew]
 
-    def read(self, obj: Any, name: str) -> Any:
+    def read(self, obj: Any, name: str) -> object:
         return vars(obj).get(name, ABSENT)
 
     def write(self, obj: Any, name: str, value: object) -> None:
@@ -163,7 +163,7 @@ class _WithAttributes(Kind):
 
 @stored
 def _new_function(
-    code: bytes, scope: dict[str, Any] | str, variables: tuple[types.CellType, ...], *titles: str
+    code: bytes, scope: dict[str, object] | str, variables: tuple[types.CellType, ...], *titles: str
 ) -> types.FunctionType:
     """Make a function's skeleton.
 
@@ -198,7 +198,7 @@ class _Function(_WithAttributes):
         filled = [name for name in self.slots if self.read(obj, name)]
         return filled + [name for name in vars(obj) if name not in self.slots]
 
-    def read(self, obj: types.FunctionType, name: str) -> Any:
+    def read(self, obj: types.FunctionType, name: str) -> object:
         if name not in self.slots:
             return super().read(obj, name)
         if name == "__annotations__":
@@ -244,7 +244,7 @@ class _Dispatcher(_WithAttributes):
     def recipe(self, obj: Any) -> Recipe:
         return functools.singledispatch, (obj.__wrapped__,)
 
-    def read(self, obj: Any, name: str) -> Any:
+    def read(self, obj: Any, name: str) -> object:
         return list(obj.registry.items()) if name == "registry" else super().read(obj, name)
 
     def write(self, obj: Any, name: str, value: Any) -> None:
@@ -279,13 +279,13 @@ class _TypeForm(Kind):
 
 
 # For each rebuilt alias, the globals in which it looks up its value.
-_alias_values: dict[object, dict[str, Any]] = {}
+_alias_values: dict[object, dict[str, object]] = {}
 
 
 @stored
 def _new_alias(name: str, module: str) -> object:
     """Make a `type` alias whose value is looked up when it is first used."""
-    scope: dict[str, Any] = {"__name__": module}
+    scope: dict[str, object] = {"__name__": module}
     exec(f"type {name} = __value__", scope)
     _alias_values[scope[name]] = scope
     return scope[name]
@@ -303,10 +303,10 @@ class _Alias(Kind):
         except NameError:
             return ()
 
-    def read(self, obj: Any, name: str) -> Any:
+    def read(self, obj: Any, name: str) -> object:
         return obj.__value__
 
-    def write(self, obj: Any, name: str, value: object) -> None:
+    def write(self, obj: object, name: str, value: object) -> None:
         _store(_alias_values[obj], name, value)
 
 
@@ -396,12 +396,12 @@ def module_of(scope: dict[str, Any]) -> str | None:
     return name if getattr(sys.modules.get(name), "__dict__", None) is scope else None
 
 
-def name_of(obj: Any) -> str:
+def name_of(obj: object) -> str:
     name = obj.name if type(obj) is contextvars.ContextVar else getattr(obj, "__qualname__", None)
     return str(name or getattr(obj, "__name__", "object()"))
 
 
-def is_found_by_name(obj: Any) -> bool:
+def is_found_by_name(obj: object) -> bool:
     """Tell whether plain pickle could find an object by its name in this process."""
     try:
         module, path = sys.modules[obj.__module__], name_of(obj).split(".")
@@ -417,7 +417,7 @@ def is_made(module: object) -> bool:
     return is_put and not (imports.file_of(module) or getattr(module, "__spec__", None))
 
 
-def _is_importable(obj: Any) -> bool:
+def _is_importable(obj: object) -> bool:
     """Tell whether another process gets this very definition by importing its name."""
     module = getattr(obj, "__module__", None)
     if module == "__main__" or not is_found_by_name(obj) or is_made(sys.modules[str(module)]):
@@ -442,7 +442,7 @@ def kind_of(obj: Any) -> Kind | None:
     return _ALIAS if type(obj).__name__ == "TypeAliasType" and not obj.__type_params__ else kind
 
 
-def namespace_record(scope: dict[str, Any]) -> Record:
+def namespace_record(scope: dict[str, object]) -> Record:
     """Return the record of a dict of globals, and make one if there is none."""
     return registry.find(scope) or registry.add(scope, NAMESPACE, "globals")
 

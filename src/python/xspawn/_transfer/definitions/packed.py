@@ -49,7 +49,7 @@ def is_atom(value: object) -> bool:
     return type(value) in _ATOMS and sys.getsizeof(value) < 1000
 
 
-def pack_simply(value: Any) -> PackedValue | None:
+def pack_simply(value: object) -> PackedValue | None:
     """Pack a value that needs no pickler, as most do not. Return None for any other."""
     if value is ABSENT:
         return PackedValue("absent", None, "")

@@ -298,7 +298,7 @@ class Packer(pickle.Pickler):
         subject = f"the argument `{name}`" if name else self._subject()
         return unsendable.Unsendable, (unsendable.message(subject, holds, why),)
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> object:
         try:
             return self._reduce(obj)
         except (RecursionError, MemoryError):
@@ -317,7 +317,7 @@ class Packer(pickle.Pickler):
         self.packed.records.append(record)
         return definition, (record.uid,)
 
-    def _reduce(self, obj: Any) -> Any:
+    def _reduce(self, obj: Any) -> object:
         cls = type(obj)
         if cls is Record:
             return self._refer(obj)

@@ -60,7 +60,7 @@ class _Parts(Kind):
     def names(self, obj: object) -> None:
         return None
 
-    def read(self, obj: object, name: str) -> Any:
+    def read(self, obj: object, name: str) -> object:
         return part.obj if (part := _named.get(name)) else ABSENT
 
     def write(self, obj: object, name: str, value: object) -> None:

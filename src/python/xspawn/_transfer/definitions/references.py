@@ -15,10 +15,10 @@ from xspawn._transfer.values.reducers import Reduced
 
 # A function of this type says how a pickler names a definition. It may return NotImplemented, which
 # leaves the definition to pickle.
-Refer = Callable[[Record], Any]
+Refer = Callable[[Record], object]
 
 # For each restoration that is under way, the function that makes a definition from its uid.
-makers: list[Callable[[str], Any]] = []
+makers: list[Callable[[str], object]] = []
 failures: dict[str, Exception] = {}  # By uid, why the latest restoration could not make one.
 
 
@@ -38,7 +38,7 @@ def definition(uid: str) -> Any:
     return record.target()
 
 
-def _reduce_class(cls: Any) -> Reduced | None:
+def _reduce_class(cls: type) -> Reduced | None:
     """Reduce a class that is made by a call, such as a ctypes array type or a jitclass."""
     if reduced := library_objects.reduce_native_type(cls) or compiled.reduce_jitclass(cls):
         return reduced

@@ -139,7 +139,9 @@ def _hooks_silenced(bases: tuple[type, ...]) -> Iterator[None]:
 
 
 @stored
-def _new_class(meta: type | None, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> type:
+def _new_class(
+    meta: type | None, name: str, bases: tuple[type, ...], body: dict[str, object]
+) -> type:
     """Make the skeleton of a class. With no `meta`, its metaclass is that of its first base."""
     meta = meta or type(bases[0])
     with _hooks_silenced(tuple(ancestor for base in bases for ancestor in base.__mro__)):
@@ -210,7 +212,7 @@ class _Class(Kind):
         ]
         return names + [n for n in (VIRTUAL_SUBCLASSES, VIRTUAL_BASES) if self.read(obj, n)]
 
-    def read(self, obj: type, name: str) -> Any:
+    def read(self, obj: type, name: str) -> object:
         if name == VIRTUAL_SUBCLASSES:
             return _by_name(_registered_with(obj)) if "_abc_impl" in vars(obj) else []
         if name == VIRTUAL_BASES:
@@ -256,7 +258,9 @@ _members: weakref.WeakKeyDictionary[type, dict[str, enum.Enum]] = weakref.WeakKe
 
 
 @stored
-def _member(cls: Any, data_type: Any, args: tuple[Any, ...], name: str, value: object) -> enum.Enum:
+def _member(
+    cls: type, data_type: type, args: tuple[object, ...], name: str, value: object
+) -> enum.Enum:
     """Return a member of a rebuilt enum. It is made once, however many bindings mention it."""
     members = _members.setdefault(cls, {})
     key = repr(value) if isinstance(value, int) else name
@@ -270,7 +274,7 @@ def _member(cls: Any, data_type: Any, args: tuple[Any, ...], name: str, value: o
 
 
 @stored
-def _fill_member(member: enum.Enum, state: dict[str, Any]) -> None:
+def _fill_member(member: enum.Enum, state: dict[str, object]) -> None:
     vars(member).update(state)
 
 

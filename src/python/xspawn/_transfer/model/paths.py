@@ -41,7 +41,7 @@ def attributes_of(obj: Any) -> dict[str, Any]:
     return found
 
 
-def items_of(obj: Any) -> Any:
+def items_of(obj: object) -> Any:
     """Return the dict behind a mappingproxy, or else the object itself."""
     return gc.get_referents(obj)[0] if type(obj) is types.MappingProxyType else obj
 
@@ -111,7 +111,7 @@ def found_original(obj: object, how: str, key: object, value: object) -> object:
     return value
 
 
-def remember_results(cache: Any) -> None:
+def remember_results(cache: object) -> None:
     """Note the results that an lru_cache holds, before its entries are replaced."""
     for key, result in _core.cache_entries(cache):
         remember(cache, "cached", key, result)
@@ -132,7 +132,7 @@ def forget_originals(module: str) -> None:
         del _originals[key]
 
 
-def write(obj: Any, how: str, key: Any, value: Any) -> None:
+def write(obj: Any, how: str, key: Any, value: object) -> None:
     """Change a place, or delete it if the value is ABSENT.
 
     Only a property's hooks run. What other hooks did in the notebook arrives as further changes.

@@ -24,7 +24,7 @@ Recipe = tuple[Callable[..., object], tuple[object, ...]]
 
 
 class Kind:
-    """How one sort of definition is rebuilt: an empty skeleton first, then its bindings by name.
+    """The way to rebuild one sort of definition: an empty skeleton first, then its bindings.
 
     A binding is anything that the notebook can change later: a global, a class attribute, a
     function's defaults, a closure's free variable.

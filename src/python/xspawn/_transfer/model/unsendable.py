@@ -3,7 +3,7 @@
 import traceback
 import weakref
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from xspawn._errors import NotSent
 from xspawn._stored import stored
@@ -58,7 +58,7 @@ class Unsendable:
         object.__setattr__(self, "_message", text)
         _alive[id(self)] = self
 
-    def __getattribute__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> object:
         if name == "__reduce_ex__":
             return object.__getattribute__(self, name)
         # Libraries probe every object that they meet for special attributes, which is no use of it.

@@ -7,6 +7,7 @@ import that has to be repeated once one of the named modules is there.
 import contextlib
 import importlib
 import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,7 +31,7 @@ _added: dict[str, tuple[Any, list[Any]]] = {}
 
 
 class StillLoading(BaseException):
-    """Raised when a binding must wait for a value that this thread is still loading.
+    """The signal that a binding must wait for a value that this thread is still loading.
 
     Loading that value has imported the binding's module, and the two share an object.
     """
@@ -94,7 +95,7 @@ def _put_cached(name: str, module: str, steps: paths.Steps, content: tuple[Any, 
     caches.refill(cache, [caches.CachedCall(*call) for call in content])
 
 
-def _put_whole(name: str, module: str, steps: paths.Steps, content: tuple[Any, ...]) -> None:
+def _put_whole(name: str, module: str, steps: paths.Steps, content: tuple[object, ...]) -> None:
     """Replace an opaque object's content. That is done in place if possible, for its aliases."""
     if not opaque.put_whole(paths.follow(module, steps), content[0]):
         _put_slot(name, module, steps, content)
@@ -104,7 +105,9 @@ def _put_count(name: str, module: str, steps: paths.Steps, content: tuple[Any, .
     opaque.advance(paths.follow(module, steps), content[0])
 
 
-def _ways_to_set(library: Any, setters: tuple[str, ...], value: Any) -> Iterator[object]:
+def _ways_to_set(
+    library: types.ModuleType, setters: tuple[str, ...], value: Any
+) -> Iterator[object]:
     """Call a setter in each way that it may expect, and yield after each for a check."""
     if len(setters) == 2:
         disable, enable = setters
@@ -219,12 +222,12 @@ def apply_due(_: object = None) -> None:
     _waiting.update(later)
 
 
-def note_added(name: str, holder: Any, added: list[Any]) -> None:
+def note_added(name: str, holder: object, added: list[object]) -> None:
     """Tell a fork that a binding has put these members, so that its next version replaces them."""
     _added[name] = holder, added
 
 
-def receive(name: str, load: Callable[[], Any]) -> None:
+def receive(name: str, load: Callable[[], object]) -> None:
     """Keep a binding for the next `apply_due`."""
     received[name], _waiting[name] = load, None
     _tracked.discard(name)

@@ -8,9 +8,9 @@ from xspawn import _core
 
 
 class CachedCall(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    result: Any
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    result: object
 
 
 @functools.cache
@@ -22,7 +22,7 @@ def _keyword_mark() -> object:
     return key[0]
 
 
-def _call_of(key: Any, result: Any, is_typed: bool) -> CachedCall:
+def _call_of(key: object, result: object, is_typed: bool) -> CachedCall:
     """Recover a call's arguments from its key in an lru_cache."""
     if type(key) is not tuple:  # A lone str or int is its own key.
         return CachedCall((key,), {}, result)
@@ -56,7 +56,7 @@ def calls_in(cache: Any, tracker: _core.StateTracker) -> list[CachedCall]:
 
 def refill(cache: Any, calls: list[CachedCall]) -> None:
     """Give a cache these entries and no others, without calling its function."""
-    results: list[Any] = []
+    results: list[object] = []
 
     def recall(*args: object, **kwargs: object) -> object:
         return results.pop()

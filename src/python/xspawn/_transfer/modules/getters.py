@@ -75,7 +75,7 @@ def _usual_getters(setter: str) -> Iterator[tuple[str, tuple[str, ...]]]:
             yield getter, (f"disable{gap}{what}", f"enable{gap}{what}")
 
 
-def _accessors_of(chain: Chain, objects: list[Any]) -> _Accessors | None:
+def _accessors_of(chain: Chain, objects: list[object]) -> _Accessors | None:
     """Return the accessors of a setting, if a call's chain ends in a setter that has a getter."""
     setter = objects[-1]
     holder = objects[-2] if chain.steps else sys.modules.get(paths.home_of(setter))
@@ -92,7 +92,7 @@ def _accessors_of(chain: Chain, objects: list[Any]) -> _Accessors | None:
     return None
 
 
-def _uses_module_state(function: Any) -> bool:
+def _uses_module_state(function: object) -> bool:
     """Tell whether a function binds a global, or names one that is a container."""
     if type(function) is not types.FunctionType:
         return False
@@ -138,7 +138,7 @@ class Getters:
                 if type(helper) is types.FunctionType and helper.__globals__ is scope:
                     self._read(cell, statements.facts_of(helper.__code__), scope, call.line)
 
-    def _read(self, cell: CellText, facts: Facts, scope: dict[str, Any], line: int = 0) -> None:
+    def _read(self, cell: CellText, facts: Facts, scope: dict[str, object], line: int = 0) -> None:
         """Note the assignments and the calls of setters in a cell, or in a function that it calls.
 
         For such a function, `line` is the line of the call.
@@ -202,7 +202,7 @@ class Getters:
             self._properties[target] = site
         return True
 
-    def _note_unseen(self, used: Any, site: Site, is_earlier: bool) -> None:
+    def _note_unseen(self, used: object, site: Site, is_earlier: bool) -> None:
         """Prepare a warning if a library was used before there was a tracker to see its changes."""
         path = self._tracker.path_of(used) if is_earlier else None
         is_code = issubclass(type(used), (types.ModuleType, type)) or callable(used)

@@ -6,6 +6,7 @@ Read against JAX 0.9.
 import contextlib
 import inspect
 import sys
+import types
 from typing import Any
 
 from xspawn._base import imports, loading, patching
@@ -16,13 +17,13 @@ _TREES = "jax._src.tree_util"
 # The options as the import left them. A worker takes those from its own environment.
 _imported: dict[str, object] = {}
 # By class, the function of _TREES that has registered it, and the arguments after the class.
-_registrations: dict[type, tuple[str, dict[str, Any]]] = {}
+_registrations: dict[type, tuple[str, dict[str, object]]] = {}
 
 
 def _record_registrations(trees: Any) -> None:
     """Record each registration of a pytree class, since the registry does not give all back."""
 
-    def record(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def record(original: Any, *args: object, **kwargs: object) -> object:
         result = original(*args, **kwargs)
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         # A worker's own import of a module registers that module's classes.
@@ -35,7 +36,7 @@ def _record_registrations(trees: Any) -> None:
             patching.wraps(trees, name)(record)
 
 
-def _note_options(jax: Any) -> None:
+def _note_options(jax: types.ModuleType) -> None:
     with contextlib.suppress(AttributeError):  # The table reports that at a hand-over.
         _imported.update(jax.config.values)
 
@@ -47,7 +48,7 @@ def watch() -> None:
         imports.when_imported("jax", _note_options)
 
 
-def _options(jax: Any) -> dict[str, object]:
+def _options(jax: types.ModuleType) -> dict[str, object]:
     """Return the options that have changed since JAX was imported."""
     changed = {}
     for name, value in jax.config.values.items():
@@ -57,11 +58,11 @@ def _options(jax: Any) -> dict[str, object]:
     return changed
 
 
-def _locate_device(jax: Any, device: Any) -> tuple[str, int]:
+def _locate_device(jax: types.ModuleType, device: Any) -> tuple[str, int]:
     return device.platform, jax.devices(device.platform).index(device)
 
 
-def _set_options(jax: Any, options: dict[str, Any]) -> None:
+def _set_options(jax: types.ModuleType, options: dict[str, object]) -> None:
     now = jax.config.values
     for name, value in options.items():
         if name == "jax_default_device" and type(value) is tuple:
@@ -71,7 +72,9 @@ def _set_options(jax: Any, options: dict[str, Any]) -> None:
             jax.config.update(name, value)
 
 
-def _with_fields(trees: Any, cls: type, arguments: dict[str, Any]) -> dict[str, Any]:
+def _with_fields(
+    trees: types.ModuleType, cls: type, arguments: dict[str, object]
+) -> dict[str, object]:
     """Add a dataclass's fields to the arguments of its registration.
 
     A worker may register the class while it is a skeleton, and then JAX cannot find the fields.
@@ -80,7 +83,7 @@ def _with_fields(trees: Any, cls: type, arguments: dict[str, Any]) -> dict[str, 
     return {**arguments, **{name: found[name] for name in ("data_fields", "meta_fields")}}
 
 
-def _pytrees(jax: Any) -> dict[type, tuple[str, dict[str, Any]]]:
+def _pytrees(jax: types.ModuleType) -> dict[type, tuple[str, dict[str, object]]]:
     trees = jax._src.tree_util
     # Cells that ran before xspawn was loaded have left no record.
     calls = {
@@ -97,7 +100,9 @@ def _pytrees(jax: Any) -> dict[type, tuple[str, dict[str, Any]]]:
     return calls
 
 
-def _register_pytrees(jax: Any, calls: dict[type, tuple[str, dict[str, Any]]]) -> None:
+def _register_pytrees(
+    jax: types.ModuleType, calls: dict[type, tuple[str, dict[str, object]]]
+) -> None:
     trees = jax._src.tree_util
     for cls, (name, arguments) in calls.items():
         if cls not in trees._registry:

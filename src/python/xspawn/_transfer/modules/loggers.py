@@ -3,6 +3,7 @@
 import functools
 import logging
 import sys
+import types
 import warnings
 from typing import Any
 
@@ -33,14 +34,14 @@ def _by_name(category: type) -> object:
     return category.__module__, category.__name__
 
 
-def _each_of(categories: Any) -> list[Any]:
+def _each_of(categories: object) -> list[Any]:
     """List a filter's categories. Like `except`, a filter takes a nested tuple of classes."""
     if not isinstance(categories, tuple):
         return [categories]
     return [each for inner in categories for each in _each_of(inner)]
 
 
-def warning_filters(_: object) -> list[tuple[Any, ...]]:
+def warning_filters(_: object) -> list[tuple[object, ...]]:
     """Return the warning filters in the form in which they are sent.
 
     Each call in a loop of `submit` comes here, so the last answer is cached.
@@ -62,7 +63,7 @@ def inherit_warning_filters(_: object) -> None:
     _filters_sent[:] = warnings.filters
 
 
-def set_warning_filters(_: object, filters: list[tuple[Any, ...]]) -> None:
+def set_warning_filters(_: object, filters: list[tuple[object, ...]]) -> None:
     """Replace the filters that were sent before, and keep those that the worker has added.
 
     A filter for a library's category is added once that library is imported.
@@ -163,7 +164,7 @@ def note_changes() -> None:
     customised.update(changed - shells_loggers)
 
 
-def read(name: str, _: object) -> dict[str, Any]:
+def read(name: str, _: object) -> dict[str, object]:
     """Return a logger's state. Its "marks" only serve to show a change inside a handler."""
     logger = logging.getLogger(name)
     return {
@@ -203,7 +204,7 @@ def set_library_levels(_: object, wanted: dict[str, int]) -> None:
     levels = {**dict.fromkeys(_levels_sent, logging.NOTSET), **wanted}
     _levels_sent.update(wanted)
 
-    def put(module: Any) -> None:
+    def put(module: types.ModuleType) -> None:
         for name, level in levels.items():
             if name.partition(".")[0] == module.__name__:
                 logging.getLogger(name).level = level

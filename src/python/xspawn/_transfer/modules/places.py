@@ -51,15 +51,15 @@ class Place:
     site: Site | None = None  # It is None if nothing tells when, or whether, the place changed.
     # This identifies the place in this process, from one hand-over to the next.
     key: object = None
-    keys: list[Any] = field(default_factory=list)  # The keys of a dict that have changed.
-    added: list[Any] = field(default_factory=list)  # The new members of a list or set.
+    keys: list[object] = field(default_factory=list)  # The keys of a dict that have changed.
+    added: list[object] = field(default_factory=list)  # The new members of a list or set.
     # Whether the place is again as the import left it. It then matters only to a worker that has
     # had another value.
     is_undone: bool = False
 
     @property
     def is_tracked(self) -> bool:
-        """Whether the tracker saw this change. Other places are read at each hand-over."""
+        """Tell whether the tracker saw this change. Other places are read at each hand-over."""
         return self.serial != 0
 
     @property
@@ -70,7 +70,7 @@ class Place:
         return paths.title(self.module, (*self.steps, *item))
 
 
-def is_equal(a: Any, b: Any) -> bool:
+def is_equal(a: object, b: object) -> bool:
     """Compare two values. Those whose `==` gives no truth value, such as arrays, are unequal."""
     try:
         return a is b or bool(a == b)
@@ -93,7 +93,7 @@ def _is_code(value: object) -> bool:
     return callable(value) or type(value) in (property, classmethod, staticmethod)
 
 
-def _is_shells_patch(value: Any) -> bool:
+def _is_shells_patch(value: object) -> bool:
     """Tell whether xspawn or the front end has put a value in a library, for its own use."""
     if any(value is each.after for each in patching.changes) and _is_code(value):
         return True
@@ -142,7 +142,7 @@ class Places:
     def __init__(self, tracker: _core.StateTracker, sites: list[Site]) -> None:
         self._tracker, self._sites = tracker, sites
         # The keys sent for each container, by its number. Only keys that are plain data are kept.
-        self._keys_sent: dict[int, dict[Any, None]] = {}
+        self._keys_sent: dict[int, dict[object, None]] = {}
         self._sent_whole: set[int] = set()
 
     def of(self, change: Change) -> list[Place]:
@@ -174,11 +174,11 @@ class Places:
         is_by_name = issubclass(type(value), (type, types.FunctionType, types.ModuleType))
         return reducers.Ready((paths.follow, path)) if path and not is_by_name else value
 
-    def _whole_place(self, change: Change, how: str, content: tuple[Any, ...]) -> Place:
+    def _whole_place(self, change: Change, how: str, content: tuple[object, ...]) -> Place:
         site = self._sites[change.moment]
         return Place(change.module, change.steps, how, content, change.serial, site, change.number)
 
-    def _gone(self, change: Change, present: Any) -> list[Any]:
+    def _gone(self, change: Change, present: Any) -> list[object]:
         """List the keys that a worker must lose: the import's, and those that it was sent."""
         sent = self._keys_sent.setdefault(change.number, {})
         gone = [key for key in sent if key not in present and key not in change.removed]
@@ -194,7 +194,7 @@ class Places:
         if change.is_whole or change.is_reordered or change.number in self._sent_whole:
             self._sent_whole.add(change.number)
             pairs = list(classes.native(type(holder), "items")(holder))
-            head: tuple[Any, ...] = (WHOLE,)
+            head: tuple[object, ...] = (WHOLE,)
         else:
             pairs = [(each.key, each.value) for each in entries]
             head = (len(gone), *gone)
@@ -269,7 +269,7 @@ class Places:
     def _slots(self, change: Change) -> Iterator[Place]:
         """Make a place for each attribute, slot or variable that has changed or gone."""
 
-        def place(key: Any, content: tuple[Any, ...], moment: int, serial: int) -> Place:
+        def place(key: object, content: tuple[object, ...], moment: int, serial: int) -> Place:
             steps, site = (*change.steps, (change.how, key)), self._sites[moment]
             return Place(change.module, steps, "slot", content, serial, site, (change.number, key))
 

@@ -5,7 +5,6 @@ None of them makes a worker import a library.
 
 import sys
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
 
 from xspawn._base import imports, notices
 from xspawn._transfer.model import registry
@@ -21,12 +20,12 @@ class _Deferred(Kind):
     lazy = volatile = True
 
     def __init__(self) -> None:
-        self.values: dict[str, Any] = {}  # `names` takes these, for `read` in the same capture.
+        self.values: dict[str, object] = {}  # `names` takes these, for `read` in the same capture.
 
     def recipe(self, obj: object) -> Recipe:
         return dict, ()
 
-    def read(self, obj: object, name: str) -> Any:
+    def read(self, obj: object, name: str) -> object:
         return self.values.get(name, ABSENT)
 
     def vouches_for(self, name: str) -> bool:
@@ -46,9 +45,9 @@ class _Settings(_Deferred):
 
     def __init__(self) -> None:
         super().__init__()
-        self._waiting: dict[str, Callable[[], Any]] = {}
+        self._waiting: dict[str, Callable[[], object]] = {}
         self._sent: dict[str, None] = {}
-        self.readings: dict[str, Any] = {}  # Each setting as it was last read, in this cell.
+        self.readings: dict[str, object] = {}  # Each setting as it was last read, in this cell.
 
     def due(self) -> list[str]:
         """Name the settings to read. A loop of `submit` leaves out those that cannot matter."""
@@ -81,7 +80,7 @@ class _Settings(_Deferred):
     def release(self) -> None:
         self.values, self.readings = {}, {}
 
-    def write(self, obj: object, name: str, value: Callable[[], Any]) -> None:
+    def write(self, obj: object, name: str, value: Callable[[], object]) -> None:
         setting = table.find(name)
 
         def apply(imported: object) -> None:
@@ -105,7 +104,7 @@ class _Places(_Deferred):
             self.values.update(watch.current.ledger.bindings())
         return list(self.values)
 
-    def write(self, obj: object, name: str, value: Callable[[], Any]) -> None:
+    def write(self, obj: object, name: str, value: Callable[[], object]) -> None:
         # A notebook that imports a module which it has extracted keeps what it has.
         if not (watch.current and watch.current.ledger.has_made(name)):
             applying.receive(name, value)
@@ -123,7 +122,7 @@ class _Places(_Deferred):
 class _Assignments(_Deferred):
     """The kind that format 1 has in place of `_Places`, with names like "pandas:DataFrame.tidy"."""
 
-    def write(self, obj: object, name: str, value: Callable[[], Any]) -> None:
+    def write(self, obj: object, name: str, value: Callable[[], object]) -> None:
         module, _, path = name.partition(":")
         *parents, last = path.split(".")
         steps = (*(("property", each) for each in parents), ("attribute", last))
@@ -137,7 +136,7 @@ class _Initializers(_Deferred):
         self.values = dict(initializers.registered)
         return list(self.values)
 
-    def write(self, obj: object, name: str, value: Callable[[], Any]) -> None:
+    def write(self, obj: object, name: str, value: Callable[[], initializers.Payload]) -> None:
         initializers.receive(name, value)
 
 
@@ -164,7 +163,7 @@ class Readings:
         self._places = watch.current.ledger.bindings() if watch.current else None
         self._initializers = dict(initializers.registered)
         # For each setting that is due: the function that reads it, and its earlier value.
-        self._due: list[tuple[Callable[[], Any], Any]] | None = None
+        self._due: list[tuple[Callable[[], object], object]] | None = None
 
     def are_current(self, modules: frozenset[str]) -> bool:
         """Tell whether work that uses these modules would be sent the same again."""

@@ -4,7 +4,7 @@ Read against torch 2.13.
 """
 
 import sys
-from typing import Any
+import types
 
 from xspawn._transfer.modules.setting import Setting, accessors, attribute
 from xspawn._transfer.values import compiled, generators
@@ -16,17 +16,17 @@ _PRECISIONS = [("generic", "all")] + [
 _USUAL_PRECISIONS = {("cuda", "conv"): "tf32", ("cuda", "rnn"): "tf32"}
 
 
-def _set_determinism(torch: Any, mode: int) -> None:
+def _set_determinism(torch: types.ModuleType, mode: int) -> None:
     # torch's own setter imports its compiler, which takes a second.
     torch._C._set_deterministic_algorithms(mode > 0, warn_only=mode == 1)
 
 
-def _default_device(torch: Any) -> str | None:
+def _default_device(torch: types.ModuleType) -> str | None:
     context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
     return context and str(context.device)
 
 
-def _precisions(torch: Any) -> dict[tuple[str, str], str]:
+def _precisions(torch: types.ModuleType) -> dict[tuple[str, str], str]:
     """Return the fp32 precision of each back end and operation, or {} if all are the usual ones."""
     if not hasattr(torch.backends, "fp32_precision"):  # This interface is new in torch 2.9.
         return {}
@@ -34,7 +34,7 @@ def _precisions(torch: Any) -> dict[tuple[str, str], str]:
     return {} if all(now[key] == _USUAL_PRECISIONS.get(key, "none") for key in now) else now
 
 
-def _set_precisions(torch: Any, wanted: dict[tuple[str, str], str]) -> None:
+def _set_precisions(torch: types.ModuleType, wanted: dict[tuple[str, str], str]) -> None:
     for key in _PRECISIONS:
         value = wanted.get(key) or _USUAL_PRECISIONS.get(key, "none")
         # A precision that is right already is left alone, so that it goes on inheriting.
@@ -42,13 +42,13 @@ def _set_precisions(torch: Any, wanted: dict[tuple[str, str], str]) -> None:
             torch._C._set_fp32_precision_setter(*key, value)
 
 
-def _wrapped_names(tracing: Any) -> list[str]:
+def _wrapped_names(tracing: types.ModuleType) -> list[str]:
     """List the globals that `torch.fx.wrap` has marked. torch keeps them with their namespace."""
     scope = vars(sys.modules["__main__"])
     return [name for (_, name), home in tracing._wrapped_fns_to_patch.items() if home is scope]
 
 
-def _wrap_names(tracing: Any, names: list[str]) -> None:
+def _wrap_names(tracing: types.ModuleType, names: list[str]) -> None:
     scope = vars(sys.modules["__main__"])
     tracing._wrapped_fns_to_patch.update(((id(scope), name), scope) for name in names)
 

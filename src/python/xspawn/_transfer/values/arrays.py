@@ -33,7 +33,7 @@ def _new_array_view(
     strides: tuple[int, ...],
     dtype: Any,
     writeable: bool,
-) -> Any:
+) -> object:
     import numpy
 
     view = numpy.ndarray.__new__(cls, shape, dtype, base.ravel("K").view("u1"), offset, strides)
@@ -59,7 +59,7 @@ def _new_array_over(
     strides: tuple[int, ...],
     dtype: Any,
     writeable: bool,
-) -> Any:
+) -> object:
     import numpy
 
     array = numpy.ndarray(shape, dtype, memory, 0, strides)

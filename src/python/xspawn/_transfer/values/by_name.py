@@ -4,7 +4,6 @@ import collections
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
 
 from xspawn import _core
 from xspawn._base import imports
@@ -62,7 +61,7 @@ def as_attribute(obj: object) -> reducers.Reduced | None:
     return (library_objects.library_object, (module, name, "")) if is_bound else None
 
 
-def is_librarys_callable(obj: Any) -> bool:
+def is_librarys_callable(obj: object) -> bool:
     """Tell whether an object is a library's callable, which its own name may not lead to."""
     if type(obj) is types.FunctionType:
         return imports.is_installed(str(obj.__globals__.get("__name__")))

@@ -6,6 +6,7 @@ Read against numba 0.68 and torch 2.13.
 import importlib
 import inspect
 import sys
+import types
 import weakref
 from typing import Any
 
@@ -17,7 +18,7 @@ from xspawn._transfer.values.reducers import Reduced
 
 
 @stored
-def _new_typed(name: str, types: tuple[Any, ...]) -> object:
+def _new_typed(name: str, types: tuple[object, ...]) -> object:
     """Make an empty numba Dict or List. `types` is empty if the original had no type yet."""
     container = getattr(importlib.import_module("numba.typed"), name)
     if not types:
@@ -40,7 +41,7 @@ _jitclasses = weakref.WeakValueDictionary[type, type]()
 
 
 @stored
-def _new_jitclass(plain: type, fields: list[tuple[str, Any]]) -> type:
+def _new_jitclass(plain: type, fields: list[tuple[str, object]]) -> type:
     """Compile a plain class with numba, once for each class."""
     if (made := _jitclasses.get(plain)) is None:
         made = importlib.import_module("numba.experimental").jitclass(plain, fields)
@@ -58,7 +59,7 @@ def reduce_jitclass(cls: Any) -> Reduced | None:
 
 
 @stored
-def _new_jit_instance(cls: Any, fields: dict[str, Any]) -> object:
+def _new_jit_instance(cls: Any, fields: dict[str, object]) -> object:
     """Make an instance of a jitclass without its constructor, which has run in the notebook."""
     numba, methods = sys.modules["numba"], cls.class_type.jit_methods
     constructor, methods["__init__"] = methods["__init__"], numba.njit(lambda self: None)
@@ -107,7 +108,7 @@ def _reduce_operator(operator: Any) -> Reduced:
     return reducers.with_attributes(_new_operator, made, {n: getattr(operator, n) for n in names})
 
 
-def users_operators(library: Any) -> list[Any]:
+def users_operators(library: types.ModuleType) -> list[Any]:
     """List the user's custom operators.
 
     They travel as a setting, because `torch.ops` leads to them without any of the notebook's names.
@@ -116,7 +117,7 @@ def users_operators(library: Any) -> list[Any]:
     return [each for each in operators if imports.is_users_module(each._init_fn.__module__)]
 
 
-def _reduce_module(module: Any) -> Reduced | None:
+def _reduce_module(module: object) -> Reduced | None:
     """Reduce a parametrized module, which refuses pickle only because its class is generated."""
     is_parametrized = "parametrizations" in vars(module).get("_modules", ())
     return reducers.by_attributes(module) if is_parametrized else None

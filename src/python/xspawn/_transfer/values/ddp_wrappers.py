@@ -33,7 +33,7 @@ def _names_set_by_ddp() -> frozenset[str]:
 
 
 @functools.cache
-def _class_without_group(cls: Any) -> type:
+def _class_without_group(cls: type) -> type:
     """Derive a class in which DDP's part only calls the inner module, and so needs no group."""
     ddp, module_class = _ddp_class(), sys.modules["torch"].nn.Module
     members = {

@@ -9,7 +9,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
 from xspawn._stored import stored
@@ -22,6 +22,9 @@ from xspawn._transfer.values import (
     waiting_tensors,
 )
 from xspawn._transfer.values.waiting_tensors import Look, Waiting
+
+if TYPE_CHECKING:
+    import torch
 
 _VISIBLE = {"CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"}
 _SOURCE = "_xspawn_source"  # On a GPU's storage, the DeviceBytes that it was made from.
@@ -54,7 +57,7 @@ arrival = Arrival()
 class DeviceBytes:
     """A CUDA storage as it arrives. All tensors that view it get the same storage on a GPU."""
 
-    def __init__(self, host: Any, home: str) -> None:
+    def __init__(self, host: "torch.UntypedStorage", home: str) -> None:
         self._host, self._home = host, home
         # This refers to the GPU's storage weakly, so that the user can free its memory.
         self._placed: Any = None
@@ -67,7 +70,7 @@ class DeviceBytes:
         storage_type = sys.modules["torch"].UntypedStorage
         return self._placed and storage_type._new_with_weak_ptr(self._placed.cdata)
 
-    def copy_to(self, device: Any) -> Any:
+    def copy_to(self, device: "torch.device") -> "torch.UntypedStorage":
         """Copy the contents to a new storage on that GPU, which replaces any earlier one."""
         torch = sys.modules["torch"]
         source = self.on("cpu")
@@ -77,7 +80,7 @@ class DeviceBytes:
         self._kept = storage if self.is_awaited else None
         return storage
 
-    def on(self, device: str | None) -> Any:
+    def on(self, device: str | None) -> "torch.UntypedStorage":
         """Return the storage on this process's GPU, or for "cpu" its contents on the host."""
         placed = self.placed()
         if device == "cpu":
@@ -94,7 +97,7 @@ class _ThroughHost:
     Each storage has only one such wrapper, so that a pickle keeps views and tied weights together.
     """
 
-    def __init__(self, storage: Any) -> None:
+    def __init__(self, storage: "torch.UntypedStorage") -> None:
         self._storage = storage
 
     def __reduce__(self) -> reducers.Reduced:
@@ -105,7 +108,7 @@ class _ThroughHost:
 class TypedBytes:
     """The stand-in for a TypedStorage among the arguments that rebuild a tensor."""
 
-    def __init__(self, source: Any, dtype: Any) -> None:
+    def __init__(self, source: Any, dtype: "torch.dtype") -> None:
         self.source, self.dtype = source, dtype
 
     def __reduce__(self) -> reducers.Reduced:
@@ -113,11 +116,11 @@ class TypedBytes:
 
 
 @stored
-def _new_waiting_storage(data: Any, device: str) -> DeviceBytes:
+def _new_waiting_storage(data: object, device: str) -> DeviceBytes:
     return DeviceBytes(tensors._new_storage(data, "cpu"), device)
 
 
-def _map_parts(change: Callable[[Any], Any], part: Any) -> Any:
+def _map_parts(change: Callable[[object], object], part: object) -> Any:
     """Apply a change to the arguments that rebuild a tensor, at any depth of tuples."""
     if type(part) is tuple:
         return tuple(_map_parts(change, each) for each in part)
@@ -139,7 +142,7 @@ def _sources_in(args: tuple[object, ...]) -> list[DeviceBytes]:
 
 def _arrive(
     cls: type, look: Look | None, make: Callable[[str | None], Any], sent: reducers.Reduced
-) -> Any:
+) -> "torch.Tensor":
     """Return the real tensor if it can be had, and otherwise a waiting one."""
     if not arrival.must_wait():
         # Without a GPU, or with a full one, the tensor waits, and fails only when it is used.
@@ -158,17 +161,17 @@ def _arrive(
     return waiting_tensors.new(cls, look, Waiting(make, reduce, look is not None, places_all))
 
 
-def _view_of(storage: Any, dtype: Any, view: Any) -> Any:
+def _view_of(storage: "torch.UntypedStorage", dtype: "torch.dtype", view: Any) -> "torch.Tensor":
     return sys.modules["torch"].empty(0, dtype=dtype, device=storage.device).set_(storage, *view)
 
 
 @stored
 def _new_waiting_tensor(
-    source: DeviceBytes, cls: type, dtype: Any, view: Any, needs_grad: bool
-) -> Any:
+    source: DeviceBytes, cls: type, dtype: "torch.dtype", view: Any, needs_grad: bool
+) -> "torch.Tensor":
     """Rebuild a plain dense tensor or parameter. `view` is its offset, shape and strides."""
 
-    def make(device: str | None) -> Any:
+    def make(device: str | None) -> "torch.Tensor":
         dense = _view_of(source.on(device), dtype, view)
         return sys.modules["torch"].Tensor._make_subclass(cls, dense, needs_grad)
 
@@ -177,7 +180,7 @@ def _new_waiting_tensor(
     return _arrive(cls, Look(shape, dtype, needs_grad), make, sent)
 
 
-def _real_part(device: str | None, part: Any) -> Any:
+def _real_part(device: str | None, part: Any) -> object:
     """Turn one of the arguments that rebuild a tensor into what torch expects on this device."""
     torch = sys.modules["torch"]
     if type(part) is DeviceBytes:
@@ -194,10 +197,12 @@ def _real_part(device: str | None, part: Any) -> Any:
 
 
 @stored
-def _new_composed_tensor(cls: type, look: Any, rebuild: Any, args: Any, state: Any) -> Any:
+def _new_composed_tensor(
+    cls: type, look: Any, rebuild: Any, args: object, state: object
+) -> "torch.Tensor":
     """Rebuild any other tensor in torch's own way: a subclass, or a sparse or quantized one."""
 
-    def make(device: str | None) -> Any:
+    def make(device: str | None) -> "torch.Tensor":
         real = functools.partial(_real_part, device)
         tensor = rebuild(*_map_parts(real, args))
         rebuilding.set_own_state(tensor, _map_parts(real, state), None)
@@ -210,7 +215,7 @@ def _new_composed_tensor(cls: type, look: Any, rebuild: Any, args: Any, state: A
 
 
 @stored
-def _set_tensor_state(tensor: Any, state: tuple[Any, dict[str, Any]]) -> None:
+def _set_tensor_state(tensor: "torch.Tensor", state: tuple[object, dict[str, object]]) -> None:
     grad, attributes = state
     if waiting := waiting_tensors.state_of(tensor):
         waiting.grad = grad
@@ -228,7 +233,7 @@ def is_on_device(obj: Any) -> bool:
         return bool(waiting_tensors.state_of(obj) or obj.is_cuda)
 
 
-def _is_dense(tensor: Any) -> bool:
+def _is_dense(tensor: "torch.Tensor") -> bool:
     """Tell whether a tensor is no more than a view of a storage."""
     torch = sys.modules["torch"]
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
@@ -236,7 +241,7 @@ def _is_dense(tensor: Any) -> bool:
     return bool(tensor.layout == torch.strided and not is_special and not is_wrapper)
 
 
-def _part_to_send(part: Any) -> Any:
+def _part_to_send(part: Any) -> object:
     """Wrap a private CUDA storage so that it goes through the host, and pass on all else."""
     torch = sys.modules["torch"]
     storage = part._untyped_storage if type(part) is torch.storage.TypedStorage else part
@@ -248,7 +253,7 @@ def _part_to_send(part: Any) -> Any:
     return copy if storage is part else TypedBytes(copy, part.dtype)
 
 
-def _reduce_real(tensor: Any) -> reducers.Reduced | None:
+def _reduce_real(tensor: "torch.Tensor") -> reducers.Reduced | None:
     """Reduce a tensor that is on a GPU."""
     torch, cls = sys.modules["torch"], type(tensor)
     if _is_dense(tensor) and getattr(tensor.untyped_storage(), views.ON_PURPOSE, False):
@@ -272,7 +277,7 @@ def _reduce_real(tensor: Any) -> reducers.Reduced | None:
     return _new_composed_tensor, composed, (grad, {}), None, None, _set_tensor_state
 
 
-def _reduce(tensor: Any) -> reducers.Reduced | None:
+def _reduce(tensor: "torch.Tensor") -> reducers.Reduced | None:
     if not is_on_device(tensor):
         return tensors.reduce_tensor(tensor)
     if (waiting := waiting_tensors.state_of(tensor)) and (sent := waiting.reduce()):
@@ -282,7 +287,7 @@ def _reduce(tensor: Any) -> reducers.Reduced | None:
         return _reduce_real(waiting_tensors.place(tensor))
 
 
-def _move(tensor: Any, old: Any, new: Any) -> None:
+def _move(tensor: "torch.Tensor", old: "torch.device", new: "torch.device") -> None:
     """Move a tensor in place from one GPU to another, if it has arrived from another process."""
     torch = sys.modules["torch"]
     if waiting_tensors.state_of(tensor) or tensor.device != old:
@@ -311,7 +316,7 @@ def _move(tensor: Any, old: Any, new: Any) -> None:
         _move(tensor.grad, old, new)
 
 
-def move_arrived(old: Any, new: Any) -> None:
+def move_arrived(old: "torch.device", new: "torch.device") -> None:
     """Move the tensors that have arrived on one GPU to another, in place, and all views of them.
 
     They go through the host, since torch 2.10 opens every GPU for a copy between two.

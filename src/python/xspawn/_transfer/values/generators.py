@@ -6,6 +6,7 @@ notebook's own draws do not undo an initializer's seed.
 """
 
 import sys
+import types
 from typing import Any
 
 from xspawn._base import imports, notices
@@ -24,31 +25,31 @@ class _Generator:
         self._given: object = None  # The state that this worker got from its owner.
         self._last_seen: tuple[int, object] = 0, None  # The number of seedings, and the state.
 
-    def count_seedings(self, module: Any) -> int:
+    def count_seedings(self, module: types.ModuleType) -> int:
         """Return how often the generator has been seeded in this process."""
         raise NotImplementedError
 
-    def state(self, module: Any) -> object:
+    def state(self, module: types.ModuleType) -> object:
         raise NotImplementedError
 
-    def restore(self, module: Any, state: Any) -> None:
+    def restore(self, module: types.ModuleType, state: object) -> None:
         raise NotImplementedError
 
-    def read(self, module: Any) -> "Seeding | None":
+    def read(self, module: types.ModuleType) -> "Seeding | None":
         """Return the state to send, or None if the generator has never been seeded."""
         if not self.count_seedings(module) and self._given is None:
             return None
         return Seeding(self.state(module), (self.seedings, self.seed(module)))
 
-    def seed(self, module: Any) -> int:
+    def seed(self, module: types.ModuleType) -> int:
         return 0
 
-    def write(self, module: Any, seeding: "Seeding | None") -> None:
+    def write(self, module: types.ModuleType, seeding: "Seeding | None") -> None:
         if seeding is not None:
             self.restore(module, seeding.state)
             self.note_given(module, seeding)
 
-    def note_given(self, module: Any, seeding: "Seeding") -> None:
+    def note_given(self, module: types.ModuleType, seeding: "Seeding") -> None:
         """Remember that this worker has the same state as the others of its pool."""
         self._given, self._seedings_when_given = seeding.state, self.count_seedings(module)
         self._last_seen = self._seedings_when_given, self._given
@@ -66,7 +67,7 @@ class _Generator:
         self._last_seen = self.seedings, seeding.state
         return state is not None and self.seedings == seedings and seeding.state != state
 
-    def refresh(self, module: Any) -> None:
+    def refresh(self, module: types.ModuleType) -> None:
         """Give a fork a stream of its own, which does not count as seeded."""
         raise NotImplementedError
 
@@ -108,7 +109,7 @@ class _Numpy(_Generator):
     module = "numpy.random"
     cure = "np.random.default_rng(seed)"
 
-    def count_seedings(self, module: Any) -> int:
+    def count_seedings(self, module: types.ModuleType) -> int:
         # Seeding drops the generator's seed sequence. Giving it a new one lets the next seeding
         # show.
         if (bits := module.mtrand._rand._bit_generator)._seed_seq is None:
@@ -118,16 +119,16 @@ class _Numpy(_Generator):
             self.seedings += 1
         return self.seedings
 
-    def state(self, module: Any) -> object:
+    def state(self, module: types.ModuleType) -> object:
         name, key, *rest = module.get_state()
         return name, key.tobytes(), *rest
 
-    def restore(self, module: Any, state: Any) -> None:
+    def restore(self, module: types.ModuleType, state: Any) -> None:
         name, key, *rest = state
         words = sys.modules["numpy"].frombuffer(key, "uint32")
         module.mtrand._rand.set_state((name, words, *rest))
 
-    def refresh(self, module: Any) -> None:
+    def refresh(self, module: types.ModuleType) -> None:
         bits = module.mtrand._rand._bit_generator
         bits.__init__()
         # This drops a normal deviate that was kept for later.
@@ -142,30 +143,30 @@ class _Torch(_Generator):
         super().__init__()
         self._born_with: int | None = None
 
-    def note_birth(self, module: Any) -> None:
+    def note_birth(self, module: types.ModuleType) -> None:
         """Record the seed that torch has chosen by itself."""
         # torch draws 64 bits. A small seed is the user's, from before xspawn was loaded.
         self._born_with = seed if (seed := self.seed(module)) >= 2**32 else -1
 
-    def seed(self, module: Any) -> int:
+    def seed(self, module: types.ModuleType) -> int:
         return int(module.default_generator.initial_seed())
 
-    def count_seedings(self, module: Any) -> int:
+    def count_seedings(self, module: types.ModuleType) -> int:
         """Count a change of the seed. The adapters count manual_seed and set_rng_state too."""
         if self._born_with not in (None, seed := self.seed(module)):
             self._born_with = seed
             self.seedings += 1
         return self.seedings
 
-    def state(self, module: Any) -> object:
+    def state(self, module: types.ModuleType) -> object:
         return self.seed(module), bytes(module.get_rng_state().tolist())
 
-    def restore(self, module: Any, state: Any) -> None:
+    def restore(self, module: types.ModuleType, state: Any) -> None:
         seed, data = state
         module.manual_seed(seed)  # This also seeds the devices' generators, whenever they start.
         module.set_rng_state(module.frombuffer(bytearray(data), dtype=module.uint8))
 
-    def refresh(self, module: Any) -> None:
+    def refresh(self, module: types.ModuleType) -> None:
         module.default_generator.seed()
         self.note_birth(module)
 
@@ -173,7 +174,7 @@ class _Torch(_Generator):
 NUMPY, TORCH = _Numpy(), _Torch()
 
 
-def _queued_seeds(cuda: Any) -> dict[str, Any]:
+def _queued_seeds(cuda: types.ModuleType) -> dict[str, Any]:
     """Return the seeds that wait for CUDA to start. torch keeps the last call of each sort."""
     found: dict[str, Any] = {}
     for call, _ in filter(None, cuda._lazy_seed_tracker.get_calls()):
@@ -187,7 +188,7 @@ def _queued_seeds(cuda: Any) -> dict[str, Any]:
     return found
 
 
-def read_cuda(torch: Any) -> Seeding | None:
+def read_cuda(torch: types.ModuleType) -> Seeding | None:
     """Return the seeds or states of the GPUs' generators, if the user has seeded them."""
     cuda = torch.cuda
     if not cuda.is_initialized():
@@ -201,7 +202,7 @@ def read_cuda(torch: Any) -> Seeding | None:
     return Seeding({"states": states}, origin) if given else None
 
 
-def write_cuda(torch: Any, seeding: Seeding | None) -> None:
+def write_cuda(torch: types.ModuleType, seeding: Seeding | None) -> None:
     """Give the GPUs' generators their seeds or states, as soon as CUDA starts."""
     cuda, sent = torch.cuda, seeding.state if seeding else {}
 

@@ -7,9 +7,12 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from xspawn._base import notices, roles
+
+if TYPE_CHECKING:
+    import torch
 
 _on_cpu = contextvars.ContextVar("results_on_cpu", default=False)
 
@@ -58,7 +61,7 @@ def _gpu_of_rank(rank: int) -> int:
     return own.index
 
 
-def for_global(home: str) -> Any:
+def for_global(home: str) -> "torch.device":
     """Return the device for a global that was on the GPU `home`.
 
     A rank uses its own GPU. Any other process uses `home` if it can see that GPU.
@@ -75,7 +78,7 @@ def for_global(home: str) -> Any:
     return torch.device("cuda", _gpu_in_use() or 0)
 
 
-def name_in_result(device: Any) -> str:
+def name_in_result(device: "torch.device") -> str:
     """Name a result's device. Several ranks leave its index out, so the receiver takes one GPU."""
     is_alone = os.environ.get("WORLD_SIZE", "1") == "1" and not roles.is_host()
     return str(device if is_alone else device.type)
@@ -91,7 +94,7 @@ def results_on_cpu() -> Iterator[None]:
         _on_cpu.reset(token)
 
 
-def device_for_result(name: str) -> Any:
+def device_for_result(name: str) -> "torch.device":
     """Return the device for a result. It is the CPU if the named one is missing here."""
     torch = importlib.import_module("torch")
     device = torch.device("cpu" if _on_cpu.get() else name)
@@ -104,7 +107,7 @@ def device_for_result(name: str) -> Any:
     return torch.device("cpu")
 
 
-def for_result(tensor: Any, name: str) -> Any:
+def for_result(tensor: "torch.Tensor", name: str) -> "torch.Tensor":
     """Move a result's CPU tensor to its device, or leave it where it is if that refuses it."""
     device = name
     try:

@@ -18,6 +18,7 @@ from xspawn._transfer.values.reducers import Reduced
 
 if TYPE_CHECKING:
     import sqlite3
+    import zipfile
 
 _NEWLINES = ("", "\n", "\r", "\r\n")
 _WOULD_LOSE = "it is open for writing, and workers would overwrite each other"
@@ -34,7 +35,9 @@ def _path_of(fd: int) -> str:
 
 
 @stored
-def _reopen(opener: str, args: tuple[Any, ...], options: dict[str, Any], offset: int | None) -> Any:
+def _reopen(
+    opener: str, args: tuple[object, ...], options: dict[str, object], offset: int | None
+) -> object:
     """Call the function with the dotted name `opener`, and seek to the offset if there is one."""
     module, _, name = opener.rpartition(".")
     opened = getattr(importlib.import_module(module), name)(*args, **options)
@@ -43,7 +46,7 @@ def _reopen(opener: str, args: tuple[Any, ...], options: dict[str, Any], offset:
     return opened
 
 
-def _again(opener: str, *args: Any, offset: int | None = None, **options: Any) -> Reduced:
+def _again(opener: str, *args: object, offset: int | None = None, **options: object) -> Reduced:
     """Return the reduction of a handle that `_reopen` opens with these arguments."""
     return _reopen, (opener, args, options, offset)
 
@@ -90,7 +93,7 @@ def _as_text(text: io.TextIOWrapper, buffer: object) -> Reduced:
     return reducers.with_attributes(reopen, args, {"mode": getattr(text, "mode", "r")})
 
 
-def _reduce_text(text: Any) -> Reduced | None:
+def _reduce_text(text: io.TextIOWrapper) -> Reduced | None:
     if reduced := library_objects.reduce_stream(text):
         return reduced
     if text.closed:
@@ -119,7 +122,7 @@ def _reduce_temporary(wrapper: Any) -> Reduced:
     return _named_temporary, (reducers.Ready(again), wrapper.name)
 
 
-def _reduce_compressed(file: Any) -> Reduced:
+def _reduce_compressed(file: io.BufferedIOBase) -> Reduced:
     if file.closed:
         return _closed_file, ()
     if file.writable():
@@ -128,7 +131,7 @@ def _reduce_compressed(file: Any) -> Reduced:
     return _again(opener, _path_of(file.fileno()), offset=file.tell())
 
 
-def _reduce_zip(archive: Any) -> None:
+def _reduce_zip(archive: "zipfile.ZipFile") -> None:
     """Refuse an archive that is being written.
 
     Any other archive is pickled by its attributes, and the file among them is opened again.
@@ -165,7 +168,7 @@ _environments: dict[str, object] = {}
 
 
 @stored
-def _open_lmdb(path: str, options: dict[str, Any]) -> object:
+def _open_lmdb(path: str, options: dict[str, object]) -> object:
     """Open an lmdb environment, or return the open one. A process may open each only once."""
     if path not in _environments:
         _environments[path] = importlib.import_module("lmdb").open(path, **options)
@@ -247,7 +250,7 @@ def _reduce_cursor(cursor: "sqlite3.Cursor") -> Reduced:
 
 
 @stored
-def _foreign_function(library: Any, name: str, settings: dict[str, Any]) -> object:
+def _foreign_function(library: object, name: str, settings: dict[str, object]) -> object:
     function = getattr(library, name)
     for setting, value in settings.items():
         setattr(function, setting, value)

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import importlib
 import os
+import types
 from typing import Any
 
 from xspawn._stored import stored
@@ -30,12 +31,12 @@ arrival = Arrival()
 
 
 @functools.cache
-def _private_device() -> Any:
+def _private_device() -> object:
     client = importlib.import_module("jax._src.lib").xla_client.make_cpu_client(num_devices=1)
     return client.devices()[0]
 
 
-def _before_back_end(jax: Any, values: Any, is_weak: bool) -> Any:
+def _before_back_end(jax: types.ModuleType, values: Any, is_weak: bool) -> object:
     """Make an array on the private client, or return None if the back end may be used now."""
     source = jax._src
     if source.xla_bridge.backends_are_initialized() or source.distributed.global_state.client:
@@ -49,7 +50,7 @@ def _before_back_end(jax: Any, values: Any, is_weak: bool) -> Any:
 
 
 @stored
-def _new_jax_array(values: Any, is_weak: bool) -> Any:
+def _new_jax_array(values: object, is_weak: bool) -> object:
     jax = importlib.import_module("jax")
     if arrival.may_join_others():
         # Another version of JAX may lack these parts, and then it starts its back end.

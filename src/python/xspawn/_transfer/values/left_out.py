@@ -180,7 +180,7 @@ class Finder:
         return _left_out_of(obj, reduced, pickling)
 
 
-def _is_data(value: Any) -> bool:
+def _is_data(value: object) -> bool:
     return _core.is_plain(list(value.items()) if type(value) is dict else value)
 
 
@@ -233,7 +233,7 @@ def _left_out_of(obj: object, reduced: Reduced, pickling: _Pickling) -> LeftOut 
     return LeftOut(foreign, scalars, tuple(others), pickling.has_users_hook)
 
 
-def complete(reduced: Reduced, found: LeftOut, foreign: list[tuple[Any, ...]]) -> Reduced:
+def complete(reduced: Reduced, found: LeftOut, foreign: list[tuple[object, ...]]) -> Reduced:
     """Add the left-out attributes to a reduction.
 
     Each entry of `foreign` starts with a name and a value. An entry whose name is None is ignored
@@ -253,7 +253,7 @@ def _put(obj: object, name: str, value: object) -> None:
 
 
 @stored
-def _set_whole_state(obj: Any, whole: tuple[Any, ...]) -> None:
+def _set_whole_state(obj: object, whole: tuple[Any, ...]) -> None:
     """Give an object its own state, and then the attributes that `complete` has added."""
     state, setter, entries, scalars, others, is_all_or_none = whole
     rebuilding.set_own_state(obj, state, setter)

@@ -16,7 +16,7 @@ from xspawn._transfer.values import rebuilding, reducers
 from xspawn._transfer.values.reducers import Reduced
 
 
-def _copy(obj: Any) -> Reduced | None:
+def _copy(obj: object) -> Reduced | None:
     """Reduce an object to its attributes, slots and items, without what it has memoized."""
     if issubclass(cls := type(obj), (str, tuple)):
         return None

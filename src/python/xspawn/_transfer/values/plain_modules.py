@@ -60,7 +60,7 @@ def content_of(reduced: Reduced) -> object:
     return reduced[2]
 
 
-def _is_from_sharding(obj: Any) -> bool:
+def _is_from_sharding(obj: object) -> bool:
     """Tell whether a hook, a method or a class is one of torch.distributed's."""
     while isinstance(obj, functools.partial):
         obj = obj.func
@@ -105,7 +105,7 @@ def new_module(cls: type, parametrized: list[str]) -> object:
     return module
 
 
-def _names_from_sharding(attributes: dict[str, Any]) -> list[str]:
+def _names_from_sharding(attributes: dict[str, object]) -> list[str]:
     contract = sys.modules.get("torch.distributed._composable.contract")
     marks = (*_MARKS, getattr(contract, "STATE_KEY", ""), getattr(contract, "REGISTRY_KEY", ""))
     return [
@@ -156,7 +156,7 @@ def _shards_by_gathered_copy() -> dict[int, object]:
     return shards
 
 
-def _reduce_compiled_method(function: Any) -> Reduced | None:
+def _reduce_compiled_method(function: object) -> Reduced | None:
     """Reduce a compiled method, as in `model.forward = torch.compile(...)`, to the plain one."""
     while type(function) is types.FunctionType and "__wrapped__" in vars(function):
         if not str(function.__globals__.get("__name__")).startswith("torch._dynamo."):
@@ -203,7 +203,7 @@ class Unwrapper:
         return _reduce_changed_in_place(obj)
 
 
-def _reduce_changed_in_place(module: Any) -> Reduced | None:
+def _reduce_changed_in_place(module: object) -> Reduced | None:
     """Reduce a module without what sharding or a parametrization has done to it, if anything."""
     cls, attributes = class_before_changes(type(module)), vars(module)
     dropped, tables = _names_from_sharding(attributes), _hook_tables_without_sharding(attributes)

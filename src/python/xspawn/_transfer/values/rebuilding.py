@@ -20,7 +20,7 @@ _COLLECTIONS = Counter, OrderedDict, defaultdict, deque, set
 
 
 @stored
-def _set_state(obj: object, state: Any) -> None:
+def _set_state(obj: object, state: object) -> None:
     """Set an object's attributes and slots without calling its class's hooks."""
     attributes, slots = state if type(state) is tuple else (state, {})
     if attributes:
@@ -32,7 +32,9 @@ def _set_state(obj: object, state: Any) -> None:
 set_state = _set_state
 
 
-def set_own_state(obj: Any, state: object, setter: Callable[[Any, Any], object] | None) -> None:
+def set_own_state(
+    obj: Any, state: object, setter: Callable[[object, object], object] | None
+) -> None:
     """Give an object the state of its reduction, as pickle would."""
     if state is None:
         return
@@ -45,7 +47,7 @@ def set_own_state(obj: Any, state: object, setter: Callable[[Any, Any], object] 
 
 
 @stored
-def _fill_container(obj: Any, whole: tuple[Any, object]) -> None:
+def _fill_container(obj: object, whole: tuple[object, object]) -> None:
     """Fill a subclass of dict or list through its native methods, and then set its state."""
     content, state = whole
     if type(content) is dict:
@@ -82,7 +84,7 @@ def _new_instance(cls: Any) -> object:
     return native(cls, "__new__")(cls)
 
 
-def _lacks_arguments(cls: Any, reduced: Reduced) -> bool:
+def _lacks_arguments(cls: type, reduced: Reduced) -> bool:
     """Tell whether pickle would call `__new__` with fewer arguments than it requires.
 
     That happens when a class has inherited its `__getnewargs__`.
@@ -119,7 +121,7 @@ def _new_hashable(cls: Any, state: object) -> object:
     return made
 
 
-def _constants_in(values: dict[str, Any] | None) -> dict[str, Any]:
+def _constants_in(values: dict[str, object] | None) -> dict[str, Any]:
     return {
         name: value
         for name, value in (values or {}).items()
@@ -127,7 +129,7 @@ def _constants_in(values: dict[str, Any] | None) -> dict[str, Any]:
     }
 
 
-def _hashable_early(cls: Any, reduced: Reduced) -> Reduced:
+def _hashable_early(cls: type, reduced: Reduced) -> Reduced:
     """Give an object that computes its hash its constant attributes as soon as it is made.
 
     In a reference cycle, pickle puts an object in a set or dict before the object has its state.
@@ -146,7 +148,7 @@ def _hashable_early(cls: Any, reduced: Reduced) -> Reduced:
     return _new_hashable, (cls, constants), *reduced[2:]
 
 
-def _guards_content(cls: Any) -> bool:
+def _guards_content(cls: type) -> bool:
     """Tell whether pickle would fill a subclass of dict or list through Python methods.
 
     Such methods may refuse an item, change it, or need attributes that are set only later.
@@ -159,13 +161,13 @@ def _guards_content(cls: Any) -> bool:
 
 
 @stored
-def _new_collection(cls: Any, base: Any, args: tuple[Any, ...]) -> object:
+def _new_collection(cls: type, base: Any, args: tuple[object, ...]) -> object:
     made = base.__new__(cls)
     base.__init__(made, *args)
     return made
 
 
-def _without_own_constructor(obj: Any, reduced: Reduced) -> Reduced:
+def _without_own_constructor(obj: object, reduced: Reduced) -> Reduced:
     """Rebuild a subclass of a native class, such as `datetime`, through the native `__new__`.
 
     The native class's reduction calls the subclass with the native arguments, but the subclass's
@@ -180,7 +182,7 @@ def _without_own_constructor(obj: Any, reduced: Reduced) -> Reduced:
     return native(cls, "__new__"), (cls, *reduced[1]), *reduced[2:]
 
 
-def _without_own_init(obj: Any, reduced: Reduced) -> Reduced | None:
+def _without_own_init(obj: object, reduced: Reduced) -> Reduced | None:
     """Rebuild the user's subclass of a collection, such as `Counter`, without its `__init__`.
 
     The collection's reduction calls the subclass with the collection's own arguments, but the
@@ -199,7 +201,7 @@ def _without_own_init(obj: Any, reduced: Reduced) -> Reduced | None:
 
 
 @stored
-def _adopt_attributes(obj: object, attributes: dict[Any, object]) -> None:
+def _adopt_attributes(obj: object, attributes: dict[object, object]) -> None:
     """Make this very dict the object's `__dict__`."""
     if type(attributes) is dict:
         # Python finds an attribute quickly only if its name is interned.
@@ -258,6 +260,6 @@ def is_plain_named_tuple(cls: type) -> bool:
     return is_plain and hasattr(cls, "_fields") and not cls.__dictoffset__
 
 
-def reduce_named_tuple(obj: tuple[Any, ...]) -> Reduced:
+def reduce_named_tuple(obj: tuple[object, ...]) -> Reduced:
     """Reduce a named tuple without its class's `__new__`, which a template does not have."""
     return tuple.__new__, (type(obj), tuple.__getitem__(obj, slice(None)))

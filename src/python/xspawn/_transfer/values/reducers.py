@@ -33,7 +33,7 @@ class Ready:
 
 
 @stored
-def _new_method(function: Callable[..., Any], receiver: object) -> types.MethodType:
+def _new_method(function: Callable[..., object], receiver: object) -> types.MethodType:
     return types.MethodType(function, receiver)
 
 
@@ -47,17 +47,17 @@ attribute_of = _attribute_of
 
 
 @stored
-def _new_proxy(mapping: dict[Any, Any]) -> object:
+def _new_proxy(mapping: dict[object, object]) -> object:
     return types.MappingProxyType(mapping)
 
 
 @stored
-def _set_attributes(obj: object, state: dict[str, Any]) -> None:
+def _set_attributes(obj: object, state: dict[str, object]) -> None:
     vars(obj).update(state)
 
 
 def with_attributes(
-    make: Callable[..., object], args: tuple[object, ...], state: dict[str, Any]
+    make: Callable[..., object], args: tuple[object, ...], state: dict[str, object]
 ) -> Reduced:
     """Return a reduction that calls `make`, and puts `state` straight into the `__dict__`."""
     return make, args, state or None, None, None, _set_attributes
@@ -119,7 +119,7 @@ def _reduce_weak_reference(reference: weakref.ref[object]) -> Reduced:
     return (_dead_reference, ()) if target is None else (type(reference), (target,))
 
 
-def _reduce_weak_proxy(proxy: Any) -> Reduced:
+def _reduce_weak_proxy(proxy: object) -> Reduced:
     """Reduce a weak proxy to a new proxy of its referent.
 
     pickle would ask the proxy for a reduction, and so make a second copy of the referent. Only a
@@ -144,12 +144,12 @@ def _reduce_condition(condition: Any) -> Reduced:
 
 
 @stored
-def _new_view(mapping: dict[Any, Any], which: str) -> object:
+def _new_view(mapping: dict[object, object], which: str) -> object:
     return getattr(mapping, which)()
 
 
 @stored
-def _new_exception(cls: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+def _new_exception(cls: type[BaseException], args: tuple[object, ...]) -> BaseException:
     error: BaseException = native(cls, "__new__")(cls, *args)
     native(cls, "__init__")(error, *args)
     return error
@@ -180,7 +180,7 @@ def reduce_exception(error: BaseException) -> Reduced | None:
 
 
 @stored
-def _fill_exception(error: BaseException, state: dict[str, Any]) -> None:
+def _fill_exception(error: BaseException, state: dict[str, object]) -> None:
     for name, value in state.items():
         object.__setattr__(error, name, value)
 
@@ -194,7 +194,7 @@ def _new_handler(cls: Any, is_bare: bool = False) -> object:
 
 
 @stored
-def _fill_handler(handler: Any, state: dict[str, Any]) -> None:
+def _fill_handler(handler: object, state: dict[str, object]) -> None:
     """Initialise a logging handler, and give it its attributes.
 
     Initialising registers the handler with logging. That must wait until the state is loaded,
@@ -204,7 +204,7 @@ def _fill_handler(handler: Any, state: dict[str, Any]) -> None:
     vars(handler).update(state)
 
 
-def _reduce_handler(handler: Any) -> Reduced:
+def _reduce_handler(handler: object) -> Reduced:
     state = {name: value for name, value in vars(handler).items() if name != "lock"}
     if "baseFilename" in state:
         # The worker opens the file again at its first use, and does not empty it.

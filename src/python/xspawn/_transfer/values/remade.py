@@ -24,14 +24,16 @@ _SCANNER_OPTIONS = (
 )
 
 
-def _matches_of(pattern: re.Pattern[Any], text: Any, start: int, end: int) -> Iterator[Any]:
+def _matches_of(pattern: re.Pattern[Any], text: object, start: int, end: int) -> Iterator[Any]:
     yield pattern.match(text, start, end)
     yield pattern.fullmatch(text, start, end)
     yield from pattern.finditer(text, start, end)
 
 
 @stored
-def _match_again(pattern: re.Pattern[Any], text: Any, start: int, end: int, spans: object) -> Any:
+def _match_again(
+    pattern: re.Pattern[Any], text: object, start: int, end: int, spans: object
+) -> object:
     """Find a match again. A match does not tell which method found it, so each is tried."""
     found = _matches_of(pattern, text, start, end)
     return next(match for match in found if match is not None and match.regs == spans)
@@ -42,7 +44,7 @@ def _reduce_match(match: re.Match[Any]) -> Reduced:
 
 
 @stored
-def _new_scanner(cls: Any, options: dict[str, object]) -> object:
+def _new_scanner(cls: type, options: dict[str, object]) -> object:
     return cls(types.SimpleNamespace(**options))
 
 
@@ -127,7 +129,7 @@ def _reduce_memory_view(view: memoryview) -> Reduced | None:
 
 
 @stored
-def _new_broadcast(arrays: list[Any], position: int) -> object:
+def _new_broadcast(arrays: list[object], position: int) -> object:
     broadcast = sys.modules["numpy"].broadcast(*arrays)
     for _ in range(position):
         next(broadcast)

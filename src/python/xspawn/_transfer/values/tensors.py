@@ -7,15 +7,18 @@ import ctypes
 import io
 import pickle
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xspawn._stored import stored
 from xspawn._transfer.values import buffers, gpu_choice, reducers, views
 
+if TYPE_CHECKING:
+    import torch
+
 _HANDLE = "_xspawn_handle"  # This attribute holds the IPC handle of a shared CUDA storage.
 
 
-def _bytes_of(storage: Any) -> Any:
+def _bytes_of(storage: "torch.UntypedStorage") -> Any:
     """Return a buffer over a CPU storage's memory, which keeps the storage alive."""
     view = (ctypes.c_ubyte * storage.nbytes()).from_address(storage.data_ptr())
     vars(view)["storage"] = storage
@@ -31,7 +34,7 @@ def _storage_of(obj: Any) -> Any:
 
 
 @stored
-def _new_storage(data: Any, device: str) -> Any:
+def _new_storage(data: Any, device: str) -> "torch.UntypedStorage":
     import torch
 
     if device.startswith("cuda"):
@@ -46,14 +49,14 @@ def _new_storage(data: Any, device: str) -> Any:
 
 
 @stored
-def _new_storage_over(memory: memoryview) -> Any:
+def _new_storage_over(memory: memoryview) -> "torch.UntypedStorage":
     import torch
 
     return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
 
 
 @stored
-def _new_shared_storage(rebuild: Any, args: tuple[Any, ...]) -> Any:
+def _new_shared_storage(rebuild: Any, args: tuple[object, ...]) -> "torch.UntypedStorage":
     storage = rebuild(*args)
     if rebuild.__name__ == "rebuild_storage_filename":
         storage._shared_incref()  # torch has taken off the count that it expects a sender to add.
@@ -62,7 +65,7 @@ def _new_shared_storage(rebuild: Any, args: tuple[Any, ...]) -> Any:
 
 
 @stored
-def _open_device_storage(handle: tuple[Any, ...]) -> Any:
+def _open_device_storage(handle: tuple[object, ...]) -> "torch.UntypedStorage":
     import torch
 
     torch.cuda._lazy_init()
@@ -72,7 +75,7 @@ def _open_device_storage(handle: tuple[Any, ...]) -> Any:
     return storage
 
 
-def _reduce_shared_on_device(storage: Any) -> reducers.Reduced:
+def _reduce_shared_on_device(storage: "torch.UntypedStorage") -> reducers.Reduced:
     """Reduce a shared CUDA storage to its IPC handle.
 
     torch expects one receiver for each handle, but a snapshot has any number. Receivers are
@@ -87,17 +90,17 @@ def _reduce_shared_on_device(storage: Any) -> reducers.Reduced:
     return _open_device_storage, (getattr(storage, _HANDLE),)
 
 
-def is_lent(obj: Any) -> bool:
+def is_lent(obj: object) -> bool:
     """Tell whether an object is a CUDA storage that is shared through an IPC handle."""
     return type(obj).__name__ == "UntypedStorage" and hasattr(obj, _HANDLE)
 
 
-def host_bytes(storage: Any) -> pickle.PickleBuffer | bytes:
+def host_bytes(storage: "torch.UntypedStorage") -> pickle.PickleBuffer | bytes:
     """Return a storage's bytes for a pickle, copied to host memory if they are on a device."""
     return pickle.PickleBuffer(_bytes_of(storage.cpu())) if storage.nbytes() else b""
 
 
-def _reduce_shared(storage: Any) -> reducers.Reduced:
+def _reduce_shared(storage: "torch.UntypedStorage") -> reducers.Reduced:
     """Reduce a CPU storage that the user has shared.
 
     Under the file_system strategy torch expects one receiver for each pickle, but a snapshot has
@@ -109,7 +112,7 @@ def _reduce_shared(storage: Any) -> reducers.Reduced:
     return _new_shared_storage, (rebuild, args)
 
 
-def _reduce_storage(storage: Any) -> reducers.Reduced:
+def _reduce_storage(storage: "torch.UntypedStorage") -> reducers.Reduced:
     device = storage.device
     if device.type == "cuda" and getattr(storage, views.ON_PURPOSE, False) and storage.nbytes():
         return _reduce_shared_on_device(storage)
@@ -122,7 +125,7 @@ def _reduce_storage(storage: Any) -> reducers.Reduced:
 
 
 @stored
-def _new_result_storage(data: Any, device: str) -> Any:
+def _new_result_storage(data: Any, device: str) -> "torch.UntypedStorage":
     import torch
 
     storage = torch.UntypedStorage(len(data), device="cpu")
@@ -144,33 +147,35 @@ def reduce_in_result(obj: Any) -> reducers.Reduced | None:
     return None
 
 
-def load_old_result(data: bytes) -> Any:
+def load_old_result(data: bytes) -> object:
     """Load a storage that an earlier release stored through torch.storage._load_from_bytes."""
     import torch
 
-    def place(storage: Any, device: str) -> Any:
+    def place(storage: "torch.UntypedStorage", device: str) -> Any:
         return storage if gpu_choice.device_for_result(device).type == "cpu" else None
 
     return torch.load(io.BytesIO(data), map_location=place, weights_only=False)
 
 
 @stored
-def _new_typed_storage(storage: Any, dtype: Any) -> Any:
+def _new_typed_storage(
+    storage: "torch.UntypedStorage", dtype: "torch.dtype"
+) -> "torch.TypedStorage":
     return sys.modules["torch"].storage.TypedStorage(
         wrap_storage=storage, dtype=dtype, _internal=True
     )
 
 
-def _reduce_typed(storage: Any) -> reducers.Reduced:
+def _reduce_typed(storage: "torch.TypedStorage") -> reducers.Reduced:
     return _new_typed_storage, (storage._untyped_storage, storage.dtype)
 
 
 @stored
-def _with_grad(tensor: Any, grad: Any) -> None:
+def _with_grad(tensor: "torch.Tensor", grad: object) -> None:
     tensor.grad = grad
 
 
-def reduce_tensor(tensor: Any) -> reducers.Reduced | None:
+def reduce_tensor(tensor: "torch.Tensor") -> reducers.Reduced | None:
     """Reduce a leaf tensor with its gradient, which torch's own pickling drops."""
     if not tensor.is_leaf or tensor.grad is None:
         return None

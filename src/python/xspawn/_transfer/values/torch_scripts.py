@@ -8,10 +8,13 @@ import re
 import sys
 import weakref
 import zipfile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xspawn._stored import stored
 from xspawn._transfer.values import device_tensors, gpu_choice, reducers
+
+if TYPE_CHECKING:
+    import torch
 
 _GPU = re.compile(r"cuda:\d+")
 _on_gpus: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
@@ -47,7 +50,7 @@ def _for_own_gpu(data: bytes) -> bytes:
     return stream.getvalue()
 
 
-def _load_on_gpu(data: bytes) -> Any:
+def _load_on_gpu(data: bytes) -> object:
     module = sys.modules["torch"].jit.load(io.BytesIO(_for_own_gpu(data)))
     _on_gpus[id(module)] = module
     return module
@@ -61,7 +64,7 @@ def _waiting_class() -> type:
     attribute.
     """
 
-    def load_and_get(waiting: Any, name: str) -> Any:
+    def load_and_get(waiting: object, name: str) -> object:
         if name == "__class__":
             return type(waiting)
         attributes = object.__getattribute__(waiting, "__dict__")
@@ -76,7 +79,7 @@ def _waiting_class() -> type:
 
 
 @stored
-def _load_script(data: bytes) -> Any:
+def _load_script(data: bytes) -> object:
     import torch
 
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
@@ -91,7 +94,7 @@ def _load_script(data: bytes) -> Any:
     return waiting
 
 
-def move_arrived(old: Any, new: Any) -> None:
+def move_arrived(old: "torch.device", new: "torch.device") -> None:
     """Move the parameters and buffers of the modules that have arrived on one GPU to another."""
     for module in list(_on_gpus.values()):
         for tensor in (*module.parameters(), *module.buffers()):

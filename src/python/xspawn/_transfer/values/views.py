@@ -20,7 +20,7 @@ ON_PURPOSE = "_xspawn_shared"
 
 
 @stored
-def _map_again(file: Any, offset: int, size: int, writable: bool) -> memoryview:
+def _map_again(file: object, offset: int, size: int, writable: bool) -> memoryview:
     """Map a part of a file, which is given by its path or as a shared descriptor."""
     skip = offset % mmap.ALLOCATIONGRANULARITY
     access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ

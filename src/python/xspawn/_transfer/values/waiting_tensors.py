@@ -12,9 +12,12 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xspawn._transfer.values.reducers import Reduced
+
+if TYPE_CHECKING:
+    import torch
 
 _STATE = "_xspawn_waiting"  # The attribute of a waiting tensor, and a mark on its class.
 _NEEDS_NO_VALUES = {
@@ -29,7 +32,7 @@ class Look(NamedTuple):
     """The facts that a waiting tensor can tell without its values."""
 
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: "torch.dtype"
     needs_grad: bool
 
 
@@ -51,11 +54,11 @@ def state_of(obj: object) -> Waiting | None:
     return vars(obj)[_STATE] if _STATE in vars(type(obj)) else None
 
 
-def own_attributes(tensor: Any) -> dict[str, Any]:
+def own_attributes(tensor: "torch.Tensor") -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if name != _STATE}
 
 
-def new(cls: type, look: Look | None, state: Waiting) -> Any:
+def new(cls: type, look: Look | None, state: Waiting) -> "torch.Tensor":
     """Make a waiting tensor that stands for an instance of `cls`."""
     torch = sys.modules["torch"]
     shape, dtype, needs_grad = look or Look((), torch.uint8, False)
@@ -71,7 +74,7 @@ def new(cls: type, look: Look | None, state: Waiting) -> Any:
     return tensor
 
 
-def _become(tensor: Any, real: Any) -> None:
+def _become(tensor: "torch.Tensor", real: "torch.Tensor") -> None:
     """Turn a waiting tensor, in place, into the real one."""
     torch, state = sys.modules["torch"], vars(tensor)[_STATE]
     if tensor._use_count() > 1:
@@ -90,7 +93,7 @@ def _become(tensor: Any, real: Any) -> None:
     _all.pop(id(tensor), None)
 
 
-def place(tensor: Any) -> Any:
+def place(tensor: "torch.Tensor") -> "torch.Tensor":
     """Turn a tensor into the real one if it is waiting, and return it."""
     torch = sys.modules["torch"]
     with _lock, torch._C.DisableTorchFunction(), torch.inference_mode(False):
@@ -121,7 +124,7 @@ def _is_copy_to_cpu(name: str, args: Sequence[Any], kwargs: dict[str, object]) -
     return isinstance(target, str | torch.device) and torch.device(target).type == "cpu"
 
 
-def _without_gpu(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any] | None:
+def _without_gpu(function: Any, args: Any, kwargs: dict[str, object]) -> tuple[Any] | None:
     """Return the call's result, in a tuple, if no GPU is needed for it."""
     state = state_of(args[0]) if args else None
     if state is None or not state.has_look:
@@ -146,7 +149,9 @@ def _without_gpu(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any]
     return None
 
 
-def _intercept(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+def _intercept(
+    cls: type, function: Any, types: object, args: Any = (), kwargs: Any = None
+) -> object:
     """Serve as `__torch_function__`: place the waiting arguments, unless the call needs no GPU."""
     torch, kwargs = sys.modules["torch"], kwargs or {}
     with torch._C.DisableTorchFunctionSubclass():
@@ -165,13 +170,15 @@ def _intercept(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any
         return function(*args, **kwargs)
 
 
-def _dispatch(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+def _dispatch(
+    cls: type, function: Any, types: object, args: Any = (), kwargs: Any = None
+) -> object:
     """Serve as `__torch_dispatch__`, for native code that has gone past `_intercept`.
 
     That code gets another tensor over the same GPU memory.
     """
 
-    def real(each: Any) -> Any:
+    def real(each: object) -> object:
         state = state_of(each)
         return state.make(None).detach() if state else each
 
@@ -179,7 +186,7 @@ def _dispatch(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any 
     return function(*args, **kwargs)
 
 
-def _missing_attribute(tensor: Any, name: str) -> Any:
+def _missing_attribute(tensor: "torch.Tensor", name: str) -> object:
     """Serve as `__getattr__`. A subclass's own attributes come only with the real tensor."""
     if name.startswith("__"):
         raise AttributeError(name)
