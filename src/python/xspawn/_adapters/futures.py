@@ -272,7 +272,7 @@ def _adapt_upkeep(library: Any) -> None:
     "()._idle_worker_semaphore ()._safe_to_dynamically_spawn_children "
     "()._mp_context ()._processes ()._max_workers ()._executor_manager_thread "
     "()._executor_manager_thread_wakeup ()._work_ids ()._queue_count ()._pending_work_items",
-    _SafeQueue="put",
+    _SafeQueue="put ()._thread ()._closed ()._writer ()._sem",
     _ThreadWakeup="wakeup clear",
     _ExecutorManagerThread="terminate_broken shutdown_workers wait_result_broken_or_wakeup "
     "().processes "
@@ -290,6 +290,8 @@ def adapt(library: Any) -> None:
         task = getattr(item, "fn", None)
         if type(task) is _Task and task.handover.frozen:
             item = item.work_id, 0, task.handover.cell, task.handover.payload(None)
+            if futures_pace.put_directly(queue, item):
+                return
         original(queue, item, *args, **kwargs)
 
     @wraps(executor_type, "submit")

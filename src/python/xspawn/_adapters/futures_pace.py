@@ -3,12 +3,34 @@
 Read against CPython 3.11, 3.12 and 3.14.
 """
 
+import pickle
+import select
 from collections.abc import Callable
 from typing import Any
 
 from xspawn._base.patching import wraps
 
 _IS_PENDING = "_xspawn_is_pending"
+_POLLER = "_xspawn_poller"
+# A pipe that is ready takes this many bytes without blocking, less the header of a message.
+# Windows cannot poll a pipe, so nothing is small enough there.
+_LARGEST_DIRECT = select.PIPE_BUF - 4 if hasattr(select, "poll") else 0
+
+
+def put_directly(queue: Any, item: tuple[int, int, int, bytes]) -> bool:
+    """Write a small item to a call queue's pipe, without waking its feeder thread, if that cannot
+    block. Once that thread has had an item it gets all the later ones, which keeps their order."""
+    *_, payload = item
+    if queue._thread is not None or queue._closed or len(payload) > _LARGEST_DIRECT:
+        return False
+    if (poller := vars(queue).get(_POLLER)) is None:
+        poller = vars(queue)[_POLLER] = select.poll()
+        poller.register(queue._writer, select.POLLOUT)
+    data = pickle.dumps(item)
+    if len(data) > _LARGEST_DIRECT or not poller.poll(0) or not queue._sem.acquire(False):
+        return False
+    queue._writer.send_bytes(data)
+    return True
 
 
 def adapt(library: Any, has_result: Callable[[Any], bool]) -> None:

@@ -16,6 +16,7 @@ from os import stat
 from xspawn import _adapters, _core
 from xspawn._base import barrier, notices, options, roles
 from xspawn._notebook.history import History
+from xspawn._os.this import system
 from xspawn._workers import fork_safety, spawner
 
 # All of these are guesses, which can cost a cold start or an unused template but no more.
@@ -100,11 +101,12 @@ def _warm(own: spawner.Spawner, is_early: bool) -> None:
 
 
 @barrier.guarded("")
-def _load_code_for_forks() -> None:
-    """Import what a first start needs, which would else take twice a fork's time."""
+def _prepare_for_forks() -> None:
+    """Do what a first start needs, which would else take twice a fork's time."""
     for name in _FOR_FORKS:
         importlib.import_module(name)
     _adapters.prepare(_adapters.IN_FORKS)
+    system.tracker()  # It is a new interpreter, whose start would compete with the workers.
 
 
 class Warming:
@@ -141,5 +143,5 @@ class Warming:
         elif self._awaits_forks and self._outlook.uses_workers and "multiprocessing" in sys.modules:
             self._awaits_forks = False
             if loop := asyncio._get_running_loop():
-                loop.call_later(_IDLE_AFTER, _load_code_for_forks)
+                loop.call_later(_IDLE_AFTER, _prepare_for_forks)
         self._last_end = _core.steady_time()
