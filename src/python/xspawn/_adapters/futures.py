@@ -87,7 +87,7 @@ class _Results:
         succeeded, value = outcomes.load_outcome(data, self._library._RemoteTraceback)
         if part := self.locate(call):
             if succeeded:
-                part.watch.note(part.first, value, data)
+                part.watch.note(part.first, value[:], data)  # The library empties its list.
             else:
                 part.watch.note_failure(part.first, len(part.items), value, data, finished)
         outcome = {"result" if succeeded else "exception": value}

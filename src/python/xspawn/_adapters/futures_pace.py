@@ -4,17 +4,15 @@ Read against CPython 3.11, 3.12 and 3.14.
 """
 
 import pickle
-import select
 from collections.abc import Callable
 from typing import Any
 
 from xspawn._base.patching import wraps
+from xspawn._os.this import system
 
 _IS_PENDING = "_xspawn_is_pending"
-_POLLER = "_xspawn_poller"
-# A pipe that is ready takes this many bytes without blocking, less the header of a message.
-# Windows cannot poll a pipe, so nothing is small enough there.
-_LARGEST_DIRECT = select.PIPE_BUF - 4 if hasattr(select, "poll") else 0
+_HAS_ROOM = "_xspawn_has_room"
+_LARGEST_DIRECT = system.ATOMIC_WRITE - 4  # A message has a header of this size.
 
 
 def put_directly(queue: Any, item: tuple[int, int, int, bytes]) -> bool:
@@ -23,11 +21,10 @@ def put_directly(queue: Any, item: tuple[int, int, int, bytes]) -> bool:
     *_, payload = item
     if queue._thread is not None or queue._closed or len(payload) > _LARGEST_DIRECT:
         return False
-    if (poller := vars(queue).get(_POLLER)) is None:
-        poller = vars(queue)[_POLLER] = select.poll()
-        poller.register(queue._writer, select.POLLOUT)
+    if (has_room := vars(queue).get(_HAS_ROOM)) is None:
+        has_room = vars(queue)[_HAS_ROOM] = system.room_check(queue._writer.fileno())
     data = pickle.dumps(item)
-    if len(data) > _LARGEST_DIRECT or not poller.poll(0) or not queue._sem.acquire(False):
+    if len(data) > _LARGEST_DIRECT or not has_room() or not queue._sem.acquire(False):
         return False
     queue._writer.send_bytes(data)
     return True

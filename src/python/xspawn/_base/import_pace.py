@@ -16,21 +16,24 @@ from xspawn._base import loading
 # The collector's first threshold: the number of new containers that starts a collection.
 _USUAL = 2000 if sys.version_info >= (3, 13) else 700
 _DURING_IMPORTS = 20_000
+_NEVER = 2**30
 
 
-def _slow_down() -> bool:
-    """Raise the threshold unless somebody has chosen one, and tell whether it was raised."""
+def _replace_threshold(expected: int, wanted: int) -> bool:
+    """Replace the first threshold, and tell whether it was. Somebody else's choice stays."""
     first, *others = get_threshold()
-    if first == _USUAL:
-        set_threshold(_DURING_IMPORTS, *others)
-    return first == _USUAL
+    if first == expected:
+        set_threshold(wanted, *others)
+    return first == expected
 
 
-def _restore() -> None:
-    """Put the usual threshold back, unless a library has set one of its own meanwhile."""
-    first, *others = get_threshold()
-    if first == _DURING_IMPORTS:
-        set_threshold(_USUAL, *others)
+def suspend() -> None:
+    """Stop collections until `resume`, for a template, which collects once after its imports."""
+    _replace_threshold(_USUAL, _NEVER)
+
+
+def resume() -> None:
+    _replace_threshold(_NEVER, _USUAL)
 
 
 # The import that has raised the threshold, as its thread and its depth among that thread's imports.
@@ -39,7 +42,7 @@ _slowed_by: tuple[int, int] | None = None
 
 def _begin_import(which: loading.Import) -> None:
     global _slowed_by
-    if not which.is_local and _slowed_by is None and _slow_down():
+    if not which.is_local and _slowed_by is None and _replace_threshold(_USUAL, _DURING_IMPORTS):
         _slowed_by = get_ident(), len(loading.under_way())
 
 
@@ -47,7 +50,7 @@ def _end_import(which: loading.Import) -> None:
     global _slowed_by
     if _slowed_by == (get_ident(), len(loading.under_way())):
         _slowed_by = None
-        _restore()
+        _replace_threshold(_DURING_IMPORTS, _USUAL)
 
 
 def install() -> None:

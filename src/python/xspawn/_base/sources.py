@@ -209,6 +209,11 @@ def catch_up() -> None:
         _scanned.update(names)
 
 
+def running_names() -> list[str]:
+    """Name the local modules that this process has imported."""
+    return list(_running)
+
+
 def to_hand_on() -> dict[str, Version]:
     return {**_fixed, **_expected, **_running}
 

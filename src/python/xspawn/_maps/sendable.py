@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from xspawn._errors import NotSent
 from xspawn._ranks.call import Call
-from xspawn._transfer.definitions.packing import PackedValue
+from xspawn._transfer.definitions.packed import PackedValue
 from xspawn._transfer.model import registry, unsendable
 from xspawn._transfer.model.manifest import Key
 from xspawn._transfer.model.origin import subject_of

@@ -9,7 +9,8 @@ from xspawn._notebook import history
 from xspawn._notebook.scripts import secret_texts
 from xspawn._notebook.tables import Table
 from xspawn._transfer.definitions import kinds
-from xspawn._transfer.definitions.packing import PackedValue, Packer
+from xspawn._transfer.definitions.packed import PackedValue
+from xspawn._transfer.definitions.packing import Packer
 from xspawn._transfer.model import registry, unsendable
 from xspawn._transfer.model.registry import Record
 from xspawn._transfer.modules import initializers, settings, table

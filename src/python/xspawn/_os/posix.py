@@ -7,6 +7,7 @@ import faulthandler
 import fcntl
 import os
 import resource
+import select
 import signal
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +16,8 @@ from xspawn import _core
 
 KILLED = -signal.SIGKILL, -signal.SIGTERM  # The exit codes of a process that somebody has ended.
 WARNING_SIGNALS = signal.SIGUSR1, signal.SIGUSR2  # Slurm announces a job's end with these.
-_setsid = os.setsid
+ATOMIC_WRITE = select.PIPE_BUF  # A pipe with room takes this many bytes without blocking.
+_setsid, _poll = os.setsid, select.poll
 
 
 def after_fork(in_child: Callable[[], object]) -> None:
@@ -119,6 +121,13 @@ def set_up_worker(probes: int) -> None:
     """Make this worker dump its stack to the socket `probes` on a signal, and allow `setsid`."""
     faulthandler.register(_core.STACK_SIGNAL, probes, all_threads=False)
     os.setsid = _start_session
+
+
+def room_check(pipe: int) -> Callable[[], bool]:
+    """Return a function that tells whether a pipe has room for `ATOMIC_WRITE` bytes."""
+    poller = _poll()
+    poller.register(pipe, select.POLLOUT)
+    return lambda: bool(poller.poll(0))
 
 
 def lock(fd: int) -> None:

@@ -18,6 +18,7 @@ assert sys.platform == "win32"
 
 KILLED = (-signal.SIGTERM,)
 WARNING_SIGNALS = ()
+ATOMIC_WRITE = 0
 
 
 def after_fork(in_child: Callable[[], object]) -> None:
@@ -107,6 +108,10 @@ def parent_sentinel(socket: int) -> int:
 
 def set_up_worker(probes: int) -> None:
     pass
+
+
+def room_check(pipe: int) -> Callable[[], bool]:
+    return lambda: False
 
 
 def lock(fd: int) -> None:

@@ -11,7 +11,7 @@ from multiprocessing import process, resource_tracker, spawn
 from typing import Any, NoReturn
 
 from xspawn import _adapters, _core
-from xspawn._base import import_pace, imports, options, roles
+from xspawn._base import import_pace, imports, options, roles, sources
 from xspawn._os.this import system
 from xspawn._transfer import fetch
 from xspawn._transfer.definitions import kinds
@@ -43,6 +43,7 @@ class _TemplateHost:
 
     def import_module(self, name: str) -> str:
         before = set(sys.modules)
+        import_pace.suspend()
         try:
             importlib.import_module(name)
         except Exception:
@@ -71,10 +72,12 @@ class _TemplateHost:
         # Folders may change before a worker starts, and to free their listings would cost each one.
         sys.path_importer_cache.clear()
         lifecycle.note_modules_as_told()
+        sources.catch_up()
         # The collector would otherwise write to, and so copy, every page in every worker.
         gc.collect()
         unseeded.find_all()
         gc.freeze()
+        import_pace.resume()
         files = (imports.file_of(module) for module in list(sys.modules.values()))
         return {
             "packages": {name.partition(".")[0] for name in sys.modules} - {"__main__"},

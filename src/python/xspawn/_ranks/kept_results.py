@@ -1,7 +1,7 @@
 """The finished items of a library's own map, which xspawn.last() has after a failure or a stop."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 # A lazy map's results are meant to be dropped as they are used, so only this many bytes stay.
@@ -9,6 +9,8 @@ _ROOM = 32 << 20
 _ROOM_AFTER_FAILURE = 256 << 20
 _BYTES_BETWEEN_SWEEPS = 8 << 20
 _MOST_ERRORS = 1000
+# A pickle that rebuilds a descriptor names a module and a function, which takes more bytes.
+_TOO_SHORT_FOR_DESCRIPTOR = 48
 
 
 def _counts_of_references(values: dict[int, object]) -> list[int]:
@@ -35,20 +37,34 @@ class KeptResults:
         self.error_types: set[type] = set()
         self._room = _ROOM if is_lazy else sys.maxsize
         self._chunks: dict[int, list[object]] = {}  # Each is under its first item's index.
+        self._singles: dict[int, object] = {}  # By index, the results of tasks with one item.
         # These are the results for which there is no room, by index.
         self._shared: dict[int, object] = {}
         self._bytes_until_sweep, self._count_at_sweep = _BYTES_BETWEEN_SWEEPS, 0
         self._errors: dict[int, Callable[[], Exception]] = {}
         self._is_lazy = is_lazy
 
-    def add(self, first: int, values: Sequence[object], data: bytes) -> None:
-        """Add the results from the index `first` on. `data` is the pickle that they came in."""
+    def add_one(self, index: int, value: object, data: bytes) -> bool:
+        """Add one item's result, and tell whether the map has finished. This runs for each task."""
+        if len(data) < _TOO_SHORT_FOR_DESCRIPTOR < self._room:
+            self._room -= len(data)
+            self._singles[index] = value
+            self.finished += 1
+        else:
+            self.add(index, [value], data)
+        return self.finished == self.total
+
+    def add(self, first: int, values: list[object], data: bytes) -> None:
+        """Add the results from the index `first` on. `data` is the pickle that they came in.
+
+        The list is kept, so the caller must not change it.
+        """
         self.finished += len(values)
         # A pickle that names multiprocessing, as a tensor's does, may stand for a descriptor and
         # any amount of shared memory.
         if len(data) <= self._room and not (self._is_lazy and b"multiprocessing" in data):
             self._room -= len(data)
-            self._chunks[first] = list(values)  # An executor empties its own list.
+            self._chunks[first] = values
             return
         self._shared.update(enumerate(values, first))
         self._bytes_until_sweep -= len(data)
@@ -86,10 +102,11 @@ class KeptResults:
         self.state = state
 
     def clear(self) -> None:
-        self._chunks, self._shared = {}, {}
+        self._chunks, self._singles, self._shared = {}, {}, {}
 
     def count_kept(self) -> int:
-        return sum(map(len, list(self._chunks.values()))) + len(self._shared)
+        in_chunks = sum(map(len, list(self._chunks.values())))
+        return in_chunks + len(self._singles) + len(self._shared)
 
     def _require_watched(self) -> None:
         if not self.is_watched:
@@ -100,7 +117,7 @@ class KeptResults:
 
     def results(self) -> dict[int, Any]:
         self._require_watched()
-        found = dict(self._shared)
+        found = {**self._singles, **self._shared}
         for first, values in list(self._chunks.items()):
             found.update(enumerate(values, first))
         return dict(sorted(found.items()))

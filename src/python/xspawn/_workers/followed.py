@@ -13,7 +13,7 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._transfer.definitions import kinds
-from xspawn._transfer.definitions.packing import is_atom
+from xspawn._transfer.definitions.packed import is_atom
 from xspawn._transfer.model import registry
 from xspawn._transfer.model.classes import CLASS
 from xspawn._transfer.model.manifest import Key

@@ -115,20 +115,21 @@ class Channel:
             if (handover := self._outstanding.pop((call, index), None)) is None:
                 continue
             finished, data = chunks.split_finished(data)
-            outcome = outcomes.load_outcome(data, self._library.RemoteTraceback)
+            succeeded, value = outcomes.load_outcome(data, self._library.RemoteTraceback)
             bound, items = handover
             if watch := bound.watch:
-                first = index * bound.chunk_size
-                if outcome[0]:
-                    watch.note(first, outcome[1] if bound.has_chunks else [outcome[1]], data)
-                else:
-                    watch.note_failure(first, len(items), outcome[1], data, finished)
+                if not succeeded:
+                    watch.note_failure(index * bound.chunk_size, len(items), value, data, finished)
+                elif bound.has_chunks:
+                    watch.note(index * bound.chunk_size, value, data)
+                elif watch.kept.add_one(index, value, data):
+                    watch.note_total(watch.kept.finished)
             del handover, bound, items, watch
             if cell == _FATAL and isinstance(
                 result := self.calls.get(call), self._library.MapResult
             ):
                 result._number_left = 1
-            return call, index, outcome
+            return call, index, (succeeded, value)
         raise EOFError
 
     def locate(self, call: int, index: int) -> tuple[Any, int, Any] | None:

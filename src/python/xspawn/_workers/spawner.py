@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from xspawn import _core
 from xspawn._base import imports, loading, options, roles
 from xspawn._os.this import system
-from xspawn._transfer.definitions.packing import PackedValue
+from xspawn._transfer.definitions.packed import PackedValue
 from xspawn._transfer.send.snapshot import Snapshot
 from xspawn._workers import learned
 

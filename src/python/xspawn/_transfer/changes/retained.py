@@ -7,7 +7,8 @@ from xspawn import _core
 from xspawn._os.this import system
 from xspawn._transfer.changes import fingerprints
 from xspawn._transfer.definitions import parts
-from xspawn._transfer.definitions.packing import PackedValue, Packer
+from xspawn._transfer.definitions.packed import PackedValue
+from xspawn._transfer.definitions.packing import Packer
 from xspawn._transfer.model import registry
 from xspawn._transfer.model.manifest import Key
 

@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 from xspawn import _core
 from xspawn._base import imports
 from xspawn._transfer.definitions import imported, kinds
-from xspawn._transfer.definitions.identity import has_identity
-from xspawn._transfer.definitions.packed import PackedValue, is_atom, pack_simply
+from xspawn._transfer.definitions.packed import PackedValue, is_atom
 from xspawn._transfer.definitions.references import definition, reduce_code
 from xspawn._transfer.model import classes, unsendable
 from xspawn._transfer.model.registry import Record
@@ -42,16 +41,6 @@ from xspawn._transfer.values import (
     torch_scripts,
     widgets,
 )
-
-__all__ = [
-    "PackedValue",
-    "Packer",
-    "copies_device_tensors",
-    "has_identity",
-    "is_atom",
-    "pack_simply",
-    "pack_skeleton",
-]
 
 # These register their reducers as they are imported.
 _LIBRARY_VALUES = (

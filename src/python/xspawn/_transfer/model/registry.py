@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from xspawn._os.this import system
 
 if TYPE_CHECKING:
-    from xspawn._transfer.definitions.packing import PackedValue
+    from xspawn._transfer.definitions.packed import PackedValue
     from xspawn._transfer.receive.restore import ReceivedValue
     from xspawn._transfer.send.capture import Mentions
 

@@ -20,7 +20,7 @@ from xspawn._transfer.changes import surveys
 from xspawn._transfer.changes.original import Summary, is_compared_by_content
 from xspawn._transfer.changes.surveys import Depth, Survey
 from xspawn._transfer.definitions import inherited, kinds, parts
-from xspawn._transfer.definitions.packing import PackedValue, is_atom
+from xspawn._transfer.definitions.packed import PackedValue, is_atom
 from xspawn._transfer.model import registry
 from xspawn._transfer.model.classes import CLASS
 from xspawn._transfer.model.manifest import Address, Key, Landmark

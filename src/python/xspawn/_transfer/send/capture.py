@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from xspawn import _core
 from xspawn._transfer.definitions import kinds
-from xspawn._transfer.definitions.packing import PackedValue, pack_skeleton
+from xspawn._transfer.definitions.packed import PackedValue
+from xspawn._transfer.definitions.packing import pack_skeleton
 from xspawn._transfer.model import annotations, moments, origin, registry, unsendable
 from xspawn._transfer.model.classes import CLASS
 from xspawn._transfer.model.manifest import Key, Landmark

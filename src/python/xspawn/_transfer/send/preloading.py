@@ -8,7 +8,7 @@ from typing import Any
 
 from xspawn._base import imports
 from xspawn._transfer.definitions import kinds
-from xspawn._transfer.definitions.packing import PackedValue
+from xspawn._transfer.definitions.packed import PackedValue
 from xspawn._transfer.model.classes import CLASS
 from xspawn._transfer.model.manifest import Key
 from xspawn._transfer.model.registry import Record

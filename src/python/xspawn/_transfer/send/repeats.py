@@ -8,7 +8,7 @@ from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from xspawn._transfer.definitions import kinds
-from xspawn._transfer.definitions.packing import PackedValue
+from xspawn._transfer.definitions.packed import PackedValue
 from xspawn._transfer.model import registry
 from xspawn._transfer.model.manifest import Key
 from xspawn._transfer.model.registry import Record

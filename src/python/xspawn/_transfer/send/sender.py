@@ -11,7 +11,9 @@ from xspawn._transfer.changes import retained
 from xspawn._transfer.changes.retained import ROOT, Entry
 from xspawn._transfer.changes.trust import Trust
 from xspawn._transfer.definitions import inherited, kinds, parts
-from xspawn._transfer.definitions.packing import PackedValue, Packer, has_identity, pack_simply
+from xspawn._transfer.definitions.identity import has_identity
+from xspawn._transfer.definitions.packed import PackedValue, pack_simply
+from xspawn._transfer.definitions.packing import Packer
 from xspawn._transfer.model import origin, paths, registry
 from xspawn._transfer.model.manifest import Key
 from xspawn._transfer.model.origin import subject_of

@@ -14,7 +14,8 @@ from typing import cast
 from xspawn import _core
 from xspawn._base import barrier, imports, roles, sources
 from xspawn._transfer.definitions import kinds
-from xspawn._transfer.definitions.packing import PackedValue, pack_skeleton
+from xspawn._transfer.definitions.packed import PackedValue
+from xspawn._transfer.definitions.packing import pack_skeleton
 from xspawn._transfer.model import origin, registry
 from xspawn._transfer.model.classes import CLASS
 from xspawn._transfer.model.manifest import FORMAT, Binding, Definition, Inherited, Key, Manifest

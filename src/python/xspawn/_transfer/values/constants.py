@@ -14,9 +14,9 @@ import types
 from collections.abc import Collection, Set
 from typing import NamedTuple
 
-from xspawn._base import imports
+from xspawn._base import sources
 from xspawn._stored import stored
-from xspawn._transfer.model import policy
+from xspawn._transfer.model import origin, policy
 from xspawn._transfer.values import reducers
 
 # In a persistent id, this key says that the second item is a module's constant.
@@ -34,11 +34,12 @@ class Constant(NamedTuple):
     name: str
 
 
-class _ModuleWords(NamedTuple):
-    """The interned constants of one module."""
+class _OfModule(NamedTuple):
+    """The constants of one module, by address. It holds no value, so each hit must be checked."""
 
     spec_address: int  # A reload gives the module another spec.
-    by_address: dict[int, Constant]
+    words: dict[int, Constant]
+    others: dict[int, Constant]
 
 
 def _is_immutable(value: object) -> bool:
@@ -67,47 +68,22 @@ def _globals_of(module: str) -> dict[str, object]:
     return scope
 
 
-class _Index:
-    """The addresses of all modules' constants. It holds no value, so each hit must be checked."""
-
-    def __init__(self) -> None:
-        self.words: dict[str, _ModuleWords] = {}
-        self.others: dict[int, Constant] = {}
-        self.local_modules: set[str] = set()
-        self._module_count = 0
-
-    def update(self) -> None:
-        """Read the modules that have been imported or reloaded since the last call."""
-        for module in list(self.local_modules):
-            if id(_globals_of(module).get("__spec__")) != self.words[module].spec_address:
-                self._read(module)
-        if self._module_count != len(sys.modules):
-            self._module_count = len(sys.modules)
-            # A module moves to the end of sys.modules as its import ends, so the one that defines
-            # a constant is read before those that import it.
-            for module in list(sys.modules):
-                if module not in self.words:
-                    self._read(module)
-
-    def _read(self, module: str) -> None:
-        scope = _globals_of(module)
-        words = self.words[module] = _ModuleWords(id(scope.get("__spec__")), {})
-        if scope.get("__name__") != module or policy.is_machinery(module):
-            return
-        if imports.is_local(sys.modules.get(module)):
-            self.local_modules.add(module)
-        for name, value in list(scope.items()):
-            if type(value) not in (str, bytes, tuple) or type(name) is not str:
-                continue
-            if name.startswith("__") or not _is_constant(value):
-                continue
-            if _is_word(value):
-                words.by_address[id(value)] = Constant(module, name)
-            elif id(value) not in self.others or not _is_at(self.others[id(value)], id(value)):
-                self.others[id(value)] = Constant(module, name)
+_by_module: dict[str, _OfModule] = {}
 
 
-_index = _Index()
+def _constants_of(module: str) -> _OfModule:
+    scope = _globals_of(module)
+    spec_address = id(scope.get("__spec__"))
+    if (known := _by_module.get(module)) and known.spec_address == spec_address:
+        return known
+    found = _by_module[module] = _OfModule(spec_address, {}, {})
+    if scope.get("__name__") != module or policy.is_machinery(module):
+        return found
+    for name, value in list(scope.items()):
+        if type(name) is str and not name.startswith("__") and _is_constant(value):
+            into = found.words if _is_word(value) else found.others
+            into[id(value)] = Constant(module, name)
+    return found
 
 
 def _is_at(constant: Constant, address: int) -> bool:
@@ -118,20 +94,17 @@ def _is_at(constant: Constant, address: int) -> bool:
 def find(addresses: Set[int], modules: Collection[str], may_import: bool) -> dict[int, Constant]:
     """Return the constants among the objects at these addresses.
 
-    `modules` are those that loading the value imports anyway. With `may_import`, a constant of any
-    other module counts too. An interned word counts only if it is a constant of one of `modules` or
-    of a local module, since nearly every value has a key that some library has as a constant.
+    `modules` are those that loading the value imports anyway. With `may_import`, the modules that
+    the user has written or imported are searched too. To search all modules would copy tens of
+    megabytes in a fork. An interned word counts only for `modules` and the user's own, since nearly
+    every value has a key that some library has as a constant.
     """
-    _index.update()
-    found = {
-        address: _index.others[address]
-        for address in _index.others.keys() & addresses
-        if may_import or _index.others[address].module in modules
-    }
-    for module in (*modules, *_index.local_modules):
-        if words := _index.words.get(module):
-            for address in words.by_address.keys() & addresses:
-                found[address] = words.by_address[address]
+    own = sources.running_names()
+    with_words = [*own, *sorted(modules)]
+    with_others = [*own, *sorted(origin.current.imports)] if may_import else []
+    tables = [_constants_of(module).others for module in (*with_others, *sorted(modules))]
+    tables += [_constants_of(module).words for module in with_words]
+    found = {address: table[address] for table in tables for address in table.keys() & addresses}
     return {address: each for address, each in found.items() if _is_at(each, address)}
 
 
