@@ -74,6 +74,16 @@ py::list cache_entries(py::handle cache) {
 
 // Unlike an assignment to `__dict__`, this works for native classes too, such as SimpleNamespace.
 void set_attribute_dict(py::handle object, const py::dict& attributes) {
+#if PY_VERSION_HEX >= 0x030D0000
+    // PyObject_GenericSetDict would leave the values inside the object in force, and hide the dict.
+    if (PyType_HasFeature(Py_TYPE(object.ptr()), Py_TPFLAGS_INLINE_VALUES)) {
+        if (PyObject_GenericSetAttr(object.ptr(), py::str("__dict__").ptr(), attributes.ptr()) !=
+            0) {
+            throw py::error_already_set();
+        }
+        return;
+    }
+#endif
     if (PyObject_GenericSetDict(object.ptr(), attributes.ptr(), nullptr) != 0) {
         throw py::error_already_set();
     }
