@@ -37,6 +37,7 @@ ABOUT_CLEAN_WORKERS = {
 CHOOSING_WORKERS = {
     "test_cases",
     "test_endurance",
+    "test_forked_workers",
     "test_forks",
     "test_generated_libraries",
     "test_generated_notebooks",
