@@ -1,14 +1,14 @@
-"""Patches to other libraries, a file for each. One is applied when its library is imported."""
+"""Patches to other libraries, a file for each. A patch is applied when its library is imported."""
 
 import functools
 import importlib
 import sys
-from typing import Any
+from types import ModuleType
 
 from xspawn._adapters import seams
 from xspawn._base import imports, notices, patching
 
-# The library's module, and the file and function here that adapt it.
+# Each entry names a library's module, and then the file and function here that adapt it.
 Table = list[tuple[str, str]]
 
 EVERYWHERE: Table = [
@@ -118,15 +118,18 @@ else:
 
 
 def find(name: str) -> seams.Adapter:
+    """Import and return the adapter that a table names as "file.function"."""
     file, _, function = name.rpartition(".")
     adapter: seams.Adapter = getattr(importlib.import_module(f"{__name__}.{file}"), function)
     return adapter
 
 
-_is_supported: set[tuple[str, int]] = set()  # An adapter's name, and the address of its library.
+# These adapters have found all their seams. Each entry is an adapter's name and the address of its
+# library.
+_is_supported: set[tuple[str, int]] = set()
 
 
-def _lacking(name: str, library: Any) -> list[str]:
+def _lacking(name: str, library: ModuleType) -> list[str]:
     if (name, id(library)) in _is_supported:
         return []
     lacking = seams.lacking(library, find(name))
@@ -142,9 +145,10 @@ def prepare(table: Table) -> None:
             _lacking(name, sys.modules[module])
 
 
-def apply(name: str, library: Any) -> None:
+def apply(name: str, library: ModuleType) -> None:
+    """Apply an adapter whole, or else leave the library as it is and warn the user."""
     adapter = find(name)
-    # torch has the package even where it was built without what is in it.
+    # torch has this package even where it was built without distributed support.
     if library.__name__ == "torch.distributed" and not library.is_available():
         return
     try:
@@ -158,6 +162,7 @@ def apply(name: str, library: Any) -> None:
 
 
 def install(*tables: Table) -> None:
+    """Have each adapter of these tables applied as soon as its library is imported."""
     for table in tables:
         for module, adapter in table:
             imports.when_imported(module, functools.partial(apply, adapter), key=adapter)

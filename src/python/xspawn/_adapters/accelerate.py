@@ -1,4 +1,4 @@
-"""accelerate: notebook_launcher starts clean ranks, where it would fork the kernel.
+"""The accelerate adapter: `notebook_launcher` starts clean ranks, and does not fork the kernel.
 
 Read against accelerate 1.10 and 1.13.
 """
@@ -6,6 +6,8 @@ Read against accelerate 1.10 and 1.13.
 import inspect
 import os
 import sys
+from collections.abc import Callable, Iterable
+from types import ModuleType
 from typing import Any
 
 from xspawn import _core
@@ -14,12 +16,15 @@ from xspawn._base.patching import assign, wraps
 from xspawn._workers import traces
 
 
-def _train(function: Any, args: Any, variables: dict[str, str]) -> None:
+def _train(
+    function: Callable[..., object], args: Iterable[object], variables: dict[str, str]
+) -> None:
     os.environ.update(variables)
     function(*args)
 
 
 def _as_child_failed(error: Exception, function: object) -> Exception:
+    """Turn a launch's error into the ChildFailedError that `notebook_launcher` would raise."""
     from torch.distributed.elastic.multiprocessing import errors
 
     rank, pid, report = vars(error)[traces.ORIGIN]
@@ -32,14 +37,16 @@ def _as_child_failed(error: Exception, function: object) -> Exception:
     return failed
 
 
-def _launch(library: Any, given: dict[str, Any]) -> None:
+def _launch(library: ModuleType, given: dict[str, Any]) -> None:
+    """Launch the ranks on this host. `given` has the arguments of `notebook_launcher`."""
     from xspawn._ranks import request
 
     count, function = given["num_processes"], given["function"]
-    device = getattr(library, "get_current_device_type", lambda: ["cuda"])()[0]  # Since 1.12.
+    # accelerate has this function from version 1.12.
+    device = getattr(library, "get_current_device_type", lambda: ["cuda"])()[0]
     if device == "cuda" and not library.torch.cuda.is_available():
-        device = "cpu"  # It says "cuda" where it finds nothing.
-    # Set in the rank, since the kernel's variables decide whether it can start warm.
+        device = "cpu"  # accelerate says "cuda" where it finds no device.
+    # These variables are set in the rank, since the kernel's decide whether a rank can start warm.
     variables = {
         "NPROC": str(count),
         "NODE_RANK": "0",
@@ -48,7 +55,7 @@ def _launch(library: Any, given: dict[str, Any]) -> None:
     if not library.check_cuda_p2p_ib_support():
         variables.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
     if device == "cpu":
-        # Or a plain Accelerator() would have each rank train on its own, in silence.
+        # Without this, a plain Accelerator() would silently have each rank train on its own.
         variables["ACCELERATE_USE_CPU"] = os.environ.get("ACCELERATE_USE_CPU", "true")
     print(f"Launching training on {count} {device.upper()}s.")
     args = function, given["args"], variables
@@ -61,21 +68,22 @@ def _launch(library: Any, given: dict[str, Any]) -> None:
 
 
 def _spawn_for_several_hosts() -> None:
+    """Make torch's elastic launcher spawn its ranks when `notebook_launcher` calls it."""
     from torch.distributed.launcher import api
 
     @wraps(api.elastic_launch, "__call__")
-    def _(original: Any, launcher: Any, *args: Any) -> Any:
+    def _(original: Callable[..., object], launcher: Any, *args: object) -> object:
         if sys._getframe(2).f_code.co_name == "notebook_launcher":
             launcher._config.start_method = "spawn"
         return original(launcher, *args)
 
 
 @needs("notebook_launcher check_cuda_p2p_ib_support PrecisionType torch")
-def adapt(library: Any) -> None:
+def adapt(library: ModuleType) -> None:
     signature = inspect.signature(library.notebook_launcher)
 
     @wraps(library, "notebook_launcher")
-    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _(original: Callable[..., object], *args: object, **kwargs: object) -> Any:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         given = bound.arguments

@@ -1,10 +1,10 @@
-"""%autoreload, which can patch a module's functions without importing it again.
+"""The adapter for `%autoreload`, which can patch a module's functions without importing it again.
 
 Read against IPython 9.
 """
 
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 from xspawn._adapters.seams import needs
 from xspawn._base import barrier, imports, sources
@@ -22,9 +22,9 @@ def _note_patched(module: ModuleType) -> None:
 
 
 @needs("DeduperReloader.maybe_reload_module")
-def adapt(library: Any) -> None:
+def adapt(library: ModuleType) -> None:
     @wraps(library.DeduperReloader, "maybe_reload_module")
-    def _(original: Any, reloader: Any, module: ModuleType) -> Any:
+    def _(original: Callable[..., object], reloader: object, module: ModuleType) -> object:
         if has_patched := original(reloader, module):
             _note_patched(module)
         return has_patched

@@ -1,4 +1,4 @@
-"""concurrent.futures: tasks that follow the notebook, and the cause of a broken pool.
+"""The concurrent.futures adapter: tasks that follow the notebook, and the cause of a broken pool.
 
 Read against CPython 3.11, 3.12 and 3.14.
 """
@@ -9,10 +9,12 @@ import functools
 import operator
 import os
 import threading
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from multiprocessing import connection
 from queue import SimpleQueue
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
 from xspawn._adapters import futures_pace, map_watch, unread
@@ -22,18 +24,22 @@ from xspawn._base.patching import wraps
 from xspawn._workers import choice, chunks, interrupts, outcomes, popen, sockets, tasks, traces
 from xspawn._workers.inside.task_loop import Task, TaskLoop
 
-_LEAVING = -2  # As a task's call; its index is the worker's pid.
-_TO_LEAVE = 2.0  # Seconds.
+if TYPE_CHECKING:
+    from multiprocessing.process import BaseProcess
+
+# In place of a call's number, this says that a worker is leaving. The index is then its pid.
+_LEAVING = -2
+_TO_LEAVE = 2.0  # After a worker has been lost, the others get so many seconds to leave.
 
 
 class _Task:
-    """Takes the place of the submitted call. A worker receives its cell and payload."""
+    """A stand-in for the submitted call, which a worker receives as its cell and payload."""
 
     def __init__(self, handover: tasks.Handover, call: object, part: map_watch.Part | None) -> None:
         self.handover, self.part = handover, part
         self._call = None if handover.frozen else call
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return tuple, ([self.handover.cell, self.handover.payload(self._call)],)
 
 
@@ -41,26 +47,27 @@ class _Task:
 class _Mapped:
     """The function of a map. With `buffersize`, its tasks are submitted long after the call."""
 
-    function: Any
+    function: Callable[..., object]
     handover: tasks.Handover | None
     watch: map_watch.Watch | None
-    count: int = 0  # Of the items so far.
+    count: int = 0  # This counts the items that have been submitted so far.
 
 
 class _Results:
-    """Replaces the result queue, which a worker killed in mid-write would leave blocked."""
+    """A replacement for the result queue, which a worker killed in mid-write would block."""
 
-    def __init__(self, library: Any, pending: dict[int, Any]) -> None:
+    def __init__(self, library: ModuleType, pending: dict[int, Any]) -> None:
         self._library, self._pending = library, pending
         self._near, self._far = sockets.pair()
         self._name = os.urandom(8).hex()
         self._reader = self
         self.pool_state = popen.PoolState("executor")
-        # For a thread's next `submit`: `next` asks for an exact hand-over, and `part` is of a map.
+        # This has the settings for a thread's next `submit`: `next` asks for an exact hand-over,
+        # and `part` is the task's share of a map.
         self.exact = threading.local()
         self.starting = threading.RLock()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _WorkerEnd, (self._far.for_worker(), self._name)
 
     def end_in_fork(self) -> "_WorkerEnd":
@@ -73,10 +80,12 @@ class _Results:
         return _core.await_readable(self._near.fd, 0)
 
     def locate(self, call: int, index: int = 0) -> map_watch.Part | None:
+        """Return a pending task's share of a map, or None if it belongs to no watched map."""
         task = getattr(self._pending.get(call), "fn", None)
         return task.part if type(task) is _Task else None
 
-    def recv(self) -> Any:
+    def recv(self) -> object:
+        """Return the library's item for the next outcome, or the pid of a worker that leaves."""
         packet = _core.receive_task(self._near.fd, None)
         if packet is None:
             raise EOFError
@@ -102,6 +111,8 @@ class _Results:
 
 
 class _WorkerEnd(TaskLoop):
+    """The task loop of an executor's worker, whose tasks come by the library's call queue."""
+
     queue: Any
 
     def take(self) -> Task | None:
@@ -122,12 +133,14 @@ class _WorkerEnd(TaskLoop):
         _core.send_task(self.socket, task[0], os.getpid() if is_last else 0, 0, data)
 
 
-def _results_of(holder: Any, name: str = "_result_queue") -> _Results | None:
+def _results_of(holder: object, name: str = "_result_queue") -> _Results | None:
+    """Return the holder's result queue if it is xspawn's, and otherwise None."""
     queue = getattr(holder, name, None)
     return queue if type(queue) is _Results else None
 
 
-def _explain_break(library: Any, manager: Any) -> None:
+def _explain_break(library: ModuleType, manager: Any) -> None:
+    """Fail all pending futures with a BrokenProcessPool that says which worker died, and why."""
     workers = [process._popen for process in list(manager.processes.values())]
     dead = [worker.id for worker in workers if worker.poll() is not None]
     if not dead:
@@ -151,8 +164,11 @@ def _explain_break(library: Any, manager: Any) -> None:
             manager.pending_work_items.popitem()[1].future.set_exception(error)
 
 
-def _see_out(workers: list[Any]) -> None:
-    """One that is killed now may keep the lock behind which the others await their dismissal."""
+def _see_out(workers: list["BaseProcess"]) -> None:
+    """Wait for the workers to exit, and kill them if they are stuck after one has been lost.
+
+    A worker that is killed now may keep the lock behind which the others await their dismissal.
+    """
     while living := [each for each in workers if each.exitcode is None]:
         has_lost_one = any(each.exitcode for each in workers)
         sentinels = [each.sentinel for each in living]
@@ -162,7 +178,10 @@ def _see_out(workers: list[Any]) -> None:
 
 
 def _hand_over(executor: Any, results: _Results, call: object, **how: bool) -> tasks.Handover:
-    """Start the executor's workers before its first hand-over, if they are to be forks."""
+    """Make a hand-over, and start the executor's first workers along with its first one.
+
+    Forks start before the hand-over, and clean workers after it.
+    """
     pool_state = results.pool_state
     if pool_state.started or executor._shutdown_thread:
         return tasks.Handover(pool_state, call, **how)
@@ -171,7 +190,7 @@ def _hand_over(executor: Any, results: _Results, call: object, **how: bool) -> t
     with results.starting:
         pool_state.choice = pool_state.choice or choice.choose(method)
         try:
-            # Clean workers may have to start otherwise for this work, so it comes first.
+            # The work may change how clean workers have to start, so its hand-over comes first.
             handover = None if pool_state.forks else tasks.Handover(pool_state, call, **how)
         except choice.LastResort as needed:
             pool_state.turn_to_forks(str(needed))
@@ -182,7 +201,8 @@ def _hand_over(executor: Any, results: _Results, call: object, **how: bool) -> t
                 if not pool_state.started:
                     executor._spawn_process()
                     executor._idle_worker_semaphore.release()
-                # All start now, as on ipykernel. The first may have forked as the last resort.
+                # All forks start now, as on ipykernel. The first worker may have forked as the last
+                # resort.
                 while pool_state.forks and len(executor._processes) < executor._max_workers:
                     executor._spawn_process()
             finally:
@@ -194,7 +214,7 @@ def _hand_over(executor: Any, results: _Results, call: object, **how: bool) -> t
     return handover
 
 
-def _watch(results: _Results, iterables: tuple[Any, ...]) -> map_watch.Watch | None:
+def _watch(results: _Results, iterables: tuple[object, ...]) -> map_watch.Watch | None:
     total = map_watch.length_of(iterables[0]) if len(iterables) == 1 else None
     watch = map_watch.begin("an executor's map", total, True, results.pool_state, results.locate)
     if watch and len(iterables) == 1:
@@ -202,31 +222,40 @@ def _watch(results: _Results, iterables: tuple[Any, ...]) -> map_watch.Watch | N
     return watch
 
 
-def _adapt_upkeep(library: Any) -> None:
+def _adapt_upkeep(library: ModuleType) -> None:
+    """Patch how an executor starts, replaces, loses and ends its workers."""
     executor_type = library.ProcessPoolExecutor
 
     @wraps(executor_type, "_spawn_process")
-    def _(original: Any, executor: Any) -> None:
+    def _(original: Callable[..., object], executor: Any) -> None:
         if not (results := _results_of(executor)):
             original(executor)
             return
         with popen.starting_for(results.pool_state):
             original(executor)
-        executor._executor_manager_thread_wakeup.wakeup()  # So that it waits for this one too.
+        # The manager thread has to wait for this worker too.
+        executor._executor_manager_thread_wakeup.wakeup()
 
-    if hasattr(library, "_spawn_worker"):  # Where it exists, replacements are started by it alone.
+    # Where this function exists, it alone starts replacements.
+    if hasattr(library, "_spawn_worker"):
 
         @wraps(library, "_spawn_worker")
-        def spawn(original: Any, context: Any, calls: Any, results: Any, *rest: Any) -> None:
+        def spawn(
+            original: Callable[..., object],
+            context: object,
+            calls: object,
+            results: Any,
+            *rest: object,
+        ) -> None:
             is_ours = type(results) is _Results
             with popen.starting_for(results.pool_state) if is_ours else contextlib.nullcontext():
                 original(context, calls, results, *rest)
 
     @wraps(executor_type, "_adjust_process_count")
-    def _(original: Any, executor: Any) -> None:
+    def _(original: Callable[..., object], executor: Any) -> None:
         # The library counts a worker that has done its last task as idle, and then hangs.
         replacing = threading.current_thread() is executor._executor_manager_thread
-        workers = executor._processes  # None after a shutdown that did not wait.
+        workers = executor._processes  # This is None after a shutdown that did not wait.
         if (
             replacing
             and _results_of(executor)
@@ -238,21 +267,26 @@ def _adapt_upkeep(library: Any) -> None:
             original(executor)
 
     @wraps(library._ExecutorManagerThread, "terminate_broken")
-    def _(original: Any, manager: Any, cause: Any, *rest: Any) -> None:
+    def _(original: Callable[..., object], manager: Any, cause: object, *rest: object) -> None:
         if cause is None and _results_of(manager, "result_queue"):
             with contextlib.suppress(RuntimeError):
                 _explain_break(library, manager)
         original(manager, cause, *rest)
 
     @wraps(library._ExecutorManagerThread, "shutdown_workers")
-    def _(original: Any, manager: Any) -> None:
+    def _(original: Callable[..., object], manager: Any) -> None:
         original(manager)
         if _results_of(manager, "result_queue"):
             _see_out(list(manager.processes.values()))
 
     @wraps(library, "_process_worker")
     def _(
-        original: Any, calls: Any, results: Any, initializer: Any, initargs: Any, most: Any = None
+        original: Callable[..., object],
+        calls: object,
+        results: Any,
+        initializer: Callable[..., object] | None,
+        initargs: tuple[object, ...],
+        most: int | None = None,
     ) -> None:
         if type(results) is _Results:
             results = results.end_in_fork()
@@ -278,14 +312,16 @@ def _adapt_upkeep(library: Any) -> None:
     "().processes "
     "().pending_work_items ().executor_reference ().result_queue",
 )
-def adapt(library: Any) -> None:
+def adapt(library: ModuleType) -> None:
     executor_type = library.ProcessPoolExecutor
     _adapt_upkeep(library)
     futures_pace.adapt(library, lambda queue: type(queue) is _Results and queue.has_result())
     unread.adapt(Future, ("result", "exception"), lambda future: future._exception)
 
     @wraps(library._SafeQueue, "put")
-    def _(original: Any, queue: Any, item: Any, *args: Any, **kwargs: Any) -> None:
+    def _(
+        original: Callable[..., object], queue: object, item: Any, *args: object, **kwargs: object
+    ) -> None:
         # A call that has been pickled already cannot fail to be, and goes quicker as plain data.
         task = getattr(item, "fn", None)
         if type(task) is _Task and task.handover.frozen:
@@ -295,7 +331,14 @@ def adapt(library: Any) -> None:
         original(queue, item, *args, **kwargs)
 
     @wraps(executor_type, "submit")
-    def _(original: Any, executor: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _(
+        original: Callable[..., object],
+        executor: Any,
+        fn: Callable[..., object],
+        /,
+        *args: Any,
+        **kwargs: object,
+    ) -> object:
         if cause := getattr(executor, "_xspawn_cause", None):
             raise library.BrokenProcessPool(cause)
         if not (results := _results_of(executor)):
@@ -323,8 +366,15 @@ def adapt(library: Any) -> None:
         return future
 
     @wraps(executor_type, "map")
-    def _(original: Any, executor: Any, /, fn: Any, *iterables: Any, **kwargs: Any) -> Any:
-        # A subclass's own `submit` would be given what it cannot know.
+    def _(
+        original: Callable[..., Iterator[object]],
+        executor: Any,
+        /,
+        fn: Callable[..., object],
+        *iterables: Iterable[object],
+        **kwargs: object,
+    ) -> Iterator[object]:
+        # A subclass's own `submit` would be given a _Mapped, which it cannot know.
         results = _results_of(executor) if type(executor).submit is executor_type.submit else None
         if not results:
             return original(executor, fn, *iterables, **kwargs)
@@ -341,13 +391,15 @@ def adapt(library: Any) -> None:
             raise
         if mapped.watch and handover is None:  # All items have been submitted.
             mapped.watch.note_total(mapped.count)
-        # Only a time limit, or input that is read late, raises what the watch would not hear of.
+        # The watch would miss only an error from a timeout, or from input that is read late.
         if mapped.watch and (handover or kwargs.get("timeout") is not None):
             return mapped.watch.noting_errors(values)
         return values
 
     @wraps(executor_type, "__init__")
-    def _(original: Any, executor: Any, /, *args: Any, **kwargs: Any) -> None:
+    def _(
+        original: Callable[..., object], executor: Any, /, *args: object, **kwargs: object
+    ) -> None:
         original(executor, *args, **kwargs)
         if executor._mp_context.get_start_method() in ("spawn", "forkserver", "fork"):
             executor._result_queue.close()

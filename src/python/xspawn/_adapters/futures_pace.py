@@ -1,10 +1,11 @@
-"""concurrent.futures: sparing an executor's threads work for each task, which pays for xspawn's.
+"""Savings in an executor's threads for each task, which make up for xspawn's own cost.
 
 Read against CPython 3.11, 3.12 and 3.14.
 """
 
 import pickle
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from xspawn._base.patching import wraps
@@ -16,8 +17,11 @@ _LARGEST_DIRECT = system.ATOMIC_WRITE - 4  # A message has a header of this size
 
 
 def put_directly(queue: Any, item: tuple[int, int, int, bytes]) -> bool:
-    """Write a small item to a call queue's pipe, without waking its feeder thread, if that cannot
-    block. Once that thread has had an item it gets all the later ones, which keeps their order."""
+    """Write a small item straight to a call queue's pipe, and tell whether that was done.
+
+    This spares waking the feeder thread, and is done only if it cannot block. Once that thread has
+    had an item it gets all the later ones, which keeps their order.
+    """
     *_, payload = item
     if queue._thread is not None or queue._closed or len(payload) > _LARGEST_DIRECT:
         return False
@@ -30,11 +34,14 @@ def put_directly(queue: Any, item: tuple[int, int, int, bytes]) -> bool:
     return True
 
 
-def adapt(library: Any, has_result: Callable[[Any], bool]) -> None:
-    """`has_result` tells whether a result is waiting in an executor's result queue."""
+def adapt(library: ModuleType, has_result: Callable[[object], bool]) -> None:
+    """Patch the manager thread's wake-ups.
+
+    `has_result` tells whether a result is waiting in an executor's result queue.
+    """
 
     @wraps(library._ThreadWakeup, "wakeup")
-    def _(original: Any, waker: Any) -> None:
+    def _(original: Callable[..., object], waker: object) -> None:
         # One message is enough until the manager thread has woken and will look at its queues.
         if not vars(waker).get(_IS_PENDING):
             try:
@@ -45,12 +52,12 @@ def adapt(library: Any, has_result: Callable[[Any], bool]) -> None:
                 raise
 
     @wraps(library._ThreadWakeup, "clear")
-    def _(original: Any, waker: Any) -> None:
+    def _(original: Callable[..., object], waker: object) -> None:
         original(waker)
         setattr(waker, _IS_PENDING, False)
 
     @wraps(library._ExecutorManagerThread, "wait_result_broken_or_wakeup")
-    def _(original: Any, manager: Any) -> Any:
+    def _(original: Callable[..., object], manager: Any) -> object:
         # The library too takes a result first, but only after it has set up a selector.
         if has_result(manager.result_queue):
             return manager.result_queue.recv(), False, None

@@ -1,4 +1,4 @@
-"""joblib: its default back end is xspawn's workers, with what loky guarantees.
+"""The joblib adapter: the default back end is xspawn's workers, with what loky guarantees.
 
 Read against joblib 1.6.
 """
@@ -12,7 +12,9 @@ import sys
 import threading
 import types
 import weakref
-from typing import Any
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
 from xspawn._adapters import map_watch
@@ -24,11 +26,18 @@ from xspawn._transfer import call_pickles
 from xspawn._workers import chunks
 from xspawn._workers.inside import warmth
 
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
 _NAME = "xspawn"
 
 
 def _limit_threads(variables: dict[str, str]) -> None:
-    """The variables come too late for what a template or a forked owner has loaded."""
+    """Limit the native thread pools in a worker.
+
+    The variables come too late for what a template or a forked owner has loaded, so threadpoolctl
+    sets those limits.
+    """
     warmth.take_variables({**os.environ, **variables}, dict(os.environ))
     if importlib.util.find_spec("threadpoolctl"):
         limits = {"blas": variables["OPENBLAS_NUM_THREADS"], "openmp": variables["OMP_NUM_THREADS"]}
@@ -37,38 +46,43 @@ def _limit_threads(variables: dict[str, str]) -> None:
 
 
 class _Results:
+    """A batch's results, which are pickled by value and arrive as the plain list."""
+
     def __init__(self, results: object) -> None:
         self._results = results
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         stream = io.BytesIO()
         call_pickles.ByValue(stream, 5).dump(self._results)
         return pickle.loads, (stream.getvalue(),)
 
 
-def _call(function: Any, args: Any, kwargs: Any) -> Any:
+def _call(
+    function: Callable[..., object], args: Iterable[object], kwargs: dict[str, object]
+) -> object:
     return function(*args, **kwargs)
 
 
 def _run(batch: Any) -> _Results:
-    """The batch makes one call, under its own configuration, that goes through all its items."""
+    """Run a batch as one call over all its items, under the batch's own configuration."""
     batch.items = [(chunks.map_over, (_call, iter(batch.items), True, False), {})]
     return _Results(batch()[0])
 
 
-def _arguments_of(item: tuple[Any, tuple[Any, ...], Any]) -> object:
+def _arguments_of(item: tuple[object, tuple[object, ...], object]) -> object:
+    """Return what the progress line shows of an item: its one argument, or all of them."""
     return item[1][0] if len(item[1]) == 1 else item[1]
 
 
 class _Count:
-    """How many tasks one call has, as far as joblib has read them and its generator lets on."""
+    """The number of one call's tasks, from what joblib has read and what its generator has left."""
 
-    def __init__(self, parallel: Any) -> None:
+    def __init__(self, parallel: object) -> None:
         self.submitted = 0
         self._parallel = weakref.ref(parallel)
         tasks = getattr(parallel, "_original_iterator", None)
         frame = tasks.gi_frame if type(tasks) is types.GeneratorType else None
-        # A generator expression keeps what it goes through under this name.
+        # A generator expression keeps its iterator under this name.
         source = _core.variables_of(frame, [".0"]).get(".0") if frame else None
         is_builtin = type(source).__module__ == "builtins" and hasattr(source, "__length_hint__")
         self._source: Any = source if is_builtin else None
@@ -83,7 +97,7 @@ class _Count:
 
 
 class _Workers:
-    """One executor serves all calls that want the same of it, until it has been idle too long."""
+    """The executor that serves all calls with the same settings, until it has idled too long."""
 
     executor: Any
     current: "_Workers | None" = None
@@ -110,7 +124,8 @@ class _Workers:
         self._timer: threading.Timer | None = None
 
     @classmethod
-    def take(cls, wanted: tuple[Any, ...]) -> "_Workers":
+    def take(cls, wanted: tuple[object, ...]) -> "_Workers":
+        """Return the current workers if they fit, or else new ones. Pair it with `give_back`."""
         with cls.lock:
             old = cls.current
             if old is None or old.wanted != wanted or old.executor._broken:
@@ -155,13 +170,19 @@ def _forget_workers() -> None:
 system.after_fork(_forget_workers)
 
 
-def _start(variables: dict[str, str], initializer: Any, initargs: tuple[Any, ...]) -> None:
+def _start(
+    variables: dict[str, str],
+    initializer: Callable[..., object] | None,
+    initargs: tuple[object, ...],
+) -> None:
     _limit_threads(variables)
     if initializer:
         initializer(*initargs)
 
 
 def _backend_from(backends: Any) -> type:
+    """Return xspawn's back end, a subclass of classes in `joblib._parallel_backends`."""
+
     class XspawnBackend(backends.AutoBatchingMixin, backends.ParallelBackendBase):  # type: ignore[misc]
         supports_retrieve_callback = supports_inner_max_num_threads = True
         effective_n_jobs = backends.LokyBackend.effective_n_jobs
@@ -196,6 +217,7 @@ def _backend_from(backends: Any) -> type:
             self._watch = self._count = None
 
         def _part_for(self, results: Any, batch: Any) -> map_watch.Part | None:
+            """Return a batch's share of the watched map. The first batch begins the watch."""
             parallel = self.parallel
             if self._count is None:
                 self._count = _Count(parallel)
@@ -205,27 +227,29 @@ def _backend_from(backends: Any) -> type:
                     "a joblib call", total, is_lazy, results.pool_state, results.locate
                 )
                 if self._watch:
-                    self._watch.is_shown &= not parallel.verbose  # It then prints its own.
+                    # A verbose call prints its own progress.
+                    self._watch.is_shown &= not parallel.verbose
                     self._watch.estimate_total = self._count.estimate
                     self._watch.pick_shown = _arguments_of
             first = self._count.submitted
             self._count.submitted += len(batch.items)
             return map_watch.Part(self._watch, first, batch.items) if self._watch else None
 
-        def submit(self, func: Any, callback: Any = None) -> Any:
+        def submit(self, func: Any, callback: Callable[[object], object] | None = None) -> object:
             assert self._workers
             executor, batch = self._workers.executor, call_pickles.Prepacked(func, self._arrays)
             executor._result_queue.exact.next, self._is_first = self._is_first, False
             executor._result_queue.exact.part = self._part_for(executor._result_queue, func)
             future = executor.submit(_run, batch)
-            future.get = future.result  # Before 1.5.
-            vars(future).pop("_xspawn_batch", None)  # joblib raises a failure, or has aborted.
+            future.get = future.result  # joblib before 1.5 calls `get`.
+            # unread.py must not report this task: joblib raises its failure, or has aborted.
+            vars(future).pop("_xspawn_batch", None)
             future.add_done_callback(lambda done: batch and callback and callback(done))
             return future
 
         apply_async = submit
 
-        def retrieve_result_callback(self, future: Any) -> Any:
+        def retrieve_result_callback(self, future: "Future[object]") -> object:
             return future.result()
 
         def terminate(self) -> None:
@@ -246,12 +270,12 @@ def _backend_from(backends: Any) -> type:
 
 
 class _FailureFlag:
-    """Stands for Parallel._exception, which joblib sets as a call fails, whatever its back end.
+    """A descriptor for `Parallel._exception`, which joblib sets as a call fails on any back end.
 
     A wrapper around the call would show in the tracebacks of cells that start no worker.
     """
 
-    def __set__(self, parallel: Any, has_failed: bool) -> None:
+    def __set__(self, parallel: object, has_failed: bool) -> None:
         vars(parallel)["_exception"] = has_failed
         error = sys.exception()
         if not has_failed or error is None or isinstance(error, GeneratorExit):
@@ -276,10 +300,10 @@ class _FailureFlag:
         )
     ),
 )
-def adapt(parallel: Any) -> None:
+def adapt(parallel: ModuleType) -> None:
     backend = _backend_from(sys.modules["joblib._parallel_backends"])
     backend.__qualname__ = backend.__name__
-    globals()[backend.__name__] = backend  # So that it goes by name.
+    globals()[backend.__name__] = backend  # This lets pickle find the class by name.
     parallel.BACKENDS[_NAME] = backend
     assign(parallel.Parallel, "_exception", _FailureFlag())
     for name in ("DEFAULT_BACKEND", "DEFAULT_PROCESS_BACKEND"):

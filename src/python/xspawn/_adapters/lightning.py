@@ -1,14 +1,17 @@
-"""Lightning's Trainer and Fabric: their launchers for notebooks start clean ranks, and do not fork.
+"""The Lightning adapter: the notebook launchers of Trainer and Fabric start clean ranks.
 
-The strategies that would run the script again get such a launcher too. Read against Lightning 2.6.
+Lightning itself would fork. The strategies that would run the script again get such a launcher too.
+
+Read against Lightning 2.6.
 """
 
 import functools
 import importlib
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from xspawn._adapters import lightning_runs, lightning_stops
@@ -25,8 +28,11 @@ def _run(index: int, uid: str) -> None:
 
 
 class _ResultFile:
-    """Stands in for the queue of rank 0's result. That is read when the ranks have ended, and by
-    then a tensor in it could not be received, and a large value would have blocked its sender."""
+    """A stand-in for the queue that carries rank 0's result.
+
+    Lightning reads the queue when the ranks have ended. By then a tensor in it could not be
+    received, and a large value would have blocked its sender.
+    """
 
     def __init__(self) -> None:
         self._path = Path(roles.current.workspace["folder"], f"result-{os.urandom(8).hex()}")
@@ -34,26 +40,30 @@ class _ResultFile:
     def put(self, value: object) -> None:
         self._path.write_bytes(results.dump_value(value))
 
-    def get(self) -> Any:
+    def get(self) -> object:
         data = self._path.read_bytes()
         self._path.unlink()
         return results.load_value(data, 0)
 
 
 class _Multiprocessing:
-    """Stands in for torch.multiprocessing, which would put the ranks' tensors in shared memory.
-    Lightning takes a module's weights out of it again, but nothing else."""
+    """A stand-in for torch.multiprocessing, which would put the ranks' tensors in shared memory.
 
-    def __init__(self, real: Any) -> None:
+    Lightning takes a module's weights out of shared memory again, but nothing else.
+    """
+
+    def __init__(self, real: ModuleType) -> None:
         self._real = real
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._real, name)
 
     def get_context(self, method: str) -> object:
         return SimpleNamespace(SimpleQueue=_ResultFile)
 
-    def start_processes(self, function: Any, args: Any = (), **options: Any) -> Any:
+    def start_processes(
+        self, function: Callable[..., object], args: tuple[object, ...] = (), **options: object
+    ) -> object:
         with call.Call(function, args, {}) as sent:
             how = popen.StartOptions("process", sent.take_snapshot(), {})
         with popen.starting_as(how):
@@ -61,24 +71,30 @@ class _Multiprocessing:
 
 
 @needs("mp", _MultiProcessingLauncher="launch is_interactive_compatible ()._start_method")
-def adapt_launcher(library: Any) -> None:
+def adapt_launcher(library: ModuleType) -> None:
     launcher_type = library._MultiProcessingLauncher
     assign(library, "mp", _Multiprocessing(library.mp))
     assign(launcher_type, "is_interactive_compatible", True)
 
     @wraps(launcher_type, "launch")
-    def _(original: Any, launcher: Any, *args: Any, **kwargs: Any) -> Any:
-        # In the launcher itself, so that it does for its ranks what it does under spawn.
+    def _(
+        original: Callable[..., object], launcher: Any, *args: object, **kwargs: object
+    ) -> object:
+        # The method is set in the launcher itself, so that it prepares its ranks as it does under
+        # spawn.
         launcher._start_method = "spawn"
         return original(launcher, *args, **kwargs)
 
 
 @needs(Strategy="launcher ()._launcher")
-def adapt_strategy(library: Any) -> None:
-    """ddp, fsdp, deepspeed and ModelParallelStrategy start their ranks by running the script."""
+def adapt_strategy(library: ModuleType) -> None:
+    """Give the spawning launcher to strategies that start their ranks by running the script.
+
+    These are ddp, fsdp, deepspeed and ModelParallelStrategy.
+    """
     package, getter = library.__name__.removesuffix(".strategy"), library.Strategy.launcher.fget
 
-    def launcher(strategy: Any) -> Any:
+    def launcher(strategy: Any) -> object:
         found = getter(strategy)
         scripts = sys.modules.get(f"{package}.launchers.subprocess_script")
         if not (scripts and type(found) is scripts._SubprocessScriptLauncher):
@@ -94,6 +110,7 @@ def adapt_strategy(library: Any) -> None:
 
 
 def _stands_for_script(trainer: Any) -> bool:
+    """Tell whether the trainer's launcher has replaced one that would run the script again."""
     return hasattr(trainer.strategy.launcher, lightning_runs.IN_PLACE_OF_SCRIPT)
 
 
@@ -101,16 +118,26 @@ def _stands_for_script(trainer: Any) -> bool:
     _MultiProcessingLauncher="_wrapping_function _collect_rank_zero_results "
     "_recover_results_in_main_process"
 )
-def adapt_results(library: Any) -> None:
-    """A script's own process is rank 0, so after `fit` it has all that rank 0 has."""
+def adapt_results(library: ModuleType) -> None:
+    """Bring rank 0's state back to the notebook.
+
+    A script's own process is rank 0, so after `fit` it has all that rank 0 has.
+    """
     launcher_type = library._MultiProcessingLauncher
 
     @wraps(launcher_type, "_wrapping_function")
-    def _(original: Any, launcher: Any, rank: int, trainer: Any, function: Any, *rest: Any) -> Any:
+    def _(
+        original: Callable[..., object],
+        launcher: object,
+        rank: int,
+        trainer: object,
+        function: Callable[..., object],
+        *rest: object,
+    ) -> object:
         if trainer is None or not hasattr(launcher, lightning_runs.IN_PLACE_OF_SCRIPT):
             return original(launcher, rank, trainer, function, *rest)
 
-        def run(*args: Any, **kwargs: Any) -> object:
+        def run(*args: object, **kwargs: object) -> object:
             lightning_runs.begin(trainer, rank)
             work = functools.partial(function, *args, **kwargs)
             return lightning_stops.run_in_rank(launcher, trainer, rank, work)
@@ -118,7 +145,7 @@ def adapt_results(library: Any) -> None:
         return original(launcher, rank, trainer, run, *rest)
 
     @wraps(launcher_type, "_collect_rank_zero_results")
-    def _(original: Any, launcher: Any, trainer: Any, returned: Any) -> Any:
+    def _(original: Callable[..., Any], launcher: object, trainer: Any, returned: object) -> object:
         if not hasattr(launcher, lightning_runs.IN_PLACE_OF_SCRIPT):
             return original(launcher, trainer, returned)
         state = lightning_runs.collect(trainer)
@@ -130,7 +157,7 @@ def adapt_results(library: Any) -> None:
         return output
 
     @wraps(launcher_type, "_recover_results_in_main_process")
-    def _(original: Any, launcher: Any, output: Any, trainer: Any) -> None:
+    def _(original: Callable[..., object], launcher: Any, output: Any, trainer: Any) -> None:
         original(launcher, output, trainer)
         if "xspawn" in output.extra:
             lightning_runs.recover(trainer, output.extra["xspawn"])
@@ -138,32 +165,34 @@ def adapt_results(library: Any) -> None:
 
 
 @needs("_call_configure_model")
-def adapt_configuring(call: Any) -> None:
+def adapt_configuring(call: ModuleType) -> None:
     @wraps(call, "_call_configure_model")
-    def _(original: Any, trainer: Any) -> None:
+    def _(original: Callable[..., object], trainer: Any) -> None:
         with lightning_runs.configuring(trainer.lightning_module):
             original(trainer)
 
 
 @needs("_call_and_handle_interrupt _call_callback_hooks _interrupt")
-def adapt_stopping(call: Any) -> None:
+def adapt_stopping(call: ModuleType) -> None:
     @wraps(call, "_call_and_handle_interrupt")
-    def _(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    def _(original: Callable[..., object], trainer: Any, *args: object, **kwargs: object) -> object:
         run = functools.partial(original, trainer, *args, **kwargs)
         if trainer.state.fn == "fit" and _stands_for_script(trainer) and trainer.num_nodes == 1:
             return lightning_stops.fit_until_stopped(trainer, run)
         return run()
 
     @wraps(call, "_call_callback_hooks")
-    def _(original: Any, trainer: Any, hook: str, *args: Any, **kwargs: Any) -> Any:
+    def _(
+        original: Callable[..., object], trainer: object, hook: str, *args: object, **kwargs: object
+    ) -> object:
         if hook == "on_train_batch_start":
             lightning_stops.before_batch()
         return original(trainer, hook, *args, **kwargs)
 
 
 @needs(_PredictionLoop="return_predictions ()._return_predictions")
-def adapt_predictions(library: Any) -> None:
-    """Lightning returns no predictions from ranks that it has spawned, but a script has its own."""
+def adapt_predictions(library: ModuleType) -> None:
+    """Return predictions from spawned ranks, as a script would have them. Lightning gives none."""
     usual = library._PredictionLoop.return_predictions
 
     def choose(loop: Any, is_wanted: bool | None) -> None:
@@ -176,9 +205,9 @@ def adapt_predictions(library: Any) -> None:
 
 
 @needs("MPIEnvironment.detect")
-def adapt_mpi(library: Any) -> None:
+def adapt_mpi(library: ModuleType) -> None:
     @wraps(library.MPIEnvironment, "detect")
-    def _(original: Any) -> Any:
+    def _(original: Callable[..., object]) -> object:
         # Asking starts MPI in this process, and only an MPI launcher can make the answer yes.
         signs = "PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"
         return any(name in os.environ for name in signs) and original()

@@ -1,4 +1,4 @@
-"""What a run has changed in rank 0's module, callbacks and loggers, made in the notebook's own.
+"""Repeating in the notebook what a run has changed in rank 0's module, callbacks and loggers.
 
 The objects that both sides had at the start are changed in place, so the user's other names for a
 layer or a weight stay right. Read against Lightning 2.6.
@@ -14,7 +14,8 @@ from xspawn._base import notices
 from xspawn._ranks import results
 from xspawn._transfer.values import gpu_choice, plain_modules
 
-# On a sharded LightningModule: by name, what it had in place of each layer that came from ranks.
+# A sharded LightningModule gets this attribute. It has, by name, what the module had in place of
+# each layer that came from the ranks.
 UNCONFIGURED = "_xspawn_unconfigured"
 # These attributes of a LightningModule are of use only in the process that has set them.
 _OF_PROCESS = {"_trainer", "_device_mesh", "_metric_attributes", "_current_fx_name", UNCONFIGURED}
@@ -27,7 +28,7 @@ class _Value(NamedTuple):
     """An attribute at the start of the run."""
 
     value: object
-    digest: bytes | None  # It is None if the value cannot be pickled.
+    digest: bytes | None  # The digest is None if the value cannot be pickled.
 
 
 def _is_lightnings(obj: object) -> bool:
@@ -53,7 +54,7 @@ def _objects_of(trainer: Any) -> dict[str, Any]:
     return found
 
 
-def _attributes_of(name: str, obj: Any) -> dict[str, Any]:
+def _attributes_of(name: str, obj: Any) -> dict[str, object]:
     """Return those of an object's attributes that are to follow rank 0's."""
     if name.startswith("trainer.loggers"):
         kept = set(_OF_LOGGED_RUN)
@@ -76,7 +77,10 @@ def _attributes_of(name: str, obj: Any) -> dict[str, Any]:
 
 
 def _is_own_method(obj: object, name: str, value: object) -> bool:
-    """Lightning leaves `forward` and the step methods bound in the instance."""
+    """Tell whether an attribute is the object's own method, bound in the instance.
+
+    Lightning leaves `forward` and the step methods like that.
+    """
     if type(value) is not types.MethodType:
         return False
     return value.__self__ is obj and value.__func__ is getattr(type(obj), name, None)
@@ -85,7 +89,7 @@ def _is_own_method(obj: object, name: str, value: object) -> bool:
 class Baseline:
     """Rank 0's objects at the start of a run."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: object) -> None:
         self._objects = _objects_of(trainer)
         self._names = {id(obj): (name,) for name, obj in self._objects.items()}
         self._classes = {name: type(obj) for name, obj in self._objects.items()}
@@ -96,10 +100,11 @@ class Baseline:
             }
             for name, obj in self._objects.items()
         }
-        # Whether `changes` has left out weights, which then have to go as a state dict.
+        # This says whether `changes` has left out weights, which then have to go as a state dict.
         self.lacks_weights = any(map(_is_scripted, self._objects.values()))
 
     def _dump(self, value: object) -> bytes:
+        """Pickle a value, in which the objects that both sides have appear as their names."""
         return results.dump_value(value, lambda obj: self._names.get(id(obj)))
 
     def _digest(self, value: object) -> bytes | None:
@@ -108,7 +113,11 @@ class Baseline:
         except Exception:
             return None
 
-    def _changes_in(self, name: str, obj: Any, skipped: set[str]) -> dict[str, Any]:
+    def _changes_in(self, name: str, obj: object, skipped: set[str]) -> dict[str, Any]:
+        """Sort an object's changed attributes into "set", "filled", "deleted" and "lost".
+
+        A filled attribute is the same container with new contents. A lost one cannot be pickled.
+        """
         before, now = self._values[name], _attributes_of(name, obj)
         changes: dict[str, Any] = {"set": {}, "filled": {}, "lost": []}
         changes["deleted"] = before.keys() - now.keys() - skipped
@@ -168,7 +177,7 @@ def _set_attributes(own: dict[str, Any], changes: dict[str, Any]) -> None:
             own[key].update(value)
 
 
-def apply(trainer: Any, data: bytes) -> None:
+def apply(trainer: object, data: bytes) -> None:
     """Make the changes that `Baseline.changes` has pickled."""
     objects = _objects_of(trainer)
     with gpu_choice.results_on_cpu():

@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from xspawn._adapters import lightning_attributes
@@ -19,14 +20,17 @@ from xspawn._base import notices, roles
 from xspawn._ranks import gathering, results
 from xspawn._transfer.values import gpu_choice
 
-IN_PLACE_OF_SCRIPT = "_xspawn_in_place_of_script"  # A mark on a launcher.
-# In a rank, the names of the module's children in which `configure_model` has made weights.
+# This attribute marks a launcher that has replaced one which would run the script again.
+IN_PLACE_OF_SCRIPT = "_xspawn_in_place_of_script"
+# In a rank, these are the names of the module's children in which `configure_model` has made
+# weights.
 _made: set[str] = set()
-_first_layers: set[str] = set()  # In a rank, the names of the module's children at the start.
+# In a rank, these are the names of the module's children at the start.
+_first_layers: set[str] = set()
 _baseline: list[lightning_attributes.Baseline] = []  # Only the first rank of a host has one.
 
 
-def _state_dicts() -> Any:
+def _state_dicts() -> ModuleType:
     return importlib.import_module("torch.distributed.checkpoint.state_dict")
 
 
@@ -35,11 +39,11 @@ def _plain_name(key: str) -> str:
     return key.replace("_orig_mod.", "")
 
 
-def _weights_of(module: Any) -> dict[str, Any]:
+def _weights_of(module: Any) -> dict[str, object]:
     return {_plain_name(key): value for key, value in module.state_dict().items()}
 
 
-def _counters_in(loop: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def _counters_in(loop: object, path: str = "") -> Iterator[tuple[str, Any]]:
     """List the objects in which a loop and its inner loops count their progress."""
     for name, value in vars(loop).items():
         bases = {base.__name__ for base in type(value).__mro__}
@@ -80,20 +84,21 @@ def _layers_file(port: int, rank: int) -> Path:
 
 
 def begin(trainer: Any, local_rank: int) -> None:
-    """Call it in every rank, before any of the module's hooks."""
+    """Record the module's state at the start. Every rank calls this before the module's hooks."""
     _first_layers.update(trainer.lightning_module._modules)
     if local_rank == 0:
         _baseline.append(lightning_attributes.Baseline(trainer))
 
 
-def _collect_sharded(trainer: Any) -> dict[str, Any]:
+def _collect_sharded(trainer: Any) -> dict[str, object]:
+    """Gather a sharded module's whole weights, and write the layers that this rank has made."""
     module, port = trainer.lightning_module, int(os.environ["MASTER_PORT"])
     if trainer.strategy.model is module:
         _made.update(module._modules.keys() - _first_layers)
     if _made:
         layers = {name: module._modules[name] for name in sorted(_made)}
         _layers_file(port, trainer.local_rank).write_bytes(results.dump_value(layers))
-    # Without offloading, the first rank of every host gets them.
+    # Without offloading, the first rank of every host gets the weights.
     options = _state_dicts().StateDictOptions(
         full_state_dict=True, cpu_offload=trainer.num_nodes == 1
     )
@@ -104,8 +109,8 @@ def _collect_sharded(trainer: Any) -> dict[str, Any]:
     }
 
 
-def collect(trainer: Any) -> dict[str, Any]:
-    """Call it in every rank. What it returns in rank 0 is for `recover`."""
+def collect(trainer: Any) -> dict[str, object]:
+    """Collect the run's state. Every rank calls this, and rank 0's result is for `recover`."""
     module, is_fit = trainer.lightning_module, trainer.state.fn == "fit"
     has_mesh = getattr(module, "_device_mesh", None) is not None
     is_sharded = has_mesh or trainer.strategy.model is not module
@@ -122,7 +127,8 @@ def collect(trainer: Any) -> dict[str, Any]:
     return state
 
 
-def _take_layers(module: Any, files: list[Path]) -> None:
+def _take_layers(module: object, files: list[Path]) -> None:
+    """Put the ranks' layers together from their files, and set them on the notebook's module."""
     sent = [file.read_bytes() for file in files]
     for file in files:
         file.unlink()
@@ -133,9 +139,10 @@ def _take_layers(module: Any, files: list[Path]) -> None:
         setattr(module, name, layer)
 
 
-def _load_weights(module: Any, weights: dict[str, Any]) -> None:
+def _load_weights(module: Any, weights: dict[str, object]) -> None:
+    """Load the ranks' weights. If the module has no place for some, save them all to a file."""
     if weights.keys() - _weights_of(module).keys() and UNCONFIGURED not in vars(module):
-        module.configure_model()  # As load_from_checkpoint does.
+        module.configure_model()  # load_from_checkpoint does the same.
     own = module.state_dict()
     found = {key: weights[_plain_name(key)] for key in own if _plain_name(key) in weights}
     is_empty = any(getattr(value, "is_meta", False) for value in own.values())
@@ -151,6 +158,7 @@ def _load_weights(module: Any, weights: dict[str, Any]) -> None:
 
 
 def recover(trainer: Any, state: dict[str, Any]) -> None:
+    """Apply to the notebook's trainer the state that `collect` has returned in rank 0."""
     module = trainer.lightning_module
     lightning_attributes.apply(trainer, state["attributes"])
     if state.get("layers"):

@@ -13,7 +13,8 @@ from typing import Any
 from xspawn._base import notices, roles
 from xspawn._ranks import stops
 
-_PAGES = "_xspawn_pages"  # On a launcher: the file in which its ranks count their batches.
+# This attribute of a launcher names the file in which its ranks count their batches.
+_PAGES = "_xspawn_pages"
 _own_page: list[stops.Page] = []
 
 
@@ -22,7 +23,7 @@ class _Stopped(KeyboardInterrupt):
 
 
 def fit_until_stopped(trainer: Any, fit: Callable[[], object]) -> object:
-    """Run `fit` in the notebook. After a press it raises, once rank 0's state has come back."""
+    """Run `fit` in the notebook. After a press, raise once rank 0's state has come back."""
     launcher = trainer.strategy.launcher
     path = os.path.join(roles.current.workspace["folder"], f"stops-{os.urandom(4).hex()}")
     pages = stops.make_pages(path, trainer.num_devices)
@@ -36,7 +37,7 @@ def fit_until_stopped(trainer: Any, fit: Callable[[], object]) -> object:
         raise
     finally:
         delattr(launcher, _PAGES)
-        with contextlib.suppress(OSError):  # On Windows it stays until the workspace goes.
+        with contextlib.suppress(OSError):  # On Windows the file stays until the workspace goes.
             os.unlink(path)
     if button.is_pressed:
         notices.say(f"xspawn: the module has its weights from step {trainer.global_step}.\n")
@@ -52,7 +53,7 @@ def _ask_to_stop(pages: list[stops.Page]) -> None:
     )
 
 
-def run_in_rank(launcher: Any, trainer: Any, rank: int, run: Callable[[], object]) -> object:
+def run_in_rank(launcher: object, trainer: Any, rank: int, run: Callable[[], object]) -> object:
     """Call `run`. If that is stopped, wind it up as Lightning does in a script."""
     if hasattr(launcher, _PAGES):
         _own_page.append(stops.open_pages(getattr(launcher, _PAGES))[rank])

@@ -1,4 +1,4 @@
-"""multiprocessing.managers: redefined helpers, remote tracebacks, and calls that are interrupted.
+"""The managers adapter: redefined helpers, remote tracebacks, and calls that are interrupted.
 
 Read against CPython 3.12.
 """
@@ -8,7 +8,9 @@ import queue
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from multiprocessing import util
+from types import ModuleType
 from typing import Any
 
 from xspawn import _core
@@ -16,7 +18,7 @@ from xspawn._adapters.seams import needs
 from xspawn._base import imports, roles
 from xspawn._base.patching import assign, wraps
 
-_REPORT = "_xspawn_remote_report"  # It is on an exception only on its way to the caller.
+_REPORT = "_xspawn_remote_report"  # An exception has this attribute only on its way to the caller.
 _LOCKS = (type(threading.Lock()), threading.Semaphore)
 
 
@@ -34,6 +36,7 @@ def _give_back(obj: object, method: str, result: object) -> None:
 
 
 def _add_report(error: BaseException) -> None:
+    """Attach the server's report to an error that has passed through the user's code."""
     from xspawn._workers import traces
 
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
@@ -44,16 +47,16 @@ def _add_report(error: BaseException) -> None:
 
 
 class _ServersEnd:
-    """Stands in for the connection over which a manager serves one thread's proxies."""
+    """A wrapper of the connection over which a manager serves one thread's proxies."""
 
     def __init__(self, server: Any, connection: Any) -> None:
         self._server, self._connection = server, connection
         self._request: Any = None
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._connection, name)
 
-    def recv(self) -> Any:
+    def recv(self) -> object:
         self._request = None
         self._request = self._connection.recv()
         return self._request
@@ -70,7 +73,8 @@ class _ServersEnd:
             raise
 
 
-def _apply_snapshot(server: Any, connection: object, path: str, cell: int) -> None:
+def _apply_snapshot(server: object, connection: object, path: str, cell: int) -> None:
+    """Apply a snapshot in the manager's process. This becomes a public method of its Server."""
     from xspawn._transfer import fetch
 
     fetch.state.apply(path, cell)
@@ -83,6 +87,7 @@ def _has_left_an_answer(error: BaseException) -> bool:
 
 
 def _drop_connection(proxy: Any) -> None:
+    """Close this thread's connection, so that no later call reads an earlier call's answer."""
     if (connection := vars(proxy._tls).pop("connection", None)) is not None:
         with contextlib.suppress(OSError, AttributeError):
             if sys.platform != "win32":
@@ -90,7 +95,8 @@ def _drop_connection(proxy: Any) -> None:
             connection.close()
 
 
-def _follow(library: Any, manager: Any, initializer: object) -> None:
+def _follow(library: ModuleType, manager: Any, initializer: object) -> None:
+    """Arrange to update a manager that has just started, if it runs the notebook's code."""
     from xspawn._transfer.send.sender import Sender
     from xspawn._workers import managers, popen, starts
     from xspawn._workers.followed import Followed
@@ -124,16 +130,16 @@ def _update(address: object) -> None:
     Server="public serve_client",
     BaseManager="start _create",
 )
-def adapt(library: Any) -> None:
+def adapt(library: ModuleType) -> None:
     assign(library.Server, _apply_snapshot.__name__, _apply_snapshot)
     assign(library.Server, "public", [*library.Server.public, _apply_snapshot.__name__])
 
     @wraps(library.Server, "serve_client")
-    def _(original: Any, server: Any, connection: Any) -> None:
+    def _(original: Callable[..., object], server: object, connection: object) -> None:
         original(server, _ServersEnd(server, connection))
 
     @wraps(library, "convert_to_error")
-    def _(original: Any, kind: str, result: Any) -> Any:
+    def _(original: Callable[..., BaseException], kind: str, result: object) -> object:
         error = original(kind, result)
         if report := getattr(error, "__dict__", {}).pop(_REPORT, None):
             from multiprocessing.pool import RemoteTraceback  # type: ignore[attr-defined]
@@ -144,7 +150,7 @@ def adapt(library: Any) -> None:
         return error
 
     @wraps(library.BaseProxy, "_callmethod")
-    def _(original: Any, proxy: Any, *args: Any, **kwargs: Any) -> Any:
+    def _(original: Callable[..., object], proxy: Any, *args: object, **kwargs: object) -> object:
         _update(proxy._token.address)
         try:
             return original(proxy, *args, **kwargs)
@@ -154,12 +160,14 @@ def adapt(library: Any) -> None:
             raise
 
     @wraps(library.BaseManager, "start")
-    def _(original: Any, manager: Any, *args: Any, **kwargs: Any) -> Any:
+    def _(original: Callable[..., object], manager: Any, *args: object, **kwargs: object) -> object:
         started = original(manager, *args, **kwargs)
         _follow(library, manager, args[0] if args else kwargs.get("initializer"))
         return started
 
     @wraps(library.BaseManager, "_create")
-    def _(original: Any, manager: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _(
+        original: Callable[..., object], manager: Any, /, *args: object, **kwargs: object
+    ) -> object:
         _update(manager._address)
         return original(manager, *args, **kwargs)

@@ -20,19 +20,22 @@ from xspawn._ranks import held
 from xspawn._ranks.kept_results import KeptResults
 from xspawn._workers import chunks, local_variables, outcomes, popen
 
-_SHOW_AFTER, _TICK = 3.0, 0.5  # Seconds.
-_WAIT_FOR_CHUNKS = 1.0  # After the stop button, for the finished items of the running chunks.
+# A map's line appears after the first of these times, and is redrawn at the second, in seconds.
+_SHOW_AFTER, _TICK = 3.0, 0.5
+# After the stop button, the finished items of running chunks get so many seconds to arrive.
+_WAIT_FOR_CHUNKS = 1.0
 
 
 class Part(NamedTuple):
     """The items of one task."""
 
     watch: "Watch"
-    first: int  # The index of the first.
-    items: Sequence[Any]
+    first: int  # This is the index of the first item in the map.
+    items: Sequence[object]
 
 
-# Given the call and the index that a worker's status page shows, it finds that task.
+# Such a function finds a task from the call and the index that a worker's status page shows. It
+# returns the fields of a Part.
 Locate = Callable[[int, int], tuple[Any, int, Any] | None]
 
 
@@ -46,31 +49,36 @@ class _RunningItem(NamedTuple):
 
 
 class Watch:
+    """The observer of one map, which keeps its finished items and draws its progress line."""
+
     def __init__(
         self, kept: KeptResults, pool_state: popen.PoolState, locate: weakref.WeakMethod[Locate]
     ) -> None:
         self.kept, self.cell = kept, roles.current.cell
         self.is_shown = bool(options.get("progress"))
         self.estimate_total: Callable[[], int | None] = type(None)
-        self.pick_shown: Callable[[Any], object] | None = None  # Of an item, what the user gave.
+        # This picks from an item the part that the user gave.
+        self.pick_shown: Callable[[Any], object] | None = None
         self._pool_id, self._locate = pool_state.id, locate
         self._began, self._cell_began = _core.steady_time(), _state.cell_began
         self._key, self._has_line = f"map {next(_state.numbers)}", False
         self._progress = _core.MapProgress(0, self._began)
         self._done = 0
-        self._first_seen: dict[int, float] = {}  # By index, the items that are running.
+        # This says when each running item was first seen, by its index.
+        self._first_seen: dict[int, float] = {}
         self._widgets: dict[str, object] | None = None
         self._displaced: list[held.HeldRun | KeptResults] = []  # See `note_timeout`.
         _state.add(self)
 
-    def note(self, first: int, values: list[Any], data: bytes) -> None:
-        """Hear the results of a task, and the pickle that they came in."""
+    def note(self, first: int, values: list[object], data: bytes) -> None:
+        """Record the results of a task, and the pickle that they came in."""
         kept = self.kept
         kept.add(first, values, data)
         if kept.finished == kept.total:
             self.note_total(kept.finished)
 
     def note_total(self, total: int) -> None:
+        """Record the number of items. If all have succeeded, drop their results and the line."""
         self.kept.total = total
         if self.kept.finished == total and self.kept.state == "running":
             self.kept.clear()
@@ -79,18 +87,18 @@ class Watch:
                 held.latest[:] = self._displaced
 
     def note_timeout(self) -> None:
-        """Hear that a wait for the map has timed out. It is xspawn.last() unless it succeeds."""
+        """Make the map `xspawn.last()` after a wait has timed out, unless it later succeeds."""
         if _is_unfinished(self) and held.latest != [self.kept]:
             self._displaced = held.latest[:]
             held.latest[:] = [self.kept]
 
     def note_error(self, error: BaseException) -> None:
-        """Hear that the call has raised for a reason of its own, and not for an item's."""
+        """Record that the call has raised for a reason of its own, and not for an item's."""
         self.kept.error_types.add(type(error))
         self.end_as("failed")
 
-    def noting_errors(self, values: Iterable[Any]) -> Iterator[Any]:
-        """Yield the map's items or its results, and hear if that raises."""
+    def noting_errors(self, values: Iterable[object]) -> Iterator[object]:
+        """Yield the map's items or its results, and record the error if that raises."""
         try:
             yield from values
         except Exception as error:
@@ -100,7 +108,10 @@ class Watch:
     def note_failure(
         self, first: int, count: int, error: BaseException, data: bytes, partial: bytes
     ) -> None:
-        """Hear that a task of `count` items has failed. `partial` may have its earlier results."""
+        """Record that a task of `count` items has failed.
+
+        `partial` is the pickle of the results that the task had before, or is empty.
+        """
         index = first if count == 1 else None
         if partial:
             with contextlib.suppress(Exception):  # Unpickling may raise anything.
@@ -111,7 +122,7 @@ class Watch:
             self.end_as("failed")
 
     def end_as(self, state: str) -> None:
-        """Make this the map that xspawn.last() gives."""
+        """Record that the map has failed or was stopped, and make it `xspawn.last()`."""
         if self.kept.state == "running" or state == "stopped":
             self.kept.end_as(state)
             held.latest[:] = [self.kept]
@@ -128,6 +139,7 @@ class Watch:
         return found
 
     def _oldest(self, running: list[_RunningItem], now: float) -> tuple[int, str, float] | None:
+        """Return the index, description and seconds of the item that has run the longest."""
         indexes = [each.index_in_map for each in running]
         self._first_seen = seen = {index: self._first_seen.get(index, now) for index in indexes}
         if not running:
@@ -138,6 +150,7 @@ class Watch:
         return oldest.index_in_map, local_variables.describe(shown) if seconds else "", seconds
 
     def look(self) -> None:
+        """Draw the progress line, if the map has run long enough and the cell has no bar."""
         if not self.is_shown:
             return
         now, kept = _core.steady_time(), self.kept
@@ -174,10 +187,13 @@ class Watch:
 
 
 class _State:
+    """This process's watches, and the thread that looks at them."""
+
     def __init__(self) -> None:
         self.numbers = itertools.count()
         self.cell_began = 0.0
-        self.to_announce: tuple[int, weakref.ref[KeptResults]] | None = None  # With its cell.
+        # This is the latest map that has ended early, with its cell.
+        self.to_announce: tuple[int, weakref.ref[KeptResults]] | None = None
         self.drawing = _thread.RLock()
         self._watches: list[weakref.ref[Watch]] = []
         self._is_ticking = False
@@ -186,7 +202,7 @@ class _State:
         with self.drawing:
             self._watches.append(weakref.ref(watch))
             if not self._is_ticking:
-                # It is no `threading` thread, so that the user's code does not meet it.
+                # `threading` does not know this thread, so the user's code does not meet it.
                 with contextlib.suppress(RuntimeError):
                     _thread.start_new_thread(self._tick, ())
                     self._is_ticking = True
@@ -195,9 +211,9 @@ class _State:
         return [watch for each in list(self._watches) if (watch := each())]
 
     def _look(self) -> bool:
-        """Returns whether there is anything left to watch."""
+        """Look at each watch, and tell whether there is anything left to watch."""
         for watch in self.watches():
-            with contextlib.suppress(Exception):  # Other threads change what it looks at.
+            with contextlib.suppress(Exception):  # Other threads change what a watch looks at.
                 watch.look()
         with self.drawing:
             self._watches = [each for each in self._watches if each()]
@@ -251,8 +267,11 @@ def _is_unfinished(watch: Watch) -> bool:
 
 
 def before_interrupt(cell: int) -> Callable[[], None]:
-    """Keep the results of the cell's maps. Returns a function that waits for those that are on
-    their way, once the workers have been interrupted."""
+    """Keep the results of the cell's unfinished maps, which are about to be stopped.
+
+    Return a function that waits for the results that are on their way. Call it once the workers
+    have been interrupted.
+    """
     watches = [each for each in _state.watches() if each.cell == cell and _is_unfinished(each)]
     for watch in watches:
         watch.end_as("stopped")
@@ -273,7 +292,7 @@ def before_interrupt(cell: int) -> Callable[[], None]:
 
 
 def end_cell(error: BaseException | None) -> None:
-    """If one of its maps has ended the cell, say how far that had got."""
+    """Say how far a map had got, if its failure or its stop has ended the cell."""
     for watch in _state.watches():
         if watch.kept.state != "running":
             watch.hide()

@@ -1,4 +1,4 @@
-"""multiprocessing: the default start method, xspawn's workers, and cell definitions in its pickles.
+"""The multiprocessing adapter: the default start method, the workers, and definitions in pickles.
 
 Read against CPython 3.12.
 """
@@ -8,8 +8,9 @@ import os
 import subprocess
 import sys
 import traceback
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from xspawn import _adapters
 from xspawn._adapters.seams import needs
@@ -17,7 +18,10 @@ from xspawn._base import imports, options, roles
 from xspawn._base.patching import assign, wraps
 from xspawn._os.this import system
 
-# The libraries that have made fork the default. It is so only for their own processes.
+if TYPE_CHECKING:
+    from multiprocessing.process import BaseProcess
+
+# These libraries have made fork the default. That applies only to their own processes.
 _forking_libraries: set[str] = set()
 _STARTERS = "multiprocessing", "concurrent", "xspawn"
 
@@ -36,14 +40,14 @@ def _is_for_forking_library() -> bool:
     return bool(_forking_libraries) and _calling_library() in _forking_libraries
 
 
-def _method_for(process: Any) -> str | None:
+def _method_for(process: "BaseProcess") -> str | None:
     from xspawn._workers import choice
 
     return choice.chosen_method(process) or ("fork" if _is_for_forking_library() else None)
 
 
-def start_worker(process: Any) -> object:
-    """Stands for the Popen class of every start method."""
+def start_worker(process: "BaseProcess") -> object:
+    """Start a fork or a clean worker. This replaces the Popen class of every start method."""
     from xspawn._workers import choice, popen
 
     pool_state: popen.PoolState | None = getattr(popen.starting, "pool_state", None)
@@ -60,7 +64,7 @@ def start_worker(process: Any) -> object:
     return _fork(process, made.why)
 
 
-def _fork(process: Any, why: str) -> object:
+def _fork(process: "BaseProcess", why: str) -> object:
     from xspawn._workers.fork import ForkPopen
 
     # A worker has these adapters already.
@@ -74,14 +78,15 @@ def _fork(process: Any, why: str) -> object:
     context="SpawnProcess._Popen _concrete_contexts _default_context "
     "DefaultContext()._default_context DefaultContext()._actual_context",
 )
-def adapt(multiprocessing: Any) -> None:
+def adapt(multiprocessing: ModuleType) -> None:
     from xspawn._transfer import call_pickles
     from xspawn._workers import choice
 
     context = multiprocessing.context
     default = context._default_context
     assign(default, "_default_context", choice.Unchosen())
-    assign(default, "_actual_context", default._actual_context)  # The first use changes it.
+    # The context's first use changes this attribute, so its value is recorded for the undoing.
+    assign(default, "_actual_context", default._actual_context)
     assign(context.SpawnProcess, "_Popen", staticmethod(start_worker))
     assign(
         multiprocessing.reduction.ForkingPickler, "reducer_override", call_pickles.reduce_for_anyone
@@ -108,64 +113,78 @@ def adapt(multiprocessing: Any) -> None:
 
 
 @needs(context="SpawnProcess._after_fork ForkServerProcess._Popen ForkProcess._Popen")
-def adapt_forks(multiprocessing: Any) -> None:
+def adapt_forks(multiprocessing: ModuleType) -> None:
     context = multiprocessing.context
     assign(context.ForkServerProcess, "_Popen", staticmethod(start_worker))
     assign(context.ForkProcess, "_Popen", staticmethod(start_worker))
-    # Nothing is inherited, so nothing needs to be reset.
+    # A forkserver's worker is clean and inherits nothing, so nothing needs to be reset.
     assign(context.ForkServerProcess, "_after_fork", staticmethod(context.SpawnProcess._after_fork))
 
 
 def _default_size() -> int | None:
-    """A pool with no size of its own must not fail where processors outnumber the limit."""
+    """Return the size for a pool that was given none, or None for the library's default.
+
+    Such a pool must not fail where processors outnumber `max_workers`.
+    """
     limit = options.get("max_workers")
     return limit if limit < (os.cpu_count() or 1) else None
 
 
 @needs("Pool ThreadPool")
-def adapt_pool_size(library: Any) -> None:
+def adapt_pool_size(library: ModuleType) -> None:
     @wraps(library.Pool, "__init__")
     def _(
-        original: Any, pool: Any, processes: int | None = None, *args: Any, **kwargs: Any
+        original: Callable[..., object],
+        pool: object,
+        processes: int | None = None,
+        *args: object,
+        **kwargs: object,
     ) -> None:
         is_default = processes is None and type(pool) is not library.ThreadPool
         original(pool, _default_size() if is_default else processes, *args, **kwargs)
 
 
 @needs("ProcessPoolExecutor")
-def adapt_executor_size(library: Any) -> None:
+def adapt_executor_size(library: ModuleType) -> None:
     @wraps(library.ProcessPoolExecutor, "__init__")
     def _(
-        original: Any, executor: Any, max_workers: int | None = None, *args: Any, **kwargs: Any
+        original: Callable[..., object],
+        executor: object,
+        max_workers: int | None = None,
+        *args: object,
+        **kwargs: object,
     ) -> None:
         original(executor, _default_size() if max_workers is None else max_workers, *args, **kwargs)
 
 
 @needs("is_exiting Queue._on_queue_feeder_error")
-def adapt_queues(queues: Any) -> None:
+def adapt_queues(queues: ModuleType) -> None:
     @wraps(queues, "is_exiting")
-    def _(original: Any) -> bool:
+    def _(original: Callable[..., object]) -> bool:
         # At a process's end the library drops an item that will not pickle, and all after it,
         # without a word. Only a closed pipe deserves that.
         return bool(original()) and isinstance(sys.exception(), OSError | None)
 
     @wraps(queues.Queue, "_on_queue_feeder_error")
-    def _(original: Any, error: Exception, item: object) -> None:
+    def _(original: Callable[..., object], error: Exception, item: object) -> None:
         error.add_note("xspawn: this item was not put in the queue, so nobody will get it.")
         original(error, item)
 
 
 @needs("spawnv_passfds get_temp_dir")
-def adapt_helpers(util: Any) -> None:
-    def spawnv_passfds(path: bytes, args: Sequence[Any], passfds: Sequence[int]) -> int:
-        """Start the resource tracker outside the kernel's process group, so that it outlives a
-        SIGKILL of that group and removes the semaphores and segments that are left."""
+def adapt_helpers(util: ModuleType) -> None:
+    def spawnv_passfds(path: bytes, args: Sequence[str | bytes], passfds: Sequence[int]) -> int:
+        """Start the resource tracker outside the kernel's process group.
+
+        It then outlives a SIGKILL of that group, and removes the semaphores and segments that are
+        left.
+        """
         helper = subprocess.Popen(args, executable=path, pass_fds=passfds, process_group=0)
-        helper.returncode = 0  # Its caller does the waiting.
+        helper.returncode = 0  # The caller does the waiting.
         return helper.pid
 
     def get_temp_dir() -> str:
-        """Sockets of managers go where they are removed even after a crash."""
+        """Return a folder for managers' sockets that is removed even after a crash."""
         folder: str = roles.current.workspace["folder"]
         # A socket's path has room for 108 bytes, and multiprocessing knows what to do about that.
         return folder if len(folder) < 70 else own_temp_dir()
@@ -176,10 +195,13 @@ def adapt_helpers(util: Any) -> None:
 
 
 @needs("ResourceTracker _resource_tracker._lock")
-def adapt_tracker(resource_tracker: Any) -> None:
-    """Newer Pythons wait at their exit for the tracker, and it for all that hold its pipe: a
-    worker's stray fork, or in gVisor the unread order of a killed worker. Those end only after
-    the kernel, and the tracker clears up then."""
+def adapt_tracker(resource_tracker: ModuleType) -> None:
+    """Keep this process from waiting for the resource tracker at its exit.
+
+    Newer Pythons wait there for the tracker, which waits for all holders of its pipe: a worker's
+    stray fork, or in gVisor the unread order of a killed worker. Those end only after the kernel,
+    and the tracker clears up then.
+    """
     assign(resource_tracker.ResourceTracker, "__del__", lambda self: None)
     # A pool's thread holds this lock while it replaces a worker, and a fork lacks that thread.
     system.after_fork(resource_tracker._resource_tracker._lock._at_fork_reinit)

@@ -1,4 +1,4 @@
-"""Whether the running cell has a progress bar of its own in this process.
+"""Detecting whether the running cell has a progress bar of its own in this process.
 
 The relay sees the bars of workers, and those that are drawn with carriage returns. A wrong answer
 here costs only a line. Read against tqdm 4.67, rich 14 and ipywidgets 8.
@@ -30,5 +30,9 @@ def progress_widgets() -> dict[str, object]:
 
 
 def has_one(since: float, earlier_widgets: dict[str, object]) -> bool:
-    """`since` is the wall time at which the cell began. A widget counts once it has moved."""
+    """Tell whether the cell has a progress bar of its own.
+
+    `since` is the wall time at which the cell began. A widget counts once it differs from
+    `earlier_widgets`.
+    """
     return _has_tqdm(since) or _has_rich() or progress_widgets() != earlier_widgets

@@ -1,4 +1,4 @@
-"""multiprocessing.Pool: tasks that follow the notebook, and calls that outlive a dead worker.
+"""The Pool adapter: tasks that follow the notebook, and calls that outlive a dead worker.
 
 The pool's threads and result objects stay. Its queues are replaced by a channel.
 
@@ -8,8 +8,9 @@ Read against CPython 3.11, 3.12 and 3.14.
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from xspawn._adapters import map_watch, unread
 from xspawn._adapters.seams import needs
@@ -18,22 +19,31 @@ from xspawn._base.patching import wraps
 from xspawn._workers import choice, popen, tasks
 from xspawn._workers.pool_channel import Bound, Channel, WorkerEnd
 
+if TYPE_CHECKING:
+    from multiprocessing.process import BaseProcess
+
 
 def _channel_of(pool: Any) -> Channel | None:
     return pool._inqueue if type(pool._inqueue) is Channel else None
 
 
-def _until_cancelled(calls: Iterable[Any], channel: Channel, cell: int) -> Iterator[Any]:
+def _until_cancelled(
+    calls: Iterable[tuple[object, ...]], channel: Channel, cell: int
+) -> Iterator[tuple[object, ...]]:
+    """Yield a call's tasks until it has ended or been stopped, or its pool is broken."""
     for task in calls:
-        has_ended = task[0] not in channel.calls  # A map does so when a worker is lost or quits.
+        has_ended = task[0] not in channel.calls  # A map ends early when a worker is lost or quits.
         is_last = channel.broken or has_ended or roles.current.is_cancelled(cell)
-        yield task  # If it is the last, its failure ends the call.
+        yield task  # If this task is the last, its failure ends the call.
         if is_last:
             return
 
 
 def _replace_by_forks(pool: Any, channel: Channel, needed: choice.LastResort) -> None:
-    """The forks are made now and by this thread, so that they have the notebook as it is now."""
+    """Replace a pool's unused clean workers by forks, as the last resort.
+
+    The forks are made now and by this thread, so that they have the notebook as it is now.
+    """
     with channel.upkeep:
         _dismiss(pool._pool)
         while pool._pool:
@@ -42,7 +52,10 @@ def _replace_by_forks(pool: Any, channel: Channel, needed: choice.LastResort) ->
         pool._repopulate_pool()
 
 
-def _bind(pool: Any, channel: Channel, function: Any, call: object, **how: bool) -> Bound:
+def _bind(
+    pool: Any, channel: Channel, function: Callable[..., object], call: object, **how: bool
+) -> Bound:
+    """Make a call's hand-over, and return its function bound to that."""
     pool._check_running()
     channel.check()
     try:
@@ -59,18 +72,24 @@ def _watch(channel: Channel, bound: Bound, total: int | None, is_lazy: bool) -> 
     )
 
 
-# By the result object of a map, its watch. That lives only for as long as the map has tasks.
+# This has each map's watch, by the map's result object. A watch lives only for as long as its map
+# has tasks.
 _watches = weakref.WeakKeyDictionary[Any, weakref.ref[map_watch.Watch]]()
 
 
-def _linked(result: Any, function: Any) -> Any:
+def _linked(result: object, function: object) -> object:
+    """Remember which watch belongs to a map's result object, and return that object."""
     if type(function) is Bound and function.watch:
         _watches[result] = weakref.ref(function.watch)
     return result
 
 
-def _adapt_timeouts(library: Any) -> None:
-    def wait(original: Any, result: Any, timeout: float | None = None) -> Any:
+def _adapt_timeouts(library: ModuleType) -> None:
+    """Tell a map's watch when a wait for its results times out."""
+
+    def wait(
+        original: Callable[..., object], result: object, timeout: float | None = None
+    ) -> object:
         try:
             return original(result, timeout)
         except library.TimeoutError:
@@ -82,7 +101,8 @@ def _adapt_timeouts(library: Any) -> None:
     wraps(library.IMapIterator, "next")(wait)
 
 
-def _listed(iterable: Any) -> Any:
+def _listed(iterable: Iterable[object]) -> Any:
+    """Return the items as a collection with a length, as the library would make it."""
     try:
         return iterable if hasattr(iterable, "__len__") else list(iterable)
     except Exception:
@@ -91,16 +111,18 @@ def _listed(iterable: Any) -> Any:
 
 
 def _adapt_calls(pool_type: Any) -> None:
+    """Patch the methods that hand work to a pool, so that each makes a hand-over."""
+
     @wraps(pool_type, "apply_async")
     def _(
-        original: Any,
+        original: Callable[..., object],
         pool: Any,
         func: Any,
-        args: Any = (),
-        kwds: Any = None,
-        *rest: Any,
-        **named: Any,
-    ) -> Any:
+        args: Iterable[object] = (),
+        kwds: Mapping[str, object] | None = None,
+        *rest: object,
+        **named: object,
+    ) -> object:
         kwds = {} if kwds is None else kwds
         if channel := _channel_of(pool):
             func = _bind(pool, channel, func, (func, args, kwds), exact=False, freeze=True)
@@ -110,15 +132,15 @@ def _adapt_calls(pool_type: Any) -> None:
 
     @wraps(pool_type, "_map_async")
     def _(
-        original: Any,
+        original: Callable[..., object],
         pool: Any,
         func: Any,
         iterable: Any,
-        mapper: Any,
-        chunksize: Any = None,
-        *rest: Any,
-        **named: Any,
-    ) -> Any:
+        mapper: Callable[..., object],
+        chunksize: int | None = None,
+        *rest: object,
+        **named: object,
+    ) -> object:
         if channel := _channel_of(pool):
             iterable = _listed(iterable)
             func = _bind(pool, channel, func, (func, _in_sight(iterable)), exact=True, freeze=False)
@@ -128,13 +150,19 @@ def _adapt_calls(pool_type: Any) -> None:
             if chunksize is None:
                 chunksize = -(-len(iterable) // (4 * pool._processes))
             func.chunk_size = chunksize
-            if mapper.__module__ == pool_type.__module__:  # A subclass's own may return anything.
+            # A subclass's own mapper may return anything.
+            if mapper.__module__ == pool_type.__module__:
                 _watch(channel, func, len(iterable), is_lazy=False)
         return _linked(original(pool, func, iterable, mapper, chunksize, *rest, **named), func)
 
     def lazy_map(
-        original: Any, pool: Any, func: Any, iterable: Any, chunksize: int = 1, **named: Any
-    ) -> Any:
+        original: Callable[..., object],
+        pool: Any,
+        func: Any,
+        iterable: Iterable[object],
+        chunksize: int = 1,
+        **named: object,
+    ) -> object:
         if channel := _channel_of(pool):
             func = _bind(pool, channel, func, (func, _in_sight(iterable)), exact=True, freeze=False)
             func.chunk_size, func.has_chunks = chunksize, chunksize != 1
@@ -149,20 +177,22 @@ def _adapt_calls(pool_type: Any) -> None:
     wraps(pool_type, "imap_unordered")(lazy_map)
 
     @wraps(pool_type, "_guarded_task_generation")
-    def _(original: Any, pool: Any, *args: Any) -> Any:
+    def _(
+        original: Callable[..., Iterator[tuple[object, ...]]], pool: Any, *args: object
+    ) -> object:
         calls, channel = original(pool, *args), _channel_of(pool)
         return _until_cancelled(calls, channel, roles.current.cell) if channel else calls
 
 
 def _in_sight(iterable: object) -> object:
-    """The items, if looking at them now has no effect."""
+    """Return the items if looking at them now has no effect, and otherwise None."""
     return iterable if type(iterable) in (list, tuple, set, frozenset) else None
 
 
-def _guarded(callback: Callable[[Any], object] | None) -> Callable[[Any], None] | None:
-    """An exception would end the thread that delivers all of the pool's results."""
+def _guarded(callback: Callable[[object], object] | None) -> Callable[[object], None] | None:
+    """Wrap a callback, whose exception would end the thread that delivers all the results."""
 
-    def call(value: Any) -> None:
+    def call(value: object) -> None:
         try:
             callback(value)  # type: ignore[misc]
         except BaseException as error:
@@ -173,9 +203,17 @@ def _guarded(callback: Callable[[Any], object] | None) -> Callable[[Any], None] 
     return call if callback else None
 
 
-def _adapt_results(result_type: Any) -> None:
+def _adapt_results(result_type: type) -> None:
+    """Guard a result's callbacks, and report a failure that nobody reads."""
+
     @wraps(result_type, "__init__")
-    def _(original: Any, result: Any, pool: Any, callback: Any, error_callback: Any) -> None:
+    def _(
+        original: Callable[..., object],
+        result: object,
+        pool: Any,
+        callback: Callable[[object], object] | None,
+        error_callback: Callable[[object], object] | None,
+    ) -> None:
         if channel := _channel_of(pool):
             callback, error_callback = _guarded(callback), _guarded(error_callback)
             if not error_callback:
@@ -188,17 +226,20 @@ def _adapt_results(result_type: Any) -> None:
     unread.adapt(result_type, ("get", "successful"), failure_of)
 
 
-def _dismiss(workers: list[Any]) -> None:
+def _dismiss(workers: Iterable["BaseProcess"]) -> None:
     for worker in list(workers):
         worker.kill()
         worker.join()
 
 
-def _adapt_upkeep(library: Any) -> None:
+def _adapt_upkeep(library: ModuleType) -> None:
+    """Patch how a pool starts, replaces, runs and ends its workers."""
     pool_type = library.Pool
 
-    def leave_nothing(original: Any, pool: Any, *args: Any, **kwargs: Any) -> None:
-        """The library does not expect an interrupt while it starts or ends a pool."""
+    def leave_nothing(
+        original: Callable[..., object], pool: Any, *args: object, **kwargs: object
+    ) -> None:
+        """End the workers after an interrupt, which the library does not expect here."""
         try:
             original(pool, *args, **kwargs)
         except KeyboardInterrupt:
@@ -213,7 +254,7 @@ def _adapt_upkeep(library: Any) -> None:
     wraps(pool_type, "terminate")(leave_nothing)
 
     @wraps(pool_type, "_repopulate_pool")
-    def _(original: Any, pool: Any) -> Any:
+    def _(original: Callable[..., object], pool: Any) -> object:
         if not (channel := _channel_of(pool)):
             return original(pool)
         channel.calls = pool._cache
@@ -226,7 +267,13 @@ def _adapt_upkeep(library: Any) -> None:
 
     @wraps(pool_type, "_repopulate_pool_static")
     def _(
-        original: Any, ctx: Any, make: Any, count: int, workers: Any, queue: Any, *rest: Any
+        original: Callable[..., object],
+        ctx: object,
+        make: object,
+        count: int,
+        workers: object,
+        queue: object,
+        *rest: object,
     ) -> None:
         if type(queue) is not Channel:
             original(ctx, make, count, workers, queue, *rest)
@@ -236,7 +283,13 @@ def _adapt_upkeep(library: Any) -> None:
 
     @wraps(pool_type, "_maintain_pool")
     def _(
-        original: Any, ctx: Any, make: Any, count: int, workers: Any, queue: Any, *rest: Any
+        original: Callable[..., object],
+        ctx: object,
+        make: object,
+        count: int,
+        workers: Any,
+        queue: object,
+        *rest: object,
     ) -> None:
         if type(queue) is not Channel:
             original(ctx, make, count, workers, queue, *rest)
@@ -254,11 +307,11 @@ def _adapt_upkeep(library: Any) -> None:
                 queue.break_down(f"the pool cannot replace a worker: {error}", "")
 
     @wraps(pool_type, "_get_sentinels")
-    def _(original: Any, pool: Any) -> Any:
+    def _(original: Callable[..., object], pool: Any) -> object:
         return [pool._change_notifier._reader] if _channel_of(pool) else original(pool)
 
     @wraps(pool_type, "_help_stuff_finish")
-    def _(original: Any, queue: Any, *rest: Any) -> None:
+    def _(original: Callable[..., object], queue: object, *rest: object) -> None:
         if type(queue) is Channel:
             queue.terminator = threading.get_ident()
         else:
@@ -266,13 +319,13 @@ def _adapt_upkeep(library: Any) -> None:
 
     @wraps(library, "worker")
     def _(
-        original: Any,
-        queue: Any,
-        results: Any,
-        initializer: Any = None,
-        initargs: Any = (),
-        most: Any = None,
-        *rest: Any,
+        original: Callable[..., object],
+        queue: object,
+        results: object,
+        initializer: Callable[..., object] | None = None,
+        initargs: tuple[object, ...] = (),
+        most: int | None = None,
+        *rest: object,
     ) -> None:
         if type(queue) is Channel:
             queue = queue.end_in_fork()
@@ -293,14 +346,14 @@ def _adapt_upkeep(library: Any) -> None:
     "()._cache ()._pool ()._processes ()._initializer ()._change_notifier ()._worker_handler",
     ApplyResult="get successful ()._success ()._value",
 )
-def adapt(library: Any) -> None:
+def adapt(library: ModuleType) -> None:
     _adapt_calls(library.Pool)
     _adapt_results(library.ApplyResult)
     _adapt_timeouts(library)
     _adapt_upkeep(library)
 
     @wraps(library.Pool, "_setup_queues")
-    def _(original: Any, pool: Any) -> None:
+    def _(original: Callable[..., object], pool: Any) -> None:
         channel = Channel(library)
         pool._inqueue = pool._outqueue = channel
         pool._quick_put, pool._quick_get = channel.send_task, channel.receive_result

@@ -1,10 +1,13 @@
-"""A subclass of Pool with queues of its own, such as joblib's: no call waits for a dead worker.
+"""The adapter for a subclass of Pool with queues of its own, such as joblib's.
 
-Nothing says which task the worker had, so all unfinished calls fail, as an executor's do.
+It keeps calls from waiting for a dead worker. Nothing says which task the worker had, so all
+unfinished calls fail, as an executor's do.
 """
 
 import weakref
+from collections.abc import Callable
 from multiprocessing import connection
+from types import ModuleType
 from typing import Any
 
 from xspawn._adapters.seams import needs
@@ -15,9 +18,12 @@ _LOCK_PATIENCE = 1.0
 
 
 class _Results:
-    """Stands before the result queue, so that only the pool's own thread touches its calls."""
+    """A replacement for the pool's `_quick_get` that also gives the failures of lost workers.
 
-    def __init__(self, library: Any, pool: Any) -> None:
+    This way, only the pool's own thread touches its calls.
+    """
+
+    def __init__(self, library: ModuleType, pool: Any) -> None:
         self._library, self._calls = library, pool._cache
         self._queue, self._get = pool._outqueue._reader, pool._quick_get
         self._locks = pool._inqueue._rlock, pool._outqueue._wlock
@@ -29,12 +35,12 @@ class _Results:
             self._loss_writer.send((list(self._calls), outcomes.describe_loss(ids)))
 
     def free_locks(self) -> None:
-        """For the pool's end, which needs locks that a dead worker may have."""
+        """Release the queues' locks, which the pool's end needs and a dead worker may hold."""
         for lock in self._locks:
             lock.acquire(timeout=_LOCK_PATIENCE)
             lock.release()
 
-    def __call__(self) -> Any:
+    def __call__(self) -> object:
         while True:
             while self._failing:
                 call, error = self._failing.pop()
@@ -46,7 +52,7 @@ class _Results:
             self._failing = [(call, outcomes.lost(*loss)) for call in calls]
 
     def _make_next_last(self, result: Any) -> int:
-        """Returns the index of that part of the call."""
+        """Make a call end with its next outcome, and return the index for that outcome."""
         if isinstance(result, self._library.IMapIterator):
             result._unsorted.clear()
             result._length = result._index + 1
@@ -61,12 +67,13 @@ class _Results:
     Pool="_repopulate_pool _maintain_pool _help_stuff_finish ()._inqueue ()._outqueue "
     "()._quick_get ()._cache",
 )
-def adapt(library: Any) -> None:
-    # By the id of the task queue, which is all of the pool that its upkeep is given.
+def adapt(library: ModuleType) -> None:
+    # The keys are the ids of task queues, since `_maintain_pool` is given the queue and not the
+    # pool.
     adapted = weakref.WeakValueDictionary[int, _Results]()
 
     @wraps(library.Pool, "_repopulate_pool")
-    def _(original: Any, pool: Any) -> Any:
+    def _(original: Callable[..., object], pool: Any) -> object:
         has_pipes = hasattr(pool._inqueue, "_rlock") and hasattr(pool._outqueue, "_wlock")
         if has_pipes and type(pool._quick_get) is not _Results:
             pool._quick_get = adapted[id(pool._inqueue)] = _Results(library, pool)
@@ -74,9 +81,16 @@ def adapt(library: Any) -> None:
 
     @wraps(library.Pool, "_maintain_pool")
     def _(
-        original: Any, ctx: Any, make: Any, count: int, workers: Any, queue: Any, *rest: Any
+        original: Callable[..., object],
+        ctx: object,
+        make: object,
+        count: int,
+        workers: Any,
+        queue: object,
+        *rest: object,
     ) -> None:
-        before, may_retire = list(workers), rest[3] is not None  # maxtasksperchild
+        # The fourth of the remaining arguments is `maxtasksperchild`.
+        before, may_retire = list(workers), rest[3] is not None
         original(ctx, make, count, workers, queue, *rest)
         if results := adapted.get(id(queue)):
             gone = [worker for worker in before if worker not in workers]
@@ -84,7 +98,7 @@ def adapt(library: Any) -> None:
                 results.note_loss([getattr(worker._popen, "id", 0) for worker in lost])
 
     @wraps(library.Pool, "_help_stuff_finish")
-    def _(original: Any, queue: Any, *rest: Any) -> None:
+    def _(original: Callable[..., object], queue: object, *rest: object) -> None:
         if results := adapted.get(id(queue)):
             results.free_locks()
         original(queue, *rest)

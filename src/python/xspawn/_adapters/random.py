@@ -1,10 +1,12 @@
-"""Random generators: which of them somebody has seeded.
+"""Adapters that record which random generators somebody has seeded.
 
 Read against CPython 3.11, 3.12 and 3.14, numpy 2 and torch 2.13.
 """
 
 import sys
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from xspawn._adapters.seams import needs
 from xspawn._base import imports, loading
@@ -12,16 +14,21 @@ from xspawn._base.patching import assign, wraps
 from xspawn._transfer.values import generators
 from xspawn._workers import unseeded
 
+if TYPE_CHECKING:
+    from random import Random
+
 
 @needs(Random="seed setstate")
-def adapt(library: Any) -> None:
+def adapt(library: ModuleType) -> None:
     @wraps(library.Random, "seed")
-    def _(original: Any, generator: Any, a: object = None, version: int = 2) -> None:
+    def _(
+        original: Callable[..., object], generator: "Random", a: object = None, version: int = 2
+    ) -> None:
         original(generator, a, version)
         unseeded.note_seeding(generator, is_from_system=a is None)
 
     @wraps(library.Random, "setstate")
-    def _(original: Any, generator: Any, state: object) -> None:
+    def _(original: Callable[..., object], generator: "Random", state: object) -> None:
         original(generator, state)
         unseeded.note_seeding(generator, is_from_system=False)
 
@@ -30,22 +37,25 @@ def adapt(library: Any) -> None:
 
 
 @needs("set_state")
-def adapt_numpy(library: Any) -> None:
+def adapt_numpy(library: ModuleType) -> None:
     @wraps(library, "set_state")
-    def set_state(original: Any, *args: Any, **kwargs: Any) -> None:
-        """Unlike a seeding, this leaves no trace in the generator."""
+    def set_state(original: Callable[..., object], *args: object, **kwargs: object) -> None:
+        """Count a new state as a seeding, since it leaves no trace in the generator."""
         original(*args, **kwargs)
         generators.NUMPY.seedings += 1
 
 
 @needs("random.set_rng_state")
-def adapt_torch(torch: Any) -> None:
+def adapt_torch(torch: ModuleType) -> None:
     @wraps(torch.random, "set_rng_state")
-    def set_rng_state(original: Any, *args: Any, **kwargs: Any) -> None:
-        """torch calls this itself to undo its own draws, which is no seeding. A state from another
-        seeding shows by its seed, whoever sets it."""
+    def set_rng_state(original: Callable[..., object], *args: object, **kwargs: object) -> None:
+        """Count a new state as a seeding if the user's own code sets it.
+
+        torch calls this itself to undo its own draws, which is no seeding. A state from another
+        seeding shows by its seed, whoever sets it.
+        """
         original(*args, **kwargs)
-        caller = sys._getframe(2)  # Between the two is the frame of `wraps`.
+        caller = sys._getframe(2)  # The frame of `wraps` lies between this one and the caller's.
         if imports.is_users(caller.f_globals):
             generators.TORCH.seedings += 1
 

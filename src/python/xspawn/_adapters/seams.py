@@ -15,7 +15,10 @@ declared: dict[Adapter, list[str]] = {}
 
 
 def needs(*seams: str, **members: str) -> Callable[[Adapter], Adapter]:
-    """`Pool="imap ()._cache"` is short for "Pool.imap" and "Pool()._cache"."""
+    """Return a decorator that declares an adapter's seams, given as words between spaces.
+
+    `Pool="imap ()._cache"` is short for "Pool.imap" and "Pool()._cache".
+    """
 
     def declare(adapter: Adapter) -> Adapter:
         declared[adapter] = [word for words in seams for word in words.split()] + [
@@ -28,19 +31,20 @@ def needs(*seams: str, **members: str) -> Callable[[Adapter], Adapter]:
     return declare
 
 
-def locate(library: Any, seam: str) -> tuple[Any, str]:
-    """What holds it, and its name there."""
+def locate(library: object, seam: str) -> tuple[Any, str]:
+    """Return the object that holds a seam, and the seam's name in it."""
     module, _, path = seam.rpartition(":")
     *parents, name = path.replace("()", "").split(".")
     return functools.reduce(getattr, parents, sys.modules[module] if module else library), name
 
 
-def methods_of(cls: type) -> list[Any]:
+def methods_of(cls: type) -> list[Callable[..., object]]:
+    """Return the unwrapped Python functions of a class and of its bases."""
     members = (inspect.unwrap(each) for base in cls.__mro__[:-1] for each in vars(base).values())
     return [each for each in members if inspect.isfunction(each)]
 
 
-def lacking(library: Any, adapter: Adapter) -> list[str]:
+def lacking(library: object, adapter: Adapter) -> list[str]:
     """Return those of an adapter's seams that this version of the library does not have."""
 
     @functools.cache

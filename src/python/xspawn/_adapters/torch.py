@@ -1,4 +1,4 @@
-"""torch: what share_memory_ marks, and the first failure of spawn's ranks.
+"""The torch adapters: shared storages, the first failure of spawn's ranks, and DataLoader.
 
 Read against torch 2.13.
 """
@@ -9,7 +9,9 @@ import faulthandler
 import os
 import sys
 import time
+from collections.abc import Callable
 from multiprocessing import connection, util
+from types import ModuleType
 from typing import Any
 
 from xspawn import _core
@@ -19,27 +21,34 @@ from xspawn._base.patching import wraps
 from xspawn._transfer.values import generators, views
 from xspawn._workers import probes, starts, traces
 
-_AFTER_QUEUES = -10  # As a finalizer's priority: a queue waits for its thread at -5.
+# This is a finalizer's priority. A queue waits for its feeder thread earlier, at -5.
+_AFTER_QUEUES = -10
 
 
 @needs("UntypedStorage.share_memory_ default_generator random._seed_custom_device")
-def adapt_values(torch: Any) -> None:
+def adapt_values(torch: ModuleType) -> None:
+    """Count the seedings, and mark the storages that the user has shared on purpose."""
     generators.TORCH.note_birth(torch)
 
     @wraps(torch.random, "_seed_custom_device")
-    def count(original: Any, *args: Any) -> Any:
-        """manual_seed calls this, by whatever name it is itself called."""
+    def count(original: Callable[..., object], *args: object) -> object:
+        """Count a seeding. `manual_seed` calls this, under whatever name it was imported."""
         generators.TORCH.seedings += 1
         return original(*args)
 
     @wraps(torch.UntypedStorage, "share_memory_")
-    def _(original: Any, storage: Any, *args: Any, **kwargs: Any) -> Any:
+    def _(
+        original: Callable[..., object], storage: object, *args: object, **kwargs: object
+    ) -> object:
         setattr(storage, views.ON_PURPOSE, True)
         return original(storage, *args, **kwargs)
 
 
-def _blame(library: Any, context: Any, raised: Any) -> BaseException:
-    """torch reports the rank that it saw exit first, which is often a bystander."""
+def _blame(library: ModuleType, context: Any, raised: Any) -> BaseException:
+    """Return torch's exception for the rank that failed first.
+
+    torch itself reports the rank that it saw exit first, which is often a bystander.
+    """
     found = roles.current.relay.report([p._popen.id for p in context.processes], False)
     if not found:
         return raised  # type: ignore[no-any-return]
@@ -73,13 +82,17 @@ def _blame(library: Any, context: Any, raised: Any) -> BaseException:
         )
     )
 )
-def adapt_spawn(torch: Any) -> None:
+def adapt_spawn(torch: ModuleType) -> None:
     library = sys.modules["torch.multiprocessing.spawn"]
 
     @wraps(library.ProcessContext, "join")
     def _(
-        original: Any, context: Any, timeout: float | None = None, *args: Any, **kwargs: Any
-    ) -> Any:
+        original: Callable[..., object],
+        context: Any,
+        timeout: float | None = None,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
         ids = [getattr(process._popen, "id", 0) for process in context.processes]
         if not all(ids) or not context.sentinels:
             return original(context, timeout, *args, **kwargs)
@@ -90,7 +103,9 @@ def adapt_spawn(torch: Any) -> None:
             for process in ended:
                 process.join()
             if any(process.exitcode for process in ended):
-                probes.probe(ids)  # Before torch stops them: one may be unwinding the real cause.
+                # The probe comes before torch stops the ranks, since one may still be unwinding the
+                # real cause.
+                probes.probe(ids)
             try:
                 return original(context, 0, *args, **kwargs)
             except library.ProcessException as raised:
@@ -104,9 +119,9 @@ def adapt_spawn(torch: Any) -> None:
 
 
 @needs("_set_worker_signal_handlers")
-def adapt_loader(signal_handling: Any) -> None:
+def adapt_loader(signal_handling: ModuleType) -> None:
     @wraps(signal_handling, "_set_worker_signal_handlers")
-    def _(original: Any) -> None:
+    def _(original: Callable[..., object]) -> None:
         if not isinstance(worker := roles.current, roles.Worker):
             original()
             return
@@ -117,16 +132,19 @@ def adapt_loader(signal_handling: Any) -> None:
 
 
 @needs("_MultiProcessingDataLoaderIter")
-def adapt_epoch(dataloader: Any) -> None:
+def adapt_epoch(dataloader: ModuleType) -> None:
     @wraps(dataloader._MultiProcessingDataLoaderIter, "__init__")
-    def _(original: Any, *args: Any, **kwargs: Any) -> None:
+    def _(original: Callable[..., object], *args: object, **kwargs: object) -> None:
         with starts.at_one_moment():
             original(*args, **kwargs)
 
 
 def _wait_for_receivers() -> None:
-    """A tensor in a queue can be received only while its sender lives. A spawned process takes a
-    while to exit, and programs have come to rely on that."""
+    """Wait up to a second for the tensors that this worker has sent to be received.
+
+    A tensor in a queue can be received only while its sender lives. A spawned process takes a while
+    to exit, and programs have come to rely on that.
+    """
     sharer = sys.modules.get("multiprocessing.resource_sharer")
     has_sent = sharer and sharer._resource_sharer._address
     if (
@@ -138,14 +156,18 @@ def _wait_for_receivers() -> None:
         deadline = time.monotonic() + 1
         while sharer._resource_sharer._cache and time.monotonic() < deadline:
             time.sleep(0.002)
-        sharer._resource_sharer._cache.clear()  # Nobody is waited for twice.
+        sharer._resource_sharer._cache.clear()  # This spares a later call the same wait.
         time.sleep(0.005)  # A descriptor leaves the list just before it is sent.
 
 
 @needs("multiprocessing.util:Finalize multiprocessing.util:is_exiting")
-def adapt_exit(torch: Any) -> None:
-    """Queues send their last items, and the sharer's socket is removed, in multiprocessing's exit
-    handler. That runs before atexit's others up to Python 3.12, and after them from then on."""
+def adapt_exit(torch: ModuleType) -> None:
+    """Make a worker wait for its tensors' receivers after its queues have been flushed.
+
+    Queues send their last items, and the sharer's socket is removed, in multiprocessing's exit
+    handler. That runs before atexit's other handlers up to Python 3.12, and after them from then
+    on.
+    """
 
     def unlink(path: str) -> None:
         if util.is_exiting():
@@ -154,7 +176,12 @@ def adapt_exit(torch: Any) -> None:
 
     @wraps(util.Finalize, "__init__")
     def _(
-        original: Any, finalizer: Any, obj: Any, callback: Any, *args: Any, **kwargs: Any
+        original: Callable[..., object],
+        finalizer: object,
+        obj: object,
+        callback: Callable[..., object],
+        *args: object,
+        **kwargs: object,
     ) -> None:
         if roles.is_worker() and callback is os.unlink and type(obj).__name__ == "SocketListener":
             callback, kwargs["exitpriority"] = unlink, _AFTER_QUEUES

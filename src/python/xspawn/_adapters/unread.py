@@ -1,4 +1,4 @@
-"""A task's failure is shown in its cell if the result is dropped and nobody has looked at it."""
+"""Showing a task's failure in its cell if its result object is dropped without being read."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ _BATCH = "_xspawn_batch"
 
 
 class _Batch:
-    """One cell's tasks for one pool. Whoever has met one of their failures needs no second."""
+    """One cell's tasks for one pool. Once the user has met one failure, no other is shown."""
 
     def __init__(self) -> None:
         self.cell, self.pid, self.is_known = roles.current.cell, os.getpid(), False
@@ -36,6 +36,7 @@ _latest = weakref.WeakKeyDictionary[PoolState, _Batch]()
 
 
 def track(result: object, pool_state: PoolState) -> None:
+    """Have a result object's failure shown if the object is dropped unread."""
     batch = _latest.get(pool_state)
     if batch is None or batch.cell != roles.current.cell:
         batch = _latest[pool_state] = _Batch()
@@ -43,19 +44,22 @@ def track(result: object, pool_state: PoolState) -> None:
 
 
 def adapt(
-    result_type: Any, readers: tuple[str, ...], failure_of: Callable[[Any], BaseException | None]
+    result_type: type, readers: tuple[str, ...], failure_of: Callable[[Any], BaseException | None]
 ) -> None:
-    """`readers` name the methods by which a result tells of its failure."""
+    """Patch a class of results. `readers` name the methods by which one tells of its failure."""
 
-    def read(original: Any, result: Any, *args: Any, **kwargs: Any) -> Any:
+    def read(
+        original: Callable[..., object], result: object, *args: object, **kwargs: object
+    ) -> object:
         try:
             return original(result, *args, **kwargs)
         finally:
             if failure_of(result) is not None and (batch := getattr(result, _BATCH, None)):
                 batch.is_known = True
-            del result  # The exception's traceback would keep it alive, in a circle.
+            # The exception's traceback would keep the result alive, in a reference cycle.
+            del result
 
-    def drop(result: Any) -> None:
+    def drop(result: object) -> None:
         if (batch := getattr(result, _BATCH, None)) and (error := failure_of(result)) is not None:
             batch.show(error)
 

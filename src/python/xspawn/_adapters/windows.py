@@ -1,4 +1,4 @@
-"""What only Windows needs of the standard library and ipykernel.
+"""The patches to the standard library and ipykernel that only Windows needs.
 
 Read against CPython 3.13 and ipykernel 7.
 """
@@ -8,22 +8,29 @@ import operator
 import signal
 import time
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
 from xspawn._adapters.seams import needs
 from xspawn._base.patching import assign, wraps
 from xspawn._transfer.values import reducers, sharing
 
-_SLICE = 0.05  # Seconds.
+if TYPE_CHECKING:
+    from threading import Lock, Thread
+
+_SLICE = 0.05  # An uninterruptible wait lasts at most so many seconds.
 
 
 @needs("SemLock.__getstate__")
-def adapt_locks(synchronize: Any) -> None:
-    """The library copies a handle into a process that exists. A hand-over may serve many."""
+def adapt_locks(synchronize: ModuleType) -> None:
+    """Send a lock's handle with the hand-over.
+
+    The library copies a handle into one existing process, but a hand-over may serve many.
+    """
 
     @wraps(synchronize.SemLock, "__getstate__")
-    def _(original: Any, lock: Any) -> Any:
+    def _(original: Callable[..., Any], lock: object) -> object:
         handle, *rest = original(lock)
         if sharing.collector():
             handle = reducers.Ready(
@@ -33,8 +40,8 @@ def adapt_locks(synchronize: Any) -> None:
 
 
 @needs("PipeConnection reduce_pipe_connection rebuild_pipe_connection")
-def adapt_pipes(connection: Any) -> None:
-    def reduce(end: Any) -> Any:
+def adapt_pipes(connection: ModuleType) -> None:
+    def reduce(end: Any) -> object:
         if not (collector := sharing.collector()):
             return connection.reduce_pipe_connection(end)
         handle = sharing.Descriptor(collector.duplicate_for_child(end.fileno()))
@@ -44,7 +51,7 @@ def adapt_pipes(connection: Any) -> None:
 
 
 def _in_slices(wait: Callable[[float], bool], seconds: float) -> bool:
-    """Signal handlers run between the slices."""
+    """Wait in short slices, between which signal handlers run, and tell whether that succeeded."""
     deadline = time.monotonic() + seconds
     while not wait(min(max(deadline - time.monotonic(), 0), _SLICE)):
         if time.monotonic() >= deadline:
@@ -53,10 +60,12 @@ def _in_slices(wait: Callable[[float], bool], seconds: float) -> bool:
 
 
 class _SlicedLock:
-    def __init__(self, lock: Any) -> None:
+    """A wrapper of a lock, whose `acquire` can be interrupted."""
+
+    def __init__(self, lock: "Lock") -> None:
         self._lock = lock
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._lock, name)
 
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
@@ -65,18 +74,21 @@ class _SlicedLock:
 
 
 @needs("_allocate_lock Thread.join")
-def adapt_waits(threading: Any) -> None:
-    """Nothing interrupts the wait for a lock, behind which pools and futures wait."""
+def adapt_waits(threading: ModuleType) -> None:
+    """Let the stop button end the main thread's waits for locks and threads.
+
+    On Windows nothing interrupts the wait for a lock, behind which pools and futures wait.
+    """
 
     def is_main() -> bool:
         return bool(threading.get_ident() == threading.main_thread().ident)
 
-    @wraps(threading, "_allocate_lock")  # A condition makes one for each wait.
-    def _(original: Any) -> Any:
+    @wraps(threading, "_allocate_lock")  # A Condition makes a lock for each wait.
+    def _(original: Callable[[], "Lock"]) -> object:
         return _SlicedLock(original()) if is_main() else original()
 
     @wraps(threading.Thread, "join")
-    def _(original: Any, thread: Any, timeout: float | None = None) -> None:
+    def _(original: Callable[..., object], thread: "Thread", timeout: float | None = None) -> None:
         def wait(seconds: float) -> bool:
             original(thread, seconds)
             return not thread.is_alive()
@@ -88,15 +100,18 @@ def adapt_waits(threading: Any) -> None:
 
 
 @needs("interrupt_main")
-def adapt_stop_button(poller: Any) -> None:
-    """ipykernel's own way does not end a sleep, or the wait for a pipe or semaphore."""
+def adapt_stop_button(poller: ModuleType) -> None:
+    """Replace ipykernel's interrupt, which ends no sleep and no wait for a pipe or semaphore."""
     assign(poller, "interrupt_main", lambda: _core.signal_main_thread(signal.SIGINT))
 
 
 @needs("Kernel._process_children psutil")
-def adapt_shutdown(kernelbase: Any) -> None:
-    """ipykernel kills its process group, but here all its children, again and again. Pools would
-    replace their workers, and the guardian must be the last to go."""
+def adapt_shutdown(kernelbase: ModuleType) -> None:
+    """Hide xspawn's processes from ipykernel's shutdown.
+
+    Elsewhere ipykernel kills its process group, but on Windows it kills all its children, again and
+    again. Pools would replace their workers, and the guardian must be the last to go.
+    """
 
     def is_ours(process: Any) -> bool:
         try:
@@ -104,8 +119,8 @@ def adapt_shutdown(kernelbase: Any) -> None:
                 process.name().startswith("xspawn-") or _core.SESSION_VARIABLE in process.environ()
             )
         except kernelbase.psutil.Error:
-            return True  # It has gone.
+            return True  # The process has gone.
 
     @wraps(kernelbase.Kernel, "_process_children")
-    def _(original: Any, kernel: Any) -> list[Any]:
+    def _(original: Callable[..., list[object]], kernel: object) -> list[object]:
         return [each for each in original(kernel) if not is_ours(each)]

@@ -1,1 +1,1 @@
-"""Starting workers, and the life of one; see docs/architecture.md."""
+"""Starting workers and handing them tasks. docs/architecture.md has the overview."""

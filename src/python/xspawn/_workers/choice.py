@@ -14,18 +14,23 @@ from xspawn._workers import fork_safety
 class SpawnProcess(context.SpawnProcess):
     """A process for which nobody has chosen a start method."""
 
-    # With a method here, its own children would count as chosen.
+    # If a method were named here, it would count as chosen for this process's own children.
     _start_method = None  # type: ignore[assignment]
 
 
 class Unchosen(context.SpawnContext):
+    """The default context while nobody has chosen a start method. It calls itself "spawn"."""
+
     Process = SpawnProcess
 
 
 class Choice(NamedTuple):
+    """The decision whether a start is a fork, with the reason that is shown to the user."""
+
     forks: bool
     why: str
-    # The one reason against a fork is a connection or a database that the fork would share.
+    # This is true if the only reason against a fork is a connection or a database that the fork
+    # would share.
     could_fork: bool = False
 
 
@@ -33,7 +38,7 @@ SAFE_FORK = Choice(True, "a fork is safe")
 
 
 class LastResort(Exception):
-    """Raised by a clean start that has to become a fork. Its text is the reason."""
+    """The signal that a clean start has to become a fork. Its message is the reason."""
 
 
 def _default_context() -> Any:
@@ -42,6 +47,7 @@ def _default_context() -> Any:
 
 
 def is_default() -> bool:
+    """Tell whether the default context is still the one that nobody has chosen."""
     return type(_default_context()) is Unchosen
 
 
@@ -53,6 +59,8 @@ def chosen_method(process: Any = None) -> str | None:
 
 
 class Default:
+    """What is known about the origin of this process's default start method."""
+
     # Ranks that xspawn launches have spawn as their default, although nobody has chosen it.
     is_launchers = False
 
@@ -64,6 +72,7 @@ def is_users_choice(process: Any) -> bool:
 
 
 def choose(method: str | None) -> Choice:
+    """Decide between a fork and a clean worker. `method` is the chosen start method, if any."""
     if method:
         return Choice(method == "fork", f"{method} was chosen")
     if not _core.FORKS_BY_DEFAULT:
@@ -78,6 +87,7 @@ def choose(method: str | None) -> Choice:
 
 
 def _only_reads(function: object, name: str) -> bool:
+    """Tell whether a function reads the global `name`, and uses that name in no other way."""
     steps = dis.get_instructions(function) if type(function) is types.FunctionType else ()
     return {step.opname for step in steps if step.argval == name} == {"LOAD_GLOBAL"}
 
@@ -101,7 +111,10 @@ def _announce(subject: str) -> str:
 
 
 def check_last_resort(process: Any, taken: Snapshot, is_pools: bool) -> None:
-    """Raise LastResort if this clean start has a value that only a fork can give it."""
+    """Raise LastResort if this clean start has a value that only a fork can give it.
+
+    `is_pools` says whether the process is a pool's worker, whose arguments hold the initializer.
+    """
     if not (taken.unsent_arguments or taken.unsent_globals):
         return
     if chosen_method(process) or not _has_last_resort():

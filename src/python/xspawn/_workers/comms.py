@@ -1,7 +1,8 @@
-"""A worker's widgets. What they send goes through the relay, and inboxes.py brings the answers.
+"""A worker's widgets. Their messages go out through the relay, and come in by inboxes.py.
 
-A worker takes those only at safe points: in `report` and `stopping`, and as an idle persistent
-rank. While it cannot be expected to reach one, its controls are shown as disabled.
+A worker handles incoming messages only at safe points: in `report` and `stopping`, and as an idle
+persistent rank. While it cannot be expected to reach such a point, its controls are shown as
+disabled.
 
 Read against comm 0.2 and ipywidgets 8.1.
 """
@@ -20,12 +21,13 @@ from xspawn._workers import displays, inboxes, streams
 
 
 class _Widgets:
-    """Those that this very process has made."""
+    """The state of the widgets that this process has made itself, and has not inherited."""
 
     def __init__(self) -> None:
         self.inbox: inboxes.Inbox | None = None
         self.comms = weakref.WeakValueDictionary[str, Any]()
-        self.enabled: set[str] = set()  # The controls that the user's code has not disabled.
+        # These are the ids of the controls that the user's code has not disabled.
+        self.enabled: set[str] = set()
         self.is_attentive = False
         self.is_handling = False
 
@@ -41,7 +43,8 @@ def _forget_widgets() -> None:
 system.after_fork(_forget_widgets)
 
 
-def is_own(comm: Any) -> bool:
+def is_own(comm: object) -> bool:
+    """Tell whether this process has made the comm, and so receives its messages."""
     return _own.inbox is not None and _own.inbox.owns(str(getattr(comm, "comm_id", "")))
 
 
@@ -50,7 +53,7 @@ def _send(
     msg_type: str,
     data: object,
     metadata: object = None,
-    buffers: list[Any] | None = None,
+    buffers: list[bytes] | None = None,
     **keys: object,
 ) -> None:
     content = {"data": data or {}, "comm_id": comm_id, "metadata": metadata or {}, **keys}
@@ -73,15 +76,16 @@ def _as_shown(comm_id: str, data: dict[str, Any]) -> dict[str, Any]:
 def publish(
     comm: Any,
     msg_type: str,
-    data: Any = None,
+    data: object = None,
     metadata: object = None,
-    buffers: list[Any] | None = None,
+    buffers: list[bytes] | None = None,
     **keys: object,
 ) -> None:
+    """Send a comm's message to the front end. A worker's comms have this as `publish_msg`."""
     if not roles.current.shows_in_notebook:
         return
     if is_own(comm) and isinstance(data, dict):
-        # The front end knows an echo by its parent, which the relay does not keep.
+        # The front end recognises an echo by its parent header, which the relay does not keep.
         if data.get("method") == "echo_update":
             return
         data = _as_shown(comm.comm_id, data)
@@ -108,7 +112,11 @@ def has_messages() -> bool:
 
 
 def _handle(message: inboxes.Message) -> None:
-    """The comm's own handlers would fire the events of a shell that a fork has inherited."""
+    """Pass a message to its comm's callback.
+
+    The comm's own handlers are bypassed, since they would fire the events of a shell that a fork
+    has inherited.
+    """
     comm = _own.comms.get(message["content"]["comm_id"])
     name = "_close_callback" if message["msg_type"] == "comm_close" else "_msg_callback"
     if callback := getattr(comm, name, None):
@@ -136,12 +144,13 @@ def attend() -> None:
 
 @functools.cache
 def comm_class() -> type:
+    """Return the class of a worker's comms, which is made only when `comm` is imported."""
     base: Any = importlib.import_module("comm.base_comm").BaseComm
 
     class Comm(base):  # type: ignore[misc]
         publish_msg = publish
 
-        def __init__(self, *args: Any, comm_id: str | None = None, **kwargs: Any) -> None:
+        def __init__(self, *args: object, comm_id: str | None = None, **kwargs: object) -> None:
             if comm_id is None and roles.current.shows_in_notebook:
                 _own.inbox = _own.inbox or inboxes.Inbox()
                 comm_id = _own.inbox.new_comm_id()
@@ -149,6 +158,6 @@ def comm_class() -> type:
             super().__init__(*args, comm_id=comm_id, **kwargs)
 
         def __del__(self) -> None:
-            """At the worker's end its widgets are to stay on the page."""
+            """Leave the comm open, so that a worker's widgets stay on the page when it ends."""
 
     return Comm

@@ -1,4 +1,4 @@
-"""Displays, as Jupyter messages; and display() in a worker, which has no IPython shell.
+"""Displays as Jupyter messages, and `display()` for a worker, which has no IPython shell.
 
 Read against IPython 9.
 """
@@ -9,7 +9,7 @@ import importlib
 import os
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from xspawn import _core
@@ -19,23 +19,29 @@ from xspawn._workers import redirects, streams
 
 Message = dict[str, Any]
 _WIDGET = "application/vnd.jupyter.widget-view+json"
-# Inside `with Output():`, the last of these takes a worker's displays in place of the cell.
+# Inside `with Output():`, the last of these functions receives a worker's displays in place of the
+# cell.
 captors: list[Callable[[str, Message], None]] = []
-_figures: figures.Choice | None = None  # What the formatter has been told.
+# These are the figure formats that the formatter was last given.
+_figures: figures.Choice | None = None
 
 
 def _for_relay(content: Message) -> Message:
+    """Return a message's content in the form that the relay takes."""
     from xspawn._base.json_text import for_relay
 
     data = content.get("data")
-    # A widget would outlive the process behind it.
+    # Outside a notebook's worker, a widget would outlive the process behind it.
     if isinstance(data, dict) and _WIDGET in data and not roles.current.shows_in_notebook:
         content = {**content, "data": {kind: data[kind] for kind in data if kind != _WIDGET}}
     return for_relay(content)
 
 
 class Publisher:
-    """Has the interface of IPython's. The kernel's own sends its messages another way."""
+    """A display publisher with the interface of IPython's, which sends through the relay.
+
+    The kernel's own publisher sends its messages another way.
+    """
 
     def send(self, kind: str, content: Message) -> None:
         if captors and kind in ("display_data", "clear_output"):
@@ -65,7 +71,7 @@ class Publisher:
 relayed = Publisher()
 
 
-# Functions, so that a pickle finds them by name.
+# These two are functions and not bound methods, so that pickle finds them by name.
 def publish_display_data(*args: Any, **kwargs: Any) -> None:
     relayed.publish(*args, **kwargs)
 
@@ -80,6 +86,7 @@ def _plain_formatter() -> Any:
 
 
 def formatter() -> Any:
+    """Return IPython's display formatter, set to the notebook's figure formats."""
     global _figures
     found = _plain_formatter()
     if _figures is not figures.chosen and "matplotlib.figure" in sys.modules:
@@ -90,7 +97,11 @@ def formatter() -> Any:
 
 
 def open_figures(but: object) -> list[object]:
-    """Close them, as a notebook does at the end of a cell. `but` is a result, which has its own."""
+    """Close pyplot's inline figures, as a notebook does at the end of a cell, and return them.
+
+    `but` is a result that is displayed anyway. The figures that it is or directly holds are not
+    returned.
+    """
     pyplot = sys.modules.get("matplotlib.pyplot")
     if not (pyplot and pyplot.get_fignums() and "inline" in pyplot.get_backend()):
         return []
@@ -102,16 +113,20 @@ def open_figures(but: object) -> list[object]:
 
 def display(
     *objs: Any,
-    include: Any = None,
-    exclude: Any = None,
-    metadata: dict[str, Any] | None = None,
-    transient: dict[str, Any] | None = None,
+    include: Iterable[str] | None = None,
+    exclude: Iterable[str] | None = None,
+    metadata: dict[str, object] | None = None,
+    transient: dict[str, object] | None = None,
     display_id: str | bool | None = None,
     raw: bool = False,
     clear: bool = False,
     update: bool = False,
     **ignored: object,
 ) -> object:
+    """Display objects in the cell that this worker works for, like `IPython.display.display`.
+
+    Return a DisplayHandle if `display_id` is given, and otherwise None.
+    """
     if display_id:
         display_id = os.urandom(16).hex() if display_id is True else display_id
         transient = {**(transient or {}), "display_id": display_id}
@@ -132,27 +147,29 @@ def display(
     return importlib.import_module("IPython.display").DisplayHandle(display_id)
 
 
-def _replace_functions(module: Any) -> None:
+def _replace_functions(module: types.ModuleType) -> None:
     vars(module).update(
         display=display, clear_output=clear_output, publish_display_data=publish_display_data
     )
 
 
 def install() -> None:
+    """Make `display` a built-in, and replace IPython's display functions once they are imported."""
     builtins.display = display  # type: ignore[attr-defined]
     imports.when_imported("IPython.core.display_functions", _replace_functions)
-    imports.when_imported("IPython.core.display", _replace_functions)  # Their home in IPython 7.
+    # IPython 7 defines the functions in this module.
+    imports.when_imported("IPython.core.display", _replace_functions)
 
 
 def install_in_fork() -> None:
-    """A fork of the kernel has the shell, but must not use the kernel's sockets."""
+    """Send an inherited shell's displays to the relay: a fork must not use the kernel's sockets."""
     if shell := roles.running_shell():
         shell.display_pub.publish = publish_display_data
         shell.display_pub.clear_output = clear_output
 
 
-def labelled(value: object, label: str) -> list[dict[str, Any]]:
-    """The contents of the messages that show a value, and who has it."""
+def labelled(value: object, label: str) -> list[Message]:
+    """Return the contents of the messages that display a value under a worker's label."""
     data, metadata = formatter().format(value)
     shown = [(data, metadata)] if data else []
     if label and set(data) == {"text/plain"}:

@@ -19,29 +19,35 @@ from xspawn._base import imports, roles
 from xspawn._transfer.model import cell_lines, classes
 from xspawn._workers import failed_values
 
-# A library's note of an error in a worker has this attribute: the name of that failure.
+# A library's record of an error in a worker gets this attribute, which holds the failure's name.
 KEPT_AS = "_xspawn_kept_as"
+# Only so many of a traceback's innermost frames are kept.
 DEEPEST = 20
 _DESCRIPTION, _FRAMES = ".failure", ".frames"
 _MOST_FAILURES, _MOST_WITH_VALUES = 256, 64
-_FAILURES_IN_CELL = 4  # Of one worker: its first three, and its latest.
-_LONGEST_CHAIN = 4  # The most exceptions of one failure whose frames are kept.
+_FAILURES_IN_CELL = 4  # A worker keeps its first three failures in a cell, and its latest.
+_LONGEST_CHAIN = 4  # The frames of at most so many exceptions of one failure are kept.
 _TASK_RUNNERS = "multiprocessing.", "concurrent.futures."
-_SECONDS_FOR_VALUES = 0.2  # After so many in one cell, a worker copies no more variables.
+# A worker stops copying variables once it has spent so long on that in one cell.
+_SECONDS_FOR_VALUES = 0.2
 
-Values = dict[str, bytes]  # Pickles, by name.
-_Place = tuple[FrameType, int]  # A frame, and its line.
+Values = dict[str, bytes]  # This maps each variable's name to its pickle.
+# This is a frame with its line number, as `traceback.walk_tb` gives them.
+_Place = tuple[FrameType, int]
 
 
 class Frame(NamedTuple):
-    cell: str  # Its label, or else empty, and then there is a file.
+    """One frame of a failure, with copies of its variables."""
+
+    cell: str  # This is the cell's label, or empty if the code comes from a file.
     file: str
     function: str
     first_line: int
     line: int
     module: str
+    # These are the frame's local variables.
     own: Values
-    shared: Values  # The notebook's globals that it names, as this worker has them.
+    shared: Values  # These are the notebook's globals that the code names, as this worker has them.
 
 
 class Link(NamedTuple):
@@ -53,15 +59,18 @@ class Link(NamedTuple):
 
 
 class Failure(NamedTuple):
-    name: str  # Of its files.
+    """The description of one failure, which is kept for longer than its variables."""
+
+    name: str  # The failure's files are named after this.
     worker: str
     pid: int
     cell: int
-    time: int  # Of the raise, in nanoseconds of `_core.steady_time`.
+    time: int  # This is the time of the raise, in nanoseconds of `_core.steady_time`.
     ends_worker: bool
-    # As src/diagnose/trace.hpp describes it. Each frame also has "locals", as names and texts.
+    # src/diagnose/trace.hpp describes the trace. Here each frame also has "locals", a list of names
+    # with descriptions of their values.
     trace: dict[str, Any]
-    cause: str  # The name of the failure in a further worker that this one repeats, if any.
+    cause: str  # If this failure repeats one in a further worker, this is that one's name.
 
     @property
     def summary(self) -> str:
@@ -77,7 +86,7 @@ def _files(suffix: str) -> list[str]:
 
 
 def _read(path: str) -> Any:
-    """Return None if the file has gone, or if its worker was killed while it wrote."""
+    """Unpickle a file. Return None if it has gone, or if its worker was killed while it wrote."""
     try:
         with open(path, "rb") as file:
             return pickle.load(file)
@@ -86,13 +95,13 @@ def _read(path: str) -> Any:
 
 
 def failures() -> list[Failure]:
-    """Return those that are kept, from the earliest to the latest."""
+    """Return the failures that are kept, from the earliest to the latest."""
     found = map(_read, _files(_DESCRIPTION)) if roles.current.opened else ()
     return sorted(filter(None, found), key=lambda failure: failure.time)
 
 
 def chain_of(failure: Failure) -> list[Link]:
-    """Return its exceptions from the last to the first, or nothing if no variables are kept."""
+    """Return a failure's exceptions, last first, or an empty list if its variables are not kept."""
     return _read(_path(failure.name, _FRAMES)) or []
 
 
@@ -147,6 +156,7 @@ def _places_of(error: BaseException) -> list[_Place]:
 
 
 def _chain_from(error: BaseException | None) -> list[BaseException]:
+    """List an error and then its causes and contexts, as far as a traceback would show them."""
     chain: list[BaseException] = []
     while error is not None and len(chain) < _LONGEST_CHAIN:
         chain.append(error)
@@ -165,7 +175,8 @@ def _copy_chain(error: BaseException) -> list[Link]:
     copier, links = failed_values.Copier(), []
     for each in _chain_from(error):
         places = _places_of(each)[-DEEPEST:]
-        # The user's frames have the first claim on the room, and among them the innermost.
+        # The room is limited, so the user's frames are copied first, and the innermost before the
+        # others.
         by_claim = sorted(places, key=_is_users)[::-1]
         copied = {place: _copy_frame(copier, *place) for place in by_claim}
         frames = [copied[place] for place in places]
@@ -217,6 +228,7 @@ def keep(error: BaseException, trace: dict[str, Any], time: int, ends_worker: bo
         _tally.seconds_left -= _core.steady_time() - started
     else:
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(_path(name, _FRAMES))  # Those are an earlier failure's.
+            # Such frames belong to an earlier failure with this name.
+            os.unlink(_path(name, _FRAMES))
     _write(_path(name, _DESCRIPTION), failure)
     return name

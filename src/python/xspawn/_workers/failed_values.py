@@ -7,10 +7,13 @@ import math
 import pickle
 import sys
 import types
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from xspawn._transfer import call_pickles
 from xspawn._workers import local_variables
+
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
 
 _LARGEST_VALUE, _LARGEST_FAILURE = 4 << 20, 16 << 20
 # If a value is too large as a whole, such as a model, arrays above this size become outlines.
@@ -21,10 +24,10 @@ _WHY_NOT_KEPT = "this value was too large to keep, or could not be copied"
 
 
 class NotKept:
-    """Stands for a value that has not been copied. That of an array still tells its layout."""
+    """A stand-in for a value that was not copied. For an array, it still tells the layout."""
 
     def __init__(
-        self, description: str, facts: dict[str, Any] | None = None, length: int | None = None
+        self, description: str, facts: dict[str, object] | None = None, length: int | None = None
     ) -> None:
         self._description, self._length = description, length
         vars(self).update(facts or {})
@@ -50,6 +53,8 @@ class NotKept:
 
 
 def _derived_from(shape: tuple[int, ...], name: str, is_tensor: bool) -> object:
+    """Return an array's `ndim`, `dim`, `numel` or `size`, as torch or numpy would give it."""
+
     def size(axis: int | None = None) -> object:
         return shape if axis is None else shape[axis]
 
@@ -63,12 +68,16 @@ def _derived_from(shape: tuple[int, ...], name: str, is_tensor: bool) -> object:
 
 
 def _is_instance(obj: object, module: str, name: str) -> bool:
+    """Tell whether an object is of a library's class, without importing the library."""
     cls = getattr(sys.modules.get(module), name, None)
     return cls is not None and issubclass(type(obj), cls)
 
 
 def _bytes_in(array: Any) -> float | None:
-    """Return the size of an array, frame or tensor, and None for any other object."""
+    """Return the size in bytes of an array, data frame or tensor, and None for any other object.
+
+    The size is infinite for a tensor that must not be copied.
+    """
     if _is_instance(array, "torch", "Tensor"):
         # A device that has failed may never answer, and a shard's peers may have gone.
         is_plain = type(array).__name__ in ("Tensor", "Parameter") and array.is_cpu
@@ -82,7 +91,8 @@ def _bytes_in(array: Any) -> float | None:
     return None
 
 
-def _outline_of(array: Any) -> tuple[Any, ...]:
+def _outline_of(array: object) -> tuple[object, ...]:
+    """Reduce an array to a NotKept that has its shape, dtype and the like."""
     facts = {}
     for name in _FACTS:
         is_wanted = name != "device" or _is_instance(array, "torch", "Tensor")
@@ -91,7 +101,7 @@ def _outline_of(array: Any) -> tuple[Any, ...]:
     return NotKept, (local_variables.describe(array), facts)
 
 
-def _tensor_from(data: Any, is_parameter: bool, requires_grad: bool, gradient: Any) -> object:
+def _tensor_from(data: Any, is_parameter: bool, requires_grad: bool, gradient: object) -> object:
     torch = sys.modules["torch"]
     tensor = torch.nn.Parameter(data, False) if is_parameter else data
     tensor.requires_grad_(requires_grad)
@@ -101,31 +111,36 @@ def _tensor_from(data: Any, is_parameter: bool, requires_grad: bool, gradient: A
 
 
 class _Bounded(io.BytesIO):
+    """A stream in memory that raises OverflowError rather than grow beyond `room` bytes."""
+
     def __init__(self, room: int) -> None:
         super().__init__()
         self._room = room
 
-    def write(self, data: Any) -> int:
+    def write(self, data: "Buffer") -> int:
         if self.tell() + memoryview(data).nbytes > self._room:
             raise OverflowError
         return super().write(data)
 
 
 class _Pickler(call_pickles.ByValue):
+    """A pickler that replaces large arrays and unpicklable objects by NotKept."""
+
     def __init__(self, stream: _Bounded, largest_array: int) -> None:
         super().__init__(stream, 5)
         self._largest_array = largest_array
         self._own_copies: dict[int, object] = {}
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> object:
         try:
             return self._reduce(obj)
         except RecursionError:
             raise
-        except Exception:  # It is a file, a lock or the like. What holds it is kept without it.
+        # The object is a file, a lock or the like. Its holder is kept without it.
+        except Exception:
             return NotKept, (local_variables.describe(obj),)
 
-    def _reduce(self, obj: Any) -> Any:
+    def _reduce(self, obj: Any) -> object:
         if issubclass(type(obj), types.ModuleType):
             return importlib.import_module, (obj.__name__,)
         size = None if id(obj) in self._own_copies else _bytes_in(obj)
@@ -136,11 +151,12 @@ class _Pickler(call_pickles.ByValue):
         reduced = super().reducer_override(obj)
         is_by_name = issubclass(type(obj), (type, types.FunctionType))
         if reduced is NotImplemented and not is_by_name and type(obj) not in copyreg.dispatch_table:
-            return obj.__reduce_ex__(5)  # Left to pickle, its failure would lose the whole value.
+            # This is called here, since a failure inside pickle would lose the whole value.
+            return obj.__reduce_ex__(5)
         return reduced
 
-    def _reduce_tensor(self, tensor: Any) -> tuple[Any, ...]:
-        """Leave out the graph that has made it, and the rest of the storage if it is a view."""
+    def _reduce_tensor(self, tensor: Any) -> tuple[object, ...]:
+        """Reduce a tensor without its autograd graph or, for a view, the rest of its storage."""
         data = tensor.detach().clone()
         self._own_copies[id(data)] = data
         is_parameter = type(tensor).__name__ == "Parameter"
@@ -149,7 +165,7 @@ class _Pickler(call_pickles.ByValue):
 
 
 class Copier:
-    """Copies the variables of one failure, for as long as there is room."""
+    """A pickler of one failure's variables, which all share a limited number of bytes."""
 
     def __init__(self) -> None:
         self._room = _LARGEST_FAILURE
@@ -162,6 +178,7 @@ class Copier:
         return self._known[id(value)]
 
     def _pickle(self, value: Any) -> bytes:
+        """Pickle a value whole if it fits, or else without its arrays, or else as a NotKept."""
         room = min(self._room, _LARGEST_VALUE)
         for largest_array in (room, _SMALL_ARRAY):
             stream = _Bounded(room)
@@ -175,6 +192,7 @@ class Copier:
 
 
 def load(data: bytes) -> object:
+    """Unpickle a copied variable. Return a NotKept that names the error if that fails."""
     try:
         return pickle.loads(data)
     except Exception as error:

@@ -1,4 +1,4 @@
-"""The names that objects which live on in a worker may use, although no later call reaches them.
+"""The names that objects living in a worker may use, although no later call reaches them.
 
 A model that a rank, a pool's initializer or a manager has made goes on calling the notebook's
 helpers. The owner cannot see such objects, so it remembers what the code that it sent has named.
@@ -23,17 +23,19 @@ _MOST_SEEN = 10_000  # A loop may make a new lambda for each call.
 
 
 def _value_of(key: Key) -> object:
+    """Return the value that a binding has now, or ABSENT if it or its holder has gone."""
     record = registry.by_uid.get(key[0])
     holder = record.target() if record else None
     return ABSENT if record is None or holder is None else record.kind.read(holder, key[1])
 
 
 class _Mark:
-    """Tells whether a name is still bound to one object, without keeping a large one alive."""
+    """The identity of a name's value, recorded without keeping a large value alive."""
 
     def __init__(self, value: object) -> None:
         self._address = id(value), id(type(value))
-        self._atom = value if is_atom(value) else None  # No other value can get its address.
+        # An atom is kept alive, so that no other value can get its address.
+        self._atom = value if is_atom(value) else None
         self._reference = weakref.ref(value) if type(value).__weakrefoffset__ else None
 
     def is_of(self, value: object) -> bool:
@@ -42,8 +44,11 @@ class _Mark:
 
 
 class Followed:
-    """If it `checks_contents`, each hand-over looks at all these names, and so finds a change in
-    place too. Otherwise a name costs nothing until the notebook binds it again."""
+    """The names that one set of workers may still use, and which of them have been bound again.
+
+    With `checks_contents`, each hand-over looks at all these names, and so finds a change in place
+    too. Otherwise a name costs nothing until the notebook binds it again.
+    """
 
     def __init__(self, checks_contents: bool = False) -> None:
         self.checks_contents = checks_contents
@@ -55,8 +60,11 @@ class Followed:
         return bool(self._marks)
 
     def note(self, uids: Collection[str], only_classes: bool = False) -> None:
-        """Hear of definitions that the worker has. With `only_classes`, a plain function is taken
-        to be over when its call is."""
+        """Follow the names that these definitions use, now that the worker has them.
+
+        With `only_classes`, a plain function is assumed to be of no further use once its call has
+        returned.
+        """
         for uid in {*uids} - self._seen:
             if (record := registry.by_uid.get(uid)) and (obj := record.target()) is not None:
                 for key in self._named_by(record, obj, only_classes):
@@ -67,6 +75,7 @@ class Followed:
         self._seen.update(uids)
 
     def _named_by(self, record: Record, obj: Any, only_classes: bool) -> list[Key]:
+        """Return the bindings to follow: a class's attributes, or a function's globals."""
         if record.kind is CLASS:
             return [(record.uid, name) for name in CLASS.names(obj) if not name.startswith("(")]
         if record.kind is not kinds.FUNCTION or obj.__globals__ is not vars(
@@ -84,7 +93,7 @@ class Followed:
         ]
 
     def has_news(self, sent_anyway: Collection[Key] = ()) -> bool:
-        """Tell whether a name has been bound again since the last call, and make it a root."""
+        """Tell whether any name has been bound again since the last call, and make those roots."""
         has_found = False
         for key in [key for key in self._marks if key not in sent_anyway]:
             mark, value = self._marks[key], _value_of(key)
@@ -98,7 +107,7 @@ class Followed:
 
     @contextlib.contextmanager
     def roots(self) -> Iterator[list[Key]]:
-        """Give what a hand-over is to add. A name that has been deleted stays in the worker."""
+        """Yield the bindings that a hand-over is to add. A deleted name stays in the worker."""
         keys = list(self._marks if self.checks_contents else self._rebound)
         # The garbage collector must not take a redefined class in the middle of the capture.
         held = [

@@ -9,7 +9,7 @@ import os
 import pickle
 import signal
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from xspawn import _core
 from xspawn._base import roles
@@ -31,12 +31,19 @@ from xspawn._workers.inside import forked
 from xspawn._workers.order import ForkOrder, Heritage
 from xspawn._workers.popen import Enrolled, PoolState, Started, starting
 
+if TYPE_CHECKING:
+    from multiprocessing.process import BaseProcess
+
 
 @contextlib.contextmanager
 def _without_interrupts() -> Iterator[None]:
-    """An interrupt in a fork hook would be swallowed, and would leave that hook's lock held."""
+    """Block SIGINT around a fork.
+
+    A KeyboardInterrupt in a fork hook would be swallowed, and would leave that hook's lock held.
+    """
     with interrupts.postponed():
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # The child keeps this.
+        # The child inherits this mask.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
             yield
         finally:
@@ -44,13 +51,19 @@ def _without_interrupts() -> Iterator[None]:
 
 
 def _leave_owners_group() -> None:
-    """Jupyter interrupts the kernel's whole group, whichever cell a process works for."""
+    """Start a new process group, and ignore SIGINT for now.
+
+    Jupyter interrupts the kernel's whole group, whichever cell a process works for.
+    """
     os.setpgid(0, 0)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # This drops one that came before.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # This discards a SIGINT that is pending.
 
 
 def _live(heritage: Heritage, order: ForkOrder, fds: list[int]) -> NoReturn:
-    """Be a worker. src/diagnose/fork_frames.cpp cuts the owner's frames off at this name."""
+    """Run the new fork as a worker until it exits.
+
+    src/diagnose/fork_frames.cpp cuts the owner's frames off at this function's name.
+    """
     try:
         _leave_owners_group()
         vars(starting).clear()
@@ -60,7 +73,7 @@ def _live(heritage: Heritage, order: ForkOrder, fds: list[int]) -> NoReturn:
 
 
 def _fork_replacement(heritage: Heritage, socket: int, order: ForkOrder, fds: list[int]) -> int:
-    """In a frozen fork: start a worker that passes to the owner, and return its pid."""
+    """Fork a worker from a frozen fork, for the owner to adopt, and return the worker's pid."""
     if (pid := _core.fork_orphan()) == 0:
         os.close(socket)
         _live(heritage, order, fds)
@@ -68,6 +81,7 @@ def _fork_replacement(heritage: Heritage, socket: int, order: ForkOrder, fds: li
 
 
 def _freeze(heritage: Heritage, baseline: Baseline) -> frozen.FrozenFork:
+    """Make a pool's frozen fork, and return the owner's handle of it."""
     near, far = _core.packet_sockets()
     try:
         if (pid := os.fork()) == 0:
@@ -87,11 +101,14 @@ def _freeze(heritage: Heritage, baseline: Baseline) -> frozen.FrozenFork:
 
 
 class ForkPopen(Enrolled):
-    """Starts a fork. A pool's first one also leaves a frozen fork, for its later hand-overs."""
+    """The Popen of a forked worker.
 
-    count = 0  # Of those that this process has started.
+    A pool's first one also makes a frozen fork, for the pool's later hand-overs and replacements.
+    """
 
-    def __init__(self, process: Any, why: str, adapt_child: Callable[[], None]) -> None:
+    count = 0  # This counts the forked workers that this process has started.
+
+    def __init__(self, process: "BaseProcess", why: str, adapt_child: Callable[[], None]) -> None:
         ForkPopen.count += 1
         self._why, self._adapt_child = why, adapt_child
         super().__init__(process)
@@ -135,9 +152,12 @@ class ForkPopen(Enrolled):
             self._enrol(channels, role, label, how, is_awaited=pool_state is not None)
             _core.send(near, b"enrolled", [])
 
-    def _prepare(self, process: Any, pool_state: PoolState | None) -> Heritage:
+    def _prepare(self, process: "BaseProcess", pool_state: PoolState | None) -> Heritage:
+        """Make all that a fork must find in its memory, and flush what it must not write again."""
+        # Reading the property opens the workspace, which the fork has to share.
         _ = roles.current.workspace
-        system.tracker()  # A fork that had to start its own would take it along when it ends.
+        # A fork that had to start its own resource tracker would take it along when it ends.
+        system.tracker()
         origin.current.prepare_fork()
         known = pool_state.sender.inheritance if pool_state else None
         self._baseline = known if isinstance(known, Baseline) else Baseline(pool_state is not None)
@@ -164,6 +184,7 @@ class ForkPopen(Enrolled):
         near: int,
         channels: _core.WorkerChannels,
     ) -> int:
+        """Fork this process and return the child's pid. The child never returns from here."""
         forks_before = _core.count_forks()
         if (pid := os.fork()) == 0:
             try:
@@ -184,7 +205,7 @@ class ForkPopen(Enrolled):
         if _core.can_adopt() and (pid := pool_state.frozen.start(pickle.dumps(order), fds)):
             return pid
         is_unchosen = pool_state.choice == choice.SAFE_FORK
-        # A pool's own thread does the replacing, so the notebook's may well be computing.
+        # A pool's own thread does the replacing, so the notebook's thread may well be computing.
         hazard = fork_safety.find_hazard(minds_python_threads=False) if is_unchosen else None
         if hazard and hazard.is_fatal:
             raise RuntimeError(f"its frozen fork has been killed, and {hazard.reason}")

@@ -1,4 +1,4 @@
-"""Whether this process is safe to fork, judged from its threads and descriptors."""
+"""The judgement whether this process is safe to fork, from its threads and descriptors."""
 
 import contextlib
 import functools
@@ -14,19 +14,23 @@ from xspawn._workers import inherited_files
 
 
 class Hazard(NamedTuple):
-    reason: str  # It completes "a fork is not safe, since".
-    # Whether a fork could hang or crash. Otherwise it would share a connection or a database.
+    """A reason against a fork."""
+
+    reason: str  # The text completes the sentence "a fork is not safe, since ...".
+    # This is true if a fork could hang or crash, and false if it would only share a connection or a
+    # database.
     is_fatal: bool = True
 
 
 class _Threads:
-    """What is known of this process's native threads, by the system's numbers for them."""
+    """What is known of this process's native threads, by their native thread ids."""
 
     def __init__(self) -> None:
         self.lost_in_forks: set[int] = set()
         self.born_in_imports: set[int] = set()
         self.before_imports: dict[str, set[int]] = {}
-        # Those that the user's start-up files made, until the kernel's own have been named.
+        # These are the threads that the user's start-up files made. It is None once the kernel's
+        # own threads have been named.
         self.from_start_up: set[int] | None = None
         self.is_watching = False
 
@@ -35,6 +39,7 @@ _threads = _Threads()
 
 
 def _begin_import(which: loading.Import) -> None:
+    """Note the threads that exist before an outermost import, or before numexpr's."""
     if not loading.under_way() or which.name == "numexpr":
         _threads.before_imports[which.name] = set(_core.own_threads())
 
@@ -70,7 +75,7 @@ def watch() -> None:
 
 
 def _python_threads() -> dict[int, int]:
-    """Return Python's number for each other thread that is in Python code, by the system's."""
+    """Map the native id of each other thread that is in Python code to its `threading` ident."""
     running = sys._current_frames().keys() - {threading.get_ident()}
     return {native: ident for native, ident in _core.python_threads().items() if ident in running}
 
@@ -88,6 +93,7 @@ def _runtime_hazard() -> Hazard | None:
 
 
 def _computing_hazard() -> Hazard | None:
+    """Return a hazard if another Python thread is computing. A waiting thread is harmless."""
     # IPython itself ends the thread that saves its history before each fork.
     history = getattr(roles.running_shell(), "history_manager", None)
     saver = getattr(history, "save_thread", None) if hasattr(history, "_stop_thread") else None
@@ -101,6 +107,7 @@ def _computing_hazard() -> Hazard | None:
 
 
 def _native_thread_hazard() -> Hazard | None:
+    """Return a hazard if a trial fork shows that some library's threads would be lost."""
     native = _core.foreign_threads(set(_python_threads()))
     _threads.lost_in_forks &= native
     if not _threads.lost_in_forks:
@@ -112,8 +119,11 @@ def _native_thread_hazard() -> Hazard | None:
 
 
 def _servers_that_forks_may_share() -> list[tuple[str, int] | str]:
-    """A manager's proxies connect again in a fork. ipykernel's debugger has a connection to the
-    kernel's own shell socket, which only a thread of the kernel uses."""
+    """Return the addresses to which a connection may be open at a fork.
+
+    A manager's proxies connect again in a fork. ipykernel's debugger has a connection to the
+    kernel's own shell socket, which only a thread of the kernel uses.
+    """
     managers = sys.modules.get("multiprocessing.managers")
     addresses = list(managers.BaseProxy._address_to_local) if managers else []
     app = getattr(getattr(roles.running_shell(), "kernel", None), "parent", None)
@@ -134,6 +144,7 @@ def _is_a_jobs(path: str) -> bool:
 
 
 def _is_safely_shared(descriptor: _core.OpenDescriptor) -> bool:
+    """Tell whether a descriptor is a connection or a database that no fork would use."""
     if descriptor.kind == "connection":
         return any(
             descriptor.name.endswith(f":{address[1]}")
@@ -149,7 +160,10 @@ def _is_safely_shared(descriptor: _core.OpenDescriptor) -> bool:
 
 
 def _is_database(descriptor: _core.OpenDescriptor) -> bool:
-    """SQLite has neither a header nor a lock on a file until it makes the first table."""
+    """Tell whether a descriptor is a database's, or may become one.
+
+    SQLite has neither a header nor a lock on a file until it makes the first table.
+    """
     if descriptor.kind == "empty file":
         return "sqlite3" in sys.modules and not inherited_files.is_pythons(descriptor.fd)
     return descriptor.kind == "database"
@@ -179,7 +193,7 @@ def find_hazard(minds_python_threads: bool = True) -> Hazard | None:
 
 
 def seems_unsafe() -> bool:
-    """Guess whether the next start will be clean. Unlike a judgement, this has no effects."""
+    """Guess whether the next start will be clean. Unlike `find_hazard`, this has no effects."""
     native = _core.foreign_threads(set(_core.python_threads()))
     if native & _threads.lost_in_forks or native - _threads.born_in_imports:
         return True

@@ -29,7 +29,10 @@ _START = "start"
 def serve(
     socket: int, state: dict[Key, object], start: Callable[[ForkOrder, list[int]], int]
 ) -> None:
-    """Answer the owner until it closes its end."""
+    """Run the frozen fork: answer the owner's requests until the owner closes its socket.
+
+    `state` is the state inside modules at the fork, and `start` forks a replacement worker.
+    """
     gc.freeze()
     inherited.note_birth()
     roles.current = roles.Role()
@@ -50,6 +53,7 @@ def serve(
 
 
 def _end(pid: int, socket: int, owner: int) -> None:
+    """Kill a frozen fork and reap it in the background, if this process is its owner."""
     if os.getpid() == owner:
         _core.shut_down(socket)
         with contextlib.suppress(RuntimeError):  # The interpreter is ending.
@@ -58,7 +62,7 @@ def _end(pid: int, socket: int, owner: int) -> None:
 
 
 class FrozenFork:
-    """The owner's side. The process ends with `close`, or when this object is dropped."""
+    """The owner's handle of a frozen fork, which ends at `close` or when the handle is dropped."""
 
     def __init__(self, pid: int, socket: int) -> None:
         self.pid, self._socket = pid, socket
@@ -78,6 +82,7 @@ class FrozenFork:
             os.close(socket)
 
     def _call(self, question: str, arguments: Sequence[object], fds: list[int]) -> Any:
+        """Send a request and return its answer. Raise OriginalLost if the frozen fork has ended."""
         with self._lock:
             self._count += 1
             request = pickle.dumps((self._count, question, arguments))
@@ -96,12 +101,12 @@ class FrozenFork:
                 )
         raise OriginalLost
 
-    def ask(self, question: str, *arguments: object) -> Any:
-        """Call that method of the Original."""
+    def ask(self, question: str, *arguments: object) -> object:
+        """Call the method named `question` on the frozen fork's Original, and return its result."""
         return self._call(question, arguments, [])
 
     def start(self, order: bytes, fds: list[int]) -> int:
-        """Start a worker as a child of this process. Returns its pid, or 0 if the fork is gone."""
+        """Start a worker as this process's child. Return its pid, or 0 without a frozen fork."""
         try:
             with self._lock:
                 pid: int = _core.while_adopting(lambda: self._call(_START, [order], fds))
@@ -120,7 +125,10 @@ def living() -> list[FrozenFork]:
 
 
 def _forget_all() -> None:
-    """A frozen fork ends when its owner does only if nobody else has the owner's socket."""
+    """Close a new fork's copies of the sockets to frozen forks.
+
+    A frozen fork ends with its owner only if no other process has the owner's socket.
+    """
     for each in list(_all):
         each.drop_socket()
     _all.clear()

@@ -16,28 +16,30 @@ system.after_fork(_told.clear)
 
 
 def _cuda() -> Any:
+    """Return `torch.cuda` if it has been imported and initialised, and otherwise None."""
     cuda = sys.modules.get("torch.cuda")
     is_up = type(cuda) is ModuleType and vars(cuda).get("_initialized") is True
     return cuda if is_up and vars(cuda)["is_initialized"]() else None
 
 
-def _in_use(cuda: Any) -> list[int]:
+def _in_use(cuda: ModuleType) -> list[int]:
+    """Return the indexes of the GPUs on which this process has a context."""
     return list(filter(cuda.torch._C._cuda_hasPrimaryContext, range(cuda.device_count())))
 
 
-def _identity(cuda: Any, index: int) -> str:
-    """The same in all processes, whichever devices each can see."""
+def _identity(cuda: ModuleType, index: int) -> str:
+    """Return an id of a GPU that is the same in all processes, whichever devices each can see."""
     return str(getattr(cuda.get_device_properties(index), "uuid", index))
 
 
 def wait() -> None:
-    """Raises the error of any work that is still queued on a device."""
+    """Wait for the work that is still queued on the GPUs, so that its errors are raised here."""
     for index in _in_use(cuda) if (cuda := _cuda()) else ():
         cuda.synchronize(index)
 
 
 def tell_memory() -> None:
-    """So that the relay knows who holds a GPU's memory when another process runs out of it."""
+    """Report reserved GPU memory to the relay, which names the holders when a process runs out."""
     if roles.current.opened and (cuda := _cuda()):
         held = {_identity(cuda, index): cuda.memory_reserved(index) for index in _in_use(cuda)}
         if held != _told:
@@ -59,9 +61,12 @@ def explain(error: BaseException) -> None:
 
 
 def has_unfinished_collective() -> bool:
-    """NCCL's return at once, so that a rank waits for its peers in some later call."""
+    """Tell whether this rank has enqueued a collective that has not completed.
+
+    NCCL's collectives return at once, so a rank waits for its peers in some later call.
+    """
     c10d = sys.modules.get("torch._C._distributed_c10d")
-    # Without their list, this asks nothing of the device.
+    # The arguments leave out the list of collectives, so the dump asks nothing of the device.
     for name in ("_dump_nccl_trace_json", "_dump_fr_trace_json"):
         with contextlib.suppress(AttributeError, KeyError, RuntimeError, TypeError, ValueError):
             for group in json.loads(getattr(c10d, name)(False, True))["pg_status"].values():

@@ -14,7 +14,7 @@ from typing import Any
 from xspawn._base import roles
 
 Message = dict[str, Any]
-PREFIX = "xspawn"  # kernel/server.cpp has it too.
+PREFIX = "xspawn"  # kernel/server.cpp has the same prefix.
 _COMM_ID = re.compile(rf"({PREFIX}[0-9a-f]{{16}})[0-9a-f]{{16}}")
 _FOLDER = "inboxes"
 
@@ -24,7 +24,7 @@ def _path(name: str = "") -> str:
 
 
 class Inbox:
-    """The worker's side."""
+    """The file from which one worker reads its widgets' messages."""
 
     def __init__(self) -> None:
         self._name = PREFIX + os.urandom(8).hex()
@@ -41,6 +41,7 @@ class Inbox:
         return os.fstat(self._file.fileno()).st_size > self._file.tell()
 
     def waiting(self) -> Iterator[Message]:
+        """Yield the messages that have arrived whole since the last call."""
         while self.has_messages():
             start = self._file.tell()
             try:

@@ -5,19 +5,23 @@ import contextlib
 import functools
 import os
 import weakref
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xspawn import _core
 
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
+
 _BUFFERING = _io.TextIOWrapper, _io.BufferedWriter, _io.BufferedRandom
 _FILES = *_BUFFERING, _io.FileIO
-# In a fork, the collector no longer lists what was inherited.
-_known: list[weakref.ref[Any]] = []
+# These are the files that earlier searches found. In a fork, the garbage collector no longer lists
+# inherited objects.
+_known: list[weakref.ref[object]] = []
 
 
 def _descriptor_of(file: Any) -> int | None:
     """Return the descriptor that a file writes straight to. A compressed one has none."""
-    with contextlib.suppress(ValueError):  # It is closed or detached.
+    with contextlib.suppress(ValueError):  # A closed or detached file raises this.
         binary = file.buffer if issubclass(type(file), _io.TextIOWrapper) else file
         raw = binary.raw if issubclass(type(binary), _BUFFERING) else binary
         if type(raw) is _io.FileIO and raw.writable():
@@ -26,6 +30,7 @@ def _descriptor_of(file: Any) -> int | None:
 
 
 def _python_files() -> list[Any]:
+    """Return all of this process's Python file objects, including the inherited ones."""
     files = {id(file): file for ref in _known if (file := ref()) is not None}
     files.update((id(file), file) for file in _core.all_instances(_FILES))
     _known[:] = map(weakref.ref, files.values())
@@ -39,8 +44,9 @@ def is_pythons(fd: int) -> bool:
 
 def flush(descriptors: list[_core.OpenDescriptor]) -> list[Any]:
     """Flush the Python files behind these descriptors, and return those files."""
-    # The search for Python's files takes long. SQLite's are none of them, and the journal of
-    # IPython's history is open whenever a cell has just begun.
+    # The search for Python's files is slow, so SQLite's descriptors must not cause one. They belong
+    # to no file object, and the journal of IPython's history is open whenever a cell has just
+    # begun.
     databases = {each.name for each in descriptors if each.kind == "database"}
     writable = {
         each.fd
@@ -57,7 +63,7 @@ def flush(descriptors: list[_core.OpenDescriptor]) -> list[Any]:
 
 
 class _SharedWhileWriting:
-    """In a fork, a file that is open for both reading and writing.
+    """A fork's hooks on a file that is open for both reading and writing.
 
     Processes that only write need one offset, or each would overwrite the others' lines. Processes
     that read or seek need one each. So the fork shares the offset until its first read or seek.
@@ -76,8 +82,9 @@ class _SharedWhileWriting:
         vars(self._raw).update(self._hooks)
 
     def _unshare(self) -> None:
+        """Remove the hooks, and give this process an offset of its own in the file."""
         if vars(self._raw).get("seek") != self._seek or self._raw.closed:
-            return  # The caller has kept a method from before.
+            return  # The caller has kept one of the hooks after its removal.
         for name in self._hooks:
             del vars(self._raw)[name]
         shared_offset = self._raw.tell()
@@ -85,16 +92,17 @@ class _SharedWhileWriting:
         if self._has_moved:
             self._raw.seek(shared_offset)
 
-    def _read(self, method: str, *args: Any) -> Any:
+    def _read(self, method: str, *args: object) -> object:
         self._unshare()
         return getattr(_io.FileIO, method)(self._raw, *args)
 
-    def _write(self, data: Any) -> int:
+    def _write(self, data: "Buffer") -> int:
         self._has_moved = True
         return _io.FileIO.write(self._raw, data)
 
     def _seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        # A flush seeks to where it is, and a writer may well seek to the end.
+        # A flush seeks to the current position, and a writer may well seek to the end. Neither
+        # needs an offset of its own.
         if offset != 0 or whence == os.SEEK_SET:
             self._unshare()
         self._has_moved |= whence == os.SEEK_END
@@ -131,5 +139,5 @@ def prepare() -> Files:
     )
 
 
-def _is_raw_and_readable(file: Any) -> bool:
+def _is_raw_and_readable(file: object) -> bool:
     return type(file) is _io.FileIO and not file.closed and file.readable()

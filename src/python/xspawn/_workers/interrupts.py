@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -18,7 +18,10 @@ from xspawn._base.patching import wraps
 
 @contextlib.contextmanager
 def postponed() -> Iterator[None]:
-    """The first press waits for the block's end. A second does not, in case the block is stuck."""
+    """Postpone a press of the stop button until the end of the `with` block.
+
+    A second press is not postponed, in case the block is stuck.
+    """
     handler, pid, is_waiting = signal.getsignal(signal.SIGINT), os.getpid(), False
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
@@ -54,10 +57,13 @@ def _press_again(cell: int) -> None:
 
 
 def outlast_finalizers() -> None:
-    """Python drops a KeyboardInterrupt that lands in one, and a loop of pools runs many."""
+    """Repeat a KeyboardInterrupt that lands in a finalizer.
+
+    Python drops such an exception, and a loop of pools runs many finalizers.
+    """
 
     @wraps(sys, "unraisablehook")
-    def _(original: Any, dropped: Any) -> None:
+    def _(original: Callable[..., object], dropped: "sys.UnraisableHookArgs") -> None:
         is_main = threading.current_thread() is threading.main_thread()
         if dropped.exc_type is KeyboardInterrupt and is_main and roles.is_host():
             _thread.start_new_thread(_press_again, (roles.current.cell,))

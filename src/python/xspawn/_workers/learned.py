@@ -40,11 +40,12 @@ def _by_package() -> dict[str, list[str]]:
 
 
 def recall(package: str) -> list[str]:
+    """Return the modules of a package that workers of earlier kernels have imported."""
     return _by_package().get(package, [])
 
 
 def remember(modules: Iterable[str]) -> None:
-    """Of two kernels that do so at once, one wins whole."""
+    """Add modules to the file. If two kernels do so at once, one kernel's file wins whole."""
     known = _read()
     names = [*dict.fromkeys([*known, *modules])][:_MOST]
     draft = f"{_path()}.{os.urandom(4).hex()}"

@@ -14,11 +14,13 @@ from typing import Any
 from xspawn._base import roles, secrets
 
 _MOST_NAMES, _MOST_ITEMS, _WIDEST = 60, 8, 200
-_LONGEST_SEARCHED = 10_000  # For secrets.
+_LONGEST_SEARCHED = 10_000  # Longer strings and dicts are not searched for secrets.
+# The `repr` of these packages' plain values is safe to call.
 _HARMLESS = ("builtins", "pathlib", "datetime", "decimal", "fractions")
 
 
-def _unless_secret(name: object, value: Any) -> Any:
+def _unless_secret(name: object, value: Any) -> object:
+    """Return the value, or a mask if its name or its text marks it as a secret."""
     if type(name) is not str or type(value) not in (str, bytes) or len(value) > _LONGEST_SEARCHED:
         return value
     text = value if type(value) is str else value.decode(errors="replace")
@@ -26,6 +28,8 @@ def _unless_secret(name: object, value: Any) -> Any:
 
 
 class _Brief(reprlib.Repr):
+    """A short `repr` that masks secrets and calls none of the user's methods."""
+
     def __init__(self) -> None:
         super().__init__()
         self.maxlevel, self.maxstring, self.maxother = 2, 80, 80
@@ -36,7 +40,7 @@ class _Brief(reprlib.Repr):
             value = secrets.mask(value, secrets.of_environment())
         return super().repr_str(value, level)
 
-    def repr_dict(self, value: dict[Any, Any], level: int) -> str:
+    def repr_dict(self, value: dict[object, object], level: int) -> str:
         if dict.__len__(value) < _LONGEST_SEARCHED:
             value = {key: _unless_secret(key, item) for key, item in dict.items(value)}
         return super().repr_dict(value, level)
@@ -64,6 +68,7 @@ class _Brief(reprlib.Repr):
 
 
 def _array(value: Any) -> str:
+    """Describe an array by its type, shape, dtype and device, with its values if it is tiny."""
     shape, device = tuple(value.shape), str(getattr(value, "device", "cpu"))
     kind = str(getattr(value, "dtype", ""))
     text = " ".join(
@@ -76,6 +81,7 @@ def _array(value: Any) -> str:
 
 
 def describe(value: object) -> str:
+    """Return a short description of any value on one line, without ever raising an Exception."""
     try:
         return " ".join(_Brief().repr(value).splitlines())[:_WIDEST]
     except Exception:
@@ -83,6 +89,7 @@ def describe(value: object) -> str:
 
 
 def locals_of(frame: FrameType) -> list[tuple[str, str]]:
+    """Return the names and descriptions of a frame's locals. xspawn's own frames have none."""
     is_own = frame.f_code.co_filename.startswith(roles.program(""))
     if is_own or frame.f_locals is frame.f_globals:
         return []

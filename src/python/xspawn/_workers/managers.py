@@ -3,7 +3,6 @@
 import contextlib
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from xspawn._base import roles
 from xspawn._os.this import system
@@ -13,7 +12,10 @@ from xspawn._workers.followed import Followed
 
 
 class Follower:
-    """For one manager. `tell(path, cell)` has it apply a snapshot, and returns when it has."""
+    """The sender of updates to one manager.
+
+    `tell(path, cell)` makes the manager apply a snapshot, and returns when it has done so.
+    """
 
     def __init__(
         self, followed: Followed, sender: Sender, tell: Callable[[str, int], object]
@@ -23,6 +25,7 @@ class Follower:
         self._is_due = False
 
     def update(self) -> None:
+        """Send the names that have been bound again. After a failure, the next call tries again."""
         with self._lock:
             self._is_due |= self._followed.has_news()
             if self._is_due:
@@ -33,13 +36,13 @@ class Follower:
                 self._is_due = False
 
 
-# By address, the managers that this process has started and that run code of its own.
-followers: dict[Any, Follower] = {}
+# These are the managers that this process has started and that run its definitions, by address.
+followers: dict[object, Follower] = {}
 system.after_fork(followers.clear)
 
 
 def update_all() -> None:
-    """For a hand-over, whose workers may call any of them."""
+    """Update all managers before a hand-over, since its workers may call any of them."""
     for follower in list(followers.values()):
         with contextlib.suppress(OSError, EOFError):  # Whoever calls that manager finds it gone.
             follower.update()

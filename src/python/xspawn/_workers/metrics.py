@@ -1,15 +1,16 @@
-"""xspawn.report and xspawn.stopping."""
+"""The implementation of `xspawn.report` and `xspawn.stopping`."""
 
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from xspawn import _core
 from xspawn._base import roles
 from xspawn._workers import comms
 
+# Each row of metrics has these columns already.
 _OF_ROWS = ("rank", "time")
 OF_ITEMS_ROWS = ("item", "attempt", *_OF_ROWS)
 
@@ -27,6 +28,7 @@ current_item: Callable[[], ReportedItem] | None = None  # A map's workers and th
 
 
 def _plain(name: str, given: Any) -> float:
+    """Return a reported value as an int or a float, or raise TypeError if it is neither."""
     value = given
     if hasattr(value, "item"):
         try:
@@ -44,7 +46,8 @@ def _plain(name: str, given: Any) -> float:
     return float(value)
 
 
-def _encoded(numbers: dict[str, Any]) -> list[tuple[str, float | str]]:
+def _encoded(numbers: Mapping[str, Any]) -> list[tuple[str, float | str]]:
+    """Check the reported names and numbers. NaN and the infinities become strings."""
     values: list[tuple[str, float | str]] = []
     for name, value in numbers.items():
         if name in _OF_ROWS or (name == "item" and current_item):
@@ -55,13 +58,15 @@ def _encoded(numbers: dict[str, Any]) -> list[tuple[str, float | str]]:
     return values
 
 
-def event_for(numbers: dict[str, Any], when: float, item: ReportedItem, rank: int) -> _core.Event:
+def event_for(
+    numbers: Mapping[str, object], when: float, item: ReportedItem, rank: int
+) -> _core.Event:
     """Make the event for a report about one of a map's items."""
     about = {"index": item.index_in_map, "title": item.title, "rank": rank}
     return _core.Event.metrics(when, _encoded(numbers), item.run_id, item.attempt, about)
 
 
-def report(numbers: dict[str, Any]) -> None:
+def report(numbers: Mapping[str, object]) -> None:
     comms.attend()
     if numbers and current_item:
         number = int(os.environ.get("RANK", "0")) if isinstance(roles.current, roles.Rank) else 0
@@ -85,6 +90,7 @@ def stopping() -> bool:
     if isinstance(worker, roles.Rank) and worker.is_stopping:
         return worker.is_stopping()
     worker.status.count_question()
-    while (answer := worker.status.is_stopping()) is None:  # While the ranks agree on a step.
+    # The answer is None while the ranks agree on a step.
+    while (answer := worker.status.is_stopping()) is None:
         time.sleep(0.002)
     return answer

@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 
 
 class Order(NamedTuple):
-    fixed: list[str]  # The names of the FixedDescriptors that come with it.
+    """All that a clean worker needs in order to start, sent to it as one pickle."""
+
+    fixed: list[str]  # These are the names of the FixedDescriptors that come with the order.
     label: str
     marker: str
     workspace: "Workspace"
@@ -21,14 +23,15 @@ class Order(NamedTuple):
     options: dict[str, int]
     variables: dict[str, str]
     preparation: dict[str, Any]
-    main: str  # The uid of the namespace that is `__main__`.
+    main: str  # This is the uid of the namespace that is `__main__`.
+    # This is the snapshot's path.
     snapshot: str
-    # A binding in the snapshot, and the attributes in which this process differs from that. Or, if
-    # the snapshot was taken for another purpose, a pickle.
-    process: tuple[tuple[str, str], dict[str, Any]] | bytes
+    # The process object is usually a binding in the snapshot, with the attributes in which this
+    # process differs from it. If the snapshot was taken for another purpose, it is a pickle.
+    process: tuple[tuple[str, str], dict[str, object]] | bytes
     descriptors: "list[Name]"  # These come in further packets.
     may_nest: bool
-    wants_template: bool  # Forking one for it costs as much as its own start.
+    wants_template: bool  # Forking a template for a worker costs as much as the worker's own start.
     runs_tasks: bool
     has_launchers_default: bool  # See choice.Default.
     is_loader_worker: bool
@@ -37,7 +40,7 @@ class Order(NamedTuple):
 
 
 class FixedDescriptors(NamedTuple):
-    """They come with the order."""
+    """The descriptors that come in the same packet as the order."""
 
     status: int
     ring: int
@@ -54,12 +57,12 @@ class Heritage(NamedTuple):
 
     process: Any
     parent: "Role"
-    baseline: int  # Its number.
-    service: int  # The socket to the owner's.
+    baseline: int  # This is the number of the owner's Baseline.
+    service: int  # This is the socket to the owner's service for fetches.
     files: "Files"
-    on_interrupt: Any  # The handler of SIGINT.
+    on_interrupt: Any  # This is the handler of SIGINT.
     runs_tasks: bool
-    adapt: Callable[[], None]  # Applies the adapters that workers have.
+    adapt: Callable[[], None]  # This applies the adapters that workers have.
 
 
 class ForkOrder(NamedTuple):

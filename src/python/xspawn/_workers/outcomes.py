@@ -11,7 +11,8 @@ from xspawn._base import roles
 from xspawn._errors import WorkerLost
 from xspawn._workers import redirects, traces
 
-# An outcome starts with one of these. A failure goes on with its report, up to a NUL.
+# An outcome starts with one of these bytes, and ends with a pickle. A failure has its report and a
+# NUL between the two.
 _SUCCESS, _FAILURE = b"+", b"-"
 
 
@@ -21,9 +22,12 @@ def dump_failure(error: BaseException, report: str) -> bytes:
 
 
 def dump_outcome(
-    succeeded: bool, value: Any, wrap: Callable[[Exception, Any], BaseException]
+    succeeded: bool, value: Any, wrap: Callable[[Exception, object], BaseException]
 ) -> bytes:
-    """A task's result or exception. `wrap` makes the library's error if that will not pickle."""
+    """Encode a task's result or exception as an outcome.
+
+    If the value cannot be pickled, `wrap(error, value)` makes the library's own exception for that.
+    """
     if succeeded and _core.is_plain(value):
         return _SUCCESS + pickle.dumps(value)
     report = "" if succeeded else traces.render_task_failure(value)
@@ -37,6 +41,10 @@ def dump_outcome(
 
 
 def load_outcome(data: bytes, cause_type: type) -> tuple[bool, Any]:
+    """Return whether a task succeeded, and its result or exception.
+
+    An exception gets the worker's report as its cause, of the library's class `cause_type`.
+    """
     redirects.deliver()
     succeeded = data.startswith(_SUCCESS)
     report = b"" if succeeded else data[1 : data.index(b"\0")]
@@ -66,13 +74,14 @@ def loader_of_failure(data: bytes) -> Callable[[], Exception]:
 
 
 def describe_loss(ids: list[int]) -> tuple[str, str]:
-    """The headline and the coloured report for workers that died at their work."""
+    """Return the headline and the coloured report for workers that died at their work."""
     if found := roles.current.relay.report(ids, True):
         return found["headline"], found["report"]
     return "a worker was stopped before it had finished", ""
 
 
 def with_report(message: str, report: str) -> str:
+    """Append a report to a message, without its colours and without repeating its headline."""
     plain = _core.without_colour(report)
     headline, _, rest = plain.partition("\n")
     is_repeated = headline and message.endswith(headline)

@@ -1,12 +1,14 @@
-"""Packet sockets between a Pool and its workers, in place of its two queues: a queue's lock
-would stay locked if the worker that held it were killed."""
+"""Packet sockets between a Pool and its workers, in place of the pool's two queues.
+
+A queue's lock would stay locked if the worker that held it were killed.
+"""
 
 import functools
 import os
 import sys
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from xspawn import _core
@@ -15,24 +17,30 @@ from xspawn._os.this import system
 from xspawn._workers import chunks, local_variables, outcomes, popen, sockets, tasks
 from xspawn._workers.inside.task_loop import Task, TaskLoop
 
-_STOP = -2  # As a task's call.
-_FATAL = -1  # As a result's cell: the whole call fails now, without waiting for its other tasks.
+_STOP = -2  # In place of a call's number, this tells the receiver to stop.
+# In place of a result's cell, this fails the whole call now, without waiting for its other tasks.
+_FATAL = -1
 _MOST_KILLED_STARTS = 5
 
 
 class Bound:
     """A call's function, which carries the hand-over through the pool's own code."""
 
-    def __init__(self, function: Any, handover: tasks.Handover) -> None:
+    def __init__(self, function: Callable[..., object], handover: tasks.Handover) -> None:
         self.function, self.handover = function, handover
         self.chunk_size = 1
-        # For a map, it hears of each task's outcome: see _adapters/map_watch.py.
+        # A map's watch is told each task's outcome; see _adapters/map_watch.py.
         self.watch: Any = None
-        self.has_chunks = True  # Otherwise each task is the call for one item.
+        self.has_chunks = True  # If this is false, each task is the call for one item.
         self._repeat: Callable[[object], bytes] | None = None
 
-    def payload(self, mapper: Any, items: Any, kwargs: dict[str, Any]) -> bytes:
-        """`mapper` is the library's function for a chunk of items, or None for one call."""
+    def payload(
+        self, mapper: Callable[..., object] | None, items: object, kwargs: dict[str, object]
+    ) -> bytes:
+        """Make a task's payload.
+
+        `mapper` is the library's function for a chunk of items, or None for one call.
+        """
         if self.handover.is_one_call:
             return self.handover.payload((self.function, items, kwargs))
         if type(self.function) is not types.FunctionType:
@@ -46,7 +54,13 @@ class Bound:
         return self._repeat(items)
 
 
-def _call(mapper: Any, function: Any, size: int, items: Any) -> Any:
+def _call(
+    mapper: Callable[..., object] | None,
+    function: Callable[..., object],
+    size: int,
+    items: Sequence[object],
+) -> object:
+    """Run one task of a map in the worker, so that a failure can name its item."""
     if mapper and mapper.__module__ == "multiprocessing.pool":
         spreads = mapper.__name__ == "starmapstar"
         return chunks.run(lambda rest: chunks.map_over(function, rest, spreads, True), items, size)
@@ -56,9 +70,9 @@ def _call(mapper: Any, function: Any, size: int, items: Any) -> Any:
 
 
 class Channel:
-    """Stands for both queues in the pool's owner."""
+    """The owner's replacement for both of a pool's queues. It is unpickled as a WorkerEnd."""
 
-    def __init__(self, library: Any) -> None:
+    def __init__(self, library: types.ModuleType) -> None:
         self._library = library
         self._tasks, self._workers_tasks = sockets.pair()
         self._results, self._workers_results = sockets.pair()
@@ -66,12 +80,15 @@ class Channel:
         self._outstanding: dict[tuple[int, int], tuple[Bound, Any]] = {}
         self._killed_starts = 0
         self.pool_state = popen.PoolState("pool")
-        self.upkeep = threading.Lock()  # It is held while workers are being replaced.
+        self.upkeep = threading.Lock()  # This lock is held while workers are being replaced.
+        # This is the pool's own dict of the result objects of its unfinished calls.
         self.calls: dict[int, Any] = {}
+        # Once the pool can run no more tasks, this is the headline and the report that say why.
         self.broken: tuple[str, str] | None = None
+        # This is the ident of the thread that is terminating the pool.
         self.terminator: int | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return WorkerEnd, (
             self._workers_tasks.for_worker(),
             self._workers_results.for_worker(),
@@ -79,13 +96,16 @@ class Channel:
         )
 
     def end_in_fork(self) -> "WorkerEnd":
+        """Return the worker's end in a fork, which inherits this object instead of a pickle."""
         return WorkerEnd(self._workers_tasks.fd, self._workers_results.fd, self._name)
 
     def check(self) -> None:
+        """Raise WorkerLost if the pool is broken."""
         if self.broken:
             raise outcomes.lost(*self.broken)
 
     def send_task(self, task: tuple[Any, ...] | None) -> None:
+        """Send a task, or tell a worker to stop. The pool calls this as its `_quick_put`."""
         if task is None:
             self.pool_state.release()
             _core.send_task(self._tasks.fd, _STOP, 0, 0, b"")
@@ -102,16 +122,22 @@ class Channel:
             self._fail(call, index, *(self.broken or ("the pool was terminated", "")))
 
     def _fail(self, call: int, index: int, headline: str, report: str) -> None:
-        """Goes the way of results, so that one which the worker did send wins."""
+        """Fail a task with WorkerLost.
+
+        The failure goes through the socket for results, so that a result which the worker did send
+        comes first and wins.
+        """
         data = outcomes.dump_failure(outcomes.lost(headline, report), "")
         _core.send_task(self._workers_results.fd, call, index, _FATAL, data)
 
-    def receive_result(self) -> tuple[int, int, tuple[bool, Any]] | None:
+    def receive_result(self) -> tuple[int, int, tuple[bool, object]] | None:
+        """Wait for a task's outcome, or return None at the end. This is the pool's `_quick_get`."""
         while packet := _core.receive_task(self._results.fd, None):
             call, index, cell, data = packet
             if call == _STOP:
                 return None
-            # Held until the result is loaded, which may hold definitions that only it keeps alive.
+            # The hand-over is held until the result is loaded, since the result may refer to
+            # definitions that only the hand-over keeps alive.
             if (handover := self._outstanding.pop((call, index), None)) is None:
                 continue
             finished, data = chunks.split_finished(data)
@@ -138,6 +164,7 @@ class Channel:
         return (bound.watch, index * bound.chunk_size, items) if bound else None
 
     def put(self, stop: None) -> None:
+        """Take the None that the pool puts in its result queue to stop a handler thread."""
         if self.terminator == threading.get_ident():
             self._shut_down()
             self._outstanding.clear()
@@ -146,7 +173,7 @@ class Channel:
             _core.send_task(self._workers_results.fd, _STOP, 0, 0, b"")
 
     def abandon(self) -> None:
-        """Its workers end, and are not replaced."""
+        """End the pool's workers, and keep them from being replaced."""
         self.broken = self.broken or ("the pool was terminated", "")
         self._shut_down()
         self.pool_state.end_workers()
@@ -158,6 +185,7 @@ class Channel:
             _core.shut_down(near.fd)
 
     def _items_of(self, call: int, index: int) -> str:
+        """Return the report's line about the items of a task whose worker was lost."""
         bound, items = self._outstanding.get((call, index), (None, ()))
         if not (bound and items):
             return ""
@@ -166,7 +194,8 @@ class Channel:
             return f"The item at index {first} failed: {local_variables.describe(items[0])}\n"
         return f"It was at one of the items from index {first} to {first + len(items) - 1}.\n"
 
-    def note_exit(self, worker: Any) -> None:
+    def note_exit(self, worker: popen.Enrolled) -> None:
+        """Fail the task that an exited worker held, or break the pool if workers cannot start."""
         status, ids = worker.status, [worker.id]
         if status.held[0] >= 0:
             call, index = status.held
@@ -175,7 +204,8 @@ class Channel:
         elif not (
             status.was_ready or worker.was_signalled or roles.current.is_cancelled(status.cell)
         ):
-            # A replacement would fail in the same way, for ever, unless this was somebody's kill.
+            # A replacement would fail in the same way for ever, unless somebody has killed this
+            # worker.
             self._killed_starts += 1
             killed = worker.returncode in system.KILLED
             if not killed or self._killed_starts >= _MOST_KILLED_STARTS:
@@ -183,9 +213,11 @@ class Channel:
                 self.break_down(f"the pool cannot start its workers: {headline}", report)
         if status.was_ready:
             self._killed_starts = 0
-        roles.current.relay.set_awaited(ids, False)  # If no call was waiting, the relay prints it.
+        # If no call was waiting, the relay prints the report.
+        roles.current.relay.set_awaited(ids, False)
 
     def break_down(self, headline: str, report: str) -> None:
+        """Mark the pool as broken, and fail all of its outstanding tasks."""
         if self.broken:
             return
         self.broken = headline, report
@@ -197,9 +229,11 @@ class Channel:
 
 
 class WorkerEnd(TaskLoop):
+    """The task loop of a Pool's worker."""
+
     survives = Exception, KeyboardInterrupt
 
-    def __init__(self, tasks: Any, results: Any, pool_id: str) -> None:
+    def __init__(self, tasks: object, results: object, pool_id: str) -> None:
         super().__init__(tasks, pool_id)
         self._results = sockets.from_owner(results)
 

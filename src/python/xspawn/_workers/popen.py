@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from multiprocessing import active_children, spawn, util
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xspawn import _core
 from xspawn._base import options, roles
@@ -34,33 +34,44 @@ from xspawn._workers.followed import Followed
 from xspawn._workers.frozen import FrozenFork
 from xspawn._workers.order import Order
 
+if TYPE_CHECKING:
+    from multiprocessing.process import BaseProcess
+
 
 @dataclass(eq=False)
 class PoolState:
     """What the workers of one pool or executor have in common."""
 
     role: str
-    choice: "choice.Choice | None" = None  # Made when its first worker starts.
-    id: object = field(default_factory=object)  # For its workers, which must not keep it alive.
+    choice: "choice.Choice | None" = None  # The choice is made when the first worker starts.
+    # Workers know their pool by this token, since they must not keep the pool alive.
+    id: object = field(default_factory=object)
     sender: Sender = field(default_factory=Sender)
     followed: Followed = field(default_factory=Followed)
-    # Replacements see what the first workers saw, and are not captured from a background thread.
+    # Replacements reuse this load, so they see what the first workers saw, and nothing is captured
+    # from a background thread.
     first_load: starts.Load | None = None
-    # Of the first task: a template may have its libraries and values, for those that start now.
+    # This is the first task's snapshot. A template may have its libraries and values ready for the
+    # workers that start now.
     first_work: weakref.ref[snapshot.Snapshot] | None = None
     started: int = 0
     why_cold: str = ""
     has_warm_workers: bool = False
-    awaited_packages: set[str] = field(default_factory=set)  # When its first worker started.
-    # Ends the workers so that they are replaced; set for as long as they have run no code.
+    # A template was still importing these packages when the first worker started.
+    awaited_packages: set[str] = field(default_factory=set)
+    # This ends the workers so that they are replaced. It is set for as long as they have run no
+    # code.
     dismiss: Callable[[], None] | None = None
-    prepared_for: str = ""  # The path of the latest snapshot that its clean workers have had.
-    first_catcher: redirects.Catcher | None = None  # Of what its initializer prints.
+    # This is the path of the latest snapshot that the clean workers have had.
+    prepared_for: str = ""
+    first_catcher: redirects.Catcher | None = None  # This catches what the initializer prints.
     crowded_cell: int = -1
-    # These three are for forks.
+    # The remaining fields concern only forks.
     frozen: FrozenFork | None = None
-    watched: list[origin.Watched] | None = None  # The globals that its initializer may change.
-    is_starting_together: bool = False  # Whether none of the user's code runs between starts.
+    # These are the globals that the initializer may change.
+    watched: list[origin.Watched] | None = None
+    # This is true while none of the user's code runs between starts.
+    is_starting_together: bool = False
 
     @property
     def forks(self) -> bool:
@@ -68,13 +79,14 @@ class PoolState:
 
     @property
     def is_unused(self) -> bool:
-        """Tell whether it has no workers yet, or only such as may be replaced unnoticed."""
+        """Tell whether the pool has no workers yet, or can replace them all unnoticed."""
         return self.dismiss is not None or not self.started
 
     def expect_crowd(self, size: int) -> None:
-        """Hear that this cell has several tasks for a pool of this size.
+        """Tell the relay that this cell has several tasks for a pool of this size.
 
-        Their lines are labelled from the first, which may come before a second worker is at work.
+        The relay then labels their lines from the first one, which may come before a second worker
+        is at work.
         """
         cell = roles.current.cell
         if size > 1 and cell != self.crowded_cell:
@@ -97,18 +109,24 @@ class PoolState:
             self.is_starting_together = False
 
     def catcher_for_start(self) -> redirects.Catcher | None:
-        """A replacement is started by a thread, whatever the notebook is redirecting just then."""
+        """Return the redirection of output that applied when the pool's first worker started.
+
+        A thread starts each replacement, whatever the notebook is redirecting just then.
+        """
         if self.started == 1:
             self.first_catcher = redirects.current()
         return self.first_catcher
 
     def release(self) -> None:
-        """No more workers will start, and no more work will be handed over."""
+        """End the frozen fork, once the pool will start no more workers and get no more work."""
         if self.frozen:
             self.frozen.close()
 
     def end_workers(self) -> None:
-        """In place of the library, whose list an interrupt can leave short. It does not wait."""
+        """Terminate the pool's workers, without waiting for them.
+
+        The library's own list of workers is not used, since an interrupt can leave it incomplete.
+        """
         for worker in (child._popen for child in active_children()):  # type: ignore[attr-defined]
             if isinstance(worker, Enrolled) and worker.pool_id is self.id:
                 worker.terminate()
@@ -125,7 +143,10 @@ class Started(NamedTuple):
 
 @dataclass
 class Surroundings:
-    """What a worker starts in. A launch keeps them for its restarts, as cells go on meanwhile."""
+    """The environment, working folder and `sys.path` with which a worker starts.
+
+    A launch keeps them for its restarts, since cells go on meanwhile.
+    """
 
     variables: dict[str, str] = field(default_factory=_core.environment)
     folder: str = field(default_factory=os.getcwd)
@@ -134,16 +155,19 @@ class Surroundings:
 
 @dataclass
 class StartOptions:
-    """For a process that is to start with more than its pickle holds."""
+    """The options of a process that is to start with more than its pickle holds."""
 
     role: str
     snapshot: snapshot.Snapshot | None
     variables: dict[str, str]
-    rank_fds: dict[str, int] = field(default_factory=dict)  # Of the FixedDescriptors.
+    # The keys are fields of order.FixedDescriptors.
+    rank_fds: dict[str, int] = field(default_factory=dict)
     surroundings: Surroundings = field(default_factory=Surroundings)
-    is_launchers: bool = True  # Whether a launcher of ranks has given these options.
+    is_launchers: bool = True  # This says whether a launcher of ranks has given these options.
 
 
+# multiprocessing passes a Popen nothing but the process, so the pool and the StartOptions of a
+# start come through this thread-local object.
 starting = threading.local()
 on_start: list[Callable[[], None]] = []
 
@@ -158,10 +182,12 @@ def _during(name: str, value: object) -> Iterator[None]:
 
 
 def starting_for(pool_state: PoolState) -> contextlib.AbstractContextManager[None]:
+    """Return a context manager in which the processes that this thread starts belong to a pool."""
     return _during("pool_state", pool_state)
 
 
 def starting_as(how: StartOptions) -> contextlib.AbstractContextManager[None]:
+    """Return a context manager in which the processes that this thread starts get these options."""
     return _during("how", how)
 
 
@@ -170,7 +196,7 @@ def _runs_users_code() -> bool:
 
 
 def identify(process: Any, pool_state: PoolState | None) -> tuple[str, str]:
-    """A worker's role, and the label of its lines."""
+    """Return a new worker's role and the label of its lines, and note its start."""
     target = getattr(process, "_target", None)
     if target is not None and not pool_state:
         args, kwargs = getattr(process, "_args", ()), getattr(process, "_kwargs", {})
@@ -192,7 +218,7 @@ def identify(process: Any, pool_state: PoolState | None) -> tuple[str, str]:
 
 
 def _has_peers(label: str) -> bool:
-    """Whether it is one of several ranks."""
+    """Tell whether the worker that is being started is one of several ranks."""
     how: StartOptions | None = getattr(starting, "how", None)
     if how or not re.search(r"rank \d+$", label):
         return bool(how and how.role.endswith("rank") and how.variables.get("WORLD_SIZE") != "1")
@@ -201,7 +227,7 @@ def _has_peers(label: str) -> bool:
     return any(frame.f_locals.get("nprocs", 1) > 1 for frame in spawning)
 
 
-def _has_company(process: Any) -> bool:
+def _has_company(process: "BaseProcess") -> bool:
     """Tell whether another plain process is running for this cell, or is waiting for its start."""
     cell = roles.current.cell
     if any(each.process_of_cell == cell for each in list(_running)):
@@ -216,6 +242,7 @@ def _has_company(process: Any) -> bool:
 
 
 def _who_holds_the_places() -> str:
+    """Say which workers have used up `max_workers`, and what the user can do about it."""
     rows = roles.current.relay.list()
     more = "If you do need more, use `%xspawn config max_workers N` or set XSPAWN_MAX_WORKERS."
     if any(row["identity"]["label"].count("/") > 1 for row in rows):
@@ -233,16 +260,19 @@ def _who_holds_the_places() -> str:
 
 
 class Enrolled(Child):
-    """Tells the relay what only the parent knows: the signals that it sends, and the exit code."""
+    """The base of both Popen classes: a child process that the relay knows.
+
+    It tells the relay what only the parent knows: the signals that it sends, and the exit code.
+    """
 
     id = 0
     was_signalled = False
     started_cold = False
     process_of_cell: int | None = None  # It is None for a pool's worker, a manager or a service.
-    baseline: Baseline | None = None  # What it inherited, if it is a fork.
+    baseline: Baseline | None = None  # If the worker is a fork, this is what it has inherited.
     _catcher: redirects.Catcher | None = None
 
-    def __init__(self, process: Any) -> None:
+    def __init__(self, process: "BaseProcess") -> None:
         self._owner_pid = os.getpid()
         self._reaping = threading.RLock()  # A signal handler may poll too.
         self.pid = 0
@@ -252,14 +282,17 @@ class Enrolled(Child):
         try:
             super().__init__(process)
         except BaseException:
-            # Refused or interrupted: nobody will ever join this one.
+            # The start was refused or interrupted, so nobody will ever join this process.
             if self.pid:
                 self.kill()
                 self.wait()
             raise
 
-    def _identify(self, process: Any, pool_state: PoolState | None) -> tuple[str, str]:
-        """Return its role and label. With company, even the cell's first line is labelled."""
+    def _identify(self, process: "BaseProcess", pool_state: PoolState | None) -> tuple[str, str]:
+        """Return the worker's role and label.
+
+        If the cell has other processes, tell the relay to label even the cell's first line.
+        """
         role, label = identify(process, pool_state)
         if role == "process":
             self.process_of_cell = roles.current.cell
@@ -270,6 +303,7 @@ class Enrolled(Child):
     def _enrol(
         self, channels: _core.WorkerChannels, role: str, label: str, how: Started, is_awaited: bool
     ) -> None:
+        """Make the new worker known to the relay. Raise RuntimeError if there are too many."""
         relay = roles.current.relay
         self.status = _core.StatusPage(channels.far_ends()[2])
         if roles.is_host():
@@ -286,12 +320,13 @@ class Enrolled(Child):
         self._forget = util.Finalize(self, relay.forget, (self.id,))
 
     def poll(self, flag: int = 1) -> int | None:
-        """With a `flag` of 0, it waits."""
+        """Return the exit code, or None while the worker runs. With a `flag` of 0, wait for it."""
         if self.returncode is not None or self._owner_pid != os.getpid():
             return self.returncode
         if flag == 0:
             _core.await_child(self.pid)
-        # One thread at a time: the loser of a race would see no child, and no exit code either.
+        # Only one thread reaps at a time, since the loser of a race would see neither a child nor
+        # an exit code.
         with self._reaping:
             if self.returncode is not None or (code := self._reap()) is None:
                 return self.returncode
@@ -313,15 +348,22 @@ class Enrolled(Child):
 
 
 class Popen(Enrolled):
-    """Starts a clean worker, for both spawn and forkserver."""
+    """The Popen of a clean worker, for both spawn and forkserver."""
 
     method = "spawn"
 
-    def __init__(self, process: Any, why: str = "ranks are always clean") -> None:
+    def __init__(self, process: "BaseProcess", why: str = "ranks are always clean") -> None:
         self._why = why
         super().__init__(process)
 
-    def _pack(self, process: Any, pool_state: PoolState | None, how: StartOptions) -> starts.Load:
+    def _pack(
+        self, process: "BaseProcess", pool_state: PoolState | None, how: StartOptions
+    ) -> starts.Load:
+        """Pack the process or reuse its pool's load, and note any reason against a warm start.
+
+        Raise LastResort if the start has to become a fork, and PicklingError if the process cannot
+        be sent.
+        """
         load = pool_state.first_load if pool_state else None
         load = load or (starts.pack_beside(process, how.snapshot) if how.snapshot else None)
         if load is None:
@@ -332,7 +374,8 @@ class Popen(Enrolled):
             if (packed := load.snapshot.bindings[load.process]).is_unsent:  # type: ignore[index]
                 raise pickle.PicklingError(packed.problems[-1][1])
         if pool_state:
-            if not pool_state.first_load:  # What its initializer makes lives on.
+            # What the pool's initializer makes lives on in the worker.
+            if not pool_state.first_load:
                 pool_state.followed.note(load.snapshot.uids)
             pool_state.first_load = load
         taken = load.snapshot
@@ -366,7 +409,8 @@ class Popen(Enrolled):
         own_fields = {"_name": process._name, "_identity": process._identity}
         conditions = own.conditions(how.variables, how.surroundings.variables)
         conditions["varying"] += taken.variables if taken.late_imports else ()
-        # The worker is started with the seed, and then sees the variable as the notebook does.
+        # The interpreter starts with the hash seed, and the worker then sees that variable as the
+        # notebook does.
         for_start = spawner.HASH_SEED.keys() | system.interpreter(spawner.program())[1]
         variables = {k: v for k, v in conditions["variables"].items() if k not in for_start}
         for seen in (os.environ, how.variables):
@@ -436,14 +480,14 @@ class Popen(Enrolled):
     def _after_exit(self) -> None:
         super()._after_exit()
         self._snapshot = None
-        # Now there is a processor to spare, and the worker has told what it imported.
+        # Now there is a processor to spare for a template, and the worker has reported its imports.
         if not any(other.started_cold for other in list(_running)) and not util.is_exiting():
             with contextlib.suppress(RuntimeError, OSError):
                 spawner.current().warm()
 
 
 def reap_ended() -> None:
-    """Until a worker is reaped, the values that it was sent are kept."""
+    """Reap the workers that have ended. Until then, the values that they were sent are kept."""
     for worker in list(_running):
         worker.poll()
     redirects.deliver()

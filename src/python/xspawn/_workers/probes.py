@@ -21,6 +21,6 @@ def probe(ids: list[int]) -> None:
 
 
 def stacks(ids: list[int], brief: bool = False) -> str:
-    """If it is to be `brief`, a rank that is making progress is shown by one frame."""
+    """Return the workers' stacks. With `brief`, a rank that makes progress gets one frame."""
     probe(ids)
     return roles.current.relay.stacks(ids, brief)

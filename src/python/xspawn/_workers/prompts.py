@@ -1,4 +1,4 @@
-"""Asking the user for a worker's debugger or input(). The relay signals the main thread for it."""
+"""The prompts of workers' debuggers and `input()`, for which the relay signals the main thread."""
 
 import contextlib
 import getpass
@@ -14,7 +14,9 @@ from xspawn._base import notices, roles
 
 
 def _answer(question: str, is_secret: bool) -> None:
-    typed: str | None = "continue" if question.startswith("(Pdb") else None  # At an interrupt.
+    """Ask the user, and give the relay what was typed, or None if nobody can type here."""
+    # This is the answer if the user interrupts the prompt.
+    typed: str | None = "continue" if question.startswith("(Pdb") else None
     try:
         roles.current.drain()
         with contextlib.suppress(EOFError, NotImplementedError, OSError):
@@ -31,7 +33,7 @@ def is_asking(frame: FrameType | None) -> bool:
 
 
 def converse() -> bool:
-    """Answer prompts for as long as they keep coming. False if none was waiting."""
+    """Answer prompts for as long as they keep coming, and tell whether there was any."""
     quiet_from = None
     while (prompt := roles.current.relay.waiting_prompt(True)) or (
         quiet_from and time.monotonic() < quiet_from
@@ -44,7 +46,10 @@ def converse() -> bool:
 
 
 def attend(relay: _core.RelayClient, can_ask: Callable[[int], bool]) -> None:
-    """`can_ask(cell)` tells whether a prompt of a worker for that cell may be opened now."""
+    """Start to answer workers' prompts, if this is the main thread.
+
+    `can_ask(cell)` tells whether the prompt of a worker for that cell may be opened now.
+    """
 
     def on_signal(signum: int, frame: object) -> None:
         if not roles.is_host() or not (prompt := relay.waiting_prompt(False)):

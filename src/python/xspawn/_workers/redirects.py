@@ -21,8 +21,11 @@ _SECONDS_BETWEEN_DELIVERIES = 0.2
 
 
 class Spool(NamedTuple):
+    """The file to which workers append their redirected output."""
+
     path: str
-    channels: tuple[str, ...]  # Of "stdout", "stderr" and DISPLAYS, those that are redirected.
+    # These are the redirected ones among "stdout", "stderr" and DISPLAYS.
+    channels: tuple[str, ...]
 
 
 class _SpoolWriter(io.TextIOBase):
@@ -52,8 +55,8 @@ class _SpoolWriter(io.TextIOBase):
         return len(text)
 
 
-def is_target(stream: Any) -> bool:
-    """Tell a redirection from a wrapper of the usual stream, such as colorama's."""
+def is_target(stream: object) -> bool:
+    """Tell whether a stream is a redirection, and not a mere wrapper such as colorama's."""
     if stream is None or isinstance(stream, io.StringIO | _SpoolWriter):
         return True
     if not isinstance(stream, io.TextIOWrapper):
@@ -62,7 +65,7 @@ def is_target(stream: Any) -> bool:
         return stream.fileno() not in (1, 2)
     except io.UnsupportedOperation:
         return True
-    except ValueError:  # It is closed.
+    except ValueError:  # The stream is closed.
         return False
 
 
@@ -89,6 +92,7 @@ class Catcher:
                 os.unlink(self.spool.path)
 
     def deliver(self) -> None:
+        """Copy to the targets all that workers have written since the last call."""
         with self._lock:
             while True:
                 start = self._file.tell()
@@ -101,6 +105,7 @@ class Catcher:
                     self._write(channel, content)
 
     def _write(self, channel: str, content: Any) -> None:
+        """Write to a target. A file that has been closed is opened again for appending."""
         target = self.targets[channel]
         if channel == DISPLAYS:
             target.publish(**content)
@@ -136,7 +141,7 @@ def deliver() -> None:
 
 
 def _deliver_meanwhile() -> None:
-    pause = threading.Event()  # Unlike time.sleep, it is not what a cell's test patches.
+    pause = threading.Event()  # A cell's test may patch `time.sleep`, but hardly this.
     pause.wait(_SECONDS_BETWEEN_DELIVERIES)
     while _catchers:
         deliver()
@@ -144,13 +149,14 @@ def _deliver_meanwhile() -> None:
 
 
 class _Following:
-    """The worker's side."""
+    """A worker's side of a redirection: the spool to which it is writing."""
 
     spool: Spool | None = None
     fd = -1
 
     def __init__(self) -> None:
-        self.usual: dict[str, Any] = {}  # The streams that spool writers have replaced.
+        # These are the streams that spool writers have replaced.
+        self.usual: dict[str, object] = {}
 
 
 _following = _Following()
@@ -178,7 +184,7 @@ def follow(spool: Spool | None) -> None:
 
 
 def divert(channel: str, content: object) -> bool:
-    """Write to the spool, if that channel is redirected."""
+    """Write to the spool if the channel is redirected, and tell whether it is."""
     if _following.spool is None or channel not in _following.spool.channels:
         return False
     os.write(_following.fd, pickle.dumps((channel, content)))

@@ -8,7 +8,7 @@ from xspawn._os.this import system
 
 
 class Socket:
-    """One end. It is closed when it is dropped, and multiprocessing can wait for it."""
+    """One end of a pair, which is closed when it is dropped. multiprocessing can wait for it."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -17,7 +17,7 @@ class Socket:
         return system.handle_of(self.fd)
 
     def for_worker(self) -> object:
-        """For a pickle. There `from_owner` makes a descriptor of it."""
+        """Return a picklable handle, of which `from_owner` makes a descriptor in the worker."""
         return system.share(self.fileno())
 
     def close(self) -> None:
@@ -34,5 +34,5 @@ def pair() -> tuple[Socket, Socket]:
 
 
 def from_owner(end: Any) -> int:
-    """A fork has the descriptor itself."""
+    """Return the descriptor for a handle from `for_worker`. A fork passes the descriptor itself."""
     return end if isinstance(end, int) else system.descriptor_of(end.detach())

@@ -19,10 +19,12 @@ from xspawn._transfer.send.snapshot import Snapshot
 from xspawn._workers import learned
 
 _BOOT = "__import__('importlib').import_module('xspawn._programs.worker').main()"
-_WORTH_A_TEMPLATE = 0.3  # Seconds of importing.
-# Importing these does something: they start a runtime, open a window or belong to a terminal.
+# A package whose import takes more than so many seconds is worth a template.
+_WORTH_A_TEMPLATE = 0.3
+# Importing these modules has an effect: they start a runtime, open a window or belong to a
+# terminal.
 _NEVER_WARM = ("mpi4py.MPI", "antigravity", "this", "readline", "rlcompleter", "__main__")
-# Native code reads such variables as it is loaded.
+# Native code reads variables with these prefixes as it is loaded.
 READ_AT_IMPORT = (
     *("OMP_", "MKL_", "OPENBLAS_", "GOTO_", "KMP_", "NUMEXPR_", "NUMBA_", "NPY_", "POLARS_"),
     *("TORCH_", "PYTORCH_", "TF_", "JAX_", "XLA_", "KERAS_", "HF_", "TQDM_", "MPLBACKEND"),
@@ -30,7 +32,7 @@ READ_AT_IMPORT = (
 
 
 def _hash_seed() -> str:
-    """That of this process, or else one for all its workers."""
+    """Return this process's hash seed if it is known, or else a random one for all its workers."""
     given = str(sys._xoptions.get("xspawn_hash_seed") or os.environ.get("PYTHONHASHSEED"))
     return given if given.isdigit() else str(int.from_bytes(os.urandom(4)) or 1)
 
@@ -39,18 +41,21 @@ HASH_SEED = {"PYTHONHASHSEED": _hash_seed()}
 
 
 def program() -> str:
+    """Return the path of the interpreter that workers run."""
     spawn = sys.modules.get("multiprocessing.spawn")
     return os.fsdecode(spawn.get_executable() if spawn else sys.executable)
 
 
 class Birth(NamedTuple):
-    """How a worker began, which is how the template that it forked for itself still is."""
+    """The state in which a worker began, and in which the template that it forked still is."""
 
     variables: dict[str, str]
     packages: set[str]
 
 
 class Spawner:
+    """The starter of one process's clean workers, and the plan for its templates."""
+
     def __init__(self) -> None:
         self.starter = _core.Starter()
         self._modules: dict[str, None] = {}
@@ -63,13 +68,14 @@ class Spawner:
         self._warmed_for: object = None
         # Ranks have variables that libraries read at import, and so a template of their own.
         self._rank_variables: dict[str, str] = {}
-        # Since the last warming. A template that nobody has used is not worth a processor.
+        # These are the sorts of template that were used since the last warming. A template that
+        # nobody has used is not worth a processor.
         self._used: set[str] = set()
         self._birth: Birth | None = None
         self._starts_as_at_birth = False
 
     def note_birth(self) -> None:
-        """Call it in a worker that has forked a template, before any of the user's code."""
+        """Record the state of a worker that has forked a template, before any user code runs."""
         self._birth = Birth(_core.environment(), {name.partition(".")[0] for name in sys.modules})
 
     def in_place_of_fork(self, wanted: dict[str, Any], packages: set[str]) -> dict[str, Any]:
@@ -93,7 +99,7 @@ class Spawner:
         return {**wanted, "variables": at_birth["variables"]}
 
     def offer(self, taken: Snapshot) -> tuple[str, str]:
-        """The key and the path of its values for a template, which are empty if it has none."""
+        """Return the key and path of a snapshot's values for a template, or two empty strings."""
         if not taken.for_templates:
             return "", ""
         digests = [(key, packed.digest) for key, packed in taken.for_templates.items()]
@@ -109,6 +115,7 @@ class Spawner:
             self.starter.keep_values(set(self._offered))
 
     def expect_ranks(self, variables: dict[str, str]) -> None:
+        """Note the variables of a launch's ranks, so that they get a template of their own."""
         alike = {name: "" if _core.is_read_late(name) else v for name, v in variables.items()}
         self._wants_warming |= alike != self._rank_variables
         self._rank_variables = alike
@@ -118,7 +125,7 @@ class Spawner:
         return bool(self._rank_variables)
 
     def expect_launch(self) -> None:
-        """Before the first, take it to have several ranks and no variables of its own."""
+        """Prepare for a first launch, assuming several ranks and no variables of its own."""
         if not self._rank_variables:
             inherited = {**_core.thread_variables(options.get("threads")), **_core.environment()}
             self.expect_ranks(_core.rank_variables(0, 2, 0, "", 0, 0, inherited))
@@ -126,6 +133,11 @@ class Spawner:
     def conditions(
         self, further: dict[str, str] | None = None, inherited: dict[str, str] | None = None
     ) -> dict[str, Any]:
+        """Return the command, variables and search path that a worker and its template must share.
+
+        `further` adds variables, and `inherited` takes the place of this process's environment. The
+        key "varying" names the variables in which a worker may differ from its template.
+        """
         python, for_start = system.interpreter(program())
         flags = [flag for flag in subprocess._args_from_interpreter_flags() if flag != "-P"]  # type: ignore[attr-defined]
         if roles.FOR_NOTEBOOK in flags:  # Python 3.14 hands on every -X option.
@@ -150,20 +162,20 @@ class Spawner:
         }
 
     def want(self, modules: Iterable[str]) -> None:
-        """Have templates import these, if they are installed libraries."""
+        """Have templates import these modules, if they are installed libraries."""
         for name in modules:
             if name not in self._modules and imports.is_installed(name):
                 self._add(name)
 
     def expect(self, modules: Iterable[str]) -> None:
-        """Likewise, for those that this process is about to import."""
+        """Have templates import these installed modules, which this process has yet to import."""
         is_installed = functools.cache(_is_installed)
         for name in modules:
             if is_installed(name.partition(".")[0]):
                 self._add(name)
 
     def await_template(self, conditions: dict[str, Any], packages: set[str]) -> None:
-        """For as long as that is likely to be quicker than workers' importing these themselves."""
+        """Wait for a template, while that is likely to be quicker than importing in each worker."""
         if is_slow_to_import(packages):
             deadline = time.monotonic() + 2 * max(loading.seconds.get(p, 0) for p in packages)
             while (
@@ -172,7 +184,7 @@ class Spawner:
                 time.sleep(0.005)
 
     def coming_packages(self, conditions: dict[str, Any]) -> set[str]:
-        """The slow ones that a worker which starts now goes without, but a later one will have."""
+        """Return the slow packages that a template lacks now, but will have for a later worker."""
         slow = (package for package in list(loading.seconds) if is_slow_to_import({package}))
         return {each for each in slow if self.starter.is_worth_awaiting(conditions, {each})}
 
@@ -182,16 +194,21 @@ class Spawner:
             self._wants_warming = True
 
     def want_remembered(self, packages: Iterable[str]) -> None:
+        """Have templates import what earlier kernels' workers needed from these packages."""
         for package in {*packages} - self._recalled:
             self._recalled.add(package)
             self.expect(learned.recall(package))
 
     def note_start(self, why_cold: str, is_rank: bool = False) -> None:
-        """A template is not started beside the first cold workers, which it would slow down."""
+        """Note a worker's start, and warm a template if starts have been cold for two seconds.
+
+        A template is not started beside the first cold workers, which it would slow down.
+        """
         self._wants_warming = True
         self._used.add("ranks" if is_rank else "plain")
         self.last_why_cold = why_cold
-        if why_cold and self._starts_as_at_birth:  # That template has gone, or will not do.
+        # The template from birth has gone, or does not fit.
+        if why_cold and self._starts_as_at_birth:
             self._birth, self._starts_as_at_birth = None, False
         if not why_cold:
             self._cold_since = None
@@ -201,13 +218,17 @@ class Spawner:
             self.warm()
 
     def warm(self, is_early: bool = False) -> None:
-        """Bring the template up to date in the background, if there has been any use for one.
-        An early one competes with the notebook for processors, so there is no more than one."""
-        # Where each template gives one worker, the bound on their memory is the kernel's alone.
+        """Bring the templates up to date in the background, if there has been any use for one.
+
+        An early template competes with the notebook for processors, so no more than one is made.
+        """
+        # Where each template yields only one worker, only the host keeps templates, which bounds
+        # their memory.
         if not options.get("warm") or not (_core.can_adopt() or roles.is_host()):
             self.starter.release()
             return
-        if self._starts_as_at_birth:  # That template must import nothing under its old variables.
+        # The template from birth must import nothing under its old variables.
+        if self._starts_as_at_birth:
             return
         new = roles.current.relay.learned(self._learned)
         self._learned += len(new)
@@ -229,11 +250,11 @@ class Spawner:
             self._used.clear()
         self._wants_warming, self._warmed_for = is_early and self.expects_ranks, conditions
         if not all(each["ready"] for each in self.starter.describe()["templates"]):
-            self._warmed_for = None  # Only a ready one shows what it was made for.
+            self._warmed_for = None  # Only a ready template shows what it was made for.
 
 
 def _is_installed(package: str) -> bool:
-    """It need not have been imported."""
+    """Tell whether a package is an installed library, without importing it."""
     if package in sys.modules:
         return imports.is_installed(package)
     origin = getattr(importlib.util.find_spec(package), "origin", None)
@@ -245,7 +266,7 @@ def is_slow_to_import(packages: set[str]) -> bool:
 
 
 def why_cold(taken: Snapshot) -> str:
-    """Why this code must not run in a worker from a template."""
+    """Return why a snapshot's code must not run in a template's worker, or an empty string."""
     for name in sorted(name for name in taken.variables if not _core.is_read_late(name)):
         if name.startswith(READ_AT_IMPORT):
             return f"its code sets {name}, which libraries read when they are imported"

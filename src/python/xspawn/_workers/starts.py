@@ -5,7 +5,7 @@ import pickle
 import threading
 from collections.abc import Iterable, Iterator
 from io import BytesIO
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xspawn._base import roles
 from xspawn._transfer import call_pickles
@@ -20,25 +20,31 @@ from xspawn._transfer.send.sender import Sender
 from xspawn._transfer.send.snapshot import Snapshot
 from xspawn._transfer.values import sharing
 
+if TYPE_CHECKING:
+    from multiprocessing.process import BaseProcess
+
 # The owner's own end of a pipe or queue must close when the user drops it.
 _CLOSED_BY_DROPPING = ("multiprocessing.connection", "multiprocessing.queues")
 
 
 class Load(NamedTuple):
+    """A packed process, ready to be sent to a clean worker."""
+
     snapshot: Snapshot
+    # This is the process's binding in the snapshot, or else its own pickle.
     process: Key | bytes
     descriptors: list[sharing.Name]
 
 
 class Starts:
-    """Packs processes as globals are packed, so that the two can share objects."""
+    """A packer that treats a process as it does a global, so that the two can share objects."""
 
     def __init__(self, sender: Sender) -> None:
         self.sender = sender
         scope = self._scope = dict[str, Any]()
         self._record = registry.add(scope, kinds.START, "a start", target=lambda: scope)
 
-    def pack(self, process: Any) -> Load:
+    def pack(self, process: "BaseProcess") -> Load:
         key, self._scope["process"] = (self._record.uid, "process"), process
         try:
             taken = snapshot.take(self.sender, [key])
@@ -50,8 +56,8 @@ class Starts:
         packed.shared = [x for x in packed.shared if type(x).__module__ not in _CLOSED_BY_DROPPING]
         return Load(taken, key, taken.descriptors)
 
-    def review(self, process: Any) -> list[str]:
-        """Give the hints that packing would. Returns the globals that the worker is to watch."""
+    def review(self, process: "BaseProcess") -> list[str]:
+        """Give the hints that packing would, and return the globals that the worker is to watch."""
         self._scope["process"] = process
         try:
             with registry.lock:
@@ -62,13 +68,13 @@ class Starts:
 
 
 def code_among(arguments: Iterable[object]) -> list[object]:
-    """Return a pool's initializer and its arguments, if its worker's arguments have one."""
+    """Return a pool worker's arguments if they include an initializer, or else an empty list."""
     given = list(arguments)
     return given if any(map(callable, given)) else []
 
 
 def definitions_near(values: list[object]) -> set[str]:
-    """Return the uids of the definitions that these lead to, without packing anything."""
+    """Return the uids of the definitions that these values lead to, without packing anything."""
     return set(survey(values).records)
 
 
@@ -84,8 +90,11 @@ def survey(values: list[object]) -> Capture:
         scope.clear()
 
 
-def pack_beside(process: Any, taken: Snapshot) -> Load | None:
-    """For one of xspawn's own. None if it reaches definitions that the snapshot lacks."""
+def pack_beside(process: "BaseProcess", taken: Snapshot) -> Load | None:
+    """Pickle one of xspawn's own processes, to go with a snapshot that has been taken already.
+
+    Return None if the process reaches definitions that the snapshot lacks.
+    """
     stream, collector = BytesIO(), sharing.Collector()
     pickler = call_pickles.Collecting(stream, pickle.HIGHEST_PROTOCOL)
     with collector.collecting():
@@ -100,7 +109,10 @@ _together = threading.local()
 
 @contextlib.contextmanager
 def at_one_moment() -> Iterator[None]:
-    """For a DataLoader's workers: all get the values that the first did, and stay off the GPU."""
+    """Wrap the start of a DataLoader's workers.
+
+    All of them get the values that the first one got, and stay off the GPU.
+    """
     before = packing.copies_device_tensors.set(True)
     _together.starts = Starts(Sender())
     _together.starts.sender.is_one_moment = True
@@ -116,7 +128,7 @@ def current() -> Starts:
 
 
 def leave_moment() -> None:
-    """For a fork, which never gets to the end of its owner's `at_one_moment`."""
+    """Leave `at_one_moment` in a fork, which never gets to the end of its owner's `with` block."""
     _together.starts = None
     packing.copies_device_tensors.set(False)
 
@@ -124,7 +136,7 @@ def leave_moment() -> None:
 class _Review(NamedTuple):
     """The latest review of a process that was forked."""
 
-    # The statement that was running, and the addresses of the process's class and of its target.
+    # The key is the running statement, and the addresses of the process's class and of its target.
     key: tuple[int, ...] = ()
     watched: tuple[str, ...] = ()
 
@@ -132,15 +144,18 @@ class _Review(NamedTuple):
 _review = _Review()
 
 
-def arguments_to_watch(process: Any) -> list[origin.WatchedArgument]:
+def arguments_to_watch(process: "BaseProcess") -> list[origin.WatchedArgument]:
     """Return the arguments of a process's target whose changes are to be hinted at."""
     given = vars(process)
     args, kwargs = given.get("_args", ()), given.get("_kwargs", {})
     return origin.current.review_call(given.get("_target"), args, kwargs, is_task=False)
 
 
-def review_for_fork(process: Any) -> list[origin.Watched]:
-    """Give the hints, and return what to watch. A loop of like starts is captured only once."""
+def review_for_fork(process: "BaseProcess") -> list[origin.Watched]:
+    """Give a fork's hints, and return what it is to watch.
+
+    A loop that starts one target again and again is captured only once.
+    """
     global _review
     if not (roles.is_host() and watch.current):
         return []

@@ -1,23 +1,29 @@
-"""sys.stdout and sys.stderr, for the kernel and for workers: real text files on 1 and 2.
+"""`sys.stdout` and `sys.stderr` of the kernel and of workers: real text files on 1 and 2.
 
-They hold nothing back, so that half a line shows, and survives a kill.
+They are unbuffered, so that half a line shows, and survives a kill.
 """
 
 import contextlib
 import io
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from xspawn import _core
 from xspawn._base import roles
 
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
+
 
 class _Pipe(io.FileIO):
-    def seekable(self) -> bool:
-        return False  # In a template it is /dev/null, but only for now.
+    """The raw file under a stream, which writes through the role's pipe writer if there is one."""
 
-    def write(self, data: Any) -> int:
+    def seekable(self) -> bool:
+        # In a template the descriptor is /dev/null, which can seek, but it becomes a pipe later.
+        return False
+
+    def write(self, data: "Buffer") -> int:
         pipe = roles.current.pipe
         return pipe.write(self.fileno(), data) if pipe else super().write(data)
 
@@ -37,21 +43,27 @@ def install() -> None:
 
 
 def connect(role: roles.Role, ring: int = -1) -> None:
-    """Descriptors 1 and 2 must now be the relay's pipes."""
-    if not _streams:  # A fork of another kernel.
+    """Give a role its pipe writer. Descriptors 1 and 2 must already be the relay's pipes."""
+    if not _streams:  # This process is a fork of a kernel other than xspawn's.
         install()
     role.pipe = _core.PipeWriter(role.marker, ring)
     vars(_streams[0])["write"] = role.pipe.text_writer()
 
 
-def _divert_ipykernels(stream: Any, own: io.TextIOWrapper) -> None:
-    """Log handlers and bars may hold ipykernel's stream, which would bypass the relay."""
+def _divert_ipykernels(stream: object, own: io.TextIOWrapper) -> None:
+    """Make ipykernel's stream write to xspawn's.
+
+    Log handlers and progress bars may hold ipykernel's stream, which would bypass the relay.
+    """
     vars(stream).update(write=own.write, flush=own.flush)
 
 
 @contextlib.contextmanager
 def taking_over(is_redirection: Callable[[object], bool]) -> Iterator[None]:
-    """For a fork, around `connect`. A wrapper that the user has put in a stream's place stays."""
+    """Wrap `connect` in a fork, and then replace ipykernel's streams and any redirection.
+
+    A wrapper that the user has put in a stream's place stays.
+    """
     inherited = sys.stdout, sys.stderr
     yield
     for name, stream, own in zip(("stdout", "stderr"), inherited, _streams, strict=True):
@@ -62,7 +74,7 @@ def taking_over(is_redirection: Callable[[object], bool]) -> Iterator[None]:
 
 
 def flush() -> None:
-    """For streams that the user has put in place of these, and for the C library's."""
+    """Flush the C library's streams, and any that the user has put in place of xspawn's."""
     for stream in (sys.stdout, sys.stderr):
         if stream not in _streams:
             with contextlib.suppress(AttributeError, OSError, ValueError, RuntimeError):

@@ -5,7 +5,6 @@ import itertools
 import pickle
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from xspawn import _core
 from xspawn._base import notices, roles
@@ -20,6 +19,7 @@ _serials = itertools.count()
 
 
 def _turn_cold(pool_state: PoolState, why: str) -> None:
+    """Have a pool's workers start cold, and replace its warm ones or else warn about them."""
     pool_state.why_cold = why
     if why and pool_state.has_warm_workers and pool_state.dismiss:
         pool_state.dismiss()
@@ -32,7 +32,7 @@ def _turn_cold(pool_state: PoolState, why: str) -> None:
 
 
 def _prepare_workers(pool_state: PoolState, work: snapshot.Snapshot) -> None:
-    """Workers that have run no code are replaced, if a template can spare each of them much."""
+    """Replace workers that have run no code, if a template can spare each of them much work."""
     own = spawner.current()
     if pool_state.why_cold or not (work.for_templates or work.packages):
         return
@@ -72,7 +72,10 @@ def _prefix(
     spool: redirects.Spool | None,
     function: bytes | None = None,
 ) -> bytes:
-    """Make the start of a payload, which a worker reads only if it differs from the last."""
+    """Make the start of a payload, which a worker reads only if it differs from the last one.
+
+    It is its own length in 4 bytes, and then a pickle of the arguments.
+    """
     data = pickle.dumps((path, function, list(watched), spool))
     return (len(data) + 4).to_bytes(4) + data
 
@@ -81,9 +84,12 @@ _plain_prefix = functools.lru_cache(maxsize=1)(_prefix)
 
 
 class Handover:
-    """One call that hands work to a pool: what it reached, at that moment.
+    """One call that hands work to a pool, with a snapshot of what it reached at that moment.
 
-    Making one raises LastResort if the pool has run no code, and has to have forks for this work.
+    `exact` demands a full check for changes, which a loop of `submit` cannot afford. With `freeze`,
+    the call is one task, and is pickled at once if there is room.
+
+    The constructor raises LastResort if the pool has run no code, and needs forks for this work.
     """
 
     # Arguments are pickled at the call while those that wait for a worker fit in this many bytes.
@@ -127,13 +133,13 @@ class Handover:
         type(self)._room += self._taken
 
     def payload(self, call: object) -> bytes:
-        """A call of the form (function, args, kwargs), for a TaskLoop."""
+        """Make the payload for a TaskLoop from a call of the form (function, args, kwargs)."""
         return self._prefix + (
             self.frozen or call_pickles.dump_task(call, self.snapshot.uids, self._serial)
         )
 
-    def repeat(self, function: Callable[[Any], Any]) -> Callable[[object], bytes]:
-        """For many calls of one stateless function: makes the payload for an argument."""
+    def repeat(self, function: Callable[..., object]) -> Callable[[object], bytes]:
+        """Pickle a stateless function once, and return a maker of the payload for each argument."""
         uids, serial = self.snapshot.uids, self._serial
         spool = self._catcher.spool if self._catcher else None
         pickled = call_pickles.dump_task(function, uids, serial)

@@ -6,7 +6,7 @@ import linecache
 import os
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
@@ -17,13 +17,14 @@ from xspawn._transfer.model import origin
 from xspawn._workers import chunks, failed_frames, gpus, local_variables
 
 _DEEPEST = 20
-# Set on an exception, or on its cause: the coloured text to show for it in a cell.
+# This attribute of an exception, or of its cause, has the coloured text to show in a cell.
 REPORT = "_xspawn_report"
-# Set on what a launch raises: the rank and the pid of the first cause, and the report.
+# This attribute of a launch's exception has the rank and the pid of the first cause, and the
+# report.
 ORIGIN = "_xspawn_origin"
 
 
-def _frames(places: Iterable[tuple[FrameType, int]]) -> list[dict[str, Any]]:
+def _frames(places: Iterable[tuple[FrameType, int]]) -> list[dict[str, object]]:
     frames = []
     for frame, line in places:
         file = frame.f_code.co_filename
@@ -37,17 +38,19 @@ def _frames(places: Iterable[tuple[FrameType, int]]) -> list[dict[str, Any]]:
     return frames
 
 
-def stack_of(frame: FrameType | None) -> list[dict[str, Any]]:
+def stack_of(frame: FrameType | None) -> list[dict[str, object]]:
     return _frames(reversed(list(traceback.walk_stack(frame)))) if frame else []
 
 
 def _earlier(error: BaseException) -> BaseException | None:
+    """Return the cause or the context that a traceback would show above this error."""
     if error.__cause__ is not None or error.__suppress_context__:
         return error.__cause__
     return error.__context__
 
 
 def message_of(error: BaseException) -> str:
+    """Return an exception's text with its notes, even if its `__str__` fails."""
     try:
         text = str(error)
     except Exception:
@@ -56,9 +59,10 @@ def message_of(error: BaseException) -> str:
 
 
 def trace_of(error: BaseException, outer: tuple[int, ...] = ()) -> dict[str, Any]:
+    """Describe an exception and its chain. `outer` has the ids of those above it, to end cycles."""
     outer = (*outer, id(error))
 
-    def traces(errors: Iterable[BaseException | None]) -> list[dict[str, Any]]:
+    def traces(errors: Iterable[BaseException | None]) -> list[dict[str, object]]:
         fresh = [each for each in errors if each is not None and id(each) not in outer]
         return [trace_of(each, outer) for each in fresh] if len(outer) < _DEEPEST else []
 
@@ -83,7 +87,7 @@ def time_raises() -> None:
 
 
 def time_of(error: BaseException | None) -> int:
-    """When the first exception of its chain was raised."""
+    """Return when the first exception of a chain was raised, in nanoseconds of the steady clock."""
     times = [int(_core.steady_time() * 1e9)]
     while error is not None and len(times) < _DEEPEST:
         times.append(_core.raise_time(error) or times[0])
@@ -92,7 +96,10 @@ def time_of(error: BaseException | None) -> int:
 
 
 def shortage_behind(error: BaseException) -> list[str]:
-    """A lock or queue that finds shared memory full says no more than "No space left"."""
+    """Return advice if the error comes from a lack of shared memory.
+
+    A lock or queue that finds shared memory full says no more than "No space left".
+    """
     is_bare = isinstance(error, OSError) and error.errno == errno.ENOSPC and not error.filename
     with contextlib.suppress(OSError):
         if is_bare and "xspawn" not in message_of(error) and system.is_shared_memory_full():
@@ -117,6 +124,7 @@ def keep_frames(error: BaseException, ends_worker: bool = False) -> str:
 
 
 def keep_for_debugging(error: BaseException, ends_worker: bool = False) -> None:
+    """Add notes about a shortage of memory to an error, and keep its frames for `%debug`."""
     gpus.explain(error)
     for sentence in shortage_behind(error):
         error.add_note(f"xspawn: {sentence}")
@@ -124,6 +132,7 @@ def keep_for_debugging(error: BaseException, ends_worker: bool = False) -> None:
 
 
 def report_failure(error: BaseException) -> None:
+    """Tell the relay of the exception that ends this worker."""
     keep_for_debugging(error, ends_worker=True)
     roles.current.emit(_core.Event.error(trace_of(error), time_of(error)))
 
@@ -135,13 +144,14 @@ def report_exit(leaving: SystemExit) -> None:
 
 
 def render_task_failure(error: BaseException) -> str:
+    """Keep a task's failure for `%debug`, and return its coloured report."""
     keep_for_debugging(error)
     title = _core.alarm(f"{roles.current.label} (pid {os.getpid()}) failed")
     return f"{title}\n{chunks.failed_item()}" + _core.render_trace(trace_of(error))
 
 
-def as_cause(sort: Any, report: str) -> BaseException:
-    """A library's own remote-traceback exception, which a cell shows in colour."""
+def as_cause(sort: Callable[[str], BaseException], report: str) -> BaseException:
+    """Wrap a report in a library's own remote-traceback exception, which a cell shows in colour."""
     cause: BaseException = sort(f'\n"""\n{_core.without_colour(report)}"""')
     setattr(cause, REPORT, report)
     return cause

@@ -8,6 +8,7 @@ import itertools
 import random
 import sys
 import weakref
+from types import ModuleType
 from typing import Any
 
 from xspawn import _core
@@ -15,13 +16,14 @@ from xspawn._base import loading
 from xspawn._transfer.modules import opaque
 
 _seed = random.Random.seed
-_standard = weakref.WeakValueDictionary[int, random.Random]()  # By address.
-_numpys: list[tuple[str, str]] = []  # The module and the name of each.
+_standard = weakref.WeakValueDictionary[int, random.Random]()  # The keys are addresses.
+_numpys: list[tuple[str, str]] = []  # This has the module and the name of each numpy generator.
 _modules_seen = 0
-_in_template: list[Any] = []  # numpy's bit generators.
+_in_template: list[Any] = []  # These are the numpy bit generators that a template has found.
 
 
 def note_seeding(generator: random.Random, is_from_system: bool) -> None:
+    """Record a seeding. A generator counts as unseeded if the system seeded it in an import."""
     opaque.note_seeding(generator, is_seeded=not is_from_system)
     if not is_from_system:
         _standard.pop(id(generator), None)
@@ -45,20 +47,22 @@ def note_new_modules(_: object = None) -> None:
                 _numpys.extend((name, key) for key, value in [*values.items()] if value is found)
 
 
-def _numpy_types(numpy: Any) -> tuple[type, ...]:
+def _numpy_types(numpy: ModuleType) -> tuple[type, ...]:
     return numpy.Generator, numpy.RandomState
 
 
 def find_all() -> None:
-    """For a template, which has the time to search everywhere."""
+    """Search all objects for numpy's unseeded generators. Only a template has the time for that."""
     if numpy := sys.modules.get("numpy.random"):
         found = _core.all_instances((numpy.BitGenerator,))
-        # The search misses what the template that this is a clone of has frozen.
+        # A clone's search misses the objects on which the template before it has called
+        # `gc.freeze`.
         unseeded = filter(opaque.is_seeded_by_the_system, found)
         _in_template.extend(bits for bits in unseeded if bits not in _in_template)
 
 
 def refresh() -> None:
+    """Seed all the known unseeded generators from the system again."""
     for generator in list(_standard.values()):
         _seed(generator)
     numpy = sys.modules.get("numpy.random")
@@ -68,7 +72,7 @@ def refresh() -> None:
         opaque.is_seeded_by_the_system, (each._bit_generator for each in generators)
     )
     for bits in itertools.chain(_in_template, in_modules):
-        # Once a worker is running, _transfer/values/generators.py sees to numpy's global one.
+        # Once a worker is running, _transfer/values/generators.py handles numpy's global generator.
         if _in_template or not numpy or bits is not numpy.mtrand._rand._bit_generator:
             bits.__init__()
     _in_template.clear()

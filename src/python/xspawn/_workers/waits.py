@@ -39,6 +39,7 @@ def _has_pool_ended(frame: FrameType) -> bool:
 
 
 def _in_library(frame: FrameType) -> str:
+    """Return what a standard library frame waits for without a timeout, or an empty string."""
     module = str(frame.f_globals.get("__name__")).removeprefix("multiprocessing.")
     name = f"{module}.{frame.f_code.co_qualname}"
     if name == "managers.BaseProxy._callmethod":
@@ -53,7 +54,10 @@ def _in_library(frame: FrameType) -> str:
 
 
 def describe(top: FrameType) -> str:
-    """As in "a lock at In[3] line 5 (`with second:`)". Empty for any other wait, and for none."""
+    """Describe a thread's wait, as in "a lock at In[3] line 5 (`with second:`)".
+
+    Return an empty string if the thread does not wait, or waits for something else.
+    """
     what = ""
     for frame, line in traceback.walk_stack(top):
         file = frame.f_code.co_filename

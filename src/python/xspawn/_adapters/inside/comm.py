@@ -1,6 +1,6 @@
-"""comm, in a worker: ipywidgets draws through it. Read against comm 0.2."""
+"""The comm adapter for workers, through which ipywidgets draws. Read against comm 0.2."""
 
-from typing import Any
+from types import ModuleType
 
 from xspawn._adapters.seams import needs
 from xspawn._base.patching import assign
@@ -8,5 +8,5 @@ from xspawn._workers import comms
 
 
 @needs("create_comm")
-def adapt(comm: Any) -> None:
+def adapt(comm: ModuleType) -> None:
     assign(comm, "create_comm", comms.comm_class())

@@ -1,13 +1,18 @@
-"""torch: a rank's globals follow its first choice of a GPU. Read against torch 2.10 and 2.13."""
+"""The torch adapter that makes a rank's globals follow its first choice of a GPU.
 
-from typing import Any
+Read against torch 2.10 and 2.13.
+"""
+
+from collections.abc import Callable
+from types import ModuleType
 
 from xspawn._adapters.seams import needs
 from xspawn._base.patching import wraps
 from xspawn._transfer.values import device_tensors, gpu_choice, torch_scripts, waiting_tensors
 
 
-def _follow_choice(torch: Any) -> None:
+def _follow_choice(torch: ModuleType) -> None:
+    """Record the current GPU as the user's choice. At the first, move the globals there."""
     own, chosen = gpu_choice.own, torch.cuda.current_device()
     before, was_users = own.index, own.is_users
     own.index, own.is_users = chosen, True
@@ -20,10 +25,13 @@ def _follow_choice(torch: Any) -> None:
 
 
 @needs("_C cuda.current_device")
-def adapt(torch: Any) -> None:
-    """The public functions call these two, under whatever names they have been imported."""
+def adapt(torch: ModuleType) -> None:
+    """Patch the two native setters of the device.
 
-    def set_device(original: Any, index: int) -> Any:
+    The public functions call them, under whatever names those have been imported.
+    """
+
+    def set_device(original: Callable[..., object], index: int) -> object:
         result = original(index)
         if index >= 0 and torch.cuda.is_initialized():
             if gpu_choice.local_rank() is not None:

@@ -1,4 +1,4 @@
-"""torch.distributed: a gloo deadlock, the store of a launch, and more ranks than devices.
+"""The torch.distributed adapter: a gloo deadlock, a launch's store, and more ranks than devices.
 
 Read against torch 2.13.
 """
@@ -9,6 +9,8 @@ import itertools
 import os
 import sys
 import time
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from xspawn._adapters.seams import needs
@@ -16,24 +18,28 @@ from xspawn._base import roles
 from xspawn._base.patching import assign, wraps
 from xspawn._ranks.inside import stops
 
-_joining: list[Any] = []  # The store of the group that is being made.
+_joining: list[Any] = []  # This holds the store of the group that is being made, if there is one.
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 @needs(distributed_c10d="destroy_process_group init_process_group _World.pg_map _world")
-def adapt(distributed: Any) -> None:
-    """If a DDP wrapper holds the last reference to a group, gloo's destructor runs with Python's
-    lock held while gloo's thread waits for that lock. Scripts escape by luck of import order."""
+def adapt(distributed: ModuleType) -> None:
+    """Keep destroyed process groups alive for a moment, to avoid a deadlock in gloo.
+
+    If a DDP wrapper holds the last reference to a group, gloo's destructor runs with the GIL held
+    while gloo's thread waits for the GIL. Scripts escape by luck of import order.
+    """
     c10d = distributed.distributed_c10d
     held: list[list[object]] = []
 
     def hold(groups: list[object]) -> None:
-        # Not for good: peers learn that this rank has left when its connections close.
+        # The groups must go soon, since peers learn that this rank has left when its connections
+        # close.
         time.sleep(0.5)
         groups.clear()
 
     @wraps(c10d, "destroy_process_group")
-    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _(original: Callable[..., object], *args: object, **kwargs: object) -> object:
         groups = list(c10d._world.pg_map)
         try:
             return original(*args, **kwargs)
@@ -42,7 +48,9 @@ def adapt(distributed: Any) -> None:
             _thread.start_new_thread(hold, (groups,))
 
     @wraps(c10d, "init_process_group")
-    def _(original: Any, backend: object = None, *args: Any, **kwargs: Any) -> Any:
+    def _(
+        original: Callable[..., object], backend: object = None, *args: object, **kwargs: object
+    ) -> None:
         _check_devices(backend)
         while held:
             held.pop().clear()  # An old group's store would keep its port.
@@ -63,14 +71,18 @@ def adapt(distributed: Any) -> None:
 
 
 def _check_devices(backend: object) -> None:
-    """Only where all ranks see the same devices. An engine, or its code, may give each one."""
+    """Raise RuntimeError if NCCL would have more ranks than GPUs on this host.
+
+    The check applies only where all ranks see the same devices. An engine, or the rank's own code,
+    may give each rank one.
+    """
     rank = roles.current
     if not isinstance(rank, roles.Rank) or rank.engine != "local":
         return
     if any(os.environ.get(name) != rank.first_variables.get(name) for name in _VISIBLE):
         return
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    # With a device for the CPU too, or none named, NCCL may never be used.
+    # If the backend also names one for the CPU, or names none, NCCL may never be used.
     if str(backend).lower() in ("nccl", "cuda:nccl"):
         devices = sys.modules["torch"].cuda.device_count()
         if ranks > devices:
@@ -82,24 +94,34 @@ def _check_devices(backend: object) -> None:
 
 
 @needs("TCPStore PrefixStore torch.distributed.rendezvous:_create_c10d_store")
-def adapt_for_rank(distributed: Any) -> None:
-    """The launch's variables promise a store that is served already, as torchrun's agent does."""
+def adapt_for_rank(distributed: ModuleType) -> None:
+    """Serve the launch's store from rank 0, and give each process group a prefix in it.
+
+    The launch's variables promise a store that is served already, as torchrun's agent does.
+    """
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
     rank = roles.current
-    # With etcd, or if it is told to, torchrun's agent serves none.
+    # With etcd, or if it is told so, torchrun's agent serves no store.
     is_served = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "False"
     if isinstance(rank, roles.Rank) and rank.listener is not None:
         options = {"wait_for_workers": False, "multi_tenant": True}
-        if sys.modules["torch"].__version__ < "2.10":  # It compares as a version.
-            options["use_libuv"] = False  # In 2.7 that server cannot take over a socket.
+        # torch's version string compares as a version.
+        if sys.modules["torch"].__version__ < "2.10":
+            options["use_libuv"] = False  # In 2.7 the libuv server cannot take over a socket.
         rank.store = distributed.TCPStore(
             address, port, None, True, master_listen_fd=rank.listener, **options
         )
 
     @wraps(sys.modules["torch.distributed.rendezvous"], "_create_c10d_store")
     def _(
-        original: Any, host: str, wanted: int, number: int, world: int, *args: Any, **kwargs: Any
+        original: Callable[..., object],
+        host: str,
+        wanted: int,
+        number: int,
+        world: int,
+        *args: object,
+        **kwargs: object,
     ) -> Any:
         # Code written for mp.spawn chooses its own port, which nobody serves.
         if wanted != port or not is_served:

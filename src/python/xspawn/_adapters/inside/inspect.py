@@ -1,10 +1,12 @@
-"""inspect, in a worker: the source of a notebook's class, which has no module file to look in.
+"""The inspect adapter for workers: the source of a notebook's class, which has no module file.
 
 Read against CPython 3.11, 3.12 and 3.14.
 """
 
 import ast
 import linecache
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from xspawn._adapters.seams import needs
@@ -13,6 +15,7 @@ from xspawn._transfer.model import origin, registry
 
 
 def _place_of(obj: object) -> tuple[str, int] | None:
+    """Return the file and line of a notebook's class, and None for any other object."""
     if not isinstance(obj, type):
         return None
     if (record := registry.find(obj)) and record.place:
@@ -26,14 +29,14 @@ def _first_line(node: ast.ClassDef) -> int:
 
 
 @needs("getfile findsource")
-def adapt(inspect: Any) -> None:
+def adapt(inspect: ModuleType) -> None:
     @wraps(inspect, "getfile")
-    def _(original: Any, obj: object) -> Any:
+    def _(original: Callable[..., object], obj: object) -> object:
         place = _place_of(obj)
         return place[0] if place else original(obj)
 
     @wraps(inspect, "findsource")
-    def _(original: Any, obj: Any) -> Any:
+    def _(original: Callable[..., object], obj: Any) -> object:
         if not (place := _place_of(obj)):
             return original(obj)
         lines = linecache.getlines(place[0])

@@ -1,4 +1,4 @@
-"""ipywidgets, in a worker: `with Output():` puts what the block shows into that widget.
+"""The ipywidgets adapter for workers: `with Output():` puts the block's output into the widget.
 
 In a kernel, the front end does this by the request that the output belongs to. All of a cell's
 workers share one request, so here the worker sets the widget's content itself.
@@ -9,6 +9,8 @@ Read against ipywidgets 8.1.
 import json
 import sys
 import traceback
+from collections.abc import Callable
+from types import ModuleType, TracebackType
 from typing import Any
 
 from xspawn import _core
@@ -23,11 +25,12 @@ _CLEARS_AT_NEXT = "_xspawn_clears_at_next"
 
 
 class _Capture:
-    """One `with` block."""
+    """The capture of the text and displays of one `with Output():` block."""
 
     def __init__(self, widget: Any) -> None:
         self.widget = widget
-        self._outputs: list[dict[str, Any]] | None = None  # They are set until they are sent.
+        # This is the widget's next content, or None if there is nothing to send.
+        self._outputs: list[dict[str, Any]] | None = None
         self._sent_at = _core.steady_time()
         self._writers = [(s, vars(s).get("write")) for s in (sys.stdout, sys.stderr)]
         vars(sys.stdout)["write"] = lambda text: self._write("stdout", text)
@@ -49,6 +52,7 @@ class _Capture:
             self.widget.outputs, self._sent_at = tuple(outputs), _core.steady_time()
 
     def add(self, output: dict[str, Any]) -> None:
+        """Add an output, and send the content at a line's end if an update is due."""
         if vars(self.widget).pop(_CLEARS_AT_NEXT, False):
             self._outputs = []
         elif self._outputs is None:
@@ -63,7 +67,8 @@ class _Capture:
             self.send()
 
     def _write(self, name: str, text: str) -> int:
-        shown = cell_lines.name_cells(text) if name == "stderr" else text  # It may be a warning.
+        # A warning on stderr names files that stand for cells.
+        shown = cell_lines.name_cells(text) if name == "stderr" else text
         self.add({"output_type": "stream", "name": name, "text": shown})
         return len(text)
 
@@ -78,13 +83,13 @@ class _Capture:
             self.send()
 
 
-_captures: list[_Capture] = []  # Of the blocks that are running, from the outermost.
+_captures: list[_Capture] = []  # These are the captures of the running blocks, from the outermost.
 
 
 @needs(Output="__enter__ __exit__ outputs")
-def adapt_output(library: Any) -> None:
+def adapt_output(library: ModuleType) -> None:
     @wraps(library.Output, "__enter__")
-    def enter(original: Any, widget: Any) -> Any:
+    def enter(original: Callable[..., object], widget: Any) -> object:
         if not comms.is_own(widget.comm):
             return original(widget)
         if _captures:
@@ -93,7 +98,13 @@ def adapt_output(library: Any) -> None:
         return None
 
     @wraps(library.Output, "__exit__")
-    def leave(original: Any, widget: Any, sort: Any, error: Any, frames: Any) -> Any:
+    def leave(
+        original: Callable[..., object],
+        widget: Any,
+        sort: Any,
+        error: BaseException | None,
+        frames: TracebackType | None,
+    ) -> object:
         if not (_captures and _captures[-1].widget is widget):
             return original(widget, sort, error, frames)
         capture = _captures.pop()

@@ -1,10 +1,11 @@
-"""torch, in a DataLoader's worker: an error there is kept for `%debug` before torch sends its text.
+"""The adapter that keeps a DataLoader worker's error for `%debug`, before torch sends its text.
 
 Read against torch 2.7, 2.10 and 2.13.
 """
 
 import sys
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
 
 from xspawn._adapters.seams import needs
 from xspawn._base.patching import wraps
@@ -12,9 +13,11 @@ from xspawn._workers import failed_frames, traces
 
 
 @needs("ExceptionWrapper.reraise get_worker_info")
-def adapt(worker_module: Any) -> None:
+def adapt(worker_module: ModuleType) -> None:
     @wraps(worker_module.ExceptionWrapper, "__init__")
-    def _(original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    def _(
+        original: Callable[..., object], wrapper: object, *args: object, **kwargs: object
+    ) -> None:
         original(wrapper, *args, **kwargs)
         if worker_module.get_worker_info() and (error := sys.exception()):
             setattr(wrapper, failed_frames.KEPT_AS, traces.keep_frames(error))

@@ -1,7 +1,11 @@
-"""Figure.show in a worker. In a cell it can do nothing, since the cell's end shows all figures."""
+"""The matplotlib adapter for workers, in which `Figure.show` displays an inline figure.
+
+In a cell that method can do nothing, since the cell's end shows all figures.
+"""
 
 import sys
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
 
 from xspawn._adapters.seams import needs
 from xspawn._base.patching import wraps
@@ -9,9 +13,9 @@ from xspawn._workers import displays
 
 
 @needs("Figure.show")
-def adapt(library: Any) -> None:
+def adapt(library: ModuleType) -> None:
     @wraps(library.Figure, "show")
-    def _(original: Any, figure: Any, *args: Any, **kwargs: Any) -> None:
+    def _(original: Callable[..., object], figure: object, *args: object, **kwargs: object) -> None:
         if "inline" in sys.modules["matplotlib"].get_backend():
             displays.display(figure)
         else:

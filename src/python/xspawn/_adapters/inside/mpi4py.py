@@ -1,7 +1,7 @@
-"""mpi4py, in a rank: a world that is not the launch's is named, and not left to compute alone."""
+"""The mpi4py adapter for ranks, which checks that MPI's world is the launch's."""
 
 import os
-from typing import Any
+from types import ModuleType
 
 from xspawn._adapters.seams import needs
 from xspawn._base import notices, roles
@@ -13,7 +13,8 @@ _CURES = {
 
 
 @needs("Is_initialized COMM_WORLD")
-def check_world(mpi: Any) -> None:
+def check_world(mpi: ModuleType) -> None:
+    """Raise or warn if the world has another size, rather than let each rank compute alone."""
     wanted = int(os.environ["WORLD_SIZE"])
     if not mpi.Is_initialized() or (size := mpi.COMM_WORLD.Get_size()) == wanted:
         return

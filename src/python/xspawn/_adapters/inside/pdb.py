@@ -1,12 +1,16 @@
-"""pdb, in a worker: `breakpoint()` opens a prompt in the cell, by way of _workers/prompts.py.
+"""The pdb adapter for workers: `breakpoint()` opens a prompt in the cell.
 
-The code stands in an extracted module, but the user reads and types the lines of its cell.
+The prompt goes by way of _workers/prompts.py. The code stands in an extracted module, but the user
+reads and types the line numbers of its cell.
+
 Read against CPython 3.11, 3.12 and 3.14.
 """
 
 import os
 import re
 import sys
+from collections.abc import Sequence
+from types import FrameType, ModuleType
 from typing import Any
 
 from xspawn._adapters.seams import needs
@@ -23,6 +27,8 @@ _TAKES_LINES = re.compile(
 
 
 class _Keyboard:
+    """The debugger's stdin, which asks the user through the relay."""
+
     def readline(self) -> str:
         role = roles.current
         if role.is_cancelled(role.cell):
@@ -34,7 +40,10 @@ class _Keyboard:
 
 
 def _quit_mark() -> str:
-    """Once the user has quit at one worker's prompt, the cell's other workers quit at theirs."""
+    """Return the path of the file that says that the user has quit debugging this cell.
+
+    Once the user has quit at one worker's prompt, the cell's other workers quit at theirs.
+    """
     return os.path.join(roles.current.workspace["folder"], f"quit-{roles.current.cell}")
 
 
@@ -42,11 +51,12 @@ def _named(text: str) -> str:
     return cell_lines.name_cells(text)
 
 
-def _span_of(frame: Any) -> cell_lines.Span | None:
+def _span_of(frame: FrameType) -> cell_lines.Span | None:
     return cell_lines.span_at(frame.f_code.co_filename, frame.f_lineno)
 
 
-def _line_in_module(frame: Any, own: cell_lines.Span, line: int) -> int | None:
+def _line_in_module(frame: FrameType, own: cell_lines.Span, line: int) -> int | None:
+    """Return the extracted module's line for a line of the cell, or None if it was not sent."""
     spans = cell_lines.spans_in(frame.f_code.co_filename)
     same = (s for s in spans if s.cell == own.cell and 0 <= line - s.cell_line < s.length)
     return next((line - span.shift for span in same), None)
@@ -57,8 +67,8 @@ def _line_in_module(frame: Any, own: cell_lines.Span, line: int) -> int | None:
     Pdb="interaction format_stack_entry canonic get_stack precmd message _print_lines "
     "().stoplineno ().curframe",
 )
-def adapt(pdb: Any) -> None:
-    # A fork of a kernel has IPython's there.
+def adapt(pdb: ModuleType) -> None:
+    # In a fork of a kernel, `pdb.Pdb` is IPython's subclass.
     plain: Any = next(cls for cls in pdb.Pdb.__mro__ if cls.__module__ == "pdb")
 
     class Debugger(plain):  # type: ignore[misc]
@@ -68,7 +78,8 @@ def adapt(pdb: Any) -> None:
             )
             self.use_rawinput, self.prompt, self._turn = False, "", turns.Turn()
 
-        def get_stack(self, *args: Any) -> tuple[list[Any], int]:
+        def get_stack(self, *args: object) -> tuple[list[tuple[FrameType, int]], int]:
+            """Return the stack from the user's outermost frame, without the machinery's frames."""
             stack, index = super().get_stack(*args)
             # A fork's stack begins with the frames of the cell that made it.
             births = (at for at, (f, _) in enumerate(stack) if f.f_code is _GUARD)
@@ -87,17 +98,24 @@ def adapt(pdb: Any) -> None:
             ]
             return kept, kept.index(stack[index])
 
-        def format_stack_entry(self, place: Any, *args: Any, **kwargs: Any) -> str:
+        def format_stack_entry(
+            self, place: tuple[FrameType, int], *args: object, **kwargs: object
+        ) -> str:
             text: str = super().format_stack_entry(place, *args, **kwargs)
             file, line = self.canonic(place[0].f_code.co_filename), place[1]
             return text.replace(f"{file}({line})", f"{_named(f'{file}:{line}')}, in ", 1)
 
-        def message(self, text: object, *args: Any, **kwargs: Any) -> None:
+        def message(self, text: object, *args: object, **kwargs: object) -> None:
             super().message(_named(str(text)), *args, **kwargs)
 
         def _print_lines(
-            self, lines: list[str], start: int, breaks: Any = (), frame: Any = None
+            self,
+            lines: list[str],
+            start: int,
+            breaks: Sequence[int] = (),
+            frame: FrameType | None = None,
         ) -> None:
+            """List only the lines of the frame's cell, with the cell's line numbers."""
             if not (frame and (own := _span_of(frame))):
                 super()._print_lines(lines, start, breaks, frame)
                 return
@@ -108,6 +126,7 @@ def adapt(pdb: Any) -> None:
                     self.message(f"{number + span.shift:3} {marks}\t{line.rstrip()}")
 
         def precmd(self, line: str) -> str:
+            """Translate the line numbers in a command from the cell's to the module's."""
             line = super().precmd(line)
             if not ((typed := _TAKES_LINES.match(line)) and (own := _span_of(self.curframe))):
                 return line
@@ -122,7 +141,7 @@ def adapt(pdb: Any) -> None:
                 return "!None"
             return f"{command} {moved}{rest}"
 
-        def interaction(self, *args: Any) -> None:
+        def interaction(self, *args: object) -> None:
             self._turn.take()
             try:
                 if os.path.exists(_quit_mark()):
@@ -134,7 +153,7 @@ def adapt(pdb: Any) -> None:
             finally:
                 self._turn.end(turns.STEP if self.stoplineno != -1 else 0)
             if roles.current.is_cancelled(roles.current.cell):
-                raise KeyboardInterrupt  # pdb takes one at its prompt for a change of mind.
+                raise KeyboardInterrupt  # pdb would otherwise swallow an interrupt at its prompt.
 
     def set_trace(*, header: str | None = None, **ignored: object) -> None:
         if header is not None:

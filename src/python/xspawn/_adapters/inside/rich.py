@@ -1,12 +1,15 @@
-"""rich, in a worker: a live display is some lines that the relay updates in place.
+"""The rich adapter for workers: a live display is some lines that the relay updates in place.
 
-A notebook's output cannot move the cursor up, so each refresh would leave its lines behind. Read
-against rich 15.
+A notebook's output cannot move the cursor up, so each refresh would leave its lines behind.
+
+Read against rich 15.
 """
 
 import itertools
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 from xspawn import _core
@@ -26,7 +29,8 @@ class _Shown:
 
     def replace(self, lines: list[str]) -> None:
         for row, (old, new) in enumerate(itertools.zip_longest(self.lines, lines, fillvalue="")):
-            if new != old:  # Bars are shown in the order of their keys, and no text removes one.
+            # Bars are shown in the order of their keys, and an empty text removes one.
+            if new != old:
                 roles.current.emit(_core.Event.bar(f"rich {self.number:09} {row:04}", new))
         self.lines = lines
 
@@ -51,9 +55,9 @@ def _lines_of(display: Any) -> list[str]:
     "Console.show_cursor Console.render_lines",
     Live="refresh stop process_renderables renderable ()._lock ().transient ()._started",
 )
-def adapt(live: Any) -> None:
+def adapt(live: ModuleType) -> None:
     @wraps(live.Live, "refresh")
-    def _(original: Any, display: Any) -> None:
+    def _(original: Callable[..., object], display: Any) -> None:
         # An inner display is drawn by the outermost one.
         if not _is_relayed(display.console) or getattr(display, "_nested", False):
             original(display)
@@ -62,11 +66,11 @@ def adapt(live: Any) -> None:
                 _shown_of(display).replace(_lines_of(display))
 
     @wraps(live.Live, "process_renderables")
-    def _(original: Any, display: Any, renderables: Any) -> Any:
+    def _(original: Callable[..., object], display: Any, renderables: object) -> object:
         return renderables if _is_relayed(display.console) else original(display, renderables)
 
     @wraps(live.Live, "stop")
-    def _(original: Any, display: Any) -> None:
+    def _(original: Callable[..., object], display: Any) -> None:
         is_drawn = display._started and not getattr(display, "_nested", False)
         original(display)
         if is_drawn and _is_relayed(display.console):
@@ -75,5 +79,5 @@ def adapt(live: Any) -> None:
                 display.console.file.writelines(f"{line}\n" for line in _lines_of(display))
 
     @wraps(live.Console, "show_cursor")
-    def _(original: Any, console: Any, *args: Any, **kwargs: Any) -> Any:
+    def _(original: Callable[..., object], console: Any, *args: object, **kwargs: object) -> object:
         return False if _is_relayed(console) else original(console, *args, **kwargs)

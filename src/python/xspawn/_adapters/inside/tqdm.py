@@ -1,10 +1,12 @@
-"""tqdm, in a worker: each bar is a line that the relay updates in place, with no cursor moves.
+"""The tqdm adapter for workers: each bar is a line that the relay updates, with no cursor moves.
 
 Read against tqdm 4.67.
 """
 
 import itertools
 import sys
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from xspawn import _core
@@ -21,14 +23,17 @@ def _is_relayed(bar: Any) -> bool:
 
 
 @needs(tqdm="display clear ().fp ().disable")
-def adapt(std: Any) -> None:
+def adapt(std: ModuleType) -> None:
     @wraps(std.tqdm, "display")
-    def _(original: Any, bar: Any, msg: str | None = None, pos: int | None = None) -> Any:
+    def _(
+        original: Callable[..., object], bar: Any, msg: str | None = None, pos: int | None = None
+    ) -> object:
         if not _is_relayed(bar):
             return original(bar, msg, pos)
         text = str(bar) if msg is None else msg
         # tqdm disables a bar as it closes it, and then ends the line if the bar is to stay.
-        key = vars(bar).setdefault("_xspawn_key", f"{next(_numbers):09}")  # They are shown by key.
+        # The relay shows bars in the order of their keys.
+        key = vars(bar).setdefault("_xspawn_key", f"{next(_numbers):09}")
         roles.current.emit(_core.Event.bar(key, "" if bar.disable else text))
         if bar.disable:
             if roles.current.shows_in_notebook or roles.current.is_function_job:
@@ -38,16 +43,19 @@ def adapt(std: Any) -> None:
         return False
 
     @wraps(std.tqdm, "clear")
-    def _(original: Any, bar: Any, *args: Any, **kwargs: Any) -> None:
+    def _(original: Callable[..., object], bar: Any, *args: object, **kwargs: object) -> None:
         if not bar.disable and not _is_relayed(bar):
             original(bar, *args, **kwargs)
 
 
 @needs("std_tqdm tqdm tqdm_notebook")
-def adapt_notebook(notebook: Any) -> None:
-    """The plain bar gets the worker's label, and is still there in a saved notebook."""
+def adapt_notebook(notebook: ModuleType) -> None:
+    """Replace the widget bar by the plain one.
 
-    def make_plain(cls: type, *args: Any, **kwargs: Any) -> object:
+    The plain bar gets the worker's label, and is still there in a saved notebook.
+    """
+
+    def make_plain(cls: type, *args: object, **kwargs: object) -> object:
         kwargs.pop("display", None)
         return notebook.std_tqdm(*args, **kwargs)
 

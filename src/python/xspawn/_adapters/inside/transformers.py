@@ -1,6 +1,9 @@
-"""transformers: a Trainer in a notebook's worker shows its table there. Read against 5.17."""
+"""The transformers adapter: a Trainer in a notebook's worker shows its table in the cell.
 
-from typing import Any
+Read against transformers 5.17.
+"""
+
+from types import ModuleType
 
 from xspawn._adapters.seams import needs
 from xspawn._base import roles
@@ -8,6 +11,6 @@ from xspawn._base.patching import assign
 
 
 @needs("is_in_notebook")
-def adapt(import_utils: Any) -> None:
+def adapt(import_utils: ModuleType) -> None:
     if roles.is_for_notebook():
         assign(import_utils, "is_in_notebook", lambda: True)

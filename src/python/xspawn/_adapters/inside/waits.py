@@ -1,6 +1,8 @@
-"""Where a worker waits in torch, for its timeline. Read against torch 2.13."""
+"""Adapters that mark in a worker's timeline where it waits in torch. Read against torch 2.13."""
 
 import sys
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from xspawn._adapters.seams import needs
@@ -17,8 +19,10 @@ def _mark(phase: str) -> None:
 
 
 def _count_as(phase: str, holder: type, name: str) -> None:
+    """Patch a method so that the time in it counts as this phase."""
+
     @wraps(holder, name)
-    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _(original: Callable[..., object], *args: object, **kwargs: object) -> object:
         _mark(phase)
         try:
             return original(*args, **kwargs)
@@ -27,23 +31,26 @@ def _count_as(phase: str, holder: type, name: str) -> None:
 
 
 @needs("_BaseDataLoaderIter.__next__")
-def adapt_loader(dataloader: Any) -> None:
+def adapt_loader(dataloader: ModuleType) -> None:
     _count_as("data", dataloader._BaseDataLoaderIter, "__next__")
 
 
 @needs("Work.wait")
-def adapt_collectives(distributed: Any) -> None:
-    """Not the collectives themselves, which torch's compiler knows by their identity."""
+def adapt_collectives(distributed: ModuleType) -> None:
+    """Mark `Work.wait`. The collectives stay, since torch's compiler knows them by identity."""
     _count_as("collective", distributed.Work, "wait")
 
 
 @needs(DistributedDataParallel="_distributed_broadcast_coalesced")
-def adapt_ddp(parallel: Any) -> None:
-    """It waits for the gradients in a callback of autograd's. Ours come just before and after."""
+def adapt_ddp(parallel: ModuleType) -> None:
+    """Mark DDP's broadcasts, and its wait for the gradients.
+
+    DDP waits in a callback of autograd's, so xspawn queues one just before it and one just after.
+    """
     torch, cls = sys.modules["torch"], parallel.DistributedDataParallel
     _count_as("collective", cls, "_distributed_broadcast_coalesced")
 
-    def later(call: Any) -> None:
+    def later(call: Callable[[], None]) -> None:
         torch.autograd.Variable._execution_engine.queue_callback(call)
 
     def begin() -> None:
@@ -51,7 +58,7 @@ def adapt_ddp(parallel: Any) -> None:
         later(lambda: _mark("working"))
 
     @wraps(cls, "__init__")
-    def _(original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    def _(original: Callable[..., object], wrapper: Any, *args: object, **kwargs: object) -> None:
         original(wrapper, *args, **kwargs)
         trained = [each for each in wrapper.parameters() if each.requires_grad]
         if trained and hasattr(graph := torch.autograd.graph, "get_gradient_edge"):

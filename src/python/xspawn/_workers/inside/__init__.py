@@ -1,1 +1,1 @@
-"""What runs in a worker."""
+"""The code that runs only inside workers."""

@@ -1,6 +1,6 @@
 """Telling the notebook that this worker has changed a global or an argument.
 
-_notebook/hints.py and _notebook/lost_arguments.py ask for that.
+_notebook/hints.py and _notebook/lost_arguments.py say which ones are to be watched.
 """
 
 import sys
@@ -20,8 +20,10 @@ class _Given(NamedTuple):
     before: int
 
 
+# This limits the work of one fingerprint. A value that needs more is not watched.
 EFFORT = 50_000
 ARGUMENT_EFFORT = 5_000  # This is lower, since each task may bring other arguments.
+# These globals are never watched, since the pool's initializer may change them.
 exempt: set[Watched] = set()
 _before: dict[str, int] = {}
 _tasks = 0
@@ -34,12 +36,13 @@ def _fingerprint(name: str) -> int | None:
 
 
 def watch(watched: Sequence[Watched]) -> None:
+    """Start to watch these globals and arguments, in place of the earlier ones."""
     global _before, _tasks, _arguments
     names = [each for each in watched if isinstance(each, str) and each not in exempt]
     found = {name: _fingerprint(name) for name in names}
     _before, _tasks = {name: value for name, value in found.items() if value is not None}, 0
     _arguments = {each for each in watched if isinstance(each, WatchedArgument)}
-    _given.clear()  # A fork has its owner's.
+    _given.clear()  # A fork has inherited its owner's entries.
 
 
 def note_call(args: Sequence[object], kwargs: Mapping[str, object]) -> None:
@@ -63,6 +66,7 @@ def _tell_of_arguments() -> None:
 
 
 def tell() -> None:
+    """Tell the relay of each watched global or argument that has changed, once for each."""
     _tell_of_arguments()
     for name in [name for name, value in _before.items() if _fingerprint(name) != value]:
         del _before[name]
@@ -70,7 +74,7 @@ def tell() -> None:
 
 
 def tell_now_and_then() -> None:
-    """Tell of arguments after each task, and of globals after ever fewer of them."""
+    """Check the arguments after each task, and the globals after tasks 1, 2, 4, 8 and so on."""
     global _tasks
     if _given:
         _tell_of_arguments()

@@ -30,6 +30,7 @@ def _disown() -> None:
 
 
 def _connect(heritage: Heritage, label: str, fds: list[int]) -> None:
+    """Take up a worker's role, and connect the output, displays and fetches to their channels."""
     out, err, status, ring, probes = fds
     worker = roles.Worker(label, status, probes)
     roles.inherit(worker, heritage.parent)
@@ -57,7 +58,10 @@ def _separate_generators(runs_tasks: bool) -> None:
 
 
 def run(heritage: Heritage, order: ForkOrder, fds: list[int]) -> NoReturn:
-    """`fds` are the far ends of the worker's channels, and then its parent's sentinel."""
+    """Run the inherited process object as a worker, and then exit.
+
+    `fds` are the far ends of the worker's channels, and then its parent's sentinel.
+    """
     worker, code = heritage.process, 1
     _disown()
     heritage.files.unshare()
@@ -70,7 +74,8 @@ def run(heritage: Heritage, order: ForkOrder, fds: list[int]) -> NoReturn:
         if watch.current and heritage.runs_tasks:
             watch.current.take_as_sent()
             table.take_as_sent()
-        if worker.daemon:  # It can start no workers, so what it sets need not be found.
+        # A daemon can start no workers, so its changes to modules need not be tracked.
+        if worker.daemon:
             watch.stop(free=False)
         heritage.adapt()
         _separate_generators(heritage.runs_tasks)
@@ -80,11 +85,12 @@ def run(heritage: Heritage, order: ForkOrder, fds: list[int]) -> NoReturn:
         else:
             traces.time_raises()
             _core.accept_interrupts()
-        # A frozen fork has only the pool's first process. Under spawn, nothing would be reset.
+        # A frozen fork has only the pool's first process object, so the name comes from the order.
+        # A spawn process's `_after_fork` resets nothing, so the base class's is used.
         worker._name, worker._identity = order.name, order.identity
         worker._after_fork = process.BaseProcess._after_fork  # type: ignore[attr-defined]
         if _core.receive(fds[-1]) is None:
-            os._exit(1)  # Its owner has died before anybody knew of this process.
+            os._exit(1)  # The owner has died before it enrolled this process.
         lifecycle.guard_run(worker, None if heritage.runs_tasks else order.watched)
         code = worker._bootstrap(fds[-1])
 

@@ -22,11 +22,14 @@ from xspawn._workers.inside import turns
 from xspawn._workers.inside.variable_tree import VariableTree
 
 Message = dict[str, Any]
-_THREAD = 1 << 30  # As in kernel/debugger.cpp.
+# This is the first id of a worker's thread, frames and variables. kernel/debugger.cpp has the same
+# number.
+_THREAD = 1 << 30
 _GOING_ON = ("continue", "next", "stepIn", "stepOut", "disconnect")
 
 
 def _read(path: str) -> Message:
+    """Return the content of a JSON file, or an empty dict if the file does not exist."""
     try:
         with open(path, "rb") as file:
             return dict(json.load(file))
@@ -35,10 +38,14 @@ def _read(path: str) -> Message:
 
 
 class _Breakpoints:
+    """The front end's breakpoints, as the kernel last wrote them to a file."""
+
     def __init__(self) -> None:
         self.file = ""
-        self.cells: dict[str, str] = {}  # By label, the path that the front end knows.
-        self.conditions: dict[str, dict[int, str]] = {}  # By path and line.
+        # This maps a cell's label to the path that the front end knows.
+        self.cells: dict[str, str] = {}
+        # This has each breakpoint's condition, by path and line.
+        self.conditions: dict[str, dict[int, str]] = {}
 
     def read(self) -> None:
         self.conditions = {
@@ -52,7 +59,10 @@ _breakpoints = _Breakpoints()
 
 @functools.lru_cache(maxsize=4096)
 def _source_at(file: str, first: int) -> tuple[str, int] | None:
-    """For the user's own code: its path, and what is added to its lines there."""
+    """Return the front end's path for some code, and the shift of its line numbers there.
+
+    Return None if the code is not the user's own.
+    """
     if place := cell_lines.place_of(file, first):
         return _breakpoints.cells.get(place[0], file), place[1] - first
     return (file, 0) if imports.is_local_file(file) else None
@@ -67,13 +77,20 @@ def _users_frames(frame: FrameType | None) -> list[FrameType]:
 
 
 def _announce(event: str, **body: object) -> None:
-    """Not by the pipe: one worker's going on must come before the next one's stop."""
+    """Send an event of the Debug Adapter Protocol to the front end.
+
+    It goes by the relay's socket and not by this worker's pipe, since one worker's "continued" must
+    arrive before the next worker's "stopped".
+    """
     fields = {"type": "event", "seq": 0, "event": event, "body": {"threadId": _THREAD, **body}}
     roles.current.relay.post(roles.current.cell, _core.Event.show("debug_event", fields))
 
 
 class _Stop:
-    """Has a method for each request. Frames and values are numbered by their place in a list."""
+    """One stop at a breakpoint, with a method for each request of the Debug Adapter Protocol.
+
+    Frames and values are numbered by their position in a list.
+    """
 
     def __init__(self, frame: FrameType) -> None:
         self.frames = _users_frames(frame)
@@ -84,6 +101,7 @@ class _Stop:
         self._tree.close()
 
     def _scopes(self, arguments: Message) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return the globals and the locals of the frame that a request names."""
         at = max((arguments.get("frameId") or 0) - _THREAD, 0)
         return self.frames[at].f_globals, self._locals[at]
 
@@ -126,7 +144,7 @@ class _Stop:
         return dict(zip(("data", "metadata"), displays.formatter().format(value), strict=True))
 
     def serve(self, socket: int) -> str:
-        """Returns the request that lets the worker go on."""
+        """Answer requests until one lets the worker go on, and return that one's command."""
         while packet := _core.receive(socket):
             request = json.loads(packet[0])
             command = str(request["command"])
@@ -142,7 +160,10 @@ class _Stop:
 
 
 class _Tracer(threading.local):
-    frame: FrameType | None = None  # A step ends at its next line.
+    """The trace function, with each thread's state of stepping."""
+
+    # During a step, this is the frame at whose next line the step ends.
+    frame: FrameType | None = None
     is_stepping_in = False
     turn: turns.Turn | None = None
 
@@ -160,16 +181,19 @@ class _Tracer(threading.local):
         return self.trace
 
     def _is_hit(self, frame: FrameType, path: str, shift: int) -> bool:
+        """Tell whether a breakpoint applies here. A condition that raises counts as true."""
         condition = _breakpoints.conditions.get(path, {}).get(frame.f_lineno + shift)
         with contextlib.suppress(Exception):
             return condition is not None and bool(eval(condition, frame.f_globals, frame.f_locals))
         return True
 
     def _stop(self, frame: FrameType, path: str, shift: int, is_step: bool) -> None:
+        """Wait for this worker's turn, and then stay stopped until the user lets it go on."""
         self.turn, self.frame, command = self.turn or turns.Turn(), None, "continue"
         self.turn.take()
         try:
-            _breakpoints.read()  # The user may have removed it while this worker waited its turn.
+            # The user may have removed the breakpoint while this worker waited.
+            _breakpoints.read()
             if is_step or self._is_hit(frame, path, shift):
                 command = self._attend(_Stop(frame), "step" if is_step else "breakpoint")
                 _breakpoints.read()
@@ -178,6 +202,7 @@ class _Tracer(threading.local):
         self.is_stepping_in = command == "stepIn"
 
     def _attend(self, stop: _Stop, reason: str) -> str:
+        """Serve the debugger during a stop, prepare any step, and return the last command."""
         streams.flush()
         near, far = _core.packet_sockets()
         try:
@@ -201,6 +226,7 @@ _tracer = _Tracer()
 
 
 def refresh(path: str) -> None:
+    """Read the breakpoints again, and trace this worker only if there are any."""
     told = _read(path)
     _breakpoints.file, _breakpoints.cells = told.get("breakpoints", ""), told.get("cells", {})
     _breakpoints.read()

@@ -27,21 +27,28 @@ from xspawn._transfer.send import sender
 from xspawn._workers import gpus, inherited_files, streams, traces, waits
 from xspawn._workers.inside import changes, warmth
 
-BREAKPOINTS = "breakpoints.json"  # In the workspace, while the front end has any.
+# This file is in the workspace while the front end has breakpoints.
+BREAKPOINTS = "breakpoints.json"
 _TORCH_SPAWN = "torch.multiprocessing.spawn"
 _exit_at_once, _set_handler = os._exit, signal.signal
 _modules_told: set[str] = set()
-_filtered_by: list[_core.StatusPage] = []  # A fork goes on reading its parent's.
+# This keeps the status page alive for the SIGINT filter, which goes on reading it in a fork of this
+# worker.
+_filtered_by: list[_core.StatusPage] = []
 
 
 def _answer_probes(probes: int, started: Callable[[], None]) -> None:
-    """It is not a `threading` thread, so that the user's code does not meet it."""
+    """Tell the relay where the main thread is, whenever the relay sends a probe.
+
+    This runs in a thread that `threading` does not know, so that the user's code does not meet it.
+    """
     main = threading.main_thread().ident or 0
     started()
     with contextlib.suppress(OSError):
         while _core.skip_bytes(probes):
             handling: Any = sys._current_exceptions().get(main)
-            handling = handling[1] if isinstance(handling, tuple) else handling  # Python 3.11
+            # Python 3.11 gives the tuple of `sys.exc_info`.
+            handling = handling[1] if isinstance(handling, tuple) else handling
             frames = traces.stack_of(frame := sys._current_frames().get(main))
             wait = waits.describe(frame) if frame and not moments.users_threads(main) else ""
             trace = traces.trace_of(handling) if isinstance(handling, Exception) else None
@@ -53,6 +60,7 @@ def _answer_probes(probes: int, started: Callable[[], None]) -> None:
 
 
 def _flush_and_exit(status: int) -> NoReturn:
+    """Flush the output and note the exit code before exiting. This replaces `os._exit`."""
     streams.flush()
     if isinstance(roles.current, roles.Worker):
         roles.current.status.note_exit(status)
@@ -66,6 +74,7 @@ def _filter_interrupts() -> None:
 
 @functools.wraps(_set_handler)
 def _set_handler_behind_filter(signalnum: int, handler: Any) -> Any:
+    """Set a signal's handler, and put the filter of SIGINT back in front of it."""
     earlier = _set_handler(signalnum, handler)
     if signalnum == signal.SIGINT:
         _filter_interrupts()
@@ -73,7 +82,7 @@ def _set_handler_behind_filter(signalnum: int, handler: Any) -> Any:
 
 
 def connect(worker: roles.Worker, ring: int) -> None:
-    """Take up that role. Descriptors 1 and 2 must be this worker's pipes."""
+    """Take up a worker's role in this process. Descriptors 1 and 2 must be the worker's pipes."""
     roles.current, probes = worker, worker.probe_socket
     streams.connect(worker, ring)
     _core.buffer_c_lines()
@@ -84,7 +93,7 @@ def connect(worker: roles.Worker, ring: int) -> None:
     if sys.version_info >= (
         3,
         14,
-    ):  # Its crash dump itself crashes on a thread that has yet to run.
+    ):  # From 3.14, faulthandler's dump itself crashes on a thread that has yet to run.
         starting.acquire()
     os._exit = _flush_and_exit
     _filtered_by.append(worker.status)
@@ -96,6 +105,7 @@ def connect(worker: roles.Worker, ring: int) -> None:
 
 
 def heed_breakpoints() -> None:
+    """Start or stop tracing, according to the breakpoints that the front end has now."""
     path = os.path.join(roles.current.workspace["folder"], BREAKPOINTS)
     if os.path.exists(path) or "xspawn._workers.inside.gutter" in sys.modules:
         from xspawn._workers.inside import gutter
@@ -104,7 +114,7 @@ def heed_breakpoints() -> None:
 
 
 def guard(run: Callable[[], object]) -> None:
-    """Run a worker's code. An uncaught exception goes to the relay, and ends it with code 1."""
+    """Run a worker's code. Report an uncaught exception to the relay, and then exit with code 1."""
     stderr = sys.stderr
     try:
         heed_breakpoints()
@@ -136,7 +146,7 @@ def guard_run(process: Any, watched: list[Watched] | None) -> None:
     """Put a process's `run` under the guard, after the initializers.
 
     `watched` are the globals and arguments whose changes are to be hinted at. It is None for a
-    process that takes tasks, whose loop sees to both itself.
+    process that takes tasks, since the task loop runs the initializers and watches for changes.
     """
     run = process.run
 
@@ -151,7 +161,10 @@ def guard_run(process: Any, watched: list[Watched] | None) -> None:
 
 
 def note_modules_as_told() -> None:
-    """A template calls this too, so that its forks need not touch the name of every module."""
+    """Count all the modules that are imported now as known to the relay.
+
+    A template calls this too, so that its forks need not touch the name of every module.
+    """
     if len(sys.modules) != len(_modules_told):
         _modules_told.clear()
         _modules_told.update(sys.modules)
@@ -160,7 +173,8 @@ def note_modules_as_told() -> None:
 def tell_imports() -> None:
     """Let templates learn what this worker had to import."""
     if not inherited.is_fork() and len(sys.modules) != len(_modules_told):
-        # In this worker's order: a circle of imports may work from only one of its members.
+        # The names keep this worker's order, since a circular import may work from only one of its
+        # members.
         new = [name for name in {**imports.sought, **sys.modules} if name not in _modules_told]
         note_modules_as_told()
         new = [name for name in new if name not in warmth.unlearnable]
@@ -168,7 +182,8 @@ def tell_imports() -> None:
 
 
 def _flush_open_files() -> None:
-    if inherited.is_fork():  # Its globals are the owner's to finalize.
+    """Flush the files that the worker's code has left open, as the interpreter's teardown would."""
+    if inherited.is_fork():  # A fork's globals are the owner's to finalize.
         inherited_files.flush(_core.survey_descriptors())
         return
     threading.excepthook = lambda _: None  # Daemon threads are about to lose their globals.
@@ -185,13 +200,17 @@ def _flush_open_files() -> None:
 
 
 def leave(code: int) -> NoReturn:
-    """End as an interpreter would, but without taking its libraries apart, which is most of what
-    a short torch worker costs."""
+    """Run the exit handlers, flush the files and exit, but skip the interpreter's teardown.
+
+    That teardown is most of what a short torch worker costs.
+    """
     try:
         changes.tell()
         sender.audit_all()
         tell_imports()
-        atexit._run_exitfuncs()  # Still at work: the stop button must reach one that is stuck.
+        # The worker still counts as busy, since the stop button must reach an exit handler that is
+        # stuck.
+        atexit._run_exitfuncs()
         if isinstance(roles.current, roles.Worker):
             roles.current.status.leave()
         _flush_open_files()

@@ -1,4 +1,4 @@
-"""What a cell's magics and ! commands call, in a clean worker."""
+"""The `get_ipython` that a cell's magics and ! commands call in a clean worker."""
 
 import importlib
 from typing import Any

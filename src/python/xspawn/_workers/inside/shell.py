@@ -12,6 +12,8 @@ from xspawn._workers import displays
 
 
 class _Shell(InteractiveShell):  # type: ignore[misc]
+    """A shell that only runs magics, and needs no terminal or event loop."""
+
     def init_virtualenv(self) -> None:
         pass
 
@@ -21,18 +23,20 @@ class _Shell(InteractiveShell):  # type: ignore[misc]
     def enable_gui(self, gui: str | None = None) -> None:
         pass
 
-    def showtraceback(self, *args: Any, **kwargs: Any) -> None:
-        """A magic's failure is the cell's."""
+    def showtraceback(self, *args: object, **kwargs: object) -> None:
+        """Raise a magic's exception again, so that it fails the code that called the magic."""
         if error := sys.exception():
             raise error
 
 
-def _page(text: Any, *ignored: object, **_: object) -> None:
+def _page(text: str | dict[str, str], *ignored: object, **_: object) -> None:
+    """Print what IPython would show in its pager."""
     print(text["text/plain"] if isinstance(text, dict) else text)
 
 
 @functools.cache
 def get() -> Any:
+    """Return this worker's shell, whose namespace is the worker's `__main__`."""
     config = Config()
     config.HistoryManager.enabled = False
     shell = _Shell.instance(config=config, user_module=sys.modules["__main__"])

@@ -16,38 +16,46 @@ from xspawn._transfer.values import generators
 from xspawn._workers import chunks, comms, gpus, redirects, sockets, streams
 from xspawn._workers.inside import changes, lifecycle
 
-Task = tuple[int, int, int, bytes]  # The call's number, the index in it, the cell, the payload.
+# A task is the call's number, the task's index in that call, the cell, and the payload.
+Task = tuple[int, int, int, bytes]
 
 
 class TaskLoop(abc.ABC):
-    """A subclass says where tasks come from, and how their outcomes go back."""
+    """The base of all task loops. A subclass says where tasks come from and where outcomes go."""
 
+    # These exceptions fail only their task. Any other ends the worker.
     survives: tuple[type[BaseException], ...] = (BaseException,)
-    attends_to_widgets = False  # Whether it does so between tasks too.
+    # This says whether the worker handles its widgets' messages between tasks.
+    attends_to_widgets = False
 
-    def __init__(self, socket: Any, pool_id: str) -> None:
+    def __init__(self, socket: object, pool_id: str) -> None:
         self.socket: int = sockets.from_owner(socket)
         self._pool_id = pool_id
         self._running = False
         self._prefix, self._path = b"", "?"
-        self._function: Callable[[Any], Any] | None = None
+        self._function: Callable[[object], object] | None = None
 
     def take(self) -> Task | None:
+        """Wait for the next task. Return None if the worker is to end."""
         return _core.receive_task(self.socket, self.status)
 
     @abc.abstractmethod
     def reply(self, task: Task, succeeded: bool, value: Any, is_last: bool) -> None: ...
 
     def serve(
-        self, initializer: Any = None, initargs: tuple[Any, ...] = (), most: int | None = None
+        self,
+        initializer: Callable[..., object] | None = None,
+        initargs: tuple[object, ...] = (),
+        most: int | None = None,
     ) -> None:
+        """Run the initializers, and then tasks until there are no more or `most` have been run."""
         worker = roles.current
         assert isinstance(worker, roles.Worker) and worker.pipe
         self.status, self._pipe, self._cell = worker.status, worker.pipe, worker.cell
         signal.signal(signal.SIGINT, self._on_interrupt)
         _core.accept_interrupts()
         self._running = True
-        initializers.run_due()  # Their failures are raised by the tasks.
+        initializers.run_due()  # An initializer's failure is raised later, by each task.
         if initializer is not None:
             initializer(*initargs)
         self._running = False
@@ -68,10 +76,12 @@ class TaskLoop(abc.ABC):
             self.status.rest()
 
     def _on_interrupt(self, signum: int, frame: object) -> None:
+        """Handle SIGINT, which interrupts a running task and leaves an idle worker alone."""
         if self._running:
             raise KeyboardInterrupt
 
-    def _run(self, cell: int, payload: bytes, number: int) -> Any:
+    def _run(self, cell: int, payload: bytes, number: int) -> object:
+        """Run one task and return its result. `number` counts this worker's tasks from 1."""
         self.status.work(cell)
         if cell != self._cell:
             self._cell = cell
@@ -100,7 +110,8 @@ class TaskLoop(abc.ABC):
                     generator.warn_if_drawn(self._pool_id)
 
     def _enter(self, prefix: bytes, cell: int) -> None:
-        self._path = "?"  # Until all has gone well.
+        """Apply the hand-over that a payload's prefix describes. `tasks._prefix` has the format."""
+        self._path = "?"  # If a step below fails, the next task enters again.
         self.status.mark("loading")
         path, function, watched, spool = pickle.loads(prefix[4:])
         redirects.follow(spool)

@@ -1,4 +1,4 @@
-"""A stopped worker's variables, as the same code shows them that serves a stop in the kernel.
+"""A stopped worker's variables, described by the code that also serves a stop in the kernel.
 
 Read against ipykernel 7.4 and debugpy 1.8.
 """
@@ -7,14 +7,19 @@ import functools
 import importlib
 import os
 import sys
+from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 Message = dict[str, Any]
 
 
 @functools.cache
-def _ipykernels_debugger() -> Any:
-    """Importing debugpy takes `breakpoint()` over, and warns of what only its tracing needs."""
+def _ipykernels_debugger() -> ModuleType:
+    """Import ipykernel's debugger, without the side effects of importing debugpy.
+
+    That import takes `breakpoint()` over, and warns about things that only debugpy's tracing needs.
+    """
     hook, variables = sys.breakpointhook, dict(os.environ)
     os.environ["PYDEVD_DISABLE_FILE_VALIDATION"] = "1"
     try:
@@ -26,11 +31,11 @@ def _ipykernels_debugger() -> Any:
 
 
 class VariableTree:
-    """It serves one stop. A variable's reference is `first_reference` and its place in a list."""
+    """The variables of one stop. A reference is `first_reference` plus a position in a list."""
 
     def __init__(self, first_reference: int) -> None:
         self._first_reference = first_reference
-        self._nodes: list[Any] = []  # Each is a scope, or one of pydevd's variables.
+        self._nodes: list[Any] = []  # Each node is a scope, or one of pydevd's variables.
 
     @functools.cached_property
     def _tracker(self) -> Any:
@@ -44,7 +49,7 @@ class VariableTree:
         self._nodes.append(node)
         return self._first_reference + len(self._nodes) - 1
 
-    def add_scope(self, values: Any) -> int:
+    def add_scope(self, values: Mapping[str, object]) -> int:
         return self._add(dict(values))
 
     def _entry_for(self, variable: Any) -> Message:
@@ -56,7 +61,7 @@ class VariableTree:
         return self._entry_for(self._variable(expression, value))
 
     def _variable(self, name: str, value: object) -> Any:
-        # The tracker would give the variable that it has for this object, with another name.
+        # The tracker would return the variable that it has for this object, under another name.
         frames = sys.modules[type(self._tracker).__module__]
         register = self._tracker._register_variable
         return frames._ObjectVariable(

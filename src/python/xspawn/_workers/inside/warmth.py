@@ -1,4 +1,4 @@
-"""What imports do that would let a program tell a worker from a template from a new interpreter."""
+"""Hiding the effects of imports that would tell a template's worker from a new interpreter."""
 
 import os
 import sys
@@ -13,20 +13,22 @@ _environment: Any = os.environ
 _encode = _environment.encodekey
 
 variables_read: set[str] = set()
-# Those whose import read a variable that this worker's code had set. No template may learn them.
+# The import of these modules read a variable that this worker's code had set, so no template may
+# learn them.
 unlearnable: set[str] = set()
 
 
 class _Reads:
-    """Of the environment, during an outermost import."""
+    """A recorder of the environment variables that each outermost import reads."""
 
     def __init__(self) -> None:
-        self.variables = _core.environment()  # As the last import left them.
+        self.variables = _core.environment()  # This is the environment as the last import left it.
         self._set: set[str] = set()
         self._read: set[str] = set()
         self._modules: set[str] = set()
 
     def _note(self, name: str) -> bytes:
+        """Record a variable's name, in place of the `encodekey` that each look-up calls."""
         encoded: bytes = _encode(name)
         self._read.update([] if name.startswith("XSPAWN_") else [name])
         return encoded
@@ -56,6 +58,7 @@ def watch_variables() -> None:
 
 
 def take_variables(wanted: dict[str, str], at_start: dict[str, str]) -> None:
+    """Change the environment by the difference between `at_start` and `wanted`."""
     for name in at_start.keys() - wanted.keys():
         os.environ.pop(name, None)
     os.environ.update(wanted.items() - at_start.items())
@@ -63,7 +66,7 @@ def take_variables(wanted: dict[str, str], at_start: dict[str, str]) -> None:
 
 
 def refresh_generators() -> None:
-    """Give a fork of a template the streams of its own that a new interpreter would have."""
+    """Seed a template's fork again, so that its random streams differ as a new interpreter's do."""
     unseeded.refresh()
     if torch := sys.modules.get("torch"):
         generators.TORCH.refresh(torch)
