@@ -1,7 +1,7 @@
-"""Every name of xspawn's that a stored pickle can hold: in a kept module, or a job's result.
+"""Every name of xspawn's that a stored pickle can hold, in a kept module or a job's result.
 
 Such a pickle says `xspawn._stored.NAME` wherever the code lives, so the code is free to move. None
-of these may ever go, or stop taking the arguments that it has taken.
+of these names may ever be removed, or stop accepting the arguments that it has accepted.
 """
 
 import importlib
@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 _Stored = TypeVar("_Stored", bound=Callable[..., Any])
 
-# By the module that the first release named: the names, each after its spelling there and a colon
-# if that was another.
+# The keys are the modules that the first release's pickles name. Each value lists the names in that
+# module, and a name that has changed since is written as OLD:NEW.
 _TABLE = {
     "_adapters.numpy": "_new_view:_new_array_view _new_over:_new_array_over",
     "_adapters.torch": "_new_storage _new_storage_over _new_shared_storage _new_typed_storage "
@@ -56,7 +56,8 @@ _SINCE_FORMAT_3 = (
     "_new_memory_view _new_broadcast _own_constant _new_row_view"
 )
 NAMES = {*OLD_SPELLINGS.values(), *f"{_SINCE_FORMAT_2} {_FOR_DEVICES} {_SINCE_FORMAT_3}".split()}
-# Users hold these, and see their names, so they stay where they are. So do the public ones.
+# Users hold these objects and see their names, so they stay in their own modules, as the public
+# names do.
 IN_PLACE = {
     "xspawn._errors.NotExported",
     "xspawn._errors.NotSent",
@@ -66,11 +67,12 @@ IN_PLACE = {
     "xspawn._notebook.explain.Explanation",
     "xspawn._notebook.export.ExtractedModule",
 }
-# Importing these defines all of NAMES.
+# Importing these modules defines all of NAMES.
 _HOMES = "xspawn._transfer.fetch", "xspawn._ranks.inside.persistent"
 
 
 def stored(obj: _Stored) -> _Stored:
+    """Decorate a function or class so that pickles refer to it as `xspawn._stored.NAME`."""
     assert obj.__name__ in NAMES
     obj.__module__ = __name__
     globals()[obj.__name__] = obj
@@ -86,7 +88,9 @@ def __getattr__(name: str) -> object:
 
 
 class Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    """An unpickler that also accepts the module paths and names of the first release."""
+
+    def find_class(self, module: str, name: str) -> object:
         new = OLD_SPELLINGS.get((module, name))
         return super().find_class(__name__, new) if new else super().find_class(module, name)
 
@@ -95,7 +99,8 @@ def loads(data: bytes) -> Any:
     return Unpickler(io.BytesIO(data)).load()
 
 
-# For plain pickle, with which users save what `xspawn.ranks` gave them.
+# Users save the values from `xspawn.ranks` with plain pickle, which does not translate old names.
+# These placeholder modules let it load such files.
 for _gone in ("xspawn._launch", "xspawn._launch.persistent_rank"):
     sys.modules[_gone] = types.ModuleType(_gone)
     vars(sys.modules[_gone]).update(__path__=[], __getattr__=__getattr__)

@@ -1,1 +1,1 @@
-"""What all parts use: the role of this process, options, imports and patches."""
+"""The basics that all parts use: the role of this process, options, imports and patches."""

@@ -1,8 +1,8 @@
 """The one barrier between xspawn's bookkeeping and the user's code.
 
-Whatever watches cells, statements and imports runs behind it. An exception there is a fault of
-xspawn's. It is reported once, never reaches the cell, and makes later hand-overs say what workers
-may be missing.
+All code that watches cells, statements and imports runs behind this barrier. An exception there is
+a bug in xspawn. It is reported once, never reaches the cell, and makes later hand-overs say what
+workers may be missing.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ _losses: dict[str, None] = {}
 
 
 def _report(error: Exception, loss: str) -> None:
+    """Warn of a bug in the bookkeeping, with the file and line that raised the exception."""
     innermost = error.__traceback__
     while innermost is not None and innermost.tb_next is not None:
         innermost = innermost.tb_next
@@ -28,7 +29,8 @@ def _report(error: Exception, loss: str) -> None:
     if innermost is not None:
         file = os.path.basename(innermost.tb_frame.f_code.co_filename)
         place = f" at {file}, line {innermost.tb_lineno}"
-    # The exception's own text is not asked for, unless it is plain: its class may be the user's.
+    # The exception's class may be the user's, so `str(error)` could run the user's code. Only a
+    # first argument that is a plain string is shown.
     detail = "".join(f": {each}" for each in error.args[:1] if type(each) is str)
     notices.warn_once(
         f"bookkeeping {loss}",
@@ -38,7 +40,11 @@ def _report(error: Exception, loss: str) -> None:
 
 
 def _is_from_signal_handler(error: Exception) -> bool:
-    """A handler runs wherever the main thread is, and what it raises is meant for the cell."""
+    """Tell whether a signal handler has raised this exception.
+
+    A handler runs wherever the main thread happens to be, even inside the bookkeeping, and its
+    exception is meant for the cell.
+    """
     codes = set()
     for handler in map(signal.getsignal, signal.valid_signals()):
         handler = handler.func if type(handler) is functools.partial else handler

@@ -1,8 +1,9 @@
 """The small files that a local module reads while it is imported, such as its settings.
 
-They are part of the module's version (sources.py). The file names that its source spells out choose
-what is kept. A worker gets the kept content only if the module does open that file for reading
-during its import, and the file has changed. All later reads go to the disk.
+These files are part of the module's version (sources.py). The file names that the module's source
+spells out decide which files are saved. A worker gets the saved content only if the module does
+open that file for reading during its import, and the file has changed. All later reads go to the
+disk.
 """
 
 import builtins
@@ -18,7 +19,8 @@ from typing import Any
 from xspawn._base import barrier
 
 _LARGEST_SOURCE, _LARGEST_FILE, _MOST_FILES = 64 * 1024, 256 * 1024, 16
-# A quoted file name, and the folder in `"conf" / "a.json"` or `join(here, "conf", "a.json")`.
+# This matches a quoted file name, and also the folder in `"conf" / "a.json"` or `join(here, "conf",
+# "a.json")`.
 _NAME = re.compile(
     rb"""["'](?:([\w.-]{1,40})["']\s*[/,]\s*["'])?([\w./-]{0,200}\.[A-Za-z]\w{0,7})["']"""
 )
@@ -32,7 +34,10 @@ def _folders_for(module_path: str) -> list[str]:
 
 
 def named_in(source: bytes, module_path: str) -> dict[str, bytes]:
-    """Return, by path, the files that the source names beside itself or in the working folder."""
+    """Read the files that the source names, beside the module or in the working folder.
+
+    The result maps each file's path to its content.
+    """
     found: dict[str, bytes] = {}
     names = dict.fromkeys(_NAME.findall(source)) if len(source) <= _LARGEST_SOURCE else {}
     for folder, name in ((folder.decode(), name.decode()) for folder, name in names):
@@ -63,7 +68,10 @@ class _KeptFile(io.BytesIO):
 
 
 class _Serving:
-    """Stands in for `open` during one import. A module that keeps it finds it plain afterwards."""
+    """A replacement for `open` that serves the saved contents during one import.
+
+    If the module keeps a reference to it, it behaves as the ordinary `open` afterwards.
+    """
 
     def __init__(self, files: dict[str, bytes]) -> None:
         self.files, self.plain = files, (builtins.open, io.open)
@@ -82,7 +90,7 @@ class _Serving:
         is_path = self.files and isinstance(file, str | os.PathLike)
         path = os.path.abspath(os.fsdecode(file)) if is_path else ""
         if not {*mode} <= {*"rbt"}:
-            self.files.pop(path, None)  # The module is to read what it writes.
+            self.files.pop(path, None)  # The module must be able to read back what it writes.
         if path not in self.files:
             return self.plain[0](file, mode, buffering, encoding, errors, newline, *args, **kwargs)
         kept = _KeptFile(self.files[path])
@@ -90,15 +98,17 @@ class _Serving:
         return kept if "b" in mode else io.TextIOWrapper(kept, encoding, errors, newline)
 
 
-_serving: dict[str, _Serving] = {}  # By module.
+_serving: dict[str, _Serving] = {}  # The keys are module names.
 
 
 def begin_serving(module: str, files: dict[str, bytes]) -> None:
+    """Patch `open` for a module's import, if any of its saved files has changed on disk."""
     if changed := {path: content for path, content in files.items() if _has_changed(path, content)}:
         _serving[module] = vars(builtins)["open"] = vars(io)["open"] = _Serving(changed)
 
 
 def end_serving(module: str) -> None:
+    """Undo `begin_serving`, unless other code has replaced `open` in the meantime."""
     if serving := _serving.pop(module, None):
         serving.files.clear()
         for library, plain in zip((builtins, io), serving.plain, strict=True):

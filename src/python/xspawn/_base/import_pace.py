@@ -8,19 +8,23 @@ recording the library's state, and shortens the start of every template and cold
 import sys
 from _thread import get_ident
 
-# These are bound now, since a cell's test may patch them.
+# These functions are bound now, since a test in a cell may patch the `gc` module.
 from gc import get_threshold, set_threshold
 
 from xspawn._base import loading
 
-# The collector's first threshold: the number of new containers that starts a collection.
+# These are values of the collector's first threshold, which is the number of new containers that
+# starts a collection.
 _USUAL = 2000 if sys.version_info >= (3, 13) else 700
 _DURING_IMPORTS = 20_000
 _NEVER = 2**30
 
 
 def _replace_threshold(expected: int, wanted: int) -> bool:
-    """Replace the first threshold, and tell whether it was. Somebody else's choice stays."""
+    """Set the first threshold if it has the expected value, and tell whether it had.
+
+    A threshold that other code has chosen is thus left alone.
+    """
     first, *others = get_threshold()
     if first == expected:
         set_threshold(wanted, *others)
@@ -28,7 +32,7 @@ def _replace_threshold(expected: int, wanted: int) -> bool:
 
 
 def suspend() -> None:
-    """Stop collections until `resume`, for a template, which collects once after its imports."""
+    """Stop garbage collection until `resume`. A template collects once, after its imports."""
     _replace_threshold(_USUAL, _NEVER)
 
 
@@ -36,7 +40,8 @@ def resume() -> None:
     _replace_threshold(_NEVER, _USUAL)
 
 
-# The import that has raised the threshold, as its thread and its depth among that thread's imports.
+# This identifies the import that has raised the threshold, by its thread and by its depth among
+# that thread's imports.
 _slowed_by: tuple[int, int] | None = None
 
 

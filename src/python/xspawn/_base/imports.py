@@ -1,4 +1,4 @@
-"""Acting when a module is imported, and telling installed modules from the user's own."""
+"""Import hooks, and the tests that tell installed modules from the user's own."""
 
 import functools
 import importlib.util
@@ -9,14 +9,19 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from os.path import isabs, normcase
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from importlib.abc import Loader
 
 Hook = Callable[[Any], None]
 
 _hooks: dict[str, dict[object, Hook]] = {}
-# Where the notebook found its own modules, which today's folder and path may no longer tell.
+# This maps the user's modules to the files in which the notebook found them. The current working
+# folder and sys.path may no longer lead there.
 locations: dict[str, str] = {}
-# In the order in which their imports began; sys.modules has that in which they ended.
+# This lists modules in the order in which their imports began. sys.modules has the order in which
+# they ended.
 sought: dict[str, None] = {}
 
 
@@ -29,7 +34,8 @@ def _library_folders() -> tuple[str, ...]:
 
 
 def file_of(module: object) -> str | None:
-    # Not by getattr, which would wake a lazy module.
+    """Return a module's `__file__`, or None if it has none."""
+    # `getattr` would make a lazy module load itself.
     try:
         path = object.__getattribute__(module, "__dict__").get("__file__")
     except AttributeError:
@@ -38,11 +44,12 @@ def file_of(module: object) -> str | None:
 
 
 def is_local_file(path: str | None) -> bool:
+    """Tell whether an absolute path lies outside the standard library and installed packages."""
     if path is None or not isabs(path):
         return False
     if (path := normcase(path)).startswith(_library_folders()):
         return False
-    # A cluster's modules and layered environments put further such folders on the path.
+    # A cluster's environment modules and layered environments add more such folders to sys.path.
     return not {"site-packages", "dist-packages"} & {*path.split(os.sep)}
 
 
@@ -50,8 +57,8 @@ def is_local(module: object) -> bool:
     return is_local_file(file_of(module))
 
 
-def is_users(scope: dict[str, Any]) -> bool:
-    """Whether these are the globals of the notebook or of a local module."""
+def is_users(scope: dict[str, object]) -> bool:
+    """Tell whether these are the globals of the notebook or of a local module."""
     if scope.get("__name__") == "__main__":
         return scope is vars(sys.modules["__main__"]) or "__file__" not in scope
     return isinstance(path := scope.get("__file__"), str) and is_local_file(path)
@@ -62,7 +69,7 @@ def is_users_module(name: str) -> bool:
 
 
 def is_installed(name: str) -> bool:
-    """Whether this imported module belongs to Python or to an installed library."""
+    """Tell whether this imported module belongs to Python or to an installed library."""
     if name not in sys.modules or name in ("__main__", "__mp_main__"):
         return False
     if (path := file_of(sys.modules[name])) is not None:
@@ -78,7 +85,10 @@ def has_run(module: object) -> bool:
 
 
 def when_imported(name: str, hook: Hook, key: object = None) -> None:
-    """Call `hook(module)` once it is imported. A later hook with the same key replaces this one."""
+    """Call `hook(module)` when the module has been imported, or now if it already is.
+
+    A later hook with the same key replaces one that is still waiting.
+    """
     if name in sys.modules:
         hook(sys.modules[name])
     else:
@@ -87,13 +97,13 @@ def when_imported(name: str, hook: Hook, key: object = None) -> None:
 
 
 class _Loader:
-    """Stands in for a module's loader until the module runs."""
+    """A wrapper for a module's loader, which calls the hooks after the module has run."""
 
     def __init__(self, spec: ModuleSpec) -> None:
         self._spec = spec
         self._loader: Any = spec.loader
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(object.__getattribute__(self, "_loader"), name)
 
     def exec_module(self, module: ModuleType) -> None:
@@ -105,11 +115,13 @@ class _Loader:
 
 
 def loader_of(spec: ModuleSpec) -> object:
+    """Return a spec's real loader, looking through the wrapper."""
     loader: object = spec.loader
     return loader._loader if type(loader) is _Loader else loader
 
 
-def replace_loader(spec: ModuleSpec, loader: Any) -> None:
+def replace_loader(spec: ModuleSpec, loader: "Loader") -> None:
+    """Replace a spec's real loader, and leave the wrapper in place if there is one."""
     present: object = spec.loader
     if type(present) is _Loader:
         present._loader = loader
@@ -118,6 +130,8 @@ def replace_loader(spec: ModuleSpec, loader: Any) -> None:
 
 
 class _Finder:
+    """The meta path finder that applies `locations`, and wraps the loaders of hooked modules."""
+
     @classmethod
     def find_spec(
         cls, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None

@@ -1,4 +1,4 @@
-"""The JSON that front ends take, from whatever a display holds."""
+"""Conversion of the values in a display into JSON that front ends accept."""
 
 import base64
 import datetime
@@ -12,6 +12,7 @@ _EXACT_FIELDS = "data", "metadata"
 
 
 def _plain(value: object) -> object:
+    """Convert a value that `json` cannot encode into one that it can."""
     if isinstance(value, (bytes, bytearray, memoryview)):
         return base64.b64encode(value).decode()
     if isinstance(value, datetime.datetime):
@@ -35,6 +36,7 @@ _dumps = functools.partial(json.dumps, default=_plain, separators=(",", ":"))
 
 
 def as_json(value: object) -> str:
+    """Encode a value as strict JSON that is valid UTF-8. NaN and infinity become strings."""
     try:
         text = _dumps(value, ensure_ascii=False, allow_nan=False)
     except ValueError:
@@ -46,6 +48,7 @@ def as_json(value: object) -> str:
 
 
 def _as_relays_number(digits: str) -> int | float:
+    """Parse an integer as the relay will, which makes a float of one beyond 64 bits."""
     number = int(digits)
     return number if number.bit_length() < 64 else float(digits)
 
@@ -54,13 +57,13 @@ def _holds_only_text(bundle: object) -> bool:
     return isinstance(bundle, dict) and all(isinstance(each, str) for each in bundle.values())
 
 
-def for_relay(content: dict[str, Any]) -> dict[str, Any]:
+def for_relay(content: dict[str, object]) -> dict[str, object]:
     """Make a message's content plain JSON, and keep it exact on its way through the relay.
 
     The relay's C++ sorts keys, and makes floats of integers beyond 64 bits. So each field that
     holds more than strings is sent once more as text, which the kernel and the extension put back.
     """
-    plain: dict[str, Any] = json.loads(as_json(content), parse_int=_as_relays_number)
+    plain: dict[str, object] = json.loads(as_json(content), parse_int=_as_relays_number)
     for name in _EXACT_FIELDS:
         if name in plain and ("comm_id" in plain or not _holds_only_text(plain[name])):
             plain[f"exact_{name}"] = as_json(content[name])

@@ -1,4 +1,4 @@
-"""Telling listeners when the import of a package begins and ends, and what is being imported."""
+"""Notification of when the import of a package begins and ends, and the imports in progress."""
 
 import importlib._bootstrap as bootstrap
 import sys
@@ -13,23 +13,30 @@ from xspawn._base import barrier, imports, patching, sources
 
 
 class Import(NamedTuple):
+    """An import in progress. `began` is a time from `_core.steady_time`."""
+
     name: str
     package: str
     is_local: bool
     began: float
 
 
-# They hear of an import unless a module of the same package asked for it.
+# These listeners are called for every import, except one that a module of the same package has
+# asked for.
 on_begin: list[Callable[[Import], None]] = []
 on_end: list[Callable[[Import], None]] = []
-loaded_at: dict[str, int] = {}  # When each local module last ran, in nanoseconds.
-seconds: dict[str, float] = {}  # How long each package's imports have taken.
+# This has the time at which each local module last ran, in nanoseconds.
+loaded_at: dict[str, int] = {}
+seconds: dict[str, float] = {}  # This has the total time that each package's imports took.
 
 _threads = threading.local()
 
 
 def under_way() -> list[Import]:
-    """This thread's imports, from the outermost. Listeners do not find their own in it."""
+    """Return this thread's imports in progress, from the outermost to the innermost.
+
+    A listener does not find the import that it is being told of in this list.
+    """
     stack: list[Import] = vars(_threads).setdefault("stack", [])
     return stack
 
@@ -47,7 +54,10 @@ def _tell(listeners: list[Callable[[Import], None]], which: Import) -> None:
 
 
 def _describe(spec: ModuleSpec) -> Import:
-    """A finder may return any object as a spec, so only its own attributes are read."""
+    """Describe the import of a spec.
+
+    A finder may return any object as a spec, so only the object's `__dict__` is read.
+    """
     fields = getattr(spec, "__dict__", {})
     name, origin = fields.get("name"), fields.get("origin")
     name = name if type(name) is str else ""
@@ -81,7 +91,7 @@ def _after(spec: ModuleSpec, has_succeeded: bool) -> None:
 
 
 def is_asked_for_by_user() -> bool:
-    """For a listener: whether the import is written in the notebook or in a local module."""
+    """Tell a listener whether the import is written in the notebook or in a local module."""
     frame = sys._getframe().f_back
     while frame and str(frame.f_globals.get("__name__")).startswith(("xspawn.", "importlib")):
         frame = frame.f_back
@@ -89,7 +99,7 @@ def is_asked_for_by_user() -> bool:
 
 
 def install() -> None:
-    """The first function runs a module that has been found, and the second reloads one."""
+    """Wrap importlib's `_load_unlocked`, which runs a new module, and `_exec`, which reloads."""
     for name in ("_load_unlocked", "_exec"):
         if hasattr(function := getattr(bootstrap, name), "__code__"):
             patching.assign(bootstrap, name, _core.around(function, _before, _after))

@@ -1,4 +1,4 @@
-"""xspawn's own words in a cell."""
+"""Messages from xspawn itself, which appear in a cell's output."""
 
 import warnings
 
@@ -11,7 +11,7 @@ def say(text: str) -> None:
 
 
 def warn_once(key: str, text: str, quorum: int = 1) -> None:
-    """Once for each key in a kernel's life, when `quorum` processes have asked."""
+    """Warn once for each key in a kernel's life, as soon as `quorum` processes have asked to."""
     if roles.current.relay.socket < 0:
         warnings.warn(f"xspawn: {text}", stacklevel=2)
     roles.current.emit(_core.Event.notice(key, f"xspawn: {text}\n", quorum))

@@ -1,11 +1,12 @@
-"""The user's options: what `%xspawn config` has set, over those of src/base/options.hpp."""
+"""The user's options. Values from `%xspawn config` override those of src/base/options.hpp."""
 
 import functools
 import sys
 
 from xspawn import _core
 
-OPTIONS = _core.all_options()  # By name: whether it is a flag, and its meaning.
+# This maps each option's name to whether it is a flag, and to its description.
+OPTIONS = _core.all_options()
 
 chosen: dict[str, int] = {}
 
@@ -16,7 +17,7 @@ def _configured() -> _core.Options:
 
 
 def find(name: str) -> tuple[int, str]:
-    """The value, and where it comes from."""
+    """Return an option's value, and a description of where that value was set."""
     return (chosen[name], "%xspawn config") if name in chosen else _configured().find(name)
 
 
@@ -30,8 +31,10 @@ def current() -> dict[str, int]:
 
 
 def choose(name: str, text: str) -> None:
+    """Set an option in this process, from the text that the user has typed."""
     chosen[name] = _core.parse_option(name, text, name)
 
 
 def tell(relay: _core.RelayClient) -> None:
+    """Pass on to the relay the options that it enforces."""
     relay.configure(bool(get("labels")), get("output_cap"), get("max_workers"))

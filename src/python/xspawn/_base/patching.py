@@ -1,15 +1,17 @@
-"""The one way that xspawn changes another library, and the way back."""
+"""Monkey-patching of other libraries, with a log by which the patches can be undone."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 _UNSET = object()
 
 
 class Change(NamedTuple):
-    holder: Any
+    """One patched attribute. `before` is `_UNSET` if the holder itself did not have it."""
+
+    holder: object
     name: str
     before: object
     after: object
@@ -18,13 +20,15 @@ class Change(NamedTuple):
 changes: list[Change] = []
 
 
-def assign(holder: Any, name: str, value: object) -> None:
+def assign(holder: object, name: str, value: object) -> None:
+    """Set an attribute, and log the patch for `undo`."""
     before = type(holder) if name == "__class__" else vars(holder).get(name, _UNSET)
     setattr(holder, name, value)
     changes.append(Change(holder, name, before, value))
 
 
 def undo(since: int = 0) -> None:
+    """Undo the patches from index `since` of `changes` on, the latest first."""
     while len(changes) > since:
         holder, name, before, _ = changes.pop()
         if before is not _UNSET:
@@ -35,6 +39,7 @@ def undo(since: int = 0) -> None:
 
 @contextlib.contextmanager
 def whole_or_not_at_all() -> Iterator[None]:
+    """Undo the patches that the block has made, if it raises an exception."""
     start = len(changes)
     try:
         yield
@@ -43,19 +48,20 @@ def whole_or_not_at_all() -> Iterator[None]:
         raise
 
 
-def wraps(holder: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+def wraps(holder: object, name: str) -> Callable[[Callable[..., object]], None]:
     """Replace `holder.name` by the decorated function, whose first argument is the original."""
 
-    def replace(replacement: Callable[..., Any]) -> None:
+    def replace(replacement: Callable[..., object]) -> None:
         original = getattr(holder, name)
         is_static = isinstance(vars(holder).get(name), staticmethod)
 
         @functools.wraps(original)
-        def patched(*args: Any, **kwargs: Any) -> Any:
+        def patched(*args: object, **kwargs: object) -> object:
             try:
                 return replacement(original, *args, **kwargs)
             finally:
-                del args, kwargs  # An argument that holds the exception would make a circle.
+                # An argument that holds the exception would form a reference cycle with this frame.
+                del args, kwargs
 
         assign(holder, name, staticmethod(patched) if is_static else patched)
 

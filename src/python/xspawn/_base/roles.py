@@ -1,4 +1,4 @@
-"""What this process is to the relay: a notebook, a script, a worker, a rank or a fork of one."""
+"""The role of this process towards the relay: notebook, script, worker, rank or fork."""
 
 import contextlib
 import os
@@ -13,35 +13,42 @@ from xspawn._os.this import system
 if TYPE_CHECKING:
     from xspawn._core import Workspace
 
-# As they were when xspawn was loaded, which in the kernel is before any cell.
+# These are the environment variables as they were when xspawn was loaded. In the kernel, that is
+# before any cell has run.
 VARIABLES_AT_START = dict(os.environ)
 
 
 class Role:
-    """That of a process with no relay, such as one that only imports a kept module."""
+    """The base of all roles, and the role of a process that has no relay.
+
+    A process that only imports a kept module is an example.
+    """
 
     relay = _core.RelayClient(-1)
-    marker = ""  # Of frames in the output pipes.
-    pipe: _core.PipeWriter | None = None  # If descriptors 1 and 2 lead to the relay.
+    marker = ""  # This string marks the framed events in the output pipes.
+    pipe: _core.PipeWriter | None = None  # This is set if descriptors 1 and 2 lead to the relay.
     opened: "Workspace | None" = None
     label = ""
-    has_notebook = False  # Whether `__main__` is the notebook, or a fork's copy of it.
+    has_notebook = False  # This is true if `__main__` is the notebook, or a fork's copy of it.
     shows_in_notebook = is_function_job = False
 
     @property
     def cell(self) -> int:
-        """The run of a cell that this process is working for."""
+        """The number of the cell run that this process is working for."""
         return 0
 
     def is_cancelled(self, cell: int) -> bool:
         return False
 
     def branch(self) -> int:
-        """A number for work that the stop button is to spare. Its output goes to this cell."""
+        """Return a cell number for work that the stop button must spare.
+
+        The output of that work still goes to the current cell.
+        """
         return self.cell
 
     def emit(self, event: _core.Event) -> None:
-        """The event keeps its place in this process's output."""
+        """Send an event to the relay, in order with the rest of this process's output."""
         if self.pipe:
             self.pipe.send_event(event)
         elif self.relay.socket >= 0:
@@ -52,7 +59,7 @@ class Role:
 
     @property
     def workspace(self) -> "Workspace":
-        """Made on first use."""
+        """The host's private folders, which are created on first use."""
         if self.opened is None:
             self.opened = self.relay.open(program("xspawn-guardian"))
             for sentence in _core.unknown_variables():
@@ -66,7 +73,7 @@ class Host(Role):
     def __init__(self, loop: _core.Relay) -> None:
         self.loop, self.relay, self.marker = loop, loop.connect(), loop.marker
         self.interrupted: set[int] = set()
-        self.origins: dict[int, int] = {}  # The cell of each branch.
+        self.origins: dict[int, int] = {}  # This maps each branch to the cell that made it.
 
     @property
     def cell(self) -> int:
@@ -95,13 +102,13 @@ class Notebook(Host):
 
 class Script(Host):
     def drain(self) -> None:
-        self.loop.end_cell()  # It has no other end of a cell.
+        self.loop.end_cell()  # A script has no cells, so nothing else would end one.
 
 
 class Worker(Role):
     def __init__(self, label: str, status_file: int, probe_socket: int) -> None:
         self.label, self.status = label, _core.StatusPage(status_file)
-        self.probe_socket = probe_socket  # Crashes are reported on it too.
+        self.probe_socket = probe_socket  # Crashes are reported on this socket too.
 
     @property
     def cell(self) -> int:
@@ -112,13 +119,15 @@ class Worker(Role):
 
 
 class Rank(Worker):
-    socket = -1  # To whoever waits for its result.
+    socket = -1  # This socket leads to the process that waits for the rank's result.
     engine = "local"
-    # In rank 0: the socket on which the ranks are to meet, and then the store that listens on it.
+    # Only rank 0 has these: the socket for the ranks' rendezvous, and later torch's store, which
+    # listens on that socket.
     listener: int | None = None
     store: object = None
-    on_step: Callable[[], None] | None = None  # Called by `report` and `stopping`.
-    is_stopping: Callable[[], bool] | None = None  # A persistent rank's answer to `stopping`.
+    on_step: Callable[[], None] | None = None  # `report` and `stopping` call this.
+    # In a persistent rank, this gives the answer to `stopping`.
+    is_stopping: Callable[[], bool] | None = None
 
     def __init__(self, label: str, status_file: int, probe_socket: int) -> None:
         super().__init__(label, status_file, probe_socket)
@@ -144,7 +153,7 @@ _thread_state = threading.local()
 
 @contextlib.contextmanager
 def working_for(branch: int | None) -> Iterator[None]:
-    """In a host, what this thread starts and says meanwhile belongs to that branch."""
+    """In a host, assign to a branch the workers and output of this thread during the block."""
     before, _thread_state.cell = getattr(_thread_state, "cell", 0), branch
     try:
         yield
@@ -152,7 +161,8 @@ def working_for(branch: int | None) -> Iterator[None]:
         _thread_state.cell = before
 
 
-FOR_NOTEBOOK = "xspawn_for_notebook"  # An option of the interpreter, so that a template knows too.
+# This is an -X option of the interpreter, so that a template can see it too.
+FOR_NOTEBOOK = "xspawn_for_notebook"
 
 
 def is_for_notebook() -> bool:
@@ -170,6 +180,7 @@ _PROGRAM_STARTERS = ("subprocess", "pty", "ptyprocess._fork_pty", "sh")
 
 
 def _before_fork() -> None:
+    """Note the cell for the child, and warn if the process forks after initialising CUDA."""
     global _cell_at_fork
     _cell_at_fork = current.cell
     caller = sys._getframe().f_back
@@ -199,22 +210,25 @@ def is_worker() -> bool:
 
 
 def program(name: str) -> str:
-    """One of the package's helper programs."""
+    """Return the path of one of the package's helper programs."""
     return os.path.join(os.path.dirname(_core.__file__), name + _core.PROGRAM_SUFFIX)
 
 
 def try_out() -> None:
-    """Raises OSError or RuntimeError if no worker could be started on this host."""
+    """Raise OSError or RuntimeError if no worker could be started on this host."""
     _core.try_out(program("xspawn-guardian"))
 
 
 def running_shell() -> Any:
-    """Return IPython's shell, or None. Each call in a loop of `submit` comes here."""
+    """Return IPython's shell, or None.
+
+    This must be fast, since each call in a loop of `submit` comes here.
+    """
     shells = sys.modules.get("IPython.core.interactiveshell")
     return getattr(getattr(shells, "InteractiveShell", None), "_instance", None)
 
 
 def join_shell() -> None:
-    """Load the extension, if this is IPython and nobody has."""
+    """Load the extension, if this process runs IPython and has not loaded it yet."""
     if not (current.has_notebook or is_worker()) and (shell := running_shell()):
         shell.extension_manager.load_extension("xspawn")

@@ -9,21 +9,21 @@ from collections.abc import Iterable
 
 MASK = "***"
 _KEPT_OF_LONG = 12
-# Under such a name any text is a secret, even a plain word.
+# A value with one of these names is a secret, even if it is a plain word.
 _PASSWORD_NAME = re.compile(
     r"pass(w(or)?d|phrase)|^((db|pg|sql|mysql|redis|smtp|ftp|mail|admin|user|my)_?)?(pass|pw|pwd)$"
 )
-# Under such a name any text without spaces is, if it is not short.
+# A value with one of these names is a secret if it has no spaces and is not short.
 _KEY_NAME = re.compile(
     r"(api|access|private|secret)_?key|_secret$|(api|access|auth|bearer|refresh|hf|hub)_?token"
 )
-# Under such a name only text that is no word is.
+# A value with one of these names is a secret only if it is not an ordinary word.
 _TOKEN_NAME = re.compile(r"secret|credential|token$|(^|_)(auth|authorization|pass|pw|pwd)$")
-# Such a name says where a secret is, or something else about it.
+# A value with one of these names only describes a secret, for example by giving its location.
 _ABOUT = re.compile(
     r"(^|old)pwd$|_(file|path|dir|url|name|col|column|field|env|var|prompt|type|pattern|length)$"
 )
-# A word with a short number, or a date or time.
+# This matches a word that may end in a short number, or a date or time.
 _PART_OF_A_NAME = re.compile(
     r"([A-Z]?[a-z]*|[A-Z]+|([A-Z][a-z]{2,})+[A-Z]*)(\d{1,4}[A-Za-z]?)?|\d{5,14}"
 )
@@ -40,7 +40,7 @@ _FORMATS = re.compile(
 
 
 def is_opaque(text: str) -> bool:
-    """Tell whether the text looks made up by a machine, as no word, number, date or path does."""
+    """Tell whether the text looks machine-generated, unlike a word, number, date or path."""
     if len(text) < 8 or re.search(r"\s", text) or re.fullmatch(r"[-+\d.,:TZe]+", text):
         return False
     has_both_cases = re.search("[a-z][A-Z].*[a-z][A-Z]", text) and len(text) >= 16
@@ -49,7 +49,7 @@ def is_opaque(text: str) -> bool:
 
 
 def looks_random(text: str) -> bool:
-    """Tell whether the text is opaque, and no name such as `resnet50` or `Qwen2.5-7B`."""
+    """Tell whether the text is opaque, and is not a name such as `resnet50` or `Qwen2.5-7B`."""
     is_name = re.fullmatch(r"[a-z_./-]*[\d.]{1,6}[a-z_./-]*|[A-Z][a-z_-]*\d{1,4}", text)
     parts = re.split(r"[-_./:]", text)
     is_compound_name = len(parts) > 1 and all(map(_PART_OF_A_NAME.fullmatch, parts))
@@ -69,7 +69,8 @@ def is_secret(name: str, text: str) -> bool:
         return not re.search(r"(?i)^pass\w*$|password\b.*[: ]|[{<]", text)
     if _KEY_NAME.search(name):
         return len(text) >= 8 and not re.search(r"[\s{<]", text) and not is_path(text)
-    if name == "key" or name.endswith("_key"):  # Most are keys of a dict.
+    # Most values with such a name are just keys of a dict.
+    if name == "key" or name.endswith("_key"):
         return looks_random(text) and bool(re.search(r"[A-Za-z0-9]{16}", text))
     return bool(_TOKEN_NAME.search(name)) and is_opaque(text) and not text.startswith(("<", "["))
 
@@ -80,7 +81,7 @@ def in_known_formats(text: str) -> list[str]:
 
 
 def of_environment() -> dict[str, str]:
-    """Return the secrets among the environment's variables, each with its variable."""
+    """Return a dict from each secret in the environment to the name of its variable."""
     return {
         value: name
         for name, value in os.environ.items()

@@ -2,9 +2,11 @@
 
 Each process notes the source of a local module as it imports it. A hand-over carries those
 versions, and the worker's first import of such a module runs the owner's. The module keeps its own
-`__file__`, so it finds the files beside it. Its own later reloads read the disk, as in any process.
+`__file__`, so it finds the files beside it. The worker's own later reloads read the disk, as in any
+process.
 
-What an import calls here is imported by name, since a cell may have patched it for a test.
+The functions that run during an import are bound by `from ... import`, since a test in a cell may
+have patched their modules.
 """
 
 import _imp
@@ -21,35 +23,37 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from io import FileIO
 from os import fstat
 from pickle import dumps
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xspawn import _core
 from xspawn._base import barrier, data_files, imports, roles
 
 Content = bytes | memoryview
-_HEADER = 16  # Of a .pyc file: the magic number, flags, and the source's time and size.
+_HEADER = 16  # A .pyc file's header has the magic number, flags, and the source's time and size.
 
 
 class Version(NamedTuple):
+    """One version of a local module, with all that is needed to run it without its files."""
+
     path: str
     digest: str
     source: Content
-    compiled: (
-        Content  # The .pyc file that was run, if there was one. It may be older than the source.
-    )
+    # This is the .pyc file that was run, if there was one. It may be older than the source.
+    compiled: Content
     data: dict[str, bytes]  # See data_files.py.
 
 
-_running: dict[str, Version] = {}  # What this process has imported.
-_expected: dict[str, Version] = {}  # What its owner has.
-_fixed: dict[str, Version] = {}  # What its job was launched with.
-_shown: dict[str, Version] = {}  # By path, what runs here; see `line_of`.
+_running: dict[str, Version] = {}  # These are the modules that this process has imported.
+_expected: dict[str, Version] = {}  # These are the modules that its owner has.
+_fixed: dict[str, Version] = {}  # These are the modules that its job was launched with.
+_shown: dict[str, Version] = {}  # These are the versions that run here, by path; see `line_of`.
 _imported: set[str] = set()  # A module that is imported for a second time comes from the disk.
-_reading: dict[str, tuple[bytes, bytes]] = {}  # During an import: the source and its header.
+# This has the source and the .pyc header of each module that is being imported.
+_reading: dict[str, tuple[bytes, bytes]] = {}
 _scanned: set[str] = set()
 _received = ""
 _is_following_owner = False
-generation = 0  # It changes whenever `to_hand_on` would.
+generation = 0  # This number changes whenever the result of `to_hand_on` would.
 
 
 def make_version(path: str, source: bytes, compiled: bytes = b"") -> Version:
@@ -70,6 +74,7 @@ def _read(path: str) -> tuple[bytes, bytes]:
 
 
 def _compiled(path: str, header: bytes) -> bytes:
+    """Return a module's .pyc file if it has this header, or else empty bytes."""
     with (
         barrier.ignoring(OSError, NotImplementedError),
         FileIO(importlib.util.cache_from_source(path)) as file,
@@ -87,6 +92,8 @@ def _note(name: str, version: Version) -> None:
 
 
 class VersionLoader(SourceFileLoader):
+    """A loader that runs a recorded version of a module instead of its file."""
+
     def __init__(self, name: str, path: str, version: Version) -> None:
         super().__init__(name, path)
         self.version = version._replace(path=path)
@@ -96,7 +103,7 @@ class VersionLoader(SourceFileLoader):
 
     def get_code(self, fullname: str | None) -> types.CodeType:
         _shown[self.path] = self.version
-        # Without a time, linecache never replaces these lines with the file's.
+        # Without a modification time, linecache never replaces these lines with the file's.
         lines = [f"{line}\n" for line in self.get_source(fullname).removesuffix("\n").split("\n")]
         linecache.cache[self.path] = len(self.version.source), None, lines, self.path
         if self.version.compiled[:4] != importlib.util.MAGIC_NUMBER:
@@ -111,14 +118,14 @@ def _is_package(path: str) -> bool:
 
 
 def _due(name: str) -> Version | None:
-    """Return the version that this import is to run, unless it is to read the disk."""
+    """Return the version that this import must run, or None if it must read the disk."""
     if name in _imported and not _is_following_owner:
         return None
     return _expected.get(name) or _fixed.get(name)
 
 
 class Finder:
-    """It comes last, and finds the modules whose files are gone, or are not on this host."""
+    """The last meta path finder, for modules whose files are gone or are not on this host."""
 
     @classmethod
     def find_spec(
@@ -134,7 +141,10 @@ class Finder:
 
 
 def _is_plain(name: str, loader: object) -> bool:
-    """Another loader may transform the source, and is left to do so in the worker too."""
+    """Tell whether a module of the user's is loaded by Python's ordinary source loader.
+
+    Any other loader may transform the source, and is left to do so in the worker too.
+    """
     return type(loader) is SourceFileLoader and name.partition(".")[0] not in (
         "xspawn",
         "__main__",
@@ -143,7 +153,7 @@ def _is_plain(name: str, loader: object) -> bool:
 
 
 def before_import(spec: ModuleSpec) -> None:
-    """For a local module that is about to run."""
+    """Prepare the import of a local module: substitute the version that is due, or read it."""
     name, path = spec.name, spec.origin or ""
     if _is_plain(name, loader := imports.loader_of(spec)):
         version = _due(name)
@@ -166,7 +176,10 @@ def before_import(spec: ModuleSpec) -> None:
 
 
 def after_import(spec: ModuleSpec, has_succeeded: bool) -> None:
-    """After a reload that fails, the earlier version is still the one that runs."""
+    """Record the version that an import has run.
+
+    After a reload that fails, the earlier version is still the one that runs.
+    """
     name, path = spec.name, spec.origin or ""
     data_files.end_serving(name)
     read = _reading.pop(name, None)
@@ -179,7 +192,10 @@ def after_import(spec: ModuleSpec, has_succeeded: bool) -> None:
 
 
 def note_file(name: str) -> None:
-    """Take a module to run what its file has now: it was imported or patched without a hook."""
+    """Record a module's present file as the version that runs.
+
+    This is for a module that was imported or patched without going through the import hook.
+    """
     module = sys.modules.get(name)
     if imports.is_local(module) and (path := imports.file_of(module)):
         scope = object.__getattribute__(module, "__dict__")
@@ -189,7 +205,7 @@ def note_file(name: str) -> None:
 
 
 def note_installed(name: str) -> None:
-    """Spare `catch_up` a look at a module that has just been imported from a library."""
+    """Mark a library's newly imported module, so that `catch_up` need not examine it."""
     if name in sys.modules:
         _scanned.add(name)
 
@@ -215,11 +231,15 @@ def running_names() -> list[str]:
 
 
 def to_hand_on() -> dict[str, Version]:
+    """Return the versions that this process passes on to its own workers."""
     return {**_fixed, **_expected, **_running}
 
 
 def pack(versions: Mapping[str, Version]) -> bytes:
-    """Write an index's size, the index and the contents. A worker reads only what it imports."""
+    """Serialise versions as the size of an index, the index, and then the contents.
+
+    With this layout a worker reads only the modules that it imports.
+    """
     index, contents, at = {}, [], 0
     for name, version in versions.items():
         middle = at + len(version.source)
@@ -231,7 +251,7 @@ def pack(versions: Mapping[str, Version]) -> bytes:
     return b"".join([len(listed).to_bytes(8), listed, *contents])
 
 
-def _unpack(packed: Any) -> Iterator[tuple[str, Version]]:
+def _unpack(packed: _core.Mapping) -> Iterator[tuple[str, Version]]:
     whole = memoryview(packed)
     start = 8 + int.from_bytes(whole[:8])
     contents = whole[start:]
@@ -247,9 +267,10 @@ def _install() -> None:
 
 
 def receive(path: str, replaces: bool) -> None:
-    """Expect the versions in a file that `pack` has written; an empty path stands for none.
+    """Expect the versions in a file that `pack` has written. An empty path means no versions.
 
-    A hand-over `replaces` the earlier ones. An answer to a fetch comes at any time, and only adds.
+    A hand-over `replaces` the earlier versions. An answer to a fetch may come at any time, and so
+    only adds to them.
     """
     global _received
     if path == _received:
@@ -264,7 +285,7 @@ def receive(path: str, replaces: bool) -> None:
 
 
 def fix(versions: Mapping[str, Version]) -> None:
-    """For a rank: import these, where the owner has not sent others."""
+    """Make a job's rank import these versions, wherever its owner has not sent others."""
     _fixed.update(versions)
     _install()
 
@@ -276,6 +297,7 @@ def code_of_script(path: str, source: bytes) -> types.CodeType:
 
 
 def is_outdated(name: str) -> bool:
+    """Tell whether this process runs another version of a module than its owner does."""
     return (
         name in _running and name in _expected and _running[name].digest != _expected[name].digest
     )
@@ -283,7 +305,7 @@ def is_outdated(name: str) -> bool:
 
 @contextlib.contextmanager
 def following_owner() -> Iterator[None]:
-    """A reload in this block repeats the owner's, and so runs the owner's version."""
+    """Make a reload in this block run the owner's version, as it repeats the owner's reload."""
     global _is_following_owner
     _is_following_owner = True
     try:
@@ -293,12 +315,12 @@ def following_owner() -> Iterator[None]:
 
 
 def text_of(path: str) -> str:
-    """Return a local module as it runs here, or else what the file has."""
+    """Return the source of a local module as it runs here, or else the file's present text."""
     source = _shown[path].source if path in _shown else _read(path)[0]
     return importlib.util.decode_source(bytes(source))
 
 
 def line_of(path: str, number: int) -> str:
-    """Return a line of a local module as it runs here, or nothing if the file is another's."""
+    """Return a line of a local module as it runs here, or "" if the path is no such module's."""
     lines = bytes(_shown[path].source).splitlines() if path in _shown else []
     return lines[number - 1].decode(errors="replace") if 0 < number <= len(lines) else ""

@@ -10,6 +10,7 @@ import importlib.util
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 from xspawn._base import imports, roles
@@ -17,16 +18,23 @@ from xspawn._kernel.host import Message
 from xspawn._kernel.output import Output
 from xspawn._workers import inboxes
 
-# Between two looks for the messages of workers' widgets, once there are any, and until then.
+# These are the intervals between checks for messages to workers' widgets: the first applies once
+# there are such widgets, and the second until then.
 _SECONDS_IN_USE, _SECONDS_UNUSED = 0.03, 0.25
 
 
 class Comms:
+    """The kernel's comms, and the forwarding of messages to widgets that live in workers."""
+
     def __init__(self, output: Output, kernel: object, is_awaiting: Callable[[], bool]) -> None:
-        """While a cell `is_awaiting`, the event loop takes all comm messages."""
+        """Hook the `comm` package, which need not be imported yet.
+
+        `is_awaiting` tells whether the running cell awaits something. The event loop then takes all
+        comm messages.
+        """
         self._is_awaiting = is_awaiting
         self._pass_waiting: Callable[[], None] = lambda: None
-        # The shell's socket is the main thread's, except while that runs a cell.
+        # The shell's socket belongs to the main thread, which lends it out while it runs a cell.
         self._socket_is_lent = False
         self._socket_lock = threading.Lock()
         self._output = output
@@ -39,7 +47,9 @@ class Comms:
     def manager(self) -> Any:
         return importlib.import_module("comm.base_comm").CommManager()
 
-    def _publisher(self) -> Any:
+    def _publisher(self) -> Callable[..., None]:
+        """Return a `publish_msg` method for comm classes, which sends through this kernel."""
+
         def publish_msg(
             comm: Any,
             msg_type: str,
@@ -62,20 +72,23 @@ class Comms:
         comm.create_comm = self._comm_class
         comm.get_comm_manager = lambda: self.manager
 
-    def _connect_ipykernels(self, module: Any) -> None:
-        """Older libraries make ipykernel's comms, which would send nothing."""
+    def _connect_ipykernels(self, module: ModuleType) -> None:
+        """Patch ipykernel's comms, which older libraries create and which would send nothing."""
         module.BaseComm.publish_msg = self._publisher()
 
     def _take_back(self, ipkernel: object) -> None:
-        """Importing that module points `comm` at ipykernel."""
+        """Connect `comm` again, since importing `ipykernel.ipkernel` points it at ipykernel."""
         self._connect(sys.modules["comm"])
 
     def pass_to_workers_by(self, pass_waiting: Callable[[], None]) -> None:
-        """`pass_waiting` forwards those of the shell's waiting messages that are for workers."""
+        """Arrange for `pass_waiting` to be called from a thread, once a worker has started.
+
+        That function forwards those of the shell's waiting messages that are for workers.
+        """
         self._pass_waiting = pass_waiting
         imports.when_imported("xspawn._workers.popen", self._await_first_worker, key=self)
 
-    def _await_first_worker(self, popen: Any) -> None:
+    def _await_first_worker(self, popen: ModuleType) -> None:
         thread = threading.Thread(target=self._pass_meanwhile, name="xspawn-widgets", daemon=True)
 
         def start() -> None:
@@ -85,7 +98,10 @@ class Comms:
         popen.on_start.append(start)
 
     def _pass_meanwhile(self) -> None:
-        """A cell that waits for its ranks would else keep their widgets' messages from them."""
+        """Forward messages to workers' widgets while a cell runs. This is a thread's main loop.
+
+        Otherwise a cell that waits for its ranks would hold up the messages for their widgets.
+        """
         pause = threading.Event()  # A cell may have patched time.sleep.
         while not pause.wait(_SECONDS_IN_USE if inboxes.are_in_use() else _SECONDS_UNUSED):
             with self._socket_lock:
@@ -94,7 +110,7 @@ class Comms:
 
     @contextlib.contextmanager
     def passing_to_workers(self) -> Iterator[None]:
-        """Wrap the run of a cell."""
+        """Lend the shell's socket to the forwarding thread while the block runs a cell."""
         self._socket_is_lent = True
         try:
             yield
@@ -104,6 +120,7 @@ class Comms:
                     self._socket_is_lent = False
 
     def receive(self, message: Message) -> None:
+        """Deliver a comm message from the front end, to a worker or to this kernel's own comm."""
         if inboxes.forward(message):
             return
         if importlib.util.find_spec("comm"):
@@ -113,6 +130,7 @@ class Comms:
             self._output.publish("comm_close", closing)
 
     def describe(self, target: str | None) -> Message:
+        """Return the open comms for a comm_info_reply, all of them or those of one target."""
         comms = dict(self.manager.comms) if "comm" in sys.modules else {}
         return {
             comm_id: {"target_name": comm.target_name}

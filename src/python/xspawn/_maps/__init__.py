@@ -1,1 +1,1 @@
-"""xspawn.map: its items, its workers, and the resuming of one that has a name."""
+"""The implementation of xspawn.map: its items, its workers, and the resuming of a named map."""

@@ -1,4 +1,4 @@
-"""A map's workers, as their owner holds them: started together, replaced, and ended."""
+"""The owner's side of a map's workers: starting them together, replacing them, and ending them."""
 
 import contextlib
 import dataclasses
@@ -20,25 +20,29 @@ from xspawn._transfer.send.baseline import Baseline
 from xspawn._transfer.send.snapshot import Snapshot
 from xspawn._workers import choice, popen, sockets, spawner
 
-_SECONDS_TO_LEAVE = 10  # For a worker that has no more work, and runs its exit handlers.
+_SECONDS_TO_LEAVE = 10  # An idle worker gets this long to run its exit handlers and end.
 _DEVICES = "CUDA_VISIBLE_DEVICES"
 
 
 class _Process(choice.SpawnProcess):
-    """Starts through xspawn even in a script, whose multiprocessing is not adapted."""
+    """A process that xspawn starts even in a script, whose multiprocessing is not adapted."""
 
     _Popen = staticmethod(start_worker)  # type: ignore[assignment]
 
 
 class Start(NamedTuple):
-    """How the workers start. Forks need no snapshot."""
+    """The way in which the workers start. `snapshot` is None for forks, which need none."""
 
     kind: choice.Choice
     snapshot: Snapshot | None
 
 
 def kind_for(plan: MapPlan) -> choice.Choice:
-    """Ask before the job has a folder, whose lock would be taken for an open database."""
+    """Choose between forked and clean workers.
+
+    Call this before the job has a folder, since the folder's lock would be taken for an open
+    database, which forbids a fork.
+    """
     if isinstance(roles.current, roles.Script):
         return choice.Choice(False, "a script's workers are clean")
     if plan.uses_gpus:
@@ -49,7 +53,10 @@ def kind_for(plan: MapPlan) -> choice.Choice:
 
 
 def choose_start(call: Call, plan: MapPlan, kind: choice.Choice) -> Start:
-    """Confirm that kind of worker, or turn to forks. It raises NotSent if none can run the call."""
+    """Confirm the chosen kind of worker, or fall back on forks as the last resort.
+
+    Raise NotSent if neither kind can run the call.
+    """
     if kind.forks and not plan.nprocs:
         return Start(kind, None)
     taken = call.take_snapshot()
@@ -72,10 +79,12 @@ def visible_devices(count: Callable[[], int], variables: dict[str, str]) -> list
 
 @dataclasses.dataclass(eq=False)
 class Worker:
-    place: int  # A replacement has the place, and so the devices, of the one that it replaces.
+    """The owner's handle on one worker."""
+
+    place: int  # A replacement takes over the place, and so the devices, of the worker that ended.
     process: Any
     label: str
-    was_overdue: bool = False  # Whether the map itself is ending it, for a timeout.
+    was_overdue: bool = False  # This is true if the map itself is ending it, for a timeout.
 
     @property
     def id(self) -> int:
@@ -88,7 +97,7 @@ class Worker:
 
 
 class Crew:
-    """All workers take their chunks from one socket, and the first that is free gets the next."""
+    """A map's workers. All read one socket, so the first that is free gets the next chunk."""
 
     def __init__(self, start: Start, order: inside.Order, devices: list[str]) -> None:
         self._start, self._order, self._devices = start, order, devices
@@ -102,13 +111,14 @@ class Crew:
 
     def start(self, count: int) -> None:
         if self._start.kind.forks:
-            # No work is handed over later, so nothing need be known of the state inside modules.
+            # No work is handed over later, so the baseline need not cover state inside modules.
             self._pool_state.follow_forks(Baseline(with_state=False))
         with self._pool_state.starting_together():
             for place in range(count):
                 self.add(place)
 
     def _variables(self, place: int) -> dict[str, str]:
+        """Return the environment variables for the worker at this place."""
         variables = dict(self._order.plan.variables)
         if not _core.can_limit_loaded_libraries():
             variables = {**inside.thread_variables(self._order.threads), **variables}
@@ -118,6 +128,7 @@ class Crew:
         return variables
 
     def add(self, place: int) -> None:
+        """Start a worker at this place."""
         ends = inside.Ends(self._far, self._far_replies)
         process = _Process(target=inside.serve, args=(self._order, ends))
         variables = self._variables(place)
@@ -137,14 +148,15 @@ class Crew:
             if process.pid is not None:
                 label = f"{self._prefix}worker {self._pool_state.started}"
                 self.workers.append(Worker(place, process, label))
-                # Other cells, and the exit, end or join "all children".
+                # Other cells, and multiprocessing's exit handler, terminate or join all of
+                # `active_children()`, so the worker is taken out of that set.
                 vars(multiprocessing.process)["_children"].discard(process)
 
     def send(self, slot: int, serial: int, attempt: int, items: _core.RecordBatch) -> None:
         _core.send_task(self._near.fd, slot, serial, attempt, bytes(items))
 
     def wait(self, seconds: float) -> list[Worker]:
-        """Wait at most so long for a reply or a death. Returns the workers that have ended."""
+        """Wait up to `seconds` for a reply or a death, and return the workers that have ended."""
         sentinels = {worker.process.sentinel: worker for worker in self.workers}
         handles: list[Any] = [self._replies, *sentinels]
         ready: list[Any] = connection.wait(handles, seconds)
@@ -154,6 +166,7 @@ class Crew:
         return [each for each in suspects if not each.process.is_alive()]
 
     def next_reply(self) -> inside.Reply | None:
+        """Return a reply that has arrived, or None. This never waits."""
         if not _core.await_readable(self._replies.fd, 0):
             return None
         packet = _core.receive_task(self._replies.fd, None)
@@ -163,6 +176,7 @@ class Crew:
         return sum(worker.status.was_ready for worker in self.workers)
 
     def holder_of(self, slot: int, serial: int) -> Worker | None:
+        """Return the worker that has taken this chunk, if any has."""
         return next((each for each in self.workers if each.status.held == (slot, serial)), None)
 
     def _descendants(self, workers: list[Worker]) -> list[int]:
@@ -181,7 +195,7 @@ class Crew:
         self.workers.remove(worker)
 
     def close(self, is_busy: bool) -> None:
-        """End all workers. If they may be at work, they get KeyboardInterrupt first."""
+        """End all workers. With `is_busy`, those that hold a chunk get KeyboardInterrupt first."""
         relay = roles.current.relay
         self._pool_state.release()
         _core.drop_tasks(self._far.fd)

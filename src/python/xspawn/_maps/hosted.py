@@ -1,4 +1,4 @@
-"""A map on this host, for whose folder this process does what a supervisor would."""
+"""A map that runs on this host, with this process in the place of a job's supervisor."""
 
 import contextlib
 import os
@@ -29,7 +29,7 @@ from xspawn._workers import interrupts, probes, starts, traces
 if TYPE_CHECKING:
     from xspawn._core import Outcome
 
-_SHOW_AFTER = 1.0  # Seconds.
+_SHOW_AFTER = 1.0  # The progress line appears after this many seconds.
 
 
 def _save_when_there_is_room(writer: _core.ItemWriter, job: _core.HostedJob) -> None:
@@ -38,12 +38,15 @@ def _save_when_there_is_room(writer: _core.ItemWriter, job: _core.HostedJob) -> 
 
 
 class HostedMap:
-    """Its workers have started once it is made. A worker's own map has a folder, but no job."""
+    """One run of a map on this host. The constructor starts the workers.
+
+    A map that is called inside a worker has a folder, but no job.
+    """
 
     def __init__(
         self,
-        function: Callable[[Any], Any],
-        given: Iterable[Any],
+        function: Callable[[Any], object],
+        given: Iterable[object],
         plan: MapPlan,
         job_plan: dict[str, Any],
         devices: list[str],
@@ -80,14 +83,15 @@ class HostedMap:
         self._run_id = os.path.basename(self._folder)
 
     def _start(
-        self, function: Callable[[Any], Any], job_plan: dict[str, Any], devices: list[str]
+        self, function: Callable[[Any], object], job_plan: dict[str, Any], devices: list[str]
     ) -> None:
+        """Fill the map's folder, and start the workers unless no item needs computing."""
         feed, is_in_background = self._intake.feed, job_plan["in_background"]
         kind = crew.kind_for(self._plan)
         self._make_folder(job_plan)
         self._intake.enter(self._folder, self._writer, keeps_loaded=not is_in_background)
         count = self._intake.workers_needed()
-        held_items: Iterable[Any] = ()
+        held_items: Iterable[object] = ()
         if is_in_background and isinstance(feed, items.SequenceFeed):
             held_items = feed.freeze()
         self._call = call = Call(function, held_items, {})
@@ -116,10 +120,11 @@ class HostedMap:
             sys.stdout.flush()  # What a script has printed comes before its workers' output.
         workers = crew.Crew(start, order, devices)
         self._scheduler = scheduler.Scheduler(feed, workers, self._trays, self._plan, self)
-        self._writer.catch_up()  # This closes its files, which would make each fork slower.
+        # This closes the writer's files, which would make each fork slower.
+        self._writer.catch_up()
         workers.start(count)
 
-    def _keep_code(self, function: Callable[[Any], Any]) -> None:
+    def _keep_code(self, function: Callable[[Any], object]) -> None:
         """Put the code that the function reaches into the job's folder, and hold its classes."""
         if not self._job:
             return
@@ -133,6 +138,7 @@ class HostedMap:
         jobs.keep_source(Path(self._folder), function, cells)
 
     def _abandon(self) -> None:
+        """Clean up after a start that has failed."""
         if self._scheduler:
             self._scheduler.close()
         if self._job:
@@ -162,6 +168,7 @@ class HostedMap:
         return self._job.folder.asked_grace() if self._job else None
 
     def _on_stop_button(self, queue: scheduler.Scheduler) -> None:
+        """Stop the map. Only the first press of the button gives running items their grace."""
         is_ending = roles.is_host() and roles.current.relay.is_ending()
         grace = 0 if self._was_interrupted or is_ending else self._plan.grace
         self._was_interrupted = True
@@ -172,11 +179,13 @@ class HostedMap:
                 "Stop again to end them at once.\n"
             )
         elif self.branch and (busy := queue.busy_workers()):
-            # The session has shown the places of workers that the stop button reaches by itself.
+            # The session shows stacks only for the workers that the stop button reaches directly,
+            # which those of a branch are not.
             places = probes.stacks(busy, brief=True)
             notices.say(f"xspawn: interrupted. The map's workers were here:\n{places}\n")
 
     def _run(self, queue: scheduler.Scheduler) -> "Outcome":
+        """Run the scheduler to its end, and turn each KeyboardInterrupt into a request to stop."""
         is_pressed = False
         while True:
             try:
@@ -194,6 +203,7 @@ class HostedMap:
         return hosted.outcome_without_ranks("succeeded", "")
 
     def _conclude(self, of_workers: "Outcome") -> "Outcome":
+        """Save the results, and return the map's outcome given that of its workers."""
         if self._is_shown:
             self._draw("")
         self._intake.end_stream()
@@ -218,6 +228,7 @@ class HostedMap:
         return outcome
 
     def see_through(self) -> "Outcome":
+        """Run the map to its end, close its workers, and return its outcome."""
         of_workers = hosted.outcome_without_ranks("stopped", "the map was stopped")
         with roles.working_for(self.branch):
             try:
@@ -240,8 +251,8 @@ class HostedMap:
                     self.outcome = self._conclude(of_workers)
         return self.outcome
 
-    def wait(self) -> list[Any]:
-        """See the map through in this thread, and return its results."""
+    def wait(self) -> list[object]:
+        """Run the map to its end in this thread, and return its results."""
         try:
             outcome = self.see_through()
             if self._was_interrupted:
@@ -257,5 +268,6 @@ class HostedMap:
         return found.collect(outcome)
 
     def _point_to_results(self) -> None:
+        """Tell the user where to find the results of a map that has failed or was stopped."""
         if self._job and (outcome := self._job.folder.outcome())["state"] != "running":
             notices.say(jobs.pointer_to_items(outcome))

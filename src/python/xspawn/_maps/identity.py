@@ -1,4 +1,7 @@
-"""What makes two items equal, for a map that resumes. src/python/item_values.cpp has plain ones."""
+"""The identity of an item, by which a map that resumes finds its earlier result.
+
+src/python/item_values.cpp handles plain items, and this module all others.
+"""
 
 import gc
 import os
@@ -20,25 +23,30 @@ _NUMPY = frozenset(["numpy"])
 
 
 class _Nowhere:
+    """A file object that discards what is written to it."""
+
     def write(self, data: object) -> None:
         pass
 
 
 class _ItemDigester(ExactDigester):
-    """A definition stands for all that it reaches. Each text in the item may be a file's path."""
+    """A digester for one item, which also collects each string in it as a possible file path.
+
+    A function or class in the item is digested together with all that it reaches.
+    """
 
     def __init__(self, identifier: "ItemIdentifier") -> None:
         super().__init__()
         self._identifier = identifier
         self.paths: set[bytes] = set()
 
-    def name_definition(self, obj: Any, kind: Kind) -> str:
+    def name_definition(self, obj: object, kind: Kind) -> str:
         if type(obj) is types.FunctionType:
             self._note_paths([*(obj.__defaults__ or ()), *(obj.__kwdefaults__ or {}).values()])
             self._note_paths(gc.get_referents(*(obj.__closure__ or ())))
         return self._identifier.of_definition(obj)
 
-    def _note_paths(self, values: list[Any]) -> None:
+    def _note_paths(self, values: list[object]) -> None:
         for value in values:
             if isinstance(value, os.PathLike):
                 value = os.fspath(value)
@@ -46,7 +54,7 @@ class _ItemDigester(ExactDigester):
                 text = value.encode(errors="surrogateescape") if isinstance(value, str) else value
                 self.paths.add(bytes(text))
 
-    def _parts(self, obj: Any, digest: Digest) -> list[Any]:
+    def _parts(self, obj: Any, digest: Digest) -> list[object]:
         parts = super()._parts(obj, digest)
         self._note_paths([obj, *parts[1:]])
         if type(obj) in (set, frozenset):
@@ -57,22 +65,26 @@ class _ItemDigester(ExactDigester):
 
 
 class ItemIdentifier:
-    """Gives bytes that are equal in two processes only if two items are, with all that they reach.
+    """A callable that returns an item's identity as bytes.
 
-    What the items' definitions reach is added to `noted`, so that a change there can be named.
+    The bytes are equal in two processes only if the items are, with all that they reach. The
+    entries that the items' functions and classes reach are added to `noted`, so that a change in
+    them can be named to the user.
     """
 
     def __init__(self, libraries: recipe.Libraries, noted: dict[str, str]) -> None:
         self._libraries, self._noted = libraries, noted
-        self._definitions: dict[int, tuple[object, str]] = {}  # By address.
+        self._definitions: dict[int, tuple[object, str]] = {}  # The keys are ids.
         self._modules: dict[frozenset[str], str] = {}
 
     def of_definition(self, obj: object) -> str:
+        """Return one digest of all that a function or class reaches."""
         if id(obj) not in self._definitions:
             reached = Reach(obj, "the definition")
             found = recipe.of_reach(reached, self._libraries)
             if reached.generators:
-                # Workers watch only the generators that the map's function reaches.
+                # Workers watch only the random generators that the map's function reaches, so this
+                # item must never count as unchanged.
                 found.entries["the code of an item"] = f"{OPAQUE}random generator in use"
             self._definitions[id(obj)] = obj, recipe.digest_of({**reached.guesses, **found.entries})
             if len(self._noted) < _MOST_NOTED:
@@ -88,6 +100,7 @@ class ItemIdentifier:
         return self._modules[modules]
 
     def _of_simple(self, item: Any) -> str:
+        """Return the identity of a path, with its file's stamp, or of a numpy number."""
         if isinstance(item, os.PathLike):
             path = os.fsencode(item)
             return f"{type(item).__name__} {path!r} {_core.file_stamp(path)}"

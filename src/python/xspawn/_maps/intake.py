@@ -1,4 +1,4 @@
-"""Taking a map's items in: listing them, and leaving out those that have earlier results."""
+"""The intake of a map's items, which lists them and leaves out those with earlier results."""
 
 import functools
 import os
@@ -23,7 +23,8 @@ _HAS_DRAWN = (
     "are kept. To resume, give each item its own seed: np.random.default_rng(seed).\n"
 )
 
-EarlierReport = tuple[metrics.ReportedItem, dict[str, Any]]  # The item, and a row of Job.metrics.
+# This pairs an item with a row of Job.metrics.
+EarlierReport = tuple[metrics.ReportedItem, dict[str, Any]]
 
 
 def replay(reports: Iterable[EarlierReport]) -> None:
@@ -52,17 +53,23 @@ def _listed(changes: list[str]) -> str:
 
 
 class Intake:
-    """Making one checks the items of a named map, and writes nothing."""
+    """The items of one map, and the earlier results that can be reused for them.
+
+    The constructor checks the items of a named map, and writes nothing. `enter` fills the folder.
+    """
 
     def __init__(
-        self, function: Callable[[Any], Any], given: Iterable[Any], plan: MapPlan, name: str
+        self, function: Callable[[Any], object], given: Iterable[object], plan: MapPlan, name: str
     ) -> None:
         self._function, self._plan, self._name = function, plan, name
-        self.loaded: dict[int, Any] = {}  # By index, the reused results that have been unpickled.
+        # This has, by index, the reused results that have been unpickled.
+        self.loaded: dict[int, object] = {}
         self.earlier_reports: list[EarlierReport] = []
         self._recipe: recipe.Recipe | None = None
-        self._earlier: list[_core.JobFolder] = []  # The maps whose results may be reused.
-        self._changes: list[str] = []  # Since the latest of those, or else of this name.
+        self._earlier: list[_core.JobFolder] = []  # The results of these maps may be reused.
+        # These are the changes since the latest reusable map, or else since the latest of this
+        # name.
+        self._changes: list[str] = []
         self._would_repeat_draws = False
         identifier = None
         if name:
@@ -80,6 +87,7 @@ class Intake:
                 self._recipe.item_keys = _core.digest(self.feed.packer.keys)
 
     def _find_earlier(self, own: recipe.Recipe, folder: str) -> None:
+        """Find the earlier maps of this name whose results are valid, and note what changed."""
         usable: list[tuple[_core.JobFolder, recipe.Recipe]] = []
         for job in _core.jobs_named(self._name):
             theirs = recipe.read(job.path) if job.path != folder else None
@@ -91,7 +99,7 @@ class Intake:
             elif not any(use.kind == "draw" for use in used):
                 usable.append((job, theirs))
             elif own.item_keys and own.item_keys == theirs.item_keys and _is_complete(job):
-                # Results that share a stream of random numbers are reused all together, or not.
+                # Results that share a stream of random numbers are reused either all or not at all.
                 usable, self._would_repeat_draws = [(job, theirs)], False
                 break
             else:
@@ -128,6 +136,7 @@ class Intake:
             feed.find_missing = self._find_missing_in_stream
 
     def _adopt(self, earlier: str) -> None:
+        """Link an earlier map's uses, results and classes into this map's folder."""
         for name, path in uses.files_to_hand_on(earlier).items():
             _link_or_copy(str(path), os.path.join(self._folder, uses.FOLDER, name))
         self._writer.adopt(earlier)
@@ -138,7 +147,7 @@ class Intake:
             shutil.copytree(source, own, copy_function=_link_or_copy, dirs_exist_ok=True)
 
     def _is_usable(self, index: int, payload: bytes) -> bool:
-        """A result that can no longer be unpickled is computed again."""
+        """Tell whether an earlier result can still be unpickled. If not, it is computed again."""
         try:
             value = results.load(payload, self._finding)
         except Exception:
@@ -159,6 +168,7 @@ class Intake:
         return found
 
     def _find_missing(self, first: int) -> list[int]:
+        """Reuse the results of the items from `first` on, and return the indexes that have none."""
         packer = self.feed.packer
         missing = self._table.reuse(self._writer, packer, first, self._is_usable)
         if self._rows_by_origin:
@@ -203,7 +213,7 @@ class Intake:
     def end_stream(self) -> None:
         """Say what was reused of a generator's items, which is known only at their end."""
         if isinstance(self.feed, items.StreamFeed):
-            self.feed.find_missing = None  # The cycle would keep the results alive.
+            self.feed.find_missing = None  # The reference cycle would keep the results alive.
             if self._earlier:
                 self._say_reused()
 

@@ -23,8 +23,10 @@ from xspawn._workers import local_variables
 
 _PICKLED, _HELD, _UNSENDABLE = b"+", b"@", b"!"
 _ITEMS_WITH_PARAMS = 1000
-_SECONDS_OF_READING = 0.01  # A slow generator's items go to the workers as they come.
-# Listing one of these runs none of the user's code, and makes no copy of any item.
+# Reading a chunk stops after this time, so that a slow generator's items go to the workers as they
+# come.
+_SECONDS_OF_READING = 0.01
+# Making a list of one of these types runs none of the user's code, and copies no item.
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _COLLECTIONS: tuple[type, ...] = (list, tuple, set, frozenset, dict, deque, *_VIEWS)
 
@@ -32,7 +34,7 @@ Identify = Callable[[int, object], bytes]
 Items = Sequence[Any] | Mapping[int, Any]
 
 
-def as_sequence(items: Iterable[Any]) -> Sequence[Any] | None:
+def as_sequence(items: Iterable[object]) -> Sequence[object] | None:
     """Return the items as they are now, or None if they must be read as the map goes on."""
     if type(items) is range:
         return items
@@ -42,15 +44,18 @@ def as_sequence(items: Iterable[Any]) -> Sequence[Any] | None:
 
 
 def length_of(items: object) -> int | None:
-    """A wrapper such as tqdm's has the method even if what it wraps has no length."""
+    """Return the length of an iterable, or None if it has none.
+
+    A wrapper such as tqdm's has `__len__` even if what it wraps has no length.
+    """
     try:
         return len(items) if isinstance(items, Sized) else None
     except TypeError:
         return None
 
 
-def is_simple(item: Any) -> bool:
-    """Tell whether it is a path or one of numpy's numbers, which hold nothing of the notebook's."""
+def is_simple(item: object) -> bool:
+    """Tell whether an item is a path or a numpy number, which hold nothing of the notebook's."""
     module = type(item).__module__
     if module == "numpy":
         return isinstance(item, sys.modules["numpy"].number)
@@ -63,8 +68,11 @@ def pickled(item: object, keep_buffer: Callable[[pickle.PickleBuffer], bool] | N
     return stream.getvalue()
 
 
-def load(payload: bytes, held: Callable[[], object]) -> Any:
-    """Return a private copy of an item that is not plain. `held` gives the worker's own."""
+def load(payload: bytes, held: Callable[[], object]) -> object:
+    """Return a private copy of an item that is not plain.
+
+    `held` returns the item from the worker's own list, for a payload that only refers to it.
+    """
     if payload.startswith(_UNSENDABLE):
         raise pickle.PicklingError(payload[1:].decode())
     if payload == _HELD:
@@ -74,31 +82,32 @@ def load(payload: bytes, held: Callable[[], object]) -> Any:
 
 
 class Feed(Protocol):
-    """What the scheduler asks of the source of its items."""
+    """The source of a scheduler's items."""
 
     total: int | None
     reused: int
-    growth: int  # A chunk has at most so many times the items of the one before.
+    growth: int  # A chunk has at most this many times as many items as the one before.
 
     def read(self, most: int) -> _core.RecordBatch | None:
-        """Return the next items, of which there may be none for now, or None at the end."""
+        """Return up to `most` items, or None at the end. The batch may be empty for now."""
 
     def describe(self, index: int, payload: bytes) -> str: ...
 
     def release(self, indexes: Iterable[int]) -> None:
-        """Hear that these items will not be run again."""
+        """Free what is stored for these items, which will not be run again."""
 
 
 class _Dumper:
-    """Makes the payloads of items that are not plain.
+    """A callable that makes the payloads of items that are not plain.
 
-    Large buffers go to the value store, where one that many items share is kept only once. This is
-    apart from the feed, since the garbage collector cannot see a cycle through the packer.
+    Large buffers go to the value store, where one that many items share is stored only once. This
+    class is separate from the feed, since the garbage collector cannot see a reference cycle that
+    passes through the native packer.
     """
 
     def __init__(self) -> None:
-        self.stored: dict[int, list[_core.StoredValue]] = {}  # By index.
-        self.is_referring = False  # Whether the workers are to take the items from their own list.
+        self.stored: dict[int, list[_core.StoredValue]] = {}  # The keys are the items' indexes.
+        self.is_referring = False  # This is true if the workers take the items from their own list.
         self.has_referred = False
 
     def __call__(self, index: int, item: object) -> bytes:
@@ -150,10 +159,10 @@ class SequenceFeed(_PackingFeed):
         self._position = 0
         self._frozen: deque[_core.RecordBatch] = deque()
 
-    def freeze(self) -> Iterable[Any]:
+    def freeze(self) -> Iterable[object]:
         """Keep later cells from changing the items, and return those that workers must start with.
 
-        The plain ones are packed now. The others are not, so that they go on sharing their parts.
+        Plain items are packed now. The others are not, so that they go on sharing their parts.
         """
         self._dumper.is_referring = True
         while batch := self._pack(4096):
@@ -179,7 +188,7 @@ class SequenceFeed(_PackingFeed):
 
 
 class Listing:
-    """Writes what a map's folder says of its items: their number, and their parameters."""
+    """The writer of what a map's folder says of its items: their number and their parameters."""
 
     def __init__(self, writer: _core.ItemWriter, function: Callable[..., object]) -> None:
         self._writer = writer
@@ -187,7 +196,7 @@ class Listing:
         self._unwritten: list[parameters.Stored] = []
         self._count = 0
 
-    def noting(self, items: Iterable[Any]) -> Iterator[Any]:
+    def noting(self, items: Iterable[object]) -> Iterator[object]:
         """Yield the first items, and note their parameters."""
         for item in itertools.islice(items, _ITEMS_WITH_PARAMS):
             self._unwritten.append(self._parameters.of(item))
@@ -203,8 +212,8 @@ class Listing:
     def write_total(self, total: int) -> None:
         self._writer.add_to_list(_core.make_record(total, item_results.TOTAL))
 
-    def write_all(self, items: Sequence[Any]) -> None:
-        if len(items) <= _ITEMS_WITH_PARAMS:  # More are data, and no sweep.
+    def write_all(self, items: Sequence[object]) -> None:
+        if len(items) <= _ITEMS_WITH_PARAMS:  # A longer list is data, and not a parameter sweep.
             self._unwritten = list(map(self._parameters.of, items))
         self.write_params()
         self.write_total(len(items))
@@ -215,13 +224,15 @@ class StreamFeed(_PackingFeed):
 
     growth = 2
 
-    def __init__(self, items: Iterable[Any], identify: Identify | None) -> None:
+    def __init__(self, items: Iterable[object], identify: Identify | None) -> None:
         super().__init__(identify)
         self.total = length_of(items)
-        self.error: Exception | None = None  # What the iterable raised, after its earlier items.
-        # Given the index of the first new item, it returns the indexes that must be computed.
+        # This is what the iterable raised, after its earlier items.
+        self.error: Exception | None = None
+        # This function takes the index of the first new item, and returns the indexes that must be
+        # computed.
         self.find_missing: Callable[[int], Sequence[int]] | None = None
-        self._items: Iterator[Any] | None = iter(items)
+        self._items: Iterator[object] | None = iter(items)
         self._listing: Listing | None = None
         self._count = 0
         self._reused_in_a_row = 0

@@ -1,11 +1,11 @@
-"""What the notebook has set inside the libraries that a map uses; see _transfer/modules/."""
+"""The state that the notebook has set in the libraries that a map uses; see _transfer/modules/."""
 
 import functools
 import re
 import sys
 import types
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xspawn._transfer.model import paths, registry
 from xspawn._transfer.model.registry import ABSENT
@@ -24,8 +24,9 @@ _WITHOUT_EFFECT = frozenset(
 _FILTERS = "warning filters"
 # Any code depends on these, whether or not it names their modules.
 _USED_BY_ALL = frozenset(["builtins", "sys", "locale", "codecs"])
-# A getter is read from its setter's first call on, and so could never be as it was before that. The
-# table has these settings too, with their defaults.
+# The tracker reads a getter only from its setter's first call on, so the entry could never return
+# to what it was before that call. These getters are left to the table, which has the same settings
+# with their defaults.
 _IN_TABLE = frozenset(["numpy.geterr()", "numpy.get_printoptions()", "torch.get_default_dtype()"])
 # A library fills these places on their first use, from what it has anyway.
 _FILLED_ON_FIRST_USE = re.compile(
@@ -43,14 +44,16 @@ _USUAL_PRINT_OPTIONS = {
 
 
 class Change(NamedTuple):
+    """One setting or place in a library that differs from what a new process has."""
+
     package: str
     title: str
-    value: Any
-    is_setting: bool  # Whether it is one of the table's.
-    is_certain: bool = True  # Otherwise it may be there only because some module has been imported.
+    value: object
+    is_setting: bool  # This is true for an entry of the table of settings.
+    is_certain: bool = True  # An uncertain change may be a mere effect of importing some module.
 
 
-def _differing_value(name: str) -> Any:
+def _differing_value(name: str) -> object:
     """Return a setting's value, or ABSENT if it is what a new process has."""
     value, default = table.read(name), table.TABLE[name].default
     if value is ABSENT:
@@ -63,7 +66,10 @@ def _differing_value(name: str) -> Any:
 
 
 def _raising_filters() -> Iterator[Change]:
-    """Only a filter that raises can change a result, and only where its category is in use."""
+    """Yield the warning filters that raise, each under the package of its category.
+
+    Only a filter that raises can change a result, and only where its category is in use.
+    """
     filters = table.read(_FILTERS)
     for each in () if filters is ABSENT else filters:
         action, _, category, *_ = each
@@ -81,7 +87,7 @@ def _settings() -> Iterator[Change]:
 
 def _is_derived(place: Place) -> bool:
     """Tell whether a place holds only what a worker would work out for itself."""
-    # A function that keeps a cache says itself that it can be called again.
+    # By caching its results, a function declares that they can be computed again.
     if place.how in ("cached", "count") or place.is_undone:
         return True
     if _FILLED_ON_FIRST_USE.fullmatch(place.title):
@@ -91,8 +97,11 @@ def _is_derived(place: Place) -> bool:
 
 
 def _is_certain(place: Place) -> bool:
-    """The tracker cannot tell whether an opaque object has changed, and so always lists it. A
-    library that notes a module has only imported it late, as pandas does with matplotlib."""
+    """Tell whether a place surely holds a change that the notebook has made.
+
+    The tracker cannot tell whether an opaque object has changed, and so always lists it. A library
+    that has stored only modules has merely imported them late, as pandas does with matplotlib.
+    """
     if not place.is_tracked:
         # A generator is listed only once it has been seeded.
         is_generator = place.how == "whole" and not hasattr(type(place.content[0]), "__len__")
@@ -124,7 +133,7 @@ def _packages_used_by(package: str) -> set[str]:
 
 
 class LibraryState:
-    """It is read once, when it is first needed."""
+    """The changes in all libraries, which are read once, when they are first needed."""
 
     def __init__(self) -> None:
         self._used_by = functools.cache(_packages_used_by)
@@ -134,6 +143,7 @@ class LibraryState:
         return [*_settings(), *_places()]
 
     def with_dependencies(self, packages: set[str]) -> set[str]:
+        """Return these packages and all that they use, directly or indirectly."""
         found = sorted(packages)
         for package in found:
             if package not in sys.stdlib_module_names:
@@ -145,7 +155,7 @@ class LibraryState:
         direct = packages | _USED_BY_ALL
         dependencies = functools.cache(lambda: self.with_dependencies(packages))
         for change in self.changes:
-            # Every library adds to the registers of Python's own modules, for its own use.
+            # Every library adds to the standard library's registries, for its own use.
             may_be_indirect = change.is_setting or change.package not in sys.stdlib_module_names
             if change.package in direct or (may_be_indirect and change.package in dependencies()):
                 yield change

@@ -1,4 +1,4 @@
-"""How a map is to be run, once its arguments have been checked."""
+"""The plan by which a map is run, once its arguments have been checked."""
 
 from typing import NamedTuple
 
@@ -7,12 +7,12 @@ from xspawn import _core
 
 class MapPlan(NamedTuple):
     workers: int
-    timeout: float | None  # For each attempt at an item.
+    timeout: float | None  # The limit applies to each attempt at an item.
     retries: int
     grace: float
-    nprocs: int | None  # The ranks of each item, if the items are launches.
+    nprocs: int | None  # This is the number of ranks for each item, if the items are launches.
     variables: dict[str, str]
-    uses_gpus: bool  # Whether each worker is to see only its own devices.
+    uses_gpus: bool  # This is true if each worker must see only its own devices.
 
     def threads_of_each(self, workers: int) -> int:
         """Return how many threads each process may use, when so many workers run."""

@@ -22,7 +22,7 @@ from xspawn._transfer.model import annotations, classes, origin, registry
 from xspawn._transfer.model.registry import ABSENT, Kind
 from xspawn._transfer.values import by_name, library_objects
 
-OPAQUE = "?"  # It begins the entry of a value that cannot be compared, and the type follows.
+OPAQUE = "?"  # This begins the entry of a value that cannot be compared, and its type follows.
 _OF_THE_SHELL = re.compile(r"_+|_i+|_i?\d+|_[iod]h|_exit_code|In|Out|exit|quit|get_ipython|__\w+__")
 # These attributes of a class follow from its others, and hold addresses or line numbers.
 _DERIVED = frozenset(
@@ -37,9 +37,9 @@ _GENERATORS = frozenset(["Generator", "BitGenerator", "RandomState", "SeedSequen
 _FIELDS_OF_A_TREE, _COUNTERS_OF_A_TREE = 13, range(7, 11)
 
 
-def _code_parts(code: types.CodeType) -> list[Any]:
+def _code_parts(code: types.CodeType) -> list[object]:
     """Return all of a code object but its file and its line numbers."""
-    parts: list[Any] = [code.co_name, code.co_flags, code.co_exceptiontable, code.co_names]
+    parts: list[object] = [code.co_name, code.co_flags, code.co_exceptiontable, code.co_names]
     parts += [code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount]
     parts += [code.co_varnames, code.co_freevars, code.co_cellvars]
     for step in dis.get_instructions(code):
@@ -50,8 +50,8 @@ def _code_parts(code: types.CodeType) -> list[Any]:
     return parts
 
 
-def _without_caches(state: Any) -> Any:
-    """pandas pickles the properties that an array or a dtype has worked out so far."""
+def _without_caches(state: object) -> object:
+    """Remove from a pandas object's pickled state the properties that it has cached so far."""
     if type(state) is dict:
         return {name: value for name, value in state.items() if name != "_cache"} or None
     if type(state) is tuple and state and type(state[-1]) is dict:
@@ -60,7 +60,7 @@ def _without_caches(state: Any) -> Any:
     return state
 
 
-def _as_pandas_or_torch(obj: object, parts: list[Any]) -> list[Any]:
+def _as_pandas_or_torch(obj: object, parts: list[object]) -> list[object]:
     """Amend the parts of these libraries' objects. Those of any other stay as they are."""
     cls = type(obj)
     package = str(cls.__module__).partition(".")[0]
@@ -71,8 +71,8 @@ def _as_pandas_or_torch(obj: object, parts: list[Any]) -> list[Any]:
     return [*parts[:2], *map(_without_caches, parts[2:])] if package == "pandas" else parts
 
 
-def _as_sklearn(obj: object, parts: list[Any]) -> list[Any]:
-    """Leave out what scikit-learn's objects note of their own use."""
+def _as_sklearn(obj: object, parts: list[Any]) -> list[object]:
+    """Leave out the parts in which scikit-learn's objects record how they have been used."""
     cls = type(obj)
     if not str(cls.__module__).startswith("sklearn.") or len(parts) < 3:
         return parts
@@ -85,8 +85,11 @@ def _as_sklearn(obj: object, parts: list[Any]) -> list[Any]:
     return [*parts[:2], state, *parts[3:]]
 
 
-def _is_generated_docstring(cls: Any) -> bool:
-    """A dataclass's own docstring shows its defaults, whose order may follow the hash seed."""
+def _is_generated_docstring(cls: type) -> bool:
+    """Tell whether a class has the docstring that `dataclass` generates.
+
+    That docstring shows the fields' defaults, whose order may depend on the hash seed.
+    """
     if "__dataclass_fields__" not in vars(cls):
         return False
     try:
@@ -97,7 +100,7 @@ def _is_generated_docstring(cls: Any) -> bool:
 
 
 def is_generator(obj: object) -> bool:
-    """Tell whether it is a random generator with a state of its own."""
+    """Tell whether an object is a random generator with a state of its own."""
     if issubclass(type(obj), random.Random):
         return not issubclass(type(obj), random.SystemRandom)
     return any(
@@ -117,13 +120,17 @@ def _kind_of(obj: Any) -> Kind | None:
 
 
 class ExactDigester(Digester):
-    """Leaves nothing to the words of the notebook, as export may, since that checks its result."""
+    """A digester that never leaves anything out because the notebook's text does not name it.
+
+    Export may take that short cut, since it checks its result. A map has no such check.
+    """
 
     def __init__(self) -> None:
         super().__init__({}, frozenset())
-        self.generators: list[object] = []  # The random generators that it has met.
+        self.generators: list[object] = []  # These are the random generators that it has met.
 
-    def name_definition(self, obj: Any, kind: Kind) -> str:
+    def name_definition(self, obj: object, kind: Kind) -> str:
+        """Return the text that stands for a function or class of the user's in a digest."""
         raise NotImplementedError
 
     def _name_of(self, obj: Any, digest: Digest) -> str | None:
@@ -144,7 +151,7 @@ class ExactDigester(Digester):
             return repr(reduced[1])
         return None
 
-    def _parts(self, obj: Any, digest: Digest) -> list[Any]:
+    def _parts(self, obj: Any, digest: Digest) -> list[object]:
         cls = type(obj)
         if is_generator(obj):
             self.generators.append(obj)
@@ -157,16 +164,16 @@ class ExactDigester(Digester):
             parts = super()._parts(obj, digest)
             return _as_sklearn(obj, _as_pandas_or_torch(obj, parts))
         digest.modules.add(str(cls.__module__))
-        if str(cls.__module__).startswith("numba."):  # Its pickle has a random id.
+        if str(cls.__module__).startswith("numba."):  # A numba function's pickle has a random id.
             return [cls, wrapped, vars(obj).get("targetoptions"), vars(obj).get("locals")]
         try:
             return [cls, wrapped, *digests.reduced_parts(obj)]
-        except Exception:  # A hook of pickle's may raise anything.
+        except Exception:  # An object's pickling hooks may raise anything.
             return [wrapped, *self._of_unpicklable(obj, digest)]
 
 
 class Reach(ExactDigester):
-    """The search from one value.
+    """The search for all that one value reaches. The constructor runs it.
 
     `entries` has what the code uses for certain. `guesses` has what it would use only if a library
     took one of its strings for a name, as pandas does in a query. With `defers_guesses`, such
@@ -176,21 +183,24 @@ class Reach(ExactDigester):
     def __init__(self, root: object, title: str, defers_guesses: bool = False) -> None:
         super().__init__()
         self.deferred: set[str] = set()
-        self.covered = collections.defaultdict[str, set[str]](set)  # By module, the names added.
+        # This has, for each module, the names whose values have been added.
+        self.covered = collections.defaultdict[str, set[str]](set)
         self.entries: dict[str, str] = {}
         self.guesses: dict[str, str] = {}
-        self.modules: set[str] = set()  # Those that the values belong to, or that the code imports.
-        self.names: set[str] = set()  # The globals and attributes that the code mentions.
-        self.words: set[str] = set()  # Those inside its strings.
+        # The values belong to these modules, or the code imports them.
+        self.modules: set[str] = set()
+        self.names: set[str] = set()  # The code mentions these globals and attributes.
+        self.words: set[str] = set()  # These words occur in the code's strings.
         self._into = self.entries
-        self._labels: dict[int, str] = {}  # By the address of a definition or a namespace.
+        self._labels: dict[int, str] = {}  # The keys are the ids of definitions and namespaces.
         self._label_counts = collections.Counter[str]()
         self._unopened = collections.deque[tuple[Any, Kind]]()
         self._wanted = collections.deque[tuple[dict[str, Any], str]]()
-        self._guessed: list[tuple[dict[str, Any], str]] = []
-        self._classes: list[type] = []  # Those whose subclasses have not been added.
+        self._guessed: list[tuple[dict[str, object], str]] = []
+        self._classes: list[type] = []  # The subclasses of these classes have not been added yet.
         self._seen: set[tuple[int, str]] = set()
-        self._held_modules: set[str] = set()  # Those that some value is, or refers into.
+        # Some value is one of these modules, or refers into one.
+        self._held_modules: set[str] = set()
         self._add(title, root)
         self._search()
         self._into, certain = self.guesses, set(self.modules)
@@ -207,6 +217,7 @@ class Reach(ExactDigester):
         self.modules = certain
 
     def _label(self, obj: object, name: str) -> str:
+        """Return an object's label, which is its name with a number if that name is taken."""
         if id(obj) not in self._labels:
             self._label_counts[name] += 1
             count = self._label_counts[name]
@@ -214,7 +225,7 @@ class Reach(ExactDigester):
             self._alive.append(obj)
         return self._labels[id(obj)]
 
-    def name_definition(self, obj: Any, kind: Kind) -> str:
+    def name_definition(self, obj: object, kind: Kind) -> str:
         if id(obj) not in self._labels:
             self._unopened.append((obj, kind))
         home = getattr(obj, "__module__", None)
@@ -231,6 +242,7 @@ class Reach(ExactDigester):
         self._into[title] = OPAQUE + digest.opaque if digest.opaque else digest.content
 
     def _search(self, with_modules: bool = True) -> None:
+        """Work through the queues of definitions, globals and subclasses until all are empty."""
         while True:
             if self._unopened:
                 self._open_definition(*self._unopened.popleft())
@@ -246,7 +258,7 @@ class Reach(ExactDigester):
         self._add(f"the subclasses of `{self._labels[id(cls)]}`", found)
 
     def _want_attributes_of_modules(self) -> bool:
-        """Want each attribute of the user's modules that any of the code mentions."""
+        """Queue each attribute of the user's modules that any code mentions; tell if any is new."""
         for name in sorted(self._held_modules - {"__main__"}):
             if name in sys.modules and not imports.is_installed(name):
                 scope = vars(sys.modules[name])
@@ -257,7 +269,7 @@ class Reach(ExactDigester):
                         self._wanted.append((scope, key))
         return bool(self._wanted)
 
-    def _open_global(self, scope: dict[str, Any], name: str) -> None:
+    def _open_global(self, scope: dict[str, object], name: str) -> None:
         if (id(scope), name) in self._seen:
             return
         self._seen.add((id(scope), name))
@@ -273,6 +285,7 @@ class Reach(ExactDigester):
             self._add(f"`{self._label(scope, str(scope.get('__name__')))}.{name}`", scope[name])
 
     def _open_definition(self, obj: Any, kind: Kind) -> None:
+        """Add the entries for a function or class, and queue what it refers to."""
         label = self._labels[id(obj)]
         if kind is kinds.FUNCTION:
             self._add(f"the code of `{label}`", [obj.__code__, obj.__doc__])
@@ -295,6 +308,7 @@ class Reach(ExactDigester):
                 self._add(f"`{label}.{name}`", value)
 
     def _open_code(self, function: types.FunctionType) -> None:
+        """Queue the globals that a function uses, and those that its strings may name."""
         scope, code = function.__globals__, function.__code__
         home = kinds.module_of(scope)
         if home:
@@ -316,11 +330,11 @@ class Reach(ExactDigester):
         self._guessed += _own_among(scope, every if has_query else words)
 
 
-def own_names(scope: dict[str, Any]) -> list[str]:
+def own_names(scope: dict[str, object]) -> list[str]:
     """Return the names in a namespace, without those that the shell or Python has put there."""
     names = [str.__str__(name) for name in list(scope) if issubclass(type(name), str)]
     return [name for _, name in _own_among(scope, names)]
 
 
-def _own_among(scope: dict[str, Any], names: list[str]) -> list[tuple[dict[str, Any], str]]:
+def _own_among(scope: dict[str, object], names: list[str]) -> list[tuple[dict[str, object], str]]:
     return [(scope, name) for name in sorted(names) if not _OF_THE_SHELL.fullmatch(name)]

@@ -28,7 +28,6 @@ import random
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from xspawn import _core
 from xspawn._base import imports, roles
@@ -44,13 +43,14 @@ _IMPORTING = frozenset(["__import__", "import_module"])
 
 
 def digest_of(entries: dict[str, str]) -> str:
-    """Return one digest for all. It is new each time if one of them cannot be compared."""
+    """Return one digest of all entries, or a random one if an entry cannot be compared."""
     if any(digest.startswith(OPAQUE) for digest in entries.values()):
         return os.urandom(16).hex()
     return _core.digest(repr(sorted(entries.items())).encode())
 
 
 def _change(title: str, before: str | None, now: str | None) -> str | None:
+    """Return a phrase for how an entry has changed, or None if it has not."""
     if now and now.startswith(OPAQUE):
         return f"{title} may have changed (it holds a {now[1:]}, which cannot be compared)"
     if before == now:
@@ -71,6 +71,8 @@ def changes_between(before: dict[str, str], now: dict[str, str]) -> list[str]:
 
 @dataclasses.dataclass
 class Recipe:
+    """The contents of recipe.json. The module's docstring explains the fields."""
+
     entries: dict[str, str]
     guesses: dict[str, str]
     of_items: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -79,11 +81,11 @@ class Recipe:
     covered: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     guessed: list[str] = dataclasses.field(default_factory=list)
     has_generators: bool = False
-    is_seeded: bool = False  # Whether the notebook has seeded a library's global generator.
-    item_keys: str = ""  # One digest of all the items in their order, unless they are a stream.
+    is_seeded: bool = False  # This is true if the notebook has seeded a library's global generator.
+    item_keys: str = ""  # This is one digest of all the items in order. It is empty for a stream.
 
     def changes_since(self, earlier: "Recipe") -> list[str]:
-        """Return a phrase for each difference. What was there and differs comes first."""
+        """Return a phrase for each difference. Entries that both recipes have come first."""
         before, now = {**earlier.guesses, **earlier.entries}, {**self.guesses, **self.entries}
         common = [title for title in now if title in before]
         others = [title for title in {**self.entries, **earlier.entries} if title not in common]
@@ -94,7 +96,7 @@ class Recipe:
         return _changes(earlier.of_items, self.of_items, common)
 
     def take_over(self, earlier: "Recipe") -> None:
-        """A map that hands an earlier one's results on must hand on its guesses too."""
+        """Adopt an earlier recipe's guesses, which must be handed on together with its results."""
         self.guesses = {**earlier.guesses, **self.guesses}
 
     def digest(self) -> str:
@@ -106,7 +108,10 @@ class Recipe:
 
 
 def read(folder: str) -> Recipe | None:
-    """Return None for a launch, and for a recipe that is cut short or of a later format."""
+    """Return the recipe in a job's folder.
+
+    Return None for a launch, and for a recipe that is cut short or of a later format.
+    """
     try:
         record = json.loads(Path(folder, FILE).read_bytes())
         if record["version"] != _FORMAT:
@@ -119,7 +124,7 @@ def read(folder: str) -> Recipe | None:
 
 @functools.lru_cache(maxsize=1024)
 def digest_of_source(source: bytes) -> str:
-    """Comments and layout do not count."""
+    """Return a digest of a module's syntax tree, so that comments and layout do not count."""
     try:
         return _core.digest(ast.dump(ast.parse(source)).encode(errors="backslashreplace"))
     except (SyntaxError, ValueError, RecursionError):
@@ -127,7 +132,7 @@ def digest_of_source(source: bytes) -> str:
 
 
 def _installation_of(package: str) -> str:
-    """Return what changes when a package is installed anew, without importing it."""
+    """Return a stamp that changes when a package is installed anew, without importing it."""
     path = imports.file_of(sys.modules.get(package))
     if package not in sys.modules:
         path = getattr(importlib.util.find_spec(package), "origin", None)
@@ -146,12 +151,12 @@ def installations(packages: Iterable[str]) -> dict[str, str]:
 
 
 class Libraries:
-    """The entries for the modules that some code uses. It remembers them during one map."""
+    """A source of recipe entries for the modules that some code uses, cached during one map."""
 
     def __init__(self, with_state: bool = True) -> None:
-        """Without state, the entries cover only sources and installations."""
+        """Begin with an empty cache. Without state, entries cover only sources and installs."""
         self._state, self._with_state = library_state.LibraryState(), with_state
-        self._reached: dict[int, dict[str, str]] = {}  # By the address of a change.
+        self._reached: dict[int, dict[str, str]] = {}  # The keys are the ids of changes.
         self._known: dict[tuple[frozenset[str], bool], Recipe] = {}
 
     def recipe_for(self, modules: frozenset[str], may_import_any: bool = False) -> Recipe:
@@ -187,7 +192,7 @@ class Libraries:
         return found
 
     def with_dependencies(self, packages: set[str]) -> set[str]:
-        """Add the libraries that these use. Python's own count only where they are named."""
+        """Add the libraries that these packages use, except those of the standard library."""
         return packages | (self._state.with_dependencies(packages) - sys.stdlib_module_names)
 
 
@@ -196,9 +201,9 @@ def _of_text(text: str) -> str:
 
 
 def _add_variables(recipe: Recipe) -> None:
-    """Add those that the notebook has set or deleted, since native code or a program may read them.
+    """Add the environment variables that the notebook has set or deleted.
 
-    The workers report what Python code reads.
+    Native code or another program may read those unseen. The workers report what Python code reads.
     """
     recipe.variables = {name: _of_text(value) for name, value in os.environ.items()}
     from_imports = watch.current.tracking.variables_from_imports if watch.current else {}
@@ -211,7 +216,10 @@ def _add_variables(recipe: Recipe) -> None:
 
 
 def _add_arguments(recipe: Recipe) -> None:
-    """The arguments that a kernel was started with differ each time, and mean nothing to a cell."""
+    """Add `sys.argv`, unless it still holds the arguments that the kernel was started with.
+
+    Those differ each time, and mean nothing to a cell.
+    """
     words = list(map(str, sys.argv))
     of_kernel = {*sys.orig_argv, "--ext=xspawn"}
     if not (roles.current.has_notebook and words[1:] and of_kernel.issuperset(words[1:])):
@@ -219,6 +227,7 @@ def _add_arguments(recipe: Recipe) -> None:
 
 
 def _add_what_to_watch(recipe: Recipe, reached: Reach) -> None:
+    """Fill in the fields that tell the workers which names and generators to watch."""
     for name, module in list(sys.modules.items()):
         is_local = imports.is_local(module) and name.partition(".")[0] != "xspawn"
         if name == "__main__" or (is_local and module is not sys.modules["__main__"]):
@@ -232,7 +241,10 @@ def _add_what_to_watch(recipe: Recipe, reached: Reach) -> None:
 
 
 def _add_versions(recipe: Recipe, modules: set[str]) -> None:
-    """A kernel goes on running the version that it imported, whatever has been installed since."""
+    """Add the `__version__` of each package that the code uses.
+
+    A kernel goes on running the version that it imported, whatever has been installed since.
+    """
     for package in sorted({name.partition(".")[0] for name in modules}):
         version = getattr(sys.modules.get(package), "__dict__", {}).get("__version__")
         if isinstance(version, str):
@@ -240,6 +252,7 @@ def _add_versions(recipe: Recipe, modules: set[str]) -> None:
 
 
 def of_reach(reached: Reach, libraries: Libraries) -> Recipe:
+    """Return the recipe for what a search has reached, and for the modules that this uses."""
     may_import_any = bool(reached.names & _IMPORTING)
     modules = {*reached.modules, *(reached.words if may_import_any else ())}
     # `from package import name` may import a module.
@@ -256,7 +269,8 @@ def of_reach(reached: Reach, libraries: Libraries) -> Recipe:
     )
 
 
-def of_map(function: Any, plan: MapPlan, libraries: Libraries) -> Recipe:
+def of_map(function: object, plan: MapPlan, libraries: Libraries) -> Recipe:
+    """Return the whole recipe of a map of this function."""
     set_ups = [each for _, each in initializers.registered.values()]
     reached = Reach(function, "the function", defers_guesses=True)
     recipe = of_reach(reached, libraries)

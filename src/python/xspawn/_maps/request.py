@@ -112,13 +112,13 @@ def _make_plan(given: Arguments) -> tuple[MapPlan, list[str]]:
 
 
 def _start_job(
-    function: Callable[[Any], Any],
-    sequence: Sequence[Any],
+    function: Callable[[Any], object],
+    sequence: Sequence[object],
     plan: MapPlan,
     job_plan: dict[str, Any],
     detach: bool,
 ) -> _core.JobFolder | None:
-    """Start a job with a supervisor. Returns None if every item has a result already."""
+    """Start a job with a supervisor, or return None if every item has a result already."""
     _core.require_jobs()
     taken = intake.Intake(function, sequence, plan, job_plan["name"])
     feed = taken.feed
@@ -146,13 +146,15 @@ def _start_job(
                 check=lambda found: sendable.require(call, found.bindings),
             )
     finally:
-        del draft  # Now: a traceback would keep its folder.
+        del draft  # Deleting the draft removes its folder, which a traceback would otherwise keep.
     taken.announce()
     return job
 
 
-def run(function: Any, given_items: Any, given: Arguments) -> list[Any] | _core.JobFolder:
-    """Return the results, or else the job if nobody is to wait for them."""
+def run(
+    function: Callable[[Any], object], given_items: Iterable[object], given: Arguments
+) -> list[object] | _core.JobFolder:
+    """Run a map, and return its results, or its job if the caller does not wait for them."""
     _check_function(function)
     _check_items(given_items)
     name, placing = request.checked_name(given.name), request.checked_placing(given.placing)

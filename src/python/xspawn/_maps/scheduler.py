@@ -23,14 +23,14 @@ from xspawn._ranks import item_results, results
 from xspawn._workers import interrupts, outcomes, probes
 
 _CHUNK_SECONDS = 0.02
-_LARGEST_CHUNK = 1280  # So many numbers fit in a packet that needs no file for its rest.
+_LARGEST_CHUNK = 1280  # This many numbers fit in one packet, without a file for the overflow.
 _TAKE_BACK_AFTER, _TICK, _REPORT_EVERY = 0.1, 0.05, 0.25
 _TICK_AT_START = 0.005
 _MOST_FAILED_STARTS = 5
 
 
 class Oldest(NamedTuple):
-    """Of the items that are running, the one that began first."""
+    """The running item that began first."""
 
     index_in_map: int
     description: str
@@ -45,7 +45,7 @@ class Progress(NamedTuple):
 
 
 class Owner(Protocol):
-    """What the scheduler asks of whoever runs it."""
+    """The object that runs a scheduler: it keeps results, shows progress and may ask for a stop."""
 
     def keep(self, ended: _core.RecordBatch) -> None: ...
 
@@ -56,6 +56,8 @@ class Owner(Protocol):
 
 
 class _Chunk(NamedTuple):
+    """Items that one worker is to run in order, and the number of their earlier attempts."""
+
     items: _core.RecordBatch
     attempt: int = 0
 
@@ -65,51 +67,54 @@ class _Chunk(NamedTuple):
 
 
 class _Overdue(NamedTuple):
+    """A worker whose item has run out of time, and the moment at which to kill it."""
+
     worker: Worker
-    place: str  # Where its item was when the time ran out.
+    place: str  # This is the item's stack when the time ran out.
     kill_at: float
 
 
 @dataclasses.dataclass
 class _Running:
-    """A chunk that has been dealt out."""
+    """A chunk that has been sent to the workers."""
 
     chunk: _Chunk
     serial: int
     dealt_at: float
-    limit: int  # Its items from here on have been taken back.
-    ended: int = 0  # So many results have been taken from the tray, in so many bytes.
+    limit: int  # The items from this position on have been taken back.
+    ended: int = 0  # This many results have been taken from the tray.
+    # Those results take up this many bytes of the tray.
     offset: int = 0
-    begun: int = 0  # So many items had begun at the last look, and the latest was first seen then.
-    begun_at: float = 0
-    description: str | None = None  # Of that item.
+    begun: int = 0  # This many items had begun at the last look.
+    begun_at: float = 0  # The latest of those items was first seen at this time.
+    description: str | None = None  # This describes that latest item.
     overdue: _Overdue | None = None
 
 
 class Scheduler:
-    """Each worker's place has a slot, which is a tray and at most one running chunk."""
+    """A map's queue. It has one slot per worker, with a tray and at most one running chunk."""
 
     def __init__(
         self, feed: Feed, crew: Crew, trays: list[str], plan: MapPlan, owner: Owner
     ) -> None:
         self._feed, self._crew, self._plan, self._owner = feed, crew, plan, owner
         self._trays = [inside.open_tray(path) for path in trays]
-        self._running: dict[int, _Running] = {}  # By slot.
+        self._running: dict[int, _Running] = {}  # The keys are slots.
         self._waiting: collections.deque[_Chunk] = collections.deque()
         self._is_fed = False
         self._size = 1
         self._serial = self._done = self._failed = self._failed_starts = 0
         self._next_look = self._next_report = 0.0
-        self.stop_at = math.inf  # Once it is set, no further item begins.
+        self.stop_at = math.inf  # Once this is finite, no further item begins.
 
     @property
     def is_stopping(self) -> bool:
         return self.stop_at != math.inf
 
     def run(self) -> None:
-        """Return when all items have ended, or when the grace of a stop is over.
+        """Run until all items have ended, or until the grace of a stop is over.
 
-        It can be called again after KeyboardInterrupt.
+        This method can be called again after KeyboardInterrupt.
         """
         while True:
             is_reading = not self.is_stopping and self._deal()
@@ -163,10 +168,11 @@ class Scheduler:
         return chunk.part(0, self._size)
 
     def _deal(self) -> bool:
-        """Give each free slot a chunk. Returns whether one is still waiting for the feed."""
+        """Give each free slot a chunk, and tell whether a slot is still waiting for the feed."""
         ready = max(self._crew.count_ready(), 1)
         for slot, tray in enumerate(self._trays):
-            # A send that no worker is there to take could block, and hide that they fail to start.
+            # A send that no worker is ready to receive could block, and so hide that the workers
+            # fail to start.
             if slot in self._running or len(self._running) >= ready:
                 continue
             if (chunk := self._next_chunk()) is None:
@@ -191,17 +197,20 @@ class Scheduler:
         self._feed.release(map(ended.index, range(len(ended))))
 
     def _harvest(self, slot: int) -> None:
+        """Store the results that have appeared on a slot's tray since the last look."""
         running = self._running[slot]
         if running.overdue is None and (ended := self._trays[slot].records(running.offset)):
             running.offset += ended.size
             self._keep(running, ended)
 
     def _take_back(self, running: _Running, first: int) -> None:
+        """Put a chunk's items from position `first` on back at the head of the queue."""
         if first < running.limit:
             self._waiting.appendleft(running.chunk.part(first, running.limit))
             running.limit = first
 
     def _hear_replies(self) -> None:
+        """Free the slots of finished chunks, and size the next chunks by how fast those ran."""
         while reply := self._crew.next_reply():
             running = self._running.get(reply.slot)
             if running is None or running.serial != reply.serial or running.overdue:
@@ -222,7 +231,7 @@ class Scheduler:
         return self._feed.describe(items.index(at), items.payload(at))
 
     def _fail(self, running: _Running, sort: type[Exception], headline: str, report: str) -> None:
-        """Record the failure of the item that a chunk has got to."""
+        """Record the failure of the item that a chunk is running."""
         index, item = running.chunk.items.index(running.ended), self._describe(running)
         report = f"{report}The item at index {index} failed: {item}\n"
         error = results.with_report(sort, headline, report)
@@ -261,6 +270,7 @@ class Scheduler:
         return worker.status.is_cancelled(worker.status.cell)
 
     def _replace(self, worker: Worker, has_blame: bool) -> None:
+        """Start a worker in place of one that has ended, or raise if workers cannot start."""
         # A worker that fails before any item, as for a missing import, would do so for ever.
         self._failed_starts = 0 if has_blame or worker.was_overdue else self._failed_starts + 1
         has_raised = not worker.status.was_ready and worker.process.exitcode == 1
@@ -290,6 +300,7 @@ class Scheduler:
             self._owner.show(Progress(done, self._failed, self._feed.total, self._oldest(now)))
 
     def _watch_time(self, slot: int, running: _Running, now: float) -> None:
+        """Ask a worker to stop if its item is past the timeout, and kill it after the grace."""
         if self._plan.timeout is None or self._plan.nprocs:  # A launch keeps its own time.
             return
         is_late = running.begun == running.ended + 1 and now - running.begun_at > self._plan.timeout
@@ -301,7 +312,7 @@ class Scheduler:
             self._take_back(running, self._trays[slot].close())
             place = probes.stacks([worker.id], brief=True)
             self._harvest(slot)
-            if running.begun == running.ended + 1:  # It has not ended while it was asked.
+            if running.begun == running.ended + 1:  # The item did not end while its stack was read.
                 roles.current.relay.wind_down(worker.id, 1)
                 worker.was_overdue = True
                 running.overdue = _Overdue(worker, place, now + self._plan.grace)

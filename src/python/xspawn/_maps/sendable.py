@@ -1,4 +1,4 @@
-"""Refusing a map whose function would fail for every item, for want of a value that cannot go."""
+"""The refusal of a map that would fail for every item, because a value cannot be sent."""
 
 import dis
 import types
@@ -33,7 +33,8 @@ def _used_outright(function: object) -> Iterator[Key]:
 def require(call: Call, bindings: Mapping[Key, PackedValue]) -> None:
     """Raise NotSent if the function, or a value that its own code reads, cannot be sent at all.
 
-    A value that only a helper uses, or that only has such a part, fails where it is used.
+    A value that only a helper function uses, or of which only a part cannot be sent, fails later,
+    where it is used.
     """
     own = call.uid, "fn"
     for key in (own, *_used_outright(call.function)):

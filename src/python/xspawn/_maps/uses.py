@@ -28,13 +28,16 @@ _READ_BY_C = ("TZ", "TZDIR")
 
 @dataclasses.dataclass
 class Use:
-    """A look-up of a name in a module, the import of a local module, the reading of an environment
-    variable, or a draw from a random generator that a worker keeps between items."""
+    """One thing that an item has used.
+
+    It is a look-up of a name in a module, the import of a local module, the reading of an
+    environment variable, or a draw from a random generator that a worker keeps between items.
+    """
 
     kind: Literal["lookup", "import", "variable", "draw"]
     name: str
-    place: str = ""  # The module of a look-up, or the file of an import.
-    entries: dict[str, str] = dataclasses.field(default_factory=dict)  # As in a recipe.
+    place: str = ""  # This is the module of a look-up, or the file of an import.
+    entries: dict[str, str] = dataclasses.field(default_factory=dict)  # These are like a recipe's.
     packages: list[str] = dataclasses.field(default_factory=list)  # Their settings count too.
 
 
@@ -43,6 +46,7 @@ def _packages_of(modules: set[str]) -> list[str]:
 
 
 def reach_of_lookup(module: str, name: str) -> Reach:
+    """Search from a module's attribute, or from all of them if the name is `EVERY_NAME`."""
     scope = getattr(sys.modules.get(module), "__dict__", {})
     names = own_names(scope) if name == EVERY_NAME else [name]
     title = name if module == "__main__" else f"{module}.{name}"
@@ -72,7 +76,7 @@ def begin(path: str) -> None:
 
 
 def append(path: str, use: Use) -> None:
-    """Record a use. If the disk refuses, the file is removed, so the map vouches for nothing."""
+    """Record a use. If the write fails, remove the file, so that no later map reuses results."""
     line = json.dumps(dataclasses.asdict(use)).encode() + b"\n"
     try:
         with open(os.open(path, os.O_WRONLY | os.O_APPEND), "ab", buffering=0) as file:
@@ -128,13 +132,14 @@ def _sources_now(name: str, path: str) -> list[bytes]:
 
 
 class Checker:
-    """Compares the uses of earlier maps with this process as it is now."""
+    """A comparison of earlier maps' uses with the present state of this process."""
 
     def __init__(self, own: recipe.Recipe, libraries: recipe.Libraries) -> None:
         self._own, self._libraries = own, libraries
         self._known: dict[tuple[str, str, str], list[Use]] = {}
 
     def _now(self, use: Use) -> list[Use]:
+        """Return what an earlier look-up or import would record if it happened now."""
         key = use.kind, use.name, use.place
         if key not in self._known:
             if use.kind == "lookup":

@@ -1,1 +1,1 @@
-"""The notebook's side: what runs in the kernel's IPython shell."""
+"""The code that runs in the notebook's IPython shell: its hooks, magics and hints."""

@@ -1,11 +1,14 @@
-"""Saying that the native part cannot start. Nothing here needs it."""
+"""The warning that xspawn's native part cannot start. This module must not import that part."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
 
 
-def announce(shell: Any, error: Exception) -> None:
-    """At the end of a cell: while a kernel starts, nobody would see it."""
+def announce(shell: "InteractiveShell", error: Exception) -> None:
+    """Print the warning after the next cell, since nobody would see it while the kernel starts."""
     text = (
         f"xspawn cannot start here ({error}), so this notebook goes on with Python's own "
         "multiprocessing. Run `xspawn doctor`, or install xspawn again."

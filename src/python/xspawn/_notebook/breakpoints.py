@@ -1,18 +1,21 @@
-"""The front end's breakpoints: telling workers of them, or the user that they will be passed."""
+"""The front end's breakpoints: workers are told of them, or the user that they cannot work."""
 
 import contextlib
 import json
 import os
 from collections.abc import Iterator
-from os import access  # A test in the notebook may patch what `os` has.
+from os import access  # A test in the notebook may patch `os.access`.
 from types import CodeType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xspawn._base import notices, roles
 from xspawn._transfer.definitions import kinds
 from xspawn._transfer.model import cell_lines
 from xspawn._transfer.send.capture import Capture
 from xspawn._workers.inside import lifecycle
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
 
 
 def _lines_of(code: CodeType) -> Iterator[int]:
@@ -22,21 +25,30 @@ def _lines_of(code: CodeType) -> Iterator[int]:
 
 
 class Breakpoints:
-    def __init__(self, shell: Any, file: str) -> None:
-        """`file` is where the kernel keeps them, if it is one whose debugger reaches workers."""
+    """The breakpoints that the user has set in cells.
+
+    `file` is where the kernel stores them. It is empty on a kernel whose debugger does not reach
+    workers.
+    """
+
+    def __init__(self, shell: "InteractiveShell", file: str) -> None:
         self._shell, self._file, self._has_told = shell, file, False
 
     def _by_path(self) -> dict[str, list[dict[str, Any]]]:
         if not self._file:
             own = getattr(getattr(self._shell, "kernel", None), "__dict__", {})
-            debugger = own.get("_debugger") or own.get("debugger")  # Its property would make one.
+            # The `debugger` property would create a debugger, so only `__dict__` is read.
+            debugger = own.get("_debugger") or own.get("debugger")
             return dict(getattr(debugger, "breakpoint_list", None) or {})
         with contextlib.suppress(FileNotFoundError), open(self._file, "rb") as file:
             return dict(json.load(file))
         return {}
 
     def tell_workers(self, files: dict[str, str]) -> None:
-        """`files` are the cells' paths, by label."""
+        """Write the file that makes workers trace, or remove it if no breakpoint is left.
+
+        `files` maps each cell's label to its path.
+        """
         has_any = bool(self._file) and access(self._file, os.F_OK)
         if has_any or self._has_told:
             path = os.path.join(roles.current.workspace["folder"], lifecycle.BREAKPOINTS)
@@ -48,6 +60,7 @@ class Breakpoints:
             self._has_told = has_any
 
     def warn_if_passed(self, found: Capture, files: dict[str, str], in_job: bool) -> None:
+        """Warn of each breakpoint in the captured functions at which workers will not stop."""
         if (self._file and not in_job) or not (marks := self._by_path()):
             return
         why = "in a job" if in_job else "on this kernel; `breakpoint()` does stop them"

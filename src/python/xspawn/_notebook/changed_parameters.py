@@ -1,6 +1,7 @@
-"""Which parameters a function's text changes in place, without passing the outcome on.
+"""A guess, from a function's text, at the parameters whose changes are lost in a worker.
 
-This is a guess, and only chooses which arguments a worker watches for _notebook/lost_arguments.py.
+Those are the parameters that it changes in place without passing the outcome on. The guess only
+chooses which arguments a worker watches for _notebook/lost_arguments.py.
 """
 
 import ast
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from xspawn._transfer.changes import statements
 
 _MUTATORS = statements.MUTATORS | {"extendleft", "rotate", "subtract", "fill", "resize"}
-# What these methods are given leaves the process.
+# The arguments of these methods leave the process.
 _OUTLETS = {"put", "put_nowait", "send", "write", "writerow", "writerows", "dump", "save", "to_csv"}
 _DEEPEST_HELPER = 3
 
@@ -25,10 +26,12 @@ class Change(NamedTuple):
 
 
 class _Uses(NamedTuple):
-    changed: dict[str, int]  # By variable, a line that changes it.
-    sent: set[str]  # The variables that lead to something which other processes may see.
+    """What one function does with its variables."""
+
+    changed: dict[str, int]  # This maps a variable to a line that changes it.
+    sent: set[str]  # These variables flow into something that other processes may see.
     returned: set[str]
-    calls: list[ast.Call]  # Those of a plain name, which may be a helper's.
+    calls: list[ast.Call]  # These are the calls of a plain name, which may be a helper function.
 
 
 def _root(node: ast.AST) -> str:
@@ -67,7 +70,7 @@ def _flows(node: ast.AST) -> Iterator[tuple[ast.expr, set[str]]]:
 
 @functools.lru_cache(maxsize=256)
 def _uses_in(code: CodeType, file: str) -> _Uses:
-    """The file is part of the cache's key, since code from two cells can be equal."""
+    """Analyse a function's text. `file` is in the cache's key, as two cells' code can be equal."""
     body = statements.body_of(code)
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     own_variables = {*code.co_varnames, *code.co_cellvars} - {*parameters}
@@ -123,6 +126,7 @@ def _helper_parameters(
 
 
 def _changed_and_sent(function: FunctionType, depth: int) -> tuple[dict[str, Change], set[str]]:
+    """Return the variables that a function or its helpers change, and those that they send."""
     code = function.__code__
     uses = _uses_in(code, code.co_filename)
     changed = {name: Change(code, line) for name, line in uses.changed.items()}

@@ -1,4 +1,4 @@
-"""When the memory of a notebook that forks workers is moved into huge pages.
+"""The choice of when to move the memory of a notebook that forks workers into huge pages.
 
 That happens only between cells, and only after a cell that has forked a worker, since such a
 notebook is likely to fork again. src/workers/compaction.hpp does the work.
@@ -10,7 +10,7 @@ import sys
 from xspawn import _core
 from xspawn._base import barrier, options
 
-_IDLE_AFTER = 0.2  # Seconds after a cell's end.
+_IDLE_AFTER = 0.2  # Compaction begins this many seconds after a cell's end.
 
 
 class Compaction:

@@ -1,16 +1,24 @@
-"""Tab and Shift+Tab in a %%ranks cell, from what the ranks have. Read against IPython 7 and 9."""
+"""Tab and Shift+Tab in a %%ranks cell, answered by the ranks. Read against IPython 7 and 9."""
 
 import re
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from xspawn._base import patching
+
+if TYPE_CHECKING:
+    from IPython.core.completer import Completion
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from xspawn._ranks.group import Member
+    from xspawn._ranks.persistent import PersistentRanks
 
 _HEAD = re.compile(r"\s*%%ranks\b([^#\n]*)")
 
 
-def _ranks_of(cell: object) -> tuple[Any, list[Any]] | None:
+def _ranks_of(cell: object) -> "tuple[PersistentRanks, list[Member]] | None":
+    """Return the persistent ranks and those that a %%ranks cell selects, or else None."""
     persistent = sys.modules.get("xspawn._ranks.persistent")
     if not (persistent and isinstance(cell, str) and (head := _HEAD.match(cell))):
         return None
@@ -20,8 +28,13 @@ def _ranks_of(cell: object) -> tuple[Any, list[Any]] | None:
         return None
 
 
-def _from_ranks(ranks: Any, chosen: list[Any], body: str, cursor: int, jedi: bool) -> list[Any]:
-    """Ask an idle rank. Of busy ones, only the names that their cells have bound are known."""
+def _from_ranks(
+    ranks: "PersistentRanks", chosen: list["Member"], body: str, cursor: int, jedi: bool
+) -> list["Completion"]:
+    """Return an idle rank's completions.
+
+    If all ranks are busy, offer only the names that their cells have bound.
+    """
     from IPython.core.completer import Completion
 
     from xspawn._ranks.inside import persistent as inside
@@ -37,9 +50,17 @@ def _from_ranks(ranks: Any, chosen: list[Any], body: str, cursor: int, jedi: boo
 
 
 def _in_body(
-    complete: Any, ranks: Any, chosen: list[Any], body: str, cursor: int, jedi: bool
-) -> list[Any]:
-    """Ranks see the notebook's names too, unless they have bound their own."""
+    complete: Callable[[str, int], Iterator["Completion"]],
+    ranks: "PersistentRanks",
+    chosen: list["Member"],
+    body: str,
+    cursor: int,
+    jedi: bool,
+) -> list["Completion"]:
+    """Return the ranks' completions, followed by the notebook's.
+
+    Ranks see the notebook's names too, unless they have bound their own.
+    """
     offered = _from_ranks(ranks, chosen, body, cursor, jedi)
     is_inside_value = re.search(r"""[.\['"]\w*$""", body[:cursor]) is not None
     if offered and is_inside_value:
@@ -48,9 +69,11 @@ def _in_body(
     return offered + [each for each in complete(body, cursor) if each.text not in texts]
 
 
-def install(shell: Any) -> None:
+def install(shell: "InteractiveShell") -> None:
     @patching.wraps(shell.Completer, "completions")
-    def complete(original: Any, cell: str, cursor: int) -> Iterator[Any]:
+    def complete(
+        original: Callable[[str, int], Iterator["Completion"]], cell: str, cursor: int
+    ) -> Iterator["Completion"]:
         found, head = _ranks_of(cell), re.match(r"\s*%%ranks\b.*\n", cell)
         if not (found and head and cursor >= head.end()):
             yield from original(cell, cursor)
@@ -61,7 +84,9 @@ def install(shell: Any) -> None:
             yield each
 
     @patching.wraps(shell, "object_inspect_mime")
-    def inspect(original: Any, name: str, detail_level: int = 0, **options: Any) -> Any:
+    def inspect(
+        original: Callable[..., object], name: str, detail_level: int = 0, **options: object
+    ) -> object:
         request = shell.kernel.get_parent() if hasattr(shell, "kernel") else {}
         found = _ranks_of(request.get("content", {}).get("code"))
         if found and name.partition(".")[0] in found[0].names:

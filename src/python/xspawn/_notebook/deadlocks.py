@@ -1,4 +1,4 @@
-"""Saying who waits for what, when nothing is left that could end the notebook's wait."""
+"""Deadlock detection, which says who waits for what when nothing can end the notebook's wait."""
 
 import contextlib
 import sys
@@ -19,10 +19,11 @@ _CURES = {
 _thread: threading.Thread | None = None
 
 
-def _waits_of_workers(rows: list[Any]) -> list[str] | None:
-    """None unless all of them wait."""
+def _waits_of_workers(rows: list[dict[str, Any]]) -> list[str] | None:
+    """Describe what these busy workers wait for, or return None unless all of them wait."""
     ids = [row["id"] for row in rows]
-    for _ in range(2):  # An answer tells whether it has run since the one before.
+    # A probe's answer tells whether the worker has run since the previous probe.
+    for _ in range(2):
         probes.probe(ids)
         threading.Event().wait(0.5)
     busy = [row for row in roles.current.relay.list() if row["busy"]]
@@ -37,7 +38,10 @@ def _waits_of_workers(rows: list[Any]) -> list[str] | None:
 
 
 def _wait_of(thread: int) -> str:
-    """A frame must not be kept: all its callers' variables would outlive their return."""
+    """Describe what a thread waits for, or return "" if it is in no known wait.
+
+    The frame must not be kept, or its callers' variables would outlive their return.
+    """
     frame = sys._current_frames().get(thread)
     return waits.describe(frame) if frame else ""
 
@@ -52,7 +56,7 @@ def _point_out_ended_pool(wait: str) -> None:
 
 
 def _look(main: int, earlier: object) -> object:
-    """Returns how things stand, for the next look."""
+    """Warn if nothing has moved since the `earlier` state, and return the present state."""
     if not (options.get("hints") and (own := _wait_of(main))):
         return None
     rows = roles.current.relay.list()
@@ -89,6 +93,7 @@ def _watch() -> None:
 
 
 def start() -> None:
+    """Start the watching thread, once, if this process is a notebook."""
     global _thread
     if _thread is None and isinstance(roles.current, roles.Notebook):
         _thread = threading.Thread(target=_watch, name="xspawn-deadlocks", daemon=True)

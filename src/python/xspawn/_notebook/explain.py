@@ -1,4 +1,4 @@
-"""xspawn.explain: what a hand-over would send."""
+"""xspawn.explain, which shows what a hand-over would send."""
 
 import sys
 from collections.abc import Iterator
@@ -23,6 +23,7 @@ _IN_A_STRING = "only a word in a string; it matters only if the code looks names
 
 
 def _chain(capture: Capture, node: int) -> str:
+    """Return the path of names by which the search reached a node."""
     steps: list[str] = []
     for record, name in (capture.items[step] for step in capture.graph.chain(node)):
         step = record.name if name is None else record.kind.title(record, name)
@@ -45,7 +46,7 @@ def _is_only_a_word(capture: Capture, record: Record, name: str) -> bool:
 
 
 def _is_news(record: Record, name: str, packed: PackedValue) -> bool:
-    """A function's or class's machinery goes without saying."""
+    """Tell whether a binding deserves a row. The internals of a function or class do not."""
     if packed.form == "absent":
         return False
     if record.kind is kinds.NAMESPACE or packed.problems:
@@ -55,7 +56,7 @@ def _is_news(record: Record, name: str, packed: PackedValue) -> bool:
 
 
 def _settings(notebook: history.History) -> Iterator[list[object]]:
-    """A row for each line of a cell that has set something inside a module."""
+    """Yield a row for each line that has changed a module, each setting and each initializer."""
     titles: dict[Site, list[str]] = {}
     for title, site in notebook.watch.ledger.listing():
         titles.setdefault(site._replace(run=0), []).append(title)
@@ -82,7 +83,7 @@ def _how_it_would_start() -> str:
 
 
 class Explanation(Table):
-    """Shown as a table. It has a row for each name that a worker would be given."""
+    """The result of `explain`: a table with a row for each name that a worker would be given."""
 
     def __init__(self, fn: object) -> None:
         notebook = history.require()

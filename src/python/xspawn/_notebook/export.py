@@ -1,4 +1,4 @@
-"""xspawn.extract: a function and all that it reaches, as a package that any interpreter imports."""
+"""xspawn.extract, which writes a function and all that it reaches as an importable package."""
 
 import os
 from dataclasses import dataclass

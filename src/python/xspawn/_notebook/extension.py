@@ -1,4 +1,4 @@
-"""%load_ext xspawn: the session inside ipykernel, or IPython in a terminal.
+"""The extension (%load_ext xspawn), which runs the session in ipykernel or terminal IPython.
 
 It does for their shell what the xspawn kernel does for its own: it numbers the cells for the relay,
 publishes the relay's messages, and passes the stop button on. Read against ipykernel 7.
@@ -11,8 +11,9 @@ import linecache
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 
@@ -23,19 +24,23 @@ from xspawn._base.json_text import from_relay
 from xspawn._notebook import history, worker_widgets
 from xspawn._notebook.session import Session
 
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
+
 
 class _Publisher:
-    """Sends the relay's messages through ipykernel, in order with the kernel's own text."""
+    """A thread that sends the relay's messages through ipykernel, in order with its own text."""
 
     def __init__(self, kernel: Any) -> None:
         self._kernel, self._sink = kernel, _core.QueueSink()
         self.relay = _core.Relay(self._sink)
-        self._parents: dict[int, Any] = {}
-        self._batch_parent: dict[str, Any] = {}
+        self._parents: dict[int, dict[str, object]] = {}
+        self._batch_parent: dict[str, object] = {}
         self._lock = threading.RLock()
         _thread.start_new_thread(self._run, ())
 
     def begin_cell(self, cell: int) -> None:
+        """Remember the running request as the parent of this cell's messages."""
         request = self._kernel.get_parent() or {}
         header = request.get("header", {})
         if is_batch_cell(request):
@@ -73,6 +78,7 @@ class _Publisher:
                 )
 
     def _catch_up(self) -> None:
+        """Publish all that workers have written so far, if this is the notebook's main thread."""
         # ipykernel's own thread must not wait for a lock whose holder waits for that thread.
         if (
             roles.current.opened
@@ -83,11 +89,11 @@ class _Publisher:
             self.publish()
 
     @contextlib.contextmanager
-    def in_order(self, stream: Any, name: str) -> Iterator[None]:
-        """What workers have written comes before what the cell writes or shows next."""
+    def in_order(self, stream: object, name: str) -> Iterator[None]:
+        """Patch a stream's method during the block, so that workers' earlier output comes first."""
         earlier, method = vars(stream).get(name), getattr(stream, name)
 
-        def in_turn(*args: Any) -> Any:
+        def in_turn(*args: object) -> object:
             self._catch_up()
             return method(*args)
 
@@ -100,7 +106,11 @@ class _Publisher:
 
 
 class _Front:
-    def __init__(self, shell: Any, relay: _core.Relay, publisher: _Publisher | None) -> None:
+    """The hooks that connect a shell to the session and the relay."""
+
+    def __init__(
+        self, shell: "InteractiveShell", relay: _core.Relay, publisher: _Publisher | None
+    ) -> None:
         self._shell, self._relay, self._publisher = shell, relay, publisher
         self._during_cell = contextlib.ExitStack()
         shell.events.register("pre_execute", self._before_cell)
@@ -124,17 +134,22 @@ class _Front:
         self._shell.unobserve(self._shut_down, "exit_now")
         self._session.close()
 
-    def _shut_down(self, change: Any) -> None:
+    def _shut_down(self, change: Mapping[str, object]) -> None:
         if change["new"]:
             roles.current.relay.shut_down()
 
-    def _show_traceback(self, original: Any, *args: Any, **kwargs: Any) -> None:
+    def _show_traceback(
+        self, original: Callable[..., object], *args: object, **kwargs: object
+    ) -> None:
         self._flush()
         original(*args, **kwargs)
 
     def _is_nested(self) -> bool:
-        """Magics run cells inside cells. Counting events would not do: an interrupt loses some."""
-        frame: Any = sys._getframe()
+        """Tell whether the present cell runs inside another, as a magic's may.
+
+        The stack is searched, since an interrupt loses events and so would upset a count.
+        """
+        frame: FrameType | None = sys._getframe()
         while frame and not (frame.f_code.co_name == "run_code" and "code_obj" in frame.f_locals):
             frame = frame.f_back
         return frame is not None
@@ -157,7 +172,9 @@ class _Front:
 
     @contextlib.contextmanager
     def _passing_interrupts(self) -> Iterator[None]:
-        def on_interrupt(signum: int, frame: Any) -> None:
+        """Tell the session of each SIGINT during the block, before the shell's own handler."""
+
+        def on_interrupt(signum: int, frame: FrameType | None) -> None:
             self._session.interrupt()
             earlier(signum, frame)
 
@@ -184,36 +201,41 @@ class _Front:
         if not self._is_nested():
             self._finish()
 
-    def _after_outcome(self, result: Any) -> None:
-        """What the session says of a failed cell must be out before the kernel goes idle."""
+    def _after_outcome(self, result: "ExecutionResult | None") -> None:
+        """Flush what the session says of a failed cell, before the kernel goes idle."""
         if result is not None and not result.success and not self._is_nested():
             self._flush()
 
 
-def _earlier_cells(shell: Any) -> dict[str, int]:
-    """By file, the number."""
+def _earlier_cells(shell: "InteractiveShell") -> dict[str, int]:
+    """Return the execution count of each cell that has already run, by its file name."""
     if hasattr(shell.compile, "_filename_map"):
         return dict(shell.compile._filename_map)
-    # IPython 7 keeps only their texts.
+    # IPython 7 keeps only the cells' texts, so their numbers are looked up in the history.
     numbers = {text.strip(): n for n, text in enumerate(shell.history_manager.input_hist_parsed)}
     texts = {file: "".join(entry[2]) for file, entry in vars(linecache)["_ipython_cache"].items()}
     return {file: numbers.get(text.strip(), 0) for file, text in texts.items()}
 
 
-def _adopt_earlier_cells(shell: Any) -> None:
+def _adopt_earlier_cells(shell: "InteractiveShell") -> None:
+    """Add to the history the cells that ran before the extension was loaded."""
     notebook, names = history.require(), set()
     notebook.watch.tracking.imported_earlier = frozenset(sys.modules)
     for file, number in _earlier_cells(shell).items():
         with contextlib.suppress(SyntaxError):
             names |= notebook.add_earlier(file, f"In[{number}]", "".join(linecache.getlines(file)))
         notebook.labels[roles.current.cell] = notebook.label
-    # Its first use fixes the method, which is no choice of the user's.
+    # multiprocessing fixes its start method on first use. That is not the user's choice, so it is
+    # undone.
     if "multiprocessing" in sys.modules and "set_start_method" not in names:
         sys.modules["multiprocessing"].set_start_method(None, force=True)
 
 
-def _rebind(values: dict[str, Any], pairs: list[tuple[object, object]]) -> None:
-    """For names that the notebook has imported from a library."""
+def _rebind(values: dict[str, object], pairs: list[tuple[object, object]]) -> None:
+    """Replace each function among the globals that is first in a pair by the second.
+
+    This applies or undoes patches for the names that the notebook has imported from a library.
+    """
     replacements = {
         id(old): new for old, new in pairs if callable(old) and not isinstance(old, type)
     }
@@ -226,12 +248,12 @@ def _rebind(values: dict[str, Any], pairs: list[tuple[object, object]]) -> None:
     )
 
 
-_publishers: list[_Publisher | None] = []  # The relay stays, for a later load.
-_loaded: list[tuple[_Front, Any]] = []
+_publishers: list[_Publisher | None] = []  # The relay outlives an unload, and serves a later load.
+_loaded: list[tuple[_Front, "InteractiveShell"]] = []
 
 
-def prepare(shell: Any) -> None:
-    """All that the system may refuse. It changes nothing in the shell or in any library."""
+def prepare(shell: "InteractiveShell") -> None:
+    """Do the steps of loading that the system may refuse, and change no shell or library."""
     if not (_publishers or roles.current.has_notebook):
         roles.try_out()
         _core.remove_abandoned()
@@ -239,7 +261,7 @@ def prepare(shell: Any) -> None:
         _publishers.append(_Publisher(kernel) if hasattr(kernel, "iopub_socket") else None)
 
 
-def load(shell: Any) -> None:
+def load(shell: "InteractiveShell") -> None:
     if roles.current.has_notebook:
         return
     publisher = _publishers[0]

@@ -1,4 +1,4 @@
-"""Mistakes with processes that give no error: a lost change, and a tool meant for threads."""
+"""Hints for two mistakes that raise no error: a lost change, and a tool meant for threads."""
 
 import ast
 import dis
@@ -10,7 +10,6 @@ import sys
 import threading
 from collections.abc import Iterator
 from types import CodeType
-from typing import Any
 
 from xspawn import _core
 from xspawn._base import notices, options, roles
@@ -28,6 +27,7 @@ _FOR_THREADS: dict[type, str] = {
     threading.BoundedSemaphore: "BoundedSemaphore",
     **dict.fromkeys((queue.Queue, queue.LifoQueue, queue.PriorityQueue), "Queue"),
 }
+# A function that uses one of these names has an effect outside its process.
 _OUTSIDE = {"print", "open", "write", "to_csv", "save", "dump"}
 
 
@@ -41,7 +41,10 @@ def _names(node: ast.AST) -> set[str]:
 
 @functools.lru_cache(maxsize=2048)
 def _changed_by(code: CodeType, file: str) -> dict[str, int]:
-    """The globals that it may change, each with a line, but for those that it uses as a cache."""
+    """Return the globals that the code may change, each with a line that does so.
+
+    Globals that it uses as a cache are left out. `file` is only part of the cache's key.
+    """
     stores = any(step.opname in _STORES for step in dis.get_instructions(code))
     if not (stores or statements.MUTATORS & {*code.co_names}):
         return {}
@@ -83,6 +86,7 @@ def _functions(found: Capture) -> Iterator[CodeType]:
 
 
 def _loads(code: CodeType, after: int = -1) -> set[str]:
+    """Return the globals that the code reads after this bytecode offset."""
     steps = (step for step in dis.get_instructions(code) if step.offset > after)
     return {step.argval for step in steps if step.opname in ("LOAD_NAME", "LOAD_GLOBAL")}
 
@@ -103,14 +107,19 @@ def _place(code: CodeType, line: int) -> str:
 
 
 class Hints:
-    def __init__(self, values: dict[str, Any]) -> None:
+    """The hints of one notebook, whose globals are `values`."""
+
+    def __init__(self, values: dict[str, object]) -> None:
         self._values = values
-        # By name: where workers may change it, and the notebook's value when they got it.
+        # This maps a global to the line where workers may change it, and to the fingerprint that
+        # the notebook's value had when they got it.
         self._watched: dict[str, tuple[str, int]] = {}
-        self._read_next: set[str] = set()  # By the code that has handed the work over.
+        # These globals are read later by the code that has handed the work over.
+        self._read_next: set[str] = set()
         self._handed_over_in: CodeType | None = None
 
     def review(self, found: Capture) -> list[str]:
+        """Check a hand-over, and return the globals whose changes the workers must report."""
         if not options.get("hints") or not roles.is_host():
             return []
         self._point_out_thread_tools(found)
@@ -132,6 +141,7 @@ class Hints:
         return list(watched)
 
     def after_statement(self, code: CodeType) -> None:
+        """Give the hint for each global that this statement has read and only a worker changed."""
         if not self._watched:
             return
         read = self._read_next if code is self._handed_over_in else _loads(code)
@@ -149,6 +159,7 @@ class Hints:
                 )
 
     def _point_out_thread_tools(self, found: Capture) -> None:
+        """Warn of a threading lock, event or queue that the workers seem meant to share."""
         tools = [
             (n, self._values[n]) for n in found.named if type(self._values.get(n)) in _FOR_THREADS
         ]

@@ -1,4 +1,4 @@
-"""What the notebook has run: its cells' text, and the few facts that live objects do not carry."""
+"""The notebook's history: its cells' text, and the few facts that live objects do not carry."""
 
 import ast
 import dis
@@ -8,7 +8,7 @@ import sys
 import types
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
 from xspawn._base import roles
@@ -25,11 +25,14 @@ from xspawn._transfer.modules import watch
 from xspawn._transfer.modules.getters import CellText
 from xspawn._transfer.send.capture import Capture
 
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _SHELLS_OWN = ("open", "get_ipython", "exit", "quit")
 
 
-def _inner_statements(node: Any) -> Iterator[ast.stmt]:
+def _inner_statements(node: ast.AST) -> Iterator[ast.stmt]:
     for field in ("body", "handlers", "cases", "orelse", "finalbody"):
         for child in getattr(node, field, ()):
             yield from [child] if isinstance(child, ast.stmt) else child.body
@@ -41,7 +44,7 @@ def _first_line(node: ast.stmt) -> int:
 
 
 def _spans(statements: list[ast.stmt], lines: list[str]) -> list[tuple[int, int]]:
-    """The smallest runs of whole lines that each hold whole definitions."""
+    """Return the smallest ranges of whole lines that each hold whole definitions."""
     spans: list[tuple[int, int]] = []
     for node in statements:
         first, last = _first_line(node), node.end_lineno or node.lineno
@@ -61,7 +64,7 @@ def _spans(statements: list[ast.stmt], lines: list[str]) -> list[tuple[int, int]
 
 
 class ClassPlaces:
-    """Where each class was defined. It goes by address, since a metaclass may define equality."""
+    """The place where each class was defined, keyed by id since a metaclass may define `==`."""
 
     def __init__(self) -> None:
         self._places: dict[int, tuple[weakref.ref[type], origin.Place]] = {}
@@ -80,13 +83,16 @@ class ClassPlaces:
 
 
 class History(origin.Origin):
-    def __init__(self, shell: Any, breakpoints_file: str) -> None:
+    """The origin of definitions in a notebook, which the session tells of each statement."""
+
+    def __init__(self, shell: "InteractiveShell", breakpoints_file: str) -> None:
         super().__init__()
         self._shell = shell
         self.namespace: Record = kinds.namespace_record(shell.user_ns)
-        self.label = ""  # Of the running cell.
-        self.labels: dict[int, str] = {}  # By the relay's number for a run of a cell.
-        # By label: each cell as it was typed, and the name by which the front end knows it.
+        self.label = ""  # This is the label of the running cell.
+        self.labels: dict[int, str] = {}  # The keys are the relay's numbers for runs of cells.
+        # These map a cell's label to its text as it was typed, and to the file name by which the
+        # front end knows it.
         self.texts: dict[str, str] = {}
         self.files: dict[str, str] = {}
         self.past = Past(shell.user_ns)
@@ -95,11 +101,13 @@ class History(origin.Origin):
         self._lost_arguments = LostArguments(shell.user_ns)
         self.rebindings = Rebindings(self.namespace)
         self.watch = watch.start(in_notebook=True)
+        # The relay has not yet been told of these cells; see `prepare_fork`.
         self._untold: dict[str, tuple[str, str]] = {}
+        # This maps each global to its value's id, and to the label of the cell that bound it.
         self._bound: dict[str, tuple[int, str]] = {}
         self._classes = ClassPlaces()
         self._sources: dict[tuple[tuple[str, int], ...], tuple[str, list[int | None]]] = {}
-        # Of the statement that is running, or has just run.
+        # These describe the statement that is running, or has just run.
         self._code: types.CodeType | None = None
         self._names: tuple[str, ...] = ()
         self._loop_targets: set[str] = set()
@@ -151,13 +159,13 @@ class History(origin.Origin):
         self.watch.ledger.getters.add(CellText(self.label, file, source, lines_above, is_earlier))
 
     def prepare_fork(self) -> None:
-        """A fork that crashes can give no more than file names and line numbers."""
+        """Give the relay the cells' text, since a crashed fork reports only files and lines."""
         untold, self._untold = self._untold, {}
         for file, (label, source) in untold.items():
             roles.current.relay.add_cell(file, label, source)
 
     def add_whole(self, file: str, source: str, lines_above: int) -> None:
-        """Text that is sent to workers as one piece."""
+        """Add source text that is sent to workers in one piece, such as a %%ranks cell."""
         lines = source.splitlines(keepends=True)
         linecache.cache[file] = len(source), None, lines, file
         self.cells.add(file, self.label, source, [(1, len(lines))], lines_above)
@@ -165,7 +173,7 @@ class History(origin.Origin):
         self._sources.clear()
 
     def add_earlier(self, file: str, label: str, source: str) -> set[str]:
-        """A cell that ran before xspawn was loaded. Returns the names that it mentions."""
+        """Add a cell that ran before xspawn was loaded, and return the names that it mentions."""
         self.label, names = label, set[str]()
         self.past.add_earlier(label, file, source)
         tree = ast.parse(source)
@@ -175,7 +183,7 @@ class History(origin.Origin):
             code = compile(statement, file, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
             self._note_statement([node], code)
             names.update(code.co_names)
-            # The values are today's, so a name belongs to the last cell that bound it.
+            # Only the present values are known, so a name belongs to the last cell that bound it.
             self._names = tuple(
                 i.argval for i in dis.get_instructions(code) if i.opname == "STORE_NAME"
             )
@@ -198,6 +206,7 @@ class History(origin.Origin):
         self.watch.begin_statement(line + self.lines_above.get(file, 0), file, line)
 
     def _note_statement(self, statements: list[ast.stmt], code: types.CodeType) -> None:
+        """End the previous statement, and note this one's imports, loop variables and classes."""
         self.end_statement()
         self._names = code.co_names
         pending = [(node, True) for node in reversed(statements)]
@@ -216,6 +225,7 @@ class History(origin.Origin):
             pending += [(child, at_top) for child in reversed(list(_inner_statements(node)))]
 
     def end_statement(self) -> None:
+        """Note what the last statement has bound, release unused values, and give due hints."""
         values = self._shell.user_ns
         if self._code:
             self.rebindings.end_statement(self._code)
@@ -230,7 +240,8 @@ class History(origin.Origin):
                 is_target = name in self._loop_targets
                 (self.loop_variables.add if is_target else self.loop_variables.discard)(name)
             if name in self.namespace.sent.addresses:
-                self.namespace.sent.epoch(name, value)  # Now, before its address can be reused.
+                # This must happen now, before the old value's address can be reused.
+                self.namespace.sent.epoch(name, value)
         for name, file, line in self._new_classes:
             cls = values.get(name)
             if issubclass(type(cls), type):
@@ -281,6 +292,7 @@ class History(origin.Origin):
 
 
 def require() -> History:
+    """Return the notebook's history, or raise RuntimeError outside IPython."""
     roles.join_shell()
     if not isinstance(origin.current, History):
         raise RuntimeError("this works only in a notebook or in IPython")

@@ -26,10 +26,12 @@ _CONTAINERS = {
     *("builtins.list", "builtins.dict", "builtins.set", "builtins.bytearray", "array.array"),
     *("collections.deque", "collections.defaultdict", "collections.Counter"),
     *("collections.OrderedDict", "types.SimpleNamespace"),
-    *("pandas.DataFrame", "pandas.core.frame.DataFrame"),  # The latter is its name before pandas 3.
+    # The second is the class's name before pandas 3.
+    *("pandas.DataFrame", "pandas.core.frame.DataFrame"),
 }
 _GLOBAL_LOADS, _GLOBAL_STORES = ("LOAD_NAME", "LOAD_GLOBAL"), ("STORE_NAME", "STORE_GLOBAL")
-_LOCAL_LOADS = ("LOAD_FAST", "LOAD_DEREF")  # Newer Pythons have longer names that hold these.
+# Newer Pythons have opcodes with longer names that contain these.
+_LOCAL_LOADS = ("LOAD_FAST", "LOAD_DEREF")
 
 _HAND_OVERS = {"Process", "apply", "apply_async", "submit"}
 
@@ -38,12 +40,14 @@ _HAND_OVERS = {"Process", "apply", "apply_async", "submit"}
 class _Original:
     """What is known of a global that was handed over. The value itself is not kept alive."""
 
+    # The worker reports a change to the relay under this name.
     mark: str
     change: Change
     address: int
     fingerprint: int
-    is_read_next: bool = False  # By the statement that has handed it over.
-    is_new: bool = True  # It was handed over by the running statement.
+    # This is true if the statement that handed it over goes on to read it.
+    is_read_next: bool = False
+    is_new: bool = True  # This is true if the running statement has handed it over.
 
 
 def _is_copied_container(value: Any) -> bool:
@@ -104,17 +108,20 @@ def _say(name: str, change: Change) -> None:
 
 
 class LostArguments:
-    def __init__(self, values: dict[str, Any]) -> None:
+    """The arguments that workers may change, for the notebook whose globals are `values`."""
+
+    def __init__(self, values: dict[str, object]) -> None:
         self._values = values
         self._serials = itertools.count()
         self._globals: dict[str, _Original] = {}
-        # The marks of the running statement. A loop gets the same one for each of its hand-overs.
+        # These are the marks of the running statement. A loop gets the same mark for each of its
+        # hand-overs.
         self._marks: dict[tuple[frozenset[str], Change], str] = {}
-        # By mark, a local variable that its function reads after the hand-over.
+        # This maps a mark to a local variable that its function reads after the hand-over.
         self._locals: dict[str, tuple[str, Change]] = {}
 
     def review(
-        self, function: Any, args: Sequence[object], kwargs: Mapping[str, object], is_task: bool
+        self, function: object, args: Sequence[object], kwargs: Mapping[str, object], is_task: bool
     ) -> list[WatchedArgument]:
         """Return the arguments of a call that its worker is to watch."""
         first = 0

@@ -9,7 +9,7 @@ import re
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import TryNext, UsageError
 
@@ -18,6 +18,12 @@ from xspawn._base import options, roles
 from xspawn._notebook import history, post_mortem, tracebacks
 from xspawn._notebook.tables import Picture, Table
 from xspawn._workers import frozen, probes, prompts, spawner
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from xspawn._ranks.group import Member
+    from xspawn._ranks.persistent import PersistentRanks
 
 _USAGE = """\
 %xspawn ps                   the live workers and templates
@@ -41,7 +47,7 @@ def _label(cell: int) -> str:
 
 
 def _jobs_here() -> list[_core.JobFolder]:
-    """Those with ranks on this host that are not this kernel's own workers."""
+    """Return the running jobs that have ranks on this host other than this kernel's workers."""
     own = {row["identity"]["pid"] for row in roles.current.relay.list()}
     running = (job for job in _core.all_jobs()[0] if job.outcome()["state"] == "running")
     return [job for job in running if {r["identity"]["pid"] for r in job.ranks_here()} - own]
@@ -51,7 +57,7 @@ def _name_of(job: _core.JobFolder) -> str:
     return str(job.plan["name"] or job.plan["id"])
 
 
-def _jobs(shell: Any, words: str) -> object:
+def _jobs(shell: "InteractiveShell", words: str) -> object:
     return sys.modules["xspawn"].jobs(words.strip() or None)
 
 
@@ -63,7 +69,7 @@ def _start_of(who: dict[str, Any]) -> str:
     return f"clean: {who['why_kind'] or 'ranks are always clean'}; {warmth}"
 
 
-def _ps(shell: Any, words: str) -> object:
+def _ps(shell: "InteractiveShell", words: str) -> object:
     found = [(row, _label(row["cell"])) for row in roles.current.relay.list()]
     found += [(row, f"job {_name_of(job)}") for job in _jobs_here() for row in job.ranks_here()]
     rows = [
@@ -98,14 +104,14 @@ def _ps(shell: Any, words: str) -> object:
     return Table(["pid", "name", "role", "cell", "state", "CPU", "memory", "start"], rows, notes)
 
 
-def _stacks(shell: Any, words: str) -> None:
+def _stacks(shell: "InteractiveShell", words: str) -> None:
     busy = [row["id"] for row in roles.current.relay.list() if row["busy"]]
     texts = [probes.stacks(busy)] if busy else []
     texts += [f"Job {_name_of(job)}:\n{job.stacks()}" for job in _jobs_here()]
     print("\n".join(texts) or "No worker is busy.")
 
 
-def _explain(shell: Any, words: str) -> object:
+def _explain(shell: "InteractiveShell", words: str) -> object:
     from xspawn._notebook.explain import Explanation
 
     if not words:
@@ -119,7 +125,7 @@ def _explain(shell: Any, words: str) -> object:
     return Explanation(function)
 
 
-def _log(shell: Any, words: str) -> None:
+def _log(shell: "InteractiveShell", words: str) -> None:
     folder = roles.current.opened["folder"] if roles.current.opened else os.devnull
     paths = glob.glob(os.path.join(glob.escape(folder), "cell-*.log"))
     logs = sorted((int(re.findall(r"\d+", path)[-1]), path) for path in paths)
@@ -132,7 +138,7 @@ def _log(shell: Any, words: str) -> None:
     )
 
 
-def _debug(shell: Any, words: str) -> None:
+def _debug(shell: "InteractiveShell", words: str) -> None:
     if words or not prompts.converse():
         worker = f"rank {words}" if words.isdecimal() else words
         from xspawn._notebook.scripts import secret_texts
@@ -143,7 +149,7 @@ def _debug(shell: Any, words: str) -> None:
         )
 
 
-def _timeline(shell: Any, words: str) -> object:
+def _timeline(shell: "InteractiveShell", words: str) -> object:
     if words:
         try:
             text = _core.JobFolder(words).timeline()
@@ -155,7 +161,7 @@ def _timeline(shell: Any, words: str) -> object:
     return Picture(f"The workers of {_label(found[0])}", found[1], found[2])
 
 
-def _configure(shell: Any, words: str) -> object:
+def _configure(shell: "InteractiveShell", words: str) -> object:
     if words:
         name, _, value = words.replace("=", " ").partition(" ")
         try:
@@ -170,7 +176,7 @@ def _configure(shell: Any, words: str) -> object:
     return Table(["option", "value", "from", "meaning"], rows, _core.unknown_variables())
 
 
-_COMMANDS: dict[str, Callable[[Any, str], object]] = {
+_COMMANDS: dict[str, Callable[["InteractiveShell", str], object]] = {
     "ps": _ps,
     "jobs": _jobs,
     "stacks": _stacks,
@@ -182,9 +188,13 @@ _COMMANDS: dict[str, Callable[[Any, str], object]] = {
 }
 
 
-def run_cell(shell: Any, ranks: Any, chosen: Any, cell: str) -> None:
+def run_cell(
+    shell: "InteractiveShell", ranks: "PersistentRanks", chosen: list["Member"], cell: str
+) -> None:
+    """Compile a %%ranks cell in the notebook, and run it on the chosen ranks."""
     file = next(_rank_files)
-    source = shell.transform_cell("pass\n" + cell).partition("\n")[2]  # Leading blank lines stay.
+    # The `pass` keeps IPython from stripping leading blank lines, which would shift line numbers.
+    source = shell.transform_cell("pass\n" + cell).partition("\n")[2]
     if cell.lstrip().startswith("%%"):
         source = shell.transform_cell(cell)
     history.require().add_whole(file, source, lines_above=1)
@@ -199,16 +209,17 @@ def run_cell(shell: Any, ranks: Any, chosen: Any, cell: str) -> None:
 
 
 def _compile(source: str, file: str, flags: int) -> list[types.CodeType]:
+    """Compile a cell, with its last expression apart so that the value can be shown."""
     tree = ast.parse(source, file)
     last = tree.body[-1] if tree.body else None
-    parts: list[tuple[Any, str]] = [(tree, "exec")]
+    parts: list[tuple[ast.Module | ast.Expression, str]] = [(tree, "exec")]
     if isinstance(last, ast.Expr) and not source.rstrip().endswith(";"):
         del tree.body[-1]
         parts.append((ast.Expression(last.value), "eval"))
     return [compile(part, file, mode, flags, True) for part, mode in parts]
 
 
-def _ranks(shell: Any, line: str, cell: str | None) -> None:
+def _ranks(shell: "InteractiveShell", line: str, cell: str | None) -> None:
     from xspawn._ranks import persistent, request
 
     try:
@@ -236,7 +247,7 @@ def _ranks(shell: Any, line: str, cell: str | None) -> None:
         persistent.stop()
 
 
-def _complete(shell: Any, event: Any) -> list[str]:
+def _complete(shell: "InteractiveShell", event: Any) -> list[str]:
     words = event.text_until_cursor.removesuffix(event.symbol).split()
     match words:
         case ["%ranks"]:
@@ -250,7 +261,7 @@ def _complete(shell: Any, event: Any) -> list[str]:
     raise TryNext
 
 
-def register(shell: Any) -> None:
+def register(shell: "InteractiveShell") -> None:
     def xspawn(line: str) -> object:
         command, _, words = line.strip().partition(" ")
         if command not in _COMMANDS:
@@ -267,7 +278,7 @@ def register(shell: Any) -> None:
         shell.set_hook("complete_command", _complete, str_key=name)
 
 
-def unregister(shell: Any) -> None:
+def unregister(shell: "InteractiveShell") -> None:
     for table in shell.magics_manager.magics.values():
         for name in ("xspawn", "ranks"):
             table.pop(name, None)

@@ -1,10 +1,11 @@
-"""`%debug` and `%xspawn debug` after a worker's exception, from what failed_frames.py has kept."""
+"""`%debug` and `%xspawn debug` after a worker's exception, from what failed_frames.py saved."""
 
 import linecache
 import re
 import sys
+from collections.abc import Callable
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
 from xspawn._base import patching
@@ -12,7 +13,11 @@ from xspawn._notebook import history, tracebacks
 from xspawn._workers import failed_frames, failed_values
 from xspawn._workers.failed_frames import Failure, Frame, Link
 
-# In nanoseconds. A cell may catch one launch's failure and go on to another.
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+# Failures that are more nanoseconds apart than this are unrelated, since a cell may catch one
+# launch's failure and go on to another.
 _LONGEST_CASCADE = 5 * 10**9
 
 
@@ -30,7 +35,7 @@ def _first_cause(related: list[Failure]) -> Failure:
 
 
 def describe(worker: str) -> str:
-    """Show the frames and variables of a worker's latest failure, or else of the first cause."""
+    """Render the frames and variables of a worker's latest failure, or else the first cause's."""
     kept = failed_frames.failures()
     candidates = [each for each in kept if each.worker == worker] if worker else kept
     if not candidates:
@@ -49,6 +54,10 @@ def _load(values: failed_frames.Values) -> dict[str, object]:
 
 
 def _rebuild(frame: Frame, worker: str, below: TracebackType | None) -> TracebackType:
+    """Return a traceback entry above `below`, with a real frame that has the saved variables.
+
+    Python cannot construct a frame, so this runs code that raises at the right line.
+    """
     file, scope = frame.file, dict(getattr(sys.modules.get(frame.module), "__dict__", {}))
     if frame.cell:
         file, text = f"<{frame.cell} in {worker}>", history.require().texts.get(frame.cell, "")
@@ -82,7 +91,7 @@ def _behind(error: BaseException, kept: list[Failure]) -> Failure | None:
 
 
 def _traceback_of(failure: Failure, kept: list[Failure]) -> tuple[TracebackType | None, str]:
-    """Make a failure's frames again. Return them with the name of the innermost one's worker."""
+    """Rebuild a failure's traceback, and return it with the name of the innermost worker."""
     top, worker = None, failure.worker
     if cause := _named(failure.cause, kept):
         top, worker = _traceback_of(cause, kept)
@@ -112,9 +121,9 @@ def _with_causes(top: TracebackType, failure: Failure) -> BaseException | Traceb
 
 
 class _PostMortem:
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: "InteractiveShell") -> None:
         self._formatter = shell.InteractiveTB
-        self._error_shown_at = 0.0  # In nanoseconds, as a failure's time is.
+        self._error_shown_at = 0.0  # This is in nanoseconds, as a failure's time is.
 
     def note_error(self) -> None:
         self._error_shown_at = _core.steady_time() * 1e9
@@ -147,16 +156,16 @@ class _PostMortem:
         return True
 
 
-def install(shell: Any) -> None:
+def install(shell: "InteractiveShell") -> None:
     post_mortem = _PostMortem(shell)
 
     @patching.wraps(shell, "_showtraceback")
-    def show(original: Any, *args: Any, **kwargs: Any) -> None:
+    def show(original: Callable[..., object], *args: object, **kwargs: object) -> None:
         post_mortem.note_error()
         original(*args, **kwargs)
 
     @patching.wraps(shell, "debugger")
-    def debug(original: Any, force: bool = False) -> None:
+    def debug(original: Callable[[bool], object], force: bool = False) -> None:
         # With `%pdb on`, IPython itself calls this right after it has shown an error.
         if not ((force or shell.call_pdb) and post_mortem.open(is_asked_for=force)):
             original(force)

@@ -1,6 +1,6 @@
-"""Noticing that a cell binds a global again to the very object that it had, as `step = 0` may.
+"""Detection of a cell that binds a global again to the same object, as `step = 0` may.
 
-That leaves no trace in the namespace, and yet live workers are to get the name again. So the
+That leaves no trace in the namespace, and yet live workers must get the name again. So the
 instructions that store to a global report themselves, through sys.monitoring. Nothing is watched
 while there is no live worker.
 """
@@ -36,19 +36,20 @@ def _stores_in(code: types.CodeType) -> dict[int, str]:
 
 
 class _Code:
-    """A statement or a function of the notebook. It does not keep the code alive."""
+    """The watch on one statement or function of the notebook. It does not keep the code alive."""
 
     def __init__(self, code: types.CodeType, known: dict[int, "_Code"]) -> None:
         address = id(code)
         self.find = weakref.ref(code, lambda _: known.pop(address, None))
-        self.stores: dict[int, str] | None = None  # They are read when they are first needed.
+        self.stores: dict[int, str] | None = None  # These are read when they are first needed.
         self.is_watched = False
 
 
 class Rebindings:
     def __init__(self, namespace: Record) -> None:
         self._namespace = namespace
-        self._known: dict[int, _Code] = {}  # By address, since code objects compare by content.
+        # The keys are ids, since code objects compare by content.
+        self._known: dict[int, _Code] = {}
         self._unwatched: list[_Code] = []
         self._tool: int | None = None
         self._is_on = False
@@ -62,14 +63,17 @@ class Rebindings:
         self._watch_due()
 
     def end_statement(self, code: types.CodeType) -> None:
-        """Without sys.monitoring, only a statement with no branch is known to have bound a name."""
+        """Note a finished statement's bindings, where sys.monitoring is not available.
+
+        Only a statement with no branch is then known to have bound its names.
+        """
         if self._is_on and self._tool is None:
             has_branch = any(step.opcode in dis.hasjrel for step in dis.get_instructions(code))
             for name in () if has_branch else _stores_in(code).values():
                 self._namespace.sent.note_binding(name)
 
     def note_hand_over(self) -> None:
-        """Work has gone to workers that stay, and that may be handed more."""
+        """Begin or renew the watch, since work has gone to workers that may be handed more."""
         if not self._is_on:
             self._is_on, self._unwatched = True, list(self._known.values())
             self._take_tool()
@@ -95,6 +99,7 @@ class Rebindings:
             self._tool = tool
 
     def _watch_due(self) -> None:
+        """Turn on instruction events for the code that is new, or whose events were disabled."""
         due, self._unwatched, self._reports = self._unwatched, [], 0
         for entry in due if self._tool is not None else ():
             if (code := entry.find()) is None:
@@ -108,6 +113,7 @@ class Rebindings:
                 entry.is_watched = True
 
     def _note_step(self, code: types.CodeType, offset: int) -> object:
+        """Handle sys.monitoring's INSTRUCTION event, and disable it for all but the stores."""
         entry = self._known.get(id(code))
         if entry is None or not entry.stores or offset not in entry.stores:
             return _monitoring.DISABLE

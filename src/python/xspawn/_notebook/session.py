@@ -1,4 +1,4 @@
-"""xspawn in an IPython shell: the hooks that record cells, and what happens around each.
+"""The session in an IPython shell: the hooks that record cells, and the work around each cell.
 
 A front end supplies the role and calls `interrupt`. Read against IPython 9.
 """
@@ -8,7 +8,7 @@ import itertools
 import linecache
 import sys
 import types
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xspawn import _adapters, _core
 from xspawn._base import barrier, import_pace, imports, notices, patching, roles, sources
@@ -23,31 +23,38 @@ from xspawn._transfer.send import sender
 from xspawn._transfer.values import buffers
 from xspawn._workers import fork_safety, gpus, interrupts, probes, prompts, spawner, streams
 
-# What workers may be missing after a fault in each sort of bookkeeping.
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
+
+# These say what workers may be missing after a fault in each sort of bookkeeping.
 _TEXT = "the text of a cell, so that a traceback or `inspect` lacks its lines"
 _CHANGES = "what cells have set inside modules, or a name that was bound to an equal value"
 
 
-def _watch_for_deadlocks(popen: Any) -> None:
+def _watch_for_deadlocks(popen: types.ModuleType) -> None:
     from xspawn._notebook import deadlocks
 
     if deadlocks.start not in popen.on_start:
         popen.on_start.append(deadlocks.start)
 
 
-def _map_watch() -> Any:
+def _map_watch() -> types.ModuleType | None:
     """Return the module that watches libraries' maps, if one of those has been imported."""
     return sys.modules.get("xspawn._adapters.map_watch")
 
 
 class Session:
-    def __init__(self, shell: Any, role: roles.Notebook, breakpoints_file: str = "") -> None:
+    """All of xspawn's hooks in one shell. The constructor installs them."""
+
+    def __init__(
+        self, shell: "InteractiveShell", role: roles.Notebook, breakpoints_file: str = ""
+    ) -> None:
         roles.current = self._role = role
         origin.current = self._notebook = History(shell, breakpoints_file)
         self._shell = shell
         self._depth = 0  # Magics such as %%capture run cells inside cells.
         self._starts_with_magic = False
-        # What a magic has parsed without a file's name, until %time compiles it.
+        # This holds what a magic has parsed without a file name, until %time compiles it.
         self._unnamed: tuple[str, ast.Module] | None = None
         self._timed_file, self._timed_numbers = "", itertools.count(1)
         self._warming = Warming(self._notebook)
@@ -74,7 +81,8 @@ class Session:
         sources.catch_up()  # The extension may be loaded after local modules have been.
         native.record_registrations()
         jax_table.watch()
-        self._notebook.watch.tracking.absorb()  # Each process has its own adapters.
+        # Each process installs its own adapters, so their patches must not count as changes.
+        self._notebook.watch.tracking.absorb()
         self._notebook.watch.tracking.note_variables_since(roles.VARIABLES_AT_START)
         prompts.attend(role.relay, self._can_ask)
 
@@ -92,12 +100,14 @@ class Session:
         origin.current, roles.current = origin.Origin(), roles.Script(self._role.loop)
 
     def _can_ask(self, cell: int) -> bool:
+        """Tell whether a worker of this cell may prompt the user now."""
         # A later cell that takes a while may be waiting for that worker.
         return self._depth > 0 and (
             cell == roles.current.cell or _core.steady_time() - self._began > 1
         )
 
     def _record_compiling(self, compiler: Any) -> None:
+        """Give IPython's compiler a subclass that reports each cell and each statement."""
         session = self
 
         class Recording(type(compiler)):  # type: ignore[misc]
@@ -108,14 +118,14 @@ class Session:
 
             def ast_parse(
                 self, source: str, filename: str = "<unknown>", symbol: str = "exec"
-            ) -> Any:
+            ) -> object:
                 tree = super().ast_parse(source, filename, symbol)
                 if symbol == "exec":
                     session._note_source(filename, source, tree)
                 return tree
 
             def __call__(
-                self, source: Any, filename: str, symbol: str, **options: Any
+                self, source: str | ast.AST, filename: str, symbol: str, **options: object
             ) -> types.CodeType:
                 # %time compiles all its code under one name, and keeps no source.
                 if filename.startswith("<timed "):
@@ -159,7 +169,7 @@ class Session:
         self._notebook.begin_statement(tree, code)
 
     def after_request(self) -> None:
-        """An interrupt can keep IPython from announcing a cell's end."""
+        """Reset the depth of nested cells, since an interrupt can lose IPython's end event."""
         self._depth = 0
 
     @barrier.guarded("")
@@ -172,15 +182,15 @@ class Session:
             map_watch.begin_cell()
 
     def join_running_cell(self) -> None:
-        """For a session that begins inside a cell."""
+        """Count the running cell as begun, for a session that is created inside a cell."""
         self._begin_cell()
 
     @barrier.guarded("")
-    def _note_cell(self, info: Any) -> None:
+    def _note_cell(self, info: "ExecutionInfo") -> None:
         self._starts_with_magic = info.raw_cell.startswith("%%")
 
     @barrier.guarded("")
-    def _note_outcome(self, result: Any) -> None:
+    def _note_outcome(self, result: "ExecutionResult | None") -> None:
         if self._depth == 0 and result is not None:
             error = result.error_before_exec
             self._notebook.past.end(result.error_in_exec if error is None else error)

@@ -1,4 +1,4 @@
-"""A table that a cell shows as HTML, and anything else as text."""
+"""Tables and pictures, which a notebook shows as HTML and a terminal as text."""
 
 import html
 from collections.abc import Sequence

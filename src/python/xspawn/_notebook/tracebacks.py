@@ -1,8 +1,9 @@
-"""Errors in a cell: without xspawn's frames, with the worker's, and with advice on known errors."""
+"""Tracebacks in a cell, without xspawn's frames, with the worker's, and with advice."""
 
 import sys
+from collections.abc import Callable
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
 from xspawn._base import roles
@@ -10,22 +11,27 @@ from xspawn._base.patching import assign, wraps
 from xspawn._transfer.model import cell_lines
 from xspawn._workers import traces
 
-IN_CELL = "_xspawn_in_cell"  # Set on a syntax error that is in the text of the running cell.
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+IN_CELL = "_xspawn_in_cell"  # This attribute marks a syntax error in the text of the running cell.
 _OWN = roles.program("")
-# Where an error that a worker had is raised again; nothing there is of use to the reader.
+# These modules only raise a worker's error again, so their frames are of no use to the reader.
 _MESSENGERS = ("multiprocessing", "concurrent.futures", "torch.multiprocessing")
-# Their reports end in a frame, where a reader looks for the error.
+# The reports of these errors end in a frame, where a reader looks for the error. Its line is
+# therefore added at the end.
 _WITHOUT_EXCEPTION = ("WorkerLost", "TimeoutError", "BrokenProcessPool", "ProcessExitedException")
 
 
 def without_own_frames(tb: TracebackType | None, from_worker: bool) -> TracebackType | None:
+    """Copy a traceback without xspawn's frames, or those that only pass on a worker's error."""
     kept: list[TracebackType] = []
     is_below_own = False
     while tb is not None:
         module = f"{tb.tb_frame.f_globals.get('__name__')}."
         is_messenger = from_worker and module.startswith(tuple(f"{name}." for name in _MESSENGERS))
         if from_worker and tb.tb_frame.f_code.co_name == "run_cell" and module.startswith("xspawn"):
-            del kept[1:]  # The call that IPython made of a %%ranks cell.
+            del kept[1:]  # This drops the call into which IPython turned a %%ranks cell.
         is_own = tb.tb_frame.f_code.co_filename.startswith(_OWN)
         is_below_own |= is_own and module.startswith("xspawn._ranks")
         is_our_wait = is_below_own and module in ("multiprocessing.connection.", "selectors.")
@@ -38,15 +44,20 @@ def without_own_frames(tb: TracebackType | None, from_worker: bool) -> Traceback
 
 
 def report_in(error: BaseException | None) -> str:
+    """Return the worker's report that is attached to an exception, or "" if there is none."""
     return str(getattr(error, "__dict__", {}).get(traces.REPORT, ""))
 
 
-def install(shell: Any) -> None:
+def install(shell: "InteractiveShell") -> None:
     formatter = shell.InteractiveTB
     format_plainly = formatter.structured_traceback
 
     def structured_traceback(
-        etype: Any, error: Any, tb: Any = None, *args: Any, **kwargs: Any
+        etype: type[BaseException],
+        error: object,
+        tb: object = None,
+        *args: object,
+        **kwargs: object,
     ) -> Any:
         if not isinstance(error, BaseException) or not isinstance(tb, TracebackType):
             return format_plainly(etype, error, tb, *args, **kwargs)
@@ -83,7 +94,11 @@ def install(shell: Any) -> None:
         return parts + [_core.bold("xspawn: ") + sentence for sentence in advice]
 
     @wraps(shell, "showsyntaxerror")
-    def _(original: Any, filename: object = None, running_compiled_code: bool = False) -> None:
+    def _(
+        original: Callable[[object, bool], object],
+        filename: object = None,
+        running_compiled_code: bool = False,
+    ) -> None:
         is_typed = IN_CELL in getattr(sys.exception(), "__dict__", ())
         original(filename, running_compiled_code and not is_typed)
 

@@ -1,4 +1,7 @@
-"""When a notebook gets a template, and what that imports. Only clean workers need one."""
+"""The choice of when a notebook gets a template, and what that imports.
+
+Only clean workers need a template.
+"""
 
 import ast
 import asyncio
@@ -8,7 +11,7 @@ import re
 import sys
 from collections.abc import Iterable
 
-# These are bound now, since a cell's test may patch them.
+# These functions are bound now, since a test in a cell may patch their modules.
 from io import FileIO
 from json import loads
 from os import stat
@@ -26,15 +29,17 @@ _ASKS_FOR_CLEAN_WORKERS = re.compile(
 _USES_WORKERS = re.compile(r"multiprocessing|ProcessPool|num_workers|num_proc|n_jobs|xspawn\.map")
 _USES_CUDA = re.compile(r"\bcuda\b")
 _LARGEST_NOTEBOOK = 20 << 20
-_IDLE_AFTER = 0.1  # Seconds after a cell's end, by when its reply has been sent.
+_IDLE_AFTER = 0.1  # This many seconds after a cell's end, its reply has been sent.
 # Where no worker is a fork, a notebook that imports one of these is likely to start workers.
 _SIGNS = ("multiprocessing", "torch", "joblib", "sklearn", "concurrent.futures.ProcessPoolExecutor")
-# torch imports this for an optimizer or a DDP wrapper: seconds and 100 MiB in each process.
+# torch imports this module for an optimizer or a DDP wrapper, which costs each process seconds and
+# 100 MiB.
 _FOR_OPTIMIZERS = "torch._dynamo"
 _FOR_FORKS = (
     "xspawn._workers.fork",
     *(f"multiprocessing.{name}" for name in ("pool", "queues", "synchronize", "resource_tracker")),
 )
+# A cell with one of these words may change what an import does.
 _CHANGES = ("environ", "run_line_magic", ".system(", "sys.path")
 
 
@@ -61,7 +66,7 @@ def _saved_notebook() -> str:
 
 
 class _Outlook:
-    """Whether the notebook's text makes clean workers likely."""
+    """A guess, from the notebook's text, at whether clean workers will be needed."""
 
     def __init__(self) -> None:
         self._asks_for_clean = self.uses_workers = self._uses_cuda = False
@@ -102,11 +107,12 @@ def _warm(own: spawner.Spawner, is_early: bool) -> None:
 
 @barrier.guarded("")
 def _prepare_for_forks() -> None:
-    """Do what a first start needs, which would else take twice a fork's time."""
+    """Do the set-up for a first fork ahead of time, as it takes twice as long as the fork."""
     for name in _FOR_FORKS:
         importlib.import_module(name)
     _adapters.prepare(_adapters.IN_FORKS)
-    system.tracker()  # It is a new interpreter, whose start would compete with the workers.
+    # The resource tracker is a new interpreter, whose start would compete with the workers.
+    system.tracker()
 
 
 class Warming:
@@ -117,7 +123,7 @@ class Warming:
         self._awaits_forks: bool = _core.FORKS_BY_DEFAULT
 
     def before_cell(self, source: str, tree: ast.Module) -> None:
-        """Import beside the notebook, unless the cell may change what those imports would do."""
+        """Let the template import in parallel with the cell, unless that may affect the imports."""
         self._is_run_all = _core.steady_time() - self._last_end < 0.5
         self._outlook.read(source)
         names = _imported_by(tree)
@@ -127,12 +133,14 @@ class Warming:
         self._outlook.heed([*self._notebook.imports, *names])
         if own := spawner.existing():
             own.expect(names)
-            if own.expects_ranks:  # They go on to import much, and a clone would come too late.
+            # Ranks go on to import much more, and a clone of the template would come too late.
+            if own.expects_ranks:
                 own.want_remembered(name.partition(".")[0] for name in names)
                 own.expect([_FOR_OPTIMIZERS])
             _warm(own, is_early=True)
 
     def after_cell(self) -> None:
+        """Have the template catch up with the notebook's imports, or else prepare for forks."""
         self._outlook.heed(self._notebook.imports)
         if own := spawner.existing():
             own.release_values()

@@ -1,24 +1,30 @@
-"""Passing the front end's messages for workers' widgets on, in ipykernel.
+"""Forwarding of the front end's messages to workers' widgets, in ipykernel.
 
 Read against ipykernel 6.17 and 7.4.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from xspawn._base import patching
 from xspawn._workers import inboxes
 
 _KINDS = "comm_msg", "comm_close"
-_CONTENT = 4  # Its place among a message's frames, after the identities.
+_CONTENT = 4  # This is the content's index among a message's frames, after the identities.
 
 
-def _handle(original: Any, stream: Any, identities: Any, message: inboxes.Message) -> Any:
+def _handle(
+    original: Callable[..., object], stream: object, identities: object, message: inboxes.Message
+) -> object:
     return None if inboxes.forward(message) else original(stream, identities, message)
 
 
-def _intercept(kernel: Any, original: Any, frames: list[Any]) -> Any:
-    """This runs in the thread that reads the shell's socket, also while a cell is running."""
+def _intercept(kernel: Any, original: Callable[..., object], frames: list[object]) -> object:
+    """Forward a message if it is for a worker's widget, and otherwise pass it to ipykernel.
+
+    This runs in the thread that reads the shell's socket, even while a cell is running.
+    """
     _, parts = kernel.session.feed_identities(frames, copy=False)
     if len(parts) > _CONTENT and inboxes.PREFIX.encode() in parts[_CONTENT].bytes:
         # Without its content, a message can be checked and still be passed on as a new one.

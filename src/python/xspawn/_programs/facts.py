@@ -1,4 +1,4 @@
-"""What `xspawn doctor` needs to know of this interpreter, as a line of JSON."""
+"""A program that prints what `xspawn doctor` needs to know of this interpreter, as JSON."""
 
 import contextlib
 import importlib.metadata
@@ -8,7 +8,6 @@ import platform
 import site
 import sys
 import sysconfig
-from typing import Any
 
 from xspawn import _core
 from xspawn._os.this import system
@@ -17,13 +16,14 @@ from xspawn._programs import kernel
 _LIBRARIES = "ipython", "ipykernel", "torch", "numpy", "mpi4py", "mindspore"
 
 
-def _kernelspec() -> dict[str, Any] | None:
+def _kernelspec() -> dict[str, object] | None:
+    """Describe the installed "xspawn" kernelspec, or return None if there is none."""
     with contextlib.suppress(ImportError, KeyError):
         from jupyter_client.kernelspec import get_kernel_spec
 
         spec = get_kernel_spec("xspawn")
         program = spec.argv[0].replace("{resource_dir}", spec.resource_dir)
-        program = sys.executable if program == "python" else program  # As Jupyter reads it.
+        program = sys.executable if program == "python" else program  # Jupyter reads it so too.
         homes = sys.prefix, sysconfig.get_path("data"), site.getuserbase()
         place = os.path.realpath(os.path.dirname(os.path.dirname(program)))
         is_ours = program == sys.executable or place in map(os.path.realpath, homes)
@@ -31,7 +31,7 @@ def _kernelspec() -> dict[str, Any] | None:
     return None
 
 
-def _gather() -> dict[str, Any]:
+def _gather() -> dict[str, object]:
     libraries = ""
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

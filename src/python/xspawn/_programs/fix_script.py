@@ -1,6 +1,7 @@
-"""For `xspawn run`: keeps a script and its local modules in the job's folder. See _ranks/fixed.py.
+"""A program that copies a script and its local modules into a job's folder, for `xspawn run`.
 
-The arguments are the folder, "script" or "module", and the script's path or the module's name.
+The arguments are the folder, "script" or "module", and the script's path or the module's name. See
+_ranks/fixed.py for what is stored.
 """
 
 import os

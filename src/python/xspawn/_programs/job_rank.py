@@ -26,6 +26,7 @@ _SOCKET = 3
 
 
 def _connect() -> dict[str, Any]:
+    """Receive the order from the agent, take up the role of a rank, and return the order."""
     os.set_inheritable(_SOCKET, False)
     packet = _core.receive(_SOCKET)
     if packet is None:
@@ -42,7 +43,10 @@ def _connect() -> dict[str, Any]:
 
 
 def _tell_mindspore(work: Callable[[], object]) -> object:
-    """It learns of a failure, and tells its cluster, through the hook for uncaught exceptions."""
+    """Call `work`, and pass its exception to MindSpore before raising it again.
+
+    MindSpore learns of a failure, and tells its cluster, through `sys.excepthook`.
+    """
     try:
         return work()
     except Exception:
@@ -55,6 +59,7 @@ def _tell_mindspore(work: Callable[[], object]) -> object:
 
 
 def _run_function(order: dict[str, Any]) -> None:
+    """Restore the job's call from its folder, run it, and deliver the result."""
     module, uid = order["plan"]["command"]
     names: dict[int, tuple[str, str]] = {}
     held = []
@@ -86,6 +91,7 @@ def _run_function(order: dict[str, Any]) -> None:
 
 
 def _run_script(plan: dict[str, Any], folder: str) -> None:
+    """Run the job's script or module as `__main__`, in the version that the folder has."""
     fixed.enter(folder)
     target, sys.argv = plan["command"][0], list(plan["command"])
     if plan["kind"] == "module":
@@ -101,7 +107,10 @@ def _run_script(plan: dict[str, Any], folder: str) -> None:
 
 
 def _log_to(path: str) -> None:
-    """MindSpore's scheduler writes a warning to stderr every five seconds, while all is well."""
+    """Redirect stderr to a file.
+
+    MindSpore's scheduler writes a warning there every five seconds, even while all is well.
+    """
     with contextlib.suppress(OSError), open(path, "ab") as log:
         os.dup2(log.fileno(), 2)
 
@@ -118,7 +127,9 @@ def _work(order: dict[str, Any]) -> None:
     elif "MASTER_PORT" in os.environ and not plan["is_map"]:
         _adapters.install(_adapters.IN_RANKS)
     traces.time_raises()
-    if plan["grace"]:  # Slurm may warn every process. The agent makes a stop of that.
+    # Slurm may send its warning signal to every process. The rank ignores it, and the agent turns
+    # it into a request to stop.
+    if plan["grace"]:
         for number in (
             *system.WARNING_SIGNALS,
             *[signal.SIGTERM] * (plan["engine"] == "slurm"),

@@ -1,6 +1,6 @@
-"""xspawn-kernel -f CONNECTION_FILE [IPYTHON_OPTIONS...]
+"""The kernel's entry point: xspawn-kernel -f CONNECTION_FILE [IPYTHON_OPTIONS...]
 
-It is the xeus kernel where this installation has one, and otherwise ipykernel with the extension.
+It runs the xeus kernel where this installation has one, and otherwise ipykernel with the extension.
 """
 
 import importlib
@@ -24,7 +24,7 @@ _OLDEST_IPYTHON = 9
 
 
 def why_ipykernel() -> str:
-    """Empty if the xeus kernel can run."""
+    """Return the reason for falling back on ipykernel, or "" if the xeus kernel can run."""
     if importlib.util.find_spec("xspawn._xeus") is None:
         return "this build has no xeus kernel"
     if importlib.import_module("IPython").version_info[0] < _OLDEST_IPYTHON:
@@ -38,12 +38,14 @@ def why_ipykernel() -> str:
 
 
 def main() -> None:
-    """Start the interpreter again: these choices can be made only before it runs."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Until the shell is there to take it.
+    """Execute the interpreter again, with settings that can be chosen only at its start."""
+    # SIGINT is ignored until the shell is there to handle it.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     if not programs.CAN_EXEC:
         return serve()
     variables = dict(os.environ)
-    flags = ["-X", f"{_FROZEN}=off"]  # The debugger misses breakpoints in them, and says so.
+    # The debugger misses breakpoints in frozen modules, and warns of that.
+    flags = ["-X", f"{_FROZEN}=off"]
     # Python would choose a seed too, but then nobody could give it to the workers.
     if not variables.get("PYTHONHASHSEED", "").isdigit():
         variables["PYTHONHASHSEED"] = seed = str(int.from_bytes(os.urandom(4)) or 1)
@@ -52,7 +54,10 @@ def main() -> None:
 
 
 def _connection_file(words: list[str]) -> str:
-    """VS Code puts quotation marks around a path that has a space."""
+    """Return the path of the connection file among the arguments, or "" if there is none.
+
+    VS Code puts quotation marks around a path that has a space.
+    """
     for before, word in zip(["", *words], words, strict=False):
         if before == "-f" or word.startswith(("-f=", "--f=")):
             return (word if before == "-f" else word.partition("=")[2]).strip('"')
@@ -73,10 +78,12 @@ def _run_ipykernel(connection_file: str) -> None:
 
 
 def serve() -> None:
+    """Run the kernel in this interpreter, after removing the settings that `main` has added."""
     if _SEED in sys._xoptions:
         del os.environ["PYTHONHASHSEED"]
-    sys._xoptions.pop(_FROZEN, None)  # Workers start sooner with them.
-    vars(sys.modules["__main__"])["__name__"] = __name__  # Its frame is none of the user's.
+    sys._xoptions.pop(_FROZEN, None)  # Workers start sooner with frozen modules.
+    # This keeps the boot code's frame from being taken for one of the user's.
+    vars(sys.modules["__main__"])["__name__"] = __name__
     sys.argv[0] = "xspawn-kernel"
     if "--version" in sys.argv:
         print("xspawn", importlib.import_module("xspawn._core").VERSION)

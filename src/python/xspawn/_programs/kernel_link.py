@@ -1,6 +1,7 @@
-"""python -m ... FOLDER KERNEL_COMMAND...: a kernel, for a command that was built without ZeroMQ.
+"""A program that runs a kernel on behalf of a command that was built without ZeroMQ.
 
-src/cli/link_python.cpp is the other side. This ends when the kernel does, or the command.
+Its arguments are FOLDER KERNEL_COMMAND..., and src/cli/link_python.cpp is the other side. The
+program ends when either the kernel or the command does.
 """
 
 import contextlib
@@ -22,7 +23,8 @@ from xspawn._base.json_text import as_json
 _SOCKET = 0
 
 
-def _carry(manager: Any, client: Any) -> None:
+def _carry(manager: KernelManager, client: BlockingKernelClient) -> None:
+    """Pass messages between the kernel and the command, until one of them ends."""
     channels = {each.socket: each for each in (client.iopub_channel, client.shell_channel)}
     poller = zmq.Poller()
     for socket in channels:
@@ -47,14 +49,14 @@ def _carry(manager: Any, client: Any) -> None:
             (client.control_channel if is_control else client.shell_channel).send(request)
 
 
-def _connect(manager: Any, file: Path) -> Any:
-    """None if the kernel ends before it has written its ports."""
+def _connect(manager: KernelManager, file: Path) -> BlockingKernelClient | None:
+    """Return a client, or None if the kernel ends before it has written its ports to the file."""
     client = BlockingKernelClient(connection_file=str(file))
     while not client.shell_port:
         if not manager.is_alive():
             return None
         time.sleep(0.01)
-        with contextlib.suppress(OSError, ValueError):  # It is being written.
+        with contextlib.suppress(OSError, ValueError):  # The file may be half written.
             client.load_connection_file()
     return client
 

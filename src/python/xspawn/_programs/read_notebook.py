@@ -1,6 +1,7 @@
-"""Reads a notebook file for `xspawn run`, and prints it as one line, or else why it cannot.
+"""A program that reads a notebook for `xspawn run`, and prints it as one line of JSON.
 
-That line is nbformat 4.5, with each source as one string with \\n line ends, and no outputs.
+That line is nbformat 4.5, without outputs. Each source is one string whose lines end in \\n. If the
+file cannot be read, the program exits with the reason.
 """
 
 import json
@@ -22,7 +23,8 @@ _OTHER_FILES = {
 }
 
 
-def _parse(data: bytes) -> Any:
+def _parse(data: bytes) -> object:
+    """Parse a notebook's JSON without its outputs, or raise ValueError with what is wrong."""
     if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
         data = data.decode(encoding).encode()  # Windows PowerShell writes UTF-16.
     data = _core.without_outputs(data)
@@ -39,7 +41,8 @@ def _parse(data: bytes) -> Any:
         raise ValueError(why.format(line=error.lineno, cause=error.msg)) from None
 
 
-def _upgraded(notebook: dict[str, Any]) -> Any:
+def _upgraded(notebook: dict[str, Any]) -> object:
+    """Convert a notebook in one of the formats before version 4, which have worksheets."""
     import nbformat
 
     notebook.setdefault("metadata", {})
@@ -48,7 +51,8 @@ def _upgraded(notebook: dict[str, Any]) -> Any:
     return nbformat.convert(nbformat.reader.reads(json.dumps(notebook)), 4)
 
 
-def _cell(cell: Any, number: int) -> dict[str, Any]:
+def _cell(cell: object, number: int) -> dict[str, object]:
+    """Check a cell, and return it in the form of nbformat 4.5."""
     if not isinstance(cell, dict) or not isinstance(kind := cell.get("cell_type"), str):
         raise ValueError(f"has no cell_type in cell {number}")
     if kind not in ("code", "markdown", "raw"):
@@ -62,7 +66,8 @@ def _cell(cell: Any, number: int) -> dict[str, Any]:
     return {**cell, "source": re.sub(r"\r\n?", "\n", source)}
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path) -> dict[str, object]:
+    """Return the notebook. The text of a ValueError is written to follow the file's name."""
     if (size := path.stat().st_size) > _LARGEST:
         raise ValueError(
             f"has {_core.byte_size(size)}, and the limit is {_core.byte_size(_LARGEST)}. "
@@ -76,7 +81,7 @@ def read(path: Path) -> dict[str, Any]:
     if (version := notebook.get("nbformat", 4)) not in (2, 3, 4):
         raise ValueError(f"has the format {version}; xspawn reads up to 4")
     metadata = notebook.get("metadata") or {}
-    metadata.pop("widgets", None)  # The state of outputs that are gone.
+    metadata.pop("widgets", None)  # The widgets' state belongs to outputs that have been removed.
     for section, field in (("kernelspec", "language"), ("language_info", "name")):
         if "python" not in (language := metadata.get(section, {}).get(field) or "python").lower():
             raise ValueError(f"is written in {language}, and xspawn runs Python")

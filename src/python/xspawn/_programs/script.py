@@ -6,13 +6,16 @@ from xspawn._workers import prompts
 
 
 def ensure_relay() -> None:
-    """IPython gets the extension. A plain script gets a relay that writes to its own streams, and
-    its multiprocessing is left as it is."""
+    """Give this process a relay, if it has none yet.
+
+    IPython gets the extension. A plain script gets a relay that writes to the script's own streams,
+    and its multiprocessing is left as it is.
+    """
     roles.join_shell()
     if type(roles.current) is roles.Role:
         _core.remove_abandoned()
         roles.current = script = roles.Script(_core.Relay())
         script.loop.begin_cell()
-        loading.install()  # It notes the versions of local modules.
+        loading.install()  # This hook notes the versions of local modules.
         _adapters.install(_adapters.EVERYWHERE)
         prompts.attend(script.relay, lambda cell: True)

@@ -36,19 +36,20 @@ _SOCKET = 3
 
 
 class _TemplateHost:
-    """See template_host in src/workers/template_server.hpp."""
+    """The Python side of a template. See template_host in src/workers/template_server.hpp."""
 
     def has_module(self, name: str) -> bool:
         return name in sys.modules
 
     def import_module(self, name: str) -> str:
+        """Import a module, and return why that has made the template unusable, or else ""."""
         before = set(sys.modules)
         import_pace.suspend()
         try:
             importlib.import_module(name)
         except Exception:
-            # The worker that needs it will meet the error and report it, but must not be left
-            # with the half that did import.
+            # The worker that needs the module will meet the error and report it, but must not
+            # inherit the modules that were imported before the error.
             return "fails to import" if set(sys.modules) - before else ""
         own = [new for new in set(sys.modules) - before if imports.is_local(sys.modules[new])]
         return f"imports {own[0]}, which is not an installed module" if own else ""
@@ -62,14 +63,18 @@ class _TemplateHost:
         return names
 
     def discard(self) -> None:
-        # Removes temporary folders. Those of the template that this is a clone of are exempt.
+        # The finalizers remove temporary folders. Those inherited from the template that this one
+        # was cloned from are exempt; see `describe`.
         weakref.finalize._exitfunc()  # type: ignore[attr-defined]
 
-    def describe(self) -> dict[str, Any]:
-        # These take apart what imports have set up, which is not any one fork's to do.
+    def describe(self) -> dict[str, object]:
+        """Prepare the template for forking, and return what it has imported."""
+        # These finalizers tear down what imports have set up. All forks share that, so none of them
+        # may run the finalizers at its exit.
         for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
             finalizer.atexit &= not _core.can_adopt()
-        # Folders may change before a worker starts, and to free their listings would cost each one.
+        # Folders may change before a worker starts, and freeing the cached listings would then cost
+        # every worker time.
         sys.path_importer_cache.clear()
         lifecycle.note_modules_as_told()
         sources.catch_up()
@@ -94,6 +99,7 @@ def _receive(socket: int) -> tuple[bytes, list[int]]:
 
 
 def _more_descriptors(socket: int, count: int) -> Iterator[int]:
+    """Yield `count` further descriptors, which the owner may send in several packets."""
     while count > 0:
         fds = system.received_handles(_receive(socket))
         count -= len(fds)
@@ -101,6 +107,7 @@ def _more_descriptors(socket: int, count: int) -> Iterator[int]:
 
 
 def _load(order: Order) -> Any:
+    """Restore the snapshot, and return the multiprocessing Process that this worker is to run."""
     main = sys.modules["__main__"]
     registry.add(vars(main), kinds.NAMESPACE, "globals", order.main)
     if order.shows_in_notebook:
@@ -123,6 +130,7 @@ def _load(order: Order) -> Any:
 
 
 def _work(order: Order, fds: FixedDescriptors, socket: int) -> NoReturn:
+    """Take up the role of a worker or rank, run the ordered process, and exit."""
     role = (roles.Worker if fds.rank is None else roles.Rank)(order.label, fds.status, fds.probes)
     role.relay, role.marker = _core.RelayClient(fds.relay), order.marker
     role.opened, role.shows_in_notebook = order.workspace, order.shows_in_notebook
@@ -185,7 +193,7 @@ def main() -> NoReturn:
         nested = template.fork_own(spawner.current().starter, [socket, *fds])
         if nested is None:
             break
-        socket = nested  # This is now a worker of that worker.
+        socket = nested  # This process is now a worker of the one that forked it.
     warmth.take_variables(order.variables, at_start)
     if spawner.existing():
         spawner.current().note_birth()

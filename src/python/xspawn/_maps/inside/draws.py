@@ -22,17 +22,20 @@ def _state_of(generator: Any) -> object:
 
 
 class Draws:
+    """A watch over random generators, which compares each with its state when first seen."""
+
     def __init__(self) -> None:
-        self._watched: dict[int, tuple[object, object]] = {}  # By address, each with its state.
+        # This maps a generator's id to the generator and its first state.
+        self._watched: dict[int, tuple[object, object]] = {}
 
     def begin(self) -> None:
-        """Take the global generators as the notebook and the initializers have left them."""
+        """Start from the global generators' state as the notebook and the initializers left it."""
         self.watch_seeded([vars(random)["_inst"]])
         generators.NUMPY.has_drawn()
         generators.TORCH.has_drawn()
 
     def watch_seeded(self, values: Iterable[object]) -> None:
-        """Of a module's generators, only the seeded ones start alike in each worker."""
+        """Watch the seeded generators among the values. Only those start alike in each worker."""
         self.watch(value for value in values if is_generator(value) and opaque.content_of(value))
 
     def watch(self, found: Iterable[object]) -> None:
@@ -40,6 +43,7 @@ class Draws:
             self._watched.setdefault(id(generator), (generator, _state_of(generator)))
 
     def have_happened(self) -> bool:
+        """Tell whether anything has drawn from a watched generator."""
         if generators.NUMPY.has_drawn() or generators.TORCH.has_drawn():
             return True
         for generator, state in list(self._watched.values()):

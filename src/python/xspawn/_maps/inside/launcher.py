@@ -1,4 +1,4 @@
-"""An item that is a launch: the map's worker starts its ranks, and sees them through."""
+"""The launch of one item with `nprocs`. The map's worker starts the ranks and waits for them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,40 +15,41 @@ _OF_RANKS = "_xspawn_ranks_report"
 
 
 class _ItemRun(local.Run):
-    """Its ranks are asked to stop when the map's worker is."""
+    """The launch of one item, whose ranks are asked to stop when the map's worker is."""
 
     def _attend_to_job(self, attempt: _core.LocalAttempt, monitor: _core.Monitor) -> None:
         worker = roles.current
         if isinstance(worker, roles.Worker) and worker.status.is_winding_down:
-            worker.status.count_question()  # The result is then not taken for a whole one.
+            # This keeps the result from being taken for a complete one.
+            worker.status.count_question()
             attempt.ask_to_stop(self._limits.grace)
 
     def _on_stop_button(self, attempt: _core.LocalAttempt, monitor: _core.Monitor) -> None:
-        """The map's owner has given the grace, and has said where the ranks were."""
+        """End the ranks at once. The map's owner has already given the grace and shown stacks."""
         self.was_interrupted = True
         attempt.ask_to_stop(0)
 
 
 def _run_rank(
-    function: Callable[[Any], Any],
+    function: Callable[[Any], object],
     item: object,
     reported: metrics.ReportedItem,
     folder: str,
     uses_file: str,
-) -> Any:
+) -> object:
     witness.start(folder, uses_file, _run_rank.__code__)
     metrics.current_item = lambda: reported
     return function(item)
 
 
 def launch(
-    function: Callable[[Any], Any],
+    function: Callable[[Any], object],
     plan: MapPlan,
     folder: str,
     uses_file: str,
     reported_item: Callable[[], metrics.ReportedItem],
     item: object,
-) -> list[Any]:
+) -> list[object]:
     """Call the function with the item in each rank, and return their results."""
     assert plan.nprocs
     options.chosen["panel"] = 0  # The map has its line of progress instead.
@@ -72,5 +73,5 @@ def launch(
 
 
 def report_in(error: BaseException) -> str:
-    """Take the report on an item's ranks out of its exception, if `launch` has raised that."""
+    """Remove and return the ranks' report from an exception of `launch`, or else return ""."""
     return str(vars(error).pop(_OF_RANKS, ""))

@@ -1,6 +1,6 @@
 """A rank of a map's job. It claims items from the supervisor, and runs them on workers of its own.
 
-src/jobs/rank_process.hpp has what it says to its agent.
+src/jobs/rank_process.hpp describes the messages that the rank sends to its agent.
 """
 
 import json
@@ -21,21 +21,21 @@ from xspawn._workers import metrics
 
 _CLAIM_SECONDS, _LARGEST_CLAIM = 0.5, 16384
 _USES = b"u"  # A `payload_kind` of src/jobs/item_log.hpp.
-# An item is no rank, and a library that found these variables would wait for its peers.
+# An item is not a rank, and a library that found these variables would wait for its peers.
 _OF_RANKS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _PREFIXES_OF_RANKS = ("GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_", "TORCHELASTIC_")
 
 
 class Work(NamedTuple):
-    """What a map's job is launched with, besides the function."""
+    """The arguments with which a map's job is launched, besides the function."""
 
-    plan: MapPlan  # Its workers are those of one rank.
-    items: items.Items  # By index. Those that have results may be missing.
+    plan: MapPlan  # `plan.workers` is the number of workers of one rank.
+    items: items.Items  # The items are looked up by index. Those that have results may be missing.
     keys: bytes
     earlier_reports: list[intake.EarlierReport]
 
-    def as_arguments(self) -> tuple[Any, ...]:
-        """A job's folder keeps its arguments, so they are to name no class of xspawn's."""
+    def as_arguments(self) -> tuple[object, ...]:
+        """Convert to built-in types, since the job's stored pickle must name no class of ours."""
         reports = [(tuple(item), row) for item, row in self.earlier_reports]
         return tuple(self.plan), self.items, self.keys, reports
 
@@ -47,7 +47,10 @@ class Work(NamedTuple):
 
 
 class _ClaimingFeed(items.SequenceFeed):
-    """Each claim takes a round trip to the supervisor, and so is sized to last for a while."""
+    """A feed that claims its items from the supervisor.
+
+    Each claim takes a round trip, and so is sized to last for about `_CLAIM_SECONDS`.
+    """
 
     def __init__(self, work: Work, socket: int) -> None:
         super().__init__(work.items, None)
@@ -56,9 +59,11 @@ class _ClaimingFeed(items.SequenceFeed):
         self._ended = 0
 
     def _claim(self) -> list[int]:
+        """Return the indexes of the next items to run, or an empty list if there are no more."""
         seconds, self._claimed_at = time.monotonic() - self._claimed_at, time.monotonic()
         fitting = int(self._claim_size * _CLAIM_SECONDS / max(seconds, 1e-6))
-        # The first claims follow each other at once, whatever the items take.
+        # The first claims follow each other at once, however long the items take, so the size is
+        # also limited by the number of items that have ended.
         self._claim_size = max(1, min(fitting, 2 * self._ended, _LARGEST_CLAIM))
         _core.send(self._socket, json.dumps({"claim": self._claim_size}).encode(), [])
         answer = _core.receive(self._socket)
@@ -76,16 +81,17 @@ class _ClaimingFeed(items.SequenceFeed):
 
 
 class _Agent:
-    """Stands for the rank's agent, as the scheduler's owner."""
+    """The scheduler's owner in a job's rank, which passes results and progress to the agent."""
 
     def __init__(self, rank: roles.Rank, feed: _ClaimingFeed, uses_file: str) -> None:
         self._rank, self._feed = rank, feed
-        self._uses_file, self._uses_sent = uses_file, 0  # The second is in bytes.
+        self._uses_file, self._uses_sent = uses_file, 0  # `_uses_sent` counts bytes.
 
     def send(self, records: bytes) -> None:
         """Send these results, headed by the uses that the supervisor does not have yet.
 
-        Without that heading, it stores them as not to be reused: see src/jobs/item_dealer.hpp.
+        Without that heading, the supervisor marks the results as not reusable; see
+        src/jobs/item_dealer.hpp.
         """
         lines = uses.lines_from(self._uses_file, self._uses_sent)
         if not (lines or records):
@@ -101,7 +107,9 @@ class _Agent:
         self.send(bytes(ended))
 
     def show(self, progress: scheduler.Progress) -> None:
-        self.send(b"")  # A draw is found only at the end of its chunk.
+        # A draw from a random generator is found only at the end of its chunk, so uses may be left
+        # to send after the results.
+        self.send(b"")
         fields = None
         if progress.oldest:
             index, description, seconds = progress.oldest
@@ -110,12 +118,15 @@ class _Agent:
         _core.send(self._rank.socket, json.dumps({"oldest": fields}).encode(), [])
 
     def asked_grace(self) -> float | None:
-        """The supervisor keeps the time, and ends the rank when the grace is over."""
+        """Return an endless grace on a stop, since the supervisor ends the rank when time is up."""
         return 1e9 if self._rank.status.is_winding_down else None
 
 
 def _own_devices(plan: MapPlan) -> list[str]:
-    """An engine's ranks share their host's devices out, unless the engine has done that."""
+    """Return the GPUs for this rank's workers.
+
+    The ranks on one host divide its devices among them, unless the engine has already done so.
+    """
     if not plan.uses_gpus:
         return []
     program = roles.program("xspawn-job")
@@ -126,7 +137,7 @@ def _own_devices(plan: MapPlan) -> list[str]:
 
 
 def run(
-    function: Callable[[Any], Any], arguments: tuple[Any, ...], folder: str, run_id: str
+    function: Callable[[Any], object], arguments: tuple[Any, ...], folder: str, run_id: str
 ) -> None:
     """Run items until the supervisor has no more."""
     work = Work.from_arguments(arguments)

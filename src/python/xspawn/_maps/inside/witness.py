@@ -1,7 +1,8 @@
-"""In a worker of a named map: seeing what the items really use. ../uses.py has the record.
+"""The watch, in a worker of a named map, over what the items really use.
 
 Code can compute the name of a module, a global or a variable, and so can a file that it unpickles.
 No search of the code foresees that, so the worker watches the places where such names are resolved.
+../uses.py describes the record that results.
 """
 
 import contextlib
@@ -27,7 +28,7 @@ _OF_THE_SESSION = ("JPY_", "XSPAWN_")
 
 
 class _WatchedKey(str):
-    """A key of the notebook's globals that tells when any code, native code too, looks it up.
+    """A key of the notebook's globals that reports each look-up, even one by native code.
 
     A dict calls `__eq__` for a key that has the wanted hash and is not the very same object.
     """
@@ -41,12 +42,16 @@ class _WatchedKey(str):
             self.on_lookup(str(self))
         return is_equal
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return str, (str(self),)
 
 
 class Witness:
-    """`caller` is the code of xspawn's that calls the map's function."""
+    """The recorder of the look-ups, imports, variables and random draws of one process.
+
+    `foreseen` is the map's recipe, whose names need no watching. `caller` is the code object in
+    xspawn that calls the map's function, and a use from that frame is not taken for bookkeeping.
+    """
 
     def __init__(self, uses_file: str, foreseen: recipe.Recipe, caller: types.CodeType) -> None:
         self._uses_file, self._foreseen, self._caller = uses_file, foreseen, caller
@@ -55,12 +60,13 @@ class Witness:
         }
         self._unwatched = set(foreseen.covered)
         self._thread = threading.local()
-        self._imported: list[str] = []  # Local modules whose generators are not yet watched.
+        # These local modules have generators that are not yet watched.
+        self._imported: list[str] = []
         self._draws = Draws()
 
     @contextlib.contextmanager
     def _looking_away(self) -> Iterator[None]:
-        """What this class itself looks up in the block is no use by an item."""
+        """Suspend recording in this thread, since the witness's own look-ups are not an item's."""
         was_busy, self._thread.is_busy = getattr(self._thread, "is_busy", False), True
         try:
             yield
@@ -68,6 +74,7 @@ class Witness:
             self._thread.is_busy = was_busy
 
     def _note(self, key: tuple[str, str, str], describe: Callable[[], uses.Use]) -> None:
+        """Append the use that `describe` returns to the file, once for each key."""
         if key in self._seen or getattr(self._thread, "is_busy", False):
             return
         with self._looking_away():
@@ -93,14 +100,14 @@ class Witness:
         return str(frame.f_globals.get("__name__")).startswith("xspawn.")
 
     def _watch_module(self, module_name: str, module: types.ModuleType) -> None:
-        """Give a module a class that tells of its attributes, which pickle's look-ups are too."""
+        """Give a module a subclass that reports each attribute look-up, including pickle's."""
         witness, base = self, type(module)
         settled = set(self._foreseen.covered[module_name])
 
         class Watched(base):  # type: ignore[misc, valid-type]
             __slots__ = ()
 
-            def __getattribute__(self, name: str) -> Any:
+            def __getattribute__(self, name: str) -> object:
                 if name in settled or witness._is_bookkeeping(sys._getframe().f_back):
                     return base.__getattribute__(self, name)
                 try:
@@ -114,7 +121,7 @@ class Witness:
                     if name == uses.EVERY_NAME or not digests.is_dunder(name):
                         witness._note_lookup(module_name, name)
 
-            def __reduce__(self) -> tuple[Any, ...]:
+            def __reduce__(self) -> tuple[object, ...]:
                 return importlib.import_module, (module_name,)
 
         Watched.__name__ = base.__name__
@@ -124,13 +131,16 @@ class Witness:
             self._note_lookup(module_name, uses.EVERY_NAME)
 
     def _watch_modules(self) -> None:
-        """A clean worker may import a module of the notebook's at any time."""
+        """Watch the user's modules that have appeared. A clean worker may import one any time."""
         for name in self._unwatched & sys.modules.keys():
             self._unwatched.discard(name)
             self._watch_module(name, sys.modules[name])
 
     def _watch_guessed_globals(self) -> None:
-        """Libraries such as pandas find the globals through a frame, and not through the module."""
+        """Put a `_WatchedKey` in place of each global that a string in the code may name.
+
+        Libraries such as pandas find the globals through a frame, and not through the module.
+        """
         scope = vars(sys.modules["__main__"])
         with self._looking_away():
             for name in self._foreseen.guessed:
@@ -161,7 +171,9 @@ class Witness:
             self._imported.clear()
 
     def _watch_imports(self) -> None:
-        def get_code(original: Any, loader: SourceFileLoader, fullname: str | None) -> Any:
+        def get_code(
+            original: Callable[..., object], loader: SourceFileLoader, fullname: str | None
+        ) -> object:
             self._note_import(loader.name, loader)
             return original(loader, fullname)
 
@@ -176,10 +188,10 @@ class Witness:
             self._note(("variable", "", name), lambda: uses.Use("variable", name))
 
     def _watch_variables(self) -> None:
-        """All ways to read a variable in Python end in this one method."""
+        """Patch `os.environ.__getitem__`, in which all of Python's reads of a variable end."""
 
         @wraps(type(os.environ), "__getitem__")
-        def _(original: Any, environment: Any, key: Any) -> Any:
+        def _(original: Callable[..., object], environment: object, key: object) -> object:
             if isinstance(key, str | bytes) and not self._is_bookkeeping(_reader_of_variable()):
                 self._note_variable(key)
             return original(environment, key)
@@ -191,24 +203,27 @@ class Witness:
         self._watch_modules()
 
     def begin_draws(self) -> None:
-        """Call this once the initializers have run."""
+        """Begin to watch the random generators. Call this once the initializers have run."""
         self._draws.begin()
 
     def look_for_draws(self) -> None:
-        """Call this after each chunk, in a worker that runs several items."""
+        """Record a draw from a watched generator, if there has been one.
+
+        A worker that runs several items calls this after each chunk.
+        """
         key = "draw", "", ""
         if key not in self._seen and self._draws.have_happened():
             self._note(key, lambda: uses.Use("draw", ""))
 
-    def noting_draws(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        """Where draws are likely, return a function that looks for them after each item."""
+    def noting_draws(self, function: Callable[[Any], object]) -> Callable[[Any], object]:
+        """Return the function, wrapped to look for draws after each item if draws are likely."""
         if self._foreseen.has_generators:
             with self._looking_away():
                 self._draws.watch(Reach(function, "the function", defers_guesses=True).generators)
         elif not self._foreseen.is_seeded:
             return function
 
-        def run_item(item: object) -> Any:
+        def run_item(item: object) -> object:
             try:
                 return function(item)
             finally:

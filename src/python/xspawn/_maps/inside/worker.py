@@ -23,27 +23,29 @@ from xspawn._transfer.values import generators
 from xspawn._workers import gpus, local_variables, metrics, sockets, streams, traces
 from xspawn._workers.inside import warmth
 
-_FAILURES_TO_DEBUG = 3  # Of each worker, so many keep their variables for the debugger.
+_FAILURES_TO_DEBUG = 3  # Each worker keeps the variables of this many failures for the debugger.
 _LONGEST_TITLE = 48
 
 
 class Order(NamedTuple):
-    """What all the workers of one map are told."""
+    """The settings that all the workers of one map receive."""
 
     call_uid: str  # The call's arguments are the items, if the workers hold them.
     plan: MapPlan
     threads: int
-    trays: list[str]  # Their paths, by slot.
+    trays: list[str]  # These are the trays' paths, by slot.
     run_id: str
-    folder: str  # The job's. It is empty if the results are only for the owner's memory.
-    uses_file: str  # For a named map, where the workers record what the items use.
-    keeps_classes: bool  # Whether the folder is to get the classes that are in the results.
+    folder: str  # This is the job's folder. It is empty if the results stay in the owner's memory.
+    uses_file: str  # The workers of a named map record here what the items use.
+    keeps_classes: bool  # This is true if the classes in the results must be saved in the folder.
 
 
 class Reply(NamedTuple):
+    """A worker's message that it has finished a chunk."""
+
     slot: int
     serial: int
-    last_record: bytes  # It is empty unless the tray had no room for it.
+    last_record: bytes  # This is empty unless the tray had no room for the last result.
 
 
 class Ends:
@@ -52,7 +54,7 @@ class Ends:
     def __init__(self, chunks: Any, replies: Any) -> None:
         self._chunks, self._replies = chunks, replies
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Ends, (self._chunks.for_worker(), self._replies.for_worker())
 
     def descriptors(self) -> list[int]:
@@ -71,7 +73,11 @@ def thread_variables(threads: int) -> dict[str, str]:
 
 
 def _limit_threads(threads: int) -> None:
-    """The variables come too late for what a template or a forked owner has loaded."""
+    """Limit the libraries' thread pools in this process.
+
+    Environment variables come too late for the libraries that a template or a forked owner has
+    already loaded, so those are told directly.
+    """
     variables = thread_variables(threads)
     warmth.take_variables({**os.environ, **variables}, dict(os.environ))
     names = "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS"
@@ -93,12 +99,14 @@ def title_of(index: int, description: str) -> str:
 
 
 class _Loop:
+    """The loop of one worker, with the callbacks that `_core.ItemRunner` needs."""
+
     def __init__(self, order: Order, worker: roles.Worker) -> None:
         self._order, self._status, self._cell = order, worker.status, worker.cell
         function, held_items, _ = call.received(order.call_uid)
         self._held_items = held_items
         self._namer = result_classes.ItemNamer() if order.folder else None
-        # An item's ranks are new each time, and watch for themselves.
+        # The ranks of an item are new processes each time, and start their own witness.
         self._witness: witness.Witness | None = None
         if order.plan.nprocs:
             places = order.folder, order.uses_file
@@ -123,7 +131,7 @@ class _Loop:
             self._reported = known
         return known
 
-    def _load(self, payload: bytes) -> Any:
+    def _load(self, payload: bytes) -> object:
         return items.load(payload, lambda: self._held_items[self._runner.index])
 
     def _keep_classes(self) -> None:
@@ -136,6 +144,7 @@ class _Loop:
         return payload
 
     def _fail(self, raised: BaseException) -> bytes:
+        """Return the payload that records an item's failure, or raise again on the stop button."""
         if isinstance(raised, KeyboardInterrupt) and self._status.is_cancelled(self._cell):
             raise raised
         error = unsendable.as_not_sent(raised)
@@ -163,6 +172,7 @@ class _Loop:
             raise KeyboardInterrupt
 
     def _run(self, slot: int, chunk: bytes) -> bytes:
+        """Run one chunk, and return the last record if the tray had no room for it."""
         self._status.work(self._cell)
         try:
             self._is_running = True
@@ -211,6 +221,6 @@ def serve(order: Order, ends: Ends) -> None:
     assert isinstance(worker, roles.Worker)
     chunks, replies = ends.descriptors()
     _limit_threads(order.threads)
-    if order.folder:  # A module that the function imports late is as it was at the call.
+    if order.folder:  # A module that the function imports late must be as it was at the call.
         fixed.enter(order.folder)
     _Loop(order, worker).serve(chunks, replies)

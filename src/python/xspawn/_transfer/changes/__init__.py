@@ -1,1 +1,1 @@
-"""The one answer to whether a value has changed, and what is spared by it."""
+"""The test of whether a value has changed, and the caches that rely on it."""

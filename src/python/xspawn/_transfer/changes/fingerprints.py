@@ -16,10 +16,10 @@ from xspawn._transfer.values import left_out, reducers
 
 
 class Plan(enum.IntEnum):
-    """How the walk treats the instances of a type."""
+    """The way in which the walk treats the instances of a type."""
 
     ADDRESS = 0
-    TEXT = 1  # Its `str` tells all about it.
+    TEXT = 1  # The instance's `str` tells all about it.
     TIME = 2
     ATTRIBUTES = 3
     SLOTS = 4
@@ -43,7 +43,7 @@ _BY_NAME = {
     **dict.fromkeys(("pathlib.PosixPath", "pathlib._local.PosixPath", "numpy.str_"), Plan.TEXT),
     "builtins.object": Plan.ADDRESS,
 }
-# Their hooks of pickle's only read.
+# The pickling hooks of these packages' classes only read, and so are safe to call for a hint.
 _TRANSPARENT = re.compile(
     r"(builtins|_?collections|_?random|array|datetime|decimal|fractions|functools|pathlib|re|types|"
     r"uuid|_cython\w*|numpy|pandas|pyarrow|scipy|sklearn|torch(?!.*(distributed|jit|_dynamo)))\b"
@@ -90,7 +90,7 @@ def of(value: object, effort: int | None = None) -> int | None:
     state_of = functools.partial(pickled_state, left_out.Finder())
     try:
         return _core.fingerprint(value, plan_for, state_of, effort)
-    except Exception:  # A hook of pickle's may raise anything.
+    except Exception:  # An object's pickling hooks may raise anything.
         return None
 
 
@@ -99,6 +99,7 @@ def _plan_for_content(cls: type) -> int:
 
 
 def _state_of_definition(obj: Any) -> object:
+    """Return the state of a notebook's function or class, or the id of any other."""
     if type(obj) is not types.FunctionType:
         is_own = type.__getattribute__(obj, "__module__") == "__main__"
         return [item for item in vars(obj).items() if item[0][:2] != "__"] if is_own else id(obj)
@@ -109,7 +110,7 @@ def _state_of_definition(obj: Any) -> object:
 
 
 def memory_of(tensor: Any) -> memoryview:
-    """Not through numpy, after which the tensor could no longer be resized."""
+    """Return a tensor's bytes. Going through numpy would leave the tensor unable to be resized."""
     import ctypes
 
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
@@ -121,8 +122,8 @@ def memory_of(tensor: Any) -> memoryview:
 def of_content(value: object, effort: int) -> int | None:
     """Return a fingerprint for hints, without addresses and with the state of definitions.
 
-    It runs none of the user's code. It is None after `effort` objects or kilobytes, or if the value
-    cannot be seen into.
+    This runs none of the user's code. The result is None after `effort` objects or kilobytes, or if
+    the value cannot be seen into.
     """
     is_definition = issubclass(type(value), (type, types.FunctionType))
     finder = left_out.Finder()
@@ -140,7 +141,7 @@ def of_content(value: object, effort: int) -> int | None:
         if is_opaque or str(cls.__module__).startswith("multiprocessing"):
             raise TypeError
         if "torch.Tensor" in (f"{base.__module__}.{base.__name__}" for base in cls.__mro__):
-            raise TypeError  # The walk itself reads those that are cheap to read.
+            raise TypeError  # The walk itself reads the tensors that are cheap to read.
         if cls.__name__ == "ndarray" and obj.nbytes > 1024 * effort:
             raise OverflowError
         try:
@@ -152,5 +153,5 @@ def of_content(value: object, effort: int) -> int | None:
 
     try:
         return _core.fingerprint(value, _plan_for_content, reduce, effort)
-    except Exception:  # A hook of pickle's may raise anything.
+    except Exception:  # An object's pickling hooks may raise anything.
         return None

@@ -13,13 +13,15 @@ from xspawn._transfer.definitions import inherited, kinds
 from xspawn._transfer.model import registry
 from xspawn._transfer.model.manifest import Address, Key, Landmark
 
-Parts = list[tuple[int, int]]  # Of a buffer: an offset and a size for each.
+Parts = list[tuple[int, int]]  # These are parts of a buffer, each an offset and a size.
 _LAZY = "__annotations__", "__type_params__", "__value__"
 
 
 class Summary(NamedTuple):
+    """The part of a survey that the frozen fork sends back."""
+
     fingerprint: int
-    addresses: list[int]  # Of the survey's large buffers.
+    addresses: list[int]  # These are the addresses of the survey's large buffers.
 
 
 def is_compared_by_content(key: Key) -> bool:
@@ -37,11 +39,15 @@ def _parts_of(definition: Any) -> list[object]:
 
 
 class Original:
-    """Each public method is a question. Its arguments and its answer are pickled."""
+    """The frozen fork's server. Each public method is a question from the owner.
+
+    A question's arguments and its answer are pickled.
+    """
 
     def __init__(self, state: dict[Key, object]) -> None:
-        self._state = state  # What had been set inside modules.
-        self._met: dict[int, object] = {}  # By address, all that surveys have named.
+        self._state = state  # This is what had been set inside modules at the fork.
+        # This has, by id, all the objects that surveys have named.
+        self._met: dict[int, object] = {}
         self._latest: Survey | None = None
         self._regions = functools.cache(surveys.shared_regions)
 
@@ -65,6 +71,7 @@ class Original:
         return [] if record.kind is kinds.NAMESPACE else list(record.kind.names(obj) or ())
 
     def survey(self, key: Key, depth: Depth) -> Summary:
+        """Survey the value that a binding had at the fork."""
         record = registry.by_uid[key[0]]
         value = self._state[key] if record.kind.lazy else record.kind.read(record.target(), key[1])
         survey = self._latest = Survey(value, depth, self._regions, is_compared_by_content(key))
@@ -81,4 +88,5 @@ class Original:
         return list(map(_core.digest_of_parts, self._latest.large_memory, parts))
 
     def existing(self, addresses: list[Address]) -> list[Address]:
+        """Return those of the addresses at which this process has an object."""
         return list(inherited.find_objects(set(addresses)))

@@ -1,4 +1,4 @@
-"""Packed values, and those of them that are kept between hand-overs since packing them is slow."""
+"""Packed values, and a cache that keeps those that are slow to pack between hand-overs."""
 
 import sys
 from typing import Any
@@ -12,7 +12,7 @@ from xspawn._transfer.definitions.packing import Packer
 from xspawn._transfer.model import registry
 from xspawn._transfer.model.manifest import Key
 
-ROOT = -1  # As an index into a packed value's memo: the value itself.
+ROOT = -1  # As an index into a packed value's pickle memo, this means the value itself.
 _SMALLEST_STREAM, _MOST = 64 * 1024, 16
 
 
@@ -22,11 +22,12 @@ class Entry:
     def __init__(self, value: object, packed: PackedValue, packer: Packer | None = None) -> None:
         self.value, self.packed, self.packer = value, packed, packer
         self.claims: _core.Claims | None = None
-        self.walk: _core.Walk | None = None  # Of a value that forks have, and that is not packed.
+        # This is set for a value that forks have inherited, and that is therefore not packed.
+        self.walk: _core.Walk | None = None
         self.part: parts.Part | None = None
         self.fingerprint: int | None = None
         self.size = _size_of(value)
-        self.found_in = ""  # The global that last led to a part.
+        self.found_in = ""  # This is the global that last led to the part.
 
     def index_of(self, obj: object) -> int | None:
         if obj is self.value:
@@ -41,7 +42,7 @@ class Entry:
         return self.index_of(obj) is not None
 
     def __del__(self) -> None:
-        # In this order, so that the claims can tell which objects only the packer kept alive.
+        # The packer goes first, so that the claims can tell which objects only it kept alive.
         self.packer = None
         self.claims = None
 
@@ -50,12 +51,13 @@ def _size_of(value: Any) -> int:
     return len(value) if type(value) in (list, dict, set) else 0
 
 
-entries: dict[Key, Entry] = {}  # The last used is last.
+entries: dict[Key, Entry] = {}  # The most recently used entry is last.
 _inherited: list[object] = []
 
 
 def _after_fork() -> None:
-    _inherited.append(entries.copy())  # To free them would be to copy their pages.
+    # Freeing the entries would write to their pages, and so copy them.
+    _inherited.append(entries.copy())
     entries.clear()
 
 
@@ -63,6 +65,7 @@ system.after_fork(_after_fork)
 
 
 def offer(key: Key, entry: Entry) -> None:
+    """Cache an entry if it was costly to pack and can be checked for changes later."""
     packed = entry.packed
     # A lone array's stored copy is kept anyway: see buffers.py.
     is_costly = packed.stream_size >= _SMALLEST_STREAM or (entry.part and packed.buffers)
@@ -81,11 +84,14 @@ def offer(key: Key, entry: Entry) -> None:
 
 
 def _is_only_ours(entry: Entry) -> bool:
-    # The entry's, the part's, the memo's, the claims' and the argument's.
+    """Tell whether nothing but this cache keeps an entry's value alive."""
+    # The references are those of the entry, the part if there is one, the pickler's memo, the
+    # claims, and the argument of `getrefcount`.
     return sys.getrefcount(entry.value) <= 4 + (entry.part is not None)
 
 
 def unchanged(key: Key, value: object) -> Entry | None:
+    """Return the cached entry if the value is the same and unchanged, or else drop the entry."""
     entry = entries.pop(key, None)
     if entry and entry.value is value and entry.fingerprint == fingerprints.of(value):
         entries[key] = entry
@@ -109,6 +115,9 @@ def _is_in_use(key: Key, entry: Entry, names: dict[str, object]) -> bool:
 
 
 def release_unused(names: dict[str, object]) -> None:
-    """Between statements. `names` are the notebook's globals."""
+    """Drop the entries whose values the notebook no longer uses.
+
+    This is called between statements. `names` are the notebook's globals.
+    """
     for key in [key for key, entry in entries.items() if not _is_in_use(key, entry, names)]:
         del entries[key]

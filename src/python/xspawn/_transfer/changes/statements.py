@@ -1,4 +1,4 @@
-"""What the text of a statement or function shows: its calls, and what it stores to."""
+"""Analysis of the text of a statement or function: its calls, and what it stores to."""
 
 import ast
 import functools
@@ -13,7 +13,7 @@ from xspawn._transfer.model import paths
 from xspawn._transfer.model.registry import ABSENT
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
-# What these are given runs in a worker.
+# The arguments of these functions run in a worker.
 _HAND_OVERS = frozenset(
     [
         "submit",
@@ -35,7 +35,7 @@ _HAND_OVERS = frozenset(
     ]
 )
 _MOST_HELPERS = 300
-# Methods by which the built-in containers change.
+# These methods change a built-in container in place.
 MUTATORS = frozenset(
     "append appendleft extend insert add update setdefault pop popitem popleft remove discard "
     "clear sort reverse".split()
@@ -43,7 +43,10 @@ MUTATORS = frozenset(
 
 
 class Chain(NamedTuple):
-    """`a.b()[0]`. A step is "property", "item", "call" if it has no arguments, or "unknown"."""
+    """An expression such as `a.b()[0]`, as a root name and the steps from it.
+
+    A step is "property", "item", "call" for a call without arguments, or "unknown".
+    """
 
     root: str
     steps: paths.Steps
@@ -72,16 +75,19 @@ def chain_of(node: ast.AST) -> Chain:
 
 
 class Facts:
-    """Of the code that runs when these nodes do, which leaves out the bodies of functions."""
+    """The calls, stores and names of the code that runs when some AST nodes do.
+
+    The bodies of functions that the nodes define with `def` are left out.
+    """
 
     def __init__(self, nodes: Iterable[ast.AST], file: str) -> None:
         self.file = file
         self.calls: list[Chain] = []
         self.stores: list[Chain] = []
-        self.exposed: list[Chain] = []  # Whatever it could change in place.
+        self.exposed: list[Chain] = []  # The code could change these objects in place.
         self.names: set[str] = set()
-        self.imported: dict[str, str] = {}  # By name, what it imports.
-        # This does not recurse, since a sum of a thousand terms is that deep.
+        self.imported: dict[str, str] = {}  # This maps each name that it imports to a dotted path.
+        # The visit does not recurse, since a sum of a thousand terms is a tree that deep.
         self._pending = list(nodes)[::-1]
         while self._pending:
             self._visit(self._pending.pop())
@@ -141,7 +147,7 @@ class Facts:
 
 @functools.lru_cache(maxsize=64)
 def _functions_in(source: str) -> dict[int, list[ast.AST]]:
-    """The body of each, by its first line."""
+    """Return the body of each function in the source, by the function's first line."""
     try:
         nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, _FUNCTIONS)]
     except (SyntaxError, ValueError, RecursionError):
@@ -155,7 +161,7 @@ def _functions_in(source: str) -> dict[int, list[ast.AST]]:
 
 
 def _statements_of(code: types.CodeType, source: str) -> list[ast.AST]:
-    """IPython compiles each statement of a cell by itself."""
+    """Return the statements that a code object covers. IPython compiles each by itself."""
     lines = [line for _, _, line in code.co_lines() if line]
     try:
         body = ast.parse(source).body if lines else []
@@ -165,6 +171,7 @@ def _statements_of(code: types.CodeType, source: str) -> list[ast.AST]:
 
 
 def body_of(code: types.CodeType) -> list[ast.AST]:
+    """Return the AST nodes of a function's body or a cell's statement, if the source is known."""
     source = "".join(linecache.getlines(code.co_filename))
     if code.co_name == "<module>":
         return _statements_of(code, source)
@@ -181,6 +188,7 @@ def facts_of(code: types.CodeType) -> Facts:
 
 
 def users_frames() -> Iterator[types.FrameType]:
+    """Yield the frames on this stack that run the user's code, from the innermost."""
     frame = sys._getframe().f_back
     while frame:
         if imports.is_users(frame.f_globals):
@@ -188,7 +196,7 @@ def users_frames() -> Iterator[types.FrameType]:
         frame = frame.f_back
 
 
-Scoped = tuple[Facts, dict[str, Any]]  # With its globals.
+Scoped = tuple[Facts, dict[str, Any]]  # This pairs some code's facts with its globals.
 
 
 def _own(obj: object) -> dict[str, Any]:
@@ -199,14 +207,14 @@ def _own(obj: object) -> dict[str, Any]:
 
 
 def _peek(obj: Any, name: str) -> Any:
-    """getattr, as far as it goes without running code."""
+    """Look an attribute up without running any code, and return ABSENT if that finds none."""
     holders = obj.__mro__ if issubclass(type(obj), type) else (obj, *type(obj).__mro__)
     found = next((_own(each)[name] for each in holders if name in _own(each)), ABSENT)
     return found.__func__ if type(found) in (classmethod, staticmethod) else found
 
 
-def resolve(chain: Chain, facts: Facts, *scopes: dict[str, Any]) -> list[Any]:
-    """The object at the root and after each step, for as long as that is plain to see."""
+def resolve(chain: Chain, facts: Facts, *scopes: dict[str, object]) -> list[object]:
+    """Return the object at a chain's root and after each step, as far as no code need run."""
     obj = next((scope[chain.root] for scope in scopes if chain.root in scope), ABSENT)
     if dotted := facts.imported.get(chain.root):
         module, _, name = dotted.rpartition(".")
@@ -226,7 +234,7 @@ def resolve(chain: Chain, facts: Facts, *scopes: dict[str, Any]) -> list[Any]:
 
 
 def users_functions(obj: Any) -> Iterator[types.FunctionType]:
-    """Those of the notebook or a local module that using this object may run."""
+    """Yield the functions of the notebook or a local module that using this object may run."""
     if type(obj) is types.FunctionType:
         if imports.is_users(obj.__globals__):
             yield obj
@@ -242,7 +250,7 @@ def users_functions(obj: Any) -> Iterator[types.FunctionType]:
 
 
 def with_helpers(start: Iterable[Scoped]) -> list[Scoped]:
-    """These, and the user's functions that they may call."""
+    """Return the given code's facts, and those of the user's functions that it may call."""
     found, seen = list(start), set()
     for facts, scope in found:
         if not facts.calls or len(found) > _MOST_HELPERS:

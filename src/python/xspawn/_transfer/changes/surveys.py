@@ -20,22 +20,28 @@ from xspawn._transfer.definitions import kinds
 from xspawn._transfer.model import classes
 from xspawn._transfer.values import left_out
 
-Regions = list[tuple[int, int]]  # The start and the end of each shared mapping.
+Regions = list[tuple[int, int]]  # Each pair is the start and the end of a shared mapping.
 
-# Their objects are parts of a running process. Through them a walk would reach all that there is.
+# The objects of these packages are parts of a running process. Through them a walk would reach
+# every object that there is.
 _MACHINERY = frozenset(
     ["IPython", "asyncio", "concurrent", "ipykernel", "logging", "multiprocessing", "threading"]
 ) | {"xspawn", "zmq"}
-# Through their objects a walk would reach all that numba knows, which takes seconds.
+# Through the objects of these packages a walk would reach all that numba knows, which takes
+# seconds.
 _COMPILER = "llvmlite.", "numba.core."
 _JITTED = "numba.core.dispatcher.Dispatcher"
 _GLANCE_EFFORT = 500
 
 
 class Depth(enum.Enum):
-    # Only the nearest objects, and none of a native type. It serves to find the code in a value.
+    """The thoroughness of a survey."""
+
+    # The walk visits only the nearest objects, and enters none of a native type. This serves to
+    # find the code in a value.
     GLANCE = enum.auto()
-    # Every object. Instances of Python classes count by their attributes, and run no hook.
+    # The walk visits every object. Instances of Python classes count by their attributes, and no
+    # pickling hook of theirs runs.
     ATTRIBUTES = enum.auto()
     # A library's instances count by their pickled state, which leaves their caches out.
     PICKLED = enum.auto()
@@ -61,7 +67,7 @@ def _choose_plan(cls: type, depth: Depth) -> Plan:
     return Plan.BUFFER if "_ctypes._CData" in names else fingerprints.plan_for(cls)
 
 
-# By the address of the type, which may have a metaclass that makes it unhashable.
+# The key has the type's id, since a metaclass may make the type unhashable.
 _plans: dict[tuple[int, Depth], tuple[weakref.ref[type], Plan]] = {}
 
 
@@ -116,7 +122,7 @@ def _state_of(depth: Depth, definitions: list[object], finder: left_out.Finder, 
             is_wrapper = type(obj) in (types.MethodType, functools.partial)
             return obj.__reduce__() if is_wrapper else classes.own_attributes(obj)
         state = _native_state(finder, obj)
-    except Exception:  # A hook of pickle's may raise anything.
+    except Exception:  # An object's pickling hooks may raise anything.
         state = None
     return state if depth is Depth.PICKLED else (state, classes.own_attributes(obj))
 
@@ -148,7 +154,8 @@ class Survey:
             self.fingerprint = self.walk.run(value)
         except OverflowError:
             self.fingerprint = 0
-        self.effort = effort - self.walk.effort_left  # In objects, or kilobytes of memory.
+        # The unit is an object, or a kilobyte of memory.
+        self.effort = effort - self.walk.effort_left
         self.large_memory = self.walk.large_memory
 
     def named(self) -> list[object]:

@@ -1,4 +1,4 @@
-"""When `submit` and `apply` may take a large value to be unchanged, since checking it is costly."""
+"""The rule for when `submit` and `apply` may skip the costly check of a large value."""
 
 import time
 from collections.abc import Callable
@@ -9,14 +9,15 @@ from xspawn._transfer.model.manifest import Key
 from xspawn._transfer.model.origin import subject_of
 from xspawn._transfer.model.registry import Record
 
-# A statement checks in each of its first calls, and until that has cost so many seconds. It has
-# longer for a value that its code could change. From then on, one call in a while checks.
+# A statement checks in each of its `_FIRST_CALLS` calls, and until the checks have cost `_SECONDS`,
+# or `_SECONDS_IF_EXPOSED` for a value that its code could change. From then on, checks are spaced
+# out to take `_SHARE` of the time.
 _FIRST_CALLS, _SECONDS, _SECONDS_IF_EXPOSED, _SHARE = 3, 0.1, 2.0, 0.05
 _CURE = "Bind the name to a new object, pass the value as an argument, or use map."
 
 
 class Trust:
-    """Of one sender, in one cell."""
+    """One sender's budget for checks in one cell, and the values that it has left unchecked."""
 
     def __init__(self) -> None:
         self.unchecked: set[Key] = set()
@@ -40,10 +41,12 @@ class Trust:
         self._targets = None
 
     def note_check(self, seconds: float) -> None:
+        """Charge a check's duration to the budget, and put off the next check in proportion."""
         self._spent += seconds
         self._due = max(self._due, time.perf_counter()) + seconds / _SHARE
 
     def note_outcome(self, key: Key, record: Record, has_changed: bool) -> None:
+        """Note a check's result, and warn if the value changed while it was going unchecked."""
         if has_changed:
             self._calls, self._spent = 0, 0.0
         if has_changed and key in self.unchecked:
@@ -56,6 +59,10 @@ class Trust:
         self.unchecked.discard(key)
 
     def extends_to(self, key: Key, record: Record, holds: Callable[[object], bool]) -> bool:
+        """Tell whether a value may go unchecked in this call, and note it if so.
+
+        `holds` tells whether an object is part of the value.
+        """
         if self._targets is None:
             self._targets = [each for each in self._writers.targets() if each is not None]
         if any(map(holds, self._targets)):

@@ -1,8 +1,7 @@
-"""What the code that is running could change in place, by the look of its text."""
+"""A guess, from its text, at the objects that the running code could change in place."""
 
 import types
 from collections.abc import Iterator
-from typing import Any
 
 from xspawn import _core
 from xspawn._transfer.changes import statements
@@ -11,14 +10,14 @@ from xspawn._transfer.values import buffers
 
 
 class Writers:
-    """It keeps what it has read of the code for as long as the same functions are running."""
+    """The guess, which caches its analysis for as long as the same functions are running."""
 
     def __init__(self) -> None:
         self._running: list[Facts] = []
-        self._exposed: list[tuple[Chain, Facts, dict[str, Any]]] = []
+        self._exposed: list[tuple[Chain, Facts, dict[str, object]]] = []
 
     def targets(self) -> Iterator[object]:
-        """The objects, and those that hold their memory."""
+        """Yield the objects that could be changed, and the objects that own their memory."""
         frames = {statements.facts_of(frame.f_code): frame for frame in statements.users_frames()}
         if self._running != [*frames]:
             self._running = [*frames]

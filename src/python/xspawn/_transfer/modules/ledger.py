@@ -1,7 +1,7 @@
-"""All that is to follow from this process's modules, as the bindings of one record.
+"""The state in this process's modules that workers must get, as the bindings of one record.
 
 Each change that the tracker finds has one of three outcomes. It is *listed* (listed.py, policy.py),
-or *reported* because it cannot go, or else it is *sent*. The ledger holds values only from a
+or *reported* because it cannot be sent, or else it is *sent*. The ledger holds values only from a
 hand-over until the end of that cell.
 """
 
@@ -25,10 +25,11 @@ from xspawn._transfer.modules.tracking import Tracking
 from xspawn._transfer.values import library_objects, reducers
 
 _CURE = "Make that call in a function that you mark with @xspawn.initializer."
-# Every big library adds to the registers of these modules, for its own use.
+# Every big library adds to the registries of these modules, for its own use.
 _USED_BY_ALL = ("builtins", "collections", "dataclasses", "functools", "inspect", "logging")
-_EFFORT = 2000  # In objects, or kilobytes of memory.
+_EFFORT = 2000  # The unit is an object, or a kilobyte of memory.
 
+# A payload is a place's steps, how, content and serial; see places.py.
 Payload = tuple[paths.Steps, str, tuple[Any, ...], int]
 
 
@@ -53,7 +54,7 @@ def _is_same_content(payload: Payload, place: Place) -> bool:
 
 
 def _unit_of(place: Place) -> str:
-    """Name that whose changes go or stay together: an installed package, or one's own module."""
+    """Return the unit whose changes go or stay together: an installed package or a local module."""
     return paths.package_of(place.module) if imports.is_installed(place.module) else place.module
 
 
@@ -63,24 +64,29 @@ def _is_one_cause(one: Site, other: Site) -> bool:
 
 
 class Ledger:
+    """The places that follow to workers, and the reasons why others stay behind."""
+
     def __init__(self, tracking: Tracking, sites: list[Site], resources: Resources) -> None:
         self._tracking, self.tracker = tracking, tracking.tracker
         self._resources = resources
         self._makes_places = Places(self.tracker, sites)
         self.getters = Getters(self.tracker)
-        self._names: dict[object, str] = {}  # Of the places that have been handed over, by key.
+        # These are the binding names of the places that were handed over, by key.
+        self._names: dict[object, str] = {}
         self._numbers = itertools.count()
-        self._verdicts: dict[object, tuple[int, str]] = {}  # By key: a serial, and why it stays.
-        self._stays: dict[tuple[str, Site], str] = {}  # What to say if a worker uses a module.
-        # The rest holds values.
-        self._serial = 0  # The tracker's, up to which `_tracked` is complete.
+        # This maps a place's key to the serial that was judged, and to why the place stays behind.
+        self._verdicts: dict[object, tuple[int, str]] = {}
+        # These are the warnings to give if a worker uses a package.
+        self._stays: dict[tuple[str, Site], str] = {}
+        # The remaining attributes hold on to values, until `release`.
+        self._serial = 0  # `_tracked` is complete up to this serial of the tracker's.
         self._tracked: dict[int, list[Place]] = {}
         self._untracked: list[Place] = []
         self._following: list[Place] = []
         self._offers: dict[object, _Offer] = {}
-        self._bindings: dict[str, Any] | None = None
-        self._opaque: set[int] = set()  # Their addresses.
-        # The bindings that are too large to check here. A sender checks them as it does globals.
+        self._bindings: dict[str, object] | None = None
+        self._opaque: set[int] = set()  # These are the ids of the opaque objects that are sent.
+        # These bindings are too large to check here. A sender checks them as it does globals.
         self.unchecked: set[str] = set()
 
     def release(self) -> None:
@@ -90,7 +96,7 @@ class Ledger:
         self._offers, self._opaque, self.unchecked = {}, set(), set()
 
     def note_changes(self) -> bool:
-        """Make places of what the tracker has found since the last call. Tell if there is any."""
+        """Make places of what the tracker found since the last call, and tell if any changed."""
         if self._serial == self.tracker.serial:
             return False
         if self._serial == 0:
@@ -131,7 +137,8 @@ class Ledger:
         elif packages:
             self._refresh(packages, self._bindings)
 
-    def _refresh(self, packages: list[str], bindings: dict[str, Any]) -> None:
+    def _refresh(self, packages: list[str], bindings: dict[str, object]) -> None:
+        """Read again the places of these packages, and replace the payloads that differ."""
         read = *self._opaque_places(packages), *self.getters.places(packages)
         fresh = {each.key: each for each in read}
         changed = {}
@@ -144,7 +151,7 @@ class Ledger:
         if changed:
             self._bindings = {**bindings, **changed}
 
-    def bindings(self) -> dict[str, Any]:
+    def bindings(self) -> dict[str, object]:
         """Return each payload by its name. It is the same dict for as long as none changes."""
         return {} if self._bindings is None else self._bindings
 
@@ -163,6 +170,10 @@ class Ledger:
         return [(self._name_of(place), place) for place in self._following]
 
     def _payload_of(self, place: Place, is_due: bool) -> Payload:
+        """Return a place's payload, which is the previous object if the content is unchanged.
+
+        Unless the place `is_due`, a change inside the objects that it holds is not looked for.
+        """
         last, name = self._offers.get(place.key), self._name_of(place)
         if last is not None and not _is_same_content(last.payload, place):
             last = None
@@ -181,7 +192,10 @@ class Ledger:
         return payload
 
     def _why_it_stays(self, place: Place) -> str:
-        """Try to pack a place, once for each change of it."""
+        """Return what keeps a place from being sent, or "" if nothing does.
+
+        This tries to pack the place, once for each change of it.
+        """
         serial, why = self._verdicts.get(place.key, (-1, ""))
         if serial == place.serial:
             return why
@@ -197,8 +211,11 @@ class Ledger:
         return why
 
     def _choose_following(self) -> None:
-        """Half of a set-up is worse than none, so a change that cannot go holds back the others
-        that the same statement made in the same package."""
+        """Choose the places to send, and write the warnings for those that stay behind.
+
+        Half of a set-up is worse than none, so a change that cannot be sent holds back the others
+        that the same statement made in the same package.
+        """
         tracked = itertools.chain.from_iterable(self._tracked.values())
         candidates = [
             place
@@ -214,7 +231,7 @@ class Ledger:
             is_installed = imports.is_installed(place.module)
             why = self._why_it_stays(place)
             if why and place.how == "cached":
-                dropped.add(place)  # Its function says itself that it can be called again.
+                dropped.add(place)  # A function that caches its results can compute them again.
                 continue
             if not why and is_installed and (place.module, place.site.run) in in_threads:
                 is_patch = policy.is_machinery(place.module) or place.how == "cached"
@@ -235,7 +252,10 @@ class Ledger:
                 self._following.append(place)
 
     def _is_vetted(self, place: Place) -> bool:
-        """What an assignment cannot send arrives as a stand-in, as a global would."""
+        """Tell whether a place must pass a trial packing before it is sent.
+
+        A plain assignment need not. What it cannot send arrives as a stand-in, as a global would.
+        """
         return place.is_tracked and not place.is_undone and not self.getters.is_assigned(place)
 
     def locate(self, obj: object) -> reducers.Reduced | None:
@@ -244,7 +264,7 @@ class Ledger:
         return (paths.follow, path) if path else None
 
     def shared_path(self, obj: object, is_for_place: bool) -> tuple[str, paths.Steps] | None:
-        """Return the path to a worker's own of an object, if all its changes follow as places.
+        """Return the path to a worker's own copy of an object, if all its changes are sent.
 
         A value that holds the object then shares it with its module, as it does here.
         """
@@ -262,7 +282,7 @@ class Ledger:
         is_sent = not policy.is_machinery(module) and not listed.is_listed(module, steps)
         return path if is_named and is_sent and type(obj) in (dict, list, set) else None
 
-    def _imports(self) -> Iterator[tuple[str, Any]]:
+    def _imports(self) -> Iterator[tuple[str, object]]:
         """List the imports that a worker has to repeat, each with the modules that call for it."""
         named = origin.current.imports
         changed = {p.module for p in self._following if p.is_tracked and p.how != "cached"}
@@ -289,6 +309,7 @@ class Ledger:
                 yield place.title, place.site
 
     def staying(self, is_used: Callable[[str], bool]) -> Iterable[str]:
+        """Return the warnings about changes that stay behind, for the packages that are used."""
         return [text for (module, _), text in self._stays.items() if is_used(module)]
 
     def warn(self, is_used: Callable[[str], bool]) -> None:

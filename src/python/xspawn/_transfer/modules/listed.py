@@ -12,7 +12,7 @@ from typing import Any
 from xspawn._base import imports
 from xspawn._transfer.model import classes, paths, policy
 
-# table.py sends these through their library, or the shell sets them for itself.
+# table.py sends these places through their library's API, or the shell sets them for itself.
 SENT_ANOTHER_WAY = (
     "builtins._",
     "builtins.exit",
@@ -125,7 +125,7 @@ DERIVED = (
     "zoneinfo._zoneinfo",
 )
 
-# Of these registries only the members that involve the user's code are sent. A library adds the
+# Of these registries, only the members that involve the user's code are sent. A library adds the
 # others when it needs them, and the objects in them hold caches.
 SHALLOW_REGISTRIES = ("numba.core.typing.templates.builtin_registry",)
 
@@ -144,7 +144,8 @@ PURE_CACHES = (
     *("pandas", "pytorch_lightning", "scipy", "sklearn", "sympy", "torch"),
 )
 
-# By a class, an attribute that its subclasses or instances get on their first use in any process.
+# Each pair is a class, and an attribute that its subclasses or instances get on their first use in
+# any process.
 DERIVED_ATTRIBUTES = (
     ("builtins.function", "__dynamo_disable"),
     *(("pygments.lexer.RegexLexer", name) for name in ("_all_tokens", "_tmpname", "_tokens")),
@@ -152,7 +153,8 @@ DERIVED_ATTRIBUTES = (
     ("tqdm.std.tqdm", "monitor"),
 )
 
-# A library puts instances of these in another's classes on their first use in any process.
+# A library puts instances of these types into other code's classes, on their first use in any
+# process.
 LAZY_MEMBERS = ("sqlalchemy.orm.attributes.InstrumentedAttribute",)
 
 # A library wraps its own functions in these on their first use in any process.
@@ -193,7 +195,7 @@ def is_shallow_registry(module: str, steps: paths.Steps) -> bool:
 
 
 def involves_users_code(value: Any, depth: int = 4) -> bool:
-    """Tell whether a member of a registry is made for, or of, one of the user's definitions."""
+    """Tell whether a registry's member is, or holds, one of the user's definitions."""
     cls = type(value)
     if cls is staticmethod:
         return involves_users_code(value.__func__, depth)

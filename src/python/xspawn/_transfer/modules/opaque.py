@@ -1,7 +1,7 @@
 """Objects inside modules whose content the tracker cannot see: arrays, frames and generators.
 
-To learn whether a large one has changed, it would have to be read when its module is imported. So
-it counts as changed, and is read only when work is handed over.
+To learn whether a large one has changed, the tracker would have to read it when its module is
+imported. So such an object counts as changed, and is read only when work is handed over.
 """
 
 import collections
@@ -14,12 +14,12 @@ from typing import Any
 
 from xspawn._transfer.model import classes, paths
 
-# By address, the generators of the `random` module that were last given a seed or a state.
+# This has, by id, the generators of the `random` module that were last given a seed or a state.
 _seeded: dict[int, weakref.ref[random.Random]] = {}
 
 
 def note_seeding(generator: random.Random, is_seeded: bool) -> None:
-    """A generator of the `random` module does not itself remember that it was seeded."""
+    """Record whether a `random.Random` was seeded, which it does not remember itself."""
     address, known = id(generator), _seeded
     if not is_seeded:
         known.pop(address, None)
@@ -32,13 +32,16 @@ def _class_names(obj: object) -> set[str]:
 
 
 def is_seeded_by_the_system(bits: Any) -> bool:
-    """numpy draws 128 bits for a generator without a seed, and a user's seed is far shorter."""
+    """Tell whether a numpy bit generator was made without a seed.
+
+    numpy then draws 128 bits of entropy, and a user's seed is far shorter.
+    """
     entropy = getattr(bits._seed_seq, "entropy", None)
     return type(entropy) is int and entropy >> 96 != 0
 
 
-def content_of(obj: Any) -> tuple[str, tuple[Any, ...]] | None:
-    """Return how to put an object's state in a worker's own, or None if that keeps its own."""
+def content_of(obj: Any) -> tuple[str, tuple[object, ...]] | None:
+    """Return a place's `how` and content for an object, or None if workers keep their own."""
     names = _class_names(obj)
     if "_random.Random" in names:
         return ("whole", (obj,)) if id(obj) in _seeded else None
@@ -70,8 +73,8 @@ def _position_of(text: str) -> tuple[int, int]:
     return int(start), int(step or 1)
 
 
-def advance(counter: Any, text: str) -> None:
-    """Bring a counter as far as the owner's. One that is further already stays there."""
+def advance(counter: "itertools.count[int]", text: str) -> None:
+    """Advance a counter to the owner's, whose repr is `text`. One that is ahead stays there."""
     (now, step), (wanted, _) = _position_of(repr(counter)), _position_of(text)
     collections.deque(itertools.islice(counter, max((wanted - now) // step, 0)), maxlen=0)
 

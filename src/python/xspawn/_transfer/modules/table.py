@@ -1,6 +1,7 @@
 """The settings that the tracker cannot see, or that have to be set through their library.
 
-Stored manifests hold their names. Each is applied when the worker imports its module.
+Stored manifests hold the settings' names. Each setting is applied when the worker imports its
+module.
 """
 
 import _locale
@@ -13,6 +14,7 @@ import operator
 import sys
 import warnings
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from xspawn._base import imports, loading, notices
@@ -25,12 +27,16 @@ from xspawn._transfer.values import generators
 
 
 def _options(
-    module: str, changed: Callable[[Any], dict[str, Any]], put: Callable[..., object]
+    module: str, changed: Callable[[ModuleType], dict[str, object]], put: Callable[..., object]
 ) -> Setting:
-    """`put(module, key, value)` sets an option, or resets it if the value is ABSENT."""
-    sent: dict[str, Any] = {}
+    """Return the setting for a library's dict of options.
 
-    def write(library: Any, options: dict[str, Any]) -> None:
+    `changed(module)` returns the options that differ from their defaults. `put(module, key, value)`
+    sets an option, or resets it if the value is ABSENT.
+    """
+    sent: dict[str, object] = {}
+
+    def write(library: ModuleType, options: dict[str, object]) -> None:
         for key, value in {**dict.fromkeys(sent, ABSENT), **options}.items():
             put(library, key, value)
         sent.clear()
@@ -41,7 +47,7 @@ def _options(
     )
 
 
-def _pandas_options(pandas: Any) -> dict[str, Any]:
+def _pandas_options(pandas: ModuleType) -> dict[str, object]:
     config = pandas._config.config
     values = (
         (key, functools.reduce(dict.__getitem__, key.split("."), config._global_config), option)
@@ -50,24 +56,24 @@ def _pandas_options(pandas: Any) -> dict[str, Any]:
     return {key: value for key, value, option in values if value != option.defval}
 
 
-def _put_pandas(pandas: Any, key: str, value: object) -> None:
+def _put_pandas(pandas: ModuleType, key: str, value: object) -> None:
     with warnings.catch_warnings(action="ignore"):
         pandas.reset_option(key) if value is ABSENT else pandas.set_option(key, value)
 
 
-def _rc_params(matplotlib: Any) -> dict[str, Any]:
-    # Without a Python loop over hundreds of keys, since each `submit` comes here.
+def _rc_params(matplotlib: ModuleType) -> dict[str, object]:
+    # This avoids a Python loop over hundreds of keys, since each `submit` comes here.
     now, original = (dict(dict.items(rc)) for rc in (matplotlib.rcParams, matplotlib.rcParamsOrig))
     differs = map(operator.ne, now.values(), map(original.get, now))
     changed = itertools.compress(now.items(), differs)
     return {key: value for key, value in changed if key not in ("backend", "interactive")}
 
 
-def _put_rc(matplotlib: Any, key: str, value: object) -> None:
+def _put_rc(matplotlib: ModuleType, key: str, value: object) -> None:
     matplotlib.rcParams[key] = matplotlib.rcParamsOrig[key] if value is ABSENT else value
 
 
-def _copyreg_entries(_: object) -> dict[type, Any]:
+def _copyreg_entries(_: object) -> dict[type, object]:
     table = copyreg.dispatch_table
     return {
         cls: reducer
@@ -152,9 +158,9 @@ TABLE: dict[str, Setting] = {
     **jax_table.TABLE,
 }
 
-# Each call in a loop of `submit` reads these, whatever the task uses.
+# Each call in a loop of `submit` reads these settings, whatever the task uses.
 ALWAYS = ("warning filters", "dead definitions", "recursion limit", "digits of an int")
-# It reads these only if the task uses their own package.
+# Such a call reads these settings only if the task uses their own package.
 SLOW = (
     "copyreg",
     "libraries' log levels",
@@ -164,9 +170,10 @@ SLOW = (
     "inline figures",
     *jax_table.TABLE,
 )
-# What is set in these follows whenever it was set, and no call of theirs goes unseen.
+# The settings of these packages follow to workers whenever they were made, and no call of their
+# setters goes unseen. Using one before the extension was loaded therefore needs no warning.
 PACKAGES = frozenset(setting.module.partition(".")[0] for setting in TABLE.values())
-# These differ from their defaults without anybody having set them.
+# These settings differ from their defaults without anybody having set them.
 _UNASKED = (
     "libraries' log levels",
     "dead definitions",
@@ -209,7 +216,7 @@ def read(name: str) -> Any:
         return ABSENT
 
 
-def reader_of(name: str) -> Callable[[], Any]:
+def reader_of(name: str) -> Callable[[], object]:
     """Return a function that does what `read` does, for a loop that calls it often."""
     if name in ALWAYS:  # These belong to Python or to xspawn, and cannot fail.
         return functools.partial(TABLE[name].read, sys.modules[TABLE[name].module])
@@ -217,10 +224,11 @@ def reader_of(name: str) -> Callable[[], Any]:
 
 
 def take_as_sent() -> None:
-    """In a new fork, let each setting know what it has inherited, so that this can be undone."""
+    """In a new fork, let each setting note what it has inherited, so that it can be reset later."""
     for setting in TABLE.values():
         if setting.inherit and (module := sys.modules.get(setting.module)):
-            with contextlib.suppress(Exception):  # The notebook has reported it.
+            # The notebook has already reported such a failure.
+            with contextlib.suppress(Exception):
                 setting.inherit(module)
 
 

@@ -1,4 +1,4 @@
-"""The tracker, kept up to date with imports: a module's state counts from the end of its import.
+"""The tracker, kept up to date with imports. A module's state counts from the end of its import.
 
 What one import changes in other modules is that import's effect. It is not sent, since a worker
 gets it by making the same import.
@@ -19,7 +19,7 @@ from xspawn._base import imports, loading
 from xspawn._transfer.model import paths, policy
 from xspawn._transfer.modules import listed, loggers
 
-# More frames than this are not searched for the modules that have asked for an import.
+# At most this many frames are searched for the modules that have asked for an import.
 _DEEPEST_IMPORTER = 30
 _DICTS_REPORT = sys.version_info >= (3, 12)
 
@@ -34,12 +34,12 @@ class Amendment(NamedTuple):
 
 @dataclass
 class Effect:
-    """When a worker has to repeat an import."""
+    """The conditions under which a worker has to repeat an import."""
 
-    # It does so once it has one of these packages, which the import has changed.
+    # The import has changed these packages. A worker repeats it once it has one of them.
     packages: set[str] = field(default_factory=set)
-    # A library made the import by itself, from these modules or with an effect on them. It would
-    # do so in a worker too, unless changes to one of them tell it that it has done so already.
+    # A library made the import by itself, from these modules or with an effect on them. It would do
+    # so in a worker too, unless the changes sent to one of them say that it has done so already.
     importers: set[str] = field(default_factory=set)
 
 
@@ -58,7 +58,7 @@ def _importing_modules() -> set[str]:
 
 
 def _is_ready(module: object) -> bool:
-    """A lazy module has not run yet, and another thread's may be running."""
+    """Tell whether a module has run. A lazy one has not, and another thread's may be running."""
     cls = type(module)
     if not issubclass(cls, types.ModuleType):
         return True
@@ -82,23 +82,30 @@ def _is_generated(name: str) -> bool:
 
 
 class Tracking:
+    """The tracker with its import hooks. It follows only the thread that has created it.
+
+    `before_import` is called with the packages to poll, or None for all, so that earlier changes
+    are not taken for an import's.
+    """
+
     def __init__(self, before_import: Callable[[list[str] | None], None]) -> None:
         self.tracker = _core.StateTracker(policy)
         self.local_packages: list[str] = []
-        self.effects: dict[str, Effect] = {}  # By module, in the order of their imports.
-        self.reloads: dict[str, int] = {}  # When each local module was last reloaded.
-        self.put_by_hand: dict[str, None] = {}  # The entries of sys.modules that no import made.
-        # The environment variables that libraries' imports have set, or with None deleted.
+        self.effects: dict[str, Effect] = {}  # The keys are modules, in the order of their imports.
+        self.reloads: dict[str, int] = {}  # This is when each local module was last reloaded.
+        self.put_by_hand: dict[str, None] = {}  # No import has made these entries of sys.modules.
+        # Libraries' imports have set these environment variables, or deleted those with the value
+        # None.
         self.variables_from_imports: dict[str, str | None] = {}
         self._before_import = before_import
         self._thread = get_ident()
-        self._known: dict[str, int] = {}  # By name, the address of each entry of sys.modules.
+        self._known: dict[str, int] = {}  # This has the id of each entry of sys.modules, by name.
         # These describe the outermost import that is under way.
         self._is_wanted = self._is_reload = self._has_effect = False
         self._polled: list[str] | None = None
         self._importers: set[str] = set()
         self._variables_before: dict[str, str] = {}
-        # In the extension, cells may have changed these before there was a tracker.
+        # In the extension, cells may have changed these modules before there was a tracker.
         self.imported_earlier = frozenset[str]()
         self.absorb()
         loggers.note_imported()
@@ -119,7 +126,7 @@ class Tracking:
         self.reloads[name] = time_ns()
 
     def absorb(self, packages: list[str] | None = None) -> list[Amendment]:
-        """Take all that has changed since the last look as an import's doing, and list it."""
+        """Attribute all changes since the last look to an import, and return them."""
         found = self.tracker.absorb(self._new_modules(), packages)
         return [
             Amendment(module, (*steps, (how, key)), new) for module, steps, how, key, new in found
@@ -157,6 +164,7 @@ class Tracking:
         return batch
 
     def _note_effects(self, importer: loading.Import, polled: list[str] | None) -> None:
+        """Absorb the changes that an import has made, and record those that workers must repeat."""
         is_nested = bool(loading.under_way())
         for module, steps, is_new in self.absorb(polled):
             package = paths.package_of(module)
@@ -168,7 +176,8 @@ class Tracking:
             is_unsent = listed.is_listed(module, steps) or policy.is_machinery(module)
             if is_unsent and not importer.is_local:
                 continue
-            # A library that another has brought in gives old names back to a third, for itself.
+            # A library that another one has imported may add old names back to a third, for its own
+            # use.
             if is_nested and len(steps) == 1 and not importer.is_local and is_new:
                 continue
             if self._is_wanted or importer.is_local:
@@ -188,8 +197,8 @@ class Tracking:
         self._is_wanted, self._has_effect = loading.is_asked_for_by_user(), False
         self._importers = set() if self._is_wanted else _importing_modules()
         self._is_reload = which.is_local and which.name in self._known
-        # To poll every package for each import would be slow. What an import does to a list of
-        # another package so counts as a change, and is sent.
+        # To poll every package for each import would be slow. What an import does to a list in
+        # another package therefore counts as a change, and is sent.
         near = {which.package, *self.local_packages, *map(paths.package_of, self._importers)}
         self._polled = None if self._is_wanted and not _DICTS_REPORT else sorted(near)
         self._before_import(self._polled)
@@ -203,7 +212,7 @@ class Tracking:
         self._note_effects(which, self._polled if is_outermost else [which.package])
         self.put_by_hand.pop(which.name, None)
         if which.name not in sys.modules:
-            self.effects.pop(which.name, None)  # It has failed.
+            self.effects.pop(which.name, None)  # The import has failed.
         elif is_outermost and self._is_reload:
             self.note_reload(which.name)
         elif is_outermost and self._importers and self._leaves_a_trace(which):
@@ -214,7 +223,7 @@ class Tracking:
             self.note_variables_since(self._variables_before)
 
     def note_variables_since(self, before: dict[str, str]) -> None:
-        """Take what has changed in the environment as the doing of a library's import."""
+        """Attribute the changes in the environment since `before` to a library's import."""
         now = _core.environment()
         for name, _ in now.items() ^ before.items():
             self.variables_from_imports[name] = now.get(name)

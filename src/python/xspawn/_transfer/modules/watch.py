@@ -1,4 +1,4 @@
-"""When to look for changes inside modules: around imports, at a cell's end and at a hand-over.
+"""The times to look for changes in modules: around imports, at a cell's end and at a hand-over.
 
 Only a hand-over compares everything. Between statements only the dicts that have reported a change,
 and the user's own modules, are compared. That costs next to nothing, and tells which line made a
@@ -26,16 +26,18 @@ _FIRST_CALLS, _SHARE = 3, 0.02
 
 
 class Watch:
+    """The watch over this process's modules, which drives the tracker and the ledger."""
+
     def __init__(self, in_notebook: bool) -> None:
         self.tracking = Tracking(self._before_import)
         self._tracker = self.tracking.tracker
-        # The tracker marks each change with a position in this list.
+        # The tracker marks each change with a *moment*, which is an index into this list.
         self._sites = [Site(cell="In[0]" if in_notebook else "")]
         self._cell_moment = self._moment = self._vague_moment = 0
         self._resources = Resources()
         self.ledger = Ledger(self.tracking, self._sites, self._resources)
-        self.run = 0  # It counts statements.
-        # The packages of which the current hand-over reads everything, or None for all.
+        self.run = 0  # This counts statements.
+        # The current hand-over reads everything in these packages. None means all packages.
         self.due: list[str] | None = None
         self._calls, self._next_whole_look = 0, 0.0
         self._serial_at_begin = self._serial_at_cell = 0
@@ -66,7 +68,10 @@ class Watch:
             self._tracker.look(self.tracking.local_packages, self._moment)
 
     def _poll(self, packages: list[str] | None) -> None:
-        """A list that is found to have changed may have done so in any cell since it was polled."""
+        """Compare the containers that cannot report their changes, in these packages or in all.
+
+        A list that is found to differ may have changed in any cell since it was last polled.
+        """
         site = self._sites[self._cell_moment]
         if self._sites[self._vague_moment].run != site.run:
             label = f"{site.cell} or earlier" if site.cell else ""
@@ -84,7 +89,10 @@ class Watch:
             self._before_import(None)
 
     def end_cell(self) -> None:
-        """A package is polled only if the cell has changed one of its dicts. The rest can wait."""
+        """Look for the cell's changes, and release the ledger's values.
+
+        A package is polled only if the cell has changed one of its dicts. The rest can wait.
+        """
         self._look_at_dicts()
         self._moment = self._cell_moment
         if self._tracker.serial != self._serial_at_cell and self.tracking.is_calm():
@@ -98,7 +106,7 @@ class Watch:
 
     @contextlib.contextmanager
     def apart(self) -> Iterator[None]:
-        """In a worker, tell the changes that it is sent from those that its own code makes."""
+        """In a worker, keep the changes applied in the block apart from its own code's."""
         label = self._sites[self._cell_moment].cell
         self._look_at_dicts()
         self.begin_cell(label)
@@ -109,7 +117,7 @@ class Watch:
             self.begin_cell(label)
 
     def take_as_sent(self) -> None:
-        """In a new fork, remember of the inherited changes what applying them would have."""
+        """In a new fork, record the inherited changes as if they had been sent and applied."""
         for owner, how, key, original in self._tracker.displaced():
             paths.remember(owner, how, key, paths.UNKNOWN if original is None else original)
         for name, place in self.ledger.named_places():
@@ -129,7 +137,7 @@ class Watch:
         self.due = []
 
     def glance(self, modules: frozenset[str]) -> bool:
-        """Bring the ledger up to date for these modules, or return False if a whole look is due."""
+        """Update the ledger for these modules, or return False if a look at everything is due."""
         if not self._may_glance():
             return False
         self._begin_glance()
@@ -169,7 +177,7 @@ class Watch:
 
 
 def modules_behind(modules: Collection[str]) -> list[str]:
-    """List these modules, and those whose names the user's own among them have imported."""
+    """List these modules, and those from which the local ones among them have imported names."""
     reached = [name for name in modules if name and name != "__main__"]
     for name in reached:
         if imports.is_local(found := sys.modules.get(name)):
@@ -197,7 +205,10 @@ def start(in_notebook: bool) -> Watch:
 
 
 def stop(free: bool) -> None:
-    """To free the tracker would be to write to, and so copy, much of a template's memory."""
+    """Stop watching, and free the tracker if `free` is true.
+
+    In a fork of a template, freeing it would write to, and so copy, much of the shared memory.
+    """
     global current
     if current:
         current.tracking.close()

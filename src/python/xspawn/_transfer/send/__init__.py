@@ -1,1 +1,1 @@
-"""Taking a snapshot of what some work reaches."""
+"""The sending side of a hand-over, which takes a snapshot of all that some work reaches."""

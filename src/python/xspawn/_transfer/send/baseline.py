@@ -1,4 +1,4 @@
-"""What forked workers inherited, so that a hand-over sends them only what has changed since.
+"""The baseline that forked workers inherited, so that a hand-over sends only later changes.
 
 Nothing is read at the fork, however large the notebook's values are. A pool keeps one frozen fork
 instead (original.py), and a value that a task reaches is compared with the copy there.
@@ -11,8 +11,8 @@ import itertools
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NoReturn
 
 from xspawn import _core
 from xspawn._base import sources
@@ -28,7 +28,7 @@ from xspawn._transfer.model.registry import ABSENT, Record
 from xspawn._transfer.modules import settings, watch
 from xspawn._transfer.modules.places import is_equal
 
-INHERITED = "inherited"  # The form of a packed value that is not sent.
+INHERITED = "inherited"  # This is the form of a packed value that is not sent.
 
 _numbers = itertools.count(1)
 by_number = weakref.WeakValueDictionary[int, "Baseline"]()
@@ -42,11 +42,12 @@ class OriginalLost(Exception):
 class Unchanged:
     """A binding that forks have as it is now."""
 
-    packed: PackedValue  # It has no content, but leads on to the definitions in the value.
+    packed: PackedValue  # This has no content, but leads on to the definitions in the value.
     survey: Survey | None = None
 
 
 def _leads_of(named: Iterable[Any]) -> PackedValue:
+    """Return a packed value without content, which leads the search on to these objects."""
     packed = PackedValue(INHERITED, None, INHERITED)
     for obj in named:
         if issubclass(type(obj), types.ModuleType):
@@ -68,12 +69,13 @@ def is_leaf(value: object) -> bool:
 
 
 class Inheritance:
-    """The view of a fork that is about to be made: it will have everything.
+    """The view of a fork that is about to be made, and that will therefore have everything.
 
     A capture with this view sends nothing. It finds the code that is near its roots, for hints.
     """
 
     def has_definition(self, record: Record) -> bool:
+        """Tell whether the forks have inherited this definition."""
         return True
 
     def landmark_of(self, record: Record) -> Landmark | None:
@@ -81,11 +83,14 @@ class Inheritance:
         return None
 
     def names(self, record: Record, now: Iterable[str]) -> Iterable[str]:
+        """Return the names of a definition's bindings to consider, given its present ones."""
         return now
 
-    def unchanged(self, record: Record, name: str, value: Any) -> Unchanged | None:
+    def unchanged(self, record: Record, name: str, value: object) -> Unchanged | None:
+        """Return the binding as forks have inherited it, or None if it must be sent."""
         roots = [value]
-        if record.kind is kinds.START:  # Each gets a glance, however large the others are.
+        # The target and each argument get a glance of their own, however large the others are.
+        if record.kind is kinds.START:
             given = vars(value)
             roots += [given.get("_target"), *given.get("_args", ())]
         named = (obj for root in roots for obj in Survey(root, Depth.GLANCE, list).named())
@@ -104,15 +109,15 @@ class Inheritance:
         return False
 
 
-def _no_original(question: str, *arguments: object) -> Any:
+def _no_original(question: str, *arguments: object) -> NoReturn:
     raise OriginalLost
 
 
 class Baseline(Inheritance):
     """The view of forks that are running. It is made just before the first of them.
 
-    Without a frozen fork to ask, it sees that a global or a class attribute has been bound again,
-    but not that a value has been changed in place.
+    Without a frozen fork to ask, a baseline sees that a global or a class attribute has been bound
+    again, but not that a value has been changed in place.
     """
 
     def __init__(self, with_state: bool) -> None:
@@ -124,14 +129,15 @@ class Baseline(Inheritance):
         self._main = kinds.namespace_record(vars(sys.modules["__main__"]))
         self._epochs: dict[Key, int] = {}
         self._atoms: list[object] = []  # While these live, no other value gets their addresses.
-        self._marked: set[str] = set()  # The uids of the records that have epochs here.
+        self._marked: set[str] = set()  # These are the uids of the records that have epochs here.
         self.state: dict[Key, object] = {}
         with registry.lock:
             self._mark(self._main, self._main.target())
             if with_state:
                 self._read_state()
             self._known_uids = frozenset(registry.by_uid)
-        # By uid: the names that a definition had at the fork, or None if it is newer.
+        # This maps a uid to the names that the definition had at the fork, or to None if it is
+        # newer.
         self._definitions: dict[str, list[str] | None] = {}
         # Once a binding has been sent, workers no longer have the inherited value.
         self._changed: set[Key] = set()
@@ -139,7 +145,7 @@ class Baseline(Inheritance):
         self._confirmed: dict[Key, tuple[int, PackedValue]] = {}
         self._existing: dict[Address, bool] = {}
 
-    def _mark(self, holder: Record, values: Any) -> None:
+    def _mark(self, holder: Record, values: Mapping[str, object]) -> None:
         """Note what each name is bound to, and give its definition a uid that forks will know."""
         self._marked.add(holder.uid)
         for name, value in list(values.items()):
@@ -165,7 +171,10 @@ class Baseline(Inheritance):
                 self.state[record.uid, name] = record.kind.read(record.target(), name)
 
     def consult(self, ask: Callable[..., Any]) -> None:
-        """`ask(method, *arguments)` calls an Original, or raises OriginalLost."""
+        """Compare values with a frozen fork from now on.
+
+        `ask(method, *arguments)` calls that fork's `Original`, or raises OriginalLost.
+        """
         self._ask = ask
         self._forks_made = _core.count_forks()
         # Only the frozen fork needs what was in the modules, and the notebook may drop it.
@@ -201,7 +210,7 @@ class Baseline(Inheritance):
     def was_changed_in_place(self, key: Key) -> bool:
         return key in self._changed and key not in self._rebound
 
-    def unchanged(self, record: Record, name: str, value: Any) -> Unchanged | None:
+    def unchanged(self, record: Record, name: str, value: object) -> Unchanged | None:
         key = record.uid, name
         if value is ABSENT and self._outlasts_deletion(record, name):
             return Unchanged(_NO_LEADS)
@@ -241,6 +250,7 @@ class Baseline(Inheritance):
         return record.sent.epoch(name, value) != self._epochs[key]
 
     def _compare(self, record: Record, key: Key, value: object) -> Unchanged | None:
+        """Compare a binding that has not been bound again, and return None if it has changed."""
         confirmed = self._confirmed.get(key)
         if record.kind.is_summary:
             return Unchanged(_NO_LEADS) if is_equal(self.state[key], value) else None
@@ -260,6 +270,7 @@ class Baseline(Inheritance):
         return Unchanged(confirmed[1], survey)
 
     def _is_as_original(self, key: Key, value: object, survey: Survey) -> bool:
+        """Tell whether a value equals the frozen fork's copy. `survey` is of its attributes."""
         summary: Summary = self._ask("survey", key, Depth.ATTRIBUTES)
         if summary.fingerprint != survey.fingerprint:
             # A library's object may have done no more than fill a cache.
@@ -275,7 +286,11 @@ class Baseline(Inheritance):
         return bool(digests == self._ask("digests", doubtful))
 
     def _parts_in_doubt(self, memory: memoryview, address_at_fork: int) -> list[tuple[int, int]]:
-        """After another fork, a page may be shared with that one although it has been written."""
+        """Return the parts of a buffer that may differ from the frozen fork's.
+
+        Normally those are the pages that are no longer shared. After another fork, a page may be
+        shared with that fork although it has been written, so the whole buffer is in doubt.
+        """
         is_in_place = _core.address_of_memory(memory) == address_at_fork
         if is_in_place and _core.count_forks() == self._forks_made:
             return _core.parts_not_shared(memory)

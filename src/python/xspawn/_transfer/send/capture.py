@@ -5,7 +5,7 @@ import re
 import sys
 import types
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xspawn import _core
 from xspawn._transfer.definitions import kinds
@@ -24,6 +24,8 @@ _HISTORY = re.compile(r"_+|_i+|_i?\d+|_[iod]h|_exit_code|In|Out|exit|quit|get_ip
 
 
 class Mentions(NamedTuple):
+    """The names that a function's code mentions, as an immutable copy of `_core.Mentions`."""
+
     globals: tuple[str, ...]
     words: tuple[str, ...]
     attributes: frozenset[str]
@@ -34,7 +36,10 @@ class Mentions(NamedTuple):
 
 
 def _variables(known: list[str], words: Iterable[str]) -> frozenset[str]:
-    """Where a name is computed, it is likely to be among the words."""
+    """Return the environment variables that some code may set.
+
+    An empty name in `known` stands for a computed one, which is likely to be among the words.
+    """
     guessed = [word for word in words if word.isupper()] if "" in known else []
     return frozenset([*filter(None, known), *guessed] if guessed else known)
 
@@ -56,8 +61,11 @@ def _mentions(record: Record, function: types.FunctionType) -> Mentions:
 
 
 class Capture:
-    """One search. If `portable`, it stops at the notebook's globals and rooted definitions, which
-    the receiver has or can fetch."""
+    """One search for the definitions and bindings that some roots reach.
+
+    A `portable` search stops at the notebook's globals and at rooted definitions, which the
+    receiver has or can fetch.
+    """
 
     def __init__(self, sender: Sender, portable: bool = False, modules: Iterable[str] = ()) -> None:
         self.graph = _core.ReachGraph()
@@ -67,24 +75,28 @@ class Capture:
         self.names: dict[str, tuple[str, ...]] = {}
         self.bindings: dict[Key, PackedValue] = {}
         self.nodes: dict[Key | str, int] = {}
-        self.items: list[tuple[Record, str | None]] = [(self.main, None)]  # By node.
+        # The index is the graph's node.
+        self.items: list[tuple[Record, str | None]] = [(self.main, None)]
         self.modules = set(modules)
-        self.own_modules: set[str] = set()  # Without those that only settings lead to.
+        # These leave out the modules that only settings lead to.
+        self.own_modules: set[str] = set()
         self.attributes: set[str] = set()
-        self.named: set[str] = set()  # The globals that code names outright.
+        self.named: set[str] = set()  # The code names these globals outright.
         self.words: set[str] = set()
-        self.imports: set[str] = set()  # Inside functions.
-        # Of the environment, which the code may set; "" for any.
+        self.imports: set[str] = set()  # The code imports these modules inside functions.
+        # The code may set these environment variables. An empty name means any variable.
         self.variables: set[str] = set()
-        self.wanted: list[Key] = []  # Left out for being portable.
-        self.made_first: list[str] = []  # To be made first, in this order.
-        self.inherited: dict[str, Landmark | None] = {}  # By uid, the definitions that forks have.
+        self.wanted: list[Key] = []  # These bindings were left out because the search is portable.
+        self.made_first: list[str] = []  # These definitions must be made first, in this order.
+        # These are the definitions that forks have, by uid.
+        self.inherited: dict[str, Landmark | None] = {}
         self.is_for_forks = sender.inheritance is not None
         self._sender = sender
         self._portable = portable
         self._opened: set[str] = set()
 
     def run(self, roots: Iterable[Record | Key], exact: bool, with_settings: bool) -> bool:
+        """Search from the roots. Return False if the search must be repeated by a new Capture."""
         self._sender.begin(exact)
         try:
             for root in roots:
@@ -108,11 +120,13 @@ class Capture:
         return bool(self._opened)
 
     def is_torn(self) -> bool:
+        """Tell whether a container changed, in another thread, while it was being pickled."""
         return any(
             unsendable.is_torn(why) for each in self.bindings.values() for _, why in each.problems
         )
 
     def differing(self, other: "Capture") -> list[str]:
+        """Name the bindings of another capture that this one lacks or has packed otherwise."""
         return [
             subject_of(registry.by_uid[key[0]], key[1])
             for key, packed in other.bindings.items()
@@ -120,7 +134,7 @@ class Capture:
         ]
 
     def uses(self, modules: Iterable[str] = ()) -> Callable[[str], bool]:
-        """Tells whether the code uses a module."""
+        """Return a function that tells whether the code uses a module."""
         reached = {*modules, *self.imports, *self.own_modules}
         return settings.uses(reached, self.attributes)
 
@@ -138,6 +152,7 @@ class Capture:
                 self._open_binding(node, record, name)
 
     def _reach(self, source: int, record: Record, name: str | None = None) -> None:
+        """Add an edge to a definition, or to its binding `name`, and queue the node if new."""
         key = record.uid if name is None else (record.uid, name)
         if key in self.nodes:
             self.graph.link(source, self.nodes[key])
@@ -163,6 +178,7 @@ class Capture:
             self._reach_all(node, scope)
 
     def _open_definition(self, node: int, record: Record) -> None:
+        """Reach what a definition needs: its skeleton, its bindings and the globals of its code."""
         obj = record.target()
         if self._portable and record.rooted:
             self.wanted.append((record.uid, ""))
@@ -209,6 +225,7 @@ class Capture:
             self._reach_all(node, scope)
 
     def _reach_all(self, node: int, scope: Record) -> None:
+        """Reach every global of a namespace, including those that have been deleted."""
         if scope.uid not in self._opened:
             self._opened.add(scope.uid)
             values = scope.target()
@@ -233,10 +250,11 @@ class Capture:
             self._reach(node, scope, name)
 
     def _reach_subclasses(self) -> bool:
+        """Reach the subclasses of the captured classes, and tell whether any was new."""
         count = len(self.nodes)
         self.made_first = []
         for record in list(self.records.values()):
-            found: list[Any] = type.__subclasses__(record.target()) if record.kind is CLASS else []
+            found: list[type] = type.__subclasses__(record.target()) if record.kind is CLASS else []
             for cls in filter(kinds.kind_of, found):
                 child = kinds.record_of(cls, CLASS)
                 self.made_first.append(child.uid)
@@ -252,7 +270,10 @@ def capture(
     portable: bool = False,
     modules: Collection[str] = (),
 ) -> Capture:
-    """`modules` are those that the call itself names. The caller holds `registry.lock`."""
+    """Capture all that the roots reach, as it is at one moment.
+
+    `modules` are those that the call itself names. The caller holds `registry.lock`.
+    """
 
     takes = 0
 

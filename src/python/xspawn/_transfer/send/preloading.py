@@ -1,6 +1,6 @@
-"""Which of a snapshot's values a template may load once, for all the workers that it forks.
+"""The choice of the values that a template loads once, for all the workers that it forks.
 
-Loading those must run no code of the user's, and leave nothing that workers could not share.
+Loading those values must run no code of the user's, and leave nothing that workers could not share.
 """
 
 import abc
@@ -20,7 +20,7 @@ _DATA_PACKAGES = (
 )
 _DATA = tuple(f"{name}." for name in _DATA_PACKAGES.split())
 _NOT_DATA = ("numpy.random.", "torch.multiprocessing.", "torch.nn.", "torch.optim.")
-# A template has only a class's skeleton.
+# A template has only a class's skeleton, so it cannot load instances of a class with these hooks.
 _HOOKS = (
     *("__reduce__", "__reduce_ex__", "__setstate__", "__setattr__", "__hash__", "__del__"),
     *("__setitem__", "append", "extend", "__getattr__", "__getattribute__"),
@@ -42,6 +42,7 @@ def _is_inert_class(record: Record) -> bool:
 
 
 def _is_inert(packed: PackedValue) -> bool:
+    """Tell whether a value is mere data, whose loading has no effect but to make it."""
     if packed.is_inert is None:
         modules = [f"{name}." for name in packed.modules]
         packed.is_inert = (
@@ -54,6 +55,7 @@ def _is_inert(packed: PackedValue) -> bool:
 
 
 def choose(bindings: dict[Key, PackedValue]) -> list[Key]:
+    """Return the large inert bindings, together with those that they refer into."""
     keys = [
         key
         for key, packed in bindings.items()

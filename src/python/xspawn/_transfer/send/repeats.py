@@ -1,7 +1,7 @@
-"""Telling that a hand-over would capture just what the last one did, as in a loop of `submit`.
+"""A quick check that a hand-over would capture what the last did, as in a loop of `submit`.
 
-It reads each binding that the last capture reached, and so is as exact as a new capture. It only
-spares the search.
+The check reads each binding that the last capture reached, and so is as exact as a new capture. It
+saves only the search.
 """
 
 from collections.abc import Sequence, Set
@@ -35,7 +35,7 @@ def can_repeat(found: Capture) -> bool:
 
 
 class Repeat:
-    """What a capture has read. It is made, and used, under `registry.lock`."""
+    """A record of what a capture has read. It is made and used under `registry.lock`."""
 
     def __init__(self, found: Capture, roots: Sequence[Record | Key], modules: Set[str]) -> None:
         self._roots, self._named_modules = list(roots), modules
@@ -62,6 +62,7 @@ class Repeat:
         ]
 
     def holds(self, sender: Sender, roots: Sequence[Record | Key], modules: Set[str]) -> bool:
+        """Tell whether a new capture of these roots would equal the recorded one."""
         if roots != self._roots or modules != self._named_modules:
             return False
         for record, name, value, epoch in self._leaves:
@@ -94,5 +95,5 @@ class Repeat:
 
 
 def _is_alike(new: PackedValue, old: PackedValue) -> bool:
-    """A value that forks have inherited has no version, but leads to the same definitions."""
+    """Compare two packings. An inherited value has no version, so its records count too."""
     return new is old or (new.version == old.version and new.records == old.records)

@@ -1,9 +1,9 @@
-"""What one pool, or one process about to start, remembers between its hand-overs."""
+"""The sender, which remembers what one pool or process has been sent between hand-overs."""
 
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
 from xspawn._base import notices
@@ -23,9 +23,13 @@ from xspawn._transfer.modules.places import is_equal
 from xspawn._transfer.send.baseline import INHERITED, Inheritance
 from xspawn._transfer.values import views
 
+if TYPE_CHECKING:
+    from xspawn._transfer.send.repeats import Repeat
+
 _LARGE_STREAM, _LARGE_VALUE = 16 * 1024, 1024 * 1024
-_IN_A_MODULE, _LIKE_GLOBALS = -1, -2  # In place of a holder's number; see src/python/aliases.cpp.
-_SMALL_SURVEY, _LARGE_SURVEY = 500, 2000  # In objects, or kilobytes of memory.
+# These stand in place of a holder's number; see src/python/aliases.cpp.
+_IN_A_MODULE, _LIKE_GLOBALS = -1, -2
+_SMALL_SURVEY, _LARGE_SURVEY = 500, 2000  # The unit is an object, or a kilobyte of memory.
 
 
 class _PackFirst(BaseException):
@@ -36,42 +40,44 @@ class _PackFirst(BaseException):
 
 
 class Sender:
-    """Packs bindings so that objects which several share stay one.
+    """A packer of bindings, which preserves the identity of objects that several of them share.
 
     Such an object travels with the binding that was first seen to hold it, and the others refer
     into that one's pickle. A binding that forks have as their `inheritance` is not packed, and the
-    others refer to its objects by address. Used under `registry.lock`.
+    others refer to its objects by address. A sender is used under `registry.lock`.
     """
 
     def __init__(self, store: bool = True, inheritance: Inheritance | None = None) -> None:
         self._store = store
         self.inheritance = inheritance
-        self._by_address: set[int] = set()  # The objects to refer to so, in this hand-over.
+        self._by_address: set[int] = set()  # This hand-over refers to these objects by address.
         self._aliases = _core.Aliases(has_identity)
         self._views = views.Views()
         self._keys: list[Key] = []
         self._numbers: dict[Key, int] = {}
-        self._entries: dict[Key, Entry] = {}  # In this hand-over.
+        self._entries: dict[Key, Entry] = {}  # These are the bindings packed in this hand-over.
         self._roots: dict[int, Key] = {}
         self._waiting: list[Key] = []
-        self._large: dict[Key, Entry] = {}  # In this cell.
-        self._steady: dict[Key, Entry] = {}  # What is set inside modules.
+        self._large: dict[Key, Entry] = {}  # These are the large values packed in this cell.
+        self._steady: dict[Key, Entry] = {}  # These hold the state inside modules.
         self._trust = Trust()
         self._exact = True
         self._parts: list[parts.Part] = []
         # While this is set, what has been packed serves the next hand-over too.
         self.is_one_moment = False
-        self.latest: Any = None  # The last snapshot, which the next may turn out to equal.
-        self.repeat: Any = None  # It tells quickly that the next does.
+        # This is the last Snapshot, which the next may turn out to equal.
+        self.latest: Any = None
+        self.repeat: Repeat | None = None  # This tells quickly whether the next snapshot does.
         _senders.add(self)
 
     def begin(self, exact: bool) -> None:
+        """Begin a hand-over. Unless it is `exact`, large values may go unchecked (trust.py)."""
         self._exact = exact
         self._trust.begin(watch.current.run if watch.current else 0)
         views.current, self._views.regions = self._views, None
 
     def end(self) -> bool:
-        """False if what was packed must be packed again."""
+        """End a hand-over, and return False if what was packed must be packed again."""
         self._trust.end()
         if again := self._views.found_too_late:
             self._views.found_too_late = False
@@ -84,8 +90,11 @@ class Sender:
         return not again
 
     def _finds_inherited_objects(self, inheritance: Inheritance) -> bool:
-        """Drop what has been packed with a copy of an object that forks must keep as they have it:
-        one that an unchanged binding holds too, or one that cannot be sent."""
+        """Find packed objects that forks must keep as they have them, and tell if there are any.
+
+        Such an object is one that an unchanged binding holds too, or one that cannot be sent. What
+        has been packed is then dropped, so that the next packing refers to the object by address.
+        """
         sent = [(key, entry) for key, entry in self._entries.items() if entry.claims]
         walks = [entry.walk for entry in self._entries.values() if entry.walk] if sent else []
         has_found = False
@@ -113,18 +122,19 @@ class Sender:
         return has_found
 
     def forget(self) -> None:
-        """What has been packed may be wrong."""
+        """Discard all that has been packed, since it may be wrong."""
         for key in self._large:
             retained.entries.pop(key, None)
         self._entries, self._roots, self._large, self._steady = {}, {}, {}, {}
 
     def drop(self, key: Key) -> None:
-        """This one is to be packed anew, and so is whatever refers into it."""
+        """Discard a packed binding and all that refer into it, so that they are packed anew."""
         if self._entries.pop(key, None):
             for other in [k for k, entry in self._entries.items() if key in entry.packed.needs]:
                 self.drop(other)
 
     def pack(self, record: Record, name: str) -> PackedValue:
+        """Return a packed binding, after packing the bindings that it refers into."""
         key = record.uid, name
         pending = [(record, name)]
         while key not in self._entries:
@@ -137,6 +147,10 @@ class Sender:
         return self._entries[key].packed
 
     def _require(self, key: Key) -> Entry | None:
+        """Return another binding's entry, or raise _PackFirst if it has yet to be packed.
+
+        The result is None if that binding is itself waiting to be packed, or its holder is gone.
+        """
         if key not in self._entries and key not in self._waiting:
             holder = registry.by_uid.get(key[0])
             if holder is not None and holder.target() is not None:
@@ -144,6 +158,7 @@ class Sender:
         return self._entries.get(key)
 
     def _pack_one(self, record: Record, name: str) -> Entry:
+        """Pack one binding by the cheapest route: inherited, simple, reused, cached or pickled."""
         key = record.uid, name
         value = record.kind.read(record.target(), name)
         volatile = record.kind.volatile or name.startswith("(")
@@ -181,8 +196,9 @@ class Sender:
         return entry
 
     def _inherited(
-        self, inheritance: Inheritance, key: Key, record: Record, value: Any
+        self, inheritance: Inheritance, key: Key, record: Record, value: object
     ) -> Entry | None:
+        """Return an entry without content if forks still have this value, or else None."""
         steady = self._steady.get(key) if record.kind.vouches_for(key[1]) else None
         if steady and steady.value is value and steady.packed.form == INHERITED:
             return steady
@@ -211,7 +227,8 @@ class Sender:
                 record.pin(key[1], value, is_small=unchanged.survey.effort < _SMALL_SURVEY)
         return entry
 
-    def _reusable(self, key: Key, record: Record, value: Any) -> Entry | None:
+    def _reusable(self, key: Key, record: Record, value: object) -> Entry | None:
+        """Return an earlier entry of this sender's that may serve without a check, or None."""
         if record.kind.vouches_for(key[1]) and (known := self._steady.get(key)):
             if record.kind.is_summary:
                 return known if is_equal(known.value, value) else None
@@ -224,14 +241,15 @@ class Sender:
         return known if is_trusted else None
 
     def _has_needs(self, entry: Entry) -> bool:
-        """Whether those that it refers into are as they were."""
+        """Tell whether the bindings that an entry refers into are as they were."""
         for other, packed in entry.packed.needs.items():
             current = self._require(other)
             if current is None or current.packed.version != packed.version:
                 return False
         return True
 
-    def _retained(self, key: Key, record: Record, value: Any) -> Entry | None:
+    def _retained(self, key: Key, record: Record, value: object) -> Entry | None:
+        """Return the entry from the cache in retained.py, if its fingerprint still matches."""
         known = retained.entries.get(key) if self._store else None
         if not known or known.value is not value or not self._has_needs(known):
             return None
@@ -246,7 +264,8 @@ class Sender:
         self._large[key] = known
         return known
 
-    def _pack_parts(self, record: Record, name: str, value: Any) -> None:
+    def _pack_parts(self, record: Record, name: str, value: object) -> None:
+        """Have the large containers inside a value packed first, as bindings of their own."""
         found = [(obj, steps, False) for obj, steps in parts.large_in(value)]
         if record.kind is kinds.START:
             given = [*getattr(value, "_args", ()), *getattr(value, "_kwargs", {}).values()]
@@ -268,6 +287,7 @@ class Sender:
     def _pickle(
         self, key: Key, value: object, subject: Callable[[], str], kind: registry.Kind
     ) -> Entry:
+        """Pickle a value, with a persistent id for each object that something else holds."""
         locate = kind.locate if kind.lazy else None
         packer = Packer(subject, self._store, locate, kind.is_argument(key[1]))
         needs = packer.packed.needs
@@ -320,6 +340,7 @@ class Sender:
         return entry
 
     def _refer_by_address(self, packer: Packer) -> None:
+        """Make a packer refer by address to the objects that forks have inherited."""
         otherwise, wanted, used = packer.persistent_id, self._by_address, packer.packed.addresses
 
         def persistent_id(obj: object) -> object:
@@ -365,12 +386,12 @@ _senders: weakref.WeakSet[Sender] = weakref.WeakSet()
 
 
 def forget_senders() -> None:
-    """For a fork, whose owner's pools are not its own."""
+    """Forget all senders in a new fork, since its owner's pools are not its own."""
     _senders.clear()
 
 
 def audit_all() -> None:
-    """For the end of a cell, or of a worker's task."""
+    """Audit every sender, at the end of a cell or of a worker's task."""
     if _senders or settings.holds_values():
         with registry.lock:
             for sender in list(_senders):

@@ -43,12 +43,16 @@ def _place_of(record: Record) -> Place | None:
 
 
 def places_in(found: Capture) -> dict[str, Place]:
+    """Return the file and line of each captured definition that has them, by uid."""
     places = {uid: _place_of(record) for uid, record in found.records.items()}
     return {uid: place for uid, place in places.items() if place}
 
 
 def _submodules(found: Capture) -> list[str]:
-    """`xml.dom` is an attribute of `xml` only once somebody has imported it."""
+    """Return the imported submodules that the code may use as attributes of their packages.
+
+    `xml.dom` is an attribute of `xml` only once somebody has imported it.
+    """
     names = found.attributes | found.words
     packages = sorted(name for name in found.own_modules if name and name != "__main__")
     imported = [
@@ -70,7 +74,7 @@ def _local_files(modules: Iterable[str]) -> dict[str, str]:
 
 
 def _runs_notebook_code(packed: PackedValue) -> bool:
-    """Loading a value also loads those that it shares objects with."""
+    """Tell whether loading a value, or one that it shares objects with, runs notebook code."""
     pending, seen = [packed], {id(packed)}
     for each in pending:
         if each.runs_notebook_code:
@@ -87,6 +91,7 @@ def describe(
     for_templates: Iterable[Key] = (),
     sources_file: str = "",
 ) -> bytes:
+    """Return a capture's pickled manifest. `locate` gives the path to write for a stored value."""
     sent = {key: packed for key, packed in found.bindings.items() if packed.form != INHERITED}
     holders = {uid for uid, _ in sent}
     places = {uid: at for uid, at in places_in(found).items() if uid not in found.inherited}
@@ -151,14 +156,14 @@ def describe(
 
 
 def _first_problem(packed: PackedValue) -> tuple[str, str] | None:
-    """Its name, if it has one, and its type."""
+    """Return the name, or "", and the type of the first part of a value that cannot be sent."""
     if packed.problems:
         return packed.unsent[0], packed.problems[0][0]
     return next(filter(None, map(_first_problem, packed.needs.values())), None)
 
 
 def _unsent(found: Capture) -> tuple[list[str], dict[str, str]]:
-    """What arrives as a stand-in: among a process's arguments, and in the globals named."""
+    """Describe the arguments, and the globals named in the code, that arrive as stand-ins."""
     arguments, named = [], {}
     has_any = any(each.problems for each in found.bindings.values())
     for (uid, name), packed in found.bindings.items() if has_any else ():
@@ -174,7 +179,10 @@ def _unsent(found: Capture) -> tuple[list[str], dict[str, str]]:
 
 @functools.lru_cache(maxsize=1)
 def _stored_sources(generation: int, pid: int) -> _core.StoredValue | None:
-    """A fork stores its own, since its owner may remove the file at any time."""
+    """Store the local modules' versions. The arguments serve only as the cache's key.
+
+    A fork stores its own copy, since its owner may remove the file at any time.
+    """
     versions = sources.to_hand_on()
     return buffers.put(sources.pack(versions)) if versions else None
 
@@ -220,7 +228,10 @@ def take(
     exact: bool = True,
     with_settings: bool = True,
 ) -> Snapshot:
-    """`modules` are those that the call itself names."""
+    """Return a snapshot of what the roots reach, or the sender's last if nothing has changed.
+
+    `modules` are those that the call itself names.
+    """
     with registry.lock:
         buffers.mend()
         sources.catch_up()
@@ -246,7 +257,7 @@ def take(
 
 
 def portable(record: Record) -> bytes:
-    """A manifest that stands alone, for a definition that may be gone when it is received."""
+    """Return a self-contained manifest, for a definition that may be gone when it is received."""
     with registry.lock:
         found = capture(Sender(store=False), [record], with_settings=False, portable=True)
         return describe(found)
