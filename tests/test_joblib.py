@@ -54,6 +54,16 @@ def test_large_arrays_are_mapped_and_memory_maps_stay_shared(kernel):
     """)
 
 
+def test_calls_may_give_their_initializer_different_arrays(kernel):
+    kernel.run("""
+        import numpy as np
+        def keep(array): global kept; kept = array
+        for n in (1, 2):
+            parallel = joblib.Parallel(2, initializer=keep, initargs=(np.full(3, n),))
+            assert parallel([joblib.delayed(lambda: int(kept.sum()))()]) == [3 * n]
+    """)
+
+
 def test_failures_are_explained_and_the_next_call_works(kernel):
     out = kernel.attempt("each(lambda n: 1 / n, [1, 0, 2])")
     assert out.error == "ZeroDivisionError" and "1 / n" in out.text

@@ -95,6 +95,17 @@ def test_half_of_what_a_first_use_has_set_up_is_not_sent(kernel_with_library):
     assert kernel_with_library.value("in_worker(shop.count)") == 1
 
 
+def test_a_modules_counters_follow_whatever_their_steps(kernel):
+    kernel.run("""
+        open("ids.py", "w").write("from itertools import count\\nALL = count(), count(0.5, 0.25), count(9, -2), count(3, 0)")
+        import importlib; importlib.invalidate_caches()
+        import ids
+        def draw(): return [next(each) for each in ids.ALL]
+        draw(); draw()
+    """)
+    assert kernel.run("print(in_worker(draw))").text == "[2, 1.0, 5, 3]\n"
+
+
 def test_what_a_worker_sets_follows_into_its_own_workers(kernel_with_library):
     kernel_with_library.run("""
         def outer():

@@ -467,7 +467,7 @@ def report(**numbers: SupportsFloat) -> None:
 
     Raises:
         TypeError: A value is not a single real number.
-        ValueError: A name is `rank` or `time`, or `item` in a map. Each row has these already.
+        ValueError: A name is `rank` or `time`, or `item` or `attempt` in a map. Rows have these.
 
     Example:
         def train():

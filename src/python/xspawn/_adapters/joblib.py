@@ -23,6 +23,7 @@ from xspawn._base import options
 from xspawn._base.patching import assign
 from xspawn._os.this import system
 from xspawn._transfer import call_pickles
+from xspawn._transfer.modules import places
 from xspawn._workers import chunks
 from xspawn._workers.inside import warmth
 
@@ -128,7 +129,7 @@ class _Workers:
         """Return the current workers if they fit, or else new ones. Pair it with `give_back`."""
         with cls.lock:
             old = cls.current
-            if old is None or old.wanted != wanted or old.executor._broken:
+            if old is None or not places.is_equal(old.wanted, wanted) or old.executor._broken:
                 cls.current = _Workers(wanted)
                 if old and not old.users:
                     old.end()

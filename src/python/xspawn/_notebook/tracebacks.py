@@ -86,7 +86,8 @@ def install(shell: "InteractiveShell") -> None:
                 parts[ends[-1] :] = [] if same or name in _WITHOUT_EXCEPTION else [title]
             parts.append((own or remote).rstrip())
             if own and name in _WITHOUT_EXCEPTION:
-                parts.append(f"\n{title} {str(error).splitlines()[0]}")
+                headline, _, _ = str(error).partition("\n")
+                parts.append(f"\n{title} {headline}")
         if roles.current.opened:
             parts = [cell_lines.name_cells(part) for part in parts]
         advice = [] if own else _core.advice_for(traces.message_of(error))

@@ -50,7 +50,7 @@ def _encoded(numbers: Mapping[str, Any]) -> list[tuple[str, float | str]]:
     """Check the reported names and numbers. NaN and the infinities become strings."""
     values: list[tuple[str, float | str]] = []
     for name, value in numbers.items():
-        if name in _OF_ROWS or (name == "item" and current_item):
+        if name in (OF_ITEMS_ROWS if current_item else _OF_ROWS):
             raise ValueError(f"each row of metrics has its own {name!r}; choose another name")
         if type(value) is not float:
             value = _plain(name, value)

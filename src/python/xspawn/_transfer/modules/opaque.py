@@ -4,6 +4,7 @@ To learn whether a large one has changed, the tracker would have to read it when
 imported. So such an object counts as changed, and is read only when work is handed over.
 """
 
+import ast
 import collections
 import itertools
 import pickle
@@ -67,16 +68,18 @@ def _memory_behind(array: Any) -> object:
     return array
 
 
-def _position_of(text: str) -> tuple[int, int]:
+def _position_of(text: str) -> tuple[float, float]:
     """Read a counter's next number and its step from its repr."""
     start, _, step = text.removeprefix("count(").removesuffix(")").partition(",")
-    return int(start), int(step or 1)
+    return ast.literal_eval(start), ast.literal_eval(step.strip() or "1")
 
 
-def advance(counter: "itertools.count[int]", text: str) -> None:
+def advance(counter: "itertools.count[float]", text: str) -> None:
     """Advance a counter to the owner's, whose repr is `text`. One that is ahead stays there."""
     (now, step), (wanted, _) = _position_of(repr(counter)), _position_of(text)
-    collections.deque(itertools.islice(counter, max((wanted - now) // step, 0)), maxlen=0)
+    if step:
+        steps = max(round((wanted - now) / step), 0)
+        collections.deque(itertools.islice(counter, steps), maxlen=0)
 
 
 def refill(holder: Any, members: Any) -> None:
