@@ -134,6 +134,34 @@ def a_day_later(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _has_text(value: object) -> bool:
+    if isinstance(value, tuple | frozenset):
+        return any(_has_text(each) for each in value)
+    return isinstance(value, str | bytes)
+
+
+def with_other_hashes(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function for a call in a worker, so that `hash` of text acts as in another kernel.
+
+    xspawn's workers share their kernel's hash seed. Only the notebook's code sees the change, since
+    libraries have already filled dicts by the real hashes.
+    """
+
+    def other_hash(value: object) -> int:
+        return hash((value, "salt")) if _has_text(value) else hash(value)
+
+    def call(*args: Any) -> Any:
+        names = function.__globals__
+        names.setdefault("hash", other_hash)
+        try:
+            return function(*args)
+        finally:
+            if names["hash"] is other_hash:
+                del names["hash"]
+
+    return call
+
+
 class _Attempt(mp.Process):
     """A worker that makes one call, and sends back a hint or the result."""
 

@@ -5,6 +5,7 @@ real run meets only now and then. They work only inside `selfcheck.attempt`.
 """
 
 import contextlib
+import functools
 import io
 import multiprocessing.synchronize
 import queue
@@ -175,6 +176,16 @@ class StandInLock:
         self.release()
 
 
+def _with_own_locks(argument: Any, is_reversed: bool) -> Any:
+    """Give a process its own objects for a list of locks, at rising or falling addresses."""
+    if not (isinstance(argument, list) and all(isinstance(each, StandInLock) for each in argument)):
+        return argument
+    copies = sorted((StandInLock("") for _ in argument), key=id, reverse=is_reversed)
+    for copy, lock in zip(copies, argument, strict=True):
+        vars(copy).update(vars(lock))  # Both now have the same list of holders.
+    return copies
+
+
 class _Shared:
     """Shared numbers. As in multiprocessing, each single access waits for their own lock."""
 
@@ -251,7 +262,13 @@ def _play(calls: Sequence[Callable[[], Any]], head_start: int) -> list[Step]:
         if able[0].is_done and able[0].held:
             raise NotYet(f"your code returns while it still holds {min(able[0].held)}.")
     else:
-        raise NotYet(f"your code goes on without end: {Run(steps, []).story}, and so on.")
+        story = Run(steps, []).story
+        if len({step.text[0] for step in steps if "fails to take" in step.text}) > 1:
+            raise NotYet(
+                "both can back off and try again for ever, which is called a livelock. "
+                f"Take the locks in the same order: {story}, and so on."
+            )
+        raise NotYet(f"your code goes on without end: {story}, and so on.")
     waits = [
         f"{process.name} waits for {process.awaited.name}"
         for process in processes
@@ -295,6 +312,7 @@ def _runs(
     function: Callable[..., Any],
     make_shared: Callable[[], tuple[_Shared, Any]],
     requests: Sequence[tuple[Any, ...]],
+    addresses_differ: bool,
 ) -> Iterator[Run]:
     """Yield a run for each step at which one of the requests can cut into the other."""
     own_locks = {name: function.__globals__[name] for name in _global_locks(function)}
@@ -305,7 +323,10 @@ def _runs(
                 is_recursive = isinstance(lock, multiprocessing.synchronize.RLock)
                 function.__globals__[name] = StandInLock(name, is_recursive)
             shared = make_shared()
-            calls = [lambda given=(*shared, *request): call(*given) for request in order]
+            calls = []
+            for request, is_reversed in zip(order, (False, addresses_differ), strict=False):
+                given = [_with_own_locks(each, is_reversed) for each in shared]
+                calls.append(functools.partial(call, *given, *request))
             steps = _play(calls, head_start)
             yield Run(steps, shared[0].numbers)
             if len(order) == 1 or head_start > sum(step.text[0] == "A" for step in steps):
@@ -327,6 +348,11 @@ def every_order(
     sleep, time.sleep = time.sleep, lambda seconds: None
     try:
         with contextlib.redirect_stdout(io.StringIO()):
-            return list(_runs(function, make_shared, requests))
+            runs = list(_runs(function, make_shared, requests, addresses_differ=False))
+            try:
+                return runs + list(_runs(function, make_shared, requests, addresses_differ=True))
+            except NotYet as hint:
+                reason = "a lock can have another address, and so another `id`, in each process"
+                raise NotYet(f"{reason}. Then {hint}") from None
     finally:
         time.sleep = sleep
