@@ -334,6 +334,26 @@ def test_a_log_handlers_lines_are_labelled_in_forks(either):
     assert sorted(out.text.splitlines()) == ["[worker 1] logged", "[worker 2] logged"]
 
 
+def test_an_executor_breaks_although_large_tasks_fill_its_pipe(notebook):
+    notebook.run("""
+        def die(load): time.sleep(0.2); os._exit(1)
+        with ProcessPoolExecutor(2) as pool:
+            futures = [pool.submit(die, bytes(100_000)) for _ in range(10)]
+        assert {type(each.exception()).__name__ for each in futures} == {"BrokenProcessPool"}
+    """)
+
+
+def test_comparing_plain_data_with_a_pools_copy_leaves_its_pages_shared(kernel):
+    kernel.run("""
+        rows = [{"id": n, "path": f"{n}.jpg"} for n in range(500_000)]  # About 130 MiB.
+        def first(): return rows[0]["id"]
+        pool = mp.Pool(1)
+        assert pool.apply(first) == 0
+    """)
+    (frozen,) = frozen_forks(kernel)
+    assert psutil.Process(frozen).memory_full_info().uss < 40 * 2**20
+
+
 def test_a_pause_after_a_fork_changes_neither_the_kind_of_worker_nor_what_it_sees(kernel):
     kernel.run(KIND + "rows = [[n] for n in range(500_000)]\nin_worker(abs, 1)")
     huge_pages = Path("/sys/kernel/mm/transparent_hugepage/enabled")

@@ -87,11 +87,19 @@ public:
     std::uint64_t run(PyObject* root) {
         see(root);
         while (!m_pending.empty()) {
-            const auto [object, is_passing] = std::move(m_pending.back());
+            // Entering such a container runs no Python code, and dropping it frees nothing.
+            const pending_object& next = m_pending.back();
+            m_may_borrow =
+                is_plain_container(next.object) && (!next.held || Py_REFCNT(next.object) > 1);
+            if (!m_may_borrow) {
+                hold_pending();
+            }
+            const pending_object current = std::move(m_pending.back());
             m_pending.pop_back();
-            m_is_passing = is_passing;
+            m_count_held = std::min(m_count_held, m_pending.size());
+            m_is_passing = current.is_passing;
             const auto waiting = static_cast<std::ptrdiff_t>(m_pending.size());
-            enter(object.ptr());
+            enter(current.object);
             // First things first, which is likely to be their order in memory.
             std::reverse(m_pending.begin() + waiting, m_pending.end());
         }
@@ -99,6 +107,25 @@ public:
     }
 
 private:
+    // To take a reference writes to an object, and after a fork that copies its page. An object is
+    // therefore only borrowed until Python code is about to run, which could free it.
+    struct pending_object {
+        PyObject* object = nullptr;
+        py::object held;
+        bool is_passing = false;
+    };
+
+    static bool is_plain_container(PyObject* object) {
+        return PyDict_CheckExact(object) || PyList_CheckExact(object) || PyTuple_CheckExact(object);
+    }
+
+    void hold_pending() {
+        for (; m_count_held < m_pending.size(); ++m_count_held) {
+            pending_object& each = m_pending[m_count_held];
+            each.held = py::reinterpret_borrow<py::object>(each.object);
+        }
+    }
+
     // An object counts as one, and so does a kilobyte.
     void spend(std::size_t effort) {
         if (effort > m_effort) {
@@ -135,19 +162,33 @@ private:
         spend(1);
         mix(type);
         if (type == &PyUnicode_Type || type == &PyBytes_Type) {
-            mix(type->tp_hash(object));
+            mix_text(object);
         } else if (type == &PyFloat_Type) {
             mix(std::bit_cast<std::uint64_t>(PyFloat_AS_DOUBLE(object)));
         } else if (type == &PyLong_Type) {
             int overflow = 0;
             mix(PyLong_AsLongLongAndOverflow(object, &overflow));
             if (overflow != 0) {
-                mix(PyObject_Hash(py::handle(object).attr("__format__")("x").ptr()));
+                mix(PyObject_Hash(steal(PyNumber_ToBase(object, 16)).ptr()));
             }
         } else if (object == Py_None || type == &PyBool_Type) {
             mix(object);
         } else {
             see_shared(object);
+        }
+    }
+
+    // Python stores a string's hash in it, which after a fork would copy its page.
+    void mix_text(PyObject* text) {
+        constexpr Py_ssize_t longest_read = 256;
+        const bool is_str = PyUnicode_CheckExact(text);
+        if (m_findings && is_str && PyUnicode_GET_LENGTH(text) <= longest_read) {
+            const auto width = static_cast<std::size_t>(PyUnicode_KIND(text));
+            mix(width);
+            mix_bytes({static_cast<const char*>(PyUnicode_DATA(text)),
+                       static_cast<std::size_t>(PyUnicode_GET_LENGTH(text)) * width});
+        } else {
+            mix(Py_TYPE(text)->tp_hash(text));
         }
     }
 
@@ -161,7 +202,10 @@ private:
                 m_numbers.emplace(object, m_count);
             }
             mix(std::uint64_t{0});
-            m_pending.emplace_back(py::reinterpret_borrow<py::object>(object), m_is_passing);
+            m_pending.push_back({object, py::object(), m_is_passing});
+            if (!m_may_borrow) {
+                hold_pending();
+            }
         } else if (const auto known = m_numbers.find(object); known != m_numbers.end()) {
             mix(known->second);
         } else {
@@ -355,7 +399,9 @@ private:
     bool m_is_passing;
     std::optional<findings> m_findings;
     std::vector<py::object> m_passing;
-    std::vector<std::pair<py::object, bool>> m_pending;
+    std::vector<pending_object> m_pending;
+    std::size_t m_count_held = 0; // So many of the first pending objects are known to be held.
+    bool m_may_borrow = false;
     address_set m_seen;
     std::unordered_map<PyTypeObject*, plan> m_plans;
     std::size_t m_count = 0; // Of the objects that have been met.

@@ -16,6 +16,9 @@ IS_WINDOWS = sys.platform == "win32"
 NEEDS_LINUX = {
     "mpi_engine": "an engine",
     "torchrun_without_a_shared_store": "an engine",
+    "job_keeps_its_local_modules": "a detached job",
+    "result_survives_a_changed_class": "a detached job",
+    "named_script_run_is_kept": "the running of scripts",
     "dataset_with_list_of_tensors": "/proc",
     "string_sets_keep_their_order": "the xeus kernel",
 }
@@ -27,14 +30,13 @@ NEEDS_POSIX = {
     "forkserver_too": "forkserver",
     "native_and_thread_output": "sh",
     "every_kind_of_write_arrives": "dprintf, echo",
+    "initializer_runs_in_every_worker": "umask",
     "store_files_removed": "unlink of a mapped file",
     "few_descriptors_error_is_true": "setrlimit",
     "stop_during_start_leaves_no_process": "kill with SIGINT",
     "stop_signals_every_descendant": "kill with SIGINT",
 }
-LIBRARIES = (
-    "torch lightning accelerate matplotlib pandas sklearn sympy mpmath numba scipy joblib".split()
-)
+LIBRARIES = "torch lightning accelerate matplotlib pandas sklearn sympy mpmath numba scipy joblib networkx".split()
 ABSENT = "|".join(name for name in LIBRARIES if not importlib.util.find_spec(name)) or "-"
 
 

@@ -268,9 +268,12 @@ def _adapt_upkeep(library: ModuleType) -> None:
 
     @wraps(library._ExecutorManagerThread, "terminate_broken")
     def _(original: Callable[..., object], manager: Any, cause: object, *rest: object) -> None:
-        if cause is None and _results_of(manager, "result_queue"):
-            with contextlib.suppress(RuntimeError):
-                _explain_break(library, manager)
+        if results := _results_of(manager, "result_queue"):
+            # A feeder thread that is blocked on a full pipe ends only when no process can read it.
+            results.pool_state.release()
+            if cause is None:
+                with contextlib.suppress(RuntimeError):
+                    _explain_break(library, manager)
         original(manager, cause, *rest)
 
     @wraps(library._ExecutorManagerThread, "shutdown_workers")
