@@ -157,6 +157,7 @@ VALUES = {
         value += [rows, rows[1::2], rows[::-2], rows[2:2], flat.toreadonly()[1::7]]
         value += [grid.T.data, grid.T.data[::-2], grid[:, 1].data[1:], grid[::2, ::3].data]
         value += [np.array(2.5).data]
+        mp.RawArray("d", 4)  # ctypes then names this type after multiprocessing.
         doubles = memoryview((ctypes.c_double * 4)(1, 2, 3, 4))[::2]
         def through_views():
             memory[16] = grid[2, 1] = 99
@@ -173,22 +174,6 @@ VALUES = {
         options = {"default": argparse.SUPPRESS}
         """,
         "vars(value.parse_args([])), value.format_usage(), options['default'] is argparse.SUPPRESS",
-    ),
-    "a document that pickles as text, beside its nodes": (
-        """
-        class Node:
-            def __init__(self, word, parent): self.word, self.parent = word, parent
-        class Document:
-            def __init__(self, text): self.nodes = [Node(word, self) for word in text.split()]
-            def __getstate__(self): return " ".join(node.word for node in self.nodes)
-            def __setstate__(self, text): self.nodes = [Node(word, self) for word in text.split()]
-        value, other = Document("a b"), Document("c d")
-        node, found = value.nodes[1], other.nodes[:1]
-        def edit():
-            node.word = found[0].word = "new"
-            return value.__getstate__(), other.__getstate__(), node.parent is value
-        """,
-        "edit()",
     ),
     "polynomials over a ring": (
         """
@@ -294,20 +279,6 @@ def test_a_later_import_of_a_constant_does_not_reset_a_workers_global(kernel):
     """)
     kernel.run("import keys")
     assert kernel.value("pool.apply(count)") == 2
-
-
-@pytest.mark.parametrize("names", ["soup, tag", "tag, soup"])
-def test_a_tag_stays_a_part_of_its_soup(kernel, names):
-    kernel.run(f"""
-        import bs4
-        soup = bs4.BeautifulSoup("<p>a <b>b</b> c</p>", "html.parser")
-        tag = soup.b
-        def edit():
-            {names}
-            tag.string = "new"
-            return soup.b is tag, str(soup), len(soup.find_all(True))
-    """)
-    assert kernel.value("in_worker(edit)") == (True, "<p>a <b>new</b> c</p>", 2)
 
 
 def test_a_hook_that_drops_what_cannot_be_sent_is_obeyed(notebook):

@@ -146,7 +146,8 @@ bool is_plain_key(PyObject* key) {
 std::optional<std::uint64_t> digest_of_memory(PyObject* object) {
     const std::string_view name = Py_TYPE(object)->tp_name;
     if (name == "itertools.count") {
-        return mix_fields(0, object);
+        // Unless it counts in ones, its number is an object, whose address may be used again.
+        return mix(mix_fields(0, object), digest_of(first_referent(object)));
     }
     // Only these exact types are known to hand out their buffer without any other effect.
     if (name != "numpy.ndarray" && name != "bytearray" && name != "array.array") {

@@ -359,7 +359,9 @@ class Packer(pickle.Pickler):
             if tensors.is_lent(obj):
                 self.packed.shared.append(obj)
             return reduced
-        if str(cls.__module__).startswith("multiprocessing.") or self._is_shared(obj):
+        # ctypes names an array's type after the first module to ask for it, such as sharedctypes.
+        is_from_library = str(cls.__module__).startswith("multiprocessing.")
+        if (is_from_library and not hasattr(cls, "_length_")) or self._is_shared(obj):
             self.packed.shared.append(obj)
             if cls in self._shared_types:
                 return self._shared_types[cls](obj)

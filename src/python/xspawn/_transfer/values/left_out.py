@@ -3,16 +3,14 @@
 A fork has them, so a clean worker gets them too. An attribute is *foreign* if the class that does
 the pickling never names it, as with one that a subclass or a cell has added. It is always set.
 The class may have its reasons for any other, such as a native handle that it makes anew. Of those,
-only small plain data is set, and only where the rebuilt object lacks them. The exception is the
-root of a tree whose nodes point back at it: all of its attributes count as foreign.
+only small plain data is set, and only where the rebuilt object lacks them.
 """
 
 import copyreg
-import itertools
 import types
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, cast
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from xspawn import _core
 from xspawn._base import imports
@@ -27,7 +25,6 @@ _HOOKS = "__reduce_ex__", "__reduce__", "__getstate__"
 _METHODS = types.FunctionType, classmethod, staticmethod
 _SCALARS = bool, int, float, str, bytes
 _MOST_ITEMS = 1000
-_MOST_CHILDREN_SEARCHED = 64
 # By package, the caches that its native code keeps in its objects, and fills again when asked.
 _NATIVE_CACHES = {"pandas": ["_cache"]}
 
@@ -188,26 +185,6 @@ def _is_small_data(value: Any) -> bool:
     return type(value) in (tuple, list, dict) and len(value) <= _MOST_ITEMS and _is_data(value)
 
 
-def _has_children_among(obj: object, names: list[str]) -> bool:
-    """Tell whether one of these attributes holds an instance that points back at the object.
-
-    The class would rebuild such a tree, as from its text, and the nodes that other values hold
-    would then be copies that are no longer part of it.
-    """
-    attributes = classes.own_attributes(obj)
-    for name in names:
-        value = attributes.get(name)
-        members: Iterable[object] = (value,)
-        if type(value) is dict:
-            members = value.values()
-        elif type(value) in (list, tuple, set):
-            members = cast(Iterable[object], value)
-        for member in itertools.islice(members, _MOST_CHILDREN_SEARCHED):
-            if any(each is obj for each in classes.own_attributes(member).values()):
-                return True
-    return False
-
-
 def _left_out_of(obj: object, reduced: Reduced, pickling: _Pickling) -> LeftOut | None:
     state = reduced[2] if len(reduced) > 2 else None
     carried = state if type(state) is dict else {}
@@ -225,9 +202,6 @@ def _left_out_of(obj: object, reduced: Reduced, pickling: _Pickling) -> LeftOut 
             scalars[name] = value
         elif value is not None:
             others.append(name)
-    if others and _has_children_among(obj, others):
-        foreign = _attributes_of(obj, pickling.slots)
-        return LeftOut(foreign, {}, (), pickling.has_users_hook)
     if not foreign and not scalars:
         return None
     return LeftOut(foreign, scalars, tuple(others), pickling.has_users_hook)
