@@ -61,12 +61,12 @@ void prefetch_after(const std::vector<state_holder*>& polled, std::size_t at) {
     __builtin_prefetch(&furthest->how);
     const state_holder& middle = *polled[at + (2 * stage)];
     __builtin_prefetch(middle.owner);
-    __builtin_prefetch(&middle.owner->life);
+    __builtin_prefetch(&middle.owner->is_dict);
     __builtin_prefetch(middle.baseline.data());
     const state_holder& nearest = *polled[at + stage];
     __builtin_prefetch(nearest.owner->address);
     __builtin_prefetch(nearest.owner->weak.ptr());
-    __builtin_prefetch(nearest.owner->parents.data());
+    __builtin_prefetch(static_cast<const void*>(nearest.owner->parents.data()));
     if (!nearest.baseline.empty()) {
         __builtin_prefetch(nearest.baseline.front().value.node());
     }
