@@ -39,6 +39,8 @@ SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     # Otherwise cells out of sight are not in the page.
     "notebook-extension/tracker": {"windowingMode": "none"},
+    # By default the page drops completions that take over a second, as on a loaded machine.
+    "completer-extension/manager": {"providerTimeout": 30_000},
 }
 
 SETUP = """
