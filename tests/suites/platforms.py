@@ -31,6 +31,7 @@ NEEDS_POSIX = {
     "native_and_thread_output": "sh",
     "every_kind_of_write_arrives": "dprintf, echo",
     "initializer_runs_in_every_worker": "umask",
+    "mapped_file_is_not_read": "resource, /proc",
     "store_files_removed": "unlink of a mapped file",
     "few_descriptors_error_is_true": "setrlimit",
     "stop_during_start_leaves_no_process": "kill with SIGINT",
@@ -47,6 +48,7 @@ def can_run(path):
         or path.parent.name == "default"  # Only Linux forks by default.
         or "science" in path.parts
         or (IS_WINDOWS and path.stem in NEEDS_POSIX)
+        or (path.stem == "run_hides_widget_messages" and not importlib.util.find_spec("ipywidgets"))
         or "# needs: ./dev libraries" in text
         or re.search(rf"(?m)^\s*(import|from) .*\b({ABSENT})\b", text)
     )
