@@ -20,6 +20,7 @@ from xspawn import _adapters, _core
 from xspawn._base import barrier, notices, options, roles
 from xspawn._notebook.history import History
 from xspawn._os.this import system
+from xspawn._transfer.model import classes
 from xspawn._workers import fork_safety, spawner
 
 # All of these are guesses, which can cost a cold start or an unused template but no more.
@@ -111,6 +112,7 @@ def _prepare_for_forks() -> None:
     for name in _FOR_FORKS:
         importlib.import_module(name)
     _adapters.prepare(_adapters.IN_FORKS)
+    classes.index_virtual_bases()
     # The resource tracker is a new interpreter, whose start would compete with the workers.
     system.tracker()
 

@@ -15,7 +15,7 @@ from xspawn._base import import_pace, imports, options, roles, sources
 from xspawn._os.this import system
 from xspawn._transfer import fetch
 from xspawn._transfer.definitions import kinds
-from xspawn._transfer.model import registry
+from xspawn._transfer.model import classes, registry
 from xspawn._transfer.modules import watch
 from xspawn._transfer.receive import restore
 from xspawn._transfer.values import device_tensors, sharing
@@ -81,6 +81,7 @@ class _TemplateHost:
         # The collector would otherwise write to, and so copy, every page in every worker.
         gc.collect()
         unseeded.find_all()
+        classes.index_virtual_bases()
         gc.freeze()
         import_pace.resume()
         files = (imports.file_of(module) for module in list(sys.modules.values()))

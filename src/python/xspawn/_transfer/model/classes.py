@@ -173,6 +173,15 @@ def _virtual_bases(registrations: object) -> weakref.WeakKeyDictionary[type, lis
     return found
 
 
+def index_virtual_bases() -> None:
+    """Do the search for virtual bases ahead of a fork.
+
+    The search writes to the reference count of every class. After a fork that would copy tens of
+    megabytes.
+    """
+    _virtual_bases(abc.get_cache_token())
+
+
 def _by_name(classes: list[type]) -> list[type]:
     return sorted(classes, key=lambda cls: (cls.__module__, cls.__qualname__))
 
