@@ -22,7 +22,7 @@ release = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["versi
 
 extensions = ["myst_parser"]
 root_doc = "README"
-include_patterns = ["*.md", "docs/**.md", "examples/README.md", "tests/answers/README.md"]
+include_patterns = ["*.md", "docs/**.md", "examples/README.md", "tests/product/answers/README.md"]
 exclude_patterns = [".*", "build", "dist", "output"]
 myst_heading_anchors = 4
 default_role = "code"

@@ -14,7 +14,7 @@ status=0
 xspawn doctor
 xspawn doctor --gpu || status=1
 python -m pytest -q -c /dev/null -p no:cacheprovider -W ignore::pytest.PytestUnknownMarkWarning \
-    tests/suites/cuda.py tests/test_cases.py tests/test_launch.py tests/test_sharded.py \
+    tests/suites/cuda.py tests/product/test_cases.py tests/ranks/test_{launch,sharded}.py \
     -k 'cuda.py or cold or nccl or test_sharded' || status=1
 python -m bench gpu_start --runs 3
 exit $status

@@ -20,6 +20,9 @@ import psutil
 from jupyter_client.connect import port_names
 from jupyter_client.manager import KernelManager
 
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+
 ANSI = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 # torch 2.10 prints this in every rank.
 GLOOS_GREETING = re.compile(r"(?m)^(\[[^]\n]+\] )?\[Gloo\] Rank \d+ is connected to .*\n")

@@ -105,4 +105,4 @@ jobs:
       # One test for Windows needs its folder on another drive than Python's, as RUNNER_TEMP is.
       - run: >-
           python -m pytest --numprocesses=2 --basetemp "$RUNNER_TEMP/pytest"
-          tests/suites/platforms.py tests/test_everywhere.py ${{ matrix.more }}
+          tests/suites/platforms.py tests/product/test_everywhere.py ${{ matrix.more }}

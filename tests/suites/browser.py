@@ -19,7 +19,7 @@ from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.ui import WebDriverWait
 
 from harness import marked_processes, wait_until
-from test_labs import EXAMPLES
+from product.test_labs import EXAMPLES
 
 PATIENCE = 240
 NOTEBOOK = ".jp-NotebookPanel:not(.lm-mod-hidden)"

@@ -24,7 +24,7 @@ import pytest
 from jupyter_client.manager import KernelManager
 
 from harness import Kernel, Output
-from test_labs import HELPERS, LABS, add_solutions
+from product.test_labs import HELPERS, LABS, add_solutions
 
 SEATS = int(os.environ.get("SEATS", "30"))
 LAB = LABS[int(os.environ.get("LAB", "1")) - 1]

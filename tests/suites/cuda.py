@@ -1,4 +1,4 @@
-"""A CUDA build of torch on tests/cuda/stand_in.cpp, or with REAL_GPU set, on what the host has."""
+"""A CUDA build of torch on cuda_stand_in.cpp, or with REAL_GPU set, on what the host has."""
 
 import os
 import re
@@ -29,7 +29,7 @@ def variables(tmp_path_factory):
     if IS_REAL:
         return {}
     folder = tmp_path_factory.mktemp("stand-in")
-    source, library = Path(__file__).parents[1] / "cuda/stand_in.cpp", folder / "libcuda.so.1"
+    source, library = Path(__file__).with_name("cuda_stand_in.cpp"), folder / "libcuda.so.1"
     flags = "-std=c++20", "-shared", "-fPIC", "-static-libstdc++", "-Wl,--exclude-libs,ALL"
     subprocess.run(["c++", *flags, "-Wl,-soname,libcuda.so.1", source, "-o", library], check=True)
     return {"LD_PRELOAD": str(library), "STAND_IN": str(folder), "XSPAWN_HANG_AFTER": "4"}

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from test_manual import PAGES, QUICK_PAGES, ROOT, check_page, page_name, samples_of
+from harness import ROOT
+from product.test_manual import PAGES, QUICK_PAGES, check_page, page_name, samples_of
 
 OTHER_PAGES = [page for page in PAGES if page not in QUICK_PAGES and samples_of(page)]
 

@@ -12,4 +12,4 @@ cp "$site/README.html" "$site/index.html"
 say "the site is $site/index.html"
 [[ ${1:-} != site ]] || exit 0
 prepare
-exec pytest --numprocesses=0 tests/test_manual.py tests/suites/docs.py "$@"
+exec pytest --numprocesses=0 tests/product/test_manual.py tests/suites/docs.py "$@"

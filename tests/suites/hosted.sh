@@ -11,5 +11,5 @@ cp -r "$state"/ipython7/lib/python3.9/site-packages/{IPython,ipython-*} "$site"
 source packaging/wheel.sh
 install_wheel 3.13 "$state/colab"
 # IPython 7's %autoreload does not load on Python 3.13.
-KERNELS_FROM=$state/colab exec pytest --soak tests/suites/hosted.py tests/test_cases.py \
+KERNELS_FROM=$state/colab exec pytest --soak tests/suites/hosted.py tests/product/test_cases.py \
     -k '(hosted or extension) and not autoreload' "$@"

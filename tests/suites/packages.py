@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from harness import ROOT
+
 VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
 MINOR = "{}.{}".format(*sys.version_info)
 SYSTEM_PATH = "/usr/bin:/bin"

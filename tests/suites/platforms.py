@@ -8,9 +8,8 @@ import sys
 import psutil
 import pytest
 
-import test_cases
-import test_labs
-from harness import having_word, wait_until
+from harness import TESTS, having_word, wait_until
+from product import test_cases, test_labs
 
 IS_WINDOWS = sys.platform == "win32"
 NEEDS_LINUX = {
@@ -68,9 +67,7 @@ def test_case(start_kernel, path):
 def test_lab(xspawn, lab):
     if "matplotlib" in ABSENT:  # conda-forge has none for Windows. What is drawn goes nowhere.
         (xspawn.folder / "matplotlib").mkdir()
-        shutil.copy(
-            test_labs.EXAMPLES.parent / "tests/suites/pyplot.py", xspawn.folder / "matplotlib"
-        )
+        shutil.copy(TESTS / "suites/pyplot.py", xspawn.folder / "matplotlib")
     test_labs.check_lab(xspawn, lab, has_figures="matplotlib" not in ABSENT)
 
 

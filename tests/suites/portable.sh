@@ -11,4 +11,5 @@ quietly cmake --build "$state/portable/build" --parallel "$(nproc)"
 rm -rf "$venv"/lib/python3*/site-packages/xspawn
 quietly cmake --install "$state/portable/build"
 quietly python -m compileall -q "$venv"/lib/python3*/site-packages/xspawn
-PATH=$venv/bin:$PATH exec "$venv/bin/python" -m pytest tests/suites/platforms.py tests/test_everywhere.py "$@"
+PATH=$venv/bin:$PATH exec "$venv/bin/python" -m pytest tests/suites/platforms.py \
+    tests/product/test_everywhere.py "$@"

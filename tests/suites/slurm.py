@@ -8,9 +8,9 @@ import uuid
 
 import pytest
 
-import engines
 from harness import wait_until
-from test_hosts import run_cells
+from kernel.test_hosts import run_cells
+from ranks import engines
 
 CONFIGURATION = """
 ClusterName=test

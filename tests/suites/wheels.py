@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from harness import ROOT, TESTS
+
 STATE = Path(os.environ["WHEEL_STATE"])
 
 
@@ -87,8 +88,10 @@ def needs_only_the_standard_library(case):
 
 
 def test_the_standard_library_cases(version, venv):
-    cases = filter(needs_only_the_standard_library, (ROOT / "tests/cases").rglob("*.case"))
-    tests = [f"tests/test_cases.py::test_case[{c.parent.name}/{c.stem}-warm]" for c in cases]
+    cases = filter(needs_only_the_standard_library, (TESTS / "cases").rglob("*.case"))
+    tests = [
+        f"tests/product/test_cases.py::test_case[{c.parent.name}/{c.stem}-warm]" for c in cases
+    ]
     out = run(
         sys.executable,
         "-m",

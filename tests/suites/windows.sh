@@ -12,5 +12,5 @@ if [[ ${1:-} == bench ]]; then
     cd tests && windows -m bench.ready
 else
     windows -m pytest -p no:cacheprovider --numprocesses=2 tests/suites/{platforms,windows}.py \
-        tests/test_everywhere.py "$@"
+        tests/product/test_everywhere.py "$@"
 fi

@@ -1,0 +1,1 @@
+"""The patched libraries: `_adapters/`."""

@@ -1,0 +1,1 @@
+"""The `xspawn` command: src/cli/ and `_programs/`."""

@@ -1,0 +1,1 @@
+"""Exported scripts: `_notebook/scripts/`."""

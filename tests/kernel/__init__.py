@@ -1,0 +1,1 @@
+"""The xeus kernel and its shell: `_kernel/` and kernel/."""

@@ -1,0 +1,1 @@
+"""`xspawn.map`: `_maps/`."""

@@ -1,0 +1,1 @@
+"""The product as a whole: acceptance notebooks, labs, the manual and long runs."""

@@ -1,0 +1,168 @@
+"""The acceptance notebooks, each with no start method and with spawn, and in ipykernel.
+
+A case is a text notebook in tests/cases, whose cells are separated by "# %%" lines. A cell passes
+when it raises nothing and every "#: " directive in it holds.
+
+    #: shows TEXT           the cell's output holds TEXT by the time the cell ends
+    #: shows-times N TEXT   ... exactly N times
+    #: matches REGEX        ... a match of REGEX (. matches newlines)
+    #: hides TEXT           ... does not hold TEXT
+    #: later TEXT           TEXT has reached this cell's output by the end of the notebook
+    #: displays MIME        the cell displays a value of this type
+    #: raises NAME          the cell ends in this exception (* for any)
+    #: interrupt-after S    the stop button is pressed S seconds into the cell
+    #: within S             the cell ends within S seconds (default 90)
+    #: cold REGEX           with warm start on, its workers may start cold for such a reason
+    #: clean REGEX          with no method chosen, from here on workers may be clean for such a reason
+
+A line before the first cell can say where a case runs:
+
+    # needs: ./dev libraries    only in that suite's environment
+    # needs: no start method    never with spawn chosen for it
+    # needs: spawn              never without
+"""
+
+import re
+import time
+
+import pytest
+
+from harness import TESTS
+
+FOLDER = TESTS / "cases"
+CASES = sorted(FOLDER.rglob("*.case"))
+
+# Keeps how each of the kernel's own workers started.
+NOTE_STARTS = """
+def _note_starts():
+    from xspawn._workers.popen import Enrolled
+    enrol, Enrolled.starts = Enrolled._enrol, []
+    def noting(self, channels, role, label, how, is_awaited):
+        Enrolled.starts.append(tuple(how))
+        enrol(self, channels, role, label, how, is_awaited)
+    Enrolled._enrol = noting
+_note_starts()
+del _note_starts
+"""
+TAKE_STARTS = "[(s := __import__('xspawn')._workers.popen.Enrolled.starts).copy(), s.clear()][0]"
+CHOOSE_SPAWN = "__import__('multiprocessing').set_start_method('spawn')"
+ASKED_FOR_CLEAN = "(spawn|forkserver) was chosen|ranks are always clean"
+
+
+def shows_times(out, want):
+    count, _, text = want.partition(" ")
+    return out.text.count(text) == int(count)
+
+
+CHECKS = {
+    "shows": lambda out, want: want in out.text,
+    "shows-times": shows_times,
+    "matches": lambda out, want: re.search(want, out.text, re.DOTALL),
+    "hides": lambda out, want: want not in out.text,
+    "displays": lambda out, want: any(want in data for data in out.displays),
+    "raises": lambda out, want: out.error and (want == "*" or want in out.error),
+}
+
+
+def cells_of(path):
+    for block in re.split(r"(?m)^# %%.*\n", path.read_text(encoding="utf-8"))[1:]:
+        lines = block.splitlines()
+        directives = [line[3:].partition(" ")[::2] for line in lines if line.startswith("#: ")]
+        yield "\n".join(line for line in lines if not line.startswith("#: ")), directives
+
+
+def run_cell(kernel, code, options):
+    within = float(options.get("within", 90))
+    if "interrupt-after" not in options:
+        return kernel.attempt(code, within)
+    delay = float(options["interrupt-after"])
+    due = time.monotonic() + delay
+    return kernel.interrupt_when(code, lambda _: time.monotonic() > due, within - delay)
+
+
+def check_starts(kernel, start, why_cold_allowed, why_clean_allowed):
+    starts = kernel.value(f"(lambda: {TAKE_STARTS})()")
+    for is_fork, why_kind, why_cold in starts:
+        if start in ("default", "extension"):
+            assert is_fork or re.search(why_clean_allowed, why_kind), why_kind
+        elif is_fork:
+            assert why_kind == "fork was chosen"
+        elif start == "cold":
+            assert why_cold
+        elif start == "warm" and why_cold:
+            assert why_cold_allowed and re.search(why_cold_allowed, why_cold), why_cold
+
+
+def starts_for(path):
+    """With "default" and "extension" no method is chosen. With the others, spawn is."""
+    folder, text = path.parent.name, path.read_text(encoding="utf-8")
+    if folder in ("default", "no_workers", "export") or "# needs: no start method" in text:
+        return ["default", "extension"]
+    with_spawn = ["warm", "cold", "spawn-extension"]
+    if folder == "clean" or "# needs: spawn" in text:
+        return with_spawn
+    return ["default", "extension", *with_spawn]
+
+
+COLD_IN_CI = ("clean", "fidelity", "first")
+NOT_IN_IPYKERNEL_IN_CI = ("clean", "fidelity", "ranks", "training", "values")
+
+
+def marks_for(path, start):
+    if "science" in path.relative_to(FOLDER).parts:
+        return [pytest.mark.science]
+    # These have another library than the main ones, or wait long on purpose.
+    if "# needs: ./dev libraries" in path.read_text(encoding="utf-8"):
+        return [pytest.mark.libraries]
+    # CI has no time for every start of every case. ./dev extension and ./dev soak run the others.
+    folder = path.parent.name
+    if start.endswith("extension"):
+        is_second = start == "spawn-extension" and "extension" in starts_for(path)
+        is_left_out = is_second or folder in NOT_IN_IPYKERNEL_IN_CI
+    else:
+        is_left_out = start == "cold" and folder not in COLD_IN_CI
+    # Each of these imports much of torch in every rank, and ranks start alike in all of its runs.
+    is_left_out |= folder == "sharded" and start != "default"
+    return [pytest.mark.soak] if is_left_out else []
+
+
+def runs():
+    for path in CASES:
+        for start in starts_for(path):
+            if (path.stem, start) == ("string_sets_keep_their_order", "spawn-extension"):
+                continue  # ipykernel's own hash seed cannot be known.
+            name = path.relative_to(FOLDER).with_suffix("").as_posix()
+            yield pytest.param(path, start, id=f"{name}-{start}", marks=marks_for(path, start))
+
+
+@pytest.mark.parametrize(("path", "start"), list(runs()))
+def test_case(start_kernel, tmp_path, monkeypatch, path, start):
+    monkeypatch.setenv("XSPAWN_STATE_DIR", str(tmp_path / "state"))  # A case may list its jobs.
+    if start.endswith("extension"):
+        kernel = start_kernel(f"%load_ext xspawn{NOTE_STARTS}", name="python3")
+    else:
+        kernel = start_kernel(NOTE_STARTS, env={"XSPAWN_WARM": "0"} if start == "cold" else {})
+    if start not in ("default", "extension"):
+        kernel.run(CHOOSE_SPAWN, store_history=False)
+    play(kernel, path, start == "warm", start)
+
+
+def play(kernel, path, awaits_templates, start=""):
+    """With a `start`, all workers must start so."""
+    later, why_clean_allowed = [], ASKED_FOR_CLEAN
+    for code, directives in cells_of(path):
+        options = dict(directives)
+        if awaits_templates:
+            kernel.await_template()
+        out = run_cell(kernel, code, options)
+        assert "raises" in options or out.error is None, out.text
+        for word, want in directives:
+            if word == "later":
+                later.append((out, want))
+            elif word == "clean":
+                why_clean_allowed += f"|{want}"
+            elif word not in ("within", "interrupt-after", "cold"):
+                assert CHECKS[word](out, want), f"{word} {want}\n{out.text}"
+        if start:
+            check_starts(kernel, start, options.get("cold"), why_clean_allowed)
+    kernel.pump_until(lambda: all(want in out.text for out, want in later), 2)

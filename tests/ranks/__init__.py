@@ -1,0 +1,1 @@
+"""Launches, persistent ranks and jobs: `_ranks/`."""

@@ -1,0 +1,1 @@
+"""Carrying definitions, values and modules' state to workers: `_transfer/`."""

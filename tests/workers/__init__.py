@@ -1,0 +1,1 @@
+"""Starting workers, and their output, failures and ends: `_workers/`."""
