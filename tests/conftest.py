@@ -1,6 +1,5 @@
 import subprocess
 import uuid
-from pathlib import Path
 
 import pytest
 
@@ -21,55 +20,37 @@ def run_process(target, *args):
     return child.exitcode
 """
 
-# What these files test happens only in clean workers, so their kernels have the option fork off.
-ABOUT_CLEAN_WORKERS = {
-    "test_big_data",
-    "test_export",
-    "test_fidelity",
-    "test_set_ups",
-    "test_settings",
-    "test_state",
-    "test_stored_names",
-    "test_values",
-    "test_warm",
-}
-# These test the choice itself, or say which kind of worker they want.
-CHOOSING_WORKERS = {
-    "test_cases",
-    "test_endurance",
-    "test_forked_workers",
-    "test_forks",
-    "test_generated_libraries",
-    "test_generated_notebooks",
-}
+# A suite's tests run only when its script names them.
+collect_ignore = ["suites"]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--workers", help="forked or clean: the default kind, in all files that can")
-    parser.addoption("--half", help="quick or slow: leave out slow.txt, or the rest")
+    parser.addoption(
+        "--workers", choices=["forked", "clean"], help="the default kind, in all tests that can"
+    )
+    parser.addoption(
+        "--half",
+        choices=["quick", "slow", "both"],
+        default="both",
+        help="select by the marker slow, unless a path or -k names the tests",
+    )
     parser.addoption("--soak", action="store_true", help="run the long tests too")
     parser.addoption("--libraries", action="store_true", help="run those that need more libraries")
     parser.addoption("--science", action="store_true", help="run the cases of ./dev science")
-    parser.addoption("--cross-section", action="store_true", help="run only cross_section.txt")
 
 
-def listed_in(name):
-    lines = Path(__file__).with_name(name).read_text().splitlines()
-    return [line for line in lines if line and not line.startswith("#")]
+def is_marked(test, marker):
+    return test.get_closest_marker(marker) is not None
 
 
 def pytest_collection_modifyitems(config, items):
-    for mark in ("soak", "libraries", "science"):
-        if not config.getoption(mark):
-            items[:] = [item for item in items if not item.get_closest_marker(mark)]
+    for marker in ("soak", "libraries", "science"):
+        if not config.getoption(marker):
+            items[:] = [item for item in items if not is_marked(item, marker)]
+    half = config.getoption("half")
     is_named = config.getoption("keyword") or config.getoption("file_or_dir")
-    if config.getoption("cross_section"):
-        parts = listed_in("cross_section.txt")
-        assert [part for part in parts if not any(part in item.nodeid for item in items)] == []
-        items[:] = [item for item in items if any(part in item.nodeid for part in parts)]
-    elif (half := config.getoption("half")) and not is_named:
-        parts, wanted = listed_in("slow.txt"), half == "slow"
-        items[:] = [item for item in items if any(p in item.nodeid for p in parts) == wanted]
+    if half != "both" and not is_named:
+        items[:] = [item for item in items if is_marked(item, "slow") == (half == "slow")]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -82,13 +63,13 @@ def no_jobs_in_the_users_home(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def forks(request, monkeypatch):
     """Whether this test's kernels fork by default. A test may take it as a parameter."""
-    file, wanted = request.path.stem, request.config.getoption("workers")
+    wanted = request.config.getoption("workers")
     if hasattr(request, "param"):
         is_on = request.param == "forked"
-    elif wanted and file not in CHOOSING_WORKERS:
+    elif wanted and not is_marked(request.node, "chooses_workers"):
         is_on = wanted == "forked"
     else:
-        is_on = file not in ABOUT_CLEAN_WORKERS
+        is_on = not is_marked(request.node, "clean_workers")
     if not is_on:
         monkeypatch.setenv("XSPAWN_FORK", "0")
     return is_on
@@ -97,7 +78,7 @@ def forks(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def progress(request, monkeypatch):
     """Whether a map shows its line after 3 s, which a slow machine would add to any output."""
-    is_on = request.path.stem.startswith(("test_map", "test_cases", "browser"))
+    is_on = is_marked(request.node, "progress")
     if not is_on:
         monkeypatch.setenv("XSPAWN_PROGRESS", "0")
     return is_on

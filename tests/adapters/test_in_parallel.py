@@ -10,10 +10,31 @@ import pytest
 
 TEXT = Path(__file__).with_name("in_parallel.txt").read_text()
 ENTRIES = dict(block.split("\n", 1) for block in re.split(r"(?m)^# %% ", TEXT)[1:])
+MAINSTREAM = {
+    "dask-delayed",
+    "dask-distributed",
+    "dask-frame",
+    "datasets-map",
+    "h5py-pool",
+    "lightgbm-search",
+    "loguru-queue",
+    "optuna",
+    "sklearn-search",
+    "torch-iterable",
+    "torchvision",
+    "tqdm-map",
+    "xarray",
+    "xgboost",
+}
+assert MAINSTREAM.issubset(ENTRIES)
+
+
+def marks_for(name):
+    return [pytest.mark.mainstream] if name in MAINSTREAM else []
 
 
 @pytest.mark.libraries
-@pytest.mark.parametrize("name", ENTRIES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_for(name)) for name in ENTRIES])
 def test_it_gives_what_ipykernel_gives(start_kernel, name):
     *lines, last = ENTRIES[name].splitlines()
     answers = []

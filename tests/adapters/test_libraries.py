@@ -4,6 +4,8 @@ import pytest
 
 from harness import Kernel
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
 import ctypes, os, sys, torch
 driver = lambda: ctypes.CDLL("libcuda.so.1").cuInit(0)

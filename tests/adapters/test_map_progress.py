@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+pytestmark = pytest.mark.progress
+
 SET_UP = """
 import gc, joblib, weakref
 def by_pool(work, items):

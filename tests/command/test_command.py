@@ -40,6 +40,7 @@ def test_a_notebook_runs_in_its_folder_and_its_copy_is_saved(xspawn):
     assert [cell.outputs[0].data["text/plain"] for cell in saved.cells[3:]] == ["'late'", "42"]
 
 
+@pytest.mark.cross_section
 @pytest.mark.parametrize(
     ("source", "message"),
     [
@@ -97,6 +98,7 @@ def test_a_notebook_detaches_whole_or_from_its_entry(xspawn):
     assert "[rank 1] word 1" in xspawn("logs", "-f", entry).stdout
 
 
+@pytest.mark.slow
 def test_a_script_runs_as_ranks_with_its_own_arguments(xspawn):
     xspawn.write("helper.py", "WORD = 'helped'")
     xspawn.write(
@@ -208,6 +210,7 @@ def test_mistakes_are_named(xspawn, words, code, message):
     assert xspawn.jobs() == []
 
 
+@pytest.mark.slow
 def test_the_doctor_names_each_problem_with_its_cure(xspawn, fake_cuda):
     out = xspawn("doctor", env={**os.environ, **fake_cuda}).stdout
     for line in (

@@ -14,6 +14,8 @@ import pytest
 from harness import TESTS
 from product.test_labs import EXAMPLES
 
+pytestmark = pytest.mark.clean_workers
+
 # On the path of a script, this stands for an environment that lacks xspawn.
 MISSING = "raise ModuleNotFoundError(\"No module named 'xspawn'\")"
 
@@ -382,6 +384,7 @@ def test_the_script_gives_the_notebooks_result(book, name):
         passes_ruff(book)
 
 
+@pytest.mark.slow
 def test_a_trained_model_is_saved_and_the_cell_says_what_went_how(book):
     agrees(
         book,
@@ -576,6 +579,7 @@ def test_the_command_exports_from_a_notebook(xspawn):
     assert "export of g failed" in xspawn("export", "it's.ipynb", "--entry", "g", code=1).stderr
 
 
+@pytest.mark.slow
 def test_the_ddp_lab_gives_the_reference_script_and_the_notebooks_losses(book):
     shutil.copy(EXAMPLES / "selfcheck.py", book.folder)
     cells = [

@@ -9,6 +9,8 @@ import pytest
 from export.test_export import python
 from product.docstring_examples import FIRST_CELL, examples_of
 
+pytestmark = pytest.mark.slow
+
 LIBRARIES = "numpy", "scipy", "pandas", "sklearn", "torch", "networkx"
 # The examples' own unseeded generators stay unseeded here.
 PRELUDE = (

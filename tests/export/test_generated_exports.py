@@ -87,6 +87,7 @@ def is_exported(start_kernel, seed):
     return not out.error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seeds",
     [

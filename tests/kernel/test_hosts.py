@@ -139,6 +139,7 @@ def each(wait):
 """
 
 
+@pytest.mark.slow
 def test_gvisor_gives_the_slower_route_and_true_endings(xspawn, gvisor):
     text = run_cells(
         xspawn,

@@ -112,6 +112,7 @@ def test_an_interrupt_while_a_magic_loads_does_not_lose_it(kernel):
     assert "Wall time" in kernel.run("%time 1").text
 
 
+@pytest.mark.cross_section
 def test_output_keeps_its_order(notebook):
     out = notebook.run(
         "print('a', end=''); print('b', file=sys.stderr); display(1); print('c', end=''); 2"
@@ -165,6 +166,7 @@ def test_cells_behind_an_error_are_aborted_and_later_ones_run(notebook):
     assert notebook.value("'ran' in globals()") is False
 
 
+@pytest.mark.cross_section
 def test_input_can_be_answered_or_interrupted(kernel):
     out = kernel.start("print(input('name? ').upper())", allow_stdin=True)
     assert kernel.client.get_stdin_msg(timeout=20)["content"]["prompt"] == "name? "

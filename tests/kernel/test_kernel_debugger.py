@@ -8,6 +8,8 @@ import pytest
 from harness import having_word
 from kernel.debug_client import Debugger, JupyterLab
 
+pytestmark = pytest.mark.slow
+
 AREA = """def area(side):
     result = side * side
     result += 1

@@ -9,6 +9,8 @@ import pytest
 from conftest import with_both_kinds
 from harness import wait_until
 
+pytestmark = pytest.mark.progress
+
 NOTE = """
 def note(n):
     with open("calls", "a") as file:
@@ -21,7 +23,9 @@ def calls():
 """
 
 
-@with_both_kinds
+@pytest.mark.parametrize(
+    "forks", [pytest.param("forked", marks=pytest.mark.cross_section), "clean"], indirect=True
+)
 def test_a_bad_item_costs_only_itself(notebook):
     notebook.run(NOTE)
     out = notebook.attempt("""

@@ -8,6 +8,8 @@ import pytest
 
 from harness import TESTS, wait_until
 
+pytestmark = [pytest.mark.slow, pytest.mark.progress]
+
 NOTEBOOK = """
 import dataclasses, decimal, enum, functools, warnings, numpy as np, pandas as pd, helpers
 from random import random

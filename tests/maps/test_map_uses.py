@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = [pytest.mark.slow, pytest.mark.progress]
+
 SET_UP = """
 import __main__, importlib, pathlib, pickle, random, uuid
 def write(path, text):

@@ -78,6 +78,7 @@ def test_the_cells_output_and_its_workers_keep_their_order(ipykernel):
     assert out.streams.split() == [str(number) for number in range(40)]
 
 
+@pytest.mark.cross_section
 def test_unloading_restores_what_it_changed(ipykernel):
     ipykernel.run(
         "from multiprocessing import set_start_method" + STATE + "state(); before = state()"
@@ -107,6 +108,7 @@ def test_a_killed_ipykernel_leaves_nothing(ipykernel):
     wait_until(lambda: not ipykernel.processes())
 
 
+@pytest.mark.cross_section
 def test_importing_has_no_side_effects():
     code = """if True:
         import os, sys, threading

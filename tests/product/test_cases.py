@@ -29,6 +29,8 @@ import pytest
 
 from harness import TESTS
 
+pytestmark = [pytest.mark.chooses_workers, pytest.mark.progress]
+
 FOLDER = TESTS / "cases"
 CASES = sorted(FOLDER.rglob("*.case"))
 
@@ -106,9 +108,24 @@ def starts_for(path):
 
 COLD_IN_CI = ("clean", "fidelity", "first")
 NOT_IN_IPYKERNEL_IN_CI = ("clean", "fidelity", "ranks", "training", "values")
+SLOW_FOLDERS = ("ranks", "robust", "runs", "sharded", "training")
+CROSS_SECTION = {
+    "default/live_pool_keeps_inherited_value_and_follows-default",
+    "first/child_traceback_reaches_cell-extension",
+    "first/ddp_from_cells-warm",
+}
+MAINSTREAM = {
+    "libraries/hf_map_num_proc-warm",
+    "libraries/hf_trainer_notebook_launcher-warm",
+    "libraries/polars_frame_in_pool-extension",
+    "libraries/polars_frame_in_pool-warm",
+    "values/h5py_dataset_with_open_file-warm",
+    "values/sqlalchemy_engine_and_orm-warm",
+}
 
 
-def marks_for(path, start):
+def suite_marks(path, start):
+    """Return the marker of the suite that has this run, unless it is one of the main tests."""
     if "science" in path.relative_to(FOLDER).parts:
         return [pytest.mark.science]
     # These have another library than the main ones, or wait long on purpose.
@@ -126,16 +143,34 @@ def marks_for(path, start):
     return [pytest.mark.soak] if is_left_out else []
 
 
+def marks_for(path, start, run_id):
+    marks = suite_marks(path, start)
+    if start not in ("default", "warm") or path.parent.name in SLOW_FOLDERS:
+        marks.append(pytest.mark.slow)
+    if run_id in CROSS_SECTION:
+        marks.append(pytest.mark.cross_section)
+    if run_id in MAINSTREAM:
+        marks.append(pytest.mark.mainstream)
+    return marks
+
+
 def runs():
     for path in CASES:
         for start in starts_for(path):
             if (path.stem, start) == ("string_sets_keep_their_order", "spawn-extension"):
                 continue  # ipykernel's own hash seed cannot be known.
             name = path.relative_to(FOLDER).with_suffix("").as_posix()
-            yield pytest.param(path, start, id=f"{name}-{start}", marks=marks_for(path, start))
+            run_id = f"{name}-{start}"
+            yield pytest.param(path, start, id=run_id, marks=marks_for(path, start, run_id))
 
 
-@pytest.mark.parametrize(("path", "start"), list(runs()))
+RUNS = list(runs())
+# No marker may be lost because a case was renamed. The GPU bundle has only some of the folders.
+for absent in (CROSS_SECTION | MAINSTREAM) - {run.id for run in RUNS}:
+    assert not (FOLDER / absent).parent.exists(), f"there is no run {absent}"
+
+
+@pytest.mark.parametrize(("path", "start"), RUNS)
 def test_case(start_kernel, tmp_path, monkeypatch, path, start):
     monkeypatch.setenv("XSPAWN_STATE_DIR", str(tmp_path / "state"))  # A case may list its jobs.
     if start.endswith("extension"):

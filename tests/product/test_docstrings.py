@@ -13,6 +13,8 @@ import pytest
 
 from product.docstring_examples import FIRST_CELL, LIBRARIES, examples_of
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES_IN_CI = 40  # Of each library.
 SOAK_PARTS, EXAMPLES_IN_PART = 4, 150
 SECONDS_FOR_EXAMPLE = 60

@@ -12,6 +12,8 @@ from conftest import with_both_kinds
 from harness import wait_until
 from workers.test_cleanup import guardians
 
+pytestmark = [pytest.mark.slow, pytest.mark.chooses_workers]
+
 DDP = """
 import tempfile, torch, torch.distributed as dist
 def step(rank, store):

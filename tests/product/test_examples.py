@@ -4,7 +4,11 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from harness import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_demo_trains_two_ranks():

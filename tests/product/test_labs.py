@@ -10,6 +10,8 @@ import pytest
 from harness import ANSI, ROOT
 from product.lab_answers import Answer, answers_to
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = ROOT / "examples"
 LABS = sorted(EXAMPLES.glob("[0-9]-*.ipynb"))
 LABS_WITH_LAUNCHES = LABS[3:]

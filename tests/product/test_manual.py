@@ -16,6 +16,8 @@ import pytest
 
 from harness import ROOT, Kernel, display_id, plain
 
+pytestmark = pytest.mark.cross_section
+
 DOCS = ROOT / "docs"
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.rglob("*.md"))]
 QUICK_PAGES = [DOCS / "tutorial.md", DOCS / "guides/many-files.md", DOCS / "command.md"]

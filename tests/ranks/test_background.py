@@ -11,6 +11,8 @@ import pytest
 
 from harness import having_word, wait_until
 
+pytestmark = pytest.mark.slow
+
 LOOP = """
 def rank():
     return int(os.environ["RANK"])

@@ -7,6 +7,8 @@ import pytest
 
 from harness import Kernel
 
+pytestmark = pytest.mark.slow
+
 TORCH = tuple(map(int, version("torch").split(".")[:2]))
 PRELUDE = """
 import multiprocessing as mp, os, time, torch, torch.distributed as dist, xspawn

@@ -11,6 +11,8 @@ import zmq
 
 from ranks import engines
 
+pytestmark = pytest.mark.slow
+
 OPEN_MPI = Path(sys.prefix).parent / "openmpi"
 
 

@@ -55,6 +55,7 @@ def test_a_job_outlives_its_terminal(xspawn):
     assert xspawn("logs", "--rank", 1, job).stdout.endswith("waiting\ntotal 41\n")
 
 
+@pytest.mark.slow
 def test_a_job_outlives_a_killed_kernel_and_another_collects_it(xspawn, start_kernel):
     first = start_kernel()
     first.run(GATED)
@@ -91,6 +92,7 @@ def test_a_job_outlives_a_killed_kernel_and_another_collects_it(xspawn, start_ke
     assert stat.S_IMODE(Path(xspawn.jobs()[0]["folder"]).stat().st_mode) == 0o700
 
 
+@pytest.mark.cross_section
 def test_a_failure_is_replayed_with_its_cell_and_class(xspawn, kernel):
     kernel.run("""
         class Diverged(Exception): pass
@@ -205,6 +207,7 @@ def test_a_folder_of_a_later_format_is_refused_and_spoils_no_listing(xspawn):
     assert [each["id"] for each in xspawn.jobs()] == [good]
 
 
+@pytest.mark.cross_section
 @pytest.mark.parametrize("folder", sorted(TESTS.glob("kept/jobs-*")), ids=lambda path: path.name)
 def test_jobs_of_released_formats_open_whole(xspawn, kernel, folder):
     shutil.copytree(folder, xspawn.folder / "state/jobs")

@@ -154,6 +154,7 @@ def test_a_failure_is_the_notebooks_own_class_and_prints_nothing_if_handled(rank
     assert out.streams == "4\n"
 
 
+@pytest.mark.cross_section
 def test_restarts_have_a_fresh_store_and_a_limit(ranks):
     ranks.run("""
         def flaky(good_from):
@@ -281,6 +282,7 @@ def test_nccl_on_real_devices(ranks):
     """)
 
 
+@pytest.mark.slow
 def test_eight_kernels_launch_at_the_same_moment(start_kernel):
     kernels = [start_kernel(env={"XSPAWN_WARM": "0"}) for _ in range(8)]
     code = """

@@ -24,6 +24,7 @@ def test_ranks_keep_their_state_and_some_can_be_chosen(ranks):
     assert ranks.value("'seen' in globals()") is False
 
 
+@pytest.mark.cross_section
 def test_ranks_follow_the_notebooks_definitions(ranks):
     ranks.run(
         "SCALE = 2\nclass Box:\n    def size(self): return SCALE * rank\ndef double(x): return 2 * x"
@@ -93,6 +94,7 @@ def test_a_dead_rank_is_reported_with_the_way_on(ranks):
     assert ranks.run("%%ranks\nprint('back')").streams.count("back") == 3
 
 
+@pytest.mark.slow
 def test_ranks_that_are_stuck_in_a_collective_say_so(kernel):
     kernel.run("%ranks start 2")
     kernel.run("%%ranks\nimport torch.distributed as dist\ndist.init_process_group('gloo')")

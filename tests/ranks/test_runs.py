@@ -10,6 +10,8 @@ import pytest
 from harness import TESTS, display_id, wait_until
 from ranks.test_background import LOOP, curves_in, pictures_in, shown
 
+pytestmark = pytest.mark.slow
+
 KEPT = TESTS / "kept"
 
 

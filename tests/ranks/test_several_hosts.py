@@ -14,6 +14,8 @@ from harness import having_word, wait_until
 from ranks import engines
 from ranks.test_engines import OPEN_MPI
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def hosts():

@@ -7,6 +7,8 @@ import pytest
 
 from harness import Kernel
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
 import copy, os, torch, torch.distributed as dist, xspawn
 from torch import nn

@@ -21,6 +21,8 @@ from selenium.webdriver.support.ui import WebDriverWait
 from harness import marked_processes, wait_until
 from product.test_labs import EXAMPLES
 
+pytestmark = pytest.mark.progress
+
 PATIENCE = 240
 NOTEBOOK = ".jp-NotebookPanel:not(.lm-mod-hidden)"
 CHROMIUM_FLAGS = [

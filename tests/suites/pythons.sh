@@ -2,6 +2,6 @@
 failed=()
 for version in 3.11 3.12 3.14; do
     say "Python $version"
-    DEV_PYTHON=$version ./dev test --half= "$@" || failed+=("$version")
+    DEV_PYTHON=$version ./dev test --half=both "$@" || failed+=("$version")
 done
 ((${#failed[@]} == 0)) || { say "failed on Python ${failed[*]}"; exit 1; }

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = [pytest.mark.slow, pytest.mark.clean_workers]
+
 DATA = """
 import collections, dataclasses, datetime, gc, numpy as np, pandas as pd, weakref
 @dataclasses.dataclass

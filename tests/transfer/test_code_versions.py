@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SAVE = """
 import importlib, inspect, pathlib
 def save(name, text):

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.clean_workers
+
 _TEXT = (Path(__file__).parent / "same_in_worker.txt").read_text()
 _PARTS = re.split(r"(?m)^=== (\w+)(?: from 3\.(\d+))?\n", _TEXT)
 NOTEBOOKS = dict(zip(_PARTS[1::3], _PARTS[3::3], strict=True))
@@ -15,10 +17,17 @@ def from_python(minor):
     return pytest.mark.skipif(sys.version_info < (3, minor), reason=f"new in Python 3.{minor}")
 
 
+def marks_for(name, minor):
+    if name == "scikit_learn_estimators":
+        return [from_python(minor), pytest.mark.slow]
+    return [from_python(minor)]
+
+
+@pytest.mark.cross_section
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=from_python(int(minor or 11)))
+        pytest.param(name, marks=marks_for(name, int(minor or 11)))
         for name, minor in zip(NOTEBOOKS, _PARTS[2::3], strict=True)
     ],
 )
@@ -111,6 +120,7 @@ def test_values_and_arguments_are_those_of_the_call(notebook):
     """)
 
 
+@pytest.mark.slow
 def test_a_large_value_is_loaded_once_until_it_changes(notebook):
     notebook.run("""
         class Table:
@@ -214,6 +224,7 @@ def test_definitions_that_a_lazy_iterable_brings(notebook):
     """)
 
 
+@pytest.mark.cross_section
 def test_queues_and_pipes_carry_definitions_in_every_direction(notebook):
     notebook.run("""
         def produce(pipe):

@@ -9,6 +9,8 @@ import string
 
 import pytest
 
+pytestmark = pytest.mark.chooses_workers
+
 HEAD = """
 import collections, contextlib, contextvars, functools, itertools, threading, types
 import numpy as np
@@ -212,7 +214,11 @@ def check(start_kernel, tmp_path, workers, seeds):
 
 @pytest.mark.parametrize(
     ("workers", "seeds"),
-    [("warm", range(40)), ("cold", range(100, 108)), ("forked", range(200, 240))],
+    [
+        ("warm", range(40)),
+        pytest.param("cold", range(100, 108), marks=pytest.mark.slow),
+        ("forked", range(200, 240)),
+    ],
 )
 def test_generated_libraries(start_kernel, tmp_path, workers, seeds):
     check(start_kernel, tmp_path, workers, seeds)

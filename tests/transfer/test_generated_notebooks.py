@@ -4,6 +4,8 @@ import random
 
 import pytest
 
+pytestmark = pytest.mark.chooses_workers
+
 # Lives in a module, so that it is the same code in every process and reaches no names of its own.
 ORACLE = '''
 import os, pickle, types
@@ -219,7 +221,11 @@ WORKERS = {
 
 @pytest.mark.parametrize(
     ("workers", "seeds"),
-    [("warm", range(50)), ("cold", range(100, 110)), ("forked", range(200, 250))],
+    [
+        pytest.param("warm", range(50), marks=[pytest.mark.slow, pytest.mark.cross_section]),
+        ("cold", range(100, 110)),
+        pytest.param("forked", range(200, 250), marks=pytest.mark.slow),
+    ],
 )
 def test_generated_notebooks(start_kernel, workers, seeds):
     check(start_kernel(env=WORKERS[workers]), seeds, workers == "forked")

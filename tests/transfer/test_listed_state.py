@@ -11,6 +11,8 @@ import pytest
 from xspawn._transfer.model import policy
 from xspawn._transfer.modules import listed
 
+pytestmark = pytest.mark.slow
+
 FOLDER = Path(__file__).parent / "computations"
 SCIENCE_PACKAGES = "jax", "jaxlib", "ml_dtypes", "mlflow", "pytensor", "rasterio"
 

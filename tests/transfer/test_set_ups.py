@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.clean_workers
+
 ASK = """
 def ask(method):
     with __import__("multiprocessing").get_context(method).Pool(1) as pool:
@@ -24,6 +26,8 @@ def probe():
         return f"raised {{error!r}}"
 """
 
+MAINSTREAM = {"pandas-options", "polars-config", "transformers-verbosity"}
+
 
 def entries():
     for path in sorted((Path(__file__).parent / "set_ups").glob("*.txt")):
@@ -33,10 +37,16 @@ def entries():
             if name == "urllib-opener" and sys.version_info < (3, 12):
                 stays = []  # It holds no SSL context there, and so has to follow.
             marks = [pytest.mark.libraries] * (path.stem == "libraries")
+            if name in MAINSTREAM:
+                marks.append(pytest.mark.mainstream)
             yield pytest.param(imports, "\n".join(set_up), probe, bool(stays), id=name, marks=marks)
 
 
-@pytest.mark.parametrize(("imports", "set_up", "probe", "stays"), list(entries()))
+ENTRIES = list(entries())
+assert MAINSTREAM.issubset(entry.id for entry in ENTRIES)
+
+
+@pytest.mark.parametrize(("imports", "set_up", "probe", "stays"), ENTRIES)
 def test_a_set_up_gives_forks_answer(start_kernel, imports, set_up, probe, stays):
     kernel = start_kernel(prelude="")
     kernel.run(imports + ASK.format(probe))

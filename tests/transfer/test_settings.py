@@ -2,7 +2,11 @@
 
 import pytest
 
+pytestmark = pytest.mark.clean_workers
 
+
+@pytest.mark.slow
+@pytest.mark.cross_section
 def test_settings_follow_into_live_and_nested_workers(kernel):
     kernel.run("pool = ProcessPoolExecutor(1)\npool.submit(abs, 1).result()")
     kernel.run("""

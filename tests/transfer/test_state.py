@@ -6,6 +6,8 @@ import pytest
 
 from conftest import with_both_kinds
 
+pytestmark = pytest.mark.clean_workers
+
 LIBRARY = """
 import gc, socket, threading
 import numpy as np
@@ -49,6 +51,11 @@ def kernel_with_library(request, start_kernel, tmp_path):
     return kernel
 
 
+@pytest.mark.parametrize(
+    "kernel_with_library",
+    ["local", pytest.param("installed", marks=pytest.mark.cross_section)],
+    indirect=True,
+)
 def test_set_ups_follow_by_every_route(kernel_with_library):
     out = kernel_with_library.run("""
         live = ProcessPoolExecutor(1)
@@ -174,6 +181,7 @@ def test_an_import_for_its_effect_follows(kernel):
     """)
 
 
+@pytest.mark.slow
 def test_computing_with_big_libraries_imports_none_in_a_worker_and_says_nothing(start_kernel):
     kernel = start_kernel(env={"XSPAWN_WARM": "0"})
     kernel.run("""

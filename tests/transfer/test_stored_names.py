@@ -12,6 +12,8 @@ import pytest
 from harness import TESTS
 from xspawn import _stored
 
+pytestmark = [pytest.mark.cross_section, pytest.mark.clean_workers]
+
 FIXTURE = TESTS / "kept/every-name"
 PUBLIC = {"xspawn.WorkerLost", "xspawn.Job"}
 SUMMARY = [

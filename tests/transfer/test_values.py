@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.clean_workers
+
 # Gives what a function of one value returns: in a pool that finds it as a global, and as the
 # argument of a process that may not fork.
 BOTH_WAYS = """
@@ -151,9 +153,13 @@ VALUES = {
 RARE = {"mapped classes that have been used", "lmdb", "parquet", "h5py", "jitclass", "custom_op"}
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[needs_libraries] * (name in RARE)) for name in VALUES]
-)
+def marks_for(name):
+    if name == "parquet":
+        return [needs_libraries, pytest.mark.mainstream]
+    return [needs_libraries] if name in RARE else []
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_for(name)) for name in VALUES])
 def test_a_value_goes_as_a_global_and_as_an_argument(kernel, name):
     make, use, expected = VALUES[name]
     kernel.run(BOTH_WAYS + make)

@@ -62,6 +62,7 @@ def test_a_workers_stray_fork_does_not_hold_up_the_kernels_exit(kernel):
     wait_until(lambda: not kernel.processes() and not os.path.exists(file))
 
 
+@pytest.mark.cross_section
 def test_the_next_kernel_clears_up_after_one_that_lost_its_guardian_too(start_kernel):
     crashed, living = start_kernel(), start_kernel()
     gone, kept = (each.value("str(xspawn.extract(lambda: 1).root)") for each in (crashed, living))

@@ -82,6 +82,7 @@ def test_what_will_not_pickle_or_unpickle_fails_that_call(notebook, setup, error
     assert re.fullmatch(error, out.error), out.text
 
 
+@pytest.mark.cross_section
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_a_pool_goes_on_after_a_death_and_other_tasks_are_not_lost(notebook, method):
     out = notebook.run(f"""

@@ -11,6 +11,8 @@ from conftest import with_both_kinds
 from harness import wait_until
 from workers.test_forks import KIND, ps
 
+pytestmark = pytest.mark.chooses_workers
+
 # Each is a cell before the pool, a cell after it, and what a task then gives.
 CHANGES = {
     "an item": ("data = {'k': [1]}", "data['k'].append(2)", "data", {"k": [1, 2]}),

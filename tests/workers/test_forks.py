@@ -5,6 +5,8 @@ import subprocess
 
 import pytest
 
+pytestmark = pytest.mark.chooses_workers
+
 KIND = """
 os.register_at_fork(after_in_child=lambda: os.environ.update(FORKED="1"))
 def kind():

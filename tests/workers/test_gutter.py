@@ -8,6 +8,8 @@ from conftest import with_both_kinds
 from harness import having_word
 from kernel.debug_client import Debugger
 
+pytestmark = pytest.mark.slow
+
 CODE = """def half(n):
     return n / 2
 def g(x):

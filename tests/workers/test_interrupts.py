@@ -21,6 +21,7 @@ def both_stuck(out):
     return out.text.count("stuck\n") == 2
 
 
+@pytest.mark.cross_section
 @pytest.mark.parametrize("how", ["wait", "deaf", "native"])
 @pytest.mark.parametrize(
     "code",

@@ -35,6 +35,7 @@ def test_last_words_survive_a_sudden_end(notebook, end):
     assert out.text.startswith("native\nwhole\nhalf")
 
 
+@pytest.mark.cross_section
 def test_both_streams_keep_their_order_and_split_characters_are_joined(notebook):
     out = notebook.run("""
         def talk():
@@ -86,6 +87,7 @@ def test_output_of_nested_workers_and_late_grandchildren_reaches_the_first_cell(
     notebook.pump_until(lambda: "late\n" in first.text)
 
 
+@pytest.mark.cross_section
 def test_displays_updates_and_clearing(notebook):
     out = notebook.run("""
         from IPython.display import HTML, clear_output, display

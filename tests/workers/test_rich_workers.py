@@ -139,6 +139,9 @@ def test_explain_marks_a_name_that_is_only_in_a_string(notebook):
 
 
 @pytest.mark.libraries
+@pytest.mark.parametrize(
+    "either", [pytest.param("xspawn", marks=pytest.mark.mainstream), "python3"], indirect=True
+)
 def test_plotly_and_transformers_show_what_they_do_in_a_notebook(either):
     either.run("import plotly.graph_objects as go\ndef draw(): go.Figure(go.Bar(y=[1, 2])).show()")
     for call in "in_worker(draw)", "xspawn.launch(draw, nprocs=1)":

@@ -12,6 +12,8 @@ import pytest
 
 from harness import having_word, wait_until
 
+pytestmark = pytest.mark.clean_workers
+
 HOW = """
 def how_started():
     from xspawn._base import roles
@@ -47,6 +49,7 @@ def test_a_template_gets_ready_by_itself_and_its_workers_are_real_children(warm)
     assert warm.value("__import__('subprocess').call('exit 3', shell=True)") == 3
 
 
+@pytest.mark.cross_section
 def test_a_workers_workers_are_warm_and_see_its_environment(warm):
     warm.await_template()
     warm.run("""
@@ -99,6 +102,7 @@ def test_code_that_sets_a_variable_before_an_import_starts_cold(warm, library):
     assert "its code sets OMP_NUM_THREADS" in out.text
 
 
+@pytest.mark.cross_section
 @pytest.mark.parametrize(
     ("source", "offence"),
     [
