@@ -6,14 +6,9 @@ import subprocess
 
 import pytest
 
-from export.test_export import export, python
+from export.scripts import export, python
 
 CONFIG = "import dataclasses, random\n@dataclasses.dataclass\nclass Config:\n    rate: float"
-
-
-@pytest.fixture
-def book(start_kernel):
-    return start_kernel("import xspawn")
 
 
 def run_as_told(kernel):

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from export.test_export import python
+from export.scripts import python
 from product.docstring_examples import FIRST_CELL, examples_of
 
 pytestmark = pytest.mark.slow

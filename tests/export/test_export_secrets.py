@@ -2,7 +2,7 @@
 
 import pytest
 
-from export.test_export import python
+from export.scripts import python
 
 SECRET = "madeupPw456"
 ENVIRONMENT = {

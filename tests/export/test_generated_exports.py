@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from export.test_export import python
+from export.scripts import python
 from transfer.test_generated_notebooks import ORACLE, PROBES, SHOP, STATEMENTS, fill, first_cell
 
 ARRAYS = """
