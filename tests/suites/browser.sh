@@ -3,4 +3,4 @@ prepare
 debian_packages chromium chromium-driver fonts-dejavu-core fonts-liberation
 export SCREENSHOTS=$state/screenshots
 say "screenshots go to $SCREENSHOTS"
-exec pytest --numprocesses=0 tests/suites/browser.py "$@"
+exec pytest --numprocesses=0 tests/suites/browser "$@"

@@ -16,7 +16,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from cpython_runner import END, read
-
 from harness import Kernel
 
 HERE = Path(__file__).resolve().parent
