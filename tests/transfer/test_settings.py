@@ -1,0 +1,124 @@
+"""The settings of the table in _transfer/modules/table.py follow the work."""
+
+import pytest
+
+pytestmark = pytest.mark.clean_workers
+
+
+@pytest.mark.slow
+@pytest.mark.cross_section
+def test_settings_follow_into_live_and_nested_workers(kernel):
+    kernel.run("pool = ProcessPoolExecutor(1)\npool.submit(abs, 1).result()")
+    kernel.run("""
+        import builtins, copyreg, logging, math, pickle, sqlite3, warnings
+        import matplotlib as mpl, numpy as np, pandas as pd, torch
+        warnings.filterwarnings("error", message="strict")
+        warnings.simplefilter("ignore", pd.errors.PerformanceWarning)
+        copyreg.pickle(sqlite3.Connection, lambda connection: (str, ("connection",)))
+        np.seterr(divide="raise"); np.set_printoptions(precision=2)
+        pd.set_option("display.max_rows", 7)
+        mpl.rcParams["lines.linewidth"] = 9
+        torch.backends.cudnn.benchmark = True
+        torch.set_float32_matmul_precision("medium")
+        logging.getLogger("torch").setLevel(logging.CRITICAL)
+        logging.addLevelName(25, "NOTE")
+        sys.setrecursionlimit(2345)
+        real_floor = math.floor
+        math.floor = lambda x: real_floor(x) if x != 0.125 else "patched"
+        pd.DataFrame.area = lambda self: self.size
+        builtins.COURSE = "hpc"
+
+        def look():
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.warn("slow", pd.errors.PerformanceWarning)
+            try:
+                warnings.warn("strict")
+            except UserWarning:
+                caught.append("raised")
+            return (caught, pickle.loads(pickle.dumps(sqlite3.connect(":memory:"))), np.geterr()["divide"],
+                    str(np.array([1 / 3])), pd.options.display.max_rows, mpl.rcParams["lines.linewidth"],
+                    torch.backends.cudnn.benchmark, torch.get_float32_matmul_precision(),
+                    logging.getLogger("torch").level, logging.getLevelName(25), sys.getrecursionlimit(),
+                    math.floor(0.125), math.floor(1.5), pd.DataFrame([[1, 2]]).area(), COURSE)
+        def check():
+            seen = pool.submit(look).result(), pool.submit(lambda: in_worker(look)).result()
+            assert seen == (look(), look()), seen
+        check()
+    """)
+    out = kernel.run(
+        "pd.reset_option('display.max_rows'); np.seterr(divide='warn'); mpl.rcdefaults(); check()"
+    )
+    assert out.text == ""
+
+
+def test_a_setting_does_not_make_a_worker_import_its_library(start_kernel):
+    kernel = start_kernel(env={"XSPAWN_WARM": "0"})
+    kernel.run("""
+        import pandas as pd
+        pd.set_option("display.max_rows", 7)
+        def look():
+            before = "pandas" in list(getattr(sys, "mod" + "ules"))
+            import pandas
+            return before, pandas.options.display.max_rows
+        assert in_worker(look) == (False, 7)
+    """)
+
+
+def test_a_log_file_is_added_to_and_not_emptied(kernel):
+    kernel.run("""
+        import logging
+        logging.basicConfig(filename="run.log", filemode="w", level=logging.INFO, format="%(message)s")
+        logging.info("notebook")
+        in_worker(lambda: logging.info("worker"))
+    """)
+    assert (kernel.folder / "run.log").read_text() == "notebook\nworker\n"
+
+
+def test_seeded_generators_follow_and_equal_draws_are_warned_of(kernel):
+    kernel.run("""
+        import numpy as np
+        np.random.seed(1)
+        meeting = mp.Barrier(2)
+        def draw(seed):
+            meeting.wait()
+            if seed:
+                np.random.seed(seed)
+            return np.random.rand()
+        def draws(seeds):
+            with mp.Pool(2) as pool:
+                return pool.map(draw, seeds, 1)
+    """)
+    assert kernel.run("assert len(set(draws([5, 6]))) == 2").text == ""
+    out = kernel.run("assert draws([0, 0]) == [np.random.rand()] * 2")
+    assert out.text.count("same random numbers") == 1
+
+
+def test_the_notebooks_own_draws_do_not_undo_an_initializers_seed(kernel):
+    kernel.run("""
+        import numpy as np
+        np.random.seed(1)
+        with mp.Pool(1, np.random.seed, (2,)) as pool:
+            np.random.rand()
+            assert pool.apply(lambda: np.random.rand()) == np.random.RandomState(2).rand()
+    """)
+
+
+@pytest.mark.parametrize(
+    ("get", "put", "draw"),
+    [
+        ("np.random.get_state", "np.random.set_state", "np.random.rand()"),
+        ("torch.get_rng_state", "torch.set_rng_state", "torch.rand(1).item()"),
+    ],
+    ids=["numpy", "torch"],
+)
+def test_a_generators_state_follows_however_the_call_that_sets_it_is_spelled(
+    kernel, get, put, draw
+):
+    kernel.run(f"""
+        import numpy as np, torch
+        def draw(): return {draw}
+        def rewind(state, put={put}): put(state)
+        with torch.random.fork_rng(): start = {get}()
+        assert in_worker(draw) != in_worker(draw)
+    """)
+    kernel.run("rewind(start)\nassert in_worker(draw) == draw()")
