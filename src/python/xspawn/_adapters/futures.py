@@ -23,6 +23,7 @@ from xspawn._base import notices
 from xspawn._base.patching import wraps
 from xspawn._workers import choice, chunks, interrupts, outcomes, popen, sockets, tasks, traces
 from xspawn._workers.inside.task_loop import Task, TaskLoop
+from xspawn._workers.pool_state import PoolState
 
 if TYPE_CHECKING:
     from multiprocessing.process import BaseProcess
@@ -61,7 +62,7 @@ class _Results:
         self._near, self._far = sockets.pair()
         self._name = os.urandom(8).hex()
         self._reader = self
-        self.pool_state = popen.PoolState("executor")
+        self.pool_state = PoolState("executor")
         # This has the settings for a thread's next `submit`: `next` asks for an exact hand-over,
         # and `part` is the task's share of a map.
         self.exact = threading.local()

@@ -19,6 +19,7 @@ from xspawn._os.this import system
 from xspawn._ranks import held
 from xspawn._ranks.kept_results import KeptResults
 from xspawn._workers import chunks, local_variables, outcomes, popen
+from xspawn._workers.pool_state import PoolState
 
 # A map's line appears after the first of these times, and is redrawn at the second, in seconds.
 _SHOW_AFTER, _TICK = 3.0, 0.5
@@ -52,7 +53,7 @@ class Watch:
     """The observer of one map, which keeps its finished items and draws its progress line."""
 
     def __init__(
-        self, kept: KeptResults, pool_state: popen.PoolState, locate: weakref.WeakMethod[Locate]
+        self, kept: KeptResults, pool_state: PoolState, locate: weakref.WeakMethod[Locate]
     ) -> None:
         self.kept, self.cell = kept, roles.current.cell
         self.is_shown = bool(options.get("progress"))
@@ -231,7 +232,7 @@ system.after_fork(_state.__init__)  # type: ignore[misc]
 
 
 def begin(
-    title: str, total: int | None, is_lazy: bool, pool_state: popen.PoolState, locate: Locate
+    title: str, total: int | None, is_lazy: bool, pool_state: PoolState, locate: Locate
 ) -> Watch | None:
     """Return a watch for a new map, unless this process is a worker. `locate` is a bound method."""
     if not roles.is_host():

@@ -49,8 +49,9 @@ def _method_for(process: "BaseProcess") -> str | None:
 def start_worker(process: "BaseProcess") -> object:
     """Start a fork or a clean worker. This replaces the Popen class of every start method."""
     from xspawn._workers import choice, popen
+    from xspawn._workers.pool_state import PoolState
 
-    pool_state: popen.PoolState | None = getattr(popen.starting, "pool_state", None)
+    pool_state: PoolState | None = getattr(popen.starting, "pool_state", None)
     made = (pool_state and pool_state.choice) or choice.choose(_method_for(process))
     if pool_state:
         pool_state.choice = made

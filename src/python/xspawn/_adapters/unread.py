@@ -10,7 +10,7 @@ from xspawn import _core
 from xspawn._base import roles
 from xspawn._base.patching import assign, wraps
 from xspawn._workers import traces
-from xspawn._workers.popen import PoolState
+from xspawn._workers.pool_state import PoolState
 
 _BATCH = "_xspawn_batch"
 

@@ -27,6 +27,7 @@ from xspawn._ranks.inside.persistent import ByRank, Undefined
 from xspawn._transfer.model import origin
 from xspawn._workers import outcomes, popen, probes, tasks
 from xspawn._workers.followed import Followed
+from xspawn._workers.pool_state import PoolState
 
 _RESTART = "`%ranks restart` starts them afresh, which loses their variables."
 _SECONDS_FOR_INTERRUPT = 2.0  # The time that an interrupt gets to take effect.
@@ -64,9 +65,7 @@ class PersistentRanks:
 
     def __init__(self, count: int) -> None:
         self.group = Group()
-        self._pool_state = popen.PoolState(
-            "persistent rank", followed=Followed(checks_contents=True)
-        )
+        self._pool_state = PoolState("persistent rank", followed=Followed(checks_contents=True))
         # These cells have defined functions, whose globals go on following the notebook.
         self._definers: list[types.FunctionType] = []
         self._handover: tasks.Handover | None = None

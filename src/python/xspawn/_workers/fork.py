@@ -29,7 +29,8 @@ from xspawn._workers import (
 )
 from xspawn._workers.inside import forked
 from xspawn._workers.order import ForkOrder, Heritage
-from xspawn._workers.popen import Enrolled, PoolState, Started, starting
+from xspawn._workers.pool_state import PoolState
+from xspawn._workers.popen import Enrolled, Started, starting
 
 if TYPE_CHECKING:
     from multiprocessing.process import BaseProcess

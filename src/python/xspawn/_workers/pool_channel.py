@@ -16,6 +16,7 @@ from xspawn._base import notices, roles
 from xspawn._os.this import system
 from xspawn._workers import chunks, local_variables, outcomes, popen, sockets, tasks
 from xspawn._workers.inside.task_loop import Task, TaskLoop
+from xspawn._workers.pool_state import PoolState
 
 _STOP = -2  # In place of a call's number, this tells the receiver to stop.
 # In place of a result's cell, this fails the whole call now, without waiting for its other tasks.
@@ -79,7 +80,7 @@ class Channel:
         self._name = os.urandom(8).hex()
         self._outstanding: dict[tuple[int, int], tuple[Bound, Any]] = {}
         self._killed_starts = 0
-        self.pool_state = popen.PoolState("pool")
+        self.pool_state = PoolState("pool")
         self.upkeep = threading.Lock()  # This lock is held while workers are being replaced.
         # This is the pool's own dict of the result objects of its unfinished calls.
         self.calls: dict[int, Any] = {}
@@ -176,7 +177,7 @@ class Channel:
         """End the pool's workers, and keep them from being replaced."""
         self.broken = self.broken or ("the pool was terminated", "")
         self._shut_down()
-        self.pool_state.end_workers()
+        popen.end_workers_of(self.pool_state.id)
 
     def _shut_down(self) -> None:
         self.pool_state.release()

@@ -13,7 +13,7 @@ from xspawn._transfer.model import origin, registry
 from xspawn._transfer.model.registry import Record
 from xspawn._transfer.send import snapshot
 from xspawn._workers import choice, gpus, managers, redirects, spawner
-from xspawn._workers.popen import PoolState
+from xspawn._workers.pool_state import PoolState
 
 _serials = itertools.count()
 
