@@ -42,8 +42,9 @@ def _launch(library: ModuleType, given: dict[str, Any]) -> None:
     from xspawn._ranks import request
 
     count, function = given["num_processes"], given["function"]
-    # accelerate has this function from version 1.12.
-    device = getattr(library, "get_current_device_type", lambda: ["cuda"])()[0]
+    device = "cuda"
+    if hasattr(library, "get_current_device_type"):  # accelerate has it from version 1.12.
+        device, *_ = library.get_current_device_type()
     if device == "cuda" and not library.torch.cuda.is_available():
         device = "cpu"  # accelerate says "cuda" where it finds no device.
     # These variables are set in the rank, since the kernel's decide whether a rank can start warm.

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 # In place of a call's number, this says that a worker is leaving. The index is then its pid.
 _LEAVING = -2
-_TO_LEAVE = 2.0  # After a worker has been lost, the others get so many seconds to leave.
+_SECONDS_TO_LEAVE = 2.0  # After a worker has been lost, the others get so long to leave.
 
 
 class _Task:
@@ -38,7 +38,7 @@ class _Task:
 
     def __init__(self, handover: tasks.Handover, call: object, part: map_watch.Part | None) -> None:
         self.handover, self.part = handover, part
-        self._call = None if handover.frozen else call
+        self._call = None if handover.pickled_call else call
 
     def __reduce__(self) -> tuple[object, ...]:
         return tuple, ([self.handover.cell, self.handover.payload(self._call)],)
@@ -54,6 +54,13 @@ class _Mapped:
     count: int = 0  # This counts the items that have been submitted so far.
 
 
+class _NextSubmit(threading.local):
+    """The settings for this thread's next `submit`, which resets them. joblib.py sets them."""
+
+    is_exact: bool = False  # This asks for an exact hand-over.
+    part: map_watch.Part | None = None  # This is the task's share of a map.
+
+
 class _Results:
     """A replacement for the result queue, which a worker killed in mid-write would block."""
 
@@ -63,9 +70,7 @@ class _Results:
         self._name = os.urandom(8).hex()
         self._reader = self
         self.pool_state = PoolState("executor")
-        # This has the settings for a thread's next `submit`: `next` asks for an exact hand-over,
-        # and `part` is the task's share of a map.
-        self.exact = threading.local()
+        self.next_submit = _NextSubmit()
         self.starting = threading.RLock()
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -125,13 +130,16 @@ class _WorkerEnd(TaskLoop):
             _core.send_task(self.socket, _LEAVING, os.getpid(), 0, b"")
             return None
         task: Task = item if type(item) is tuple else (item.work_id, 0, *item.fn)
-        self.status.hold(task[0])
+        call, _, _, _ = task
+        self.status.hold(call)
         return task
 
     def reply(self, task: Task, succeeded: bool, value: Any, is_last: bool) -> None:
         data = outcomes.dump_outcome(succeeded, value, lambda error, _: error)
-        data = data if succeeded else chunks.with_finished(data)
-        _core.send_task(self.socket, task[0], os.getpid() if is_last else 0, 0, data)
+        if not succeeded:
+            data = chunks.with_finished(data)
+        call, _, _, _ = task
+        _core.send_task(self.socket, call, os.getpid() if is_last else 0, 0, data)
 
 
 def _results_of(holder: object, name: str = "_result_queue") -> _Results | None:
@@ -153,16 +161,18 @@ def _explain_break(library: ModuleType, manager: Any) -> None:
     )
     setattr(error, traces.REPORT, report)
     if executor := manager.executor_reference():
-        executor._broken = executor._xspawn_cause = str(error)
+        executor._broken = str(error)
+        executor._xspawn_cause = str(error)
     if not manager.pending_work_items and report:
         notices.warn_once(f"broken {dead}", f"an idle executor lost a worker.\n{report}")
     for call in list(manager.pending_work_items):
         if part := manager.result_queue.locate(call):
-            part.watch.kept.error_types.add(type(error))
+            part.watch.results.error_types.add(type(error))
             part.watch.end_as("failed")
     while manager.pending_work_items:
         with contextlib.suppress(InvalidStateError, KeyError):
-            manager.pending_work_items.popitem()[1].future.set_exception(error)
+            _, item = manager.pending_work_items.popitem()
+            item.future.set_exception(error)
 
 
 def _see_out(workers: list["BaseProcess"]) -> None:
@@ -173,7 +183,7 @@ def _see_out(workers: list["BaseProcess"]) -> None:
     while living := [each for each in workers if each.exitcode is None]:
         has_lost_one = any(each.exitcode for each in workers)
         sentinels = [each.sentinel for each in living]
-        if not connection.wait(sentinels, _TO_LEAVE) and has_lost_one:
+        if not connection.wait(sentinels, _SECONDS_TO_LEAVE) and has_lost_one:
             for each in living:
                 each.kill()
 
@@ -328,7 +338,7 @@ def adapt(library: ModuleType) -> None:
     ) -> None:
         # A call that has been pickled already cannot fail to be, and goes quicker as plain data.
         task = getattr(item, "fn", None)
-        if type(task) is _Task and task.handover.frozen:
+        if type(task) is _Task and task.handover.pickled_call:
             item = item.work_id, 0, task.handover.cell, task.handover.payload(None)
             if futures_pace.put_directly(queue, item):
                 return
@@ -347,14 +357,17 @@ def adapt(library: ModuleType) -> None:
             raise library.BrokenProcessPool(cause)
         if not (results := _results_of(executor)):
             return original(executor, fn, *args, **kwargs)
-        call, handover, exact = (fn, args, kwargs), None, vars(results.exact).pop("next", False)
-        part = vars(results.exact).pop("part", None)
+        call, handover = (fn, args, kwargs), None
+        settings = results.next_submit
+        exact, part = settings.is_exact, settings.part
+        settings.is_exact, settings.part = False, None
         if type(fn) is functools.partial and fn.args and type(mapped := fn.args[0]) is _Mapped:
-            call = chunks.for_executor, (mapped.function, args[0], mapped.count), {}
-            part = mapped.watch and map_watch.Part(mapped.watch, mapped.count, args[0])
+            items = args[0]
+            call = chunks.for_executor, (mapped.function, items, mapped.count), {}
+            part = map_watch.Part(mapped.watch, mapped.count, items) if mapped.watch else None
             handover, exact = mapped.handover, mapped.count == 0
-            mapped.count += len(args[0])
-        handover = handover or _hand_over(executor, results, call, exact=exact, freeze=True)
+            mapped.count += len(items)
+        handover = handover or _hand_over(executor, results, call, exact=exact, is_one_call=True)
         task = _Task(handover, call, part)
         if executor._pending_work_items:
             results.pool_state.expect_crowd(executor._max_workers)
@@ -385,7 +398,7 @@ def adapt(library: ModuleType) -> None:
         handover = None
         if kwargs.get("buffersize") is not None:
             call = fn, [items for items in iterables if type(items) in (list, tuple)]
-            handover = _hand_over(executor, results, call, exact=True, freeze=False)
+            handover = _hand_over(executor, results, call, exact=True, is_one_call=False)
         mapped = _Mapped(fn, handover, _watch(results, iterables))
         try:
             values = original(executor, mapped, *iterables, **kwargs)

@@ -26,7 +26,8 @@ def put_directly(queue: Any, item: tuple[int, int, int, bytes]) -> bool:
     if queue._thread is not None or queue._closed or len(payload) > _LARGEST_DIRECT:
         return False
     if (has_room := vars(queue).get(_HAS_ROOM)) is None:
-        has_room = vars(queue)[_HAS_ROOM] = system.room_check(queue._writer.fileno())
+        has_room = system.room_check(queue._writer.fileno())
+        vars(queue)[_HAS_ROOM] = has_room
     data = pickle.dumps(item)
     if len(data) > _LARGEST_DIRECT or not has_room() or not queue._sem.acquire(False):
         return False

@@ -14,7 +14,7 @@ import types
 import weakref
 from collections.abc import Callable, Iterable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xspawn import _core
 from xspawn._adapters import map_watch
@@ -72,7 +72,8 @@ def _run(batch: Any) -> _Results:
 
 def _arguments_of(item: tuple[object, tuple[object, ...], object]) -> object:
     """Return what the progress line shows of an item: its one argument, or all of them."""
-    return item[1][0] if len(item[1]) == 1 else item[1]
+    _function, args, _kwargs = item
+    return args[0] if len(args) == 1 else args
 
 
 class _Count:
@@ -97,6 +98,22 @@ class _Count:
         return self.submitted + ready + operator.length_hint(self._source)
 
 
+class _Settings(NamedTuple):
+    """What a call asks of its workers. Calls with equal settings share them."""
+
+    n_jobs: int
+    thread_variables: dict[str, str]
+    initializer: Callable[..., object] | None
+    initargs: tuple[object, ...]
+    environment: dict[str, str]
+    folder: str
+    search_path: list[str]
+
+    def matches(self, other: "_Settings") -> bool:
+        # The operator `==` would raise for numpy arrays among `initargs`.
+        return places.is_equal(tuple(self), tuple(other))
+
+
 class _Workers:
     """The executor that serves all calls with the same settings, until it has idled too long."""
 
@@ -104,32 +121,30 @@ class _Workers:
     current: "_Workers | None" = None
     lock = threading.RLock()
 
-    def __init__(self, wanted: tuple[Any, ...]) -> None:
+    def __init__(self, wanted: _Settings) -> None:
         import multiprocessing
         from concurrent.futures import ProcessPoolExecutor
 
         from xspawn._workers import choice
 
         self.wanted, self.users = wanted, 0
-        count, variables, initializer, initargs, *_ = wanted
         can_limit_threads = importlib.util.find_spec("threadpoolctl") is not None
         # loky does not fork an unsafe process just because fork is the chosen method.
         may_fork = can_limit_threads and choice.chosen_method() in (None, "fork")
         context = choice.Unchosen() if may_fork else multiprocessing.get_context("spawn")
-        self.executor = ProcessPoolExecutor(
-            count, context, _start, (variables, initializer, initargs)
-        )
+        start_args = wanted.thread_variables, wanted.initializer, wanted.initargs
+        self.executor = ProcessPoolExecutor(wanted.n_jobs, context, _start, start_args)
         if not can_limit_threads:
             why = "joblib limits their threads, and threadpoolctl is not installed"
             self.executor._result_queue.pool_state.why_cold = why
         self._timer: threading.Timer | None = None
 
     @classmethod
-    def take(cls, wanted: tuple[object, ...]) -> "_Workers":
+    def take(cls, wanted: _Settings) -> "_Workers":
         """Return the current workers if they fit, or else new ones. Pair it with `give_back`."""
         with cls.lock:
             old = cls.current
-            if old is None or not places.is_equal(old.wanted, wanted) or old.executor._broken:
+            if old is None or not old.wanted.matches(wanted) or old.executor._broken:
                 cls.current = _Workers(wanted)
                 if old and not old.users:
                     old.end()
@@ -159,8 +174,9 @@ class _Workers:
             _Workers.current = None
         if self._timer:
             self._timer.cancel()
-        for process in list((self.executor._processes or {}).values()) if kills else ():
-            process.kill()
+        if kills:
+            for process in list((self.executor._processes or {}).values()):
+                process.kill()
         self.executor.shutdown(wait=False, cancel_futures=True)
 
 
@@ -196,10 +212,16 @@ def _backend_from(backends: Any) -> type:
             if count == 1:
                 sequential = backends.SequentialBackend(nesting_level=self.nesting_level)
                 raise backends.FallbackToBackend(sequential)
-            self._given = given = {**getattr(self, "backend_kwargs", {}), **given}
-            start = given.get("initializer"), given.get("initargs", ())
-            surroundings = dict(os.environ), os.getcwd(), list(sys.path)
-            wanted = count, self._prepare_worker_env(count), *start, surroundings
+            self._given = {**getattr(self, "backend_kwargs", {}), **given}
+            wanted = _Settings(
+                n_jobs=count,
+                thread_variables=self._prepare_worker_env(count),
+                initializer=self._given.get("initializer"),
+                initargs=self._given.get("initargs", ()),
+                environment=dict(os.environ),
+                folder=os.getcwd(),
+                search_path=list(sys.path),
+            )
             self.parallel, self._workers = parallel, _Workers.take(wanted)
             self._arrays = call_pickles.StoredArrays()
             return count
@@ -212,7 +234,7 @@ def _backend_from(backends: Any) -> type:
             if self._watch:
                 self._watch.hide()
                 if self._count and (
-                    total := self._watch.kept.total or self._watch.estimate_total()
+                    total := self._watch.results.total or self._watch.estimate_total()
                 ):
                     self._watch.note_total(total)
             self._watch = self._count = None
@@ -228,8 +250,8 @@ def _backend_from(backends: Any) -> type:
                     "a joblib call", total, is_lazy, results.pool_state, results.locate
                 )
                 if self._watch:
-                    # A verbose call prints its own progress.
-                    self._watch.is_shown &= not parallel.verbose
+                    if parallel.verbose:  # A verbose call prints its own progress.
+                        self._watch.is_shown = False
                     self._watch.estimate_total = self._count.estimate
                     self._watch.pick_shown = _arguments_of
             first = self._count.submitted
@@ -239,13 +261,21 @@ def _backend_from(backends: Any) -> type:
         def submit(self, func: Any, callback: Callable[[object], object] | None = None) -> object:
             assert self._workers
             executor, batch = self._workers.executor, call_pickles.Prepacked(func, self._arrays)
-            executor._result_queue.exact.next, self._is_first = self._is_first, False
-            executor._result_queue.exact.part = self._part_for(executor._result_queue, func)
+            results = executor._result_queue
+            results.next_submit.is_exact = self._is_first
+            self._is_first = False
+            results.next_submit.part = self._part_for(results, func)
             future = executor.submit(_run, batch)
             future.get = future.result  # joblib before 1.5 calls `get`.
             # unread.py must not report this task: joblib raises its failure, or has aborted.
             vars(future).pop("_xspawn_batch", None)
-            future.add_done_callback(lambda done: batch and callback and callback(done))
+
+            # The future holds this function, and so keeps the batch and its stored arrays alive.
+            def on_done(done: object, _batch: object = batch) -> None:
+                if callback:
+                    callback(done)
+
+            future.add_done_callback(on_done)
             return future
 
         apply_async = submit

@@ -109,6 +109,11 @@ def adapt_strategy(library: ModuleType) -> None:
     assign(library.Strategy, "launcher", property(launcher))
 
 
+def _no_weights() -> dict[str, object]:
+    """Stand in for a module's `state_dict` method."""
+    return {}
+
+
 def _stands_for_script(trainer: Any) -> bool:
     """Tell whether the trainer's launcher has replaced one that would run the script again."""
     return hasattr(trainer.strategy.launcher, lightning_runs.IN_PLACE_OF_SCRIPT)
@@ -150,7 +155,7 @@ def adapt_results(library: ModuleType) -> None:
             return original(launcher, trainer, returned)
         state = lightning_runs.collect(trainer)
         # Lightning would take a sharded model's weights from rank 0 alone.
-        trainer.lightning_module.state_dict = dict
+        trainer.lightning_module.state_dict = _no_weights
         output = original(launcher, trainer, returned)
         if output is not None:
             output.extra["xspawn"] = state

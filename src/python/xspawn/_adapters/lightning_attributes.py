@@ -31,6 +31,25 @@ class _Value(NamedTuple):
     digest: bytes | None  # The digest is None if the value cannot be pickled.
 
 
+class _AttributeChanges(NamedTuple):
+    """What a run has done to the attributes of one object."""
+
+    assigned: dict[str, object]
+    filled: dict[str, Any]  # Each of these is the same container as before, with new contents.
+    deleted: set[str]
+    lost: list[str]  # These cannot be pickled.
+
+
+class _RunChanges(NamedTuple):
+    """All that a run has changed. The keys are the names that `_objects_of` gives."""
+
+    attributes: dict[str, _AttributeChanges]
+    tensors: dict[str, tuple[object, bool]]  # This has each value, and whether it requires grad.
+    # This has each changed layer's plain class, and the names of its parametrized tensors.
+    classes: dict[str, tuple[type, list[str]]]
+    next_hook_id: int
+
+
 def _is_lightnings(obj: object) -> bool:
     return type(obj).__module__.startswith(("lightning.", "pytorch_lightning."))
 
@@ -57,11 +76,11 @@ def _objects_of(trainer: Any) -> dict[str, Any]:
 def _attributes_of(name: str, obj: Any) -> dict[str, object]:
     """Return those of an object's attributes that are to follow rank 0's."""
     if name.startswith("trainer.loggers"):
-        kept = set(_OF_LOGGED_RUN)
+        followed = set(_OF_LOGGED_RUN)
         # A CSVLogger that had to make its writer again would delete the metrics of this run.
         if type(vars(obj).get("_experiment")).__name__.endswith("ExperimentWriter"):
-            kept.add("_experiment")
-        return {key: value for key, value in vars(obj).items() if key in kept}
+            followed.add("_experiment")
+        return {key: value for key, value in vars(obj).items() if key in followed}
     if name.startswith("trainer.callbacks"):
         state = None if _is_lightnings(obj) else obj.__getstate__()
         return dict(state) if isinstance(state, dict) else {}
@@ -113,24 +132,23 @@ class Baseline:
         except Exception:
             return None
 
-    def _changes_in(self, name: str, obj: object, skipped: set[str]) -> dict[str, Any]:
-        """Sort an object's changed attributes into "set", "filled", "deleted" and "lost".
-
-        A filled attribute is the same container with new contents. A lost one cannot be pickled.
-        """
+    def _changes_in(self, name: str, obj: object, skipped: set[str]) -> _AttributeChanges:
+        """Compare an object's attributes with those that it had at the start."""
         before, now = self._values[name], _attributes_of(name, obj)
-        changes: dict[str, Any] = {"set": {}, "filled": {}, "lost": []}
-        changes["deleted"] = before.keys() - now.keys() - skipped
+        deleted = before.keys() - now.keys() - skipped
+        changes = _AttributeChanges(assigned={}, filled={}, deleted=deleted, lost=[])
         for key, value in now.items():
             if key in skipped:
                 continue
             digest, old = self._digest(value), before.get(key)
             if digest is None:
-                changes["lost"].append(key)
+                changes.lost.append(key)
                 self.lacks_weights |= key in ("_modules", "_parameters", "_buffers")
             elif old is None or old.digest != digest:
-                is_same = old is not None and old.value is value and type(value) in _CONTAINERS
-                changes["filled" if is_same else "set"][key] = value
+                if old is not None and old.value is value and type(value) in _CONTAINERS:
+                    changes.filled[key] = value
+                else:
+                    changes.assigned[key] = value
         return changes
 
     def changes(self, is_sharded: bool) -> bytes:
@@ -149,7 +167,7 @@ class Baseline:
             if not is_sharded and (parametrized or type(obj) is not self._classes[name]):
                 classes[name] = plain_modules.class_before_changes(type(obj)), parametrized
         next_hook = torch.utils.hooks.RemovableHandle.next_id
-        return self._dump((attributes, tensors, classes, next_hook))
+        return self._dump(_RunChanges(attributes, tensors, classes, next_hook))
 
 
 def _set_tensor(own: Any, value: Any, needs_grad: bool) -> None:
@@ -163,11 +181,11 @@ def _set_tensor(own: Any, value: Any, needs_grad: bool) -> None:
         own.requires_grad_(needs_grad)
 
 
-def _set_attributes(own: dict[str, Any], changes: dict[str, Any]) -> None:
-    for key in changes["deleted"]:
+def _set_attributes(own: dict[str, Any], changes: _AttributeChanges) -> None:
+    for key in changes.deleted:
         own.pop(key, None)
-    own.update(changes["set"])
-    for key, value in changes["filled"].items():
+    own.update(changes.assigned)
+    for key, value in changes.filled.items():
         if type(own.get(key)) is not type(value):
             own[key] = value
         elif isinstance(value, list):
@@ -181,19 +199,18 @@ def apply(trainer: object, data: bytes) -> None:
     """Make the changes that `Baseline.changes` has pickled."""
     objects = _objects_of(trainer)
     with gpu_choice.results_on_cpu():
-        loaded = results.load_value(data, 0, lambda key: objects[key[0]])
-    attributes, tensors, classes, next_hook = loaded
-    for name, (value, needs_grad) in tensors.items():
+        run: _RunChanges = results.load_value(data, 0, lambda key: objects[key[0]])
+    for name, (value, needs_grad) in run.tensors.items():
         _set_tensor(objects[name], value, needs_grad)
-    for name, (cls, parametrized) in classes.items():
+    for name, (cls, parametrized) in run.classes.items():
         objects[name].__class__ = type(plain_modules.new_module(cls, parametrized))
     lost = []
-    for name, changes in attributes.items():
+    for name, changes in run.attributes.items():
         _set_attributes(vars(objects[name]), changes)
-        lost += [f"{name}.{key}" for key in changes["lost"]]
+        lost += [f"{name}.{key}" for key in changes.lost]
     # A hook that is registered later must not take the number of one that has come from the rank.
     handles = sys.modules["torch"].utils.hooks.RemovableHandle
-    handles.next_id = max(handles.next_id, next_hook)
+    handles.next_id = max(handles.next_id, run.next_hook_id)
     if lost:
         notices.say(
             "xspawn: these cannot be pickled, so the notebook lacks whatever rank 0 has done to "

@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypedDict
 
 from xspawn._adapters import lightning_attributes
 from xspawn._adapters.lightning_attributes import UNCONFIGURED
@@ -27,7 +27,17 @@ IN_PLACE_OF_SCRIPT = "_xspawn_in_place_of_script"
 _made: set[str] = set()
 # In a rank, these are the names of the module's children at the start.
 _first_layers: set[str] = set()
-_baseline: list[lightning_attributes.Baseline] = []  # Only the first rank of a host has one.
+_baseline: lightning_attributes.Baseline | None = None  # Only the first rank of a host has one.
+
+
+class RunState(TypedDict, total=False):
+    """What a rank sends to the notebook at the end of a run."""
+
+    attributes: bytes  # This is the result of `Baseline.changes`.
+    weights: dict[str, object]
+    layers: list[str]  # These files have the layers that each rank has made.
+    progress: dict[str, object]  # This has the state of each of the loops' counters, by its path.
+    callbacks: dict[str, dict[str, object]]  # This has each callback's state, by its `state_key`.
 
 
 def _state_dicts() -> ModuleType:
@@ -85,12 +95,13 @@ def _layers_file(port: int, rank: int) -> Path:
 
 def begin(trainer: Any, local_rank: int) -> None:
     """Record the module's state at the start. Every rank calls this before the module's hooks."""
+    global _baseline
     _first_layers.update(trainer.lightning_module._modules)
     if local_rank == 0:
-        _baseline.append(lightning_attributes.Baseline(trainer))
+        _baseline = lightning_attributes.Baseline(trainer)
 
 
-def _collect_sharded(trainer: Any) -> dict[str, object]:
+def _collect_sharded(trainer: Any) -> RunState:
     """Gather a sharded module's whole weights, and write the layers that this rank has made."""
     module, port = trainer.lightning_module, int(os.environ["MASTER_PORT"])
     if trainer.strategy.model is module:
@@ -109,16 +120,16 @@ def _collect_sharded(trainer: Any) -> dict[str, object]:
     }
 
 
-def collect(trainer: Any) -> dict[str, object]:
+def collect(trainer: Any) -> RunState:
     """Collect the run's state. Every rank calls this, and rank 0's result is for `recover`."""
     module, is_fit = trainer.lightning_module, trainer.state.fn == "fit"
     has_mesh = getattr(module, "_device_mesh", None) is not None
     is_sharded = has_mesh or trainer.strategy.model is not module
-    state = _collect_sharded(trainer) if is_sharded and is_fit else {}
-    if not _baseline:
+    state: RunState = _collect_sharded(trainer) if is_sharded and is_fit else {}
+    if _baseline is None:
         return state
-    state["attributes"] = _baseline[0].changes(is_sharded)
-    if _baseline[0].lacks_weights and not is_sharded:
+    state["attributes"] = _baseline.changes(is_sharded)
+    if _baseline.lacks_weights and not is_sharded:
         state["weights"] = _weights_of(module)
     if is_fit:
         counters = _counters_in(trainer.fit_loop)
@@ -157,7 +168,7 @@ def _load_weights(module: Any, weights: dict[str, object]) -> None:
         )
 
 
-def recover(trainer: Any, state: dict[str, Any]) -> None:
+def recover(trainer: Any, state: RunState) -> None:
     """Apply to the notebook's trainer the state that `collect` has returned in rank 0."""
     module = trainer.lightning_module
     lightning_attributes.apply(trainer, state["attributes"])

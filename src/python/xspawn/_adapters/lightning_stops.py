@@ -15,7 +15,7 @@ from xspawn._ranks import stops
 
 # This attribute of a launcher names the file in which its ranks count their batches.
 _PAGES = "_xspawn_pages"
-_own_page: list[stops.Page] = []
+_own_page: stops.Page | None = None
 
 
 class _Stopped(KeyboardInterrupt):
@@ -55,8 +55,9 @@ def _ask_to_stop(pages: list[stops.Page]) -> None:
 
 def run_in_rank(launcher: object, trainer: Any, rank: int, run: Callable[[], object]) -> object:
     """Call `run`. If that is stopped, wind it up as Lightning does in a script."""
+    global _own_page
     if hasattr(launcher, _PAGES):
-        _own_page.append(stops.open_pages(getattr(launcher, _PAGES))[rank])
+        _own_page = stops.open_pages(getattr(launcher, _PAGES))[rank]
     try:
         return run()
     except _Stopped as stop:
@@ -67,5 +68,5 @@ def run_in_rank(launcher: object, trainer: Any, rank: int, run: Callable[[], obj
 
 
 def before_batch() -> None:
-    if _own_page and _own_page[0].steps.pass_one():
+    if _own_page is not None and _own_page.steps.pass_one():
         raise _Stopped

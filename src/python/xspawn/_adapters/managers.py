@@ -62,14 +62,18 @@ class _ServersEnd:
         return self._request
 
     def send(self, message: tuple[str, Any]) -> None:
-        (kind, result), request, self._request = message, self._request, None
+        kind, result = message
+        request, self._request = self._request, None
         if kind == "#ERROR":
             _add_report(result)
         try:
             self._connection.send(message)
         except OSError:
-            if kind == "#RETURN" and request and (held := self._server.id_to_obj.get(request[0])):
-                _give_back(held[0], request[1], result)
+            if kind == "#RETURN" and request:
+                object_id, method, *_ = request
+                if entry := self._server.id_to_obj.get(object_id):
+                    obj, *_ = entry
+                    _give_back(obj, method, result)
             raise
 
 
@@ -104,9 +108,8 @@ def _follow(library: ModuleType, manager: Any, initializer: object) -> None:
     if not isinstance(started := manager._process._popen, popen.Enrolled):
         return
     followed = Followed()
-    followed.note(
-        starts.definitions_near([initializer, *(e[0] for e in manager._registry.values())])
-    )
+    factories = [factory for factory, *_ in manager._registry.values()]
+    followed.note(starts.definitions_near([initializer, *factories]))
     address, authkey, connect = manager._address, manager._authkey, manager._Client
 
     def tell(path: str, cell: int) -> None:

@@ -53,11 +53,11 @@ class Watch:
     """The observer of one map, which keeps its finished items and draws its progress line."""
 
     def __init__(
-        self, kept: KeptResults, pool_state: PoolState, locate: weakref.WeakMethod[Locate]
+        self, results: KeptResults, pool_state: PoolState, locate: weakref.WeakMethod[Locate]
     ) -> None:
-        self.kept, self.cell = kept, roles.current.cell
+        self.results, self.cell = results, roles.current.cell
         self.is_shown = bool(options.get("progress"))
-        self.estimate_total: Callable[[], int | None] = type(None)
+        self.estimate_total: Callable[[], int | None] = lambda: None
         # This picks from an item the part that the user gave.
         self.pick_shown: Callable[[Any], object] | None = None
         self._pool_id, self._locate = pool_state.id, locate
@@ -73,29 +73,29 @@ class Watch:
 
     def note(self, first: int, values: list[object], data: bytes) -> None:
         """Record the results of a task, and the pickle that they came in."""
-        kept = self.kept
-        kept.add(first, values, data)
-        if kept.finished == kept.total:
-            self.note_total(kept.finished)
+        results = self.results
+        results.add(first, values, data)
+        if results.finished == results.total:
+            self.note_total(results.finished)
 
     def note_total(self, total: int) -> None:
         """Record the number of items. If all have succeeded, drop their results and the line."""
-        self.kept.total = total
-        if self.kept.finished == total and self.kept.state == "running":
-            self.kept.clear()
+        self.results.total = total
+        if self.results.finished == total and self.results.state == "running":
+            self.results.clear()
             self.hide()
-            if held.latest == [self.kept]:
+            if held.latest == [self.results]:
                 held.latest[:] = self._displaced
 
     def note_timeout(self) -> None:
         """Make the map `xspawn.last()` after a wait has timed out, unless it later succeeds."""
-        if _is_unfinished(self) and held.latest != [self.kept]:
+        if _is_unfinished(self) and held.latest != [self.results]:
             self._displaced = held.latest[:]
-            held.latest[:] = [self.kept]
+            held.latest[:] = [self.results]
 
     def note_error(self, error: BaseException) -> None:
         """Record that the call has raised for a reason of its own, and not for an item's."""
-        self.kept.error_types.add(type(error))
+        self.results.error_types.add(type(error))
         self.end_as("failed")
 
     def noting_errors(self, values: Iterable[object]) -> Iterator[object]:
@@ -116,24 +116,27 @@ class Watch:
         index = first if count == 1 else None
         if partial:
             with contextlib.suppress(Exception):  # Unpickling may raise anything.
-                self.kept.add(first, values := chunks.load_finished(partial), partial)
+                self.results.add(first, values := chunks.load_finished(partial), partial)
                 index = first + len(values)
         if not roles.current.is_cancelled(self.cell):
-            self.kept.add_failure(index, type(error), outcomes.loader_of_failure(data))
+            self.results.add_failure(index, type(error), outcomes.loader_of_failure(data))
             self.end_as("failed")
 
     def end_as(self, state: str) -> None:
         """Record that the map has failed or was stopped, and make it `xspawn.last()`."""
-        if self.kept.state == "running" or state == "stopped":
-            self.kept.end_as(state)
-            held.latest[:] = [self.kept]
-            _state.to_announce = self.cell, weakref.ref(self.kept)
+        if self.results.state == "running" or state == "stopped":
+            self.results.end_as(state)
+            held.latest[:] = [self.results]
+            _state.to_announce = self.cell, weakref.ref(self.results)
 
     def running_items(self) -> list[_RunningItem]:
-        found, locate = [], self._locate()
-        for worker in popen.workers_of(self._pool_id) if locate else ():
-            position, (call, index) = worker.status.position, worker.status.held
-            fields = locate(call, index) if locate and call >= 0 else None
+        if (locate := self._locate()) is None:
+            return []
+        found = []
+        for worker in popen.workers_of(self._pool_id):
+            position = worker.status.position
+            call, index = worker.status.held
+            fields = locate(call, index) if call >= 0 else None
             part = Part(*fields) if fields else None
             if part and part.watch is self and position < len(part.items):
                 found.append(_RunningItem(part, position))
@@ -142,7 +145,8 @@ class Watch:
     def _oldest(self, running: list[_RunningItem], now: float) -> tuple[int, str, float] | None:
         """Return the index, description and seconds of the item that has run the longest."""
         indexes = [each.index_in_map for each in running]
-        self._first_seen = seen = {index: self._first_seen.get(index, now) for index in indexes}
+        seen = {index: self._first_seen.get(index, now) for index in indexes}
+        self._first_seen = seen
         if not running:
             return None
         oldest = min(running, key=lambda each: (seen[each.index_in_map], each.index_in_map))
@@ -154,8 +158,8 @@ class Watch:
         """Draw the progress line, if the map has run long enough and the cell has no bar."""
         if not self.is_shown:
             return
-        now, kept = _core.steady_time(), self.kept
-        ended, running = kept.finished + kept.failed, self.running_items()
+        now, results = _core.steady_time(), self.results
+        ended, running = results.finished + results.failed, self.running_items()
         # A chunk's results are in neither count while they are on their way.
         self._done = max(self._done, ended + sum(each.position for each in running))
         oldest = self._oldest(running, now)
@@ -166,8 +170,8 @@ class Watch:
         if own_bars.has_one(self._cell_began, self._widgets):
             self.hide()
             return
-        total = self.estimate_total() if kept.total is None else kept.total
-        line = self._progress.line(self._done, kept.failed, total, oldest)
+        total = self.estimate_total() if results.total is None else results.total
+        line = self._progress.line(self._done, results.failed, total, oldest)
         with _state.drawing:
             if self.is_shown:
                 self._has_line = True
@@ -243,10 +247,10 @@ def begin(
 def note_unwatched_failure(title: str) -> None:
     """Keep xspawn.last() from passing an earlier map off as one that has failed without a watch."""
     if roles.is_host():
-        kept = KeptResults(title, None, is_lazy=False)
-        kept.is_watched = False
-        kept.end_as("failed")
-        held.latest[:] = [kept]
+        results = KeptResults(title, None, is_lazy=False)
+        results.is_watched = False
+        results.end_as("failed")
+        held.latest[:] = [results]
 
 
 def length_of(items: object) -> int | None:
@@ -264,7 +268,7 @@ def begin_cell() -> None:
 
 
 def _is_unfinished(watch: Watch) -> bool:
-    return watch.kept.finished != watch.kept.total
+    return watch.results.finished != watch.results.total
 
 
 def before_interrupt(cell: int) -> Callable[[], None]:
@@ -278,13 +282,13 @@ def before_interrupt(cell: int) -> Callable[[], None]:
         watch.end_as("stopped")
         watch.hide()
     due = {
-        watch.kept: watch.kept.finished + sum(each.position for each in watch.running_items())
+        watch.results: watch.results.finished + sum(each.position for each in watch.running_items())
         for watch in watches
     }
 
     def wait() -> None:
         deadline = _core.steady_time() + _WAIT_FOR_CHUNKS
-        while any(kept.finished < count for kept, count in due.items()):
+        while any(results.finished < count for results, count in due.items()):
             if _core.steady_time() > deadline:
                 return
             sleep(0.005)
@@ -295,13 +299,15 @@ def before_interrupt(cell: int) -> Callable[[], None]:
 def end_cell(error: BaseException | None) -> None:
     """Say how far a map had got, if its failure or its stop has ended the cell."""
     for watch in _state.watches():
-        if watch.kept.state != "running":
+        if watch.results.state != "running":
             watch.hide()
     if error is None or _state.to_announce is None:
         return
-    cell, kept = _state.to_announce[0], _state.to_announce[1]()
-    is_its_cause = kept and (roles.current.is_cancelled(cell) or type(error) in kept.error_types)
-    if kept and is_its_cause and kept.finished:
-        count = kept.count_kept()
-        which = "them" if count >= kept.finished else f"the {count} that were still in memory"
-        notices.say(f"xspawn: {kept.summary()}. xspawn.last().results has {which}, by index.\n")
+    cell, reference = _state.to_announce
+    if not (results := reference()):
+        return
+    is_its_cause = roles.current.is_cancelled(cell) or type(error) in results.error_types
+    if is_its_cause and results.finished:
+        count = results.count_kept()
+        which = "them" if count >= results.finished else f"the {count} that were still in memory"
+        notices.say(f"xspawn: {results.summary()}. xspawn.last().results has {which}, by index.\n")

@@ -101,7 +101,7 @@ def adapt(multiprocessing: ModuleType) -> None:
             _forking_libraries.add(library)
         else:
             set_once(method, force=True)
-            choice.Default.is_launchers = False
+            choice.Default.set_by_launcher = False
 
     @functools.wraps(get_default := default.get_start_method)
     def get_start_method(allow_none: bool = False) -> str | None:

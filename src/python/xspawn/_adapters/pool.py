@@ -6,6 +6,7 @@ Read against CPython 3.11, 3.12 and 3.14.
 """
 
 import functools
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -32,7 +33,8 @@ def _until_cancelled(
 ) -> Iterator[tuple[object, ...]]:
     """Yield a call's tasks until it has ended or been stopped, or its pool is broken."""
     for task in calls:
-        has_ended = task[0] not in channel.calls  # A map ends early when a worker is lost or quits.
+        call, _, _, _, _ = task
+        has_ended = call not in channel.calls  # A map ends early when a worker is lost or quits.
         is_last = channel.broken or has_ended or roles.current.is_cancelled(cell)
         yield task  # If this task is the last, its failure ends the call.
         if is_last:
@@ -74,12 +76,12 @@ def _watch(channel: Channel, bound: Bound, total: int | None, is_lazy: bool) -> 
 
 # This has each map's watch, by the map's result object. A watch lives only for as long as its map
 # has tasks.
-_watches = weakref.WeakKeyDictionary[Any, weakref.ref[map_watch.Watch]]()
+_watches = weakref.WeakKeyDictionary[object, weakref.ref[map_watch.Watch]]()
 
 
 def _linked(result: object, function: object) -> object:
     """Remember which watch belongs to a map's result object, and return that object."""
-    if type(function) is Bound and function.watch:
+    if type(function) is Bound and isinstance(function.watch, map_watch.Watch):
         _watches[result] = weakref.ref(function.watch)
     return result
 
@@ -125,7 +127,7 @@ def _adapt_calls(pool_type: Any) -> None:
     ) -> object:
         kwds = {} if kwds is None else kwds
         if channel := _channel_of(pool):
-            func = _bind(pool, channel, func, (func, args, kwds), exact=False, freeze=True)
+            func = _bind(pool, channel, func, (func, args, kwds), exact=False, is_one_call=True)
             if pool._cache:
                 channel.pool_state.expect_crowd(pool._processes)
         return original(pool, func, args, kwds, *rest, **named)
@@ -143,12 +145,14 @@ def _adapt_calls(pool_type: Any) -> None:
     ) -> object:
         if channel := _channel_of(pool):
             iterable = _listed(iterable)
-            func = _bind(pool, channel, func, (func, _in_sight(iterable)), exact=True, freeze=False)
+            func = _bind(
+                pool, channel, func, (func, _in_sight(iterable)), exact=True, is_one_call=False
+            )
             if len(iterable) > (chunksize or 1):
                 channel.pool_state.expect_crowd(pool._processes)
             # The library would count the live workers, of which there may be none just now.
             if chunksize is None:
-                chunksize = -(-len(iterable) // (4 * pool._processes))
+                chunksize = math.ceil(len(iterable) / (4 * pool._processes))
             func.chunk_size = chunksize
             # A subclass's own mapper may return anything.
             if mapper.__module__ == pool_type.__module__:
@@ -164,12 +168,14 @@ def _adapt_calls(pool_type: Any) -> None:
         **named: object,
     ) -> object:
         if channel := _channel_of(pool):
-            func = _bind(pool, channel, func, (func, _in_sight(iterable)), exact=True, freeze=False)
+            func = _bind(
+                pool, channel, func, (func, _in_sight(iterable)), exact=True, is_one_call=False
+            )
             func.chunk_size, func.has_chunks = chunksize, chunksize != 1
             _watch(channel, func, map_watch.length_of(iterable), is_lazy=True)
             channel.pool_state.expect_crowd(pool._processes)
             # A collection whose length is known cannot raise, and so need not be slowed.
-            if func.watch and func.watch.kept.total is None:
+            if func.watch and func.watch.results.total is None:
                 iterable = func.watch.noting_errors(iterable)
         return _linked(original(pool, func, iterable, chunksize, **named), func)
 

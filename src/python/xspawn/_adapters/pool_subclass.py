@@ -76,7 +76,8 @@ def adapt(library: ModuleType) -> None:
     def _(original: Callable[..., object], pool: Any) -> object:
         has_pipes = hasattr(pool._inqueue, "_rlock") and hasattr(pool._outqueue, "_wlock")
         if has_pipes and type(pool._quick_get) is not _Results:
-            pool._quick_get = adapted[id(pool._inqueue)] = _Results(library, pool)
+            pool._quick_get = _Results(library, pool)
+            adapted[id(pool._inqueue)] = pool._quick_get
         return original(pool)
 
     @wraps(library.Pool, "_maintain_pool")
@@ -89,8 +90,8 @@ def adapt(library: ModuleType) -> None:
         queue: object,
         *rest: object,
     ) -> None:
-        # The fourth of the remaining arguments is `maxtasksperchild`.
-        before, may_retire = list(workers), rest[3] is not None
+        _outqueue, _initializer, _initargs, most_tasks, *_ = rest
+        before, may_retire = list(workers), most_tasks is not None
         original(ctx, make, count, workers, queue, *rest)
         if results := adapted.get(id(queue)):
             gone = [worker for worker in before if worker not in workers]

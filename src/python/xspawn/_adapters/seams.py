@@ -21,11 +21,11 @@ def needs(*seams: str, **members: str) -> Callable[[Adapter], Adapter]:
     """
 
     def declare(adapter: Adapter) -> Adapter:
-        declared[adapter] = [word for words in seams for word in words.split()] + [
-            cls + "." * (word[0] != "(") + word
-            for cls, words in members.items()
-            for word in words.split()
-        ]
+        names = [word for words in seams for word in words.split()]
+        for cls, words in members.items():
+            for word in words.split():
+                names.append(f"{cls}{word}" if word.startswith("(") else f"{cls}.{word}")
+        declared[adapter] = names
         return adapter
 
     return declare

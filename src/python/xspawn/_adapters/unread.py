@@ -39,7 +39,8 @@ def track(result: object, pool_state: PoolState) -> None:
     """Have a result object's failure shown if the object is dropped unread."""
     batch = _latest.get(pool_state)
     if batch is None or batch.cell != roles.current.cell:
-        batch = _latest[pool_state] = _Batch()
+        batch = _Batch()
+        _latest[pool_state] = batch
     setattr(result, _BATCH, batch)
 
 

@@ -69,7 +69,12 @@ class _SlicedLock:
         return getattr(self._lock, name)
 
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
-        seconds = 0 if not blocking else timeout if timeout >= 0 else math.inf
+        if not blocking:
+            seconds = 0.0
+        elif timeout >= 0:
+            seconds = timeout
+        else:
+            seconds = math.inf
         return _in_slices(lambda part: self._lock.acquire(True, part), seconds)
 
 

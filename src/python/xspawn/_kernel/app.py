@@ -44,8 +44,10 @@ def _answer_to_ipykernel() -> None:
     ZMQInteractiveShell.__module__ = "ipykernel.zmqshell"
     imports.when_imported("ipykernel.zmqshell", _stand_in_for_shell)
     if "ipykernel" not in sys.modules and (spec := importlib.util.find_spec("ipykernel")):
-        spec.loader = loader = importlib.util.LazyLoader(spec.loader)  # type: ignore[arg-type]
-        sys.modules["ipykernel"] = module = importlib.util.module_from_spec(spec)
+        loader = importlib.util.LazyLoader(spec.loader)  # type: ignore[arg-type]
+        spec.loader = loader
+        module = importlib.util.module_from_spec(spec)
+        sys.modules["ipykernel"] = module
         loader.exec_module(module)
 
 
@@ -79,7 +81,8 @@ class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[
         self.initialize(sys.argv[1:])
         self.connection_file = os.path.abspath(self.connection_file)
         self.init_path()
-        self.kernel = kernel = Kernel(host)
+        kernel = Kernel(host)
+        self.kernel = kernel
         self.shell: ZMQInteractiveShell = ZMQInteractiveShell.instance(
             parent=self,
             profile_dir=self.profile_dir,
@@ -108,7 +111,8 @@ def start(host: Host) -> Kernel:
     """Start the kernel's Python side. kernel/interpreter.cpp calls this."""
     faulthandler.enable(host.log)
     streams.install()
-    roles.current = role = roles.Notebook(_core.Relay(host.relay))
+    role = roles.Notebook(_core.Relay(host.relay))
+    roles.current = role
     streams.connect(role)
     with fork_safety.starting_kernel():
         kernel: Kernel = IPKernelApp.instance().start_kernel(host, role)

@@ -166,7 +166,8 @@ class Loop:
             cell.close()
             raise RuntimeError("a cell that awaits cannot run another such cell")
         context = contextvars.copy_context()
-        self.cell = task = loop.create_task(cell, context=context)
+        task = loop.create_task(cell, context=context)
+        self.cell = task
         ended: asyncio.Future[None] = loop.create_future()
         task.add_done_callback(lambda _: ended.set_result(None))
         try:

@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn, TypedDict
 
 from xspawn import _adapters, _core
 from xspawn._base import roles, sources
@@ -25,14 +25,40 @@ from xspawn._workers.inside import lifecycle
 _SOCKET = 3
 
 
-def _connect() -> dict[str, Any]:
+class _Plan(TypedDict):
+    """The fields of a job's plan that a rank reads."""
+
+    id: str
+    kind: str  # This is "function", "module" or "script".
+    # This is a script's or module's command line, or a function's kept module and its call's uid.
+    command: list[str]
+    engine: str
+    is_map: bool
+    grace: float
+    search_path: list[str]
+
+
+class _Order(TypedDict):
+    """What the agent sends its rank, as JSON."""
+
+    label: str
+    marker: str
+    workspace: "_core.Workspace"
+    plan: _Plan
+    folder: str  # This is the job's folder.
+    peeks: str  # The rank finds requests for a peek in this folder.
+    result_file: str
+
+
+def _connect() -> _Order:
     """Receive the order from the agent, take up the role of a rank, and return the order."""
     os.set_inheritable(_SOCKET, False)
     packet = _core.receive(_SOCKET)
     if packet is None:
         os._exit(1)
-    order: dict[str, Any] = json.loads(packet[0])
-    status, ring, probes, relay, *listener = packet[1]
+    data, fds = packet
+    order: _Order = json.loads(data)
+    status, ring, probes, relay, *listener = fds
     role = roles.Rank(order["label"], status, probes)
     role.relay, role.marker = _core.RelayClient(relay), order["marker"]
     role.opened, role.engine = order["workspace"], order["plan"]["engine"]
@@ -58,11 +84,11 @@ def _tell_mindspore(work: Callable[[], object]) -> object:
         raise
 
 
-def _run_function(order: dict[str, Any]) -> None:
+def _run_function(order: _Order) -> None:
     """Restore the job's call from its folder, run it, and deliver the result."""
     module, uid = order["plan"]["command"]
     names: dict[int, tuple[str, str]] = {}
-    held = []
+    restorations = []  # This keeps the restored definitions alive until the result is delivered.
     namer = result_classes.Namer(names)
     rank.own_role().on_step = peeks.Answerer(order["peeks"], namer)
 
@@ -70,7 +96,7 @@ def _run_function(order: dict[str, Any]) -> None:
         fixed.enter(order["folder"])
         main = vars(sys.modules["__main__"])
         restoration = kept.restore_into(main, os.path.join(order["folder"], module))
-        held.append(restoration)
+        restorations.append(restoration)
         names.update(kept.definitions_in(restoration))
         function, args, kwargs = call.parts_of(restoration.make(uid))
         initializers.check()
@@ -90,7 +116,7 @@ def _run_function(order: dict[str, Any]) -> None:
     rank.run(work, deliver, namer)
 
 
-def _run_script(plan: dict[str, Any], folder: str) -> None:
+def _run_script(plan: _Plan, folder: str) -> None:
     """Run the job's script or module as `__main__`, in the version that the folder has."""
     fixed.enter(folder)
     target, sys.argv = plan["command"][0], list(plan["command"])
@@ -115,7 +141,7 @@ def _log_to(path: str) -> None:
         os.dup2(log.fileno(), 2)
 
 
-def _work(order: dict[str, Any]) -> None:
+def _work(order: _Order) -> None:
     plan = order["plan"]
     if plan["kind"] == "function":
         sys.path[:] = dict.fromkeys([*plan["search_path"], *sys.path])
@@ -130,10 +156,10 @@ def _work(order: dict[str, Any]) -> None:
     # Slurm may send its warning signal to every process. The rank ignores it, and the agent turns
     # it into a request to stop.
     if plan["grace"]:
-        for number in (
-            *system.WARNING_SIGNALS,
-            *[signal.SIGTERM] * (plan["engine"] == "slurm"),
-        ):
+        ignored = list(system.WARNING_SIGNALS)
+        if plan["engine"] == "slurm":
+            ignored.append(signal.SIGTERM)
+        for number in ignored:
             signal.signal(number, lambda *_: None)
     if plan["kind"] == "function":
         _run_function(order)

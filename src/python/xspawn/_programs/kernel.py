@@ -48,7 +48,8 @@ def main() -> None:
     flags = ["-X", f"{_FROZEN}=off"]
     # Python would choose a seed too, but then nobody could give it to the workers.
     if not variables.get("PYTHONHASHSEED", "").isdigit():
-        variables["PYTHONHASHSEED"] = seed = str(int.from_bytes(os.urandom(4)) or 1)
+        seed = str(int.from_bytes(os.urandom(4)) or 1)
+        variables["PYTHONHASHSEED"] = seed
         flags += ["-X", f"{_SEED}={seed}"]
     programs.become([sys.executable, *flags, "-c", _BOOT, *sys.argv[1:]], variables)
 

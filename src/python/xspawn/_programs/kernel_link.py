@@ -39,7 +39,8 @@ def _carry(manager: KernelManager, client: BlockingKernelClient) -> None:
             continue
         if not (packet := _core.receive(_SOCKET)):
             return
-        name, kind, content = json.loads(packet[0])
+        data, _ = packet
+        name, kind, content = json.loads(data)
         if kind == "interrupt":
             manager.interrupt_kernel()
         else:

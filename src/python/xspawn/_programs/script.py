@@ -14,7 +14,8 @@ def ensure_relay() -> None:
     roles.join_shell()
     if type(roles.current) is roles.Role:
         _core.remove_abandoned()
-        roles.current = script = roles.Script(_core.Relay())
+        script = roles.Script(_core.Relay())
+        roles.current = script
         script.loop.begin_cell()
         loading.install()  # This hook notes the versions of local modules.
         _adapters.install(_adapters.EVERYWHERE)

@@ -72,7 +72,8 @@ class _TemplateHost:
         # These finalizers tear down what imports have set up. All forks share that, so none of them
         # may run the finalizers at its exit.
         for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
-            finalizer.atexit &= not _core.can_adopt()
+            if _core.can_adopt():
+                finalizer.atexit = False
         # Folders may change before a worker starts, and freeing the cached listings would then cost
         # every worker time.
         sys.path_importer_cache.clear()
@@ -120,8 +121,9 @@ def _load(order: Order) -> Any:
         if isinstance(order.process, bytes):
             return pickle.loads(order.process)
         assert fetch.state.restoration
-        started = fetch.state.restoration.value_of(order.process[0])
-        vars(started).update(order.process[1])
+        key, own_attributes = order.process
+        started = fetch.state.restoration.value_of(key)
+        vars(started).update(own_attributes)
         return started
     finally:
         del process.current_process()._inheriting  # type: ignore[attr-defined]
@@ -137,7 +139,7 @@ def _work(order: Order, fds: FixedDescriptors, socket: int) -> NoReturn:
     fetch.state.join(fds.owner)
     status = role.status
     options.chosen.update(order.options)
-    choice.Default.is_launchers = order.has_launchers_default
+    choice.Default.set_by_launcher = order.has_launchers_default
     device_tensors.arrival.is_loader_worker = order.is_loader_worker
     resource_tracker._resource_tracker._fd = fds.tracker  # type: ignore[attr-defined]
     lifecycle.connect(role, fds.ring)

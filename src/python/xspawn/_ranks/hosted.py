@@ -75,7 +75,8 @@ class HostedRun:
             return
         try:
             parent = "" if is_listed else held.unlisted_folder()
-            self._hosted = hosted = _core.HostedJob(plan, host.loop, host.cell, parent)
+            hosted = _core.HostedJob(plan, host.loop, host.cell, parent)
+            self._hosted = hosted
             self.held = held.HeldRun(hosted.folder, hosted, _classes_in(taken))
             if plan["grace"]:
                 hosted.name_keeper(roles.program("xspawn-job"))

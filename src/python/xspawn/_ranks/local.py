@@ -102,7 +102,8 @@ class Run:
     def _follow(self) -> "Outcome":
         """Drive one attempt until it has ended, and return its outcome."""
         ranks, limits = self.members.ranks, self._limits
-        self.monitor = monitor = group.monitor(ranks, name=self._name)
+        monitor = group.monitor(ranks, name=self._name)
+        self.monitor = monitor
         attempt = _core.LocalAttempt(monitor, limits.timeout or 0, self._deadline, limits.grace)
         is_pressed = False
         while True:

@@ -242,7 +242,7 @@ class PersistentRanks:
         The hand-over stays alive until the next one.
         """
         is_one = len(calls) == 1
-        self._handover = tasks.Handover(self._pool_state, calls[0], exact=True, freeze=is_one)
+        self._handover = tasks.Handover(self._pool_state, calls[0], exact=True, is_one_call=is_one)
         return list(map(self._handover.payload, calls))
 
     def _send(self, ranks: list[Member], payloads: list[bytes]) -> None:
@@ -373,21 +373,28 @@ def _loop_variables() -> list[str]:
     return sorted(origin.current.loop_variables)
 
 
-_current: list[PersistentRanks] = []
-system.after_fork(_current.clear)
+_current: PersistentRanks | None = None
+
+
+def _forget() -> None:
+    global _current
+    _current = None
+
+
+system.after_fork(_forget)
 
 
 def running() -> PersistentRanks:
-    if not _current:
+    if _current is None:
         raise RuntimeError("no persistent ranks are running; start some with `%ranks start 2`")
-    return _current[0]
+    return _current
 
 
 def describe_replaced() -> str:
     """Return what a second `%ranks start` says of the ranks that it ends, or nothing."""
-    if not _current:
+    if _current is None:
         return ""
-    ranks, names = _current[0].group.ranks, sorted(_current[0].names)
+    ranks, names = _current.group.ranks, sorted(_current.names)
     shown = ", ".join(names[:8])
     if len(names) > 8:
         shown += f" and {len(names) - 8} more"
@@ -396,18 +403,20 @@ def describe_replaced() -> str:
 
 
 def start(count: int) -> None:
+    global _current
     stop()
-    _current.append(PersistentRanks(count))
+    _current = PersistentRanks(count)
     # The priority makes this run before multiprocessing waits for its children at exit.
     util.Finalize(None, stop, exitpriority=1)
 
 
 def stop() -> None:
-    if _current:
-        _current.pop().close()
+    if (ranks := _current) is not None:
+        _forget()
+        ranks.close()
 
 
 def describe() -> str:
-    count = len(_current[0].group.ranks) if _current else 0
+    count = 0 if _current is None else len(_current.group.ranks)
     noun = "rank" if count == 1 else "ranks"
     return f"<{count or 'no'} persistent {noun}>"

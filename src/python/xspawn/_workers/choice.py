@@ -31,7 +31,7 @@ class Choice(NamedTuple):
     why: str
     # This is true if the only reason against a fork is a connection or a database that the fork
     # would share.
-    could_fork: bool = False
+    only_avoids_sharing: bool = False
 
 
 SAFE_FORK = Choice(True, "a fork is safe")
@@ -62,13 +62,13 @@ class Default:
     """What is known about the origin of this process's default start method."""
 
     # Ranks that xspawn launches have spawn as their default, although nobody has chosen it.
-    is_launchers = False
+    set_by_launcher = False
 
 
 def is_users_choice(process: Any) -> bool:
     """Tell whether the user has chosen a start method for this process."""
     uses_default = type(process)._Popen is context.Process._Popen
-    return chosen_method(process) is not None and not (uses_default and Default.is_launchers)
+    return chosen_method(process) is not None and not (uses_default and Default.set_by_launcher)
 
 
 def choose(method: str | None) -> Choice:
@@ -82,7 +82,7 @@ def choose(method: str | None) -> Choice:
     if options.get("threads"):  # Libraries read their variables once, as they are loaded.
         return Choice(False, "the option threads is set")
     if hazard := fork_safety.find_hazard():
-        return Choice(False, hazard.reason, could_fork=not hazard.is_fatal)
+        return Choice(False, hazard.reason, only_avoids_sharing=not hazard.is_fatal)
     return SAFE_FORK
 
 
@@ -133,5 +133,10 @@ def check_last_resort(process: Any, taken: Snapshot, is_pools: bool) -> None:
 
 def check_first_task(made: Choice, taken: Snapshot) -> None:
     """Raise LastResort if a pool's first task names a global that only a fork can give it."""
-    if made.could_fork and taken.unsent_globals and _has_last_resort() and not _could_fork_hang():
+    if (
+        made.only_avoids_sharing
+        and taken.unsent_globals
+        and _has_last_resort()
+        and not _could_fork_hang()
+    ):
         raise LastResort(_announce(next(iter(taken.unsent_globals.values()))))

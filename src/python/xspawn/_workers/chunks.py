@@ -5,22 +5,31 @@ import io
 import operator
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from xspawn import _core
 from xspawn._base import roles
 from xspawn._transfer import call_pickles
 from xspawn._workers import local_variables
 
+
+class _FailedItem(NamedTuple):
+    """The item at which a chunk has raised. `run` says how its index follows from these fields."""
+
+    chunk_size: int
+    offset: int
+    description: str
+
+
 # The task loop sets this to the index, within its map, of the task that has just run.
 task_index = 0
-# This holds at most one failure: the chunk size, the item's offset, and the item's description.
-_failed: list[tuple[int, int, str]] = []
-# This holds at most one list: the results that a failed chunk had before its failure.
-_finished: list[list[object]] = []
-# An outcome with such results begins with this byte, then their pickle's size in 8 bytes, and then
-# the pickle.
+_failed: _FailedItem | None = None
+# These are the results that a failed chunk had before its failure.
+_finished: list[object] | None = None
+# An outcome with such results begins with this byte, then their pickle's size, and then the pickle.
 _WITH_FINISHED = b"&"
+_SIZE_BYTES = 8
+_HEADER_BYTES = len(_WITH_FINISHED) + _SIZE_BYTES
 
 
 def run(
@@ -32,15 +41,17 @@ def run(
     A pool passes its chunk size as `size`. An executor passes 0, and the index of the chunk's first
     item as `first`.
     """
+    global _failed
     rest = iter(items)
     try:
         return call(rest)
     except Exception:
         at = len(items) - operator.length_hint(rest) - 1
         if at >= 0:
-            is_single = not size and len(items[at]) == 1  # An executor's items are tuples.
-            item = items[at][0] if is_single else items[at]
-            _failed[:] = [(size, first + at, local_variables.describe(item))]
+            item, is_for_executor = items[at], not size
+            if is_for_executor and len(item) == 1:  # An executor's items are tuples of arguments.
+                (item,) = item
+            _failed = _FailedItem(size, first + at, local_variables.describe(item))
         raise
 
 
@@ -52,6 +63,7 @@ def map_over(
     With `spreads`, each item is a tuple of arguments. With `may_end_early`, a StopIteration from
     the function ends the chunk without an error, as it ends the built-in `map`.
     """
+    global _finished
     worker = roles.current
     assert isinstance(worker, roles.Worker)
     results: list[object] = []
@@ -59,7 +71,7 @@ def map_over(
         _core.map_into(results, function, items, spreads, worker.status)
     except BaseException as error:
         if not (may_end_early and isinstance(error, StopIteration)):
-            _finished[:] = [results]
+            _finished = results
             raise
     return results
 
@@ -73,12 +85,15 @@ def for_executor(
 
 def with_finished(outcome: bytes) -> bytes:
     """Add to a failed task's outcome the results that its chunk had by then."""
-    if not _finished:
+    global _finished
+    if _finished is None:
         return outcome
+    finished, _finished = _finished, None
     stream = io.BytesIO()
     with contextlib.suppress(Exception):  # A result may refuse to be pickled in any way.
-        call_pickles.ByValue(stream, 5).dump(_finished.pop())
-        return b"".join([_WITH_FINISHED, stream.tell().to_bytes(8), stream.getvalue(), outcome])
+        call_pickles.ByValue(stream, 5).dump(finished)
+        size = stream.tell().to_bytes(_SIZE_BYTES)
+        return b"".join([_WITH_FINISHED, size, stream.getvalue(), outcome])
     return outcome
 
 
@@ -86,8 +101,8 @@ def split_finished(data: bytes) -> tuple[bytes, bytes]:
     """Undo `with_finished`: return the results' pickle, which may be empty, and the outcome."""
     if not data.startswith(_WITH_FINISHED):
         return b"", data
-    end = 9 + int.from_bytes(data[1:9])
-    return data[9:end], data[end:]
+    end = _HEADER_BYTES + int.from_bytes(data[len(_WITH_FINISHED) : _HEADER_BYTES])
+    return data[_HEADER_BYTES:end], data[end:]
 
 
 def load_finished(data: bytes) -> list[object]:
@@ -97,7 +112,9 @@ def load_finished(data: bytes) -> list[object]:
 
 def failed_item() -> str:
     """Return and forget the report's line about the item that has just failed, if there is one."""
-    if not _failed:
+    global _failed
+    if _failed is None:
         return ""
-    size, at, text = _failed.pop()
-    return f"The item at index {task_index * size + at} failed: {text}\n"
+    item, _failed = _failed, None
+    index = task_index * item.chunk_size + item.offset
+    return f"The item at index {index} failed: {item.description}\n"

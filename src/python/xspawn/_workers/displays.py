@@ -17,16 +17,17 @@ from xspawn._base import imports, roles
 from xspawn._transfer.modules import figures
 from xspawn._workers import redirects, streams
 
-Message = dict[str, Any]
+# This is the content of a Jupyter message, whose fields depend on the message's type.
+Content = dict[str, Any]
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 # Inside `with Output():`, the last of these functions receives a worker's displays in place of the
 # cell.
-captors: list[Callable[[str, Message], None]] = []
+captors: list[Callable[[str, Content], None]] = []
 # These are the figure formats that the formatter was last given.
 _figures: figures.Choice | None = None
 
 
-def _for_relay(content: Message) -> Message:
+def _for_relay(content: Content) -> Content:
     """Return a message's content in the form that the relay takes."""
     from xspawn._base.json_text import for_relay
 
@@ -43,7 +44,7 @@ class Publisher:
     The kernel's own publisher sends its messages another way.
     """
 
-    def send(self, kind: str, content: Message) -> None:
+    def send(self, kind: str, content: Content) -> None:
         if captors and kind in ("display_data", "clear_output"):
             captors[-1](kind, content)
             return
@@ -52,11 +53,11 @@ class Publisher:
 
     def publish(
         self,
-        data: Message,
-        metadata: Message | None = None,
+        data: dict[str, object],
+        metadata: dict[str, object] | None = None,
         source: object = None,
         *,
-        transient: Message | None = None,
+        transient: dict[str, object] | None = None,
         update: bool = False,
         **ignored: object,
     ) -> None:
@@ -90,13 +91,14 @@ def formatter() -> Any:
     global _figures
     found = _plain_formatter()
     if _figures is not figures.chosen and "matplotlib.figure" in sys.modules:
-        _figures = formats, options = figures.chosen
+        _figures = figures.chosen
+        formats, options = _figures
         select = importlib.import_module("IPython.core.pylabtools").select_figure_formats
         select(types.SimpleNamespace(display_formatter=found), formats, **options)
     return found
 
 
-def open_figures(but: object) -> list[object]:
+def take_open_figures(but: object) -> list[object]:
     """Close pyplot's inline figures, as a notebook does at the end of a cell, and return them.
 
     `but` is a result that is displayed anyway. The figures that it is or directly holds are not
@@ -105,10 +107,16 @@ def open_figures(but: object) -> list[object]:
     pyplot = sys.modules.get("matplotlib.pyplot")
     if not (pyplot and pyplot.get_fignums() and "inline" in pyplot.get_backend()):
         return []
-    inner: Any = but.values() if type(but) is dict else but if type(but) in (list, tuple) else [but]
+    displayed: Iterable[object]
+    if type(but) is dict:
+        displayed = but.values()
+    elif type(but) is list or type(but) is tuple:
+        displayed = but
+    else:
+        displayed = [but]
     found = list(map(pyplot.figure, pyplot.get_fignums()))
     pyplot.close("all")
-    return [figure for figure in found if not any(figure is each for each in inner)]
+    return [figure for figure in found if not any(figure is each for each in displayed)]
 
 
 def display(
@@ -168,7 +176,7 @@ def install_in_fork() -> None:
         shell.display_pub.clear_output = clear_output
 
 
-def labelled(value: object, label: str) -> list[Message]:
+def labelled(value: object, label: str) -> list[Content]:
     """Return the contents of the messages that display a value under a worker's label."""
     data, metadata = formatter().format(value)
     shown = [(data, metadata)] if data else []

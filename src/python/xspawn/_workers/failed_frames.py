@@ -20,7 +20,7 @@ from xspawn._transfer.model import cell_lines, classes
 from xspawn._workers import failed_values
 
 # A library's record of an error in a worker gets this attribute, which holds the failure's name.
-KEPT_AS = "_xspawn_kept_as"
+FAILURE_NAME = "_xspawn_kept_as"
 # Only so many of a traceback's innermost frames are kept.
 DEEPEST = 20
 _DESCRIPTION, _FRAMES = ".failure", ".frames"
@@ -32,8 +32,11 @@ _TASK_RUNNERS = "multiprocessing.", "concurrent.futures."
 _SECONDS_FOR_VALUES = 0.2
 
 Values = dict[str, bytes]  # This maps each variable's name to its pickle.
-# This is a frame with its line number, as `traceback.walk_tb` gives them.
-_Place = tuple[FrameType, int]
+
+
+class _TracebackEntry(NamedTuple):
+    frame: FrameType
+    line: int
 
 
 class Frame(NamedTuple):
@@ -107,9 +110,9 @@ def chain_of(failure: Failure) -> list[Link]:
 
 def cause_of(error: BaseException) -> str:
     """Name the worker's failure that a library has raised again as this error, if there is one."""
-    places = list(traceback.walk_tb(error.__traceback__))
-    raiser = _core.variables_of(places[-1][0], ["self"]).get("self") if places else None
-    return str(classes.own_attributes(raiser).get(KEPT_AS, ""))
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    raiser = _core.variables_of(frames[-1], ["self"]).get("self") if frames else None
+    return str(classes.own_attributes(raiser).get(FAILURE_NAME, ""))
 
 
 def _copy_frame(copier: failed_values.Copier, frame: FrameType, line: int) -> Frame:
@@ -133,26 +136,26 @@ def _copy_frame(copier: failed_values.Copier, frame: FrameType, line: int) -> Fr
     )
 
 
-def _is_users(place: _Place) -> bool:
-    return imports.is_users(place[0].f_globals)
+def _is_users(entry: _TracebackEntry) -> bool:
+    return imports.is_users(entry.frame.f_globals)
 
 
-def _runs_tasks(place: _Place) -> bool:
-    return str(place[0].f_globals.get("__name__")).startswith(_TASK_RUNNERS)
+def _runs_tasks(entry: _TracebackEntry) -> bool:
+    return str(entry.frame.f_globals.get("__name__")).startswith(_TASK_RUNNERS)
 
 
-def _places_of(error: BaseException) -> list[_Place]:
+def _entries_of(error: BaseException) -> list[_TracebackEntry]:
     """List the error's frames from the user's outermost one, without xspawn's.
 
     An error may have only a library's frames, as when a DataLoader cannot collate a batch.
     """
-    places = [
-        (frame, line)
+    entries = [
+        _TracebackEntry(frame, line)
         for frame, line in traceback.walk_tb(error.__traceback__)
         if not frame.f_code.co_filename.startswith(roles.program(""))
     ]
-    from_users = list(itertools.dropwhile(lambda place: not _is_users(place), places))
-    return from_users or list(itertools.dropwhile(_runs_tasks, places))
+    from_users = list(itertools.dropwhile(lambda entry: not _is_users(entry), entries))
+    return from_users or list(itertools.dropwhile(_runs_tasks, entries))
 
 
 def _chain_from(error: BaseException | None) -> list[BaseException]:
@@ -174,12 +177,12 @@ def _message_of(error: BaseException) -> str:
 def _copy_chain(error: BaseException) -> list[Link]:
     copier, links = failed_values.Copier(), []
     for each in _chain_from(error):
-        places = _places_of(each)[-DEEPEST:]
+        entries = _entries_of(each)[-DEEPEST:]
         # The room is limited, so the user's frames are copied first, and the innermost before the
         # others.
-        by_claim = sorted(places, key=_is_users)[::-1]
-        copied = {place: _copy_frame(copier, *place) for place in by_claim}
-        frames = [copied[place] for place in places]
+        by_claim = sorted(entries, key=_is_users)[::-1]
+        copied = {entry: _copy_frame(copier, *entry) for entry in by_claim}
+        frames = [copied[entry] for entry in entries]
         links.append(Link(type(each).__name__, _message_of(each), frames))
     return links
 

@@ -173,7 +173,8 @@ class Copier:
 
     def copy(self, value: object) -> bytes:
         if id(value) not in self._known:
-            data = self._known[id(value)] = self._pickle(value)
+            data = self._pickle(value)
+            self._known[id(value)] = data
             self._room = max(self._room - len(data), 4 * _SMALL_ARRAY)
         return self._known[id(value)]
 

@@ -24,9 +24,10 @@ _MOST_SEEN = 10_000  # A loop may make a new lambda for each call.
 
 def _value_of(key: Key) -> object:
     """Return the value that a binding has now, or ABSENT if it or its holder has gone."""
-    record = registry.by_uid.get(key[0])
+    uid, name = key
+    record = registry.by_uid.get(uid)
     holder = record.target() if record else None
-    return ABSENT if record is None or holder is None else record.kind.read(holder, key[1])
+    return ABSENT if record is None or holder is None else record.kind.read(holder, name)
 
 
 class _Mark:
@@ -78,9 +79,9 @@ class Followed:
         """Return the bindings to follow: a class's attributes, or a function's globals."""
         if record.kind is CLASS:
             return [(record.uid, name) for name in CLASS.names(obj) if not name.startswith("(")]
-        if record.kind is not kinds.FUNCTION or obj.__globals__ is not vars(
-            sys.modules["__main__"]
-        ):
+        if record.kind is not kinds.FUNCTION:
+            return []
+        if obj.__globals__ is not vars(sys.modules["__main__"]):
             return []
         is_cell = not obj.__code__.co_flags & inspect.CO_NEWLOCALS
         if is_cell or (only_classes and "." not in obj.__qualname__):
@@ -97,7 +98,8 @@ class Followed:
         has_found = False
         for key in [key for key in self._marks if key not in sent_anyway]:
             mark, value = self._marks[key], _value_of(key)
-            if key[0] not in registry.by_uid:
+            uid, _ = key
+            if uid not in registry.by_uid:
                 del self._marks[key]
                 self._rebound.pop(key, None)
             elif value is not ABSENT and not mark.is_of(value):

@@ -125,8 +125,8 @@ class ForkPopen(Enrolled):
         spool = self._catcher.spool if self._catcher else None
         order = ForkOrder(label, process._name, process._identity, watched, spool)
         if pool_state:
-            if pool_state.watched is None and (initializer := starts.code_among(process._args)):
-                pool_state.followed.note(starts.definitions_near(initializer))
+            if pool_state.watched is None and starts.has_initializer(process._args):
+                pool_state.followed.note(starts.definitions_near(list(process._args)))
             pool_state.watched = watched
         is_later = pool_state and pool_state.frozen and not pool_state.is_starting_together
         heritage = None if is_later else self._prepare(process, pool_state)

@@ -42,12 +42,14 @@ def serve(
     os.close(silence)
     original = Original(state)
     while packet := _core.receive(socket):
-        number, question, arguments = pickle.loads(packet[0])
+        request, fds = packet
+        number, question, arguments = pickle.loads(request)
         if question == _START:
-            answer = start(pickle.loads(arguments[0]), packet[1])
+            (order,) = arguments
+            answer = start(pickle.loads(order), fds)
         else:
             answer = getattr(original, question)(*arguments)
-        for fd in packet[1]:
+        for fd in fds:
             os.close(fd)
         _core.send(socket, pickle.dumps((number, answer)), [])
 
@@ -89,7 +91,8 @@ class FrozenFork:
             if self.close.alive and self._socket >= 0 and _core.send(self._socket, request, fds):
                 # An interrupt may have left the answer to an earlier question unread.
                 while packet := _core.receive(self._socket):
-                    number, answer = pickle.loads(packet[0])
+                    reply, _ = packet
+                    number, answer = pickle.loads(reply)
                     if number == self._count:
                         return answer
             if self.close.alive:

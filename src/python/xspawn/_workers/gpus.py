@@ -5,7 +5,6 @@ import json
 import re
 import sys
 from types import ModuleType
-from typing import Any
 
 from xspawn import _core
 from xspawn._base import roles
@@ -15,11 +14,12 @@ _told: dict[str, int] = {}
 system.after_fork(_told.clear)
 
 
-def _cuda() -> Any:
+def _cuda() -> ModuleType | None:
     """Return `torch.cuda` if it has been imported and initialised, and otherwise None."""
     cuda = sys.modules.get("torch.cuda")
-    is_up = type(cuda) is ModuleType and vars(cuda).get("_initialized") is True
-    return cuda if is_up and vars(cuda)["is_initialized"]() else None
+    if type(cuda) is not ModuleType or vars(cuda).get("_initialized") is not True:
+        return None
+    return cuda if vars(cuda)["is_initialized"]() else None
 
 
 def _in_use(cuda: ModuleType) -> list[int]:
@@ -34,8 +34,9 @@ def _identity(cuda: ModuleType, index: int) -> str:
 
 def wait() -> None:
     """Wait for the work that is still queued on the GPUs, so that its errors are raised here."""
-    for index in _in_use(cuda) if (cuda := _cuda()) else ():
-        cuda.synchronize(index)
+    if cuda := _cuda():
+        for index in _in_use(cuda):
+            cuda.synchronize(index)
 
 
 def tell_memory() -> None:

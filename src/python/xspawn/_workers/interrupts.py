@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
 
 from xspawn import _core
 from xspawn._base import roles
@@ -42,7 +41,7 @@ def postponed() -> Iterator[None]:
             signal.raise_signal(signal.SIGINT)
 
 
-def users_handler() -> Any:
+def users_handler() -> "signal._HANDLER":
     """Return the handler of SIGINT that the user has set, or else Python's usual one."""
     handler = signal.getsignal(signal.SIGINT)
     if handler is None or str(getattr(handler, "__module__", "")).startswith("xspawn."):

@@ -56,5 +56,6 @@ def remember(modules: Iterable[str]) -> None:
                 with open(draft, "w", encoding="utf-8") as file:
                     file.writelines(f"{name}\n" for name in names)
                 os.replace(draft, _path())
-            finally:
+            except BaseException:
                 os.unlink(draft)
+                raise

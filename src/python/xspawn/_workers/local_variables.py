@@ -51,7 +51,7 @@ class _Brief(reprlib.Repr):
         if package in ("numpy", "torch", "pandas") and hasattr(cls, "shape"):
             return _array(value)
         if cls in (bytes, bytearray):
-            return repr(value[:40]) + "..." * (len(value) > 40)
+            return f"{value[:40]!r}..." if len(value) > 40 else repr(value)
         is_plain = not hasattr(cls, "__len__") and not issubclass(cls, BaseException)
         if cls is range or issubclass(cls, enum.Enum) or (package in _HARMLESS and is_plain):
             return super().repr_instance(value, level)
@@ -63,17 +63,20 @@ class _Brief(reprlib.Repr):
         public = [(k, _unless_secret(k, v)) for k, v in fields.items() if not k.startswith("_")]
         if package != "__main__" or level <= 0 or not public:
             return f"<{cls.__name__}>"
-        shown = (f"{name}={self.repr1(item, level - 1)}" for name, item in public[:_MOST_ITEMS])
-        return f"{cls.__name__}({', '.join(shown)}{', ...' * (len(public) > _MOST_ITEMS)})"
+        shown = [f"{name}={self.repr1(item, level - 1)}" for name, item in public[:_MOST_ITEMS]]
+        if len(public) > _MOST_ITEMS:
+            shown.append("...")
+        return f"{cls.__name__}({', '.join(shown)})"
 
 
 def _array(value: Any) -> str:
     """Describe an array by its type, shape, dtype and device, with its values if it is tiny."""
     shape, device = tuple(value.shape), str(getattr(value, "device", "cpu"))
     kind = str(getattr(value, "dtype", ""))
-    text = " ".join(
-        filter(None, [type(value).__name__, str(shape), kind, device * (device != "cpu")])
-    )
+    words = [type(value).__name__, str(shape), kind]
+    if device != "cpu":
+        words.append(device)
+    text = " ".join(word for word in words if word)
     is_small = len(shape) < 2 and sum(shape) <= _MOST_ITEMS
     if device == "cpu" and is_small and kind not in ("", "object"):
         return f"{text} {value.tolist()}" if shape else f"{value.tolist()} ({kind})"

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
+    import signal
+
     from xspawn._base.roles import Role
     from xspawn._core import Workspace
     from xspawn._transfer.model.origin import Watched
@@ -60,7 +62,7 @@ class Heritage(NamedTuple):
     baseline: int  # This is the number of the owner's Baseline.
     service: int  # This is the socket to the owner's service for fetches.
     files: "Files"
-    on_interrupt: Any  # This is the handler of SIGINT.
+    on_interrupt: "signal._HANDLER"  # This is the handler of SIGINT.
     runs_tasks: bool
     adapt: Callable[[], None]  # This applies the adapters that workers have.
 

@@ -4,7 +4,7 @@ import contextlib
 import pickle
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, NamedTuple
 
 from xspawn import _core
 from xspawn._base import roles
@@ -47,9 +47,13 @@ def load_outcome(data: bytes, cause_type: type) -> tuple[bool, Any]:
     """
     redirects.deliver()
     succeeded = data.startswith(_SUCCESS)
-    report = b"" if succeeded else data[1 : data.index(b"\0")]
+    if succeeded:
+        report, pickle_start = b"", 1
+    else:
+        report_end = data.index(b"\0")
+        report, pickle_start = data[1:report_end], report_end + 1
     try:
-        value = pickle.loads(memoryview(data)[1 if succeeded else len(report) + 2 :])
+        value = pickle.loads(memoryview(data)[pickle_start:])
     except Exception as error:
         what = "result" if succeeded else "exception"
         error.add_note(
@@ -67,17 +71,25 @@ def loader_of_failure(data: bytes) -> Callable[[], Exception]:
     def load() -> Exception:
         from multiprocessing.pool import RemoteTraceback  # type: ignore[attr-defined]
 
-        error: Exception = load_outcome(data, RemoteTraceback)[1]
+        error: Exception
+        _, error = load_outcome(data, RemoteTraceback)
         return error
 
     return load
 
 
-def describe_loss(ids: list[int]) -> tuple[str, str]:
-    """Return the headline and the coloured report for workers that died at their work."""
+class Loss(NamedTuple):
+    """The description of why tasks will get no outcome from their workers."""
+
+    headline: str
+    report: str  # The report is coloured, and may be empty.
+
+
+def describe_loss(ids: list[int]) -> Loss:
+    """Return the headline and the report for workers that died at their work."""
     if found := roles.current.relay.report(ids, True):
-        return found["headline"], found["report"]
-    return "a worker was stopped before it had finished", ""
+        return Loss(found["headline"], found["report"])
+    return Loss("a worker was stopped before it had finished", "")
 
 
 def with_report(message: str, report: str) -> str:

@@ -9,7 +9,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from xspawn import _core
 from xspawn._base import notices, roles
@@ -22,6 +22,28 @@ _STOP = -2  # In place of a call's number, this tells the receiver to stop.
 # In place of a result's cell, this fails the whole call now, without waiting for its other tasks.
 _FATAL = -1
 _MOST_KILLED_STARTS = 5
+_TERMINATED = outcomes.Loss("the pool was terminated", "")
+
+
+class MapWatch(Protocol):
+    """The observer that is told each outcome of a map. _adapters/map_watch.py implements it."""
+
+    @property
+    def results(self) -> "_MapResults": ...
+
+    def note(self, first: int, values: list[object], data: bytes) -> None: ...
+
+    def note_total(self, total: int) -> None: ...
+
+    def note_failure(
+        self, first: int, count: int, error: BaseException, data: bytes, partial: bytes
+    ) -> None: ...
+
+
+class _MapResults(Protocol):
+    finished: int
+
+    def add_one(self, index: int, value: object, data: bytes, /) -> bool: ...
 
 
 class Bound:
@@ -30,8 +52,7 @@ class Bound:
     def __init__(self, function: Callable[..., object], handover: tasks.Handover) -> None:
         self.function, self.handover = function, handover
         self.chunk_size = 1
-        # A map's watch is told each task's outcome; see _adapters/map_watch.py.
-        self.watch: Any = None
+        self.watch: MapWatch | None = None
         self.has_chunks = True  # If this is false, each task is the call for one item.
         self._repeat: Callable[[object], bytes] | None = None
 
@@ -78,14 +99,16 @@ class Channel:
         self._tasks, self._workers_tasks = sockets.pair()
         self._results, self._workers_results = sockets.pair()
         self._name = os.urandom(8).hex()
-        self._outstanding: dict[tuple[int, int], tuple[Bound, Any]] = {}
+        # This has the function and the items of each unfinished task, by its call and index. These
+        # are plain tuples, since named ones would cost time per task.
+        self._outstanding: dict[tuple[int, int], tuple[Bound, Sequence[object]]] = {}
         self._killed_starts = 0
         self.pool_state = PoolState("pool")
         self.upkeep = threading.Lock()  # This lock is held while workers are being replaced.
         # This is the pool's own dict of the result objects of its unfinished calls.
         self.calls: dict[int, Any] = {}
-        # Once the pool can run no more tasks, this is the headline and the report that say why.
-        self.broken: tuple[str, str] | None = None
+        # Once the pool can run no more tasks, this says why.
+        self.broken: outcomes.Loss | None = None
         # This is the ident of the thread that is terminating the pool.
         self.terminator: int | None = None
 
@@ -114,13 +137,15 @@ class Channel:
         call, index, function, args, kwargs = task
         if function is self._library._helper_reraises_exception:
             raise args[0]  # The iterable failed.
-        mapper, (bound, items) = (
-            (None, (function, args)) if type(function) is Bound else (function, args[0])
-        )
+        if type(function) is Bound:
+            mapper, bound, items = None, function, args
+        else:  # The library's function for a chunk takes one argument, which is a pair.
+            mapper = function
+            bound, items = args[0]
         handover, payload = bound.handover, bound.payload(mapper, items, kwargs)
         self._outstanding[call, index] = bound, () if handover.is_one_call else items
         if not _core.send_task(self._tasks.fd, call, index, handover.cell, payload):
-            self._fail(call, index, *(self.broken or ("the pool was terminated", "")))
+            self._fail(call, index, *(self.broken or _TERMINATED))
 
     def _fail(self, call: int, index: int, headline: str, report: str) -> None:
         """Fail a task with WorkerLost.
@@ -139,19 +164,19 @@ class Channel:
                 return None
             # The hand-over is held until the result is loaded, since the result may refer to
             # definitions that only the hand-over keeps alive.
-            if (handover := self._outstanding.pop((call, index), None)) is None:
+            if (task := self._outstanding.pop((call, index), None)) is None:
                 continue
             finished, data = chunks.split_finished(data)
             succeeded, value = outcomes.load_outcome(data, self._library.RemoteTraceback)
-            bound, items = handover
+            bound, items = task
             if watch := bound.watch:
                 if not succeeded:
                     watch.note_failure(index * bound.chunk_size, len(items), value, data, finished)
                 elif bound.has_chunks:
                     watch.note(index * bound.chunk_size, value, data)
-                elif watch.kept.add_one(index, value, data):
-                    watch.note_total(watch.kept.finished)
-            del handover, bound, items, watch
+                elif watch.results.add_one(index, value, data):
+                    watch.note_total(watch.results.finished)
+            del task, bound, items, watch
             if cell == _FATAL and isinstance(
                 result := self.calls.get(call), self._library.MapResult
             ):
@@ -159,7 +184,7 @@ class Channel:
             return call, index, (succeeded, value)
         raise EOFError
 
-    def locate(self, call: int, index: int) -> tuple[Any, int, Any] | None:
+    def locate(self, call: int, index: int) -> tuple[MapWatch | None, int, Sequence[object]] | None:
         """Return the watch of a running task, the index of its first item, and its items."""
         bound, items = self._outstanding.get((call, index), (None, ()))
         return (bound.watch, index * bound.chunk_size, items) if bound else None
@@ -175,7 +200,7 @@ class Channel:
 
     def abandon(self) -> None:
         """End the pool's workers, and keep them from being replaced."""
-        self.broken = self.broken or ("the pool was terminated", "")
+        self.broken = self.broken or _TERMINATED
         self._shut_down()
         popen.end_workers_of(self.pool_state.id)
 
@@ -198,10 +223,12 @@ class Channel:
     def note_exit(self, worker: popen.Enrolled) -> None:
         """Fail the task that an exited worker held, or break the pool if workers cannot start."""
         status, ids = worker.status, [worker.id]
-        if status.held[0] >= 0:
-            call, index = status.held
+        call, index = status.held
+        if call >= 0:
             headline, report = outcomes.describe_loss(ids)
-            self._fail(call, index, headline, report and report + self._items_of(call, index))
+            if report:
+                report += self._items_of(call, index)
+            self._fail(call, index, headline, report)
         elif not (
             status.was_ready or worker.was_signalled or roles.current.is_cancelled(status.cell)
         ):
@@ -221,7 +248,7 @@ class Channel:
         """Mark the pool as broken, and fail all of its outstanding tasks."""
         if self.broken:
             return
-        self.broken = headline, report
+        self.broken = outcomes.Loss(headline, report)
         _core.shut_down(self._tasks.fd)
         if not self.calls:
             notices.warn_once(f"broken {self._name}", f"{headline}\n{report}")
@@ -240,13 +267,19 @@ class WorkerEnd(TaskLoop):
 
     def take(self) -> Task | None:
         task = _core.receive_task(self.socket, self.status)
-        return task if task and task[0] != _STOP else None
+        if task is None:
+            return None
+        call, _, _, _ = task
+        return None if call == _STOP else task
 
     def reply(self, task: Task, succeeded: bool, value: Any, is_last: bool) -> None:
-        cell = _FATAL if not succeeded and _is_users_stop(value) else task[2]
+        call, index, cell, _ = task
+        if not succeeded and _is_users_stop(value):
+            cell = _FATAL
         data = outcomes.dump_outcome(succeeded, value, _encoding_error)
-        data = data if succeeded else chunks.with_finished(data)
-        _core.send_task(self._results, task[0], task[1], cell, data)
+        if not succeeded:
+            data = chunks.with_finished(data)
+        _core.send_task(self._results, call, index, cell, data)
 
 
 def _is_users_stop(error: BaseException) -> bool:
@@ -256,5 +289,6 @@ def _is_users_stop(error: BaseException) -> bool:
     return is_quit or isinstance(error, KeyboardInterrupt)
 
 
-def _encoding_error(error: Exception, value: object) -> Any:
-    return sys.modules["multiprocessing.pool"].MaybeEncodingError(error, value)
+def _encoding_error(error: Exception, value: object) -> Exception:
+    wrapped: Exception = sys.modules["multiprocessing.pool"].MaybeEncodingError(error, value)
+    return wrapped

@@ -103,16 +103,17 @@ def identify(process: Any, pool_state: PoolState | None) -> tuple[str, str]:
     if target is not None and not pool_state:
         args, kwargs = getattr(process, "_args", ()), getattr(process, "_kwargs", {})
         origin.current.note_launch(target, args, kwargs, 0, {})
-    home = getattr(target, "__module__", None), getattr(target, "__name__", None)
+    module, function = getattr(target, "__module__", None), getattr(target, "__name__", None)
     role, label = "process", re.sub(r"^(Spawn|ForkServer|Fork)(?=\w+-[\d:]+$)", "", process.name)
     if pool_state:
         pool_state.started += 1
         if pool_state.started == 1:
             origin.current.note_live_workers()
         role, label = pool_state.role, f"worker {pool_state.started}"
-    elif home == ("torch.multiprocessing.spawn", "_wrap"):
-        label = f"rank {process._args[1]}"
-    elif home[1] == "_run_server":
+    elif (module, function) == ("torch.multiprocessing.spawn", "_wrap"):
+        rank = process._args[1]  # The arguments of `_wrap` begin with the function and the rank.
+        label = f"rank {rank}"
+    elif function == "_run_server":
         role = "manager"
     elif threading.current_thread() is not threading.main_thread() and not _runs_users_code():
         role = "service"
@@ -143,7 +144,7 @@ def _has_company(process: "BaseProcess") -> bool:
     )
 
 
-def _who_holds_the_places() -> str:
+def _explain_worker_limit() -> str:
     """Say which workers have used up `max_workers`, and what the user can do about it."""
     rows = roles.current.relay.list()
     more = "If you do need more, use `%xspawn config max_workers N` or set XSPAWN_MAX_WORKERS."
@@ -152,13 +153,16 @@ def _who_holds_the_places() -> str:
     counts = collections.Counter(
         (row["busy"], origin.current.label_of(row["cell"])) for row in rows
     )
-    groups = [
-        f"{count} {'busy' if is_busy else 'idle'}{cell and f' from {cell}'}"
-        for (is_busy, cell), count in counts.items()
-    ]
-    has_idle = any(not is_busy for is_busy, _ in counts)
-    cure = "A pool keeps its workers until `pool.terminate()`, or the end of its `with` block. "
-    return f"They are: {', '.join(groups)}. {cure * has_idle}{more}"
+    groups = []
+    for (is_busy, cell), count in counts.items():
+        group = f"{count} busy" if is_busy else f"{count} idle"
+        groups.append(f"{group} from {cell}" if cell else group)
+    sentences = [f"They are: {', '.join(groups)}."]
+    if any(not is_busy for is_busy, _ in counts):
+        sentences.append(
+            "A pool keeps its workers until `pool.terminate()`, or the end of its `with` block."
+        )
+    return " ".join([*sentences, more])
 
 
 class Enrolled(Child):
@@ -207,7 +211,8 @@ class Enrolled(Child):
     ) -> None:
         """Make the new worker known to the relay. Raise RuntimeError if there are too many."""
         relay = roles.current.relay
-        self.status = _core.StatusPage(channels.far_ends()[2])
+        _out, _err, status, _ring, _probes = channels.far_ends()
+        self.status = _core.StatusPage(status)
         if roles.is_host():
             options.tell(relay)
         who = {"pid": self.pid, "role": role, "label": label, **how._asdict()}
@@ -215,7 +220,7 @@ class Enrolled(Child):
         try:
             self.id = channels.enrol(relay, {**who, "has_peers": _has_peers(label)}, is_awaited)
         except _core.WorkerLimit as error:
-            raise RuntimeError(f"{error} {_who_holds_the_places()}") from None
+            raise RuntimeError(f"{error} {_explain_worker_limit()}") from None
         _running.add(self)
         for hook in on_start:
             hook()
@@ -267,14 +272,15 @@ class Popen(Enrolled):
         be sent.
         """
         load = pool_state.first_load if pool_state else None
-        load = load or (starts.pack_beside(process, how.snapshot) if how.snapshot else None)
+        if load is None and how.snapshot:
+            load = starts.pack_beside(process, how.snapshot)
         if load is None:
-            load = (starts.Starts(pool_state.sender) if pool_state else starts.current()).pack(
-                process
-            )
+            packer = starts.Starts(pool_state.sender) if pool_state else starts.current()
+            load = packer.pack(process)
             choice.check_last_resort(process, load.snapshot, is_pools=pool_state is not None)
             if (packed := load.snapshot.bindings[load.process]).is_unsent:  # type: ignore[index]
-                raise pickle.PicklingError(packed.problems[-1][1])
+                _, message = packed.problems[-1]
+                raise pickle.PicklingError(message)
         if pool_state:
             # What the pool's initializer makes lives on in the worker.
             if not pool_state.first_load:
@@ -310,10 +316,12 @@ class Popen(Enrolled):
         descriptors = [name for name in dict.fromkeys(load.descriptors) if sharing.is_open(name)]
         own_fields = {"_name": process._name, "_identity": process._identity}
         conditions = own.conditions(how.variables, how.surroundings.variables)
-        conditions["varying"] += taken.variables if taken.late_imports else ()
+        if taken.late_imports:
+            conditions["varying"] += taken.variables
         # The interpreter starts with the hash seed, and the worker then sees that variable as the
         # notebook does.
-        for_start = spawner.HASH_SEED.keys() | system.interpreter(spawner.program())[1]
+        _, interpreter_variables = system.interpreter(spawner.program())
+        for_start = spawner.HASH_SEED.keys() | interpreter_variables
         variables = {k: v for k, v in conditions["variables"].items() if k not in for_start}
         for seen in (os.environ, how.variables):
             variables.update((name, seen[name]) for name in spawner.HASH_SEED if name in seen)
@@ -363,7 +371,7 @@ class Popen(Enrolled):
             out, err, status, ring, probes = channels.far_ends()
             offered = own.offer(work)
             self.pid, socket, why_cold = own.starter.start(
-                conditions, out, err, self._why_cold, roles.current.cell, *offered
+                dict(conditions), out, err, self._why_cold, roles.current.cell, *offered
             )
             self.started_cold = bool(why_cold)
             self._watch(socket)

@@ -39,7 +39,8 @@ def converse() -> bool:
         quiet_from and time.monotonic() < quiet_from
     ):
         if prompt:
-            _answer(*prompt[2:])
+            _worker, _cell, question, is_secret = prompt
+            _answer(question, is_secret)
             quiet_from = time.monotonic() + 0.5
         time.sleep(0.01)
     return quiet_from is not None
@@ -54,11 +55,13 @@ def attend(relay: _core.RelayClient, can_ask: Callable[[int], bool]) -> None:
     def on_signal(signum: int, frame: object) -> None:
         if not roles.is_host() or not (prompt := relay.waiting_prompt(False)):
             return
-        if not can_ask(prompt[1]):
-            text = f"{prompt[0]} waits at a breakpoint; `%xspawn debug` opens its prompt."
-            notices.warn_once(f"{text} {prompt[1]}", text)
+        worker, cell, _, _ = prompt
+        if not can_ask(cell):
+            text = f"{worker} waits at a breakpoint; `%xspawn debug` opens its prompt."
+            notices.warn_once(f"{text} {cell}", text)
         elif prompt := relay.waiting_prompt(True):
-            _answer(*prompt[2:])
+            _worker, _cell, question, is_secret = prompt
+            _answer(question, is_secret)
 
     if threading.current_thread() is threading.main_thread():
         signal.signal(_core.PROMPT_SIGNAL, on_signal)

@@ -9,7 +9,7 @@ import sys
 import time
 import weakref
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 from xspawn import _core
 from xspawn._base import imports, loading, options, roles
@@ -46,6 +46,15 @@ def program() -> str:
     return os.fsdecode(spawn.get_executable() if spawn else sys.executable)
 
 
+class Conditions(TypedDict):
+    """What a worker and its template must share."""
+
+    command: list[str]
+    variables: dict[str, str]
+    varying: list[str]  # A worker may differ from its template in these variables.
+    search_path: list[str]
+
+
 class Birth(NamedTuple):
     """The state in which a worker began, and in which the template that it forked still is."""
 
@@ -65,7 +74,7 @@ class Spawner:
         self.last_why_cold = ""
         self._cold_since: float | None = None
         self._wants_warming = False
-        self._warmed_for: object = None
+        self._warmed_for: Conditions | None = None
         # Ranks have variables that libraries read at import, and so a template of their own.
         self._rank_variables: dict[str, str] = {}
         # These are the sorts of template that were used since the last warming. A template that
@@ -78,7 +87,7 @@ class Spawner:
         """Record the state of a worker that has forked a template, before any user code runs."""
         self._birth = Birth(_core.environment(), {name.partition(".")[0] for name in sys.modules})
 
-    def in_place_of_fork(self, wanted: dict[str, Any], packages: set[str]) -> dict[str, Any]:
+    def in_place_of_fork(self, wanted: Conditions, packages: set[str]) -> Conditions:
         """Return the conditions for a worker that would be a fork, if a fork were safe.
 
         A fork has the modules as its owner imported them, whatever variables the owner has set
@@ -132,18 +141,18 @@ class Spawner:
 
     def conditions(
         self, further: dict[str, str] | None = None, inherited: dict[str, str] | None = None
-    ) -> dict[str, Any]:
+    ) -> Conditions:
         """Return the command, variables and search path that a worker and its template must share.
 
-        `further` adds variables, and `inherited` takes the place of this process's environment. The
-        key "varying" names the variables in which a worker may differ from its template.
+        `further` adds variables, and `inherited` takes the place of this process's environment.
         """
         python, for_start = system.interpreter(program())
         flags = [flag for flag in subprocess._args_from_interpreter_flags() if flag != "-P"]  # type: ignore[attr-defined]
         if roles.FOR_NOTEBOOK in flags:  # Python 3.14 hands on every -X option.
             at = flags.index(roles.FOR_NOTEBOOK)
             del flags[at - 1 : at + 1]
-        flags += ["-X", roles.FOR_NOTEBOOK] if roles.is_for_notebook() else []
+        if roles.is_for_notebook():
+            flags += ["-X", roles.FOR_NOTEBOOK]
         variables = {
             **_core.thread_variables(options.get("threads")),
             **(_core.environment() if inherited is None else inherited),
@@ -174,19 +183,20 @@ class Spawner:
             if is_installed(name.partition(".")[0]):
                 self._add(name)
 
-    def await_template(self, conditions: dict[str, Any], packages: set[str]) -> None:
+    def await_template(self, conditions: Conditions, packages: set[str]) -> None:
         """Wait for a template, while that is likely to be quicker than importing in each worker."""
         if is_slow_to_import(packages):
             deadline = time.monotonic() + 2 * max(loading.seconds.get(p, 0) for p in packages)
             while (
-                self.starter.is_worth_awaiting(conditions, packages) and time.monotonic() < deadline
+                self.starter.is_worth_awaiting(dict(conditions), packages)
+                and time.monotonic() < deadline
             ):
                 time.sleep(0.005)
 
-    def coming_packages(self, conditions: dict[str, Any]) -> set[str]:
+    def coming_packages(self, conditions: Conditions) -> set[str]:
         """Return the slow packages that a template lacks now, but will have for a later worker."""
         slow = (package for package in list(loading.seconds) if is_slow_to_import({package}))
-        return {each for each in slow if self.starter.is_worth_awaiting(conditions, {each})}
+        return {each for each in slow if self.starter.is_worth_awaiting(dict(conditions), {each})}
 
     def _add(self, name: str) -> None:
         if not name.endswith(".__main__") and name not in _NEVER_WARM and name not in self._modules:
@@ -240,13 +250,15 @@ class Spawner:
         has_template = bool(self.starter.describe()["templates"])
         if self._wants_warming or (has_template and conditions != self._warmed_for):
             limits = options.get("warm_idle"), options.get("warm_memory")
-            sorts = self._used or ({"ranks"} if is_early and self._rank_variables else None)
+            sorts = self._used  # If this is empty, both sorts are warmed.
+            if not sorts and is_early and self._rank_variables:
+                sorts = {"ranks"}
             for sort, further in (("plain", {}), ("ranks", self._rank_variables)):
                 if not sorts or sort in sorts:
                     wanted = self.conditions(further) if further else conditions
                     for name in wanted["varying"]:
                         del wanted["variables"][name]
-                    self.starter.warm(wanted, list(self._modules), *limits)
+                    self.starter.warm(dict(wanted), list(self._modules), *limits)
             self._used.clear()
         self._wants_warming, self._warmed_for = is_early and self.expects_ranks, conditions
         if not all(each["ready"] for each in self.starter.describe()["templates"]):
@@ -275,6 +287,7 @@ def why_cold(taken: Snapshot) -> str:
     return ""
 
 
+# This is a list so that two threads which both make a spawner still agree on the first.
 _current: list[Spawner] = []
 system.after_fork(_current.clear)
 

@@ -5,7 +5,7 @@ import pickle
 import threading
 from collections.abc import Iterable, Iterator
 from io import BytesIO
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from xspawn._base import roles
 from xspawn._transfer import call_pickles
@@ -41,11 +41,13 @@ class Starts:
 
     def __init__(self, sender: Sender) -> None:
         self.sender = sender
-        scope = self._scope = dict[str, Any]()
+        scope: dict[str, object] = {}
+        self._scope = scope
         self._record = registry.add(scope, kinds.START, "a start", target=lambda: scope)
 
     def pack(self, process: "BaseProcess") -> Load:
-        key, self._scope["process"] = (self._record.uid, "process"), process
+        key = self._record.uid, "process"
+        self._scope["process"] = process
         try:
             taken = snapshot.take(self.sender, [key])
         finally:
@@ -67,10 +69,9 @@ class Starts:
             self._scope.clear()
 
 
-def code_among(arguments: Iterable[object]) -> list[object]:
-    """Return a pool worker's arguments if they include an initializer, or else an empty list."""
-    given = list(arguments)
-    return given if any(map(callable, given)) else []
+def has_initializer(arguments: Iterable[object]) -> bool:
+    """Tell whether a pool worker's arguments include an initializer."""
+    return any(map(callable, arguments))
 
 
 def definitions_near(values: list[object]) -> set[str]:

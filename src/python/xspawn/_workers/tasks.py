@@ -86,8 +86,8 @@ _plain_prefix = functools.lru_cache(maxsize=1)(_prefix)
 class Handover:
     """One call that hands work to a pool, with a snapshot of what it reached at that moment.
 
-    `exact` demands a full check for changes, which a loop of `submit` cannot afford. With `freeze`,
-    the call is one task, and is pickled at once if there is room.
+    `exact` demands a full check for changes, which a loop of `submit` cannot afford. With
+    `is_one_call`, the call is one task, and is pickled at once if there is room.
 
     The constructor raises LastResort if the pool has run no code, and needs forks for this work.
     """
@@ -95,18 +95,18 @@ class Handover:
     # Arguments are pickled at the call while those that wait for a worker fit in this many bytes.
     _room = 256 * 1024 * 1024
 
-    def __init__(self, pool_state: PoolState, call: object, exact: bool, freeze: bool) -> None:
-        self._taken = 0
-        records, modules, self.frozen = call_pickles.survey(
-            call, max(Handover._room, 0) if freeze else 0
+    def __init__(self, pool_state: PoolState, call: object, exact: bool, is_one_call: bool) -> None:
+        self._room_used = 0
+        records, modules, self.pickled_call = call_pickles.survey(
+            call, max(Handover._room, 0) if is_one_call else 0
         )
-        self._taken = len(self.frozen or b"")
-        Handover._room -= self._taken
+        self._room_used = len(self.pickled_call or b"")
+        Handover._room -= self._room_used
         self.snapshot = _take(pool_state, records, modules, exact)
         if pool_state.choice and pool_state.is_unused:
             choice.check_first_task(pool_state.choice, self.snapshot)
         managers.update_all()
-        self.cell, self.is_one_call = roles.current.cell, freeze
+        self.cell, self.is_one_call = roles.current.cell, is_one_call
         origin.current.note_live_workers()
         gpus.tell_memory()
         self._serial = next(_serials)
@@ -114,8 +114,9 @@ class Handover:
         self._catcher = None if pool_state.role == "persistent rank" else redirects.current()
         spool = self._catcher.spool if self._catcher else None
         watched: list[origin.Watched] = list(self.snapshot.watched)
-        if self.frozen and type(call) is tuple and len(call) == 3:
-            watched += origin.current.review_call(call[0], call[1], call[2], is_task=True)
+        if self.pickled_call and type(call) is tuple and len(call) == 3:
+            function, args, kwargs = call
+            watched += origin.current.review_call(function, args, kwargs, is_task=True)
         self._prefix = _plain_prefix(self.snapshot.path, tuple(watched), spool)
         if not pool_state.forks and pool_state.prepared_for != self.snapshot.path:
             pool_state.prepared_for = self.snapshot.path
@@ -130,12 +131,12 @@ class Handover:
         pool_state.dismiss = None
 
     def __del__(self) -> None:
-        type(self)._room += self._taken
+        type(self)._room += self._room_used
 
     def payload(self, call: object) -> bytes:
         """Make the payload for a TaskLoop from a call of the form (function, args, kwargs)."""
         return self._prefix + (
-            self.frozen or call_pickles.dump_task(call, self.snapshot.uids, self._serial)
+            self.pickled_call or call_pickles.dump_task(call, self.snapshot.uids, self._serial)
         )
 
     def repeat(self, function: Callable[..., object]) -> Callable[[object], bytes]:

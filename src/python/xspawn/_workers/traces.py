@@ -20,13 +20,13 @@ _DEEPEST = 20
 # This attribute of an exception, or of its cause, has the coloured text to show in a cell.
 REPORT = "_xspawn_report"
 # This attribute of a launch's exception has the rank and the pid of the first cause, and the
-# report.
+# report. It is a plain tuple, since the exception may be stored as a pickle.
 ORIGIN = "_xspawn_origin"
 
 
-def _frames(places: Iterable[tuple[FrameType, int]]) -> list[dict[str, object]]:
+def _frames(entries: Iterable[tuple[FrameType, int]]) -> list[dict[str, object]]:
     frames = []
-    for frame, line in places:
+    for frame, line in entries:
         file = frame.f_code.co_filename
         fields = {"file": file, "line": line or 0, "function": frame.f_code.co_name}
         if roles.current.has_notebook and line and not os.path.exists(file):
@@ -88,9 +88,10 @@ def time_raises() -> None:
 
 def time_of(error: BaseException | None) -> int:
     """Return when the first exception of a chain was raised, in nanoseconds of the steady clock."""
-    times = [int(_core.steady_time() * 1e9)]
+    now = int(_core.steady_time() * 1e9)
+    times = [now]
     while error is not None and len(times) < _DEEPEST:
-        times.append(_core.raise_time(error) or times[0])
+        times.append(_core.raise_time(error) or now)
         error = _earlier(error)
     return min(times)
 
@@ -111,10 +112,10 @@ def keep_frames(error: BaseException, ends_worker: bool = False) -> str:
     """Keep a failure for `%debug`. Return its name, or an empty string if it is not kept."""
     if not (roles.current.shows_in_notebook and isinstance(error, Exception)):
         return ""
-    places = list(traceback.walk_tb(error.__traceback__))[-failed_frames.DEEPEST :]
+    entries = list(traceback.walk_tb(error.__traceback__))[-failed_frames.DEEPEST :]
     frames = [
         {**fields, "locals": local_variables.locals_of(frame)}
-        for fields, (frame, _) in zip(_frames(places), places, strict=True)
+        for fields, (frame, _) in zip(_frames(entries), entries, strict=True)
     ]
     trace = {"type": type(error).__name__, "message": message_of(error), "frames": frames}
     try:

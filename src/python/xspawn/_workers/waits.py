@@ -45,7 +45,9 @@ def _in_library(frame: FrameType) -> str:
     if name == "managers.BaseProxy._callmethod":
         call = _core.variables_of(frame, ["methodname", "args", "kwds"])
         method, given = call["methodname"], [*call["args"], *call["kwds"].values()]
-        is_timed = any(type(each) in (int, float) for each in given[method == "put" :])
+        if method == "put":
+            given = given[1:]  # The item may be a number too.
+        is_timed = any(type(each) in (int, float) for each in given)
         return "" if is_timed else _OF_PROXIES.get(method, "")
     found = TASK if name == "concurrent.futures._base.Future.result" else _IN_LIBRARY.get(name, "")
     if name in _OF_RESULTS and _has_pool_ended(frame):
@@ -68,5 +70,5 @@ def describe(top: FrameType) -> str:
         if frame is top and re.fullmatch(r"[\w.\[\]]+\.acquire\(\)\s*(#.*)?", text):
             what = LOCK
         cell, line = cell_lines.place_of(file, line) or (file, line)
-        return what and f"{what} at {cell} line {line} (`{text[:60]}`)"
+        return f"{what} at {cell} line {line} (`{text[:60]}`)" if what else ""
     return what if what == EMPTYING else ""

@@ -70,6 +70,10 @@ def adapt(distributed: ModuleType) -> None:
         assign(distributed, name, getattr(c10d, name))
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def _check_devices(backend: object) -> None:
     """Raise RuntimeError if NCCL would have more ranks than GPUs on this host.
 
@@ -87,8 +91,8 @@ def _check_devices(backend: object) -> None:
         devices = sys.modules["torch"].cuda.device_count()
         if ranks > devices:
             raise RuntimeError(
-                f"NCCL needs a GPU for each rank, but this host has {ranks} "
-                f"rank{'s' * (ranks != 1)} and {devices} visible GPU{'s' * (devices != 1)}. "
+                f"NCCL needs a GPU for each rank, but this host has {_counted(ranks, 'rank')} "
+                f"and {_counted(devices, 'visible GPU')}. "
                 'Use nprocs="gpu", or the "gloo" backend, whose ranks need none.'
             )
 

@@ -14,7 +14,7 @@ from xspawn._base.patching import wraps
 from xspawn._transfer.model import origin, registry
 
 
-def _place_of(obj: object) -> tuple[str, int] | None:
+def _location_of(obj: object) -> tuple[str, int] | None:
     """Return the file and line of a notebook's class, and None for any other object."""
     if not isinstance(obj, type):
         return None
@@ -32,20 +32,23 @@ def _first_line(node: ast.ClassDef) -> int:
 def adapt(inspect: ModuleType) -> None:
     @wraps(inspect, "getfile")
     def _(original: Callable[..., object], obj: object) -> object:
-        place = _place_of(obj)
-        return place[0] if place else original(obj)
+        if not (location := _location_of(obj)):
+            return original(obj)
+        file, _ = location
+        return file
 
     @wraps(inspect, "findsource")
     def _(original: Callable[..., object], obj: Any) -> object:
-        if not (place := _place_of(obj)):
+        if not (location := _location_of(obj)):
             return original(obj)
-        lines = linecache.getlines(place[0])
+        file, line = location
+        lines = linecache.getlines(file)
         starts = [
             _first_line(node)
             for node in ast.walk(ast.parse("".join(lines)))
             if isinstance(node, ast.ClassDef)
             and node.name == obj.__name__
-            and _first_line(node) <= place[1] <= (node.end_lineno or 0)
+            and _first_line(node) <= line <= (node.end_lineno or 0)
         ]
         if not starts:
             raise OSError("could not find class definition")

@@ -72,7 +72,7 @@ class _Capture:
         self.add({"output_type": "stream", "name": name, "text": shown})
         return len(text)
 
-    def _show(self, kind: str, content: displays.Message) -> None:
+    def _show(self, kind: str, content: displays.Content) -> None:
         if kind == "display_data":
             shown = {"data": content["data"], "metadata": content["metadata"]}
             self.add({"output_type": kind, **json.loads(as_json(shown))})

@@ -20,4 +20,4 @@ def adapt(worker_module: ModuleType) -> None:
     ) -> None:
         original(wrapper, *args, **kwargs)
         if worker_module.get_worker_info() and (error := sys.exception()):
-            setattr(wrapper, failed_frames.KEPT_AS, traces.keep_frames(error))
+            setattr(wrapper, failed_frames.FAILURE_NAME, traces.keep_frames(error))

@@ -90,19 +90,20 @@ def adapt(pdb: ModuleType) -> None:
                 for f, _ in stack
             )
             first = min(next((at for at, is_own in enumerate(own) if is_own), 0), index)
-            kept = [
-                place
-                for place in stack[first:]
-                if place is stack[index]
-                or not self.is_skipped_module(place[0].f_globals.get("__name__"))
-            ]
-            return kept, kept.index(stack[index])
+            shown = []
+            for entry in stack[first:]:
+                each, _ = entry
+                module = each.f_globals.get("__name__")
+                if entry is stack[index] or not self.is_skipped_module(module):
+                    shown.append(entry)
+            return shown, shown.index(stack[index])
 
         def format_stack_entry(
-            self, place: tuple[FrameType, int], *args: object, **kwargs: object
+            self, entry: tuple[FrameType, int], *args: object, **kwargs: object
         ) -> str:
-            text: str = super().format_stack_entry(place, *args, **kwargs)
-            file, line = self.canonic(place[0].f_code.co_filename), place[1]
+            text: str = super().format_stack_entry(entry, *args, **kwargs)
+            frame, line = entry
+            file = self.canonic(frame.f_code.co_filename)
             return text.replace(f"{file}({line})", f"{_named(f'{file}:{line}')}, in ", 1)
 
         def message(self, text: object, *args: object, **kwargs: object) -> None:
@@ -122,7 +123,9 @@ def adapt(pdb: ModuleType) -> None:
             for number, line in enumerate(lines, start):
                 span = cell_lines.span_at(frame.f_code.co_filename, number)
                 if span and span.cell == own.cell:
-                    marks = ("B" if number in breaks else " ") + "->" * (number == frame.f_lineno)
+                    marks = "B" if number in breaks else " "
+                    if number == frame.f_lineno:
+                        marks += "->"
                     self.message(f"{number + span.shift:3} {marks}\t{line.rstrip()}")
 
         def precmd(self, line: str) -> str:
@@ -132,10 +135,14 @@ def adapt(pdb: ModuleType) -> None:
                 return line
             command, number, rest = typed[1], int(typed[2]), typed[3]
             moved = _line_in_module(self.curframe, own, number)
-            if command[0] == "l":
+            if command.startswith("l"):
                 last = int(rest.strip(" ,") or 0)
-                count = f", {last - own.shift if last >= number else last}" if last else ""
-                return f"list {moved or number - own.shift}{count}"
+                first = moved or number - own.shift
+                if not last:
+                    return f"list {first}"
+                if last >= number:  # pdb takes a smaller second number as a count of lines.
+                    last -= own.shift
+                return f"list {first}, {last}"
             if moved is None:
                 self.error(f"line {number} of {own.cell} is not among the code of this worker")
                 return "!None"

@@ -61,7 +61,10 @@ def adapt_transformers(callbacks: ModuleType) -> None:
         *rest: Any,
         **more: Any,
     ) -> object:
-        logs = more["logs"] if "logs" in more else rest[1]
+        if "logs" in more:
+            logs = more["logs"]
+        else:
+            _control, logs, *_ = rest
         if state.is_world_process_zero:  # This rank has the mean over all ranks.
             _report(state.global_step, {k: v for k, v in logs.items() if k != "train_loss"})
         return original(handler, args, state, *rest, **more)

@@ -127,7 +127,7 @@ def run_cell(
             last = [_run(step) for step in steps][-1]
         gpus.wait()
     shown = [] if last is None else [last]
-    shown += displays.open_figures(but=[last])
+    shown += displays.take_open_figures(but=[last])
     label = roles.current.label if is_one_of_several else ""
     contents = [content for value in shown for content in displays.labelled(value, label)]
     return CellResult(contents, list(_own))
@@ -141,7 +141,9 @@ def read(wanted: str | Callable[[], object], loops: list[str]) -> object:
 
 def write(name: str, data: bytes, loops: list[str]) -> None:
     """Bind a global of this rank's own to a pickled value."""
-    _globals(loops)[name] = _own[name] = results.load_value(data, int(os.environ["RANK"]))
+    value = results.load_value(data, int(os.environ["RANK"]))
+    _globals(loops)[name] = value
+    _own[name] = value
 
 
 def complete(code: str, cursor: int, uses_jedi: bool) -> list[Offer]:

@@ -34,7 +34,7 @@ def run(
                 raise
             value = None
         gpus.wait()
-        displays.display(*displays.open_figures(but=value))
+        displays.display(*displays.take_open_figures(but=value))
         data = results.dump_value(value, naming)
     except Exception as raised:
         error = unsendable.as_not_sent(raised)

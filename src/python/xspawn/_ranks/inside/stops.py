@@ -125,14 +125,15 @@ def _trace_no_new_frame(frame: FrameType, event: str, argument: object) -> None:
     """Trace nothing. Python calls frames' own trace functions only while the thread has one."""
 
 
-_current: list[Stopper] = []
+_current: Stopper | None = None
 
 
 def install(page: stops.Page) -> Stopper:
-    _current.append(Stopper(page))
-    return _current[0]
+    global _current
+    _current = Stopper(page)
+    return _current
 
 
 def current() -> Stopper | None:
     """Return this rank's stopper, or None in any other process, such as a fork of the rank."""
-    return _current[0] if _current and isinstance(roles.current, roles.Rank) else None
+    return _current if isinstance(roles.current, roles.Rank) else None

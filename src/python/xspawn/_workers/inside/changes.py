@@ -78,5 +78,7 @@ def tell_now_and_then() -> None:
     global _tasks
     if _given:
         _tell_of_arguments()
-    if _before and ((_tasks := _tasks + 1) & (_tasks - 1)) == 0:
-        tell()
+    if _before:
+        _tasks += 1
+        if _tasks.bit_count() == 1:  # The count is a power of two.
+            tell()

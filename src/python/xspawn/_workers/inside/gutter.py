@@ -11,7 +11,7 @@ import sys
 import threading
 import traceback
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from xspawn import _core
 from xspawn._base import imports, roles
@@ -21,14 +21,15 @@ from xspawn._workers import displays, streams
 from xspawn._workers.inside import turns
 from xspawn._workers.inside.variable_tree import VariableTree
 
-Message = dict[str, Any]
+# This is an object of the Debug Adapter Protocol, whose fields depend on the request.
+DapFields = dict[str, Any]
 # This is the first id of a worker's thread, frames and variables. kernel/debugger.cpp has the same
 # number.
 _THREAD = 1 << 30
 _GOING_ON = ("continue", "next", "stepIn", "stepOut", "disconnect")
 
 
-def _read(path: str) -> Message:
+def _read(path: str) -> dict[str, Any]:
     """Return the content of a JSON file, or an empty dict if the file does not exist."""
     try:
         with open(path, "rb") as file:
@@ -57,18 +58,23 @@ class _Breakpoints:
 _breakpoints = _Breakpoints()
 
 
+class _Source(NamedTuple):
+    """Where the front end shows some code."""
+
+    path: str
+    shift: int  # Adding this to a line number of the code gives the front end's.
+
+
 @functools.lru_cache(maxsize=4096)
-def _source_at(file: str, first: int) -> tuple[str, int] | None:
-    """Return the front end's path for some code, and the shift of its line numbers there.
-
-    Return None if the code is not the user's own.
-    """
-    if place := cell_lines.place_of(file, first):
-        return _breakpoints.cells.get(place[0], file), place[1] - first
-    return (file, 0) if imports.is_local_file(file) else None
+def _source_at(file: str, first: int) -> _Source | None:
+    """Return where the front end shows some code, or None if the code is not the user's own."""
+    if in_cell := cell_lines.place_of(file, first):
+        cell, line = in_cell
+        return _Source(_breakpoints.cells.get(cell, file), line - first)
+    return _Source(file, 0) if imports.is_local_file(file) else None
 
 
-def _source_of(code: CodeType) -> tuple[str, int] | None:
+def _source_of(code: CodeType) -> _Source | None:
     return _source_at(code.co_filename, code.co_firstlineno)
 
 
@@ -100,24 +106,24 @@ class _Stop:
     def close(self) -> None:
         self._tree.close()
 
-    def _scopes(self, arguments: Message) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _scopes(self, arguments: DapFields) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return the globals and the locals of the frame that a request names."""
         at = max((arguments.get("frameId") or 0) - _THREAD, 0)
         return self.frames[at].f_globals, self._locals[at]
 
-    def threads(self, arguments: Message) -> Message:
+    def threads(self, arguments: DapFields) -> DapFields:
         return {"threads": [{"id": _THREAD, "name": roles.current.label}]}
 
-    def stackTrace(self, arguments: Message) -> Message:
+    def stackTrace(self, arguments: DapFields) -> DapFields:
         frames = []
         for number, frame in enumerate(self.frames, _THREAD):
             path, shift = _source_of(frame.f_code) or ("", 0)
             name = f"{frame.f_code.co_name} [{roles.current.label}]"
-            place = {"source": {"path": path}, "line": frame.f_lineno + shift, "column": 1}
-            frames.append({"id": number, "name": name, **place})
+            position = {"source": {"path": path}, "line": frame.f_lineno + shift, "column": 1}
+            frames.append({"id": number, "name": name, **position})
         return {"stackFrames": frames, "totalFrames": len(frames)}
 
-    def scopes(self, arguments: Message) -> Message:
+    def scopes(self, arguments: DapFields) -> DapFields:
         scope, own = self._scopes(arguments)
         references = {"Locals": self._tree.add_scope(own), "Globals": self._tree.add_scope(scope)}
         return {
@@ -127,10 +133,10 @@ class _Stop:
             ]
         }
 
-    def variables(self, arguments: Message) -> Message:
+    def variables(self, arguments: DapFields) -> DapFields:
         return {"variables": self._tree.children(arguments["variablesReference"])}
 
-    def evaluate(self, arguments: Message) -> Message:
+    def evaluate(self, arguments: DapFields) -> DapFields:
         try:
             code = compile(arguments["expression"], "<debugger>", "eval")
         except SyntaxError:
@@ -139,18 +145,23 @@ class _Stop:
         described = self._tree.describe(arguments["expression"], value)
         return {"result": described.pop("value"), **described}
 
-    def richInspectVariables(self, arguments: Message) -> Message:
+    def richInspectVariables(self, arguments: DapFields) -> DapFields:
         value = eval(arguments["variableName"], *self._scopes(arguments))
         return dict(zip(("data", "metadata"), displays.formatter().format(value), strict=True))
 
     def serve(self, socket: int) -> str:
         """Answer requests until one lets the worker go on, and return that one's command."""
         while packet := _core.receive(socket):
-            request = json.loads(packet[0])
+            data, _ = packet
+            request = json.loads(data)
             command = str(request["command"])
             try:
-                method = dict if command in _GOING_ON else getattr(self, command)
-                reply = {"success": True, "body": method(request.get("arguments") or {})}
+                arguments = request.get("arguments") or {}
+                if command in _GOING_ON:
+                    body = dict(arguments)  # The caller carries these commands out.
+                else:
+                    body = getattr(self, command)(arguments)
+                reply = {"success": True, "body": body}
             except Exception as error:
                 reply = {"success": False, "message": f"{type(error).__name__}: {error}"}
             _core.send(socket, as_json(reply).encode(), [])
@@ -171,7 +182,7 @@ class _Tracer(threading.local):
         if not (source := _source_of(frame.f_code)):
             return None
         if event == "call":
-            return self.trace if self.frame or source[0] in _breakpoints.conditions else None
+            return self.trace if self.frame or source.path in _breakpoints.conditions else None
         if event == "return" and frame is self.frame:
             self.frame = next(iter(_users_frames(frame.f_back)), None)
         elif event == "line":
@@ -189,7 +200,8 @@ class _Tracer(threading.local):
 
     def _stop(self, frame: FrameType, path: str, shift: int, is_step: bool) -> None:
         """Wait for this worker's turn, and then stay stopped until the user lets it go on."""
-        self.turn, self.frame, command = self.turn or turns.Turn(), None, "continue"
+        self.turn = self.turn or turns.Turn()
+        self.frame, command = None, "continue"
         self.turn.take()
         try:
             # The user may have removed the breakpoint while this worker waited.

@@ -47,9 +47,10 @@ def _answer_probes(probes: int, started: Callable[[], None]) -> None:
     with contextlib.suppress(OSError):
         while _core.skip_bytes(probes):
             handling: Any = sys._current_exceptions().get(main)
-            # Python 3.11 gives the tuple of `sys.exc_info`.
-            handling = handling[1] if isinstance(handling, tuple) else handling
-            frames = traces.stack_of(frame := sys._current_frames().get(main))
+            if isinstance(handling, tuple):  # Python 3.11 gives the tuple of `sys.exc_info`.
+                _, handling, _ = handling
+            frame = sys._current_frames().get(main)
+            frames = traces.stack_of(frame)
             wait = waits.describe(frame) if frame and not moments.users_threads(main) else ""
             trace = traces.trace_of(handling) if isinstance(handling, Exception) else None
             time, has_run = traces.time_of(handling), _core.main_thread_has_run()
@@ -73,7 +74,7 @@ def _filter_interrupts() -> None:
 
 
 @functools.wraps(_set_handler)
-def _set_handler_behind_filter(signalnum: int, handler: Any) -> Any:
+def _set_handler_behind_filter(signalnum: int, handler: "signal._HANDLER") -> "signal._HANDLER":
     """Set a signal's handler, and put the filter of SIGINT back in front of it."""
     earlier = _set_handler(signalnum, handler)
     if signalnum == signal.SIGINT:
@@ -88,12 +89,11 @@ def connect(worker: roles.Worker, ring: int) -> None:
     _core.buffer_c_lines()
     faulthandler.enable(probes)
     system.set_up_worker(probes)
-    (starting := _thread.allocate_lock()).acquire()
+    starting = _thread.allocate_lock()
+    starting.acquire()
     _thread.start_new_thread(_answer_probes, (probes, starting.release))
-    if sys.version_info >= (
-        3,
-        14,
-    ):  # From 3.14, faulthandler's dump itself crashes on a thread that has yet to run.
+    # From 3.14, faulthandler's dump itself crashes on a thread that has yet to run.
+    if sys.version_info >= (3, 14):
         starting.acquire()
     os._exit = _flush_and_exit
     _filtered_by.append(worker.status)

@@ -16,8 +16,11 @@ from xspawn._transfer.values import generators
 from xspawn._workers import chunks, comms, gpus, redirects, sockets, streams
 from xspawn._workers.inside import changes, lifecycle
 
-# A task is the call's number, the task's index in that call, the cell, and the payload.
+# A task is the call's number, the task's index in that call, the cell, and the payload. It stays
+# the plain tuple that `_core.receive_task` returns, since a named one would cost time per task.
 Task = tuple[int, int, int, bytes]
+# This stands for the path of a snapshot while none is entered. It equals no path that `fetch` has.
+_NO_SNAPSHOT = "?"
 
 
 class TaskLoop(abc.ABC):
@@ -32,7 +35,7 @@ class TaskLoop(abc.ABC):
         self.socket: int = sockets.from_owner(socket)
         self._pool_id = pool_id
         self._running = False
-        self._prefix, self._path = b"", "?"
+        self._prefix, self._path = b"", _NO_SNAPSHOT
         self._function: Callable[[object], object] | None = None
 
     def take(self) -> Task | None:
@@ -65,14 +68,15 @@ class TaskLoop(abc.ABC):
         done = 0
         while done != most and (task := self.take()):
             done += 1
+            _, index, cell, payload = task
             try:
-                succeeded, value = True, self._run(task[2], task[3], done)
+                succeeded, value = True, self._run(cell, payload, done)
             except self.survives as error:
                 succeeded, value = False, unsendable.as_not_sent(error)
-            chunks.task_index = task[1]
+            chunks.task_index = index
             gpus.tell_memory()
             self.reply(task, succeeded, value, done == most)
-            del task, value
+            del task, payload, value
             self.status.rest()
 
     def _on_interrupt(self, signum: int, frame: object) -> None:
@@ -96,28 +100,30 @@ class TaskLoop(abc.ABC):
             call = pickle.loads(memoryview(payload)[len(self._prefix) :])
             if self._function:
                 return self._function(call)
-            changes.note_call(call[1], call[2])
-            return call[0](*call[1], **call[2])
+            function, args, kwargs = call
+            changes.note_call(args, kwargs)
+            return function(*args, **kwargs)
         finally:
             self._running = False
             comms.set_attentive(self.attends_to_widgets)
             streams.flush()
             sender.audit_all()
             changes.tell_now_and_then()
-            if number & (number - 1) == 0 or number % 1024 == 0:
+            # The reports follow tasks 1, 2, 4, 8 and so on, and then every 1024th.
+            if number.bit_count() == 1 or number % 1024 == 0:
                 lifecycle.tell_imports()
                 for generator in (generators.NUMPY, generators.TORCH):
                     generator.warn_if_drawn(self._pool_id)
 
     def _enter(self, prefix: bytes, cell: int) -> None:
         """Apply the hand-over that a payload's prefix describes. `tasks._prefix` has the format."""
-        self._path = "?"  # If a step below fails, the next task enters again.
+        self._path = _NO_SNAPSHOT  # If a step below fails, the next task enters again.
         self.status.mark("loading")
         path, function, watched, spool = pickle.loads(prefix[4:])
         redirects.follow(spool)
         fetch.state.apply(path, cell)
         initializers.check()
         changes.watch(watched)
-        self._function = function and pickle.loads(function)
+        self._function = pickle.loads(function) if function else None
         self._prefix, self._path = prefix, path
         self.status.mark("working")

@@ -11,7 +11,8 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-Message = dict[str, Any]
+# This is a `Variable` of the Debug Adapter Protocol.
+VariableEntry = dict[str, Any]
 
 
 @functools.cache
@@ -52,12 +53,12 @@ class VariableTree:
     def add_scope(self, values: Mapping[str, object]) -> int:
         return self._add(dict(values))
 
-    def _entry_for(self, variable: Any) -> Message:
-        entry: Message = variable.get_var_data()
+    def _entry_for(self, variable: Any) -> VariableEntry:
+        entry: VariableEntry = variable.get_var_data()
         entry["variablesReference"] = self._add(variable) if entry.get("variablesReference") else 0
         return entry
 
-    def describe(self, expression: str, value: object) -> Message:
+    def describe(self, expression: str, value: object) -> VariableEntry:
         return self._entry_for(self._variable(expression, value))
 
     def _variable(self, name: str, value: object) -> Any:
@@ -68,7 +69,7 @@ class VariableTree:
             self._tracker.py_db, name, value, register, evaluate_name=name
         )
 
-    def children(self, reference: int) -> list[Message]:
+    def children(self, reference: int) -> list[VariableEntry]:
         node = self._nodes[reference - self._first_reference]
         if type(node) is dict:
             names = sorted(name for name in node if type(name) is str and name[:2] != "__")

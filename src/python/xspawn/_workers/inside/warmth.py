@@ -30,7 +30,8 @@ class _Reads:
     def _note(self, name: str) -> bytes:
         """Record a variable's name, in place of the `encodekey` that each look-up calls."""
         encoded: bytes = _encode(name)
-        self._read.update([] if name.startswith("XSPAWN_") else [name])
+        if not name.startswith("XSPAWN_"):
+            self._read.add(name)
         return encoded
 
     def begin(self, _: loading.Import) -> None:
