@@ -278,7 +278,7 @@ def _adapt_upkeep(library: ModuleType) -> None:
             original(executor)
 
     @wraps(library._ExecutorManagerThread, "terminate_broken")
-    def _(original: Callable[..., object], manager: Any, cause: object, *rest: object) -> None:
+    def _(original: Callable[..., object], manager: object, cause: object, *rest: object) -> None:
         if results := _results_of(manager, "result_queue"):
             # A feeder thread that is blocked on a full pipe ends only when no process can read it.
             results.pool_state.release()

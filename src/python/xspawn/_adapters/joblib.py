@@ -258,7 +258,9 @@ def _backend_from(backends: Any) -> type:
             self._count.submitted += len(batch.items)
             return map_watch.Part(self._watch, first, batch.items) if self._watch else None
 
-        def submit(self, func: Any, callback: Callable[[object], object] | None = None) -> object:
+        def submit(
+            self, func: object, callback: Callable[[object], object] | None = None
+        ) -> object:
             assert self._workers
             executor, batch = self._workers.executor, call_pickles.Prepacked(func, self._arrays)
             results = executor._result_queue

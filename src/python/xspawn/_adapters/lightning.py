@@ -162,7 +162,7 @@ def adapt_results(library: ModuleType) -> None:
         return output
 
     @wraps(launcher_type, "_recover_results_in_main_process")
-    def _(original: Callable[..., object], launcher: Any, output: Any, trainer: Any) -> None:
+    def _(original: Callable[..., object], launcher: Any, output: Any, trainer: object) -> None:
         original(launcher, output, trainer)
         if "xspawn" in output.extra:
             lightning_runs.recover(trainer, output.extra["xspawn"])

@@ -163,7 +163,9 @@ def adapt(library: ModuleType) -> None:
             raise
 
     @wraps(library.BaseManager, "start")
-    def _(original: Callable[..., object], manager: Any, *args: object, **kwargs: object) -> object:
+    def _(
+        original: Callable[..., object], manager: object, *args: object, **kwargs: object
+    ) -> object:
         started = original(manager, *args, **kwargs)
         _follow(library, manager, args[0] if args else kwargs.get("initializer"))
         return started

@@ -184,7 +184,7 @@ def _adapt_calls(pool_type: Any) -> None:
 
     @wraps(pool_type, "_guarded_task_generation")
     def _(
-        original: Callable[..., Iterator[tuple[object, ...]]], pool: Any, *args: object
+        original: Callable[..., Iterator[tuple[object, ...]]], pool: object, *args: object
     ) -> object:
         calls, channel = original(pool, *args), _channel_of(pool)
         return _until_cancelled(calls, channel, roles.current.cell) if channel else calls

@@ -100,7 +100,7 @@ def adapt_output(library: ModuleType) -> None:
     @wraps(library.Output, "__exit__")
     def leave(
         original: Callable[..., object],
-        widget: Any,
+        widget: object,
         sort: Any,
         error: BaseException | None,
         frames: TracebackType | None,

@@ -79,5 +79,7 @@ def adapt(live: ModuleType) -> None:
                 display.console.file.writelines(f"{line}\n" for line in _lines_of(display))
 
     @wraps(live.Console, "show_cursor")
-    def _(original: Callable[..., object], console: Any, *args: object, **kwargs: object) -> object:
+    def _(
+        original: Callable[..., object], console: object, *args: object, **kwargs: object
+    ) -> object:
         return False if _is_relayed(console) else original(console, *args, **kwargs)
