@@ -42,14 +42,13 @@ py::str name_of(access how) {
 // A key in a path travels too. One that has a path of its own needs a path without such keys, or
 // else the two might never end.
 bool state_tracker::is_usable_key(py::handle key, path_search& search) {
-    const auto found = m_nodes_by_address.find(key.ptr());
+    state_node* node = m_nodes_by_address.find(key.ptr());
     const bool is_named = PyType_Check(key.ptr()) || PyFunction_Check(key.ptr());
-    if (is_named || found == m_nodes_by_address.end() || found->second->module == nullptr ||
-        !found->second->is(key.ptr())) {
+    if (is_named || node == nullptr || node->module == nullptr || !node->is(key.ptr())) {
         return true;
     }
     path_search of_key;
-    return search.allows_objects && steps_to(*found->second, of_key).has_value();
+    return search.allows_objects && steps_to(*node, of_key).has_value();
 }
 
 // A path leads through the baseline, whatever has been rebound since.
@@ -90,7 +89,7 @@ py::object state_tracker::path_to(state_node& node) {
 }
 
 py::object state_tracker::path_of(py::handle object) {
-    if (m_is_busy || m_is_closed || !m_nodes_by_address.contains(object.ptr())) {
+    if (m_is_busy || m_is_closed || !may_know(object.ptr())) {
         return py::none();
     }
     const pass running(*this, false);

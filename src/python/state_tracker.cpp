@@ -113,27 +113,22 @@ void state_tracker::close() {
 }
 
 void state_tracker::on_dict_event(PyObject* dict, bool is_freed) noexcept {
-    const auto found = m_holders_by_dict.find(dict);
-    if (found == m_holders_by_dict.end()) {
+    state_holder* holder = m_holders_by_dict.find(dict);
+    if (holder == nullptr) {
         return;
     }
-    state_holder& holder = *found->second;
     if (is_freed) {
-        holder.dict = nullptr;
-        m_holders_by_dict.erase(found);
+        holder->dict = nullptr;
+        m_holders_by_dict.forget(dict);
     }
-    if (!std::exchange(holder.is_dirty, true)) {
-        m_dirty.push_back(&holder);
+    if (!std::exchange(holder->is_dirty, true)) {
+        m_dirty.push_back(holder);
     }
 }
 
 state_node* state_tracker::living_node(PyObject* object) {
-    const auto found = m_nodes_by_address.find(object);
-    if (found == m_nodes_by_address.end()) {
-        return nullptr;
-    }
-    state_node* node = found->second;
-    return node->is(object) && is_alive(*node) ? node : nullptr;
+    state_node* node = m_nodes_by_address.find(object);
+    return node != nullptr && node->is(object) && is_alive(*node) ? node : nullptr;
 }
 
 bool state_tracker::is_alive(state_node& node) {
@@ -144,8 +139,8 @@ bool state_tracker::is_alive(state_node& node) {
         return node.life->is_alive;
     }
     if (node.is_dict) {
-        const auto found = m_holders_by_dict.find(node.address);
-        if (found != m_holders_by_dict.end() && found->second->owner == &node) {
+        const state_holder* holder = m_holders_by_dict.find(node.address);
+        if (holder != nullptr && holder->owner == &node) {
             return true; // It would have reported its end.
         }
     }
@@ -197,11 +192,14 @@ PyObject* state_tracker::container_of(state_holder& holder) {
     }
     if constexpr (dicts_report) {
         // A dict that two objects share, as their attributes or otherwise, belongs to the first.
-        const auto [known, is_new] = m_holders_by_dict.try_emplace(container, &holder);
-        if (!is_new && !known->second->owner->module->is_replaced) {
-            return nullptr;
+        state_holder*& known = m_holders_by_dict[container];
+        if (known != nullptr) {
+            if (!known->owner->module->is_replaced) {
+                return nullptr;
+            }
+            known->dict = nullptr;
         }
-        std::exchange(known->second, &holder)->dict = nullptr;
+        known = &holder;
         holder.dict = container;
         watch(container);
     }

@@ -10,13 +10,13 @@
 // state_report.cpp tells Python what differs. Every call needs the GIL.
 #pragma once
 
+#include "python/address_map.hpp"
 #include "python/dict_watch.hpp"
 #include "python/state_graph.hpp"
 #include "python/state_policy.hpp"
 
 #include <deque>
 #include <map>
-#include <unordered_map>
 
 namespace xspawn::python {
 
@@ -53,7 +53,7 @@ public:
     // The (module, steps) by which a new process finds its own of this object, or None.
     py::object path_of(py::handle object);
     // A quick test, which is true of each object that has a path.
-    bool may_know(PyObject* object) const { return m_nodes_by_address.contains(object); }
+    bool may_know(PyObject* object) const { return m_nodes_by_address.find(object) != nullptr; }
     // The (owner, how, key, object) of each place that no longer holds the object that its import
     // put there. The object is None unless it is known to be alive.
     py::list displaced();
@@ -122,8 +122,8 @@ private:
     std::size_t m_life_count = 0;
     std::map<std::string, state_module*, std::less<>> m_modules_by_name;
     std::map<std::string, state_package, std::less<>> m_packages;
-    std::unordered_map<PyObject*, state_node*> m_nodes_by_address;
-    std::unordered_map<PyObject*, state_holder*> m_holders_by_dict;
+    address_map<state_node> m_nodes_by_address;
+    address_map<state_holder> m_holders_by_dict;
     std::vector<state_holder*> m_dirty;
     std::vector<state_holder*> m_departed; // A holder's number is its position here.
     std::vector<state_package*> m_chosen;  // Those that this pass polls.

@@ -1,7 +1,7 @@
 """The places inside installed modules whose changes are not sent, and are not reported.
 
 A path covers all that is inside its place. An item or a member counts as its container.
-tests/test_listed_state.py shows that each entry exists, and that workers give the notebook's
+tests/transfer/test_listed_state.py shows that each entry exists, and that workers give the notebook's
 answers although it is not sent.
 """
 
