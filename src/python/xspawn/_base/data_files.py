@@ -63,7 +63,7 @@ def _has_changed(path: str, content: bytes) -> bool:
         return True
 
 
-class _KeptFile(io.BytesIO):
+class _SavedFile(io.BytesIO):
     name = ""
 
 
@@ -93,9 +93,9 @@ class _Serving:
             self.files.pop(path, None)  # The module must be able to read back what it writes.
         if path not in self.files:
             return self.plain[0](file, mode, buffering, encoding, errors, newline, *args, **kwargs)
-        kept = _KeptFile(self.files[path])
-        kept.name = os.fspath(file)
-        return kept if "b" in mode else io.TextIOWrapper(kept, encoding, errors, newline)
+        saved = _SavedFile(self.files[path])
+        saved.name = os.fspath(file)
+        return saved if "b" in mode else io.TextIOWrapper(saved, encoding, errors, newline)
 
 
 _serving: dict[str, _Serving] = {}  # The keys are module names.

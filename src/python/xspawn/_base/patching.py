@@ -8,7 +8,7 @@ from typing import NamedTuple
 _UNSET = object()
 
 
-class Change(NamedTuple):
+class Patch(NamedTuple):
     """One patched attribute. `before` is `_UNSET` if the holder itself did not have it."""
 
     holder: object
@@ -17,14 +17,14 @@ class Change(NamedTuple):
     after: object
 
 
-changes: list[Change] = []
+changes: list[Patch] = []
 
 
 def assign(holder: object, name: str, value: object) -> None:
     """Set an attribute, and log the patch for `undo`."""
     before = type(holder) if name == "__class__" else vars(holder).get(name, _UNSET)
     setattr(holder, name, value)
-    changes.append(Change(holder, name, before, value))
+    changes.append(Patch(holder, name, before, value))
 
 
 def undo(since: int = 0) -> None:

@@ -81,7 +81,7 @@ def visible_devices(count: Callable[[], int], variables: dict[str, str]) -> list
 class Worker:
     """The owner's handle on one worker."""
 
-    place: int  # A replacement takes over the place, and so the devices, of the worker that ended.
+    index: int  # A replacement takes over the index, and so the devices, of the worker that ended.
     process: Any
     label: str
     was_overdue: bool = False  # This is true if the map itself is ending it, for a timeout.
@@ -114,24 +114,24 @@ class Crew:
             # No work is handed over later, so the baseline need not cover state inside modules.
             self._pool_state.follow_forks(Baseline(with_state=False))
         with self._pool_state.starting_together():
-            for place in range(count):
-                self.add(place)
+            for index in range(count):
+                self.add(index)
 
-    def _variables(self, place: int) -> dict[str, str]:
-        """Return the environment variables for the worker at this place."""
+    def _variables(self, index: int) -> dict[str, str]:
+        """Return the environment variables for the worker with this index."""
         variables = dict(self._order.plan.variables)
         if not _core.can_limit_loaded_libraries():
             variables = {**inside.thread_variables(self._order.threads), **variables}
         if self._devices:
             each = self._order.plan.nprocs or 1
-            variables[_DEVICES] = ",".join(self._devices[place * each : (place + 1) * each])
+            variables[_DEVICES] = ",".join(self._devices[index * each : (index + 1) * each])
         return variables
 
-    def add(self, place: int) -> None:
-        """Start a worker at this place."""
+    def add(self, index: int) -> None:
+        """Start a worker with this index."""
         ends = inside.Ends(self._far, self._far_replies)
         process = _Process(target=inside.serve, args=(self._order, ends))
-        variables = self._variables(place)
+        variables = self._variables(index)
         if variables:
             spawner.current().expect_ranks(variables)
         how = popen.StartOptions(
@@ -147,7 +147,7 @@ class Crew:
         finally:
             if process.pid is not None:
                 label = f"{self._prefix}worker {self._pool_state.started}"
-                self.workers.append(Worker(place, process, label))
+                self.workers.append(Worker(index, process, label))
                 # Other cells, and multiprocessing's exit handler, terminate or join all of
                 # `active_children()`, so the worker is taken out of that set.
                 vars(multiprocessing.process)["_children"].discard(process)

@@ -133,8 +133,8 @@ class HostedMap:
         self.held = held.HeldRun(self._job.folder, self._job, classes, self._writer)
         if self._is_listed:
             fixed.write(Path(self._folder), found.possible_imports())
-        places = list(snapshot.places_in(found).values())
-        cells = origin.current.write_source(places)[0] if places else ""
+        locations = list(snapshot.locations_in(found).values())
+        cells = origin.current.write_source(locations)[0] if locations else ""
         jobs.keep_source(Path(self._folder), function, cells)
 
     def _abandon(self) -> None:
@@ -181,8 +181,8 @@ class HostedMap:
         elif self.branch and (busy := queue.busy_workers()):
             # The session shows stacks only for the workers that the stop button reaches directly,
             # which those of a branch are not.
-            places = probes.stacks(busy, brief=True)
-            notices.say(f"xspawn: interrupted. The map's workers were here:\n{places}\n")
+            stacks = probes.stacks(busy, brief=True)
+            notices.say(f"xspawn: interrupted. The map's workers were here:\n{stacks}\n")
 
     def _run(self, queue: scheduler.Scheduler) -> "Outcome":
         """Run the scheduler to its end, and turn each KeyboardInterrupt into a request to stop."""

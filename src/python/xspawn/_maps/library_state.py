@@ -43,7 +43,7 @@ _USUAL_PRINT_OPTIONS = {
 }
 
 
-class Change(NamedTuple):
+class LibraryChange(NamedTuple):
     """One setting or place in a library that differs from what a new process has."""
 
     package: str
@@ -65,7 +65,7 @@ def _differing_value(name: str) -> object:
     return ABSENT if is_equal(value, default) else value
 
 
-def _raising_filters() -> Iterator[Change]:
+def _raising_filters() -> Iterator[LibraryChange]:
     """Yield the warning filters that raise, each under the package of its category.
 
     Only a filter that raises can change a result, and only where its category is in use.
@@ -75,14 +75,14 @@ def _raising_filters() -> Iterator[Change]:
         action, _, category, *_ = each
         if action == "error":
             module = category[0] if isinstance(category, tuple) else "builtins"
-            yield Change(paths.package_of(module), f"the setting '{_FILTERS}'", each, True)
+            yield LibraryChange(paths.package_of(module), f"the setting '{_FILTERS}'", each, True)
 
 
-def _settings() -> Iterator[Change]:
+def _settings() -> Iterator[LibraryChange]:
     yield from _raising_filters()
     for name in sorted(table.TABLE.keys() - _WITHOUT_EFFECT - {_FILTERS}):
         if (value := _differing_value(name)) is not ABSENT:
-            yield Change(table.package_of(name), f"the setting '{name}'", value, True)
+            yield LibraryChange(table.package_of(name), f"the setting '{name}'", value, True)
 
 
 def _is_derived(place: Place) -> bool:
@@ -110,7 +110,7 @@ def _is_certain(place: Place) -> bool:
     return not values or not all(isinstance(value, types.ModuleType) for value in values)
 
 
-def _places() -> Iterator[Change]:
+def _places() -> Iterator[LibraryChange]:
     if watch.current is None:
         return
     with registry.lock:
@@ -119,7 +119,7 @@ def _places() -> Iterator[Change]:
     for place in places:
         if not _is_derived(place) and place.title not in _IN_TABLE:
             package, value = paths.package_of(place.module), (place.how, place.content)
-            yield Change(package, f"`{place.title}`", value, False, _is_certain(place))
+            yield LibraryChange(package, f"`{place.title}`", value, False, _is_certain(place))
 
 
 def _packages_used_by(package: str) -> set[str]:
@@ -139,7 +139,7 @@ class LibraryState:
         self._used_by = functools.cache(_packages_used_by)
 
     @functools.cached_property
-    def changes(self) -> list[Change]:
+    def changes(self) -> list[LibraryChange]:
         return [*_settings(), *_places()]
 
     def with_dependencies(self, packages: set[str]) -> set[str]:
@@ -150,7 +150,7 @@ class LibraryState:
                 found += self._used_by(package) - {*found, "", "__main__", "xspawn"}
         return set(found)
 
-    def concerning(self, packages: set[str]) -> Iterator[Change]:
+    def concerning(self, packages: set[str]) -> Iterator[LibraryChange]:
         """Yield the changes in these packages or those that they use."""
         direct = packages | _USED_BY_ALL
         dependencies = functools.cache(lambda: self.with_dependencies(packages))

@@ -175,7 +175,7 @@ class Libraries:
             self._add_change(found.entries if change.is_certain else found.guesses, change)
         return found
 
-    def _add_change(self, into: dict[str, str], change: library_state.Change) -> None:
+    def _add_change(self, into: dict[str, str], change: library_state.LibraryChange) -> None:
         if id(change) not in self._reached:
             self._reached[id(change)] = Reach(change.value, "it").entries
         # Several places may have one title, such as two changes of one dict.

@@ -70,7 +70,7 @@ class _Overdue(NamedTuple):
     """A worker whose item has run out of time, and the moment at which to kill it."""
 
     worker: Worker
-    place: str  # This is the item's stack when the time ran out.
+    stack: str  # This is the item's stack when the time ran out.
     kill_at: float
 
 
@@ -85,7 +85,7 @@ class _Running:
     ended: int = 0  # This many results have been taken from the tray.
     # Those results take up this many bytes of the tray.
     offset: int = 0
-    begun: int = 0  # This many items had begun at the last look.
+    begun: int = 0  # This many items had begun at the last check.
     begun_at: float = 0  # The latest of those items was first seen at this time.
     description: str | None = None  # This describes that latest item.
     overdue: _Overdue | None = None
@@ -104,7 +104,7 @@ class Scheduler:
         self._is_fed = False
         self._size = 1
         self._serial = self._done = self._failed = self._failed_starts = 0
-        self._next_look = self._next_report = 0.0
+        self._next_check = self._next_report = 0.0
         self.stop_at = math.inf  # Once this is finite, no further item begins.
 
     @property
@@ -126,9 +126,9 @@ class Scheduler:
             with interrupts.postponed():
                 self._hear_replies()
                 for worker in dead:
-                    self._mourn(worker)
-                if time.monotonic() >= self._next_look:
-                    self._look()
+                    self._handle_death(worker)
+                if time.monotonic() >= self._next_check:
+                    self._check_progress()
 
     def ask_to_stop(self, grace: float) -> None:
         """Begin no further item, and make `stopping()` true in those that are running."""
@@ -150,7 +150,7 @@ class Scheduler:
         finally:
             self._hear_replies()
             for slot in self._running:
-                self._harvest(slot)
+                self._collect_results(slot)
             self._trays.clear()
 
     def _next_chunk(self) -> _Chunk | None:
@@ -196,8 +196,8 @@ class Scheduler:
         self._failed += len(failures)
         self._feed.release(map(ended.index, range(len(ended))))
 
-    def _harvest(self, slot: int) -> None:
-        """Store the results that have appeared on a slot's tray since the last look."""
+    def _collect_results(self, slot: int) -> None:
+        """Store the results that have appeared on a slot's tray since the last call."""
         running = self._running[slot]
         if running.overdue is None and (ended := self._trays[slot].records(running.offset)):
             running.offset += ended.size
@@ -215,7 +215,7 @@ class Scheduler:
             running = self._running.get(reply.slot)
             if running is None or running.serial != reply.serial or running.overdue:
                 continue  # A worker that is overdue leaves, and its item has failed.
-            self._harvest(reply.slot)
+            self._collect_results(reply.slot)
             if reply.last_record:
                 self._keep(running, _core.RecordBatch(reply.last_record))
             self._take_back(running, running.ended)
@@ -238,18 +238,18 @@ class Scheduler:
         payload = item_results.dump_failure(error, re.sub(r"\d+", "", headline), item, report)
         self._keep(running, _core.RecordBatch(_core.make_record(index, payload)))
 
-    def _mourn(self, worker: Worker) -> None:
+    def _handle_death(self, worker: Worker) -> None:
         """Blame a worker's death on the item that it was running, and replace the worker."""
         has_blame = False
         for slot, running in list(self._running.items()):
             if running.overdue and running.overdue.worker is worker:
                 headline = f"the item had not finished after {self._plan.timeout:g} s"
                 self._fail(
-                    running, TimeoutError, headline, f"{headline}\n{running.overdue.place}\n"
+                    running, TimeoutError, headline, f"{headline}\n{running.overdue.stack}\n"
                 )
                 has_blame = True
             elif worker.status.held == (slot, running.serial):
-                self._harvest(slot)
+                self._collect_results(slot)
                 is_its_own = not (worker.was_overdue or self._is_cancelled(worker))
                 if is_its_own and self._trays[slot].begun() > running.ended:
                     self._fail(running, WorkerLost, *outcomes.describe_loss([worker.id]))
@@ -278,19 +278,19 @@ class Scheduler:
             headline, report = outcomes.describe_loss([worker.id])
             raise outcomes.lost(f"the map cannot start its workers: {headline}", report)
         if self._running or self._waiting or not self._is_fed:
-            self._crew.add(worker.place)
+            self._crew.add(worker.index)
 
-    def _look(self) -> None:
+    def _check_progress(self) -> None:
         """Attend to the chunks that are taking long, and to the owner."""
         now = time.monotonic()
-        self._next_look = now + _TICK
+        self._next_check = now + _TICK
         for slot, running in self._running.items():
             tray = self._trays[slot]
             if (begun := tray.begun()) != running.begun:
                 running.begun, running.begun_at, running.description = begun, now, None
             if begun and now - running.dealt_at >= _TAKE_BACK_AFTER:
                 self._take_back(running, tray.close())
-            self._harvest(slot)
+            self._collect_results(slot)
             self._watch_time(slot, running, now)
         if (grace := self._owner.asked_grace()) is not None:
             self.ask_to_stop(grace)
@@ -310,12 +310,12 @@ class Scheduler:
             and (worker := self._crew.holder_of(slot, running.serial))
         ):
             self._take_back(running, self._trays[slot].close())
-            place = probes.stacks([worker.id], brief=True)
-            self._harvest(slot)
+            stack = probes.stacks([worker.id], brief=True)
+            self._collect_results(slot)
             if running.begun == running.ended + 1:  # The item did not end while its stack was read.
                 roles.current.relay.wind_down(worker.id, 1)
                 worker.was_overdue = True
-                running.overdue = _Overdue(worker, place, now + self._plan.grace)
+                running.overdue = _Overdue(worker, stack, now + self._plan.grace)
         if running.overdue and now >= running.overdue.kill_at:
             roles.current.relay.stop([running.overdue.worker.id], False)
             running.overdue = running.overdue._replace(kill_at=math.inf)

@@ -18,7 +18,7 @@ _OUTLETS = {"put", "put_nowait", "send", "write", "writerow", "writerows", "dump
 _DEEPEST_HELPER = 3
 
 
-class Change(NamedTuple):
+class ChangingLine(NamedTuple):
     """A line that changes a parameter."""
 
     code: CodeType
@@ -35,7 +35,7 @@ class _Uses(NamedTuple):
 
 
 def _root(node: ast.AST) -> str:
-    return statements.chain_of(node).root
+    return statements.access_path_of(node).root
 
 
 def _names(*nodes: ast.AST) -> set[str]:
@@ -125,11 +125,13 @@ def _helper_parameters(
             yield value.id, helper, parameter
 
 
-def _changed_and_sent(function: FunctionType, depth: int) -> tuple[dict[str, Change], set[str]]:
+def _changed_and_sent(
+    function: FunctionType, depth: int
+) -> tuple[dict[str, ChangingLine], set[str]]:
     """Return the variables that a function or its helpers change, and those that they send."""
     code = function.__code__
     uses = _uses_in(code, code.co_filename)
-    changed = {name: Change(code, line) for name, line in uses.changed.items()}
+    changed = {name: ChangingLine(code, line) for name, line in uses.changed.items()}
     sent = set(uses.sent)
     for call in uses.calls if depth < _DEEPEST_HELPER else ():
         for variable, helper, parameter in _helper_parameters(function, call):
@@ -141,16 +143,16 @@ def _changed_and_sent(function: FunctionType, depth: int) -> tuple[dict[str, Cha
     return changed, sent
 
 
-def changed_in_vain(function: FunctionType, is_result_kept: bool) -> dict[str, Change]:
+def changed_in_vain(function: FunctionType, is_result_returned: bool) -> dict[str, ChangingLine]:
     """Return the variables that the function or its helpers change, and that go nowhere.
 
     A function that sorts its list and returns the middle item uses its copy as it should.
 
     Args:
         function: A function of the user's.
-        is_result_kept: Whether its result comes back. That of a `Process` does not.
+        is_result_returned: Whether its result comes back. That of a `Process` does not.
     """
     changed, passed_on = _changed_and_sent(function, depth=0)
-    if is_result_kept:
+    if is_result_returned:
         passed_on |= _uses_in(function.__code__, function.__code__.co_filename).returned
     return {name: change for name, change in changed.items() if name not in passed_on}

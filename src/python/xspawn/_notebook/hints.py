@@ -32,7 +32,7 @@ _OUTSIDE = {"print", "open", "write", "to_csv", "save", "dump"}
 
 
 def _root(node: ast.AST) -> str:
-    return statements.chain_of(node).root
+    return statements.access_path_of(node).root
 
 
 def _names(node: ast.AST) -> set[str]:
@@ -102,7 +102,7 @@ def _say(key: str, text: str) -> None:
     notices.warn_once(f"hint {key}", f"hint: {text}")
 
 
-def _place(code: CodeType, line: int) -> str:
+def _describe_line(code: CodeType, line: int) -> str:
     return "{} line {}".format(*cell_lines.place_of(code.co_filename, line) or ("a cell,", line))
 
 
@@ -133,7 +133,7 @@ class Hints:
                 if type(value) is type(sys) or packed.problems or code.co_name == "<module>":
                     continue
                 if (before := fingerprints.of_content(value, changes.EFFORT)) is not None:
-                    watched[name] = _place(code, line), before
+                    watched[name] = _describe_line(code, line), before
         self._watched.update(watched)
         for frame in statements.users_frames() if watched else ():
             self._read_next |= _loads(frame.f_code, frame.f_lasti)
@@ -147,14 +147,14 @@ class Hints:
         read = self._read_next if code is self._handed_over_in else _loads(code)
         self._read_next, self._handed_over_in = set(), None
         for name in read & self._watched.keys():
-            place, before = self._watched[name]
+            where, before = self._watched[name]
             if not roles.current.relay.was_changed(name):
                 continue
             del self._watched[name]
             if fingerprints.of_content(self._values.get(name), changes.EFFORT) == before:
                 _say(
                     f"lost {name}",
-                    f"a worker changed `{name}` at {place}, but only its own copy: here it is as "
+                    f"a worker changed `{name}` at {where}, but only its own copy: here it is as "
                     "it was. Return the result, or share it through a Queue, a Value or a Manager.",
                 )
 
@@ -184,9 +184,10 @@ class Hints:
                 code, home = users[0], "queue" if sort == "Queue" else "threading"
                 steps = (s for s in dis.get_instructions(code) if name and s.argval == name)
                 line = next((s.positions and s.positions.lineno for s in steps), None)
+                subject = f"`{name}`" if name else "an argument"
+                where = _describe_line(code, line or code.co_firstlineno)
                 _say(
                     f"threads {name} {sort}",
-                    f"{f'`{name}`' if name else 'an argument'} at "
-                    f"{_place(code, line or code.co_firstlineno)} is a {home}.{sort}, of which "
-                    f"each process has its own copy. Use multiprocessing.{sort} instead.",
+                    f"{subject} at {where} is a {home}.{sort}, of which each process has its own "
+                    f"copy. Use multiprocessing.{sort} instead.",
                 )

@@ -63,22 +63,22 @@ def _spans(statements: list[ast.stmt], lines: list[str]) -> list[tuple[int, int]
     return spans
 
 
-class ClassPlaces:
-    """The place where each class was defined, keyed by id since a metaclass may define `==`."""
+class ClassLocations:
+    """The location of each class statement, keyed by id since a metaclass may define `==`."""
 
     def __init__(self) -> None:
-        self._places: dict[int, tuple[weakref.ref[type], origin.Place]] = {}
+        self._locations: dict[int, tuple[weakref.ref[type], origin.SourceLocation]] = {}
 
-    def add(self, cls: Any, place: origin.Place) -> None:
-        address, places = id(cls), self._places
-        if address not in places:
-            places[address] = weakref.ref(cls, lambda _: places.pop(address, None)), place
+    def add(self, cls: Any, location: origin.SourceLocation) -> None:
+        address, locations = id(cls), self._locations
+        if address not in locations:
+            locations[address] = weakref.ref(cls, lambda _: locations.pop(address, None)), location
 
     def discard(self, cls: object) -> None:
-        self._places.pop(id(cls), None)
+        self._locations.pop(id(cls), None)
 
-    def find(self, cls: type) -> origin.Place | None:
-        known = self._places.get(id(cls))
+    def find(self, cls: type) -> origin.SourceLocation | None:
+        known = self._locations.get(id(cls))
         return known[1] if known else None
 
 
@@ -105,8 +105,8 @@ class History(origin.Origin):
         self._untold: dict[str, tuple[str, str]] = {}
         # This maps each global to its value's id, and to the label of the cell that bound it.
         self._bound: dict[str, tuple[int, str]] = {}
-        self._classes = ClassPlaces()
-        self._sources: dict[tuple[tuple[str, int], ...], tuple[str, list[int | None]]] = {}
+        self._classes = ClassLocations()
+        self._sources: dict[tuple[origin.SourceLocation, ...], tuple[str, list[int | None]]] = {}
         # These describe the statement that is running, or has just run.
         self._code: types.CodeType | None = None
         self._names: tuple[str, ...] = ()
@@ -262,28 +262,30 @@ class History(origin.Origin):
         obj = record.target()
         if record.kind is kinds.FUNCTION:
             return self.cells.label(obj.__code__.co_filename, obj.__code__.co_firstlineno)
-        place = self.place_of_class(obj) if isinstance(obj, type) else None
-        return self.cells.label(*place) if place else ""
+        location = self.place_of_class(obj) if isinstance(obj, type) else None
+        return self.cells.label(*location) if location else ""
 
     def is_shells_own(self, scope: Record, name: str) -> bool:
         hidden = self._shell.user_ns_hidden
         return name in _SHELLS_OWN and scope.target().get(name) is hidden.get(name, ABSENT)
 
-    def place_of_class(self, cls: type) -> tuple[str, int] | None:
+    def place_of_class(self, cls: type) -> origin.SourceLocation | None:
         for value in vars(cls).values():
             code = value.__code__ if type(value) is types.FunctionType else None
             is_own = code and code.co_qualname.startswith(f"{cls.__qualname__}.")
             if code and is_own and linecache.getline(code.co_filename, code.co_firstlineno):
                 return code.co_filename, code.co_firstlineno
-        if place := self._classes.find(cls):
-            return place
+        if location := self._classes.find(cls):
+            return location
         running = [(file, line) for name, file, line in self._new_classes if name == cls.__name__]
         return running[-1] if running else None
 
-    def write_source(self, places: list[tuple[str, int]]) -> tuple[str, list[int | None]]:
-        key = tuple(places)
+    def write_source(self, locations: list[origin.SourceLocation]) -> tuple[str, list[int | None]]:
+        key = tuple(locations)
         if key not in self._sources or not os.path.exists(self._sources[key][0]):
-            folder, shifts = self.cells.write_module(places, roles.current.workspace["folder"], {})
+            folder, shifts = self.cells.write_module(
+                locations, roles.current.workspace["folder"], {}
+            )
             self._sources[key] = os.path.join(folder, _core.SOURCE_FILE), shifts
         return self._sources[key]
 

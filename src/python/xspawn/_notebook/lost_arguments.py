@@ -15,7 +15,7 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._base import imports, notices, options, roles
-from xspawn._notebook.changed_parameters import Change, changed_in_vain
+from xspawn._notebook.changed_parameters import ChangingLine, changed_in_vain
 from xspawn._transfer.changes import fingerprints, statements
 from xspawn._transfer.model import cell_lines
 from xspawn._transfer.model.origin import WatchedArgument
@@ -42,7 +42,7 @@ class _Original:
 
     # The worker reports a change to the relay under this name.
     mark: str
-    change: Change
+    change: ChangingLine
     address: int
     fingerprint: int
     # This is true if the statement that handed it over goes on to read it.
@@ -75,7 +75,7 @@ def _places_of_arguments(code: CodeType) -> set[tuple[int | None, int | None]]:
     """Return the line and column of each variable that is only handed to a further worker."""
     places: set[tuple[int | None, int | None]] = set()
     for node in (inner for each in statements.body_of(code) for inner in ast.walk(each)):
-        if type(node) is ast.Call and statements.chain_of(node.func).name in _HAND_OVERS:
+        if type(node) is ast.Call and statements.access_path_of(node.func).name in _HAND_OVERS:
             for given in (*node.args, *(keyword.value for keyword in node.keywords)):
                 names = [each for each in getattr(given, "elts", [given]) if type(each) is ast.Name]
                 places.update((name.lineno, name.col_offset) for name in names)
@@ -96,7 +96,7 @@ def _variables(code: CodeType, operations: tuple[str, ...], after: int = -1) -> 
     return frozenset(found)
 
 
-def _say(name: str, change: Change) -> None:
+def _say(name: str, change: ChangingLine) -> None:
     file = change.code.co_filename
     cell, line = cell_lines.place_of(file, change.line) or (file, change.line)
     notices.warn_once(
@@ -116,9 +116,9 @@ class LostArguments:
         self._globals: dict[str, _Original] = {}
         # These are the marks of the running statement. A loop gets the same mark for each of its
         # hand-overs.
-        self._marks: dict[tuple[frozenset[str], Change], str] = {}
+        self._marks: dict[tuple[frozenset[str], ChangingLine], str] = {}
         # This maps a mark to a local variable that its function reads after the hand-over.
-        self._locals: dict[str, tuple[str, Change]] = {}
+        self._locals: dict[str, tuple[str, ChangingLine]] = {}
 
     def review(
         self, function: object, args: Sequence[object], kwargs: Mapping[str, object], is_task: bool
@@ -135,7 +135,7 @@ class LostArguments:
         containers = [(slot, value) for slot, value in given if _is_copied_container(value)]
         if not (containers and imports.is_users(function.__globals__) and roles.is_host()):
             return []
-        changed = changed_in_vain(function, is_result_kept=is_task)
+        changed = changed_in_vain(function, is_result_returned=is_task)
         if not changed or not options.get("hints"):
             return []
         code = function.__code__
@@ -149,7 +149,7 @@ class LostArguments:
                 watched.append(WatchedArgument(slot, mark))
         return watched
 
-    def _note(self, value: object, change: Change) -> str:
+    def _note(self, value: object, change: ChangingLine) -> str:
         """Remember the variables that have this value. Return its mark, or "" if there are none."""
         in_globals = [name for name, each in list(self._values.items()) if each is value]
         in_locals: list[str] = []
@@ -170,7 +170,7 @@ class LostArguments:
             self._locals[mark] = min(in_locals), change
         return mark if mark in self._locals or self._globals.keys() & in_globals else ""
 
-    def _note_global(self, name: str, mark: str, change: Change, is_read_next: bool) -> None:
+    def _note_global(self, name: str, mark: str, change: ChangingLine, is_read_next: bool) -> None:
         value, known = self._values.get(name), self._globals.get(name)
         if known is None or (known.mark, known.address) != (mark, id(value)):
             fingerprint = fingerprints.of_content(value, changes.ARGUMENT_EFFORT)

@@ -21,11 +21,11 @@ if TYPE_CHECKING:
 _LONGEST_CASCADE = 5 * 10**9
 
 
-def _related_to(latest: Failure, kept: list[Failure]) -> list[Failure]:
+def _related_to(latest: Failure, failures: list[Failure]) -> list[Failure]:
     """Return the failures that may have led to one, that one included."""
     return [
         each
-        for each in kept
+        for each in failures
         if each.cell == latest.cell and 0 <= latest.time - each.time < _LONGEST_CASCADE
     ]
 
@@ -36,11 +36,11 @@ def _first_cause(related: list[Failure]) -> Failure:
 
 def describe(worker: str) -> str:
     """Render the frames and variables of a worker's latest failure, or else the first cause's."""
-    kept = failed_frames.failures()
-    candidates = [each for each in kept if each.worker == worker] if worker else kept
+    failures = failed_frames.failures()
+    candidates = [each for each in failures if each.worker == worker] if worker else failures
     if not candidates:
         return ""
-    related = _related_to(kept[-1], kept)
+    related = _related_to(failures[-1], failures)
     chosen = candidates[-1] if worker else _first_cause(related)
     text = _core.render_post_mortem(chosen.worker, chosen.trace)
     if others := sorted({each.worker for each in related} - {chosen.worker}):
@@ -76,25 +76,25 @@ def _report_of(error: BaseException | None) -> str:
     return _core.without_colour(report or "")
 
 
-def _named(name: str, kept: list[Failure]) -> Failure | None:
-    return next((each for each in kept if each.name == name), None)
+def _named(name: str, failures: list[Failure]) -> Failure | None:
+    return next((each for each in failures if each.name == name), None)
 
 
-def _behind(error: BaseException, kept: list[Failure]) -> Failure | None:
+def _behind(error: BaseException, failures: list[Failure]) -> Failure | None:
     """Return the worker's failure that the notebook has raised as this error."""
     report = _report_of(error)
     if not (pid := re.search(r"\(pid (\d+)\)", report)):
-        return _named(failed_frames.cause_of(error), kept)
-    alike = [each for each in kept if each.pid == int(pid[1]) and each.summary in report]
+        return _named(failed_frames.cause_of(error), failures)
+    alike = [each for each in failures if each.pid == int(pid[1]) and each.summary in report]
     # A call raises the first failure of its worker, and earlier cells may have had equal ones.
     return next((each for each in alike if each.cell == alike[-1].cell), None)
 
 
-def _traceback_of(failure: Failure, kept: list[Failure]) -> tuple[TracebackType | None, str]:
+def _traceback_of(failure: Failure, failures: list[Failure]) -> tuple[TracebackType | None, str]:
     """Rebuild a failure's traceback, and return it with the name of the innermost worker."""
     top, worker = None, failure.worker
-    if cause := _named(failure.cause, kept):
-        top, worker = _traceback_of(cause, kept)
+    if cause := _named(failure.cause, failures):
+        top, worker = _traceback_of(cause, failures)
     for link in failed_frames.chain_of(failure)[:1]:
         top = _stack(link, failure.worker, top)
     return top, worker
@@ -130,14 +130,14 @@ class _PostMortem:
 
     def open(self, is_asked_for: bool) -> bool:
         """Debug the latest failure if that was a worker's, and tell whether it was."""
-        error, kept = getattr(sys, "last_value", None), failed_frames.failures()
+        error, failures = getattr(sys, "last_value", None), failed_frames.failures()
         # A plain process's failure is printed, and raises nothing in the notebook.
-        later = [each for each in kept if each.ends_worker and each.time > self._error_shown_at]
+        later = [each for each in failures if each.ends_worker and each.time > self._error_shown_at]
         if later and is_asked_for:
             failure: Failure | None = _first_cause(_related_to(later[-1], later))
         else:
-            failure = _behind(error, kept) if error else None
-        top, worker = _traceback_of(failure, kept) if failure else (None, "")
+            failure = _behind(error, failures) if error else None
+        top, worker = _traceback_of(failure, failures) if failure else (None, "")
         worker_has_frames = top is not None
         if worker_has_frames:
             print(f"These are copies of the variables that {worker} had.")

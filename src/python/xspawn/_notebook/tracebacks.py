@@ -25,20 +25,20 @@ _WITHOUT_EXCEPTION = ("WorkerLost", "TimeoutError", "BrokenProcessPool", "Proces
 
 def without_own_frames(tb: TracebackType | None, from_worker: bool) -> TracebackType | None:
     """Copy a traceback without xspawn's frames, or those that only pass on a worker's error."""
-    kept: list[TracebackType] = []
+    shown: list[TracebackType] = []
     is_below_own = False
     while tb is not None:
         module = f"{tb.tb_frame.f_globals.get('__name__')}."
         is_messenger = from_worker and module.startswith(tuple(f"{name}." for name in _MESSENGERS))
         if from_worker and tb.tb_frame.f_code.co_name == "run_cell" and module.startswith("xspawn"):
-            del kept[1:]  # This drops the call into which IPython turned a %%ranks cell.
+            del shown[1:]  # This drops the call into which IPython turned a %%ranks cell.
         is_own = tb.tb_frame.f_code.co_filename.startswith(_OWN)
         is_below_own |= is_own and module.startswith("xspawn._ranks")
         is_our_wait = is_below_own and module in ("multiprocessing.connection.", "selectors.")
         if not (is_messenger or is_own or is_our_wait):
-            kept.append(tb)
+            shown.append(tb)
         tb = tb.tb_next
-    for entry in reversed(kept):
+    for entry in reversed(shown):
         tb = TracebackType(tb, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     return tb
 

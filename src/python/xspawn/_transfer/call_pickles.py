@@ -221,8 +221,8 @@ def survey(call: object, room: int) -> tuple[list[Record], set[str], bytes | Non
         except Exception as error:
             # The call fails again when it is sent, in the library's usual way.
             trial.is_whole, trial.is_torn = False, unsendable.is_torn(str(error))
-        is_kept = trial.is_whole and sink.room >= 0
-        return _Attempt(trial, b"".join(sink.parts) if is_kept else None)
+        is_complete = trial.is_whole and sink.room >= 0
+        return _Attempt(trial, b"".join(sink.parts) if is_complete else None)
 
     with registry.lock:
         trial, data = moments.at_one_moment(take, lambda taken: taken.trial.is_torn, _differing)

@@ -66,8 +66,8 @@ def write(
         files["__main__.py"] = _MAIN.format(name=name).encode()
     loader = _LOADER.format(python=sys.version_info[:2], entry=entry, name=name)
     files["__init__.py"] = loader.encode()
-    places = list(snapshot.places_in(found).values())
-    return origin.current.cells.write_module(places, root, files)[0]
+    locations = list(snapshot.locations_in(found).values())
+    return origin.current.cells.write_module(locations, root, files)[0]
 
 
 def require_python(module: str, python: tuple[int, int]) -> None:

@@ -109,9 +109,9 @@ class _Loop:
         # The ranks of an item are new processes each time, and start their own witness.
         self._witness: witness.Witness | None = None
         if order.plan.nprocs:
-            places = order.folder, order.uses_file
+            paths = order.folder, order.uses_file
             function = functools.partial(
-                launcher.launch, function, order.plan, *places, self._reported_item
+                launcher.launch, function, order.plan, *paths, self._reported_item
             )
         else:
             self._witness = witness.start(order.folder, order.uses_file, self._run.__code__)
@@ -151,12 +151,12 @@ class _Loop:
         item = local_variables.describe(self._runner.item)
         heading = f"The item at index {self._runner.index} failed: {item}\n"
         if remote := launcher.report_in(error):
-            place, report = re.sub(r"\d+", "", traces.message_of(error)), heading + remote
+            location, report = re.sub(r"\d+", "", traces.message_of(error)), heading + remote
         else:
-            place, report = _place_of(error), self._report(error, heading)
+            location, report = _location_of(error), self._report(error, heading)
         if isinstance(error, SystemExit):
             error = WorkerLost(f"the item called sys.exit({error.code!r})")
-        payload = item_results.dump_failure(error, place, item, report, self._namer)
+        payload = item_results.dump_failure(error, location, item, report, self._namer)
         self._keep_classes()
         return payload
 
@@ -207,7 +207,7 @@ class _Loop:
             generator.warn_if_drawn(self._order.run_id)
 
 
-def _place_of(error: BaseException) -> str:
+def _location_of(error: BaseException) -> str:
     """Return where an exception was raised, and the line of the mapped function that led there."""
     steps = traceback.walk_tb(error.__traceback__)
     frames = [(frame, line) for frame, line in steps if frame.f_globals is not vars(witness)]

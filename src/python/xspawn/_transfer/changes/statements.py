@@ -42,7 +42,7 @@ MUTATORS = frozenset(
 )
 
 
-class Chain(NamedTuple):
+class AccessPath(NamedTuple):
     """An expression such as `a.b()[0]`, as a root name and the steps from it.
 
     A step is "property", "item", "call" for a call without arguments, or "unknown".
@@ -57,7 +57,7 @@ class Chain(NamedTuple):
         return self.root if not self.steps else str(self.steps[-1][1] or "")
 
 
-def chain_of(node: ast.AST) -> Chain:
+def access_path_of(node: ast.AST) -> AccessPath:
     steps: list[paths.Step] = []
     line = getattr(node, "lineno", 0)
     while True:
@@ -71,10 +71,10 @@ def chain_of(node: ast.AST) -> Chain:
             case ast.Call(func=node, args=args, keywords=keywords):
                 steps.append(("unknown" if args or keywords else "call", None))
             case _:
-                return Chain(getattr(node, "id", ""), tuple(reversed(steps)), line)
+                return AccessPath(getattr(node, "id", ""), tuple(reversed(steps)), line)
 
 
-class Facts:
+class CodeFacts:
     """The calls, stores and names of the code that runs when some AST nodes do.
 
     The bodies of functions that the nodes define with `def` are left out.
@@ -82,9 +82,9 @@ class Facts:
 
     def __init__(self, nodes: Iterable[ast.AST], file: str) -> None:
         self.file = file
-        self.calls: list[Chain] = []
-        self.stores: list[Chain] = []
-        self.exposed: list[Chain] = []  # The code could change these objects in place.
+        self.calls: list[AccessPath] = []
+        self.stores: list[AccessPath] = []
+        self.exposed: list[AccessPath] = []  # The code could change these objects in place.
         self.names: set[str] = set()
         self.imported: dict[str, str] = {}  # This maps each name that it imports to a dotted path.
         # The visit does not recurse, since a sum of a thousand terms is a tree that deep.
@@ -110,16 +110,16 @@ class Facts:
             case ast.ImportFrom(module=module, names=aliases, level=0):
                 self.imported.update((a.asname or a.name, f"{module}.{a.name}") for a in aliases)
             case ast.AugAssign(target=target):
-                self.exposed.append(chain_of(target))
+                self.exposed.append(access_path_of(target))
             case (
                 ast.Attribute(ctx=ast.Store() | ast.Del())
                 | ast.Subscript(ctx=ast.Store() | ast.Del())
             ):
-                self.stores.append(chain_of(node))
-                self.exposed.append(chain_of(node.value))
+                self.stores.append(access_path_of(node))
+                self.exposed.append(access_path_of(node.value))
         for decorator in getattr(node, "decorator_list", ()):
             if type(decorator) is not ast.Call:
-                self.calls.append(chain_of(decorator))
+                self.calls.append(access_path_of(decorator))
         if isinstance(node, ast.Lambda):
             self._add([node.body])
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
@@ -128,20 +128,20 @@ class Facts:
             self._add(ast.iter_child_nodes(node))
 
     def _visit_call(self, node: ast.Call) -> None:
-        callee = chain_of(node.func)
+        callee = access_path_of(node.func)
         self.calls.append(callee)
         arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
         match node:
             case ast.Call(ast.Name("setattr" | "delattr"), [holder, name, *_]):
                 known = type(name) is ast.Constant and type(name.value) is str
                 step = ("property", ast.literal_eval(name)) if known else ("unknown", None)
-                root, steps, line = chain_of(holder)
-                self.stores.append(Chain(root, (*steps, step), line))
+                root, steps, line = access_path_of(holder)
+                self.stores.append(AccessPath(root, (*steps, step), line))
         is_pools = callee.name in ("map", "apply") and "pool" in callee.root.lower()
         if callee.name in _HAND_OVERS or is_pools:
             arguments = [each for each in arguments if type(each) not in (ast.Name, ast.Lambda)]
         elif callee.steps or callee.root not in ("len", "print", "range", "enumerate", "zip"):
-            self.exposed += [chain_of(each) for each in (node.func, *arguments)]
+            self.exposed += [access_path_of(each) for each in (node.func, *arguments)]
         self._add([node.func, *arguments])
 
 
@@ -179,11 +179,11 @@ def body_of(code: types.CodeType) -> list[ast.AST]:
 
 
 @functools.lru_cache(maxsize=2048)
-def _facts_of(code: types.CodeType, file: str) -> Facts:
-    return Facts(body_of(code), file)
+def _facts_of(code: types.CodeType, file: str) -> CodeFacts:
+    return CodeFacts(body_of(code), file)
 
 
-def facts_of(code: types.CodeType) -> Facts:
+def facts_of(code: types.CodeType) -> CodeFacts:
     return _facts_of(code, code.co_filename)  # Code from two files can be equal.
 
 
@@ -196,7 +196,7 @@ def users_frames() -> Iterator[types.FrameType]:
         frame = frame.f_back
 
 
-Scoped = tuple[Facts, dict[str, Any]]  # This pairs some code's facts with its globals.
+Scoped = tuple[CodeFacts, dict[str, Any]]  # This pairs some code's facts with its globals.
 
 
 def _own(obj: object) -> dict[str, Any]:
@@ -213,14 +213,14 @@ def _peek(obj: Any, name: str) -> Any:
     return found.__func__ if type(found) in (classmethod, staticmethod) else found
 
 
-def resolve(chain: Chain, facts: Facts, *scopes: dict[str, object]) -> list[object]:
-    """Return the object at a chain's root and after each step, as far as no code need run."""
-    obj = next((scope[chain.root] for scope in scopes if chain.root in scope), ABSENT)
-    if dotted := facts.imported.get(chain.root):
+def resolve(access: AccessPath, facts: CodeFacts, *scopes: dict[str, object]) -> list[object]:
+    """Return the object at the root and after each step, as far as no code need run."""
+    obj = next((scope[access.root] for scope in scopes if access.root in scope), ABSENT)
+    if dotted := facts.imported.get(access.root):
         module, _, name = dotted.rpartition(".")
         obj = sys.modules.get(dotted) or _peek(sys.modules.get(module), name)
     objects = []
-    for how, key in (*chain.steps, ("", None)):
+    for how, key in (*access.steps, ("", None)):
         if obj is ABSENT:
             break
         objects.append(obj)

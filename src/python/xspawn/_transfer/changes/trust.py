@@ -58,7 +58,7 @@ class Trust:
             )
         self.unchecked.discard(key)
 
-    def extends_to(self, key: Key, record: Record, holds: Callable[[object], bool]) -> bool:
+    def may_skip_check(self, key: Key, record: Record, holds: Callable[[object], bool]) -> bool:
         """Tell whether a value may go unchecked in this call, and note it if so.
 
         `holds` tells whether an object is part of the value.

@@ -9,7 +9,7 @@ from xspawn._transfer.model.registry import Record
 if TYPE_CHECKING:
     from xspawn._transfer.send.capture import Capture
 
-Place = tuple[str, int]  # A file and a line.
+SourceLocation = tuple[str, int]  # A file and a line.
 
 
 class WatchedArgument(NamedTuple):
@@ -77,17 +77,17 @@ class Origin:
         """Tell whether the shell, and not the user, has bound this global."""
         return False
 
-    def place_of_class(self, cls: type) -> Place | None:
+    def place_of_class(self, cls: type) -> SourceLocation | None:
         """Return the file and line of a class's statement, if a cell has defined it."""
         return None
 
-    def write_source(self, places: list[Place]) -> tuple[str, list[int | None]]:
-        """Write the statements at these places as a module.
+    def write_source(self, locations: list[SourceLocation]) -> tuple[str, list[int | None]]:
+        """Write the statements at these locations as a module.
 
-        Return the module's source file and, for each place, how far its lines have moved. That is
-        None for a place that is not in a cell.
+        Return the module's source file and, for each location, how far its lines have moved. That
+        is None for a location that is not in a cell.
         """
-        return "", [None] * len(places)
+        return "", [None] * len(locations)
 
     def prepare_fork(self) -> None:
         """Do what must be done before this process forks a worker."""

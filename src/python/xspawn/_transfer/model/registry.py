@@ -121,7 +121,7 @@ class Received:
         self.applied: MutableMapping[str, ReceivedValue] = (
             {} if keeps_values else weakref.WeakValueDictionary()
         )
-        self.kept: object = None  # This keeps the definition alive until the kernel's has died.
+        self.strong_ref: object = None  # This keeps the definition alive while the kernel's is.
         self.fresh_in = 0  # The cell whose values the definition was last given.
         self.fetched_for: object = None  # The number of the call for which it was last fetched.
 
@@ -260,7 +260,7 @@ def release(uids: Iterable[str]) -> None:
     """Let a worker free the definitions that have died in the kernel."""
     records = [record for uid in uids if (record := by_uid.get(uid)) and record.rooted]
     for record in records:
-        record.rooted, record.received.kept = False, None
+        record.rooted, record.received.strong_ref = False, None
         record.received.applied.clear()
         for variable in record.variables:
             variable.received.applied.clear()

@@ -83,8 +83,8 @@ def _put_members(name: str, module: str, steps: paths.Steps, content: tuple[Any,
         for index, member in enumerate(holder):
             paths.remember(holder, "members", index, member)
     ours = {id(each) for each in (*_added.get(name, (None, ()))[1], *added)}
-    kept = [each for each in holder if id(each) not in ours and each not in removed]
-    whole = added if front == places.WHOLE else [*added[:front], *kept, *added[front:]]
+    others = [each for each in holder if id(each) not in ours and each not in removed]
+    whole = added if front == places.WHOLE else [*added[:front], *others, *added[front:]]
     opaque.refill(holder, whole)
     _added[name] = holder, added
 

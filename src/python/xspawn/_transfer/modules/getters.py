@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from xspawn import _core
 from xspawn._base import imports
 from xspawn._transfer.changes import statements
-from xspawn._transfer.changes.statements import Chain, Facts
+from xspawn._transfer.changes.statements import AccessPath, CodeFacts
 from xspawn._transfer.definitions import kinds
 from xspawn._transfer.model import paths, policy
 from xspawn._transfer.model.registry import ABSENT
@@ -25,7 +25,7 @@ from xspawn._transfer.modules.differences import Site
 from xspawn._transfer.modules.places import Place
 from xspawn._transfer.values import library_objects
 
-# A call in the middle of a chain is made again only if it is named like a getter.
+# A call in the middle of an access path is made again only if it is named like a getter.
 _GETTER = re.compile(r"(?i)_?(get|current|default|instance|global)")
 
 Path = tuple[str, paths.Steps]
@@ -75,10 +75,10 @@ def _usual_getters(setter: str) -> Iterator[tuple[str, tuple[str, ...]]]:
             yield getter, (f"disable{gap}{what}", f"enable{gap}{what}")
 
 
-def _accessors_of(chain: Chain, objects: list[object]) -> _Accessors | None:
-    """Return the accessors of a setting, if a call's chain ends in a setter that has a getter."""
+def _accessors_of(access: AccessPath, objects: list[object]) -> _Accessors | None:
+    """Return the accessors of a setting, if a call's access ends in a setter that has a getter."""
     setter = objects[-1]
-    holder = objects[-2] if chain.steps else sys.modules.get(paths.home_of(setter))
+    holder = objects[-2] if access.steps else sys.modules.get(paths.home_of(setter))
     if not issubclass(type(holder), types.ModuleType):
         return None
     module, names = paths.home_of(holder), paths.attributes_of(holder)
@@ -108,7 +108,9 @@ class Getters:
     def __init__(self, tracker: _core.StateTracker) -> None:
         self._tracker = tracker
         self._unread: list[CellText] = []
-        self._latest: list[tuple[CellText, Facts]] = []  # The facts of the cell that is running.
+        self._latest: list[
+            tuple[CellText, CodeFacts]
+        ] = []  # The facts of the cell that is running.
         self._accessors: dict[_Accessors, Site] = {}
         self._properties: dict[Path, Site] = {}
         self._assigned: set[Path] = set()
@@ -126,9 +128,9 @@ class Getters:
     def read_cells(self, running: str) -> None:
         """Find what to try in the cells that have run. `running` is the current one's label."""
         unread, self._unread = self._unread, []
-        finished: list[tuple[CellText, Facts]] = []
+        finished: list[tuple[CellText, CodeFacts]] = []
         for cell in unread:
-            facts = Facts(ast.parse(cell.source).body, cell.file)
+            facts = CodeFacts(ast.parse(cell.source).body, cell.file)
             (self._latest if cell.label == running else finished).append((cell, facts))
         scope = vars(sys.modules["__main__"])
         for cell, facts in (*finished, *self._latest):
@@ -138,27 +140,29 @@ class Getters:
                 if type(helper) is types.FunctionType and helper.__globals__ is scope:
                     self._read(cell, statements.facts_of(helper.__code__), scope, call.line)
 
-    def _read(self, cell: CellText, facts: Facts, scope: dict[str, object], line: int = 0) -> None:
+    def _read(
+        self, cell: CellText, facts: CodeFacts, scope: dict[str, object], line: int = 0
+    ) -> None:
         """Note the assignments and the calls of setters in a cell, or in a function that it calls.
 
         For such a function, `line` is the line of the call.
         """
 
-        def site_of(chain: Chain) -> Site:
-            at = line or chain.line
+        def site_of(access: AccessPath) -> Site:
+            at = line or access.line
             return Site(0, cell.label, at + cell.lines_above, cell.file, at)
 
-        for chain in facts.stores:
-            objects = statements.resolve(chain, facts, scope)[: len(chain.steps)]
-            if objects and not self._note_store(chain, objects, site_of(chain), cell.is_earlier):
-                self._note_unseen(objects[0], site_of(chain), cell.is_earlier)
-        for chain in facts.calls:
-            objects = statements.resolve(chain, facts, scope)
-            is_resolved = len(objects) > len(chain.steps)
-            if is_resolved and (accessors := _accessors_of(chain, objects)):
-                self._accessors[accessors] = site_of(chain)
+        for access in facts.stores:
+            objects = statements.resolve(access, facts, scope)[: len(access.steps)]
+            if objects and not self._note_store(access, objects, site_of(access), cell.is_earlier):
+                self._note_unseen(objects[0], site_of(access), cell.is_earlier)
+        for access in facts.calls:
+            objects = statements.resolve(access, facts, scope)
+            is_resolved = len(objects) > len(access.steps)
+            if is_resolved and (accessors := _accessors_of(access, objects)):
+                self._accessors[accessors] = site_of(access)
             elif objects:
-                self._note_unseen(objects[-1], site_of(chain), cell.is_earlier)
+                self._note_unseen(objects[-1], site_of(access), cell.is_earlier)
 
     def _path_to(self, obj: Any) -> Path | None:
         """Return the path by which a worker finds its own of an object, or None."""
@@ -172,16 +176,18 @@ class Getters:
             return obj.__module__, tuple(("attribute", name) for name in names)
         return None
 
-    def _note_store(self, chain: Chain, objects: list[Any], site: Site, is_earlier: bool) -> bool:
+    def _note_store(
+        self, access: AccessPath, objects: list[Any], site: Site, is_earlier: bool
+    ) -> bool:
         """Note an assignment to an attribute inside a module, and tell whether it follows.
 
-        `objects` are the first objects that the assignment's chain leads through.
+        `objects` are the first objects that the assignment's access path leads through.
         """
         path, at = None, len(objects)
         while path is None and at > 0:
             at -= 1
-            path = self._path_to(objects[at]) if chain.steps[at][0] != "call" else None
-        rest = list(chain.steps[at:])
+            path = self._path_to(objects[at]) if access.steps[at][0] != "call" else None
+        rest = list(access.steps[at:])
         if path is None and rest[0][0] == "call" and kinds.is_found_by_name(getter := objects[0]):
             path, rest = (getter.__module__, ()), [("property", getter.__name__), *rest]
         if path is None or path[0] == "sys" or policy.is_untracked(path[0]):

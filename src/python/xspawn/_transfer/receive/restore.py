@@ -233,7 +233,7 @@ class Restoration:
         record = kinds.enter(obj, kind, entry.name, None if self._folder else uid)
         record.place = place
         if entry.rooted and not self._folder:
-            record.rooted, record.received.kept = True, obj
+            record.rooted, record.received.strong_ref = True, obj
         return obj, record
 
     def _receive(self, key: Key) -> ReceivedValue:

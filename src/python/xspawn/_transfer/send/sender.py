@@ -163,8 +163,8 @@ class Sender:
         value = record.kind.read(record.target(), name)
         volatile = record.kind.volatile or name.startswith("(")
         epoch = 0 if volatile else record.sent.epoch(name, value)
-        if self.inheritance and (kept := self._inherited(self.inheritance, key, record, value)):
-            return kept
+        if self.inheritance and (known := self._inherited(self.inheritance, key, record, value)):
+            return known
         if packed := pack_simply(value):
             entry = Entry(value, packed)
         elif known := self._reusable(key, record, value):
@@ -237,7 +237,7 @@ class Sender:
         known = self._large.get(key)
         if self._exact or not known or known.value is not value or self._trust.is_time_to_check:
             return None
-        is_trusted = self._has_needs(known) and self._trust.extends_to(key, record, known.holds)
+        is_trusted = self._has_needs(known) and self._trust.may_skip_check(key, record, known.holds)
         return known if is_trusted else None
 
     def _has_needs(self, entry: Entry) -> bool:

@@ -19,7 +19,7 @@ from xspawn._transfer.definitions.packing import pack_skeleton
 from xspawn._transfer.model import origin, registry
 from xspawn._transfer.model.classes import CLASS
 from xspawn._transfer.model.manifest import FORMAT, Binding, Definition, Inherited, Key, Manifest
-from xspawn._transfer.model.origin import Place, subject_of
+from xspawn._transfer.model.origin import SourceLocation, subject_of
 from xspawn._transfer.model.registry import Record
 from xspawn._transfer.modules import watch
 from xspawn._transfer.send import preloading
@@ -33,7 +33,7 @@ _COMPUTING = {"numpy", "pandas", "scipy", "torch"}
 _STARTING = re.compile("(?i)process|pool|loader|spawn|launch|manager|parallel|workers")
 
 
-def _place_of(record: Record) -> Place | None:
+def _location_of(record: Record) -> SourceLocation | None:
     obj = record.target()
     if record.kind is kinds.FUNCTION:
         return obj.__code__.co_filename, obj.__code__.co_firstlineno
@@ -42,10 +42,10 @@ def _place_of(record: Record) -> Place | None:
     return record.place
 
 
-def places_in(found: Capture) -> dict[str, Place]:
+def locations_in(found: Capture) -> dict[str, SourceLocation]:
     """Return the file and line of each captured definition that has them, by uid."""
-    places = {uid: _place_of(record) for uid, record in found.records.items()}
-    return {uid: place for uid, place in places.items() if place}
+    locations = {uid: _location_of(record) for uid, record in found.records.items()}
+    return {uid: location for uid, location in locations.items() if location}
 
 
 def _submodules(found: Capture) -> list[str]:
@@ -94,11 +94,11 @@ def describe(
     """Return a capture's pickled manifest. `locate` gives the path to write for a stored value."""
     sent = {key: packed for key, packed in found.bindings.items() if packed.form != INHERITED}
     holders = {uid for uid, _ in sent}
-    places = {uid: at for uid, at in places_in(found).items() if uid not in found.inherited}
+    locations = {uid: at for uid, at in locations_in(found).items() if uid not in found.inherited}
     source, shifts = "", {}
-    if places:
-        source, moved = origin.current.write_source(list(places.values()))
-        shifts = dict(zip(places, moved, strict=True))
+    if locations:
+        source, moved = origin.current.write_source(list(locations.values()))
+        shifts = dict(zip(locations, moved, strict=True))
     definitions = {
         uid: tuple(
             Definition(
@@ -107,7 +107,7 @@ def describe(
                 pack_skeleton(record).content,
                 record.rooted,
                 found.names.get(uid),
-                places.get(uid),
+                locations.get(uid),
                 shifts.get(uid),
             )
         )

@@ -29,12 +29,12 @@ class _Watched(NamedTuple):
     value: _core.StoredValue
 
 
-class _Kept:
+class _Copies:
     """The stored copies of one base's memory, so that the next hand-over need not write them."""
 
     def __init__(self, base: object) -> None:
-        key, kept = id(base), _kept
-        self.base = weakref.ref(base, lambda _: kept.pop(key, None))
+        key, by_base = id(base), _copies_by_base
+        self.base = weakref.ref(base, lambda _: by_base.pop(key, None))
         self.sample = self.take_sample()
         self.values: dict[int, _core.StoredValue] = {}  # By size.
         self.watched: _Watched | None = None
@@ -43,13 +43,14 @@ class _Kept:
         """Return a digest of a few parts of the base, or "" if its memory cannot be read."""
         base = self.base()
         with contextlib.suppress(TypeError, ValueError, BufferError):
-            return _core.sample_digest(viewers.get(type(base).__name__, memoryview)(base))
+            view_of = viewers.get(type(base).__name__, memoryview)
+            return _core.sample_digest(view_of(base))
         return ""
 
 
-_kept: dict[int, _Kept] = {}
+_copies_by_base: dict[int, _Copies] = {}
 _mended = 0, 0  # The cell and the second of the last `mend`.
-system.after_fork(_kept.clear)
+system.after_fork(_copies_by_base.clear)
 
 
 @functools.cache
@@ -95,23 +96,23 @@ def store(buffer: pickle.PickleBuffer) -> _core.StoredValue:
     raw = buffer.raw()
     if (base := base_of(memoryview(buffer).obj)) is None:
         return put(raw)
-    kept = _kept.get(id(base)) or _kept.setdefault(id(base), _Kept(base))
+    copies = _copies_by_base.get(id(base)) or _copies_by_base.setdefault(id(base), _Copies(base))
     if raw.nbytes >= _SMALLEST_WATCHED and _is_only_written_here(base):
-        if kept.watched and kept.watched.watch.vouches_for(raw):
-            return kept.watched.value
-        kept.watched = None
+        if copies.watched and copies.watched.watch.vouches_for(raw):
+            return copies.watched.value
+        copies.watched = None
         # The watch starts before the copy, so that it sees what another thread writes meanwhile.
         watch = _core.WriteWatch(raw)
         value = put(raw)
-        kept.watched = _Watched(watch, value)
+        copies.watched = _Watched(watch, value)
     else:
         value = put(raw)
-    kept.values[raw.nbytes], kept.sample = value, kept.take_sample()
+    copies.values[raw.nbytes], copies.sample = value, copies.take_sample()
     return value
 
 
 def release_changed() -> None:
     """Let go of copies whose originals have visibly changed. A hand-over finds any other change."""
-    for key, kept in list(_kept.items()):
-        if kept.take_sample() != kept.sample:
-            _kept.pop(key, None)
+    for key, copies in list(_copies_by_base.items()):
+        if copies.take_sample() != copies.sample:
+            _copies_by_base.pop(key, None)

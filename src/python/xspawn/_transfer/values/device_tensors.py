@@ -62,7 +62,7 @@ class DeviceBytes:
         # This refers to the GPU's storage weakly, so that the user can free its memory.
         self._placed: Any = None
         # This refers to it strongly, while a waiting tensor may yet need its contents.
-        self._kept: Any = None
+        self._strong_ref: torch.UntypedStorage | None = None
         self.is_awaited = False
 
     def placed(self) -> Any:
@@ -77,7 +77,7 @@ class DeviceBytes:
         storage = torch.UntypedStorage(source.nbytes(), device=device).copy_(source)
         setattr(storage, _SOURCE, self)
         self._placed = torch.multiprocessing.reductions.StorageWeakRef(storage)
-        self._kept = storage if self.is_awaited else None
+        self._strong_ref = storage if self.is_awaited else None
         return storage
 
     def on(self, device: str | None) -> "torch.UntypedStorage":

@@ -198,7 +198,7 @@ def _reduce_parquet(file: Any) -> Reduced | None:
 def _detected_types(connection: "sqlite3.Connection") -> int:
     """Work out a connection's `detect_types` argument by two queries. No attribute shows it."""
     sqlite = sys.modules["sqlite3"]
-    cursor, kept = sqlite.Cursor(connection), dict(sqlite.converters)
+    cursor, converters = sqlite.Cursor(connection), dict(sqlite.converters)
     sqlite.converters["TEXT"] = lambda _: None
     try:
         by_name = cursor.execute("select 'a' as \"a [text]\"").fetchone()[0] is None
@@ -206,7 +206,7 @@ def _detected_types(connection: "sqlite3.Connection") -> int:
     finally:
         cursor.close()
         sqlite.converters.clear()
-        sqlite.converters.update(kept)
+        sqlite.converters.update(converters)
     by_type = declared is not None and declared[0] is None
     flags = 0
     if by_name:
