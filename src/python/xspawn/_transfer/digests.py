@@ -33,7 +33,7 @@ from xspawn._transfer.values import reducers
 _ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, type(...)])
 _METHODS = (types.FunctionType, classmethod, staticmethod, property, functools.cached_property)
 # Python emits these instructions differently in a cell and in a file.
-_INCIDENTAL = frozenset("NOP PUSH_NULL PRECALL EXTENDED_ARG RESUME NOT_TAKEN".split())
+_INCIDENTAL = frozenset(["NOP", "PUSH_NULL", "PRECALL", "EXTENDED_ARG", "RESUME", "NOT_TAKEN"])
 _BOOKKEEPING = frozenset(["__doc__", "__module__", "__firstlineno__", "__static_attributes__"])
 # Any two instances of one of these types count as equal.
 _STATELESS = frozenset(["lock", "RLock", "SSLContext", "_abc_data", "SimpleQueue"])

@@ -21,9 +21,13 @@ from xspawn._notebook.scripts.steps import Step, Steps
 from xspawn._transfer.digests import Digester
 
 # These take a function as an argument without calling it.
-_NOT_CALLING = frozenset("export extract explain help print getsource signature".split())
+_NOT_CALLING = frozenset(
+    ["export", "extract", "explain", "help", "print", "getsource", "signature"]
+)
 # A parameter of one of these names may be the number of ranks.
-_SIZE_NAMES = frozenset("world_size world size nprocs num_procs n_gpus num_gpus ngpus".split())
+_SIZE_NAMES = frozenset(
+    ["world_size", "world", "size", "nprocs", "num_procs", "n_gpus", "num_gpus", "ngpus"]
+)
 _Argument = TypeVar("_Argument")
 _CONDITIONAL = (ast.For, ast.While, ast.If, ast.IfExp, ast.BoolOp, ast.Match, *COMPREHENSIONS)
 

@@ -55,10 +55,30 @@ _COSTLY = {
 }
 _SLOW_STATEMENT, _SLOW_CELL, _SLOW_CELL_WITH_IMPORTS = 3, 20, 60  # In seconds.
 _IGNORES_ORDER = frozenset(
-    """set frozenset sorted len min max any all bool isinstance print isin union intersection
-    difference issubset issuperset isdisjoint""".split()
+    [
+        "set",
+        "frozenset",
+        "sorted",
+        "len",
+        "min",
+        "max",
+        "any",
+        "all",
+        "bool",
+        "isinstance",
+        "print",
+        "isin",
+        "union",
+        "intersection",
+        "difference",
+        "issubset",
+        "issuperset",
+        "isdisjoint",
+    ]
 )
-_MAKES_SETS = frozenset("set frozenset union intersection difference symmetric_difference".split())
+_MAKES_SETS = frozenset(
+    ["set", "frozenset", "union", "intersection", "difference", "symmetric_difference"]
+)
 _DRAWS = re.compile(
     r"\w*rand\w*|sample|shuffle|choices?|permutation|\w*uniform_?|\w*normal_?|gauss|rvs|"
     r"bernoulli|binomial|multinomial|poisson|exponential|beta|gamma|dropout|\w+_split|make_\w+"

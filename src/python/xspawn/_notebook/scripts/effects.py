@@ -11,10 +11,54 @@ DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 # A statement that only calls one of these is there for what it shows.
 _SHOWING = frozenset(
-    """print pprint display repr len type list sorted sum min max mean std head tail describe info
-    keys values items get count size item tolist value_counts unique nunique corr sample score
-    predict plot show imshow scatter hist bar summary explain extract export launch
-    debug warning error""".split()
+    [
+        "print",
+        "pprint",
+        "display",
+        "repr",
+        "len",
+        "type",
+        "list",
+        "sorted",
+        "sum",
+        "min",
+        "max",
+        "mean",
+        "std",
+        "head",
+        "tail",
+        "describe",
+        "info",
+        "keys",
+        "values",
+        "items",
+        "get",
+        "count",
+        "size",
+        "item",
+        "tolist",
+        "value_counts",
+        "unique",
+        "nunique",
+        "corr",
+        "sample",
+        "score",
+        "predict",
+        "plot",
+        "show",
+        "imshow",
+        "scatter",
+        "hist",
+        "bar",
+        "summary",
+        "explain",
+        "extract",
+        "export",
+        "launch",
+        "debug",
+        "warning",
+        "error",
+    ]
 )
 # These change their receiver and leave their arguments alone.
 _COLLECTING = frozenset(["append", "extend", "add", "update", "insert", "setdefault"])

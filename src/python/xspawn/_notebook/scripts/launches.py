@@ -12,8 +12,19 @@ from xspawn._transfer.values import reducers
 _LARGEST_COPY = 1 << 18  # In bytes.
 # Pickling an object of these packages has no effect on it.
 _HARMLESS = frozenset(
-    """argparse builtins collections datetime decimal fractions functools numpy pathlib torch
-    types""".split()
+    [
+        "argparse",
+        "builtins",
+        "collections",
+        "datetime",
+        "decimal",
+        "fractions",
+        "functools",
+        "numpy",
+        "pathlib",
+        "torch",
+        "types",
+    ]
 )
 
 

@@ -15,7 +15,9 @@ from xspawn._transfer import digests
 from xspawn._transfer.digests import Digest, Digester, Target
 
 # With these, a library looks up the caller's globals by the words of a string.
-_EVALUATING = frozenset("eval evaluate sql timeit ols glm logit from_formula dmatrices".split())
+_EVALUATING = frozenset(
+    ["eval", "evaluate", "sql", "timeit", "ols", "glm", "logit", "from_formula", "dmatrices"]
+)
 _OF_THE_SHELL = re.compile(r"_+|_i+|_i?\d+|_[iod]h|_exit_code|In|Out|__\w+__")
 
 

@@ -33,7 +33,14 @@ _STATES = {
     "torch": ("get_rng_state", "set_rng_state"),
 }
 # torchrun sets these, and without it the script's main function does.
-_OF_LAUNCHERS = "RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT".split()
+_OF_LAUNCHERS = [
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+]
 _RANK_WORDS = {"init_process_group", "RANK", "LOCAL_RANK", "WORLD_SIZE"}
 
 

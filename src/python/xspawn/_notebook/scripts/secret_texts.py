@@ -29,10 +29,22 @@ from xspawn._notebook.scripts.texts import (
 
 _MOST_SECRETS = 30  # More random-looking words in one value are the identifiers of its rows.
 _READING = frozenset(
-    """open read_text read_bytes read readline read_file dotenv_values load_dotenv netrc
-    check_output getoutput expandvars""".split()
+    [
+        "open",
+        "read_text",
+        "read_bytes",
+        "read",
+        "readline",
+        "read_file",
+        "dotenv_values",
+        "load_dotenv",
+        "netrc",
+        "check_output",
+        "getoutput",
+        "expandvars",
+    ]
 )
-_ASKING = frozenset("getpass input get_password get_secret get_secret_value".split())
+_ASKING = frozenset(["getpass", "input", "get_password", "get_secret", "get_secret_value"])
 _PUBLIC_VARIABLES = re.compile(
     r"LANG\w*|LC_\w+|\w*TERM\w*|MPLBACKEND|USER|LOGNAME|HOSTNAME|\w*PATH|(_?CONDA|JPY|XDG)_\w+"
 )

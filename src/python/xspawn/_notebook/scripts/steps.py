@@ -24,9 +24,22 @@ from xspawn._notebook.scripts.statements import Statement
 
 # An object that one of these has made is changed by any use.
 _USED_UP = frozenset(
-    "default_rng RandomState Random Generator SeedSequence Faker iter count cycle open".split()
+    [
+        "default_rng",
+        "RandomState",
+        "Random",
+        "Generator",
+        "SeedSequence",
+        "Faker",
+        "iter",
+        "count",
+        "cycle",
+        "open",
+    ]
 )
-_HOLDS_NO_CODE = frozenset("ndarray Tensor DataFrame Series int float str bytes bool".split())
+_HOLDS_NO_CODE = frozenset(
+    ["ndarray", "Tensor", "DataFrame", "Series", "int", "float", "str", "bytes", "bool"]
+)
 
 
 class Step:

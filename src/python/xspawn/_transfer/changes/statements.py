@@ -37,8 +37,23 @@ _HAND_OVERS = frozenset(
 _MOST_HELPERS = 300
 # These methods change a built-in container in place.
 MUTATORS = frozenset(
-    "append appendleft extend insert add update setdefault pop popitem popleft remove discard "
-    "clear sort reverse".split()
+    [
+        "append",
+        "appendleft",
+        "extend",
+        "insert",
+        "add",
+        "update",
+        "setdefault",
+        "pop",
+        "popitem",
+        "popleft",
+        "remove",
+        "discard",
+        "clear",
+        "sort",
+        "reverse",
+    ]
 )
 
 

@@ -113,12 +113,66 @@ def _fail(self: Unsendable, *args: object, **kwargs: object) -> NoReturn:
     raise NotSent(message_of(self))
 
 
-_BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor".split()
+_BINARY = [
+    "add",
+    "sub",
+    "mul",
+    "matmul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "divmod",
+    "pow",
+    "lshift",
+    "rshift",
+    "and",
+    "or",
+    "xor",
+]
 _REFLECTED = [f"r{name}" for name in _BINARY]
-_OTHER = (
-    "setattr delattr call bool len iter next reversed contains getitem setitem delitem enter exit "
-    "aenter aexit await aiter anext str bytes format int float complex index round neg pos abs "
-    "invert eq ne lt le gt ge fspath buffer reduce_ex copy deepcopy"
-).split()
+_OTHER = [
+    "setattr",
+    "delattr",
+    "call",
+    "bool",
+    "len",
+    "iter",
+    "next",
+    "reversed",
+    "contains",
+    "getitem",
+    "setitem",
+    "delitem",
+    "enter",
+    "exit",
+    "aenter",
+    "aexit",
+    "await",
+    "aiter",
+    "anext",
+    "str",
+    "bytes",
+    "format",
+    "int",
+    "float",
+    "complex",
+    "index",
+    "round",
+    "neg",
+    "pos",
+    "abs",
+    "invert",
+    "eq",
+    "ne",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "fspath",
+    "buffer",
+    "reduce_ex",
+    "copy",
+    "deepcopy",
+]
 for _name in (*_BINARY, *_REFLECTED, *_OTHER):
     setattr(Unsendable, f"__{_name}__", _fail)

@@ -15,10 +15,27 @@ from xspawn._transfer.model.registry import Record
 
 _SMALLEST_STREAM = 256 * 1024
 _DATA_PACKAGES = (
-    "builtins copyreg _operator array collections datetime decimal fractions pathlib types uuid "
-    "zoneinfo xspawn._stored numpy pandas pyarrow scipy.sparse torch networkx"
+    "builtins",
+    "copyreg",
+    "_operator",
+    "array",
+    "collections",
+    "datetime",
+    "decimal",
+    "fractions",
+    "pathlib",
+    "types",
+    "uuid",
+    "zoneinfo",
+    "xspawn._stored",
+    "numpy",
+    "pandas",
+    "pyarrow",
+    "scipy.sparse",
+    "torch",
+    "networkx",
 )
-_DATA = tuple(f"{name}." for name in _DATA_PACKAGES.split())
+_DATA = tuple(f"{name}." for name in _DATA_PACKAGES)
 _NOT_DATA = ("numpy.random.", "torch.multiprocessing.", "torch.nn.", "torch.optim.")
 # A template has only a class's skeleton, so it cannot load instances of a class with these hooks.
 _HOOKS = (
