@@ -74,7 +74,9 @@ class _Serving:
     """
 
     def __init__(self, files: dict[str, bytes]) -> None:
-        self.files, self.plain = files, (builtins.open, io.open)
+        self.files = files
+        self.builtins_open = builtins.open
+        self.io_open = io.open
 
     def __call__(
         self,
@@ -92,7 +94,9 @@ class _Serving:
         if not {*mode} <= {*"rbt"}:
             self.files.pop(path, None)  # The module must be able to read back what it writes.
         if path not in self.files:
-            return self.plain[0](file, mode, buffering, encoding, errors, newline, *args, **kwargs)
+            return self.builtins_open(
+                file, mode, buffering, encoding, errors, newline, *args, **kwargs
+            )
         saved = _SavedFile(self.files[path])
         saved.name = os.fspath(file)
         return saved if "b" in mode else io.TextIOWrapper(saved, encoding, errors, newline)
@@ -104,13 +108,17 @@ _serving: dict[str, _Serving] = {}  # The keys are module names.
 def begin_serving(module: str, files: dict[str, bytes]) -> None:
     """Patch `open` for a module's import, if any of its saved files has changed on disk."""
     if changed := {path: content for path, content in files.items() if _has_changed(path, content)}:
-        _serving[module] = vars(builtins)["open"] = vars(io)["open"] = _Serving(changed)
+        serving = _Serving(changed)
+        _serving[module] = serving
+        vars(builtins)["open"] = serving
+        vars(io)["open"] = serving
 
 
 def end_serving(module: str) -> None:
     """Undo `begin_serving`, unless other code has replaced `open` in the meantime."""
     if serving := _serving.pop(module, None):
         serving.files.clear()
-        for library, plain in zip((builtins, io), serving.plain, strict=True):
-            if library.open is serving:
-                vars(library)["open"] = plain
+        if builtins.open is serving:
+            vars(builtins)["open"] = serving.builtins_open
+        if io.open is serving:
+            vars(io)["open"] = serving.io_open

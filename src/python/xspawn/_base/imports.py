@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from importlib.abc import Loader
 
-Hook = Callable[[Any], None]
+Hook = Callable[[ModuleType], None]
 
 _hooks: dict[str, dict[object, Hook]] = {}
 # This maps the user's modules to the files in which the notebook found them. The current working
@@ -107,7 +107,9 @@ class _Loader:
         return getattr(object.__getattribute__(self, "_loader"), name)
 
     def exec_module(self, module: ModuleType) -> None:
-        self._spec.loader = module.__loader__ = self._loader
+        # The module must see its real loader, and not this wrapper.
+        self._spec.loader = self._loader
+        module.__loader__ = self._loader
         self._loader.exec_module(module)
         module = sys.modules.get(self._spec.name, module)
         for hook in _hooks.pop(self._spec.name, {}).values():

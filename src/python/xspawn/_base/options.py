@@ -22,8 +22,9 @@ def find(name: str) -> tuple[int, str]:
 
 
 def get(name: str) -> int:
-    value = find(name)[0]
-    return bool(value) if OPTIONS[name][0] else value
+    value, _ = find(name)
+    is_flag, _ = OPTIONS[name]
+    return bool(value) if is_flag else value
 
 
 def current() -> dict[str, int]:

@@ -86,7 +86,9 @@ class Host(Role):
             super().emit(event)
 
     def branch(self) -> int:
-        self.origins[number := self.loop.branch()] = self.loop.cell
+        cell = self.loop.cell
+        number = self.loop.branch()
+        self.origins[number] = cell
         return number
 
     def is_cancelled(self, cell: int) -> bool:

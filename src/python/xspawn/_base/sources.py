@@ -73,6 +73,11 @@ def _read(path: str) -> tuple[bytes, bytes]:
     return source, importlib.util.MAGIC_NUMBER + b"".join(stamp)
 
 
+def _source_in(path: str) -> bytes:
+    source, _ = _read(path)
+    return source
+
+
 def _compiled(path: str, header: bytes) -> bytes:
     """Return a module's .pyc file if it has this header, or else empty bytes."""
     with (
@@ -86,7 +91,8 @@ def _compiled(path: str, header: bytes) -> bytes:
 
 def _note(name: str, version: Version) -> None:
     global generation
-    _running[name] = _shown[version.path] = version
+    _running[name] = version
+    _shown[version.path] = version
     _imported.add(name)
     generation += 1
 
@@ -167,12 +173,21 @@ def before_import(spec: ModuleSpec) -> None:
             with barrier.ignoring(OSError):
                 if roles.is_worker():
                     # A .pyc file cannot tell two versions of one size that are saved in one second.
-                    loader = VersionLoader(name, path, make_version(path, _read(path)[0]))
+                    loader = VersionLoader(name, path, make_version(path, _source_in(path)))
                     imports.replace_loader(spec, loader)
                 else:
                     _reading[name] = _read(path)
     if type(loader) is VersionLoader:
         data_files.begin_serving(name, loader.version.data)
+
+
+def _unpin_lines(path: str) -> None:
+    """Drop a linecache entry that has no modification time, which linecache would never renew."""
+    entry = linecache.cache.get(path)
+    if entry is not None and len(entry) > 1:  # A lazy entry has only a function.
+        _, modified, *_ = entry
+        if modified is None:
+            del linecache.cache[path]
 
 
 def after_import(spec: ModuleSpec, has_succeeded: bool) -> None:
@@ -186,9 +201,9 @@ def after_import(spec: ModuleSpec, has_succeeded: bool) -> None:
     if has_succeeded and type(loader := imports.loader_of(spec)) is VersionLoader:
         _note(name, loader.version)
     elif has_succeeded and read:
-        if linecache.cache.get(path, (0, 0))[1:2] == (None,):
-            del linecache.cache[path]
-        _note(name, make_version(path, read[0], _compiled(path, read[1])))
+        source, header = read
+        _unpin_lines(path)
+        _note(name, make_version(path, source, _compiled(path, header)))
 
 
 def note_file(name: str) -> None:
@@ -201,7 +216,7 @@ def note_file(name: str) -> None:
         scope = object.__getattribute__(module, "__dict__")
         if scope.get("__name__") == name and _is_plain(name, scope.get("__loader__")):
             with barrier.ignoring(OSError):
-                _note(name, make_version(path, _read(path)[0]))
+                _note(name, make_version(path, _source_in(path)))
 
 
 def note_installed(name: str) -> None:
@@ -316,7 +331,7 @@ def following_owner() -> Iterator[None]:
 
 def text_of(path: str) -> str:
     """Return the source of a local module as it runs here, or else the file's present text."""
-    source = _shown[path].source if path in _shown else _read(path)[0]
+    source = _shown[path].source if path in _shown else _source_in(path)
     return importlib.util.decode_source(bytes(source))
 
 

@@ -95,6 +95,11 @@ class Worker:
         page: _core.StatusPage = self.process._popen.status
         return page
 
+    @property
+    def holds_chunk(self) -> bool:
+        slot, _ = self.status.held  # The slot is negative while the worker is idle.
+        return slot >= 0
+
 
 class Crew:
     """A map's workers. All read one socket, so the first that is free gets the next chunk."""
@@ -170,7 +175,10 @@ class Crew:
         if not _core.await_readable(self._replies.fd, 0):
             return None
         packet = _core.receive_task(self._replies.fd, None)
-        return inside.Reply(packet[0], packet[1], packet[3]) if packet else None
+        if packet is None:
+            return None
+        slot, serial, _, last_record = packet
+        return inside.Reply(slot, serial, last_record)
 
     def count_ready(self) -> int:
         return sum(worker.status.was_ready for worker in self.workers)
@@ -202,7 +210,7 @@ class Crew:
         _core.shut_down(self._near.fd)
         try:
             if is_busy:
-                relay.stop([each.id for each in self.workers if each.status.held[0] >= 0], True)
+                relay.stop([each.id for each in self.workers if each.holds_chunk], True)
             deadline = time.monotonic() + _SECONDS_TO_LEAVE
             for worker in self.workers:
                 worker.process.join(max(deadline - time.monotonic(), 0))

@@ -12,7 +12,7 @@ import pickle
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any, Protocol
+from typing import Protocol
 
 from xspawn import _core
 from xspawn._ranks import item_results, parameters
@@ -31,7 +31,7 @@ _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items())
 _COLLECTIONS: tuple[type, ...] = (list, tuple, set, frozenset, dict, deque, *_VIEWS)
 
 Identify = Callable[[int, object], bytes]
-Items = Sequence[Any] | Mapping[int, Any]
+Items = Sequence[object] | Mapping[int, object]
 
 
 def as_sequence(items: Iterable[object]) -> Sequence[object] | None:
@@ -68,7 +68,7 @@ def pickled(item: object, keep_buffer: Callable[[pickle.PickleBuffer], bool] | N
     return stream.getvalue()
 
 
-def load(payload: bytes, held: Callable[[], object]) -> object:
+def load(payload: bytes, held: Callable[[], object] | None = None) -> object:
     """Return a private copy of an item that is not plain.
 
     `held` returns the item from the worker's own list, for a payload that only refers to it.
@@ -76,6 +76,7 @@ def load(payload: bytes, held: Callable[[], object]) -> object:
     if payload.startswith(_UNSENDABLE):
         raise pickle.PicklingError(payload[1:].decode())
     if payload == _HELD:
+        assert held is not None
         return pickle.loads(pickled(held(), None))
     data, paths = pickle.loads(payload[1:])
     return pickle.loads(data, buffers=[_core.Mapping(path) for path in paths])
@@ -142,8 +143,9 @@ class _PackingFeed:
         self.packer = _core.ItemPacker(self._dumper, identify)
 
     def release(self, indexes: Iterable[int]) -> None:
-        for index in indexes if self._dumper.stored else ():
-            self._dumper.stored.pop(index, None)
+        if self._dumper.stored:
+            for index in indexes:
+                self._dumper.stored.pop(index, None)
 
 
 class SequenceFeed(_PackingFeed):
@@ -272,7 +274,7 @@ class StreamFeed(_PackingFeed):
     def describe(self, index: int, payload: bytes) -> str:
         try:
             is_pickled = payload.startswith(_PICKLED)
-            item = load(payload, object) if is_pickled else _core.unpack_plain(payload)
+            item = load(payload) if is_pickled else _core.unpack_plain(payload)
         except Exception:  # Unpickling may raise anything.
             return "an item that cannot be loaded"
         return local_variables.describe(item)

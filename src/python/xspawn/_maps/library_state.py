@@ -71,7 +71,9 @@ def _raising_filters() -> Iterator[LibraryChange]:
     Only a filter that raises can change a result, and only where its category is in use.
     """
     filters = table.read(_FILTERS)
-    for each in () if filters is ABSENT else filters:
+    if filters is ABSENT:
+        return
+    for each in filters:
         action, _, category, *_ = each
         if action == "error":
             module = category[0] if isinstance(category, tuple) else "builtins"
@@ -103,10 +105,17 @@ def _is_certain(place: Place) -> bool:
     that has stored only modules has merely imported them late, as pandas does with matplotlib.
     """
     if not place.is_tracked:
-        # A generator is listed only once it has been seeded.
-        is_generator = place.how == "whole" and not hasattr(type(place.content[0]), "__len__")
-        return place.how == "accessors" or is_generator
-    values = place.content[2::2] if place.how == "items" and place.content[0] == 0 else ()
+        if place.how != "whole":
+            return place.how == "accessors"
+        # What has no length is a generator, which is listed only once it has been seeded.
+        [copy] = place.content
+        return not hasattr(type(copy), "__len__")
+    if place.how != "items":
+        return True
+    removed_count, *keys_and_values = place.content
+    if removed_count != 0:
+        return True
+    values = keys_and_values[1::2]
     return not values or not all(isinstance(value, types.ModuleType) for value in values)
 
 
@@ -144,11 +153,14 @@ class LibraryState:
 
     def with_dependencies(self, packages: set[str]) -> set[str]:
         """Return these packages and all that they use, directly or indirectly."""
-        found = sorted(packages)
-        for package in found:
+        found, pending = set(packages), sorted(packages)
+        while pending:
+            package = pending.pop()
             if package not in sys.stdlib_module_names:
-                found += self._used_by(package) - {*found, "", "__main__", "xspawn"}
-        return set(found)
+                new = self._used_by(package) - found - {"", "__main__", "xspawn"}
+                found |= new
+                pending += new
+        return found
 
     def concerning(self, packages: set[str]) -> Iterator[LibraryChange]:
         """Yield the changes in these packages or those that they use."""

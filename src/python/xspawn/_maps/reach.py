@@ -8,7 +8,6 @@ import collections
 import dis
 import inspect
 import random
-import re
 import sys
 import types
 from typing import Any
@@ -23,7 +22,6 @@ from xspawn._transfer.model.registry import ABSENT, Kind
 from xspawn._transfer.values import by_name, library_objects
 
 OPAQUE = "?"  # This begins the entry of a value that cannot be compared, and its type follows.
-_OF_THE_SHELL = re.compile(r"_+|_i+|_i?\d+|_[iod]h|_exit_code|In|Out|exit|quit|get_ipython|__\w+__")
 # These attributes of a class follow from its others, and hold addresses or line numbers.
 _DERIVED = frozenset(
     [
@@ -147,8 +145,10 @@ class ExactDigester(Digester):
             return None
         # An object that a library's import has made is each worker's own.
         if reduced := library_objects.reduce_singleton(obj) or by_name.in_library(obj):
-            digest.modules.add(reduced[1][0])
-            return repr(reduced[1])
+            _, arguments, *_ = reduced
+            module, *_ = arguments
+            digest.modules.add(module)
+            return repr(arguments)
         return None
 
     def _parts(self, obj: Any, digest: Digest) -> list[object]:
@@ -195,7 +195,7 @@ class Reach(ExactDigester):
         self._labels: dict[int, str] = {}  # The keys are the ids of definitions and namespaces.
         self._label_counts = collections.Counter[str]()
         self._unopened = collections.deque[tuple[Any, Kind]]()
-        self._wanted = collections.deque[tuple[dict[str, Any], str]]()
+        self._wanted = collections.deque[tuple[dict[str, object], str]]()
         self._guessed: list[tuple[dict[str, object], str]] = []
         self._classes: list[type] = []  # The subclasses of these classes have not been added yet.
         self._seen: set[tuple[int, str]] = set()
@@ -337,4 +337,4 @@ def own_names(scope: dict[str, object]) -> list[str]:
 
 
 def _own_among(scope: dict[str, object], names: list[str]) -> list[tuple[dict[str, object], str]]:
-    return [(scope, name) for name in sorted(names) if not _OF_THE_SHELL.fullmatch(name)]
+    return [(scope, name) for name in sorted(names) if not origin.AUTOMATIC_NAME.fullmatch(name)]

@@ -135,12 +135,13 @@ class Scheduler:
         if not self.is_stopping:
             for slot in self._running:
                 self._trays[slot].close()
-            for worker in self._crew.workers if grace else ():
-                roles.current.relay.wind_down(worker.id, 1)
+            if grace:
+                for worker in self._crew.workers:
+                    roles.current.relay.wind_down(worker.id, 1)
         self.stop_at = min(self.stop_at, time.monotonic() + grace)
 
     def busy_workers(self) -> list[int]:
-        return [worker.id for worker in self._crew.workers if worker.status.held[0] >= 0]
+        return [worker.id for worker in self._crew.workers if worker.holds_chunk]
 
     def close(self) -> None:
         """End the workers, and keep what they had finished."""

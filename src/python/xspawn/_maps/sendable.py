@@ -41,7 +41,8 @@ def require(call: Call, bindings: Mapping[Key, PackedValue]) -> None:
         packed = bindings.get(key)
         if packed and packed.problems and (packed.is_unsent or key == own):
             holds, why = packed.problems[0]
-            subject = "it" if key == own else subject_of(registry.by_uid[key[0]], key[1])
+            uid, name = key
+            subject = "it" if key == own else subject_of(registry.by_uid[uid], name)
             raise NotSent(
                 f"the map's function cannot be sent to its workers: {subject} holds a {holds} "
                 f"({why}). {unsendable.cure_for(holds, why)}"

@@ -20,6 +20,7 @@ from xspawn._maps import recipe
 from xspawn._maps.reach import Reach, own_names
 from xspawn._ranks import fixed
 
+# src/jobs/item_dealer.cpp spells this path too, so the two must change together.
 FOLDER, OWN_FILE = "uses", "own.jsonl"
 EVERY_NAME = "__dict__"
 # The C library reads these variables, so no worker sees that happen.

@@ -20,6 +20,8 @@ from xspawn._ranks.inside.rank import own_role
 from xspawn._workers import metrics
 
 _CLAIM_SECONDS, _LARGEST_CLAIM = 0.5, 16384
+# This many seconds stand for no limit. To the scheduler, infinity would mean that no stop is due.
+_ENDLESS_GRACE = 1e9
 _USES = b"u"  # A `payload_kind` of src/jobs/item_log.hpp.
 # An item is not a rank, and a library that found these variables would wait for its peers.
 _OF_RANKS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -119,7 +121,7 @@ class _Agent:
 
     def asked_grace(self) -> float | None:
         """Return an endless grace on a stop, since the supervisor ends the rank when time is up."""
-        return 1e9 if self._rank.status.is_winding_down else None
+        return _ENDLESS_GRACE if self._rank.status.is_winding_down else None
 
 
 def _own_devices(plan: MapPlan) -> list[str]:

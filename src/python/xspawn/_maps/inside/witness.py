@@ -81,8 +81,9 @@ class Witness:
             try:
                 use = describe()
             except Exception as error:  # A value may raise anything when it is looked at.
-                entries = {f"`{key[2]}`": OPAQUE + type(error).__name__}
-                use = uses.Use("lookup", key[2], key[1], entries)
+                _, module, name = key
+                entries = {f"`{name}`": OPAQUE + type(error).__name__}
+                use = uses.Use("lookup", name, module, entries)
             uses.append(self._uses_file, use)
         self._seen.add(key)
 

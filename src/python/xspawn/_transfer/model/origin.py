@@ -1,5 +1,6 @@
 """What a hand-over asks of the notebook that its definitions come from."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,6 +11,10 @@ if TYPE_CHECKING:
     from xspawn._transfer.send.capture import Capture
 
 SourceLocation = tuple[str, int]  # A file and a line.
+# This matches the globals that IPython or Python binds, such as those of the cells' history.
+AUTOMATIC_NAME = re.compile(
+    r"_+|_i+|_i?\d+|_[iod]h|_exit_code|In|Out|exit|quit|get_ipython|__\w+__"
+)
 
 
 class WatchedArgument(NamedTuple):

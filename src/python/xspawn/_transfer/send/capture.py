@@ -1,7 +1,6 @@
 """Capturing, at a hand-over, the definitions and values that some definitions reach."""
 
 import builtins
-import re
 import sys
 import types
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -20,7 +19,6 @@ from xspawn._transfer.modules import settings, watch
 from xspawn._transfer.send.sender import Sender
 
 _NEVER_SENT = ("__name__", "__builtins__", "__builtin__", "__spec__", "__loader__", "__package__")
-_HISTORY = re.compile(r"_+|_i+|_i?\d+|_[iod]h|_exit_code|In|Out|exit|quit|get_ipython|__\w+__")
 
 
 class Mentions(NamedTuple):
@@ -238,7 +236,7 @@ class Capture:
     def _reach_words(self, node: int, scope: Record, words: Iterable[str]) -> None:
         values = scope.target()
         for word in words:
-            if word in values and not _HISTORY.fullmatch(word):
+            if word in values and not origin.AUTOMATIC_NAME.fullmatch(word):
                 self._reach_global(node, scope, word)
 
     def _reach_global(self, node: int, scope: Record, name: str) -> None:
