@@ -4,18 +4,13 @@
 """
 
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, SupportsIndex, overload
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, overload
 
 if TYPE_CHECKING:
     from xspawn._core import JobFolder
-    from xspawn._notebook.tables import Table
+    from xspawn._notebook.tables import Printer, Table
     from xspawn._ranks.item_results import ItemResults
     from xspawn._ranks.kept_results import KeptResults
-
-    class _Printer(Protocol):
-        """The part of IPython's pretty printer that a table needs."""
-
-        def text(self, text: str) -> None: ...
 
 
 _Row = dict[str, Any]
@@ -495,7 +490,7 @@ class Jobs(list[Job]):
     def __repr__(self) -> str:
         return repr(self._table())
 
-    def _repr_pretty_(self, printer: "_Printer", cycle: bool) -> None:
+    def _repr_pretty_(self, printer: "Printer", cycle: bool) -> None:
         printer.text(repr(self))
 
     def _repr_html_(self) -> str:

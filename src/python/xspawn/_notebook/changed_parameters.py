@@ -11,6 +11,7 @@ from types import CodeType, FunctionType
 from typing import NamedTuple
 
 from xspawn._transfer.changes import statements
+from xspawn._transfer.changes.statements import names_in, root_of
 
 _MUTATORS = statements.MUTATORS | {"extendleft", "rotate", "subtract", "fill", "resize"}
 # The arguments of these methods leave the process.
@@ -34,14 +35,6 @@ class _Uses(NamedTuple):
     calls: list[ast.Call]  # These are the calls of a plain name, which may be a helper function.
 
 
-def _root(node: ast.AST) -> str:
-    return statements.access_path_of(node).root
-
-
-def _names(*nodes: ast.AST) -> set[str]:
-    return {each.id for node in nodes for each in ast.walk(node) if type(each) is ast.Name}
-
-
 def _with_sources(names: set[str], sources: dict[str, set[str]]) -> set[str]:
     """Return these variables, and all that their values were computed from."""
     found, pending = set[str](), list(names)
@@ -58,14 +51,14 @@ def _flows(node: ast.AST) -> Iterator[tuple[ast.expr, set[str]]]:
         case ast.Assign(targets=targets, value=value):
             for target in targets:
                 for part in getattr(target, "elts", [target]):
-                    yield part, _names(value)
+                    yield part, names_in(value)
         case ast.AugAssign() | ast.AnnAssign() | ast.NamedExpr() if node.value:
-            yield node.target, _names(node.value)
+            yield node.target, names_in(node.value)
         case ast.For(target=target, iter=items):
             for part in getattr(target, "elts", [target]):
-                yield part, _names(items)
+                yield part, names_in(items)
         case ast.Call(ast.Attribute(holder, method)) if method in _MUTATORS:
-            yield holder, _names(*node.args, *node.keywords)
+            yield holder, names_in(*node.args, *node.keywords)
 
 
 @functools.lru_cache(maxsize=256)
@@ -77,32 +70,32 @@ def _uses_in(code: CodeType, file: str) -> _Uses:
     changed: dict[str, int] = {}
     sources: dict[str, set[str]] = {}
     sent: set[str] = set()
-    returned = _names(*body) if code.co_name == "<lambda>" else set()
+    returned = names_in(*body) if code.co_name == "<lambda>" else set()
     calls: list[ast.Call] = []
     tested: set[str] = set()
     has_outlet = False
     for node in (inner for each in body for inner in ast.walk(each)):
         for target, values in _flows(node):
-            sources.setdefault(_root(target), set()).update(values)
+            sources.setdefault(root_of(target), set()).update(values)
             is_filled = type(target) is not ast.Name or type(node) is ast.Call
-            if is_filled and _root(target) not in own_variables:
-                sent |= values - {_root(target)}  # The target may be shared, or a manager's.
+            if is_filled and root_of(target) not in own_variables:
+                sent |= values - {root_of(target)}  # The target may be shared, or a manager's.
         match node:
             case ast.Attribute() | ast.Subscript() if type(node.ctx) is not ast.Load:
-                changed.setdefault(_root(node), node.lineno)
+                changed.setdefault(root_of(node), node.lineno)
             case ast.AugAssign(target=target):
-                changed.setdefault(_root(target), node.lineno)
+                changed.setdefault(root_of(target), node.lineno)
             case ast.Call(ast.Attribute(holder, method)) if method in _MUTATORS:
-                changed.setdefault(_root(holder), node.lineno)
+                changed.setdefault(root_of(holder), node.lineno)
             case ast.Call(ast.Attribute(_, method)) if method in _OUTLETS:
-                sent |= _names(node)
+                sent |= names_in(node)
                 has_outlet = True
             case ast.Call(ast.Name()):
                 calls.append(node)
             case ast.Return() | ast.Yield() | ast.YieldFrom():
-                returned |= _names(node)
+                returned |= names_in(node)
             case ast.If(test=test) | ast.While(test=test):
-                tested |= _names(test)
+                tested |= names_in(test)
     # A variable that steers the function, such as a set of what it has seen, shapes its outcome.
     if has_outlet:
         sent |= tested
@@ -115,7 +108,7 @@ def _helper_parameters(
     function: FunctionType, call: ast.Call
 ) -> Iterator[tuple[str, FunctionType, str]]:
     """For a call of a user's function, yield each variable with the helper and its parameter."""
-    helper = function.__globals__.get(_root(call.func))
+    helper = function.__globals__.get(root_of(call.func))
     if type(helper) is not FunctionType or helper.__globals__ is not function.__globals__:
         return
     positional = helper.__code__.co_varnames[: helper.__code__.co_argcount]

@@ -23,7 +23,8 @@ def _ranks_of(cell: object) -> "tuple[PersistentRanks, list[Member]] | None":
     if not (persistent and isinstance(cell, str) and (head := _HEAD.match(cell))):
         return None
     try:
-        return (running := persistent.running()), running.select(head[1])
+        running = persistent.running()
+        return running, running.select(head[1])
     except (RuntimeError, ValueError):
         return None
 
@@ -89,10 +90,13 @@ def install(shell: "InteractiveShell") -> None:
     ) -> object:
         request = shell.kernel.get_parent() if hasattr(shell, "kernel") else {}
         found = _ranks_of(request.get("content", {}).get("code"))
-        if found and name.partition(".")[0] in found[0].names:
+        if found is None:
+            return original(name, detail_level, **options)
+        ranks, chosen = found
+        if name.partition(".")[0] in ranks.names:
             from xspawn._ranks.inside import persistent as inside
 
-            told = found[0].ask(found[1], inside.describe, name, detail_level)
+            told = ranks.ask(chosen, inside.describe, name, detail_level)
             return told or {
                 "text/plain": f"{name} is on the ranks, which cannot tell more just now."
             }

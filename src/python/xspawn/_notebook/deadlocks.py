@@ -32,9 +32,11 @@ def _waits_of_workers(rows: list[dict[str, Any]]) -> list[str] | None:
     groups: dict[str, list[str]] = {}
     for row in busy:
         groups.setdefault(row["wait"], []).append(row["identity"]["label"])
-    return [
-        f"{', '.join(who)} wait{'s' * (len(who) == 1)} for {what}" for what, who in groups.items()
-    ]
+    phrases = []
+    for what, who in groups.items():
+        verb = "waits" if len(who) == 1 else "wait"
+        phrases.append(f"{', '.join(who)} {verb} for {what}")
+    return phrases
 
 
 def _wait_of(thread: int) -> str:

@@ -92,7 +92,8 @@ class Explanation(Table):
             capture = search(Sender(), root.records)
         rows: list[list[object]] = []
         for key, packed in capture.bindings.items():
-            record, name = registry.by_uid[key[0]], key[1]
+            uid, name = key
+            record = registry.by_uid[uid]
             if record not in settings.records() and _is_news(record, name, packed):
                 value = record.kind.read(record.target(), name)
                 is_code = packed.form == "definition" or isinstance(value, (type, ModuleType))

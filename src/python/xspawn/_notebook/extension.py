@@ -102,7 +102,10 @@ class _Publisher:
             yield
         finally:
             if vars(stream).get(name) is in_turn:
-                setattr(stream, name, earlier) if earlier else delattr(stream, name)
+                if earlier:
+                    setattr(stream, name, earlier)
+                else:
+                    delattr(stream, name)
 
 
 class _Front:
@@ -165,8 +168,9 @@ class _Front:
         if self._publisher:
             self._publisher.begin_cell(cell)
             for stream in (sys.stdout, sys.stderr):
-                for name in ("write", "flush") if hasattr(stream, "pub_thread") else ():
-                    self._during_cell.enter_context(self._publisher.in_order(stream, name))
+                if hasattr(stream, "pub_thread"):
+                    for name in ("write", "flush"):
+                        self._during_cell.enter_context(self._publisher.in_order(stream, name))
         if threading.current_thread() is threading.main_thread():
             self._during_cell.enter_context(self._passing_interrupts())
 
@@ -248,38 +252,48 @@ def _rebind(values: dict[str, object], pairs: list[tuple[object, object]]) -> No
     )
 
 
-_publishers: list[_Publisher | None] = []  # The relay outlives an unload, and serves a later load.
-_loaded: list[tuple[_Front, "InteractiveShell"]] = []
+_is_prepared = False
+# Only ipykernel has a publisher. Its relay outlives an unload, and serves a later load.
+_publisher: _Publisher | None = None
+_loaded: "tuple[_Front, InteractiveShell] | None" = None
 
 
 def prepare(shell: "InteractiveShell") -> None:
     """Do the steps of loading that the system may refuse, and change no shell or library."""
-    if not (_publishers or roles.current.has_notebook):
+    global _is_prepared, _publisher
+    if not (_is_prepared or roles.current.has_notebook):
         roles.try_out()
         _core.remove_abandoned()
         kernel = getattr(shell, "kernel", None)
-        _publishers.append(_Publisher(kernel) if hasattr(kernel, "iopub_socket") else None)
+        if hasattr(kernel, "iopub_socket"):
+            _publisher = _Publisher(kernel)
+        _is_prepared = True
 
 
 def load(shell: "InteractiveShell") -> None:
+    global _loaded
     if roles.current.has_notebook:
         return
-    publisher = _publishers[0]
-    relay = publisher.relay if publisher else getattr(roles.current, "loop", None) or _core.Relay()
-    _loaded.append((_Front(shell, relay, publisher), shell))
+    if _publisher:
+        relay = _publisher.relay
+    else:
+        relay = getattr(roles.current, "loop", None) or _core.Relay()
+    _loaded = _Front(shell, relay, _publisher), shell
     _adopt_earlier_cells(shell)
     _rebind(shell.user_ns, [(each.before, each.after) for each in patching.changes])
 
 
 def unload() -> None:
-    if not _loaded:
+    global _loaded
+    if _loaded is None:
         return
     if living := [row["identity"]["label"] for row in roles.current.relay.list()]:
         raise UsageError(
             f"xspawn cannot be unloaded while its workers live ({_core.names_of(living)}). "
             "Close their pools, or use `%ranks stop`, first."
         )
-    front, shell = _loaded.pop()
+    front, shell = _loaded
+    _loaded = None
     _rebind(
         shell.user_ns,
         [(each.after, each.before) for each in patching.changes if callable(each.before)],

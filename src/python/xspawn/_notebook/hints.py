@@ -14,6 +14,7 @@ from types import CodeType
 from xspawn import _core
 from xspawn._base import notices, options, roles
 from xspawn._transfer.changes import fingerprints, statements
+from xspawn._transfer.changes.statements import names_in, root_of
 from xspawn._transfer.definitions import kinds
 from xspawn._transfer.model import cell_lines, registry
 from xspawn._transfer.send.capture import Capture
@@ -29,14 +30,6 @@ _FOR_THREADS: dict[type, str] = {
 }
 # A function that uses one of these names has an effect outside its process.
 _OUTSIDE = {"print", "open", "write", "to_csv", "save", "dump"}
-
-
-def _root(node: ast.AST) -> str:
-    return statements.access_path_of(node).root
-
-
-def _names(node: ast.AST) -> set[str]:
-    return {each.id for each in ast.walk(node) if type(each) is ast.Name}
 
 
 @functools.lru_cache(maxsize=2048)
@@ -55,26 +48,26 @@ def _changed_by(code: CodeType, file: str) -> dict[str, int]:
         match node:
             case ast.AugAssign(target=target):
                 targets = [target]
-                added_to.add(_root(target))
+                added_to.add(root_of(target))
             case ast.Assign(targets=given, value=value):
                 targets = [part for each in given for part in getattr(each, "elts", [each])]
-                added_to |= {*map(_root, targets)} & _names(value)
+                added_to |= {*map(root_of, targets)} & names_in(value)
             case ast.Call(ast.Attribute(holder, method)) if method in statements.MUTATORS:
                 targets = [holder]
                 if method == "setdefault":
-                    tested.add(_root(holder))
+                    tested.add(root_of(holder))
                 elif type(holder) is not ast.Name:
-                    added_to.add(_root(holder))
+                    added_to.add(root_of(holder))
             case ast.Call(ast.Attribute(holder, "get")) | ast.UnaryOp(ast.Not(), holder):
-                tested.add(_root(holder))
+                tested.add(root_of(holder))
             case ast.Compare(left, [ast.In() | ast.NotIn() | ast.Is() | ast.IsNot()], [right]):
-                tested |= {_root(left), _root(right)}
+                tested |= {root_of(left), root_of(right)}
             case ast.Call(ast.Name("hasattr"), [holder, _]):
-                tested.add(_root(holder))
+                tested.add(root_of(holder))
             case ast.Try(body=[first, *_]) if type(first) in (ast.Return, ast.Assign, ast.Expr):
-                tested |= _names(getattr(first, "value", None) or first)
+                tested |= names_in(getattr(first, "value", None) or first)
         for each in targets:
-            changed.setdefault(_root(each), each.lineno)
+            changed.setdefault(root_of(each), each.lineno)
     wanted = _core.Mentions(code).globals - (tested - added_to)
     return {name: line for name, line in changed.items() if name in wanted}
 
@@ -103,7 +96,8 @@ def _say(key: str, text: str) -> None:
 
 
 def _describe_line(code: CodeType, line: int) -> str:
-    return "{} line {}".format(*cell_lines.place_of(code.co_filename, line) or ("a cell,", line))
+    cell, line = cell_lines.place_of(code.co_filename, line) or ("a cell,", line)
+    return f"{cell} line {line}"
 
 
 class Hints:
@@ -163,8 +157,8 @@ class Hints:
         tools = [
             (n, self._values[n]) for n in found.named if type(self._values.get(n)) in _FOR_THREADS
         ]
-        starts = [key for key in found.bindings if registry.by_uid[key[0]].kind is kinds.START]
-        process = starts and registry.by_uid[starts[0][0]].target().get("process")
+        starts = [uid for uid, _ in found.bindings if registry.by_uid[uid].kind is kinds.START]
+        process = registry.by_uid[starts[0]].target().get("process") if starts else None
         given = [*getattr(process, "_args", ()), *getattr(process, "_kwargs", {}).values()]
         tools += [("", each) for each in given if type(each) in _FOR_THREADS]
         words = found.named | found.attributes
@@ -176,10 +170,12 @@ class Hints:
             users = [code for code in _functions(found) if not name or name in code.co_names]
             users = [code for code in users if not _only_asks_if_locked(code, name)]
             used = {word for code in users for word in code.co_names}
-            is_for_itself = {
-                "Queue": {"put", "put_nowait"} & used and {"get", "get_nowait"} & used,
-                "Event": not {"wait", "set", "is_set"} & used,
-            }.get(sort, name and not is_shared and not _OUTSIDE & used)
+            if sort == "Queue":
+                is_for_itself = bool({"put", "put_nowait"} & used and {"get", "get_nowait"} & used)
+            elif sort == "Event":
+                is_for_itself = not {"wait", "set", "is_set"} & used
+            else:
+                is_for_itself = bool(name) and not is_shared and not _OUTSIDE & used
             if users and not is_for_itself:
                 code, home = users[0], "queue" if sort == "Queue" else "threading"
                 steps = (s for s in dis.get_instructions(code) if name and s.argval == name)

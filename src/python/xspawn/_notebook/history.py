@@ -69,7 +69,7 @@ class ClassLocations:
     def __init__(self) -> None:
         self._locations: dict[int, tuple[weakref.ref[type], origin.SourceLocation]] = {}
 
-    def add(self, cls: Any, location: origin.SourceLocation) -> None:
+    def add(self, cls: type, location: origin.SourceLocation) -> None:
         address, locations = id(cls), self._locations
         if address not in locations:
             locations[address] = weakref.ref(cls, lambda _: locations.pop(address, None)), location
@@ -78,8 +78,8 @@ class ClassLocations:
         self._locations.pop(id(cls), None)
 
     def find(self, cls: type) -> origin.SourceLocation | None:
-        known = self._locations.get(id(cls))
-        return known[1] if known else None
+        _, location = self._locations.get(id(cls), (None, None))
+        return location
 
 
 class History(origin.Origin):
@@ -114,7 +114,9 @@ class History(origin.Origin):
         self._new_classes: list[tuple[str, str, int]] = []
 
     def add_cell(self, number: int, file: str, text: str) -> None:
-        self.label = self.labels[roles.current.cell] = label = f"In[{number}]"
+        label = f"In[{number}]"
+        self.label = label
+        self.labels[roles.current.cell] = label
         self.files[label], self.texts[label] = file, text
         self.watch.begin_cell(label)
         self._breakpoints.tell_workers(self.files)
@@ -235,10 +237,14 @@ class History(origin.Origin):
             value = values.get(name, ABSENT)
             if value is ABSENT:
                 self._bound.pop(name, None)
-            elif self._bound.get(name, (0,))[0] != id(value):
-                self._bound[name] = id(value), self.label
-                is_target = name in self._loop_targets
-                (self.loop_variables.add if is_target else self.loop_variables.discard)(name)
+            else:
+                address, _ = self._bound.get(name, (0, ""))
+                if address != id(value):
+                    self._bound[name] = id(value), self.label
+                    if name in self._loop_targets:
+                        self.loop_variables.add(name)
+                    else:
+                        self.loop_variables.discard(name)
             if name in self.namespace.sent.addresses:
                 # This must happen now, before the old value's address can be reused.
                 self.namespace.sent.epoch(name, value)
@@ -258,7 +264,9 @@ class History(origin.Origin):
         if record is self.namespace:
             address, label = self._bound.get(name, (0, ""))
             value = self._shell.user_ns.get(name, ABSENT)
-            return "" if value is ABSENT else label if address == id(value) else self.label
+            if value is ABSENT:
+                return ""
+            return label if address == id(value) else self.label
         obj = record.target()
         if record.kind is kinds.FUNCTION:
             return self.cells.label(obj.__code__.co_filename, obj.__code__.co_firstlineno)

@@ -9,7 +9,7 @@ import re
 import sys
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from IPython.core.error import TryNext, UsageError
 
@@ -129,7 +129,12 @@ def _log(shell: "InteractiveShell", words: str) -> None:
     folder = roles.current.opened["folder"] if roles.current.opened else os.devnull
     paths = glob.glob(os.path.join(glob.escape(folder), "cell-*.log"))
     logs = sorted((int(re.findall(r"\d+", path)[-1]), path) for path in paths)
-    label = f"In[{words}]" if words else logs and _label(logs[-1][0])
+    label = ""
+    if words:
+        label = f"In[{words}]"
+    elif logs:
+        latest_cell, _ = logs[-1]
+        label = _label(latest_cell)
     chosen = [path for cell, path in logs if _label(cell) == label]
     for path in chosen:
         print(f"{label}'s worker output ({_core.byte_size(os.path.getsize(path))}) is in {path}")
@@ -158,7 +163,8 @@ def _timeline(shell: "InteractiveShell", words: str) -> object:
         return Picture(f"The ranks of job {words}", text, f"<pre>{html.escape(text)}</pre>")
     if not (found := roles.current.relay.timeline()):
         return Table([], [], ["No worker has run yet."])
-    return Picture(f"The workers of {_label(found[0])}", found[1], found[2])
+    cell, text, markup = found
+    return Picture(f"The workers of {_label(cell)}", text, markup)
 
 
 def _configure(shell: "InteractiveShell", words: str) -> object:
@@ -202,7 +208,11 @@ def run_cell(
         codes = _compile(source, file, shell.compile.flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     except SyntaxError as error:
         error.filename = history.require().files.get(history.require().label, file)
-        error.lineno, error.end_lineno = (n and n + 1 for n in (error.lineno, error.end_lineno))
+        # The cell's first line is the magic's.
+        if error.lineno:
+            error.lineno += 1
+        if error.end_lineno:
+            error.end_lineno += 1
         vars(error)[tracebacks.IN_CELL] = True
         raise
     ranks.run_cell(chosen, [types.FunctionType(code, shell.user_ns) for code in codes])
@@ -240,14 +250,21 @@ def _ranks(shell: "InteractiveShell", line: str, cell: str | None) -> None:
         run_cell(shell, persistent.running(), chosen, cell)
     elif number:
         if line.split()[0] == "start":
-            print(end=persistent.describe_replaced())
+            print(persistent.describe_replaced(), end="")
         persistent.start(number)
         print(f"{number} rank{'s are' if number > 1 else ' is'} ready for %%ranks cells.")
     else:
         persistent.stop()
 
 
-def _complete(shell: "InteractiveShell", event: Any) -> list[str]:
+class _CompletionEvent(Protocol):
+    """The part of IPython's event for a completer hook that is used here."""
+
+    text_until_cursor: str
+    symbol: str
+
+
+def _complete(shell: "InteractiveShell", event: _CompletionEvent) -> list[str]:
     words = event.text_until_cursor.removesuffix(event.symbol).split()
     match words:
         case ["%ranks"]:

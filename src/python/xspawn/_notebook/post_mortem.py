@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Callable
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from xspawn import _core
 from xspawn._base import patching
@@ -67,8 +67,11 @@ def _rebuild(frame: Frame, worker: str, below: TracebackType | None) -> Tracebac
     try:
         exec(code, {**scope, **_load(frame.shared)}, _load(frame.own))
     except ZeroDivisionError as error:
-        made: Any = error.__traceback__ and error.__traceback__.tb_next
-    return TracebackType(below, made.tb_frame, made.tb_lasti, frame.line)
+        # The traceback's first entry is this function's, and the second is that of the code.
+        made = error.__traceback__ and error.__traceback__.tb_next
+        assert made is not None
+        return TracebackType(below, made.tb_frame, made.tb_lasti, frame.line)
+    raise AssertionError("the code has not raised")
 
 
 def _report_of(error: BaseException | None) -> str:
@@ -95,8 +98,8 @@ def _traceback_of(failure: Failure, failures: list[Failure]) -> tuple[TracebackT
     top, worker = None, failure.worker
     if cause := _named(failure.cause, failures):
         top, worker = _traceback_of(cause, failures)
-    for link in failed_frames.chain_of(failure)[:1]:
-        top = _stack(link, failure.worker, top)
+    if links := failed_frames.chain_of(failure):
+        top = _stack(links[0], failure.worker, top)
     return top, worker
 
 

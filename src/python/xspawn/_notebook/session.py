@@ -8,7 +8,7 @@ import itertools
 import linecache
 import sys
 import types
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from xspawn import _adapters, _core
 from xspawn._base import barrier, import_pace, imports, notices, patching, roles, sources
@@ -24,6 +24,7 @@ from xspawn._transfer.values import buffers
 from xspawn._workers import fork_safety, gpus, interrupts, probes, prompts, spawner, streams
 
 if TYPE_CHECKING:
+    from IPython.core.compilerop import CachingCompiler
     from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
 
 # These say what workers may be missing after a fault in each sort of bookkeeping.
@@ -49,8 +50,10 @@ class Session:
     def __init__(
         self, shell: "InteractiveShell", role: roles.Notebook, breakpoints_file: str = ""
     ) -> None:
-        roles.current = self._role = role
-        origin.current = self._notebook = History(shell, breakpoints_file)
+        self._role = role
+        roles.current = role
+        self._notebook = History(shell, breakpoints_file)
+        origin.current = self._notebook
         self._shell = shell
         self._depth = 0  # Magics such as %%capture run cells inside cells.
         self._starts_with_magic = False
@@ -106,7 +109,7 @@ class Session:
             cell == roles.current.cell or _core.steady_time() - self._began > 1
         )
 
-    def _record_compiling(self, compiler: Any) -> None:
+    def _record_compiling(self, compiler: "CachingCompiler") -> None:
         """Give IPython's compiler a subclass that reports each cell and each statement."""
         session = self
 
@@ -162,7 +165,8 @@ class Session:
             (text, tree), self._unnamed = self._unnamed, None
             self._timed_file = file = f"<timed exec {next(self._timed_numbers)}>"
             linecache.cache[file] = (len(text), None, text.splitlines(True), file)
-            self._notebook.add_source(file, text, tree, self._starts_with_magic)
+            lines_above = 1 if self._starts_with_magic else 0
+            self._notebook.add_source(file, text, tree, lines_above)
 
     @barrier.guarded(_CHANGES)
     def _begin_statement(self, tree: ast.AST, code: types.CodeType) -> None:

@@ -2,9 +2,15 @@
 
 import html
 from collections.abc import Sequence
-from typing import Any
+from typing import Protocol
 
 from xspawn import _core
+
+
+class Printer(Protocol):
+    """The part of IPython's pretty printer that a table needs."""
+
+    def text(self, text: str) -> None: ...
 
 
 class Table:
@@ -17,7 +23,7 @@ class Table:
     def __repr__(self) -> str:
         return "\n".join(filter(None, [_core.text_table(self._rows), *self._notes]))
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+    def _repr_pretty_(self, printer: Printer, cycle: bool) -> None:
         printer.text(repr(self))
 
     def _repr_html_(self) -> str:
@@ -33,4 +39,6 @@ class Picture:
         return f"{self._title}\n{self._text}" if self._title else self._text
 
     def _repr_html_(self) -> str:
-        return (self._title and f"<p>{html.escape(self._title)}</p>") + self._markup
+        if not self._title:
+            return self._markup
+        return f"<p>{html.escape(self._title)}</p>{self._markup}"

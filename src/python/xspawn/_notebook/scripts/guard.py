@@ -92,7 +92,8 @@ class Guard:
             self._is_random_seeded = True
             set_state(state)
 
-        os.urandom = vars(random)["_urandom"] = noted_urandom
+        os.urandom = noted_urandom
+        vars(random)["_urandom"] = noted_urandom  # `random` has imported the function by name.
         random.Random.seed = noted_seed  # type: ignore[assignment,method-assign]
         random.seed, random.setstate = noted_global_seed, noted_set_state
 

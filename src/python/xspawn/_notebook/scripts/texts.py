@@ -29,7 +29,7 @@ def texts_in(name: str, value: object) -> Iterator[tuple[str, str]]:
     """Yield the first texts in a value, each with the name, key or attribute that holds it."""
     pending: list[tuple[str, Any]] = [(name, value)]
     met: set[int] = set()
-    for key, obj in pending:
+    for key, obj in pending:  # The loop appends to `pending`, for a breadth-first search.
         cls = type(obj)
         if cls in (str, bytes, bytearray):
             yield key, as_text(obj[: LONGEST + 1])

@@ -89,6 +89,16 @@ def access_path_of(node: ast.AST) -> AccessPath:
                 return AccessPath(getattr(node, "id", ""), tuple(reversed(steps)), line)
 
 
+def root_of(node: ast.AST) -> str:
+    """Return the name at which an expression such as `a.b[0]` starts, or "" if there is none."""
+    return access_path_of(node).root
+
+
+def names_in(*nodes: ast.AST) -> set[str]:
+    """Return the names of the variables that occur in these nodes."""
+    return {each.id for node in nodes for each in ast.walk(node) if type(each) is ast.Name}
+
+
 class CodeFacts:
     """The calls, stores and names of the code that runs when some AST nodes do.
 
