@@ -95,7 +95,7 @@ class State:
     def join(self, owner: int, forked_at: int = 0) -> None:
         """Ask the Service behind that socket from now on, also for names that `__main__` lacks."""
         self.owner, self._baseline, self.path = owner, forked_at, ""
-        sharing.redeem[:] = [redeem]
+        sharing.redeem = redeem
         main = sys.modules["__main__"]
         if type(main) is types.ModuleType:
             main.__class__ = MainModule

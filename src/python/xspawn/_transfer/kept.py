@@ -106,9 +106,9 @@ def restore_copies(folder: str) -> restore.Restoration:
     """Load a kept module's definitions, and leave this process's settings alone."""
     restoration = _open({"__name__": "__main__"}, folder)
     manifest, ignored = restoration.manifest, {record.uid for record in settings.records()}
-    for key in [key for key in manifest.bindings if key[0] in ignored]:
-        if key in manifest.late:
-            manifest.late.remove(key)
+    for uid, name in manifest.bindings:
+        if uid in ignored and (uid, name) in manifest.late:
+            manifest.late.remove((uid, name))
     for uid in ignored:
         manifest.definitions.pop(uid, None)
     return restoration.run(cell=0)

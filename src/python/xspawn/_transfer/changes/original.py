@@ -26,7 +26,8 @@ class Summary(NamedTuple):
 
 def is_compared_by_content(key: Key) -> bool:
     """Tell whether reading this binding may make its value, at another address in each process."""
-    return registry.by_uid[key[0]].kind.volatile or key[1] in _LAZY or key[1].startswith("(")
+    uid, name = key
+    return registry.by_uid[uid].kind.volatile or name in _LAZY or name.startswith("(")
 
 
 def _parts_of(definition: Any) -> list[object]:
@@ -72,8 +73,9 @@ class Original:
 
     def survey(self, key: Key, depth: Depth) -> Summary:
         """Survey the value that a binding had at the fork."""
-        record = registry.by_uid[key[0]]
-        value = self._state[key] if record.kind.lazy else record.kind.read(record.target(), key[1])
+        uid, name = key
+        record = registry.by_uid[uid]
+        value = self._state[key] if record.kind.lazy else record.kind.read(record.target(), name)
         survey = self._latest = Survey(value, depth, self._regions, is_compared_by_content(key))
         for obj in survey.named():
             self._met[id(obj)] = obj

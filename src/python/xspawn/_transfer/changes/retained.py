@@ -14,6 +14,8 @@ from xspawn._transfer.model.manifest import Key
 
 ROOT = -1  # As an index into a packed value's pickle memo, this means the value itself.
 _SMALLEST_STREAM, _MOST = 64 * 1024, 16
+# The entry, the pickler's memo, the claims and the argument of `getrefcount` refer to a value.
+_OWN_REFERENCES = 4
 
 
 class Entry:
@@ -85,9 +87,10 @@ def offer(key: Key, entry: Entry) -> None:
 
 def _is_only_ours(entry: Entry) -> bool:
     """Tell whether nothing but this cache keeps an entry's value alive."""
-    # The references are those of the entry, the part if there is one, the pickler's memo, the
-    # claims, and the argument of `getrefcount`.
-    return sys.getrefcount(entry.value) <= 4 + (entry.part is not None)
+    own_references = _OWN_REFERENCES
+    if entry.part is not None:
+        own_references += 1
+    return sys.getrefcount(entry.value) <= own_references
 
 
 def unchanged(key: Key, value: object) -> Entry | None:
@@ -103,10 +106,11 @@ def _is_in_use(key: Key, entry: Entry, names: dict[str, object]) -> bool:
     if entry.size != _size_of(entry.value) or _is_only_ours(entry):
         return False
     if entry.part is None:
-        record = registry.by_uid.get(key[0])
+        uid, binding_name = key
+        record = registry.by_uid.get(uid)
         if record is None or (holder := record.target()) is None:
             return False
-        return record.kind.read(holder, key[1]) is entry.value
+        return record.kind.read(holder, binding_name) is entry.value
     for name in [entry.found_in, *reversed(names)]:
         if name in names and name[:1] != "_" and parts.is_near(entry.value, names[name]):
             entry.found_in = name

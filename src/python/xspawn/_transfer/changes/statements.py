@@ -69,7 +69,10 @@ class AccessPath(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.root if not self.steps else str(self.steps[-1][1] or "")
+        if not self.steps:
+            return self.root
+        _, key = self.steps[-1]
+        return str(key or "")
 
 
 def access_path_of(node: ast.AST) -> AccessPath:
@@ -179,9 +182,11 @@ def _functions_in(source: str) -> dict[int, list[ast.AST]]:
         return {}
     bodies: dict[int, list[ast.AST]] = {}
     for node in nodes:
-        first = [*getattr(node, "decorator_list", ()), node][0].lineno
-        body: Any = node.body
-        bodies.setdefault(first, []).extend(body if type(body) is list else [body])
+        if isinstance(node, ast.Lambda):
+            bodies.setdefault(node.lineno, []).append(node.body)
+        else:
+            first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+            bodies.setdefault(first, []).extend(node.body)
     return bodies
 
 
@@ -221,7 +226,7 @@ def users_frames() -> Iterator[types.FrameType]:
         frame = frame.f_back
 
 
-Scoped = tuple[CodeFacts, dict[str, Any]]  # This pairs some code's facts with its globals.
+Scoped = tuple[CodeFacts, dict[str, object]]  # This pairs some code's facts with its globals.
 
 
 def _own(obj: object) -> dict[str, Any]:
@@ -277,7 +282,7 @@ def users_functions(obj: Any) -> Iterator[types.FunctionType]:
 def with_helpers(start: Iterable[Scoped]) -> list[Scoped]:
     """Return the given code's facts, and those of the user's functions that it may call."""
     found, seen = list(start), set()
-    for facts, scope in found:
+    for facts, scope in found:  # The loop appends to `found`, and so visits the helpers too.
         if not facts.calls or len(found) > _MOST_HELPERS:
             continue
         mentioned = [scope[name] for name in facts.names if name in scope]

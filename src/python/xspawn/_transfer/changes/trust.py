@@ -50,9 +50,10 @@ class Trust:
         if has_changed:
             self._calls, self._spent = 0, 0.0
         if has_changed and key in self.unchecked:
+            _, name = key
             notices.warn_once(
                 f"missed {roles.current.cell} {key}",
-                f"{subject_of(record, key[1])} was changed in place while this cell was submitting "
+                f"{subject_of(record, name)} was changed in place while this cell was submitting "
                 "tasks. It is too large to check in each call, so tasks submitted after the change "
                 f"may have seen the old content. {_CURE}",
             )
@@ -68,9 +69,10 @@ class Trust:
         if any(map(holds, self._targets)):
             if self._spent < _SECONDS_IF_EXPOSED:
                 return False
+            _, name = key
             notices.warn_once(
                 f"missed {roles.current.cell} {key}",
-                f"{subject_of(record, key[1])} is too large to check in each call, and the code "
+                f"{subject_of(record, name)} is too large to check in each call, and the code "
                 "that submits these tasks has it at hand. If it is changed in place from now on, "
                 f"tasks may see stale content. {_CURE}",
             )

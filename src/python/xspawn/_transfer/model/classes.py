@@ -51,7 +51,11 @@ def holds_only_attributes(cls: type) -> bool:
         if "__slots__" in vars(base)
         for value in vars(base).values()
     )
-    pointers = slots + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0)
+    pointers = slots
+    if cls.__dictoffset__ > 0:
+        pointers += 1
+    if cls.__weakrefoffset__ > 0:
+        pointers += 1
     return cls.__basicsize__ == object.__basicsize__ + pointers * tuple.__itemsize__
 
 

@@ -223,7 +223,9 @@ def add(
         finder = target or weakref.ref(obj, on_death)
     except TypeError:
         finder = lambda: obj  # noqa: E731
-    record = by_uid[key] = _by_address[id(obj)] = Record(key, kind, finder, name)
+    record = Record(key, kind, finder, name)
+    by_uid[key] = record
+    _by_address[id(obj)] = record
     if target is None:
         _living[key] = record
     return record

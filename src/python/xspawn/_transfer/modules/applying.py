@@ -82,7 +82,8 @@ def _put_members(name: str, module: str, steps: paths.Steps, content: tuple[Any,
     if not isinstance(holder, set):
         for index, member in enumerate(holder):
             paths.remember(holder, "members", index, member)
-    ours = {id(each) for each in (*_added.get(name, (None, ()))[1], *added)}
+    _, added_before = _added.get(name, (None, ()))
+    ours = {id(each) for each in (*added_before, *added)}
     others = [each for each in holder if id(each) not in ours and each not in removed]
     whole = added if front == places.WHOLE else [*added[:front], *others, *added[front:]]
     opaque.refill(holder, whole)

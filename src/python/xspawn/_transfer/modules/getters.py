@@ -212,7 +212,12 @@ class Getters:
         """Prepare a warning if a library was used before there was a tracker to see its changes."""
         path = self._tracker.path_of(used) if is_earlier else None
         is_code = issubclass(type(used), (types.ModuleType, type)) or callable(used)
-        module = path[0] if path else paths.home_of(used) if is_earlier and is_code else ""
+        if path:
+            module, _ = path
+        elif is_earlier and is_code:
+            module = paths.home_of(used)
+        else:
+            module = ""
         package = paths.package_of(module)
         if module not in sys.modules or policy.is_machinery(module) or package in table.PACKAGES:
             return

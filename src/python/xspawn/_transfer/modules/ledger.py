@@ -3,6 +3,13 @@
 Each change that the tracker finds has one of three outcomes. It is *listed* (listed.py, policy.py),
 or *reported* because it cannot be sent, or else it is *sent*. The ledger holds values only from a
 hand-over until the end of that cell.
+
+A binding's name is words with spaces between them, which applying.py parses. Kept modules store
+these names, so their three forms are fixed:
+
+    MODULE PID.NUMBER TITLE   a place
+    MODULE reload             a reload to repeat
+    MODULE import OTHER...    an import to repeat, once one of the other modules has been imported
 """
 
 import itertools
@@ -10,7 +17,7 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xspawn._base import imports, notices
 from xspawn._transfer.changes import fingerprints
@@ -29,8 +36,9 @@ _CURE = "Make that call in a function that you mark with @xspawn.initializer."
 _USED_BY_ALL = ("builtins", "collections", "dataclasses", "functools", "inspect", "logging")
 _EFFORT = 2000  # The unit is an object, or a kilobyte of memory.
 
-# A payload is a place's steps, how, content and serial; see places.py.
-Payload = tuple[paths.Steps, str, tuple[Any, ...], int]
+# A payload is a place's steps, how, content and serial; see places.py. It is a plain tuple
+# because kept modules store its pickle.
+Payload = tuple[paths.Steps, str, tuple[object, ...], int]
 
 
 class _Offer(NamedTuple):
@@ -179,7 +187,10 @@ class Ledger:
             last = None
         if last is not None and (not is_due or name in self.unchecked):
             return last.payload
-        content = place.content if last is None else last.payload[2]
+        if last is None:
+            content = place.content
+        else:
+            _, _, content, _ = last.payload
         fingerprint = fingerprints.of(content, _EFFORT)
         if fingerprint is None:
             self.unchecked.add(name)
@@ -205,8 +216,11 @@ class Ledger:
             if imports.is_installed(place.module):
                 packer.persistent_id = addresses  # type: ignore[method-assign]
             problems = packer.pack((place.steps, place.content)).problems
-            why = f"a {problems[0][0]}" if problems else ""
-            why = why or ("an address in memory" if addresses.has_found else "")
+            if problems:
+                type_name, _ = problems[0]
+                why = f"a {type_name}"
+            elif addresses.has_found:
+                why = "an address in memory"
         self._verdicts[place.key] = place.serial, why
         return why
 

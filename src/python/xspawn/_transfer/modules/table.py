@@ -58,7 +58,10 @@ def _pandas_options(pandas: ModuleType) -> dict[str, object]:
 
 def _put_pandas(pandas: ModuleType, key: str, value: object) -> None:
     with warnings.catch_warnings(action="ignore"):
-        pandas.reset_option(key) if value is ABSENT else pandas.set_option(key, value)
+        if value is ABSENT:
+            pandas.reset_option(key)
+        else:
+            pandas.set_option(key, value)
 
 
 def _rc_params(matplotlib: ModuleType) -> dict[str, object]:

@@ -179,7 +179,7 @@ class Watch:
 def modules_behind(modules: Collection[str]) -> list[str]:
     """List these modules, and those from which the local ones among them have imported names."""
     reached = [name for name in modules if name and name != "__main__"]
-    for name in reached:
+    for name in reached:  # The loop appends to `reached`, and so visits the new modules too.
         if imports.is_local(found := sys.modules.get(name)):
             homes = map(paths.home_of, list(vars(found).values()))
             reached += {*homes} - {*reached, "__main__"}
@@ -213,5 +213,6 @@ def stop(free: bool) -> None:
     if current:
         current.tracking.close()
         applying.apart, by_name.path_of = contextlib.nullcontext, lambda _: None
-        _stopped.extend([] if free else [current])
+        if not free:
+            _stopped.append(current)
     current = None

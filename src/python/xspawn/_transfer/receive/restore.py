@@ -240,8 +240,9 @@ class Restoration:
         """Return this manifest's version of a binding, and reuse one that is here already."""
         if key not in self._received:
             binding = Binding(*self.manifest.bindings[key])
-            record = self._records.get(key[0])
-            known = record.received.applied.get(key[1]) if record else None
+            uid, name = key
+            record = self._records.get(uid)
+            known = record.received.applied.get(name) if record else None
             if known is None or known.version != binding.version:
                 needs = {other: self._receive(other) for other in binding.needs}
                 known = _preloaded.pop(key, None)
@@ -268,7 +269,8 @@ class Restoration:
 
     def value_of(self, key: Key) -> Any:
         """Return the value of an applied binding, or raise the error that kept it from loading."""
-        return self._records[key[0]].received.applied[key[1]].whole()
+        uid, name = key
+        return self._records[uid].received.applied[name].whole()
 
     def _apply(self, key: Key) -> None:
         """Write a binding into its definition, unless this version has been applied before."""
@@ -347,12 +349,14 @@ class Restoration:
         manifest, late = self.manifest, set(self.manifest.late)
 
         def is_lazy(key: Key) -> bool:
-            return key[0] in self._records and self._records[key[0]].kind.lazy
+            uid, _ = key
+            return uid in self._records and self._records[uid].kind.lazy
 
         def apply(keys: list[Key]) -> None:
             for key in keys:
-                record = self._records.get(key[0])
-                if record and (key[0] in self._new or not spare or not spare(record, key[1])):
+                uid, name = key
+                record = self._records.get(uid)
+                if record and (uid in self._new or not spare or not spare(record, name)):
                     self._apply(key)
 
         # What is set inside modules comes first: loading the other values may depend on it.

@@ -179,8 +179,8 @@ class Baseline(Inheritance):
         self._forks_made = _core.count_forks()
         # Only the frozen fork needs what was in the modules, and the notebook may drop it.
         self.state = {
-            key: value if registry.by_uid[key[0]].kind.is_summary else None
-            for key, value in self.state.items()
+            (uid, name): value if registry.by_uid[uid].kind.is_summary else None
+            for (uid, name), value in self.state.items()
         }
 
     def note_own_fork(self, count_before: int) -> None:

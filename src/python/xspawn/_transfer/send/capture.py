@@ -101,7 +101,8 @@ class Capture:
                 if isinstance(root, Record):
                     self._reach(0, root)
                 else:
-                    self._reach(0, registry.by_uid[root[0]], root[1])
+                    uid, name = root
+                    self._reach(0, registry.by_uid[uid], name)
             self._search()
             self.own_modules = set(self.modules)
             for record in settings.sent_records(self.own_modules) if with_settings else ():
@@ -126,9 +127,9 @@ class Capture:
     def differing(self, other: "Capture") -> list[str]:
         """Name the bindings of another capture that this one lacks or has packed otherwise."""
         return [
-            subject_of(registry.by_uid[key[0]], key[1])
-            for key, packed in other.bindings.items()
-            if key not in self.bindings or self.bindings[key].digest != packed.digest
+            subject_of(registry.by_uid[uid], name)
+            for (uid, name), packed in other.bindings.items()
+            if (uid, name) not in self.bindings or self.bindings[uid, name].digest != packed.digest
         ]
 
     def uses(self, modules: Iterable[str] = ()) -> Callable[[str], bool]:
@@ -277,13 +278,16 @@ def capture(
 
     def take() -> Capture:
         nonlocal takes
-        if (takes := takes + 1) > 1:
+        takes += 1
+        if takes > 1:
             sender.forget()
         if with_settings and watch.current:
             watch.current.hand_over(exact)
-        while not (search := Capture(sender, portable, modules)).run(roots, exact, with_settings):
-            pass
-        return search
+        while True:
+            search = Capture(sender, portable, modules)
+            is_settled = search.run(roots, exact, with_settings)
+            if is_settled:
+                return search
 
     found = moments.at_one_moment(take, Capture.is_torn, Capture.differing)
     if takes > 1 and found.is_torn():

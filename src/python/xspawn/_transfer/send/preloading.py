@@ -78,6 +78,6 @@ def choose(bindings: dict[Key, PackedValue]) -> list[Key]:
         for key, packed in bindings.items()
         if packed.stream_size >= _SMALLEST_STREAM and _is_inert(packed)
     ]
-    for key in keys:
+    for key in keys:  # The loop appends to `keys`, and so follows indirect references too.
         keys += [other for other in bindings[key].needs if other not in keys]
     return sorted(keys)

@@ -3,7 +3,7 @@
 import time
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from xspawn import _core
 from xspawn._base import notices
@@ -25,6 +25,7 @@ from xspawn._transfer.values import views
 
 if TYPE_CHECKING:
     from xspawn._transfer.send.repeats import Repeat
+    from xspawn._transfer.send.snapshot import Snapshot
 
 _LARGE_STREAM, _LARGE_VALUE = 16 * 1024, 1024 * 1024
 # These stand in place of a holder's number; see src/python/aliases.cpp.
@@ -66,7 +67,7 @@ class Sender:
         # While this is set, what has been packed serves the next hand-over too.
         self.is_one_moment = False
         # This is the last Snapshot, which the next may turn out to equal.
-        self.latest: Any = None
+        self.latest: Snapshot | None = None
         self.repeat: Repeat | None = None  # This tells quickly whether the next snapshot does.
         _senders.add(self)
 
@@ -108,7 +109,9 @@ class Sender:
                 for obj in entry.packer.unsent_objects
                 if inheritance.was_changed_in_place(key) or inheritance.is_global(obj)
             ]
-            if found := inheritance.existing(objects) - self._by_address if objects else set():
+            if not objects:
+                continue
+            if found := inheritance.existing(objects) - self._by_address:
                 if entry.packed.is_unsent and inheritance.was_changed_in_place(key):
                     _warn_of_stale(key)
                 self._by_address |= found
@@ -152,9 +155,10 @@ class Sender:
         The result is None if that binding is itself waiting to be packed, or its holder is gone.
         """
         if key not in self._entries and key not in self._waiting:
-            holder = registry.by_uid.get(key[0])
+            uid, name = key
+            holder = registry.by_uid.get(uid)
             if holder is not None and holder.target() is not None:
-                raise _PackFirst(holder, key[1])
+                raise _PackFirst(holder, name)
         return self._entries.get(key)
 
     def _pack_one(self, record: Record, name: str) -> Entry:
@@ -192,14 +196,17 @@ class Sender:
             if earlier and earlier.value is value:
                 self._trust.note_outcome(key, record, earlier.packed.digest != packed.digest)
         needs = "".join(str(other.version) for other in entry.packed.needs.values())
-        entry.packed.version = epoch, entry.packed.digest, needs and _core.digest(needs.encode())
+        needs_digest = _core.digest(needs.encode()) if needs else ""
+        # Manifests store the version, so it is a plain tuple. It is only ever compared whole.
+        entry.packed.version = epoch, entry.packed.digest, needs_digest
         return entry
 
     def _inherited(
         self, inheritance: Inheritance, key: Key, record: Record, value: object
     ) -> Entry | None:
         """Return an entry without content if forks still have this value, or else None."""
-        steady = self._steady.get(key) if record.kind.vouches_for(key[1]) else None
+        _, name = key
+        steady = self._steady.get(key) if record.kind.vouches_for(name) else None
         if steady and steady.value is value and steady.packed.form == INHERITED:
             return steady
         if steady and steady.packed.form == INHERITED:
@@ -208,7 +215,7 @@ class Sender:
         if earlier and earlier.walk and self._reusable(key, record, value):
             return earlier
         started = time.perf_counter()
-        unchanged = inheritance.unchanged(record, key[1], value)
+        unchanged = inheritance.unchanged(record, name, value)
         if earlier and earlier.walk:
             del self._large[key]
             if earlier.value is value:
@@ -218,18 +225,19 @@ class Sender:
         entry = Entry(value, unchanged.packed)
         if unchanged.survey:
             entry.walk = unchanged.survey.walk
-            if record.kind.vouches_for(key[1]):
+            if record.kind.vouches_for(name):
                 self._steady[key] = entry
             elif record.kind.lazy or unchanged.survey.effort > _LARGE_SURVEY:
                 self._large[key] = entry
                 self._trust.note_check(time.perf_counter() - started)
             elif not record.kind.volatile:
-                record.pin(key[1], value, is_small=unchanged.survey.effort < _SMALL_SURVEY)
+                record.pin(name, value, is_small=unchanged.survey.effort < _SMALL_SURVEY)
         return entry
 
     def _reusable(self, key: Key, record: Record, value: object) -> Entry | None:
         """Return an earlier entry of this sender's that may serve without a check, or None."""
-        if record.kind.vouches_for(key[1]) and (known := self._steady.get(key)):
+        _, name = key
+        if record.kind.vouches_for(name) and (known := self._steady.get(key)):
             if record.kind.is_summary:
                 return known if is_equal(known.value, value) else None
             # The ledger gives the same object for as long as a place's content is unchanged.
@@ -288,8 +296,9 @@ class Sender:
         self, key: Key, value: object, subject: Callable[[], str], kind: registry.Kind
     ) -> Entry:
         """Pickle a value, with a persistent id for each object that something else holds."""
+        uid, name = key
         locate = kind.locate if kind.lazy else None
-        packer = Packer(subject, self._store, locate, kind.is_argument(key[1]))
+        packer = Packer(subject, self._store, locate, kind.is_argument(name))
         needs = packer.packed.needs
         if kind.is_summary:
             return Entry(value, packer.pack(value), packer)
@@ -304,11 +313,13 @@ class Sender:
                     path = ledger.shared_path(obj, is_for_place=kind.lazy)
                 if path is None:
                     return None
-                packer.packed.modules.add(path[0])
+                module, _ = path
+                packer.packed.modules.add(module)
                 return paths.HOLDER, path
             holder = self._keys[number]
+            holder_uid, _ = holder
             # What is set inside modules is read last, and may be loaded late or never.
-            if holder[0] != key[0] and settings.is_record(holder[0]):
+            if holder_uid != uid and settings.is_record(holder_uid):
                 self._steady.pop(holder, None)
                 return None
             other = self._require(holder)
@@ -363,9 +374,9 @@ class Sender:
             self._large, self._trust, self.latest = {}, Trust(), None
             self.repeat = None
             self._steady = {
-                key: entry
-                for key, entry in self._steady.items()
-                if registry.by_uid[key[0]].kind.is_summary and entry.packed.form != INHERITED
+                (uid, name): entry
+                for (uid, name), entry in self._steady.items()
+                if registry.by_uid[uid].kind.is_summary and entry.packed.form != INHERITED
             }
 
     @property
@@ -374,7 +385,8 @@ class Sender:
 
 
 def _warn_of_stale(key: Key) -> None:
-    subject = subject_of(registry.by_uid[key[0]], key[1])
+    uid, name = key
+    subject = subject_of(registry.by_uid[uid], name)
     notices.warn_once(
         f"stale {key}",
         f"{subject} has changed since the pool's workers were forked, but cannot be sent, so they "

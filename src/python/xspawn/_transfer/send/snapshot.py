@@ -9,7 +9,6 @@ import pickle
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import cast
 
 from xspawn import _core
 from xspawn._base import barrier, imports, roles, sources
@@ -60,7 +59,8 @@ def _submodules(found: Capture) -> list[str]:
         for name in origin.current.imports
         if "." in name and name.partition(".")[0] in packages and name in sys.modules
     ]
-    for package in (pending := packages + imported):
+    pending = packages + imported
+    for package in pending:  # The loop appends to `pending`, and so finds deeper submodules too.
         for name in names:
             if (inner := f"{package}.{name}") in sys.modules and inner not in pending:
                 pending.append(inner)
@@ -76,12 +76,17 @@ def _local_files(modules: Iterable[str]) -> dict[str, str]:
 def _runs_notebook_code(packed: PackedValue) -> bool:
     """Tell whether loading a value, or one that it shares objects with, runs notebook code."""
     pending, seen = [packed], {id(packed)}
-    for each in pending:
+    for each in pending:  # The loop appends to `pending`, for a breadth-first search.
         if each.runs_notebook_code:
             return True
         pending += [other for other in each.needs.values() if id(other) not in seen]
         seen.update(map(id, each.needs.values()))
     return False
+
+
+def _subject_of_key(key: Key) -> str:
+    uid, name = key
+    return subject_of(registry.by_uid[uid], name)
 
 
 def describe(
@@ -124,7 +129,7 @@ def describe(
                 else packed.content,
                 [locate(buffer) for buffer in packed.buffers],
                 list(packed.needs),
-                subject_of(registry.by_uid[key[0]], key[1]) if packed.form != "atom" else "",
+                _subject_of_key(key) if packed.form != "atom" else "",
                 packed.type_name,
             )
         )
@@ -158,22 +163,25 @@ def describe(
 def _first_problem(packed: PackedValue) -> tuple[str, str] | None:
     """Return the name, or "", and the type of the first part of a value that cannot be sent."""
     if packed.problems:
-        return packed.unsent[0], packed.problems[0][0]
+        type_name, _ = packed.problems[0]
+        return packed.unsent[0], type_name
     return next(filter(None, map(_first_problem, packed.needs.values())), None)
 
 
 def _unsent(found: Capture) -> tuple[list[str], dict[str, str]]:
     """Describe the arguments, and the globals named in the code, that arrive as stand-ins."""
+    if not any(each.problems for each in found.bindings.values()):
+        return [], {}
     arguments, named = [], {}
-    has_any = any(each.problems for each in found.bindings.values())
-    for (uid, name), packed in found.bindings.items() if has_any else ():
+    for (uid, name), packed in found.bindings.items():
         if not (problem := _first_problem(packed)):
             continue
+        part_name, type_name = problem
         if registry.by_uid[uid].kind is kinds.START:
-            subject = f"`{problem[0]}`" if problem[0] else "an argument"
-            arguments.append(f"{subject} (a {problem[1]})")
+            subject = f"`{part_name}`" if part_name else "an argument"
+            arguments.append(f"{subject} (a {type_name})")
         elif uid == found.main.uid and name in found.named:
-            named[name] = f"`{name}` (a {problem[1]})"
+            named[name] = f"`{name}` (a {type_name})"
     return arguments, named
 
 
@@ -238,9 +246,9 @@ def take(
         if sender.latest and sender.latest.sources_generation != sources.generation:
             sender.latest = None
         named = frozenset(modules)
-        repeat: Repeat | None = sender.repeat
+        repeat = sender.repeat
         if repeat and not exact and sender.latest and repeat.holds(sender, roots, named):
-            return cast(Snapshot, sender.latest)
+            return sender.latest
         sender.repeat = None
         found = capture(sender, roots, exact, with_settings, modules=named)
         if not found.is_for_forks:
@@ -253,7 +261,7 @@ def take(
             sender.latest = Snapshot(found, signature)
         elif not exact and with_settings and can_repeat(found):
             sender.repeat = Repeat(found, roots, named)
-        return cast(Snapshot, sender.latest)
+        return sender.latest
 
 
 def portable(record: Record) -> bytes:

@@ -17,8 +17,8 @@ from xspawn._stored import stored
 Name = tuple[int, int]
 
 inherited: dict[Name, int] = {}  # This worker's own descriptor for each name.
-# In a worker, this holds the one function that asks the owner for a descriptor.
-redeem: list[Callable[[Name], int]] = []
+# In a worker, this is the function that asks the owner for a descriptor.
+redeem: Callable[[Name], int] | None = None
 
 
 def name_of(fd: int) -> Name:
@@ -45,9 +45,9 @@ class Descriptor:
         """Return a new descriptor for the file, which the caller must close."""
         if self.name in inherited:
             return system.copy_handle(inherited[self.name])
-        if not redeem:
+        if redeem is None:
             raise OSError("what is shared with workers cannot be used outside them")
-        return redeem[0](self.name)
+        return redeem(self.name)
 
 
 def collector() -> "Collector | None":
