@@ -118,7 +118,6 @@ def end_serving(module: str) -> None:
     """Undo `begin_serving`, unless other code has replaced `open` in the meantime."""
     if serving := _serving.pop(module, None):
         serving.files.clear()
-        if builtins.open is serving:
-            vars(builtins)["open"] = serving.builtins_open
-        if io.open is serving:
-            vars(io)["open"] = serving.io_open
+        for library, plain in ((builtins, serving.builtins_open), (io, serving.io_open)):
+            if library.open is serving:
+                vars(library)["open"] = plain

@@ -293,9 +293,10 @@ def receive(path: str, replaces: bool) -> None:
     if replaces:
         _received = path
         _expected.clear()
-    for name, version in _unpack(_core.Mapping(path)) if path else ():
-        if replaces or name not in _fixed:
-            _expected.setdefault(name, version)
+    if path:
+        for name, version in _unpack(_core.Mapping(path)):
+            if replaces or name not in _fixed:
+                _expected.setdefault(name, version)
     _install()
 
 

@@ -171,8 +171,9 @@ class Libraries:
             found.entries[f"the module `{name}`"] = digest_of_source(bytes(version.source))
         packages = {name.partition(".")[0] for name in imported} - {"", "__main__", "xspawn"}
         found.entries.update(installations(packages))
-        for change in self._state.concerning(packages) if self._with_state else ():
-            self._add_change(found.entries if change.is_certain else found.guesses, change)
+        if self._with_state:
+            for change in self._state.concerning(packages):
+                self._add_change(found.entries if change.is_certain else found.guesses, change)
         return found
 
     def _add_change(self, into: dict[str, str], change: library_state.LibraryChange) -> None:

@@ -66,8 +66,9 @@ class Breakpoints:
         why = "in a job" if in_job else "on this kernel; `breakpoint()` does stop them"
         for record in found.records.values():
             code = record.target().__code__ if record.kind is kinds.FUNCTION else None
-            for line in _lines_of(code) if code else ():
-                cell, line = cell_lines.place_of(code.co_filename, line) or ("", 0)  # type: ignore[union-attr]
-                if any(each["line"] == line for each in marks.get(files.get(cell, ""), ())):
-                    text = f"the breakpoint at {cell} line {line} cannot stop workers {why}."
-                    notices.warn_once(f"{text} {roles.current.cell}", text)
+            if code:
+                for line in _lines_of(code):
+                    cell, line = cell_lines.place_of(code.co_filename, line) or ("", 0)
+                    if any(each["line"] == line for each in marks.get(files.get(cell, ""), ())):
+                        text = f"the breakpoint at {cell} line {line} cannot stop workers {why}."
+                        notices.warn_once(f"{text} {roles.current.cell}", text)

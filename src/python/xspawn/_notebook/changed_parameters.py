@@ -126,13 +126,14 @@ def _changed_and_sent(
     uses = _uses_in(code, code.co_filename)
     changed = {name: ChangingLine(code, line) for name, line in uses.changed.items()}
     sent = set(uses.sent)
-    for call in uses.calls if depth < _DEEPEST_HELPER else ():
-        for variable, helper, parameter in _helper_parameters(function, call):
-            changed_there, sent_there = _changed_and_sent(helper, depth + 1)
-            if parameter in changed_there:
-                changed.setdefault(variable, changed_there[parameter])
-            if parameter in sent_there:
-                sent.add(variable)
+    if depth < _DEEPEST_HELPER:
+        for call in uses.calls:
+            for variable, helper, parameter in _helper_parameters(function, call):
+                changed_there, sent_there = _changed_and_sent(helper, depth + 1)
+                if parameter in changed_there:
+                    changed.setdefault(variable, changed_there[parameter])
+                if parameter in sent_there:
+                    sent.add(variable)
     return changed, sent
 
 

@@ -129,9 +129,10 @@ class Hints:
                 if (before := fingerprints.of_content(value, changes.EFFORT)) is not None:
                     watched[name] = _describe_line(code, line), before
         self._watched.update(watched)
-        for frame in statements.users_frames() if watched else ():
-            self._read_next |= _loads(frame.f_code, frame.f_lasti)
-            self._handed_over_in = frame.f_code
+        if watched:
+            for frame in statements.users_frames():
+                self._read_next |= _loads(frame.f_code, frame.f_lasti)
+                self._handed_over_in = frame.f_code
         return list(watched)
 
     def after_statement(self, code: CodeType) -> None:

@@ -69,8 +69,9 @@ class Rebindings:
         """
         if self._is_on and self._tool is None:
             has_branch = any(step.opcode in dis.hasjrel for step in dis.get_instructions(code))
-            for name in () if has_branch else _stores_in(code).values():
-                self._namespace.sent.note_binding(name)
+            if not has_branch:
+                for name in _stores_in(code).values():
+                    self._namespace.sent.note_binding(name)
 
     def note_hand_over(self) -> None:
         """Begin or renew the watch, since work has gone to workers that may be handed more."""
@@ -101,16 +102,17 @@ class Rebindings:
     def _watch_due(self) -> None:
         """Turn on instruction events for the code that is new, or whose events were disabled."""
         due, self._unwatched, self._reports = self._unwatched, [], 0
-        for entry in due if self._tool is not None else ():
-            if (code := entry.find()) is None:
-                continue
-            if entry.stores is None:
-                entry.stores = _stores_in(code)
-            if entry.stores:
-                # Turning the events off and on again brings back those that were disabled.
-                _monitoring.set_local_events(self._tool, code, 0)
-                _monitoring.set_local_events(self._tool, code, _monitoring.events.INSTRUCTION)
-                entry.is_watched = True
+        if self._tool is not None:
+            for entry in due:
+                if (code := entry.find()) is None:
+                    continue
+                if entry.stores is None:
+                    entry.stores = _stores_in(code)
+                if entry.stores:
+                    # Turning the events off and on again brings back those that were disabled.
+                    _monitoring.set_local_events(self._tool, code, 0)
+                    _monitoring.set_local_events(self._tool, code, _monitoring.events.INSTRUCTION)
+                    entry.is_watched = True
 
     def _note_step(self, code: types.CodeType, offset: int) -> object:
         """Handle sys.monitoring's INSTRUCTION event, and disable it for all but the stores."""

@@ -56,7 +56,9 @@ def _imported_by(tree: ast.Module) -> list[str]:
 def _saved_notebook() -> str:
     """Return the text of the notebook's file, which shows the cells to come."""
     name = os.environ.get("JPY_SESSION_NAME", "")
-    for path in (name, os.path.basename(name)) if name else ():
+    if not name:
+        return ""
+    for path in (name, os.path.basename(name)):
         with barrier.ignoring(OSError, ValueError, LookupError, TypeError):
             if 0 < stat(path).st_size < _LARGEST_NOTEBOOK:
                 with FileIO(path) as file:

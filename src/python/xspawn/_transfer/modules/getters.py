@@ -76,7 +76,7 @@ def _usual_getters(setter: str) -> Iterator[tuple[str, tuple[str, ...]]]:
 
 
 def _accessors_of(access: AccessPath, objects: list[object]) -> _Accessors | None:
-    """Return the accessors of a setting, if a call's access ends in a setter that has a getter."""
+    """Return the accessors of a setting, if a call leads to a setter that has a getter."""
     setter = objects[-1]
     holder = objects[-2] if access.steps else sys.modules.get(paths.home_of(setter))
     if not issubclass(type(holder), types.ModuleType):
@@ -108,9 +108,8 @@ class Getters:
     def __init__(self, tracker: _core.StateTracker) -> None:
         self._tracker = tracker
         self._unread: list[CellText] = []
-        self._latest: list[
-            tuple[CellText, CodeFacts]
-        ] = []  # The facts of the cell that is running.
+        # These are the facts of the cell that is running.
+        self._latest: list[tuple[CellText, CodeFacts]] = []
         self._accessors: dict[_Accessors, Site] = {}
         self._properties: dict[Path, Site] = {}
         self._assigned: set[Path] = set()

@@ -327,5 +327,6 @@ class Ledger:
         return [text for (module, _), text in self._stays.items() if is_used(module)]
 
     def warn(self, is_used: Callable[[str], bool]) -> None:
-        for text in self.staying(is_used) if self._stays else ():
-            notices.warn_once(text, text)
+        if self._stays:
+            for text in self.staying(is_used):
+                notices.warn_once(text, text)

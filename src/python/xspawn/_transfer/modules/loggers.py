@@ -118,9 +118,10 @@ def _layout(logger: logging.Logger) -> tuple[object, ...]:
     own = classes.own_attributes(logger)
     layout: list[object] = [own.get("propagate") is False, own.get("disabled") is True]
     for name in ("handlers", "filters"):
-        for each in own[name] if type(own.get(name)) is list else ():
-            inner = classes.own_attributes(each)
-            layout += [id(each), id(inner.get("formatter")), id(inner.get("level"))]
+        if type(own.get(name)) is list:
+            for each in own[name]:
+                inner = classes.own_attributes(each)
+                layout += [id(each), id(inner.get("formatter")), id(inner.get("level"))]
     return tuple(layout)
 
 

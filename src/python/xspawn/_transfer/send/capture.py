@@ -105,8 +105,9 @@ class Capture:
                     self._reach(0, registry.by_uid[uid], name)
             self._search()
             self.own_modules = set(self.modules)
-            for record in settings.sent_records(self.own_modules) if with_settings else ():
-                self._reach(0, record)
+            if with_settings:
+                for record in settings.sent_records(self.own_modules):
+                    self._reach(0, record)
             self._search()
             while "__subclasses__" in self.attributes and self._reach_subclasses():
                 self._search()
