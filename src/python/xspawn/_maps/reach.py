@@ -131,7 +131,7 @@ class ExactDigester(Digester):
         """Return the text that stands for a function or class of the user's in a digest."""
         raise NotImplementedError
 
-    def _name_of(self, obj: Any, digest: Digest) -> str | None:
+    def _name_of(self, obj: object, digest: Digest) -> str | None:
         cls = type(obj)
         if cls in (list, tuple, dict, set, frozenset):
             return None

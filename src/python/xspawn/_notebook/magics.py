@@ -9,7 +9,7 @@ import re
 import sys
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from IPython.core.error import TryNext, UsageError
 
@@ -61,7 +61,7 @@ def _jobs(shell: "InteractiveShell", words: str) -> object:
     return sys.modules["xspawn"].jobs(words.strip() or None)
 
 
-def _start_of(who: dict[str, Any]) -> str:
+def _start_of(who: dict[str, object]) -> str:
     """Say which kind of worker this is, and why."""
     if who["is_fork"]:
         return f"fork: {who['why_kind']}"

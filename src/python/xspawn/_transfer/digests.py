@@ -21,7 +21,7 @@ import types
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xspawn import _core
 from xspawn._base import imports
@@ -29,6 +29,9 @@ from xspawn._transfer.changes import fingerprints
 from xspawn._transfer.definitions import kinds
 from xspawn._transfer.model import classes
 from xspawn._transfer.values import reducers
+
+if TYPE_CHECKING:
+    import torch
 
 _ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, type(...)])
 _METHODS = (types.FunctionType, classmethod, staticmethod, property, functools.cached_property)
@@ -392,7 +395,7 @@ def _has_identity(obj: object) -> bool:
     return not is_value or is_tensor or imports.is_users_module(cls.__module__)
 
 
-def _is_dense(tensor: Any) -> bool:
+def _is_dense(tensor: "torch.Tensor") -> bool:
     """Tell whether the tensor's items can be read from its memory."""
     if str(tensor.layout) != "torch.strided" or tensor.is_nested:
         return False

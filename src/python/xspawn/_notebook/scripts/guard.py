@@ -118,7 +118,7 @@ class Guard:
             return ""
         return _EFFECTS.get(event, "")
 
-    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+    def _audit(self, event: str, args: tuple[object, ...]) -> None:
         if not self._is_watching or not (event == "open" or event in _EFFECTS):
             return
         if (effect := self._effect_of(event, args)) and not _is_library_importing():

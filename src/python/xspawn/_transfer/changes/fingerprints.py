@@ -9,10 +9,13 @@ import functools
 import re
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
 from xspawn._transfer.values import left_out, reducers
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Plan(enum.IntEnum):
@@ -98,7 +101,7 @@ def _plan_for_content(cls: type) -> int:
     return Plan.REDUCE if issubclass(cls, (type, types.FunctionType)) else plan_for(cls)
 
 
-def _state_of_definition(obj: Any) -> object:
+def _state_of_definition(obj: object) -> object:
     """Return the state of a notebook's function or class, or the id of any other."""
     if type(obj) is not types.FunctionType:
         is_own = type.__getattribute__(obj, "__module__") == "__main__"
@@ -109,7 +112,7 @@ def _state_of_definition(obj: Any) -> object:
     return state if is_own else id(obj)
 
 
-def memory_of(tensor: Any) -> memoryview:
+def memory_of(tensor: "torch.Tensor") -> memoryview:
     """Return a tensor's bytes. Going through numpy would leave the tensor unable to be resized."""
     import ctypes
 

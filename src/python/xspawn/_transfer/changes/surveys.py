@@ -10,7 +10,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
 from xspawn._base import imports
@@ -19,6 +19,9 @@ from xspawn._transfer.changes.fingerprints import Plan
 from xspawn._transfer.definitions import kinds
 from xspawn._transfer.model import classes
 from xspawn._transfer.values import left_out
+
+if TYPE_CHECKING:
+    import torch
 
 Regions = list[tuple[int, int]]  # Each pair is the start and the end of a shared mapping.
 
@@ -89,7 +92,7 @@ def _state_of_array(array: Any) -> object:
     return array.shape, array.strides, str(array.dtype), memory
 
 
-def _state_of_tensor(tensor: Any) -> object:
+def _state_of_tensor(tensor: "torch.Tensor") -> object:
     """Describe a tensor without computing, which would start torch's threads."""
     if not tensor.is_cpu:
         return tensor._version

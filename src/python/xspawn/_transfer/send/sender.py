@@ -197,7 +197,7 @@ class Sender:
                 self._trust.note_outcome(key, record, earlier.packed.digest != packed.digest)
         needs = "".join(str(other.version) for other in entry.packed.needs.values())
         needs_digest = _core.digest(needs.encode()) if needs else ""
-        # Manifests store the version, so it is a plain tuple. It is only ever compared whole.
+        # Manifests store the version, so it is a plain tuple. restore.py unpacks it.
         entry.packed.version = epoch, entry.packed.digest, needs_digest
         return entry
 

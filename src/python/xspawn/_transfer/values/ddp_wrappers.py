@@ -10,11 +10,14 @@ import importlib
 import inspect
 import operator
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xspawn._stored import stored
 from xspawn._transfer.values import reducers
 from xspawn._transfer.values.reducers import Reduced
+
+if TYPE_CHECKING:
+    from torch.nn.parallel import DistributedDataParallel
 
 
 def _ddp_class() -> Any:
@@ -55,7 +58,7 @@ def _new_ddp_wrapper(cls: type) -> object:
     return object.__new__(_class_without_group(cls))
 
 
-def reduce(wrapper: Any) -> Reduced:
+def reduce(wrapper: "DistributedDataParallel") -> Reduced:
     """Send the inner module if it can stand for the wrapper, and else a wrapper without a group."""
     cls, empty = type(wrapper), vars(sys.modules["torch"].nn.Module())
     state = {name: each for name, each in vars(wrapper).items() if name not in _names_set_by_ddp()}

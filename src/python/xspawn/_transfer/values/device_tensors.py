@@ -30,7 +30,7 @@ _VISIBLE = {"CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES
 _SOURCE = "_xspawn_source"  # On a GPU's storage, the DeviceBytes that it was made from.
 _copies: "weakref.WeakValueDictionary[int, _ThroughHost]" = weakref.WeakValueDictionary()
 # The tensors that have arrived and are not merely a view of a storage.
-_composed: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_composed: "weakref.WeakValueDictionary[int, torch.Tensor]" = weakref.WeakValueDictionary()
 
 
 class Arrival:
@@ -65,7 +65,7 @@ class DeviceBytes:
         self._strong_ref: torch.UntypedStorage | None = None
         self.is_awaited = False
 
-    def placed(self) -> Any:
+    def placed(self) -> "torch.UntypedStorage | None":
         """Return the storage on the GPU, or None if there is none or it has been freed."""
         storage_type = sys.modules["torch"].UntypedStorage
         return self._placed and storage_type._new_with_weak_ptr(self._placed.cdata)

@@ -25,7 +25,7 @@ _NEEDS_NO_VALUES = {
     *("element_size", "is_floating_point", "is_complex", "requires_grad_", "__len__", "__hash__"),
 }
 _lock = threading.RLock()
-_all: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_all: "weakref.WeakValueDictionary[int, torch.Tensor]" = weakref.WeakValueDictionary()
 
 
 class Look(NamedTuple):
@@ -41,12 +41,12 @@ class Waiting:
     """The state of a waiting tensor."""
 
     # This makes the real tensor on the given device, or for None on this process's GPU.
-    make: Callable[[str | None], Any]
+    make: Callable[[str | None], "torch.Tensor"]
     # This reduces the tensor for a further process. It returns None once a storage is on a GPU.
     reduce: Callable[[], Reduced | None]
     has_look: bool
     places_all: bool  # Whether its first use puts all such waiting tensors on their GPUs.
-    grad: Any = None
+    grad: "torch.Tensor | None" = None
 
 
 def state_of(obj: object) -> Waiting | None:
