@@ -43,7 +43,7 @@ _USUAL_PRINT_OPTIONS = {
 }
 
 
-class Change(NamedTuple):
+class LibraryChange(NamedTuple):
     """One setting or place in a library that differs from what a new process has."""
 
     package: str
@@ -65,24 +65,26 @@ def _differing_value(name: str) -> object:
     return ABSENT if is_equal(value, default) else value
 
 
-def _raising_filters() -> Iterator[Change]:
+def _raising_filters() -> Iterator[LibraryChange]:
     """Yield the warning filters that raise, each under the package of its category.
 
     Only a filter that raises can change a result, and only where its category is in use.
     """
     filters = table.read(_FILTERS)
-    for each in () if filters is ABSENT else filters:
+    if filters is ABSENT:
+        return
+    for each in filters:
         action, _, category, *_ = each
         if action == "error":
             module = category[0] if isinstance(category, tuple) else "builtins"
-            yield Change(paths.package_of(module), f"the setting '{_FILTERS}'", each, True)
+            yield LibraryChange(paths.package_of(module), f"the setting '{_FILTERS}'", each, True)
 
 
-def _settings() -> Iterator[Change]:
+def _settings() -> Iterator[LibraryChange]:
     yield from _raising_filters()
     for name in sorted(table.TABLE.keys() - _WITHOUT_EFFECT - {_FILTERS}):
         if (value := _differing_value(name)) is not ABSENT:
-            yield Change(table.package_of(name), f"the setting '{name}'", value, True)
+            yield LibraryChange(table.package_of(name), f"the setting '{name}'", value, True)
 
 
 def _is_derived(place: Place) -> bool:
@@ -103,14 +105,21 @@ def _is_certain(place: Place) -> bool:
     that has stored only modules has merely imported them late, as pandas does with matplotlib.
     """
     if not place.is_tracked:
-        # A generator is listed only once it has been seeded.
-        is_generator = place.how == "whole" and not hasattr(type(place.content[0]), "__len__")
-        return place.how == "accessors" or is_generator
-    values = place.content[2::2] if place.how == "items" and place.content[0] == 0 else ()
+        if place.how != "whole":
+            return place.how == "accessors"
+        # What has no length is a generator, which is listed only once it has been seeded.
+        [copy] = place.content
+        return not hasattr(type(copy), "__len__")
+    if place.how != "items":
+        return True
+    removed_count, *keys_and_values = place.content
+    if removed_count != 0:
+        return True
+    values = keys_and_values[1::2]
     return not values or not all(isinstance(value, types.ModuleType) for value in values)
 
 
-def _places() -> Iterator[Change]:
+def _places() -> Iterator[LibraryChange]:
     if watch.current is None:
         return
     with registry.lock:
@@ -119,7 +128,7 @@ def _places() -> Iterator[Change]:
     for place in places:
         if not _is_derived(place) and place.title not in _IN_TABLE:
             package, value = paths.package_of(place.module), (place.how, place.content)
-            yield Change(package, f"`{place.title}`", value, False, _is_certain(place))
+            yield LibraryChange(package, f"`{place.title}`", value, False, _is_certain(place))
 
 
 def _packages_used_by(package: str) -> set[str]:
@@ -139,18 +148,21 @@ class LibraryState:
         self._used_by = functools.cache(_packages_used_by)
 
     @functools.cached_property
-    def changes(self) -> list[Change]:
+    def changes(self) -> list[LibraryChange]:
         return [*_settings(), *_places()]
 
     def with_dependencies(self, packages: set[str]) -> set[str]:
         """Return these packages and all that they use, directly or indirectly."""
-        found = sorted(packages)
-        for package in found:
+        found, pending = set(packages), sorted(packages)
+        while pending:
+            package = pending.pop()
             if package not in sys.stdlib_module_names:
-                found += self._used_by(package) - {*found, "", "__main__", "xspawn"}
-        return set(found)
+                new = self._used_by(package) - found - {"", "__main__", "xspawn"}
+                found |= new
+                pending += new
+        return found
 
-    def concerning(self, packages: set[str]) -> Iterator[Change]:
+    def concerning(self, packages: set[str]) -> Iterator[LibraryChange]:
         """Yield the changes in these packages or those that they use."""
         direct = packages | _USED_BY_ALL
         dependencies = functools.cache(lambda: self.with_dependencies(packages))

@@ -11,6 +11,7 @@ from types import CodeType, FunctionType
 from typing import NamedTuple
 
 from xspawn._transfer.changes import statements
+from xspawn._transfer.changes.statements import names_in, root_of
 
 _MUTATORS = statements.MUTATORS | {"extendleft", "rotate", "subtract", "fill", "resize"}
 # The arguments of these methods leave the process.
@@ -18,7 +19,7 @@ _OUTLETS = {"put", "put_nowait", "send", "write", "writerow", "writerows", "dump
 _DEEPEST_HELPER = 3
 
 
-class Change(NamedTuple):
+class ChangingLine(NamedTuple):
     """A line that changes a parameter."""
 
     code: CodeType
@@ -32,14 +33,6 @@ class _Uses(NamedTuple):
     sent: set[str]  # These variables flow into something that other processes may see.
     returned: set[str]
     calls: list[ast.Call]  # These are the calls of a plain name, which may be a helper function.
-
-
-def _root(node: ast.AST) -> str:
-    return statements.chain_of(node).root
-
-
-def _names(*nodes: ast.AST) -> set[str]:
-    return {each.id for node in nodes for each in ast.walk(node) if type(each) is ast.Name}
 
 
 def _with_sources(names: set[str], sources: dict[str, set[str]]) -> set[str]:
@@ -58,14 +51,14 @@ def _flows(node: ast.AST) -> Iterator[tuple[ast.expr, set[str]]]:
         case ast.Assign(targets=targets, value=value):
             for target in targets:
                 for part in getattr(target, "elts", [target]):
-                    yield part, _names(value)
+                    yield part, names_in(value)
         case ast.AugAssign() | ast.AnnAssign() | ast.NamedExpr() if node.value:
-            yield node.target, _names(node.value)
+            yield node.target, names_in(node.value)
         case ast.For(target=target, iter=items):
             for part in getattr(target, "elts", [target]):
-                yield part, _names(items)
+                yield part, names_in(items)
         case ast.Call(ast.Attribute(holder, method)) if method in _MUTATORS:
-            yield holder, _names(*node.args, *node.keywords)
+            yield holder, names_in(*node.args, *node.keywords)
 
 
 @functools.lru_cache(maxsize=256)
@@ -77,32 +70,32 @@ def _uses_in(code: CodeType, file: str) -> _Uses:
     changed: dict[str, int] = {}
     sources: dict[str, set[str]] = {}
     sent: set[str] = set()
-    returned = _names(*body) if code.co_name == "<lambda>" else set()
+    returned = names_in(*body) if code.co_name == "<lambda>" else set()
     calls: list[ast.Call] = []
     tested: set[str] = set()
     has_outlet = False
     for node in (inner for each in body for inner in ast.walk(each)):
         for target, values in _flows(node):
-            sources.setdefault(_root(target), set()).update(values)
+            sources.setdefault(root_of(target), set()).update(values)
             is_filled = type(target) is not ast.Name or type(node) is ast.Call
-            if is_filled and _root(target) not in own_variables:
-                sent |= values - {_root(target)}  # The target may be shared, or a manager's.
+            if is_filled and root_of(target) not in own_variables:
+                sent |= values - {root_of(target)}  # The target may be shared, or a manager's.
         match node:
             case ast.Attribute() | ast.Subscript() if type(node.ctx) is not ast.Load:
-                changed.setdefault(_root(node), node.lineno)
+                changed.setdefault(root_of(node), node.lineno)
             case ast.AugAssign(target=target):
-                changed.setdefault(_root(target), node.lineno)
+                changed.setdefault(root_of(target), node.lineno)
             case ast.Call(ast.Attribute(holder, method)) if method in _MUTATORS:
-                changed.setdefault(_root(holder), node.lineno)
+                changed.setdefault(root_of(holder), node.lineno)
             case ast.Call(ast.Attribute(_, method)) if method in _OUTLETS:
-                sent |= _names(node)
+                sent |= names_in(node)
                 has_outlet = True
             case ast.Call(ast.Name()):
                 calls.append(node)
             case ast.Return() | ast.Yield() | ast.YieldFrom():
-                returned |= _names(node)
+                returned |= names_in(node)
             case ast.If(test=test) | ast.While(test=test):
-                tested |= _names(test)
+                tested |= names_in(test)
     # A variable that steers the function, such as a set of what it has seen, shapes its outcome.
     if has_outlet:
         sent |= tested
@@ -115,7 +108,7 @@ def _helper_parameters(
     function: FunctionType, call: ast.Call
 ) -> Iterator[tuple[str, FunctionType, str]]:
     """For a call of a user's function, yield each variable with the helper and its parameter."""
-    helper = function.__globals__.get(_root(call.func))
+    helper = function.__globals__.get(root_of(call.func))
     if type(helper) is not FunctionType or helper.__globals__ is not function.__globals__:
         return
     positional = helper.__code__.co_varnames[: helper.__code__.co_argcount]
@@ -125,32 +118,35 @@ def _helper_parameters(
             yield value.id, helper, parameter
 
 
-def _changed_and_sent(function: FunctionType, depth: int) -> tuple[dict[str, Change], set[str]]:
+def _changed_and_sent(
+    function: FunctionType, depth: int
+) -> tuple[dict[str, ChangingLine], set[str]]:
     """Return the variables that a function or its helpers change, and those that they send."""
     code = function.__code__
     uses = _uses_in(code, code.co_filename)
-    changed = {name: Change(code, line) for name, line in uses.changed.items()}
+    changed = {name: ChangingLine(code, line) for name, line in uses.changed.items()}
     sent = set(uses.sent)
-    for call in uses.calls if depth < _DEEPEST_HELPER else ():
-        for variable, helper, parameter in _helper_parameters(function, call):
-            changed_there, sent_there = _changed_and_sent(helper, depth + 1)
-            if parameter in changed_there:
-                changed.setdefault(variable, changed_there[parameter])
-            if parameter in sent_there:
-                sent.add(variable)
+    if depth < _DEEPEST_HELPER:
+        for call in uses.calls:
+            for variable, helper, parameter in _helper_parameters(function, call):
+                changed_there, sent_there = _changed_and_sent(helper, depth + 1)
+                if parameter in changed_there:
+                    changed.setdefault(variable, changed_there[parameter])
+                if parameter in sent_there:
+                    sent.add(variable)
     return changed, sent
 
 
-def changed_in_vain(function: FunctionType, is_result_kept: bool) -> dict[str, Change]:
+def changed_in_vain(function: FunctionType, is_result_returned: bool) -> dict[str, ChangingLine]:
     """Return the variables that the function or its helpers change, and that go nowhere.
 
     A function that sorts its list and returns the middle item uses its copy as it should.
 
     Args:
         function: A function of the user's.
-        is_result_kept: Whether its result comes back. That of a `Process` does not.
+        is_result_returned: Whether its result comes back. That of a `Process` does not.
     """
     changed, passed_on = _changed_and_sent(function, depth=0)
-    if is_result_kept:
+    if is_result_returned:
         passed_on |= _uses_in(function.__code__, function.__code__.co_filename).returned
     return {name: change for name, change in changed.items() if name not in passed_on}

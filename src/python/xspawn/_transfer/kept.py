@@ -66,8 +66,8 @@ def write(
         files["__main__.py"] = _MAIN.format(name=name).encode()
     loader = _LOADER.format(python=sys.version_info[:2], entry=entry, name=name)
     files["__init__.py"] = loader.encode()
-    places = list(snapshot.places_in(found).values())
-    return origin.current.cells.write_module(places, root, files)[0]
+    locations = list(snapshot.locations_in(found).values())
+    return origin.current.cells.write_module(locations, root, files)[0]
 
 
 def require_python(module: str, python: tuple[int, int]) -> None:
@@ -106,9 +106,9 @@ def restore_copies(folder: str) -> restore.Restoration:
     """Load a kept module's definitions, and leave this process's settings alone."""
     restoration = _open({"__name__": "__main__"}, folder)
     manifest, ignored = restoration.manifest, {record.uid for record in settings.records()}
-    for key in [key for key in manifest.bindings if key[0] in ignored]:
-        if key in manifest.late:
-            manifest.late.remove(key)
+    for uid, name in manifest.bindings:
+        if uid in ignored and (uid, name) in manifest.late:
+            manifest.late.remove((uid, name))
     for uid in ignored:
         manifest.definitions.pop(uid, None)
     return restoration.run(cell=0)

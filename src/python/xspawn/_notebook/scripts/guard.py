@@ -92,7 +92,8 @@ class Guard:
             self._is_random_seeded = True
             set_state(state)
 
-        os.urandom = vars(random)["_urandom"] = noted_urandom
+        os.urandom = noted_urandom
+        vars(random)["_urandom"] = noted_urandom  # `random` has imported the function by name.
         random.Random.seed = noted_seed  # type: ignore[assignment,method-assign]
         random.seed, random.setstate = noted_global_seed, noted_set_state
 
@@ -117,7 +118,7 @@ class Guard:
             return ""
         return _EFFECTS.get(event, "")
 
-    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+    def _audit(self, event: str, args: tuple[object, ...]) -> None:
         if not self._is_watching or not (event == "open" or event in _EFFECTS):
             return
         if (effect := self._effect_of(event, args)) and not _is_library_importing():

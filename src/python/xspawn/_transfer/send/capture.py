@@ -1,7 +1,6 @@
 """Capturing, at a hand-over, the definitions and values that some definitions reach."""
 
 import builtins
-import re
 import sys
 import types
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -20,7 +19,6 @@ from xspawn._transfer.modules import settings, watch
 from xspawn._transfer.send.sender import Sender
 
 _NEVER_SENT = ("__name__", "__builtins__", "__builtin__", "__spec__", "__loader__", "__package__")
-_HISTORY = re.compile(r"_+|_i+|_i?\d+|_[iod]h|_exit_code|In|Out|exit|quit|get_ipython|__\w+__")
 
 
 class Mentions(NamedTuple):
@@ -103,11 +101,13 @@ class Capture:
                 if isinstance(root, Record):
                     self._reach(0, root)
                 else:
-                    self._reach(0, registry.by_uid[root[0]], root[1])
+                    uid, name = root
+                    self._reach(0, registry.by_uid[uid], name)
             self._search()
             self.own_modules = set(self.modules)
-            for record in settings.sent_records(self.own_modules) if with_settings else ():
-                self._reach(0, record)
+            if with_settings:
+                for record in settings.sent_records(self.own_modules):
+                    self._reach(0, record)
             self._search()
             while "__subclasses__" in self.attributes and self._reach_subclasses():
                 self._search()
@@ -128,9 +128,9 @@ class Capture:
     def differing(self, other: "Capture") -> list[str]:
         """Name the bindings of another capture that this one lacks or has packed otherwise."""
         return [
-            subject_of(registry.by_uid[key[0]], key[1])
-            for key, packed in other.bindings.items()
-            if key not in self.bindings or self.bindings[key].digest != packed.digest
+            subject_of(registry.by_uid[uid], name)
+            for (uid, name), packed in other.bindings.items()
+            if (uid, name) not in self.bindings or self.bindings[uid, name].digest != packed.digest
         ]
 
     def uses(self, modules: Iterable[str] = ()) -> Callable[[str], bool]:
@@ -238,7 +238,7 @@ class Capture:
     def _reach_words(self, node: int, scope: Record, words: Iterable[str]) -> None:
         values = scope.target()
         for word in words:
-            if word in values and not _HISTORY.fullmatch(word):
+            if word in values and not origin.AUTOMATIC_NAME.fullmatch(word):
                 self._reach_global(node, scope, word)
 
     def _reach_global(self, node: int, scope: Record, name: str) -> None:
@@ -279,13 +279,16 @@ def capture(
 
     def take() -> Capture:
         nonlocal takes
-        if (takes := takes + 1) > 1:
+        takes += 1
+        if takes > 1:
             sender.forget()
         if with_settings and watch.current:
             watch.current.hand_over(exact)
-        while not (search := Capture(sender, portable, modules)).run(roots, exact, with_settings):
-            pass
-        return search
+        while True:
+            search = Capture(sender, portable, modules)
+            is_settled = search.run(roots, exact, with_settings)
+            if is_settled:
+                return search
 
     found = moments.at_one_moment(take, Capture.is_torn, Capture.differing)
     if takes > 1 and found.is_torn():

@@ -30,7 +30,7 @@ _VISIBLE = {"CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES
 _SOURCE = "_xspawn_source"  # On a GPU's storage, the DeviceBytes that it was made from.
 _copies: "weakref.WeakValueDictionary[int, _ThroughHost]" = weakref.WeakValueDictionary()
 # The tensors that have arrived and are not merely a view of a storage.
-_composed: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_composed: "weakref.WeakValueDictionary[int, torch.Tensor]" = weakref.WeakValueDictionary()
 
 
 class Arrival:
@@ -62,10 +62,10 @@ class DeviceBytes:
         # This refers to the GPU's storage weakly, so that the user can free its memory.
         self._placed: Any = None
         # This refers to it strongly, while a waiting tensor may yet need its contents.
-        self._kept: Any = None
+        self._strong_ref: torch.UntypedStorage | None = None
         self.is_awaited = False
 
-    def placed(self) -> Any:
+    def placed(self) -> "torch.UntypedStorage | None":
         """Return the storage on the GPU, or None if there is none or it has been freed."""
         storage_type = sys.modules["torch"].UntypedStorage
         return self._placed and storage_type._new_with_weak_ptr(self._placed.cdata)
@@ -77,7 +77,7 @@ class DeviceBytes:
         storage = torch.UntypedStorage(source.nbytes(), device=device).copy_(source)
         setattr(storage, _SOURCE, self)
         self._placed = torch.multiprocessing.reductions.StorageWeakRef(storage)
-        self._kept = storage if self.is_awaited else None
+        self._strong_ref = storage if self.is_awaited else None
         return storage
 
     def on(self, device: str | None) -> "torch.UntypedStorage":
