@@ -105,7 +105,7 @@ def entry(name, node, docstring):
 def docstrings(api_page):
     """Return a section with the docstring of each name in the API page's table."""
     names = {}
-    for file in "_errors.py", "_handles.py", "__init__.py":
+    for file in "_errors.py", "_job.py", "_handles.py", "__init__.py":
         names |= documented(ast.parse((PACKAGE / file).read_text()).body)
     text = ""
     for name in re.findall(r"(?m)^\| `xspawn\.(\w+)` ", api_page):

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, SupportsFloat, TypeVar, overload
 
 from xspawn import _stored  # noqa: F401 (old pickles need it imported)
 from xspawn._errors import NotExported, NotSent, WorkerLost
-from xspawn._handles import Job, Jobs, LibraryMap, Ranks
+from xspawn._handles import Jobs, Ranks
+from xspawn._job import Job, LibraryMap
 
 if TYPE_CHECKING:
     from pathlib import Path
