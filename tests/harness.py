@@ -34,7 +34,7 @@ def _await_template():
     from xspawn._transfer.model import origin
     from xspawn._workers import spawner
     own = spawner.current()
-    own.want(["multiprocessing.pool", *origin.current.libraries()])
+    own.warm_imported(["multiprocessing.pool", *origin.current.libraries()])
     for _ in range(2):
         own.note_start("")
         own.note_start("", is_rank=True)

@@ -26,7 +26,7 @@ OPTIONAL = {"futures.adapt": "_spawn_worker", "multiprocessing.adapt_tracker": "
 @contextlib.contextmanager
 def without(library, seam):
     holder, name = seams.locate(library, seam)
-    start = len(patching.changes)
+    start = len(patching.patches)
     if "()" in seam:  # As if the library had renamed it.
         codes = {method: method.__code__ for method in seams.methods_of(holder)}
         for method, code in codes.items():
@@ -41,7 +41,7 @@ def without(library, seam):
     for each in holders:
         delattr(each, name)
     yield
-    assert len(patching.changes) == start
+    assert len(patching.patches) == start
     for each, value in zip(holders, values, strict=True):
         setattr(each, name, value)
 
@@ -59,10 +59,10 @@ def try_adapter(adapter, library):
         with without(library, seam):
             [said] = said_when_applied(adapter, library)
             assert library.__name__ in said and seam in said, said
-            assert patching.changes == [], seam
+            assert patching.patches == [], seam
     assert said_when_applied(adapter, library) == []
     names = {seams.locate(library, seam)[1] for seam in declared} | {"__init__"}
-    replaced = {c.name for c in patching.changes if callable(c.before)}
+    replaced = {c.name for c in patching.patches if callable(c.before)}
     undeclared = replaced - names - {OPTIONAL.get(adapter)}
     assert not undeclared, (adapter, undeclared)
     patching.undo()

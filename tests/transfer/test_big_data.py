@@ -195,3 +195,35 @@ def test_a_write_to_pinned_pages_is_seen(kernel):
         assert total() == (9,)
         assert in_process(total) == (9,)
     """)
+
+
+# A loop of `submit` then checks a value in its first three calls, and later only if it is exposed.
+NO_BUDGET = """
+from xspawn._transfer.changes import trust
+trust._SECONDS, trust._SHARE, trust._SECONDS_IF_EXPOSED = 0, 1e-9, {if_exposed}
+data, pools = rows(), [ProcessPoolExecutor(1)]
+def read(): return data[7].get("x")
+"""
+
+
+@pytest.mark.parametrize("name", ["change", "submit", "launch", "len", "pool_tools.map"])
+def test_a_late_change_in_a_loop_of_submit_is_seen_whatever_makes_it(kernel, name):
+    kernel.run(NO_BUDGET.format(if_exposed=1000))
+    out = kernel.run(f"""
+        import types
+        pool_tools = types.SimpleNamespace()
+        {name} = lambda given, n: given[7].update(x=n // 8)
+        seen = []
+        for n in range(10):
+            {name}(data, n)
+            seen.append(pools[0].submit(read).result())
+        print(seen)
+    """)
+    assert out.text == f"{[0] * 8 + [1] * 2}\n"
+
+
+@pytest.mark.parametrize("task", ["read", "lambda: data[7].get('x')"])
+def test_a_loop_of_submit_that_leaves_a_value_alone_gets_no_warning(kernel, task):
+    kernel.run(NO_BUDGET.format(if_exposed=0))
+    out = kernel.run(f"{{pools[n % 1].submit({task}).result() for n in range(len(data) // 200)}}")
+    assert out.text.strip() == "{3.5}"

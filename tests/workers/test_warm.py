@@ -199,7 +199,7 @@ def test_a_killed_template_costs_only_time(warm):
 def test_a_notebook_without_workers_pays_nothing(start_kernel):
     kernel = start_kernel(prelude="import json, numpy")
     assert [process.pid for process in kernel.processes()] == [kernel.pid]
-    assert kernel.value("__import__('xspawn')._base.roles.current.opened") is None
+    assert kernel.value("__import__('xspawn')._base.roles.current.opened_workspace") is None
 
 
 def test_an_idle_template_is_released(start_kernel):

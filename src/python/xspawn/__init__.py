@@ -574,9 +574,9 @@ def last() -> Job:
     """
     from xspawn._ranks import held
 
-    if not held.latest:
+    latest = held.latest
+    if latest is None:
         raise LookupError("nothing has been launched here yet; xspawn.jobs() lists earlier runs")
-    latest = held.latest[0]
     return Job._of(latest.folder) if isinstance(latest, held.HeldRun) else LibraryMap(latest)
 
 

@@ -213,7 +213,7 @@ class StatusPage:
 class Starter:
     def start(
         self,
-        conditions: dict[str, Any],
+        conditions: _Mapping[str, object],
         out: int,
         err: int,
         why_cold: str,
@@ -222,10 +222,17 @@ class Starter:
         snapshot: str,
         /,
     ) -> tuple[int, int, str]: ...
-    def is_worth_awaiting(self, conditions: dict[str, Any], packages: set[str], /) -> bool: ...
+    def is_worth_awaiting(
+        self, conditions: _Mapping[str, object], packages: set[str], /
+    ) -> bool: ...
     def keep_values(self, keys: set[str], /) -> None: ...
     def warm(
-        self, conditions: dict[str, Any], modules: list[str], idle_seconds: float, size: int, /
+        self,
+        conditions: _Mapping[str, object],
+        modules: list[str],
+        idle_seconds: float,
+        size: int,
+        /,
     ) -> None: ...
     def release(self) -> None: ...
     def describe(self) -> dict[str, Any]: ...

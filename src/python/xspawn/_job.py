@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 if TYPE_CHECKING:
     from xspawn._core import JobFolder
     from xspawn._ranks.item_results import ItemResults
-    from xspawn._ranks.kept_results import KeptResults
+    from xspawn._ranks.map_results import MapResults
 
 
 _Row = dict[str, Any]
@@ -356,7 +356,7 @@ class LibraryMap(Job):
     process's memory.
     """
 
-    def __init__(self, finished: "KeptResults") -> None:
+    def __init__(self, finished: "MapResults") -> None:
         self._map = finished
         self.id, self.name, self.folder = "", None, ""
 

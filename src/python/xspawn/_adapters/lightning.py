@@ -64,7 +64,7 @@ class _Multiprocessing:
     def start_processes(
         self, function: Callable[..., object], args: tuple[object, ...] = (), **options: object
     ) -> object:
-        with call.Call(function, args, {}) as sent:
+        with call.SendableCall(function, args, {}) as sent:
             how = popen.StartOptions("process", sent.take_snapshot(), {})
         with popen.starting_as(how):
             return self._real.start_processes(_run, (sent.uid,), **options)

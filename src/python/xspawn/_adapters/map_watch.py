@@ -17,7 +17,7 @@ from xspawn._adapters import own_bars
 from xspawn._base import imports, notices, options, roles
 from xspawn._os.this import system
 from xspawn._ranks import held
-from xspawn._ranks.kept_results import KeptResults
+from xspawn._ranks.map_results import MapResults
 from xspawn._workers import chunks, local_variables, outcomes, popen
 from xspawn._workers.pool_state import PoolState
 
@@ -53,7 +53,7 @@ class Watch:
     """The observer of one map, which keeps its finished items and draws its progress line."""
 
     def __init__(
-        self, results: KeptResults, pool_state: PoolState, locate: weakref.WeakMethod[Locate]
+        self, results: MapResults, pool_state: PoolState, locate: weakref.WeakMethod[Locate]
     ) -> None:
         self.results, self.cell = results, roles.current.cell
         self.is_shown = bool(options.get("progress"))
@@ -68,7 +68,7 @@ class Watch:
         # This says when each running item was first seen, by its index.
         self._first_seen: dict[int, float] = {}
         self._widgets: dict[str, object] | None = None
-        self._displaced: list[held.HeldRun | KeptResults] = []  # See `note_timeout`.
+        self._displaced: held.HeldRun | MapResults | None = None  # See `note_timeout`.
         _state.add(self)
 
     def note(self, first: int, values: list[object], data: bytes) -> None:
@@ -84,14 +84,14 @@ class Watch:
         if self.results.finished == total and self.results.state == "running":
             self.results.clear()
             self.hide()
-            if held.latest == [self.results]:
-                held.latest[:] = self._displaced
+            if held.latest is self.results:
+                held.latest = self._displaced
 
     def note_timeout(self) -> None:
         """Make the map `xspawn.last()` after a wait has timed out, unless it later succeeds."""
-        if _is_unfinished(self) and held.latest != [self.results]:
-            self._displaced = held.latest[:]
-            held.latest[:] = [self.results]
+        if _is_unfinished(self) and held.latest is not self.results:
+            self._displaced = held.latest
+            held.latest = self.results
 
     def note_error(self, error: BaseException) -> None:
         """Record that the call has raised for a reason of its own, and not for an item's."""
@@ -126,7 +126,7 @@ class Watch:
         """Record that the map has failed or was stopped, and make it `xspawn.last()`."""
         if self.results.state == "running" or state == "stopped":
             self.results.end_as(state)
-            held.latest[:] = [self.results]
+            held.latest = self.results
             _state.to_announce = self.cell, weakref.ref(self.results)
 
     def running_items(self) -> list[_RunningItem]:
@@ -198,7 +198,7 @@ class _State:
         self.numbers = itertools.count()
         self.cell_began = 0.0
         # This is the latest map that has ended early, with its cell.
-        self.to_announce: tuple[int, weakref.ref[KeptResults]] | None = None
+        self.to_announce: tuple[int, weakref.ref[MapResults]] | None = None
         self.drawing = _thread.RLock()
         self._watches: list[weakref.ref[Watch]] = []
         self._is_ticking = False
@@ -241,16 +241,16 @@ def begin(
     """Return a watch for a new map, unless this process is a worker. `locate` is a bound method."""
     if not roles.is_host():
         return None
-    return Watch(KeptResults(title, total, is_lazy), pool_state, weakref.WeakMethod(locate))
+    return Watch(MapResults(title, total, is_lazy), pool_state, weakref.WeakMethod(locate))
 
 
 def note_unwatched_failure(title: str) -> None:
     """Keep xspawn.last() from passing an earlier map off as one that has failed without a watch."""
     if roles.is_host():
-        results = KeptResults(title, None, is_lazy=False)
+        results = MapResults(title, None, is_lazy=False)
         results.is_watched = False
         results.end_as("failed")
-        held.latest[:] = [results]
+        held.latest = results
 
 
 def length_of(items: object) -> int | None:

@@ -17,20 +17,20 @@ class Patch(NamedTuple):
     after: object
 
 
-changes: list[Patch] = []
+patches: list[Patch] = []
 
 
 def assign(holder: object, name: str, value: object) -> None:
     """Set an attribute, and log the patch for `undo`."""
     before = type(holder) if name == "__class__" else vars(holder).get(name, _UNSET)
     setattr(holder, name, value)
-    changes.append(Patch(holder, name, before, value))
+    patches.append(Patch(holder, name, before, value))
 
 
 def undo(since: int = 0) -> None:
-    """Undo the patches from index `since` of `changes` on, the latest first."""
-    while len(changes) > since:
-        holder, name, before, _ = changes.pop()
+    """Undo the patches from index `since` of `patches` on, the latest first."""
+    while len(patches) > since:
+        holder, name, before, _ = patches.pop()
         if before is not _UNSET:
             setattr(holder, name, before)
         elif name in vars(holder):
@@ -40,7 +40,7 @@ def undo(since: int = 0) -> None:
 @contextlib.contextmanager
 def whole_or_not_at_all() -> Iterator[None]:
     """Undo the patches that the block has made, if it raises an exception."""
-    start = len(changes)
+    start = len(patches)
     try:
         yield
     except BaseException:

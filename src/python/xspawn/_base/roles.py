@@ -27,7 +27,7 @@ class Role:
     relay = _core.RelayClient(-1)
     marker = ""  # This string marks the framed events in the output pipes.
     pipe: _core.PipeWriter | None = None  # This is set if descriptors 1 and 2 lead to the relay.
-    opened: "Workspace | None" = None
+    opened_workspace: "Workspace | None" = None
     label = ""
     has_notebook = False  # This is true if `__main__` is the notebook, or a fork's copy of it.
     shows_in_notebook = is_function_job = False
@@ -60,11 +60,11 @@ class Role:
     @property
     def workspace(self) -> "Workspace":
         """The host's private folders, which are created on first use."""
-        if self.opened is None:
-            self.opened = self.relay.open(program("xspawn-guardian"))
+        if self.opened_workspace is None:
+            self.opened_workspace = self.relay.open(program("xspawn-guardian"))
             for sentence in _core.unknown_variables():
                 self.emit(_core.Event.notice(sentence, f"xspawn: {sentence}\n", 1))
-        return self.opened
+        return self.opened_workspace
 
 
 class Host(Role):
@@ -73,7 +73,7 @@ class Host(Role):
     def __init__(self, loop: _core.Relay) -> None:
         self.loop, self.relay, self.marker = loop, loop.connect(), loop.marker
         self.interrupted: set[int] = set()
-        self.origins: dict[int, int] = {}  # This maps each branch to the cell that made it.
+        self.cell_of_branch: dict[int, int] = {}  # This maps each branch to the cell that made it.
 
     @property
     def cell(self) -> int:
@@ -88,7 +88,7 @@ class Host(Role):
     def branch(self) -> int:
         cell = self.loop.cell
         number = self.loop.branch()
-        self.origins[number] = cell
+        self.cell_of_branch[number] = cell
         return number
 
     def is_cancelled(self, cell: int) -> bool:
@@ -172,7 +172,8 @@ def is_for_notebook() -> bool:
 
 
 def inherit(child: Role, parent: Role) -> None:
-    child.relay, child.marker, child.opened = parent.relay, parent.marker, parent.opened
+    child.relay, child.marker = parent.relay, parent.marker
+    child.opened_workspace = parent.opened_workspace
     child.has_notebook, child.shows_in_notebook = parent.has_notebook, parent.shows_in_notebook
 
 

@@ -15,10 +15,11 @@ from xspawn._base import roles
 from xspawn._maps import sendable
 from xspawn._maps.inside import worker as inside
 from xspawn._maps.plan import MapPlan
-from xspawn._ranks.call import Call
+from xspawn._ranks.call import SendableCall
 from xspawn._transfer.send.baseline import Baseline
 from xspawn._transfer.send.snapshot import Snapshot
 from xspawn._workers import choice, popen, sockets, spawner
+from xspawn._workers.pool_state import PoolState
 
 _SECONDS_TO_LEAVE = 10  # An idle worker gets this long to run its exit handlers and end.
 _DEVICES = "CUDA_VISIBLE_DEVICES"
@@ -52,7 +53,7 @@ def kind_for(plan: MapPlan) -> choice.Choice:
     return choice.choose(choice.chosen_method())
 
 
-def choose_start(call: Call, plan: MapPlan, kind: choice.Choice) -> Start:
+def choose_start(call: SendableCall, plan: MapPlan, kind: choice.Choice) -> Start:
     """Confirm the chosen kind of worker, or fall back on forks as the last resort.
 
     Raise NotSent if neither kind can run the call.
@@ -108,7 +109,7 @@ class Crew:
         self._start, self._order, self._devices = start, order, devices
         self._near, self._far = sockets.pair()
         self._replies, self._far_replies = sockets.pair()
-        self._pool_state = popen.PoolState("map", choice=start.kind, watched=[])
+        self._pool_state = PoolState("map", choice=start.kind, watched=[])
         self._surroundings = popen.Surroundings()
         self._cell = roles.current.cell
         self._prefix = f"{roles.current.label}/" if roles.current.label else ""
@@ -138,13 +139,13 @@ class Crew:
         process = _Process(target=inside.serve, args=(self._order, ends))
         variables = self._variables(index)
         if variables:
-            spawner.current().expect_ranks(variables)
+            spawner.current().note_rank_variables(variables)
         how = popen.StartOptions(
             "map",
             self._start.snapshot,
             variables,
             surroundings=self._surroundings,
-            is_launchers=False,
+            set_by_launcher=False,
         )
         try:
             with popen.starting_for(self._pool_state), popen.starting_as(how):

@@ -18,7 +18,7 @@ from xspawn._maps import crew, intake, items, scheduler, uses
 from xspawn._maps.inside import worker as inside
 from xspawn._maps.plan import MapPlan
 from xspawn._ranks import fixed, held, hosted, jobs
-from xspawn._ranks.call import Call
+from xspawn._ranks.call import SendableCall
 from xspawn._ranks.item_results import ItemResults
 from xspawn._ranks.result_classes import Finder
 from xspawn._transfer.model import origin
@@ -59,7 +59,7 @@ class HostedMap:
         self.held: held.HeldRun | None = None
         self._job: _core.HostedJob | None = None
         self._scheduler: scheduler.Scheduler | None = None
-        self._call: Call | None = None
+        self._call: SendableCall | None = None
         self._trays: list[str] = []
         self._folder = ""
         self._was_interrupted = self._is_shown = False
@@ -70,7 +70,7 @@ class HostedMap:
             except BaseException:
                 self._abandon()
                 raise
-        held.latest[:] = [self.held] if self.held else []
+        held.latest = self.held
 
     def _make_folder(self, job_plan: dict[str, Any]) -> None:
         if not isinstance(host := roles.current, roles.Host):
@@ -94,7 +94,7 @@ class HostedMap:
         held_items: Iterable[object] = ()
         if is_in_background and isinstance(feed, items.SequenceFeed):
             held_items = feed.freeze()
-        self._call = call = Call(function, held_items, {})
+        self._call = call = SendableCall(function, held_items, {})
         start = crew.choose_start(call, self._plan, kind) if count else None
         self._keep_code(function)
         self._intake.announce()

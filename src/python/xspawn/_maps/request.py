@@ -12,7 +12,7 @@ from xspawn._maps.hosted import HostedMap
 from xspawn._maps.inside.rank import Work
 from xspawn._maps.plan import MapPlan
 from xspawn._ranks import background, jobs, parameters, request
-from xspawn._ranks.call import Call, Limits
+from xspawn._ranks.call import Limits, SendableCall
 
 MOST_ITEMS = 100_000_000
 
@@ -137,7 +137,7 @@ def _start_job(
         missing = {index: sequence[index] for index in feed.pending} if feed.reused else sequence
         of_rank = plan._replace(workers=workers_each, variables={})
         work = Work(of_rank, missing, feed.packer.keys, taken.earlier_reports)
-        with Call(function, work.as_arguments(), {}) as call:
+        with SendableCall(function, work.as_arguments(), {}) as call:
             job = jobs.start_in(
                 draft,
                 call,

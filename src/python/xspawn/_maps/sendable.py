@@ -5,7 +5,7 @@ import types
 from collections.abc import Iterator, Mapping
 
 from xspawn._errors import NotSent
-from xspawn._ranks.call import Call
+from xspawn._ranks.call import SendableCall
 from xspawn._transfer.definitions.packed import PackedValue
 from xspawn._transfer.model import registry, unsendable
 from xspawn._transfer.model.manifest import Key
@@ -30,7 +30,7 @@ def _used_outright(function: object) -> Iterator[Key]:
         yield from ((scope.uid, name) for name in sorted(_globals_only_read(function)))
 
 
-def require(call: Call, bindings: Mapping[Key, PackedValue]) -> None:
+def require(call: SendableCall, bindings: Mapping[Key, PackedValue]) -> None:
     """Raise NotSent if the function, or a value that its own code reads, cannot be sent at all.
 
     A value that only a helper function uses, or of which only a part cannot be sent, fails later,

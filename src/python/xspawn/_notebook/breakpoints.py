@@ -68,7 +68,7 @@ class Breakpoints:
             code = record.target().__code__ if record.kind is kinds.FUNCTION else None
             if code:
                 for line in _lines_of(code):
-                    cell, line = cell_lines.place_of(code.co_filename, line) or ("", 0)
+                    cell, line = cell_lines.location_of(code.co_filename, line) or ("", 0)
                     if any(each["line"] == line for each in marks.get(files.get(cell, ""), ())):
                         text = f"the breakpoint at {cell} line {line} cannot stop workers {why}."
                         notices.warn_once(f"{text} {roles.current.cell}", text)

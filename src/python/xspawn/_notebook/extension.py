@@ -81,7 +81,7 @@ class _Publisher:
         """Publish all that workers have written so far, if this is the notebook's main thread."""
         # ipykernel's own thread must not wait for a lock whose holder waits for that thread.
         if (
-            roles.current.opened
+            roles.current.opened_workspace
             and roles.is_host()
             and threading.current_thread() is threading.main_thread()
         ):
@@ -280,7 +280,7 @@ def load(shell: "InteractiveShell") -> None:
         relay = getattr(roles.current, "loop", None) or _core.Relay()
     _loaded = _Front(shell, relay, _publisher), shell
     _adopt_earlier_cells(shell)
-    _rebind(shell.user_ns, [(each.before, each.after) for each in patching.changes])
+    _rebind(shell.user_ns, [(each.before, each.after) for each in patching.patches])
 
 
 def unload() -> None:
@@ -296,6 +296,6 @@ def unload() -> None:
     _loaded = None
     _rebind(
         shell.user_ns,
-        [(each.after, each.before) for each in patching.changes if callable(each.before)],
+        [(each.after, each.before) for each in patching.patches if callable(each.before)],
     )
     front.close()

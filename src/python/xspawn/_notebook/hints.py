@@ -96,7 +96,7 @@ def _say(key: str, text: str) -> None:
 
 
 def _describe_line(code: CodeType, line: int) -> str:
-    cell, line = cell_lines.place_of(code.co_filename, line) or ("a cell,", line)
+    cell, line = cell_lines.location_of(code.co_filename, line) or ("a cell,", line)
     return f"{cell} line {line}"
 
 

@@ -122,7 +122,7 @@ class History(origin.Origin):
         self._breakpoints.tell_workers(self.files)
 
     def label_of(self, cell: int) -> str:
-        return self.labels.get(getattr(roles.current, "origins", {}).get(cell, cell), "")
+        return self.labels.get(getattr(roles.current, "cell_of_branch", {}).get(cell, cell), "")
 
     def note_launch(
         self,
@@ -137,9 +137,9 @@ class History(origin.Origin):
     def note_live_workers(self) -> None:
         self.rebindings.note_hand_over()
 
-    def review(self, found: Capture, is_kept: bool) -> list[str]:
-        self._breakpoints.warn_if_passed(found, self.files, in_job=is_kept)
-        return [] if is_kept else self._hints.review(found)
+    def review(self, found: Capture, is_for_kept_module: bool) -> list[str]:
+        self._breakpoints.warn_if_passed(found, self.files, in_job=is_for_kept_module)
+        return [] if is_for_kept_module else self._hints.review(found)
 
     def review_call(
         self, function: object, args: Sequence[object], kwargs: Mapping[str, object], is_task: bool
@@ -270,14 +270,14 @@ class History(origin.Origin):
         obj = record.target()
         if record.kind is kinds.FUNCTION:
             return self.cells.label(obj.__code__.co_filename, obj.__code__.co_firstlineno)
-        location = self.place_of_class(obj) if isinstance(obj, type) else None
+        location = self.location_of_class(obj) if isinstance(obj, type) else None
         return self.cells.label(*location) if location else ""
 
     def is_shells_own(self, scope: Record, name: str) -> bool:
         hidden = self._shell.user_ns_hidden
         return name in _SHELLS_OWN and scope.target().get(name) is hidden.get(name, ABSENT)
 
-    def place_of_class(self, cls: type) -> origin.SourceLocation | None:
+    def location_of_class(self, cls: type) -> origin.SourceLocation | None:
         for value in vars(cls).values():
             code = value.__code__ if type(value) is types.FunctionType else None
             is_own = code and code.co_qualname.startswith(f"{cls.__qualname__}.")

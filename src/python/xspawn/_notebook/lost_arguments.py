@@ -98,7 +98,7 @@ def _variables(code: CodeType, operations: tuple[str, ...], after: int = -1) -> 
 
 def _say(name: str, change: ChangingLine) -> None:
     file = change.code.co_filename
-    cell, line = cell_lines.place_of(file, change.line) or (file, change.line)
+    cell, line = cell_lines.location_of(file, change.line) or (file, change.line)
     notices.warn_once(
         f"hint lost {name}",
         f"hint: a worker changed `{name}` at {cell} line {line}, but only the copy that it got as "

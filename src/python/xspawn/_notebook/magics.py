@@ -126,7 +126,8 @@ def _explain(shell: "InteractiveShell", words: str) -> object:
 
 
 def _log(shell: "InteractiveShell", words: str) -> None:
-    folder = roles.current.opened["folder"] if roles.current.opened else os.devnull
+    workspace = roles.current.opened_workspace
+    folder = workspace["folder"] if workspace else os.devnull
     paths = glob.glob(os.path.join(glob.escape(folder), "cell-*.log"))
     logs = sorted((int(re.findall(r"\d+", path)[-1]), path) for path in paths)
     label = ""

@@ -235,7 +235,7 @@ class Session:
 
     def interrupt(self) -> None:
         """Show where the running cell's workers are, and end their work."""
-        if not roles.is_host() or roles.current.opened is None:
+        if not roles.is_host() or roles.current.opened_workspace is None:
             return
         cell = self._role.loop.cell
         busy = [

@@ -88,7 +88,7 @@ def install(shell: "InteractiveShell") -> None:
             if own and name in _WITHOUT_EXCEPTION:
                 headline, _, _ = str(error).partition("\n")
                 parts.append(f"\n{title} {headline}")
-        if roles.current.opened:
+        if roles.current.opened_workspace:
             parts = [cell_lines.name_cells(part) for part in parts]
         advice = [] if own else _core.advice_for(traces.message_of(error))
         advice += traces.shortage_behind(error)

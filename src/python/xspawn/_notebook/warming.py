@@ -98,7 +98,7 @@ class _Outlook:
         if spawner.existing() or (names and self._expects_clean_workers(names)):
             own, packages = spawner.current(), {name.partition(".")[0] for name in names}
             if "torch" in packages and {"xspawn", "accelerate"} & packages:
-                own.expect_launch()
+                own.assume_first_launch()
 
 
 def _warm(own: spawner.Spawner, is_early: bool) -> None:
@@ -136,11 +136,11 @@ class Warming:
             return
         self._outlook.heed([*self._notebook.imports, *names])
         if own := spawner.existing():
-            own.expect(names)
+            own.warm_unimported(names)
             # Ranks go on to import much more, and a clone of the template would come too late.
             if own.expects_ranks:
                 own.want_remembered(name.partition(".")[0] for name in names)
-                own.expect([_FOR_OPTIMIZERS])
+                own.warm_unimported([_FOR_OPTIMIZERS])
             _warm(own, is_early=True)
 
     def after_cell(self) -> None:
@@ -149,7 +149,7 @@ class Warming:
         if own := spawner.existing():
             own.release_values()
             libraries = self._notebook.libraries()
-            own.want([*libraries, _FOR_OPTIMIZERS])
+            own.warm_imported([*libraries, _FOR_OPTIMIZERS])
             own.want_remembered(name.partition(".")[0] for name in libraries)
             _warm(own, is_early=self._is_run_all)
         elif self._awaits_forks and self._outlook.uses_workers and "multiprocessing" in sys.modules:

@@ -61,7 +61,7 @@ def _connect() -> _Order:
     status, ring, probes, relay, *listener = fds
     role = roles.Rank(order["label"], status, probes)
     role.relay, role.marker = _core.RelayClient(relay), order["marker"]
-    role.opened, role.engine = order["workspace"], order["plan"]["engine"]
+    role.opened_workspace, role.engine = order["workspace"], order["plan"]["engine"]
     role.is_function_job = order["plan"]["kind"] == "function"
     role.socket, role.listener = _SOCKET, listener[0] if listener else None
     lifecycle.connect(role, ring)

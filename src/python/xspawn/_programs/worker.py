@@ -136,7 +136,7 @@ def _work(order: Order, fds: FixedDescriptors, socket: int) -> NoReturn:
     """Take up the role of a worker or rank, run the ordered process, and exit."""
     role = (roles.Worker if fds.rank is None else roles.Rank)(order.label, fds.status, fds.probes)
     role.relay, role.marker = _core.RelayClient(fds.relay), order.marker
-    role.opened, role.shows_in_notebook = order.workspace, order.shows_in_notebook
+    role.opened_workspace, role.shows_in_notebook = order.workspace, order.shows_in_notebook
     fetch.state.join(fds.owner)
     status = role.status
     options.chosen.update(order.options)

@@ -23,7 +23,7 @@ class Limits(NamedTuple):
     grace: float
 
 
-class Call:
+class SendableCall:
     """A function with its arguments, registered as a namespace that a snapshot can capture.
 
     Use it as a context manager. On exit it drops its references to the user's objects.
@@ -37,7 +37,7 @@ class Call:
         self.uid = self._record.uid
         self.roots: list[Key] = [(self.uid, name) for name in scope]
 
-    def __enter__(self) -> "Call":
+    def __enter__(self) -> "SendableCall":
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -49,7 +49,7 @@ class Call:
 
 
 class CallParts(NamedTuple):
-    """The function and the arguments of a `Call`, as a worker has restored them."""
+    """The function and the arguments of a `SendableCall`, as a worker has restored them."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]

@@ -93,7 +93,7 @@ class Group:
                 )
                 torchruns["TORCHELASTIC_ERROR_FILE"] = os.path.join(folder, f"error-{number}.json")
                 variables = {**how.variables, **torchruns, **served}
-                own.expect_ranks(variables)
+                own.note_rank_variables(variables)
                 near, far = sockets.pair()
                 stack.callback(far.close)
                 fds = {"rank": far.fd}

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from xspawn import _core
 from xspawn._base import roles
 from xspawn._os.this import system
-from xspawn._ranks.kept_results import KeptResults
+from xspawn._ranks.map_results import MapResults
 
 
 def _remove(path: str, owner: int) -> None:
@@ -44,7 +44,7 @@ class HeldRun:
 
 
 _by_key: weakref.WeakValueDictionary[str, HeldRun] = weakref.WeakValueDictionary()
-latest: list[HeldRun | KeptResults] = []  # The latest run, as a list with at most one item.
+latest: HeldRun | MapResults | None = None  # This is the latest run of this process.
 system.after_fork(_by_key.clear)
 
 
@@ -59,6 +59,7 @@ def find(id_or_path: str) -> HeldRun | None:
 
 def unlist(folder: _core.JobFolder) -> None:
     """Move an ended job off the list of jobs, and hold it for as long as it is the latest run."""
+    global latest
     path = os.path.join(unlisted_folder(), folder.plan["id"])
     try:
         os.makedirs(unlisted_folder(), exist_ok=True)
@@ -68,5 +69,5 @@ def unlist(folder: _core.JobFolder) -> None:
         folder.remove()
         return
     moved = HeldRun(_core.JobFolder(path))
-    if latest and isinstance(latest[0], HeldRun) and latest[0].folder.path == folder.path:
-        latest[:] = [moved]
+    if isinstance(latest, HeldRun) and latest.folder.path == folder.path:
+        latest = moved

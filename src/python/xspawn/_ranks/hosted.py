@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 from xspawn import _core
 from xspawn._base import notices, roles
 from xspawn._ranks import fixed, held, jobs, local, result_classes, results
-from xspawn._ranks.call import Call, Limits
+from xspawn._ranks.call import Limits, SendableCall
 from xspawn._transfer.model import registry
 from xspawn._transfer.model.classes import CLASS
 from xspawn._transfer.receive import restore
@@ -50,7 +50,7 @@ class HostedRun:
     A worker's own launch has no folder. Nor has a launch that is not listed, if the disk is full.
     """
 
-    def __init__(self, call: Call, plan: dict[str, Any], limits: Limits) -> None:
+    def __init__(self, call: SendableCall, plan: dict[str, Any], limits: Limits) -> None:
         is_listed = roles.is_host() and bool(plan["name"] or plan["in_background"])
         # The stop button must reach these ranks only by way of this object.
         self.branch = roles.current.branch() if is_listed or limits.grace else None
@@ -66,10 +66,10 @@ class HostedRun:
                     self._hosted.conclude(outcome_without_ranks("stopped", "it did not start"))
                     self._hosted.folder.remove()
                 raise
-        held.latest[:] = [self.held] if self.held else []
+        held.latest = self.held
 
     def _make_folder(
-        self, call: Call, taken: Snapshot, plan: dict[str, Any], is_listed: bool
+        self, call: SendableCall, taken: Snapshot, plan: dict[str, Any], is_listed: bool
     ) -> None:
         if not isinstance(host := roles.current, roles.Host):
             return

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from xspawn import _core
 from xspawn._base import imports, notices, options, roles, sources
 from xspawn._ranks import fixed, gathering, held, local, results
-from xspawn._ranks.call import Call, Limits
+from xspawn._ranks.call import Limits, SendableCall
 from xspawn._ranks.item_results import ItemResults
 from xspawn._ranks.result_classes import Finder
 from xspawn._transfer import kept
@@ -67,14 +67,14 @@ def source_of(job: _core.JobFolder) -> str:
     return ""
 
 
-def start(call: Call, plan: dict[str, Any], detach: bool) -> _core.JobFolder:
+def start(call: SendableCall, plan: dict[str, Any], detach: bool) -> _core.JobFolder:
     _core.require_jobs()
     return start_in(_core.JobDraft(), call, plan, detach)
 
 
 def start_in(
     draft: _core.JobDraft,
-    call: Call,
+    call: SendableCall,
     plan: dict[str, Any],
     detach: bool,
     check: Callable[[Capture], None] = lambda found: None,
@@ -99,7 +99,7 @@ def start_in(
     finally:
         # A traceback would otherwise keep the draft alive, and with it the draft's folder.
         del draft
-    held.latest[:] = [held.HeldRun(job)]
+    held.latest = held.HeldRun(job)
     return job
 
 

@@ -90,7 +90,7 @@ class Run:
         grace = 0 if self.was_interrupted else self._limits.grace
         self.was_interrupted = True
         # The session itself shows the stacks of the ranks that the stop button reaches directly.
-        is_spared = self._cell in getattr(roles.current, "origins", ())
+        is_spared = self._cell in getattr(roles.current, "cell_of_branch", ())
         busy = [rank.id for rank in self.members.ranks if rank.is_at_work]
         if is_spared and busy and (not grace or monitor.has_still_rank()):
             whose = f"job {self._name}" if self._name else "this launch"

@@ -11,7 +11,7 @@ from typing import Any
 from xspawn import _core
 from xspawn._base import notices, options, roles
 from xspawn._ranks import background, hosted, jobs, parameters
-from xspawn._ranks.call import Call, Limits
+from xspawn._ranks.call import Limits, SendableCall
 from xspawn._transfer.model import origin
 
 
@@ -156,7 +156,7 @@ def launch(
     plan["in_background"] = not (wait or detach)
     plan["params"] = parameters.of_call(fn, args, kwargs or {})
     is_local = placing == ON_THIS_HOST and not detach
-    with Call(fn, args, kwargs or {}) as call:
+    with SendableCall(fn, args, kwargs or {}) as call:
         if is_local and (wait or roles.is_host()):
             run = hosted.HostedRun(call, plan, limits)
             return run.wait() if wait else background.see_through(run)

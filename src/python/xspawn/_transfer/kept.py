@@ -57,7 +57,7 @@ def write(
         found = capture(Sender(), roots, with_settings=with_settings)
         on_capture(found)
         if not name:  # Only a job's module has no name.
-            origin.current.review(found, is_kept=True)
+            origin.current.review(found, is_for_kept_module=True)
         barrier.warn_of_losses(roles.current.cell)
         if with_settings and watch.current:
             watch.current.ledger.warn(found.uses())

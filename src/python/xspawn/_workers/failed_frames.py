@@ -99,7 +99,7 @@ def _read(path: str) -> Any:
 
 def failures() -> list[Failure]:
     """Return the failures that are kept, from the earliest to the latest."""
-    found = map(_read, _files(_DESCRIPTION)) if roles.current.opened else ()
+    found = map(_read, _files(_DESCRIPTION)) if roles.current.opened_workspace else ()
     return sorted(filter(None, found), key=lambda failure: failure.time)
 
 
@@ -117,7 +117,7 @@ def cause_of(error: BaseException) -> str:
 
 def _copy_frame(copier: failed_values.Copier, frame: FrameType, line: int) -> Frame:
     code, scope = frame.f_code, frame.f_globals
-    cell, line_in_cell = cell_lines.place_of(code.co_filename, line) or ("", line)
+    cell, line_in_cell = cell_lines.location_of(code.co_filename, line) or ("", line)
     own = {} if frame.f_locals is scope else dict(frame.f_locals)
     named = {name: scope[name] for name in code.co_names if cell and name in scope}
     return Frame(

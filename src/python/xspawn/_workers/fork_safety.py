@@ -154,8 +154,8 @@ def _is_safely_shared(descriptor: _core.OpenDescriptor) -> bool:
         )
     history = getattr(roles.running_shell(), "history_manager", None)
     own = [str(history.hist_file)] if history else []
-    if roles.current.opened:
-        own += [roles.current.opened["folder"], *roles.current.opened["value_folders"]]
+    if workspace := roles.current.opened_workspace:
+        own += [workspace["folder"], *workspace["value_folders"]]
     return descriptor.name.startswith(tuple(map(_real_path, own))) or _is_a_jobs(descriptor.name)
 
 

@@ -41,7 +41,7 @@ def wait() -> None:
 
 def tell_memory() -> None:
     """Report reserved GPU memory to the relay, which names the holders when a process runs out."""
-    if roles.current.opened and (cuda := _cuda()):
+    if roles.current.opened_workspace and (cuda := _cuda()):
         held = {_identity(cuda, index): cuda.memory_reserved(index) for index in _in_use(cuda)}
         if held != _told:
             _told.update(held)

@@ -54,7 +54,7 @@ class Inbox:
 
 def are_in_use() -> bool:
     """Tell whether any worker of this kernel has made a widget."""
-    return roles.current.opened is not None and os.path.isdir(_path())
+    return roles.current.opened_workspace is not None and os.path.isdir(_path())
 
 
 def forward(message: Message) -> bool:

@@ -29,7 +29,7 @@ from xspawn._transfer.send.baseline import Baseline
 from xspawn._transfer.values import buffers, sharing
 from xspawn._workers import choice, gpus, interrupts, managers, redirects, spawner, starts
 from xspawn._workers.order import Order
-from xspawn._workers.pool_state import PoolState as PoolState
+from xspawn._workers.pool_state import PoolState
 
 if TYPE_CHECKING:
     from multiprocessing.process import BaseProcess
@@ -65,7 +65,7 @@ class StartOptions:
     # The keys are fields of order.FixedDescriptors.
     rank_fds: dict[str, int] = field(default_factory=dict)
     surroundings: Surroundings = field(default_factory=Surroundings)
-    is_launchers: bool = True  # This says whether a launcher of ranks has given these options.
+    set_by_launcher: bool = True  # This says whether a launcher of ranks has given these options.
 
 
 # multiprocessing passes a Popen nothing but the process, so the pool and the StartOptions of a
@@ -288,7 +288,7 @@ class Popen(Enrolled):
             pool_state.first_load = load
         taken = load.snapshot
         self._snapshot: snapshot.Snapshot | None = taken
-        spawner.current().want(taken.modules)
+        spawner.current().warm_imported(taken.modules)
         self._why_cold = (pool_state and pool_state.why_cold) or spawner.why_cold(taken)
         if not options.get("warm"):
             self._why_cold = "warm start is turned off"
@@ -298,7 +298,7 @@ class Popen(Enrolled):
         pool_state: PoolState | None = getattr(starting, "pool_state", None)
         role, label = self._identify(process, pool_state)
         how: StartOptions = getattr(starting, "how", None) or StartOptions(
-            role, None, {}, is_launchers=False
+            role, None, {}, set_by_launcher=False
         )
         vars(sys.modules["__main__"]).setdefault("__spec__", None)  # ipykernel's %reset drops it.
         preparation = spawn.get_preparation_data(process._name)
@@ -350,7 +350,7 @@ class Popen(Enrolled):
             may_nest=not process.daemon and role != "manager",
             wants_template=bool(pool_state or how.variables) or taken.may_start_workers,
             runs_tasks=pool_state is not None or how.role == "persistent rank",
-            has_launchers_default=how.is_launchers and choice.is_default(),
+            has_launchers_default=how.set_by_launcher and choice.is_default(),
             is_loader_worker=packing.copies_device_tensors.get(),
             watched=[*taken.watched, *starts.arguments_to_watch(process)],
             spool=self._catcher.spool if self._catcher else None,
@@ -371,7 +371,7 @@ class Popen(Enrolled):
             out, err, status, ring, probes = channels.far_ends()
             offered = own.offer(work)
             self.pid, socket, why_cold = own.starter.start(
-                dict(conditions), out, err, self._why_cold, roles.current.cell, *offered
+                conditions, out, err, self._why_cold, roles.current.cell, *offered
             )
             self.started_cold = bool(why_cold)
             self._watch(socket)

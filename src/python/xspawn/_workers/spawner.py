@@ -123,7 +123,7 @@ class Spawner:
             self._offered = {key: each for key, each in self._offered.items() if key not in gone}
             self.starter.keep_values(set(self._offered))
 
-    def expect_ranks(self, variables: dict[str, str]) -> None:
+    def note_rank_variables(self, variables: dict[str, str]) -> None:
         """Note the variables of a launch's ranks, so that they get a template of their own."""
         alike = {name: "" if _core.is_read_late(name) else v for name, v in variables.items()}
         self._wants_warming |= alike != self._rank_variables
@@ -133,11 +133,11 @@ class Spawner:
     def expects_ranks(self) -> bool:
         return bool(self._rank_variables)
 
-    def expect_launch(self) -> None:
+    def assume_first_launch(self) -> None:
         """Prepare for a first launch, assuming several ranks and no variables of its own."""
         if not self._rank_variables:
             inherited = {**_core.thread_variables(options.get("threads")), **_core.environment()}
-            self.expect_ranks(_core.rank_variables(0, 2, 0, "", 0, 0, inherited))
+            self.note_rank_variables(_core.rank_variables(0, 2, 0, "", 0, 0, inherited))
 
     def conditions(
         self, further: dict[str, str] | None = None, inherited: dict[str, str] | None = None
@@ -170,13 +170,13 @@ class Spawner:
             ],
         }
 
-    def want(self, modules: Iterable[str]) -> None:
+    def warm_imported(self, modules: Iterable[str]) -> None:
         """Have templates import these modules, if they are installed libraries."""
         for name in modules:
             if name not in self._modules and imports.is_installed(name):
                 self._add(name)
 
-    def expect(self, modules: Iterable[str]) -> None:
+    def warm_unimported(self, modules: Iterable[str]) -> None:
         """Have templates import these installed modules, which this process has yet to import."""
         is_installed = functools.cache(_is_installed)
         for name in modules:
@@ -188,15 +188,14 @@ class Spawner:
         if is_slow_to_import(packages):
             deadline = time.monotonic() + 2 * max(loading.seconds.get(p, 0) for p in packages)
             while (
-                self.starter.is_worth_awaiting(dict(conditions), packages)
-                and time.monotonic() < deadline
+                self.starter.is_worth_awaiting(conditions, packages) and time.monotonic() < deadline
             ):
                 time.sleep(0.005)
 
     def coming_packages(self, conditions: Conditions) -> set[str]:
         """Return the slow packages that a template lacks now, but will have for a later worker."""
         slow = (package for package in list(loading.seconds) if is_slow_to_import({package}))
-        return {each for each in slow if self.starter.is_worth_awaiting(dict(conditions), {each})}
+        return {each for each in slow if self.starter.is_worth_awaiting(conditions, {each})}
 
     def _add(self, name: str) -> None:
         if not name.endswith(".__main__") and name not in _NEVER_WARM and name not in self._modules:
@@ -207,7 +206,7 @@ class Spawner:
         """Have templates import what earlier kernels' workers needed from these packages."""
         for package in {*packages} - self._recalled:
             self._recalled.add(package)
-            self.expect(learned.recall(package))
+            self.warm_unimported(learned.recall(package))
 
     def note_start(self, why_cold: str, is_rank: bool = False) -> None:
         """Note a worker's start, and warm a template if starts have been cold for two seconds.
@@ -258,7 +257,7 @@ class Spawner:
                     wanted = self.conditions(further) if further else conditions
                     for name in wanted["varying"]:
                         del wanted["variables"][name]
-                    self.starter.warm(dict(wanted), list(self._modules), *limits)
+                    self.starter.warm(wanted, list(self._modules), *limits)
             self._used.clear()
         self._wants_warming, self._warmed_for = is_early and self.expects_ranks, conditions
         if not all(each["ready"] for each in self.starter.describe()["templates"]):

@@ -64,7 +64,7 @@ class Starts:
         try:
             with registry.lock:
                 found = capture(self.sender, [(self._record.uid, "process")], with_settings=False)
-                return origin.current.review(found, is_kept=False)
+                return origin.current.review(found, is_for_kept_module=False)
         finally:
             self._scope.clear()
 

@@ -123,7 +123,7 @@ class Handover:
             self._prepare_clean_workers(pool_state)
 
     def _prepare_clean_workers(self, pool_state: PoolState) -> None:
-        spawner.current().want(self.snapshot.modules)
+        spawner.current().warm_imported(self.snapshot.modules)
         if self.snapshot.variables and not pool_state.why_cold:
             _turn_cold(pool_state, spawner.why_cold(self.snapshot))
         if pool_state.is_unused:

@@ -69,6 +69,6 @@ def describe(top: FrameType) -> str:
         text = linecache.getline(file, line).strip()
         if frame is top and re.fullmatch(r"[\w.\[\]]+\.acquire\(\)\s*(#.*)?", text):
             what = LOCK
-        cell, line = cell_lines.place_of(file, line) or (file, line)
+        cell, line = cell_lines.location_of(file, line) or (file, line)
         return f"{what} at {cell} line {line} (`{text[:60]}`)" if what else ""
     return what if what == EMPTYING else ""

@@ -18,10 +18,10 @@ def _location_of(obj: object) -> tuple[str, int] | None:
     """Return the file and line of a notebook's class, and None for any other object."""
     if not isinstance(obj, type):
         return None
-    if (record := registry.find(obj)) and record.place:
-        return record.place
+    if (record := registry.find(obj)) and record.location:
+        return record.location
     # A fork has the class where its cell made it.
-    return origin.current.place_of_class(obj) if obj.__module__ == "__main__" else None
+    return origin.current.location_of_class(obj) if obj.__module__ == "__main__" else None
 
 
 def _first_line(node: ast.ClassDef) -> int:

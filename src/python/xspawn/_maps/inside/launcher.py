@@ -8,7 +8,7 @@ from xspawn._base import options, roles
 from xspawn._maps.inside import witness
 from xspawn._maps.plan import MapPlan
 from xspawn._ranks import local, results
-from xspawn._ranks.call import Call, Limits
+from xspawn._ranks.call import Limits, SendableCall
 from xspawn._workers import metrics
 
 _OF_RANKS = "_xspawn_ranks_report"
@@ -54,7 +54,7 @@ def launch(
     assert plan.nprocs
     options.chosen["panel"] = 0  # The map has its line of progress instead.
     limits = Limits(plan.nprocs, {}, plan.timeout, 0, plan.grace)
-    with Call(_run_rank, (function, item, reported_item(), folder, uses_file), {}) as call:
+    with SendableCall(_run_rank, (function, item, reported_item(), folder, uses_file), {}) as call:
         run = _ItemRun(call.uid, call.take_snapshot(), limits, None)
         outcome = run.see_through()
     if run.was_interrupted:

@@ -15,7 +15,7 @@ from xspawn._base import roles
 from xspawn._maps import crew, intake, items, scheduler, uses
 from xspawn._maps.inside import worker as inside
 from xspawn._maps.plan import MapPlan
-from xspawn._ranks.call import Call
+from xspawn._ranks.call import SendableCall
 from xspawn._ranks.inside.rank import own_role
 from xspawn._workers import metrics
 
@@ -157,7 +157,7 @@ def run(
     uses_file = uses.own_file(rank.workspace["folder"])
     uses.begin(uses_file)
     agent = _Agent(rank, feed, uses_file)
-    with Call(function, (), {}) as call:
+    with SendableCall(function, (), {}) as call:
         threads = plan.threads_of_each(plan.workers)
         order = inside.Order(
             call.uid, plan, threads, trays, run_id, folder, uses_file, keeps_classes=True

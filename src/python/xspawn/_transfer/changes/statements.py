@@ -13,28 +13,6 @@ from xspawn._transfer.model import paths
 from xspawn._transfer.model.registry import ABSENT
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
-# The arguments of these functions run in a worker.
-_HAND_OVERS = frozenset(
-    [
-        "submit",
-        "apply_async",
-        "map_async",
-        "imap",
-        "imap_unordered",
-        "starmap",
-        "starmap_async",
-        "Process",
-        "Pool",
-        "launch",
-        "ProcessPoolExecutor",
-        "spawn",
-        "notebook_launcher",
-        "explain",
-        "extract",
-        "export",
-    ]
-)
-_MOST_HELPERS = 300
 # These methods change a built-in container in place.
 MUTATORS = frozenset(
     [
@@ -102,8 +80,17 @@ def names_in(*nodes: ast.AST) -> set[str]:
     return {each.id for node in nodes for each in ast.walk(node) if type(each) is ast.Name}
 
 
+def running_parts(node: ast.AST) -> list[ast.AST]:
+    """Return the nodes inside a node that run when it does. A lambda counts as being called."""
+    if isinstance(node, ast.Lambda):
+        return [node.body]
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        return list(node.decorator_list)
+    return list(ast.iter_child_nodes(node))
+
+
 class CodeFacts:
-    """The calls, stores and names of the code that runs when some AST nodes do.
+    """The calls, stores and imports of the code that runs when some AST nodes do.
 
     The bodies of functions that the nodes define with `def` are left out.
     """
@@ -112,65 +99,40 @@ class CodeFacts:
         self.file = file
         self.calls: list[AccessPath] = []
         self.stores: list[AccessPath] = []
-        self.exposed: list[AccessPath] = []  # The code could change these objects in place.
-        self.names: set[str] = set()
         self.imported: dict[str, str] = {}  # This maps each name that it imports to a dotted path.
         # The visit does not recurse, since a sum of a thousand terms is a tree that deep.
-        self._pending = list(nodes)[::-1]
-        while self._pending:
-            self._visit(self._pending.pop())
-
-    def _add(self, nodes: Iterable[ast.AST]) -> None:
-        self._pending += list(nodes)[::-1]
+        pending = list(nodes)[::-1]
+        while pending:
+            self._visit(node := pending.pop())
+            pending += reversed(running_parts(node))
 
     def _visit(self, node: ast.AST) -> None:
         match node:
-            case ast.Name(id=name):
-                self.names.add(name)
-                return
             case ast.Call():
                 self._visit_call(node)
-                return
             case ast.Import(names=aliases):
                 for alias in aliases:
                     top = alias.name.partition(".")[0]
                     self.imported[alias.asname or top] = alias.name if alias.asname else top
             case ast.ImportFrom(module=module, names=aliases, level=0):
                 self.imported.update((a.asname or a.name, f"{module}.{a.name}") for a in aliases)
-            case ast.AugAssign(target=target):
-                self.exposed.append(access_path_of(target))
             case (
                 ast.Attribute(ctx=ast.Store() | ast.Del())
                 | ast.Subscript(ctx=ast.Store() | ast.Del())
             ):
                 self.stores.append(access_path_of(node))
-                self.exposed.append(access_path_of(node.value))
         for decorator in getattr(node, "decorator_list", ()):
             if type(decorator) is not ast.Call:
                 self.calls.append(access_path_of(decorator))
-        if isinstance(node, ast.Lambda):
-            self._add([node.body])
-        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            self._add(node.decorator_list)
-        else:
-            self._add(ast.iter_child_nodes(node))
 
     def _visit_call(self, node: ast.Call) -> None:
-        callee = access_path_of(node.func)
-        self.calls.append(callee)
-        arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+        self.calls.append(access_path_of(node.func))
         match node:
             case ast.Call(ast.Name("setattr" | "delattr"), [holder, name, *_]):
                 known = type(name) is ast.Constant and type(name.value) is str
                 step = ("property", ast.literal_eval(name)) if known else ("unknown", None)
                 root, steps, line = access_path_of(holder)
                 self.stores.append(AccessPath(root, (*steps, step), line))
-        is_pools = callee.name in ("map", "apply") and "pool" in callee.root.lower()
-        if callee.name in _HAND_OVERS or is_pools:
-            arguments = [each for each in arguments if type(each) not in (ast.Name, ast.Lambda)]
-        elif callee.steps or callee.root not in ("len", "print", "range", "enumerate", "zip"):
-            self.exposed += [access_path_of(each) for each in (node.func, *arguments)]
-        self._add([node.func, *arguments])
 
 
 @functools.lru_cache(maxsize=64)
@@ -226,9 +188,6 @@ def users_frames() -> Iterator[types.FrameType]:
         frame = frame.f_back
 
 
-Scoped = tuple[CodeFacts, dict[str, object]]  # This pairs some code's facts with its globals.
-
-
 def _own(obj: object) -> dict[str, Any]:
     try:
         return paths.attributes_of(obj)
@@ -277,20 +236,3 @@ def users_functions(obj: Any) -> Iterator[types.FunctionType]:
                 is_wrapped = type(member) in (classmethod, staticmethod)
                 if type(member := member.__func__ if is_wrapped else member) is types.FunctionType:
                     yield from users_functions(member)
-
-
-def with_helpers(start: Iterable[Scoped]) -> list[Scoped]:
-    """Return the given code's facts, and those of the user's functions that it may call."""
-    found, seen = list(start), set()
-    for facts, scope in found:  # The loop appends to `found`, and so visits the helpers too.
-        if not facts.calls or len(found) > _MOST_HELPERS:
-            continue
-        mentioned = [scope[name] for name in facts.names if name in scope]
-        for call in facts.calls:
-            if call.root in facts.imported or imports.is_local(scope.get(call.root)):
-                mentioned += resolve(call, facts, scope)[-1:]
-        for function in (each for obj in mentioned for each in users_functions(obj)):
-            if id(function.__code__) not in seen:
-                seen.add(id(function.__code__))
-                found.append((facts_of(function.__code__), function.__globals__))
-    return found

@@ -1,34 +1,132 @@
 """A guess, from its text, at the objects that the running code could change in place."""
 
+import ast
+import builtins
+import itertools
 import types
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from xspawn import _core
+from xspawn._base import imports
 from xspawn._transfer.changes import statements
-from xspawn._transfer.changes.statements import AccessPath, CodeFacts
+from xspawn._transfer.changes.statements import AccessPath, CodeFacts, access_path_of
 from xspawn._transfer.values import buffers
+
+_MOST_HELPERS = 300
+# These built-ins do not change their arguments.
+_READERS = (len, print, range, enumerate, zip)
+
+
+class _CallSite(NamedTuple):
+    """A call in the user's source. Its end tells it from the calls that it holds."""
+
+    file: str
+    end_line: int | None
+    end_column: int | None
+
+
+def _running_call(frame: types.FrameType) -> _CallSite:
+    # Each instruction takes two bytes.
+    positions = itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None)
+    _, end_line, _, end_column = next(positions)
+    return _CallSite(frame.f_code.co_filename, end_line, end_column)
+
+
+class _Exposure:
+    """The expressions through which one function or statement could change an object."""
+
+    def __init__(
+        self, code: types.CodeType, scope: dict[str, object], hand_overs: set[_CallSite]
+    ) -> None:
+        self.code, self.scope = code, scope
+        self.facts: CodeFacts = statements.facts_of(code)
+        self.exposed: set[AccessPath] = set()
+        self.mentioned: list[object] = []  # Using these objects may run more of the user's code.
+        self._hand_overs = hand_overs
+        pending = list(statements.body_of(code))
+        while pending:
+            pending += self._visit(pending.pop())
+
+    def _expose(self, node: ast.AST) -> None:
+        if (access := access_path_of(node)).root:
+            self.exposed.add(access._replace(line=0))
+
+    def _visit(self, node: ast.AST) -> list[ast.AST]:
+        """Note what a node exposes, and return its parts that run in this process."""
+        match node:
+            case ast.Name(id=name) if name in self.scope and self.facts.calls:
+                self.mentioned.append(self.scope[name])
+            case ast.Call():
+                return self._visit_call(node)
+            case ast.AugAssign(target=target):
+                self._expose(target)
+            case (
+                ast.Attribute(ctx=ast.Store() | ast.Del())
+                | ast.Subscript(ctx=ast.Store() | ast.Del())
+            ):
+                self._expose(node.value)
+        return statements.running_parts(node)
+
+    def _visit_call(self, node: ast.Call) -> list[ast.AST]:
+        arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+        site = _CallSite(self.code.co_filename, node.end_lineno, node.end_col_offset)
+        if site in self._hand_overs:
+            # A function that is handed over runs in a worker, and the arguments are copied.
+            computed = [each for each in arguments if type(each) not in (ast.Name, ast.Lambda)]
+            return [node.func, *computed]
+        callee = access_path_of(node.func)
+        objects = statements.resolve(callee, self.facts, self.scope, vars(builtins))
+        if callee.root in self.facts.imported or imports.is_local(self.scope.get(callee.root)):
+            self.mentioned += objects[-1:]
+        if callee.steps or not any(each is reader for each in objects for reader in _READERS):
+            for each in (node.func, *arguments):
+                self._expose(each)
+        return [node.func, *arguments]
 
 
 class Writers:
     """The guess, which caches its analysis for as long as the same functions are running."""
 
     def __init__(self) -> None:
-        self._running: list[CodeFacts] = []
-        self._exposed: list[tuple[AccessPath, CodeFacts, dict[str, object]]] = []
+        # These calls have been seen to lead to a hand-over.
+        self._hand_overs: set[_CallSite] = set()
+        self._running: list[types.CodeType] = []
+        self._exposures: list[_Exposure] = []
+
+    def _analyse(self, frames: dict[types.CodeType, types.FrameType]) -> None:
+        """Read the running code, and the user's functions that it may call."""
+        self._running = list(frames)
+        found = [_Exposure(code, at.f_globals, self._hand_overs) for code, at in frames.items()]
+        seen = set(map(id, frames))
+        for exposure in found:  # The loop appends to `found`, and so visits the helpers too.
+            if len(found) > _MOST_HELPERS:
+                break
+            for obj in exposure.mentioned:
+                for helper in statements.users_functions(obj):
+                    if id(code := helper.__code__) not in seen:
+                        seen.add(id(code))
+                        found.append(_Exposure(code, helper.__globals__, self._hand_overs))
+        for exposure in found:
+            exposure.mentioned.clear()  # The analysis must keep no value alive.
+        self._exposures = found
 
     def targets(self) -> Iterator[object]:
-        """Yield the objects that could be changed, and the objects that own their memory."""
-        frames = {statements.facts_of(frame.f_code): frame for frame in statements.users_frames()}
-        if self._running != [*frames]:
-            self._running = [*frames]
-            found = statements.with_helpers((facts, at.f_globals) for facts, at in frames.items())
-            self._exposed = [
-                (access, facts, scope)
-                for facts, scope in found
-                for access in {each._replace(line=0) for each in facts.exposed if each.root}
-            ]
-        for access, facts, scope in self._exposed:
-            own = _core.variables_of(frames[facts], [access.root]) if facts in frames else {}
-            for obj in statements.resolve(access, facts, own, scope):
-                if type(obj) not in (int, float, str, types.ModuleType):
-                    yield from (obj, buffers.base_of(obj))
+        """Yield the objects that could be changed, and the objects that own their memory.
+
+        This is called during a hand-over, so the user's innermost call is one that makes it.
+        """
+        stack = list(statements.users_frames())
+        frames = {frame.f_code: frame for frame in stack}
+        if stack and (site := _running_call(stack[0])) not in self._hand_overs:
+            self._hand_overs.add(site)
+            self._analyse(frames)
+        elif self._running != list(frames):
+            self._analyse(frames)
+        for exposure in self._exposures:
+            frame = frames.get(exposure.code)
+            for access in exposure.exposed:
+                own = _core.variables_of(frame, [access.root]) if frame else {}
+                for obj in statements.resolve(access, exposure.facts, own, exposure.scope):
+                    if type(obj) not in (int, float, str, types.ModuleType):
+                        yield from (obj, buffers.base_of(obj))

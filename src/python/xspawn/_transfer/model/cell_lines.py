@@ -43,7 +43,7 @@ def span_at(file: str, line: int) -> Span | None:
     return next((each for each in spans_in(file) if 0 <= line - each.line < each.length), None)
 
 
-def place_of(file: str, line: int) -> tuple[str, int] | None:
+def location_of(file: str, line: int) -> tuple[str, int] | None:
     """Return the label of the cell that a line comes from, and the line's number in that cell."""
     if file not in origin.current.lines_above and (span := span_at(file, line)):
         return span.cell, line + span.shift

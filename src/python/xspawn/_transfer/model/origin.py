@@ -61,7 +61,7 @@ class Origin:
     def note_live_workers(self) -> None:
         """Record that long-lived workers, such as a pool's, are being started or given work."""
 
-    def review(self, found: "Capture", is_kept: bool) -> list[str]:
+    def review(self, found: "Capture", is_for_kept_module: bool) -> list[str]:
         """Warn of what will surprise the user in a hand-over.
 
         Return the globals that workers are to watch, and to report if they change them.
@@ -82,7 +82,7 @@ class Origin:
         """Tell whether the shell, and not the user, has bound this global."""
         return False
 
-    def place_of_class(self, cls: type) -> SourceLocation | None:
+    def location_of_class(self, cls: type) -> SourceLocation | None:
         """Return the file and line of a class's statement, if a cell has defined it."""
         return None
 

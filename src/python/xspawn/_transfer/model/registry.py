@@ -136,7 +136,7 @@ class Record:
         self.name = name
         # Whether workers can fetch the definition from the kernel, so that its uid is enough.
         self.rooted = False
-        self.place: tuple[str, int] | None = None  # A line of a class's source.
+        self.location: tuple[str, int] | None = None  # A line of a class's source.
         self.code: object = None  # The code object that a function had when it was recorded.
         self.variables: list[Record] = []  # A function's free variables.
         self.sent = Sent()

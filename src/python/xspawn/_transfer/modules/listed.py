@@ -1,8 +1,8 @@
 """The places inside installed modules whose changes are not sent, and are not reported.
 
 A path covers all that is inside its place. An item or a member counts as its container.
-tests/transfer/test_listed_state.py shows that each entry exists, and that workers give the notebook's
-answers although it is not sent.
+tests/transfer/test_listed_state.py shows that each entry exists, and that workers give the
+notebook's answers although it is not sent.
 """
 
 import sys

@@ -95,7 +95,7 @@ def _is_code(value: object) -> bool:
 
 def _is_shells_patch(value: object) -> bool:
     """Tell whether xspawn or the front end has put a value in a library, for its own use."""
-    if any(value is each.after for each in patching.changes) and _is_code(value):
+    if any(value is each.after for each in patching.patches) and _is_code(value):
         return True
     function = value.__func__ if type(value) is types.MethodType else value
     if type(function) is types.FunctionType:

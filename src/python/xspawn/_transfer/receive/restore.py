@@ -231,7 +231,7 @@ class Restoration:
                 obj.__code__ = kinds.relocate(obj.__code__, source, entry.shift)
         # A kept module is a copy: its definitions are not the notebook's, even in the notebook.
         record = kinds.enter(obj, kind, entry.name, None if self._folder else uid)
-        record.place = place
+        record.location = place
         if entry.rooted and not self._folder:
             record.rooted, record.received.strong_ref = True, obj
         return obj, record

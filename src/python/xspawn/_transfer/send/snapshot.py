@@ -36,9 +36,9 @@ def _location_of(record: Record) -> SourceLocation | None:
     obj = record.target()
     if record.kind is kinds.FUNCTION:
         return obj.__code__.co_filename, obj.__code__.co_firstlineno
-    if record.kind is CLASS and record.place is None:
-        return origin.current.place_of_class(obj)
-    return record.place
+    if record.kind is CLASS and record.location is None:
+        return origin.current.location_of_class(obj)
+    return record.location
 
 
 def locations_in(found: Capture) -> dict[str, SourceLocation]:
@@ -218,7 +218,7 @@ class Snapshot:
         self.for_templates = {key: found.bindings[key] for key in chosen}
         self.bindings = found.bindings
         self.unsent_arguments, self.unsent_globals = _unsent(found)
-        self.watched = origin.current.review(found, is_kept=False)
+        self.watched = origin.current.review(found, is_for_kept_module=False)
         self.possible_imports = found.possible_imports()
         self.sources_generation = sources.generation
         self._sources = _stored_sources(sources.generation, os.getpid())

@@ -68,7 +68,7 @@ class _Source(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def _source_at(file: str, first: int) -> _Source | None:
     """Return where the front end shows some code, or None if the code is not the user's own."""
-    if in_cell := cell_lines.place_of(file, first):
+    if in_cell := cell_lines.location_of(file, first):
         cell, line = in_cell
         return _Source(_breakpoints.cells.get(cell, file), line - first)
     return _Source(file, 0) if imports.is_local_file(file) else None

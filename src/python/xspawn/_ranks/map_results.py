@@ -21,7 +21,7 @@ def _counts_of_references(values: dict[int, object]) -> list[int]:
 _UNREFERENCED = _counts_of_references({0: object()})[0]
 
 
-class KeptResults:
+class MapResults:
     """The results and errors of one map. One thread adds to them, and any may read them.
 
     Once a lazy map has used up its room, it holds a further result only for as long as the user's
