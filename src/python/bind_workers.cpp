@@ -214,16 +214,17 @@ void bind_starting(py::module_& module) {
         .def(py::init<int, py::object>())
         .def("run", [](python_template& self) { return self.server.run().release(); })
         // Gives None in the worker, and in each of the worker's workers that one's socket.
-        .def("fork_own", [](python_template& self, starter& own,
-                            const std::vector<int>& not_inherited) {
-            int pid = 0;
-            auto socket = self.server.fork_own_template(pid, not_inherited);
-            if (pid == 0) {
-                return std::optional(socket.release());
-            }
-            own.adopt(std::make_unique<warm_template>(pid, std::move(socket), self.server.made()));
-            return std::optional<int>();
-        });
+        .def("fork_own",
+             [](python_template& self, starter& own, const std::vector<int>& not_inherited) {
+                 int pid = 0;
+                 auto socket = self.server.fork_own_template(pid, not_inherited);
+                 if (pid == 0) {
+                     return std::optional(socket.release());
+                 }
+                 own.adopt(std::make_unique<warm_template>(pid, std::move(socket),
+                                                           self.server.take_made()));
+                 return std::optional<int>();
+             });
     module.attr("SESSION_VARIABLE") = session_variable;
     module.def("try_out", [](const py::str& guardian) { workspace::try_out(to_bytes(guardian)); });
     module.def("remove_abandoned", workspace::remove_abandoned);

@@ -35,7 +35,8 @@ public:
     // In the worker it gives that template's socket and sets `pid`; in the worker's workers, 0.
     os::descriptor fork_own_template(int& pid, std::span<const int> not_inherited);
 
-    const template_origin& made() const { return m_made; }
+    // For a worker, which has no more use for the server. A copy would write to thousands of pages.
+    template_origin take_made() { return std::move(m_made); }
 
 private:
     void compact_while_idle();

@@ -38,6 +38,9 @@ _SOCKET = 3
 class _TemplateHost:
     """The Python side of a template. See template_host in src/workers/template_server.hpp."""
 
+    def __init__(self) -> None:
+        self.packages: set[str] = set()  # These had been imported when it was last described.
+
     def has_module(self, name: str) -> bool:
         return name in sys.modules
 
@@ -86,8 +89,9 @@ class _TemplateHost:
         gc.freeze()
         import_pace.resume()
         files = (imports.file_of(module) for module in list(sys.modules.values()))
+        self.packages = {name.partition(".")[0] for name in sys.modules} - {"__main__"}
         return {
-            "packages": {name.partition(".")[0] for name in sys.modules} - {"__main__"},
+            "packages": self.packages,
             "search_path": sys.path,
             "files": {file for file in files if file},
         }
@@ -181,12 +185,13 @@ def main() -> NoReturn:
     _adapters.install(_adapters.EVERYWHERE, _adapters.STARTING, _adapters.IN_WORKERS)
     displays.install()
     socket, template, at_start = _SOCKET, None, dict(os.environ)
+    host = _TemplateHost()
     warmth.watch_variables()
     fork_safety.watch()
     import_pace.install()
     if sys.argv[-1] == "template":
         watch.start(in_notebook=False)
-        template = _core.Template(socket, _TemplateHost())
+        template = _core.Template(socket, host)
         socket = template.run()
     while True:
         data, fds = _receive(socket)
@@ -199,7 +204,7 @@ def main() -> NoReturn:
         socket = nested  # This process is now a worker of the one that forked it.
     warmth.take_variables(order.variables, at_start)
     if spawner.existing():
-        spawner.current().note_birth()
+        spawner.current().note_birth(host.packages)
     if template:
         warmth.refresh_generators()
     if order.may_nest:

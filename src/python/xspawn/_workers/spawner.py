@@ -24,6 +24,11 @@ _WORTH_A_TEMPLATE = 0.3
 # Importing these modules has an effect: they start a runtime, open a window or belong to a
 # terminal.
 _NEVER_WARM = ("mpi4py.MPI", "antigravity", "this", "readline", "rlcompleter", "__main__")
+_IN_EVERY_RANK = (
+    "xspawn._ranks.group",
+    "xspawn._ranks.inside.rank",
+    "xspawn._adapters.inside.optimizers",
+)
 # Native code reads variables with these prefixes as it is loaded.
 READ_AT_IMPORT = (
     *("OMP_", "MKL_", "OPENBLAS_", "GOTO_", "KMP_", "NUMEXPR_", "NUMBA_", "NPY_", "POLARS_"),
@@ -83,9 +88,12 @@ class Spawner:
         self._birth: Birth | None = None
         self._starts_as_at_birth = False
 
-    def note_birth(self) -> None:
-        """Record the state of a worker that has forked a template, before any user code runs."""
-        self._birth = Birth(_core.environment(), {name.partition(".")[0] for name in sys.modules})
+    def note_birth(self, packages: set[str]) -> None:
+        """Record the state of a worker that has forked a template, before any user code runs.
+
+        `packages` are those that the template has imported.
+        """
+        self._birth = Birth(_core.environment(), packages)
 
     def in_place_of_fork(self, wanted: Conditions, packages: set[str]) -> Conditions:
         """Return the conditions for a worker that would be a fork, if a fork were safe.
@@ -136,6 +144,7 @@ class Spawner:
     def assume_first_launch(self) -> None:
         """Prepare for a first launch, assuming several ranks and no variables of its own."""
         if not self._rank_variables:
+            self.warm_unimported(_IN_EVERY_RANK)
             inherited = {**_core.thread_variables(options.get("threads")), **_core.environment()}
             self.note_rank_variables(_core.rank_variables(0, 2, 0, "", 0, 0, inherited))
 

@@ -5,7 +5,7 @@ import gc
 import os
 import signal
 import sys
-from multiprocessing import process
+from multiprocessing import process, util
 from typing import NoReturn
 
 from xspawn import _core
@@ -92,6 +92,9 @@ def run(heritage: Heritage, order: ForkOrder, fds: list[int]) -> NoReturn:
         if _core.receive(fds[-1]) is None:
             os._exit(1)  # The owner has died before it enrolled this process.
         lifecycle.guard_run(worker, None if heritage.runs_tasks else order.watched)
+        # This flushes queues and waits for children. From Python 3.13, `_bootstrap` leaves it to
+        # the exit handlers.
+        atexit.register(util._exit_function)  # type: ignore[attr-defined]
         code = worker._bootstrap(fds[-1])
 
     try:
