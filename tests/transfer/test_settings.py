@@ -122,3 +122,20 @@ def test_a_generators_state_follows_however_the_call_that_sets_it_is_spelled(
         assert in_worker(draw) != in_worker(draw)
     """)
     kernel.run("rewind(start)\nassert in_worker(draw) == draw()")
+
+
+def test_a_worker_hands_on_a_librarys_state_without_importing_the_library(start_kernel):
+    kernel = start_kernel(env={"XSPAWN_WARM": "0"})
+    kernel.run("""
+        import mailbox
+        mailbox.usual = mailbox.MaildirMessage()
+        mailbox.usual.set_flags("RS")
+        def at_depth(depth):
+            if depth == 0:
+                import mailbox as late
+                return late.usual.get_flags()
+            with ProcessPoolExecutor(1, mp.get_context("spawn")) as pool:
+                return pool.submit(at_depth, depth - 1).result(), "mailbox" in sys.modules
+        del mailbox
+    """)
+    assert kernel.value("at_depth(3)") == ((("RS", False), False), True)

@@ -20,9 +20,9 @@ _hooks: dict[str, dict[object, Hook]] = {}
 # This maps the user's modules to the files in which the notebook found them. The current working
 # folder and sys.path may no longer lead there.
 locations: dict[str, str] = {}
-# This lists modules in the order in which their imports began. sys.modules has the order in which
+# This numbers modules in the order in which their imports began. sys.modules has the order in which
 # they ended.
-sought: dict[str, None] = {}
+sought: dict[str, int] = {}
 
 
 @functools.cache
@@ -138,7 +138,7 @@ class _Finder:
     def find_spec(
         cls, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        sought.setdefault(name)
+        sought.setdefault(name, len(sought))
         spec = None
         if name in locations and os.path.exists(locations[name]):
             spec = importlib.util.spec_from_file_location(name, locations[name])

@@ -27,6 +27,7 @@ from typing import NamedTuple
 
 from xspawn import _core
 from xspawn._base import barrier, data_files, imports, roles
+from xspawn._base.arrivals import Arrivals
 
 Content = bytes | memoryview
 _HEADER = 16  # A .pyc file's header has the magic number, flags, and the source's time and size.
@@ -50,7 +51,7 @@ _shown: dict[str, Version] = {}  # These are the versions that run here, by path
 _imported: set[str] = set()  # A module that is imported for a second time comes from the disk.
 # This has the source and the .pyc header of each module that is being imported.
 _reading: dict[str, tuple[bytes, bytes]] = {}
-_scanned: set[str] = set()
+_unscanned = Arrivals()
 _received = ""
 _is_following_owner = False
 generation = 0  # This number changes whenever the result of `to_hand_on` would.
@@ -222,7 +223,7 @@ def note_file(name: str) -> None:
 def note_installed(name: str) -> None:
     """Mark a library's newly imported module, so that `catch_up` need not examine it."""
     if name in sys.modules:
-        _scanned.add(name)
+        _unscanned.skip(name)
 
 
 def catch_up() -> None:
@@ -230,14 +231,12 @@ def catch_up() -> None:
     global generation
     for name in [name for name in _running if name not in sys.modules]:
         del _running[name]
-        _scanned.discard(name)
+        _unscanned.forget(name)
         generation += 1
-    if len(_scanned) != len(sys.modules):
-        names = set(sys.modules.copy())
-        for name in names - _scanned - _running.keys() - _reading.keys():
-            note_file(name)
-        _scanned.clear()
-        _scanned.update(names)
+    if _unscanned.has_count_changed:
+        for name in _unscanned.take():
+            if name not in _running and name not in _reading:
+                note_file(name)
 
 
 def running_names() -> list[str]:

@@ -27,7 +27,8 @@ from xspawn._workers import fork_safety, spawner
 _ASKS_FOR_CLEAN_WORKERS = re.compile(
     r"\bspawn\b|forkserver|start_processes|launch|%ranks|ddp_|Fabric|SubprocVecEnv"
 )
-_USES_WORKERS = re.compile(r"multiprocessing|ProcessPool|num_workers|num_proc|n_jobs|xspawn\.map")
+_USES_POOLS = re.compile(r"multiprocessing|ProcessPool|joblib|num_proc|n_jobs|xspawn\.map")
+_USES_LOADERS = re.compile(r"num_workers")
 _USES_CUDA = re.compile(r"\bcuda\b")
 _LARGEST_NOTEBOOK = 20 << 20
 _IDLE_AFTER = 0.1  # This many seconds after a cell's end, its reply has been sent.
@@ -36,6 +37,8 @@ _SIGNS = ("multiprocessing", "torch", "joblib", "sklearn", "concurrent.futures.P
 # torch imports this module for an optimizer or a DDP wrapper, which costs each process seconds and
 # 100 MiB.
 _FOR_OPTIMIZERS = "torch._dynamo"
+# A notebook that trains draws its plots itself, and seldom in its ranks.
+_FOR_PLOTS = ("altair", "bokeh", "matplotlib", "plotly", "seaborn")
 _FOR_FORKS = (
     "xspawn._workers.fork",
     *(f"multiprocessing.{name}" for name in ("pool", "queues", "synchronize", "resource_tracker")),
@@ -72,13 +75,24 @@ class _Outlook:
     """A guess, from the notebook's text, at whether clean workers will be needed."""
 
     def __init__(self) -> None:
-        self._asks_for_clean = self.uses_workers = self._uses_cuda = False
+        self._asks_for_clean = self._uses_pools = self._uses_loaders = self._uses_cuda = False
         self._has_read_file = False
 
     def read(self, text: str) -> None:
         self._asks_for_clean |= bool(_ASKS_FOR_CLEAN_WORKERS.search(text))
-        self.uses_workers |= bool(_USES_WORKERS.search(text))
+        self._uses_pools |= bool(_USES_POOLS.search(text))
+        self._uses_loaders |= bool(_USES_LOADERS.search(text))
         self._uses_cuda |= bool(_USES_CUDA.search(text))
+
+    @property
+    def uses_workers(self) -> bool:
+        return self._uses_pools or self._uses_loaders
+
+    def worth_warming(self, modules: list[str], own: spawner.Spawner) -> list[str]:
+        """Pick the notebook's imports that a template is to have before a worker has used them."""
+        if self._uses_pools or not own.expects_ranks:
+            return modules
+        return [name for name in modules if name.partition(".")[0] not in _FOR_PLOTS]
 
     def _expects_clean_workers(self, names: list[str]) -> bool:
         if not (_core.FORKS_BY_DEFAULT and options.get("fork")) or options.get("threads"):
@@ -136,7 +150,7 @@ class Warming:
             return
         self._outlook.heed([*self._notebook.imports, *names])
         if own := spawner.existing():
-            own.warm_unimported(names)
+            own.warm_unimported(self._outlook.worth_warming(names, own))
             # Ranks go on to import much more, and a clone of the template would come too late.
             if own.expects_ranks:
                 own.want_remembered(name.partition(".")[0] for name in names)
@@ -149,7 +163,7 @@ class Warming:
         if own := spawner.existing():
             own.release_values()
             libraries = self._notebook.libraries()
-            own.warm_imported([*libraries, _FOR_OPTIMIZERS])
+            own.warm_imported([*self._outlook.worth_warming(libraries, own), _FOR_OPTIMIZERS])
             own.want_remembered(name.partition(".")[0] for name in libraries)
             _warm(own, is_early=self._is_run_all)
         elif self._awaits_forks and self._outlook.uses_workers and "multiprocessing" in sys.modules:

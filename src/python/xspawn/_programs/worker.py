@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from xspawn import _adapters, _core
 from xspawn._base import import_pace, imports, options, roles, sources
+from xspawn._base.arrivals import Arrivals
 from xspawn._os.this import system
 from xspawn._transfer import fetch
 from xspawn._transfer.definitions import kinds
@@ -40,21 +41,22 @@ class _TemplateHost:
 
     def __init__(self) -> None:
         self.packages: set[str] = set()  # These had been imported when it was last described.
+        self._undescribed, self._unchecked = Arrivals(), Arrivals()
 
     def has_module(self, name: str) -> bool:
         return name in sys.modules
 
     def import_module(self, name: str) -> str:
         """Import a module, and return why that has made the template unusable, or else ""."""
-        before = set(sys.modules)
+        self._unchecked.take()
         import_pace.suspend()
         try:
             importlib.import_module(name)
         except Exception:
             # The worker that needs the module will meet the error and report it, but must not
             # inherit the modules that were imported before the error.
-            return "fails to import" if set(sys.modules) - before else ""
-        own = [new for new in set(sys.modules) - before if imports.is_local(sys.modules[new])]
+            return "fails to import" if self._unchecked.take() else ""
+        own = [new for new, module in self._unchecked.take().items() if imports.is_local(module)]
         return f"imports {own[0]}, which is not an installed module" if own else ""
 
     def load_values(self, snapshot: str) -> str:
@@ -71,7 +73,7 @@ class _TemplateHost:
         weakref.finalize._exitfunc()  # type: ignore[attr-defined]
 
     def describe(self) -> dict[str, object]:
-        """Prepare the template for forking, and return what it has imported."""
+        """Prepare the template for forking, and return its packages and its new modules' files."""
         # These finalizers tear down what imports have set up. All forks share that, so none of them
         # may run the finalizers at its exit.
         for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
@@ -80,6 +82,8 @@ class _TemplateHost:
         # Folders may change before a worker starts, and freeing the cached listings would then cost
         # every worker time.
         sys.path_importer_cache.clear()
+        new = self._undescribed.take()
+        self.packages |= {name.partition(".")[0] for name in new} - {"__main__"}
         lifecycle.note_modules_as_told()
         sources.catch_up()
         # The collector would otherwise write to, and so copy, every page in every worker.
@@ -88,8 +92,7 @@ class _TemplateHost:
         classes.index_virtual_bases()
         gc.freeze()
         import_pace.resume()
-        files = (imports.file_of(module) for module in list(sys.modules.values()))
-        self.packages = {name.partition(".")[0] for name in sys.modules} - {"__main__"}
+        files = (imports.file_of(module) for module in new.values())
         return {
             "packages": self.packages,
             "search_path": sys.path,

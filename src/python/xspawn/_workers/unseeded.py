@@ -13,12 +13,13 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._base import loading
+from xspawn._base.arrivals import Arrivals
 from xspawn._transfer.modules import opaque
 
 _seed = random.Random.seed
 _standard = weakref.WeakValueDictionary[int, random.Random]()  # The keys are addresses.
 _numpys: list[tuple[str, str]] = []  # This has the module and the name of each numpy generator.
-_modules_seen = 0
+_unsearched = Arrivals()
 _in_template: list[Any] = []  # These are the numpy bit generators that a template has found.
 
 
@@ -33,14 +34,13 @@ def note_seeding(generator: random.Random, is_from_system: bool) -> None:
 
 def note_new_modules(_: object = None) -> None:
     """Find numpy's generators among the globals of the modules that have just been imported."""
-    global _modules_seen
     if loading.under_way():
         return
-    first_new, _modules_seen = _modules_seen, len(sys.modules)
+    new = _unsearched.take()
     numpy = sys.modules.get("numpy.random")
     if not (numpy and hasattr(numpy, "Generator")):
         return  # No module can have made one yet.
-    for name, module in list(itertools.islice(sys.modules.items(), first_new, None)):
+    for name, module in new.items():
         if type(module) is type(sys) and not name.startswith(("numpy.", "__main__")):
             values = vars(module)
             for found in _core.instances_among([*values.values()], _numpy_types(numpy)):

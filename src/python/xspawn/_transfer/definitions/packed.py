@@ -5,12 +5,11 @@ import types
 from typing import Any
 
 from xspawn import _core
+from xspawn._base import imports
 from xspawn._transfer.definitions import kinds
-from xspawn._transfer.model.manifest import Address, Key
+from xspawn._transfer.model.manifest import Address, Key, SealedPickle
 from xspawn._transfer.model.registry import ABSENT, Record
-from xspawn._transfer.values import (
-    sharing,
-)
+from xspawn._transfer.values import sharing
 
 _ATOMS = (type(None), bool, int, float, str)
 
@@ -43,6 +42,16 @@ class PackedValue:
         self.type_name = ""
         self.version: object = None
 
+    def is_sealed(self) -> bool:
+        """Tell whether this is a small pickle that refers only to installed libraries."""
+        ties = (self.buffers, self.records, self.needs, self.addresses, self.whole_scopes)
+        return (
+            self.form == "pickle"
+            and type(self.content) is bytes
+            and not (any(ties) or self.descriptors or self.shared)
+            and all(map(imports.is_installed, self.modules))
+        )
+
 
 def is_atom(value: object) -> bool:
     """Tell whether a value is a small scalar, which a manifest can hold as it is."""
@@ -56,6 +65,11 @@ def pack_simply(value: object) -> PackedValue | None:
     if is_atom(value):
         packed = PackedValue("atom", value, repr(value))
         packed.size = sys.getsizeof(value)
+        return packed
+    if type(value) is SealedPickle:
+        packed = PackedValue("pickle", value.content, _core.digest(value.content))
+        packed.size = packed.stream_size = len(value.content)
+        packed.type_name = value.type_name
         return packed
     if type(value) is types.FunctionType and (kind := kinds.kind_of(value)):
         record = kinds.record_of(value, kind)

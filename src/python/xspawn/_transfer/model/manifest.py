@@ -1,6 +1,6 @@
 """The format of a snapshot. It is stored in kept modules: change it only with a new FORMAT."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 # Formats 1 and 2 are read by the same code. They have fewer kinds, names and ways to set a place.
@@ -42,12 +42,33 @@ class Binding(NamedTuple):
     """The entry of one binding in a manifest."""
 
     version: Any  # It differs from the last one if the notebook has changed the binding.
-    form: str  # "absent", "atom", "definition" or "pickle"
+    form: str  # "absent", "atom", "definition", "pickle" or SEALED, which no kept module has.
     content: Any  # An atom, a uid, a pickle, or the file that holds the pickle.
     buffers: list[str]  # The files of the pickle's out-of-band buffers.
     needs: list[Key]  # The bindings that hold objects which this one refers to.
     subject: str  # The binding's title, for a message.
     type_name: str
+
+
+class SealedPickle(NamedTuple):
+    """A pickle that needs nothing of its sender's, so that a worker can hand it on unloaded."""
+
+    content: bytes
+    type_name: str
+
+
+SEALED = "sealed"
+
+
+class LazyValue(NamedTuple):
+    """The value of a binding that is loaded only when its module has been imported."""
+
+    load: Callable[[], Any]
+    sealed: SealedPickle | None = None
+
+    def to_hand_on(self) -> object:
+        """Return what to send to this process's own workers. Loading would import the module."""
+        return self.sealed or self.load()
 
 
 class Manifest(NamedTuple):

@@ -14,12 +14,13 @@ from typing import Any
 from xspawn._base import imports, loading, notices, sources
 from xspawn._transfer.definitions import inherited
 from xspawn._transfer.model import paths
+from xspawn._transfer.model.manifest import LazyValue
 from xspawn._transfer.model.registry import ABSENT
 from xspawn._transfer.modules import caches, opaque, places
 from xspawn._transfer.modules.places import is_equal
 from xspawn._transfer.values import library_objects
 
-received: dict[str, Callable[[], Any]] = {}
+received: dict[str, LazyValue] = {}
 # A process with a tracker finds the changes that it has applied, and hands them on as its own. It
 # puts a context manager here that keeps them apart from the changes that its own code makes.
 apart: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
@@ -166,7 +167,7 @@ def _apply(name: str) -> None:
     """Load and apply one binding. A failure becomes a warning in the cell."""
     module, what = name.split(" ", 1)
     try:
-        value = received[name]()
+        value = received[name].load()
         if what.startswith("import "):
             imports.locations.update(value)
             imports.install()
@@ -228,9 +229,9 @@ def note_added(name: str, holder: object, added: list[object]) -> None:
     _added[name] = holder, added
 
 
-def receive(name: str, load: Callable[[], object]) -> None:
+def receive(name: str, value: LazyValue) -> None:
     """Keep a binding for the next `apply_due`."""
-    received[name], _waiting[name] = load, None
+    received[name], _waiting[name] = value, None
     _tracked.discard(name)
     if apply_due not in loading.on_end:
         loading.on_end.append(apply_due)
@@ -238,9 +239,11 @@ def receive(name: str, load: Callable[[], object]) -> None:
 
 
 def to_hand_on(has_tracker: bool) -> dict[str, Any]:
-    """Load what this process was sent and its own workers need, unless its tracker finds it."""
+    """Return what this process was sent and its own workers need, unless its tracker finds it."""
     return {
-        name: load() for name, load in received.items() if not (has_tracker and name in _tracked)
+        name: value.to_hand_on() if name in _waiting else value.load()
+        for name, value in received.items()
+        if not (has_tracker and name in _tracked)
     }
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from xspawn._base import imports, notices
 from xspawn._transfer.model import registry
+from xspawn._transfer.model.manifest import LazyValue
 from xspawn._transfer.model.registry import ABSENT, Kind, Recipe, Record
 from xspawn._transfer.modules import applying, initializers, loggers, table, watch
 from xspawn._transfer.modules.places import is_equal
@@ -45,7 +46,7 @@ class _Settings(_Deferred):
 
     def __init__(self) -> None:
         super().__init__()
-        self._waiting: dict[str, Callable[[], object]] = {}
+        self._waiting: dict[str, LazyValue] = {}
         self._sent: dict[str, None] = {}
         self.readings: dict[str, object] = {}  # Each setting as it was last read, in this cell.
 
@@ -71,7 +72,7 @@ class _Settings(_Deferred):
 
     def names(self, obj: object) -> Iterable[str]:
         self.readings.update((name, table.read(name)) for name in self.due())
-        self.values = {name: load() for name, load in self._waiting.items()}
+        self.values = {name: value.to_hand_on() for name, value in self._waiting.items()}
         for name, value in self.readings.items():
             if value is not ABSENT and (name in self._sent or value != table.TABLE[name].default):
                 self._sent[name], self.values[name] = None, value
@@ -80,13 +81,13 @@ class _Settings(_Deferred):
     def release(self) -> None:
         self.values, self.readings = {}, {}
 
-    def write(self, obj: object, name: str, value: Callable[[], object]) -> None:
+    def write(self, obj: object, name: str, value: LazyValue) -> None:
         setting = table.find(name)
 
         def apply(imported: object) -> None:
             self._waiting.pop(name, None)
             try:
-                setting.write(imported, value())
+                setting.write(imported, value.load())
             except Exception as error:
                 text = f"{name} could not be set in a worker: {error}"
                 notices.warn_once(f"setting {name}", text)
@@ -104,7 +105,7 @@ class _Places(_Deferred):
             self.values.update(watch.current.ledger.bindings())
         return list(self.values)
 
-    def write(self, obj: object, name: str, value: Callable[[], object]) -> None:
+    def write(self, obj: object, name: str, value: LazyValue) -> None:
         # A notebook that imports a module which it has extracted keeps what it has.
         if not (watch.current and watch.current.ledger.has_made(name)):
             applying.receive(name, value)
@@ -122,11 +123,12 @@ class _Places(_Deferred):
 class _Assignments(_Deferred):
     """The kind that format 1 has in place of `_Places`, with names like "pandas:DataFrame.tidy"."""
 
-    def write(self, obj: object, name: str, value: Callable[[], object]) -> None:
+    def write(self, obj: object, name: str, value: LazyValue) -> None:
         module, _, path = name.partition(":")
         *parents, last = path.split(".")
         steps = (*(("property", each) for each in parents), ("attribute", last))
-        applying.receive(f"{module} 0 {module}.{path}", lambda: (steps, "slot", (value(),), 0))
+        as_place = LazyValue(lambda: (steps, "slot", (value.load(),), 0))
+        applying.receive(f"{module} 0 {module}.{path}", as_place)
 
 
 class _Initializers(_Deferred):
@@ -136,8 +138,8 @@ class _Initializers(_Deferred):
         self.values = dict(initializers.registered)
         return list(self.values)
 
-    def write(self, obj: object, name: str, value: Callable[[], initializers.Payload]) -> None:
-        initializers.receive(name, value)
+    def write(self, obj: object, name: str, value: LazyValue) -> None:
+        initializers.receive(name, value.load)
 
 
 _SETTINGS = _Settings()

@@ -20,10 +20,21 @@ from xspawn import _core, _stored
 from xspawn._base import imports, notices
 from xspawn._transfer.definitions import inherited, kinds, references
 from xspawn._transfer.model import paths, registry, unsendable
-from xspawn._transfer.model.manifest import FORMAT, Binding, Definition, Key, Manifest
+from xspawn._transfer.model.manifest import (
+    FORMAT,
+    SEALED,
+    Binding,
+    Definition,
+    Key,
+    LazyValue,
+    Manifest,
+    SealedPickle,
+)
 from xspawn._transfer.model.registry import ABSENT, Record
 from xspawn._transfer.modules import applying
 from xspawn._transfer.values import constants, device_tensors, jax_arrays
+
+_PICKLES = ("pickle", SEALED)
 
 # The values that this process's template has loaded, and the skeletons of their classes. Each stays
 # here until a snapshot asks for it.
@@ -74,7 +85,9 @@ class ReceivedValue:
         self._loader: _Loader | None = None
         self._memo: dict[int, Any] | None = None
         self.definitions: list[object] = []  # This keeps them alive for a value that loads later.
-        if binding.form == "pickle":
+        is_sealed = binding.form == SEALED
+        self.sealed = SealedPickle(binding.content, binding.type_name) if is_sealed else None
+        if binding.form in _PICKLES:
             # The files are mapped now, since they may be gone when a lazy binding is loaded.
             self._buffers = [_core.Mapping(os.path.join(folder, name)) for name in binding.buffers]
             self._data = binding.content
@@ -121,7 +134,7 @@ class ReceivedValue:
     def _load(self, binding: Binding) -> object:
         if binding.form == "definition":
             return references.definition(binding.content)
-        if binding.form != "pickle":
+        if binding.form not in _PICKLES:
             return ABSENT if binding.form == "absent" else binding.content
         with io.BytesIO(self._data) as stream:
             loader = _Loader(stream, buffers=map(memoryview, self._buffers))
@@ -282,8 +295,9 @@ class Restoration:
         received = self._receive(key)
         if record.kind.lazy:
             received.definitions = list(self._objects.values())
-            load = functools.partial(self._load_later, received)
-            record.kind.write(obj, name, load if self._folder else received.value_at_import)
+            later = functools.partial(self._load_later, received)
+            load = later if self._folder else received.value_at_import
+            record.kind.write(obj, name, LazyValue(load, received.sealed))
         # A global that the worker has bound for itself stays when the name is first sent.
         elif (
             earlier is not None

@@ -17,7 +17,15 @@ from xspawn._transfer.definitions.packed import PackedValue
 from xspawn._transfer.definitions.packing import pack_skeleton
 from xspawn._transfer.model import origin, registry
 from xspawn._transfer.model.classes import CLASS
-from xspawn._transfer.model.manifest import FORMAT, Binding, Definition, Inherited, Key, Manifest
+from xspawn._transfer.model.manifest import (
+    FORMAT,
+    SEALED,
+    Binding,
+    Definition,
+    Inherited,
+    Key,
+    Manifest,
+)
 from xspawn._transfer.model.origin import SourceLocation, subject_of
 from xspawn._transfer.model.registry import Record
 from xspawn._transfer.modules import watch
@@ -89,6 +97,12 @@ def _subject_of_key(key: Key) -> str:
     return subject_of(registry.by_uid[uid], name)
 
 
+def _live_form(key: Key, packed: PackedValue) -> str:
+    """Return the form that a binding has in a hand-over, as opposed to a kept module."""
+    uid, _ = key
+    return SEALED if registry.by_uid[uid].kind.lazy and packed.is_sealed() else packed.form
+
+
 def describe(
     found: Capture,
     locate: Callable[[_core.StoredValue], str] = lambda value: value.path,
@@ -96,7 +110,10 @@ def describe(
     for_templates: Iterable[Key] = (),
     sources_file: str = "",
 ) -> bytes:
-    """Return a capture's pickled manifest. `locate` gives the path to write for a stored value."""
+    """Return a capture's pickled manifest. `locate` gives the path to write for a stored value.
+
+    `source_file` is given only for a kept module.
+    """
     sent = {key: packed for key, packed in found.bindings.items() if packed.form != INHERITED}
     holders = {uid for uid, _ in sent}
     locations = {uid: at for uid, at in locations_in(found).items() if uid not in found.inherited}
@@ -123,7 +140,7 @@ def describe(
         key: tuple(
             Binding(
                 packed.version,
-                packed.form,
+                packed.form if source_file else _live_form(key, packed),
                 locate(packed.content)
                 if type(packed.content) is _core.StoredValue
                 else packed.content,
@@ -201,7 +218,7 @@ class Snapshot:
     def __init__(self, found: Capture, signature: object) -> None:
         self.signature = signature
         self.uids = frozenset(found.records)
-        self.modules = found.modules
+        self.modules = found.own_modules
         self.variables = found.variables
         loaded = {name.partition(".")[0] for name in found.own_modules if name}
         packages = {name.partition(".")[0] for name in found.imports} - loaded

@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 from xspawn import _core
 from xspawn._base import imports, roles
+from xspawn._base.arrivals import Arrivals
 from xspawn._os.this import system
 from xspawn._transfer import fetch
 from xspawn._transfer.definitions import inherited
@@ -31,7 +32,7 @@ from xspawn._workers.inside import changes, warmth
 BREAKPOINTS = "breakpoints.json"
 _TORCH_SPAWN = "torch.multiprocessing.spawn"
 _exit_at_once, _set_handler = os._exit, signal.signal
-_modules_told: set[str] = set()
+_untold = Arrivals()
 # This keeps the status page alive for the SIGINT filter, which goes on reading it in a fork of this
 # worker.
 _filtered_by: list[_core.StatusPage] = []
@@ -165,18 +166,16 @@ def note_modules_as_told() -> None:
 
     A template calls this too, so that its forks need not touch the name of every module.
     """
-    if len(sys.modules) != len(_modules_told):
-        _modules_told.clear()
-        _modules_told.update(sys.modules)
+    if _untold.has_count_changed:
+        _untold.take()
 
 
 def tell_imports() -> None:
     """Let templates learn what this worker had to import."""
-    if not inherited.is_fork() and len(sys.modules) != len(_modules_told):
+    if not inherited.is_fork() and _untold.has_count_changed:
         # The names keep this worker's order, since a circular import may work from only one of its
         # members.
-        new = [name for name in {**imports.sought, **sys.modules} if name not in _modules_told]
-        note_modules_as_told()
+        new = sorted(_untold.take(), key=lambda name: imports.sought.get(name, sys.maxsize))
         new = [name for name in new if name not in warmth.unlearnable]
         roles.current.relay.learn([name for name in new if imports.is_installed(name)])
 
