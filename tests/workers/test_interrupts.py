@@ -223,3 +223,21 @@ def test_a_stop_that_lands_in_a_finalizer_is_not_lost(either):
     )
     out = either.interrupt_when(cell, lambda out: "in" in out.streams)
     assert out.error == "KeyboardInterrupt" and "ignored" not in out.text
+
+
+def test_a_stop_in_the_middle_of_submit_leaves_an_executor_that_can_end(notebook):
+    out = notebook.attempt(
+        """
+        import types
+        with ProcessPoolExecutor(1) as pool:
+            pool.submit(int).result()
+            put = pool._work_ids.put
+            def stop_and_put(number):
+                signal.raise_signal(signal.SIGINT)
+                put(number)
+            pool._work_ids = types.SimpleNamespace(put=stop_and_put)
+            pool.submit(int)
+        """,
+        within=20,
+    )
+    assert out.error == "KeyboardInterrupt"

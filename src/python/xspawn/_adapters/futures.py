@@ -319,7 +319,7 @@ def _adapt_upkeep(library: ModuleType) -> None:
     "_start_executor_manager_thread ()._broken ()._shutdown_lock ()._shutdown_thread "
     "()._idle_worker_semaphore ()._safe_to_dynamically_spawn_children "
     "()._mp_context ()._processes ()._max_workers ()._executor_manager_thread "
-    "()._executor_manager_thread_wakeup ()._work_ids ()._queue_count ()._pending_work_items",
+    "()._executor_manager_thread_wakeup ()._work_ids ()._pending_work_items",
     _SafeQueue="put ()._thread ()._closed ()._writer ()._sem",
     _ThreadWakeup="wakeup clear",
     _ExecutorManagerThread="terminate_broken shutdown_workers wait_result_broken_or_wakeup "
@@ -371,14 +371,10 @@ def adapt(library: ModuleType) -> None:
         task = _Task(handover, call, part)
         if executor._pending_work_items:
             results.pool_state.expect_crowd(executor._max_workers)
-        # An interrupt in a worker's start would leave it behind.
-        may_start = len(executor._processes or ()) < executor._max_workers
-        with interrupts.postponed() if may_start else contextlib.nullcontext():
-            try:
-                future = original(executor, task)
-            except KeyboardInterrupt:
-                executor._queue_count += 1  # The task may have been queued under this number.
-                raise
+        # An interrupt could leave a starting worker behind, or a task that is pending but was never
+        # queued, for which the executor's shutdown would wait for ever.
+        with interrupts.postponed():
+            future = original(executor, task)
         unread.track(future, results.pool_state)
         return future
 
