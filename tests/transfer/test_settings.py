@@ -139,3 +139,20 @@ def test_a_worker_hands_on_a_librarys_state_without_importing_the_library(start_
         del mailbox
     """)
     assert kernel.value("at_depth(3)") == ((("RS", False), False), True)
+
+
+def test_state_that_a_worker_hands_on_keeps_its_aliases(start_kernel):
+    kernel = start_kernel(env={"XSPAWN_WARM": "0"})
+    kernel.run("""
+        import mailbox
+        mailbox.first = mailbox.second = [1]
+        del mailbox
+        def inner():
+            import mailbox
+            return mailbox.first is mailbox.second
+        def outer():
+            with ProcessPoolExecutor(1, mp.get_context("spawn")) as pool:
+                return pool.submit(inner).result()
+        with ProcessPoolExecutor(1) as pool:
+            assert pool.submit(outer).result()
+    """)

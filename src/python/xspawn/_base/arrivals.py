@@ -36,3 +36,4 @@ class Arrivals:
 
     def forget(self, name: str) -> None:
         self._seen.pop(name, None)
+        self._count = -1  # Another entry may have taken its place in the count.

@@ -3,6 +3,7 @@
 import ast
 import builtins
 import itertools
+import sys
 import types
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -18,26 +19,45 @@ _MOST_HELPERS = 300
 _READERS = (len, print, range, enumerate, zip)
 
 
-class _CallSite(NamedTuple):
-    """A call in the user's source. Its end tells it from the calls that it holds."""
+class _Span(NamedTuple):
+    """The source of one instruction. Its start and end are each a line and a column."""
 
     file: str
-    end_line: int | None
-    end_column: int | None
+    start: tuple[int, int]
+    end: tuple[int, int]
+
+    def is_that_of(self, file: str, node: ast.Call) -> bool:
+        # The instruction for a method's call may start only at the method's name.
+        is_within = self.start >= (node.lineno, node.col_offset)
+        return (
+            self.file == file and is_within and self.end == (node.end_lineno, node.end_col_offset)
+        )
 
 
-def _running_call(frame: types.FrameType) -> _CallSite:
+def _running_hand_over() -> _Span | None:
+    """Return the user's call that is making this hand-over.
+
+    There is none if a library has made it, since the library may also change its arguments.
+    """
+    frame: types.FrameType | None = sys._getframe()
+    while frame and not imports.is_users(frame.f_globals):
+        package, _, _ = str(frame.f_globals.get("__name__")).partition(".")
+        if package != "xspawn" and package not in sys.stdlib_module_names:
+            return None
+        frame = frame.f_back
+    if frame is None:
+        return None
     # Each instruction takes two bytes.
     positions = itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None)
-    _, end_line, _, end_column = next(positions)
-    return _CallSite(frame.f_code.co_filename, end_line, end_column)
+    line, end_line, column, end_column = (number or 0 for number in next(positions))
+    return _Span(frame.f_code.co_filename, (line, column), (end_line, end_column))
 
 
 class _Exposure:
     """The expressions through which one function or statement could change an object."""
 
     def __init__(
-        self, code: types.CodeType, scope: dict[str, object], hand_overs: set[_CallSite]
+        self, code: types.CodeType, scope: dict[str, object], hand_overs: set[_Span]
     ) -> None:
         self.code, self.scope = code, scope
         self.facts: CodeFacts = statements.facts_of(code)
@@ -70,8 +90,7 @@ class _Exposure:
 
     def _visit_call(self, node: ast.Call) -> list[ast.AST]:
         arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
-        site = _CallSite(self.code.co_filename, node.end_lineno, node.end_col_offset)
-        if site in self._hand_overs:
+        if any(span.is_that_of(self.code.co_filename, node) for span in self._hand_overs):
             # A function that is handed over runs in a worker, and the arguments are copied.
             computed = [each for each in arguments if type(each) not in (ast.Name, ast.Lambda)]
             return [node.func, *computed]
@@ -90,7 +109,7 @@ class Writers:
 
     def __init__(self) -> None:
         # These calls have been seen to lead to a hand-over.
-        self._hand_overs: set[_CallSite] = set()
+        self._hand_overs: set[_Span] = set()
         self._running: list[types.CodeType] = []
         self._exposures: list[_Exposure] = []
 
@@ -114,12 +133,11 @@ class Writers:
     def targets(self) -> Iterator[object]:
         """Yield the objects that could be changed, and the objects that own their memory.
 
-        This is called during a hand-over, so the user's innermost call is one that makes it.
+        This is called during a hand-over.
         """
-        stack = list(statements.users_frames())
-        frames = {frame.f_code: frame for frame in stack}
-        if stack and (site := _running_call(stack[0])) not in self._hand_overs:
-            self._hand_overs.add(site)
+        frames = {frame.f_code: frame for frame in statements.users_frames()}
+        if (span := _running_hand_over()) and span not in self._hand_overs:
+            self._hand_overs.add(span)
             self._analyse(frames)
         elif self._running != list(frames):
             self._analyse(frames)

@@ -97,10 +97,14 @@ def _subject_of_key(key: Key) -> str:
     return subject_of(registry.by_uid[uid], name)
 
 
-def _live_form(key: Key, packed: PackedValue) -> str:
-    """Return the form that a binding has in a hand-over, as opposed to a kept module."""
-    uid, _ = key
-    return SEALED if registry.by_uid[uid].kind.lazy and packed.is_sealed() else packed.form
+def _sealed_among(bindings: dict[Key, PackedValue]) -> set[Key]:
+    """Pick the bindings of state inside modules that share nothing with any other binding."""
+    needed = {key for packed in bindings.values() for key in packed.needs}
+    return {
+        (uid, name)
+        for (uid, name), packed in bindings.items()
+        if registry.by_uid[uid].kind.lazy and (uid, name) not in needed and packed.is_sealed()
+    }
 
 
 def describe(
@@ -136,11 +140,12 @@ def describe(
         for uid, record in found.records.items()
         if uid in holders or uid not in found.inherited
     }
+    sealed = set() if source_file else _sealed_among(sent)
     bindings = {
         key: tuple(
             Binding(
                 packed.version,
-                packed.form if source_file else _live_form(key, packed),
+                SEALED if key in sealed else packed.form,
                 locate(packed.content)
                 if type(packed.content) is _core.StoredValue
                 else packed.content,
