@@ -223,6 +223,7 @@ void bind_relay(py::module_& module) {
         .def_property_readonly("marker", &event_loop::marker)
         .def("connect", &event_loop::connect)
         .def_property_readonly("cell", &event_loop::cell)
+        .def("read_workers", &event_loop::read_workers, unlocked())
         .def("drain", &event_loop::drain, unlocked());
     py::class_<pipe_writer>(module, "PipeWriter")
         .def(py::init<std::string, int>())

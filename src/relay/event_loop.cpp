@@ -317,6 +317,22 @@ void event_loop::belong_to(cell_id cell, const std::string& run, bool is_beside_
     transcript_of(cell).belong_to(run, is_beside_others);
 }
 
+void event_loop::read_workers() {
+    const std::scoped_lock lock(m_mutex);
+    std::vector<int> fds;
+    bool is_polling = false;
+    for (const auto& [id, each] : m_workers) {
+        each->output->add_fds(fds);
+        is_polling = is_polling || each->output->is_polling();
+    }
+    if (fds.empty()) {
+        return;
+    }
+    if (const auto ready = os::wait_readable(fds, 0ms); is_polling || !ready.empty()) {
+        pump(&ready);
+    }
+}
+
 void event_loop::drain() {
     const std::scoped_lock lock(m_mutex);
     pump(nullptr);

@@ -35,6 +35,8 @@ public:
     void record_with(cell_id cell, recorder to, const std::string& run = "");
     void belong_to(cell_id cell, const std::string& run, bool is_beside_others);
     cell_id cell() const { return m_cell; }
+    // Reads what workers have written so far, so that it comes before the host's next text.
+    void read_workers();
     // Publishes all that has been written so far.
     void drain();
     // The same, with the failures that were being held and the tail of a flood.

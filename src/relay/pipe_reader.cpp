@@ -55,6 +55,10 @@ std::size_t pipe_reader::read() {
     const bool readable = out.fd && os::wait_readable(out.fd.get(), {});
     const auto quick = take_ring(readable);
     open[0] = out.fd && (!readable || os::read_available(out.fd.get(), bytes[0]));
+    const std::size_t count = quick.size() + bytes[0].size() + bytes[1].size();
+    if (count > 0 && m_to.before_handling) {
+        m_to.before_handling();
+    }
     if (!quick.empty()) {
         take_text(stream::out, out.cell, quick);
     }
@@ -71,7 +75,7 @@ std::size_t pipe_reader::read() {
     if (is_closed()) {
         release_everything();
     }
-    return quick.size() + bytes[0].size() + bytes[1].size();
+    return count;
 }
 
 void pipe_reader::take(stream from, frame_kind kind, std::string_view payload) {

@@ -15,6 +15,8 @@ public:
         std::function<transcript&(cell_id)> transcript_of;
         std::function<void(cell_id, const json&)> on_event;
         std::function<void(cell_id, stream, std::string_view)> on_text;
+        // If set, it is called when bytes have been taken, and before they are handled.
+        std::function<void()> before_handling = nullptr;
     };
 
     pipe_reader(speaker who, cell_id cell, const std::string& marker, os::descriptor out,

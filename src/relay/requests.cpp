@@ -125,7 +125,13 @@ worker_entry& event_loop::add_worker(int id, const workers::worker_identity& who
     pipe_reader::listener to{
         [this](cell_id at) -> transcript& { return transcript_of(at); },
         [this, id](cell_id at, const json& event) { on_event(id, at, event); },
-        [this](cell_id at, stream, std::string_view text) { on_text(at, text); }};
+        [this](cell_id at, stream, std::string_view text) { on_text(at, text); },
+        // What the host printed before it handed over a task comes before that task's output.
+        [this] {
+            if (m_own_output) {
+                m_own_output->read();
+            }
+        }};
     auto output =
         std::make_unique<pipe_reader>(speaker{id, who.label, who.has_peers}, cell, m_marker,
                                       std::move(fds.at(0)), std::move(fds.at(1)), to);

@@ -208,3 +208,16 @@ def test_a_worker_displays_any_integer(notebook):
         "in_worker(lambda: display({'application/json': {'n': 2**70}}, raw=True) or display(2**70))"
     )
     assert out.displays[0]["application/json"]["n"] == 2**70 and str(2**70) in out.text
+
+
+@with_both_kinds
+def test_what_a_task_prints_comes_before_what_the_cell_prints_of_its_result(either):
+    out = either.run("""
+        with mp.Pool(1) as pool:
+            for n in range(200):
+                print("asking", n)
+                pool.apply(print, ["working", n])
+                print("answered", n)
+    """)
+    steps = "asking", "working", "answered"
+    assert out.text.splitlines() == [f"{step} {n}" for n in range(200) for step in steps]

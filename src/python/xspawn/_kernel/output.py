@@ -81,7 +81,10 @@ class Output:
         """Return a stream's `write`, which bypasses the pipe for any request but the pipe's."""
 
         def write(text: str) -> int:
-            request = self.request
+            request, role = self.request, roles.current
+            if role.opened_workspace and isinstance(role, roles.Host):
+                # The cell may have a worker's result before the relay has that worker's output.
+                role.loop.read_workers()
             if request is self.piped or not roles.is_host() or not isinstance(text, str):
                 return to_pipe(text)
             self._host.write(request.parent, name, text.encode(errors="backslashreplace"))
