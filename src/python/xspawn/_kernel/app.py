@@ -1,6 +1,7 @@
 """Starting the shell, with the user's IPython profile. Read against IPython 9."""
 
 import faulthandler
+import gc
 import importlib.util
 import os
 import sys
@@ -101,6 +102,7 @@ class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[
         tqdm.install()
         _answer_to_ipykernel()
         imports.when_imported("ipykernel.connect", self._tell_connection_file)
+        gc.enable()  # _programs/kernel.py has turned it off for the start.
         self.init_gui_pylab()
         self.init_extensions()
         self.init_code()

@@ -3,6 +3,7 @@
 It runs the xeus kernel where this installation has one, and otherwise ipykernel with the extension.
 """
 
+import gc
 import importlib
 import importlib.util
 import json
@@ -93,7 +94,10 @@ def serve() -> None:
         print(_USAGE, file=sys.stderr)
         sys.exit(2)
     sys.argv[1:] = [word.replace(f'"{file}"', file) for word in sys.argv[1:]]
+    # The kernel's start makes next to no garbage. _kernel/app.py turns the collector on again.
+    gc.disable()
     if why_ipykernel():
+        gc.enable()
         _run_ipykernel(file)
     else:
         importlib.import_module("xspawn._xeus").run(os.fsencode(file))
