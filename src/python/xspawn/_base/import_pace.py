@@ -9,7 +9,7 @@ import sys
 from _thread import get_ident
 
 # These functions are bound now, since a test in a cell may patch the `gc` module.
-from gc import get_threshold, set_threshold
+from gc import freeze, get_count, get_freeze_count, get_threshold, set_threshold, unfreeze
 
 from xspawn._base import loading
 
@@ -18,6 +18,8 @@ from xspawn._base import loading
 _USUAL = 2000 if sys.version_info >= (3, 13) else 700
 _DURING_IMPORTS = 20_000
 _NEVER = 2**30
+# Python 3.12 freezes a few hundred objects by itself. A call of `gc.freeze` takes far more.
+_FEW_FROZEN = 5000
 
 
 def _replace_threshold(expected: int, wanted: int) -> bool:
@@ -40,22 +42,37 @@ def resume() -> None:
     _replace_threshold(_NEVER, _USUAL)
 
 
+def promote_survivors() -> None:
+    """Move all objects to the oldest generation, without the searches that would take them there.
+
+    Nothing is done if other code has frozen objects, since this would thaw them.
+    """
+    if get_freeze_count() < _FEW_FROZEN:
+        freeze()
+        unfreeze()
+
+
 # This identifies the import that has raised the threshold, by its thread and by its depth among
 # that thread's imports.
 _slowed_by: tuple[int, int] | None = None
+_collections_before = 0  # This is the count of young collections as that import began.
 
 
 def _begin_import(which: loading.Import) -> None:
-    global _slowed_by
+    global _slowed_by, _collections_before
     if not which.is_local and _slowed_by is None and _replace_threshold(_USUAL, _DURING_IMPORTS):
         _slowed_by = get_ident(), len(loading.under_way())
+        _, _collections_before, _ = get_count()
 
 
 def _end_import(which: loading.Import) -> None:
     global _slowed_by
     if _slowed_by == (get_ident(), len(loading.under_way())):
         _slowed_by = None
-        _replace_threshold(_DURING_IMPORTS, _USUAL)
+        _, collections, _ = get_count()
+        # A collection during the import has freed the cell's own young garbage.
+        if _replace_threshold(_DURING_IMPORTS, _USUAL) and collections != _collections_before:
+            promote_survivors()
 
 
 def install() -> None:

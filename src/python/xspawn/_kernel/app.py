@@ -14,7 +14,7 @@ from IPython.core.shellapp import InteractiveShellApp, shell_aliases, shell_flag
 from traitlets import Unicode
 
 from xspawn import _core
-from xspawn._base import imports, roles
+from xspawn._base import import_pace, imports, roles
 from xspawn._kernel import tqdm
 from xspawn._kernel.host import Host
 from xspawn._kernel.requests import Kernel
@@ -102,6 +102,7 @@ class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[
         tqdm.install()
         _answer_to_ipykernel()
         imports.when_imported("ipykernel.connect", self._tell_connection_file)
+        import_pace.promote_survivors()
         gc.enable()  # _programs/kernel.py has turned it off for the start.
         self.init_gui_pylab()
         self.init_extensions()
