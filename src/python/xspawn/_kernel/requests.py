@@ -67,7 +67,7 @@ class Kernel:
         shell.loop_runner_map = {**shell.loop_runner_map, "asyncio": (self.loop, True)}
         if str(shell.loop_runner) == "asyncio":
             shell.loop_runner = self.loop
-        self.loop.prepare()
+        self._session.warming.use_wait_for_first_cell(self.loop.prepare())
         self.loop.pose.install()
         self.debugging.note_kernels_modules()
         self._takes_cell_meta = "cell_meta" in inspect.signature(shell.run_cell).parameters

@@ -60,7 +60,7 @@ class Session:
         # This holds what a magic has parsed without a file name, until %time compiles it.
         self._unnamed: tuple[str, ast.Module] | None = None
         self._timed_file, self._timed_numbers = "", itertools.count(1)
-        self._warming = Warming(self._notebook)
+        self.warming = Warming(self._notebook)
         self._compaction = Compaction()
         self._record_compiling(shell.compile)
         self._began = 0.0
@@ -157,7 +157,7 @@ class Session:
 
     @barrier.guarded("")
     def _warm_before_cell(self, source: str, tree: ast.Module) -> None:
-        self._warming.before_cell(source, tree)
+        self.warming.before_cell(source, tree)
 
     @barrier.guarded(_TEXT)
     def _name_timed_code(self) -> None:
@@ -230,7 +230,7 @@ class Session:
             if not popen.has_running():
                 self._notebook.rebindings.stop()
         gpus.tell_memory()
-        self._warming.after_cell()
+        self.warming.after_cell()
         self._compaction.after_cell()
 
     def interrupt(self) -> None:

@@ -31,7 +31,7 @@ _USES_POOLS = re.compile(r"multiprocessing|ProcessPool|joblib|num_proc|n_jobs|xs
 _USES_LOADERS = re.compile(r"num_workers")
 _USES_CUDA = re.compile(r"\bcuda\b")
 _LARGEST_NOTEBOOK = 20 << 20
-_IDLE_AFTER = 0.1  # This many seconds after a cell's end, its reply has been sent.
+_IDLE_AFTER = 0.1  # This many seconds after a cell's end or the kernel's start, it has replied.
 # Where no worker is a fork, a notebook that imports one of these is likely to start workers.
 _SIGNS = ("multiprocessing", "torch", "joblib", "sklearn", "concurrent.futures.ProcessPoolExecutor")
 # torch imports this module for an optimizer or a DDP wrapper, which costs each process seconds and
@@ -75,22 +75,22 @@ class _Outlook:
     """A guess, from the notebook's text, at whether clean workers will be needed."""
 
     def __init__(self) -> None:
-        self._asks_for_clean = self._uses_pools = self._uses_loaders = self._uses_cuda = False
+        self._asks_for_clean = self.uses_pools = self._uses_loaders = self._uses_cuda = False
         self._has_read_file = False
 
     def read(self, text: str) -> None:
         self._asks_for_clean |= bool(_ASKS_FOR_CLEAN_WORKERS.search(text))
-        self._uses_pools |= bool(_USES_POOLS.search(text))
+        self.uses_pools |= bool(_USES_POOLS.search(text))
         self._uses_loaders |= bool(_USES_LOADERS.search(text))
         self._uses_cuda |= bool(_USES_CUDA.search(text))
 
     @property
     def uses_workers(self) -> bool:
-        return self._uses_pools or self._uses_loaders
+        return self.uses_pools or self._uses_loaders
 
     def worth_warming(self, modules: list[str], own: spawner.Spawner) -> list[str]:
         """Pick the notebook's imports that a template is to have before a worker has used them."""
-        if self._uses_pools or not own.expects_ranks:
+        if self.uses_pools or not own.expects_ranks:
             return modules
         return [name for name in modules if name.partition(".")[0] not in _FOR_PLOTS]
 
@@ -102,7 +102,8 @@ class _Outlook:
             self.read(_saved_notebook())
         if self._asks_for_clean:
             return True
-        if not (self.uses_workers or "xspawn._workers.fork" in sys.modules):
+        fork = sys.modules.get("xspawn._workers.fork")
+        if not (self.uses_workers or (fork and fork.ForkPopen.count)):
             return False
         return (self._uses_cuda and os.path.exists("/dev/nvidiactl")) or fork_safety.seems_unsafe()
 
@@ -123,14 +124,24 @@ def _warm(own: spawner.Spawner, is_early: bool) -> None:
 
 
 @barrier.guarded("")
-def _prepare_for_forks() -> None:
-    """Do the set-up for a first fork ahead of time, as it takes twice as long as the fork."""
+def _import_for_forks() -> None:
     for name in _FOR_FORKS:
         importlib.import_module(name)
     _adapters.prepare(_adapters.IN_FORKS)
-    classes.index_virtual_bases()
-    # The resource tracker is a new interpreter, whose start would compete with the workers.
+
+
+@barrier.guarded("")
+def _start_resource_tracker() -> None:
+    """Start multiprocessing's tracker, a new interpreter that would compete with the workers."""
     system.tracker()
+
+
+@barrier.guarded("")
+def _prepare_for_forks() -> None:
+    """Do the set-up for a first fork ahead of time, as it takes twice as long as the fork."""
+    _import_for_forks()
+    classes.index_virtual_bases()
+    _start_resource_tracker()
 
 
 class Warming:
@@ -139,9 +150,17 @@ class Warming:
         self._outlook = _Outlook()
         self._last_end, self._is_run_all = _core.steady_time(), False
         self._awaits_forks: bool = _core.FORKS_BY_DEFAULT
+        self._before_first_cell: asyncio.TimerHandle | None = None
+
+    def use_wait_for_first_cell(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Import what a fork needs while a new kernel is idle, unless a cell comes first."""
+        if self._awaits_forks:
+            self._before_first_cell = loop.call_later(_IDLE_AFTER, _import_for_forks)
 
     def before_cell(self, source: str, tree: ast.Module) -> None:
         """Let the template import in parallel with the cell, unless that may affect the imports."""
+        if self._before_first_cell:
+            self._before_first_cell.cancel()
         self._is_run_all = _core.steady_time() - self._last_end < 0.5
         self._outlook.read(source)
         names = _imported_by(tree)
@@ -156,6 +175,8 @@ class Warming:
                 own.want_remembered(name.partition(".")[0] for name in names)
                 own.warm_unimported([_FOR_OPTIMIZERS])
             _warm(own, is_early=True)
+        elif self._outlook.uses_pools and "multiprocessing.resource_tracker" in sys.modules:
+            _start_resource_tracker()
 
     def after_cell(self) -> None:
         """Have the template catch up with the notebook's imports, or else prepare for forks."""
