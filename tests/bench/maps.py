@@ -69,8 +69,11 @@ def progress(runs):
             "`Pool.imap` of 10,000, one at a time": "list(pool.imap(square, range(10_000)))",
             "An executor's `map` of 3,000": "list(executor.map(square, range(3000)))",
         }.items():
-            cells = [(ours, f"watching({is_on}); {call}; None") for is_on in (True, False)]
-            watched, unwatched = side_by_side(3 * runs, *cells, settle=0)
+            # Each comes first as often as second, since the difference sought is so small.
+            turns = True, False, False, True
+            cells = [(ours, f"watching({is_on}); {call}; None") for is_on in turns]
+            first, second, third, fourth = side_by_side(5 * runs, *cells, settle=0)
+            watched, unwatched = (first + fourth) / 2, (second + third) / 2
             yield Row(f"{work}, watched", watched, "unwatched", unwatched, 1.02)
 
 

@@ -1,45 +1,37 @@
-"""Running the garbage collector less often while an installed library is being imported.
+"""Running the garbage collector less while an installed library is being imported.
 
 An import makes hundreds of thousands of objects, and next to no garbage. At the collector's usual
-pace, a fifth of `import torch` goes on searching them again and again. What this saves pays for
-recording the library's state, and shortens the start of every template and cold worker.
+pace, a fifth of `import torch` goes on searching them again and again. Here each is searched once.
+What this saves pays for recording the library's state, and shortens the start of every template and
+cold worker.
 """
 
 import sys
 from _thread import get_ident
 
 # These functions are bound now, since a test in a cell may patch the `gc` module.
-from gc import freeze, get_count, get_freeze_count, get_threshold, set_threshold, unfreeze
+from gc import collect, freeze, get_count, get_freeze_count, get_threshold, set_threshold, unfreeze
 
 from xspawn._base import loading
 
-# These are values of the collector's first threshold, which is the number of new containers that
-# starts a collection.
-_USUAL = 2000 if sys.version_info >= (3, 13) else 700
-_DURING_IMPORTS = 20_000
-_NEVER = 2**30
+# The first of the collector's thresholds is the number of new containers that starts a collection
+# of the youngest generation. The second is the number of those that starts one of the next.
+_Thresholds = tuple[int, int]
+_USUAL = (2000 if sys.version_info >= (3, 13) else 700, 10)
+_DURING_IMPORTS = (20_000, 1000)
 # Python 3.12 freezes a few hundred objects by itself. A call of `gc.freeze` takes far more.
 _FEW_FROZEN = 5000
 
 
-def _replace_threshold(expected: int, wanted: int) -> bool:
-    """Set the first threshold if it has the expected value, and tell whether it had.
+def _replace_thresholds(expected: _Thresholds, wanted: _Thresholds) -> bool:
+    """Set the thresholds if they have the expected values, and tell whether they had.
 
-    A threshold that other code has chosen is thus left alone.
+    Thresholds that other code has chosen are thus left alone.
     """
-    first, *others = get_threshold()
-    if first == expected:
-        set_threshold(wanted, *others)
-    return first == expected
-
-
-def suspend() -> None:
-    """Stop garbage collection until `resume`. A template collects once, after its imports."""
-    _replace_threshold(_USUAL, _NEVER)
-
-
-def resume() -> None:
-    _replace_threshold(_NEVER, _USUAL)
+    first, second, third = get_threshold()
+    if (first, second) == expected:
+        set_threshold(*wanted, third)
+    return (first, second) == expected
 
 
 def promote_survivors() -> None:
@@ -52,7 +44,7 @@ def promote_survivors() -> None:
         unfreeze()
 
 
-# This identifies the import that has raised the threshold, by its thread and by its depth among
+# This identifies the import that has raised the thresholds, by its thread and by its depth among
 # that thread's imports.
 _slowed_by: tuple[int, int] | None = None
 _collections_before = 0  # This is the count of young collections as that import began.
@@ -60,19 +52,24 @@ _collections_before = 0  # This is the count of young collections as that import
 
 def _begin_import(which: loading.Import) -> None:
     global _slowed_by, _collections_before
-    if not which.is_local and _slowed_by is None and _replace_threshold(_USUAL, _DURING_IMPORTS):
+    if not which.is_local and _slowed_by is None and _replace_thresholds(_USUAL, _DURING_IMPORTS):
         _slowed_by = get_ident(), len(loading.under_way())
         _, _collections_before, _ = get_count()
 
 
 def _end_import(which: loading.Import) -> None:
     global _slowed_by
-    if _slowed_by == (get_ident(), len(loading.under_way())):
-        _slowed_by = None
-        _, collections, _ = get_count()
-        # A collection during the import has freed the cell's own young garbage.
-        if _replace_threshold(_DURING_IMPORTS, _USUAL) and collections != _collections_before:
-            promote_survivors()
+    if _slowed_by != (get_ident(), len(loading.under_way())):
+        return
+    _slowed_by = None
+    _, collections, _ = get_count()
+    if collections != _collections_before:  # The import was a large one.
+        collect(0)
+        promote_survivors()
+    if not _replace_thresholds(_DURING_IMPORTS, _USUAL):
+        # The library has chosen a first threshold, and would expect the usual second one with it.
+        first, _, _ = get_threshold()
+        _replace_thresholds((first, _DURING_IMPORTS[1]), (first, _USUAL[1]))
 
 
 def install() -> None:

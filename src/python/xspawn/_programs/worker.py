@@ -49,7 +49,6 @@ class _TemplateHost:
     def import_module(self, name: str) -> str:
         """Import a module, and return why that has made the template unusable, or else ""."""
         self._unchecked.take()
-        import_pace.suspend()
         try:
             importlib.import_module(name)
         except Exception:
@@ -87,11 +86,10 @@ class _TemplateHost:
         lifecycle.note_modules_as_told()
         sources.catch_up()
         # The collector would otherwise write to, and so copy, every page in every worker.
-        gc.collect()
+        gc.collect(0)
         unseeded.find_all()
         classes.index_virtual_bases()
         gc.freeze()
-        import_pace.resume()
         files = (imports.file_of(module) for module in new.values())
         return {
             "packages": self.packages,
