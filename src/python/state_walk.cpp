@@ -3,6 +3,8 @@
 #include "python/state_digest.hpp"
 #include "python/state_tracker.hpp"
 
+#include <structmember.h>
+
 #include <algorithm>
 
 namespace xspawn::python {
