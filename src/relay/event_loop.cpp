@@ -325,11 +325,14 @@ void event_loop::read_workers() {
         each->output->add_fds(fds);
         is_polling = is_polling || each->output->is_polling();
     }
-    if (fds.empty()) {
-        return;
-    }
-    if (const auto ready = os::wait_readable(fds, 0ms); is_polling || !ready.empty()) {
+    const auto ready = fds.empty() ? fds : os::wait_readable(fds, 0ms);
+    if (is_polling || !ready.empty()) {
         pump(&ready);
+    }
+    for (const auto& [id, each] : m_workers) {
+        if (each->output->has_unfinished() && !each->process.is_busy()) {
+            each->output->release_unfinished(clock::now());
+        }
     }
 }
 

@@ -227,3 +227,15 @@ def test_a_loop_of_submit_that_leaves_a_value_alone_gets_no_warning(kernel, task
     kernel.run(NO_BUDGET.format(if_exposed=0))
     out = kernel.run(f"{{pools[n % 1].submit({task}).result() for n in range(len(data) // 200)}}")
     assert out.text.strip() == "{3.5}"
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "for row in itertools.islice(data, 10): pools[0].submit(read).result()",
+        "for n in range(10): pools[0].submit(lambda x: read(), int(data[7].get('x'))).result()",
+    ],
+)
+def test_a_loop_of_submit_that_only_reads_a_value_gets_no_warning(kernel, loop):
+    kernel.run(NO_BUDGET.format(if_exposed=0) + "import itertools")
+    assert kernel.run(loop).text == ""

@@ -221,3 +221,13 @@ def test_what_a_task_prints_comes_before_what_the_cell_prints_of_its_result(eith
     """)
     steps = "asking", "working", "answered"
     assert out.text.splitlines() == [f"{step} {n}" for n in range(200) for step in steps]
+
+
+def test_an_idle_workers_unfinished_line_comes_before_the_cells_next(kernel):
+    out = kernel.run("""
+        with mp.Pool(1) as pool:
+            pool.apply(lambda: print("Loading...", end=" "))
+            time.sleep(0.05)
+            print("done")
+    """)
+    assert out.text.split() == ["Loading...", "done"]

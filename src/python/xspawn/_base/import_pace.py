@@ -47,14 +47,15 @@ def promote_survivors() -> None:
 # This identifies the import that has raised the thresholds, by its thread and by its depth among
 # that thread's imports.
 _slowed_by: tuple[int, int] | None = None
-_collections_before = 0  # This is the count of young collections as that import began.
 
 
 def _begin_import(which: loading.Import) -> None:
-    global _slowed_by, _collections_before
+    global _slowed_by
     if not which.is_local and _slowed_by is None and _replace_thresholds(_USUAL, _DURING_IMPORTS):
         _slowed_by = get_ident(), len(loading.under_way())
-        _, _collections_before, _ = get_count()
+        _, collections, _ = get_count()
+        if collections:  # The middle generation may hold garbage, which must not be promoted.
+            collect(1)
 
 
 def _end_import(which: loading.Import) -> None:
@@ -63,7 +64,7 @@ def _end_import(which: loading.Import) -> None:
         return
     _slowed_by = None
     _, collections, _ = get_count()
-    if collections != _collections_before:  # The import was a large one.
+    if collections:  # The import was a large one.
         collect(0)
         promote_survivors()
     if not _replace_thresholds(_DURING_IMPORTS, _USUAL):

@@ -98,6 +98,14 @@ def _note(name: str, version: Version) -> None:
     generation += 1
 
 
+def code_of(version: Version) -> types.CodeType:
+    if version.compiled[:4] != importlib.util.MAGIC_NUMBER:
+        return compile(bytes(version.source), version.path, "exec", dont_inherit=True)
+    code: types.CodeType = marshal.loads(version.compiled[_HEADER:])
+    _imp._fix_co_filename(code, version.path)  # type: ignore[attr-defined]
+    return code
+
+
 class VersionLoader(SourceFileLoader):
     """A loader that runs a recorded version of a module instead of its file."""
 
@@ -113,11 +121,7 @@ class VersionLoader(SourceFileLoader):
         # Without a modification time, linecache never replaces these lines with the file's.
         lines = [f"{line}\n" for line in self.get_source(fullname).removesuffix("\n").split("\n")]
         linecache.cache[self.path] = len(self.version.source), None, lines, self.path
-        if self.version.compiled[:4] != importlib.util.MAGIC_NUMBER:
-            return compile(bytes(self.version.source), self.path, "exec", dont_inherit=True)
-        code: types.CodeType = marshal.loads(self.version.compiled[_HEADER:])
-        _imp._fix_co_filename(code, self.path)  # type: ignore[attr-defined]
-        return code
+        return code_of(self.version)
 
 
 def _is_package(path: str) -> bool:
@@ -242,6 +246,10 @@ def catch_up() -> None:
 def running_names() -> list[str]:
     """Name the local modules that this process has imported."""
     return list(_running)
+
+
+def running_version(name: str) -> Version:
+    return _running[name]
 
 
 def to_hand_on() -> dict[str, Version]:

@@ -16,7 +16,11 @@ from xspawn._transfer.values import buffers
 
 _MOST_HELPERS = 300
 # These built-ins do not change their arguments.
-_READERS = (len, print, range, enumerate, zip)
+_READERS = (
+    *(len, print, range, enumerate, zip, isinstance, repr, sorted, sum, min, max, abs, round),
+    *(bool, int, float, str, list, tuple, dict, set),
+)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 class _Span(NamedTuple):
@@ -32,6 +36,14 @@ class _Span(NamedTuple):
         return (
             self.file == file and is_within and self.end == (node.end_lineno, node.end_col_offset)
         )
+
+
+def _only_reads(callee: object) -> bool:
+    """Tell whether a callable is a built-in that changes neither its receiver nor an argument."""
+    if type(callee) is types.MethodDescriptorType:
+        is_containers = callee.__objclass__ in (dict, list, tuple, str)
+        return is_containers and callee.__name__ not in statements.MUTATORS
+    return any(callee is reader for reader in _READERS)
 
 
 def _running_hand_over() -> _Span | None:
@@ -64,12 +76,35 @@ class _Exposure:
         self.exposed: set[AccessPath] = set()
         self.mentioned: list[object] = []  # Using these objects may run more of the user's code.
         self._hand_overs = hand_overs
+        self._finished: set[ast.AST] = set()  # These nodes will not run again.
         pending = list(statements.body_of(code))
+        if code.co_name == "<module>":  # A function may be called again, and its loops with it.
+            for iterable in filter(None, map(self._iterable_of_submitting_loop, pending)):
+                self._finished.update(ast.walk(iterable))
         while pending:
             pending += self._visit(pending.pop())
 
+    def _iterable_of_submitting_loop(self, statement: ast.AST) -> ast.expr | None:
+        """Return the iterable of a statement that is a loop of hand-overs, if it is ready made.
+
+        Such an expression has run once and for all before the first hand-over.
+        """
+        loop = statement.value if isinstance(statement, ast.Assign | ast.Expr) else statement
+        if isinstance(loop, ast.For):
+            iterable = loop.iter
+        elif isinstance(loop, _COMPREHENSIONS):
+            iterable = loop.generators[0].iter
+        else:
+            return None
+        is_lazy = any(type(each) in (ast.GeneratorExp, ast.Lambda) for each in ast.walk(iterable))
+        return iterable if not is_lazy and any(map(self._is_hand_over, ast.walk(loop))) else None
+
+    def _is_hand_over(self, node: ast.AST) -> bool:
+        file = self.code.co_filename
+        return type(node) is ast.Call and any(s.is_that_of(file, node) for s in self._hand_overs)
+
     def _expose(self, node: ast.AST) -> None:
-        if (access := access_path_of(node)).root:
+        if node not in self._finished and (access := access_path_of(node)).root:
             self.exposed.add(access._replace(line=0))
 
     def _visit(self, node: ast.AST) -> list[ast.AST]:
@@ -90,7 +125,7 @@ class _Exposure:
 
     def _visit_call(self, node: ast.Call) -> list[ast.AST]:
         arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
-        if any(span.is_that_of(self.code.co_filename, node) for span in self._hand_overs):
+        if self._is_hand_over(node):
             # A function that is handed over runs in a worker, and the arguments are copied.
             computed = [each for each in arguments if type(each) not in (ast.Name, ast.Lambda)]
             return [node.func, *computed]
@@ -98,7 +133,8 @@ class _Exposure:
         objects = statements.resolve(callee, self.facts, self.scope, vars(builtins))
         if callee.root in self.facts.imported or imports.is_local(self.scope.get(callee.root)):
             self.mentioned += objects[-1:]
-        if callee.steps or not any(each is reader for each in objects for reader in _READERS):
+        is_resolved = len(objects) == len(callee.steps) + 1
+        if not (is_resolved and _only_reads(objects[-1])):
             for each in (node.func, *arguments):
                 self._expose(each)
         return [node.func, *arguments]

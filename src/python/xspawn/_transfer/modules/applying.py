@@ -1,7 +1,6 @@
 """Putting the notebook's changes into this process's modules, each once its module is imported.
 
-A binding is named "module what". That is a place (places.py), "reload", or "import NAME ..." for an
-import that has to be repeated once one of the named modules is there.
+The docstring of ledger.py lists the kinds of binding, and the forms of their names.
 """
 
 import contextlib
@@ -16,7 +15,7 @@ from xspawn._transfer.definitions import inherited
 from xspawn._transfer.model import paths
 from xspawn._transfer.model.manifest import LazyValue
 from xspawn._transfer.model.registry import ABSENT
-from xspawn._transfer.modules import caches, opaque, places
+from xspawn._transfer.modules import caches, earlier_imports, opaque, places
 from xspawn._transfer.modules.places import is_equal
 from xspawn._transfer.values import library_objects
 
@@ -26,6 +25,7 @@ received: dict[str, LazyValue] = {}
 apart: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
 _waiting: dict[str, None] = {}
+_earlier_imports: dict[str, None] = {}  # These are the names of the bindings "MODULE before OTHER".
 _tracked: set[str] = set()  # The bindings that have been applied where a tracker sees them.
 # For each binding: its list or set, and the members that the binding has put there.
 _added: dict[str, tuple[Any, list[Any]]] = {}
@@ -172,6 +172,8 @@ def _apply(name: str) -> None:
             imports.locations.update(value)
             imports.install()
             importlib.import_module(module)
+        elif what.startswith("before "):
+            importlib.import_module(module)
         elif what == "reload":
             _reload(module, value)
         else:
@@ -183,6 +185,26 @@ def _apply(name: str) -> None:
     except Exception as error:
         subject = what.split(" ", 1)[1] if what[0].isdigit() else f"the import of {module}"
         notices.warn_once(f"state {subject}", f"{subject} could not be set in a worker: {error}")
+
+
+def _held_back() -> tuple[set[str], list[str]]:
+    """Return the titles of the changes that must wait for earlier imports, and the imports to make.
+
+    A module that names a changed value is imported before the change even if no work needs it yet,
+    since later work may. See earlier_imports.py.
+    """
+    running = {each.name for each in loading.under_way()}
+    titles: set[str] = set()
+    imports_due = []
+    for name in list(_earlier_imports):
+        module, _, changed = name.split(" ")
+        payload: earlier_imports.Payload = received[name].load()
+        is_due = payload["is_named"] and name in _waiting and module not in sys.modules
+        if is_due or module in running:
+            titles.update(payload["later"])
+        if is_due and changed in sys.modules:
+            imports_due.append(name)
+    return titles, imports_due
 
 
 def _next_due() -> str | None:
@@ -198,16 +220,21 @@ def _next_due() -> str | None:
             module, what, *others = name.split(" ")
             if what == "import" and any(module == each.name for each in stack):
                 busy.update(map(paths.package_of, others))
+    held_back, imports_due = _held_back()
     due = None
     for name in list(_waiting):
         module, what, *others = name.split(" ")
-        if paths.package_of(module) in busy:
+        if paths.package_of(module) in busy or what == "before":
             continue
         if what != "import":
-            if due is None and module in sys.modules:
+            if due is None and module in sys.modules and " ".join(others) not in held_back:
                 due = name
         elif any(m in sys.modules and paths.package_of(m) not in busy for m in others):
             return name
+    for name in imports_due:
+        module, _, changed = name.split(" ")
+        if due is None and not busy & {paths.package_of(module), paths.package_of(changed)}:
+            due = name
     return due
 
 
@@ -233,6 +260,8 @@ def receive(name: str, value: LazyValue) -> None:
     """Keep a binding for the next `apply_due`."""
     received[name], _waiting[name] = value, None
     _tracked.discard(name)
+    if name.split(" ")[1] == "before":
+        _earlier_imports[name] = None
     if apply_due not in loading.on_end:
         loading.on_end.append(apply_due)
     loading.install()

@@ -5,11 +5,12 @@ or *reported* because it cannot be sent, or else it is *sent*. The ledger holds 
 hand-over until the end of that cell.
 
 A binding's name is words with spaces between them, which applying.py parses. Kept modules store
-these names, so their three forms are fixed:
+these names, so their forms are fixed:
 
     MODULE PID.NUMBER TITLE   a place
     MODULE reload             a reload to repeat
     MODULE import OTHER...    an import to repeat, once one of the other modules has been imported
+    MODULE before OTHER       changes in the other module that the first must not see as it runs
 """
 
 import itertools
@@ -23,7 +24,7 @@ from xspawn._base import imports, notices
 from xspawn._transfer.changes import fingerprints
 from xspawn._transfer.definitions.packing import Packer
 from xspawn._transfer.model import origin, paths, policy
-from xspawn._transfer.modules import listed, opaque, places
+from xspawn._transfer.modules import earlier_imports, listed, opaque, places
 from xspawn._transfer.modules.differences import Change, Site
 from xspawn._transfer.modules.getters import Getters
 from xspawn._transfer.modules.places import Place, Places
@@ -59,6 +60,10 @@ def _is_same_content(payload: Payload, place: Place) -> bool:
         old is new or (places.is_plain(new, depth=0) and type(old) is type(new) and old == new)
         for old, new in zip(content, place.content, strict=True)
     )
+
+
+def _title_of(place: Place) -> str:
+    return paths.title(place.module, place.steps) if place.steps else place.title
 
 
 def _unit_of(place: Place) -> str:
@@ -138,6 +143,9 @@ class Ledger:
             bindings = dict(self._imports())
             for module, when in self._tracking.reloads.items():
                 bindings[f"{module} reload"] = when
+            if serials := self._tracking.serials_at_import:
+                titled = [(_title_of(place), place) for place in self._following]
+                bindings.update(earlier_imports.bindings(titled, serials))
             for place in self._following:
                 is_due = packages is None or paths.package_of(place.module) in packages
                 bindings[self._name_of(place)] = self._payload_of(place, is_due)
@@ -165,8 +173,8 @@ class Ledger:
 
     def _name_of(self, place: Place) -> str:
         if place.key not in self._names:
-            title = paths.title(place.module, place.steps) if place.steps else place.title
-            self._names[place.key] = f"{place.module} {os.getpid()}.{next(self._numbers)} {title}"
+            number = f"{os.getpid()}.{next(self._numbers)}"
+            self._names[place.key] = f"{place.module} {number} {_title_of(place)}"
         return self._names[place.key]
 
     def has_made(self, name: str) -> bool:

@@ -93,6 +93,8 @@ class Tracking:
         self.local_packages: list[str] = []
         self.effects: dict[str, Effect] = {}  # The keys are modules, in the order of their imports.
         self.reloads: dict[str, int] = {}  # This is when each local module was last reloaded.
+        # This is the tracker's serial at the end of each local module's import or reload.
+        self.serials_at_import: dict[str, int] = {}
         self.put_by_hand: dict[str, None] = {}  # No import has made these entries of sys.modules.
         # Libraries' imports have set these environment variables, or deleted those with the value
         # None.
@@ -124,6 +126,7 @@ class Tracking:
 
     def note_reload(self, name: str) -> None:
         self.reloads[name] = time_ns()
+        self.serials_at_import[name] = self.tracker.serial
 
     def absorb(self, packages: list[str] | None = None) -> list[Amendment]:
         """Attribute all changes since the last look to an import, and return them."""
@@ -159,6 +162,8 @@ class Tracking:
             if type(own_name) is str and own_name == name:
                 is_local = imports.is_local(module)
                 batch.append((name, module, is_local))
+                if is_local:
+                    self.serials_at_import[name] = self.tracker.serial
                 if is_local and paths.package_of(name) not in self.local_packages:
                     self.local_packages.append(paths.package_of(name))
         return batch
@@ -186,6 +191,11 @@ class Tracking:
                 self._has_effect = True
                 if package == importer.package:
                     self._importers.add(module)
+
+    def note_effects_so_far(self) -> None:
+        """Absorb the changes of the import that is under way, if there is one."""
+        if not self.is_calm():
+            self._note_effects(_entry_of(loading.under_way()), self.local_packages)
 
     def _begin_import(self, which: loading.Import) -> None:
         if get_ident() != self._thread:

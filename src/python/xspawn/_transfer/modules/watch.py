@@ -106,14 +106,18 @@ class Watch:
 
     @contextlib.contextmanager
     def apart(self) -> Iterator[None]:
-        """In a worker, keep the changes applied in the block apart from its own code's."""
+        """In a worker, keep the changes applied in the block apart from its own code's.
+
+        That holds for a local module too that is being imported meanwhile.
+        """
         label = self._sites[self._cell_moment].cell
+        self.tracking.note_effects_so_far()
         self._look_at_dicts()
         self.begin_cell(label)
         try:
             yield
         finally:
-            self._look_at_dicts()
+            self._tracker.look(self.tracking.local_packages, self._moment)
             self.begin_cell(label)
 
     def take_as_sent(self) -> None:

@@ -186,6 +186,7 @@ def _flush_open_files() -> None:
         inherited_files.flush(_core.survey_descriptors())
         return
     threading.excepthook = lambda _: None  # Daemon threads are about to lose their globals.
+    sys.unraisablehook = lambda _: None  # So are finalizers.
     namespace = vars(sys.modules["__main__"])
     for name in reversed([name for name in namespace if name[:2] != "__"]):
         namespace.pop(name, None)
