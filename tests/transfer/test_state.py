@@ -123,14 +123,20 @@ def test_what_a_worker_sets_follows_into_its_own_workers(kernel_with_library):
     """)
 
 
+def knows_lines(kernel):
+    """Before Python 3.12 a dict does not report its changes, and libraries are polled seldom."""
+    return sys.version_info >= (3, 12) or (kernel.folder / "shop.py").exists()
+
+
 @pytest.mark.parametrize(("call", "name"), [("start_server", "server"), ("connect", "session")])
 def test_what_is_bound_to_the_process_stays_and_is_said_once(kernel_with_library, call, name):
     kernel = kernel_with_library
     kernel.run(f"x = 1\nshop.{call}()")
     assert kernel.run("in_worker(lambda: None)").text == ""
     out = kernel.run(f"assert in_worker(lambda: shop.{name}) is None")
+    site = f"cell In[2], line 2 (`shop.{call}()`)" if knows_lines(kernel) else "In[3] or earlier"
     for text in (out.text, kernel.run("xspawn.explain(mode)").text):
-        assert f"cell In[2], line 2 (`shop.{call}()`)" in text
+        assert site in text
         assert "stays behind" in text and "initializer" in text
     assert kernel.run("in_worker(mode);").text == ""
 
@@ -159,7 +165,8 @@ def test_explain_lists_what_was_set_and_no_more(kernel_with_library):
     kernel.run("x = 1\nshop.set_mode('fast')\ndecimal.getcontext().prec = 9")
     rows = [row for row in kernel.run("xspawn.explain(mode)").text.split("\n") if "setting" in row]
     assert len(rows) == 3 and rows[2].startswith("decimal context")
-    assert any("shop.OPTIONS['mode']" in row and "In[4], line 2" in row for row in rows)
+    site = "In[4], line 2" if knows_lines(kernel) else "In[5] or earlier"
+    assert any("shop.OPTIONS['mode']" in row and site in row for row in rows)
     assert any("decimal" in row and "In[4], line 3" in row for row in rows)
 
 

@@ -129,6 +129,10 @@ def test_a_listed_place_is_seen_but_neither_sent_nor_reported(folder):
 
 def test_what_cannot_be_sent_is_reported_and_holds_back_the_rest_of_its_statement(folder):
     outcome = outcome_of(folder, "shop.OPTIONS['mode'] = 'fast'", "shop.start_server()")
+    if sys.version_info < (3, 12) and folder.name == "site-packages":
+        # No dict reports its changes there, so the two statements cannot be told apart.
+        assert outcome["sent"] == {} and "In[2] or earlier" in outcome["reported"][0]
+        return
     assert outcome["sent"] == {"shop.OPTIONS['mode']": ["items", "(0, 'mode', 'fast')"]}
     assert outcome["reported"] == [
         "cell In[2], line 1 (`shop.start_server()`) made a change with a threading.Thread, which "

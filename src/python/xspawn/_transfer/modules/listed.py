@@ -190,6 +190,11 @@ def is_listed(module: str, steps: paths.Steps) -> bool:
     return not _PATHS.isdisjoint(_prefixes(module, steps))
 
 
+def is_native_registry(module: str, name: str) -> bool:
+    """Tell whether a name is one under which pybind11 2 keeps a pointer, before Python 3.12."""
+    return module == "builtins" and name.startswith("__pybind11_")
+
+
 def is_shallow_registry(module: str, steps: paths.Steps) -> bool:
     return any(each in SHALLOW_REGISTRIES for each in _prefixes(module, steps))
 

@@ -264,7 +264,7 @@ class Places:
             self._note_replaced(change, entry.key)
         if imports.is_users_module(change.module):
             return True
-        if _is_shells_patch(entry.value):
+        if _is_shells_patch(entry.value) or listed.is_native_registry(change.module, entry.key):
             return False
         if _is_code(entry.value) and imports.is_users_module(paths.home_of(entry.value)):
             return True
