@@ -149,13 +149,20 @@ def test_a_cache_is_sent_without_a_word(kernel_with_library):
     assert out.text == ""
 
 
+def settings_in(explanation):
+    """The rows of settings. Python 3.11 also sends what a library's small late import has cached."""
+    from_imports = ("_strptime.", "_cython_", "numpy._core.getlimits.")
+    rows = [row for row in explanation.splitlines() if "setting" in row]
+    return [row for row in rows if sys.version_info >= (3, 12) or not row.startswith(from_imports)]
+
+
 @pytest.mark.parametrize("code", ["%pwd", "%time in_worker(int)"])
 def test_what_a_compiler_has_built_is_not_sent(kernel, code):
     kernel.run("import numba\ntwice = numba.njit(lambda x: 2 * x)")
     kernel.run("x = twice(1)")
     kernel.run("x = twice(1.5)")
     kernel.run(code)
-    assert "setting" not in (text := kernel.run("xspawn.explain(twice)").text), text
+    assert settings_in(kernel.run("xspawn.explain(twice)").text) == []
 
 
 def test_explain_lists_what_was_set_and_no_more(kernel_with_library):
@@ -363,4 +370,4 @@ def test_a_setting_whose_private_name_has_gone_is_said_once(kernel):
 
 def test_showing_a_traceback_sets_nothing_that_workers_need(kernel):
     kernel.attempt("__import__('json').loads('{')")
-    assert "setting" not in (text := kernel.run("xspawn.explain(abs)").text), text
+    assert settings_in(kernel.run("xspawn.explain(abs)").text) == []

@@ -197,10 +197,23 @@ class Tracking:
         if not self.is_calm():
             self._note_effects(_entry_of(loading.under_way()), self.local_packages)
 
+    def _has_outgrown_polling(self, nested: loading.Import) -> bool:
+        """Tell whether a library's own import has become large enough to poll every package for.
+
+        Where dicts do not report, all that it does to other packages would else count as changes.
+        """
+        if _DICTS_REPORT or self._polled is None:
+            return False
+        return nested.package not in self._polled and nested.package not in sys.stdlib_module_names
+
     def _begin_import(self, which: loading.Import) -> None:
         if get_ident() != self._thread:
             return
         if stack := loading.under_way():
+            if self._has_outgrown_polling(which):
+                self._note_effects(_entry_of(stack), self._polled)
+                self._polled = None
+                self._before_import(None)
             self._note_effects(_entry_of(stack), [])
             self._before_import([which.package])
             return
