@@ -334,3 +334,15 @@ def test_ranks_and_other_workers_share_a_template_where_their_threads_are_alike(
         assert kernel.value(f"{start}, {own}.last_why_cold")[1] == ""
     kernel.await_template()
     assert len(kernel.value(f"{own}.starter.describe()")["templates"]) == 1
+
+
+def test_a_library_that_goes_through_all_variables_does_not_make_a_new_port_cold(warm, library):
+    (library / "sifter.py").write_text(
+        "import os\nOWN = [v for k, v in os.environ.items() if k == 'X']"
+    )
+    warm.run("os.environ['MASTER_PORT'] = '29500'")
+    warm.run("import sifter")
+    warm.await_template()
+    warm.run("os.environ['MASTER_PORT'] = '29501'")
+    assert why_cold(warm) == ""
+    assert warm.value("in_worker(os.getenv, 'MASTER_PORT')") == "29501"

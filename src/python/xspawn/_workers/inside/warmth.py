@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import ItemsView
 from typing import Any
 
 from xspawn import _core
@@ -11,6 +12,7 @@ from xspawn._workers import spawner, unseeded
 
 _environment: Any = os.environ
 _encode = _environment.encodekey
+_ITERATING_ITEMS = ItemsView.__iter__.__code__
 
 variables_read: set[str] = set()
 # The import of these modules read a variable that this worker's code had set, so no template may
@@ -30,7 +32,9 @@ class _Reads:
     def _note(self, name: str) -> bytes:
         """Record a variable's name, in place of the `encodekey` that each look-up calls."""
         encoded: bytes = _encode(name)
-        if not name.startswith("XSPAWN_"):
+        # tqdm goes through all variables to find its own, and so is no reader of MASTER_PORT.
+        is_in_passing = _core.is_read_late(name) and sys._getframe(2).f_code is _ITERATING_ITEMS
+        if not name.startswith("XSPAWN_") and not is_in_passing:
             self._read.add(name)
         return encoded
 
