@@ -13,6 +13,12 @@ from xspawn._base import barrier, options
 _IDLE_AFTER = 0.2  # Compaction begins this many seconds after a cell's end.
 
 
+def count_forked_workers() -> int:
+    """Return how many workers this process has forked, without importing the code that forks."""
+    fork = sys.modules.get("xspawn._workers.fork")
+    return fork.ForkPopen.count if fork else 0
+
+
 class Compaction:
     def __init__(self) -> None:
         self._timer: asyncio.TimerHandle | None = None
@@ -24,8 +30,7 @@ class Compaction:
             _core.stop_compaction()
 
     def after_cell(self) -> None:
-        fork = sys.modules.get("xspawn._workers.fork")
-        forks = fork.ForkPopen.count if fork else 0
+        forks = count_forked_workers()
         loop = asyncio._get_running_loop()
         if loop and forks > self._forks_dealt_with and options.get("warm"):
             self._timer = loop.call_later(_IDLE_AFTER, self._begin, forks)

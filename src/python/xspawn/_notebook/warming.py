@@ -18,6 +18,7 @@ from os import stat
 
 from xspawn import _adapters, _core
 from xspawn._base import barrier, notices, options, roles
+from xspawn._notebook.compaction import count_forked_workers
 from xspawn._notebook.history import History
 from xspawn._os.this import system
 from xspawn._transfer.model import classes
@@ -31,7 +32,9 @@ _USES_POOLS = re.compile(r"multiprocessing|ProcessPool|joblib|num_proc|n_jobs|xs
 _USES_LOADERS = re.compile(r"num_workers")
 _USES_CUDA = re.compile(r"\bcuda\b")
 _LARGEST_NOTEBOOK = 20 << 20
-_IDLE_AFTER = 0.1  # This many seconds after a cell's end or the kernel's start, it has replied.
+_IDLE_AFTER = (
+    0.1  # The kernel has sent its reply this many seconds after its start or a cell's end.
+)
 # Where no worker is a fork, a notebook that imports one of these is likely to start workers.
 _SIGNS = ("multiprocessing", "torch", "joblib", "sklearn", "concurrent.futures.ProcessPoolExecutor")
 # torch imports this module for an optimizer or a DDP wrapper, which costs each process seconds and
@@ -102,8 +105,7 @@ class _Outlook:
             self.read(_saved_notebook())
         if self._asks_for_clean:
             return True
-        fork = sys.modules.get("xspawn._workers.fork")
-        if not (self.uses_workers or (fork and fork.ForkPopen.count)):
+        if not (self.uses_workers or count_forked_workers()):
             return False
         return (self._uses_cuda and os.path.exists("/dev/nvidiactl")) or fork_safety.seems_unsafe()
 

@@ -85,9 +85,10 @@ class _Exposure:
             pending += self._visit(pending.pop())
 
     def _iterable_of_submitting_loop(self, statement: ast.AST) -> ast.expr | None:
-        """Return the iterable of a statement that is a loop of hand-overs, if it is ready made.
+        """Return the iterable of a statement that is a loop of hand-overs, or else None.
 
-        Such an expression has run once and for all before the first hand-over.
+        Python has evaluated that expression before the first hand-over. An iterable that holds a
+        generator expression or a lambda is not returned, since that code runs during the loop.
         """
         loop = statement.value if isinstance(statement, ast.Assign | ast.Expr) else statement
         if isinstance(loop, ast.For):
@@ -174,8 +175,8 @@ class Writers:
         frames = {frame.f_code: frame for frame in statements.users_frames()}
         if (span := _running_hand_over()) and span not in self._hand_overs:
             self._hand_overs.add(span)
-            self._analyse(frames)
-        elif self._running != list(frames):
+            self._running = []  # The analysis depends on which calls are hand-overs.
+        if self._running != list(frames):
             self._analyse(frames)
         for exposure in self._exposures:
             frame = frames.get(exposure.code)

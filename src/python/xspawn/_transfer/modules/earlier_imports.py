@@ -29,7 +29,7 @@ def _names_used_by(code: types.CodeType) -> set[str]:
             names.add("*")
         elif type(constant) is types.CodeType:
             is_function = constant.co_flags & inspect.CO_OPTIMIZED
-            # A comprehension has a name like <listcomp>, and runs at once.
+            # A comprehension runs at once, and a lambda may. Their names are like <listcomp>.
             if not is_function or constant.co_name.startswith("<"):
                 names |= _names_used_by(constant)
     return names
@@ -56,16 +56,20 @@ def bindings(
     for title, place in titled:
         if place.first_serial and place.steps and not place.is_undone:
             changes.setdefault(place.module, []).append((title, place))
-    for module in sources.running_names() if changes else ():
+    if not changes:
+        return
+    for module in sources.running_names():
         if module not in serials:
             continue
         names = _names_at_import(module, sources.running_version(module).digest)
         for changed, places in changes.items():
-            later = [(title, each) for title, each in places if each.first_serial > serials[module]]
             is_local = imports.is_users_module(changed)
             # A library's name may be imported from a package above the module that holds it.
             imported = changed.rpartition(".")[2] if is_local else changed.partition(".")[0]
-            if changed == module or imported not in names or not later:
+            if changed == module or imported not in names:
+                continue
+            later = [(title, each) for title, each in places if each.first_serial > serials[module]]
+            if not later:
                 continue
             changed_names = {place.steps[0][1] for _, place in later}
             is_named = bool(names & changed_names) or (is_local and "*" in names)
