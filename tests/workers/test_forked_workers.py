@@ -325,6 +325,24 @@ def test_redirections_catch_the_output_of_a_calls_workers(either):
     assert (either.folder / "out").read_text() == "noise\n"
 
 
+def test_redirections_that_end_during_a_delivery_lose_nothing(kernel):
+    out = kernel.run("""
+        import contextlib, glob, io
+        from xspawn._base import roles
+        from xspawn._workers import redirects
+        redirects._SECONDS_BETWEEN_DELIVERIES = 0
+        sys.setswitchinterval(1e-6)
+        with mp.Pool(1) as pool:
+            for number in range(300):
+                with contextlib.redirect_stdout(io.StringIO()) as caught:
+                    pool.apply(print, [number])
+                assert caught.getvalue() == f"{number}\\n"
+        spools = os.path.join(roles.current.workspace["folder"], "spool-*")
+    """)
+    assert out.text == ""
+    wait_until(lambda: kernel.value("glob.glob(spools)") == [])
+
+
 def test_a_log_handlers_lines_are_labelled_in_forks(either):
     out = either.run("""
         import logging

@@ -70,39 +70,35 @@ def is_target(stream: object) -> bool:
 
 
 class Catcher:
-    """The owner's side of one redirection. Whatever hands work over keeps it alive."""
+    """A claim on one redirection's spool. Whatever hands work over keeps it alive."""
 
-    def __init__(self, targets: dict[str, Any]) -> None:
-        self.targets = targets
-        path = os.path.join(roles.current.workspace["folder"], f"spool-{os.urandom(8).hex()}")
-        self.spool = Spool(path, tuple(targets))
-        self._file = open(path, "x+b")  # noqa: SIM115
-        self._lock, self._pid = threading.RLock(), os.getpid()
-        if not _catchers:
-            threading.Thread(
-                target=_deliver_meanwhile, name="xspawn-redirects", daemon=True
-            ).start()
-        _catchers[id(self)] = self
+    def __init__(self, spool: Spool) -> None:
+        self.spool = spool
 
-    def __del__(self) -> None:
-        if self._pid == os.getpid():
-            self.deliver()
-            self._file.close()
-            with contextlib.suppress(OSError):
-                os.unlink(self.spool.path)
+
+class _Reader:
+    """The owner's side of one redirection, which lasts a little longer than its catcher."""
+
+    def __init__(self, catcher: Catcher, targets: dict[str, Any]) -> None:
+        self.catcher, self.targets = weakref.ref(catcher), targets
+        self._file = open(catcher.spool.path, "x+b")  # noqa: SIM115
+
+    def close(self) -> None:
+        self._file.close()
+        with contextlib.suppress(OSError):
+            os.unlink(self._file.name)
 
     def deliver(self) -> None:
         """Copy to the targets all that workers have written since the last call."""
-        with self._lock:
-            while True:
-                start = self._file.tell()
-                try:
-                    channel, content = pickle.load(self._file)
-                except (EOFError, pickle.UnpicklingError):  # The rest is still being written.
-                    self._file.seek(start)
-                    return
-                with contextlib.suppress(OSError, ValueError):
-                    self._write(channel, content)
+        while not self._file.closed:
+            start = self._file.tell()
+            try:
+                channel, content = pickle.load(self._file)
+            except (EOFError, pickle.UnpicklingError):  # The rest is still being written.
+                self._file.seek(start)
+                return
+            with contextlib.suppress(OSError, ValueError):
+                self._write(channel, content)
 
     def _write(self, channel: str, content: Any) -> None:
         """Write to a target. A file that has been closed is opened again for appending."""
@@ -117,8 +113,57 @@ class Catcher:
                 file.write(content)
 
 
-_catchers = weakref.WeakValueDictionary[int, Catcher]()
-system.after_fork(_catchers.clear)
+class _Readers:
+    """This process's readers, and the thread that serves them while there are any."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.open: list[_Reader] = []
+        # A target's own `write` may wait for a worker, and so deliver again on the same thread.
+        self._lock = threading.RLock()
+        self._has_thread = False
+
+    def catcher_for(self, targets: dict[str, object]) -> Catcher:
+        with self._lock:
+            for reader in self.open:
+                if reader.targets == targets and (known := reader.catcher()):
+                    return known
+            path = os.path.join(roles.current.workspace["folder"], f"spool-{os.urandom(8).hex()}")
+            catcher = Catcher(Spool(path, tuple(targets)))
+            self.open.append(_Reader(catcher, targets))
+            if not self._has_thread:
+                threading.Thread(target=self._serve, name="xspawn-redirects", daemon=True).start()
+                self._has_thread = True
+            return catcher
+
+    def deliver(self) -> None:
+        """Bring all targets up to date, and close the readers whose catchers have gone.
+
+        No finalizer closes a reader, since it could run in the middle of a delivery.
+        """
+        with self._lock:
+            finished = [reader for reader in self.open if reader.catcher() is None]
+            for reader in list(self.open):
+                reader.deliver()
+            self.open = [reader for reader in self.open if reader not in finished]
+            for reader in finished:
+                reader.close()
+
+    def _serve(self) -> None:
+        pause = threading.Event()  # A cell's test may patch `time.sleep`, but hardly this.
+        while True:
+            pause.wait(_SECONDS_BETWEEN_DELIVERIES)
+            with self._lock:
+                self.deliver()
+                if not self.open:
+                    self._has_thread = False
+                    return
+
+
+_readers = _Readers()
+system.after_fork(_readers.reset)
 
 
 def current() -> Catcher | None:
@@ -127,25 +172,13 @@ def current() -> Catcher | None:
     shell = roles.running_shell() if roles.is_host() else None
     if shell and type(shell.display_pub).__name__ == "CapturingDisplayPublisher":
         targets[DISPLAYS] = shell.display_pub
-    if not targets:
-        return None
-    known = (each for each in list(_catchers.values()) if each.targets == targets)
-    return next(known, None) or Catcher(targets)
+    return _readers.catcher_for(targets) if targets else None
 
 
 def deliver() -> None:
     """Bring all targets up to date. The owner calls this before it learns that work has ended."""
-    if _catchers:
-        for catcher in list(_catchers.values()):
-            catcher.deliver()
-
-
-def _deliver_meanwhile() -> None:
-    pause = threading.Event()  # A cell's test may patch `time.sleep`, but hardly this.
-    pause.wait(_SECONDS_BETWEEN_DELIVERIES)
-    while _catchers:
-        deliver()
-        pause.wait(_SECONDS_BETWEEN_DELIVERIES)
+    if _readers.open:
+        _readers.deliver()
 
 
 class _Following:
