@@ -54,6 +54,21 @@ def test_a_failure_keeps_the_finished_items_even_of_its_own_chunk(maps):
     assert maps.run(handled).text == "{0: 1}\n"
 
 
+def test_results_that_come_after_a_failure_are_kept_with_the_earlier_ones(maps):
+    maps.run("""
+        pool = mp.Pool(1)
+        def work(n): return 100 // (n - 4)
+        expected = {n: work(n) for n in range(12) if n not in (4, 5)}
+    """)
+    assert maps.attempt("pool.map(work, range(12), 2)").error == "ZeroDivisionError"
+    assert maps.value("xspawn.last().results == expected")
+    # The pool fails a task that it cannot pickle without asking a worker.
+    items = "[*range(4), (n for n in ()), *range(5, 11), 4]"
+    assert maps.attempt(f"pool.map(work, {items}, 2)").error == "TypeError"
+    assert maps.value("xspawn.last().results == {n: expected[n] for n in expected if n < 11}")
+    maps.run("pool.terminate()")
+
+
 def test_a_map_keeps_nothing_alive_that_its_caller_has_dropped(maps):
     maps.run("""
         class Box:

@@ -101,10 +101,11 @@ class _Results:
         finished, data = chunks.split_finished(data)
         succeeded, value = outcomes.load_outcome(data, self._library._RemoteTraceback)
         if part := self.locate(call):
+            watch, first, items = part
             if succeeded:
-                part.watch.note(part.first, value[:], data)  # The library empties its list.
+                watch.note_borrowed(first, value, data)
             else:
-                part.watch.note_failure(part.first, len(part.items), value, data, finished)
+                watch.note_failure(first, len(items), value, data, finished)
         outcome = {"result" if succeeded else "exception": value}
         return self._library._ResultItem(call, exit_pid=pid or None, **outcome)
 
@@ -167,8 +168,8 @@ def _explain_break(library: ModuleType, manager: Any) -> None:
         notices.warn_once(f"broken {dead}", f"an idle executor lost a worker.\n{report}")
     for call in list(manager.pending_work_items):
         if part := manager.result_queue.locate(call):
-            part.watch.results.error_types.add(type(error))
-            part.watch.end_as("failed")
+            watch, _, _ = part
+            watch.note_error(error)
     while manager.pending_work_items:
         with contextlib.suppress(InvalidStateError, KeyError):
             _, item = manager.pending_work_items.popitem()
@@ -364,7 +365,7 @@ def adapt(library: ModuleType) -> None:
         if type(fn) is functools.partial and fn.args and type(mapped := fn.args[0]) is _Mapped:
             items = args[0]
             call = chunks.for_executor, (mapped.function, items, mapped.count), {}
-            part = map_watch.Part(mapped.watch, mapped.count, items) if mapped.watch else None
+            part = (mapped.watch, mapped.count, items) if mapped.watch else None
             handover, exact = mapped.handover, mapped.count == 0
             mapped.count += len(items)
         handover = handover or _hand_over(executor, results, call, exact=exact, is_one_call=True)

@@ -256,7 +256,7 @@ def _backend_from(backends: Any) -> type:
                     self._watch.pick_shown = _arguments_of
             first = self._count.submitted
             self._count.submitted += len(batch.items)
-            return map_watch.Part(self._watch, first, batch.items) if self._watch else None
+            return (self._watch, first, batch.items) if self._watch else None
 
         def submit(
             self, func: object, callback: Callable[[object], object] | None = None

@@ -27,26 +27,17 @@ _SHOW_AFTER, _TICK = 3.0, 0.5
 _WAIT_FOR_CHUNKS = 1.0
 
 
-class Part(NamedTuple):
-    """The items of one task."""
-
-    watch: "Watch"
-    first: int  # This is the index of the first item in the map.
-    items: Sequence[object]
-
-
-# Such a function finds a task from the call and the index that a worker's status page shows. It
-# returns the fields of a Part.
-Locate = Callable[[int, int], tuple[Any, int, Any] | None]
+# A part is the share of a map that one task has: the watch, the index of its first item, and its
+# items. It is a plain tuple, since a named one would cost time per task.
+Part = tuple["Watch", int, Sequence[object]]
+# Such a function finds a task's part from the call and the index on a worker's status page.
+Locate = Callable[[int, int], tuple[object, int, Sequence[object]] | None]
 
 
 class _RunningItem(NamedTuple):
-    part: Part
-    position: int
-
-    @property
-    def index_in_map(self) -> int:
-        return self.part.first + self.position
+    item: object
+    index_in_map: int
+    position: int  # This is the item's position in its task.
 
 
 class Watch:
@@ -77,6 +68,15 @@ class Watch:
         results.add(first, values, data)
         if results.finished == results.total:
             self.note_total(results.finished)
+
+    def note_borrowed(self, first: int, values: list[object], data: bytes) -> None:
+        """Record the results of a task, in a list that its library is going to empty."""
+        results = self.results
+        is_single = len(values) == 1 and len(data) <= results.longest_single
+        if is_single and len(results.singles) < results.most_singles:
+            results.singles[first] = values[0]
+        else:
+            self.note(first, values[:], data)
 
     def note_total(self, total: int) -> None:
         """Record the number of items. If all have succeeded, drop their results and the line."""
@@ -136,10 +136,10 @@ class Watch:
         for worker in popen.workers_of(self._pool_id):
             position = worker.status.position
             call, index = worker.status.held
-            fields = locate(call, index) if call >= 0 else None
-            part = Part(*fields) if fields else None
-            if part and part.watch is self and position < len(part.items):
-                found.append(_RunningItem(part, position))
+            if call >= 0 and (part := locate(call, index)):
+                watch, first, items = part
+                if watch is self and position < len(items):
+                    found.append(_RunningItem(items[position], first + position, position))
         return found
 
     def _oldest(self, running: list[_RunningItem], now: float) -> tuple[int, str, float] | None:
@@ -150,8 +150,8 @@ class Watch:
         if not running:
             return None
         oldest = min(running, key=lambda each: (seen[each.index_in_map], each.index_in_map))
-        seconds, item = now - seen[oldest.index_in_map], oldest.part.items[oldest.position]
-        shown = self.pick_shown(item) if self.pick_shown else item
+        seconds = now - seen[oldest.index_in_map]
+        shown = self.pick_shown(oldest.item) if self.pick_shown else oldest.item
         return oldest.index_in_map, local_variables.describe(shown) if seconds else "", seconds
 
     def look(self) -> None:

@@ -86,6 +86,13 @@ def _linked(result: object, function: object) -> object:
     return result
 
 
+def _share_assembly(result: Any, watch: map_watch.Watch) -> None:
+    """Let a watch rely on the list that a MapResult fills, until a failure replaces it."""
+    assembly, reference = result._value, weakref.ref(result)
+    if type(assembly) is list:
+        watch.results.rely_on(assembly, lambda: getattr(reference(), "_value", None) is assembly)
+
+
 def _adapt_timeouts(library: ModuleType) -> None:
     """Tell a map's watch when a wait for its results times out."""
 
@@ -157,7 +164,10 @@ def _adapt_calls(pool_type: Any) -> None:
             # A subclass's own mapper may return anything.
             if mapper.__module__ == pool_type.__module__:
                 _watch(channel, func, len(iterable), is_lazy=False)
-        return _linked(original(pool, func, iterable, mapper, chunksize, *rest, **named), func)
+        result = original(pool, func, iterable, mapper, chunksize, *rest, **named)
+        if type(func) is Bound and isinstance(func.watch, map_watch.Watch):
+            _share_assembly(result, func.watch)
+        return _linked(result, func)
 
     def lazy_map(
         original: Callable[..., object],

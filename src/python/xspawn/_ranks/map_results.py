@@ -10,7 +10,7 @@ _ROOM_AFTER_FAILURE = 256 << 20
 _BYTES_BETWEEN_SWEEPS = 8 << 20
 _MOST_ERRORS = 1000
 # A pickle that rebuilds a descriptor names a module and a function, which takes more bytes.
-_TOO_SHORT_FOR_DESCRIPTOR = 48
+_LONGEST_SINGLE = 48
 
 
 def _counts_of_references(values: dict[int, object]) -> list[int]:
@@ -26,50 +26,86 @@ class MapResults:
 
     Once a lazy map has used up its room, it holds a further result only for as long as the user's
     code does too.
+
+    A method call for each result would slow a map of tiny items by 3%. So the result of a task with
+    one item may be put straight into `singles`, if its pickle has at most `longest_single` bytes
+    and `singles` has fewer than `most_singles` entries. That never holds for a map's last result.
     """
 
     def __init__(self, title: str, total: int | None, is_lazy: bool) -> None:
-        self.title, self.total = title, total
-        self.finished = self.failed = 0
+        self.title, self._total = title, total
+        self.failed = 0
+        self.singles: dict[int, object] = {}  # The keys are indexes.
+        self.most_singles, self.longest_single = 0, _LONGEST_SINGLE
+        self._finished_otherwise = 0  # This counts the finished items that are not in `singles`.
         self.state = "running"
         # If false, the map ran outside xspawn's workers and its items are unknown.
         self.is_watched = True
         self.error_types: set[type] = set()
         self._room = _ROOM if is_lazy else sys.maxsize
         self._chunks: dict[int, list[object]] = {}  # Each is under its first item's index.
-        self._singles: dict[int, object] = {}  # By index, the results of tasks with one item.
+        # See `rely_on`. `_copied` has the indexes of the chunks that only the assembly holds.
+        self._assembly: list[object] | None = None
+        self._copied: list[range] = []
+        self._is_assembling: Callable[[], bool] | None = None
         # These are the results for which there is no room, by index.
         self._shared: dict[int, object] = {}
         self._bytes_until_sweep, self._count_at_sweep = _BYTES_BETWEEN_SWEEPS, 0
         self._errors: dict[int, Callable[[], Exception]] = {}
         self._is_lazy = is_lazy
+        self._limit_singles()
 
-    def add_one(self, index: int, value: object, data: bytes) -> bool:
-        """Add one item's result, and tell whether the map has finished. This runs for each task."""
-        if len(data) < _TOO_SHORT_FOR_DESCRIPTOR < self._room:
-            self._room -= len(data)
-            self._singles[index] = value
-            self.finished += 1
-        else:
-            self.add(index, [value], data)
-        return self.finished == self.total
+    @property
+    def finished(self) -> int:
+        return self._finished_otherwise + len(self.singles)
+
+    @property
+    def total(self) -> int | None:
+        return self._total
+
+    @total.setter
+    def total(self, total: int) -> None:
+        self._total = total
+        self._limit_singles()
+
+    def _limit_singles(self) -> None:
+        most = self._room // _LONGEST_SINGLE
+        if self._total is not None:
+            most = min(most, self._total - self._finished_otherwise - 1)
+        self.most_singles = most
+
+    def rely_on(self, assembly: list[object], is_in_use: Callable[[], bool]) -> None:
+        """Hold no chunk that the library has copied into this list, as it does while `is_in_use`.
+
+        To free all chunks at the end of a map would delay its result.
+        """
+        self._assembly, self._is_assembling = assembly, is_in_use
+
+    def _drop_copied_chunks(self) -> None:
+        for first, values in self._chunks.items():
+            self._copied.append(range(first, first + len(values)))
+        self._chunks = {}
 
     def add(self, first: int, values: list[object], data: bytes) -> None:
         """Add the results from the index `first` on. `data` is the pickle that they came in.
 
         The list is kept, so the caller must not change it.
         """
-        self.finished += len(values)
+        if (is_assembling := self._is_assembling) and is_assembling():
+            self._drop_copied_chunks()  # The library has had the time to copy the earlier ones.
+        self._finished_otherwise += len(values)
         # A pickle that names multiprocessing, as a tensor's does, may stand for a descriptor and
         # any amount of shared memory.
-        if len(data) <= self._room and not (self._is_lazy and b"multiprocessing" in data):
+        has_room = len(data) <= self._room - _LONGEST_SINGLE * len(self.singles)
+        if has_room and not (self._is_lazy and b"multiprocessing" in data):
             self._room -= len(data)
             self._chunks[first] = values
-            return
-        self._shared.update(enumerate(values, first))
-        self._bytes_until_sweep -= len(data)
-        if self._bytes_until_sweep < 0 or len(self._shared) > 2 * self._count_at_sweep + 16:
-            self._sweep()
+        else:
+            self._shared.update(enumerate(values, first))
+            self._bytes_until_sweep -= len(data)
+            if self._bytes_until_sweep < 0 or len(self._shared) > 2 * self._count_at_sweep + 16:
+                self._sweep()
+        self._limit_singles()
 
     def _sweep(self) -> None:
         """Drop the results beyond the room that the user's code no longer holds."""
@@ -102,11 +138,14 @@ class MapResults:
         self.state = state
 
     def clear(self) -> None:
-        self._chunks, self._singles, self._shared = {}, {}, {}
+        """Drop all results, and keep their count."""
+        self._finished_otherwise, self.singles = self.finished, {}
+        self._chunks, self._shared, self._copied = {}, {}, []
+        self._assembly = self._is_assembling = None
 
     def count_kept(self) -> int:
         in_chunks = sum(map(len, list(self._chunks.values())))
-        return in_chunks + len(self._singles) + len(self._shared)
+        return in_chunks + sum(map(len, self._copied)) + len(self.singles) + len(self._shared)
 
     def _require_watched(self) -> None:
         if not self.is_watched:
@@ -117,9 +156,12 @@ class MapResults:
 
     def results(self) -> dict[int, Any]:
         self._require_watched()
-        found = {**self._singles, **self._shared}
+        found = {**self.singles, **self._shared}
         for first, values in list(self._chunks.items()):
             found.update(enumerate(values, first))
+        if assembly := self._assembly:
+            for indexes in list(self._copied):
+                found.update((index, assembly[index]) for index in indexes)
         return dict(sorted(found.items()))
 
     def errors(self) -> dict[int, Exception]:

@@ -33,17 +33,15 @@ class MapWatch(Protocol):
 
     def note(self, first: int, values: list[object], data: bytes) -> None: ...
 
-    def note_total(self, total: int) -> None: ...
-
     def note_failure(
         self, first: int, count: int, error: BaseException, data: bytes, partial: bytes
     ) -> None: ...
 
 
 class _MapResults(Protocol):
-    finished: int
-
-    def add_one(self, index: int, value: object, data: bytes, /) -> bool: ...
+    singles: dict[int, object]
+    most_singles: int
+    longest_single: int
 
 
 class Bound:
@@ -170,12 +168,16 @@ class Channel:
             succeeded, value = outcomes.load_outcome(data, self._library.RemoteTraceback)
             bound, items = task
             if watch := bound.watch:
+                kept = watch.results
                 if not succeeded:
                     watch.note_failure(index * bound.chunk_size, len(items), value, data, finished)
                 elif bound.has_chunks:
                     watch.note(index * bound.chunk_size, value, data)
-                elif watch.results.add_one(index, value, data):
-                    watch.note_total(watch.results.finished)
+                elif len(data) <= kept.longest_single and len(kept.singles) < kept.most_singles:
+                    kept.singles[index] = value
+                else:
+                    watch.note(index, [value], data)
+                del kept
             del task, bound, items, watch
             if cell == _FATAL and isinstance(
                 result := self.calls.get(call), self._library.MapResult
