@@ -13,8 +13,9 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from xspawn import _core
 from xspawn._adapters import map_watch
@@ -26,9 +27,6 @@ from xspawn._transfer import call_pickles
 from xspawn._transfer.modules import places
 from xspawn._workers import chunks
 from xspawn._workers.inside import warmth
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future
 
 _NAME = "xspawn"
 
@@ -261,6 +259,15 @@ def _backend_from(backends: Any) -> type:
         def submit(
             self, func: object, callback: Callable[[object], object] | None = None
         ) -> object:
+            try:
+                return self._submit(func, callback)
+            except Exception:
+                # The executor's thread dispatches batches, also while the caller's aborts.
+                if not self.parallel._aborting:
+                    raise
+                return Future()
+
+        def _submit(self, func: object, callback: Callable[[object], object] | None) -> object:
             assert self._workers
             executor, batch = self._workers.executor, call_pickles.Prepacked(func, self._arrays)
             results = executor._result_queue

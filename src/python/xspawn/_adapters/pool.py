@@ -293,7 +293,7 @@ def _adapt_upkeep(library: ModuleType) -> None:
     ) -> None:
         if type(queue) is not Channel:
             original(ctx, make, count, workers, queue, *rest)
-        elif not queue.broken:
+        elif queue.replaces_workers and not queue.broken:
             with popen.starting_for(queue.pool_state):
                 original(ctx, make, count, workers, queue, *rest)
 

@@ -90,9 +90,10 @@ class Comms:
 
     def _await_first_worker(self, popen: ModuleType) -> None:
         thread = threading.Thread(target=self._pass_meanwhile, name="xspawn-widgets", daemon=True)
+        once = threading.Lock()
 
         def start() -> None:
-            if thread.ident is None and roles.is_host():
+            if roles.is_host() and once.acquire(blocking=False):
                 thread.start()
 
         popen.on_start.append(start)

@@ -290,12 +290,13 @@ class History(origin.Origin):
 
     def write_source(self, locations: list[origin.SourceLocation]) -> tuple[str, list[int | None]]:
         key = tuple(locations)
-        if key not in self._sources or not os.path.exists(self._sources[key][0]):
+        written = self._sources.get(key)  # Another thread may clear the dict at any moment.
+        if written is None or not os.path.exists(written[0]):
             folder, shifts = self.cells.write_module(
                 locations, roles.current.workspace["folder"], {}
             )
-            self._sources[key] = os.path.join(folder, _core.SOURCE_FILE), shifts
-        return self._sources[key]
+            written = self._sources[key] = os.path.join(folder, _core.SOURCE_FILE), shifts
+        return written
 
     def libraries(self) -> list[str]:
         return [name for name in self.imports if name in sys.modules]

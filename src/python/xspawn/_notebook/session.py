@@ -17,7 +17,7 @@ from xspawn._notebook.compaction import Compaction
 from xspawn._notebook.history import History
 from xspawn._notebook.warming import Warming
 from xspawn._transfer.changes import retained
-from xspawn._transfer.model import origin
+from xspawn._transfer.model import origin, registry
 from xspawn._transfer.modules import jax_table, loggers, native, watch
 from xspawn._transfer.send import sender
 from xspawn._transfer.values import buffers
@@ -220,7 +220,8 @@ class Session:
     @barrier.guarded("")
     def _release_values(self) -> None:
         sender.audit_all()
-        retained.release_unused(self._shell.user_ns)
+        with registry.lock:
+            retained.release_unused(self._shell.user_ns)
         buffers.release_changed()
 
     @barrier.guarded("")

@@ -134,8 +134,10 @@ state = State()
 
 def _known(uid: str) -> object:
     """Return the definition with this uid, or None if this process lacks it."""
-    record = inherited.record_for(uid)
-    return record.target() if record else None
+    # In a worker, another thread may have restored no more than the definition's skeleton so far.
+    with contextlib.nullcontext() if state.owner is None else registry.lock:
+        record = inherited.record_for(uid)
+        return record.target() if record else None
 
 
 def _by_name(name: str) -> object:

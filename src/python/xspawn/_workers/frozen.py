@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from xspawn import _core
-from xspawn._base import notices, roles
+from xspawn._base import notices, roles, weak
 from xspawn._os.this import system
 from xspawn._transfer.changes.original import Original
 from xspawn._transfer.definitions import inherited
@@ -124,7 +124,7 @@ _all = weakref.WeakSet[FrozenFork]()
 
 
 def living() -> list[FrozenFork]:
-    return [each for each in list(_all) if each.close.alive]
+    return [each for each in weak.members(_all) if each.close.alive]
 
 
 def _forget_all() -> None:
@@ -132,7 +132,7 @@ def _forget_all() -> None:
 
     A frozen fork ends with its owner only if no other process has the owner's socket.
     """
-    for each in list(_all):
+    for each in weak.members(_all):
         each.drop_socket()
     _all.clear()
 

@@ -102,7 +102,10 @@ class Channel:
         self._outstanding: dict[tuple[int, int], tuple[Bound, Sequence[object]]] = {}
         self._killed_starts = 0
         self.pool_state = PoolState("pool")
-        self.upkeep = threading.Lock()  # This lock is held while workers are being replaced.
+        # This lock is held while workers are being replaced. The garbage collector may terminate
+        # the pool on the thread that holds it.
+        self.upkeep = threading.RLock()
+        self.replaces_workers = True
         # This is the pool's own dict of the result objects of its unfinished calls.
         self.calls: dict[int, Any] = {}
         # Once the pool can run no more tasks, this says why.
@@ -129,7 +132,7 @@ class Channel:
     def send_task(self, task: tuple[Any, ...] | None) -> None:
         """Send a task, or tell a worker to stop. The pool calls this as its `_quick_put`."""
         if task is None:
-            self.pool_state.release()
+            self._stop_replacing()
             _core.send_task(self._tasks.fd, _STOP, 0, 0, b"")
             return
         call, index, function, args, kwargs = task
@@ -194,11 +197,18 @@ class Channel:
     def put(self, stop: None) -> None:
         """Take the None that the pool puts in its result queue to stop a handler thread."""
         if self.terminator == threading.get_ident():
+            self._stop_replacing()
             self._shut_down()
             self._outstanding.clear()
-            self.pool_state.first_load = None
         elif self.terminator is None:
             _core.send_task(self._workers_results.fd, _STOP, 0, 0, b"")
+
+    def _stop_replacing(self) -> None:
+        """Release what replacement workers start from, once no replacement is under way."""
+        with self.upkeep:
+            self.replaces_workers = False
+            self.pool_state.release()
+            self.pool_state.first_load = None
 
     def abandon(self) -> None:
         """End the pool's workers, and keep them from being replaced."""

@@ -17,7 +17,7 @@ from multiprocessing import active_children, spawn, util
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xspawn import _core
-from xspawn._base import options, roles
+from xspawn._base import options, roles, weak
 from xspawn._os.children import Child
 from xspawn._os.this import system
 from xspawn._transfer import fetch
@@ -140,7 +140,7 @@ def _has_company(process: "BaseProcess") -> bool:
         each is not process
         and each._parent_pid == os.getpid()
         and not (each._popen or each._closed)
-        for each in list(made)
+        for each in weak.members(made)
     )
 
 

@@ -81,7 +81,9 @@ class _Reader:
 
     def __init__(self, catcher: Catcher, targets: dict[str, Any]) -> None:
         self.catcher, self.targets = weakref.ref(catcher), targets
-        self._file = open(catcher.spool.path, "x+b")  # noqa: SIM115
+        io.FileIO(catcher.spool.path, "x").close()
+        # A buffered file has a lock, which a fork could inherit while another thread holds it.
+        self._file = io.FileIO(catcher.spool.path)
 
     def close(self) -> None:
         self._file.close()
@@ -202,9 +204,10 @@ def follow(spool: Spool | None) -> None:
     for name, stream in _following.usual.items():
         if isinstance(getattr(sys, name), _SpoolWriter):
             setattr(sys, name, stream)
-    if _following.fd >= 0:
-        os.close(_following.fd)
+    earlier_fd = _following.fd
     _following.spool, _following.fd, _following.usual = None, -1, {}
+    if earlier_fd >= 0:
+        os.close(earlier_fd)
     if spool is None:
         return
     with contextlib.suppress(FileNotFoundError):

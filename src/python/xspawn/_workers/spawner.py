@@ -248,8 +248,9 @@ class Spawner:
         # The template from birth must import nothing under its old variables.
         if self._starts_as_at_birth:
             return
-        new = roles.current.relay.learned(self._learned)
-        self._learned += len(new)
+        known = self._learned  # Any thread that reaps a worker may be here too.
+        new = roles.current.relay.learned(known)
+        self._learned = known + len(new)
         for name in new:
             self._add(name)
         if new and roles.is_host():

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from xspawn import _core
-from xspawn._base import loading
+from xspawn._base import loading, weak
 from xspawn._base.arrivals import Arrivals
 from xspawn._transfer.modules import opaque
 
@@ -63,7 +63,7 @@ def find_all() -> None:
 
 def refresh() -> None:
     """Seed all the known unseeded generators from the system again."""
-    for generator in list(_standard.values()):
+    for generator in weak.values(_standard):
         _seed(generator)
     numpy = sys.modules.get("numpy.random")
     named = [getattr(sys.modules.get(module), name, None) for module, name in _numpys]

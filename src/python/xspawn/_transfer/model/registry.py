@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, MutableMapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from xspawn._base import weak
 from xspawn._os.this import system
 
 if TYPE_CHECKING:
@@ -233,13 +234,13 @@ def add(
 
 def forget_all() -> None:
     """Let go of every value that was received, for a worker that is about to end."""
-    for record in list(by_uid.values()):
+    for record in weak.values(by_uid):
         record.received.applied.clear()
 
 
 def check_pins(keep: Record | None) -> None:
     """Note which pinned bindings have been rebound, and release the pins of all but `keep`."""
-    for record in list(_pinning):
+    for record in weak.members(_pinning):
         if (obj := record.target()) is not None:
             held = [name for name, pin in record.sent.pins.items() if type(pin) is not _WeakPin]
             for name in held:

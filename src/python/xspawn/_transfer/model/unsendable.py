@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterator
 from typing import NoReturn
 
+from xspawn._base import weak
 from xspawn._errors import NotSent
 from xspawn._stored import stored
 from xspawn._transfer.model import moments
@@ -97,7 +98,7 @@ def as_not_sent(error: BaseException) -> BaseException:
     if not _alive or isinstance(error, NotSent):
         return error
     text = " ".join(each for each in error.args if type(each) is str)
-    messages = [message_of(each) for each in list(_alive.values())]
+    messages = [message_of(each) for each in weak.values(_alive)]
     found = [each for each in messages if each in text]
     if not found and Unsendable.__name__ in text:
         named = [message_of(each) for each in _named_in_frames(error) if type(each) is Unsendable]

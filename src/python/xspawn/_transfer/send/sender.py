@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from xspawn import _core
-from xspawn._base import notices
+from xspawn._base import notices, weak
 from xspawn._transfer.changes import retained
 from xspawn._transfer.changes.retained import ROOT, Entry
 from xspawn._transfer.changes.trust import Trust
@@ -406,7 +406,7 @@ def audit_all() -> None:
     """Audit every sender, at the end of a cell or of a worker's task."""
     if _senders or settings.holds_values():
         with registry.lock:
-            for sender in list(_senders):
+            for sender in weak.members(_senders):
                 if sender.holds_values:
                     sender.audit()
             settings.release()

@@ -10,6 +10,7 @@ import weakref
 import zipfile
 from typing import TYPE_CHECKING, Any
 
+from xspawn._base import weak
 from xspawn._stored import stored
 from xspawn._transfer.values import device_tensors, gpu_choice, reducers
 
@@ -96,7 +97,7 @@ def _load_script(data: bytes) -> object:
 
 def move_arrived(old: "torch.device", new: "torch.device") -> None:
     """Move the parameters and buffers of the modules that have arrived on one GPU to another."""
-    for module in list(_on_gpus.values()):
+    for module in weak.values(_on_gpus):
         for tensor in (*module.parameters(), *module.buffers()):
             if tensor.device == old:
                 tensor.data = tensor.data.cpu().to(new)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from xspawn._base import weak
 from xspawn._transfer.values.reducers import Reduced
 
 if TYPE_CHECKING:
@@ -106,7 +107,7 @@ def place(tensor: "torch.Tensor") -> "torch.Tensor":
 
 def place_all() -> None:
     """Place the tensors that have waited only for the code to choose its GPUs."""
-    for tensor in list(_all.values()):
+    for tensor in weak.values(_all):
         if (state := state_of(tensor)) and state.places_all:
             with sys.modules["torch"]._C.DisableTorchFunction():
                 is_free = tensor._use_count() == 1
