@@ -88,7 +88,7 @@ class _Serving:
         newline: str | None = None,
         *args: Any,
         **kwargs: Any,
-    ) -> Any:
+    ) -> object:
         is_path = self.files and isinstance(file, str | os.PathLike)
         path = os.path.abspath(os.fsdecode(file)) if is_path else ""
         if not {*mode} <= {*"rbt"}:

@@ -5,12 +5,14 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from xspawn import _core
 from xspawn._os.this import system
 
 if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
     from xspawn._core import Workspace
 
 # These are the environment variables as they were when xspawn was loaded. In the kernel, that is
@@ -222,7 +224,7 @@ def try_out() -> None:
     _core.try_out(program("xspawn-guardian"))
 
 
-def running_shell() -> Any:
+def running_shell() -> "InteractiveShell | None":
     """Return IPython's shell, or None.
 
     This must be fast, since each call in a loop of `submit` comes here.

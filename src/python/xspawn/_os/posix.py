@@ -10,9 +10,12 @@ import resource
 import select
 import signal
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
+
+if TYPE_CHECKING:
+    import mmap
 
 KILLED = -signal.SIGKILL, -signal.SIGTERM  # The exit codes of a process that somebody has ended.
 WARNING_SIGNALS = signal.SIGUSR1, signal.SIGUSR2  # Slurm announces a job's end with these.
@@ -73,7 +76,7 @@ def memory_behind(owner: Any) -> object:
     return share(owner.fd if hasattr(owner, "fd") else owner._fd)
 
 
-def map_shared(file: Any, size: int, access: int, offset: int) -> Any:
+def map_shared(file: Any, size: int, access: int, offset: int) -> "mmap.mmap":
     """Map the memory that `share` or `memory_behind` has described."""
     import mmap
 

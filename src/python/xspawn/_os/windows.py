@@ -86,7 +86,7 @@ def memory_behind(owner: Any) -> object:
     return (owner.name,)
 
 
-def map_shared(file: Any, size: int, access: int, offset: int) -> Any:
+def map_shared(file: Any, size: int, access: int, offset: int) -> memoryview:
     import mmap
 
     [name] = file
