@@ -6,7 +6,7 @@ import pickle
 import types
 import weakref
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xspawn import _core
 from xspawn._base import roles
@@ -29,6 +29,9 @@ from xspawn._transfer.values import (
     tensors,
     views,
 )
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer, SupportsWrite
 
 # multiprocessing has reducers for these too, but pickling one has no side effect.
 _HARMLESS = (
@@ -96,7 +99,7 @@ class StoredArrays:
     """A cache that spares hashing an array again for each task of one call."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[weakref.ref[Any], _core.StoredValue]] = {}
+        self._known: dict[int, tuple[weakref.ref[object], _core.StoredValue]] = {}
 
     def store(self, buffer: pickle.PickleBuffer) -> _core.StoredValue:
         array, known = memoryview(buffer).obj, self._known
@@ -131,7 +134,9 @@ class Prepacked:
 class Collecting(ForkingPickler):
     """A pickler that lists a call's definitions and modules, which then go in a snapshot."""
 
-    def __init__(self, file: Any, protocol: int | None = None, **options: Any) -> None:
+    def __init__(
+        self, file: "SupportsWrite[bytes]", protocol: int | None = None, **options: Any
+    ) -> None:
         super(ForkingPickler, self).__init__(file, protocol, **options)
         self.dispatch_table = {**self._copyreg_dispatch_table, **self._extra_reducers}  # type: ignore[attr-defined]
         self.records: list[Record] = []
@@ -171,7 +176,7 @@ class _Sink:
         self.room = room
         self.parts: list[bytes] = []
 
-    def write(self, data: Any) -> None:
+    def write(self, data: "ReadableBuffer") -> None:
         self.room -= memoryview(data).nbytes
         if self.room >= 0:
             self.parts.append(bytes(data))

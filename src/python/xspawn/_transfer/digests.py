@@ -31,6 +31,7 @@ from xspawn._transfer.model import classes
 from xspawn._transfer.values import reducers
 
 if TYPE_CHECKING:
+    import numpy
     import torch
 
 _ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, type(...)])
@@ -76,7 +77,8 @@ class Digest:
     opaque: str = ""  # The type of a part that cannot be looked into.
     definitions: set[str] = field(default_factory=set)  # The globals that it refers to.
     functions: list[types.FunctionType] = field(default_factory=list)  # The user's.
-    unnamed: list[Any] = field(default_factory=list)  # Definitions of cells that no global holds.
+    # These functions and classes were defined in cells, but no global holds them.
+    unnamed: list[type | types.FunctionType] = field(default_factory=list)
     modules: set[str] = field(default_factory=set)
     has_own_pickling: bool = False  # A class of the user's decides how a part is pickled.
 
@@ -104,7 +106,7 @@ def _free_variable(index: int) -> str:
     return f"__closure__[{index}].cell_contents"
 
 
-def wrapped_by(obj: Any) -> Any:
+def wrapped_by(obj: Any) -> object:
     """Return the function behind a library's wrapper, such as a cache or a compiler's."""
     if issubclass(type(obj), type) or not callable(obj) or not type(obj).__dictoffset__:
         return None
@@ -404,9 +406,9 @@ def _is_dense(tensor: "torch.Tensor") -> bool:
     return bool(tensor.untyped_storage().nbytes() or not tensor.numel())
 
 
-def _of_array(array: Any) -> list[object]:
+def _of_array(array: "numpy.ndarray") -> list[object]:
     """Return the parts of a numpy array, whatever its layout in memory."""
-    form = [repr(array.dtype), array.shape]
+    form: list[object] = [repr(array.dtype), array.shape]
     if array.dtype.names:  # A record has padding between its fields.
         return form + [_of_array(array[name]) for name in array.dtype.names]
     if array.dtype.hasobject:

@@ -201,7 +201,7 @@ def load_class_of_fork(landmark: Landmark, uid: str, data: bytes) -> object:
 class MainModule(types.ModuleType):
     """A worker's `__main__`, which asks for the names that it lacks."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name in vars(self):  # IPython's module finds all its names this way.
             return vars(self)[name]
         record = registry.find(vars(self))

@@ -21,7 +21,7 @@ HOLDER = "", "inherited"
 
 # The globals as they were at the fork. Keeping them means that no update frees an inherited value,
 # whose finalizer could remove a file that the notebook still uses.
-_at_birth: dict[str, Any] | None = None
+_at_birth: dict[str, object] | None = None
 _landmarks: dict[str, Landmark] = {}  # By uid.
 _records: dict[str, Record] = {}
 _wanted: set[Address] = set()

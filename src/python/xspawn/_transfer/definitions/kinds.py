@@ -227,7 +227,7 @@ class _Cached(_WithAttributes):
 
     made_anew = ("cache_parameters", "__wrapped__")
 
-    def recipe(self, obj: Any) -> Recipe:
+    def recipe(self, obj: "functools._lru_cache_wrapper[object]") -> Recipe:
         parameters = obj.cache_parameters()
         return _new_cached, (obj.__wrapped__, parameters["maxsize"], parameters["typed"])
 

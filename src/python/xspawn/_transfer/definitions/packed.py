@@ -22,8 +22,8 @@ class PackedValue:
         self.content = content
         self.digest = digest
         self.buffers: list[_core.StoredValue] = []
-        self.size = 0  # In bytes, with the buffers.
-        self.stream_size = 0  # In bytes, without the buffers.
+        self.size = 0  # This counts bytes, and includes the buffers.
+        self.stream_size = 0  # This counts bytes, and leaves out the buffers.
         self.records: list[Record] = []
         self.modules: set[str] = set()
         # The packed values that hold objects which this one refers to.

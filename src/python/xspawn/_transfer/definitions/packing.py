@@ -241,7 +241,7 @@ class Packer(pickle.Pickler):
             self._tensors = 0
             _core.call_deep(lambda: self.dump(value))
 
-    def _holders_of(self, wanted: object) -> Iterator[tuple[Any, str]]:
+    def _holders_of(self, wanted: object) -> Iterator[tuple[object, str]]:
         """List the pickled instances that have an object as an attribute, each with its name."""
         for _, obj in self.memo.copy().values():
             if not issubclass(type(obj), type):

@@ -73,7 +73,7 @@ def words_in_code(code: types.CodeType) -> list[str]:
     return words
 
 
-def reduce_reference(reference: Any) -> tuple[Any, ...]:
+def reduce_reference(reference: Any) -> tuple[object, ...]:
     """Reduce annotationlib's ForwardRef without its namespaces, which its owner leads to."""
     state = {name: getattr(reference, name, None) for name in _REFERENCE_STATE}
     return type(reference), (reference.__forward_arg__,), (None, state)

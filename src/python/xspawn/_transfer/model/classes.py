@@ -74,9 +74,9 @@ def own_attributes(obj: object) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-def real_dict(cls: type) -> dict[str, Any]:
+def real_dict(cls: type) -> dict[str, object]:
     """Return the mutable dict behind a class's `__dict__`, which is only a mappingproxy."""
-    content: dict[str, Any] = gc.get_referents(vars(cls))[0]
+    content: dict[str, object] = gc.get_referents(vars(cls))[0]
     return content
 
 
@@ -205,7 +205,7 @@ class _Class(Kind):
     """The kind of a class. Its bindings are its attributes and its registrations with ABCs."""
 
     def recipe(self, obj: type) -> Recipe:
-        body: dict[str, Any] = {"__module__": obj.__module__, "__qualname__": obj.__qualname__}
+        body: dict[str, object] = {"__module__": obj.__module__, "__qualname__": obj.__qualname__}
         if "__slots__" in vars(obj):
             body["__slots__"] = [n for n, v in vars(obj).items() if _is_own(obj, v, _LAYOUT)]
         if type(obj).__module__ == "_ctypes":
@@ -234,7 +234,7 @@ class _Class(Kind):
             return _by_name(_virtual_bases(abc.get_cache_token()).get(obj, []))
         return vars(obj).get(name, ABSENT)
 
-    def write(self, obj: Any, name: str, value: Any) -> None:
+    def write(self, obj: type, name: str, value: Any) -> None:
         if name not in (VIRTUAL_SUBCLASSES, VIRTUAL_BASES):
             set_attribute(obj, name, value)
             return
@@ -291,7 +291,7 @@ def _fill_member(member: enum.Enum, state: dict[str, object]) -> None:
     vars(member).update(state)
 
 
-def reduce_member(member: Any) -> tuple[Any, ...]:
+def reduce_member(member: Any) -> tuple[object, ...]:
     """Reduce a member of one of the notebook's enums.
 
     Enum's own pickling asks the class for the member, but a receiver's class is still a skeleton.

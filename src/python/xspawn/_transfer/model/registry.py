@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from xspawn._transfer.receive.restore import ReceivedValue
     from xspawn._transfer.send.capture import Mentions
 
-ABSENT: Any = object()  # The value of a binding that does not exist.
+ABSENT: Any = object()  # This is the value of a binding that does not exist.
 _IMMUTABLE = type(None), int, float, complex, str, bytes, tuple, frozenset, enum.Enum
 # The function that makes a definition's skeleton, and its arguments.
 Recipe = tuple[Callable[..., object], tuple[object, ...]]
@@ -47,7 +47,7 @@ class Kind:
         """List the definition's bindings, or return None to send only those that code mentions."""
         return ()
 
-    def read(self, obj: Any, name: str) -> Any:
+    def read(self, obj: Any, name: str) -> object:
         """Return a binding's value, or ABSENT."""
         raise NotImplementedError
 
@@ -58,7 +58,7 @@ class Kind:
     def finish(self, obj: Any) -> None:
         """Complete a rebuilt definition. This is called once, after it has got its bindings."""
 
-    def locate(self, obj: object) -> tuple[Any, ...] | None:
+    def locate(self, obj: object) -> tuple[object, ...] | None:
         """Reduce an object inside a binding to a look-up, if the receiver has its own of it."""
         return None
 
@@ -205,7 +205,7 @@ def add(
     kind: Kind,
     name: str,
     uid: str | None = None,
-    target: Callable[[], Any] | None = None,
+    target: Callable[[], object] | None = None,
 ) -> Record:
     """Make a record for an object.
 

@@ -100,7 +100,7 @@ class ReceivedValue:
         _, digest, *_ = binding.version
         return bool(own_digest == digest) and self._needs == needs
 
-    def value(self) -> Any:
+    def value(self) -> object:
         """Load the value if that has not been done. One that fails to load becomes a stand-in."""
         if (binding := self._binding) is not None:
             self._loading_thread = get_ident()
@@ -118,7 +118,7 @@ class ReceivedValue:
             self._binding = None
         return self._value
 
-    def value_at_import(self) -> Any:
+    def value_at_import(self) -> object:
         """Load a lazy binding, which the loading of another value may have made due."""
         if self._is_loading():
             raise applying.StillLoading
@@ -152,7 +152,7 @@ class ReceivedValue:
         self._loader, self._data, self._buffers = loader, b"", []
         return value
 
-    def whole(self) -> Any:
+    def whole(self) -> object:
         """Return the value, or raise the error that kept it from loading."""
         value = self.value()
         if self.error:
@@ -171,7 +171,7 @@ class ReceivedValue:
         return self._memo[index]
 
 
-def load_packed(content: bytes | str, files: list[str]) -> Any:
+def load_packed(content: bytes | str, files: list[str]) -> object:
     """Load a value that shares nothing with others, and whose definitions this process has."""
     binding = Binding(
         version=None,
@@ -280,7 +280,7 @@ class Restoration:
         _prebuilt.update(self._new)
         return next((repr(value.error) for value in loaded.values() if value.error), "")
 
-    def value_of(self, key: Key) -> Any:
+    def value_of(self, key: Key) -> object:
         """Return the value of an applied binding, or raise the error that kept it from loading."""
         uid, name = key
         return self._records[uid].received.applied[name].whole()

@@ -4,7 +4,6 @@ Loading those values must run no code of the user's, and leave nothing that work
 """
 
 import abc
-from typing import Any
 
 from xspawn._base import imports
 from xspawn._transfer.definitions import kinds
@@ -47,7 +46,7 @@ _HOOKS = (
 def _is_inert_class(record: Record) -> bool:
     if record.kind is not CLASS:
         return record.kind is kinds.SENTINEL
-    cls: Any = record.target()
+    cls: type | None = record.target()
     if cls is None or type(cls) not in (type, abc.ABCMeta):
         return False
     own = [base for base in cls.__mro__ if not imports.is_installed(base.__module__)]

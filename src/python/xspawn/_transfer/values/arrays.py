@@ -4,10 +4,13 @@ Read against numpy 2.5.
 """
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xspawn._stored import stored
 from xspawn._transfer.values import buffers, reducers, views
+
+if TYPE_CHECKING:
+    import numpy
 
 
 def _base(array: Any) -> Any:
@@ -20,18 +23,18 @@ def _base(array: Any) -> Any:
     return array
 
 
-def _address(array: Any) -> int:
+def _address(array: "numpy.ndarray") -> int:
     return int(array.__array_interface__["data"][0])
 
 
 @stored
 def _new_array_view(
-    cls: Any,
-    base: Any,
+    cls: "type[numpy.ndarray]",
+    base: "numpy.ndarray",
     offset: int,
     shape: tuple[int, ...],
     strides: tuple[int, ...],
-    dtype: Any,
+    dtype: "numpy.dtype",
     writeable: bool,
 ) -> object:
     import numpy
@@ -57,7 +60,7 @@ def _new_array_over(
     memory: memoryview,
     shape: tuple[int, ...],
     strides: tuple[int, ...],
-    dtype: Any,
+    dtype: "numpy.dtype",
     writeable: bool,
 ) -> object:
     import numpy
@@ -67,7 +70,7 @@ def _new_array_over(
     return array
 
 
-def _reduce_view(array: Any, base: Any) -> reducers.Reduced | None:
+def _reduce_view(array: "numpy.ndarray", base: "numpy.ndarray") -> reducers.Reduced | None:
     """Reduce an array to a view of its base, if the base's copy will have the same layout."""
     numpy = sys.modules["numpy"]
     if not base.flags.forc or base.dtype.hasobject:

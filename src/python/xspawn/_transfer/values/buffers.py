@@ -17,7 +17,7 @@ _SMALLEST_WATCHED = 32 << 20  # Below this, hashing costs too little to matter.
 
 # Each of these takes an object that exports a buffer, and returns its base or None. The base is the
 # object that owns the memory.
-base_finders: list[Callable[[Any], Any]] = []
+base_finders: list[Callable[[object], object]] = []
 # By the name of a base's type, a function that returns the base's bytes.
 viewers: dict[str, Callable[[Any], Any]] = {}
 
@@ -74,7 +74,7 @@ def mend() -> None:
         _values().mend()
 
 
-def base_of(obj: object) -> Any:
+def base_of(obj: object) -> object:
     """Return the object that owns the memory of an array or tensor, or None."""
     return next((base for find in base_finders if (base := find(obj)) is not None), None)
 

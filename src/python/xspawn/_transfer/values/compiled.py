@@ -108,7 +108,7 @@ def _reduce_operator(operator: Any) -> Reduced:
     return reducers.with_attributes(_new_operator, made, {n: getattr(operator, n) for n in names})
 
 
-def users_operators(library: types.ModuleType) -> list[Any]:
+def users_operators(library: types.ModuleType) -> list[object]:
     """List the user's custom operators.
 
     They travel as a setting, because `torch.ops` leads to them without any of the notebook's names.

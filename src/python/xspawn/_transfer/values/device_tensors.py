@@ -60,8 +60,8 @@ class DeviceBytes:
     def __init__(self, host: "torch.UntypedStorage", home: str) -> None:
         self._host, self._home = host, home
         # This refers to the GPU's storage weakly, so that the user can free its memory.
-        self._placed: Any = None
-        # This refers to it strongly, while a waiting tensor may yet need its contents.
+        self._placed: torch.multiprocessing.reductions.StorageWeakRef | None = None
+        # This refers to that storage strongly, while a waiting tensor may yet need its contents.
         self._strong_ref: torch.UntypedStorage | None = None
         self.is_awaited = False
 
@@ -116,7 +116,7 @@ class TypedBytes:
 
 
 @stored
-def _new_waiting_storage(data: object, device: str) -> DeviceBytes:
+def _new_waiting_storage(data: bytes | bytearray | memoryview, device: str) -> DeviceBytes:
     return DeviceBytes(tensors._new_storage(data, "cpu"), device)
 
 
@@ -141,7 +141,10 @@ def _sources_in(args: tuple[object, ...]) -> list[DeviceBytes]:
 
 
 def _arrive(
-    cls: type, look: Look | None, make: Callable[[str | None], Any], sent: reducers.Reduced
+    cls: type,
+    look: Look | None,
+    make: "Callable[[str | None], torch.Tensor]",
+    sent: reducers.Reduced,
 ) -> "torch.Tensor":
     """Return the real tensor if it can be had, and otherwise a waiting one."""
     if not arrival.must_wait():
@@ -161,15 +164,19 @@ def _arrive(
     return waiting_tensors.new(cls, look, Waiting(make, reduce, look is not None, places_all))
 
 
-def _view_of(storage: "torch.UntypedStorage", dtype: "torch.dtype", view: Any) -> "torch.Tensor":
+# A view has a tensor's offset, shape and strides.
+_View = tuple[int, tuple[int, ...], tuple[int, ...]]
+
+
+def _view_of(storage: "torch.UntypedStorage", dtype: "torch.dtype", view: _View) -> "torch.Tensor":
     return sys.modules["torch"].empty(0, dtype=dtype, device=storage.device).set_(storage, *view)
 
 
 @stored
 def _new_waiting_tensor(
-    source: DeviceBytes, cls: type, dtype: "torch.dtype", view: Any, needs_grad: bool
+    source: DeviceBytes, cls: type, dtype: "torch.dtype", view: _View, needs_grad: bool
 ) -> "torch.Tensor":
-    """Rebuild a plain dense tensor or parameter. `view` is its offset, shape and strides."""
+    """Rebuild a plain dense tensor or parameter."""
 
     def make(device: str | None) -> "torch.Tensor":
         dense = _view_of(source.on(device), dtype, view)
@@ -198,7 +205,7 @@ def _real_part(device: str | None, part: Any) -> object:
 
 @stored
 def _new_composed_tensor(
-    cls: type, look: Any, rebuild: Any, args: object, state: object
+    cls: type, look: Any, rebuild: "Callable[..., torch.Tensor]", args: object, state: object
 ) -> "torch.Tensor":
     """Rebuild any other tensor in torch's own way: a subclass, or a sparse or quantized one."""
 

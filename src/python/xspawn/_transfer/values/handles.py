@@ -9,7 +9,7 @@ import os
 import stat
 import sys
 import tempfile
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, AnyStr
 
 from xspawn import _core
 from xspawn._stored import stored
@@ -17,8 +17,11 @@ from xspawn._transfer.values import library_objects, reducers
 from xspawn._transfer.values.reducers import Reduced
 
 if TYPE_CHECKING:
+    import ctypes
     import sqlite3
     import zipfile
+
+    from numpy.lib.npyio import NpzFile
 
 _NEWLINES = ("", "\n", "\r", "\r\n")
 _WOULD_LOSE = "it is open for writing, and workers would overwrite each other"
@@ -57,7 +60,7 @@ def _closed_file() -> io.StringIO:
         return closed
 
 
-def _reduce_binary(file: Any) -> Reduced | None:
+def _reduce_binary(file: io.FileIO | io.BufferedIOBase) -> Reduced | None:
     if file.closed:
         return _closed_file, ()
     if not isinstance(raw := getattr(file, "raw", file), io.FileIO):
@@ -106,11 +109,11 @@ def _reduce_text(text: io.TextIOWrapper) -> Reduced | None:
 
 
 @stored
-def _named_temporary(file: Any, name: str) -> object:
+def _named_temporary(file: IO[AnyStr], name: str) -> object:
     return tempfile._TemporaryFileWrapper(file, name, delete=False)
 
 
-def _reduce_temporary(wrapper: Any) -> Reduced:
+def _reduce_temporary(wrapper: "tempfile._TemporaryFileWrapper[AnyStr]") -> Reduced:
     """Reduce a named temporary file. Workers append to it, and only the notebook removes it."""
     file = wrapper.file
     if file.closed:
@@ -140,7 +143,7 @@ def _reduce_zip(archive: "zipfile.ZipFile") -> None:
         raise TypeError(_WOULD_LOSE)
 
 
-def _reduce_npz(archive: Any) -> Reduced | None:
+def _reduce_npz(archive: "NpzFile") -> Reduced | None:
     file = archive.zip and archive.zip.fp
     if not isinstance(file, io.BufferedReader):
         return None
@@ -266,11 +269,13 @@ def _reduce_foreign_function(function: Any) -> Reduced | None:
     return _foreign_function, (library, function.__name__, settings)
 
 
-def _reduce_library(library: Any) -> Reduced:
+def _reduce_library(library: "ctypes.CDLL") -> Reduced:
     name = library._name and os.fspath(library._name)
     name = os.path.abspath(name) if name and os.sep in name else name
     uses_errno = bool(library._FuncPtr._flags_ & sys.modules["ctypes"]._FUNCFLAG_USE_ERRNO)
-    functions = {name: f for name, f in vars(library).items() if type(f) is library._FuncPtr}
+    functions: dict[str, object] = {
+        name: f for name, f in vars(library).items() if type(f) is library._FuncPtr
+    }
     reopen, args = _again(f"ctypes.{type(library).__name__}", name, use_errno=uses_errno)
     return reducers.with_attributes(reopen, args, functions)
 

@@ -128,7 +128,7 @@ def _hook_tables_without_sharding(attributes: dict[str, Any]) -> dict[str, Any]:
     return tables
 
 
-def attributes_before_sharding(module: object) -> dict[str, Any]:
+def attributes_before_sharding(module: object) -> dict[str, object]:
     """Return a module's attributes, without the marks and hooks of torch.distributed's."""
     attributes = vars(module)
     dropped, tables = _names_from_sharding(attributes), _hook_tables_without_sharding(attributes)

@@ -67,13 +67,13 @@ def _base_with(cls: type, name: str) -> type:
     return object
 
 
-def _is_reduced_by_default(cls: Any) -> bool:
+def _is_reduced_by_default(cls: type[object]) -> bool:
     is_inherited = cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__
     return is_inherited and cls not in copyreg.dispatch_table
 
 
 @stored
-def _new_instance(cls: Any) -> object:
+def _new_instance(cls: type[object]) -> object:
     """Make an instance through its own `__new__` if that works, and else through the native one.
 
     The class's own may return a singleton. But it may also need arguments, or choose another class.
@@ -115,13 +115,13 @@ def _without_own_new(obj: Any, reduced: Reduced) -> Reduced:
 
 
 @stored
-def _new_hashable(cls: Any, state: object) -> object:
+def _new_hashable(cls: type[object], state: object) -> object:
     made = cls.__new__(cls)
     _set_state(made, state)
     return made
 
 
-def _constants_in(values: dict[str, object] | None) -> dict[str, Any]:
+def _constants_in(values: dict[str, object] | None) -> dict[str, object]:
     return {
         name: value
         for name, value in (values or {}).items()

@@ -9,13 +9,17 @@ import threading
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xspawn._stored import stored
 from xspawn._transfer.model import annotations
 from xspawn._transfer.model.classes import holds_only_attributes, native
 from xspawn._transfer.model.unsendable import Unsendable, message_of
 from xspawn._transfer.values import library_objects
+
+if TYPE_CHECKING:
+    import logging
+    from typing import ForwardRef
 
 Reduced = library_objects.Reduced
 Reducer = Callable[[Any], Reduced | None]
@@ -186,7 +190,7 @@ def _fill_exception(error: BaseException, state: dict[str, object]) -> None:
 
 
 @stored
-def _new_handler(cls: Any, is_bare: bool = False) -> object:
+def _new_handler(cls: "type[logging.Handler]", is_bare: bool = False) -> object:
     handler = cls.__new__(cls)
     if not is_bare:  # Formats 1 and 2 have no `_fill_handler`.
         sys.modules["logging"].Handler.__init__(handler)
@@ -212,11 +216,13 @@ def _reduce_handler(handler: object) -> Reduced:
     return _new_handler, (type(handler), True), state, None, None, _fill_handler
 
 
-def _reduce_typing_alias(alias: Any) -> Reduced:
+def _reduce_typing_alias(alias: "ForwardRef") -> Reduced:
     return type(alias), (alias.__forward_arg__,)
 
 
-def _reduce_method_wrapper(wrapper: Any) -> Reduced:
+def _reduce_method_wrapper(
+    wrapper: "classmethod[object, ..., object] | staticmethod[..., object]",
+) -> Reduced:
     """Reduce a classmethod or a staticmethod."""
     return with_attributes(type(wrapper), (wrapper.__func__,), dict(vars(wrapper)))
 

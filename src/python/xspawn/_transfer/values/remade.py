@@ -9,12 +9,16 @@ import re
 import sys
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, AnyStr
 
 from xspawn import _core
 from xspawn._stored import stored
 from xspawn._transfer.values import reducers
 from xspawn._transfer.values.reducers import Reduced
+
+if TYPE_CHECKING:
+    import numpy
+    from _typeshed import ReadableBuffer
 
 # `memoryview.cast` takes only these formats.
 _CASTABLE = frozenset(prefix + code for prefix in ("", "@") for code in "cbB?hHiIlLqQnNfdP")
@@ -24,7 +28,9 @@ _SCANNER_OPTIONS = (
 )
 
 
-def _matches_of(pattern: re.Pattern[Any], text: object, start: int, end: int) -> Iterator[Any]:
+def _matches_of(
+    pattern: re.Pattern[AnyStr], text: AnyStr, start: int, end: int
+) -> Iterator[re.Match[AnyStr] | None]:
     yield pattern.match(text, start, end)
     yield pattern.fullmatch(text, start, end)
     yield from pattern.finditer(text, start, end)
@@ -32,14 +38,14 @@ def _matches_of(pattern: re.Pattern[Any], text: object, start: int, end: int) ->
 
 @stored
 def _match_again(
-    pattern: re.Pattern[Any], text: object, start: int, end: int, spans: object
+    pattern: re.Pattern[AnyStr], text: AnyStr, start: int, end: int, spans: object
 ) -> object:
     """Find a match again. A match does not tell which method found it, so each is tried."""
     found = _matches_of(pattern, text, start, end)
     return next(match for match in found if match is not None and match.regs == spans)
 
 
-def _reduce_match(match: re.Match[Any]) -> Reduced:
+def _reduce_match(match: re.Match[AnyStr]) -> Reduced:
     return _match_again, (match.re, match.string, match.pos, match.endpos, match.regs)
 
 
@@ -55,7 +61,9 @@ def _reduce_scanner(scanner: object) -> Reduced:
 
 
 @stored
-def _new_memory_view(owner: Any, start: int, size: int, layout: Any, is_read_only: bool) -> object:
+def _new_memory_view(
+    owner: "ReadableBuffer", start: int, size: int, layout: Any, is_read_only: bool
+) -> object:
     """Cast a range of the owner's bytes. `layout` is the format and the shape."""
     view = memoryview(owner).cast("B")[start : start + size].cast(*layout)
     return view.toreadonly() if is_read_only else view
@@ -136,7 +144,7 @@ def _new_broadcast(arrays: list[object], position: int) -> object:
     return broadcast
 
 
-def _reduce_broadcast(broadcast: Any) -> Reduced:
+def _reduce_broadcast(broadcast: "numpy.broadcast") -> Reduced:
     return _new_broadcast, ([each.base for each in broadcast.iters], broadcast.index)
 
 

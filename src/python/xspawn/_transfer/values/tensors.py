@@ -7,6 +7,7 @@ import ctypes
 import io
 import pickle
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from xspawn._stored import stored
@@ -25,7 +26,7 @@ def _bytes_of(storage: "torch.UntypedStorage") -> Any:
     return view
 
 
-def _storage_of(obj: Any) -> Any:
+def _storage_of(obj: Any) -> "torch.UntypedStorage | None":
     """Return the storage behind a tensor or behind a result of `_bytes_of`, or None."""
     torch = sys.modules.get("torch")
     if torch and issubclass(type(obj), torch.Tensor) and obj.layout == torch.strided:
@@ -34,7 +35,7 @@ def _storage_of(obj: Any) -> Any:
 
 
 @stored
-def _new_storage(data: Any, device: str) -> "torch.UntypedStorage":
+def _new_storage(data: bytes | bytearray | memoryview, device: str) -> "torch.UntypedStorage":
     import torch
 
     if device.startswith("cuda"):
@@ -56,7 +57,9 @@ def _new_storage_over(memory: memoryview) -> "torch.UntypedStorage":
 
 
 @stored
-def _new_shared_storage(rebuild: Any, args: tuple[object, ...]) -> "torch.UntypedStorage":
+def _new_shared_storage(
+    rebuild: "Callable[..., torch.UntypedStorage]", args: tuple[object, ...]
+) -> "torch.UntypedStorage":
     storage = rebuild(*args)
     if rebuild.__name__ == "rebuild_storage_filename":
         storage._shared_incref()  # torch has taken off the count that it expects a sender to add.
@@ -125,7 +128,7 @@ def _reduce_storage(storage: "torch.UntypedStorage") -> reducers.Reduced:
 
 
 @stored
-def _new_result_storage(data: Any, device: str) -> "torch.UntypedStorage":
+def _new_result_storage(data: bytes | bytearray, device: str) -> "torch.UntypedStorage":
     import torch
 
     storage = torch.UntypedStorage(len(data), device="cpu")
@@ -151,7 +154,7 @@ def load_old_result(data: bytes) -> object:
     """Load a storage that an earlier release stored through torch.storage._load_from_bytes."""
     import torch
 
-    def place(storage: "torch.UntypedStorage", device: str) -> Any:
+    def place(storage: "torch.UntypedStorage", device: str) -> "torch.UntypedStorage | None":
         return storage if gpu_choice.device_for_result(device).type == "cpu" else None
 
     return torch.load(io.BytesIO(data), map_location=place, weights_only=False)

@@ -8,7 +8,7 @@ import re
 import sys
 import weakref
 import zipfile
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from xspawn._stored import stored
 from xspawn._transfer.values import device_tensors, gpu_choice, reducers
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import torch
 
 _GPU = re.compile(r"cuda:\d+")
-_on_gpus: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_on_gpus: "weakref.WeakValueDictionary[int, torch.jit.ScriptModule]" = weakref.WeakValueDictionary()
 
 
 def _pickles_in(archive: zipfile.ZipFile) -> list[str]:
@@ -89,7 +89,7 @@ def _load_script(data: bytes) -> object:
     if not device_tensors.arrival.must_wait():
         with contextlib.suppress(RuntimeError):  # The module's first use raises the error again.
             return _load_on_gpu(data)
-    waiting: Any = object.__new__(_waiting_class())
+    waiting: object = object.__new__(_waiting_class())
     object.__getattribute__(waiting, "__dict__")["archive"] = data
     return waiting
 
@@ -102,7 +102,7 @@ def move_arrived(old: "torch.device", new: "torch.device") -> None:
                 tensor.data = tensor.data.cpu().to(new)
 
 
-def _reduce(script: Any) -> reducers.Reduced:
+def _reduce(script: "torch.jit.ScriptModule") -> reducers.Reduced:
     return _load_script, (script.save_to_buffer(),)
 
 

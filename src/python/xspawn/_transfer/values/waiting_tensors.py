@@ -54,7 +54,7 @@ def state_of(obj: object) -> Waiting | None:
     return vars(obj)[_STATE] if _STATE in vars(type(obj)) else None
 
 
-def own_attributes(tensor: "torch.Tensor") -> dict[str, Any]:
+def own_attributes(tensor: "torch.Tensor") -> dict[str, object]:
     return {name: value for name, value in vars(tensor).items() if name != _STATE}
 
 
@@ -124,7 +124,9 @@ def _is_copy_to_cpu(name: str, args: Sequence[Any], kwargs: dict[str, object]) -
     return isinstance(target, str | torch.device) and torch.device(target).type == "cpu"
 
 
-def _without_gpu(function: Any, args: Any, kwargs: dict[str, object]) -> tuple[Any] | None:
+def _without_gpu(
+    function: Any, args: Sequence[Any], kwargs: dict[str, object]
+) -> tuple[object] | None:
     """Return the call's result, in a tuple, if no GPU is needed for it."""
     state = state_of(args[0]) if args else None
     if state is None or not state.has_look:
@@ -150,7 +152,11 @@ def _without_gpu(function: Any, args: Any, kwargs: dict[str, object]) -> tuple[A
 
 
 def _intercept(
-    cls: type, function: Any, types: object, args: Any = (), kwargs: Any = None
+    cls: type,
+    function: Callable[..., object],
+    types: object,
+    args: Sequence[object] = (),
+    kwargs: dict[str, object] | None = None,
 ) -> object:
     """Serve as `__torch_function__`: place the waiting arguments, unless the call needs no GPU."""
     torch, kwargs = sys.modules["torch"], kwargs or {}
@@ -171,7 +177,11 @@ def _intercept(
 
 
 def _dispatch(
-    cls: type, function: Any, types: object, args: Any = (), kwargs: Any = None
+    cls: type,
+    function: Callable[..., object],
+    types: object,
+    args: Sequence[object] = (),
+    kwargs: dict[str, object] | None = None,
 ) -> object:
     """Serve as `__torch_dispatch__`, for native code that has gone past `_intercept`.
 

@@ -4,11 +4,14 @@ Read against ipywidgets 8.1 and comm 0.2.
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING
 
 from xspawn._stored import stored
 from xspawn._transfer.values import reducers
 from xspawn._transfer.values.reducers import Reduced
+
+if TYPE_CHECKING:
+    from comm.base_comm import BaseComm
 
 
 @stored
@@ -19,7 +22,7 @@ def _same_comm(target: str, comm_id: str) -> object:
     return comm
 
 
-def _reduce_comm(comm: Any) -> Reduced:
+def _reduce_comm(comm: "BaseComm") -> Reduced:
     return _same_comm, (comm.target_name, comm.comm_id)
 
 
