@@ -13,11 +13,16 @@ import importlib
 import threading
 import traceback
 import weakref
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from xspawn._base import roles
 from xspawn._os.this import system
 from xspawn._workers import displays, inboxes, streams
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+    from comm.base_comm import BaseComm
 
 
 class _Widgets:
@@ -25,7 +30,7 @@ class _Widgets:
 
     def __init__(self) -> None:
         self.inbox: inboxes.Inbox | None = None
-        self.comms = weakref.WeakValueDictionary[str, Any]()
+        self.comms = weakref.WeakValueDictionary[str, "BaseComm"]()
         # These are the ids of the controls that the user's code has not disabled.
         self.enabled: set[str] = set()
         self.is_attentive = False
@@ -53,7 +58,7 @@ def _send(
     msg_type: str,
     data: object,
     metadata: object = None,
-    buffers: list[bytes] | None = None,
+    buffers: "Sequence[ReadableBuffer] | None" = None,
     **keys: object,
 ) -> None:
     content = {"data": data or {}, "comm_id": comm_id, "metadata": metadata or {}, **keys}
@@ -61,7 +66,7 @@ def _send(
     displays.relayed.send(msg_type, content)
 
 
-def _as_shown(comm_id: str, data: dict[str, Any]) -> dict[str, Any]:
+def _as_shown(comm_id: str, data: dict[str, object]) -> dict[str, object]:
     """Note whether a control is meant to be enabled, and show it so only if it would work."""
     state = data.get("state")
     if not isinstance(state, dict) or "disabled" not in state:
@@ -78,7 +83,7 @@ def publish(
     msg_type: str,
     data: object = None,
     metadata: object = None,
-    buffers: list[bytes] | None = None,
+    buffers: "Sequence[ReadableBuffer] | None" = None,
     **keys: object,
 ) -> None:
     """Send a comm's message to the front end. A worker's comms have this as `publish_msg`."""

@@ -10,12 +10,15 @@ import os
 import sys
 import types
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
 from xspawn._base import imports, roles
 from xspawn._transfer.modules import figures
 from xspawn._workers import redirects, streams
+
+if TYPE_CHECKING:
+    from IPython.core.formatters import DisplayFormatter
 
 # This is the content of a Jupyter message, whose fields depend on the message's type.
 Content = dict[str, Any]
@@ -82,11 +85,11 @@ def clear_output(wait: bool = False) -> None:
 
 
 @functools.cache
-def _plain_formatter() -> Any:
+def _plain_formatter() -> "DisplayFormatter":
     return importlib.import_module("IPython.core.formatters").DisplayFormatter()
 
 
-def formatter() -> Any:
+def formatter() -> "DisplayFormatter":
     """Return IPython's display formatter, set to the notebook's figure formats."""
     global _figures
     found = _plain_formatter()

@@ -13,6 +13,7 @@ from xspawn._transfer import call_pickles
 from xspawn._workers import local_variables
 
 if TYPE_CHECKING:
+    import torch
     from typing_extensions import Buffer
 
 _LARGEST_VALUE, _LARGEST_FAILURE = 4 << 20, 16 << 20
@@ -101,7 +102,9 @@ def _outline_of(array: object) -> tuple[object, ...]:
     return NotKept, (local_variables.describe(array), facts)
 
 
-def _tensor_from(data: Any, is_parameter: bool, requires_grad: bool, gradient: object) -> object:
+def _tensor_from(
+    data: "torch.Tensor", is_parameter: bool, requires_grad: bool, gradient: object
+) -> object:
     torch = sys.modules["torch"]
     tensor = torch.nn.Parameter(data, False) if is_parameter else data
     tensor.requires_grad_(requires_grad)
@@ -155,7 +158,7 @@ class _Pickler(call_pickles.ByValue):
             return obj.__reduce_ex__(5)
         return reduced
 
-    def _reduce_tensor(self, tensor: Any) -> tuple[object, ...]:
+    def _reduce_tensor(self, tensor: "torch.Tensor") -> tuple[object, ...]:
         """Reduce a tensor without its autograd graph or, for a view, the rest of its storage."""
         data = tensor.detach().clone()
         self._own_copies[id(data)] = data

@@ -8,15 +8,28 @@ import contextlib
 import os
 import pickle
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, TypedDict
 
 from xspawn._base import roles
 
-Message = dict[str, Any]
 PREFIX = "xspawn"  # kernel/server.cpp has the same prefix.
 _COMM_ID = re.compile(rf"({PREFIX}[0-9a-f]{{16}})[0-9a-f]{{16}}")
 _FOLDER = "inboxes"
+
+
+class _Content(TypedDict):
+    comm_id: str
+    data: object
+
+
+class Message(TypedDict):
+    """The parts of a comm's Jupyter message that a worker gets."""
+
+    msg_type: str
+    content: _Content
+    metadata: object
+    buffers: list[bytes]
 
 
 def _path(name: str = "") -> str:
@@ -57,7 +70,7 @@ def are_in_use() -> bool:
     return roles.current.opened_workspace is not None and os.path.isdir(_path())
 
 
-def forward(message: Message) -> bool:
+def forward(message: Mapping[str, Any]) -> bool:
     """Pass a comm's message on if it is for a worker, and tell whether it was."""
     found = _COMM_ID.fullmatch(str(message["content"].get("comm_id")))
     if found is None or not are_in_use():

@@ -57,7 +57,7 @@ class _Brief(reprlib.Repr):
             return super().repr_instance(value, level)
         for container in (dict, list, tuple):
             if issubclass(cls, container):
-                method: Callable[[Any, int], str] = getattr(self, f"repr_{container.__name__}")
+                method: Callable[[object, int], str] = getattr(self, f"repr_{container.__name__}")
                 return f"{cls.__name__} {method(value, level)}"
         fields = object.__getattribute__(value, "__dict__") if cls.__dictoffset__ else {}
         public = [(k, _unless_secret(k, v)) for k, v in fields.items() if not k.startswith("_")]

@@ -9,18 +9,22 @@ import random
 import sys
 import weakref
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from xspawn import _core
 from xspawn._base import loading
 from xspawn._base.arrivals import Arrivals
 from xspawn._transfer.modules import opaque
 
+if TYPE_CHECKING:
+    import numpy
+
 _seed = random.Random.seed
 _standard = weakref.WeakValueDictionary[int, random.Random]()  # The keys are addresses.
 _numpys: list[tuple[str, str]] = []  # This has the module and the name of each numpy generator.
 _unsearched = Arrivals()
-_in_template: list[Any] = []  # These are the numpy bit generators that a template has found.
+# These are the numpy bit generators that a template has found.
+_in_template: "list[numpy.random.BitGenerator]" = []
 
 
 def note_seeding(generator: random.Random, is_from_system: bool) -> None:

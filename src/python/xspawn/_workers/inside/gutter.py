@@ -11,7 +11,7 @@ import sys
 import threading
 import traceback
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xspawn import _core
 from xspawn._base import imports, roles
@@ -20,6 +20,9 @@ from xspawn._transfer.model import cell_lines
 from xspawn._workers import displays, streams
 from xspawn._workers.inside import turns
 from xspawn._workers.inside.variable_tree import VariableTree
+
+if TYPE_CHECKING:
+    from _typeshed import TraceFunction
 
 # This is an object of the Debug Adapter Protocol, whose fields depend on the request.
 DapFields = dict[str, Any]
@@ -106,7 +109,7 @@ class _Stop:
     def close(self) -> None:
         self._tree.close()
 
-    def _scopes(self, arguments: DapFields) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _scopes(self, arguments: DapFields) -> tuple[dict[str, object], dict[str, object]]:
         """Return the globals and the locals of the frame that a request names."""
         at = max((arguments.get("frameId") or 0) - _THREAD, 0)
         return self.frames[at].f_globals, self._locals[at]
@@ -178,7 +181,7 @@ class _Tracer(threading.local):
     is_stepping_in = False
     turn: turns.Turn | None = None
 
-    def trace(self, frame: FrameType, event: str, _: object) -> Any:
+    def trace(self, frame: FrameType, event: str, _: object) -> "TraceFunction | None":
         if not (source := _source_of(frame.f_code)):
             return None
         if event == "call":

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-from typing import Any
 
 from IPython.core import page
 from IPython.core.interactiveshell import InteractiveShell
@@ -35,7 +34,7 @@ def _page(text: str | dict[str, str], *ignored: object, **_: object) -> None:
 
 
 @functools.cache
-def get() -> Any:
+def get() -> InteractiveShell:
     """Return this worker's shell, whose namespace is the worker's `__main__`."""
     config = Config()
     config.HistoryManager.enabled = False

@@ -4,7 +4,6 @@ import abc
 import pickle
 import signal
 from collections.abc import Callable
-from typing import Any
 
 from xspawn import _core
 from xspawn._base import roles
@@ -43,7 +42,7 @@ class TaskLoop(abc.ABC):
         return _core.receive_task(self.socket, self.status)
 
     @abc.abstractmethod
-    def reply(self, task: Task, succeeded: bool, value: Any, is_last: bool) -> None: ...
+    def reply(self, task: Task, succeeded: bool, value: object, is_last: bool) -> None: ...
 
     def serve(
         self,

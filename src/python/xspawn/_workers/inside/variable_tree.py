@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 # This is a `Variable` of the Debug Adapter Protocol.
-VariableEntry = dict[str, Any]
+VariableEntry = dict[str, object]
 
 
 @functools.cache
