@@ -3,7 +3,7 @@
 `import xspawn` imports this module, so each method imports what it needs only when it is called.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
@@ -12,11 +12,13 @@ if TYPE_CHECKING:
     from xspawn._ranks.map_results import MapResults
 
 
-_Row = dict[str, Any]
+_Row = dict[str, object]
 
 
 def join_columns(
-    rows: list[_Row], params_of: Callable[[int], _Row], metrics_of: Callable[[int], _Row]
+    rows: list[_Row],
+    params_of: Callable[[int], _Row],
+    metrics_of: Callable[[int], Mapping[str, float]],
 ) -> list[_Row]:
     """Add parameters and metrics to each row, under names that do not clash.
 

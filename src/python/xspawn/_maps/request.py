@@ -29,7 +29,7 @@ class Arguments(NamedTuple):
     detach: bool
     grace: object
     env: Mapping[str, object] | None
-    placing: dict[str, Any]
+    placing: request.Placing
 
 
 def _check_function(function: object) -> None:

@@ -51,8 +51,8 @@ class SendableCall:
 class CallParts(NamedTuple):
     """The function and the arguments of a `SendableCall`, as a worker has restored them."""
 
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
+    function: Callable[..., object]
+    args: tuple[object, ...]
     kwargs: dict[str, object]
 
 

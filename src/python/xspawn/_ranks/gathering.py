@@ -4,15 +4,16 @@ import contextlib
 import contextvars
 import importlib
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple
 
 from xspawn import _core, _stored
 from xspawn._transfer.model.unsendable import Unsendable
 from xspawn._transfer.values import gpu_choice
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 MARK = b"shards"  # A result that has shards ends with this, which a pickle never does.
-# torch is imported only if a result needs it, and type checking does not follow it.
-Tensor: TypeAlias = Any
 # For each operation that a partial tensor can be waiting for, torch's function that does it.
 REDUCTIONS = {"sum": "sum", "avg": "mean", "max": "amax", "min": "amin", "product": "prod"}
 _CURE = (
@@ -33,7 +34,7 @@ class Shard(NamedTuple):
     rank: int  # A rank outside the tensor's mesh has -1.
     term: tuple[int, ...]  # Which of the terms this part belongs to.
     indexes: list[range | list[int]]  # For each dimension, the entries that `local` has.
-    local: Tensor
+    local: "Tensor"
     device: str
 
 
@@ -50,7 +51,7 @@ def _selection(indexes: list[range | list[int]]) -> tuple[object, ...]:
     return tuple(torch.meshgrid(*lines, indexing="ij"))
 
 
-def _assemble(shards: list[Shard]) -> Tensor:
+def _assemble(shards: list[Shard]) -> "Tensor":
     """Copy the shards into a whole tensor, and combine the terms of a partial one."""
     torch, first = importlib.import_module("torch"), shards[0]
     counts = [count for count, _ in first.reductions]
@@ -73,7 +74,7 @@ def _assemble(shards: list[Shard]) -> Tensor:
     return gpu_choice.for_result(whole, first.device)
 
 
-def _memory_of(local: Tensor) -> tuple[object, ...]:
+def _memory_of(local: "Tensor") -> tuple[object, ...]:
     """Return a key that is equal for tensors which are the same view of the same storage."""
     view = local.storage_offset(), tuple(local.shape), local.stride(), local.dtype
     return local.untyped_storage()._cdata, *view
@@ -117,7 +118,7 @@ class _Gathering:
             )
         return [shard for shard in found.values() if shard]
 
-    def whole(self, data: bytes, number: int) -> Tensor:
+    def whole(self, data: bytes, number: int) -> "Tensor":
         """Return the whole of a result's DTensor with this number.
 
         All ranks' results share the tensor's memory, as do weights that were tied.

@@ -120,7 +120,7 @@ class HostedRun:
             self._conclude(outcome)
         return outcome
 
-    def wait(self) -> list[Any]:
+    def wait(self) -> list[object]:
         """See the run through in this thread, and return its results."""
         outcome = self.see_through()
         folder = self.held.folder if self.held else None

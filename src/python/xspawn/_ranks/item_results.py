@@ -62,7 +62,7 @@ class ItemResults:
     def __init__(self, table: _core.ItemTable, finding: results.Finding | None) -> None:
         self._table = table
         self._finding = finding and functools.cache(finding)
-        self.loaded: dict[int, Any] = {}  # These results, by index, need not be loaded again.
+        self.loaded: dict[int, object] = {}  # These results, by index, need not be loaded again.
         self._not_loaded: dict[int, Exception] = {}
 
     @classmethod
@@ -82,7 +82,7 @@ class ItemResults:
             self._not_loaded[index] = error
             return _ABSENT
 
-    def by_index(self) -> dict[int, Any]:
+    def by_index(self) -> dict[int, object]:
         """Return the results that there are. The cell is told of any that will not load."""
         values = self._table.results(self._load, _ABSENT)
         if self._not_loaded:
@@ -112,7 +112,7 @@ class ItemResults:
         states = enumerate(self.states())
         return {index: self._error(index) for index, state in states if state == "failed"}
 
-    def params(self) -> dict[int, dict[str, Any]]:
+    def params(self) -> dict[int, dict[str, object]]:
         """Return the parameters of the first items, by index."""
         return {
             index: parameters.decode(stored)
@@ -120,7 +120,7 @@ class ItemResults:
             for index, stored in enumerate(json.loads(payload[1:]), first)
         }
 
-    def collect(self, outcome: "Outcome") -> list[Any]:
+    def collect(self, outcome: "Outcome") -> list[object]:
         """Return all the results in order, or raise the map's failure."""
         if outcome["raised"]:
             index = self._table.endings().index(FAILURE.decode())

@@ -164,7 +164,7 @@ def _show_scheduler_log(job: _core.JobFolder, outcome: "Outcome") -> None:
         notices.say(f"xspawn: the scheduler's log ends with:\n{''.join(lines[-5:])}\n")
 
 
-def _collect(job: _core.JobFolder, outcome: "Outcome") -> list[Any]:
+def _collect(job: _core.JobFolder, outcome: "Outcome") -> list[object]:
     if job.plan["is_map"]:
         return ItemResults.of_job(job).collect(outcome)
     _show_scheduler_log(job, outcome)
@@ -173,7 +173,7 @@ def _collect(job: _core.JobFolder, outcome: "Outcome") -> list[Any]:
     )
 
 
-def returned(job: _core.JobFolder) -> dict[int, Any]:
+def returned(job: _core.JobFolder) -> dict[int, object]:
     """Return the results of the ranks that have returned, whatever became of the others."""
     if job.plan["is_map"]:
         return ItemResults.of_job(job).by_index()
@@ -211,7 +211,7 @@ def pointer_to_items(outcome: "Outcome") -> str:
 
 def hand_back(
     outcome: "Outcome", world: int, read: Reader, finding: results.Finding, pid: int | None = 0
-) -> list[Any]:
+) -> list[object]:
     """Return a launch's results, or raise its failure and say where its finished work is."""
     has_results = outcome["state"] == "succeeded" or outcome["has_results"]
     if outcome["state"] == "timed out" or not has_results:
@@ -253,13 +253,13 @@ def stop(job: _core.JobFolder, grace: float | None = None) -> None:
         raise
 
 
-def result(job: _core.JobFolder, timeout: float | None) -> list[Any]:
+def result(job: _core.JobFolder, timeout: float | None) -> list[object]:
     if (outcome := _await_end(job, timeout))["state"] == "running":
         raise TimeoutError(f"job {job.plan['id']} is still running after {timeout:g} s")
     return _collect(job, outcome)
 
 
-def attach(job: _core.JobFolder) -> list[Any]:
+def attach(job: _core.JobFolder) -> list[object]:
     """Show a job's output and return its results. An interrupt leaves the job running."""
     try:
         outcome = follow(follower_of(job))
@@ -270,7 +270,7 @@ def attach(job: _core.JobFolder) -> list[Any]:
     return _collect(job, outcome)
 
 
-def see_through(job: _core.JobFolder) -> list[Any]:
+def see_through(job: _core.JobFolder) -> list[object]:
     """Follow a job that is not detached, and return its results.
 
     The job belongs to this call alone, so it is stopped when the call ends in any way. It stays

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any
 
 # A lazy map's results are meant to be dropped as they are used, so only this many bytes stay.
 _ROOM = 32 << 20
@@ -115,7 +114,7 @@ class MapResults:
                 "finished items were kept. xspawn.map keeps them, also with workers=1."
             )
 
-    def results(self) -> dict[int, Any]:
+    def results(self) -> dict[int, object]:
         self._require_watched()
         found = {**self._singles, **self._shared}
         for first, values in list(self._chunks.items()):

@@ -287,5 +287,5 @@ class ItemParameters:
         return [(name, _masked(name, value, self._known)) for name, value in found]
 
 
-def decode(stored: Stored) -> dict[str, Any]:
+def decode(stored: Stored) -> dict[str, object]:
     return {name: _decode(value) for name, value in stored}

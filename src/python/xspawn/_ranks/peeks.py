@@ -6,7 +6,6 @@ import sys
 import time
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 from xspawn import _core
 from xspawn._base import imports, roles
@@ -93,7 +92,7 @@ def _await_answers(job: _core.JobFolder, files: list[Path], timeout: float) -> N
 
 def ask(
     job: _core.JobFolder, expression: str, timeout: float, finding: results.Finding
-) -> list[Any]:
+) -> list[object]:
     """Put a question into the job's folder, and return the ranks' answers or raise an error."""
     if not isinstance(expression, str):
         raise TypeError(f'peek takes an expression as text, as in "loss", not {expression!r:.80}')

@@ -334,7 +334,7 @@ class PersistentRanks:
         args = steps, len(ranks) > 1, _loop_variables(), earlier
         self._call(ranks, (inside.run_cell, args, {}), on_value=show)
 
-    def gather(self, text: str) -> list[Any]:
+    def gather(self, text: str) -> list[object]:
         """Return the value of a name or an expression on each rank."""
         if not isinstance(text, str):
             raise TypeError(

@@ -6,13 +6,25 @@ import operator
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypedDict
 
 from xspawn import _core
 from xspawn._base import notices, options, roles
 from xspawn._ranks import background, hosted, jobs, parameters
 from xspawn._ranks.call import Limits, SendableCall
 from xspawn._transfer.model import origin
+
+
+class Placing(TypedDict):
+    """The options that say where a launch or a map runs, under their keys in its plan."""
+
+    engine: str
+    nnodes: int
+    address: str
+    rdzv_endpoint: str
+    rdzv_backend: str
+    engine_args: Sequence[str]
+    batch: bool
 
 
 def make_placing(
@@ -23,8 +35,7 @@ def make_placing(
     rdzv_backend: str,
     engine_args: Sequence[str],
     batch: bool,
-) -> dict[str, Any]:
-    """Return the options that say where a launch or a map runs, under their keys in its plan."""
+) -> Placing:
     return {
         "engine": engine,
         "nnodes": nnodes,
@@ -92,7 +103,7 @@ def checked_name(name: object) -> str:
     return name or ""
 
 
-def checked_placing(placing: dict[str, Any]) -> dict[str, Any]:
+def checked_placing(placing: Placing) -> Placing:
     if not isinstance(placing["engine_args"], tuple | list):
         raise TypeError('engine_args must be a list of words, as in ["--partition", "gpu"]')
     words, nnodes = list(map(str, placing["engine_args"])), whole("nnodes", placing["nnodes"], 1)
@@ -103,7 +114,7 @@ def title_of(function: object) -> str:
     return getattr(function, "__qualname__", None) or type(function).__name__
 
 
-def follow_job(job: _core.JobFolder, detach: bool, wait: bool) -> list[Any] | _core.JobFolder:
+def follow_job(job: _core.JobFolder, detach: bool, wait: bool) -> list[object] | _core.JobFolder:
     """Return the results of a job that has a supervisor, or the job if nobody is to wait."""
     if detach:
         key = job.plan["name"] or job.plan["id"]
@@ -123,12 +134,12 @@ def launch(
     timeout: object,
     max_restarts: object,
     detach: bool = False,
-    placing: dict[str, Any] = ON_THIS_HOST,
+    placing: Placing = ON_THIS_HOST,
     *,
     wait: bool = True,
     name: object = None,
     grace: object = None,
-) -> list[Any] | _core.JobFolder:
+) -> list[object] | _core.JobFolder:
     """Run `xspawn.launch`, and return the results, or the job if nobody is to wait for them."""
     if not callable(fn):
         raise TypeError(f"launch takes a function, not {fn!r:.80}. Pass it without calling it.")

@@ -55,7 +55,7 @@ def named_in_result(*key: str) -> object:
 class _NamingPickler(shards.Pickler):
     naming: Naming
 
-    def reducer_override(self, obj: object) -> Any:
+    def reducer_override(self, obj: object) -> object:
         key = self.naming(obj)
         return (named_in_result, key) if key else super().reducer_override(obj)
 
@@ -79,7 +79,7 @@ class _Unpickler(_stored.Unpickler):
         """Find a definition in a result of the first releases, which used persistent ids."""
         return self.finding and self.finding(key)
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if (module, name) == ("torch.storage", "_load_from_bytes"):
             return tensors.load_old_result
         found, finding = super().find_class(module, name), self.finding
@@ -194,7 +194,7 @@ def collect(
     read: Callable[[int], bytes | None],
     pid: int | None = 0,
     finding: Finding | None = None,
-) -> list[Any]:
+) -> list[object]:
     """Return an attempt's results, or raise its failure. `read` gives what a rank sent back."""
     if outcome["state"] == "succeeded" or outcome["has_results"]:
         sent = list(map(read, range(world)))

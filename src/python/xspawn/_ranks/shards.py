@@ -11,18 +11,23 @@ import os
 import sys
 import types
 from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from xspawn._ranks import gathering
-from xspawn._ranks.gathering import MARK, Shard, Tensor
+from xspawn._ranks.gathering import MARK, Shard
 from xspawn._transfer import call_pickles
 from xspawn._transfer.values import plain_modules
 from xspawn._transfer.values.reducers import Reduced
 
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor, Placement
+
 _PLAIN_KEYS = str, int, bool, type(None)
 
 
-def _ranks_in(mesh: Any) -> Tensor:
+def _ranks_in(mesh: "DeviceMesh") -> "Tensor":
     """Return the mesh as a tensor of ranks."""
     try:
         return mesh.mesh
@@ -31,7 +36,7 @@ def _ranks_in(mesh: Any) -> Tensor:
         return next(part for part in parts if int(os.environ["RANK"]) in part)
 
 
-def _indexes_of(tensor: Tensor, coordinate: list[int]) -> list[range | list[int]]:
+def _indexes_of(tensor: "DTensor", coordinate: list[int]) -> list[range | list[int]]:
     """Return, for each dimension, where the local tensor's entries stand in the whole."""
     torch, mesh = sys.modules["torch"], tensor.device_mesh
     held = [torch.arange(size, device="cpu") for size in tensor.shape]
@@ -47,7 +52,7 @@ def _indexes_of(tensor: Tensor, coordinate: list[int]) -> list[range | list[int]
     return found
 
 
-def _reduction_of(placement: Any) -> str | float:
+def _reduction_of(placement: "Placement") -> str | float:
     """Return how the terms of a partial tensor are combined: an operation, or a norm's order."""
     if hasattr(placement, "norm_type"):
         return float(placement.norm_type)
@@ -59,7 +64,7 @@ def _reduction_of(placement: Any) -> str | float:
     return str(placement.reduce_op)
 
 
-def _shard_of(tensor: Tensor, place: str) -> Shard:
+def _shard_of(tensor: "DTensor", place: str) -> Shard:
     mesh, placements = tensor.device_mesh, tensor.placements
     ranks, coordinate = _ranks_in(mesh), mesh.get_coordinate()
     is_member = coordinate is not None
@@ -108,11 +113,11 @@ class Pickler(call_pickles.ByValue):
         super().__init__(stream, protocol)
         self._stream = stream
         self._unwrapper = plain_modules.Unwrapper()
-        self._dtensors: list[Tensor] = []
+        self._dtensors: list[DTensor] = []
         # For a wrapped model's address, this has the inner module or state that was sent.
         self._sent_as: dict[int, object] = {}
 
-    def reducer_override(self, obj: object) -> Any:
+    def reducer_override(self, obj: object) -> object:
         if "torch" not in sys.modules:
             return super().reducer_override(obj)
         if reduced := self._unwrapper.reduce(obj):
@@ -122,7 +127,7 @@ class Pickler(call_pickles.ByValue):
             return self._reduce_dtensor(obj)
         return super().reducer_override(obj)
 
-    def _reduce_dtensor(self, tensor: Tensor) -> Reduced:
+    def _reduce_dtensor(self, tensor: "DTensor") -> Reduced:
         self._dtensors.append(tensor)
         attributes = dict(vars(tensor))
         is_parameter = bool(attributes.pop("_is_param", False))

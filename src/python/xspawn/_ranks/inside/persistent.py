@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 @stored
-class ByRank(list[Any]):
+class ByRank(list[object]):
     """The list that `xspawn.ranks` returns.
 
     After `x = xspawn.ranks["x"]` in the notebook, each rank knows this type and keeps its own `x`.

@@ -6,12 +6,15 @@ import threading
 import zlib
 from collections.abc import Iterator
 from types import FrameType, FunctionType
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from xspawn._base import roles
 from xspawn._ranks import stops
 from xspawn._ranks.inside import asking
 from xspawn._ranks.inside.rounds import Rounds
+
+if TYPE_CHECKING:
+    from _typeshed import TraceFunction
 
 # The loops of these packages, such as the one over an optimizer's hooks, have nothing to do with
 # training steps.
@@ -102,7 +105,7 @@ class Stopper:
             frame.f_trace = self._trace
         sys.settrace(_trace_no_new_frame)
 
-    def _trace(self, frame: FrameType, event: str, argument: object) -> Any:
+    def _trace(self, frame: FrameType, event: str, argument: object) -> "TraceFunction":
         rounds = self._callers.get(frame)
         if event == "line" and rounds and rounds.ends_training_round(frame.f_lasti):
             self._interrupt()
