@@ -84,7 +84,7 @@ def adapt(library: ModuleType) -> None:
     signature = inspect.signature(library.notebook_launcher)
 
     @wraps(library, "notebook_launcher")
-    def _(original: Callable[..., object], *args: object, **kwargs: object) -> Any:
+    def _(original: Callable[..., object], *args: object, **kwargs: object) -> object:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         given = bound.arguments
@@ -95,7 +95,8 @@ def adapt(library: ModuleType) -> None:
         if given["num_nodes"] > 1:
             _spawn_for_several_hosts()
             return original(*args, **kwargs)
-        return _launch(library, given)
+        _launch(library, given)
+        return None
 
     if "notebook_launcher" in vars(package := sys.modules["accelerate"]):
         assign(package, "notebook_launcher", library.notebook_launcher)

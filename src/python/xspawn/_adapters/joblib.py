@@ -87,7 +87,7 @@ class _Count:
         # A generator expression keeps its iterator under this name.
         source = _core.variables_of(frame, [".0"]).get(".0") if frame else None
         is_builtin = type(source).__module__ == "builtins" and hasattr(source, "__length_hint__")
-        self._source: Any = source if is_builtin else None
+        self._source: object = source if is_builtin else None
 
     def estimate(self) -> int | None:
         parallel = self._parallel()
@@ -207,7 +207,7 @@ def _backend_from(backends: Any) -> type:
         _watch: map_watch.Watch | None = None
         _count: _Count | None = None
 
-        def configure(self, n_jobs: int = 1, parallel: Any = None, **given: Any) -> int:
+        def configure(self, n_jobs: int = 1, parallel: Any = None, **given: object) -> int:
             count: int = min(self.effective_n_jobs(n_jobs), options.get("max_workers"))
             if count == 1:
                 sequential = backends.SequentialBackend(nesting_level=self.nesting_level)

@@ -8,11 +8,14 @@ import collections
 import hashlib
 import sys
 import types
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xspawn._base import notices
 from xspawn._ranks import results
 from xspawn._transfer.values import gpu_choice, plain_modules
+
+if TYPE_CHECKING:
+    import torch
 
 # A sharded LightningModule gets this attribute. It has, by name, what the module had in place of
 # each layer that came from the ranks.
@@ -35,7 +38,7 @@ class _AttributeChanges(NamedTuple):
     """What a run has done to the attributes of one object."""
 
     assigned: dict[str, object]
-    filled: dict[str, Any]  # Each of these is the same container as before, with new contents.
+    filled: dict[str, object]  # Each of these is the same container as before, with new contents.
     deleted: set[str]
     lost: list[str]  # These cannot be pickled.
 
@@ -73,7 +76,7 @@ def _objects_of(trainer: Any) -> dict[str, Any]:
     return found
 
 
-def _attributes_of(name: str, obj: Any) -> dict[str, object]:
+def _attributes_of(name: str, obj: object) -> dict[str, object]:
     """Return those of an object's attributes that are to follow rank 0's."""
     if name.startswith("trainer.loggers"):
         followed = set(_OF_LOGGED_RUN)
@@ -170,7 +173,7 @@ class Baseline:
         return self._dump(_RunChanges(attributes, tensors, classes, next_hook))
 
 
-def _set_tensor(own: Any, value: Any, needs_grad: bool) -> None:
+def _set_tensor(own: "torch.Tensor", value: "torch.Tensor", needs_grad: bool) -> None:
     # A copy keeps the user's views of the tensor right, but an expanded tensor cannot take one.
     is_dense = own.layout == sys.modules["torch"].strided and own.is_contiguous()
     if is_dense and not own.is_inference() and (own.shape, own.dtype) == (value.shape, value.dtype):

@@ -51,7 +51,7 @@ class _ServersEnd:
 
     def __init__(self, server: Any, connection: Any) -> None:
         self._server, self._connection = server, connection
-        self._request: Any = None
+        self._request: tuple[str, str, object, object] | None = None
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._connection, name)

@@ -8,9 +8,9 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
-Adapter = Callable[[Any], None]
+Adapter = Callable[[ModuleType], None]
 declared: dict[Adapter, list[str]] = {}
 
 
@@ -31,7 +31,7 @@ def needs(*seams: str, **members: str) -> Callable[[Adapter], Adapter]:
     return declare
 
 
-def locate(library: object, seam: str) -> tuple[Any, str]:
+def locate(library: object, seam: str) -> tuple[object, str]:
     """Return the object that holds a seam, and the seam's name in it."""
     module, _, path = seam.rpartition(":")
     *parents, name = path.replace("()", "").split(".")

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from multiprocessing import connection, util
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from xspawn import _core
 from xspawn._adapters.seams import needs
@@ -20,6 +20,9 @@ from xspawn._base import roles
 from xspawn._base.patching import wraps
 from xspawn._transfer.values import generators, views
 from xspawn._workers import probes, starts, traces
+
+if TYPE_CHECKING:
+    from torch.multiprocessing import ProcessContext
 
 # This is a finalizer's priority. A queue waits for its feeder thread earlier, at -5.
 _AFTER_QUEUES = -10
@@ -44,19 +47,19 @@ def adapt_values(torch: ModuleType) -> None:
         return original(storage, *args, **kwargs)
 
 
-def _blame(library: ModuleType, context: Any, raised: Any) -> BaseException:
+def _blame(library: ModuleType, context: "ProcessContext", raised: BaseException) -> BaseException:
     """Return torch's exception for the rank that failed first.
 
     torch itself reports the rank that it saw exit first, which is often a bystander.
     """
     found = roles.current.relay.report([p._popen.id for p in context.processes], False)
     if not found:
-        return raised  # type: ignore[no-any-return]
+        return raised
     index = context.pids().index(found["pid"])
     plain, code = _core.without_colour(found["report"]), context.processes[index].exitcode
     if found["raised"]:
         text = f"\n\n-- Process {index} terminated with the following error:\n{plain}"
-        error = library.ProcessRaisedException(text, index, found["pid"])
+        error: BaseException = library.ProcessRaisedException(text, index, found["pid"])
     else:
         name = _core.signal_name(-code) if code < 0 else None
         text = f"process {index} terminated with " + (
@@ -66,7 +69,7 @@ def _blame(library: ModuleType, context: Any, raised: Any) -> BaseException:
             f"{text}\n\n{plain}", index, found["pid"], code, name
         )
     setattr(error, traces.REPORT, found["report"])
-    return error  # type: ignore[no-any-return]
+    return error
 
 
 @needs(
@@ -88,7 +91,7 @@ def adapt_spawn(torch: ModuleType) -> None:
     @wraps(library.ProcessContext, "join")
     def _(
         original: Callable[..., object],
-        context: Any,
+        context: "ProcessContext",
         timeout: float | None = None,
         *args: object,
         **kwargs: object,

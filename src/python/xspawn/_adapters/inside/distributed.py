@@ -11,14 +11,18 @@ import sys
 import time
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xspawn._adapters.seams import needs
 from xspawn._base import roles
 from xspawn._base.patching import assign, wraps
 from xspawn._ranks.inside import stops
 
-_joining: list[Any] = []  # This holds the store of the group that is being made, if there is one.
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+# This holds the store of the group that is being made, if there is one.
+_joining: "list[Store]" = []
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 

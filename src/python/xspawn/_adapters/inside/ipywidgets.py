@@ -101,7 +101,7 @@ def adapt_output(library: ModuleType) -> None:
     def leave(
         original: Callable[..., object],
         widget: object,
-        sort: Any,
+        sort: object,
         error: BaseException | None,
         frames: TracebackType | None,
     ) -> object:
@@ -112,7 +112,7 @@ def adapt_output(library: ModuleType) -> None:
         is_shown = isinstance(error, Exception)
         if is_shown:
             lines = cell_lines.name_cells("".join(traceback.format_exception(error))).splitlines()
-            fields = {"ename": sort.__name__, "evalue": str(error), "traceback": lines}
+            fields = {"ename": type(error).__name__, "evalue": str(error), "traceback": lines}
             capture.add({"output_type": "error", **fields})
         capture.end()
         return is_shown
