@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from os import access  # A test in the notebook may patch `os.access`.
 from types import CodeType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypedDict
 
 from xspawn._base import notices, roles
 from xspawn._transfer.definitions import kinds
@@ -16,6 +16,12 @@ from xspawn._workers.inside import lifecycle
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
+
+
+class _Breakpoint(TypedDict):
+    """The part of the Debug Adapter Protocol's `SourceBreakpoint` that is read here."""
+
+    line: int
 
 
 def _lines_of(code: CodeType) -> Iterator[int]:
@@ -34,7 +40,7 @@ class Breakpoints:
     def __init__(self, shell: "InteractiveShell", file: str) -> None:
         self._shell, self._file, self._has_told = shell, file, False
 
-    def _by_path(self) -> dict[str, list[dict[str, Any]]]:
+    def _by_path(self) -> dict[str, list[_Breakpoint]]:
         if not self._file:
             own = getattr(getattr(self._shell, "kernel", None), "__dict__", {})
             # The `debugger` property would create a debugger, so only `__dict__` is read.

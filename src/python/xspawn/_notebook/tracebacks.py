@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from xspawn import _core
 from xspawn._base import roles
@@ -58,7 +58,7 @@ def install(shell: "InteractiveShell") -> None:
         tb: object = None,
         *args: object,
         **kwargs: object,
-    ) -> Any:
+    ) -> object:
         if not isinstance(error, BaseException) or not isinstance(tb, TracebackType):
             return format_plainly(etype, error, tb, *args, **kwargs)
         own, remote = report_in(error), report_in(error.__cause__)

@@ -7,7 +7,6 @@ import gc
 import operator
 import pkgutil
 import types
-from typing import Any
 
 from xspawn._base import imports
 
@@ -65,7 +64,7 @@ def _outer_function(function: types.FunctionType) -> object:
     return outer
 
 
-def reduce(obj: object) -> Any:
+def reduce(obj: object) -> object:
     """Reduce one of the user's inner functions, or a closure's cell, for `reducer_override`.
 
     Return NotImplemented for anything else.

@@ -13,6 +13,7 @@ from typing import IO, Any
 
 from xspawn._base import imports
 
+_Seed = int | float | str | bytes | bytearray | None
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 # These audit events are refused. Each key says what its events do.
 _REFUSED = {
@@ -79,16 +80,16 @@ class Guard:
             self._note_chance()
             return urandom(size)
 
-        def noted_seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
+        def noted_seed(generator: random.Random, a: _Seed = None, version: int = 2) -> None:
             if a is None:
                 self._note_chance()
             seed(generator, a, version)
 
-        def noted_global_seed(a: Any = None, version: int = 2) -> None:
+        def noted_global_seed(a: _Seed = None, version: int = 2) -> None:
             self._is_random_seeded = a is not None
             global_seed(a, version)
 
-        def noted_set_state(state: Any) -> None:
+        def noted_set_state(state: tuple[object, ...]) -> None:
             self._is_random_seeded = True
             set_state(state)
 

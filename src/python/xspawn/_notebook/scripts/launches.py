@@ -5,11 +5,14 @@ import pickle
 import sys
 import types
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xspawn._transfer.values import reducers
 
-_LARGEST_COPY = 1 << 18  # In bytes.
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+_LARGEST_COPY = 1 << 18  # This is in bytes.
 # Pickling an object of these packages has no effect on it.
 _HARMLESS = frozenset(
     [
@@ -62,7 +65,7 @@ class Launch:
 class _SmallFile(io.BytesIO):
     """A file in memory that raises OverflowError before it grows too large."""
 
-    def write(self, data: Any) -> int:
+    def write(self, data: "ReadableBuffer") -> int:
         if self.tell() + memoryview(data).nbytes > _LARGEST_COPY:
             raise OverflowError
         return super().write(data)
@@ -71,7 +74,7 @@ class _SmallFile(io.BytesIO):
 class _HarmlessPickler(pickle.Pickler):
     """A pickler that gives up before it would run the user's code, or copy a large buffer."""
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: Any) -> object:
         cls = type(obj)
         if issubclass(cls, type | types.FunctionType):
             return NotImplemented

@@ -7,10 +7,14 @@ import pickle
 import sys
 import types
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xspawn._notebook.scripts import closures
 from xspawn._notebook.scripts.secret_texts import Secrets
+
+if TYPE_CHECKING:
+    import numpy
+    import torch
 
 OS = "\0"  # In a literal, this stands for the script's name of the module `os`.
 _MOST_ITEMS, _LONGEST_LITERAL, _WIDTH = 200, 4000, 88
@@ -134,7 +138,7 @@ class _Nowhere:
         pass
 
 
-def _base_of(array: Any) -> Any:
+def _base_of(array: "numpy.ndarray") -> "numpy.ndarray":
     """Return the numpy array that this one is a view of, or else itself."""
     base = array
     while type(base.base) is type(array):
@@ -149,11 +153,12 @@ class _Survey(pickle.Pickler):
         super().__init__(_Nowhere(), 5, buffer_callback=lambda buffer: False)
         self.definitions: set[str] = set()
         self.modules: set[str] = set()
-        self.arrays: dict[int, list[Any]] = {}  # By the address of the array that they view.
-        self.with_gradients: list[Any] = []
+        # The arrays are grouped by the address of the array that they view.
+        self.arrays: dict[int, list[numpy.ndarray]] = {}
+        self.with_gradients: list[torch.Tensor] = []
         self._named = named
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: Any) -> object:
         cls = type(obj)
         # Reducing an object to an empty tuple keeps the survey from looking into it.
         if id(obj) in self._named:
@@ -191,7 +196,7 @@ def _pickler_for(survey: _Survey, named: dict[int, str]) -> type[pickle.Pickler]
     class Pickler(pickle.Pickler):
         """A pickler that refers to a lambda by its global, and keeps arrays' views as views."""
 
-        def reducer_override(self, obj: Any) -> Any:
+        def reducer_override(self, obj: Any) -> object:
             if id(obj) in named:
                 return named[id(obj)]
             if type(obj).__name__ != "ndarray" or (base := _base_of(obj)) is obj:
