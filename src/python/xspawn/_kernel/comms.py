@@ -11,12 +11,15 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xspawn._base import imports, roles
 from xspawn._kernel.host import Message
 from xspawn._kernel.output import Output
 from xspawn._workers import inboxes
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
 # These are the intervals between checks for messages to workers' widgets: the first applies once
 # there are such widgets, and the second until then.
@@ -55,7 +58,7 @@ class Comms:
             msg_type: str,
             data: Message | None = None,
             metadata: Message | None = None,
-            buffers: list[Any] | None = None,
+            buffers: "list[ReadableBuffer] | None" = None,
             **keys: object,
         ) -> None:
             content = {"data": {} if data is None else data, "comm_id": comm.comm_id, **keys}

@@ -11,7 +11,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from xspawn._base import imports, roles
@@ -19,6 +19,9 @@ from xspawn._base.batch_runs import is_batch_cell
 from xspawn._base.json_text import as_json
 from xspawn._kernel.host import Host, Message
 from xspawn._workers import comms, displays, streams
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
 
 class Request:
@@ -112,7 +115,7 @@ class Output:
         kind: str,
         content: Message,
         metadata: Message | None = None,
-        buffers: Sequence[Any] | None = None,
+        buffers: "Sequence[ReadableBuffer] | None" = None,
     ) -> None:
         """Send an IOPub message for the caller's request."""
         if roles.is_host():
