@@ -22,39 +22,6 @@ py::object around(const py::object& function, const py::object& before, const py
     });
 }
 
-// Each (module, name) that is bound to the object.
-py::list attribute_names(py::handle object) {
-    py::list found;
-    for (const auto& [name, module] : py::handle(PyImport_GetModuleDict()).cast<py::dict>()) {
-        PyObject* names = PyModule_Check(module.ptr()) ? PyModule_GetDict(module.ptr()) : nullptr;
-        PyObject* key = nullptr;
-        PyObject* value = nullptr;
-        for (Py_ssize_t at = 0; names != nullptr && PyDict_Next(names, &at, &key, &value) != 0;) {
-            if (value == object.ptr()) {
-                found.append(py::make_tuple(name, py::handle(key)));
-            }
-        }
-    }
-    return found;
-}
-
-// The names in sys.modules that `known` lacks, or for which it has another address.
-py::list rebound_modules(const py::dict& known) {
-    py::list names;
-    PyObject* name = nullptr;
-    PyObject* module = nullptr;
-    for (Py_ssize_t at = 0; PyDict_Next(PyImport_GetModuleDict(), &at, &name, &module) != 0;) {
-        if (!PyUnicode_CheckExact(name)) {
-            continue;
-        }
-        PyObject* address = PyDict_GetItem(known.ptr(), name);
-        if (address == nullptr || PyLong_AsVoidPtr(address) != module) {
-            names.append(py::handle(name));
-        }
-    }
-    return names;
-}
-
 // The (key, result) of each entry of a functools.lru_cache, the least recently used first.
 py::list cache_entries(py::handle cache) {
     if (!is_lru_cache(cache.ptr())) {
@@ -105,12 +72,10 @@ void bind_state(py::module_& module) {
         .def("path_of", &state_tracker::path_of)
         .def("displaced", &state_tracker::displaced)
         .def("had", &state_tracker::had);
-    module.def("rebound_modules", rebound_modules);
     module.def("cache_entries", cache_entries);
     module.def("swap_cached_function", swap_cached_function);
     module.def("around", around);
     module.def("set_attribute_dict", set_attribute_dict);
-    module.def("attribute_names", attribute_names);
 }
 
 } // namespace xspawn::python

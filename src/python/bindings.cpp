@@ -119,5 +119,6 @@ PYBIND11_MODULE(_core, module) { // NOLINT
     bind_relay(module);
     bind_set_layout(module);
     bind_state(module);
+    bind_module_globals(module);
     bind_workers(module);
 }

@@ -77,6 +77,7 @@ void bind_forks(py::module_& module);
 void bind_frames(py::module_& module);
 void bind_items(py::module_& module);
 void bind_maps(py::module_& module);
+void bind_module_globals(py::module_& module);
 void bind_os(py::module_& module);
 void bind_ranks_and_jobs(py::module_& module);
 void bind_relay(py::module_& module);

@@ -15,6 +15,38 @@ PyObject* target_of(const py::object& weak) {
 
 } // namespace
 
+std::size_t parent_list::size() const {
+    if (m_first == nullptr) {
+        return 0;
+    }
+    return m_rest ? m_rest->size() + 1 : 1;
+}
+
+void parent_list::add(state_holder* holder) {
+    if (m_first == nullptr) {
+        m_first = holder;
+    } else if ((*this)[size() - 1] != holder) {
+        if (!m_rest) {
+            m_rest = std::make_unique<std::vector<state_holder*>>();
+        }
+        m_rest->push_back(holder);
+    }
+}
+
+void parent_list::remove(const state_holder* holder) {
+    if (m_rest) {
+        std::erase(*m_rest, holder);
+    }
+    if (m_first != holder) {
+        return;
+    }
+    m_first = nullptr;
+    if (m_rest && !m_rest->empty()) {
+        m_first = m_rest->front();
+        m_rest->erase(m_rest->begin());
+    }
+}
+
 bool state_node::was_freed() const {
     return weak && target_of(weak) == Py_None;
 }

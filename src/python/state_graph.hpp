@@ -48,13 +48,27 @@ struct liveness {
     std::uint32_t is_alive : 1 = 0;
 };
 
+// The holders in which a node has been found. Most nodes have one, which then needs no allocation.
+class parent_list {
+public:
+    std::size_t size() const;
+    state_holder* operator[](std::size_t at) const { return at == 0 ? m_first : (*m_rest)[at - 1]; }
+    // A holder is not added twice in a row.
+    void add(state_holder* holder);
+    void remove(const state_holder* holder);
+
+private:
+    state_holder* m_first = nullptr;
+    std::unique_ptr<std::vector<state_holder*>> m_rest;
+};
+
 // An object that a module led to when its import ended.
 struct state_node {
     PyObject* address = nullptr;
     std::uint64_t digest = 0; // It is compared only for an object without a weak reference.
     py::object weak;
     state_module* module = nullptr; // It is null until the object has been entered.
-    std::vector<state_holder*> parents;
+    parent_list parents;
     liveness* life = nullptr;
     bool is_root = false;
     bool is_dict = false;

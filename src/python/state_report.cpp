@@ -65,7 +65,8 @@ std::optional<py::list> state_tracker::steps_to(state_node& node, path_search& s
         return std::nullopt;
     }
     search.tried.push_back(&node);
-    for (const state_holder* parent : node.parents) {
+    for (std::size_t at = 0; at < node.parents.size(); ++at) {
+        const state_holder* parent = node.parents[at];
         const py::object key = key_to(*parent, node);
         if (!key || !is_usable_key(key, search)) {
             continue;

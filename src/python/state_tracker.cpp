@@ -66,7 +66,6 @@ void prefetch_after(const std::vector<state_holder*>& polled, std::size_t at) {
     const state_holder& nearest = *polled[at + stage];
     __builtin_prefetch(nearest.owner->address);
     __builtin_prefetch(nearest.owner->weak.ptr());
-    __builtin_prefetch(static_cast<const void*>(nearest.owner->parents.data()));
     if (!nearest.baseline.empty()) {
         __builtin_prefetch(nearest.baseline.front().value.node());
     }
@@ -400,7 +399,7 @@ void state_tracker::replace_baseline(state_holder& holder, std::vector<state_ent
     for (std::size_t at = 0; at < holder.baseline.size(); ++at) {
         const identity& value = holder.baseline[at].value;
         if (value.node() != nullptr && !std::ranges::binary_search(kept, value.node())) {
-            std::erase(value.node()->parents, &holder);
+            value.node()->parents.remove(&holder);
         }
         if (at >= baseline.size() || baseline[at].value.lookup() != value.lookup()) {
             holder.indexable = std::min(holder.indexable, static_cast<std::uint32_t>(at));

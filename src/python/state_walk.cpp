@@ -223,9 +223,7 @@ state_entry state_tracker::record(state_holder& parent, const held& live) {
     // numpy refuses to resize an array, and torch to swap a tensor, that has a weak reference.
     const bool is_opaque = m_policy.treat(Py_TYPE(value)) == state_policy::treatment::opaque;
     state_node& node = *node_for(value, !is_opaque);
-    if (node.parents.empty() || node.parents.back() != &parent) {
-        node.parents.push_back(&parent);
-    }
+    node.parents.add(&parent);
     if (node.module == nullptr) {
         node.depth = static_cast<std::uint8_t>(std::min(parent.owner->depth + 1, UINT8_MAX));
         enter(node, *parent.owner->module);

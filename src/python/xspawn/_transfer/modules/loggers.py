@@ -178,13 +178,20 @@ def read(name: str, _: object) -> dict[str, object]:
     }
 
 
+def _clear_caches() -> None:
+    """Make each logger forget which levels it has enabled. In a fork this copies a megabyte."""
+    logging.root.setLevel(logging.root.level)
+
+
 def write(name: str, _: object, state: dict[str, Any]) -> None:
     """Set a logger's state now, and again after its library's import, which may reset it."""
 
     def put(_: object) -> None:
         logger = logging.getLogger(name)
+        has_other_level = logger.level != state["level"]
         vars(logger).update({key: value for key, value in state.items() if key != "marks"})
-        logger.setLevel(state["level"])
+        if has_other_level:
+            _clear_caches()
 
     customised.add(name)
     put(None)
@@ -206,10 +213,11 @@ def set_library_levels(_: object, wanted: dict[str, int]) -> None:
     _levels_sent.update(wanted)
 
     def put(module: types.ModuleType) -> None:
-        for name, level in levels.items():
-            if name.partition(".")[0] == module.__name__:
-                logging.getLogger(name).level = level
-        logging.root.setLevel(logging.root.level)  # This clears every logger's cache.
+        own = [name for name in levels if name.partition(".")[0] == module.__name__]
+        if differing := [name for name in own if logging.getLogger(name).level != levels[name]]:
+            for name in differing:
+                logging.getLogger(name).level = levels[name]
+            _clear_caches()
 
     for package in {name.partition(".")[0] for name in levels}:
         imports.when_imported(package, put, key="levels")

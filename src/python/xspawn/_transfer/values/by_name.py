@@ -39,7 +39,8 @@ def _search(obj: object) -> tuple[str, str] | None:
         is_elsewhere = module.partition(".")[0] != package
         return not imports.is_installed(module), is_elsewhere, module.count("."), found
 
-    candidates = (each for each in _core.attribute_names(obj) if _is_librarys(*each))
+    found = _core.globals_at([id(obj)], None)
+    candidates = ((module, name) for module, name, _ in found if _is_librarys(module, name))
     return min(candidates, key=distance, default=None)
 
 

@@ -11,9 +11,10 @@ import marshal
 import re
 import sys
 import types
-from collections.abc import Collection, Set
+from collections.abc import Collection
 from typing import NamedTuple
 
+from xspawn import _core
 from xspawn._base import sources
 from xspawn._stored import stored
 from xspawn._transfer.model import origin, policy
@@ -32,14 +33,6 @@ class Constant(NamedTuple):
 
     module: str
     name: str
-
-
-class _OfModule(NamedTuple):
-    """The constants of one module, by address. It holds no value, so each hit must be checked."""
-
-    spec_address: int  # A reload gives the module another spec.
-    words: dict[int, Constant]
-    others: dict[int, Constant]
 
 
 def _is_immutable(value: object) -> bool:
@@ -68,44 +61,35 @@ def _globals_of(module: str) -> dict[str, object]:
     return scope
 
 
-_by_module: dict[str, _OfModule] = {}
-
-
-def _constants_of(module: str) -> _OfModule:
-    scope = _globals_of(module)
-    spec_address = id(scope.get("__spec__"))
-    if (known := _by_module.get(module)) and known.spec_address == spec_address:
-        return known
-    found = _by_module[module] = _OfModule(spec_address, {}, {})
-    if scope.get("__name__") != module or policy.is_machinery(module):
-        return found
-    for name, value in list(scope.items()):
-        if type(name) is str and not name.startswith("__") and _is_constant(value):
-            into = found.words if _is_word(value) else found.others
-            into[id(value)] = Constant(module, name)
+def _constants_in(modules: list[str], addresses: list[int], words: bool) -> dict[int, Constant]:
+    """Return these modules' constants at the addresses: the interned words, or all the others."""
+    found = {}
+    for module, name, address in _core.globals_at(addresses, modules):
+        scope = _globals_of(module)
+        value = scope.get(name)
+        is_its_own = scope.get("__name__") == module and not name.startswith("__")
+        is_wanted = id(value) == address and _is_constant(value) and _is_word(value) == words
+        if is_its_own and is_wanted and not policy.is_machinery(module):
+            found[address] = Constant(module, name)
     return found
 
 
-def _is_at(constant: Constant, address: int) -> bool:
-    value = _globals_of(constant.module).get(constant.name)
-    return id(value) == address and _is_constant(value)
-
-
-def find(addresses: Set[int], modules: Collection[str], may_import: bool) -> dict[int, Constant]:
+def find(
+    addresses: Collection[int], modules: Collection[str], may_import: bool
+) -> dict[int, Constant]:
     """Return the constants among the objects at these addresses.
 
     `modules` are those that loading the value imports anyway. With `may_import`, the modules that
-    the user has written or imported are searched too. To search all modules would copy tens of
-    megabytes in a fork. An interned word counts only for `modules` and the user's own, since nearly
+    the user has written or imported are searched too. To search all modules would take milliseconds
+    for each value. An interned word counts only for `modules` and the user's own, since nearly
     every value has a key that some library has as a constant.
     """
-    own = sources.running_names()
-    with_words = [*own, *sorted(modules)]
+    own, listed = sources.running_names(), list(addresses)
     with_others = [*own, *sorted(origin.current.imports)] if may_import else []
-    tables = [_constants_of(module).others for module in (*with_others, *sorted(modules))]
-    tables += [_constants_of(module).words for module in with_words]
-    found = {address: table[address] for table in tables for address in table.keys() & addresses}
-    return {address: each for address, each in found.items() if _is_at(each, address)}
+    return {
+        **_constants_in([*with_others, *sorted(modules)], listed, words=False),
+        **_constants_in([*own, *sorted(modules)], listed, words=True),
+    }
 
 
 def needs_import(value: object) -> bool:

@@ -5,8 +5,10 @@ stream of its own. A live worker gets the state again only after another seeding
 notebook's own draws do not undo an initializer's seed.
 """
 
+import contextlib
 import sys
 import types
+from collections.abc import Iterator
 from typing import Any
 
 from xspawn._base import imports, notices
@@ -135,6 +137,19 @@ class _Numpy(_Generator):
         module.mtrand._rand.set_state(bits.state)
 
 
+@contextlib.contextmanager
+def _without_stack_traces() -> Iterator[None]:
+    """Make the traceback module format no frames during a block."""
+    limit, sys.tracebacklimit = getattr(sys, "tracebacklimit", None), 0
+    try:
+        yield
+    finally:
+        if limit is None:
+            del sys.tracebacklimit
+        else:
+            sys.tracebacklimit = limit
+
+
 class _Torch(_Generator):
     module = "torch"
     cure = "torch.manual_seed(seed)"
@@ -163,7 +178,10 @@ class _Torch(_Generator):
 
     def restore(self, module: types.ModuleType, state: Any) -> None:
         seed, data = state
-        module.manual_seed(seed)  # This also seeds the devices' generators, whenever they start.
+        # This also seeds the devices' generators, whenever they start. torch formats the stack for
+        # each device, which would read megabytes of source.
+        with _without_stack_traces():
+            module.manual_seed(seed)
         module.set_rng_state(module.frombuffer(bytearray(data), dtype=module.uint8))
 
     def refresh(self, module: types.ModuleType) -> None:

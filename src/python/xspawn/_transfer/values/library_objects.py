@@ -9,6 +9,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from xspawn import _core
 from xspawn._base import imports
 from xspawn._stored import stored
 from xspawn._transfer.model import paths
@@ -91,17 +92,7 @@ def _names_by_address(module: str, size: int) -> dict[int, str]:
     """
     if not imports.is_installed(module) or module == "builtins":
         return {}
-    return {id(value): name for name, value in list(vars(sys.modules[module]).items())}
-
-
-def _is_plain_module(module: object) -> bool:
-    """Tell whether a module can be read without effects, which a lazy module cannot.
-
-    The worker of a named map gives plain modules a subclass, and those still count as plain.
-    """
-    cls = type(module)
-    is_watched = cls.__module__ == "xspawn._maps.inside.witness"
-    return (cls.__base__ if is_watched else cls) is types.ModuleType
+    return {address: name for _, name, address in _core.globals_of(module)}
 
 
 @functools.lru_cache(maxsize=1)
@@ -111,11 +102,9 @@ def _library_sentinels(size: int) -> dict[int, tuple[str, str]]:
     `size` is the number of modules, and serves only as the key of this function's cache.
     """
     return {
-        id(value): (module_name, name)
-        for module_name, module in list(sys.modules.items())
-        if _is_plain_module(module) and module_name not in ("__main__", "__mp_main__")
-        for name, value in list(vars(module).items())
-        if type(value) in (object, contextvars.ContextVar) and module_name != "builtins"
+        address: (module, name)
+        for module, name, address in _core.globals_of_types([object, contextvars.ContextVar])
+        if module not in ("__main__", "__mp_main__", "builtins")
     }
 
 
