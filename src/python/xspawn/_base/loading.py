@@ -25,6 +25,9 @@ class Import(NamedTuple):
 # asked for.
 on_begin: list[Callable[[Import], None]] = []
 on_end: list[Callable[[Import], None]] = []
+# These are called for every import, before the former and after the latter.
+before_each: list[Callable[[Import], None]] = []
+after_each: list[Callable[[Import], None]] = []
 # This has the time at which each local module last ran, in nanoseconds.
 loaded_at: dict[str, int] = {}
 seconds: dict[str, float] = {}  # This has the total time that each package's imports took.
@@ -72,6 +75,8 @@ _after_local = barrier.guarded(_SOURCES)(sources.after_import)
 
 def _before(spec: ModuleSpec) -> None:
     which = _describe(spec)
+    for listener in before_each:
+        _call(listener, which)
     _tell(on_begin, which)
     under_way().append(which)
     if which.is_local:
@@ -88,6 +93,8 @@ def _after(spec: ModuleSpec, has_succeeded: bool) -> None:
     else:
         sources.note_installed(which.name)
     _tell(on_end, which)
+    for listener in after_each:
+        _call(listener, which)
 
 
 def is_asked_for_by_user() -> bool:

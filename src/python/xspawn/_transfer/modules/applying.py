@@ -7,7 +7,7 @@ import contextlib
 import importlib
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from xspawn._base import imports, loading, notices, sources
@@ -15,17 +15,13 @@ from xspawn._transfer.definitions import inherited
 from xspawn._transfer.model import paths
 from xspawn._transfer.model.manifest import LazyValue
 from xspawn._transfer.model.registry import ABSENT
-from xspawn._transfer.modules import caches, earlier_imports, opaque, places
+from xspawn._transfer.modules import caches, opaque, places, rewinding
 from xspawn._transfer.modules.places import is_equal
 from xspawn._transfer.values import library_objects
 
 received: dict[str, LazyValue] = {}
-# A process with a tracker finds the changes that it has applied, and hands them on as its own. It
-# puts a context manager here that keeps them apart from the changes that its own code makes.
-apart: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
 _waiting: dict[str, None] = {}
-_earlier_imports: dict[str, None] = {}  # These are the names of the bindings "MODULE before OTHER".
 _tracked: set[str] = set()  # The bindings that have been applied where a tracker sees them.
 # For each binding: its list or set, and the members that the binding has put there.
 _added: dict[str, tuple[Any, list[Any]]] = {}
@@ -52,6 +48,8 @@ def _put_slot(name: str, module: str, steps: paths.Steps, content: tuple[Any, ..
     if how == "attribute":
         is_original = None if value is original else lambda obj: obj is original
         library_objects.note_replaced(holder, key, is_original)
+    if how != "property":
+        rewinding.note_entry(module, steps[:-1], holder, (how, key), original)
     if how != "property" or not is_equal(now, value):
         paths.write(holder, how, key, value)
 
@@ -62,14 +60,16 @@ def _put_items(name: str, module: str, steps: paths.Steps, content: tuple[Any, .
     gone = list(dict.keys(paths.items_of(holder))) if count == places.WHOLE else rest[:count]
     pairs = rest[max(count, 0) :]
     changes = [*((key, ABSENT) for key in gone), *zip(pairs[::2], pairs[1::2], strict=True)]
+    # functools.singledispatch remembers which overload each class gets.
+    owner = paths.follow(module, steps[:-1]) if steps[-1] == ("attribute", "registry") else None
+    clear_cache = getattr(owner, "_clear_cache", None)
     for key, value in changes:
-        paths.remember(holder, "item", key, paths.read(holder, "item", key))
+        original = paths.remember(holder, "item", key, paths.read(holder, "item", key))
+        if not clear_cache:
+            rewinding.note_entry(module, steps, holder, ("item", key), original)
         paths.write(holder, "item", key, value)
-    if steps[-1] == ("attribute", "registry"):
-        # functools.singledispatch remembers which overload each class gets.
-        dispatcher = paths.follow(module, steps[:-1])
-        if hasattr(dispatcher, "_clear_cache"):
-            dispatcher._clear_cache()
+    if clear_cache:
+        clear_cache()
 
 
 def _put_members(name: str, module: str, steps: paths.Steps, content: tuple[Any, ...]) -> None:
@@ -83,6 +83,7 @@ def _put_members(name: str, module: str, steps: paths.Steps, content: tuple[Any,
     if not isinstance(holder, set):
         for index, member in enumerate(holder):
             paths.remember(holder, "members", index, member)
+    rewinding.note_members(module, steps, holder)
     _, added_before = _added.get(name, (None, ()))
     ours = {id(each) for each in (*added_before, *added)}
     others = [each for each in holder if id(each) not in ours and each not in removed]
@@ -156,11 +157,12 @@ def _reload(module: str, when: int) -> None:
     if loading.loaded_at.get(module, 0) < when or sources.is_outdated(module):
         # autoreload gives the new code to the old functions, classes and instances too.
         autoreload = importlib.import_module("IPython.extensions.autoreload")
-        with sources.following_owner():
+        with sources.following_owner(), rewinding.clock.reloading(module):
             autoreload.superreload(sys.modules[module])
         again = [name for name in received if name.startswith(f"{module} ")]
         _waiting.update((name, None) for name in again if name != f"{module} reload")
         paths.forget_originals(module)
+        rewinding.forget(module)
 
 
 def _apply(name: str) -> None:
@@ -172,13 +174,11 @@ def _apply(name: str) -> None:
             imports.locations.update(value)
             imports.install()
             importlib.import_module(module)
-        elif what.startswith("before "):
-            importlib.import_module(module)
         elif what == "reload":
             _reload(module, value)
         else:
             steps, how, content, serial = value
-            with apart():
+            with rewinding.apart():
                 _PUT[how](name, module, steps, content)
             if serial or how in ("whole", "count"):
                 _tracked.add(name)
@@ -187,31 +187,12 @@ def _apply(name: str) -> None:
         notices.warn_once(f"state {subject}", f"{subject} could not be set in a worker: {error}")
 
 
-def _held_back() -> tuple[set[str], list[str]]:
-    """Return the titles of the changes that must wait for earlier imports, and the imports to make.
-
-    A module that names a changed value is imported before the change even if no work needs it yet,
-    since later work may. See earlier_imports.py.
-    """
-    running = {each.name for each in loading.under_way()}
-    titles: set[str] = set()
-    imports_due = []
-    for name in list(_earlier_imports):
-        module, _, changed = name.split(" ")
-        payload: earlier_imports.Payload = received[name].load()
-        is_due = payload["is_named"] and name in _waiting and module not in sys.modules
-        if is_due or module in running:
-            titles.update(payload["later"])
-        if is_due and changed in sys.modules:
-            imports_due.append(name)
-    return titles, imports_due
-
-
 def _next_due() -> str | None:
     """Return the next binding that can be applied now, or None.
 
     Imports come first, in the notebook's order. Nothing is put in a package while it is being
-    imported, or while a module that changes it is.
+    imported, or while a module that changes it is, except in a module that the notebook had
+    finished importing before.
     """
     stack = loading.under_way()
     busy = {each.package for each in stack}
@@ -220,21 +201,16 @@ def _next_due() -> str | None:
             module, what, *others = name.split(" ")
             if what == "import" and any(module == each.name for each in stack):
                 busy.update(map(paths.package_of, others))
-    held_back, imports_due = _held_back()
     due = None
     for name in list(_waiting):
         module, what, *others = name.split(" ")
-        if paths.package_of(module) in busy or what == "before":
+        if paths.package_of(module) in busy and not rewinding.was_finished_earlier(module):
             continue
         if what != "import":
-            if due is None and module in sys.modules and " ".join(others) not in held_back:
+            if due is None and module in sys.modules:
                 due = name
         elif any(m in sys.modules and paths.package_of(m) not in busy for m in others):
             return name
-    for name in imports_due:
-        module, _, changed = name.split(" ")
-        if due is None and not busy & {paths.package_of(module), paths.package_of(changed)}:
-            due = name
     return due
 
 
@@ -245,10 +221,17 @@ def apply_due(_: object = None) -> None:
     while _waiting and all(each.is_local for each in loading.under_way()) and (name := _next_due()):
         if _waiting.pop(name, ABSENT) is not ABSENT:  # Otherwise another thread has taken it.
             try:
-                _apply(name)
+                with rewinding.clock.at_present():
+                    _apply(name)
             except StillLoading:
                 later[name] = None
     _waiting.update(later)
+
+
+def _apply_inside_package(which: loading.Import) -> None:
+    """Apply the bindings of a local module that another one of its package has just imported."""
+    if which.is_local:
+        apply_due()
 
 
 def note_added(name: str, holder: object, added: list[object]) -> None:
@@ -260,10 +243,9 @@ def receive(name: str, value: LazyValue) -> None:
     """Keep a binding for the next `apply_due`."""
     received[name], _waiting[name] = value, None
     _tracked.discard(name)
-    if name.split(" ")[1] == "before":
-        _earlier_imports[name] = None
     if apply_due not in loading.on_end:
         loading.on_end.append(apply_due)
+        loading.after_each.append(_apply_inside_package)
     loading.install()
 
 

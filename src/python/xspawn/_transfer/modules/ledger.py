@@ -10,7 +10,8 @@ these names, so their forms are fixed:
     MODULE PID.NUMBER TITLE   a place
     MODULE reload             a reload to repeat
     MODULE import OTHER...    an import to repeat, once one of the other modules has been imported
-    MODULE before OTHER       changes in the other module that the first must not see as it runs
+    builtins epochs PID       the modules that a process has imported, a line for each epoch
+    MODULE past PID.EPOCH     how the module's changed containers stood from that epoch on
 """
 
 import itertools
@@ -24,7 +25,7 @@ from xspawn._base import imports, notices
 from xspawn._transfer.changes import fingerprints
 from xspawn._transfer.definitions.packing import Packer
 from xspawn._transfer.model import origin, paths, policy
-from xspawn._transfer.modules import earlier_imports, listed, opaque, places
+from xspawn._transfer.modules import listed, opaque, places
 from xspawn._transfer.modules.differences import Change, Site
 from xspawn._transfer.modules.getters import Getters
 from xspawn._transfer.modules.places import Place, Places
@@ -140,12 +141,12 @@ class Ledger:
         if packages is None or self._bindings is None:
             self._untracked = [*self._opaque_places(None), *self.getters.places()]
             self._choose_following()
+            epochs = self._tracking.epochs
+            self._following += epochs.copied_patches(self._following)
             bindings = dict(self._imports())
             for module, when in self._tracking.reloads.items():
                 bindings[f"{module} reload"] = when
-            if serials := self._tracking.serials_at_import:
-                titled = [(_title_of(place), place) for place in self._following]
-                bindings.update(earlier_imports.bindings(titled, serials))
+            bindings.update(epochs.bindings(self._following))
             for place in self._following:
                 is_due = packages is None or paths.package_of(place.module) in packages
                 bindings[self._name_of(place)] = self._payload_of(place, is_due)

@@ -56,8 +56,6 @@ class Place:
     # Whether the place is again as the import left it. It then matters only to a worker that has
     # had another value.
     is_undone: bool = False
-    # The serial of the oldest of the changes that it carries. It is zero if that is not known.
-    first_serial: int = 0
 
     @property
     def is_tracked(self) -> bool:
@@ -138,16 +136,6 @@ def _is_dispatch_cache(change: Change) -> bool:
     )
 
 
-def _first_serial(change: Change, entries: list[Entry]) -> int:
-    """Return the serial of the oldest of a container's changes, or zero if that is not known."""
-    if change.is_whole or change.is_reordered:
-        return 0
-    serials = [each.serial for each in entries]
-    if change.removal_serial:
-        serials.append(change.removal_serial)
-    return min(serials, default=0)
-
-
 class Places:
     """The maker of places from changes. It remembers which keys workers may have been given."""
 
@@ -214,7 +202,6 @@ class Places:
         place = self._whole_place(change, "items", (*head, *flat))
         changed = [each.key for each in entries if not each.is_as_imported]
         place.keys = [*change.removed, *changed]
-        place.first_serial = _first_serial(change, entries)
         place.is_undone = not (place.keys or change.is_whole or change.is_reordered)
         return place
 
@@ -252,7 +239,6 @@ class Places:
             content = (front, 0, *(self._locate(each.value) for each in added))
         place = self._whole_place(change, "members", content)
         place.added = [each.value for each in added]
-        place.first_serial = _first_serial(change, added)
         place.is_undone = not (added or change.is_whole or is_shuffled)
         return place
 
@@ -285,9 +271,7 @@ class Places:
 
         def place(key: object, content: tuple[object, ...], moment: int, serial: int) -> Place:
             steps, site = (*change.steps, (change.how, key)), self._sites[moment]
-            made = Place(change.module, steps, "slot", content, serial, site, (change.number, key))
-            made.first_serial = serial
-            return made
+            return Place(change.module, steps, "slot", content, serial, site, (change.number, key))
 
         entries = change.entries
         has_names = change.how in ("attribute", "slot")

@@ -10,7 +10,7 @@ from xspawn._base import imports, notices
 from xspawn._transfer.model import registry
 from xspawn._transfer.model.manifest import LazyValue
 from xspawn._transfer.model.registry import ABSENT, Kind, Recipe, Record
-from xspawn._transfer.modules import applying, initializers, loggers, table, watch
+from xspawn._transfer.modules import applying, initializers, loggers, rewinding, table, watch
 from xspawn._transfer.modules.places import is_equal
 from xspawn._transfer.values import reducers
 
@@ -101,13 +101,15 @@ class _Places(_Deferred):
 
     def names(self, obj: object) -> Iterable[str]:
         self.values = applying.to_hand_on(has_tracker=watch.current is not None)
+        self.values.update((name, each.to_hand_on()) for name, each in rewinding.received.items())
         if watch.current:
             self.values.update(watch.current.ledger.bindings())
         return list(self.values)
 
     def write(self, obj: object, name: str, value: LazyValue) -> None:
         # A notebook that imports a module which it has extracted keeps what it has.
-        if not (watch.current and watch.current.ledger.has_made(name)):
+        is_own = watch.current and watch.current.ledger.has_made(name)
+        if not is_own and not rewinding.receive(name, value):
             applying.receive(name, value)
 
     def vouches_for(self, name: str) -> bool:

@@ -18,6 +18,7 @@ from xspawn import _core
 from xspawn._base import imports, loading
 from xspawn._transfer.model import paths, policy
 from xspawn._transfer.modules import listed, loggers
+from xspawn._transfer.modules.epochs import Epochs
 
 # At most this many frames are searched for the modules that have asked for an import.
 _DEEPEST_IMPORTER = 30
@@ -93,8 +94,7 @@ class Tracking:
         self.local_packages: list[str] = []
         self.effects: dict[str, Effect] = {}  # The keys are modules, in the order of their imports.
         self.reloads: dict[str, int] = {}  # This is when each local module was last reloaded.
-        # This is the tracker's serial at the end of each local module's import or reload.
-        self.serials_at_import: dict[str, int] = {}
+        self.epochs = Epochs(self.tracker)
         self.put_by_hand: dict[str, None] = {}  # No import has made these entries of sys.modules.
         # Libraries' imports have set these environment variables, or deleted those with the value
         # None.
@@ -107,9 +107,11 @@ class Tracking:
         self._polled: list[str] | None = None
         self._importers: set[str] = set()
         self._variables_before: dict[str, str] = {}
+        self._recorded: list[str] = []  # These are its modules that the tracker has got so far.
         # In the extension, cells may have changed these modules before there was a tracker.
         self.imported_earlier = frozenset[str]()
         self.absorb()
+        self.epochs.end_import(self._recorded)
         loggers.note_imported()
         loading.on_begin.append(self._begin_import)
         loading.on_end.insert(0, self._end_import)
@@ -126,7 +128,6 @@ class Tracking:
 
     def note_reload(self, name: str) -> None:
         self.reloads[name] = time_ns()
-        self.serials_at_import[name] = self.tracker.serial
 
     def absorb(self, packages: list[str] | None = None) -> list[Amendment]:
         """Attribute all changes since the last look to an import, and return them."""
@@ -162,8 +163,7 @@ class Tracking:
             if type(own_name) is str and own_name == name:
                 is_local = imports.is_local(module)
                 batch.append((name, module, is_local))
-                if is_local:
-                    self.serials_at_import[name] = self.tracker.serial
+                self._recorded.append(name)
                 if is_local and paths.package_of(name) not in self.local_packages:
                     self.local_packages.append(paths.package_of(name))
         return batch
@@ -225,6 +225,9 @@ class Tracking:
         near = {which.package, *self.local_packages, *map(paths.package_of, self._importers)}
         self._polled = None if self._is_wanted and not _DICTS_REPORT else sorted(near)
         self._before_import(self._polled)
+        self._recorded = [which.name] if self._is_reload else []
+        if self._is_wanted or which.is_local:
+            self.epochs.begin_import()
         self._variables_before = _core.environment()
         loggers.note_changes()
 
@@ -240,6 +243,8 @@ class Tracking:
             self.note_reload(which.name)
         elif is_outermost and self._importers and self._leaves_a_trace(which):
             self.effects.setdefault(which.name, Effect()).importers |= self._importers
+        if is_outermost and (self._is_wanted or which.is_local):
+            self.epochs.end_import(self._recorded)
         if is_outermost:
             loggers.note_imported(is_library=not which.is_local)
         if is_outermost and not which.is_local:

@@ -13,7 +13,7 @@ from xspawn import _core
 from xspawn._base import imports
 from xspawn._transfer.definitions import kinds
 from xspawn._transfer.model import paths, registry
-from xspawn._transfer.modules import applying
+from xspawn._transfer.modules import applying, rewinding
 from xspawn._transfer.modules.differences import Site
 from xspawn._transfer.modules.ledger import Ledger
 from xspawn._transfer.modules.resources import Resources
@@ -203,7 +203,7 @@ def start(in_notebook: bool) -> Watch:
     global current
     if current is None:
         current = Watch(in_notebook)
-        applying.apart = current.apart
+        rewinding.apart = current.apart
         by_name.path_of = current.tracking.tracker.path_of
     return current
 
@@ -216,7 +216,7 @@ def stop(free: bool) -> None:
     global current
     if current:
         current.tracking.close()
-        applying.apart, by_name.path_of = contextlib.nullcontext, lambda _: None
+        rewinding.apart, by_name.path_of = contextlib.nullcontext, lambda _: None
         if not free:
             _stopped.append(current)
     current = None

@@ -1,0 +1,246 @@
+"""The changes inside modules that were in force at each of the user's imports.
+
+After `import config, data; config.SIZE = 64`, a `from config import SIZE` in data.py has the old
+value. A worker imports `data` when it first needs it, so it has to turn `config` back for that time
+(rewinding.py). An *epoch* is a run of imports with no change between them.
+"""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypedDict
+
+from xspawn import _core
+from xspawn._base import imports
+from xspawn._transfer.model import classes, paths
+from xspawn._transfer.model.registry import ABSENT
+from xspawn._transfer.modules.differences import Change
+from xspawn._transfer.modules.former_values import LOST, Former, is_address
+from xspawn._transfer.modules.places import Place
+
+# A container with more changed entries than this is a cache or a data set, and is not turned back.
+_MOST_ENTRIES = 1000
+_MUTABLE = dict, list, set
+
+
+class Past(TypedDict, total=False):
+    """How a container stood in an epoch. Kept modules store its pickle.
+
+    A key that it does not name was as the container's own import had left it. If it has none of the
+    optional fields, the container is not to be turned back.
+    """
+
+    steps: paths.Steps
+    how: str
+    kept: list[object]  # These keys still have the value that they had then.
+    values: dict[object, object]
+    contents: dict[object, object]  # These keys' values have been changed in place since.
+    removed: list[object]
+    lost: list[object]  # These keys had a value that is no longer known.
+    members: list[object]  # A list, deque or set has this in place of the other fields.
+
+
+class ModulesPast(TypedDict):
+    """The value of a binding "MODULE past PID.EPOCH"."""
+
+    containers: list[Past]
+    # A fork gets only the bindings that have changed. This makes it get all of them at once.
+    epoch_count: int
+
+
+def is_ordered(module: str, how: str) -> bool:
+    """Tell whether a kind of container is always compared before an import.
+
+    Only then is it known whether a change of that container came before the import.
+    """
+    return how in ("attribute", "item") or (how != "cached" and imports.is_users_module(module))
+
+
+class _Snapshot(NamedTuple):
+    """The entries of one container that differed from its import as an epoch began."""
+
+    entries: dict[object, Former] | None  # This is None if there were too many.
+    removed: list[object]
+
+    def is_like(self, other: "_Snapshot") -> bool:
+        if self.entries is None or other.entries is None:
+            return self.entries is other.entries
+        if list(self.entries) != list(other.entries) or self.removed != other.removed:
+            return False
+        return all(map(Former.is_like, self.entries.values(), other.entries.values()))
+
+
+@dataclass
+class _Container:
+    module: str
+    steps: paths.Steps
+    how: str
+    snapshots: dict[int, _Snapshot] = field(default_factory=dict)  # The keys are epochs.
+
+    def as_of(self, epoch: int) -> _Snapshot | None:
+        earlier = [each for each in self.snapshots if each <= epoch]
+        return self.snapshots[max(earlier)] if earlier else None
+
+
+def _members_of(container: Any) -> list[object]:
+    return list(classes.native(type(container), "__iter__")(container))
+
+
+def _snapshot_of(change: Change) -> _Snapshot:
+    if change.how == "members":
+        if classes.native(type(change.container), "__len__")(change.container) > _MOST_ENTRIES:
+            return _Snapshot(None, [])
+        return _Snapshot(dict(enumerate(map(Former.of, _members_of(change.container)))), [])
+    if change.is_whole or len(change.entries) > _MOST_ENTRIES:
+        return _Snapshot(None, [])
+    entries = {
+        each.key: Former.of(each.value)
+        for each in change.entries
+        if not each.is_as_imported and is_address(each.key)
+    }
+    return _Snapshot(entries, list(filter(is_address, change.removed)))
+
+
+def _past_members(container: object, formers: list[Former]) -> list[object] | None:
+    """Return the members that a container had, or None if it still has them or some are lost."""
+    present = _members_of(container)
+    if len(present) == len(formers) and all(map(Former.is_content_of, formers, present)):
+        return None
+    by_address = {id(each): each for each in present}
+    members = []
+    for former in formers:
+        member = by_address.get(former.address, LOST)
+        members.append(member if former.is_content_of(member) else former.recall())
+    return None if any(each is LOST for each in members) else members
+
+
+def _past_of(container: _Container, snapshot: _Snapshot, keys: set[object] | None) -> Past:
+    """Describe a snapshot by how it differs from the present. Only `keys` may go to workers."""
+    past = Past(steps=container.steps, how=container.how)
+    if snapshot.entries is None:
+        return past
+    holder = paths.follow(container.module, container.steps)
+    if container.how == "members":
+        if (members := _past_members(holder, list(snapshot.entries.values()))) is not None:
+            past["members"] = members
+        return past
+    removed = [key for key in snapshot.removed if keys is None or key in keys]
+    past.update(Past(kept=[], values={}, contents={}, removed=removed, lost=[]))
+    for key, former in snapshot.entries.items():
+        if keys is not None and key not in keys:
+            continue
+        present, recalled = paths.read(holder, container.how, key), former.recall()
+        if present is not ABSENT and former.is_content_of(present):
+            past["kept"].append(key)
+        elif recalled is LOST:
+            past["lost"].append(key)
+        elif id(present) == former.address and type(present) is type(recalled) in _MUTABLE:
+            past["contents"][key] = recalled
+        else:
+            past["values"][key] = recalled
+    return past
+
+
+class Epochs:
+    """The record of which modules were imported in each epoch, and of the changes at its start."""
+
+    def __init__(self, tracker: _core.StateTracker) -> None:
+        self._tracker, self._serial = tracker, tracker.serial
+        # This has a line for each epoch, with the names of its modules.
+        self._imported, self._latest = "", 0
+        self._containers: dict[int, _Container] = {}  # The keys are the tracker's numbers.
+        self._has_mutable_copies = False
+        # These globals of installed modules got a patch at their import. Each has its address.
+        self._copies: dict[tuple[str, str], int] = {}
+
+    def begin_import(self) -> None:
+        """Begin a new epoch, if anything has changed since the last one began."""
+        # The tracker does not look inside a list or dict that the notebook has put in a module.
+        since = 0 if self._has_mutable_copies else self._serial
+        changed = {}
+        for number, fields in self._tracker.changes_since(since).items():
+            change = Change.of(fields) if fields else None
+            if change and is_ordered(change.module, change.how) and is_address(change.steps):
+                known = _Container(change.module, change.steps, change.how)
+                known = self._containers.setdefault(number, known)
+                snapshot, earlier = _snapshot_of(change), known.as_of(self._latest)
+                if earlier is None or not snapshot.is_like(earlier):
+                    changed[number] = snapshot
+        self._serial = self._tracker.serial
+        if changed:
+            self._imported, self._latest = f"{self._imported}\n", self._latest + 1
+        for number, snapshot in changed.items():
+            self._containers[number].snapshots[self._latest] = snapshot
+            copies = (former.copy for former in (snapshot.entries or {}).values())
+            self._has_mutable_copies |= any(type(each) in _MUTABLE for each in copies)
+
+    def end_import(self, modules: list[str]) -> None:
+        """Record the modules that an import has run, and which of them have copied a patch."""
+        self._imported += "".join(f" {name}" for name in modules)
+        patches = [
+            former.address
+            for container in self._containers.values()
+            if container.how == "attribute" and (snapshot := container.as_of(self._latest))
+            for former in (snapshot.entries or {}).values()
+            if former.is_callable
+        ]
+        for module, name, address in _core.globals_at(patches, modules) if patches else ():
+            if imports.is_installed(module):
+                self._copies[module, name] = address
+
+    def copied_patches(self, following: Sequence[Place]) -> list[Place]:
+        """List the globals of installed modules whose import has copied a patch of another module.
+
+        A template has imported such a module without the patch. The patch is the user's own code,
+        or else is still in one of the `following` places.
+        """
+        slots = [place for place in following if place.how == "slot"] if self._copies else []
+        sent = {id(place.content[0]) for place in slots if len(place.content) == 1}
+        found = []
+        for (module, name), address in self._copies.items():
+            steps = (("attribute", name),)
+            value = paths.read(sys.modules.get(module), "attribute", name)
+            is_changed = any(each.module == module and each.steps == steps for each in slots)
+            if id(value) != address or is_changed:
+                continue
+            if address in sent or imports.is_users_module(paths.home_of(value)):
+                found.append(Place(module, steps, "slot", (value,), key=(module, name)))
+        return found
+
+    def _sent_containers(self, following: Sequence[Place]) -> Iterator[tuple[_Container, Any]]:
+        """List the containers that workers get, each with its keys that they get, or None for all.
+
+        What a library's container does not send may describe this process, or be a secret.
+        """
+        keys: dict[object, set[object] | None] = {}
+        for place in following:
+            if type(place.key) is int:
+                keys[place.key] = None
+            elif place.is_tracked and isinstance(place.key, tuple):
+                number, key = place.key
+                keys[number] = {*(keys.get(number) or ()), key}
+        for number, container in self._containers.items():
+            if imports.is_users_module(container.module):
+                yield container, None
+            elif number in keys:
+                yield container, keys[number]
+
+    def bindings(self, following: Sequence[Place]) -> Iterator[tuple[str, object]]:
+        """List the bindings from which a worker can turn the places that it gets back in time."""
+        yield f"builtins epochs {os.getpid()}", self._imported
+        by_module: dict[str, list[tuple[_Container, set[object] | None]]] = {}
+        for container, keys in self._sent_containers(following):
+            by_module.setdefault(container.module, []).append((container, keys))
+        for module, containers in by_module.items():
+            if module not in sys.modules:
+                continue
+            for epoch in sorted({each for known, _ in containers for each in known.snapshots}):
+                pasts = []
+                for container, keys in containers:
+                    if snapshot := container.as_of(epoch):
+                        with contextlib.suppress(LookupError, TypeError):  # It has been replaced.
+                            pasts.append(_past_of(container, snapshot, keys))
+                value = ModulesPast(containers=pasts, epoch_count=self._latest + 1)
+                yield f"{module} past {os.getpid()}.{epoch}", value
