@@ -46,7 +46,7 @@ def test_a_worker_computes_the_same_and_nothing_is_said(start_kernel, code):
 
 
 EXISTS = """
-import importlib, importlib.util
+import importlib, importlib.util, sys
 def find(dotted):
     names = dotted.partition(".<locals>")[0].split(".")
     obj = importlib.import_module(names[0])
@@ -57,7 +57,8 @@ def find(dotted):
 def missing(entries):
     gone = []
     for dotted in entries:
-        if importlib.util.find_spec(dotted.partition(".")[0]):
+        package = dotted.partition(".")[0]
+        if package in sys.modules or importlib.util.find_spec(package):
             try:
                 find(dotted)
             except (ImportError, AttributeError):

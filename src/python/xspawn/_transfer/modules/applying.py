@@ -166,25 +166,27 @@ def _reload(module: str, when: int) -> None:
 
 
 def _apply(name: str) -> None:
-    """Load and apply one binding. A failure becomes a warning in the cell."""
+    """Load and apply one binding."""
     module, what = name.split(" ", 1)
-    try:
-        value = received[name].load()
-        if what.startswith("import "):
-            imports.locations.update(value)
-            imports.install()
-            importlib.import_module(module)
-        elif what == "reload":
-            _reload(module, value)
-        else:
-            steps, how, content, serial = value
-            with rewinding.apart():
-                _PUT[how](name, module, steps, content)
-            if serial or how in ("whole", "count"):
-                _tracked.add(name)
-    except Exception as error:
-        subject = what.split(" ", 1)[1] if what[0].isdigit() else f"the import of {module}"
-        notices.warn_once(f"state {subject}", f"{subject} could not be set in a worker: {error}")
+    value = received[name].load()
+    if what.startswith("import "):
+        imports.locations.update(value)
+        imports.install()
+        importlib.import_module(module)
+    elif what == "reload":
+        _reload(module, value)
+    else:
+        steps, how, content, serial = value
+        with rewinding.apart():
+            _PUT[how](name, module, steps, content)
+        if serial or how in ("whole", "count"):
+            _tracked.add(name)
+
+
+def _warn_of_failure(name: str, error: Exception) -> None:
+    module, what = name.split(" ", 1)
+    subject = what.split(" ", 1)[1] if what[0].isdigit() else f"the import of {module}"
+    notices.warn_once(f"state {subject}", f"{subject} could not be set in a worker: {error}")
 
 
 def _next_due() -> str | None:
@@ -217,14 +219,24 @@ def _next_due() -> str | None:
 def apply_due(_: object = None) -> None:
     """Apply the waiting bindings whose modules have been imported."""
     later: dict[str, None] = {}
+    refused: set[str] = set()
     # An installed library is imported as the notebook found it: before any of this was set.
     while _waiting and all(each.is_local for each in loading.under_way()) and (name := _next_due()):
-        if _waiting.pop(name, ABSENT) is not ABSENT:  # Otherwise another thread has taken it.
-            try:
-                with rewinding.clock.at_present():
-                    _apply(name)
-            except StillLoading:
-                later[name] = None
+        if _waiting.pop(name, ABSENT) is ABSENT:  # Another thread has taken it.
+            continue
+        try:
+            with rewinding.clock.at_present():
+                _apply(name)
+        except StillLoading:
+            later[name] = None
+        except Exception as error:
+            # A library's setter may refuse a value until other places have been set, so a place
+            # gets a second try after them.
+            if name in refused or not name.split(" ")[1][0].isdigit():
+                _warn_of_failure(name, error)
+            else:
+                refused.add(name)
+                _waiting[name] = None
     _waiting.update(later)
 
 

@@ -26,6 +26,16 @@ from xspawn._transfer.modules.setting import Setting, accessors
 from xspawn._transfer.values import generators
 
 
+def _polars_formats(polars: Any) -> dict[str, object]:
+    """Read the formats of numbers, by their setters. The other options are in the environment."""
+    return {name: value for name, value in polars.Config.state().items() if name in _POLARS_FORMATS}
+
+
+def _set_polars_formats(polars: Any, formats: dict[str, object]) -> None:
+    for name, _ in formats.items() - _polars_formats(polars).items():
+        getattr(polars.Config, name)(formats[name])
+
+
 def _options(
     module: str, changed: Callable[[ModuleType], dict[str, object]], put: Callable[..., object]
 ) -> Setting:
@@ -85,6 +95,13 @@ def _copyreg_entries(_: object) -> dict[type, object]:
     }
 
 
+_POLARS_FORMATS = {
+    "set_fmt_float": "mixed",
+    "set_float_precision": None,
+    "set_thousands_separator": "",
+    "set_decimal_separator": ".",
+    "set_trim_decimal_zeros": False,
+}
 _NUMPY_ERRORS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
 LOGGER = "logger "
 
@@ -156,6 +173,9 @@ TABLE: dict[str, Setting] = {
     "numpy seed": Setting("numpy.random", generators.NUMPY.read, generators.NUMPY.write),
     "pandas options": _options("pandas", _pandas_options, _put_pandas),
     "matplotlib rcParams": _options("matplotlib", _rc_params, _put_rc),
+    "polars formats": Setting(
+        "polars", _polars_formats, _set_polars_formats, _POLARS_FORMATS, is_public=True
+    ),
     "inline figures": Setting("builtins", figures.read, figures.write, figures.USUAL),
     **torch_table.TABLE,
     **jax_table.TABLE,
@@ -169,6 +189,7 @@ SLOW = (
     "libraries' log levels",
     "pandas options",
     "matplotlib rcParams",
+    "polars formats",
     "csv dialects",
     "inline figures",
     *jax_table.TABLE,
