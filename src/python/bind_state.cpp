@@ -64,6 +64,7 @@ void bind_state(py::module_& module) {
         .def("close", &state_tracker::close)
         .def("look", &state_tracker::look)
         .def("absorb", &state_tracker::absorb)
+        .def("set_foreign", &state_tracker::set_foreign)
         .def("changes_since", &state_tracker::changes_since)
         .def_property_readonly("serial", &state_tracker::serial)
         .def("packages_changed_since", &state_tracker::packages_changed_since)

@@ -72,7 +72,6 @@ struct state_node {
     liveness* life = nullptr;
     bool is_root = false;
     bool is_dict = false;
-    std::uint8_t depth = 0; // The number of steps from its module, up to the type's limit.
 
     // Whether this live object is the one that was recorded, or one that has taken its place and
     // cannot be told from it but by content.

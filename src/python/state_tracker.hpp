@@ -40,6 +40,10 @@ public:
     // (module, steps, how, key, is_new) of those changes.
     py::list absorb(const py::list& modules, const packages& polled);
 
+    // Until the next call, `absorb` does not take these objects, or what they hold, for an
+    // import's. They were put into modules earlier, and the import may find them there.
+    void set_foreign(const py::list& objects);
+
     // By its number, each holder with a mark after `serial`: the fields of a Change in
     // _transfer/modules/differences.py, or None if no module leads to it any more.
     py::dict changes_since(std::uint32_t serial);
@@ -130,6 +134,7 @@ private:
     std::deque<unentered> m_unentered;
     std::vector<amendment> m_amended;
     std::vector<held> m_scratch;
+    std::unordered_map<PyObject*, py::object> m_foreign;
     unsigned long m_thread;
     std::uint32_t m_pass = 0;
     std::uint32_t m_moment = 0;

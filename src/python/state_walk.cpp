@@ -18,13 +18,13 @@ constexpr std::size_t widest_local = 10'000;
 constexpr std::size_t most_entries_installed = 1'000'000;
 constexpr std::size_t most_entries_local = 100'000;
 // An installed package is recorded in full up to this many entries. What it has beyond them is
-// recorded only this deep, without the objects in wide containers, and without the closures of its
-// methods and decorators. In torch those alone would take tens of megabytes, and be slow to poll.
+// recorded without the closures of its methods and decorators, and without the attributes that its
+// functions are given later. In torch those would take tens of megabytes, and be slow to poll.
 constexpr std::size_t entries_in_full = 20'000;
-constexpr int deepest_in_brief = 6;
-constexpr std::size_t widest_in_brief = 1000;
 // How far inside tuples and closures the walk looks for something that can change.
 constexpr int deepest_wrapper = 6;
+// The search for what a notebook's objects hold ends after so many references.
+constexpr std::size_t most_foreign = 20'000;
 
 bool is_brief(const state_module& module) {
     return !module.is_local && module.package->entries > entries_in_full;
@@ -213,10 +213,8 @@ state_entry state_tracker::record(state_holder& parent, const held& live) {
     PyObject* value = live.value;
     const bool has_path = parent.how != access::members || !PyAnySet_Check(parent.owner->address);
     const bool is_own = parent.how == access::attribute && m_policy.is_bookkeeping(live.key);
-    const bool is_wide = parent.how != access::attribute && parent.indexable > widest_in_brief;
-    const bool is_beyond =
-        is_brief(*parent.owner->module) && (is_wide || parent.owner->depth >= deepest_in_brief);
-    if (!has_path || is_own || is_beyond || !is_entered(parent, value, 0)) {
+    const bool is_foreign = m_foreign.contains(value) && living_node(value) == nullptr;
+    if (!has_path || is_own || is_foreign || !is_entered(parent, value, 0)) {
         entry.value = identity::of_digest(value);
         return entry;
     }
@@ -225,7 +223,6 @@ state_entry state_tracker::record(state_holder& parent, const held& live) {
     state_node& node = *node_for(value, !is_opaque);
     node.parents.add(&parent);
     if (node.module == nullptr) {
-        node.depth = static_cast<std::uint8_t>(std::min(parent.owner->depth + 1, UINT8_MAX));
         enter(node, *parent.owner->module);
     }
     entry.value = identity::of_node(&node);
@@ -314,6 +311,31 @@ void state_tracker::descend() {
         holder.baseline.reserve(live.size());
         for (const held& entry : live) {
             holder.baseline.push_back(record(holder, entry));
+        }
+    }
+}
+
+void state_tracker::set_foreign(const py::list& objects) {
+    m_foreign.clear();
+    std::vector<PyObject*> found;
+    const visitproc note = [](PyObject* object, void* list) {
+        auto& all = *static_cast<std::vector<PyObject*>*>(list);
+        all.push_back(object);
+        return all.size() < most_foreign ? 0 : 1;
+    };
+    for (const auto& each : objects) {
+        found.push_back(each.ptr());
+    }
+    // The search is breadth first, and `note` appends to the list.
+    for (std::size_t at = 0; at < found.size(); ++at) {
+        PyObject* object = found[at];
+        if (is_atom(object) || PyModule_Check(object) ||
+            !m_foreign.emplace(object, py::reinterpret_borrow<py::object>(object)).second) {
+            continue;
+        }
+        const bool is_leaf = is_code(object) || may_know(object) || PyObject_IS_GC(object) == 0;
+        if (!is_leaf && found.size() < most_foreign) {
+            Py_TYPE(object)->tp_traverse(object, note, static_cast<void*>(&found));
         }
     }
 }

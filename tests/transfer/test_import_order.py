@@ -73,6 +73,11 @@ CASES = {
         "config.OPTIONS, derives.Model.depth, depth.DEPTH, depth.OPTIONS is config.OPTIONS",
         ({"depth": 5}, 6, 4, True),
     ),
+    "a new object that the import copies": (
+        "import config, types\nconfig.OPTIONS = {'depth': [types.SimpleNamespace(n=3)]}\nimport depth",
+        "config.OPTIONS['depth'][0].n, depth.DEPTH is config.OPTIONS['depth']",
+        (3, True),
+    ),
     "a patch around the import": (
         "import config\nfrom unittest import mock\n"
         "with mock.patch.object(config, 'SIZE', 8): import copies",

@@ -146,3 +146,22 @@ def test_an_imports_effect_on_another_module_is_repeated_and_not_sent(folder):
     outcome = outcome_of(folder, "import plugin")
     assert outcome["imports"]["plugin"] == ["shop"]
     assert (outcome["sent"], outcome["reported"]) == ({}, [])
+
+
+@pytest.mark.parametrize("folder", ["installed"], indirect=True)
+def test_a_change_is_found_at_any_depth_of_a_very_large_package(folder):
+    (folder / "shop.py").write_text(
+        "TABLE = dict.fromkeys(range(30_000))\n"
+        "WIDE = [[] for _ in range(2000)]\n"
+        "DEEP = [[[[[[[[[{}]]]]]]]]]"
+    )
+    outcome = outcome_of(folder, f"shop.WIDE[1500].append(1)\nshop.DEEP{'[0]' * 9}['key'] = 2")
+    assert sorted(outcome["sent"]) == [f"shop.DEEP{'[0]' * 9}['key']", "shop.WIDE[1500]"]
+
+
+@pytest.mark.parametrize("folder", ["local"], indirect=True)
+def test_what_an_import_adds_to_a_list_of_a_module_that_it_brings_in_is_its_effect(folder):
+    (folder / "hooks.py").write_text("ALL = []")
+    (folder / "plugin.py").write_text("import hooks\nhooks.ALL.append('plugin')")
+    outcome = outcome_of(folder, "import plugin")
+    assert (outcome["sent"], outcome["imports"]["plugin"]) == ({}, ["hooks"])

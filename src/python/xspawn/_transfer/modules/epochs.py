@@ -147,37 +147,41 @@ class Epochs:
     """The record of which modules were imported in each epoch, and of the changes at its start."""
 
     def __init__(self, tracker: _core.StateTracker) -> None:
-        self._tracker, self._serial = tracker, tracker.serial
+        self._tracker = tracker
         # This has a line for each epoch, with the names of its modules.
         self._imported, self._latest = "", 0
         self._containers: dict[int, _Container] = {}  # The keys are the tracker's numbers.
-        self._has_mutable_copies = False
         # These globals of installed modules got a patch at their import. Each has its address.
         self._copies: dict[tuple[str, str], int] = {}
 
     def begin_import(self) -> None:
-        """Begin a new epoch, if anything has changed since the last one began."""
-        # The tracker does not look inside a list or dict that the notebook has put in a module.
-        since = 0 if self._has_mutable_copies else self._serial
+        """Begin a new epoch, if anything has changed since the last one began.
+
+        All changes are read again, since the tracker does not look inside a list or a dict that the
+        notebook has put in a module.
+        """
+        reports = self._tracker.changes_since(0).values()
+        changes = [Change.of(fields) for fields in reports if fields]
         changed = {}
-        for number, fields in self._tracker.changes_since(since).items():
-            change = Change.of(fields) if fields else None
-            if change and is_ordered(change.module, change.how) and is_address(change.steps):
+        for change in changes:
+            if is_ordered(change.module, change.how) and is_address(change.steps):
                 known = _Container(change.module, change.steps, change.how)
-                known = self._containers.setdefault(number, known)
+                known = self._containers.setdefault(change.number, known)
                 snapshot, earlier = _snapshot_of(change), known.as_of(self._latest)
                 if earlier is None or not snapshot.is_like(earlier):
-                    changed[number] = snapshot
-        self._serial = self._tracker.serial
+                    changed[change.number] = snapshot
         if changed:
             self._imported, self._latest = f"{self._imported}\n", self._latest + 1
         for number, snapshot in changed.items():
             self._containers[number].snapshots[self._latest] = snapshot
-            copies = (former.copy for former in (snapshot.entries or {}).values())
-            self._has_mutable_copies |= any(type(each) in _MUTABLE for each in copies)
+        entries = (
+            entry for change in changes if change.how != "cached" for entry in change.entries
+        )
+        self._tracker.set_foreign([each.value for each in entries if not each.is_as_imported])
 
     def end_import(self, modules: list[str]) -> None:
         """Record the modules that an import has run, and which of them have copied a patch."""
+        self._tracker.set_foreign([])
         self._imported += "".join(f" {name}" for name in modules)
         patches = [
             former.address

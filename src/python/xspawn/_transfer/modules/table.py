@@ -20,7 +20,14 @@ from typing import Any
 from xspawn._base import imports, loading, notices
 from xspawn._transfer.model import registry
 from xspawn._transfer.model.registry import ABSENT
-from xspawn._transfer.modules import figures, jax_table, loggers, native, torch_table
+from xspawn._transfer.modules import (
+    figures,
+    jax_table,
+    loggers,
+    native,
+    sqlalchemy_table,
+    torch_table,
+)
 from xspawn._transfer.modules.places import is_equal
 from xspawn._transfer.modules.setting import Setting, accessors
 from xspawn._transfer.values import generators
@@ -179,6 +186,7 @@ TABLE: dict[str, Setting] = {
     "inline figures": Setting("builtins", figures.read, figures.write, figures.USUAL),
     **torch_table.TABLE,
     **jax_table.TABLE,
+    **sqlalchemy_table.TABLE,
 }
 
 # Each call in a loop of `submit` reads these settings, whatever the task uses.
@@ -193,6 +201,7 @@ SLOW = (
     "csv dialects",
     "inline figures",
     *jax_table.TABLE,
+    *sqlalchemy_table.TABLE,
 )
 # The settings of these packages follow to workers whenever they were made, and no call of their
 # setters goes unseen. Using one before the extension was loaded therefore needs no warning.

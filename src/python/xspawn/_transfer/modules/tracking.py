@@ -235,7 +235,10 @@ class Tracking:
         if get_ident() != self._thread:
             return
         is_outermost = not loading.under_way()
-        self._note_effects(which, self._polled if is_outermost else [which.package])
+        polled = self._polled if is_outermost else [which.package]
+        if polled is not None and is_outermost:
+            polled = [*polled, *self.local_packages]  # The import may have brought in more of them.
+        self._note_effects(which, polled)
         self.put_by_hand.pop(which.name, None)
         if which.name not in sys.modules:
             self.effects.pop(which.name, None)  # The import has failed.
