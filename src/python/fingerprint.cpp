@@ -52,6 +52,20 @@ py::object name(const char* text) {
     return steal(PyUnicode_InternFromString(text));
 }
 
+// A walk through a long list mostly waits for memory. A dict's entries are fetched after the dict.
+void prefetch_after(PyObject* const* items, Py_ssize_t at, Py_ssize_t size) {
+    constexpr Py_ssize_t stage = 8;
+    if (at + (2 * stage) < size) {
+        __builtin_prefetch(items[at + (2 * stage)]);
+        if (PyObject* nearer = items[at + stage]; PyDict_CheckExact(nearer)) {
+            const auto* keys =
+                reinterpret_cast<char*>(reinterpret_cast<PyDictObject*>(nearer)->ma_keys);
+            __builtin_prefetch(keys);
+            __builtin_prefetch(keys + 64);
+        }
+    }
+}
+
 struct tensor_names {
     py::object data_ptr = name("data_ptr");
     py::object dtype = name("dtype");
@@ -103,7 +117,8 @@ public:
             // First things first, which is likely to be their order in memory.
             std::reverse(m_pending.begin() + waiting, m_pending.end());
         }
-        return m_hash;
+        mix(std::uint64_t{0});
+        return mixed(m_hash, m_hash_of_types);
     }
 
 private:
@@ -133,8 +148,13 @@ private:
         }
         m_effort -= effort;
     }
-    void mix(std::uint64_t word) {
-        m_hash = std::rotl((m_hash ^ word) * 0x9E3779B97F4A7C15ULL, 29) + 1;
+    static std::uint64_t mixed(std::uint64_t hash, std::uint64_t word) {
+        return std::rotl((hash ^ word) * 0x9E3779B97F4A7C15ULL, 29) + 1;
+    }
+    void mix(std::uint64_t word) { m_hash = mixed(m_hash, word); }
+    // Each step of a hash waits for the one before, so the types have a hash of their own.
+    void mix_type(const PyTypeObject* type) {
+        m_hash_of_types = mixed(m_hash_of_types, reinterpret_cast<std::uintptr_t>(type));
     }
     void mix(const void* address) { mix(reinterpret_cast<std::uintptr_t>(address)); }
     void mix_bytes(std::string_view bytes) {
@@ -160,7 +180,7 @@ private:
     void see(PyObject* object) {
         const auto* type = Py_TYPE(object);
         spend(1);
-        mix(type);
+        mix_type(type);
         if (type == &PyUnicode_Type || type == &PyBytes_Type) {
             mix_text(object);
         } else if (type == &PyFloat_Type) {
@@ -188,7 +208,8 @@ private:
             mix_bytes({static_cast<const char*>(PyUnicode_DATA(text)),
                        static_cast<std::size_t>(PyUnicode_GET_LENGTH(text)) * width});
         } else {
-            mix(Py_TYPE(text)->tp_hash(text));
+            const Py_hash_t stored = is_str ? reinterpret_cast<PyASCIIObject*>(text)->hash : -1;
+            mix(stored != -1 ? stored : Py_TYPE(text)->tp_hash(text));
         }
     }
 
@@ -202,14 +223,26 @@ private:
                 m_numbers.emplace(object, m_count);
             }
             mix(std::uint64_t{0});
-            m_pending.push_back({object, py::object(), m_is_passing});
-            if (!m_may_borrow) {
-                hold_pending();
-            }
+            enter_now_or_later(object);
         } else if (const auto known = m_numbers.find(object); known != m_numbers.end()) {
             mix(known->second);
         } else {
             mix(object);
+        }
+    }
+
+    // A list of a million dicts is walked much quicker if they need not wait in `m_pending`.
+    void enter_now_or_later(PyObject* object) {
+        constexpr int deepest_recursion = 16;
+        if (is_plain_container(object) && m_depth < deepest_recursion) {
+            ++m_depth;
+            enter(object);
+            --m_depth;
+            return;
+        }
+        m_pending.push_back({object, py::object(), m_is_passing});
+        if (!m_may_borrow) {
+            hold_pending();
         }
     }
 
@@ -218,13 +251,16 @@ private:
             mix(PyDict_GET_SIZE(object));
             PyObject* key = nullptr;
             PyObject* value = nullptr;
-            for (Py_ssize_t at = 0; PyDict_Next(object, &at, &key, &value) != 0;) {
+            Py_ssize_t at = 0;
+            for (Py_ssize_t left = PyDict_GET_SIZE(object);
+                 left > 0 && PyDict_Next(object, &at, &key, &value) != 0; --left) {
                 see(key);
                 see(value);
             }
         } else if (PyList_CheckExact(object) || PyTuple_CheckExact(object)) {
             mix(Py_SIZE(object));
             for (Py_ssize_t at = 0; at < Py_SIZE(object); ++at) {
+                prefetch_after(PySequence_Fast_ITEMS(object), at, Py_SIZE(object));
                 see(PySequence_Fast_ITEMS(object)[at]);
             }
         } else if (PyAnySet_CheckExact(object)) {
@@ -395,6 +431,8 @@ private:
     py::object m_reduce;
     std::size_t m_effort;
     std::uint64_t m_hash = 0;
+    std::uint64_t m_hash_of_types = 0;
+    int m_depth = 0; // Of the containers that are being entered at once.
     // Inside what `reduce` has given, objects may be made anew each time.
     bool m_is_passing;
     std::optional<findings> m_findings;

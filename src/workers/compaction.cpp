@@ -18,11 +18,17 @@ std::atomic<std::uint64_t> turn = 0;
 
 } // namespace
 
-void start_compaction() {
+void start_compaction(std::vector<std::string> files, bool with_own_memory) {
     const os::signals_blocked blocked;
-    std::thread([own_turn = ++turn] {
+    std::thread([own_turn = ++turn, files = std::move(files), with_own_memory] {
         os::name_thread(os::own_thread_id(), own_thread_name);
-        os::merge_into_huge_pages([&] { return turn == own_turn; });
+        const auto may_go_on = [&] { return turn == own_turn; };
+        for (const auto& file : files) {
+            os::merge_file_into_huge_pages(file, may_go_on);
+        }
+        if (with_own_memory) {
+            os::merge_into_huge_pages(may_go_on);
+        }
     }).detach();
 }
 

@@ -1,6 +1,12 @@
 """Large values made of Python objects: packed once, loaded once, and never stale."""
 
+import os
+import re
+from pathlib import Path
+
 import pytest
+
+from harness import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.clean_workers]
 
@@ -239,3 +245,32 @@ def test_a_loop_of_submit_that_leaves_a_value_alone_gets_no_warning(kernel, task
 def test_a_loop_of_submit_that_only_reads_a_value_gets_no_warning(kernel, loop):
     kernel.run(NO_BUDGET.format(if_exposed=0) + "import itertools")
     assert kernel.run(loop).text == ""
+
+
+def test_a_stored_array_that_has_moved_into_huge_pages_is_still_a_private_copy(kernel):
+    kernel.run("""
+        import numpy as np
+        big = np.arange(5_000_000)
+        def overwrite():
+            before = int(big.sum())
+            usage = open("/proc/self/smaps_rollup").read() if sys.platform == "linux" else ""
+            big[::1000] = 0
+            return before == 4_999_999 * 2_500_000, int(big[1000]), usage
+        in_worker(overwrite)
+    """)
+    settings = Path("/sys/kernel/mm/transparent_hugepage")
+    can_merge = (
+        settings.exists()
+        and "[never]" not in (settings / "enabled").read_text()
+        and "[deny]" not in (settings / "shmem_enabled").read_text()
+        and tuple(map(int, os.uname().release.split(".")[:2])) >= (6, 1)
+    )
+
+    def is_merged():
+        kernel.pump(0.5)
+        is_whole, written, usage = kernel.value("in_worker(overwrite)")
+        assert (is_whole, written) == (True, 0)
+        return not can_merge or int(re.search(r"ShmemPmdMapped: +(\d+)", usage)[1]) > 30_000
+
+    wait_until(is_merged)
+    assert kernel.value("int(big[1000])") == 1000

@@ -2,6 +2,7 @@
 
 #include "os/linux/page_map.hpp"
 #include "os/linux/proc.hpp"
+#include "os/mapping.hpp"
 
 #include <sys/mman.h>
 
@@ -45,18 +46,26 @@ bool is_worth_merging(const std::vector<page_map::entry>& pages) {
     return own > 0 && own >= std::ssize(pages) * 31 / 32;
 }
 
+// The system would grant a request even where its administrator has ruled huge pages out.
+bool are_ruled_out() {
+    const auto setting = read_file("/sys/kernel/mm/transparent_hugepage/enabled");
+    return setting.find("[never]") != std::string::npos;
+}
+
+// A huge page is as much memory as one page of the page table describes.
+std::size_t pages_in_huge_page() {
+    return page_map::page_size() / sizeof(std::uint64_t);
+}
+
 } // namespace
 
 void merge_into_huge_pages(const std::function<bool()>& may_go_on) {
-    // The system would grant the request even where its administrator has ruled huge pages out.
-    if (read_file("/sys/kernel/mm/transparent_hugepage/enabled").find("[never]") !=
-        std::string::npos) {
+    if (are_ruled_out()) {
         return;
     }
     const page_map map;
     std::size_t merged = 0;
-    // A huge page is as much memory as one page of the page table describes.
-    const std::size_t count = page_map::page_size() / sizeof(std::uint64_t);
+    const std::size_t count = pages_in_huge_page();
     const std::size_t size = count * page_map::page_size();
     for (const auto& [start, end] : anonymous_regions()) {
         for (auto at = (start + size - 1) / size * size; at + size <= end; at += size) {
@@ -69,6 +78,26 @@ void merge_into_huge_pages(const std::function<bool()>& may_go_on) {
                 merged += size;
             }
         }
+    }
+}
+
+void merge_file_into_huge_pages(const std::filesystem::path& path,
+                                const std::function<bool()>& may_go_on) {
+    if (are_ruled_out()) {
+        return;
+    }
+    try {
+        const mapping file(path);
+        const auto bytes = file.bytes();
+        ::madvise(bytes.data(), bytes.size(), MADV_DONTFORK);
+        const std::size_t size = pages_in_huge_page() * page_map::page_size();
+        for (std::size_t at = 0; at + size <= std::min(bytes.size(), most_bytes); at += size) {
+            // A file on a disk is refused, and so is any file when memory is too fragmented.
+            if (!may_go_on() || ::madvise(&bytes[at], size, collapse) != 0) {
+                return;
+            }
+        }
+    } catch (const std::system_error&) { // NOLINT: the notebook has dropped the value since.
     }
 }
 

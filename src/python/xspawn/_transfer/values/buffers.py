@@ -49,6 +49,7 @@ class _Copies:
 
 
 _copies_by_base: dict[int, _Copies] = {}
+_large_files: set[str] = set()
 _mended = 0, 0  # The cell and the second of the last `mend`.
 system.after_fork(_copies_by_base.clear)
 
@@ -99,6 +100,7 @@ def store(buffer: pickle.PickleBuffer) -> _core.StoredValue:
     copies = _copies_by_base.get(id(base)) or _copies_by_base.setdefault(id(base), _Copies(base))
     if raw.nbytes >= _SMALLEST_WATCHED and _is_only_written_here(base):
         if copies.watched and copies.watched.watch.vouches_for(raw):
+            _large_files.add(copies.watched.value.path)
             return copies.watched.value
         copies.watched = None
         # The watch starts before the copy, so that it sees what another thread writes meanwhile.
@@ -107,8 +109,17 @@ def store(buffer: pickle.PickleBuffer) -> _core.StoredValue:
         copies.watched = _Watched(watch, value)
     else:
         value = put(raw)
+    if raw.nbytes >= _SMALLEST_WATCHED:
+        _large_files.add(value.path)
     copies.values[raw.nbytes], copies.sample = value, copies.take_sample()
     return value
+
+
+def take_large_files() -> list[str]:
+    """Return the files of the large buffers that have been handed over since the last call."""
+    files = list(_large_files)
+    _large_files.clear()
+    return files
 
 
 def release_changed() -> None:
