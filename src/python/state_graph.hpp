@@ -72,6 +72,7 @@ struct state_node {
     liveness* life = nullptr;
     bool is_root = false;
     bool is_dict = false;
+    bool is_foreign = false; // The notebook has made it, and its module has only found it.
 
     // Whether this live object is the one that was recorded, or one that has taken its place and
     // cannot be told from it but by content.

@@ -95,7 +95,7 @@ py::object state_tracker::path_of(py::handle object) {
     }
     const pass running(*this, false);
     state_node* node = living_node(object.ptr());
-    return node != nullptr ? path_to(*node) : py::none();
+    return node != nullptr && !node->is_foreign ? path_to(*node) : py::none();
 }
 
 bool state_tracker::had(std::size_t number, py::handle name, py::handle object) const {
@@ -177,7 +177,9 @@ py::object state_tracker::describe(state_holder& holder, std::size_t number) {
             }
         }
     }
-    const bool is_whole = changed.is_overgrown || removed_count != removed.size();
+    // A foreign list may arrive with its new members, which must not be added again.
+    const bool is_whole = changed.is_overgrown || removed_count != removed.size() ||
+                          (holder.owner->is_foreign && holder.how == access::members);
     const py::object owner = is_alive(*holder.owner) ? or_none(holder.owner->address) : py::none();
     return py::make_tuple(number, path[py::int_(0)], path[py::int_(1)], name_of(holder.how), owner,
                           or_none(container), entries, removed, is_whole, is_reordered,

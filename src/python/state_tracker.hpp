@@ -40,8 +40,8 @@ public:
     // (module, steps, how, key, is_new) of those changes.
     py::list absorb(const py::list& modules, const packages& polled);
 
-    // Until the next call, `absorb` does not take these objects, or what they hold, for an
-    // import's. They were put into modules earlier, and the import may find them there.
+    // These objects were put into modules earlier. If `absorb` finds one before the next call, or
+    // something that one holds, it tracks its changes but gives `path_of` no path to it.
     void set_foreign(const py::list& objects);
 
     // By its number, each holder with a mark after `serial`: the fields of a Change in

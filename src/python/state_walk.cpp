@@ -213,8 +213,7 @@ state_entry state_tracker::record(state_holder& parent, const held& live) {
     PyObject* value = live.value;
     const bool has_path = parent.how != access::members || !PyAnySet_Check(parent.owner->address);
     const bool is_own = parent.how == access::attribute && m_policy.is_bookkeeping(live.key);
-    const bool is_foreign = m_foreign.contains(value) && living_node(value) == nullptr;
-    if (!has_path || is_own || is_foreign || !is_entered(parent, value, 0)) {
+    if (!has_path || is_own || !is_entered(parent, value, 0)) {
         entry.value = identity::of_digest(value);
         return entry;
     }
@@ -223,6 +222,7 @@ state_entry state_tracker::record(state_holder& parent, const held& live) {
     state_node& node = *node_for(value, !is_opaque);
     node.parents.add(&parent);
     if (node.module == nullptr) {
+        node.is_foreign = m_foreign.contains(value);
         enter(node, *parent.owner->module);
     }
     entry.value = identity::of_node(&node);

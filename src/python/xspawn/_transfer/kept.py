@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from xspawn import _core
-from xspawn._base import barrier, roles
+from xspawn._base import barrier, imports, roles
 from xspawn._transfer.definitions import kinds
 from xspawn._transfer.model import origin, registry
 from xspawn._transfer.model.manifest import Definition, Key
 from xspawn._transfer.model.registry import Record
-from xspawn._transfer.modules import settings, watch
+from xspawn._transfer.modules import epochs, reach, settings, watch
 from xspawn._transfer.receive import restore
 from xspawn._transfer.send import snapshot
 from xspawn._transfer.send.capture import Capture, capture
@@ -32,6 +32,16 @@ _MAIN = '''\
 
 __import__("importlib").import_module("xspawn._kept").run(__package__, name={name!r})
 '''
+
+
+def _drop_unneeded_pasts(found: Capture) -> None:
+    """Leave out the former values that none of the code's imports can see, such as an old key."""
+    pasts = {key: key[1].partition(" ")[0] for key in found.bindings if epochs.is_past(*key)}
+    reaches, is_used = reach.among(set(pasts.values())), found.uses()
+    seen = {module for importer in found.possible_imports() for module in reaches.get(importer, ())}
+    for key, module in pasts.items():
+        if module not in seen and not (imports.is_installed(module) and is_used(module)):
+            del found.bindings[key]
 
 
 def write(
@@ -61,6 +71,7 @@ def write(
         barrier.warn_of_losses(roles.current.cell)
         if with_settings and watch.current:
             watch.current.ledger.warn(found.uses())
+        _drop_unneeded_pasts(found)
         files["manifest.pickle"] = snapshot.describe(found, include, _core.SOURCE_FILE)
     if name:
         files["__main__.py"] = _MAIN.format(name=name).encode()

@@ -6,6 +6,7 @@ The docstring of ledger.py lists the kinds of binding, and the forms of their na
 import contextlib
 import importlib
 import sys
+import threading
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -20,6 +21,7 @@ from xspawn._transfer.modules.places import is_equal
 from xspawn._transfer.values import library_objects
 
 received: dict[str, LazyValue] = {}
+current: set[str] = set()  # The owner still has these bindings. A reload there has ended others.
 
 _waiting: dict[str, None] = {}
 _tracked: set[str] = set()  # The bindings that have been applied where a tracker sees them.
@@ -27,10 +29,17 @@ _tracked: set[str] = set()  # The bindings that have been applied where a tracke
 _added: dict[str, tuple[Any, list[Any]]] = {}
 
 
-class StillLoading(BaseException):
-    """The signal that a binding must wait for a value that this thread is still loading.
+class _State(threading.local):
+    imports_around = 0  # This counts the imports that are under way around the present binding.
 
-    Loading that value has imported the binding's module, and the two share an object.
+
+_state = _State()
+
+
+class StillLoading(BaseException):
+    """The signal that a binding must wait for a value or a module that this thread is loading.
+
+    Loading that has imported the binding's module, and the binding holds one of its objects.
     """
 
 
@@ -159,7 +168,7 @@ def _reload(module: str, when: int) -> None:
         autoreload = importlib.import_module("IPython.extensions.autoreload")
         with sources.following_owner(), rewinding.clock.reloading(module):
             autoreload.superreload(sys.modules[module])
-        again = [name for name in received if name.startswith(f"{module} ")]
+        again = [name for name in received if name.startswith(f"{module} ") and name in current]
         _waiting.update((name, None) for name in again if name != f"{module} reload")
         paths.forget_originals(module)
         rewinding.forget(module)
@@ -216,17 +225,43 @@ def _next_due() -> str | None:
     return due
 
 
-def apply_due(_: object = None) -> None:
+def _next_for_library() -> str | None:
+    """Return a binding that an installed library's import may need, such as `np.float = float`."""
+    titles = rewinding.attributes_in_force()
+    needed = (name for name in list(_waiting) if name.split(" ", 2)[-1] in titles)
+    return next(needed, None) if titles else None
+
+
+def _next() -> str | None:
+    if not _waiting:
+        return None
+    is_in_library = not all(each.is_local for each in loading.under_way())
+    return _next_for_library() if is_in_library else _next_due()
+
+
+def can_wait() -> bool:
+    """Tell whether a binding that fails to load now can be tried again after an import."""
+    return bool(_state.imports_around)
+
+
+def _apply_at_present(name: str) -> None:
+    outer, _state.imports_around = _state.imports_around, len(loading.under_way())
+    try:
+        with rewinding.clock.at_present():
+            _apply(name)
+    finally:
+        _state.imports_around = outer
+
+
+def apply_due() -> None:
     """Apply the waiting bindings whose modules have been imported."""
     later: dict[str, None] = {}
     refused: set[str] = set()
-    # An installed library is imported as the notebook found it: before any of this was set.
-    while _waiting and all(each.is_local for each in loading.under_way()) and (name := _next_due()):
+    while name := _next():
         if _waiting.pop(name, ABSENT) is ABSENT:  # Another thread has taken it.
             continue
         try:
-            with rewinding.clock.at_present():
-                _apply(name)
+            _apply_at_present(name)
         except StillLoading:
             later[name] = None
         except Exception as error:
@@ -240,9 +275,9 @@ def apply_due(_: object = None) -> None:
     _waiting.update(later)
 
 
-def _apply_inside_package(which: loading.Import) -> None:
-    """Apply the bindings of a local module that another one of its package has just imported."""
-    if which.is_local:
+def _after_import(which: loading.Import) -> None:
+    stack = loading.under_way()
+    if which.is_local or not stack or stack[-1].package != which.package:
         apply_due()
 
 
@@ -254,10 +289,10 @@ def note_added(name: str, holder: object, added: list[object]) -> None:
 def receive(name: str, value: LazyValue) -> None:
     """Keep a binding for the next `apply_due`."""
     received[name], _waiting[name] = value, None
+    current.add(name)
     _tracked.discard(name)
-    if apply_due not in loading.on_end:
-        loading.on_end.append(apply_due)
-        loading.after_each.append(_apply_inside_package)
+    if _after_import not in loading.after_each:
+        loading.after_each.append(_after_import)
     loading.install()
 
 

@@ -16,12 +16,14 @@ from xspawn import _core
 from xspawn._base import imports
 from xspawn._transfer.model import classes, paths
 from xspawn._transfer.model.registry import ABSENT
+from xspawn._transfer.modules import reach
 from xspawn._transfer.modules.differences import Change
-from xspawn._transfer.modules.former_values import LOST, Former, is_address
+from xspawn._transfer.modules.former_values import LOST, Copier, Former, is_address
 from xspawn._transfer.modules.places import Place
 
 # A container with more changed entries than this is a cache or a data set, and is not turned back.
 _MOST_ENTRIES = 1000
+_MOST_COPIED = 3000  # All copies of the user's containers together have at most so many members.
 _MUTABLE = dict, list, set
 
 
@@ -38,7 +40,8 @@ class Past(TypedDict, total=False):
     values: dict[object, object]
     contents: dict[object, object]  # These keys' values have been changed in place since.
     removed: list[object]
-    lost: list[object]  # These keys had a value that is no longer known.
+    # These keys had a value that is no longer known. Each has the local modules that spell it.
+    lost: dict[object, list[str]]
     members: list[object]  # A list, deque or set has this in place of the other fields.
 
 
@@ -48,6 +51,11 @@ class ModulesPast(TypedDict):
     containers: list[Past]
     # A fork gets only the bindings that have changed. This makes it get all of them at once.
     epoch_count: int
+
+
+def is_past(record: str, name: str) -> bool:
+    """Tell whether a binding is a ModulesPast."""
+    return record == "places" and name.split(" ")[1] == "past"
 
 
 def is_ordered(module: str, how: str) -> bool:
@@ -88,15 +96,16 @@ def _members_of(container: Any) -> list[object]:
     return list(classes.native(type(container), "__iter__")(container))
 
 
-def _snapshot_of(change: Change) -> _Snapshot:
+def _snapshot_of(change: Change, copier: Copier) -> _Snapshot:
     if change.how == "members":
         if classes.native(type(change.container), "__len__")(change.container) > _MOST_ENTRIES:
             return _Snapshot(None, [])
-        return _Snapshot(dict(enumerate(map(Former.of, _members_of(change.container)))), [])
+        formers = (Former.of(each, copier) for each in _members_of(change.container))
+        return _Snapshot(dict(enumerate(formers)), [])
     if change.is_whole or len(change.entries) > _MOST_ENTRIES:
         return _Snapshot(None, [])
     entries = {
-        each.key: Former.of(each.value)
+        each.key: Former.of(each.value, copier)
         for each in change.entries
         if not each.is_as_imported and is_address(each.key)
     }
@@ -127,7 +136,7 @@ def _past_of(container: _Container, snapshot: _Snapshot, keys: set[object] | Non
             past["members"] = members
         return past
     removed = [key for key in snapshot.removed if keys is None or key in keys]
-    past.update(Past(kept=[], values={}, contents={}, removed=removed, lost=[]))
+    past.update(Past(kept=[], values={}, contents={}, removed=removed, lost={}))
     for key, former in snapshot.entries.items():
         if keys is not None and key not in keys:
             continue
@@ -135,7 +144,8 @@ def _past_of(container: _Container, snapshot: _Snapshot, keys: set[object] | Non
         if present is not ABSENT and former.is_content_of(present):
             past["kept"].append(key)
         elif recalled is LOST:
-            past["lost"].append(key)
+            is_users = imports.is_users_module(container.module)
+            past["lost"][key] = reach.spelling(key) if is_users else []
         elif id(present) == former.address and type(present) is type(recalled) in _MUTABLE:
             past["contents"][key] = recalled
         else:
@@ -151,7 +161,7 @@ class Epochs:
         # This has a line for each epoch, with the names of its modules.
         self._imported, self._latest = "", 0
         self._containers: dict[int, _Container] = {}  # The keys are the tracker's numbers.
-        # These globals of installed modules got a patch at their import. Each has its address.
+        # These globals got a patch at their import. Each has its address.
         self._copies: dict[tuple[str, str], int] = {}
 
     def begin_import(self) -> None:
@@ -162,12 +172,13 @@ class Epochs:
         """
         reports = self._tracker.changes_since(0).values()
         changes = [Change.of(fields) for fields in reports if fields]
-        changed = {}
+        changed, for_users = {}, Copier(_MOST_COPIED)
         for change in changes:
             if is_ordered(change.module, change.how) and is_address(change.steps):
                 known = _Container(change.module, change.steps, change.how)
                 known = self._containers.setdefault(change.number, known)
-                snapshot, earlier = _snapshot_of(change), known.as_of(self._latest)
+                copier = for_users if imports.is_users_module(change.module) else Copier(0)
+                snapshot, earlier = _snapshot_of(change, copier), known.as_of(self._latest)
                 if earlier is None or not snapshot.is_like(earlier):
                     changed[change.number] = snapshot
         if changed:
@@ -191,14 +202,13 @@ class Epochs:
             if former.is_callable
         ]
         for module, name, address in _core.globals_at(patches, modules) if patches else ():
-            if imports.is_installed(module):
-                self._copies[module, name] = address
+            self._copies[module, name] = address
 
     def copied_patches(self, following: Sequence[Place]) -> list[Place]:
-        """List the globals of installed modules whose import has copied a patch of another module.
+        """List the globals that got a patch at their import, which a worker's import would miss.
 
-        A template has imported such a module without the patch. The patch is the user's own code,
-        or else is still in one of the `following` places.
+        A template has imported an installed module without any patch. A local module misses only
+        one that is no longer in the `following` places.
         """
         slots = [place for place in following if place.how == "slot"] if self._copies else []
         sent = {id(place.content[0]) for place in slots if len(place.content) == 1}
@@ -209,7 +219,10 @@ class Epochs:
             is_changed = any(each.module == module and each.steps == steps for each in slots)
             if id(value) != address or is_changed:
                 continue
-            if address in sent or imports.is_users_module(paths.home_of(value)):
+            home = paths.home_of(value)
+            is_patch = home == "unittest.mock" or imports.is_users_module(home)
+            is_missed = imports.is_installed(module) if address in sent else is_patch
+            if is_missed:
                 found.append(Place(module, steps, "slot", (value,), key=(module, name)))
         return found
 
@@ -237,6 +250,8 @@ class Epochs:
         by_module: dict[str, list[tuple[_Container, set[object] | None]]] = {}
         for container, keys in self._sent_containers(following):
             by_module.setdefault(container.module, []).append((container, keys))
+        if reaches := reach.among({*by_module, *(place.module for place in following)}):
+            yield f"builtins reaches {os.getpid()}", reaches
         for module, containers in by_module.items():
             if module not in sys.modules:
                 continue

@@ -33,23 +33,25 @@ def _is_small(value: Any) -> bool:
     return type(module) is str and f"{module}.{_NAME.__get__(cls)}" in _SMALL_CLASSES
 
 
-class _Copier:
-    """The making of one copy, which gives up at a limit."""
+class Copier:
+    """A maker of copies, which together have at most `room` members."""
 
-    def __init__(self) -> None:
-        self._room = _MOST_MEMBERS
+    def __init__(self, room: int) -> None:
+        self._room = room
 
-    def copy(self, value: Any, depth: int) -> object:
+    def copy(self, value: Any, depth: int = 0) -> object:
         cls = type(value)
         if not any(cls is each for each in _CONTAINERS):
             return value if _is_small(value) else LOST
+        if len(value) > min(self._room, _MOST_MEMBERS) or depth > _DEEPEST:
+            return LOST
         self._room -= len(value)
-        if self._room < 0 or depth > _DEEPEST:
-            return LOST
         members = [*value, *value.values()] if cls is dict else list(value)
-        copies = [self.copy(each, depth + 1) for each in members]
-        if any(each is LOST for each in copies):
-            return LOST
+        copies = []
+        for member in members:
+            copies.append(copy := self.copy(member, depth + 1))
+            if copy is LOST:
+                return LOST
         if cls is dict:
             half = len(copies) // 2
             return dict(zip(copies[:half], copies[half:], strict=True))
@@ -58,7 +60,7 @@ class _Copier:
 
 def copy_of(value: object) -> object:
     """Copy a small value that is made of numbers, strings and the like, or else return LOST."""
-    return _Copier().copy(value, 0)
+    return Copier(10 * _MOST_MEMBERS).copy(value)
 
 
 def is_address(steps: object) -> bool:
@@ -75,12 +77,12 @@ class Former(NamedTuple):
     is_callable: bool
 
     @classmethod
-    def of(cls, value: object) -> "Former":
+    def of(cls, value: object, copier: Copier) -> "Former":
         # A weak reference to any other object might show: numpy then refuses to resize an array.
         is_named = issubclass(type(value), (types.FunctionType, type, enum.Enum))
         is_weak = is_named and type.__getattribute__(type(value), "__weakrefoffset__") != 0
         reference = weakref.ref(value) if is_weak else None
-        return cls(id(value), copy_of(value), reference, callable(value))
+        return cls(id(value), copier.copy(value), reference, callable(value))
 
     def recall(self) -> object:
         """Return the value, a copy of it, or LOST."""

@@ -11,6 +11,7 @@ these names, so their forms are fixed:
     MODULE reload             a reload to repeat
     MODULE import OTHER...    an import to repeat, once one of the other modules has been imported
     builtins epochs PID       the modules that a process has imported, a line for each epoch
+    builtins reaches PID      for each local module, the changed modules that it can get at
     MODULE past PID.EPOCH     how the module's changed containers stood from that epoch on
 """
 

@@ -1,23 +1,25 @@
 """Turning a worker's modules back, during an import, to how the notebook's import saw them.
 
-epochs.py describes the bindings that say how. Other threads see the old values meanwhile. So while
-a worker's code has threads of its own, this is done only for the import of a local module.
+epochs.py describes the bindings that say how. For a local module, all that it can get at is turned
+back. For an installed one, only the functions and classes that a patch has replaced are. Nothing is
+while another thread runs the user's code, since that thread would see the old values too.
 """
 
 import contextlib
 import functools
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xspawn._base import imports, loading, notices
 from xspawn._os.this import system
-from xspawn._transfer.model import classes, paths
+from xspawn._transfer.model import paths
 from xspawn._transfer.model.manifest import LazyValue
 from xspawn._transfer.model.registry import ABSENT
-from xspawn._transfer.modules import epochs, opaque
+from xspawn._transfer.modules import epochs, turning
 from xspawn._transfer.modules.former_values import is_address
 
 
@@ -40,7 +42,8 @@ class _Written:
 
     holder: object
     originals: dict[object, object] = field(default_factory=dict)
-    members: list[object] | None = None
+    # These are the members of a list, deque or set, or else the keys of a dict of items.
+    members: list[object] = field(default_factory=list)
 
 
 received: dict[str, LazyValue] = {}
@@ -52,12 +55,14 @@ _written: dict[_Address, _Written] = {}
 _pasts: dict[tuple[str, str], dict[int, LazyValue]] = {}  # The keys are an owner and a module.
 
 
-def _note(module: str, steps: paths.Steps, how: str, holder: object) -> _Written:
-    if not (epochs.is_ordered(module, how) and is_address(steps)):
-        return _Written(holder)
-    known = _written.get(address := _Address(module, steps, how))
+def _note(address: _Address, holder: object) -> _Written | None:
+    if not (epochs.is_ordered(address.module, address.how) and is_address(address.steps)):
+        return None
+    known = _written.get(address)
     if known is None or known.holder is not holder:
         known = _written[address] = _Written(holder)
+        if address.how in ("item", "members"):
+            known.members = list(turning.content_of(paths.items_of(holder)))
     return known
 
 
@@ -66,15 +71,13 @@ def note_entry(
 ) -> None:
     """Record that a binding is about to change one entry of the container at a path."""
     how, key = step
-    if original is not paths.UNKNOWN:
-        _note(module, steps, how, holder).originals.setdefault(key, original)
+    if original is not paths.UNKNOWN and (known := _note(_Address(module, steps, how), holder)):
+        known.originals.setdefault(key, original)
 
 
 def note_members(module: str, steps: paths.Steps, holder: object) -> None:
     """Record that a binding is about to change the list, deque or set at a path."""
-    known = _note(module, steps, "members", holder)
-    if known.members is None:
-        known.members = _content_of(holder)
+    _note(_Address(module, steps, "members"), holder)
 
 
 def forget(module: str) -> None:
@@ -95,127 +98,114 @@ def _epochs_by_module() -> dict[str, _Epoch]:
     return found
 
 
-def _content_of(container: Any) -> Any:
-    if issubclass(type(container), dict):
-        return dict(dict.items(container))
-    return list(classes.native(type(container), "__iter__")(container))
+def _pasts_in(epoch: _Epoch) -> dict[_Address, epochs.Past]:
+    """Load how the containers stood in an epoch, for the modules that are ready."""
+    running = {each.name for each in loading.under_way()}
+    found = {}
+    for (owner, module), by_epoch in list(_pasts.items()):
+        earlier = [number for number in by_epoch if number <= epoch.number]
+        if owner == epoch.owner and earlier and module in sys.modules and module not in running:
+            value: epochs.ModulesPast = by_epoch[max(earlier)].load()
+            for past in value["containers"]:
+                found[_Address(module, past["steps"], past["how"])] = past
+    return found
 
 
-class _Rewound:
-    """The changes that turn the modules back to one epoch, until `undo`."""
+def _is_users_code_in_other_threads() -> bool:
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    stacks = (traceback.walk_stack(top) for top in frames.values())
+    return any(imports.is_users(frame.f_globals) for stack in stacks for frame, _ in stack)
 
-    def __init__(self, epoch: _Epoch, importer: loading.Import) -> None:
-        self.epoch, self._importer = epoch, importer
-        self._undoing: list[Callable[[], None]] = []
 
-    def _set(self, holder: object, step: paths.Step, value: object, is_sent: bool) -> None:
-        present = paths.read(holder, *step)
-        if present is value:
-            return
+class _View(NamedTuple):
+    """What an import is to see."""
 
-        def undo() -> None:
-            # What the import sets stays, unless the notebook has replaced it afterwards.
-            if is_sent or paths.read(holder, *step) is value:
-                paths.write(holder, *step, present)
+    epoch: _Epoch
+    importer: str
+    reach: frozenset[str] | None  # This has the modules to turn back, or is None for patches only.
 
-        self._undoing.append(undo)
-        paths.write(holder, *step, value)
+    def covers(self, nested: "_View") -> bool:
+        if self.epoch != nested.epoch:
+            return False
+        return nested.reach is None or (self.reach is not None and nested.reach <= self.reach)
 
-    def _refill(self, container: object, content: Any, keeps_additions: bool) -> None:
-        present = _content_of(container)
+    def _wanted(self, written: _Written, past: epochs.Past | None) -> dict[object, object]:
+        """Return the values that a container's entries had, where they may differ now."""
+        wanted = dict(written.originals)
+        if past is not None:
+            # The notebook has not recorded the keys that are not plain data.
+            unchanged = {*past["kept"], *past["lost"], *past["contents"]}
+            wanted = {k: v for k, v in wanted.items() if is_address(k) and k not in unchanged}
+            wanted |= dict.fromkeys(past["removed"], ABSENT) | past["values"]
+        if self.reach is None:
+            return {k: v for k, v in wanted.items() if callable(written.originals.get(k))}
+        return wanted
 
-        def undo() -> None:
-            restored = present
-            if keeps_additions:
-                known = {id(each) for each in (*content, *present)}
-                added = [each for each in _content_of(container) if id(each) not in known]
-                restored = _merged(content, added, present)
-            opaque.refill(container, restored)
-
-        self._undoing.append(undo)
-        opaque.refill(container, content)
-
-    def _rewind_entries(self, address: _Address, written: _Written, past: epochs.Past) -> None:
-        holder, how = written.holder, address.how
-        # The notebook has not recorded the keys that are not plain data.
-        wanted = {key: value for key, value in written.originals.items() if is_address(key)}
-        for key in (*past["kept"], *past["lost"], *past["contents"]):
-            wanted.pop(key, None)
-        wanted.update(dict.fromkeys(past["removed"], ABSENT))
-        wanted.update(past["values"])
-        for key, value in wanted.items():
-            self._set(holder, (how, key), value, is_sent=key in written.originals)
-        for key, content in past["contents"].items():
-            if type(container := paths.read(holder, how, key)) is type(content):
-                self._refill(container, content, keeps_additions=False)
-        if self._importer.is_local and imports.is_users_module(address.module):
-            for key in past["lost"]:
-                title = paths.title(address.module, (*address.steps, (how, key)))
+    def _warn_of_losses(self, address: _Address, past: epochs.Past) -> None:
+        for key, readers in past["lost"].items():
+            if self.importer in readers and self.importer != address.module:
+                title = paths.title(address.module, (*address.steps, (address.how, key)))
                 notices.warn_once(
                     f"lost {title}",
-                    f"the notebook imported `{self._importer.name}` while `{title}` had a value "
-                    "that has been replaced since. A worker's import gets the present one.",
+                    f"the notebook imported `{self.importer}` while `{title}` had a value that has "
+                    "been replaced since. A worker's import gets the present one.",
                 )
 
-    def _rewind(self, address: _Address, written: _Written, past: epochs.Past | None) -> None:
-        if past is None:
-            for key, value in written.originals.items():
-                self._set(written.holder, (address.how, key), value, is_sent=True)
-            if written.members is not None:
-                self._refill(written.holder, written.members, keeps_additions=True)
-        elif "members" in past:
-            self._refill(written.holder, past["members"], keeps_additions=True)
-        elif "kept" in past:
-            self._rewind_entries(address, written, past)
+    def _turns_of(
+        self, address: _Address, written: _Written, past: epochs.Past | None
+    ) -> Iterator[Callable[[], turning.Undo]]:
+        holder, how = written.holder, address.how
+        if how == "members":
+            members = written.members if past is None else past.get("members")
+            if members is not None:
+                yield functools.partial(turning.turn_members, holder, members)
+            return
+        if past is not None and "kept" not in past:
+            return
+        wanted = self._wanted(written, past)
+        if wanted := {k: v for k, v in wanted.items() if paths.read(holder, how, k) is not v}:
+            sent, order = written.originals, written.members
+            yield functools.partial(turning.turn_entries, holder, how, wanted, sent, order)
+        if past is not None and self.reach is not None:
+            self._warn_of_losses(address, past)
+            for key, content in past["contents"].items():
+                if type(container := paths.read(holder, how, key)) is type(content):
+                    yield functools.partial(turning.turn_content, container, content)
 
-    def _load_pasts(self) -> dict[_Address, epochs.Past]:
-        """Load how the containers stood in this epoch, for the modules that are ready."""
-        running = {each.name for each in loading.under_way()}
-        found = {}
-        for (owner, module), by_epoch in list(_pasts.items()):
-            earlier = [number for number in by_epoch if number <= self.epoch.number]
-            is_ready = module in sys.modules and module not in running
-            if owner == self.epoch.owner and earlier and is_ready:
-                value: epochs.ModulesPast = by_epoch[max(earlier)].load()
-                for past in value["containers"]:
-                    found[_Address(module, past["steps"], past["how"])] = past
-        return found
+    def _includes(self, address: _Address) -> bool:
+        return address.how == "attribute" if self.reach is None else address.module in self.reach
 
-    def begin(self) -> None:
-        pasts, containers = self._load_pasts(), dict(_written)
-        for address in pasts.keys() - containers.keys():
+    def show(self, undoing: list[turning.Undo]) -> None:
+        """Turn the modules back, and add to a list what undoes that."""
+        pasts, containers = _pasts_in(self.epoch), dict(_written)
+        for address in pasts.keys() - containers.keys() if self.reach else ():
             # No binding carries a change that the notebook has undone since.
             if imports.is_users_module(address.module):
                 with contextlib.suppress(LookupError):
                     containers[address] = _Written(paths.follow(address.module, address.steps))
-        if containers:
+        turns = [
+            turn
+            for address, written in containers.items()
+            if self._includes(address)
+            for turn in self._turns_of(address, written, pasts.get(address))
+        ]
+        if turns and not _is_users_code_in_other_threads():
             with apart():
-                for address, written in containers.items():
-                    self._rewind(address, written, pasts.get(address))
-
-    def undo(self) -> None:
-        if self._undoing:
-            with apart():
-                while self._undoing:
-                    self._undoing.pop()()
-
-
-def _merged(then: list[object], added: list[object], present: list[object]) -> list[object]:
-    """Put what an import has added to a list behind the members that the list had at that time."""
-    addresses = {id(each) for each in then}
-    at = max((at + 1 for at, each in enumerate(present) if id(each) in addresses), default=0)
-    return [*present[:at], *added, *present[at:]]
-
-
-def _has_other_threads() -> bool:
-    others = (each for each in threading.enumerate() if each is not threading.current_thread())
-    return any(not each.name.startswith(("xspawn", "QueueFeederThread")) for each in others)
+                undoing.extend(turn() for turn in turns)
+        elif turns and self.reach:
+            notices.warn_once(
+                f"threads {self.importer}",
+                f"a worker imports `{self.importer}` while its other threads are running, so that "
+                "import sees changes which the notebook made only after its own. Import the "
+                "module at the top of a cell, and use it by its global name.",
+            )
 
 
 class _Level(NamedTuple):
-    """An import that is under way. Its epoch is None if it is to see the present."""
+    """An import that is under way. Without a view, it is to see the present."""
 
-    epoch: _Epoch | None
+    view: _View | None
     importer: loading.Import | None
 
 
@@ -229,51 +219,62 @@ class _Clock:
         self._turn = threading.Lock()
         self._thread: int | None = None
         self._levels: list[_Level] = []
-        self._rewound: _Rewound | None = None
+        self._shown: _View | None = None
+        self._undoing: list[turning.Undo] = []
         self._reloading = ""
 
     @property
-    def epoch(self) -> _Epoch | None:
-        """Return the epoch of this thread's innermost import."""
-        return self._levels[-1].epoch if self._thread == threading.get_ident() else None
+    def view(self) -> _View | None:
+        """Return the view of this thread's innermost import."""
+        return self._levels[-1].view if self._thread == threading.get_ident() else None
 
-    def _show(self, level: _Level) -> None:
-        if self._rewound and self._rewound.epoch != level.epoch:
-            rewound, self._rewound = self._rewound, None
-            rewound.undo()
-        if self._rewound is None and level.epoch and level.importer:
-            rewound = _Rewound(level.epoch, level.importer)
+    def _show(self, view: _View | None) -> None:
+        if view is self._shown:
+            return
+        with apart() if self._undoing else contextlib.nullcontext():
+            while self._undoing:
+                self._undoing.pop()()
+        self._shown = view
+        if view:
             # Loading a former value may import, which must not turn the clock meanwhile.
             thread, self._thread = self._thread, None
             try:
-                rewound.begin()
+                view.show(self._undoing)
             finally:
-                self._thread, self._rewound = thread, rewound
+                self._thread = thread
 
     def _push(self, level: _Level) -> None:
         self._levels.append(level)
-        self._show(level)
+        self._show(level.view)
 
     def _pop(self) -> None:
         self._levels.pop()
         try:
-            self._show(self._levels[-1] if self._levels else _Level(None, None))
+            self._show(self._levels[-1].view if self._levels else None)
         finally:
             if not self._levels:
                 self._thread = None
                 self._turn.release()
 
-    def begin_import(self, which: loading.Import) -> None:
-        is_nested = self._thread == threading.get_ident()
-        if not (is_nested or which.is_local or (_written and not _has_other_threads())):
-            return
+    def _view_for(self, which: loading.Import) -> _View | None:
         is_repeated = which.name not in sys.modules or which.name == self._reloading
-        epoch = _epochs_by_module().get(which.name) if is_repeated else None
-        if is_nested:
-            self._push(_Level(epoch or self.epoch, which))
-        elif epoch and self._turn.acquire(blocking=False):
+        if not is_repeated or (epoch := _epochs_by_module().get(which.name)) is None:
+            return None
+        if not which.is_local:
+            return _View(epoch, which.name, None)
+        reaches = received.get(f"builtins reaches {epoch.owner}")
+        reach = reaches.load().get(which.name, ()) if reaches else ()
+        return _View(epoch, which.name, frozenset(reach))
+
+    def begin_import(self, which: loading.Import) -> None:
+        view = self._view_for(which)
+        if self._thread == threading.get_ident():
+            outer = self.view
+            is_covered = view is None or (outer is not None and outer.covers(view))
+            self._push(_Level(outer if is_covered else view, which))
+        elif view and self._turn.acquire(blocking=False):
             self._thread = threading.get_ident()
-            self._push(_Level(epoch, which))
+            self._push(_Level(view, which))
 
     def end_import(self, which: loading.Import) -> None:
         if self._thread == threading.get_ident() and self._levels[-1].importer is which:
@@ -307,21 +308,35 @@ system.after_fork(clock.reset)
 
 def was_finished_earlier(module: str) -> bool:
     """Tell whether the notebook had imported a module before the import that is under way here."""
-    now, then = clock.epoch, _epochs_by_module().get(module) if clock.epoch else None
+    view = clock.view
+    then = _epochs_by_module().get(module) if view else None
     is_running = any(each.name == module for each in loading.under_way())
-    return bool(now and then and not is_running and then.owner == now.owner and then < now)
+    if view is None or then is None or is_running:
+        return False
+    return then.owner == view.epoch.owner and then.number < view.epoch.number
+
+
+def attributes_in_force() -> set[str]:
+    """List the titles of the changed attributes that the import under way here saw, as they are."""
+    view = clock.view
+    return {
+        paths.title(address.module, (*address.steps, (address.how, key)))
+        for address, past in (_pasts_in(view.epoch) if view and _pasts else {}).items()
+        if address.how == "attribute" and was_finished_earlier(address.module)
+        for key in past.get("kept", ())
+    }
 
 
 def receive(name: str, value: LazyValue) -> bool:
     """Keep a binding if it is one of those that epochs.py makes, and tell whether it is."""
     module, what, *rest = name.split(" ")
-    if what not in ("epochs", "past"):
+    if what not in ("epochs", "reaches", "past"):
         return False
     received[name] = value
     if what == "past":
         owner, number = rest[0].split(".")
         _pasts.setdefault((owner, module), {})[int(number)] = value
-    else:
+    elif what == "epochs":
         _epochs_by_module.cache_clear()
     if clock.begin_import not in loading.before_each:
         loading.before_each.append(clock.begin_import)

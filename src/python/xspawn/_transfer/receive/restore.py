@@ -109,6 +109,8 @@ class ReceivedValue:
             except MemoryError:
                 raise
             except Exception as error:
+                if applying.can_wait():
+                    raise applying.StillLoading from error
                 self.error = error
                 why = f"loading it raised {type(error).__name__}: {error}"
                 text = unsendable.message(binding.subject, binding.type_name, why)
@@ -375,6 +377,8 @@ class Restoration:
 
         # What is set inside modules comes first: loading the other values may depend on it.
         apply([key for key in manifest.bindings if key not in late and is_lazy(key)])
+        if spare is None and (entry := manifest.definitions.get("places")):
+            applying.current = set(Definition(*entry).names or ())
         applying.apply_due()
         for name in manifest.submodules:
             # A submodule is imported only if its package is wanted. A failure is reported by the
