@@ -213,7 +213,10 @@ state_entry state_tracker::record(state_holder& parent, const held& live) {
     PyObject* value = live.value;
     const bool has_path = parent.how != access::members || !PyAnySet_Check(parent.owner->address);
     const bool is_own = parent.how == access::attribute && m_policy.is_bookkeeping(live.key);
-    if (!has_path || is_own || !is_entered(parent, value, 0)) {
+    // A worker's import of an installed module may not find the object, as a template's cannot.
+    const bool is_unreachable = !parent.owner->module->is_local && m_foreign.contains(value) &&
+                                living_node(value) == nullptr;
+    if (!has_path || is_own || is_unreachable || !is_entered(parent, value, 0)) {
         entry.value = identity::of_digest(value);
         return entry;
     }

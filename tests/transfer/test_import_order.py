@@ -15,6 +15,10 @@ FILES = {
     "asks.py": "import config\nSIZE = config.size()",
     "library_user.py": "from textwrap import dedent",
     "depth.py": "from config import OPTIONS\nDEPTH = OPTIONS['depth']",
+    "cached.py": "import functools\nSIZE = 32\n@functools.cache\ndef size(): return SIZE",
+    "asks_cache.py": "import cached\nSIZE = cached.size()",
+    "rate.py": "import config\nDOUBLE = 2 * config.RATE",
+    "slow.py": "import time\ntime.sleep(0.3)",
     "registry.py": "NAMES, SEEN = ['first'], set()",
     "counts.py": "import registry\nCOUNTS = len(registry.NAMES), len(registry.SEEN)",
     "plugin.py": "import registry\nBEFORE = list(registry.NAMES)\nregistry.NAMES.append('plugin')",
@@ -77,6 +81,49 @@ CASES = {
         "import config, types\nconfig.OPTIONS = {'depth': [types.SimpleNamespace(n=3)]}\nimport depth",
         "config.OPTIONS['depth'][0].n, depth.DEPTH is config.OPTIONS['depth']",
         (3, True),
+    ),
+    "the order of keys that came after the import": (
+        "import config, depth\nconfig.OPTIONS.update(b=2, c=3)\nconfig.Y = config.X = 0",
+        "list(config.OPTIONS), depth.DEPTH, list(config.OPTIONS), list(vars(config))[-2:]",
+        (["depth", "b", "c"], 1, ["depth", "b", "c"], ["Y", "X"]),
+    ),
+    "a loop over a dict whose body imports": (
+        "import config, copies, asks\nconfig.OPTIONS.update(copies=1, asks=2)",
+        "[__import__(name).SIZE for name in config.OPTIONS if name != 'depth']",
+        [32, 32],
+    ),
+    "a value that the importing module defines": (
+        "import derives, config\nconfig.SIZE = derives.Model",
+        "derives.config.SIZE is derives.Model",
+        True,
+    ),
+    "a new list that a plugin fills": (
+        "import registry\nregistry.NAMES = []\nimport plugin",
+        "plugin.BEFORE, plugin.registry.NAMES",
+        ([], ["plugin"]),
+    ),
+    "a copied dict that the notebook has replaced by an equal one": (
+        "import config\nconfig.OPTIONS = {'depth': 3}\nimport depth\n"
+        "config.OPTIONS = {'depth': 3}\ndepth.OPTIONS['depth'] = 9",
+        "config.OPTIONS, depth.OPTIONS",
+        ({"depth": 3}, {"depth": 9}),
+    ),
+    "a copied object that the notebook has replaced": (
+        "import config, types\nconfig.RATE = types.SimpleNamespace(n=1)\nimport copies\n"
+        "config.RATE = types.SimpleNamespace(n=2)",
+        "config.RATE.n, copies.RATE.n",
+        (2, 1),
+    ),
+    "a cache that the import has filled": (
+        "import cached, asks_cache\ncached.SIZE = 64\ncached.size.cache_clear()",
+        "cached.SIZE, asks_cache.SIZE, cached.size()",
+        (64, 32, 64),
+    ),
+    "threads beside the import of an unrelated module": (
+        "import config, slow, concurrent.futures as futures\nconfig.SIZE = 64\n"
+        "def work(n): n or __import__('slow'); time.sleep(0.1); return config.size()",
+        "list(futures.ThreadPoolExecutor(3).map(work, range(3)))",
+        [64] * 3,
     ),
     "a patch around the import": (
         "import config\nfrom unittest import mock\n"
@@ -167,12 +214,46 @@ def test_a_former_value_is_not_kept_alive_and_its_loss_is_reported(project):
         class Size(float): pass
         config.RATE = Size(1)
         alive = weakref.ref(config.RATE)
-        import asks
+        import asks, rate
         config.RATE = Size(2)
         assert alive() is None
-        in_worker(lambda: asks.SIZE)
+        in_worker(lambda: asks.SIZE + rate.DOUBLE)
     """)
-    assert "imported `asks` while `config.RATE` had a value that has been replaced" in out.text
+    assert "imported `rate` while `config.RATE` had a value that has been replaced" in out.text
+
+
+def test_no_thread_sees_an_old_value_and_the_cell_says_that_the_import_sees_a_new_one(project):
+    out = project.run("""
+        import config, copies
+        from concurrent.futures import ThreadPoolExecutor
+        config.SIZE = 64
+        def late(): return __import__("cop" + "ies").SIZE
+        seen = in_worker(lambda: (config.SIZE, ThreadPoolExecutor(1).submit(late).result()))
+    """)
+    assert project.value("seen") == (64, 64)
+    assert "imports `copies` while its other threads are running" in out.text
+
+
+def test_a_kept_module_has_no_former_value_that_its_code_cannot_reach(project):
+    project.run("""
+        import config
+        config.RATE = "former" + "-key"
+        import copies
+        config.RATE = None
+        def size(): return config.SIZE
+        def rate(): return copies.RATE
+        xspawn.extract(size, to="without"), xspawn.extract(rate, to="with")
+    """)
+    for folder, has_it in (("without", False), ("with", True)):
+        [manifest] = (project.folder / folder).glob("*/manifest.pickle")
+        assert (b"former-key" in manifest.read_bytes()) == has_it
+
+
+def test_a_reload_ends_the_changes_in_a_live_worker_too(project):
+    project.run("import registry, importlib\npool = mp.Pool(1)\nregistry.NAMES.append('late')")
+    assert project.value("pool.apply(lambda: registry.NAMES)") == ["first", "late"]
+    project.run("importlib.reload(registry)")
+    assert project.value("pool.apply(lambda: registry.NAMES)") == ["first"]
 
 
 @pytest.mark.parametrize("is_warm", [False, True], ids=["cold", "warm"])
@@ -183,15 +264,18 @@ def test_an_installed_module_has_the_patches_that_it_copied(start_kernel, tmp_pa
     (folder / "source.py").write_text("def load(safe=True): return safe")
     for name in ("early", "late"):
         (folder / f"{name}.py").write_text("from source import load")
+    (folder / "outdated.py").write_text("import source\nKIND = source.removed.__name__")
     variables = {"PYTHONUSERBASE": base, "PYTHONNOUSERSITE": "", "XSPAWN_WARM": str(int(is_warm))}
     kernel = start_kernel(env=variables)
     kernel.run("""
         import functools, source, early
         source.load = functools.partial(source.load, safe=False)
-        import late
+        source.removed = float
+        import late, outdated
     """)
     if is_warm:
         kernel.await_template()
+    assert kernel.value("in_worker(lambda: outdated.KIND)") == "float"
     kernel.run("pool = mp.Pool(1)")
     assert kernel.value("pool.apply(lambda: source.load())") is False
     assert kernel.value("pool.apply(lambda: (early.load(), late.load()))") == (True, False)

@@ -4,6 +4,7 @@ The docstring of ledger.py lists the kinds of binding, and the forms of their na
 """
 
 import contextlib
+import functools
 import importlib
 import sys
 import threading
@@ -104,7 +105,9 @@ def _put_members(name: str, module: str, steps: paths.Steps, content: tuple[Any,
 def _put_cached(name: str, module: str, steps: paths.Steps, content: tuple[Any, ...]) -> None:
     cache = paths.follow(module, steps)
     paths.remember_results(cache)
-    caches.refill(cache, [caches.CachedCall(*call) for call in content])
+    refill = functools.partial(caches.refill, cache, [caches.CachedCall(*call) for call in content])
+    refill()
+    rewinding.note_refill(module, name, refill)
 
 
 def _put_whole(name: str, module: str, steps: paths.Steps, content: tuple[object, ...]) -> None:

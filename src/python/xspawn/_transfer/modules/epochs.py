@@ -125,8 +125,13 @@ def _past_members(container: object, formers: list[Former]) -> list[object] | No
     return None if any(each is LOST for each in members) else members
 
 
-def _past_of(container: _Container, snapshot: _Snapshot, keys: set[object] | None) -> Past:
-    """Describe a snapshot by how it differs from the present. Only `keys` may go to workers."""
+def _past_of(
+    container: _Container, snapshot: _Snapshot, keys: set[object] | None, alive: dict[int, object]
+) -> Past:
+    """Describe a snapshot by how it differs from the present.
+
+    Only `keys` may go to workers. `alive` has the former values that imports have kept, by address.
+    """
     past = Past(steps=container.steps, how=container.how)
     if snapshot.entries is None:
         return past
@@ -141,7 +146,10 @@ def _past_of(container: _Container, snapshot: _Snapshot, keys: set[object] | Non
         if keys is not None and key not in keys:
             continue
         present, recalled = paths.read(holder, container.how, key), former.recall()
-        if present is not ABSENT and former.is_content_of(present):
+        if recalled is LOST:
+            recalled = alive.get(former.address, LOST)
+        is_other = type(present) in _MUTABLE and id(present) != former.address
+        if present is not ABSENT and not is_other and former.is_content_of(present):
             past["kept"].append(key)
         elif recalled is LOST:
             is_users = imports.is_users_module(container.module)
@@ -161,7 +169,7 @@ class Epochs:
         # This has a line for each epoch, with the names of its modules.
         self._imported, self._latest = "", 0
         self._containers: dict[int, _Container] = {}  # The keys are the tracker's numbers.
-        # These globals got a patch at their import. Each has its address.
+        # These globals got another module's changed value at their import. Each has its address.
         self._copies: dict[tuple[str, str], int] = {}
 
     def begin_import(self) -> None:
@@ -191,18 +199,23 @@ class Epochs:
         self._tracker.set_foreign([each.value for each in entries if not each.is_as_imported])
 
     def end_import(self, modules: list[str]) -> None:
-        """Record the modules that an import has run, and which of them have copied a patch."""
+        """Record the modules that an import has run, and which of them have copied a changed value."""
         self._tracker.set_foreign([])
         self._imported += "".join(f" {name}" for name in modules)
-        patches = [
+        objects = [
             former.address
             for container in self._containers.values()
             if container.how == "attribute" and (snapshot := container.as_of(self._latest))
             for former in (snapshot.entries or {}).values()
-            if former.is_callable
+            if former.copy is LOST
         ]
-        for module, name, address in _core.globals_at(patches, modules) if patches else ():
+        for module, name, address in _core.globals_at(objects, modules) if objects else ():
             self._copies[module, name] = address
+
+    def _living_copies(self) -> Iterator[tuple[str, str, object]]:
+        for (module, name), address in self._copies.items():
+            if id(value := paths.read(sys.modules.get(module), "attribute", name)) == address:
+                yield module, name, value
 
     def copied_patches(self, following: Sequence[Place]) -> list[Place]:
         """List the globals that got a patch at their import, which a worker's import would miss.
@@ -213,15 +226,14 @@ class Epochs:
         slots = [place for place in following if place.how == "slot"] if self._copies else []
         sent = {id(place.content[0]) for place in slots if len(place.content) == 1}
         found = []
-        for (module, name), address in self._copies.items():
+        for module, name, value in self._living_copies():
             steps = (("attribute", name),)
-            value = paths.read(sys.modules.get(module), "attribute", name)
             is_changed = any(each.module == module and each.steps == steps for each in slots)
-            if id(value) != address or is_changed:
+            if is_changed or not callable(value):
                 continue
             home = paths.home_of(value)
             is_patch = home == "unittest.mock" or imports.is_users_module(home)
-            is_missed = imports.is_installed(module) if address in sent else is_patch
+            is_missed = imports.is_installed(module) if id(value) in sent else is_patch
             if is_missed:
                 found.append(Place(module, steps, "slot", (value,), key=(module, name)))
         return found
@@ -252,6 +264,7 @@ class Epochs:
             by_module.setdefault(container.module, []).append((container, keys))
         if reaches := reach.among({*by_module, *(place.module for place in following)}):
             yield f"builtins reaches {os.getpid()}", reaches
+        alive = {id(value): value for _, _, value in self._living_copies()}
         for module, containers in by_module.items():
             if module not in sys.modules:
                 continue
@@ -260,6 +273,6 @@ class Epochs:
                 for container, keys in containers:
                     if snapshot := container.as_of(epoch):
                         with contextlib.suppress(LookupError, TypeError):  # It has been replaced.
-                            pasts.append(_past_of(container, snapshot, keys))
+                            pasts.append(_past_of(container, snapshot, keys, alive))
                 value = ModulesPast(containers=pasts, epoch_count=self._latest + 1)
                 yield f"{module} past {os.getpid()}.{epoch}", value

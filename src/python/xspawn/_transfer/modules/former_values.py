@@ -74,7 +74,6 @@ class Former(NamedTuple):
     address: int
     copy: object  # This is LOST unless the value is plain data.
     reference: "weakref.ref[object] | None"
-    is_callable: bool
 
     @classmethod
     def of(cls, value: object, copier: Copier) -> "Former":
@@ -82,7 +81,7 @@ class Former(NamedTuple):
         is_named = issubclass(type(value), (types.FunctionType, type, enum.Enum))
         is_weak = is_named and type.__getattribute__(type(value), "__weakrefoffset__") != 0
         reference = weakref.ref(value) if is_weak else None
-        return cls(id(value), copier.copy(value), reference, callable(value))
+        return cls(id(value), copier.copy(value), reference)
 
     def recall(self) -> object:
         """Return the value, a copy of it, or LOST."""

@@ -52,6 +52,7 @@ received: dict[str, LazyValue] = {}
 apart: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
 _written: dict[_Address, _Written] = {}
+_refills: dict[str, dict[str, Callable[[], None]]] = {}  # By module, and then by binding.
 _pasts: dict[tuple[str, str], dict[int, LazyValue]] = {}  # The keys are an owner and a module.
 
 
@@ -80,8 +81,15 @@ def note_members(module: str, steps: paths.Steps, holder: object) -> None:
     _note(_Address(module, steps, "members"), holder)
 
 
+def note_refill(module: str, binding: str, refill: Callable[[], None]) -> None:
+    """Record how to fill a cache again, in which an import may leave results of former values."""
+    if imports.is_users_module(module):
+        _refills.setdefault(module, {})[binding] = refill
+
+
 def forget(module: str) -> None:
     """Forget what has been written into a module, which has been reloaded since."""
+    _refills.pop(module, None)
     for address in [each for each in _written if each.module == module]:
         del _written[address]
 
@@ -192,6 +200,8 @@ class _View(NamedTuple):
         ]
         if turns and not _is_users_code_in_other_threads():
             with apart():
+                for module in self.reach or ():
+                    undoing.extend(_refills.get(module, {}).values())
                 undoing.extend(turn() for turn in turns)
         elif turns and self.reach:
             notices.warn_once(

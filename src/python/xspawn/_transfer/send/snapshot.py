@@ -160,7 +160,7 @@ def describe(
     # What runs the notebook's code as it loads comes last, after all that this code reaches.
     ordered = (found.items[node] for node in found.graph.load_order())
     keys = [(record.uid, name) for record, name in ordered if name is not None]
-    late = [key for key in keys if _runs_notebook_code(found.bindings[key])]
+    late = [key for key in keys if key in sent and _runs_notebook_code(sent[key])]
     manifest = Manifest(
         definitions,
         bindings,
