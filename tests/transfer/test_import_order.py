@@ -227,7 +227,7 @@ def test_no_thread_sees_an_old_value_and_the_cell_says_that_the_import_sees_a_ne
         import config, copies
         from concurrent.futures import ThreadPoolExecutor
         config.SIZE = 64
-        def late(): return __import__("cop" + "ies").SIZE
+        def late(): return __import__("seipoc"[::-1]).SIZE
         seen = in_worker(lambda: (config.SIZE, ThreadPoolExecutor(1).submit(late).result()))
     """)
     assert project.value("seen") == (64, 64)

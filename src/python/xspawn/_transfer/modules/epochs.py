@@ -199,7 +199,7 @@ class Epochs:
         self._tracker.set_foreign([each.value for each in entries if not each.is_as_imported])
 
     def end_import(self, modules: list[str]) -> None:
-        """Record the modules that an import has run, and which of them have copied a changed value."""
+        """Record the modules that an import has run, and the changed values that they copied."""
         self._tracker.set_foreign([])
         self._imported += "".join(f" {name}" for name in modules)
         objects = [
