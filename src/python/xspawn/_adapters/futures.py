@@ -37,7 +37,9 @@ class _Task:
     """A stand-in for the submitted call, which a worker receives as its cell and payload."""
 
     def __init__(self, handover: tasks.Handover, call: object, part: map_watch.Part | None) -> None:
-        self.handover, self.part = handover, part
+        self.handover = handover
+        # To keep the tuple itself would make the garbage collector run more often.
+        self.watch, self.first, self.items = part or (None, 0, ())
         self._call = None if handover.pickled_call else call
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -51,6 +53,8 @@ class _Mapped:
     function: Callable[..., object]
     handover: tasks.Handover | None
     watch: map_watch.Watch | None
+    # Whether the watch can look an item up by its index, so that tasks need not keep their items.
+    is_indexed: bool
     count: int = 0  # This counts the items that have been submitted so far.
 
 
@@ -88,7 +92,9 @@ class _Results:
     def locate(self, call: int, index: int = 0) -> map_watch.Part | None:
         """Return a pending task's share of a map, or None if it belongs to no watched map."""
         task = getattr(self._pending.get(call), "fn", None)
-        return task.part if type(task) is _Task else None
+        if type(task) is _Task and task.watch is not None:
+            return task.watch, task.first, task.items
+        return None
 
     def recv(self) -> object:
         """Return the library's item for the next outcome, or the pid of a worker that leaves."""
@@ -226,10 +232,16 @@ def _hand_over(executor: Any, results: _Results, call: object, **how: bool) -> t
     return handover
 
 
-def _watch(results: _Results, iterables: tuple[object, ...]) -> map_watch.Watch | None:
+def _is_one_sequence(iterables: tuple[object, ...]) -> bool:
+    return len(iterables) == 1 and type(iterables[0]) in (list, tuple, range)
+
+
+def _watch(results: _Results, iterables: tuple[Any, ...]) -> map_watch.Watch | None:
     total = map_watch.length_of(iterables[0]) if len(iterables) == 1 else None
     watch = map_watch.begin("an executor's map", total, True, results.pool_state, results.locate)
-    if watch and len(iterables) == 1:
+    if watch and _is_one_sequence(iterables):
+        watch.pick_shown = functools.partial(operator.getitem, iterables[0])
+    elif watch and len(iterables) == 1:
         watch.pick_shown = operator.itemgetter(0)
     return watch
 
@@ -365,7 +377,10 @@ def adapt(library: ModuleType) -> None:
         if type(fn) is functools.partial and fn.args and type(mapped := fn.args[0]) is _Mapped:
             items = args[0]
             call = chunks.for_executor, (mapped.function, items, mapped.count), {}
-            part = (mapped.watch, mapped.count, items) if mapped.watch else None
+            if mapped.watch:
+                first = mapped.count
+                kept = range(first, first + len(items)) if mapped.is_indexed else items
+                part = mapped.watch, first, kept
             handover, exact = mapped.handover, mapped.count == 0
             mapped.count += len(items)
         handover = handover or _hand_over(executor, results, call, exact=exact, is_one_call=True)
@@ -396,7 +411,7 @@ def adapt(library: ModuleType) -> None:
         if kwargs.get("buffersize") is not None:
             call = fn, [items for items in iterables if type(items) in (list, tuple)]
             handover = _hand_over(executor, results, call, exact=True, is_one_call=False)
-        mapped = _Mapped(fn, handover, _watch(results, iterables))
+        mapped = _Mapped(fn, handover, _watch(results, iterables), _is_one_sequence(iterables))
         try:
             values = original(executor, mapped, *iterables, **kwargs)
         except Exception as error:

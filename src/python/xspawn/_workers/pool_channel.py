@@ -180,8 +180,6 @@ class Channel:
                     kept.singles[index] = value
                 else:
                     watch.note(index, [value], data)
-                del kept
-            del task, bound, items, watch
             if cell == _FATAL and isinstance(
                 result := self.calls.get(call), self._library.MapResult
             ):
