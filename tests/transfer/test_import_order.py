@@ -125,6 +125,11 @@ CASES = {
         "list(futures.ThreadPoolExecutor(3).map(work, range(3)))",
         [64] * 3,
     ),
+    "a changed list that has been replaced since": (
+        "import registry\nregistry.NAMES.append('a')\nimport counts\nregistry.NAMES = None",
+        "registry.NAMES, counts.COUNTS",
+        (None, (2, 0)),
+    ),
     "a patch around the import": (
         "import config\nfrom unittest import mock\n"
         "with mock.patch.object(config, 'SIZE', 8): import copies",

@@ -5,6 +5,7 @@ value. A worker imports `data` when it first needs it, so it has to turn `config
 (rewinding.py). An *epoch* is a run of imports with no change between them.
 """
 
+import collections
 import contextlib
 import os
 import sys
@@ -49,8 +50,8 @@ class ModulesPast(TypedDict):
     """The value of a binding "MODULE past PID.EPOCH"."""
 
     containers: list[Past]
-    # A fork gets only the bindings that have changed. This makes it get all of them at once.
-    epoch_count: int
+    # A fork gets only the bindings that have changed. This makes it get all after any import.
+    version: int
 
 
 def is_past(record: str, name: str) -> bool:
@@ -114,8 +115,14 @@ def _snapshot_of(change: Change, copier: Copier) -> _Snapshot:
 
 def _past_members(container: object, formers: list[Former]) -> list[object] | None:
     """Return the members that a container had, or None if it still has them or some are lost."""
-    present = _members_of(container)
-    if len(present) == len(formers) and all(map(Former.is_content_of, formers, present)):
+    # The notebook may have put anything else in the container's place.
+    is_container = issubclass(type(container), (list, set, collections.deque))
+    present = _members_of(container) if is_container else []
+    if (
+        is_container
+        and len(present) == len(formers)
+        and all(map(Former.is_content_of, formers, present))
+    ):
         return None
     by_address = {id(each): each for each in present}
     members = []
@@ -154,7 +161,7 @@ def _past_of(
         elif recalled is LOST:
             is_users = imports.is_users_module(container.module)
             past["lost"][key] = reach.spelling(key) if is_users else []
-        elif id(present) == former.address and type(present) is type(recalled) in _MUTABLE:
+        elif not is_other and type(present) in _MUTABLE and type(present) is type(recalled):
             past["contents"][key] = recalled
         else:
             past["values"][key] = recalled
@@ -274,5 +281,5 @@ class Epochs:
                     if snapshot := container.as_of(epoch):
                         with contextlib.suppress(LookupError, TypeError):  # It has been replaced.
                             pasts.append(_past_of(container, snapshot, keys, alive))
-                value = ModulesPast(containers=pasts, epoch_count=self._latest + 1)
+                value = ModulesPast(containers=pasts, version=len(self._imported))
                 yield f"{module} past {os.getpid()}.{epoch}", value

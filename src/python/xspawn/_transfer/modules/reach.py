@@ -42,43 +42,36 @@ def _last_name(module: str) -> str:
     return module.rpartition(".")[2]
 
 
-@functools.lru_cache(maxsize=1)
-def _reach_of_versions(versions: tuple[tuple[str, str], ...]) -> dict[str, frozenset[str]]:
-    """Map each local module to itself and the local modules that it can get at."""
-    by_last_name: dict[str, list[str]] = {}
-    for module, _ in versions:
-        by_last_name.setdefault(_last_name(module), []).append(module)
-    named = {module: _names_of(module) & by_last_name.keys() for module, _ in versions}
-    found = {}
-    for module in named:
-        reached, pending = {module}, [module]
+@functools.lru_cache(maxsize=2)
+def _among(versions: tuple[tuple[str, str], ...], modules: frozenset[str]) -> dict[str, list[str]]:
+    names = {module: _names_of_version(module, digest) for module, digest in versions}
+
+    @functools.cache
+    def spellers(name: str) -> set[str]:
+        return {module for module, spelled in names.items() if name in spelled}
+
+    @functools.cache
+    def reaching(name: str) -> set[str]:
+        found, pending = set(spellers(name)), list(spellers(name))
         while pending:
-            names = named[pending.pop()]
-            new = {each for name in names for each in by_last_name[name]} - reached
-            reached |= new
+            new = spellers(_last_name(pending.pop())) - found
+            found |= new
             pending += new
-        found[module] = frozenset(reached)
-    return found
+        return found
 
-
-def _local_reach() -> dict[str, frozenset[str]]:
-    names = sources.running_names()
-    return _reach_of_versions(tuple((n, sources.running_version(n).digest) for n in names))
+    reach: dict[str, list[str]] = {}
+    for module in sorted(modules):
+        name = _last_name(module) if imports.is_users_module(module) else paths.package_of(module)
+        for importer in sorted(names if module == "builtins" else reaching(name)):
+            if importer != module:
+                reach.setdefault(importer, []).append(module)
+    return reach
 
 
 def among(modules: Iterable[str]) -> dict[str, list[str]]:
-    """Map each local module to those of these modules that its import can get at."""
-    local_reach = _local_reach()
-    found: dict[str, list[str]] = {importer: [] for importer in local_reach}
-    names = {importer: _names_of(importer) for importer in local_reach}
-    for module in sorted(modules) if local_reach else ():
-        is_users = imports.is_users_module(module)
-        name = _last_name(module) if is_users else paths.package_of(module)
-        ways = {importer for importer, spelled in names.items() if name in spelled}
-        for importer, reached in local_reach.items():
-            if module != importer and (module == "builtins" or not ways.isdisjoint(reached)):
-                found[importer].append(module)
-    return found
+    """Map each local module to those of these modules that its import can get at, if any."""
+    versions = [(name, sources.running_version(name).digest) for name in sources.running_names()]
+    return _among(tuple(versions), frozenset(modules)) if versions else {}
 
 
 def spelling(name: object) -> list[str]:
