@@ -149,9 +149,13 @@ py::object state_tracker::describe(state_holder& holder, std::size_t number) {
     py::list entries;
     std::size_t next = 0;
     bool is_reordered = false;
+    // A worker adds new keys behind all that imports add. In a library's cache that does no harm.
+    const bool minds_place = holder.how == access::item && holder.owner->module->is_local;
+    bool has_met_new = false;
     for (std::size_t at = 0; at < live.size() && at < changed.marks.size(); ++at) {
         const auto original = in_baseline.find(live[at], next);
-        const bool is_moved = original && *original < next;
+        const bool is_moved = original && (*original < next || (minds_place && has_met_new));
+        has_met_new = has_met_new || !original;
         const bool is_as_imported =
             original && holder.baseline[*original].value.matches(live[at].value);
         if (original) {

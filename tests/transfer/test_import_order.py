@@ -18,6 +18,7 @@ FILES = {
     "cached.py": "import functools\nSIZE = 32\n@functools.cache\ndef size(): return SIZE",
     "asks_cache.py": "import cached\nSIZE = cached.size()",
     "rate.py": "import config\nDOUBLE = 2 * config.RATE",
+    "option.py": "import config\ndef choose(): pass\nconfig.OPTIONS['option'] = choose",
     "slow.py": "import time\ntime.sleep(0.3)",
     "registry.py": "NAMES, SEEN = ['first'], set()",
     "counts.py": "import registry\nCOUNTS = len(registry.NAMES), len(registry.SEEN)",
@@ -129,6 +130,11 @@ CASES = {
         "import registry\nregistry.NAMES.append('a')\nimport counts\nregistry.NAMES = None",
         "registry.NAMES, counts.COUNTS",
         (None, (2, 0)),
+    ),
+    "an import that adds a key between two others": (
+        "import config\nconfig.OPTIONS['early'] = 1\nimport option\nconfig.OPTIONS['late'] = 2",
+        "list(config.OPTIONS), config.OPTIONS['option'] is option.choose",
+        (["depth", "early", "option", "late"], True),
     ),
     "a patch around the import": (
         "import config\nfrom unittest import mock\n"
