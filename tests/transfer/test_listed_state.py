@@ -3,6 +3,7 @@
 Each entry of computations/ defines `compute`. _transfer/modules/listed.py was derived from them.
 """
 
+import builtins
 import re
 from pathlib import Path
 
@@ -53,7 +54,9 @@ def find(dotted):
     for count, name in enumerate(names[1:], 2):
         if not hasattr(obj, name) and hasattr(obj, "__path__"):
             importlib.import_module(".".join(names[:count]))
-        obj = getattr(obj, name)
+        # A package may delete a submodule's name, or bind it to a function.
+        is_submodule = hasattr(obj, "__path__") and ".".join(names[:count]) in sys.modules
+        obj = sys.modules[".".join(names[:count])] if is_submodule else getattr(obj, name)
 def missing(entries):
     gone = []
     for dotted in entries:
@@ -81,9 +84,13 @@ def test_each_listed_place_exists_once_the_libraries_have_computed(start_kernel,
         for _, code in computations(FOLDER / f"{name}.txt"):
             kernel.run(f"{code}\ncompute();", within=300)
     kernel.attempt("1 / 0")
+    kernel.run("'a result'")
     names = [*listed.SENT_ANOTHER_WAY, *listed.PER_PROCESS, *listed.DERIVED, *listed.LAZY_WRAPPERS]
     names += [*listed.SHALLOW_REGISTRIES, *policy.COMPILERS, *policy.PARTS_OF_COMPILERS]
     names.remove("torch.cuda._get_device_properties")  # ./dev cuda tests what only CUDA defines.
+    for hidden in ("exit", "quit"):  # The shell takes these away while a cell runs.
+        assert hasattr(builtins, hidden)
+        names.remove(f"builtins.{hidden}")
     if "science" in files:  # That environment has other versions of the main libraries.
         names = [name for name in names if name.partition(".")[0] in SCIENCE_PACKAGES]
     kernel.run(f"assert not (gone := missing({names!r})), gone", within=300)
