@@ -67,6 +67,7 @@ void bind_state(py::module_& module) {
         .def("set_foreign", &state_tracker::set_foreign)
         .def("changes_since", &state_tracker::changes_since)
         .def_property_readonly("serial", &state_tracker::serial)
+        .def_property_readonly("displacements", &state_tracker::displacements)
         .def("packages_changed_since", &state_tracker::packages_changed_since)
         .def("mute", &state_tracker::mute)
         .def("opaque_objects", &state_tracker::opaque_objects)

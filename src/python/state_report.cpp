@@ -47,7 +47,7 @@ bool state_tracker::is_usable_key(py::handle key, path_search& search) {
     if (is_named || node == nullptr || node->module == nullptr || !node->is(key.ptr())) {
         return true;
     }
-    path_search of_key;
+    path_search of_key{.allows_lost = true};
     return search.allows_objects && steps_to(*node, of_key).has_value();
 }
 
@@ -68,7 +68,9 @@ std::optional<py::list> state_tracker::steps_to(state_node& node, path_search& s
     for (std::size_t at = 0; at < node.parents.size(); ++at) {
         const state_holder* parent = node.parents[at];
         const py::object key = key_to(*parent, node);
-        if (!key || !is_usable_key(key, search)) {
+        const bool is_lost =
+            parent->changed && std::ranges::binary_search(parent->changed->lost, &node);
+        if (!key || (is_lost && !search.allows_lost) || !is_usable_key(key, search)) {
             continue;
         }
         if (auto steps = steps_to(*parent->owner, search)) {
@@ -79,9 +81,11 @@ std::optional<py::list> state_tracker::steps_to(state_node& node, path_search& s
     return std::nullopt;
 }
 
+// A fork may never have had what was displaced before it, so a path through the present comes
+// first.
 py::object state_tracker::path_to(state_node& node) {
-    for (const bool allows_objects : {false, true}) {
-        path_search search{.allows_objects = allows_objects};
+    for (auto search : {path_search{}, path_search{.allows_lost = true},
+                        path_search{.allows_objects = true, .allows_lost = true}}) {
         if (const auto steps = steps_to(node, search)) {
             return py::make_tuple(search.root->name, py::tuple(*steps));
         }

@@ -299,7 +299,7 @@ void state_tracker::note_changes(state_holder& holder, const std::vector<held>& 
         }
     }
     std::ranges::sort(kept);
-    changed.lost.clear();
+    const auto lost_before = std::exchange(changed.lost, {});
     for (const state_entry& entry : holder.baseline) {
         if (entry.value.node() != nullptr &&
             !std::ranges::binary_search(kept, entry.value.node())) {
@@ -307,6 +307,7 @@ void state_tracker::note_changes(state_holder& holder, const std::vector<held>& 
         }
     }
     std::ranges::sort(changed.lost);
+    m_displacements += changed.lost != lost_before ? 1 : 0;
     if (survivors < changed.seen.size() && mark.serial != 0) {
         changed.latest_removal = mark;
     }

@@ -48,6 +48,9 @@ public:
     // _transfer/modules/differences.py, or None if no module leads to it any more.
     py::dict changes_since(std::uint32_t serial);
     std::uint32_t serial() const { return m_serial; }
+    // Counts how often an import's object has left its place or come back. Each time, other holders
+    // may vanish or reappear, and objects may lose or regain their paths, all without a new mark.
+    std::uint32_t displacements() const { return m_displacements; }
     // The packages in which something has a mark after `serial`.
     std::vector<std::string> packages_changed_since(std::uint32_t serial) const;
     // The holder with this number, from a Change, is never compared again.
@@ -76,6 +79,7 @@ private:
     };
     struct path_search {
         bool allows_objects = false; // As keys, besides plain ones, classes and functions.
+        bool allows_lost = false;    // Steps that only the import's own content still has.
         std::vector<state_node*> tried;
         state_module* root = nullptr;
     };
@@ -139,6 +143,7 @@ private:
     std::uint32_t m_pass = 0;
     std::uint32_t m_moment = 0;
     std::uint32_t m_serial = 0;
+    std::uint32_t m_displacements = 0;
     int m_depth = 0; // Of the recursion through parents.
     bool m_is_import = false;
     bool m_is_busy = false;

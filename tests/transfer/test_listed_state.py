@@ -84,13 +84,14 @@ def test_each_listed_place_exists_once_the_libraries_have_computed(start_kernel,
         for _, code in computations(FOLDER / f"{name}.txt"):
             kernel.run(f"{code}\ncompute();", within=300)
     kernel.attempt("1 / 0")
-    kernel.run("'a result'")
     names = [*listed.SENT_ANOTHER_WAY, *listed.PER_PROCESS, *listed.DERIVED, *listed.LAZY_WRAPPERS]
     names += [*listed.SHALLOW_REGISTRIES, *policy.COMPILERS, *policy.PARTS_OF_COMPILERS]
     names.remove("torch.cuda._get_device_properties")  # ./dev cuda tests what only CUDA defines.
-    for hidden in ("exit", "quit"):  # The shell takes these away while a cell runs.
-        assert hasattr(builtins, hidden)
-        names.remove(f"builtins.{hidden}")
+    # The shell takes these away while a cell runs.
+    assert hasattr(builtins, "exit") and hasattr(builtins, "quit")
+    names = [name for name in names if name not in ("builtins.exit", "builtins.quit")]
+    # It sets `_` at a cell's result, unless a cell has bound that name.
+    kernel.run("vars().pop('_', None); get_ipython().displayhook.update_user_ns('result')")
     if "science" in files:  # That environment has other versions of the main libraries.
         names = [name for name in names if name.partition(".")[0] in SCIENCE_PACKAGES]
     kernel.run(f"assert not (gone := missing({names!r})), gone", within=300)

@@ -59,6 +59,11 @@ class Change(NamedTuple):
     removal_moment: int
     removal_serial: int
 
+    @property
+    def holder(self) -> object:
+        """Return the object that `paths.read` takes the entries from, or None if it has gone."""
+        return self.container if self.how in ("item", "members") else self.owner
+
     @classmethod
     def of(cls, fields: tuple[Any, ...]) -> "Change":
         """Make a Change from the plain tuple that the tracker returns."""

@@ -5,11 +5,9 @@ value. A worker imports `data` when it first needs it, so it has to turn `config
 (rewinding.py). An *epoch* is a run of imports with no change between them.
 """
 
-import collections
-import contextlib
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypedDict
 
@@ -93,6 +91,14 @@ class _Container:
         return self.snapshots[max(earlier)] if earlier else None
 
 
+class _Sent(NamedTuple):
+    """A container that workers get."""
+
+    container: _Container
+    holder: object  # This is the live one, or None if no module leads to it any more.
+    keys: set[object] | None  # Workers get these of its keys. None stands for all.
+
+
 def _members_of(container: Any) -> list[object]:
     return list(classes.native(type(container), "__iter__")(container))
 
@@ -115,14 +121,9 @@ def _snapshot_of(change: Change, copier: Copier) -> _Snapshot:
 
 def _past_members(container: object, formers: list[Former]) -> list[object] | None:
     """Return the members that a container had, or None if it still has them or some are lost."""
-    # The notebook may have put anything else in the container's place.
-    is_container = issubclass(type(container), (list, set, collections.deque))
-    present = _members_of(container) if is_container else []
-    if (
-        is_container
-        and len(present) == len(formers)
-        and all(map(Former.is_content_of, formers, present))
-    ):
+    present = [] if container is None else _members_of(container)
+    is_as_long = container is not None and len(present) == len(formers)
+    if is_as_long and all(map(Former.is_content_of, formers, present)):
         return None
     by_address = {id(each): each for each in present}
     members = []
@@ -132,17 +133,15 @@ def _past_members(container: object, formers: list[Former]) -> list[object] | No
     return None if any(each is LOST for each in members) else members
 
 
-def _past_of(
-    container: _Container, snapshot: _Snapshot, keys: set[object] | None, alive: dict[int, object]
-) -> Past:
+def _past_of(sent: _Sent, snapshot: _Snapshot, alive: dict[int, object]) -> Past:
     """Describe a snapshot by how it differs from the present.
 
-    Only `keys` may go to workers. `alive` has the former values that imports have kept, by address.
+    `alive` has the former values that imports have kept, by address.
     """
+    container, holder, keys = sent
     past = Past(steps=container.steps, how=container.how)
     if snapshot.entries is None:
         return past
-    holder = paths.follow(container.module, container.steps)
     if container.how == "members":
         if (members := _past_members(holder, list(snapshot.entries.values()))) is not None:
             past["members"] = members
@@ -152,7 +151,8 @@ def _past_of(
     for key, former in snapshot.entries.items():
         if keys is not None and key not in keys:
             continue
-        present, recalled = paths.read(holder, container.how, key), former.recall()
+        present = ABSENT if holder is None else paths.read(holder, container.how, key)
+        recalled = former.recall()
         if recalled is LOST:
             recalled = alive.get(former.address, LOST)
         is_other = type(present) in _MUTABLE and id(present) != former.address
@@ -245,11 +245,8 @@ class Epochs:
                 found.append(Place(module, steps, "slot", (value,), key=(module, name)))
         return found
 
-    def _sent_containers(self, following: Sequence[Place]) -> Iterator[tuple[_Container, Any]]:
-        """List the containers that workers get, each with its keys that they get, or None for all.
-
-        What a library's container does not send may describe this process, or be a secret.
-        """
+    def _sent(self, following: Sequence[Place], holders: Mapping[int, object]) -> Iterator[_Sent]:
+        """List what workers get. The rest of a library may describe this process, or be secret."""
         keys: dict[object, set[object] | None] = {}
         for place in following:
             if type(place.key) is int:
@@ -259,27 +256,30 @@ class Epochs:
                 keys[number] = {*(keys.get(number) or ()), key}
         for number, container in self._containers.items():
             if imports.is_users_module(container.module):
-                yield container, None
+                yield _Sent(container, holders.get(number), None)
             elif number in keys:
-                yield container, keys[number]
+                yield _Sent(container, holders.get(number), keys[number])
 
-    def bindings(self, following: Sequence[Place]) -> Iterator[tuple[str, object]]:
-        """List the bindings from which a worker can turn the places that it gets back in time."""
+    def bindings(
+        self, following: Sequence[Place], holders: Mapping[int, object]
+    ) -> Iterator[tuple[str, object]]:
+        """List the bindings from which a worker can turn the places that it gets back in time.
+
+        `holders` has the live containers, by the tracker's numbers.
+        """
         yield f"builtins epochs {os.getpid()}", self._imported
-        by_module: dict[str, list[tuple[_Container, set[object] | None]]] = {}
-        for container, keys in self._sent_containers(following):
-            by_module.setdefault(container.module, []).append((container, keys))
+        by_module: dict[str, list[_Sent]] = {}
+        for sent in self._sent(following, holders):
+            by_module.setdefault(sent.container.module, []).append(sent)
         if reaches := reach.among({*by_module, *(place.module for place in following)}):
             yield f"builtins reaches {os.getpid()}", reaches
         alive = {id(value): value for _, _, value in self._living_copies()}
-        for module, containers in by_module.items():
-            if module not in sys.modules:
-                continue
-            for epoch in sorted({each for known, _ in containers for each in known.snapshots}):
-                pasts = []
-                for container, keys in containers:
-                    if snapshot := container.as_of(epoch):
-                        with contextlib.suppress(LookupError, TypeError):  # It has been replaced.
-                            pasts.append(_past_of(container, snapshot, keys, alive))
+        for module, all_sent in by_module.items():
+            for epoch in sorted({each for sent in all_sent for each in sent.container.snapshots}):
+                pasts = [
+                    _past_of(sent, snapshot, alive)
+                    for sent in all_sent
+                    if (snapshot := sent.container.as_of(epoch))
+                ]
                 value = ModulesPast(containers=pasts, version=len(self._imported))
                 yield f"{module} past {os.getpid()}.{epoch}", value

@@ -95,7 +95,9 @@ class Ledger:
         self._stays: dict[tuple[str, Site], str] = {}
         # The remaining attributes hold on to values, until `release`.
         self._serial = 0  # `_tracked` is complete up to this serial of the tracker's.
-        self._tracked: dict[int, list[Place]] = {}
+        self._displacements = 0
+        self._tracked: dict[int, list[Place]] = {}  # The keys are the tracker's numbers.
+        self._holders: dict[int, object] = {}
         self._untracked: list[Place] = []
         self._following: list[Place] = []
         self._offers: dict[object, _Offer] = {}
@@ -106,7 +108,7 @@ class Ledger:
 
     def release(self) -> None:
         """Let go of all values."""
-        self._serial, self._bindings = 0, None
+        self._serial, self._bindings, self._holders = 0, None, {}
         self._tracked, self._untracked, self._following = {}, [], []
         self._offers, self._opaque, self.unchecked = {}, set(), set()
 
@@ -116,10 +118,14 @@ class Ledger:
             return False
         if self._serial == 0:
             library_objects.replaced.clear()
-        found = self.tracker.changes_since(self._serial)
-        self._serial, has_any = self.tracker.serial, False
+        is_displaced = self._displacements != self.tracker.displacements
+        found = self.tracker.changes_since(0 if is_displaced else self._serial)
+        self._serial, self._displacements = self.tracker.serial, self.tracker.displacements
+        has_any = False
         for number, fields in found.items():
-            made = self._makes_places.of(Change.of(fields)) if fields else []
+            change = Change.of(fields) if fields else None
+            made = self._makes_places.of(change) if change else []
+            self._holders[number] = change.holder if change else None
             has_any |= bool(made or self._tracked.get(number))
             self._tracked[number] = made
         if has_any:
@@ -147,7 +153,7 @@ class Ledger:
             bindings = dict(self._imports())
             for module, when in self._tracking.reloads.items():
                 bindings[f"{module} reload"] = when
-            bindings.update(epochs.bindings(self._following))
+            bindings.update(epochs.bindings(self._following, self._holders))
             for place in self._following:
                 is_due = packages is None or paths.package_of(place.module) in packages
                 bindings[self._name_of(place)] = self._payload_of(place, is_due)
