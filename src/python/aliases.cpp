@@ -17,9 +17,16 @@ namespace {
 
 class claims;
 
+// Which value holds an object, and which packing of that value has seen it last.
+struct holding {
+    int number = 0;
+    std::uint32_t packing = 0;
+};
+
 struct aliases {
     py::object has_identity; // Asked once for each type.
-    std::unordered_map<PyObject*, int> holders;
+    std::unordered_map<PyObject*, holding> holders;
+    std::uint32_t packings = 0;
     // By number, those of values that are packed already. They have too many to list above.
     std::map<int, std::weak_ptr<claims>> sealed;
 };
@@ -39,8 +46,8 @@ public:
     // The tracker may be null. It must live until `finish`.
     claims(std::shared_ptr<aliases> table, int number, py::object on_conflict,
            const state_tracker* tracker)
-        : m_table(std::move(table)), m_number(number), m_on_conflict(std::move(on_conflict)),
-          m_tracker(tracker) {}
+        : m_table(std::move(table)), m_number(number), m_packing(++m_table->packings),
+          m_on_conflict(std::move(on_conflict)), m_tracker(tracker) {}
     claims(const claims&) = delete;
     claims& operator=(const claims&) = delete;
 
@@ -81,16 +88,20 @@ public:
                 }
             }
         }
-        const auto [entry, is_new] = m_table->holders.try_emplace(object, m_number);
-        if (!is_new && entry->second == m_number) {
-            return py::none();
-        }
+        const holding own{m_number, m_packing};
+        const auto [entry, is_new] = m_table->holders.try_emplace(object, own);
         if (!is_new) {
-            auto reference = m_on_conflict(py::handle(object), entry->second);
-            if (!reference.is_none()) {
-                return reference;
+            const holding earlier = entry->second;
+            if (earlier.packing == m_packing) {
+                return py::none();
             }
-            m_table->holders[object] = m_number;
+            if (earlier.number != m_number) {
+                auto reference = m_on_conflict(py::handle(object), earlier.number);
+                if (!reference.is_none()) {
+                    return reference;
+                }
+            }
+            m_table->holders[object] = own;
         }
         m_claimed.push_back(Py_NewRef(object));
         return py::none();
@@ -103,7 +114,8 @@ public:
 
     // Takes its objects out of its table, so that any table can adopt it.
     void seal() {
-        std::erase_if(m_table->holders, [&](const auto& each) { return each.second == m_number; });
+        std::erase_if(m_table->holders,
+                      [&](const auto& each) { return each.second.number == m_number; });
         m_table->holders.rehash(0);
         m_table.reset();
         std::ranges::sort(m_claimed);
@@ -147,6 +159,7 @@ private:
 
     std::shared_ptr<aliases> m_table;
     int m_number;
+    std::uint32_t m_packing;
     py::object m_on_conflict;
     const state_tracker* m_tracker;
     std::vector<PyObject*> m_claimed;
@@ -159,7 +172,7 @@ bool adopt(aliases& table, int number, const std::shared_ptr<claims>& packed) {
         return true;
     }
     const auto is_taken = [&](const auto& entry) {
-        return entry.second != number && packed->has(entry.first);
+        return entry.second.number != number && packed->has(entry.first);
     };
     const auto is_shared = [&](const auto& entry) {
         const auto other = entry.second.lock();

@@ -90,8 +90,7 @@ def test_each_listed_place_exists_once_the_libraries_have_computed(start_kernel,
     # The shell takes these away while a cell runs.
     assert hasattr(builtins, "exit") and hasattr(builtins, "quit")
     names = [name for name in names if name not in ("builtins.exit", "builtins.quit")]
-    # It sets `_` at a cell's result, unless a cell has bound that name.
-    kernel.run("vars().pop('_', None); get_ipython().displayhook.update_user_ns('result')")
+    kernel.run("sys.__displayhook__('a result')")  # This sets `builtins._`, as doctest does.
     if "science" in files:  # That environment has other versions of the main libraries.
         names = [name for name in names if name.partition(".")[0] in SCIENCE_PACKAGES]
     kernel.run(f"assert not (gone := missing({names!r})), gone", within=300)

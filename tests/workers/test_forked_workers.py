@@ -325,6 +325,16 @@ def test_redirections_catch_the_output_of_a_calls_workers(either):
     assert (either.folder / "out").read_text() == "noise\n"
 
 
+def test_a_global_that_is_sent_again_still_shares_an_object_with_an_inherited_one(kernel):
+    kernel.run("shared = [1]\npool = mp.Pool(1)\nholder = [shared]")
+    for count in range(3):
+        kernel.run(f"holder.append({count})")
+        assert kernel.value("pool.apply(lambda: (holder[0] is shared, holder[-1]))") == (
+            True,
+            count,
+        )
+
+
 def test_redirections_that_end_during_a_delivery_lose_nothing(kernel):
     out = kernel.run("""
         import contextlib, glob, io
