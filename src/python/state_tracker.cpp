@@ -119,6 +119,10 @@ void state_tracker::on_dict_event(PyObject* dict, bool is_freed) noexcept {
     if (is_freed) {
         holder->dict = nullptr;
         m_holders_by_dict.forget(dict);
+        // A new dict may get this one's address and place, and would not report that.
+        if (!std::exchange(holder->was_freed, true)) {
+            holder->owner->module->package->polled.push_back(holder);
+        }
     }
     if (!std::exchange(holder->is_dirty, true)) {
         m_dirty.push_back(holder);

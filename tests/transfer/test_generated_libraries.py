@@ -218,9 +218,9 @@ def check(start_kernel, tmp_path, workers, seeds):
         ("warm", range(40)),
         pytest.param("cold", range(100, 108), marks=pytest.mark.slow),
         ("forked", range(200, 240)),
-        # In these, an import's container is displaced for a while, or is shared by two places.
+        # In these, an import's container is displaced, freed, or shared by two places.
         ("warm", [1121, 1782, 1860, 1886]),
-        ("forked", [1088, 1342, 1830]),
+        ("forked", [1088, 1342, 1830, 2331, 3698]),
     ],
 )
 def test_generated_libraries(start_kernel, tmp_path, workers, seeds):
