@@ -30,6 +30,14 @@ py::object key_to(const state_holder& holder, const state_node& node) {
     return entry == holder.baseline.end() ? py::object() : key_of(holder, *entry);
 }
 
+// Whether a dict must be sent whole if a new key stands before this one, since a worker would add
+// that key at the end. Later imports add many keys to a library's caches, whose order means
+// nothing.
+bool minds_new_keys(const state_holder& holder, std::size_t position) {
+    const bool is_from_own_import = position < holder.indexable;
+    return holder.how == access::item && (is_from_own_import || holder.owner->module->is_local);
+}
+
 } // namespace
 
 py::str name_of(access how) {
@@ -155,12 +163,11 @@ py::object state_tracker::describe(state_holder& holder, std::size_t number) {
     py::list entries;
     std::size_t next = 0;
     bool is_reordered = false;
-    // A worker adds new keys behind all that imports add. In a library's cache that does no harm.
-    const bool minds_place = holder.how == access::item && holder.owner->module->is_local;
     bool has_met_new = false;
     for (std::size_t at = 0; at < live.size() && at < changed.marks.size(); ++at) {
         const auto original = in_baseline.find(live[at], next);
-        const bool is_moved = original && (*original < next || (minds_place && has_met_new));
+        const bool is_moved =
+            original && (*original < next || (has_met_new && minds_new_keys(holder, *original)));
         has_met_new = has_met_new || !original;
         const bool is_as_imported =
             original && holder.baseline[*original].value.matches(live[at].value);

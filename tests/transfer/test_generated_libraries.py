@@ -220,7 +220,7 @@ def check(start_kernel, tmp_path, workers, seeds):
         ("forked", range(200, 240)),
         # In these, an import's container is displaced, freed, or shared by two places.
         ("warm", [1121, 1782, 1860, 1886]),
-        ("forked", [1088, 1342, 1830, 2331, 3698]),
+        ("forked", [1088, 1342, 1830, 2331, 3698, 4553, 4803, 5593]),
     ],
 )
 def test_generated_libraries(start_kernel, tmp_path, workers, seeds):

@@ -59,7 +59,7 @@ class Kind:
     def finish(self, obj: Any) -> None:
         """Complete a rebuilt definition. This is called once, after it has got its bindings."""
 
-    def locate(self, obj: object) -> tuple[object, ...] | None:
+    def locate(self, name: str, obj: object) -> tuple[object, ...] | None:
         """Reduce an object inside a binding to a look-up, if the receiver has its own of it."""
         return None
 

@@ -102,7 +102,8 @@ class Ledger:
         self._following: list[Place] = []
         self._offers: dict[object, _Offer] = {}
         self._bindings: dict[str, object] | None = None
-        self._opaque: set[int] = set()  # These are the ids of the opaque objects that are sent.
+        # By the id of each opaque object that is sent, this has the name of its binding.
+        self._opaque: dict[int, str] = {}
         # These bindings are too large to check here. A sender checks them as it does globals.
         self.unchecked: set[str] = set()
 
@@ -110,7 +111,7 @@ class Ledger:
         """Let go of all values."""
         self._serial, self._bindings, self._holders = 0, None, {}
         self._tracked, self._untracked, self._following = {}, [], []
-        self._offers, self._opaque, self.unchecked = {}, set(), set()
+        self._offers, self._opaque, self.unchecked = {}, {}, set()
 
     def note_changes(self) -> bool:
         """Make places of what the tracker found since the last call, and tell if any changed."""
@@ -136,8 +137,9 @@ class Ledger:
         for obj, module, steps in self.tracker.opaque_objects(packages):
             is_listed = imports.is_installed(module) and listed.is_listed(module, steps)
             if not is_listed and (found := opaque.content_of(obj)):
-                self._opaque.add(id(obj))
-                yield Place(module, steps, *found, key=(module, id(obj)))
+                place = Place(module, steps, *found, key=(module, id(obj)))
+                self._opaque[id(obj)] = self._name_of(place)
+                yield place
 
     def update(self, packages: list[str] | None) -> None:
         """Read again what the tracker cannot see, in these packages or in all.
@@ -288,19 +290,22 @@ class Ledger:
         """
         return place.is_tracked and not place.is_undone and not self.getters.is_assigned(place)
 
-    def locate(self, obj: object) -> reducers.Reduced | None:
-        """Reduce an object that a worker's own import makes too."""
-        path = None if id(obj) in self._opaque else self.tracker.path_of(obj)
+    def locate(self, obj: object, binding: str = "") -> reducers.Reduced | None:
+        """Reduce an object that a worker's own import makes too, unless the binding is its own."""
+        path = None if self._opaque.get(id(obj)) == binding else self.tracker.path_of(obj)
         return (paths.follow, path) if path else None
 
-    def shared_path(self, obj: object, is_for_place: bool) -> tuple[str, paths.Steps] | None:
+    def shared_path(self, obj: object, binding: str | None) -> tuple[str, paths.Steps] | None:
         """Return the path to a worker's own copy of an object, if all its changes are sent.
 
-        A value that holds the object then shares it with its module, as it does here.
+        A value that holds the object then shares it with its module, as it does here. `binding` is
+        the name of that value if it is a place.
         """
         path = self.tracker.path_of(obj)
-        if path is None or (is_for_place and id(obj) in self._opaque):
+        if path is None:
             return None
+        if binding is not None and id(obj) in self._opaque:
+            return None if self._opaque[id(obj)] == binding else path
         module, steps = path
         if module in self._tracking.imported_earlier:
             return None

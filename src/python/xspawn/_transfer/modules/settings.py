@@ -115,8 +115,8 @@ class _Places(_Deferred):
     def vouches_for(self, name: str) -> bool:
         return not (watch.current and name in watch.current.ledger.unchecked)
 
-    def locate(self, obj: object) -> reducers.Reduced | None:
-        return watch.current.ledger.locate(obj) if watch.current else None
+    def locate(self, name: str, obj: object) -> reducers.Reduced | None:
+        return watch.current.ledger.locate(obj, name) if watch.current else None
 
     def title(self, record: Record, name: str) -> str:
         return name.split(" ", 2)[-1]

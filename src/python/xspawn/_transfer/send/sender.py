@@ -1,5 +1,6 @@
 """The sender, which remembers what one pool or process has been sent between hand-overs."""
 
+import functools
 import time
 import weakref
 from collections.abc import Callable
@@ -297,7 +298,7 @@ class Sender:
     ) -> Entry:
         """Pickle a value, with a persistent id for each object that something else holds."""
         uid, name = key
-        locate = kind.locate if kind.lazy else None
+        locate = functools.partial(kind.locate, name) if kind.lazy else None
         packer = Packer(subject, self._store, locate, kind.is_argument(name))
         needs = packer.packed.needs
         if kind.is_summary:
@@ -310,7 +311,7 @@ class Sender:
                 if number == _LIKE_GLOBALS:
                     path = paths.to_globals(obj)
                 else:
-                    path = ledger.shared_path(obj, is_for_place=kind.lazy)
+                    path = ledger.shared_path(obj, name if kind.lazy else None)
                 if path is None:
                     return None
                 module, _ = path
