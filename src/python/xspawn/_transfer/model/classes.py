@@ -62,7 +62,10 @@ def holds_only_attributes(cls: type) -> bool:
 def native(cls: type, method: str) -> Any:
     """Return the first implementation of a method in the MRO that is not written in Python."""
     found = (vars(base).get(method) for base in cls.__mro__)
-    return next(m for m in found if isinstance(m, (types.BuiltinFunctionType, *_NATIVE_METHODS)))
+    for each in found:
+        if isinstance(each, (types.BuiltinFunctionType, *_NATIVE_METHODS)):
+            return each
+    raise AttributeError(f"{cls.__name__} has no native {method}")
 
 
 def own_attributes(obj: object) -> dict[str, Any]:

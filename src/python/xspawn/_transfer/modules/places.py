@@ -14,6 +14,7 @@ A place travels as (steps, how, content, serial), and applying.py applies it. It
 
 import collections
 import functools
+import sys
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -119,6 +120,22 @@ def _is_lazy_export(change: Change, entry: Entry) -> bool:
     return bool(name == entry.key and home == paths.package_of(change.module))
 
 
+def _above(change: Change, count: int) -> object:
+    """Return what now stands so many steps above a changed container, or None."""
+    try:
+        return paths.follow(change.module, change.steps[:-count])
+    except (LookupError, TypeError):  # The notebook has removed or replaced a part of the path.
+        return None
+
+
+def _is_ufunc_cache(change: Change) -> bool:
+    """Tell whether a change is in the ufuncs that a numpy.vectorize makes as it is called."""
+    how, key = change.steps[-1] if change.steps else ("", None)
+    if how != "attribute" or key != "_ufunc":
+        return False
+    return type(_above(change, 1)) is getattr(sys.modules.get("numpy"), "vectorize", None)
+
+
 def _is_dispatch_cache(change: Change) -> bool:
     """Tell whether a change is in the closure of a functools.singledispatch function.
 
@@ -126,7 +143,7 @@ def _is_dispatch_cache(change: Change) -> bool:
     """
     if change.how != "variable" or len(change.steps) < 2:
         return False
-    function = paths.follow(change.module, change.steps[:-2])
+    function = _above(change, 2)
     _, index = change.steps[-1]
     code = getattr(function, "__code__", None)
     return (
@@ -151,7 +168,7 @@ class Places:
         is_listed = change.how not in ("attribute", "slot") and listed.is_listed(
             change.module, (*change.steps, (change.how, None))
         )
-        if is_installed and (is_listed or _is_dispatch_cache(change)):
+        if _is_ufunc_cache(change) or (is_installed and (is_listed or _is_dispatch_cache(change))):
             self._tracker.mute(change.number)
             return []
         if change.how == "item":

@@ -1,6 +1,6 @@
 """Classes whose own pickling loses more than attributes, which left_out.py would restore.
 
-Read against torch 2.13, pint 0.26 and RDKit 2026.09.
+Read against numpy 2.5, torch 2.13, pint 0.26 and RDKit 2026.09.
 """
 
 import sys
@@ -20,7 +20,18 @@ def _reduce_molecule(molecule: Any) -> Reduced | None:
     return reducers.with_attributes(type(molecule), (data,), dict(vars(molecule)))
 
 
+def _reduce_masked(array: Any) -> Reduced | None:
+    """Reduce a masked array whole. numpy fills in a missing mask and a missing fill value."""
+    numpy = sys.modules["numpy"]
+    if type(array) is not numpy.ma.MaskedArray:
+        return None
+    return reducers.with_attributes(
+        numpy.ndarray.view, (array.data, type(array)), dict(vars(array))
+    )
+
+
 for _name, _reducer in {
+    "numpy.ma.MaskedArray": _reduce_masked,
     # A GraphModule would be traced again from its code, and lose what was noted on its graph.
     "torch.fx.graph_module.GraphModule": reducers.by_attributes,
     # Quantities and units would change from their own registry to pint's default one.
