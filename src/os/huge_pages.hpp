@@ -1,5 +1,5 @@
-// Moving memory into huge pages. A fork and its exit spend most of their time on page
-// tables, and a huge page takes one entry where it would else take hundreds.
+// Moving memory into huge pages. A fork and its exit spend most of their time on page tables,
+// and a huge page takes one entry where it would else take hundreds.
 #pragma once
 
 #include <filesystem>

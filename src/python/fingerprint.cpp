@@ -117,7 +117,7 @@ public:
             // First things first, which is likely to be their order in memory.
             std::reverse(m_pending.begin() + waiting, m_pending.end());
         }
-        mix(std::uint64_t{0});
+        mix(std::uint64_t{0}); // This spreads the last word, which the types' hash could cancel.
         return mixed(m_hash, m_hash_of_types);
     }
 

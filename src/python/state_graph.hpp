@@ -146,7 +146,7 @@ struct state_holder {
     access how = access::item;
     bool is_dirty = false;
     bool is_muted = false;
-    bool was_freed = false;    // Its dict has been, at least once.
+    bool was_freed = false;    // Its dict has been freed at least once.
     bool is_by_thread = false; // Each thread sees other content.
 
     bool has_dict() const { return how == access::attribute || how == access::item; }

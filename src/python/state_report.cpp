@@ -30,9 +30,9 @@ py::object key_to(const state_holder& holder, const state_node& node) {
     return entry == holder.baseline.end() ? py::object() : key_of(holder, *entry);
 }
 
-// Whether a dict must be sent whole if a new key stands before this one, since a worker would add
-// that key at the end. Later imports add many keys to a library's caches, whose order means
-// nothing.
+// A worker adds a new key at the end. This tells whether a dict must therefore be sent whole if a
+// new key stands before the baseline's entry at `position`. That is not so for the many keys that
+// later imports add to a library's caches, whose order means nothing.
 bool minds_new_keys(const state_holder& holder, std::size_t position) {
     const bool is_from_own_import = position < holder.indexable;
     return holder.how == access::item && (is_from_own_import || holder.owner->module->is_local);
@@ -59,7 +59,7 @@ bool state_tracker::is_usable_key(py::handle key, path_search& search) {
     return search.allows_objects && steps_to(*node, of_key).has_value();
 }
 
-// A path leads through the baseline, whatever has been rebound since.
+// A path leads through the baseline, even where a living object has been displaced since.
 std::optional<py::list> state_tracker::steps_to(state_node& node, path_search& search) {
     if (node.module == nullptr || node.module->is_replaced) {
         return std::nullopt;
@@ -91,8 +91,7 @@ std::optional<py::list> state_tracker::steps_to(state_node& node, path_search& s
     return std::nullopt;
 }
 
-// A fork may never have had what was displaced before it, so a path through the present comes
-// first.
+// A path through the present content comes first, since a fork may lack what was displaced.
 py::object state_tracker::path_to(state_node& node) {
     for (auto search : {path_search{}, path_search{.allows_lost = true},
                         path_search{.allows_objects = true, .allows_lost = true}}) {

@@ -79,7 +79,7 @@ private:
     };
     struct path_search {
         bool allows_objects = false; // As keys, besides plain ones, classes and functions.
-        bool allows_lost = false;    // Steps that only the import's own content still has.
+        bool allows_lost = false;    // It may lead through objects that have been displaced.
         std::vector<state_node*> tried;
         state_module* root = nullptr;
     };

@@ -9,7 +9,7 @@ import functools
 import operator
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
 from multiprocessing import connection
 from queue import SimpleQueue
@@ -35,6 +35,9 @@ _SECONDS_TO_LEAVE = 2.0  # After a worker has been lost, the others get so long 
 
 class _Task:
     """A stand-in for the submitted call, which a worker receives as its cell and payload."""
+
+    watch: map_watch.Watch | None
+    items: Sequence[object]
 
     def __init__(self, handover: tasks.Handover, call: object, part: map_watch.Part | None) -> None:
         self.handover = handover
