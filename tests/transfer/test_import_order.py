@@ -290,3 +290,14 @@ def test_an_installed_module_has_the_patches_that_it_copied(start_kernel, tmp_pa
     kernel.run("pool = mp.Pool(1)")
     assert kernel.value("pool.apply(lambda: source.load())") is False
     assert kernel.value("pool.apply(lambda: (early.load(), late.load()))") == (True, False)
+
+
+def test_a_change_from_before_the_extension_was_loaded_is_seen_by_later_imports(start_kernel):
+    kernel = start_kernel(name="python3", prelude="")
+    for name in ("config.py", "copies.py"):
+        (kernel.folder / name).write_text(FILES[name])
+    kernel.run("import config, multiprocessing as mp\nconfig.SIZE = 64")
+    kernel.run("%load_ext xspawn")
+    kernel.run("import copies\npool = mp.get_context('spawn').Pool(1)")
+    assert kernel.value("pool.apply(lambda: config.SIZE)") == 64
+    assert kernel.value("pool.apply(lambda: copies.SIZE)") == 64

@@ -44,6 +44,12 @@ class StillLoading(BaseException):
     """
 
 
+def _is_dated(name: str) -> bool:
+    """Tell whether the owner's tracker saw a change, and so knows which imports came before it."""
+    _, _, _, serial = received[name].load()
+    return bool(serial)
+
+
 def _put_slot(name: str, module: str, steps: paths.Steps, content: tuple[Any, ...]) -> None:
     """Set or delete one attribute, item or variable. places.py describes each kind of content."""
     holder, (how, key) = paths.follow(module, steps[:-1]), steps[-1]
@@ -58,7 +64,7 @@ def _put_slot(name: str, module: str, steps: paths.Steps, content: tuple[Any, ..
     if how == "attribute":
         is_original = None if value is original else lambda obj: obj is original
         library_objects.note_replaced(holder, key, is_original)
-    if how != "property":
+    if _is_dated(name):
         rewinding.note_entry(module, steps[:-1], holder, (how, key), original)
     if how != "property" or not is_equal(now, value):
         paths.write(holder, how, key, value)
