@@ -78,7 +78,7 @@ std::optional<py::list> state_tracker::steps_to(state_node& node, path_search& s
         const py::object key = key_to(*parent, node);
         const bool is_lost =
             parent->changed && std::ranges::binary_search(parent->changed->lost, &node);
-        // A fork can go through a displaced object only if that was known to be alive.
+        // A fork is told of a displaced object only if the tracker knows that it is alive.
         const bool is_barred = is_lost && !(search.allows_lost && is_alive(node));
         if (!key || is_barred || !is_usable_key(key, search)) {
             continue;

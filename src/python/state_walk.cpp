@@ -319,7 +319,8 @@ void state_tracker::descend() {
 }
 
 void state_tracker::set_foreign(const py::list& objects) {
-    m_foreign.clear();
+    // Dropping these may run a finalizer, and with it another import. So they go at the very end.
+    const auto earlier = std::exchange(m_foreign, {});
     std::vector<PyObject*> found;
     const visitproc note = [](PyObject* object, void* list) {
         auto& all = *static_cast<std::vector<PyObject*>*>(list);

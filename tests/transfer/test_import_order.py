@@ -301,3 +301,28 @@ def test_a_change_from_before_the_extension_was_loaded_is_seen_by_later_imports(
     kernel.run("import copies\npool = mp.get_context('spawn').Pool(1)")
     assert kernel.value("pool.apply(lambda: config.SIZE)") == 64
     assert kernel.value("pool.apply(lambda: copies.SIZE)") == 64
+
+
+def test_a_finalizer_may_import_when_an_import_has_dropped_its_object(project):
+    (project.folder / "drops.py").write_text("import config\nconfig.RATE = None")
+    out = project.run("""
+        import config
+        class Connection:
+            def __del__(self): import copies; print("closed")
+        config.RATE = Connection()
+        import drops
+    """)
+    assert out.text == "closed\n"
+
+
+def test_a_new_object_at_a_former_ones_address_is_not_taken_for_it(project):
+    out = project.run("""
+        import config
+        class Size(float): pass
+        config.RATE = Size(1)
+        import rate
+        config.RATE = None
+        config.RATE = Size(2)
+        in_worker(lambda: rate.DOUBLE)
+    """)
+    assert "imported `rate` while `config.RATE` had a value that has been replaced" in out.text

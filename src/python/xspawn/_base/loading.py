@@ -25,7 +25,7 @@ class Import(NamedTuple):
 # asked for.
 on_begin: list[Callable[[Import], None]] = []
 on_end: list[Callable[[Import], None]] = []
-# These are called for every import, before the former and after the latter.
+# These listeners are called for every import, before `on_begin` and after `on_end`.
 before_each: list[Callable[[Import], None]] = []
 after_each: list[Callable[[Import], None]] = []
 # This has the time at which each local module last ran, in nanoseconds.

@@ -102,9 +102,7 @@ class Channel:
         self._outstanding: dict[tuple[int, int], tuple[Bound, Sequence[object]]] = {}
         self._killed_starts = 0
         self.pool_state = PoolState("pool")
-        # This lock is held while workers are being replaced. The garbage collector may terminate
-        # the pool on the thread that holds it.
-        self.upkeep = threading.RLock()
+        self.upkeep = threading.Lock()  # This lock is held while workers are being replaced.
         self.replaces_workers = True
         # This is the pool's own dict of the result objects of its unfinished calls.
         self.calls: dict[int, Any] = {}

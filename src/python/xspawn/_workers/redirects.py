@@ -99,7 +99,7 @@ class _Reader:
             except (EOFError, pickle.UnpicklingError):  # The rest is still being written.
                 self._file.seek(start)
                 return
-            with contextlib.suppress(OSError, ValueError):
+            with contextlib.suppress(Exception):  # The target may be of the user's own class.
                 self._write(channel, content)
 
     def _write(self, channel: str, content: Any) -> None:

@@ -16,6 +16,7 @@ from xspawn._stored import stored
 from xspawn._transfer.model.registry import ABSENT, Kind, Recipe, Record
 
 _HEAP_TYPE = 1 << 9
+_MODULE_OF_CLASS, _NAME_OF_CLASS = vars(type)["__module__"], vars(type)["__name__"]
 _NATIVE_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 _LAYOUT = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _MADE_ANEW = ("__module__", "_abc_impl", "__slotnames__", "__classdictcell__")
@@ -57,6 +58,16 @@ def holds_only_attributes(cls: type) -> bool:
     if cls.__weakrefoffset__ > 0:
         pointers += 1
     return cls.__basicsize__ == object.__basicsize__ + pointers * tuple.__itemsize__
+
+
+def full_name(cls: type) -> str:
+    """Return a class's module and name, without asking its metaclass. It may have no module."""
+    name = _NAME_OF_CLASS.__get__(cls)
+    try:
+        module = _MODULE_OF_CLASS.__get__(cls)
+    except AttributeError:
+        return f".{name}"
+    return f"{module}.{name}" if type(module) is str else f".{name}"
 
 
 def native(cls: type, method: str) -> Any:

@@ -22,8 +22,11 @@ from xspawn._transfer.modules.places import Place
 
 # A container with more changed entries than this is a cache or a data set, and is not turned back.
 _MOST_ENTRIES = 1000
-_MOST_COPIED = 3000  # All copies of the user's containers together have at most so many members.
+_MOST_COPIED = 3000  # The copies that one import makes have at most so many members in all.
 _MUTABLE = dict, list, set
+
+# This has how each container differs from its import now, by the tracker's number.
+_Changes = Mapping[int, Change | None]
 
 
 class Past(TypedDict, total=False):
@@ -45,7 +48,7 @@ class Past(TypedDict, total=False):
 
 
 class ModulesPast(TypedDict):
-    """The value of a binding "MODULE past PID.EPOCH"."""
+    """The value of a binding "MODULE past PID.EPOCH": the containers that changed before it."""
 
     containers: list[Past]
     # A fork gets only the bindings that have changed. This makes it get all after any import.
@@ -70,11 +73,19 @@ class _Snapshot(NamedTuple):
 
     entries: dict[object, Former] | None  # This is None if there were too many.
     removed: list[object]
+    # These are the tracker's serials of the entries that only their addresses would tell apart.
+    serials: dict[object, int]
+
+    @property
+    def has_mutable_copies(self) -> bool:
+        return any(type(each.copy) in (tuple, *_MUTABLE) for each in (self.entries or {}).values())
 
     def is_like(self, other: "_Snapshot") -> bool:
         if self.entries is None or other.entries is None:
             return self.entries is other.entries
         if list(self.entries) != list(other.entries) or self.removed != other.removed:
+            return False
+        if self.serials != other.serials:
             return False
         return all(map(Former.is_like, self.entries.values(), other.entries.values()))
 
@@ -85,6 +96,9 @@ class _Container:
     steps: paths.Steps
     how: str
     snapshots: dict[int, _Snapshot] = field(default_factory=dict)  # The keys are epochs.
+    # While the tracker has this serial for the container, the latest snapshot is still true. It is
+    # None if that snapshot has copies, whose originals the tracker does not look into.
+    settled_at: int | None = None
 
     def as_of(self, epoch: int) -> _Snapshot | None:
         earlier = [each for each in self.snapshots if each <= epoch]
@@ -95,7 +109,7 @@ class _Sent(NamedTuple):
     """A container that workers get."""
 
     container: _Container
-    holder: object  # This is the live one, or None if no module leads to it any more.
+    change: Change | None  # This is None if no module leads to the container any more.
     keys: set[object] | None  # Workers get these of its keys. None stands for all.
 
 
@@ -106,17 +120,19 @@ def _members_of(container: Any) -> list[object]:
 def _snapshot_of(change: Change, copier: Copier) -> _Snapshot:
     if change.how == "members":
         if classes.native(type(change.container), "__len__")(change.container) > _MOST_ENTRIES:
-            return _Snapshot(None, [])
+            return _Snapshot(None, [], {})
         formers = (Former.of(each, copier) for each in _members_of(change.container))
-        return _Snapshot(dict(enumerate(formers)), [])
+        return _Snapshot(dict(enumerate(formers)), [], {})
     if change.is_whole or len(change.entries) > _MOST_ENTRIES:
-        return _Snapshot(None, [])
+        return _Snapshot(None, [], {})
     entries = {
         each.key: Former.of(each.value, copier)
         for each in change.entries
         if not each.is_as_imported and is_address(each.key)
     }
-    return _Snapshot(entries, list(filter(is_address, change.removed)))
+    vague = {key for key, each in entries.items() if each.copy is LOST and not each.reference}
+    serials = {e.key: e.serial for e in change.entries if is_address(e.key) and e.key in vague}
+    return _Snapshot(entries, list(filter(is_address, change.removed)), serials)
 
 
 def _past_members(container: object, formers: list[Former]) -> list[object] | None:
@@ -138,9 +154,13 @@ def _past_of(sent: _Sent, snapshot: _Snapshot, alive: dict[int, object]) -> Past
 
     `alive` has the former values that imports have kept, by address.
     """
-    container, holder, keys = sent
+    container, change, keys = sent
+    holder = change.holder if change else None
     past = Past(steps=container.steps, how=container.how)
-    if snapshot.entries is None:
+    is_latest = snapshot is container.snapshots[max(container.snapshots)]
+    is_as_then = is_latest and change is not None and change.serial == container.settled_at
+    # A library's import asks which attributes are kept, so those are always spelled out.
+    if snapshot.entries is None or (is_as_then and container.how != "attribute"):
         return past
     if container.how == "members":
         if (members := _past_members(holder, list(snapshot.entries.values()))) is not None:
@@ -148,6 +168,8 @@ def _past_of(sent: _Sent, snapshot: _Snapshot, alive: dict[int, object]) -> Past
         return past
     removed = [key for key in snapshot.removed if keys is None or key in keys]
     past.update(Past(kept=[], values={}, contents={}, removed=removed, lost={}))
+    entries = change.entries if change and snapshot.serials else []
+    serials = {each.key: each.serial for each in entries if is_address(each.key)}
     for key, former in snapshot.entries.items():
         if keys is not None and key not in keys:
             continue
@@ -156,6 +178,8 @@ def _past_of(sent: _Sent, snapshot: _Snapshot, alive: dict[int, object]) -> Past
         if recalled is LOST:
             recalled = alive.get(former.address, LOST)
         is_other = type(present) in _MUTABLE and id(present) != former.address
+        if key in snapshot.serials and recalled is not present:  # An address may have been reused.
+            is_other = is_other or snapshot.serials[key] != serials.get(key)
         if present is not ABSENT and not is_other and former.is_content_of(present):
             past["kept"].append(key)
         elif recalled is LOST:
@@ -192,10 +216,13 @@ class Epochs:
             if is_ordered(change.module, change.how) and is_address(change.steps):
                 known = _Container(change.module, change.steps, change.how)
                 known = self._containers.setdefault(change.number, known)
+                if known.settled_at == change.serial:
+                    continue
                 copier = for_users if imports.is_users_module(change.module) else Copier(0)
                 snapshot, earlier = _snapshot_of(change, copier), known.as_of(self._latest)
                 if earlier is None or not snapshot.is_like(earlier):
                     changed[change.number] = snapshot
+                known.settled_at = None if snapshot.has_mutable_copies else change.serial
         if changed:
             self._imported, self._latest = f"{self._imported}\n", self._latest + 1
         for number, snapshot in changed.items():
@@ -207,7 +234,6 @@ class Epochs:
 
     def end_import(self, modules: list[str]) -> None:
         """Record the modules that an import has run, and the changed values that they copied."""
-        self._tracker.set_foreign([])
         self._imported += "".join(f" {name}" for name in modules)
         objects = [
             former.address
@@ -245,7 +271,7 @@ class Epochs:
                 found.append(Place(module, steps, "slot", (value,), key=(module, name)))
         return found
 
-    def _sent(self, following: Sequence[Place], holders: Mapping[int, object]) -> Iterator[_Sent]:
+    def _sent(self, following: Sequence[Place], changes: _Changes) -> Iterator[_Sent]:
         """List what workers get. The rest of a library may describe this process, or be secret."""
         keys: dict[object, set[object] | None] = {}
         for place in following:
@@ -256,20 +282,17 @@ class Epochs:
                 keys[number] = {*(keys.get(number) or ()), key}
         for number, container in self._containers.items():
             if imports.is_users_module(container.module):
-                yield _Sent(container, holders.get(number), None)
+                yield _Sent(container, changes.get(number), None)
             elif number in keys:
-                yield _Sent(container, holders.get(number), keys[number])
+                yield _Sent(container, changes.get(number), keys[number])
 
     def bindings(
-        self, following: Sequence[Place], holders: Mapping[int, object]
+        self, following: Sequence[Place], changes: _Changes
     ) -> Iterator[tuple[str, object]]:
-        """List the bindings from which a worker can turn the places that it gets back in time.
-
-        `holders` has the live containers, by the tracker's numbers.
-        """
+        """List the bindings from which a worker can turn the places that it gets back in time."""
         yield f"builtins epochs {os.getpid()}", self._imported
         by_module: dict[str, list[_Sent]] = {}
-        for sent in self._sent(following, holders):
+        for sent in self._sent(following, changes):
             by_module.setdefault(sent.container.module, []).append(sent)
         if reaches := reach.among({*by_module, *(place.module for place in following)}):
             yield f"builtins reaches {os.getpid()}", reaches
@@ -277,9 +300,9 @@ class Epochs:
         for module, all_sent in by_module.items():
             for epoch in sorted({each for sent in all_sent for each in sent.container.snapshots}):
                 pasts = [
-                    _past_of(sent, snapshot, alive)
+                    _past_of(sent, sent.container.snapshots[epoch], alive)
                     for sent in all_sent
-                    if (snapshot := sent.container.as_of(epoch))
+                    if epoch in sent.container.snapshots
                 ]
                 value = ModulesPast(containers=pasts, version=len(self._imported))
                 yield f"{module} past {os.getpid()}.{epoch}", value

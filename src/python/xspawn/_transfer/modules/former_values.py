@@ -5,6 +5,8 @@ import types
 import weakref
 from typing import Any, NamedTuple
 
+from xspawn._transfer.model import classes
+
 # This stands for a value that was not remembered, or that has been freed since.
 LOST = object()
 
@@ -19,8 +21,6 @@ _SMALL_CLASSES = frozenset(
         *("pathlib._local.PosixPath", "pathlib._local.WindowsPath"),
     ]
 )
-# These descriptors read a class's names without asking its metaclass.
-_MODULE, _NAME = vars(type)["__module__"], vars(type)["__name__"]
 
 
 def _is_small(value: Any) -> bool:
@@ -29,8 +29,7 @@ def _is_small(value: Any) -> bool:
         return len(value) <= _LONGEST_TEXT
     if cls is int:
         return int.bit_length(value) <= _MOST_BITS
-    module = _MODULE.__get__(cls)
-    return type(module) is str and f"{module}.{_NAME.__get__(cls)}" in _SMALL_CLASSES
+    return classes.full_name(cls) in _SMALL_CLASSES
 
 
 class Copier:

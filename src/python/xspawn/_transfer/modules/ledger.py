@@ -97,7 +97,7 @@ class Ledger:
         self._serial = 0  # `_tracked` is complete up to this serial of the tracker's.
         self._displacements = 0
         self._tracked: dict[int, list[Place]] = {}  # The keys are the tracker's numbers.
-        self._holders: dict[int, object] = {}
+        self._changes: dict[int, Change | None] = {}
         self._untracked: list[Place] = []
         self._following: list[Place] = []
         self._offers: dict[object, _Offer] = {}
@@ -109,7 +109,7 @@ class Ledger:
 
     def release(self) -> None:
         """Let go of all values."""
-        self._serial, self._bindings, self._holders = 0, None, {}
+        self._serial, self._bindings, self._changes = 0, None, {}
         self._tracked, self._untracked, self._following = {}, [], []
         self._offers, self._opaque, self.unchecked = {}, {}, set()
 
@@ -126,7 +126,7 @@ class Ledger:
         for number, fields in found.items():
             change = Change.of(fields) if fields else None
             made = self._makes_places.of(change) if change else []
-            self._holders[number] = change.holder if change else None
+            self._changes[number] = change
             has_any |= bool(made or self._tracked.get(number))
             self._tracked[number] = made
         if has_any:
@@ -155,7 +155,7 @@ class Ledger:
             bindings = dict(self._imports())
             for module, when in self._tracking.reloads.items():
                 bindings[f"{module} reload"] = when
-            bindings.update(epochs.bindings(self._following, self._holders))
+            bindings.update(epochs.bindings(self._following, self._changes))
             for place in self._following:
                 is_due = packages is None or paths.package_of(place.module) in packages
                 bindings[self._name_of(place)] = self._payload_of(place, is_due)

@@ -87,7 +87,7 @@ def is_plain(value: Any, depth: int = 3) -> bool:
     if any(cls is each for each in (tuple, list, set, frozenset, dict)):
         items = [*value, *value.values()] if cls is dict else value
         return depth > 0 and len(value) <= 1000 and all(is_plain(x, depth - 1) for x in items)
-    return any(f"{base.__module__}.{base.__name__}" in _PLAIN_CLASSES for base in cls.__mro__)
+    return any(classes.full_name(base) in _PLAIN_CLASSES for base in cls.__mro__)
 
 
 def _is_code(value: object) -> bool:

@@ -1,7 +1,8 @@
 """The other modules that the import of a local module can get at.
 
 Code gets at a module by spelling its name, in a statement or a string, or through another module
-that does. A name that is spelled for another purpose only adds a module in vain.
+that does. A name that is spelled for another purpose only adds a module in vain. A module or
+container that code is handed through a registry is not found, and so shows its present content.
 """
 
 import functools

@@ -2,7 +2,7 @@
 
 epochs.py describes the bindings that say how. For a local module, all that it can get at is turned
 back. For an installed one, only the functions and classes that a patch has replaced are. Nothing is
-while another thread runs the user's code, since that thread would see the old values too.
+turned back while another thread runs the user's code, since it would see the old values too.
 """
 
 import contextlib
@@ -111,9 +111,10 @@ def _pasts_in(epoch: _Epoch) -> dict[_Address, epochs.Past]:
     running = {each.name for each in loading.under_way()}
     found = {}
     for (owner, module), by_epoch in list(_pasts.items()):
-        earlier = [number for number in by_epoch if number <= epoch.number]
-        if owner == epoch.owner and earlier and module in sys.modules and module not in running:
-            value: epochs.ModulesPast = by_epoch[max(earlier)].load()
+        if owner != epoch.owner or module not in sys.modules or module in running:
+            continue
+        for number in sorted(each for each in by_epoch if each <= epoch.number):
+            value: epochs.ModulesPast = by_epoch[number].load()
             for past in value["containers"]:
                 found[_Address(module, past["steps"], past["how"])] = past
     return found
@@ -292,7 +293,7 @@ class _Clock:
 
     @contextlib.contextmanager
     def reloading(self, module: str) -> Iterator[None]:
-        """Take a reload in this block for the notebook's. Any other is to see the present."""
+        """Mark the repetition of the notebook's reload. A task's own reload sees the present."""
         self._reloading = module
         try:
             yield
@@ -327,7 +328,7 @@ def was_finished_earlier(module: str) -> bool:
 
 
 def attributes_in_force() -> set[str]:
-    """List the titles of the changed attributes that the import under way here saw, as they are."""
+    """List the titles of the attributes that were changed before this import, and not since."""
     view = clock.view
     return {
         paths.title(address.module, (*address.steps, (address.how, key)))

@@ -252,6 +252,8 @@ class Tracking:
             loggers.note_imported(is_library=not which.is_local)
         if is_outermost and not which.is_local:
             self.note_variables_since(self._variables_before)
+        if is_outermost:
+            self.tracker.set_foreign([])
 
     def note_variables_since(self, before: dict[str, str]) -> None:
         """Attribute the changes in the environment since `before` to a library's import."""

@@ -44,7 +44,7 @@ def turn_members(container: object, members: list[object]) -> Undo:
 
 
 def _put_in_order(holder: object, keys: Sequence[object]) -> None:
-    """Fill a dict anew, with these keys first. A loop over it then finds its place unmoved."""
+    """Fill a dict anew with these keys first, which keeps a running loop over it valid."""
     container = paths.items_of(holder)
     content = content_of(container)
     opaque.refill(container, {key: content[key] for key in keys if key in content} | content)
