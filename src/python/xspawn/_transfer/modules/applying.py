@@ -17,7 +17,7 @@ from xspawn._transfer.definitions import inherited
 from xspawn._transfer.model import paths
 from xspawn._transfer.model.manifest import LazyValue
 from xspawn._transfer.model.registry import ABSENT
-from xspawn._transfer.modules import caches, opaque, places, rewinding
+from xspawn._transfer.modules import caches, getters, opaque, places, rewinding
 from xspawn._transfer.modules.places import is_equal
 from xspawn._transfer.values import library_objects
 
@@ -305,10 +305,22 @@ def receive(name: str, value: LazyValue) -> None:
     loading.install()
 
 
+def _as_it_is_now(name: str, value: Any) -> object:
+    """Read a property again that a binding has set, since this process may have changed it."""
+    module, what, *_ = name.split(" ")
+    if not what[0].isdigit():
+        return value
+    steps, how, _, serial = value
+    if how != "slot" or steps[-1][0] != "property":
+        return value
+    present = getters.read_safely(module, steps)
+    return value if present is ABSENT else (steps, how, (present,), serial)
+
+
 def to_hand_on(has_tracker: bool) -> dict[str, Any]:
     """Return what this process was sent and its own workers need, unless its tracker finds it."""
     return {
-        name: value.to_hand_on() if name in _waiting else value.load()
+        name: value.to_hand_on() if name in _waiting else _as_it_is_now(name, value.load())
         for name, value in received.items()
         if not (has_tracker and name in _tracked)
     }
