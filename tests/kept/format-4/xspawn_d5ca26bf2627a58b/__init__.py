@@ -1,5 +1,5 @@
 """Extracted from a notebook by xspawn. The definitions' text is in source.py."""
 
 __import__("importlib").import_module("xspawn._kept").load(
-    globals(), python=(3, 12), entry='04cfbbec9018.1', name='summary'
+    globals(), python=(3, 12), entry='8eec416f3df4.1', name='summary'
 )
