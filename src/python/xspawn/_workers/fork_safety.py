@@ -12,6 +12,8 @@ from xspawn import _core
 from xspawn._base import loading, roles
 from xspawn._workers import inherited_files
 
+_LOOKS_AT_THREADS, _SECONDS_BETWEEN_LOOKS = 10, 0.003
+
 
 class Hazard(NamedTuple):
     """A reason against a fork."""
@@ -192,9 +194,22 @@ def find_hazard(minds_python_threads: bool = True) -> Hazard | None:
     return computing or _native_thread_hazard() or shared
 
 
+def _has_doubtful_threads() -> bool:
+    """Tell whether there are native threads that no import has made, or that a fork has lost.
+
+    A Python thread looks like a native one for a moment as it starts or ends.
+    """
+    pause = threading.Event()
+    for _ in range(_LOOKS_AT_THREADS):
+        native = _core.foreign_threads(set(_core.python_threads()))
+        if not (native & _threads.lost_in_forks or native - _threads.born_in_imports):
+            return False
+        pause.wait(_SECONDS_BETWEEN_LOOKS)
+    return True
+
+
 def seems_unsafe() -> bool:
     """Guess whether the next start will be clean. Unlike `find_hazard`, this has no effects."""
-    native = _core.foreign_threads(set(_core.python_threads()))
-    if native & _threads.lost_in_forks or native - _threads.born_in_imports:
+    if _has_doubtful_threads():
         return True
     return _core.cuda_initialised() or bool(_descriptor_hazard(_core.survey_descriptors()))

@@ -11,7 +11,7 @@ from xspawn._transfer.model import origin
 from xspawn._transfer.send import snapshot
 from xspawn._transfer.send.baseline import Baseline
 from xspawn._transfer.send.sender import Sender
-from xspawn._workers import choice, redirects, starts
+from xspawn._workers import choice, interrupts, redirects, starts
 from xspawn._workers.followed import Followed
 from xspawn._workers.frozen import FrozenFork
 
@@ -98,4 +98,5 @@ class PoolState:
     def release(self) -> None:
         """End the frozen fork, once the pool will start no more workers and get no more work."""
         if self.frozen:
-            self.frozen.close()
+            with interrupts.postponed():  # An interrupt could leave it killed but never reaped.
+                self.frozen.close()
