@@ -33,10 +33,18 @@ void workspace::start_guardian() {
     for (const auto& each : m_folders) {
         command.arguments.push_back(each->path().string());
     }
+    // The owner may be killed as soon as the guardian runs, so what surely fits into the socket is
+    // sent before that.
+    constexpr int most_in_advance = 32;
+    std::erase_if(m_told, [](const auto& entry) { return !os::exists(entry.first); });
+    auto next = m_told.begin();
+    for (int count = 0; count < most_in_advance && next != m_told.end(); ++count, ++next) {
+        os::deliver(sockets.near.get(), next->second);
+    }
     m_guardian = os::spawn(command);
     m_socket = std::move(sockets.near);
-    for (const auto& [pid, text] : m_told) {
-        os::deliver(m_socket.get(), text);
+    for (; next != m_told.end(); ++next) {
+        os::deliver(m_socket.get(), next->second);
     }
 }
 
