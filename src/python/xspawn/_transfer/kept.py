@@ -12,7 +12,8 @@ from xspawn._transfer.definitions import kinds
 from xspawn._transfer.model import origin, registry
 from xspawn._transfer.model.manifest import Definition, Key
 from xspawn._transfer.model.registry import Record
-from xspawn._transfer.modules import epochs, reach, settings, watch
+from xspawn._transfer.modules import binding_names, reach, settings, watch
+from xspawn._transfer.modules.binding_names import Sort
 from xspawn._transfer.receive import restore
 from xspawn._transfer.send import snapshot
 from xspawn._transfer.send.capture import Capture, capture
@@ -36,7 +37,10 @@ __import__("importlib").import_module("xspawn._kept").run(__package__, name={nam
 
 def _drop_unneeded_pasts(found: Capture) -> None:
     """Leave out the former values that none of the code's imports can see, such as an old key."""
-    pasts = {key: key[1].partition(" ")[0] for key in found.bindings if epochs.is_past(*key)}
+    names = {
+        (uid, name): binding_names.parse(name) for uid, name in found.bindings if uid == "places"
+    }
+    pasts = {key: name.module for key, name in names.items() if name.sort is Sort.PAST}
     reaches, is_used = reach.among(set(pasts.values())), found.uses()
     seen = {module for importer in found.possible_imports() for module in reaches.get(importer, ())}
     for key, module in pasts.items():

@@ -1,6 +1,6 @@
 """Putting the notebook's changes into this process's modules, each once its module is imported.
 
-The docstring of ledger.py lists the kinds of binding, and the forms of their names.
+binding_names.py lists the sorts of binding.
 """
 
 import contextlib
@@ -9,7 +9,7 @@ import importlib
 import sys
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from xspawn._base import imports, loading, notices, sources
@@ -17,13 +17,22 @@ from xspawn._transfer.definitions import inherited
 from xspawn._transfer.model import paths
 from xspawn._transfer.model.manifest import LazyValue
 from xspawn._transfer.model.registry import ABSENT
-from xspawn._transfer.modules import caches, getters, opaque, places, rewinding
+from xspawn._transfer.modules import (
+    binding_names,
+    caches,
+    getters,
+    opaque,
+    places,
+    rewinding,
+    written,
+)
+from xspawn._transfer.modules.binding_names import Sort
 from xspawn._transfer.modules.places import is_equal
 from xspawn._transfer.values import library_objects
 
 received: dict[str, LazyValue] = {}
-current: set[str] = set()  # The owner still has these bindings. A reload there has ended others.
 
+_current: set[str] = set()  # The owner still has these bindings. A reload there has ended others.
 _waiting: dict[str, None] = {}
 _tracked: set[str] = set()  # The bindings that have been applied where a tracker sees them.
 # For each binding: its list or set, and the members that the binding has put there.
@@ -31,7 +40,7 @@ _added: dict[str, tuple[Any, list[Any]]] = {}
 
 
 class _State(threading.local):
-    imports_around = 0  # This counts the imports that are under way around the present binding.
+    is_inside_import = False  # Whether an import is under way around the present binding.
 
 
 _state = _State()
@@ -65,7 +74,7 @@ def _put_slot(name: str, module: str, steps: paths.Steps, content: tuple[Any, ..
         is_original = None if value is original else lambda obj: obj is original
         library_objects.note_replaced(holder, key, is_original)
     if _is_dated(name):
-        rewinding.note_entry(module, steps[:-1], holder, (how, key), original)
+        written.note_entry(module, steps[:-1], holder, (how, key), original)
     if how != "property" or not is_equal(now, value):
         paths.write(holder, how, key, value)
 
@@ -82,7 +91,7 @@ def _put_items(name: str, module: str, steps: paths.Steps, content: tuple[Any, .
     for key, value in changes:
         original = paths.remember(holder, "item", key, paths.read(holder, "item", key))
         if not clear_cache:
-            rewinding.note_entry(module, steps, holder, ("item", key), original)
+            written.note_entry(module, steps, holder, ("item", key), original)
         paths.write(holder, "item", key, value)
     if clear_cache:
         clear_cache()
@@ -99,7 +108,7 @@ def _put_members(name: str, module: str, steps: paths.Steps, content: tuple[Any,
     if not isinstance(holder, set):
         for index, member in enumerate(holder):
             paths.remember(holder, "members", index, member)
-    rewinding.note_members(module, steps, holder)
+    written.note_members(module, steps, holder)
     _, added_before = _added.get(name, (None, ()))
     ours = {id(each) for each in (*added_before, *added)}
     others = [each for each in holder if id(each) not in ours and each not in removed]
@@ -113,7 +122,7 @@ def _put_cached(name: str, module: str, steps: paths.Steps, content: tuple[Any, 
     paths.remember_results(cache)
     refill = functools.partial(caches.refill, cache, [caches.CachedCall(*call) for call in content])
     refill()
-    rewinding.note_refill(module, name, refill)
+    written.note_refill(module, name, refill)
 
 
 def _put_whole(name: str, module: str, steps: paths.Steps, content: tuple[object, ...]) -> None:
@@ -177,33 +186,35 @@ def _reload(module: str, when: int) -> None:
         autoreload = importlib.import_module("IPython.extensions.autoreload")
         with sources.following_owner(), rewinding.clock.reloading(module):
             autoreload.superreload(sys.modules[module])
-        again = [name for name in received if name.startswith(f"{module} ") and name in current]
-        _waiting.update((name, None) for name in again if name != f"{module} reload")
+        for name in received:
+            parsed = binding_names.parse(name)
+            if parsed.module == module and parsed.sort is not Sort.RELOAD and name in _current:
+                _waiting[name] = None
         paths.forget_originals(module)
-        rewinding.forget(module)
+        written.forget(module)
 
 
 def _apply(name: str) -> None:
     """Load and apply one binding."""
-    module, what = name.split(" ", 1)
+    module, sort, _ = binding_names.parse(name)
     value = received[name].load()
-    if what.startswith("import "):
+    if sort is Sort.IMPORT:
         imports.locations.update(value)
         imports.install()
         importlib.import_module(module)
-    elif what == "reload":
+    elif sort is Sort.RELOAD:
         _reload(module, value)
     else:
         steps, how, content, serial = value
-        with rewinding.apart():
+        with rewinding.clock.apart():
             _PUT[how](name, module, steps, content)
         if serial or how in ("whole", "count"):
             _tracked.add(name)
 
 
 def _warn_of_failure(name: str, error: Exception) -> None:
-    module, what = name.split(" ", 1)
-    subject = what.split(" ", 1)[1] if what[0].isdigit() else f"the import of {module}"
+    module, sort, title = binding_names.parse(name)
+    subject = title if sort is Sort.PLACE else f"the import of {module}"
     notices.warn_once(f"state {subject}", f"{subject} could not be set in a worker: {error}")
 
 
@@ -218,18 +229,18 @@ def _next_due() -> str | None:
     busy = {each.package for each in stack}
     if stack:
         for name in received:
-            module, what, *others = name.split(" ")
-            if what == "import" and any(module == each.name for each in stack):
-                busy.update(map(paths.package_of, others))
+            module, sort, others = binding_names.parse(name)
+            if sort is Sort.IMPORT and any(module == each.name for each in stack):
+                busy.update(map(paths.package_of, others.split()))
     due = None
     for name in list(_waiting):
-        module, what, *others = name.split(" ")
+        module, sort, others = binding_names.parse(name)
         if paths.package_of(module) in busy and not rewinding.was_finished_earlier(module):
             continue
-        if what != "import":
+        if sort is not Sort.IMPORT:
             if due is None and module in sys.modules:
                 due = name
-        elif any(m in sys.modules and paths.package_of(m) not in busy for m in others):
+        elif any(m in sys.modules and paths.package_of(m) not in busy for m in others.split()):
             return name
     return due
 
@@ -237,7 +248,7 @@ def _next_due() -> str | None:
 def _next_for_library() -> str | None:
     """Return a binding that an installed library's import may need, such as `np.float = float`."""
     titles = rewinding.attributes_in_force()
-    needed = (name for name in list(_waiting) if name.split(" ", 2)[-1] in titles)
+    needed = (name for name in list(_waiting) if binding_names.parse(name).detail in titles)
     return next(needed, None) if titles else None
 
 
@@ -250,16 +261,16 @@ def _next() -> str | None:
 
 def can_wait() -> bool:
     """Tell whether a binding that fails to load now can be tried again after an import."""
-    return bool(_state.imports_around)
+    return _state.is_inside_import
 
 
 def _apply_at_present(name: str) -> None:
-    outer, _state.imports_around = _state.imports_around, len(loading.under_way())
+    outer, _state.is_inside_import = _state.is_inside_import, bool(loading.under_way())
     try:
         with rewinding.clock.at_present():
             _apply(name)
     finally:
-        _state.imports_around = outer
+        _state.is_inside_import = outer
 
 
 def apply_due() -> None:
@@ -276,7 +287,7 @@ def apply_due() -> None:
         except Exception as error:
             # A library's setter may refuse a value until other places have been set, so a place
             # gets a second try after them.
-            if name in refused or not name.split(" ")[1][0].isdigit():
+            if name in refused or binding_names.parse(name).sort is not Sort.PLACE:
                 _warn_of_failure(name, error)
             else:
                 refused.add(name)
@@ -298,17 +309,23 @@ def note_added(name: str, holder: object, added: list[object]) -> None:
 def receive(name: str, value: LazyValue) -> None:
     """Keep a binding for the next `apply_due`."""
     received[name], _waiting[name] = value, None
-    current.add(name)
+    _current.add(name)
     _tracked.discard(name)
     if _after_import not in loading.after_each:
         loading.after_each.append(_after_import)
     loading.install()
 
 
+def keep_only(names: Iterable[str]) -> None:
+    """Note which bindings the owner still has. A reload does not apply the others again."""
+    _current.clear()
+    _current.update(names)
+
+
 def _as_it_is_now(name: str, value: Any) -> object:
     """Read a property again that a binding has set, since this process may have changed it."""
-    module, what, *_ = name.split(" ")
-    if not what[0].isdigit():
+    module, sort, _ = binding_names.parse(name)
+    if sort is not Sort.PLACE:
         return value
     steps, how, _, serial = value
     if how != "slot" or steps[-1][0] != "property":

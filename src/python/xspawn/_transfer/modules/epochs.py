@@ -9,13 +9,14 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 from xspawn import _core
 from xspawn._base import imports
 from xspawn._transfer.model import classes, paths
 from xspawn._transfer.model.registry import ABSENT
-from xspawn._transfer.modules import reach
+from xspawn._transfer.modules import binding_names, reach, turning
+from xspawn._transfer.modules.binding_names import Sort
 from xspawn._transfer.modules.differences import Change
 from xspawn._transfer.modules.former_values import LOST, Copier, Former, is_address
 from xspawn._transfer.modules.places import Place
@@ -53,11 +54,6 @@ class ModulesPast(TypedDict):
     containers: list[Past]
     # A fork gets only the bindings that have changed. This makes it get all after any import.
     version: int
-
-
-def is_past(record: str, name: str) -> bool:
-    """Tell whether a binding is a ModulesPast."""
-    return record == "places" and name.split(" ")[1] == "past"
 
 
 def is_ordered(module: str, how: str) -> bool:
@@ -113,15 +109,11 @@ class _Sent(NamedTuple):
     keys: set[object] | None  # Workers get these of its keys. None stands for all.
 
 
-def _members_of(container: Any) -> list[object]:
-    return list(classes.native(type(container), "__iter__")(container))
-
-
 def _snapshot_of(change: Change, copier: Copier) -> _Snapshot:
     if change.how == "members":
         if classes.native(type(change.container), "__len__")(change.container) > _MOST_ENTRIES:
             return _Snapshot(None, [], {})
-        formers = (Former.of(each, copier) for each in _members_of(change.container))
+        formers = (Former.of(each, copier) for each in turning.content_of(change.container))
         return _Snapshot(dict(enumerate(formers)), [], {})
     if change.is_whole or len(change.entries) > _MOST_ENTRIES:
         return _Snapshot(None, [], {})
@@ -137,7 +129,7 @@ def _snapshot_of(change: Change, copier: Copier) -> _Snapshot:
 
 def _past_members(container: object, formers: list[Former]) -> list[object] | None:
     """Return the members that a container had, or None if it still has them or some are lost."""
-    present = [] if container is None else _members_of(container)
+    present = [] if container is None else turning.content_of(container)
     is_as_long = container is not None and len(present) == len(formers)
     if is_as_long and all(map(Former.is_content_of, formers, present)):
         return None
@@ -290,12 +282,12 @@ class Epochs:
         self, following: Sequence[Place], changes: _Changes
     ) -> Iterator[tuple[str, object]]:
         """List the bindings from which a worker can turn the places that it gets back in time."""
-        yield f"builtins epochs {os.getpid()}", self._imported
+        yield binding_names.of("builtins", Sort.EPOCHS, os.getpid()), self._imported
         by_module: dict[str, list[_Sent]] = {}
         for sent in self._sent(following, changes):
             by_module.setdefault(sent.container.module, []).append(sent)
         if reaches := reach.among({*by_module, *(place.module for place in following)}):
-            yield f"builtins reaches {os.getpid()}", reaches
+            yield binding_names.of("builtins", Sort.REACHES, os.getpid()), reaches
         alive = {id(value): value for _, _, value in self._living_copies()}
         for module, all_sent in by_module.items():
             for epoch in sorted({each for sent in all_sent for each in sent.container.snapshots}):
@@ -305,4 +297,4 @@ class Epochs:
                     if epoch in sent.container.snapshots
                 ]
                 value = ModulesPast(containers=pasts, version=len(self._imported))
-                yield f"{module} past {os.getpid()}.{epoch}", value
+                yield binding_names.of(module, Sort.PAST, f"{os.getpid()}.{epoch}"), value

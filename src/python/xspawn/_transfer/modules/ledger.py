@@ -3,16 +3,6 @@
 Each change that the tracker finds has one of three outcomes. It is *listed* (listed.py, policy.py),
 or *reported* because it cannot be sent, or else it is *sent*. The ledger holds values only from a
 hand-over until the end of that cell.
-
-A binding's name is words with spaces between them, which applying.py parses. Kept modules store
-these names, so their forms are fixed:
-
-    MODULE PID.NUMBER TITLE   a place
-    MODULE reload             a reload to repeat
-    MODULE import OTHER...    an import to repeat, once one of the other modules has been imported
-    builtins epochs PID       the modules that a process has imported, a line for each epoch
-    builtins reaches PID      for each local module, the changed modules that it can get at
-    MODULE past PID.EPOCH     how the module's changed containers stood from that epoch on
 """
 
 import itertools
@@ -26,7 +16,8 @@ from xspawn._base import imports, notices
 from xspawn._transfer.changes import fingerprints
 from xspawn._transfer.definitions.packing import Packer
 from xspawn._transfer.model import origin, paths, policy
-from xspawn._transfer.modules import listed, opaque, places
+from xspawn._transfer.modules import binding_names, listed, opaque, places
+from xspawn._transfer.modules.binding_names import Sort
 from xspawn._transfer.modules.differences import Change, Site
 from xspawn._transfer.modules.getters import Getters
 from xspawn._transfer.modules.places import Place, Places
@@ -154,7 +145,7 @@ class Ledger:
             self._following += epochs.copied_patches(self._following)
             bindings = dict(self._imports())
             for module, when in self._tracking.reloads.items():
-                bindings[f"{module} reload"] = when
+                bindings[binding_names.of(module, Sort.RELOAD)] = when
             bindings.update(epochs.bindings(self._following, self._changes))
             for place in self._following:
                 is_due = packages is None or paths.package_of(place.module) in packages
@@ -184,7 +175,7 @@ class Ledger:
     def _name_of(self, place: Place) -> str:
         if place.key not in self._names:
             number = f"{os.getpid()}.{next(self._numbers)}"
-            self._names[place.key] = f"{place.module} {number} {_title_of(place)}"
+            self._names[place.key] = binding_names.of_place(place.module, number, _title_of(place))
         return self._names[place.key]
 
     def has_made(self, name: str) -> bool:
@@ -335,7 +326,7 @@ class Ledger:
             wanted |= effect.importers & changed
             if module is not None and wanted:
                 files = {name: imports.file_of(module)} if is_local and "." not in name else {}
-                yield f"{name} import {' '.join(sorted(wanted))}", files
+                yield binding_names.of(name, Sort.IMPORT, *sorted(wanted)), files
 
     def listing(self) -> Iterator[tuple[str, Site]]:
         """List the title of each place that is sent, with what changed it if that is known."""

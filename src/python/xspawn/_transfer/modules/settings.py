@@ -10,7 +10,16 @@ from xspawn._base import imports, notices
 from xspawn._transfer.model import registry
 from xspawn._transfer.model.manifest import LazyValue
 from xspawn._transfer.model.registry import ABSENT, Kind, Recipe, Record
-from xspawn._transfer.modules import applying, initializers, loggers, rewinding, table, watch
+from xspawn._transfer.modules import (
+    applying,
+    binding_names,
+    initializers,
+    loggers,
+    past_views,
+    rewinding,
+    table,
+    watch,
+)
 from xspawn._transfer.modules.places import is_equal
 from xspawn._transfer.values import reducers
 
@@ -101,7 +110,7 @@ class _Places(_Deferred):
 
     def names(self, obj: object) -> Iterable[str]:
         self.values = applying.to_hand_on(has_tracker=watch.current is not None)
-        self.values.update((name, each.to_hand_on()) for name, each in rewinding.received.items())
+        self.values.update((name, each.to_hand_on()) for name, each in past_views.received.items())
         if watch.current:
             self.values.update(watch.current.ledger.bindings())
         return list(self.values)
@@ -119,7 +128,7 @@ class _Places(_Deferred):
         return watch.current.ledger.locate(obj, name) if watch.current else None
 
     def title(self, record: Record, name: str) -> str:
-        return name.split(" ", 2)[-1]
+        return binding_names.parse(name).detail or name
 
 
 class _Assignments(_Deferred):
@@ -130,7 +139,7 @@ class _Assignments(_Deferred):
         *parents, last = path.split(".")
         steps = (*(("property", each) for each in parents), ("attribute", last))
         as_place = LazyValue(lambda: (steps, "slot", (value.load(),), 0))
-        applying.receive(f"{module} 0 {module}.{path}", as_place)
+        applying.receive(binding_names.of_place(module, "0", f"{module}.{path}"), as_place)
 
 
 class _Initializers(_Deferred):

@@ -203,7 +203,7 @@ def start(in_notebook: bool) -> Watch:
     global current
     if current is None:
         current = Watch(in_notebook)
-        rewinding.apart = current.apart
+        rewinding.clock.apart = current.apart
         by_name.path_of = current.tracking.tracker.path_of
     return current
 
@@ -216,7 +216,7 @@ def stop(free: bool) -> None:
     global current
     if current:
         current.tracking.close()
-        rewinding.apart, by_name.path_of = contextlib.nullcontext, lambda _: None
+        rewinding.clock.apart, by_name.path_of = contextlib.nullcontext, lambda _: None
         if not free:
             _stopped.append(current)
     current = None

@@ -378,7 +378,7 @@ class Restoration:
         # What is set inside modules comes first: loading the other values may depend on it.
         apply([key for key in manifest.bindings if key not in late and is_lazy(key)])
         if spare is None and (entry := manifest.definitions.get("places")):
-            applying.current = set(Definition(*entry).names or ())
+            applying.keep_only(Definition(*entry).names or ())
         applying.apply_due()
         for name in manifest.submodules:
             # A submodule is imported only if its package is wanted. A failure is reported by the
