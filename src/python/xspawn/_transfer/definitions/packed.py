@@ -26,19 +26,21 @@ class PackedValue:
         self.stream_size = 0  # This counts bytes, and leaves out the buffers.
         self.records: list[Record] = []
         self.modules: set[str] = set()
-        # The packed values that hold objects which this one refers to.
+        # These packed values hold objects which this one refers to.
         self.needs: dict[Key, PackedValue] = {}
-        self.addresses: list[Address] = []  # The objects in the value that forks have inherited.
-        # For each object that could not be sent: the name of its type, and the reason.
+        self.addresses: list[Address] = []  # Forks have inherited these objects in the value.
+        # For each object that could not be sent, this has the name of its type and the reason.
         self.problems: list[tuple[str, str]] = []
-        self.unsent: list[str] = []  # For the first three of those, a name that the user may know.
-        self.is_unsent = False  # Whether the whole value is a stand-in.
-        self.is_inert: bool | None = None  # Whether a template may load it; see preloading.py.
-        self.whole_scopes: list[Record] = []  # Namespaces of which any name may be wanted.
-        self.remarks: list[str] = []  # What `explain` says about the value.
+        # For the first three of those objects, this has a name that the user may know.
+        self.unsent: list[str] = []
+        self.is_unsent = False  # This is true if the whole value is a stand-in.
+        # This says whether a template may load the value; see preloading.py.
+        self.is_inert: bool | None = None
+        self.whole_scopes: list[Record] = []  # Code may want any name of these namespaces.
+        self.remarks: list[str] = []  # `explain` says these about the value.
         self.descriptors: list[sharing.Name] = []
-        self.shared: list[object] = []  # Objects shared with workers, which must be kept alive.
-        self.runs_notebook_code = False  # Whether loading the value may do so.
+        self.shared: list[object] = []  # Workers share these objects, so they must stay alive.
+        self.runs_notebook_code = False  # This is true if loading may run the notebook's code.
         self.type_name = ""
         self.version: object = None
 

@@ -12,7 +12,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from xspawn import _core
 from xspawn._base import sources
@@ -44,6 +44,13 @@ class Unchanged:
 
     packed: PackedValue  # This has no content, but leads on to the definitions in the value.
     survey: Survey | None = None
+
+
+class _Confirmed(NamedTuple):
+    """The record that a binding was found to be as the forks have inherited it."""
+
+    fingerprint: int  # This is 0 for a value that needed no survey.
+    leads: PackedValue
 
 
 def _leads_of(named: Iterable[Any]) -> PackedValue:
@@ -142,7 +149,7 @@ class Baseline(Inheritance):
         # Once a binding has been sent, workers no longer have the inherited value.
         self._changed: set[Key] = set()
         self._rebound: set[Key] = set()
-        self._confirmed: dict[Key, tuple[int, PackedValue]] = {}
+        self._confirmed: dict[Key, _Confirmed] = {}
         self._existing: dict[Address, bool] = {}
 
     def _mark(self, holder: Record, values: Mapping[str, object]) -> None:
@@ -255,10 +262,11 @@ class Baseline(Inheritance):
         if record.kind.is_summary:
             return Unchanged(_NO_LEADS) if is_equal(self.state[key], value) else None
         if record.uid in self._marked and is_leaf(value):
-            confirmed = self._confirmed[key] = confirmed or (0, _leads_of([value]))
-            return Unchanged(confirmed[1])
+            if confirmed is None:
+                confirmed = self._confirmed[key] = _Confirmed(0, _leads_of([value]))
+            return Unchanged(confirmed.leads)
         survey = Survey(value, Depth.ATTRIBUTES, self._regions, is_compared_by_content(key))
-        is_as_confirmed = confirmed is not None and confirmed[0] == survey.fingerprint
+        is_as_confirmed = confirmed is not None and confirmed.fingerprint == survey.fingerprint
         if not is_as_confirmed or survey.large_memory:
             try:
                 if not self._is_as_original(key, value, survey):
@@ -266,8 +274,9 @@ class Baseline(Inheritance):
             except OriginalLost:
                 pass
         if confirmed is None or not is_as_confirmed:
-            confirmed = self._confirmed[key] = survey.fingerprint, _leads_of(survey.named())
-        return Unchanged(confirmed[1], survey)
+            confirmed = _Confirmed(survey.fingerprint, _leads_of(survey.named()))
+            self._confirmed[key] = confirmed
+        return Unchanged(confirmed.leads, survey)
 
     def _is_as_original(self, key: Key, value: object, survey: Survey) -> bool:
         """Tell whether a value equals the frozen fork's copy. `survey` is of its attributes."""
