@@ -74,7 +74,7 @@ class Job:
         self._folder, self._plan = folder, folder.plan
         self._held = held.find(folder.path)
         self._reader = _core.MetricsReader(folder)
-        self._rows: list[dict[str, Any]] = []
+        self._rows: list[dict[str, float]] = []
         self.id: str = self._plan["id"]
         self.name: str | None = self._plan["name"] or None
         self.folder = folder.path

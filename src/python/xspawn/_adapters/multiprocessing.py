@@ -19,7 +19,7 @@ from xspawn._base.patching import assign, wraps
 from xspawn._os.this import system
 
 if TYPE_CHECKING:
-    from multiprocessing.process import BaseProcess
+    from xspawn._workers.process_type import Process
 
 # These libraries have made fork the default. That applies only to their own processes.
 _forking_libraries: set[str] = set()
@@ -40,13 +40,13 @@ def _is_for_forking_library() -> bool:
     return bool(_forking_libraries) and _calling_library() in _forking_libraries
 
 
-def _method_for(process: "BaseProcess") -> str | None:
+def _method_for(process: "Process") -> str | None:
     from xspawn._workers import choice
 
     return choice.chosen_method(process) or ("fork" if _is_for_forking_library() else None)
 
 
-def start_worker(process: "BaseProcess") -> object:
+def start_worker(process: "Process") -> object:
     """Start a fork or a clean worker. This replaces the Popen class of every start method."""
     from xspawn._workers import choice, popen
     from xspawn._workers.pool_state import PoolState
@@ -65,7 +65,7 @@ def start_worker(process: "BaseProcess") -> object:
     return _fork(process, made.why)
 
 
-def _fork(process: "BaseProcess", why: str) -> object:
+def _fork(process: "Process", why: str) -> object:
     from xspawn._workers.fork import ForkPopen
 
     # A worker has these adapters already.

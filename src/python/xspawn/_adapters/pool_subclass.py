@@ -8,11 +8,14 @@ import weakref
 from collections.abc import Callable
 from multiprocessing import connection
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xspawn._adapters.seams import needs
 from xspawn._base.patching import wraps
 from xspawn._workers import outcomes
+
+if TYPE_CHECKING:
+    from xspawn._workers.process_type import Process
 
 _LOCK_PATIENCE = 1.0
 
@@ -86,7 +89,7 @@ def adapt(library: ModuleType) -> None:
         ctx: object,
         make: object,
         count: int,
-        workers: Any,
+        workers: "list[Process]",
         queue: object,
         *rest: object,
     ) -> None:

@@ -20,6 +20,7 @@ from xspawn._workers import inboxes
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
+    from comm.base_comm import BaseComm, CommManager
 
 # These are the intervals between checks for messages to workers' widgets: the first applies once
 # there are such widgets, and the second until then.
@@ -47,14 +48,15 @@ class Comms:
         imports.when_imported("ipykernel.ipkernel", self._take_back)
 
     @functools.cached_property
-    def manager(self) -> Any:
-        return importlib.import_module("comm.base_comm").CommManager()
+    def manager(self) -> "CommManager":
+        manager: CommManager = importlib.import_module("comm.base_comm").CommManager()
+        return manager
 
     def _publisher(self) -> Callable[..., None]:
         """Return a `publish_msg` method for comm classes, which sends through this kernel."""
 
         def publish_msg(
-            comm: Any,
+            comm: "BaseComm",
             msg_type: str,
             data: Message | None = None,
             metadata: Message | None = None,

@@ -9,13 +9,16 @@ import contextvars
 import selectors
 import types
 from collections.abc import Callable, Coroutine, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xspawn._kernel.running_loop import Pose
 
+if TYPE_CHECKING:
+    from prompt_toolkit.eventloop.inputhook import InputHookContext
+
 # Between two queued cells, the loop goes round at least this often, as ipykernel's does.
 _ROUNDS_BETWEEN_CELLS = 4
-_GuiHook = Callable[[Any], None]  # It takes prompt_toolkit's InputHookContext.
+_GuiHook = Callable[["InputHookContext"], None]
 
 
 class _Watched(NamedTuple):

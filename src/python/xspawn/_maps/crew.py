@@ -29,6 +29,7 @@ class _Process(choice.SpawnProcess):
     """A process that xspawn starts even in a script, whose multiprocessing is not adapted."""
 
     _Popen = staticmethod(start_worker)  # type: ignore[assignment]
+    _popen: popen.Enrolled
 
 
 class Start(NamedTuple):
@@ -83,7 +84,7 @@ class Worker:
     """The owner's handle on one worker."""
 
     index: int  # A replacement takes over the index, and so the devices, of the worker that ended.
-    process: Any
+    process: _Process
     label: str
     was_overdue: bool = False  # This is true if the map itself is ending it, for a timeout.
 

@@ -10,7 +10,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from xspawn import _core
 from xspawn._base import notices, options, roles
@@ -45,10 +45,10 @@ class HostedMap:
 
     def __init__(
         self,
-        function: Callable[[Any], object],
+        function: Callable[[object], object],
         given: Iterable[object],
         plan: MapPlan,
-        job_plan: dict[str, Any],
+        job_plan: "_core.JobPlan",
         devices: list[str],
     ) -> None:
         self._plan, self._name = plan, job_plan["name"]
@@ -72,7 +72,7 @@ class HostedMap:
                 raise
         held.latest = self.held
 
-    def _make_folder(self, job_plan: dict[str, Any]) -> None:
+    def _make_folder(self, job_plan: "_core.JobPlan") -> None:
         if not isinstance(host := roles.current, roles.Host):
             self._folder = tempfile.mkdtemp(prefix="map", dir=host.workspace["folder"])
         else:
@@ -83,7 +83,7 @@ class HostedMap:
         self._run_id = os.path.basename(self._folder)
 
     def _start(
-        self, function: Callable[[Any], object], job_plan: dict[str, Any], devices: list[str]
+        self, function: Callable[[object], object], job_plan: "_core.JobPlan", devices: list[str]
     ) -> None:
         """Fill the map's folder, and start the workers unless no item needs computing."""
         feed, is_in_background = self._intake.feed, job_plan["in_background"]
@@ -124,7 +124,7 @@ class HostedMap:
         self._writer.catch_up()
         workers.start(count)
 
-    def _keep_code(self, function: Callable[[Any], object]) -> None:
+    def _keep_code(self, function: Callable[[object], object]) -> None:
         """Put the code that the function reaches into the job's folder, and hold its classes."""
         if not self._job:
             return

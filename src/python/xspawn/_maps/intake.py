@@ -4,7 +4,6 @@ import functools
 import os
 import shutil
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 from xspawn import _core
 from xspawn._base import notices, roles
@@ -24,14 +23,14 @@ _HAS_DRAWN = (
 )
 
 # This pairs an item with a row of Job.metrics.
-EarlierReport = tuple[metrics.ReportedItem, dict[str, Any]]
+EarlierReport = tuple[metrics.ReportedItem, dict[str, float]]
 
 
 def replay(reports: Iterable[EarlierReport]) -> None:
     """Record and draw what the reused items reported when they ran."""
     for item, row in reports:
         numbers = {name: value for name, value in row.items() if name not in metrics.OF_ITEMS_ROWS}
-        roles.current.emit(metrics.event_for(numbers, row["time"], item, row["rank"]))
+        roles.current.emit(metrics.event_for(numbers, row["time"], item, int(row["rank"])))
 
 
 def _link_or_copy(source: str, target: str) -> None:
@@ -59,7 +58,11 @@ class Intake:
     """
 
     def __init__(
-        self, function: Callable[[Any], object], given: Iterable[object], plan: MapPlan, name: str
+        self,
+        function: Callable[[object], object],
+        given: Iterable[object],
+        plan: MapPlan,
+        name: str,
     ) -> None:
         self._function, self._plan, self._name = function, plan, name
         # This has, by index, the reused results that have been unpickled.
@@ -157,14 +160,14 @@ class Intake:
         return True
 
     @functools.cached_property
-    def _rows_by_origin(self) -> dict[tuple[str, int], list[dict[str, Any]]]:
+    def _rows_by_origin(self) -> dict[tuple[str, int], list[dict[str, float]]]:
         """The earlier maps' metrics, by the job's id and the item's index there."""
-        found: dict[tuple[str, int], list[dict[str, Any]]] = {}
+        found: dict[tuple[str, int], list[dict[str, float]]] = {}
         for job in self._earlier:
             job_id = job.plan["id"]
             for row in _core.MetricsReader(job).read():
                 if "item" in row:
-                    found.setdefault((job_id, row["item"]), []).append(row)
+                    found.setdefault((job_id, int(row["item"])), []).append(row)
         return found
 
     def _find_missing(self, first: int) -> list[int]:
@@ -177,12 +180,12 @@ class Intake:
                 self._note_reports(index, self._rows_by_origin.get(origin, []) if origin else [])
         return missing
 
-    def _note_reports(self, index: int, rows: list[dict[str, Any]]) -> None:
+    def _note_reports(self, index: int, rows: list[dict[str, float]]) -> None:
         is_known = rows and isinstance(self.feed, items.SequenceFeed)
         title = title_of(index, self.feed.describe(index, b"") if is_known else "reused")
         run_id = os.path.basename(self._folder)
         for row in rows:
-            item = metrics.ReportedItem(run_id, index, title, row.get("attempt", 0))
+            item = metrics.ReportedItem(run_id, index, title, int(row.get("attempt", 0)))
             self.earlier_reports.append((item, row))
 
     def _find_missing_in_stream(self, first: int) -> list[int]:

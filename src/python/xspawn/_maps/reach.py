@@ -194,7 +194,7 @@ class Reach(ExactDigester):
         self._into = self.entries
         self._labels: dict[int, str] = {}  # The keys are the ids of definitions and namespaces.
         self._label_counts = collections.Counter[str]()
-        self._unopened = collections.deque[tuple[Any, Kind]]()
+        self._unopened = collections.deque[tuple[object, Kind]]()
         self._wanted = collections.deque[tuple[dict[str, object], str]]()
         self._guessed: list[tuple[dict[str, object], str]] = []
         self._classes: list[type] = []  # The subclasses of these classes have not been added yet.

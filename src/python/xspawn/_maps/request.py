@@ -112,10 +112,10 @@ def _make_plan(given: Arguments) -> tuple[MapPlan, list[str]]:
 
 
 def _start_job(
-    function: Callable[[Any], object],
+    function: Callable[[object], object],
     sequence: Sequence[object],
     plan: MapPlan,
-    job_plan: dict[str, Any],
+    job_plan: "_core.JobPlan",
     detach: bool,
 ) -> _core.JobFolder | None:
     """Start a job with a supervisor, or return None if every item has a result already."""
@@ -162,8 +162,10 @@ def run(
         raise ValueError("a map's engine is local, torchrun, mpi or slurm, and not mindspore")
     plan, devices = _make_plan(given)
     limits = Limits(plan.workers, plan.variables, None, 0, plan.grace)
-    job_plan = {**jobs.plan_for(request.title_of(function), limits), **placing}
-    job_plan.update(name=name, is_map=True, in_background=not (given.wait or given.detach))
+    job_plan: _core.JobPlan = {**jobs.plan_for(request.title_of(function), limits), **placing}
+    job_plan["name"] = name
+    job_plan["is_map"] = True
+    job_plan["in_background"] = not (given.wait or given.detach)
     job_plan["params"] = parameters.of_call(function, (), {})
     is_waited_for = given.wait and not given.detach
     can_host = roles.is_host() or (is_waited_for and not name)
@@ -173,7 +175,7 @@ def run(
         if job := _start_job(function, given_items, plan, job_plan, given.detach):
             return request.follow_job(job, given.detach, given.wait)
         # No engine need be asked for a map that has nothing left to compute.
-        job_plan.update(request.ON_THIS_HOST, in_background=not is_waited_for)
+        job_plan = {**job_plan, **request.ON_THIS_HOST, "in_background": not is_waited_for}
         hosted = HostedMap(function, given_items, plan, job_plan, devices)
         if is_waited_for or hosted.held is None:
             return hosted.wait()

@@ -3,12 +3,15 @@
 import contextlib
 import sys
 import threading
-from typing import Any
+from typing import TYPE_CHECKING
 
 from xspawn import _core
 from xspawn._base import notices, options, roles
 from xspawn._transfer.model import moments
 from xspawn._workers import probes, waits
+
+if TYPE_CHECKING:
+    from xspawn._core import WorkerRow
 
 _CURES = {
     waits.EMPTYING: "Get the items first, and join the process afterwards.",
@@ -19,7 +22,7 @@ _CURES = {
 _thread: threading.Thread | None = None
 
 
-def _waits_of_workers(rows: list[dict[str, Any]]) -> list[str] | None:
+def _waits_of_workers(rows: "list[WorkerRow]") -> list[str] | None:
     """Describe what these busy workers wait for, or return None unless all of them wait."""
     ids = [row["id"] for row in rows]
     # A probe's answer tells whether the worker has run since the previous probe.

@@ -8,7 +8,7 @@ import sys
 import types
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from xspawn import _core
 from xspawn._base import roles
@@ -196,11 +196,14 @@ class History(origin.Origin):
         self.end_statement()
         return names
 
-    def begin_statement(self, tree: Any, code: types.CodeType) -> None:
-        is_expression = isinstance(tree, ast.Expression)
-        statements = (
-            [ast.copy_location(ast.Expr(tree.body), tree.body)] if is_expression else tree.body
-        )
+    def begin_statement(
+        self, tree: "ast.Module | ast.Interactive | ast.Expression", code: types.CodeType
+    ) -> None:
+        statements: list[ast.stmt]
+        if isinstance(tree, ast.Expression):
+            statements = [ast.copy_location(ast.Expr(tree.body), tree.body)]
+        else:
+            statements = tree.body
         self._note_statement(statements, code)
         self.rebindings.begin_statement(code)
         self._code, file = code, code.co_filename

@@ -54,14 +54,14 @@ def _jobs_here() -> list[_core.JobFolder]:
 
 
 def _name_of(job: _core.JobFolder) -> str:
-    return str(job.plan["name"] or job.plan["id"])
+    return job.plan["name"] or job.plan["id"]
 
 
 def _jobs(shell: "InteractiveShell", words: str) -> object:
     return sys.modules["xspawn"].jobs(words.strip() or None)
 
 
-def _start_of(who: dict[str, object]) -> str:
+def _start_of(who: "_core.WorkerIdentity") -> str:
     """Say which kind of worker this is, and why."""
     if who["is_fork"]:
         return f"fork: {who['why_kind']}"
@@ -72,28 +72,21 @@ def _start_of(who: dict[str, object]) -> str:
 def _ps(shell: "InteractiveShell", words: str) -> object:
     found = [(row, _label(row["cell"])) for row in roles.current.relay.list()]
     found += [(row, f"job {_name_of(job)}") for job in _jobs_here() for row in job.ranks_here()]
-    rows = [
-        [
-            *(who["pid"], who["label"], who["role"], origin, row["state"]),
-            f"{row['cpu_seconds']:.1f} s",
-            _core.byte_size(row["memory"]),
-            _start_of(who),
-        ]
-        for row, origin in found
-        for who in [row["identity"]]
-    ]
+    rows: list[list[object]] = []
+    for row, origin in found:
+        who, state = row["identity"], row["state"]
+        cpu, memory = f"{row['cpu_seconds']:.1f} s", _core.byte_size(row["memory"])
+        rows.append(
+            [who["pid"], who["label"], who["role"], origin, state, cpu, memory, _start_of(who)]
+        )
     notes = [] if rows else ["No worker is running."]
     rows += [[each.pid, "", "frozen fork", "", "ready", "", "", ""] for each in frozen.living()]
     if own := spawner.existing():
         warming = own.starter.describe()
         for each in warming["templates"]:
-            state, memory = (
-                "ready" if each["ready"] else "importing",
-                _core.byte_size(each["memory"]),
-            )
-            rows.append(
-                [each["pid"], "", "template", "", state, f"{each['cpu_seconds']:.1f} s", memory, ""]
-            )
+            state = "ready" if each["ready"] else "importing"
+            cpu, memory = f"{each['cpu_seconds']:.1f} s", _core.byte_size(each["memory"])
+            rows.append([each["pid"], "", "template", "", state, cpu, memory, ""])
         notes += [
             f"Templates leave out {name}: it {why}." for name, why in warming["left_out"].items()
         ]

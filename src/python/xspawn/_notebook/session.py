@@ -128,7 +128,11 @@ class Session:
                 return tree
 
             def __call__(
-                self, source: str | ast.AST, filename: str, symbol: str, **options: object
+                self,
+                source: "str | ast.Module | ast.Interactive | ast.Expression",
+                filename: str,
+                symbol: str,
+                **options: object,
             ) -> types.CodeType:
                 # %time compiles all its code under one name, and keeps no source.
                 if filename.startswith("<timed "):
@@ -169,7 +173,9 @@ class Session:
             self._notebook.add_source(file, text, tree, lines_above)
 
     @barrier.guarded(_CHANGES)
-    def _begin_statement(self, tree: ast.AST, code: types.CodeType) -> None:
+    def _begin_statement(
+        self, tree: "ast.Module | ast.Interactive | ast.Expression", code: types.CodeType
+    ) -> None:
         self._notebook.begin_statement(tree, code)
 
     def after_request(self) -> None:

@@ -15,7 +15,7 @@ _CONTENT = 4  # This is the content's index among a message's frames, after the 
 
 
 def _handle(
-    original: Callable[..., object], stream: object, identities: object, message: dict[str, Any]
+    original: Callable[..., object], stream: object, identities: object, message: dict[str, object]
 ) -> object:
     return None if inboxes.forward(message) else original(stream, identities, message)
 

@@ -4,7 +4,7 @@ import threading
 import time
 import traceback
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 from xspawn import _core
 from xspawn._base import notices, roles
@@ -50,7 +50,7 @@ class HostedRun:
     A worker's own launch has no folder. Nor has a launch that is not listed, if the disk is full.
     """
 
-    def __init__(self, call: SendableCall, plan: dict[str, Any], limits: Limits) -> None:
+    def __init__(self, call: SendableCall, plan: "_core.JobPlan", limits: Limits) -> None:
         is_listed = roles.is_host() and bool(plan["name"] or plan["in_background"])
         # The stop button must reach these ranks only by way of this object.
         self.branch = roles.current.branch() if is_listed or limits.grace else None
@@ -69,7 +69,7 @@ class HostedRun:
         held.latest = self.held
 
     def _make_folder(
-        self, call: SendableCall, taken: Snapshot, plan: dict[str, Any], is_listed: bool
+        self, call: SendableCall, taken: Snapshot, plan: "_core.JobPlan", is_listed: bool
     ) -> None:
         if not isinstance(host := roles.current, roles.Host):
             return

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import json
 from multiprocessing.pool import RemoteTraceback  # type: ignore[attr-defined]
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from xspawn import _core
 from xspawn._base import notices
@@ -143,13 +143,16 @@ class ItemResults:
         return values
 
 
-def final_metrics(rows: list[dict[str, Any]]) -> dict[int, dict[str, float]]:
+def final_metrics(rows: list[dict[str, float]]) -> dict[int, dict[str, float]]:
     """Return, for each item, the mean of the values that its ranks reported last."""
     last: dict[int, dict[str, dict[int, float]]] = {}
     for row in rows:
+        if "item" not in row:
+            continue
+        index, rank = int(row["item"]), int(row["rank"])
         for name, value in row.items():
-            if "item" in row and name not in ("item", "rank", "time", "attempt"):
-                last.setdefault(row["item"], {}).setdefault(name, {})[row["rank"]] = value
+            if name not in ("item", "rank", "time", "attempt"):
+                last.setdefault(index, {}).setdefault(name, {})[rank] = value
     return {
         index: {name: _mean(list(by_rank.values())) for name, by_rank in names.items()}
         for index, names in last.items()

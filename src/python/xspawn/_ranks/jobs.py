@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from xspawn import _core
 from xspawn._base import imports, notices, options, roles, sources
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 Reader = Callable[[int], bytes | None]
 
 
-def plan_for(title: str, limits: Limits) -> dict[str, Any]:
+def plan_for(title: str, limits: Limits) -> "_core.JobPlan":
     """Return the part of a job's plan that launches and maps share. See src/jobs/job.hpp."""
     return {
         "kind": "function",
@@ -67,7 +67,7 @@ def source_of(job: _core.JobFolder) -> str:
     return ""
 
 
-def start(call: SendableCall, plan: dict[str, Any], detach: bool) -> _core.JobFolder:
+def start(call: SendableCall, plan: "_core.JobPlan", detach: bool) -> _core.JobFolder:
     _core.require_jobs()
     return start_in(_core.JobDraft(), call, plan, detach)
 
@@ -75,7 +75,7 @@ def start(call: SendableCall, plan: dict[str, Any], detach: bool) -> _core.JobFo
 def start_in(
     draft: _core.JobDraft,
     call: SendableCall,
-    plan: dict[str, Any],
+    plan: "_core.JobPlan",
     detach: bool,
     check: Callable[[Capture], None] = lambda found: None,
 ) -> _core.JobFolder:

@@ -163,7 +163,7 @@ def launch(
         )
 
     origin.current.note_launch(fn, args, kwargs or {}, limits.nprocs, variables)
-    plan = {**jobs.plan_for(title_of(fn), limits), **placing, "name": name}
+    plan: _core.JobPlan = {**jobs.plan_for(title_of(fn), limits), **placing, "name": name}
     plan["in_background"] = not (wait or detach)
     plan["params"] = parameters.of_call(fn, args, kwargs or {})
     is_local = placing == ON_THIS_HOST and not detach

@@ -19,7 +19,7 @@ from xspawn._transfer.values import tensors
 from xspawn._workers import outcomes, traces
 
 if TYPE_CHECKING:
-    from xspawn._core import Outcome
+    from xspawn._core import Failure, Outcome
 
 # This attribute marks the error for a result that exists, but cannot be unpickled.
 NOT_LOADED = "_xspawn_not_loaded"
@@ -110,7 +110,7 @@ def dump_value(value: object, naming: Naming | None = None) -> bytes:
 
 
 def dump_error(error: BaseException, naming: Naming | None = None) -> bytes:
-    failure = {
+    failure: Failure = {
         "worker": roles.current.label,
         "pid": os.getpid(),
         "time": traces.time_of(error),
@@ -139,9 +139,9 @@ def load_error(data: bytes, finding: Finding | None) -> Exception:
     return RuntimeError("{type}: {message}".format(**failure["error"]))
 
 
-def failure_of(data: bytes) -> dict[str, Any]:
+def failure_of(data: bytes) -> "Failure":
     """Return the description of a failure, as `_core.first_cause` takes it."""
-    failure: dict[str, Any]
+    failure: Failure
     failure, _ = load(data, None)
     return failure
 

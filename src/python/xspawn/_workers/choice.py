@@ -3,12 +3,15 @@
 import dis
 import types
 from multiprocessing import context
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xspawn import _core
 from xspawn._base import notices, options, roles
 from xspawn._transfer.send.snapshot import Snapshot
 from xspawn._workers import fork_safety
+
+if TYPE_CHECKING:
+    from xspawn._workers.process_type import Process
 
 
 class SpawnProcess(context.SpawnProcess):
@@ -41,9 +44,10 @@ class LastResort(Exception):
     """The signal that a clean start has to become a fork. Its message is the reason."""
 
 
-def _default_context() -> Any:
+def _default_context() -> context.BaseContext:
     default: Any = context._default_context
-    return default._actual_context or default._default_context
+    found: context.BaseContext = default._actual_context or default._default_context
+    return found
 
 
 def is_default() -> bool:
@@ -51,7 +55,7 @@ def is_default() -> bool:
     return type(_default_context()) is Unchosen
 
 
-def chosen_method(process: Any = None) -> str | None:
+def chosen_method(process: "Process | None" = None) -> str | None:
     """Return the start method that was chosen for a process, or for the default context."""
     if process is None or type(process)._Popen is context.Process._Popen:
         return None if is_default() else str(_default_context().get_start_method())
@@ -65,7 +69,7 @@ class Default:
     set_by_launcher = False
 
 
-def is_users_choice(process: Any) -> bool:
+def is_users_choice(process: "Process") -> bool:
     """Tell whether the user has chosen a start method for this process."""
     uses_default = type(process)._Popen is context.Process._Popen
     return chosen_method(process) is not None and not (uses_default and Default.set_by_launcher)

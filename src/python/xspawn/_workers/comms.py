@@ -21,6 +21,8 @@ from xspawn._os.this import system
 from xspawn._workers import displays, inboxes, streams
 
 if TYPE_CHECKING:
+    from types import SimpleNamespace
+
     from _typeshed import ReadableBuffer
     from comm.base_comm import BaseComm
 
@@ -79,7 +81,7 @@ def _as_shown(comm_id: str, data: dict[str, object]) -> dict[str, object]:
 
 
 def publish(
-    comm: Any,
+    comm: "BaseComm | SimpleNamespace",
     msg_type: str,
     data: object = None,
     metadata: object = None,

@@ -70,9 +70,7 @@ class Failure(NamedTuple):
     cell: int
     time: int  # This is the time of the raise, in nanoseconds of `_core.steady_time`.
     ends_worker: bool
-    # src/diagnose/trace.hpp describes the trace. Here each frame also has "locals", a list of names
-    # with descriptions of their values.
-    trace: dict[str, Any]
+    trace: "_core.Trace"  # Each of its frames has "locals".
     cause: str  # If this failure repeats one in a further worker, this is that one's name.
 
     @property
@@ -216,7 +214,7 @@ def _write(path: str, content: object) -> None:
         pickle.dump(content, file)
 
 
-def keep(error: BaseException, trace: dict[str, Any], time: int, ends_worker: bool) -> str:
+def keep(error: BaseException, trace: "_core.Trace", time: int, ends_worker: bool) -> str:
     """Keep a failure of this worker's, and return its name."""
     global _tally
     role, pid = roles.current, os.getpid()

@@ -9,7 +9,7 @@ import os
 import pickle
 import signal
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from xspawn import _core
 from xspawn._base import roles
@@ -33,7 +33,7 @@ from xspawn._workers.pool_state import PoolState
 from xspawn._workers.popen import Enrolled, Started, starting
 
 if TYPE_CHECKING:
-    from multiprocessing.process import BaseProcess
+    from xspawn._workers.process_type import Process
 
 
 @contextlib.contextmanager
@@ -109,12 +109,12 @@ class ForkPopen(Enrolled):
 
     count = 0  # This counts the forked workers that this process has started.
 
-    def __init__(self, process: "BaseProcess", why: str, adapt_child: Callable[[], None]) -> None:
+    def __init__(self, process: "Process", why: str, adapt_child: Callable[[], None]) -> None:
         ForkPopen.count += 1
         self._why, self._adapt_child = why, adapt_child
         super().__init__(process)
 
-    def _launch(self, process: Any) -> None:
+    def _launch(self, process: "Process") -> None:
         pool_state: PoolState | None = getattr(starting, "pool_state", None)
         role, label = self._identify(process, pool_state)
         self._catcher = pool_state.catcher_for_start() if pool_state else redirects.current()
@@ -153,7 +153,7 @@ class ForkPopen(Enrolled):
             self._enrol(channels, role, label, how, is_awaited=pool_state is not None)
             _core.send(near, b"enrolled", [])
 
-    def _prepare(self, process: "BaseProcess", pool_state: PoolState | None) -> Heritage:
+    def _prepare(self, process: "Process", pool_state: PoolState | None) -> Heritage:
         """Make all that a fork must find in its memory, and flush what it must not write again."""
         # Reading the property opens the workspace, which the fork has to share.
         _ = roles.current.workspace

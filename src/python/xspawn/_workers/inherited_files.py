@@ -5,18 +5,20 @@ import contextlib
 import functools
 import os
 import weakref
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 from xspawn import _core
 
 if TYPE_CHECKING:
+    from io import IOBase
+
     from typing_extensions import Buffer
 
 _BUFFERING = _io.TextIOWrapper, _io.BufferedWriter, _io.BufferedRandom
 _FILES = *_BUFFERING, _io.FileIO
 # These are the files that earlier searches found. In a fork, the garbage collector no longer lists
 # inherited objects.
-_known: list[weakref.ref[object]] = []
+_known: "list[weakref.ref[IOBase]]" = []
 
 
 def _descriptor_of(file: Any) -> int | None:
@@ -29,7 +31,7 @@ def _descriptor_of(file: Any) -> int | None:
     return None
 
 
-def _python_files() -> list[Any]:
+def _python_files() -> "list[IOBase]":
     """Return all of this process's Python file objects, including the inherited ones."""
     files = {id(file): file for ref in _known if (file := ref()) is not None}
     files.update((id(file), file) for file in _core.all_instances(_FILES))
@@ -42,7 +44,7 @@ def is_pythons(fd: int) -> bool:
     return any(_descriptor_of(file) == fd for file in _python_files())
 
 
-def flush(descriptors: list[_core.OpenDescriptor]) -> list[Any]:
+def flush(descriptors: list[_core.OpenDescriptor]) -> "list[IOBase]":
     """Flush the Python files behind these descriptors, and return those files."""
     # The search for Python's files is slow, so SQLite's descriptors must not cause one. They belong
     # to no file object, and the journal of IPython's history is open whenever a cell has just
@@ -139,5 +141,5 @@ def prepare() -> Files:
     )
 
 
-def _is_raw_and_readable(file: object) -> bool:
+def _is_raw_and_readable(file: object) -> "TypeGuard[_io.FileIO]":
     return type(file) is _io.FileIO and not file.closed and file.readable()

@@ -62,7 +62,7 @@ def event_for(
     numbers: Mapping[str, object], when: float, item: ReportedItem, rank: int
 ) -> _core.Event:
     """Make the event for a report about one of a map's items."""
-    about = {"index": item.index_in_map, "title": item.title, "rank": rank}
+    about: _core.ItemLabel = {"index": item.index_in_map, "title": item.title, "rank": rank}
     return _core.Event.metrics(when, _encoded(numbers), item.run_id, item.attempt, about)
 
 

@@ -1,7 +1,7 @@
 """What an owner sends a new worker. _programs/worker.py or inside/forked.py receives it."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     import signal
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from xspawn._transfer.model.origin import Watched
     from xspawn._transfer.values.sharing import Name
     from xspawn._workers.inherited_files import Files
+    from xspawn._workers.process_type import Process
     from xspawn._workers.redirects import Spool
 
 
@@ -24,7 +25,7 @@ class Order(NamedTuple):
     shows_in_notebook: bool
     options: dict[str, int]
     variables: dict[str, str]
-    preparation: dict[str, Any]
+    preparation: dict[str, object]
     main: str  # This is the uid of the namespace that is `__main__`.
     # This is the snapshot's path.
     snapshot: str
@@ -57,7 +58,7 @@ class FixedDescriptors(NamedTuple):
 class Heritage(NamedTuple):
     """What a fork finds in its memory. A frozen fork keeps it for the pool's replacements."""
 
-    process: Any
+    process: "Process"
     parent: "Role"
     baseline: int  # This is the number of the owner's Baseline.
     service: int  # This is the socket to the owner's service for fetches.

@@ -105,7 +105,7 @@ class Channel:
         self.upkeep = threading.Lock()  # This lock is held while workers are being replaced.
         self.replaces_workers = True
         # This is the pool's own dict of the result objects of its unfinished calls.
-        self.calls: dict[int, Any] = {}
+        self.calls: dict[int, object] = {}
         # Once the pool can run no more tasks, this says why.
         self.broken: outcomes.Loss | None = None
         # This is the ident of the thread that is terminating the pool.

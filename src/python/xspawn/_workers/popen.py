@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from multiprocessing import active_children, spawn, util
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from xspawn import _core
 from xspawn._base import options, roles, weak
@@ -32,11 +32,11 @@ from xspawn._workers.order import Order
 from xspawn._workers.pool_state import PoolState
 
 if TYPE_CHECKING:
-    from multiprocessing.process import BaseProcess
+    from xspawn._workers.process_type import Process
 
 
 class Started(NamedTuple):
-    """How a worker came to be, for `%xspawn ps`."""
+    """The way in which a worker was started, as `%xspawn ps` shows it."""
 
     is_fork: bool
     why_kind: str
@@ -97,7 +97,7 @@ def _runs_users_code() -> bool:
     return next(statements.users_frames(), None) is not None
 
 
-def identify(process: Any, pool_state: PoolState | None) -> tuple[str, str]:
+def identify(process: "Process", pool_state: PoolState | None) -> tuple[str, str]:
     """Return a new worker's role and the label of its lines, and note its start."""
     target = getattr(process, "_target", None)
     if target is not None and not pool_state:
@@ -130,7 +130,7 @@ def _has_peers(label: str) -> bool:
     return any(frame.f_locals.get("nprocs", 1) > 1 for frame in spawning)
 
 
-def _has_company(process: "BaseProcess") -> bool:
+def _has_company(process: "Process") -> bool:
     """Tell whether another plain process is running for this cell, or is waiting for its start."""
     cell = roles.current.cell
     if any(each.process_of_cell == cell for each in list(_running)):
@@ -178,7 +178,7 @@ class Enrolled(Child):
     baseline: Baseline | None = None  # If the worker is a fork, this is what it has inherited.
     _catcher: redirects.Catcher | None = None
 
-    def __init__(self, process: "BaseProcess") -> None:
+    def __init__(self, process: "Process") -> None:
         self._owner_pid = os.getpid()
         self._reaping = threading.RLock()  # A signal handler may poll too.
         self.pid = 0
@@ -194,7 +194,7 @@ class Enrolled(Child):
                 self.wait()
             raise
 
-    def _identify(self, process: "BaseProcess", pool_state: PoolState | None) -> tuple[str, str]:
+    def _identify(self, process: "Process", pool_state: PoolState | None) -> tuple[str, str]:
         """Return the worker's role and label.
 
         If the cell has other processes, tell the relay to label even the cell's first line.
@@ -215,10 +215,18 @@ class Enrolled(Child):
         self.status = _core.StatusPage(status)
         if roles.is_host():
             options.tell(relay)
-        who = {"pid": self.pid, "role": role, "label": label, **how._asdict()}
-        who["serves"] = 0 if self.pool_id is None else self._owner_pid
+        who: _core.WorkerIdentity = {
+            "pid": self.pid,
+            "role": role,
+            "label": label,
+            "is_fork": how.is_fork,
+            "why_kind": how.why_kind,
+            "why_cold": how.why_cold,
+            "serves": 0 if self.pool_id is None else self._owner_pid,
+            "has_peers": _has_peers(label),
+        }
         try:
-            self.id = channels.enrol(relay, {**who, "has_peers": _has_peers(label)}, is_awaited)
+            self.id = channels.enrol(relay, who, is_awaited)
         except _core.WorkerLimit as error:
             raise RuntimeError(f"{error} {_explain_worker_limit()}") from None
         _running.add(self)
@@ -259,12 +267,12 @@ class Popen(Enrolled):
 
     method = "spawn"
 
-    def __init__(self, process: "BaseProcess", why: str = "ranks are always clean") -> None:
+    def __init__(self, process: "Process", why: str = "ranks are always clean") -> None:
         self._why = why
         super().__init__(process)
 
     def _pack(
-        self, process: "BaseProcess", pool_state: PoolState | None, how: StartOptions
+        self, process: "Process", pool_state: PoolState | None, how: StartOptions
     ) -> starts.Load:
         """Pack the process or reuse its pool's load, and note any reason against a warm start.
 
@@ -294,7 +302,7 @@ class Popen(Enrolled):
             self._why_cold = "warm start is turned off"
         return load
 
-    def _launch(self, process: Any) -> None:
+    def _launch(self, process: "Process") -> None:
         pool_state: PoolState | None = getattr(starting, "pool_state", None)
         role, label = self._identify(process, pool_state)
         how: StartOptions = getattr(starting, "how", None) or StartOptions(
@@ -314,7 +322,7 @@ class Popen(Enrolled):
         load = self._pack(process, pool_state, how)
         taken = load.snapshot
         descriptors = [name for name in dict.fromkeys(load.descriptors) if sharing.is_open(name)]
-        own_fields = {"_name": process._name, "_identity": process._identity}
+        own_fields: dict[str, object] = {"_name": process._name, "_identity": process._identity}
         conditions = own.conditions(how.variables, how.surroundings.variables)
         if taken.late_imports:
             conditions["varying"] += taken.variables

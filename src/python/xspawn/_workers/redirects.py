@@ -10,7 +10,7 @@ import pickle
 import sys
 import threading
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from xspawn._base import roles
 from xspawn._os.this import system
@@ -43,8 +43,9 @@ class _SpoolWriter(io.TextIOBase):
         return _STREAMS.index(self._channel) + 1
 
     @property
-    def buffer(self) -> Any:
-        return getattr(sys, f"__{self._channel}__").buffer
+    def buffer(self) -> BinaryIO:
+        buffer: BinaryIO = getattr(sys, f"__{self._channel}__").buffer
+        return buffer
 
     def write(self, text: str) -> int:
         if not isinstance(text, str):

@@ -8,7 +8,6 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import Any
 
 from xspawn import _core
 from xspawn._base import roles, sources
@@ -24,11 +23,11 @@ REPORT = "_xspawn_report"
 ORIGIN = "_xspawn_origin"
 
 
-def _frames(entries: Iterable[tuple[FrameType, int]]) -> list[dict[str, object]]:
+def _frames(entries: Iterable[tuple[FrameType, int]]) -> "list[_core.Frame]":
     frames = []
     for frame, line in entries:
         file = frame.f_code.co_filename
-        fields = {"file": file, "line": line or 0, "function": frame.f_code.co_name}
+        fields: _core.Frame = {"file": file, "line": line or 0, "function": frame.f_code.co_name}
         if roles.current.has_notebook and line and not os.path.exists(file):
             fields["cell"] = origin.current.cells.label(file, line)
             fields["text"] = linecache.getline(file, line).rstrip()
@@ -38,7 +37,7 @@ def _frames(entries: Iterable[tuple[FrameType, int]]) -> list[dict[str, object]]
     return frames
 
 
-def stack_of(frame: FrameType | None) -> list[dict[str, object]]:
+def stack_of(frame: FrameType | None) -> "list[_core.Frame]":
     return _frames(reversed(list(traceback.walk_stack(frame)))) if frame else []
 
 
@@ -58,11 +57,11 @@ def message_of(error: BaseException) -> str:
     return "\n".join([text, *map(str, getattr(error, "__notes__", ()))])
 
 
-def trace_of(error: BaseException, outer: tuple[int, ...] = ()) -> dict[str, Any]:
+def trace_of(error: BaseException, outer: tuple[int, ...] = ()) -> "_core.Trace":
     """Describe an exception and its chain. `outer` has the ids of those above it, to end cycles."""
     outer = (*outer, id(error))
 
-    def traces(errors: Iterable[BaseException | None]) -> list[dict[str, object]]:
+    def traces(errors: Iterable[BaseException | None]) -> "list[_core.Trace]":
         fresh = [each for each in errors if each is not None and id(each) not in outer]
         return [trace_of(each, outer) for each in fresh] if len(outer) < _DEEPEST else []
 
@@ -113,11 +112,15 @@ def keep_frames(error: BaseException, ends_worker: bool = False) -> str:
     if not (roles.current.shows_in_notebook and isinstance(error, Exception)):
         return ""
     entries = list(traceback.walk_tb(error.__traceback__))[-failed_frames.DEEPEST :]
-    frames = [
+    frames: list[_core.Frame] = [
         {**fields, "locals": local_variables.locals_of(frame)}
         for fields, (frame, _) in zip(_frames(entries), entries, strict=True)
     ]
-    trace = {"type": type(error).__name__, "message": message_of(error), "frames": frames}
+    trace: _core.Trace = {
+        "type": type(error).__name__,
+        "message": message_of(error),
+        "frames": frames,
+    }
     try:
         return failed_frames.keep(error, trace, time_of(error), ends_worker)
     except Exception:  # Neither a full disk nor an odd variable may hide the failure itself.

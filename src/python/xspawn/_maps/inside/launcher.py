@@ -1,7 +1,6 @@
 """The launch of one item with `nprocs`. The map's worker starts the ranks and waits for them."""
 
 from collections.abc import Callable
-from typing import Any
 
 from xspawn import _core
 from xspawn._base import options, roles
@@ -31,7 +30,7 @@ class _ItemRun(local.Run):
 
 
 def _run_rank(
-    function: Callable[[Any], object],
+    function: Callable[[object], object],
     item: object,
     reported: metrics.ReportedItem,
     folder: str,
@@ -43,7 +42,7 @@ def _run_rank(
 
 
 def launch(
-    function: Callable[[Any], object],
+    function: Callable[[object], object],
     plan: MapPlan,
     folder: str,
     uses_file: str,

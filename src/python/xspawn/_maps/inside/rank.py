@@ -139,7 +139,7 @@ def _own_devices(plan: MapPlan) -> list[str]:
 
 
 def run(
-    function: Callable[[Any], object], arguments: tuple[Any, ...], folder: str, run_id: str
+    function: Callable[[object], object], arguments: tuple[Any, ...], folder: str, run_id: str
 ) -> None:
     """Run items until the supervisor has no more."""
     work = Work.from_arguments(arguments)

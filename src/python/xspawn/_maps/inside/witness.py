@@ -14,7 +14,6 @@ import types
 from collections.abc import Callable, Iterator
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from typing import Any
 
 from xspawn._base import imports, loading, sources
 from xspawn._base.patching import wraps
@@ -216,7 +215,7 @@ class Witness:
         if key not in self._seen and self._draws.have_happened():
             self._note(key, lambda: uses.Use("draw", ""))
 
-    def noting_draws(self, function: Callable[[Any], object]) -> Callable[[Any], object]:
+    def noting_draws(self, function: Callable[[object], object]) -> Callable[[object], object]:
         """Return the function, wrapped to look for draws after each item if draws are likely."""
         if self._foreseen.has_generators:
             with self._looking_away():

@@ -54,7 +54,7 @@ class Offer(NamedTuple):
 class CellResult(NamedTuple):
     """What a rank sends back from a cell."""
 
-    contents: list[dict[str, Any]]  # The notebook shows these, in the order of the ranks.
+    contents: list[dict[str, object]]  # The notebook shows these, in the order of the ranks.
     names: list[str]  # The globals that this rank's cells have bound.
 
 

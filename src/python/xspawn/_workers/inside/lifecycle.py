@@ -13,7 +13,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from xspawn import _core
 from xspawn._base import imports, roles
@@ -27,6 +27,11 @@ from xspawn._transfer.modules import initializers
 from xspawn._transfer.send import sender
 from xspawn._workers import gpus, inherited_files, streams, traces, waits
 from xspawn._workers.inside import changes, warmth
+
+if TYPE_CHECKING:
+    from _typeshed import OptExcInfo
+
+    from xspawn._workers.process_type import Process
 
 # This file is in the workspace while the front end has breakpoints.
 BREAKPOINTS = "breakpoints.json"
@@ -47,7 +52,7 @@ def _answer_probes(probes: int, started: Callable[[], None]) -> None:
     started()
     with contextlib.suppress(OSError):
         while _core.skip_bytes(probes):
-            handling: Any = sys._current_exceptions().get(main)
+            handling: BaseException | OptExcInfo | None = sys._current_exceptions().get(main)
             if isinstance(handling, tuple):  # Python 3.11 gives the tuple of `sys.exc_info`.
                 _, handling, _ = handling
             frame = sys._current_frames().get(main)
@@ -143,7 +148,7 @@ def guard(run: Callable[[], object]) -> None:
         raise SystemExit(1) from None
 
 
-def guard_run(process: Any, watched: list[Watched] | None) -> None:
+def guard_run(process: "Process", watched: list[Watched] | None) -> None:
     """Put a process's `run` under the guard, after the initializers.
 
     `watched` are the globals and arguments whose changes are to be hinted at. It is None for a
