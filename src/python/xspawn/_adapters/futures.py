@@ -26,11 +26,12 @@ from xspawn._workers.inside.task_loop import Task, TaskLoop
 from xspawn._workers.pool_state import PoolState
 
 if TYPE_CHECKING:
-    from multiprocessing.process import BaseProcess
+    from xspawn._adapters.library_types import CallQueue, Executor, ExecutorThread, WorkItem
+    from xspawn._workers.process_type import Process
 
 # In place of a call's number, this says that a worker is leaving. The index is then its pid.
 _LEAVING = -2
-_SECONDS_TO_LEAVE = 2.0  # After a worker has been lost, the others get so long to leave.
+_SECONDS_TO_LEAVE = 2.0  # After a worker has been lost, the others get this long to leave.
 
 
 class _Task:
@@ -41,7 +42,7 @@ class _Task:
 
     def __init__(self, handover: tasks.Handover, call: object, part: map_watch.Part | None) -> None:
         self.handover = handover
-        # To keep the tuple itself would make the garbage collector run more often.
+        # Keeping the tuple itself would make the garbage collector run more often.
         self.watch, self.first, self.items = part or (None, 0, ())
         self._call = None if handover.pickled_call else call
 
@@ -71,7 +72,7 @@ class _NextSubmit(threading.local):
 class _Results:
     """A replacement for the result queue, which a worker killed in mid-write would block."""
 
-    def __init__(self, library: ModuleType, pending: dict[int, Any]) -> None:
+    def __init__(self, library: ModuleType, pending: "dict[int, WorkItem]") -> None:
         self._library, self._pending = library, pending
         self._near, self._far = sockets.pair()
         self._name = os.urandom(8).hex()
@@ -158,7 +159,7 @@ def _results_of(holder: object, name: str = "_result_queue") -> _Results | None:
     return queue if type(queue) is _Results else None
 
 
-def _explain_break(library: ModuleType, manager: Any) -> None:
+def _explain_break(library: ModuleType, manager: "ExecutorThread") -> None:
     """Fail all pending futures with a BrokenProcessPool that says which worker died, and why."""
     workers = [process._popen for process in list(manager.processes.values())]
     dead = [worker.id for worker in workers if worker.poll() is not None]
@@ -185,7 +186,7 @@ def _explain_break(library: ModuleType, manager: Any) -> None:
             item.future.set_exception(error)
 
 
-def _see_out(workers: list["BaseProcess"]) -> None:
+def _see_out(workers: list["Process"]) -> None:
     """Wait for the workers to exit, and kill them if they are stuck after one has been lost.
 
     A worker that is killed now may keep the lock behind which the others await their dismissal.
@@ -198,7 +199,9 @@ def _see_out(workers: list["BaseProcess"]) -> None:
                 each.kill()
 
 
-def _hand_over(executor: Any, results: _Results, call: object, **how: bool) -> tasks.Handover:
+def _hand_over(
+    executor: "Executor", results: _Results, call: object, **how: bool
+) -> tasks.Handover:
     """Make a hand-over, and start the executor's first workers along with its first one.
 
     Forks start before the hand-over, and clean workers after it.
@@ -239,7 +242,7 @@ def _is_one_sequence(iterables: tuple[object, ...]) -> bool:
     return len(iterables) == 1 and type(iterables[0]) in (list, tuple, range)
 
 
-def _watch(results: _Results, iterables: tuple[Any, ...]) -> map_watch.Watch | None:
+def _watch(results: _Results, iterables: tuple[Iterable[object], ...]) -> map_watch.Watch | None:
     total = map_watch.length_of(iterables[0]) if len(iterables) == 1 else None
     watch = map_watch.begin("an executor's map", total, True, results.pool_state, results.locate)
     if watch and _is_one_sequence(iterables):
@@ -254,7 +257,7 @@ def _adapt_upkeep(library: ModuleType) -> None:
     executor_type = library.ProcessPoolExecutor
 
     @wraps(executor_type, "_spawn_process")
-    def _(original: Callable[..., object], executor: Any) -> None:
+    def _(original: Callable[..., object], executor: "Executor") -> None:
         if not (results := _results_of(executor)):
             original(executor)
             return
@@ -271,15 +274,17 @@ def _adapt_upkeep(library: ModuleType) -> None:
             original: Callable[..., object],
             context: object,
             calls: object,
-            results: Any,
+            results: object,
             *rest: object,
         ) -> None:
-            is_ours = type(results) is _Results
-            with popen.starting_for(results.pool_state) if is_ours else contextlib.nullcontext():
+            if type(results) is not _Results:
+                original(context, calls, results, *rest)
+                return
+            with popen.starting_for(results.pool_state):
                 original(context, calls, results, *rest)
 
     @wraps(executor_type, "_adjust_process_count")
-    def _(original: Callable[..., object], executor: Any) -> None:
+    def _(original: Callable[..., object], executor: "Executor") -> None:
         # The library counts a worker that has done its last task as idle, and then hangs.
         replacing = threading.current_thread() is executor._executor_manager_thread
         workers = executor._processes  # This is None after a shutdown that did not wait.
@@ -294,7 +299,9 @@ def _adapt_upkeep(library: ModuleType) -> None:
             original(executor)
 
     @wraps(library._ExecutorManagerThread, "terminate_broken")
-    def _(original: Callable[..., object], manager: object, cause: object, *rest: object) -> None:
+    def _(
+        original: Callable[..., object], manager: "ExecutorThread", cause: object, *rest: object
+    ) -> None:
         if results := _results_of(manager, "result_queue"):
             # A feeder thread that is blocked on a full pipe ends only when no process can read it.
             results.pool_state.release()
@@ -304,7 +311,7 @@ def _adapt_upkeep(library: ModuleType) -> None:
         original(manager, cause, *rest)
 
     @wraps(library._ExecutorManagerThread, "shutdown_workers")
-    def _(original: Callable[..., object], manager: Any) -> None:
+    def _(original: Callable[..., object], manager: "ExecutorThread") -> None:
         original(manager)
         if _results_of(manager, "result_queue"):
             _see_out(list(manager.processes.values()))
@@ -313,7 +320,7 @@ def _adapt_upkeep(library: ModuleType) -> None:
     def _(
         original: Callable[..., object],
         calls: object,
-        results: Any,
+        results: object,
         initializer: Callable[..., object] | None,
         initargs: tuple[object, ...],
         most: int | None = None,
@@ -350,7 +357,11 @@ def adapt(library: ModuleType) -> None:
 
     @wraps(library._SafeQueue, "put")
     def _(
-        original: Callable[..., object], queue: object, item: Any, *args: object, **kwargs: object
+        original: Callable[..., object],
+        queue: "CallQueue",
+        item: Any,
+        *args: object,
+        **kwargs: object,
     ) -> None:
         # A call that has been pickled already cannot fail to be, and goes quicker as plain data.
         task = getattr(item, "fn", None)
@@ -363,7 +374,7 @@ def adapt(library: ModuleType) -> None:
     @wraps(executor_type, "submit")
     def _(
         original: Callable[..., object],
-        executor: Any,
+        executor: "Executor",
         fn: Callable[..., object],
         /,
         *args: Any,
@@ -400,7 +411,7 @@ def adapt(library: ModuleType) -> None:
     @wraps(executor_type, "map")
     def _(
         original: Callable[..., Iterator[object]],
-        executor: Any,
+        executor: "Executor",
         /,
         fn: Callable[..., object],
         *iterables: Iterable[object],
@@ -430,7 +441,7 @@ def adapt(library: ModuleType) -> None:
 
     @wraps(executor_type, "__init__")
     def _(
-        original: Callable[..., object], executor: Any, /, *args: object, **kwargs: object
+        original: Callable[..., object], executor: "Executor", /, *args: object, **kwargs: object
     ) -> None:
         original(executor, *args, **kwargs)
         if executor._mp_context.get_start_method() in ("spawn", "forkserver", "fork"):

@@ -6,17 +6,20 @@ Read against CPython 3.11, 3.12 and 3.14.
 import pickle
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from xspawn._base.patching import wraps
 from xspawn._os.this import system
+
+if TYPE_CHECKING:
+    from xspawn._adapters.library_types import CallQueue, ExecutorThread
 
 _IS_PENDING = "_xspawn_is_pending"
 _HAS_ROOM = "_xspawn_has_room"
 _LARGEST_DIRECT = system.ATOMIC_WRITE - 4  # A message has a header of this size.
 
 
-def put_directly(queue: Any, item: tuple[int, int, int, bytes]) -> bool:
+def put_directly(queue: "CallQueue", item: tuple[int, int, int, bytes]) -> bool:
     """Write a small item straight to a call queue's pipe, and tell whether that was done.
 
     This spares waking the feeder thread, and is done only if it cannot block. Once that thread has
@@ -58,7 +61,7 @@ def adapt(library: ModuleType, has_result: Callable[[object], bool]) -> None:
         setattr(waker, _IS_PENDING, False)
 
     @wraps(library._ExecutorManagerThread, "wait_result_broken_or_wakeup")
-    def _(original: Callable[..., object], manager: Any) -> object:
+    def _(original: Callable[..., object], manager: "ExecutorThread") -> object:
         # The library too takes a result first, but only after it has set up a selector.
         if has_result(manager.result_queue):
             return manager.result_queue.recv(), False, None

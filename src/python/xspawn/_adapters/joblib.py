@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xspawn import _core
 from xspawn._adapters import map_watch
@@ -27,6 +27,10 @@ from xspawn._transfer import call_pickles
 from xspawn._transfer.modules import places
 from xspawn._workers import chunks
 from xspawn._workers.inside import warmth
+
+if TYPE_CHECKING:
+    from xspawn._adapters import futures
+    from xspawn._adapters.library_types import JoblibBatch
 
 _NAME = "xspawn"
 
@@ -62,7 +66,7 @@ def _call(
     return function(*args, **kwargs)
 
 
-def _run(batch: Any) -> _Results:
+def _run(batch: "JoblibBatch") -> _Results:
     """Run a batch as one call over all its items, under the batch's own configuration."""
     batch.items = [(chunks.map_over, (_call, iter(batch.items), True, False), {})]
     return _Results(batch()[0])
@@ -237,7 +241,9 @@ def _backend_from(backends: Any) -> type:
                     self._watch.note_total(total)
             self._watch = self._count = None
 
-        def _part_for(self, results: Any, batch: Any) -> map_watch.Part | None:
+        def _part_for(
+            self, results: "futures._Results", batch: "JoblibBatch"
+        ) -> map_watch.Part | None:
             """Return a batch's share of the watched map. The first batch begins the watch."""
             parallel = self.parallel
             if self._count is None:
@@ -257,7 +263,7 @@ def _backend_from(backends: Any) -> type:
             return (self._watch, first, batch.items) if self._watch else None
 
         def submit(
-            self, func: object, callback: Callable[[object], object] | None = None
+            self, func: "JoblibBatch", callback: Callable[[object], object] | None = None
         ) -> object:
             try:
                 return self._submit(func, callback)
@@ -267,7 +273,9 @@ def _backend_from(backends: Any) -> type:
                     raise
                 return Future()
 
-        def _submit(self, func: object, callback: Callable[[object], object] | None) -> object:
+        def _submit(
+            self, func: "JoblibBatch", callback: Callable[[object], object] | None
+        ) -> object:
             assert self._workers
             executor, batch = self._workers.executor, call_pickles.Prepacked(func, self._arrays)
             results = executor._result_queue

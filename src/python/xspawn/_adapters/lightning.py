@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xspawn._adapters import lightning_runs, lightning_stops
 from xspawn._adapters.seams import needs
@@ -20,6 +20,9 @@ from xspawn._base import roles
 from xspawn._base.patching import assign, wraps
 from xspawn._ranks import call, results
 from xspawn._workers import popen
+
+if TYPE_CHECKING:
+    from xspawn._adapters.library_types import Launcher, PredictionLoop, Strategy, Trainer
 
 
 def _run(index: int, uid: str) -> None:
@@ -78,7 +81,7 @@ def adapt_launcher(library: ModuleType) -> None:
 
     @wraps(launcher_type, "launch")
     def _(
-        original: Callable[..., object], launcher: Any, *args: object, **kwargs: object
+        original: Callable[..., object], launcher: "Launcher", *args: object, **kwargs: object
     ) -> object:
         # The method is set in the launcher itself, so that it prepares its ranks as it does under
         # spawn.
@@ -94,7 +97,7 @@ def adapt_strategy(library: ModuleType) -> None:
     """
     package, getter = library.__name__.removesuffix(".strategy"), library.Strategy.launcher.fget
 
-    def launcher(strategy: Any) -> object:
+    def launcher(strategy: "Strategy") -> object:
         found = getter(strategy)
         scripts = sys.modules.get(f"{package}.launchers.subprocess_script")
         if not (scripts and type(found) is scripts._SubprocessScriptLauncher):
@@ -114,7 +117,7 @@ def _no_weights() -> dict[str, object]:
     return {}
 
 
-def _stands_for_script(trainer: Any) -> bool:
+def _stands_for_script(trainer: "Trainer") -> bool:
     """Tell whether the trainer's launcher has replaced one that would run the script again."""
     return hasattr(trainer.strategy.launcher, lightning_runs.IN_PLACE_OF_SCRIPT)
 
@@ -135,7 +138,7 @@ def adapt_results(library: ModuleType) -> None:
         original: Callable[..., object],
         launcher: object,
         rank: int,
-        trainer: object,
+        trainer: "Trainer | None",
         function: Callable[..., object],
         *rest: object,
     ) -> object:
@@ -150,7 +153,9 @@ def adapt_results(library: ModuleType) -> None:
         return original(launcher, rank, trainer, run, *rest)
 
     @wraps(launcher_type, "_collect_rank_zero_results")
-    def _(original: Callable[..., Any], launcher: object, trainer: Any, returned: object) -> object:
+    def _(
+        original: Callable[..., Any], launcher: object, trainer: "Trainer", returned: object
+    ) -> object:
         if not hasattr(launcher, lightning_runs.IN_PLACE_OF_SCRIPT):
             return original(launcher, trainer, returned)
         state = lightning_runs.collect(trainer)
@@ -162,7 +167,9 @@ def adapt_results(library: ModuleType) -> None:
         return output
 
     @wraps(launcher_type, "_recover_results_in_main_process")
-    def _(original: Callable[..., object], launcher: Any, output: Any, trainer: object) -> None:
+    def _(
+        original: Callable[..., object], launcher: "Launcher", output: Any, trainer: "Trainer"
+    ) -> None:
         original(launcher, output, trainer)
         if "xspawn" in output.extra:
             lightning_runs.recover(trainer, output.extra["xspawn"])
@@ -172,7 +179,7 @@ def adapt_results(library: ModuleType) -> None:
 @needs("_call_configure_model")
 def adapt_configuring(call: ModuleType) -> None:
     @wraps(call, "_call_configure_model")
-    def _(original: Callable[..., object], trainer: Any) -> None:
+    def _(original: Callable[..., object], trainer: "Trainer") -> None:
         with lightning_runs.configuring(trainer.lightning_module):
             original(trainer)
 
@@ -180,7 +187,9 @@ def adapt_configuring(call: ModuleType) -> None:
 @needs("_call_and_handle_interrupt _call_callback_hooks _interrupt")
 def adapt_stopping(call: ModuleType) -> None:
     @wraps(call, "_call_and_handle_interrupt")
-    def _(original: Callable[..., object], trainer: Any, *args: object, **kwargs: object) -> object:
+    def _(
+        original: Callable[..., object], trainer: "Trainer", *args: object, **kwargs: object
+    ) -> object:
         run = functools.partial(original, trainer, *args, **kwargs)
         if trainer.state.fn == "fit" and _stands_for_script(trainer) and trainer.num_nodes == 1:
             return lightning_stops.fit_until_stopped(trainer, run)
@@ -200,7 +209,7 @@ def adapt_predictions(library: ModuleType) -> None:
     """Return predictions from spawned ranks, as a script would have them. Lightning gives none."""
     usual = library._PredictionLoop.return_predictions
 
-    def choose(loop: Any, is_wanted: bool | None) -> None:
+    def choose(loop: "PredictionLoop", is_wanted: bool | None) -> None:
         if _stands_for_script(loop.trainer):
             loop._return_predictions = is_wanted is None or is_wanted
         else:

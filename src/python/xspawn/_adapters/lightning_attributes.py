@@ -17,6 +17,8 @@ from xspawn._transfer.values import gpu_choice, plain_modules
 if TYPE_CHECKING:
     import torch
 
+    from xspawn._adapters.library_types import Trainer
+
 # A sharded LightningModule gets this attribute. It has, by name, what the module had in place of
 # each layer that came from the ranks.
 UNCONFIGURED = "_xspawn_unconfigured"
@@ -61,10 +63,10 @@ def _is_scripted(obj: object) -> bool:
     return plain_modules.is_instance(obj, "torch.jit", "ScriptModule")
 
 
-def _objects_of(trainer: Any) -> dict[str, Any]:
+def _objects_of(trainer: "Trainer") -> dict[str, object]:
     """Return the objects that both sides have, under names that are the same on both."""
     module, is_lazy = trainer.lightning_module, sys.modules["torch"].nn.parameter.is_lazy
-    found = {"trainer": trainer}
+    found: dict[str, object] = {"trainer": trainer}
     for path, layer in module.named_modules(prefix="model"):
         found[path] = layer
     for path, tensor in (*module.named_parameters("model"), *module.named_buffers("model")):
@@ -111,7 +113,7 @@ def _is_own_method(obj: object, name: str, value: object) -> bool:
 class Baseline:
     """Rank 0's objects at the start of a run."""
 
-    def __init__(self, trainer: object) -> None:
+    def __init__(self, trainer: "Trainer") -> None:
         self._objects = _objects_of(trainer)
         self._names = {id(obj): (name,) for name, obj in self._objects.items()}
         self._classes = {name: type(obj) for name, obj in self._objects.items()}
@@ -198,7 +200,7 @@ def _set_attributes(own: dict[str, Any], changes: _AttributeChanges) -> None:
             own[key].update(value)
 
 
-def apply(trainer: object, data: bytes) -> None:
+def apply(trainer: "Trainer", data: bytes) -> None:
     """Make the changes that `Baseline.changes` has pickled."""
     objects = _objects_of(trainer)
     with gpu_choice.results_on_cpu():

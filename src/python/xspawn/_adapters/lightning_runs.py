@@ -12,13 +12,16 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 from xspawn._adapters import lightning_attributes
 from xspawn._adapters.lightning_attributes import UNCONFIGURED
 from xspawn._base import notices, roles
 from xspawn._ranks import gathering, results
 from xspawn._transfer.values import gpu_choice
+
+if TYPE_CHECKING:
+    from xspawn._adapters.library_types import LightningModule, Stateful, Trainer
 
 # This attribute marks a launcher that has replaced one which would run the script again.
 IN_PLACE_OF_SCRIPT = "_xspawn_in_place_of_script"
@@ -36,7 +39,8 @@ class RunState(TypedDict, total=False):
     attributes: bytes  # This is the result of `Baseline.changes`.
     weights: dict[str, object]
     layers: list[str]  # These files have the layers that each rank has made.
-    progress: dict[str, object]  # This has the state of each of the loops' counters, by its path.
+    # This has the state of each of the loops' counters, by its path.
+    progress: dict[str, dict[str, object]]
     callbacks: dict[str, dict[str, object]]  # This has each callback's state, by its `state_key`.
 
 
@@ -49,11 +53,11 @@ def _plain_name(key: str) -> str:
     return key.replace("_orig_mod.", "")
 
 
-def _weights_of(module: Any) -> dict[str, object]:
+def _weights_of(module: "LightningModule") -> dict[str, object]:
     return {_plain_name(key): value for key, value in module.state_dict().items()}
 
 
-def _counters_in(loop: object, path: str = "") -> Iterator[tuple[str, Any]]:
+def _counters_in(loop: object, path: str = "") -> "Iterator[tuple[str, Stateful]]":
     """List the objects in which a loop and its inner loops count their progress."""
     for name, value in vars(loop).items():
         bases = {base.__name__ for base in type(value).__mro__}
@@ -64,7 +68,7 @@ def _counters_in(loop: object, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 @contextlib.contextmanager
-def configuring(module: Any) -> Iterator[None]:
+def configuring(module: "LightningModule") -> Iterator[None]:
     """Wrap a rank's call of `configure_model`.
 
     That hook does nothing if it finds its layers, and so would leave those from an earlier run
@@ -93,7 +97,7 @@ def _layers_file(port: int, rank: int) -> Path:
     return Path(roles.current.workspace["folder"], f"layers-{port}-{rank}")
 
 
-def begin(trainer: Any, local_rank: int) -> None:
+def begin(trainer: "Trainer", local_rank: int) -> None:
     """Record the module's state at the start. Every rank calls this before the module's hooks."""
     global _baseline
     _first_layers.update(trainer.lightning_module._modules)
@@ -101,7 +105,7 @@ def begin(trainer: Any, local_rank: int) -> None:
         _baseline = lightning_attributes.Baseline(trainer)
 
 
-def _collect_sharded(trainer: Any) -> RunState:
+def _collect_sharded(trainer: "Trainer") -> RunState:
     """Gather a sharded module's whole weights, and write the layers that this rank has made."""
     module, port = trainer.lightning_module, int(os.environ["MASTER_PORT"])
     if trainer.strategy.model is module:
@@ -120,7 +124,7 @@ def _collect_sharded(trainer: Any) -> RunState:
     }
 
 
-def collect(trainer: Any) -> RunState:
+def collect(trainer: "Trainer") -> RunState:
     """Collect the run's state. Every rank calls this, and rank 0's result is for `recover`."""
     module, is_fit = trainer.lightning_module, trainer.state.fn == "fit"
     has_mesh = getattr(module, "_device_mesh", None) is not None
@@ -150,7 +154,7 @@ def _take_layers(module: object, files: list[Path]) -> None:
         setattr(module, name, layer)
 
 
-def _load_weights(module: Any, weights: dict[str, object]) -> None:
+def _load_weights(module: "LightningModule", weights: dict[str, object]) -> None:
     """Load the ranks' weights. If the module has no place for some, save them all to a file."""
     if weights.keys() - _weights_of(module).keys() and UNCONFIGURED not in vars(module):
         module.configure_model()  # load_from_checkpoint does the same.
@@ -168,7 +172,7 @@ def _load_weights(module: Any, weights: dict[str, object]) -> None:
         )
 
 
-def recover(trainer: Any, state: RunState) -> None:
+def recover(trainer: "Trainer", state: RunState) -> None:
     """Apply to the notebook's trainer the state that `collect` has returned in rank 0."""
     module = trainer.lightning_module
     lightning_attributes.apply(trainer, state["attributes"])

@@ -8,10 +8,13 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from xspawn._base import notices, roles
 from xspawn._ranks import stops
+
+if TYPE_CHECKING:
+    from xspawn._adapters.library_types import Trainer
 
 # This attribute of a launcher names the file in which its ranks count their batches.
 _PAGES = "_xspawn_pages"
@@ -22,7 +25,7 @@ class _Stopped(KeyboardInterrupt):
     """The ranks have reached the batch that the notebook has named."""
 
 
-def fit_until_stopped(trainer: Any, fit: Callable[[], object]) -> object:
+def fit_until_stopped(trainer: "Trainer", fit: Callable[[], object]) -> object:
     """Run `fit` in the notebook. After a press, raise once rank 0's state has come back."""
     launcher = trainer.strategy.launcher
     path = os.path.join(roles.current.workspace["folder"], f"stops-{os.urandom(4).hex()}")
@@ -53,7 +56,9 @@ def _ask_to_stop(pages: list[stops.Page]) -> None:
     )
 
 
-def run_in_rank(launcher: object, trainer: Any, rank: int, run: Callable[[], object]) -> object:
+def run_in_rank(
+    launcher: object, trainer: "Trainer", rank: int, run: Callable[[], object]
+) -> object:
     """Call `run`. If that is stopped, wind it up as Lightning does in a script."""
     global _own_page
     if hasattr(launcher, _PAGES):

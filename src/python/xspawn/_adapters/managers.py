@@ -11,12 +11,17 @@ import traceback
 from collections.abc import Callable
 from multiprocessing import util
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
 from xspawn._adapters.seams import needs
 from xspawn._base import imports, roles
 from xspawn._base.patching import assign, wraps
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+
+    from xspawn._adapters.library_types import Manager, ManagerServer, Proxy
 
 _REPORT = "_xspawn_remote_report"  # An exception has this attribute only on its way to the caller.
 _LOCKS = (type(threading.Lock()), threading.Semaphore)
@@ -49,7 +54,7 @@ def _add_report(error: BaseException) -> None:
 class _ServersEnd:
     """A wrapper of the connection over which a manager serves one thread's proxies."""
 
-    def __init__(self, server: Any, connection: Any) -> None:
+    def __init__(self, server: "ManagerServer", connection: "Connection") -> None:
         self._server, self._connection = server, connection
         self._request: tuple[str, str, object, object] | None = None
 
@@ -77,7 +82,9 @@ class _ServersEnd:
             raise
 
 
-def _apply_snapshot(server: object, connection: object, path: str, cell: int) -> None:
+def _apply_snapshot(
+    server: "ManagerServer", connection: "Connection", path: str, cell: int
+) -> None:
     """Apply a snapshot in the manager's process. This becomes a public method of its Server."""
     from xspawn._transfer import fetch
 
@@ -90,7 +97,7 @@ def _has_left_an_answer(error: BaseException) -> bool:
     return not isinstance(error, Exception) or not {"_recv_bytes", "_send_bytes"}.isdisjoint(names)
 
 
-def _drop_connection(proxy: Any) -> None:
+def _drop_connection(proxy: "Proxy") -> None:
     """Close this thread's connection, so that no later call reads an earlier call's answer."""
     if (connection := vars(proxy._tls).pop("connection", None)) is not None:
         with contextlib.suppress(OSError, AttributeError):
@@ -99,7 +106,7 @@ def _drop_connection(proxy: Any) -> None:
             connection.close()
 
 
-def _follow(library: ModuleType, manager: Any, initializer: object) -> None:
+def _follow(library: ModuleType, manager: "Manager", initializer: object) -> None:
     """Arrange to update a manager that has just started, if it runs the notebook's code."""
     from xspawn._transfer.send.sender import Sender
     from xspawn._workers import managers, popen, starts
@@ -138,7 +145,9 @@ def adapt(library: ModuleType) -> None:
     assign(library.Server, "public", [*library.Server.public, _apply_snapshot.__name__])
 
     @wraps(library.Server, "serve_client")
-    def _(original: Callable[..., object], server: object, connection: object) -> None:
+    def _(
+        original: Callable[..., object], server: "ManagerServer", connection: "Connection"
+    ) -> None:
         original(server, _ServersEnd(server, connection))
 
     @wraps(library, "convert_to_error")
@@ -153,7 +162,9 @@ def adapt(library: ModuleType) -> None:
         return error
 
     @wraps(library.BaseProxy, "_callmethod")
-    def _(original: Callable[..., object], proxy: Any, *args: object, **kwargs: object) -> object:
+    def _(
+        original: Callable[..., object], proxy: "Proxy", *args: object, **kwargs: object
+    ) -> object:
         _update(proxy._token.address)
         try:
             return original(proxy, *args, **kwargs)
@@ -164,7 +175,7 @@ def adapt(library: ModuleType) -> None:
 
     @wraps(library.BaseManager, "start")
     def _(
-        original: Callable[..., object], manager: object, *args: object, **kwargs: object
+        original: Callable[..., object], manager: "Manager", *args: object, **kwargs: object
     ) -> object:
         started = original(manager, *args, **kwargs)
         _follow(library, manager, args[0] if args else kwargs.get("initializer"))
@@ -172,7 +183,7 @@ def adapt(library: ModuleType) -> None:
 
     @wraps(library.BaseManager, "_create")
     def _(
-        original: Callable[..., object], manager: Any, /, *args: object, **kwargs: object
+        original: Callable[..., object], manager: "Manager", /, *args: object, **kwargs: object
     ) -> object:
         _update(manager._address)
         return original(manager, *args, **kwargs)

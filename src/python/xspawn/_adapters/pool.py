@@ -21,10 +21,11 @@ from xspawn._workers import choice, popen, tasks
 from xspawn._workers.pool_channel import Bound, Channel, WorkerEnd
 
 if TYPE_CHECKING:
-    from multiprocessing.process import BaseProcess
+    from xspawn._adapters.library_types import MapResult, Pool
+    from xspawn._workers.process_type import Process
 
 
-def _channel_of(pool: Any) -> Channel | None:
+def _channel_of(pool: "Pool") -> Channel | None:
     return pool._inqueue if type(pool._inqueue) is Channel else None
 
 
@@ -41,7 +42,7 @@ def _until_cancelled(
             return
 
 
-def _replace_by_forks(pool: Any, channel: Channel, needed: choice.LastResort) -> None:
+def _replace_by_forks(pool: "Pool", channel: Channel, needed: choice.LastResort) -> None:
     """Replace a pool's unused clean workers by forks, as the last resort.
 
     The forks are made now and by this thread, so that they have the notebook as it is now.
@@ -55,7 +56,7 @@ def _replace_by_forks(pool: Any, channel: Channel, needed: choice.LastResort) ->
 
 
 def _bind(
-    pool: Any, channel: Channel, function: Callable[..., object], call: object, **how: bool
+    pool: "Pool", channel: Channel, function: Callable[..., object], call: object, **how: bool
 ) -> Bound:
     """Make a call's hand-over, and return its function bound to that."""
     pool._check_running()
@@ -68,10 +69,8 @@ def _bind(
     return Bound(function, handover)
 
 
-def _watch(channel: Channel, bound: Bound, total: int | None, is_lazy: bool) -> None:
-    bound.watch = map_watch.begin(
-        "a pool's map", total, is_lazy, channel.pool_state, channel.locate
-    )
+def _watch(channel: Channel, total: int | None, is_lazy: bool) -> map_watch.Watch | None:
+    return map_watch.begin("a pool's map", total, is_lazy, channel.pool_state, channel.locate)
 
 
 # This has each map's watch, by the map's result object. A watch lives only for as long as its map
@@ -79,14 +78,14 @@ def _watch(channel: Channel, bound: Bound, total: int | None, is_lazy: bool) -> 
 _watches = weakref.WeakKeyDictionary[object, weakref.ref[map_watch.Watch]]()
 
 
-def _linked(result: object, function: object) -> object:
+def _linked(result: object, bound: Bound | None) -> object:
     """Remember which watch belongs to a map's result object, and return that object."""
-    if type(function) is Bound and isinstance(function.watch, map_watch.Watch):
-        _watches[result] = weakref.ref(function.watch)
+    if bound and isinstance(bound.watch, map_watch.Watch):
+        _watches[result] = weakref.ref(bound.watch)
     return result
 
 
-def _share_assembly(result: Any, watch: map_watch.Watch) -> None:
+def _share_assembly(result: "MapResult", watch: map_watch.Watch) -> None:
     """Let a watch rely on the list that a MapResult fills, until a failure replaces it."""
     assembly, reference = result._value, weakref.ref(result)
     if type(assembly) is list:
@@ -119,40 +118,42 @@ def _listed(iterable: Iterable[object]) -> Any:
         raise
 
 
-def _adapt_calls(pool_type: Any) -> None:
+def _adapt_calls(pool_type: type) -> None:
     """Patch the methods that hand work to a pool, so that each makes a hand-over."""
 
     @wraps(pool_type, "apply_async")
     def _(
         original: Callable[..., object],
-        pool: Any,
-        func: Any,
+        pool: "Pool",
+        func: Callable[..., object],
         args: Iterable[object] = (),
         kwds: Mapping[str, object] | None = None,
         *rest: object,
         **named: object,
     ) -> object:
         kwds = {} if kwds is None else kwds
+        bound = None
         if channel := _channel_of(pool):
-            func = _bind(pool, channel, func, (func, args, kwds), exact=False, is_one_call=True)
+            bound = _bind(pool, channel, func, (func, args, kwds), exact=False, is_one_call=True)
             if pool._cache:
                 channel.pool_state.expect_crowd(pool._processes)
-        return original(pool, func, args, kwds, *rest, **named)
+        return original(pool, bound or func, args, kwds, *rest, **named)
 
     @wraps(pool_type, "_map_async")
     def _(
-        original: Callable[..., object],
-        pool: Any,
-        func: Any,
+        original: "Callable[..., MapResult]",
+        pool: "Pool",
+        func: Callable[..., object],
         iterable: Any,
         mapper: Callable[..., object],
         chunksize: int | None = None,
         *rest: object,
         **named: object,
     ) -> object:
+        bound = None
         if channel := _channel_of(pool):
             iterable = _listed(iterable)
-            func = _bind(
+            bound = _bind(
                 pool, channel, func, (func, _in_sight(iterable)), exact=True, is_one_call=False
             )
             if len(iterable) > (chunksize or 1):
@@ -160,41 +161,43 @@ def _adapt_calls(pool_type: Any) -> None:
             # The library would count the live workers, of which there may be none just now.
             if chunksize is None:
                 chunksize = math.ceil(len(iterable) / (4 * pool._processes))
-            func.chunk_size = chunksize
+            bound.chunk_size = chunksize
             # A subclass's own mapper may return anything.
             if mapper.__module__ == pool_type.__module__:
-                _watch(channel, func, len(iterable), is_lazy=False)
-        result = original(pool, func, iterable, mapper, chunksize, *rest, **named)
-        if type(func) is Bound and isinstance(func.watch, map_watch.Watch):
-            _share_assembly(result, func.watch)
-        return _linked(result, func)
+                bound.watch = _watch(channel, len(iterable), is_lazy=False)
+        result = original(pool, bound or func, iterable, mapper, chunksize, *rest, **named)
+        if bound and isinstance(bound.watch, map_watch.Watch):
+            _share_assembly(result, bound.watch)
+        return _linked(result, bound)
 
     def lazy_map(
         original: Callable[..., object],
-        pool: Any,
-        func: Any,
+        pool: "Pool",
+        func: Callable[..., object],
         iterable: Iterable[object],
         chunksize: int = 1,
         **named: object,
     ) -> object:
+        bound = None
         if channel := _channel_of(pool):
-            func = _bind(
+            bound = _bind(
                 pool, channel, func, (func, _in_sight(iterable)), exact=True, is_one_call=False
             )
-            func.chunk_size, func.has_chunks = chunksize, chunksize != 1
-            _watch(channel, func, map_watch.length_of(iterable), is_lazy=True)
+            bound.chunk_size, bound.has_chunks = chunksize, chunksize != 1
+            watch = _watch(channel, map_watch.length_of(iterable), is_lazy=True)
+            bound.watch = watch
             channel.pool_state.expect_crowd(pool._processes)
             # A collection whose length is known cannot raise, and so need not be slowed.
-            if func.watch and func.watch.results.total is None:
-                iterable = func.watch.noting_errors(iterable)
-        return _linked(original(pool, func, iterable, chunksize, **named), func)
+            if watch and watch.results.total is None:
+                iterable = watch.noting_errors(iterable)
+        return _linked(original(pool, bound or func, iterable, chunksize, **named), bound)
 
     wraps(pool_type, "imap")(lazy_map)
     wraps(pool_type, "imap_unordered")(lazy_map)
 
     @wraps(pool_type, "_guarded_task_generation")
     def _(
-        original: Callable[..., Iterator[tuple[object, ...]]], pool: object, *args: object
+        original: Callable[..., Iterator[tuple[object, ...]]], pool: "Pool", *args: object
     ) -> object:
         calls, channel = original(pool, *args), _channel_of(pool)
         return _until_cancelled(calls, channel, roles.current.cell) if channel else calls
@@ -226,7 +229,7 @@ def _adapt_results(result_type: type) -> None:
     def _(
         original: Callable[..., object],
         result: object,
-        pool: Any,
+        pool: "Pool",
         callback: Callable[[object], object] | None,
         error_callback: Callable[[object], object] | None,
     ) -> None:
@@ -236,13 +239,13 @@ def _adapt_results(result_type: type) -> None:
                 unread.track(result, channel.pool_state)
         original(result, pool, callback, error_callback)
 
-    def failure_of(result: Any) -> Any:
+    def failure_of(result: Any) -> BaseException | None:
         return None if getattr(result, "_success", True) else result._value
 
     unread.adapt(result_type, ("get", "successful"), failure_of)
 
 
-def _dismiss(workers: Iterable["BaseProcess"]) -> None:
+def _dismiss(workers: Iterable["Process"]) -> None:
     for worker in list(workers):
         worker.kill()
         worker.join()
@@ -253,7 +256,7 @@ def _adapt_upkeep(library: ModuleType) -> None:
     pool_type = library.Pool
 
     def leave_nothing(
-        original: Callable[..., object], pool: Any, *args: object, **kwargs: object
+        original: Callable[..., object], pool: "Pool", *args: object, **kwargs: object
     ) -> None:
         """End the workers after an interrupt, which the library does not expect here."""
         try:
@@ -270,7 +273,7 @@ def _adapt_upkeep(library: ModuleType) -> None:
     wraps(pool_type, "terminate")(leave_nothing)
 
     @wraps(pool_type, "_repopulate_pool")
-    def _(original: Callable[..., object], pool: Any) -> object:
+    def _(original: Callable[..., object], pool: "Pool") -> object:
         if not (channel := _channel_of(pool)):
             return original(pool)
         channel.calls = pool._cache
@@ -303,7 +306,7 @@ def _adapt_upkeep(library: ModuleType) -> None:
         ctx: object,
         make: object,
         count: int,
-        workers: Any,
+        workers: "list[Process]",
         queue: object,
         *rest: object,
     ) -> None:
@@ -323,7 +326,7 @@ def _adapt_upkeep(library: ModuleType) -> None:
                 queue.break_down(f"the pool cannot replace a worker: {error}", "")
 
     @wraps(pool_type, "_get_sentinels")
-    def _(original: Callable[..., object], pool: Any) -> object:
+    def _(original: Callable[..., object], pool: "Pool") -> object:
         return [pool._change_notifier._reader] if _channel_of(pool) else original(pool)
 
     @wraps(pool_type, "_help_stuff_finish")
@@ -369,7 +372,7 @@ def adapt(library: ModuleType) -> None:
     _adapt_upkeep(library)
 
     @wraps(library.Pool, "_setup_queues")
-    def _(original: Callable[..., object], pool: Any) -> None:
+    def _(original: Callable[..., object], pool: "Pool") -> None:
         channel = Channel(library)
         pool._inqueue = pool._outqueue = channel
         pool._quick_put, pool._quick_get = channel.send_task, channel.receive_result

@@ -17,7 +17,10 @@ from xspawn._base.patching import assign, wraps
 from xspawn._transfer.values import reducers, sharing
 
 if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
     from threading import Lock, Thread
+
+    from xspawn._adapters.library_types import SystemProcess
 
 _SLICE = 0.05  # An uninterruptible wait lasts at most so many seconds.
 
@@ -41,7 +44,7 @@ def adapt_locks(synchronize: ModuleType) -> None:
 
 @needs("PipeConnection reduce_pipe_connection rebuild_pipe_connection")
 def adapt_pipes(connection: ModuleType) -> None:
-    def reduce(end: Any) -> object:
+    def reduce(end: "Connection") -> object:
         if not (collector := sharing.collector()):
             return connection.reduce_pipe_connection(end)
         handle = sharing.Descriptor(collector.duplicate_for_child(end.fileno()))
@@ -118,7 +121,7 @@ def adapt_shutdown(kernelbase: ModuleType) -> None:
     again. Pools would replace their workers, and the guardian must be the last to go.
     """
 
-    def is_ours(process: Any) -> bool:
+    def is_ours(process: "SystemProcess") -> bool:
         try:
             return (
                 process.name().startswith("xspawn-") or _core.SESSION_VARIABLE in process.environ()
@@ -127,5 +130,5 @@ def adapt_shutdown(kernelbase: ModuleType) -> None:
             return True  # The process has gone.
 
     @wraps(kernelbase.Kernel, "_process_children")
-    def _(original: Callable[..., list[object]], kernel: object) -> list[object]:
+    def _(original: "Callable[..., list[SystemProcess]]", kernel: object) -> "list[SystemProcess]":
         return [each for each in original(kernel) if not is_ours(each)]

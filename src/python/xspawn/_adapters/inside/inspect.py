@@ -7,7 +7,6 @@ import ast
 import linecache
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 from xspawn._adapters.seams import needs
 from xspawn._base.patching import wraps
@@ -38,7 +37,7 @@ def adapt(inspect: ModuleType) -> None:
         return file
 
     @wraps(inspect, "findsource")
-    def _(original: Callable[..., object], obj: Any) -> object:
+    def _(original: Callable[..., object], obj: type) -> object:
         if not (location := _location_of(obj)):
             return original(obj)
         file, line = location

@@ -11,7 +11,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from types import ModuleType, TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
 from xspawn._adapters.seams import needs
@@ -20,6 +20,9 @@ from xspawn._base.patching import wraps
 from xspawn._transfer.model import cell_lines
 from xspawn._workers import comms, displays
 
+if TYPE_CHECKING:
+    from xspawn._adapters.library_types import OutputWidget
+
 _SECONDS_BETWEEN_UPDATES = 0.1  # Each update sends the whole content.
 _CLEARS_AT_NEXT = "_xspawn_clears_at_next"
 
@@ -27,7 +30,7 @@ _CLEARS_AT_NEXT = "_xspawn_clears_at_next"
 class _Capture:
     """The capture of the text and displays of one `with Output():` block."""
 
-    def __init__(self, widget: Any) -> None:
+    def __init__(self, widget: "OutputWidget") -> None:
         self.widget = widget
         # This is the widget's next content, or None if there is nothing to send.
         self._outputs: list[dict[str, Any]] | None = None
@@ -89,7 +92,7 @@ _captures: list[_Capture] = []  # These are the captures of the running blocks, 
 @needs(Output="__enter__ __exit__ outputs")
 def adapt_output(library: ModuleType) -> None:
     @wraps(library.Output, "__enter__")
-    def enter(original: Callable[..., object], widget: Any) -> object:
+    def enter(original: Callable[..., object], widget: "OutputWidget") -> object:
         if not comms.is_own(widget.comm):
             return original(widget)
         if _captures:

@@ -10,12 +10,15 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from xspawn import _core
 from xspawn._adapters.seams import needs
 from xspawn._base import roles
 from xspawn._base.patching import wraps
+
+if TYPE_CHECKING:
+    from xspawn._adapters.library_types import Console, Live
 
 _numbers = itertools.count()
 
@@ -35,18 +38,18 @@ class _Shown:
         self.lines = lines
 
 
-def _is_relayed(console: Any) -> bool:
+def _is_relayed(console: "Console") -> bool:
     return roles.is_worker() and console.file in (sys.__stdout__, sys.__stderr__)
 
 
-def _shown_of(display: Any) -> _Shown:
+def _shown_of(display: "Live") -> _Shown:
     if "_xspawn_shown" not in vars(display):
-        display._xspawn_shown = _Shown()
-    shown: _Shown = display._xspawn_shown
+        vars(display)["_xspawn_shown"] = _Shown()
+    shown: _Shown = vars(display)["_xspawn_shown"]
     return shown
 
 
-def _lines_of(display: Any) -> list[str]:
+def _lines_of(display: "Live") -> list[str]:
     rows = display.console.render_lines(display.renderable, pad=False)
     return ["".join(segment.text for segment in row).rstrip() for row in rows]
 
@@ -57,7 +60,7 @@ def _lines_of(display: Any) -> list[str]:
 )
 def adapt(live: ModuleType) -> None:
     @wraps(live.Live, "refresh")
-    def _(original: Callable[..., object], display: Any) -> None:
+    def _(original: Callable[..., object], display: "Live") -> None:
         # An inner display is drawn by the outermost one.
         if not _is_relayed(display.console) or getattr(display, "_nested", False):
             original(display)
@@ -66,11 +69,11 @@ def adapt(live: ModuleType) -> None:
                 _shown_of(display).replace(_lines_of(display))
 
     @wraps(live.Live, "process_renderables")
-    def _(original: Callable[..., object], display: Any, renderables: object) -> object:
+    def _(original: Callable[..., object], display: "Live", renderables: object) -> object:
         return renderables if _is_relayed(display.console) else original(display, renderables)
 
     @wraps(live.Live, "stop")
-    def _(original: Callable[..., object], display: Any) -> None:
+    def _(original: Callable[..., object], display: "Live") -> None:
         is_drawn = display._started and not getattr(display, "_nested", False)
         original(display)
         if is_drawn and _is_relayed(display.console):
@@ -80,6 +83,6 @@ def adapt(live: ModuleType) -> None:
 
     @wraps(live.Console, "show_cursor")
     def _(
-        original: Callable[..., object], console: object, *args: object, **kwargs: object
+        original: Callable[..., object], console: "Console", *args: object, **kwargs: object
     ) -> object:
         return False if _is_relayed(console) else original(console, *args, **kwargs)

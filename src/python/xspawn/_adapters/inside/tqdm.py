@@ -7,17 +7,20 @@ import itertools
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from xspawn import _core
 from xspawn._adapters.seams import needs
 from xspawn._base import roles
 from xspawn._base.patching import assign, wraps
 
+if TYPE_CHECKING:
+    from xspawn._adapters.library_types import Bar
+
 _numbers = itertools.count()
 
 
-def _is_relayed(bar: Any) -> bool:
+def _is_relayed(bar: "Bar") -> bool:
     file = getattr(bar.fp, "_wrapped", bar.fp)
     return roles.is_worker() and file in (sys.__stdout__, sys.__stderr__)
 
@@ -26,7 +29,7 @@ def _is_relayed(bar: Any) -> bool:
 def adapt(std: ModuleType) -> None:
     @wraps(std.tqdm, "display")
     def _(
-        original: Callable[..., object], bar: Any, msg: str | None = None, pos: int | None = None
+        original: Callable[..., object], bar: "Bar", msg: str | None = None, pos: int | None = None
     ) -> object:
         if not _is_relayed(bar):
             return original(bar, msg, pos)
@@ -38,12 +41,12 @@ def adapt(std: ModuleType) -> None:
         if bar.disable:
             if roles.current.shows_in_notebook or roles.current.is_function_job:
                 # A notebook shows stderr in the colour of an error.
-                bar.fp = sys.__stdout__
+                bar.fp = sys.__stdout__ or bar.fp
             bar.fp.write(text)
         return False
 
     @wraps(std.tqdm, "clear")
-    def _(original: Callable[..., object], bar: Any, *args: object, **kwargs: object) -> None:
+    def _(original: Callable[..., object], bar: "Bar", *args: object, **kwargs: object) -> None:
         if not bar.disable and not _is_relayed(bar):
             original(bar, *args, **kwargs)
 

@@ -7,11 +7,14 @@ import contextlib
 import time
 from collections.abc import Callable, Mapping
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xspawn._adapters.seams import needs
 from xspawn._base.patching import wraps
 from xspawn._workers import metrics
+
+if TYPE_CHECKING:
+    from xspawn._adapters.library_types import Trainer, TrainerState
 
 # Reading a loss waits for the GPU, so after the first steps it is read only at intervals.
 _SECONDS_BETWEEN, _FIRST_STEPS = 0.1, 100
@@ -24,7 +27,7 @@ def _report(step: int, values: Mapping[str, object]) -> None:
         metrics.report({"step": step, **losses} if losses else {})
 
 
-def _as_returned(trainer: Any, outputs: dict[str, Any]) -> dict[str, Any]:
+def _as_returned(trainer: "Trainer", outputs: dict[str, Any]) -> dict[str, object]:
     """Undo Lightning's division of `training_step`'s loss by the number of accumulated batches."""
     if outputs.get("loss") is None or not trainer.lightning_module.automatic_optimization:
         return outputs
@@ -37,7 +40,11 @@ def adapt_lightning(call: ModuleType) -> None:
 
     @wraps(call, "_call_callback_hooks")
     def _(
-        original: Callable[..., object], trainer: Any, hook: str, *args: object, **kwargs: object
+        original: Callable[..., object],
+        trainer: "Trainer",
+        hook: str,
+        *args: object,
+        **kwargs: object,
     ) -> object:
         nonlocal due
         if hook == "on_train_batch_end" and args and isinstance(args[0], dict):
@@ -57,7 +64,7 @@ def adapt_transformers(callbacks: ModuleType) -> None:
         original: Callable[..., object],
         handler: object,
         args: object,
-        state: Any,
+        state: "TrainerState",
         *rest: Any,
         **more: Any,
     ) -> object:

@@ -3,12 +3,15 @@
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from xspawn._adapters.seams import needs
 from xspawn._base import roles
 from xspawn._base.patching import wraps
 from xspawn._ranks.inside import stops
+
+if TYPE_CHECKING:
+    from xspawn._adapters.library_types import Module
 
 
 def _mark(phase: str) -> None:
@@ -58,7 +61,9 @@ def adapt_ddp(parallel: ModuleType) -> None:
         later(lambda: _mark("working"))
 
     @wraps(cls, "__init__")
-    def _(original: Callable[..., object], wrapper: Any, *args: object, **kwargs: object) -> None:
+    def _(
+        original: Callable[..., object], wrapper: "Module", *args: object, **kwargs: object
+    ) -> None:
         original(wrapper, *args, **kwargs)
         trained = [each for each in wrapper.parameters() if each.requires_grad]
         if trained and hasattr(graph := torch.autograd.graph, "get_gradient_edge"):
