@@ -98,8 +98,8 @@ def connect(worker: roles.Worker, ring: int) -> None:
     starting = _thread.allocate_lock()
     starting.acquire()
     _thread.start_new_thread(_answer_probes, (probes, starting.release))
-    # From 3.14, faulthandler's dump itself crashes on a thread that has yet to run.
-    if sys.version_info >= (3, 14):
+    # From 3.13, faulthandler's dump itself crashes on a thread that has yet to run.
+    if sys.version_info >= (3, 13):
         starting.acquire()
     os._exit = _flush_and_exit
     _filtered_by.append(worker.status)
