@@ -8,6 +8,7 @@ side_environment ipython7 --no-deps 'ipython=7.33.0=py39*'
 site=$state/colab/lib/python3.13/site-packages
 rm -rf "$site"/{IPython,ipython-*}
 cp -r "$state"/ipython7/lib/python3.9/site-packages/{IPython,ipython-*} "$site"
+chmod +x "$state"/colab/bin/torch_shm_manager # The package of torch 2.14.1 lacks this permission.
 source packaging/wheel.sh
 install_wheel 3.13 "$state/colab"
 # IPython 7's %autoreload does not load on Python 3.13.
