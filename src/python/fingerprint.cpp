@@ -7,6 +7,7 @@
 #include "base/digest.hpp"
 #include "os/write_watch.hpp"
 #include "python/address_set.hpp"
+#include "python/plain_walk.hpp"
 #include "python/state_holders.hpp"
 
 #include <datetime.h>
@@ -50,20 +51,6 @@ py::object steal(PyObject* object) {
 }
 py::object name(const char* text) {
     return steal(PyUnicode_InternFromString(text));
-}
-
-// A walk through a long list mostly waits for memory. A dict's entries are fetched after the dict.
-void prefetch_after(PyObject* const* items, Py_ssize_t at, Py_ssize_t size) {
-    constexpr Py_ssize_t stage = 8;
-    if (at + (2 * stage) < size) {
-        __builtin_prefetch(items[at + (2 * stage)]);
-        if (PyObject* nearer = items[at + stage]; PyDict_CheckExact(nearer)) {
-            const auto* keys =
-                reinterpret_cast<char*>(reinterpret_cast<PyDictObject*>(nearer)->ma_keys);
-            __builtin_prefetch(keys);
-            __builtin_prefetch(keys + 64);
-        }
-    }
 }
 
 struct tensor_names {
@@ -147,9 +134,6 @@ private:
             throw std::overflow_error("the value is too large");
         }
         m_effort -= effort;
-    }
-    static std::uint64_t mixed(std::uint64_t hash, std::uint64_t word) {
-        return std::rotl((hash ^ word) * 0x9E3779B97F4A7C15ULL, 29) + 1;
     }
     void mix(std::uint64_t word) { m_hash = mixed(m_hash, word); }
     // Each step of a hash waits for the one before, so the types have a hash of their own.
@@ -258,11 +242,7 @@ private:
                 see(value);
             }
         } else if (PyList_CheckExact(object) || PyTuple_CheckExact(object)) {
-            mix(Py_SIZE(object));
-            for (Py_ssize_t at = 0; at < Py_SIZE(object); ++at) {
-                prefetch_after(PySequence_Fast_ITEMS(object), at, Py_SIZE(object));
-                see(PySequence_Fast_ITEMS(object)[at]);
-            }
+            enter_items(object);
         } else if (PyAnySet_CheckExact(object)) {
             mix(PySet_GET_SIZE(object));
             for (const auto& member : py::handle(object)) {
@@ -270,6 +250,20 @@ private:
             }
         } else {
             enter_instance(object);
+        }
+    }
+
+    void enter_items(PyObject* sequence) {
+        const std::span<PyObject* const> items(PySequence_Fast_ITEMS(sequence), Py_SIZE(sequence));
+        mix(items.size());
+        // A survey must know which objects it has met, and passing objects need their numbers.
+        if (const auto hash = m_findings || m_is_passing ? std::nullopt : hash_plain_items(items)) {
+            mix(*hash);
+            return;
+        }
+        for (std::size_t at = 0; at < items.size(); ++at) {
+            prefetch_after(items, at);
+            see(items[at]);
         }
     }
 
@@ -396,6 +390,7 @@ private:
         const auto* memory = static_cast<const char*>(PyLong_AsVoidPtr(address.ptr()));
         const std::size_t bytes = memory != nullptr ? PyLong_AsSize_t(size.ptr()) : 0;
         mix(dtype.ptr());
+        mix(static_cast<std::uint64_t>(is_leaf));
         for (const auto* sizes : {shape.ptr(), strides.ptr()}) {
             mix(PyTuple_GET_SIZE(sizes));
             for (Py_ssize_t axis = 0; axis < PyTuple_GET_SIZE(sizes); ++axis) {

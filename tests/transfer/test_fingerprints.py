@@ -224,3 +224,26 @@ def test_to_fill_a_frames_caches_is_no_change():
     before = [fingerprint(frame) for fingerprint in ways]
     assert frame.loc["p", "a"] == 1 and frame.index.is_unique and len(frame.describe()) == 8
     assert [fingerprint(frame) for fingerprint in ways] == before
+
+
+@pytest.mark.parametrize("odd_one", [None, 2**80, Record], ids=["plain", "huge number", "class"])
+def test_each_change_in_a_long_list_of_records_is_seen(odd_one):
+    """Threads share such a list, unless they find something in it that is not plain data."""
+    records = [{"id": n, "path": f"{n}.jpg", "box": [n / 7, (n, None)]} for n in range(50_000)]
+    records[30_000]["id"] = odd_one
+    marks = [fingerprints.of(records)]
+    for at in (0, 8191, 8192, 49_999):
+        for edit in (
+            lambda record: record.update(id=float(record["id"])),
+            lambda record: record.update(path="other"),
+            lambda record: record["box"].append(True),
+            lambda record: record.update(box=list(record["box"])),
+            lambda record: record.update(id=record.pop("id")),
+        ):
+            edit(records[at])
+            marks.append(fingerprints.of(records))
+            assert marks[-1] == fingerprints.of(records)
+    records[7]["box"].append(records)
+    marks.append(fingerprints.of(records))
+    assert None not in marks
+    assert len(set(marks)) == len(marks)
