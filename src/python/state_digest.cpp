@@ -130,6 +130,19 @@ std::uint64_t digest_of(PyObject* value) {
     return digest_at(value, 0);
 }
 
+std::uint64_t digest_of_dicts(PyObject* function) {
+    const auto* fields = reinterpret_cast<PyFunctionObject*>(function);
+    std::uint64_t digest = 0;
+    for (PyObject* dict : {fields->func_kwdefaults, fields->func_dict}) {
+        held entry{};
+        Py_ssize_t at = 0;
+        while (dict != nullptr && PyDict_Next(dict, &at, &entry.key, &entry.value) != 0) {
+            digest = mix(mix(digest, entry.key), digest_of(entry.value));
+        }
+    }
+    return digest;
+}
+
 bool is_atom(PyObject* value) {
     PyTypeObject* type = Py_TYPE(value);
     if (value == Py_None || type == &PyUnicode_Type || type == &PyLong_Type ||

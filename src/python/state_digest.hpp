@@ -11,6 +11,8 @@
 namespace xspawn::python {
 
 std::uint64_t digest_of(PyObject* value);
+// The digest of a function's keyword defaults and attributes.
+std::uint64_t digest_of_dicts(PyObject* function);
 
 // Whether it is None, a number, a string, or an immutable native value such as a date. It has no
 // state of its own, and leads to none.

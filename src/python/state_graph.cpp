@@ -85,6 +85,10 @@ identity identity::of_digest(PyObject* value) {
     return identity((digest_of(value) & ~tag_mask) | static_cast<unsigned>(tag::digest));
 }
 
+identity identity::of_value(PyObject* value) {
+    return value == nullptr || is_plain_key(value) ? of_plain_key(value) : of_digest(value);
+}
+
 PyObject* identity::plain_key() const {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the word is a tagged pointer.
     return kind() == tag::plain_key ? reinterpret_cast<PyObject*>(m_word) : nullptr;

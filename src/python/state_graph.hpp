@@ -1,8 +1,8 @@
 // The records in which the state tracker keeps the shape of imported modules.
 //
-// The graph holds no strong reference to any object, except to small keys made of strings and
-// numbers. So each address in it may be stale, and is followed only after state_tracker has shown
-// that the object is still alive.
+// The graph holds no strong reference to any object, except to small keys and values made of
+// strings and numbers. So each address in it may be stale, and is followed only after state_tracker
+// has shown that the object is still alive.
 #pragma once
 
 #include "python/state_holders.hpp"
@@ -24,13 +24,7 @@ struct opaque_object {
     bool has_changed = false;
 };
 
-struct state_package {
-    std::vector<state_holder*> polled; // The holders that do not report their changes.
-    std::vector<opaque_object> opaque;
-    std::size_t entries = 0;     // How many the graph has for it.
-    std::uint32_t polled_in = 0; // The last pass that was to poll it.
-    std::uint32_t serial = 0;    // Of its latest change.
-};
+struct state_package;
 
 struct state_module {
     py::object name;
@@ -73,6 +67,8 @@ struct state_node {
     bool is_root = false;
     bool is_dict = false;
     bool is_foreign = false; // The notebook has made it, and its module has only found it.
+    bool is_weak_container = false;
+    bool has_fields = false; // It is a function whose defaults and closure have been entered.
 
     // Whether this live object is the one that was recorded, or one that has taken its place and
     // cannot be told from it but by content.
@@ -80,7 +76,7 @@ struct state_node {
     bool was_freed() const;
 };
 
-// What stood in one place of a container, in one word: a node, a plain key or a digest.
+// What stood in one place of a container, in one word: a node, a plain value or a digest.
 class identity {
 public:
     identity() = default;
@@ -92,6 +88,8 @@ public:
     static identity of_node(state_node* node);
     static identity of_plain_key(PyObject* key);
     static identity of_digest(PyObject* value);
+    // A plain value is kept, which lets it be recognised without reading it. Others get a digest.
+    static identity of_value(PyObject* value);
 
     // A null object matches the identity that is made by default.
     bool matches(PyObject* object) const;
@@ -132,6 +130,7 @@ struct departure {
     change_mark latest_removal;
     std::vector<const state_node*> lost; // The baseline's nodes that it no longer holds, sorted.
     bool is_overgrown = false;           // Then `seen` is empty, and it counts as changed whole.
+    bool is_carrier = false; // It is sent whole, for a change in something inside that has no path.
 };
 
 // One way in which an object holds others. An object may have several, such as items and slots.
@@ -148,9 +147,37 @@ struct state_holder {
     bool is_muted = false;
     bool was_freed = false;    // Its dict has been freed at least once.
     bool is_by_thread = false; // Each thread sees other content.
+    bool has_summaries = false;
+    bool had_container = true;        // When its summaries were last polled.
+    bool has_stale_summaries = false; // It has changed since its summaries were last polled.
 
     bool has_dict() const { return how == access::attribute || how == access::item; }
+    // Whether its container is the dict or set of weak references inside a weak container.
+    bool is_weak() const { return owner->is_weak_container && how != access::attribute; }
     bool has_keys() const { return has_dict() || how == access::slot || how == access::cached; }
+};
+
+// The summary of one part of a function that has not been entered; see state_functions.cpp.
+struct function_part {
+    // In place of a cell's index, this stands for the function's defaults and attributes.
+    static constexpr std::uint32_t own = UINT32_MAX;
+
+    state_holder* holder;
+    PyObject* function;
+    identity value; // It is that of the cell's content, or of the defaults.
+    std::uint64_t digest_of_dicts;
+    std::uint32_t cell;
+    bool is_present = true; // While this is false, the function may have been freed.
+};
+
+struct state_package {
+    std::vector<state_holder*> polled;     // The holders that do not report their changes.
+    std::vector<state_holder*> summarised; // The holders that have functions in `summaries`.
+    std::vector<function_part> summaries;
+    std::vector<opaque_object> opaque;
+    std::size_t entries = 0;     // How many the graph has for it.
+    std::uint32_t polled_in = 0; // The last pass that was to poll it.
+    std::uint32_t serial = 0;    // Of its latest change.
 };
 
 // Finds entries of a list by key or, if they have none, by value.

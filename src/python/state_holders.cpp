@@ -180,6 +180,22 @@ std::size_t size_of(PyObject* container) {
     return is_sequence ? Py_SIZE(container) : 0;
 }
 
+std::span<PyObject*> cells_of(PyObject* function) {
+    PyObject* closure = PyFunction_GET_CLOSURE(function);
+    if (closure == nullptr) {
+        return {};
+    }
+    // The free variables come last among the names of a function's variables.
+    PyObject* names =
+        reinterpret_cast<PyCodeObject*>(PyFunction_GET_CODE(function))->co_localsplusnames;
+    if (Py_SIZE(closure) == 1 &&
+        PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(names, Py_SIZE(names) - 1),
+                                         "__class__") == 0) {
+        return {};
+    }
+    return {PySequence_Fast_ITEMS(closure), static_cast<std::size_t>(Py_SIZE(closure))};
+}
+
 bool derives_from(PyTypeObject* type, std::string_view name) {
     return base_named(type, name) != nullptr;
 }
@@ -200,6 +216,18 @@ PyObject* first_referent(PyObject* object) {
         }
     }
     return Py_None;
+}
+
+PyObject* references_in(PyObject* weak_container) {
+    static PyObject* const key = slot_name("data");
+    const auto attributes =
+        py::reinterpret_steal<py::object>(PyObject_GenericGetDict(weak_container, nullptr));
+    if (!attributes) {
+        PyErr_Clear();
+        return nullptr;
+    }
+    PyObject* found = PyDict_GetItem(attributes.ptr(), key);
+    return found != nullptr && (PyDict_Check(found) || PySet_Check(found)) ? found : nullptr;
 }
 
 py::object swap_cached_function(py::handle cache, py::handle current, py::handle function) {

@@ -6,6 +6,8 @@
 
 #include "python/bindings.hpp"
 
+#include <span>
+
 namespace xspawn::python {
 
 // How a container gives access to what it holds. The names are those of _transfer/model/paths.py.
@@ -31,6 +33,10 @@ void read_content(access how, PyObject* container, std::vector<held>& content);
 // The number of items of a dict, list, tuple, deque or set, and zero for anything else.
 std::size_t size_of(PyObject* container);
 
+// The cells of a function's closure. There are none if its only cell is the one for `super()`,
+// which Python sets once.
+std::span<PyObject*> cells_of(PyObject* function);
+
 bool is_deque(PyObject* object);
 bool is_lru_cache(PyObject* object);
 // Whether the class, or one of its bases, has this tp_name.
@@ -38,6 +44,8 @@ bool derives_from(PyTypeObject* type, std::string_view name);
 // The object that a native wrapper refers to first, such as a mappingproxy's mapping. It is null if
 // there is none.
 PyObject* first_referent(PyObject* object);
+// The dict or set in which a weak container keeps its weak references, borrowed from it, or null.
+PyObject* references_in(PyObject* weak_container);
 // Makes the cache call `function` on a miss, and returns the one that it called until now.
 py::object swap_cached_function(py::handle cache, py::handle current, py::handle function);
 

@@ -49,6 +49,7 @@ state_policy::state_policy(const py::object& policy) {
     copy("BOOKKEEPING", m_bookkeeping);
     copy("OPAQUE_CLASSES", m_opaque_classes);
     copy("UNENTERED_CLASSES", m_unentered_classes);
+    copy("WEAK_CLASSES", m_weak_classes);
 }
 
 bool state_policy::is_machinery(PyObject* module_name) const {
@@ -84,6 +85,9 @@ state_policy::treatment state_policy::find_treatment(PyTypeObject* type) const {
         }
         if (m_opaque_classes.contains(name)) {
             return treatment::opaque;
+        }
+        if (m_weak_classes.contains(name)) {
+            return treatment::weak;
         }
     }
     return is_machinery(module_of_class(type)) ? treatment::leave : treatment::enter;

@@ -15,6 +15,7 @@ public:
     enum class treatment : std::uint8_t {
         leave,  // The tracker sees only whether the name is bound to another object.
         enter,  // It records the instance's attributes, slots, items or members.
+        weak,   // It records the weak references in a weak container.
         opaque, // The content is native, and only a hand-over may look at it.
     };
 
@@ -38,6 +39,7 @@ private:
     names m_bookkeeping;
     names m_opaque_classes;
     names m_unentered_classes;
+    names m_weak_classes;
     std::unordered_map<PyTypeObject*, treatment> m_treatments;
 };
 

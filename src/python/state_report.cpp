@@ -14,22 +14,6 @@ py::object or_none(PyObject* object) {
     return py::reinterpret_borrow<py::object>(object != nullptr ? object : Py_None);
 }
 
-// The key by which a new process finds this entry of the holder's baseline. It is null if there is
-// none.
-py::object key_of(const state_holder& holder, const state_entry& entry) {
-    if (holder.how == access::members) {
-        const auto index = static_cast<std::size_t>(&entry - holder.baseline.data());
-        return index < holder.indexable ? py::object(py::int_(index)) : py::object();
-    }
-    return holder.has_keys() ? entry.key.object() : py::none();
-}
-
-py::object key_to(const state_holder& holder, const state_node& node) {
-    const auto entry = std::ranges::find(holder.baseline, &node,
-                                         [](const state_entry& each) { return each.value.node(); });
-    return entry == holder.baseline.end() ? py::object() : key_of(holder, *entry);
-}
-
 // A worker adds a new key at the end. This tells whether a dict must therefore be sent whole if a
 // new key stands before the baseline's entry at `position`. That is not so for the many keys that
 // later imports add to a library's caches, whose order means nothing.
@@ -47,16 +31,65 @@ py::str name_of(access how) {
         PyUnicode_InternFromString(names.at(static_cast<std::size_t>(how))));
 }
 
-// A key in a path travels too. One that has a path of its own needs a path without such keys, or
-// else the two might never end.
+py::str kind_of(const state_holder& holder) {
+    return holder.is_weak() ? py::str("weak") : name_of(holder.how);
+}
+
+// The key by which a new process finds this entry of the holder's baseline. It is null if there is
+// none.
+py::object state_tracker::key_of(state_holder& holder, const state_entry& entry) {
+    if (holder.how == access::members) {
+        const auto index = static_cast<std::size_t>(&entry - holder.baseline.data());
+        return index < holder.indexable ? py::object(py::int_(index)) : py::object();
+    }
+    if (!holder.has_keys()) {
+        return py::none();
+    }
+    if (py::object key = entry.key.object(); key || holder.how != access::item) {
+        return key;
+    }
+    // The graph has only a digest of a key such as `(int, str)`, but the dict may still have it.
+    std::vector<held> live;
+    if (PyObject* container = container_of(holder)) {
+        read_content(holder.how, container, live);
+    }
+    const auto found =
+        std::ranges::find_if(live, [&](const held& now) { return entry.key.matches(now.key); });
+    return py::reinterpret_borrow<py::object>(found != live.end() ? found->key : nullptr);
+}
+
+py::object state_tracker::key_to(state_holder& holder, const state_node& node) {
+    const auto entry = std::ranges::find(holder.baseline, &node,
+                                         [](const state_entry& each) { return each.value.node(); });
+    return entry == holder.baseline.end() ? py::object() : key_of(holder, *entry);
+}
+
+// A key in a path travels too, and must arrive equal to the worker's own. One that has a path of
+// its own needs a path without such keys, or else the two might never end.
 bool state_tracker::is_usable_key(py::handle key, path_search& search) {
-    state_node* node = m_nodes_by_address.find(key.ptr());
-    const bool is_named = PyType_Check(key.ptr()) || PyFunction_Check(key.ptr());
-    if (is_named || node == nullptr || node->module == nullptr || !node->is(key.ptr())) {
+    PyObject* object = key.ptr();
+    if (is_atom(object) || PyType_Check(object) || PyFunction_Check(object)) {
         return true;
     }
-    path_search of_key{.allows_lost = true};
-    return search.allows_objects && steps_to(*node, of_key).has_value();
+    state_node* node = m_nodes_by_address.find(object);
+    if (node != nullptr && node->module != nullptr && node->is(object)) {
+        path_search for_key{.allows_lost = true};
+        if (!search.allows_objects || steps_to(*node, for_key)) {
+            return search.allows_objects;
+        }
+    }
+    if (PyWeakref_CheckRef(object)) {
+        return is_usable_key(reinterpret_cast<PyWeakReference*>(object)->wr_object, search);
+    }
+    if (PyTuple_Check(object) || PyFrozenSet_Check(object)) {
+        std::vector<held> members;
+        read_content(access::members, object, members);
+        return std::ranges::all_of(
+            members, [&](const held& each) { return is_usable_key(each.value, search); });
+    }
+    // The copy of an ordinary object that is compared by identity would equal nothing.
+    const bool is_by_identity = Py_TYPE(object)->tp_hash == PyBaseObject_Type.tp_hash;
+    return !is_by_identity || m_policy.treat(Py_TYPE(object)) == state_policy::treatment::leave;
 }
 
 // A path leads through the baseline, even where a living object has been displaced since.
@@ -74,7 +107,7 @@ std::optional<py::list> state_tracker::steps_to(state_node& node, path_search& s
     }
     search.tried.push_back(&node);
     for (std::size_t at = 0; at < node.parents.size(); ++at) {
-        const state_holder* parent = node.parents[at];
+        state_holder* parent = node.parents[at];
         const py::object key = key_to(*parent, node);
         const bool is_lost =
             parent->changed && std::ranges::binary_search(parent->changed->lost, &node);
@@ -123,7 +156,9 @@ py::list state_tracker::displaced() {
         return found;
     }
     const pass running(*this, false);
-    for (state_holder* holder : m_departed) {
+    // Looking at an owner's parents may add to the list, so this goes by index.
+    for (std::size_t at = 0; at < m_departed.size(); ++at) {
+        state_holder* holder = m_departed[at];
         if (holder->is_muted || !is_alive(*holder->owner)) {
             continue;
         }
@@ -163,6 +198,12 @@ py::object state_tracker::describe(state_holder& holder, std::size_t number) {
     std::size_t next = 0;
     bool is_reordered = false;
     bool has_met_new = false;
+    // A worker can change an entry that it has only if it can be told that entry's key.
+    bool lacks_key = false;
+    const auto can_name = [&](py::handle key) {
+        path_search search{.allows_objects = true};
+        return holder.how != access::item || is_usable_key(key, search);
+    };
     for (std::size_t at = 0; at < live.size() && at < changed.marks.size(); ++at) {
         const auto original = in_baseline.find(live[at], next);
         const bool is_moved =
@@ -179,6 +220,7 @@ py::object state_tracker::describe(state_holder& holder, std::size_t number) {
         if (!is_as_imported || mark.serial != 0) {
             const py::object key =
                 holder.how == access::members ? py::int_(at) : or_none(live[at].key);
+            lacks_key = lacks_key || (original && !can_name(key));
             entries.append(py::make_tuple(key, or_none(live[at].value), !original.has_value(),
                                           is_as_imported, mark.moment, mark.serial));
         }
@@ -188,19 +230,49 @@ py::object state_tracker::describe(state_holder& holder, std::size_t number) {
     for (std::size_t at = 0; at < is_present.size() && !changed.is_overgrown; ++at) {
         if (!is_present[at]) {
             ++removed_count;
-            if (const py::object key = holder.baseline[at].key.object()) {
+            if (const py::object key = holder.baseline[at].key.object(); key && can_name(key)) {
                 removed.append(key);
             }
         }
     }
     // A foreign list may arrive with its new members, which must not be added again.
-    const bool is_whole = changed.is_overgrown || removed_count != removed.size() ||
+    const bool is_whole = changed.is_overgrown || changed.is_carrier || lacks_key ||
+                          removed_count != removed.size() ||
                           (holder.owner->is_foreign && holder.how == access::members);
     const py::object owner = is_alive(*holder.owner) ? or_none(holder.owner->address) : py::none();
-    return py::make_tuple(number, path[py::int_(0)], path[py::int_(1)], name_of(holder.how), owner,
+    return py::make_tuple(number, path[py::int_(0)], path[py::int_(1)], kind_of(holder), owner,
                           or_none(container), entries, removed, is_whole, is_reordered,
                           changed.latest.moment, changed.latest.serial,
                           changed.latest_removal.moment, changed.latest_removal.serial);
+}
+
+// Returns the nearest dict, list or set that has a path and still leads to a node without one, such
+// as a member of a set. It is null if there is none.
+state_holder* state_tracker::find_carrier(state_node& node) {
+    std::vector<state_node*> inner{&node};
+    for (std::size_t next = 0; next < inner.size() && next < longest_search; ++next) {
+        state_node* child = inner[next];
+        for (std::size_t at = 0; at < child->parents.size(); ++at) {
+            state_holder& parent = *child->parents[at];
+            if (!refresh(parent) ||
+                (parent.changed && std::ranges::binary_search(parent.changed->lost, child))) {
+                continue;
+            }
+            if (path_to(*parent.owner).is_none()) {
+                inner.push_back(parent.owner);
+            } else if (parent.has_dict() || parent.how == access::cached ||
+                       (parent.how == access::members && !PyTuple_Check(parent.owner->address))) {
+                return &parent;
+            }
+        }
+    }
+    return nullptr;
+}
+
+void state_tracker::make_carrier(state_holder& holder, change_mark mark) {
+    departure& changed = departure_of(holder);
+    changed.is_carrier = true;
+    changed.latest = std::ranges::max(changed.latest, mark, {}, &change_mark::serial);
 }
 
 py::dict state_tracker::changes_since(std::uint32_t serial) {
@@ -209,11 +281,25 @@ py::dict state_tracker::changes_since(std::uint32_t serial) {
         return changes;
     }
     const pass running(*this, false);
+    std::vector<state_holder*> carriers;
     for (std::size_t number = 0; number < m_departed.size(); ++number) {
         state_holder& holder = *m_departed[number];
-        if (!holder.is_muted && holder.changed->latest.serial > serial) {
-            changes[py::int_(number)] = describe(holder, number);
+        if (holder.is_muted || holder.changed->latest.serial <= serial) {
+            continue;
         }
+        const py::object description = describe(holder, number);
+        changes[py::int_(number)] = description;
+        const bool lacks_path = description.is_none() && refresh(holder);
+        if (state_holder* carrier = lacks_path ? find_carrier(*holder.owner) : nullptr) {
+            make_carrier(*carrier, holder.changed->latest);
+            if (std::ranges::find(carriers, carrier) == carriers.end()) {
+                carriers.push_back(carrier);
+            }
+        }
+    }
+    for (state_holder* carrier : carriers) {
+        const auto number = std::ranges::find(m_departed, carrier) - m_departed.begin();
+        changes[py::int_(number)] = describe(*carrier, static_cast<std::size_t>(number));
     }
     return changes;
 }
@@ -249,6 +335,11 @@ py::list state_tracker::opaque_objects(const packages& wanted) {
             const py::object path = each.has_changed ? path_to(*each.node) : py::none();
             if (!path.is_none()) {
                 found.append(py::make_tuple(or_none(object), path[py::int_(0)], path[py::int_(1)]));
+            } else if (each.has_changed) {
+                state_holder* carrier = find_carrier(*each.node);
+                if (carrier != nullptr && !departure_of(*carrier).is_carrier) {
+                    make_carrier(*carrier, next_mark());
+                }
             }
         }
     }

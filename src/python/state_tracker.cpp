@@ -88,6 +88,7 @@ state_tracker::pass::pass(state_tracker& tracker, bool is_import)
 state_tracker::pass::~pass() {
     m_tracker.m_unentered.clear();
     m_tracker.m_amended.clear();
+    m_tracker.m_late.clear();
     m_tracker.m_chosen.clear();
     m_tracker.m_policy.forget_classes();
     m_tracker.m_is_busy = false;
@@ -184,6 +185,11 @@ PyObject* state_tracker::container_of(state_holder& holder) {
     PyObject* container = holder.owner->address;
     if (holder.how == access::attribute) {
         container = attributes_of(container);
+    } else if (holder.is_weak()) {
+        container = references_in(container);
+        if (container == nullptr || PyDict_Check(container) != holder.has_dict()) {
+            return nullptr;
+        }
     } else if (Py_IS_TYPE(container, &PyDictProxy_Type)) {
         container = first_referent(container);
     }
@@ -249,6 +255,7 @@ void state_tracker::compare(state_holder& holder, PyObject* container) {
             return;
         }
     }
+    holder.has_stale_summaries = true;
     // Recording an import's changes may compare other holders, which use the scratch list too.
     const std::vector<held> live = is_overgrown ? std::vector<held>() : m_scratch;
     // A container that was not polled before the import may hold a cell's change.
@@ -258,18 +265,23 @@ void state_tracker::compare(state_holder& holder, PyObject* container) {
         amend(holder, live, is_import)) {
         return;
     }
+    departure& changed = departure_of(holder);
+    // A list cannot report a change, so one that is too long to compare keeps its first mark.
+    if (!(is_overgrown && was_overgrown && !holder.has_dict())) {
+        note_changes(holder, live, next_mark());
+        package.serial = m_serial;
+    }
+    changed.is_overgrown = is_overgrown;
+}
+
+departure& state_tracker::departure_of(state_holder& holder) {
     if (!holder.changed) {
         holder.changed = std::make_unique<departure>();
         holder.changed->seen = holder.baseline;
         holder.changed->marks.resize(holder.baseline.size());
         m_departed.push_back(&holder);
     }
-    // A list cannot report a change, so one that is too long to compare keeps its first mark.
-    if (!(is_overgrown && was_overgrown && !holder.has_dict())) {
-        note_changes(holder, live, next_mark());
-        package.serial = m_serial;
-    }
-    holder.changed->is_overgrown = is_overgrown;
+    return *holder.changed;
 }
 
 // Makes `live` what has been seen. What differs from the last look gets the mark.
@@ -296,10 +308,7 @@ void state_tracker::note_changes(state_holder& holder, const std::vector<held>& 
             seen.push_back(holder.baseline[*original]);
             kept.push_back(seen.back().value.node());
         } else {
-            const bool is_plain = now.key == nullptr || is_plain_key(now.key);
-            seen.push_back(
-                {is_plain ? identity::of_plain_key(now.key) : identity::of_digest(now.key),
-                 identity::of_digest(now.value)});
+            seen.push_back({identity::of_value(now.key), identity::of_value(now.value)});
         }
     }
     std::ranges::sort(kept);
@@ -359,7 +368,7 @@ bool state_tracker::amend(state_holder& holder, const std::vector<held>& live, b
         // A new process may get such a member at another index, so no path leads through it.
         const bool has_path = holder.how != access::members;
         baseline.push_back(has_path ? record(holder, now)
-                                    : state_entry{identity(), identity::of_digest(now.value)});
+                                    : state_entry{identity(), identity::of_value(now.value)});
         if (!is_bound_module) {
             PyObject* key = now.key != nullptr ? now.key : Py_None;
             m_amended.push_back({&holder, py::reinterpret_borrow<py::object>(key), !before});
@@ -433,12 +442,13 @@ void state_tracker::compare_all() {
     for (state_holder* holder : std::exchange(m_dirty, {})) {
         refresh(*holder);
     }
-    for (const state_package* package : m_chosen) {
+    for (state_package* package : m_chosen) {
         // An import's changes may add holders to the list, so this goes by index.
         for (std::size_t at = 0; at < package->polled.size(); ++at) {
             prefetch_after(package->polled, at);
             refresh(*package->polled[at]);
         }
+        poll_summaries(*package);
     }
 }
 

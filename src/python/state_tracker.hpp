@@ -6,8 +6,9 @@
 // containers are polled, by package. An object that arrives later is not entered, since it is sent
 // whole. What a change means is for _transfer/modules/ to say.
 //
-// The work is in three files. state_walk.cpp builds the graph, state_tracker.cpp compares, and
-// state_report.cpp tells Python what differs. Every call needs the GIL.
+// The work is in four files. state_walk.cpp builds the graph, state_functions.cpp watches the
+// functions that are left out of it, state_tracker.cpp compares, and state_report.cpp tells Python
+// what differs. Every call needs the GIL.
 #pragma once
 
 #include "python/address_map.hpp"
@@ -55,7 +56,8 @@ public:
     std::vector<std::string> packages_changed_since(std::uint32_t serial) const;
     // The holder with this number, from a Change, is never compared again.
     void mute(std::size_t number);
-    // The (object, module, steps) of each opaque object that may have changed.
+    // The (object, module, steps) of each opaque object that may have changed. For one that has no
+    // path, the container that carries it gets a mark instead.
     py::list opaque_objects(const packages& wanted);
     // The (module, steps) by which a new process finds its own of this object, or None.
     py::object path_of(py::handle object);
@@ -97,11 +99,21 @@ private:
     state_node* node_for(PyObject* object, bool may_be_weak);
     bool is_entered(const state_holder& parent, PyObject* value, int depth);
     bool is_entered_function(const state_holder& parent, PyObject* value, int depth);
-    bool has_changing_fields(const state_holder& parent, PyObject* function, int depth);
+    bool has_mutable_fields(const state_holder& parent, PyObject* function, int depth);
     bool belongs_elsewhere(PyObject* module_name) const;
     void enter(state_node& node, state_module& module);
+    void enter_key(state_holder& parent, state_node* key);
+    void enter_fields(state_node& function);
     void enter_instance(state_node& node);
+    void enter_weak_container(state_node& node);
     void add_holder(state_node& node, access how);
+
+    // state_functions.cpp
+    void summarise(state_holder& holder, PyObject* value);
+    void poll_summaries(state_package& package);
+    void note_present_functions(state_package& package);
+    void enter_late(state_holder& holder);
+    void keep_only_unchanged(const state_holder& holder, std::vector<held>& live) const;
 
     // state_tracker.cpp
     void choose_polled(const packages& polled);
@@ -112,14 +124,19 @@ private:
     PyObject* container_of(state_holder& holder);
     void compare(state_holder& holder, PyObject* container);
     void note_changes(state_holder& holder, const std::vector<held>& live, change_mark mark);
+    departure& departure_of(state_holder& holder);
     bool amend(state_holder& holder, const std::vector<held>& live, bool is_import);
     static void replace_baseline(state_holder& holder, std::vector<state_entry> baseline);
     change_mark next_mark() { return {m_moment, ++m_serial}; }
 
     // state_report.cpp
+    py::object key_of(state_holder& holder, const state_entry& entry);
+    py::object key_to(state_holder& holder, const state_node& node);
     bool is_usable_key(py::handle key, path_search& search);
     std::optional<py::list> steps_to(state_node& node, path_search& search);
     py::object path_to(state_node& node);
+    state_holder* find_carrier(state_node& node);
+    void make_carrier(state_holder& holder, change_mark mark);
     py::object describe(state_holder& holder, std::size_t number);
 
     state_policy m_policy;
@@ -139,6 +156,8 @@ private:
     std::vector<amendment> m_amended;
     std::vector<held> m_scratch;
     std::unordered_map<PyObject*, py::object> m_foreign;
+    // These functions and cells are being entered late. The flag tells whether one has changed.
+    std::unordered_map<PyObject*, bool> m_late;
     unsigned long m_thread;
     std::uint32_t m_pass = 0;
     std::uint32_t m_moment = 0;
@@ -151,6 +170,8 @@ private:
 };
 
 py::str name_of(access how);
+// The name of a holder's way of access, or "weak" for the entries of a weak container.
+py::str kind_of(const state_holder& holder);
 
 // One call of the tracker. The garbage collector is off during it, so no Python code runs, and an
 // object that has been found alive stays so.

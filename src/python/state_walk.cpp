@@ -17,9 +17,8 @@ constexpr std::size_t widest_installed = 100'000;
 constexpr std::size_t widest_local = 10'000;
 constexpr std::size_t most_entries_installed = 1'000'000;
 constexpr std::size_t most_entries_local = 100'000;
-// An installed package is recorded in full up to this many entries. What it has beyond them is
-// recorded without the closures of its methods and decorators, and without the attributes that its
-// functions are given later. In torch those would take tens of megabytes, and be slow to poll.
+// The global functions of an installed package are entered until it has this many entries, so that
+// their attributes report changes. Beyond that, and for methods, a summary takes far less memory.
 constexpr std::size_t entries_in_full = 20'000;
 // How far inside tuples and closures the walk looks for something that can change.
 constexpr int deepest_wrapper = 6;
@@ -47,14 +46,21 @@ bool is_namespace(PyObject* value) {
     return PyDict_CheckExact(value) && PyDict_GetItem(value, key) != nullptr;
 }
 
-bool wraps_another(PyObject* function) {
+// The result is borrowed, and is null if the function has no `__wrapped__`.
+PyObject* wrapped_by(PyObject* function) {
     static PyObject* const key = PyUnicode_InternFromString("__wrapped__");
     PyObject* attributes = reinterpret_cast<PyFunctionObject*>(function)->func_dict;
-    return attributes != nullptr && PyDict_GetItem(attributes, key) != nullptr;
+    return attributes != nullptr ? PyDict_GetItem(attributes, key) : nullptr;
+}
+
+bool has_fields(PyObject* function) {
+    return PyFunction_GET_DEFAULTS(function) != nullptr ||
+           PyFunction_GET_KW_DEFAULTS(function) != nullptr || !cells_of(function).empty();
 }
 
 bool has_members(PyObject* object) {
-    return PyList_Check(object) || PyTuple_Check(object) || PySet_Check(object) || is_deque(object);
+    return PyList_Check(object) || PyTuple_Check(object) || PyAnySet_Check(object) ||
+           is_deque(object);
 }
 
 bool has_slots(PyTypeObject* type) {
@@ -139,44 +145,44 @@ bool state_tracker::is_entered_function(const state_holder& parent, PyObject* va
     if (belongs_elsewhere(function->func_module)) {
         return false;
     }
-    // Any function may be given an attribute, but for each method that would take much memory.
     const bool is_global = parent.owner->is_root && depth == 0;
-    if (module.is_local || (is_global && !is_brief(module))) {
+    if (module.is_local || (is_global && !is_brief(module)) || m_late.contains(value)) {
         return true;
     }
-    if (is_brief(module) && parent.how == access::attribute &&
-        PyType_Check(parent.owner->address)) {
-        return false;
+    // A summary covers the closure only of a function that its parent holds directly.
+    if (depth > 0 && !cells_of(value).empty()) {
+        return true;
     }
     const auto own_attributes = function->func_dict != nullptr ? size_of(function->func_dict) : 0;
-    return own_attributes > (wraps_another(value) ? 1 : 0) ||
-           has_changing_fields(parent, value, depth);
+    PyObject* wrapped = wrapped_by(value);
+    return own_attributes > (wrapped != nullptr ? 1 : 0) ||
+           (wrapped != nullptr && is_entered(parent, wrapped, depth + 1)) ||
+           has_mutable_fields(parent, value, depth);
 }
 
-// Whether a function's defaults or its closure may change, or lead to something that may.
-bool state_tracker::has_changing_fields(const state_holder& parent, PyObject* function, int depth) {
-    if (is_brief(*parent.owner->module) && wraps_another(function)) {
-        return false;
-    }
+// Whether a function's defaults or its closure lead to something that may change.
+bool state_tracker::has_mutable_fields(const state_holder& parent, PyObject* function, int depth) {
     std::vector<held> fields;
     read_content(access::slot, function, fields);
-    return std::ranges::any_of(fields, [&](const held& field) {
-        // The dict of keyword defaults is the function's own, and counts as a tuple would.
-        if (!PyDict_CheckExact(field.value)) {
-            return is_entered(parent, field.value, depth + 1);
+    std::vector<held> content;
+    for (const held& field : fields) {
+        read_content(PyDict_Check(field.value) ? access::item : access::members, field.value,
+                     content);
+        const bool is_closure = field.value == PyFunction_GET_CLOSURE(function);
+        for (const held& each : content) {
+            PyObject* value = is_closure ? PyCell_GET(each.value) : each.value;
+            if (value != nullptr && is_entered(parent, value, depth + 1)) {
+                return true;
+            }
         }
-        std::vector<held> defaults;
-        read_content(access::item, field.value, defaults);
-        return std::ranges::any_of(
-            defaults, [&](const held& each) { return is_entered(parent, each.value, depth + 2); });
-    });
+    }
+    return false;
 }
 
 // Whether the value may change, or leads to something that may. `depth` counts the immutable
 // wrappers between the parent and the value.
 bool state_tracker::is_entered(const state_holder& parent, PyObject* value, int depth) {
-    if (is_atom(value) || PyModule_Check(value) || PyFrozenSet_Check(value) ||
-        depth > deepest_wrapper) {
+    if (is_atom(value) || PyModule_Check(value) || depth > deepest_wrapper) {
         return false;
     }
     if (PyType_Check(value)) {
@@ -192,32 +198,49 @@ bool state_tracker::is_entered(const state_holder& parent, PyObject* value, int 
         return is_entered_function(parent, value, depth);
     }
     if (PyCell_Check(value)) {
-        // A cell with a function or a class is nearly always a decorator's, or super()'s.
-        return !is_brief(*parent.owner->module) || !is_code(PyCell_GET(value));
+        return true;
     }
-    const bool is_tuple = PyTuple_Check(value) && Py_TYPE(value)->tp_dictoffset == 0;
-    if (is_tuple || is_wrapper(value)) {
+    const bool is_frozen =
+        (PyTuple_Check(value) || PyFrozenSet_Check(value)) && Py_TYPE(value)->tp_dictoffset == 0;
+    if (is_frozen || is_wrapper(value)) {
         if (size_of(value) > widest_installed) {
             return false;
         }
         std::vector<held> content;
-        read_content(is_tuple ? access::members : access::slot, value, content);
+        read_content(is_frozen ? access::members : access::slot, value, content);
         return std::ranges::any_of(
             content, [&](const held& inner) { return is_entered(parent, inner.value, depth + 1); });
     }
     return !is_namespace(value) && m_policy.treat(Py_TYPE(value)) != state_policy::treatment::leave;
 }
 
+// No path leads to an object that is only a dict's key, so the dict has to carry its changes.
+void state_tracker::enter_key(state_holder& parent, state_node* key) {
+    if (key == nullptr || key->module != nullptr || parent.how != access::item ||
+        is_code(key->address) || m_foreign.contains(key->address) ||
+        !is_entered(parent, key->address, 0)) {
+        return;
+    }
+    key->parents.add(&parent);
+    enter(*key, *parent.owner->module);
+}
+
 state_entry state_tracker::record(state_holder& parent, const held& live) {
     state_entry entry{key_identity(live.key), identity()};
+    enter_key(parent, entry.key.node());
     PyObject* value = live.value;
-    const bool has_path = parent.how != access::members || !PyAnySet_Check(parent.owner->address);
-    const bool is_own = parent.how == access::attribute && m_policy.is_bookkeeping(live.key);
+    const bool is_own =
+        parent.how == access::attribute &&
+        (m_policy.is_bookkeeping(live.key) ||
+         (parent.owner->is_weak_container && value == references_in(parent.owner->address)));
     // A worker's import of an installed module may not find the object, as a template's cannot.
     const bool is_unreachable = !parent.owner->module->is_local && m_foreign.contains(value) &&
                                 living_node(value) == nullptr;
-    if (!has_path || is_own || is_unreachable || !is_entered(parent, value, 0)) {
-        entry.value = identity::of_digest(value);
+    if (is_own || is_unreachable || !is_entered(parent, value, 0)) {
+        if (!is_own && !is_unreachable) {
+            summarise(parent, value);
+        }
+        entry.value = identity::of_value(value);
         return entry;
     }
     // numpy refuses to resize an array, and torch to swap a tensor, that has a weak reference.
@@ -227,6 +250,14 @@ state_entry state_tracker::record(state_holder& parent, const held& live) {
     if (node.module == nullptr) {
         node.is_foreign = m_foreign.contains(value);
         enter(node, *parent.owner->module);
+        if (PyFunction_Check(value)) {
+            if (node.module->is_local || m_late.contains(value) ||
+                has_mutable_fields(parent, value, 0)) {
+                enter_fields(node);
+            } else if (has_fields(value)) {
+                summarise(parent, value);
+            }
+        }
     }
     entry.value = identity::of_node(&node);
     return entry;
@@ -235,13 +266,8 @@ state_entry state_tracker::record(state_holder& parent, const held& live) {
 void state_tracker::enter(state_node& node, state_module& module) {
     node.module = &module;
     PyObject* object = node.address;
-    if (PyType_Check(object)) {
+    if (is_code(object)) {
         add_holder(node, access::attribute);
-    } else if (PyFunction_Check(object)) {
-        add_holder(node, access::attribute);
-        if (module.is_local || has_changing_fields(m_holders.back(), object, 0)) {
-            add_holder(node, access::slot);
-        }
     } else if (PyCell_Check(object)) {
         add_holder(node, access::variable);
     } else if (PyContextVar_CheckExact(object)) {
@@ -253,6 +279,11 @@ void state_tracker::enter(state_node& node, state_module& module) {
     }
 }
 
+void state_tracker::enter_fields(state_node& function) {
+    function.has_fields = true;
+    add_holder(function, access::slot);
+}
+
 void state_tracker::enter_instance(state_node& node) {
     PyObject* object = node.address;
     PyTypeObject* type = Py_TYPE(object);
@@ -262,6 +293,10 @@ void state_tracker::enter_instance(state_node& node) {
         module.entries > (module.is_local ? most_entries_local : most_entries_installed);
     if (is_too_large || m_policy.treat(type) == state_policy::treatment::opaque) {
         module.package->opaque.push_back({&node, digest_of_memory(object)});
+        return;
+    }
+    if (m_policy.treat(type) == state_policy::treatment::weak) {
+        enter_weak_container(node);
         return;
     }
     if (PyDict_Check(object) || type == &PyDictProxy_Type) {
@@ -279,6 +314,17 @@ void state_tracker::enter_instance(state_node& node) {
     }
 }
 
+void state_tracker::enter_weak_container(state_node& node) {
+    node.is_weak_container = true;
+    if (PyObject* references = references_in(node.address)) {
+        add_holder(node, PyDict_Check(references) ? access::item : access::members);
+    }
+    const bool is_subclass = !m_policy.is_machinery(module_of_class(Py_TYPE(node.address)));
+    if (is_subclass) {
+        add_holder(node, access::attribute);
+    }
+}
+
 void state_tracker::add_holder(state_node& node, access how) {
     auto& holder = m_holders.emplace_back();
     holder.owner = &node;
@@ -293,7 +339,8 @@ void state_tracker::add_holder(state_node& node, access how) {
     if (container == nullptr) {
         return;
     }
-    const bool is_fixed = PyTuple_Check(container) || is_wrapper(container);
+    const bool is_fixed =
+        PyTuple_Check(container) || PyFrozenSet_Check(container) || is_wrapper(container);
     if (holder.has_dict() ? !dicts_report : !is_fixed) {
         node.module->package->polled.push_back(&holder);
     }
@@ -309,8 +356,10 @@ void state_tracker::descend() {
         state_holder& holder = *m_unentered.front().holder;
         PyObject* container = m_unentered.front().container.ptr();
         read_content(holder.how, container, live);
+        keep_only_unchanged(holder, live);
         holder.version = holder.has_dict() ? version_of(container) : 0;
-        holder.indexable = static_cast<std::uint32_t>(live.size());
+        // A set has another order in each process.
+        holder.indexable = PyAnySet_Check(container) ? 0 : static_cast<std::uint32_t>(live.size());
         holder.baseline.reserve(live.size());
         for (const held& entry : live) {
             holder.baseline.push_back(record(holder, entry));
@@ -369,8 +418,8 @@ py::list state_tracker::absorb(const py::list& modules, const packages& polled) 
     descend();
     for (const auto& [holder, key, is_new] : std::exchange(m_amended, {})) {
         if (const py::object path = path_to(*holder->owner); !path.is_none()) {
-            effects.append(py::make_tuple(path[py::int_(0)], path[py::int_(1)],
-                                          name_of(holder->how), key, is_new));
+            effects.append(py::make_tuple(path[py::int_(0)], path[py::int_(1)], kind_of(*holder),
+                                          key, is_new));
         }
     }
     return effects;

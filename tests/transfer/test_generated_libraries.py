@@ -12,7 +12,7 @@ import pytest
 pytestmark = pytest.mark.chooses_workers
 
 HEAD = """
-import collections, contextlib, contextvars, functools, itertools, threading, types
+import collections, contextlib, contextvars, functools, itertools, threading, types, weakref
 import numpy as np
 
 class {plain}:
@@ -30,12 +30,16 @@ def {show}(value, seen):
     seen[id(value)] = len(seen), value
     if isinstance(value, np.ndarray):
         return value.tolist()
-    if isinstance(value, set):
-        return sorted(map(repr, value))
+    if isinstance(value, (set, frozenset, weakref.WeakSet)):
+        # Only one member is not a number, so that their order does not matter.
+        others = [{show}(each, seen) for each in value if type(each) is not int]
+        return sorted(each for each in value if type(each) is int), others
+    if isinstance(value, type):
+        return value.__name__
     if isinstance(value, (list, collections.deque)):
         return [{show}(each, seen) for each in value]
-    if isinstance(value, dict):
-        return [(key, {show}(each, seen)) for key, each in value.items()]
+    if isinstance(value, (dict, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)):
+        return [({show}(key, seen), {show}(each, seen)) for key, each in list(value.items())]
     if isinstance(value, {slotted}):
         return {show}(value.{a}, seen), {show}(value.{b}, seen)
     if isinstance(value, types.FunctionType):
@@ -73,7 +77,10 @@ def {edit}(value, seed, new):
     for _ in range(draw.randrange(4)):
         inner = ()
         if isinstance(value, (list, collections.deque)): inner = value
-        elif isinstance(value, dict): inner = value.values()
+        elif isinstance(value, dict):
+            inner = [*value.values(), *(key for key in value if isinstance(key, {plain}))]
+        elif isinstance(value, weakref.WeakKeyDictionary): inner = value.values()
+        elif isinstance(value, set): inner = value
         elif isinstance(value, {plain}): inner = [v for _, v in sorted(vars(value).items())]
         elif isinstance(value, {slotted}): inner = value.{a}, value.{b}
         inner = [each for each in inner if not isinstance(each, (int, float, str, type(None)))]
@@ -89,6 +96,16 @@ def {edit}(value, seed, new):
         if step == 0: value.pop(key, None)
         elif step == 1: value[key] = value.pop(key, new)
         else: value[key] = new
+        if isinstance(new, {plain}) and HAS_ODD_CONTAINERS: value[new] = step
+    elif isinstance(value, weakref.WeakKeyDictionary):
+        if step == 0: value.clear()
+        else: value[draw.choice(ANCHORS)] = new
+    elif isinstance(value, weakref.WeakValueDictionary):
+        if step == 0: value.pop(1, None)
+        else: value[step] = draw.choice(ANCHORS)
+    elif isinstance(value, weakref.WeakSet):
+        value.clear()
+        if step: value.add(draw.choice(ANCHORS))
     elif isinstance(value, set):
         value ^= {{step}}
     elif isinstance(value, np.ndarray):
@@ -98,13 +115,20 @@ def {edit}(value, seed, new):
 """
 
 
+# From this seed on, libraries also have weak containers, sets of objects, and objects as keys.
+FIRST_WITH_ODD_CONTAINERS = 10_000
+
+
 class Library:
     def __init__(self, seed):
+        self.has_odd_containers = seed >= FIRST_WITH_ODD_CONTAINERS
         self.draw = random.Random(seed)
         self.name = f"{self.word()}{seed}"
         self.words = {each: self.word() for each in ("plain", "slotted", "show", "edit", "a", "b")}
         self.describe, self.getters, self.setters, self.managers = self.word(), [], [], []
         parts = [HEAD.format(**self.words), EDIT.format(**self.words)]
+        parts.append(f"HAS_ODD_CONTAINERS = {self.has_odd_containers}")
+        parts.append("ANCHORS = [{plain}, {slotted}, {plain}()]".format(**self.words))
         for _ in range(self.draw.randint(2, 6)):
             parts.append(self.place())
         reads = ", ".join(f"{getter}()" for getter in self.getters)
@@ -121,6 +145,18 @@ class Library:
         if depth == 0 or draw.random() < 0.25:
             return draw.choice(["None", "0", "1", "2.5", "'s'", "(1, 2)", "{1}", "np.ones(2)"])
         first, second = self.value(depth - 1, prefix), self.value(depth - 1, prefix)
+        if self.has_odd_containers and draw.random() < 0.5:
+            instance = f"{prefix}{words['plain']}({words['a']}={first})"
+            return draw.choice(
+                [
+                    f"{{(int, 'key'): {first}, frozenset([str]): {second}}}",
+                    f"{{{instance}: {second}}}",
+                    f"{{{instance}}}",
+                    f"weakref.WeakKeyDictionary({{{prefix}ANCHORS[{draw.randrange(3)}]: {first}}})",
+                    f"weakref.WeakValueDictionary({{1: {prefix}ANCHORS[{draw.randrange(3)}]}})",
+                    "weakref.WeakSet()",
+                ]
+            )
         return draw.choice(
             [
                 f"[{first}, {second}]",
@@ -192,7 +228,7 @@ def check(start_kernel, tmp_path, workers, seeds):
         folder = installed if seed % 2 else kernel.folder
         (folder / f"{library.name}.py").write_text(library.source)
     kernel.run(f"""
-        import collections, importlib, numpy as np
+        import collections, importlib, weakref, numpy as np
         from unittest import mock
         sys.path.append({str(installed)!r})
         importlib.invalidate_caches()
@@ -218,6 +254,8 @@ def check(start_kernel, tmp_path, workers, seeds):
         ("warm", range(40)),
         pytest.param("cold", range(100, 108), marks=pytest.mark.slow),
         ("forked", range(200, 240)),
+        ("warm", range(10_000, 10_030)),
+        ("forked", range(10_100, 10_130)),
         # In these, an import's container is displaced, freed, or shared by two places.
         ("warm", [1121, 1782, 1860, 1886]),
         ("forked", [1088, 1342, 1830, 2331, 3698, 4553, 4803, 5593]),
@@ -228,7 +266,7 @@ def test_generated_libraries(start_kernel, tmp_path, workers, seeds):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("first", range(1000, 6000, 50))
+@pytest.mark.parametrize("first", [*range(1000, 3500, 50), *range(11_000, 13_500, 50)])
 def test_many_generated_libraries(start_kernel, tmp_path, first):
     workers = ["warm", "forked", "warm", "forked", "cold"][first // 50 % 5]
     check(start_kernel, tmp_path, workers, range(first, first + 50))

@@ -13,7 +13,7 @@ from xspawn._transfer.definitions.packed import PackedValue
 from xspawn._transfer.definitions.packing import Packer
 from xspawn._transfer.model import registry, unsendable
 from xspawn._transfer.model.registry import Record
-from xspawn._transfer.modules import initializers, settings, table
+from xspawn._transfer.modules import binding_names, initializers, settings, table
 from xspawn._transfer.modules.differences import Site
 from xspawn._transfer.send.capture import Capture
 from xspawn._transfer.send.capture import capture as search
@@ -107,7 +107,11 @@ class Explanation(Table):
                         _IN_A_STRING if _is_only_a_word(capture, record, name) else _remark(packed),
                     ]
                 )
-        total = sum(packed.size for packed in capture.bindings.values())
+        total = sum(
+            packed.size
+            for (uid, name), packed in capture.bindings.items()
+            if not (uid == "places" and binding_names.is_about_import_order(name))
+        )
         notes = [f"In all: {_core.byte_size(total)}.", _how_it_would_start()]
         if root.problems:
             notes.append(f"The object itself {_remark(root)}")

@@ -37,10 +37,10 @@ __import__("importlib").import_module("xspawn._kept").run(__package__, name={nam
 
 def _drop_unneeded_pasts(found: Capture) -> None:
     """Leave out the former values that none of the code's imports can see, such as an old key."""
-    names = {
-        (uid, name): binding_names.parse(name) for uid, name in found.bindings if uid == "places"
-    }
-    pasts = {key: name.module for key, name in names.items() if name.sort is Sort.PAST}
+    pasts: dict[Key, str] = {}
+    for uid, name in found.bindings:
+        if uid == "places" and (parsed := binding_names.parse(name)).sort is Sort.PAST:
+            pasts[uid, name] = parsed.module
     reaches, is_used = reach.among(set(pasts.values())), found.uses()
     seen = {module for importer in found.possible_imports() for module in reaches.get(importer, ())}
     for key, module in pasts.items():

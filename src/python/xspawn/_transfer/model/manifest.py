@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 # Formats 1 to 3 are read by the same code. They have fewer kinds, names and ways to set a place.
-FORMAT = 4
+FORMAT = 5
 
 Key = tuple[str, str]  # A binding: the uid of what holds it, and its name.
 Address = tuple[int, int]  # The address of an object, and that of its type.

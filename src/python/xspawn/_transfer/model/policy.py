@@ -69,6 +69,9 @@ OPAQUE_CLASSES = (
     *("pandas.core.generic.NDFrame", "torch.Tensor", "torch._C.Generator"),
 )
 
+# The tracker records the weak references in these, and weak_containers.py follows them.
+WEAK_CLASSES = "weakref.WeakKeyDictionary", "weakref.WeakValueDictionary", "_weakrefset.WeakSet"
+
 # Instances of these never change, or are handles of one process, or are sent by table.py.
 UNENTERED_CLASSES = (
     *("classmethod_descriptor", "code", "frame", "generator", "getset_descriptor"),

@@ -39,6 +39,11 @@ def parse(name: str) -> Parsed:
     return Parsed(module, Sort.PLACE if word[0].isdigit() else Sort(word), detail)
 
 
+def is_about_import_order(name: str) -> bool:
+    """Tell whether a binding is one of those that epochs.py makes."""
+    return parse(name).sort in (Sort.EPOCHS, Sort.REACHES, Sort.PAST)
+
+
 def of_place(module: str, number: str, title: str) -> str:
     return f"{module} {number} {title}"
 

@@ -61,7 +61,9 @@ def is_ordered(module: str, how: str) -> bool:
 
     Only then is it known whether a change of that container came before the import.
     """
-    return how in ("attribute", "item") or (how != "cached" and imports.is_users_module(module))
+    return how in ("attribute", "item") or (
+        how not in ("cached", "weak") and imports.is_users_module(module)
+    )
 
 
 class _Snapshot(NamedTuple):

@@ -138,8 +138,12 @@ class Ledger:
         That is the content of objects that came after the import, opaque objects, and getters.
         """
         self.note_changes()
+        if packages and self._bindings is not None:
+            self._refresh(packages, self._bindings)
+            self.note_changes()  # Reading an opaque object may have marked its container.
         if packages is None or self._bindings is None:
             self._untracked = [*self._opaque_places(None), *self.getters.places()]
+            self.note_changes()
             self._choose_following()
             epochs = self._tracking.epochs
             self._following += epochs.copied_patches(self._following)
@@ -151,8 +155,6 @@ class Ledger:
                 is_due = packages is None or paths.package_of(place.module) in packages
                 bindings[self._name_of(place)] = self._payload_of(place, is_due)
             self._bindings = bindings
-        elif packages:
-            self._refresh(packages, self._bindings)
 
     def _refresh(self, packages: list[str], bindings: dict[str, object]) -> None:
         """Read again the places of these packages, and replace the payloads that differ."""
@@ -220,6 +222,8 @@ class Ledger:
         if serial == place.serial:
             return why
         why = self._resources.bond_of(place)
+        if place.how == "frozen":
+            why = "a member of a frozenset"
         if not why:
             packer, addresses = Packer(str, store=True, locate=self.locate), AddressFinder()
             if imports.is_installed(place.module):
@@ -248,6 +252,7 @@ class Ledger:
         in_threads = self._resources.modules_in_threads() if candidates else set()
         obstacles: dict[str, dict[Site, str]] = {}
         dropped: set[Place] = set()
+        alone: dict[tuple[str, Site], str] = {}
         for place in candidates:
             if place.site is None or not self._is_vetted(place):
                 continue
@@ -257,11 +262,18 @@ class Ledger:
                 dropped.add(place)  # A function that caches its results can compute them again.
                 continue
             if not why and is_installed and (place.module, place.site.run) in in_threads:
-                is_patch = policy.is_machinery(place.module) or place.how == "cached"
+                is_patch = policy.is_machinery(place.module) or place.how in ("cached", "weak")
                 why = "" if is_patch else "a thread"
-            if why:
+            if why and place.how in ("weak", "frozen"):
+                # This is no part of a set-up, so the statement's other changes go.
+                dropped.add(place)
+                alone[paths.package_of(place.module), place.site] = (
+                    f"{place.site} made a change with {why} in `{place.title}`, which stays "
+                    f"behind in this process. {_CURE}"
+                )
+            elif why:
                 obstacles.setdefault(_unit_of(place), {}).setdefault(place.site, why)
-        self._following, self._stays = [], dict(self.getters.unseen())
+        self._following, self._stays = [], {**self.getters.unseen(), **alone}
         for unit, reasons in obstacles.items():
             for site, why in reasons.items():
                 self._stays[paths.package_of(unit), site] = (
@@ -306,7 +318,8 @@ class Ledger:
             return path
         is_named = len(steps) <= 2 and all(how in ("attribute", "slot") for how, _ in steps)
         is_sent = not policy.is_machinery(module) and not listed.is_listed(module, steps)
-        return path if is_named and is_sent and type(obj) in (dict, list, set) else None
+        is_shared = is_sent and (is_named or binding is not None)
+        return path if is_shared and type(obj) in (dict, list, set) else None
 
     def _imports(self) -> Iterator[tuple[str, object]]:
         """List the imports that a worker has to repeat, each with the modules that call for it."""

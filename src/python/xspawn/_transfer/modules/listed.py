@@ -149,6 +149,13 @@ PURE_CACHES = (
     *("pandas", "pytorch_lightning", "scipy", "sklearn", "sympy", "torch"),
 )
 
+# The weak containers in these packages are caches, or list this process's own objects.
+DERIVED_WEAK_CONTAINERS = (
+    *PURE_CACHES,
+    *("click", "cloudpickle", "dask", "dateutil", "distributed", "filelock", "joblib", "locket"),
+    *("loguru", "mako", "multiprocess", "pydantic", "sqlalchemy", "tqdm"),
+)
+
 # Each pair is a class, and an attribute that its subclasses or instances get on their first use in
 # any process.
 DERIVED_ATTRIBUTES = (
@@ -187,9 +194,12 @@ def is_listed(module: str, steps: paths.Steps) -> bool:
     """Tell whether the place at the end of these steps is listed, or inside one that is."""
     if policy.is_compilers(module):
         return True
-    if steps and steps[-1][0] == "cached" and paths.package_of(module) in PURE_CACHES:
+    how = steps[-1][0] if steps else ""
+    if how == "cached" and paths.package_of(module) in PURE_CACHES:
         return True
-    is_inside_a_member = any(how in ("item", "members") for how, _ in steps[:-1])
+    if how == "weak" and paths.package_of(module) in DERIVED_WEAK_CONTAINERS:
+        return True
+    is_inside_a_member = any(way in ("item", "members") for way, _ in steps[:-1])
     if is_inside_a_member and is_shallow_registry(module, steps):
         return True
     return not _PATHS.isdisjoint(_prefixes(module, steps))

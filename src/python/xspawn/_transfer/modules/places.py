@@ -1,20 +1,21 @@
 """Places, the units in which state inside modules travels, as made from the tracker's changes.
 
-A place travels as (steps, how, content, serial), and applying.py applies it. Its content is:
+A place travels as (steps, how, content, serial), and putting.py applies it. Its content is:
 
 | how | The steps lead to | Content |
 |---|---|---|
 | slot | One value | () if it is gone; (value,); or (None, address) for the import's own |
 | items | A dict | How many keys are gone (-1 for all), those keys, and then keys and values |
 | members | A list, deque or set | How many go in front (-1: these are all), 0, and the added |
+| weak | A weak container | Whether these are all its entries, and then keys and values |
 | cached | A functools.lru_cache | Its entries, each as (args, kwargs, result) |
 | whole, count | What opaque.py knows | (a copy,), or (the counter's repr,) |
+| frozen | A frozenset | (), since a change in a member that has no path cannot be sent |
 | accessors | A module | A getter's name, its setters' names, and the value |
 """
 
 import collections
 import functools
-import sys
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -24,7 +25,7 @@ from xspawn import _core
 from xspawn._base import imports, patching
 from xspawn._transfer.definitions import inherited
 from xspawn._transfer.model import classes, paths, policy
-from xspawn._transfer.modules import caches, listed
+from xspawn._transfer.modules import caches, function_caches, listed, weak_containers
 from xspawn._transfer.modules.differences import Change, Entry, Site
 from xspawn._transfer.values import library_objects, reducers
 
@@ -37,7 +38,6 @@ _PLAIN_CLASSES = frozenset(
         *("decimal.Decimal", "re.Pattern", "numpy.generic", "numpy.dtype", "torch.dtype"),
     ]
 )
-_DISPATCHER_CODE = functools.singledispatch(id).dispatch.__code__
 
 
 @dataclass(eq=False)
@@ -53,7 +53,7 @@ class Place:
     # This identifies the place in this process, from one hand-over to the next.
     key: object = None
     keys: list[object] = field(default_factory=list)  # The keys of a dict that have changed.
-    added: list[object] = field(default_factory=list)  # The new members of a list or set.
+    added: list[object] = field(default_factory=list)  # These members or keys are new.
     # Whether the place is again as the import left it. It then matters only to a worker that has
     # had another value.
     is_undone: bool = False
@@ -120,39 +120,6 @@ def _is_lazy_export(change: Change, entry: Entry) -> bool:
     return bool(name == entry.key and home == paths.package_of(change.module))
 
 
-def _above(change: Change, count: int) -> object:
-    """Return what now stands so many steps above a changed container, or None."""
-    try:
-        return paths.follow(change.module, change.steps[:-count])
-    except (LookupError, TypeError):  # The notebook has removed or replaced a part of the path.
-        return None
-
-
-def _is_ufunc_cache(change: Change) -> bool:
-    """Tell whether a change is in the ufuncs that a numpy.vectorize makes as it is called."""
-    how, key = change.steps[-1] if change.steps else ("", None)
-    if how != "attribute" or key != "_ufunc":
-        return False
-    return type(_above(change, 1)) is getattr(sys.modules.get("numpy"), "vectorize", None)
-
-
-def _is_dispatch_cache(change: Change) -> bool:
-    """Tell whether a change is in the closure of a functools.singledispatch function.
-
-    That closure holds a cache token for this process's abstract base classes.
-    """
-    if change.how != "variable" or len(change.steps) < 2:
-        return False
-    function = _above(change, 2)
-    _, index = change.steps[-1]
-    code = getattr(function, "__code__", None)
-    return (
-        code is not None
-        and code.co_filename == _DISPATCHER_CODE.co_filename
-        and code.co_freevars[index] in _DISPATCHER_CODE.co_freevars
-    )
-
-
 class Places:
     """The maker of places from changes. It remembers which keys workers may have been given."""
 
@@ -168,9 +135,13 @@ class Places:
         is_listed = change.how not in ("attribute", "slot") and listed.is_listed(
             change.module, (*change.steps, (change.how, None))
         )
-        if _is_ufunc_cache(change) or (is_installed and (is_listed or _is_dispatch_cache(change))):
+        if function_caches.includes(change) or (is_installed and is_listed):
             self._tracker.mute(change.number)
             return []
+        if change.how == "weak":
+            return [self._weak_entries(change)]
+        if issubclass(type(change.container), frozenset):
+            return [self._whole_place(change, "frozen", ())]
         if change.how == "item":
             return [self._items(change)]
         if change.how == "members" and listed.is_shallow_registry(change.module, change.steps):
@@ -219,7 +190,23 @@ class Places:
         place = self._whole_place(change, "items", (*head, *flat))
         changed = [each.key for each in entries if not each.is_as_imported]
         place.keys = [*change.removed, *changed]
+        place.added = [each.key for each in entries if each.is_new]
         place.is_undone = not (place.keys or change.is_whole or change.is_reordered)
+        return place
+
+    def _weak_entries(self, change: Change) -> Place:
+        """Make the place for a weak container. Mostly, only the new entries have to be sent."""
+        is_whole = change.is_whole or change.is_reordered or bool(change.removed)
+        if is_whole or not all(each.is_new for each in change.entries):
+            self._sent_whole.add(change.number)
+        is_whole = change.number in self._sent_whole
+        entries = [(each.key, each.value) for each in change.entries]
+        if is_whole:
+            entries = weak_containers.all_entries(change.owner)
+        pairs = list(weak_containers.to_send(change.owner, entries))
+        flat = [self._locate(each) for pair in pairs for each in pair]
+        place = self._whole_place(change, "weak", (is_whole, *flat))
+        place.is_undone = not (pairs or is_whole)
         return place
 
     def _users_members(self, change: Change) -> Place:

@@ -15,7 +15,6 @@ from xspawn._os.this import system
 from xspawn._transfer.model import paths
 from xspawn._transfer.model.manifest import LazyValue
 from xspawn._transfer.modules import binding_names, past_views, turning
-from xspawn._transfer.modules.binding_names import Sort
 from xspawn._transfer.modules.past_views import View
 
 
@@ -140,7 +139,7 @@ def attributes_in_force() -> set[str]:
 
 def receive(name: str, value: LazyValue) -> bool:
     """Keep a binding if it is one of those that epochs.py makes, and tell whether it is."""
-    if binding_names.parse(name).sort not in (Sort.EPOCHS, Sort.REACHES, Sort.PAST):
+    if not binding_names.is_about_import_order(name):
         return False
     past_views.receive(name, value)
     if clock.begin_import not in loading.before_each:

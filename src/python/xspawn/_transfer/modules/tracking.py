@@ -173,9 +173,11 @@ class Tracking:
         is_nested = bool(loading.under_way())
         for module, steps, is_new in self.absorb(polled):
             package = paths.package_of(module)
-            is_cached_call = steps[-1][0] == "cached"
+            how, key = steps[-1]
+            # To use another package's cache, or to be put on its list of instances, is no effect.
+            is_cached_call = how == "cached" or (how == "weak" and not importer.is_local)
             is_own_doing = is_nested and package == importer.package
-            is_bookkeeping = steps[-1][0] == "attribute" and steps[-1][1] in policy.BOOKKEEPING
+            is_bookkeeping = how == "attribute" and key in policy.BOOKKEEPING
             if is_cached_call or is_own_doing or is_bookkeeping:
                 continue
             is_unsent = listed.is_listed(module, steps) or policy.is_machinery(module)

@@ -31,7 +31,7 @@ from xspawn._transfer.model.manifest import (
     SealedPickle,
 )
 from xspawn._transfer.model.registry import ABSENT, Record
-from xspawn._transfer.modules import applying
+from xspawn._transfer.modules import applying, putting
 from xspawn._transfer.values import constants, device_tensors, jax_arrays
 
 _PICKLES = ("pickle", SEALED)
@@ -395,7 +395,7 @@ class Restoration:
         for uid, record in self._new.items():
             record.kind.finish(self._objects[uid])
         if self._new:
-            applying.drop_doubles()
+            putting.drop_doubles()
 
 
 def load(path: str) -> Restoration:

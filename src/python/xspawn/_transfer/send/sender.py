@@ -211,7 +211,7 @@ class Sender:
         if steady and steady.value is value and steady.packed.form == INHERITED:
             return steady
         if steady and steady.packed.form == INHERITED:
-            del self._steady[key]
+            del self._steady[key], steady
         earlier = self._large.get(key)
         if earlier and earlier.walk and self._reusable(key, record, value):
             return earlier
@@ -242,7 +242,11 @@ class Sender:
             if record.kind.is_summary:
                 return known if is_equal(known.value, value) else None
             # The ledger gives the same object for as long as a place's content is unchanged.
-            return known if known.value is value and self._has_needs(known) else None
+            if known.value is value and self._has_needs(known):
+                return known
+            # What only this entry keeps in a weak container must go before the place is packed.
+            del self._steady[key]
+            return None
         known = self._large.get(key)
         if self._exact or not known or known.value is not value or self._trust.is_time_to_check:
             return None

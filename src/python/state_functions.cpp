@@ -1,0 +1,205 @@
+// The state tracker's summaries of functions, whose fields it has not entered.
+//
+// A large package has tens of thousands of functions, and almost none of them ever changes. To
+// enter each would take tens of megabytes. A function that leads to nothing mutable therefore only
+// gets a summary of each of its parts, and is entered once one of those differs.
+
+#include "python/state_digest.hpp"
+#include "python/state_tracker.hpp"
+
+#include <algorithm>
+#include <set>
+#include <span>
+
+namespace xspawn::python {
+namespace {
+
+// Returns the function itself or one of its cells.
+PyObject* object_of(const function_part& part) {
+    if (part.cell == function_part::own) {
+        return part.function;
+    }
+    // Another function may have got the address of the one that was summarised.
+    PyObject* closure = PyFunction_GET_CLOSURE(part.function);
+    const bool has_cell = closure != nullptr && std::cmp_less(part.cell, Py_SIZE(closure));
+    return has_cell ? PyTuple_GET_ITEM(closure, part.cell) : part.function;
+}
+
+bool has_changed(const function_part& part) {
+    PyObject* object = object_of(part);
+    if (object != part.function) {
+        return !part.value.matches(PyCell_GET(object));
+    }
+    return !part.value.matches(PyFunction_GET_DEFAULTS(object)) ||
+           part.digest_of_dicts != digest_of_dicts(object);
+}
+
+// Returns the function that a value is or that a class or static method wraps, or else null.
+PyObject* function_behind(PyObject* value) {
+    if (Py_IS_TYPE(value, &PyClassMethod_Type) || Py_IS_TYPE(value, &PyStaticMethod_Type)) {
+        value = first_referent(value);
+    }
+    return PyFunction_Check(value) ? value : nullptr;
+}
+
+// Whether the holder has only imported a function from the module that defines it.
+bool is_reexport(const state_holder& holder, PyObject* function) {
+    PyObject* globals = PyFunction_GET_GLOBALS(function);
+    PyObject* name = reinterpret_cast<PyFunctionObject*>(function)->func_name;
+    return holder.owner->is_root && PyModule_GetDict(holder.owner->address) != globals &&
+           PyUnicode_CheckExact(name) && PyDict_GetItem(globals, name) == function;
+}
+
+// A function is fetched first, and a little later what it points to.
+void prefetch_after(const std::vector<function_part>& parts, std::size_t at) {
+    constexpr std::size_t stage = 12;
+    if (at + (2 * stage) >= parts.size()) {
+        return;
+    }
+    const auto* further = reinterpret_cast<PyFunctionObject*>(parts[at + (2 * stage)].function);
+    __builtin_prefetch(static_cast<const void*>(&further->func_defaults));
+    __builtin_prefetch(static_cast<const void*>(&further->func_dict));
+    if (const function_part& part = parts[at + stage]; part.is_present) {
+        const auto* nearer = reinterpret_cast<PyFunctionObject*>(part.function);
+        __builtin_prefetch(nearer->func_closure);
+        __builtin_prefetch(nearer->func_dict);
+        __builtin_prefetch(nearer->func_kwdefaults);
+    }
+}
+
+} // namespace
+
+void state_tracker::summarise(state_holder& holder, PyObject* value) {
+    PyObject* function = function_behind(value);
+    if (function == nullptr || holder.owner->module->is_machinery ||
+        belongs_elsewhere(PyFunction_GET_MODULE(function)) ||
+        (is_reexport(holder, function) && !may_know(function))) {
+        return;
+    }
+    state_package& package = *holder.owner->module->package;
+    if (!std::exchange(holder.has_summaries, true)) {
+        package.summarised.push_back(&holder);
+    }
+    package.summaries.push_back({&holder, function,
+                                 identity::of_value(PyFunction_GET_DEFAULTS(function)),
+                                 digest_of_dicts(function), function_part::own});
+    std::uint32_t number = 0;
+    for (PyObject* cell : cells_of(function)) {
+        package.summaries.push_back(
+            {&holder, function, identity::of_value(PyCell_GET(cell)), 0, number++});
+    }
+}
+
+// A function that its holder has lost keeps its summary, since a patch may be undone.
+void state_tracker::note_present_functions(state_package& package) {
+    std::unordered_map<const state_holder*, std::set<PyObject*>> present;
+    std::vector<held> live;
+    // An import's changes may add holders to the list, so this goes by index.
+    for (std::size_t at = 0; at < package.summarised.size(); ++at) {
+        constexpr std::size_t ahead = 8;
+        if (at + ahead < package.summarised.size()) {
+            __builtin_prefetch(&package.summarised[at + ahead]->life);
+        }
+        state_holder& holder = *package.summarised[at];
+        const bool is_reporting = holder.dict != nullptr && !holder.is_dirty && !holder.is_muted;
+        const bool is_alive = is_reporting || refresh(holder);
+        if (is_alive == holder.had_container && !holder.has_stale_summaries) {
+            continue;
+        }
+        holder.had_container = is_alive;
+        holder.has_stale_summaries = false;
+        std::set<PyObject*>& functions = present[&holder];
+        if (is_alive) {
+            read_content(holder.how, container_of(holder), live);
+            for (const held& entry : live) {
+                functions.insert(function_behind(entry.value));
+            }
+        }
+    }
+    if (present.empty()) {
+        return;
+    }
+    for (function_part& part : package.summaries) {
+        if (const auto found = present.find(part.holder); found != present.end()) {
+            part.is_present = found->second.contains(part.function);
+        }
+    }
+}
+
+// Enters the functions in `m_late` that a holder has. Their changed parts get an empty baseline, so
+// all that those hold counts as changed.
+void state_tracker::enter_late(state_holder& holder) {
+    if (!refresh(holder)) {
+        return;
+    }
+    std::vector<held> live;
+    read_content(holder.how, container_of(holder), live);
+    const std::size_t first_new = m_holders.size();
+    for (const held& now : live) {
+        if (!m_late.contains(function_behind(now.value))) {
+            continue;
+        }
+        const auto at = entry_index(holder.baseline, holder.has_keys()).find(now, 0);
+        if (at && holder.baseline[*at].value.matches(now.value)) {
+            holder.baseline[*at] = record(holder, now);
+            // Of a function that was entered before, only the attributes may have been recorded.
+            state_node* node = living_node(function_behind(now.value));
+            if (node != nullptr && node->module != nullptr && !node->has_fields) {
+                enter_fields(*node);
+            }
+        }
+    }
+    descend();
+    // While the new holders are compared, an import's changes to them must be recorded as usual.
+    auto late = std::exchange(m_late, {});
+    for (std::size_t at = first_new, end = m_holders.size(); at < end; ++at) {
+        state_holder& added = m_holders[at];
+        const auto found = late.find(added.owner->address);
+        if (found != late.end() && found->second && !added.is_muted) {
+            compare(added, container_of(added));
+        }
+    }
+    descend();
+    m_late = std::move(late);
+}
+
+// A summary does not tell what has changed in a part, only that a function has kept its closure and
+// the function that it wraps.
+void state_tracker::keep_only_unchanged(const state_holder& holder, std::vector<held>& live) const {
+    const auto found = m_late.find(holder.owner->address);
+    if (found == m_late.end() || !found->second) {
+        return;
+    }
+    std::erase_if(live, [](const held& entry) {
+        return entry.key == nullptr || !PyUnicode_CheckExact(entry.key) ||
+               (PyUnicode_CompareWithASCIIString(entry.key, "__closure__") != 0 &&
+                PyUnicode_CompareWithASCIIString(entry.key, "__wrapped__") != 0);
+    });
+}
+
+void state_tracker::poll_summaries(state_package& package) {
+    note_present_functions(package);
+    std::vector<state_holder*> holders;
+    for (std::size_t at = 0; at < package.summaries.size(); ++at) {
+        prefetch_after(package.summaries, at);
+        if (const function_part& part = package.summaries[at];
+            part.is_present && has_changed(part)) {
+            m_late.try_emplace(part.function, false);
+            m_late[object_of(part)] = true;
+            if (holders.empty() || holders.back() != part.holder) {
+                holders.push_back(part.holder);
+            }
+        }
+    }
+    if (holders.empty()) {
+        return;
+    }
+    std::erase_if(package.summaries,
+                  [&](const function_part& part) { return m_late.contains(part.function); });
+    for (state_holder* holder : holders) {
+        enter_late(*holder);
+    }
+    m_late.clear();
+}
+
+} // namespace xspawn::python

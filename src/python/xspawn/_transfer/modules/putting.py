@@ -1,0 +1,215 @@
+"""Putting one place's content into a module of this process. places.py describes each content."""
+
+import contextlib
+import functools
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from xspawn._transfer.definitions import inherited
+from xspawn._transfer.model import paths
+from xspawn._transfer.model.registry import ABSENT
+from xspawn._transfer.modules import caches, opaque, places, weak_containers, written
+from xspawn._transfer.modules.places import is_equal
+from xspawn._transfer.values import library_objects
+
+# For each binding: its list or set, and the members that the binding has put there.
+_added: dict[str, tuple[Any, list[Any]]] = {}
+# For each binding: the keys that it has added to a dict, or the entries to a weak container.
+_added_keys: dict[str, list[object]] = {}
+_weak_entries: dict[str, list[weak_containers.Pair]] = {}
+
+
+class Put(NamedTuple):
+    """A place that has arrived."""
+
+    name: str  # This is the name of its binding.
+    module: str
+    steps: paths.Steps
+    how: str
+    content: tuple[Any, ...]
+    # Whether the owner's tracker saw the change, and so knows which imports came before it.
+    is_dated: bool
+
+    def target(self) -> Any:
+        """Return this process's own object at the end of the steps."""
+        return paths.follow(self.module, self.steps)
+
+
+def _put_slot(put: Put) -> None:
+    """Set or delete one attribute, item or variable. places.py describes each kind of content."""
+    holder, (how, key) = paths.follow(put.module, put.steps[:-1]), put.steps[-1]
+    now = paths.read(holder, how, key)
+    original = paths.remember(holder, how, key, now) if how != "property" else now
+    if len(put.content) == 2:  # The notebook has put the import's own value back.
+        if original is paths.UNKNOWN:
+            original = paths.found_original(
+                holder, how, key, inherited.find_anywhere(put.content[1])
+            )
+        value = original
+    else:
+        value = put.content[0] if put.content else ABSENT
+    if how == "attribute":
+        is_original = None if value is original else lambda obj: obj is original
+        library_objects.note_replaced(holder, key, is_original)
+    if put.is_dated:
+        written.note_entry(put.module, put.steps[:-1], holder, (how, key), original)
+    if how != "property" or not is_equal(now, value):
+        paths.write(holder, how, key, value)
+
+
+def _put_items(put: Put) -> None:
+    """Remove and set the entries of a dict."""
+    holder, (count, *rest) = put.target(), put.content
+    gone = list(dict.keys(paths.items_of(holder))) if count == places.WHOLE else rest[:count]
+    pairs = rest[max(count, 0) :]
+    # A key that is compared by identity arrives as a new object, so its last copy has to go.
+    earlier, keys = set(_added_keys.get(put.name, ())), pairs[::2]
+    if not earlier <= {*keys, *gone}:
+        gone = [*gone, *earlier]
+    _added_keys[put.name] = []
+    changes = [*((key, ABSENT) for key in gone), *zip(keys, pairs[1::2], strict=True)]
+    # functools.singledispatch remembers which overload each class gets.
+    owner = (
+        paths.follow(put.module, put.steps[:-1])
+        if put.steps[-1] == ("attribute", "registry")
+        else None
+    )
+    clear_cache = getattr(owner, "_clear_cache", None)
+    for key, value in changes:
+        original = paths.remember(holder, "item", key, paths.read(holder, "item", key))
+        if value is not ABSENT and (original is ABSENT or key in earlier):
+            _added_keys[put.name].append(key)
+        if not clear_cache:
+            written.note_entry(put.module, put.steps, holder, ("item", key), original)
+        paths.write(holder, "item", key, value)
+    if clear_cache:
+        clear_cache()
+
+
+def _put_weak(put: Put) -> None:
+    """Change the entries of a weak container, and keep their objects alive as the owner does."""
+    holder, (is_whole, *flat) = put.target(), put.content
+    entries = list(weak_containers.resolved(holder, flat))
+    gone = None if is_whole else [key for key, _ in _weak_entries.get(put.name, ())]
+    weak_containers.replace(holder, gone, entries)
+    _weak_entries[put.name] = entries
+
+
+def _put_members(put: Put) -> None:
+    """Change the members of a list, deque or set.
+
+    The content is the number of members added in front, the number removed, the removed members,
+    and then the added ones.
+    """
+    holder, (front, count, *rest) = put.target(), put.content
+    removed, added = rest[:count], rest[count:]
+    if not isinstance(holder, set):
+        for index, member in enumerate(holder):
+            paths.remember(holder, "members", index, member)
+    written.note_members(put.module, put.steps, holder)
+    _, added_before = _added.get(put.name, (None, ()))
+    ours = {id(each) for each in (*added_before, *added)}
+    others = [each for each in holder if id(each) not in ours and each not in removed]
+    whole = added if front == places.WHOLE else [*added[:front], *others, *added[front:]]
+    opaque.refill(holder, whole)
+    _added[put.name] = holder, added
+
+
+def _put_cached(put: Put) -> None:
+    cache = put.target()
+    paths.remember_results(cache)
+    refill = functools.partial(
+        caches.refill, cache, [caches.CachedCall(*call) for call in put.content]
+    )
+    refill()
+    written.note_refill(put.module, put.name, refill)
+
+
+def _put_whole(put: Put) -> None:
+    """Replace an opaque object's content. That is done in place if possible, for its aliases."""
+    if not opaque.put_whole(put.target(), put.content[0]):
+        _put_slot(put)
+
+
+def _put_count(put: Put) -> None:
+    opaque.advance(put.target(), put.content[0])
+
+
+def _ways_to_set(
+    library: types.ModuleType, setters: tuple[str, ...], value: Any
+) -> Iterator[object]:
+    """Call a setter in each way that it may expect, and yield after each for a check."""
+    if len(setters) == 2:
+        disable, enable = setters
+        yield getattr(library, enable if value else disable)()
+    setter = getattr(library, setters[0])
+    if type(value) in (dict, tuple):
+        with contextlib.suppress(TypeError):
+            yield setter(**value) if type(value) is dict else setter(*value)
+    yield setter(value)
+
+
+def _put_accessors(put: Put) -> None:
+    """Set a value through a library's setter, unless its getter returns that value already."""
+    library, (getter, setters, value) = sys.modules[put.module], put.content
+
+    def is_set(_: object = None) -> bool:
+        return is_equal(getattr(library, getter)(), value)
+
+    if not is_set() and not any(map(is_set, _ways_to_set(library, setters, value))):
+        raise ValueError(f"{setters[0]} does not make it {value!r}")
+
+
+def _put_call(put: Put) -> None:
+    """Repeat a chain of calls, which only format 2 stores. Each call goes to the last result."""
+    callee, *rounds = put.content
+    for args, kwargs in rounds:
+        callee = callee(*args, **kwargs)
+
+
+_PUT = {
+    "accessors": _put_accessors,
+    "cached": _put_cached,
+    "call": _put_call,
+    "count": _put_count,
+    "items": _put_items,
+    "members": _put_members,
+    "slot": _put_slot,
+    "weak": _put_weak,
+    "whole": _put_whole,
+}
+
+
+def carry_out(put: Put) -> None:
+    _PUT[put.how](put)
+
+
+def note_added(name: str, place: places.Place) -> None:
+    """Tell a fork which members or keys a binding has added, for its next version to replace."""
+    if place.how == "members":
+        _added[name] = paths.follow(place.module, place.steps), place.added
+    elif place.how == "weak":
+        holder, (_, *flat) = paths.follow(place.module, place.steps), place.content
+        _weak_entries[name] = list(weak_containers.resolved(holder, flat))
+    else:
+        _added_keys[name] = place.added
+
+
+def drop_doubles() -> None:
+    """Remove the second entry of a class from the lists that bindings have filled.
+
+    A library's `__init_subclass__` runs for a rebuilt class, and may list it where it is listed
+    already.
+    """
+    for holder, added in _added.values():
+        ours = {id(each) for each in added if isinstance(each, type)}
+        if ours and not isinstance(holder, set):
+            seen: set[int] = set()
+            members = []
+            for member in holder:
+                if id(member) not in ours or id(member) not in seen:
+                    members.append(member)
+                seen.add(id(member))
+            opaque.refill(holder, members)

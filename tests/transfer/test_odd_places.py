@@ -1,0 +1,183 @@
+"""Changes follow from the places that no plain path leads to, and from functions' own state."""
+
+import pytest
+
+pytestmark = pytest.mark.chooses_workers
+
+SOURCE = """
+import array, functools, weakref
+
+class Item:
+    def __init__(self, number): self.number = number
+
+def counted(function):
+    calls = 0
+    @functools.wraps(function)
+    def wrapper(*args):
+        nonlocal calls
+        calls += 1
+        return calls
+    return wrapper
+
+def remembering(function):
+    seen = []
+    @functools.wraps(function)
+    def wrapper(*args):
+        seen.extend(args)
+        return list(seen)
+    return wrapper
+
+def switchable(function):
+    @functools.wraps(function)
+    def wrapper(*new):
+        nonlocal function
+        if new: [function] = new
+        return function()
+    return wrapper
+
+class Service:
+    def plain(self, size=1, *, unit="m"): return size, unit
+    @staticmethod
+    def static(): pass
+    @counted
+    def count(self): pass
+    @classmethod
+    @counted
+    def count_in_class(cls): pass
+
+def plain(size=1): return size
+@remembering
+def remember(): pass
+@switchable
+def back_end(): return "first"
+@counted
+@counted
+def stacked(): pass
+
+BY_OBJECT, BY_TYPES, MEMBERS, FROZEN = {}, {(int, str): []}, {Item(1)}, frozenset([Item(1)])
+KEYED, ARRAYS = {Item(1): None}, {Item(array.array('i', [1]))}
+NOTES, NAMED, ALIVE = weakref.WeakKeyDictionary({Item: []}), weakref.WeakValueDictionary(), weakref.WeakSet()
+"""
+# The tracker treats the functions of a package with so many entries in another way.
+PADDING = "".join(f"_{n} = {n}\n" for n in range(21_000))
+
+# Each case is an expression, and statements that change its value in turn.
+CASES = {
+    "objects as keys": (
+        "[(key.number, value) for key, value in lib.BY_OBJECT.items()]",
+        ["lib.BY_OBJECT[one] = 1", "lib.BY_OBJECT[lib.Item(2)] = 2", "del lib.BY_OBJECT[one]"],
+    ),
+    "an object that is only a key": (
+        "[each.number for each in lib.KEYED]",
+        ["next(iter(lib.KEYED)).number = 2"],
+    ),
+    "a tuple of classes as a key": ("lib.BY_TYPES", ["lib.BY_TYPES[int, str].append(1)"]),
+    "a member of a set": (
+        "[each.number for each in lib.MEMBERS]",
+        ["next(iter(lib.MEMBERS)).number = 2", "next(iter(lib.MEMBERS)).number = 1"],
+    ),
+    "an array in a member of a set": (
+        "[each.number.tolist() for each in lib.ARRAYS]",
+        ["next(iter(lib.ARRAYS)).number[0] = 2", "next(iter(lib.ARRAYS)).number[0] = 3"],
+    ),
+    "weak keys": (
+        "lib.NOTES.get(one), lib.NOTES.get(lib.Item), len(lib.NOTES)",
+        ["lib.NOTES[one] = 1", "lib.NOTES[lib.Item].append(2)", "del lib.NOTES[lib.Item]"],
+    ),
+    "weak values": (
+        "{name: each.number for name, each in lib.NAMED.items()}",
+        ["lib.NAMED['a'] = other = lib.Item(2)", "other.number = 3", "del other"],
+    ),
+    "weak members": (
+        "len(lib.ALIVE), one in lib.ALIVE",
+        ["lib.ALIVE.add(one)", "lib.ALIVE.add(lib.Item)", "lib.ALIVE.discard(one)"],
+    ),
+    "attributes of functions": (
+        "vars(lib.plain), vars(lib.Service.plain), vars(lib.Service.static)",
+        [f"vars(lib.{name})['mark'] = 1" for name in ("plain", "Service.plain", "Service.static")],
+    ),
+    "defaults": (
+        "lib.plain(), lib.Service().plain()",
+        [
+            "setattr(lib.plain, '__defaults__', (2,))",
+            "lib.Service.plain.__kwdefaults__['unit'] = 'km'",
+        ],
+    ),
+    "variables of decorators": (
+        "[each.__closure__[0].cell_contents for each in "
+        "(lib.Service.count, lib.Service.count_in_class, lib.stacked, lib.stacked.__wrapped__)]",
+        ["lib.Service().count()", "lib.Service.count_in_class()", "lib.stacked.__wrapped__()"],
+    ),
+    "a list in a decorator": ("lib.remember()", ["lib.remember(1)", "lib.remember(2)"]),
+    "a function in a decorator": ("lib.back_end()", ["lib.back_end(lambda: 'second')"]),
+}
+
+
+def start(start_kernel, tmp_path, library, workers):
+    variables = {
+        "PYTHONUSERBASE": str(tmp_path / "user"),
+        "XSPAWN_FORK": str(int(workers == "forked")),
+    }
+    kernel = start_kernel(env=variables)
+    installed = tmp_path / kernel.value("__import__('site').getusersitepackages()")
+    installed.mkdir(parents=True)
+    folder = kernel.folder if library == "local" else installed
+    (folder / "lib.py").write_text(SOURCE + (PADDING if library == "large" else ""))
+    kernel.run(f"""
+        import importlib
+        sys.path.append({str(installed)!r})
+        importlib.invalidate_caches()
+        import lib
+        one = lib.Item(1)
+        live = mp.Pool(1)
+    """)
+    return kernel
+
+
+@pytest.mark.parametrize("workers", ["clean", "forked"])
+@pytest.mark.parametrize("library", ["local", "installed", "large"])
+def test_live_and_new_workers_see_each_change(start_kernel, tmp_path, library, workers):
+    kernel = start(start_kernel, tmp_path, library, workers)
+    for name, (expression, statements) in CASES.items():
+        kernel.run(f"look = lambda: repr(({expression}))\nlater = mp.Pool(1)")
+        for statement in statements:
+            before = kernel.value("look()")
+            kernel.run(f"{statement}\nnew = mp.Pool(1)")
+            expected = kernel.value("look()")
+            assert expected != before, statement
+            out = kernel.run("seen = [each.apply(look) for each in (live, later, new)]")
+            assert (kernel.value("seen"), out.without_hints) == ([expected] * 3, ""), (
+                name,
+                statement,
+            )
+            kernel.run("later.terminate()\nlater = new")
+        kernel.run("later.terminate()")
+
+
+@pytest.mark.parametrize("workers", ["clean", "forked"])
+def test_a_loop_does_not_pile_objects_up_in_a_weak_container(start_kernel, tmp_path, workers):
+    kernel = start(start_kernel, tmp_path, "installed", workers)
+    kernel.run("""
+        counts = []
+        for number in range(8):
+            lib.ALIVE.add(item := lib.Item(number))
+            counts.append((live.apply(lambda: len(lib.ALIVE)), len(lib.ALIVE)))
+    """)
+    assert kernel.value("counts") == [(1, 1)] * 8
+
+
+def test_a_weak_entry_that_cannot_be_sent_is_reported_and_holds_nothing_back(
+    start_kernel, tmp_path
+):
+    kernel = start(start_kernel, tmp_path, "installed", "clean")
+    out = kernel.run("""
+        lib.ALIVE.add(item := lib.Item(n for n in [1])), lib.remember(5)
+        assert live.apply(lambda: lib.remember()) == [5]
+    """)
+    assert "with a generator in `lib.ALIVE`, which stays behind" in out.text
+
+
+def test_a_change_in_a_member_of_a_frozenset_is_reported(start_kernel, tmp_path):
+    kernel = start(start_kernel, tmp_path, "local", "clean")
+    out = kernel.run("next(iter(lib.FROZEN)).number = 2\nlive.apply(lambda: lib.plain());")
+    assert "a member of a frozenset in `lib.FROZEN`, which stays behind" in out.text
