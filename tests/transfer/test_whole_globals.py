@@ -25,6 +25,34 @@ VALUES = {
         """,
         "value.source, value['new']",
     ),
+    "views, and the arrays that they show": (
+        """
+        import numpy as np
+        small, large = np.ones((3, 4)), np.ones((300, 400), order="F")
+        fixed = np.ones(2, ">f4"); fixed.flags.writeable = False
+        value = [small[1:, ::2], large[2:], fixed]
+        """,
+        "small.base, small.flags.owndata, value[0].base is small, value[1].base is large, "
+        "large.strides, fixed.dtype.str, fixed.flags.writeable",
+    ),
+    "tensors that are leaves, and tensors that are not": (
+        """
+        import torch, warnings
+        leaf = torch.ones(2, requires_grad=True)
+        with warnings.catch_warnings(action="ignore"):
+            nested = torch.nested.nested_tensor([leaf, leaf], requires_grad=True)
+            value = [leaf, 2 * leaf, leaf[:1], nested, torch.nested.as_nested_tensor([leaf])]
+        """,
+        "[(each.is_leaf, each.requires_grad) for each in value], value[1].tolist()",
+    ),
+    "the elements of a free group": (
+        """
+        from sympy.combinatorics import free_group
+        group, x, y = free_group("x y")
+        value = x**2 * y
+        """,
+        "str(value * x), value in group, type(value) is group.dtype",
+    ),
     "a frame with a name": (
         """
         import numpy as np, pandas as pd
@@ -246,6 +274,19 @@ def test_every_attribute_arrives(notebook, name):
     notebook.run(make)
     out = notebook.run(f"look = lambda: ({expression})\nassert in_worker(look) == look()")
     assert out.text == ""
+
+
+def test_the_cell_says_that_a_gradient_stops_at_a_tensor_from_the_notebook(kernel):
+    out = kernel.run("""
+        import torch
+        features = 2 * torch.ones(2, requires_grad=True)
+        def train():
+            weights = torch.ones(2, requires_grad=True)
+            (weights * features).sum().backward()
+            return weights.grad.tolist()
+        assert in_worker(train) == [2, 2]
+    """)
+    assert "`backward` has reached a tensor that was computed outside this worker" in out.text
 
 
 def test_a_modules_constants_keep_their_identity_inside_a_value(kernel):

@@ -120,7 +120,14 @@ _SINCE_FORMAT_3 = (
     "_own_constant",
     "_new_row_view",
 )
-NAMES = {*OLD_SPELLINGS.values(), *_SINCE_FORMAT_2, *_FOR_DEVICES, *_SINCE_FORMAT_3}
+_SINCE_FORMAT_5 = "_as_computed", "_new_array"
+NAMES = {
+    *OLD_SPELLINGS.values(),
+    *_SINCE_FORMAT_2,
+    *_FOR_DEVICES,
+    *_SINCE_FORMAT_3,
+    *_SINCE_FORMAT_5,
+}
 # Users hold these objects and see their names, so they stay in their own modules, as the public
 # names do.
 IN_PLACE = {

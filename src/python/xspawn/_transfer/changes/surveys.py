@@ -99,7 +99,7 @@ def _state_of_tensor(tensor: "torch.Tensor") -> object:
     storage = tensor.untyped_storage()
     memory = _core.memory_at(storage.data_ptr(), storage.nbytes()) if storage.data_ptr() else None
     layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), str(tensor.dtype)
-    return layout, tensor.requires_grad, tensor.grad if tensor.is_leaf else None, memory
+    return layout, tensor.requires_grad, tensor.grad if tensor.is_leaf else False, memory
 
 
 def _native_state(finder: left_out.Finder, obj: Any) -> object:

@@ -3,8 +3,9 @@
 Read against numpy 2.5.
 """
 
+import pickle
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from xspawn._stored import stored
 from xspawn._transfer.values import buffers, reducers, views
@@ -70,6 +71,33 @@ def _new_array_over(
     return array
 
 
+@stored
+def _new_array(
+    memory: memoryview,
+    shape: tuple[int, ...],
+    dtype: "numpy.dtype",
+    order: Literal["C", "F"],
+    writeable: bool,
+) -> object:
+    """Rebuild an array that is no view. numpy's own way makes it a view of a flat array."""
+    import numpy
+
+    array = numpy.ndarray(shape, dtype, memory, order=order)
+    if array.nbytes < buffers.SMALLEST_STORED:
+        array = array.copy(order)  # Like the original, it then owns its memory.
+    array.flags.writeable = writeable
+    return array
+
+
+def _reduce_whole(array: "numpy.ndarray") -> reducers.Reduced | None:
+    """Reduce an array that is no view, if numpy would pickle its memory as one buffer."""
+    _, (memory, *_), *state = cast(reducers.Reduced, array.__reduce_ex__(5))
+    if state or type(memory) is not pickle.PickleBuffer:
+        return None
+    order = "C" if array.flags.c_contiguous else "F"
+    return _new_array, (memory, array.shape, array.dtype, order, array.flags.writeable)
+
+
 def _reduce_view(array: "numpy.ndarray", base: "numpy.ndarray") -> reducers.Reduced | None:
     """Reduce an array to a view of its base, if the base's copy will have the same layout."""
     numpy = sys.modules["numpy"]
@@ -102,7 +130,7 @@ def _reduce(array: Any) -> reducers.Reduced | None:
     if array.flags.forc and (shared := _shared_memory_of(array)):
         layout = array.shape, array.strides, array.dtype
         return _new_array_over, (shared, *layout, array.flags.writeable)
-    return None
+    return _reduce_whole(array) if type(array) is numpy.ndarray and array.flags.forc else None
 
 
 reducers.register("numpy.ndarray", _reduce)

@@ -1,8 +1,9 @@
 """Classes whose own pickling loses more than attributes, which left_out.py would restore.
 
-Read against numpy 2.5, torch 2.13, pint 0.26 and RDKit 2026.09.
+Read against numpy 2.5, torch 2.13, pint 0.26, SymPy 1.14 and RDKit 2026.09.
 """
 
+import operator
 import sys
 from typing import Any
 
@@ -30,6 +31,11 @@ def _reduce_masked(array: Any) -> Reduced | None:
     )
 
 
+def _reduce_group_element(element: Any) -> Reduced:
+    """Reduce an element of a free group. Unpickling the group makes the elements' class anew."""
+    return operator.methodcaller("dtype", tuple(element)), (element.group,)
+
+
 for _name, _reducer in {
     "numpy.ma.MaskedArray": _reduce_masked,
     # A GraphModule would be traced again from its code, and lose what was noted on its graph.
@@ -38,5 +44,6 @@ for _name, _reducer in {
     "pint.facets.plain.quantity.PlainQuantity": reducers.by_attributes,
     "pint.facets.plain.unit.PlainUnit": reducers.by_attributes,
     "rdkit.Chem.rdchem.Mol": _reduce_molecule,
+    "sympy.combinatorics.free_groups.FreeGroupElement": _reduce_group_element,
 }.items():
     reducers.register(_name, _reducer, is_fuller=True)

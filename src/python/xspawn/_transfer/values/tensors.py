@@ -4,12 +4,14 @@ Read against torch 2.13.
 """
 
 import ctypes
+import functools
 import io
 import pickle
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from xspawn._base import notices
 from xspawn._stored import stored
 from xspawn._transfer.values import buffers, gpu_choice, reducers, views
 
@@ -178,12 +180,60 @@ def _with_grad(tensor: "torch.Tensor", grad: object) -> None:
     tensor.grad = grad
 
 
+@functools.cache
+def _end_of_graph() -> "type[torch.autograd.Function]":
+    """Return the operation that stands for the part of a graph that a worker does not have."""
+    import torch
+
+    class LeftInNotebook(torch.autograd.Function):  # type: ignore[misc]
+        @staticmethod
+        def forward(ctx: Any, tensor: torch.Tensor, leaf: torch.Tensor) -> torch.Tensor:
+            ctx.mark_dirty(tensor)
+            return tensor
+
+        @staticmethod
+        def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None]:
+            notices.warn_once(
+                "end of graph",
+                "`backward` has reached a tensor that was computed outside this worker. Its graph "
+                "cannot be sent, so the gradient goes no further. Compute the tensor inside the "
+                "worker, or `detach` it.",
+            )
+            return None, None
+
+    return LeftInNotebook
+
+
+@stored
+def _as_computed(tensor: "torch.Tensor", _: object) -> None:
+    """Make a tensor the result of a computation again. Unpickling has made it a leaf."""
+    if not tensor.is_leaf:  # A nested tensor is rebuilt as a view of its values.
+        return
+    torch = sys.modules["torch"]
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.empty(0, device="cpu", dtype=torch.float32, requires_grad=True)
+        _end_of_graph().apply(tensor.requires_grad_(False), leaf)
+
+
 def reduce_tensor(tensor: "torch.Tensor") -> reducers.Reduced | None:
-    """Reduce a leaf tensor with its gradient, which torch's own pickling drops."""
-    if not tensor.is_leaf or tensor.grad is None:
+    """Reduce a tensor with what torch's pickling drops: its gradient, or that it is no leaf."""
+    torch = sys.modules["torch"]
+    if (
+        type(tensor) is torch.Tensor
+        and tensor.is_nested
+        and tensor.is_leaf
+        and tensor.requires_grad
+    ):
+        # torch would rebuild it as a view of values that are computed from it.
+        return torch.Tensor.requires_grad_, (tensor.detach(),), tensor.grad, None, None, _with_grad
+    if tensor.is_leaf and tensor.grad is None:
         return None
     make, args, *rest = tensor.__reduce_ex__(5)
-    return None if any(rest) else (make, args, tensor.grad, None, None, _with_grad)
+    if any(rest):
+        return None
+    if tensor.is_leaf:
+        return make, args, tensor.grad, None, None, _with_grad
+    return make, args, (), None, None, _as_computed
 
 
 reducers.register("torch.storage.UntypedStorage", _reduce_storage)
