@@ -71,6 +71,7 @@ void bind_state(py::module_& module) {
         .def("packages_changed_since", &state_tracker::packages_changed_since)
         .def("mute", &state_tracker::mute)
         .def("opaque_objects", &state_tracker::opaque_objects)
+        .def("carry", &state_tracker::carry)
         .def("path_of", &state_tracker::path_of)
         .def("displaced", &state_tracker::displaced)
         .def("had", &state_tracker::had);

@@ -17,6 +17,8 @@ namespace {
 constexpr std::size_t items_in_part = 8192;
 constexpr std::size_t fewest_parts = 4;
 constexpr int most_threads = 8;
+constexpr std::size_t parts_for_a_helper =
+    8; // For fewer, a thread takes longer to start than it saves.
 // This walk does not remember what it has met. The limits end it in a cycle, and where the items
 // share something large.
 constexpr int deepest_nest = 8;
@@ -47,7 +49,7 @@ private:
     bool see(PyObject* object, int depth) {
         PyTypeObject* type = Py_TYPE(object);
         m_hash_of_types = mixed(m_hash_of_types, reinterpret_cast<std::uintptr_t>(type));
-        if (type == &PyUnicode_Type) {
+        if (type == &PyUnicode_Type && PyUnicode_IS_COMPACT(object)) {
             // Python stores the hash in the string. Two threads that do so write the same word.
             const Py_hash_t stored = reinterpret_cast<PyASCIIObject*>(object)->hash;
             mix(stored != -1 ? stored : type->tp_hash(object));
@@ -96,14 +98,17 @@ private:
     std::size_t m_objects = 0;
 };
 
-// Runs the work in this thread and in as many others as are of use, and waits for all.
+// Runs the work in this thread and in as many others as its parts are worth, and waits for all.
 template <class Work>
-void run_on_all_cores(const Work& work) {
+void run_on_all_cores(std::size_t parts, const Work& work) {
+    const int wanted =
+        static_cast<int>(std::min<std::size_t>(parts / parts_for_a_helper, most_threads - 1));
     std::vector<std::thread> helpers;
     helpers.reserve(most_threads);
     try {
         const os::signals_blocked blocked;
-        for (int left = std::min(os::usable_cores(), most_threads) - 1; left > 0; --left) {
+        for (int left = wanted > 0 ? std::min(os::usable_cores() - 1, wanted) : 0; left > 0;
+             --left) {
             helpers.emplace_back([&work] {
                 os::name_thread(os::own_thread_id(), workers::own_thread_name);
                 work();
@@ -127,7 +132,7 @@ std::optional<std::uint64_t> hash_plain_items(std::span<PyObject* const> items) 
     std::vector<std::uint64_t> hashes(count);
     std::atomic<std::size_t> next = 0;
     std::atomic<bool> is_plain = true;
-    run_on_all_cores([&] {
+    run_on_all_cores(count, [&] {
         for (std::size_t part = next++; part < count && is_plain; part = next++) {
             const auto rest = items.subspan(part * items_in_part);
             if (const auto hash =

@@ -12,8 +12,8 @@
 namespace xspawn::python {
 
 // Hashes the items' content, and the addresses of the containers in them. There is no hash for a
-// few items, or unless all are small nests of exact dicts, lists, tuples, strings, numbers and
-// None. Whether there is one depends only on the content.
+// short list, or unless all items are small nests of exact dicts, lists, tuples, strings, numbers
+// and None. Whether there is one depends only on the content.
 std::optional<std::uint64_t> hash_plain_items(std::span<PyObject* const> items);
 
 inline std::uint64_t mixed(std::uint64_t hash, std::uint64_t word) {

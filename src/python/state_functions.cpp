@@ -25,29 +25,12 @@ PyObject* object_of(const function_part& part) {
     return has_cell ? PyTuple_GET_ITEM(closure, part.cell) : part.function;
 }
 
-bool has_changed(const function_part& part) {
-    PyObject* object = object_of(part);
-    if (object != part.function) {
-        return !part.value.matches(PyCell_GET(object));
-    }
-    return !part.value.matches(PyFunction_GET_DEFAULTS(object)) ||
-           part.digest_of_dicts != digest_of_dicts(object);
-}
-
 // Returns the function that a value is or that a class or static method wraps, or else null.
 PyObject* function_behind(PyObject* value) {
     if (Py_IS_TYPE(value, &PyClassMethod_Type) || Py_IS_TYPE(value, &PyStaticMethod_Type)) {
         value = first_referent(value);
     }
     return PyFunction_Check(value) ? value : nullptr;
-}
-
-// Whether the holder has only imported a function from the module that defines it.
-bool is_reexport(const state_holder& holder, PyObject* function) {
-    PyObject* globals = PyFunction_GET_GLOBALS(function);
-    PyObject* name = reinterpret_cast<PyFunctionObject*>(function)->func_name;
-    return holder.owner->is_root && PyModule_GetDict(holder.owner->address) != globals &&
-           PyUnicode_CheckExact(name) && PyDict_GetItem(globals, name) == function;
 }
 
 // A function is fetched first, and a little later what it points to.
@@ -72,8 +55,12 @@ void prefetch_after(const std::vector<function_part>& parts, std::size_t at) {
 void state_tracker::summarise(state_holder& holder, PyObject* value) {
     PyObject* function = function_behind(value);
     if (function == nullptr || holder.owner->module->is_machinery ||
-        belongs_elsewhere(PyFunction_GET_MODULE(function)) ||
-        (is_reexport(holder, function) && !may_know(function))) {
+        belongs_elsewhere(PyFunction_GET_MODULE(function))) {
+        return;
+    }
+    // A function that has only been imported from another module has its summary there.
+    const state_module* home = home_of(function);
+    if (home != nullptr && home != holder.owner->module && !may_know(function)) {
         return;
     }
     state_package& package = *holder.owner->module->package;
@@ -126,8 +113,8 @@ void state_tracker::note_present_functions(state_package& package) {
     }
 }
 
-// Enters the functions in `m_late` that a holder has. Their changed parts get an empty baseline, so
-// all that those hold counts as changed.
+// Enters the functions in `m_late` that a holder has. What has changed in them is left out of
+// their baseline, and is therefore found when they are compared.
 void state_tracker::enter_late(state_holder& holder) {
     if (!refresh(holder)) {
         return;
@@ -135,11 +122,12 @@ void state_tracker::enter_late(state_holder& holder) {
     std::vector<held> live;
     read_content(holder.how, container_of(holder), live);
     const std::size_t first_new = m_holders.size();
+    entry_index in_baseline(holder.baseline, holder.has_keys());
     for (const held& now : live) {
         if (!m_late.contains(function_behind(now.value))) {
             continue;
         }
-        const auto at = entry_index(holder.baseline, holder.has_keys()).find(now, 0);
+        const auto at = in_baseline.find(now, 0);
         if (at && holder.baseline[*at].value.matches(now.value)) {
             holder.baseline[*at] = record(holder, now);
             // Of a function that was entered before, only the attributes may have been recorded.
@@ -154,8 +142,7 @@ void state_tracker::enter_late(state_holder& holder) {
     auto late = std::exchange(m_late, {});
     for (std::size_t at = first_new, end = m_holders.size(); at < end; ++at) {
         state_holder& added = m_holders[at];
-        const auto found = late.find(added.owner->address);
-        if (found != late.end() && found->second && !added.is_muted) {
+        if (late.contains(added.owner->address) && !added.is_muted) {
             compare(added, container_of(added));
         }
     }
@@ -163,18 +150,34 @@ void state_tracker::enter_late(state_holder& holder) {
     m_late = std::move(late);
 }
 
-// A summary does not tell what has changed in a part, only that a function has kept its closure and
-// the function that it wraps.
-void state_tracker::keep_only_unchanged(const state_holder& holder, std::vector<held>& live) const {
+// Prepares the baseline of a holder that is entered late. The former value of a changed field is
+// not known, so it gets one that nothing equals. All attributes but `__wrapped__` count as new.
+void state_tracker::blank_out_changes(const state_holder& holder, std::vector<held>& live) const {
+    static PyObject* const unknown =
+        PyUnicode_InternFromString("<a value that xspawn has not seen>");
+    static PyObject* const defaults = PyUnicode_InternFromString("__defaults__");
     const auto found = m_late.find(holder.owner->address);
-    if (found == m_late.end() || !found->second) {
+    if (found == m_late.end()) {
         return;
     }
-    std::erase_if(live, [](const held& entry) {
-        return entry.key == nullptr || !PyUnicode_CheckExact(entry.key) ||
-               (PyUnicode_CompareWithASCIIString(entry.key, "__closure__") != 0 &&
-                PyUnicode_CompareWithASCIIString(entry.key, "__wrapped__") != 0);
-    });
+    const auto is_named = [](const held& entry, const char* name) {
+        return PyUnicode_CheckExact(entry.key) &&
+               PyUnicode_CompareWithASCIIString(entry.key, name) == 0;
+    };
+    const late_change change = found->second;
+    if (holder.how == access::variable) {
+        live = {{nullptr, unknown}};
+    } else if (holder.how == access::attribute && change.in_dicts) {
+        std::erase_if(live, [&](const held& entry) { return !is_named(entry, "__wrapped__"); });
+    } else if (holder.how == access::slot) {
+        std::erase_if(live, [&](const held& entry) {
+            return (change.in_value && is_named(entry, "__defaults__")) ||
+                   (change.in_dicts && is_named(entry, "__kwdefaults__"));
+        });
+        if (change.in_value) {
+            live.push_back({defaults, unknown});
+        }
+    }
 }
 
 void state_tracker::poll_summaries(state_package& package) {
@@ -182,10 +185,19 @@ void state_tracker::poll_summaries(state_package& package) {
     std::vector<state_holder*> holders;
     for (std::size_t at = 0; at < package.summaries.size(); ++at) {
         prefetch_after(package.summaries, at);
-        if (const function_part& part = package.summaries[at];
-            part.is_present && has_changed(part)) {
-            m_late.try_emplace(part.function, false);
-            m_late[object_of(part)] = true;
+        const function_part& part = package.summaries[at];
+        if (!part.is_present) {
+            continue;
+        }
+        PyObject* object = object_of(part);
+        const bool is_cell = object != part.function;
+        const late_change change{
+            .in_value =
+                !part.value.matches(is_cell ? PyCell_GET(object) : PyFunction_GET_DEFAULTS(object)),
+            .in_dicts = !is_cell && part.digest_of_dicts != digest_of_dicts(object)};
+        if (change.in_value || change.in_dicts) {
+            m_late.try_emplace(part.function);
+            m_late[object] = change;
             if (holders.empty() || holders.back() != part.holder) {
                 holders.push_back(part.holder);
             }

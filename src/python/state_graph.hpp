@@ -22,6 +22,7 @@ struct opaque_object {
     state_node* node;
     std::optional<std::uint64_t> digest; // Of its memory at the import, if that could be read.
     bool has_changed = false;
+    bool was_listed_without_path = false;
 };
 
 struct state_package;
@@ -64,6 +65,7 @@ struct state_node {
     state_module* module = nullptr; // It is null until the object has been entered.
     parent_list parents;
     liveness* life = nullptr;
+    std::uint32_t position = 0; // It was first found at this index of its first parent's baseline.
     bool is_root = false;
     bool is_dict = false;
     bool is_foreign = false; // The notebook has made it, and its module has only found it.
@@ -148,7 +150,7 @@ struct state_holder {
     bool was_freed = false;    // Its dict has been freed at least once.
     bool is_by_thread = false; // Each thread sees other content.
     bool has_summaries = false;
-    bool had_container = true;        // When its summaries were last polled.
+    bool had_container = true;        // Whether it was alive when its summaries were last polled.
     bool has_stale_summaries = false; // It has changed since its summaries were last polled.
 
     bool has_dict() const { return how == access::attribute || how == access::item; }

@@ -41,7 +41,7 @@ bool is_deque(PyObject* object);
 bool is_lru_cache(PyObject* object);
 // Whether the class, or one of its bases, has this tp_name.
 bool derives_from(PyTypeObject* type, std::string_view name);
-// The object that a native wrapper refers to first, such as a mappingproxy's mapping. It is null if
+// The object that a native wrapper refers to first, such as a mappingproxy's mapping. It is None if
 // there is none.
 PyObject* first_referent(PyObject* object);
 // The dict or set in which a weak container keeps its weak references, borrowed from it, or null.

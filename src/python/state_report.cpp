@@ -8,8 +8,6 @@
 namespace xspawn::python {
 namespace {
 
-constexpr std::size_t longest_search = 200;
-
 py::object or_none(PyObject* object) {
     return py::reinterpret_borrow<py::object>(object != nullptr ? object : Py_None);
 }
@@ -35,115 +33,6 @@ py::str kind_of(const state_holder& holder) {
     return holder.is_weak() ? py::str("weak") : name_of(holder.how);
 }
 
-// The key by which a new process finds this entry of the holder's baseline. It is null if there is
-// none.
-py::object state_tracker::key_of(state_holder& holder, const state_entry& entry) {
-    if (holder.how == access::members) {
-        const auto index = static_cast<std::size_t>(&entry - holder.baseline.data());
-        return index < holder.indexable ? py::object(py::int_(index)) : py::object();
-    }
-    if (!holder.has_keys()) {
-        return py::none();
-    }
-    if (py::object key = entry.key.object(); key || holder.how != access::item) {
-        return key;
-    }
-    // The graph has only a digest of a key such as `(int, str)`, but the dict may still have it.
-    std::vector<held> live;
-    if (PyObject* container = container_of(holder)) {
-        read_content(holder.how, container, live);
-    }
-    const auto found =
-        std::ranges::find_if(live, [&](const held& now) { return entry.key.matches(now.key); });
-    return py::reinterpret_borrow<py::object>(found != live.end() ? found->key : nullptr);
-}
-
-py::object state_tracker::key_to(state_holder& holder, const state_node& node) {
-    const auto entry = std::ranges::find(holder.baseline, &node,
-                                         [](const state_entry& each) { return each.value.node(); });
-    return entry == holder.baseline.end() ? py::object() : key_of(holder, *entry);
-}
-
-// A key in a path travels too, and must arrive equal to the worker's own. One that has a path of
-// its own needs a path without such keys, or else the two might never end.
-bool state_tracker::is_usable_key(py::handle key, path_search& search) {
-    PyObject* object = key.ptr();
-    if (is_atom(object) || PyType_Check(object) || PyFunction_Check(object)) {
-        return true;
-    }
-    state_node* node = m_nodes_by_address.find(object);
-    if (node != nullptr && node->module != nullptr && node->is(object)) {
-        path_search for_key{.allows_lost = true};
-        if (!search.allows_objects || steps_to(*node, for_key)) {
-            return search.allows_objects;
-        }
-    }
-    if (PyWeakref_CheckRef(object)) {
-        return is_usable_key(reinterpret_cast<PyWeakReference*>(object)->wr_object, search);
-    }
-    if (PyTuple_Check(object) || PyFrozenSet_Check(object)) {
-        std::vector<held> members;
-        read_content(access::members, object, members);
-        return std::ranges::all_of(
-            members, [&](const held& each) { return is_usable_key(each.value, search); });
-    }
-    // The copy of an ordinary object that is compared by identity would equal nothing.
-    const bool is_by_identity = Py_TYPE(object)->tp_hash == PyBaseObject_Type.tp_hash;
-    return !is_by_identity || m_policy.treat(Py_TYPE(object)) == state_policy::treatment::leave;
-}
-
-// A path leads through the baseline, even where a living object has been displaced since.
-std::optional<py::list> state_tracker::steps_to(state_node& node, path_search& search) {
-    if (node.module == nullptr || node.module->is_replaced) {
-        return std::nullopt;
-    }
-    if (node.is_root) {
-        search.root = node.module;
-        return py::list();
-    }
-    if (search.tried.size() >= longest_search ||
-        std::ranges::find(search.tried, &node) != search.tried.end()) {
-        return std::nullopt;
-    }
-    search.tried.push_back(&node);
-    for (std::size_t at = 0; at < node.parents.size(); ++at) {
-        state_holder* parent = node.parents[at];
-        const py::object key = key_to(*parent, node);
-        const bool is_lost =
-            parent->changed && std::ranges::binary_search(parent->changed->lost, &node);
-        // A fork is told of a displaced object only if the tracker knows that it is alive.
-        const bool is_barred = is_lost && !(search.allows_lost && is_alive(node));
-        if (!key || is_barred || !is_usable_key(key, search)) {
-            continue;
-        }
-        if (auto steps = steps_to(*parent->owner, search)) {
-            steps->append(py::make_tuple(name_of(parent->how), key));
-            return steps;
-        }
-    }
-    return std::nullopt;
-}
-
-// A path through the present content comes first, since a fork may lack what was displaced.
-py::object state_tracker::path_to(state_node& node) {
-    for (auto search : {path_search{}, path_search{.allows_lost = true},
-                        path_search{.allows_objects = true, .allows_lost = true}}) {
-        if (const auto steps = steps_to(node, search)) {
-            return py::make_tuple(search.root->name, py::tuple(*steps));
-        }
-    }
-    return py::none();
-}
-
-py::object state_tracker::path_of(py::handle object) {
-    if (m_is_busy || m_is_closed || !may_know(object.ptr())) {
-        return py::none();
-    }
-    const pass running(*this, false);
-    state_node* node = living_node(object.ptr());
-    return node != nullptr && !node->is_foreign ? path_to(*node) : py::none();
-}
-
 bool state_tracker::had(std::size_t number, py::handle name, py::handle object) const {
     const state_holder& holder = *m_departed.at(number);
     const auto found = entry_index(holder.baseline, true).find({name.ptr(), object.ptr()}, 0);
@@ -162,14 +51,15 @@ py::list state_tracker::displaced() {
         if (holder->is_muted || !is_alive(*holder->owner)) {
             continue;
         }
+        refresh(*holder); // After this, nothing in the pass replaces the baseline.
         const auto& lost = holder->changed->lost;
-        for (const state_entry& entry : holder->baseline) {
-            state_node* node = entry.value.node();
+        for (std::size_t position = 0; position < holder->baseline.size(); ++position) {
+            state_node* node = holder->baseline[position].value.node();
             // A member may have moved, although its list still has it.
             const bool may_differ =
                 holder->how == access::members || std::ranges::binary_search(lost, node);
             const py::object key =
-                node != nullptr && may_differ ? key_of(*holder, entry) : py::object();
+                node != nullptr && may_differ ? key_of(*holder, position) : py::object();
             if (key) {
                 found.append(py::make_tuple(or_none(holder->owner->address), name_of(holder->how),
                                             key,
@@ -246,42 +136,14 @@ py::object state_tracker::describe(state_holder& holder, std::size_t number) {
                           changed.latest_removal.moment, changed.latest_removal.serial);
 }
 
-// Returns the nearest dict, list or set that has a path and still leads to a node without one, such
-// as a member of a set. It is null if there is none.
-state_holder* state_tracker::find_carrier(state_node& node) {
-    std::vector<state_node*> inner{&node};
-    for (std::size_t next = 0; next < inner.size() && next < longest_search; ++next) {
-        state_node* child = inner[next];
-        for (std::size_t at = 0; at < child->parents.size(); ++at) {
-            state_holder& parent = *child->parents[at];
-            if (!refresh(parent) ||
-                (parent.changed && std::ranges::binary_search(parent.changed->lost, child))) {
-                continue;
-            }
-            if (path_to(*parent.owner).is_none()) {
-                inner.push_back(parent.owner);
-            } else if (parent.has_dict() || parent.how == access::cached ||
-                       (parent.how == access::members && !PyTuple_Check(parent.owner->address))) {
-                return &parent;
-            }
-        }
-    }
-    return nullptr;
-}
-
-void state_tracker::make_carrier(state_holder& holder, change_mark mark) {
-    departure& changed = departure_of(holder);
-    changed.is_carrier = true;
-    changed.latest = std::ranges::max(changed.latest, mark, {}, &change_mark::serial);
-}
-
 py::dict state_tracker::changes_since(std::uint32_t serial) {
     py::dict changes;
     if (m_is_busy || m_is_closed) {
         return changes;
     }
     const pass running(*this, false);
-    std::vector<state_holder*> carriers;
+    std::unordered_set<const state_holder*> carriers;
+    node_set searched;
     for (std::size_t number = 0; number < m_departed.size(); ++number) {
         state_holder& holder = *m_departed[number];
         if (holder.is_muted || holder.changed->latest.serial <= serial) {
@@ -289,17 +151,17 @@ py::dict state_tracker::changes_since(std::uint32_t serial) {
         }
         const py::object description = describe(holder, number);
         changes[py::int_(number)] = description;
-        const bool lacks_path = description.is_none() && refresh(holder);
-        if (state_holder* carrier = lacks_path ? find_carrier(*holder.owner) : nullptr) {
-            make_carrier(*carrier, holder.changed->latest);
-            if (std::ranges::find(carriers, carrier) == carriers.end()) {
-                carriers.push_back(carrier);
+        if (description.is_none() && refresh(holder)) {
+            for (state_holder* carrier : carriers_of(*holder.owner, searched)) {
+                make_carrier(*carrier, holder.changed->latest);
+                carriers.insert(carrier);
             }
         }
     }
-    for (state_holder* carrier : carriers) {
-        const auto number = std::ranges::find(m_departed, carrier) - m_departed.begin();
-        changes[py::int_(number)] = describe(*carrier, static_cast<std::size_t>(number));
+    for (std::size_t number = 0; number < m_departed.size() && !carriers.empty(); ++number) {
+        if (carriers.contains(m_departed[number])) {
+            changes[py::int_(number)] = describe(*m_departed[number], number);
+        }
     }
     return changes;
 }
@@ -335,11 +197,8 @@ py::list state_tracker::opaque_objects(const packages& wanted) {
             const py::object path = each.has_changed ? path_to(*each.node) : py::none();
             if (!path.is_none()) {
                 found.append(py::make_tuple(or_none(object), path[py::int_(0)], path[py::int_(1)]));
-            } else if (each.has_changed) {
-                state_holder* carrier = find_carrier(*each.node);
-                if (carrier != nullptr && !departure_of(*carrier).is_carrier) {
-                    make_carrier(*carrier, next_mark());
-                }
+            } else if (each.has_changed && !std::exchange(each.was_listed_without_path, true)) {
+                found.append(py::make_tuple(or_none(object), "", py::tuple()));
             }
         }
     }

@@ -89,6 +89,7 @@ state_tracker::pass::~pass() {
     m_tracker.m_unentered.clear();
     m_tracker.m_amended.clear();
     m_tracker.m_late.clear();
+    m_tracker.m_inert.clear();
     m_tracker.m_chosen.clear();
     m_tracker.m_policy.forget_classes();
     m_tracker.m_is_busy = false;

@@ -6,8 +6,8 @@
 // containers are polled, by package. An object that arrives later is not entered, since it is sent
 // whole. What a change means is for _transfer/modules/ to say.
 //
-// The work is in four files. state_walk.cpp builds the graph, state_functions.cpp watches the
-// functions that are left out of it, state_tracker.cpp compares, and state_report.cpp tells Python
+// state_walk.cpp builds the graph, state_functions.cpp watches the functions that are left out of
+// it, state_tracker.cpp compares, state_paths.cpp finds paths, and state_report.cpp tells Python
 // what differs. Every call needs the GIL.
 #pragma once
 
@@ -18,6 +18,7 @@
 
 #include <deque>
 #include <map>
+#include <unordered_set>
 
 namespace xspawn::python {
 
@@ -56,9 +57,11 @@ public:
     std::vector<std::string> packages_changed_since(std::uint32_t serial) const;
     // The holder with this number, from a Change, is never compared again.
     void mute(std::size_t number);
-    // The (object, module, steps) of each opaque object that may have changed. For one that has no
-    // path, the container that carries it gets a mark instead.
+    // The (object, module, steps) of each opaque object that may have changed. One that has no path
+    // is listed only once, with an empty string for its module.
     py::list opaque_objects(const packages& wanted);
+    // Marks the containers that lead to such an object, which are sent whole from then on.
+    void carry(py::handle object);
     // The (module, steps) by which a new process finds its own of this object, or None.
     py::object path_of(py::handle object);
     // A quick test, which is true of each object that has a path.
@@ -85,6 +88,12 @@ private:
         std::vector<state_node*> tried;
         state_module* root = nullptr;
     };
+    // What a summary has found to differ in a function or a cell.
+    struct late_change {
+        bool in_value = false; // That is a function's defaults, or a cell's content.
+        bool in_dicts = false;
+    };
+    using node_set = std::unordered_set<const state_node*>;
     class pass;
     static constexpr std::size_t lives_in_block = 4096;
 
@@ -100,6 +109,7 @@ private:
     bool is_entered(const state_holder& parent, PyObject* value, int depth);
     bool is_entered_function(const state_holder& parent, PyObject* value, int depth);
     bool has_mutable_fields(const state_holder& parent, PyObject* function, int depth);
+    const state_module* home_of(PyObject* function) const;
     bool belongs_elsewhere(PyObject* module_name) const;
     void enter(state_node& node, state_module& module);
     void enter_key(state_holder& parent, state_node* key);
@@ -113,7 +123,7 @@ private:
     void poll_summaries(state_package& package);
     void note_present_functions(state_package& package);
     void enter_late(state_holder& holder);
-    void keep_only_unchanged(const state_holder& holder, std::vector<held>& live) const;
+    void blank_out_changes(const state_holder& holder, std::vector<held>& live) const;
 
     // state_tracker.cpp
     void choose_polled(const packages& polled);
@@ -129,14 +139,16 @@ private:
     static void replace_baseline(state_holder& holder, std::vector<state_entry> baseline);
     change_mark next_mark() { return {m_moment, ++m_serial}; }
 
-    // state_report.cpp
-    py::object key_of(state_holder& holder, const state_entry& entry);
+    // state_paths.cpp
+    py::object key_of(state_holder& holder, std::size_t position);
     py::object key_to(state_holder& holder, const state_node& node);
     bool is_usable_key(py::handle key, path_search& search);
     std::optional<py::list> steps_to(state_node& node, path_search& search);
     py::object path_to(state_node& node);
-    state_holder* find_carrier(state_node& node);
+    std::vector<state_holder*> carriers_of(state_node& node, node_set& searched);
     void make_carrier(state_holder& holder, change_mark mark);
+
+    // state_report.cpp
     py::object describe(state_holder& holder, std::size_t number);
 
     state_policy m_policy;
@@ -156,8 +168,10 @@ private:
     std::vector<amendment> m_amended;
     std::vector<held> m_scratch;
     std::unordered_map<PyObject*, py::object> m_foreign;
-    // These functions and cells are being entered late. The flag tells whether one has changed.
-    std::unordered_map<PyObject*, bool> m_late;
+    // These functions and cells are being entered late.
+    std::unordered_map<PyObject*, late_change> m_late;
+    // This pass has found that these large tuples and frozensets lead to nothing mutable.
+    std::unordered_set<PyObject*> m_inert;
     unsigned long m_thread;
     std::uint32_t m_pass = 0;
     std::uint32_t m_moment = 0;

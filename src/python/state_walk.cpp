@@ -22,6 +22,8 @@ constexpr std::size_t most_entries_local = 100'000;
 constexpr std::size_t entries_in_full = 20'000;
 // How far inside tuples and closures the walk looks for something that can change.
 constexpr int deepest_wrapper = 6;
+// A tuple or frozenset with more members than this is searched only once, however many share it.
+constexpr std::size_t most_searched_again = 50;
 // The search for what a notebook's objects hold ends after so many references.
 constexpr std::size_t most_foreign = 20'000;
 
@@ -139,10 +141,31 @@ bool state_tracker::belongs_elsewhere(PyObject* module_name) const {
     return is_imported && !m_modules_by_name.contains(name);
 }
 
+// The recorded module that has defined a function and has it under its name, or null.
+const state_module* state_tracker::home_of(PyObject* function) const {
+    const auto* fields = reinterpret_cast<PyFunctionObject*>(function);
+    if (fields->func_module == nullptr || !PyUnicode_CheckExact(fields->func_module) ||
+        !PyUnicode_CheckExact(fields->func_name)) {
+        return nullptr;
+    }
+    PyObject* module = PyDict_GetItem(PyImport_GetModuleDict(), fields->func_module);
+    if (module == nullptr || !PyModule_Check(module) ||
+        PyDict_GetItem(PyModule_GetDict(module), fields->func_name) != function) {
+        return nullptr;
+    }
+    const state_node* root = m_nodes_by_address.find(module);
+    return root != nullptr && root->is_root && root->is(module) ? root->module : nullptr;
+}
+
 bool state_tracker::is_entered_function(const state_holder& parent, PyObject* value, int depth) {
     const auto* function = reinterpret_cast<PyFunctionObject*>(value);
     const state_module& module = *parent.owner->module;
     if (belongs_elsewhere(function->func_module)) {
+        return false;
+    }
+    // Another package's function has its summary there, and its path must start there.
+    if (const state_module* home = home_of(value);
+        home != nullptr && home->package != module.package && !may_know(value)) {
         return false;
     }
     const bool is_global = parent.owner->is_root && depth == 0;
@@ -171,7 +194,10 @@ bool state_tracker::has_mutable_fields(const state_holder& parent, PyObject* fun
         const bool is_closure = field.value == PyFunction_GET_CLOSURE(function);
         for (const held& each : content) {
             PyObject* value = is_closure ? PyCell_GET(each.value) : each.value;
-            if (value != nullptr && is_entered(parent, value, depth + 1)) {
+            // A class that a function has made may have no other place than a closure.
+            const bool is_new_class = is_closure && value != nullptr && PyType_Check(value) &&
+                                      !may_know(value) && !cells_of(function).empty();
+            if (value != nullptr && is_entered(parent, value, is_new_class ? 0 : depth + 1)) {
                 return true;
             }
         }
@@ -203,30 +229,43 @@ bool state_tracker::is_entered(const state_holder& parent, PyObject* value, int 
     const bool is_frozen =
         (PyTuple_Check(value) || PyFrozenSet_Check(value)) && Py_TYPE(value)->tp_dictoffset == 0;
     if (is_frozen || is_wrapper(value)) {
-        if (size_of(value) > widest_installed) {
+        if (size_of(value) > widest_installed || m_inert.contains(value)) {
             return false;
         }
         std::vector<held> content;
         read_content(is_frozen ? access::members : access::slot, value, content);
-        return std::ranges::any_of(
+        const bool leads_on = std::ranges::any_of(
             content, [&](const held& inner) { return is_entered(parent, inner.value, depth + 1); });
+        if (!leads_on && content.size() > most_searched_again) {
+            m_inert.insert(value);
+        }
+        return leads_on;
     }
     return !is_namespace(value) && m_policy.treat(Py_TYPE(value)) != state_policy::treatment::leave;
 }
 
 // No path leads to an object that is only a dict's key, so the dict has to carry its changes.
 void state_tracker::enter_key(state_holder& parent, state_node* key) {
-    if (key == nullptr || key->module != nullptr || parent.how != access::item ||
-        is_code(key->address) || m_foreign.contains(key->address) ||
-        !is_entered(parent, key->address, 0)) {
+    if (key == nullptr || parent.how != access::item || is_code(key->address) ||
+        m_foreign.contains(key->address) || !is_entered(parent, key->address, 0)) {
         return;
     }
     key->parents.add(&parent);
-    enter(*key, *parent.owner->module);
+    if (key->module == nullptr) {
+        key->position = static_cast<std::uint32_t>(parent.baseline.size());
+        enter(*key, *parent.owner->module);
+    }
 }
 
 state_entry state_tracker::record(state_holder& parent, const held& live) {
     state_entry entry{key_identity(live.key), identity()};
+    // A weak container's references are kept, since a later one would get a freed one's address.
+    if (parent.is_weak() && PyWeakref_CheckRef(live.value)) {
+        return {std::move(entry.key), identity::of_plain_key(live.value)};
+    }
+    if (parent.is_weak() && live.key != nullptr && PyWeakref_CheckRef(live.key)) {
+        entry.key = identity::of_plain_key(live.key);
+    }
     enter_key(parent, entry.key.node());
     PyObject* value = live.value;
     const bool is_own =
@@ -248,6 +287,7 @@ state_entry state_tracker::record(state_holder& parent, const held& live) {
     state_node& node = *node_for(value, !is_opaque);
     node.parents.add(&parent);
     if (node.module == nullptr) {
+        node.position = static_cast<std::uint32_t>(parent.baseline.size());
         node.is_foreign = m_foreign.contains(value);
         enter(node, *parent.owner->module);
         if (PyFunction_Check(value)) {
@@ -356,7 +396,7 @@ void state_tracker::descend() {
         state_holder& holder = *m_unentered.front().holder;
         PyObject* container = m_unentered.front().container.ptr();
         read_content(holder.how, container, live);
-        keep_only_unchanged(holder, live);
+        blank_out_changes(holder, live);
         holder.version = holder.has_dict() ? version_of(container) : 0;
         // A set has another order in each process.
         holder.indexable = PyAnySet_Check(container) ? 0 : static_cast<std::uint32_t>(live.size());

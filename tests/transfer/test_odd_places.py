@@ -5,7 +5,7 @@ import pytest
 pytestmark = pytest.mark.chooses_workers
 
 SOURCE = """
-import array, functools, weakref
+import array, functools, random, weakref
 
 class Item:
     def __init__(self, number): self.number = number
@@ -55,6 +55,27 @@ def back_end(): return "first"
 def stacked(): pass
 
 BY_OBJECT, BY_TYPES, MEMBERS, FROZEN = {}, {(int, str): []}, {Item(1)}, frozenset([Item(1)])
+def with_class():
+    class Tally: total = 0
+    def add(*amounts):
+        Tally.total += sum(amounts)
+        return Tally.total
+    return add
+add = with_class()
+
+def chain(length):
+    first = last = Item(0)
+    for _ in range(length):
+        last.next = Item(0)
+        last.next.previous, last = last, last.next
+    return first
+
+def end_of(item):
+    while hasattr(item, "next"): item = item.next
+    return item
+
+ALL = {chain(30)}
+ACTIVE, DICE, DEFAULTS = set(ALL), {Item(random.Random())}, weakref.WeakSet([Item])
 KEYED, ARRAYS = {Item(1): None}, {Item(array.array('i', [1]))}
 NOTES, NAMED, ALIVE = weakref.WeakKeyDictionary({Item: []}), weakref.WeakValueDictionary(), weakref.WeakSet()
 """
@@ -80,6 +101,15 @@ CASES = {
         "[each.number.tolist() for each in lib.ARRAYS]",
         ["next(iter(lib.ARRAYS)).number[0] = 2", "next(iter(lib.ARRAYS)).number[0] = 3"],
     ),
+    "a linked list that two sets share": (
+        "[lib.end_of(each).number for each in (*lib.ALL, *lib.ACTIVE)], lib.ALL == lib.ACTIVE",
+        ["lib.end_of(next(iter(lib.ALL))).number = 1"],
+    ),
+    "a weak member that replaces the import's": (
+        "lib.Service in lib.DEFAULTS, lib.Item in lib.DEFAULTS",
+        ["lib.DEFAULTS.clear(), lib.DEFAULTS.add(lib.Service)"],
+    ),
+    "a class in a closure": ("lib.add()", ["lib.add(2)"]),
     "weak keys": (
         "lib.NOTES.get(one), lib.NOTES.get(lib.Item), len(lib.NOTES)",
         ["lib.NOTES[one] = 1", "lib.NOTES[lib.Item].append(2)", "del lib.NOTES[lib.Item]"],
@@ -102,6 +132,10 @@ CASES = {
             "setattr(lib.plain, '__defaults__', (2,))",
             "lib.Service.plain.__kwdefaults__['unit'] = 'km'",
         ],
+    ),
+    "defaults that are taken away": (
+        "lib.Service.plain.__defaults__",
+        ["setattr(lib.Service.plain, '__defaults__', None)"],
     ),
     "variables of decorators": (
         "[each.__closure__[0].cell_contents for each in "
@@ -181,3 +215,17 @@ def test_a_change_in_a_member_of_a_frozenset_is_reported(start_kernel, tmp_path)
     kernel = start(start_kernel, tmp_path, "local", "clean")
     out = kernel.run("next(iter(lib.FROZEN)).number = 2\nlive.apply(lambda: lib.plain());")
     assert "a member of a frozenset in `lib.FROZEN`, which stays behind" in out.text
+
+
+def test_a_generator_in_a_member_of_a_set_has_its_own_stream(start_kernel, tmp_path):
+    kernel = start(start_kernel, tmp_path, "local", "clean")
+    kernel.run("draw = lambda: next(iter(lib.DICE)).number.random()")
+    assert kernel.value("in_worker(draw) != in_worker(draw)")
+
+
+def test_a_function_that_a_local_module_imports_stays_its_librarys(start_kernel, tmp_path):
+    kernel = start(start_kernel, tmp_path, "large", "clean")
+    (kernel.folder / "helper.py").write_text("from lib import plain")
+    kernel.run("importlib.invalidate_caches()\nvars(lib.plain)['early'] = 1\nimport helper")
+    kernel.run("vars(lib.plain)['late'] = 2")
+    assert kernel.value("live.apply(lambda: vars(lib.plain))") == {"early": 1, "late": 2}

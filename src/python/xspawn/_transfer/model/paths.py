@@ -108,6 +108,11 @@ def remember(obj: object, how: str, key: object, value: object) -> object:
     return _originals.setdefault((id(obj), how, key), (obj, value))[1]
 
 
+def forget(obj: object, how: str, key: object) -> None:
+    """Forget what `remember` has noted for a place."""
+    _originals.pop((id(obj), how, key), None)
+
+
 def found_original(obj: object, how: str, key: object, value: object) -> object:
     """Replace an UNKNOWN original, and return the new one."""
     _originals[id(obj), how, key] = obj, value

@@ -46,7 +46,7 @@ class _Accessors(NamedTuple):
 
     module: str
     getter: str
-    setters: tuple[str, ...]  # One that takes the value, or the two that switch it off and on.
+    setters: tuple[str, ...]  # One setter takes the value. Two are `disable` and `enable`.
 
 
 def read_safely(module: str, steps: paths.Steps) -> Any:

@@ -53,7 +53,8 @@ def _options(jax: types.ModuleType) -> dict[str, object]:
     changed = {}
     for name, value in jax.config.values.items():
         if name not in _imported or value != _imported[name]:
-            _imported.pop(name, None)  # A live worker must hear of its return to the default too.
+            # The option is sent from now on, so that a live worker sees it return to its default.
+            _imported.pop(name, None)
             changed[name] = value if is_plain(value) else _locate_device(jax, value)
     return changed
 

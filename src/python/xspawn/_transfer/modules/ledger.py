@@ -127,7 +127,11 @@ class Ledger:
     def _opaque_places(self, packages: list[str] | None) -> Iterator[Place]:
         for obj, module, steps in self.tracker.opaque_objects(packages):
             is_listed = imports.is_installed(module) and listed.is_listed(module, steps)
-            if not is_listed and (found := opaque.content_of(obj)):
+            if is_listed or not (found := opaque.content_of(obj)):
+                continue
+            if not module:  # No path leads to the object, so it has to go inside its container.
+                self.tracker.carry(obj)
+            else:
                 place = Place(module, steps, *found, key=(module, id(obj)))
                 self._opaque[id(obj)] = self._name_of(place)
                 yield place

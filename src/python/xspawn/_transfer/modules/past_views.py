@@ -79,7 +79,7 @@ def _is_users_code_in_other_threads() -> bool:
 
 
 class View(NamedTuple):
-    """What an import is to see."""
+    """The earlier state of modules that a worker shows to one import."""
 
     epoch: Epoch
     importer: str

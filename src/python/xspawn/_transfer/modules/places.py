@@ -46,7 +46,7 @@ class Place:
 
     module: str
     steps: paths.Steps
-    how: str
+    how: str  # The table above lists each value of `how`, with the layout of its content.
     content: tuple[Any, ...]
     serial: int = 0  # It is higher for a later change, also for one to an equal value.
     site: Site | None = None  # It is None if nothing tells when, or whether, the place changed.
@@ -196,7 +196,8 @@ class Places:
 
     def _weak_entries(self, change: Change) -> Place:
         """Make the place for a weak container. Mostly, only the new entries have to be sent."""
-        is_whole = change.is_whole or change.is_reordered or bool(change.removed)
+        is_reordered = change.is_reordered and issubclass(type(change.container), dict)
+        is_whole = change.is_whole or is_reordered or bool(change.removed)
         if is_whole or not all(each.is_new for each in change.entries):
             self._sent_whole.add(change.number)
         is_whole = change.number in self._sent_whole

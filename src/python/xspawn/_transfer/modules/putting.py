@@ -11,6 +11,7 @@ from xspawn._transfer.definitions import inherited
 from xspawn._transfer.model import paths
 from xspawn._transfer.model.registry import ABSENT
 from xspawn._transfer.modules import caches, opaque, places, weak_containers, written
+from xspawn._transfer.modules.former_values import is_address
 from xspawn._transfer.modules.places import is_equal
 from xspawn._transfer.values import library_objects
 
@@ -22,7 +23,7 @@ _weak_entries: dict[str, list[weak_containers.Pair]] = {}
 
 
 class Put(NamedTuple):
-    """A place that has arrived."""
+    """A change inside a module that this process has received and must apply."""
 
     name: str  # This is the name of its binding.
     module: str
@@ -71,11 +72,8 @@ def _put_items(put: Put) -> None:
     _added_keys[put.name] = []
     changes = [*((key, ABSENT) for key in gone), *zip(keys, pairs[1::2], strict=True)]
     # functools.singledispatch remembers which overload each class gets.
-    owner = (
-        paths.follow(put.module, put.steps[:-1])
-        if put.steps[-1] == ("attribute", "registry")
-        else None
-    )
+    is_registry = put.steps[-1] == ("attribute", "registry")
+    owner = paths.follow(put.module, put.steps[:-1]) if is_registry else None
     clear_cache = getattr(owner, "_clear_cache", None)
     for key, value in changes:
         original = paths.remember(holder, "item", key, paths.read(holder, "item", key))
@@ -84,6 +82,9 @@ def _put_items(put: Put) -> None:
         if not clear_cache:
             written.note_entry(put.module, put.steps, holder, ("item", key), original)
         paths.write(holder, "item", key, value)
+    for key in earlier - set(keys):
+        if not is_address(key):
+            written.forget_item(put.module, put.steps, holder, key)
     if clear_cache:
         clear_cache()
 

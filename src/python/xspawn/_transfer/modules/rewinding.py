@@ -101,7 +101,7 @@ class Clock:
 
     @contextlib.contextmanager
     def at_present(self) -> Iterator[None]:
-        """Show the present during a block, even in the middle of an import."""
+        """Give modules their present values during a block, even if an import turned them back."""
         if self._thread != threading.get_ident():
             yield
             return

@@ -11,7 +11,8 @@ from xspawn._transfer.definitions import kinds
 from xspawn._transfer.model import paths
 from xspawn._transfer.modules.setting import Setting
 
-# This has the class that defines an event, the event's name, its target class and the listener.
+# This has the class that defines an event, the event's name, its target class and the listener. It
+# is a plain tuple because kept modules store its pickle.
 _Listening = tuple[Any, str, type, object]
 
 _added: list[_Listening] = []

@@ -174,7 +174,7 @@ class Tracking:
         for module, steps, is_new in self.absorb(polled):
             package = paths.package_of(module)
             how, key = steps[-1]
-            # To use another package's cache, or to be put on its list of instances, is no effect.
+            # Filling another package's cache or weak container does not count as an effect.
             is_cached_call = how == "cached" or (how == "weak" and not importer.is_local)
             is_own_doing = is_nested and package == importer.package
             is_bookkeeping = how == "attribute" and key in policy.BOOKKEEPING

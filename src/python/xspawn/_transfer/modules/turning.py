@@ -21,7 +21,10 @@ def content_of(container: Any) -> Any:
 def _merged(
     then: Collection[object], now: Collection[object], later: Sequence[object]
 ) -> list[object]:
-    """Add to `later` what has come since `then`, behind the last member that `then` has too."""
+    """Return `later` with the members that `now` has gained since `then`.
+
+    They go behind the last member of `later` that is in `then`.
+    """
     addresses = {id(each) for each in then}
     known = addresses | {id(each) for each in later}
     added = [each for each in now if id(each) not in known]

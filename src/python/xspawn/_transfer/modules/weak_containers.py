@@ -13,7 +13,7 @@ Pair = tuple[object, object]
 
 def all_entries(container: object) -> list[Pair]:
     """List what a container holds, as the tracker reports it."""
-    references = vars(container)["data"]
+    references = vars(container)["data"].copy()  # The garbage collector may change it.
     if isinstance(references, set):
         return list(enumerate(references))
     return list(references.items())

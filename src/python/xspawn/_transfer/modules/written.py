@@ -55,6 +55,13 @@ def note_entry(
         known.originals.setdefault(key, original)
 
 
+def forget_item(module: str, steps: paths.Steps, holder: object, key: object) -> None:
+    """Let go of a key that a binding had added to a dict, and has now removed."""
+    paths.forget(holder, "item", key)
+    if is_address(steps) and (known := containers.get(Address(module, steps, "item"))):
+        known.originals.pop(key, None)
+
+
 def note_members(module: str, steps: paths.Steps, holder: object) -> None:
     """Record that a binding is about to change the list, deque or set at a path."""
     _note(Address(module, steps, "members"), holder)

@@ -244,7 +244,7 @@ class Sender:
             # The ledger gives the same object for as long as a place's content is unchanged.
             if known.value is value and self._has_needs(known):
                 return known
-            # What only this entry keeps in a weak container must go before the place is packed.
+            # The old entry goes first, or it would keep dropped members of a weak container alive.
             del self._steady[key]
             return None
         known = self._large.get(key)
@@ -307,7 +307,7 @@ class Sender:
         needs = packer.packed.needs
         if kind.is_summary:
             return Entry(value, packer.pack(value), packer)
-        # What a sender without a store packs must stand alone.
+        # A pickle that is made without the value store cannot refer to objects in modules.
         ledger = watch.current.ledger if watch.current and self._store else None
 
         def refer(obj: object, number: int) -> tuple[Key, object] | None:
@@ -334,7 +334,7 @@ class Sender:
             needs[holder] = other.packed
             return holder, index
 
-        # Immutable values are not tracked, but two names for one are still one.
+        # Two globals that name the same immutable object must still share it in the worker.
         twin = self._roots.get(id(value)) if type(value) in (tuple, frozenset, str, bytes) else None
         if twin is not None and twin in self._entries and not kind.lazy:
             needs[twin] = self._entries[twin].packed

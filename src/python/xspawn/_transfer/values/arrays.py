@@ -91,6 +91,8 @@ def _new_array(
 
 def _reduce_whole(array: "numpy.ndarray") -> reducers.Reduced | None:
     """Reduce an array that is no view, if numpy would pickle its memory as one buffer."""
+    if array.dtype.kind in "mM":  # numpy would copy these, as they have no buffer.
+        return None
     _, (memory, *_), *state = cast(reducers.Reduced, array.__reduce_ex__(5))
     if state or type(memory) is not pickle.PickleBuffer:
         return None
@@ -112,7 +114,7 @@ def _reduce_view(array: "numpy.ndarray", base: "numpy.ndarray") -> reducers.Redu
 
 
 def _reduce(array: Any) -> reducers.Reduced | None:
-    """Reduce a view, a mapped file or shared memory. numpy's own pickling serves for the rest."""
+    """Reduce an array, or return None for those kinds that numpy's own pickling serves."""
     numpy = sys.modules["numpy"]
     if type(array) not in (numpy.ndarray, numpy.memmap) or array.dtype.hasobject or not array.size:
         return None
