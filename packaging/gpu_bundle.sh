@@ -13,8 +13,9 @@ export PATH=$venv/bin:$PATH JUPYTER_PREFER_ENV_PATH=1 PYTHONPATH=$PWD/tests REAL
 status=0
 xspawn doctor
 xspawn doctor --gpu || status=1
-python -m pytest -q -c /dev/null -p no:cacheprovider -W ignore::pytest.PytestUnknownMarkWarning \
-    tests/suites/cuda.py tests/product/test_cases.py tests/ranks/test_{launch,sharded}.py \
-    -k 'cuda.py or cold or nccl or test_sharded' || status=1
+pytest=(python -m pytest -q -c /dev/null -p no:cacheprovider -W ignore::pytest.PytestUnknownMarkWarning -m gpu)
+"${pytest[@]}" tests/suites/cuda.py tests/ranks/test_{launch,sharded}.py || status=1
+# The cases' cold starts are marked soak, because CI has no time for them.
+"${pytest[@]}" --soak tests/product/test_cases.py || status=1
 python -m bench gpu_start --runs 3
 exit $status

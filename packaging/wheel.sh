@@ -6,13 +6,19 @@ HEADERS=(nlohmann_json fmt cli11 cppzmq pybind11 xxhash)
 
 # conda-forge has no archives of ZeroMQ and libsodium, and its shared ZeroMQ needs a new system.
 fetch_debian_sources() {
-    local apt=(apt-get -o Dir::Etc::sourcelist=/dev/null -o "Dir::Etc::sourceparts=$1/apt"
-        -o "Dir::State::lists=$1/lists" -o "Dir::Cache=$1/cache")
-    [[ -f /etc/apt/sources.list.d/debian.sources ]] ||
+    local apt=(apt-get -o "Dir::State::lists=$1/lists" -o "Dir::Cache=$1/cache")
+    local keyring=/usr/share/keyrings/debian-archive-keyring.gpg
+    [[ -f $keyring ]] ||
         { say "building wheels needs Debian 12 or later, for the source of ZeroMQ"; exit 1; }
     debian_packages dpkg-dev
-    mkdir -p "$1"/{apt,lists/partial,cache}
-    sed 's/^Types:.*/Types: deb-src/' /etc/apt/sources.list.d/debian.sources >"$1/apt/debian.sources"
+    mkdir -p "$1"/{lists/partial,cache}
+    # apt names Debian's own mirrors, in whichever file and format they are configured. It needs
+    # their release files for that. Another repository that fails to update does not matter.
+    "${apt[@]}" update >"$1/update.log" 2>&1 || true
+    "${apt[@]}" indextargets --format "deb-src [signed-by=$keyring] \$(REPO_URI) \$(RELEASE) main" \
+        'Created-By: Packages' 'Origin: Debian' 'Component: main' | sort -u >"$1/sources.list"
+    [[ -s $1/sources.list ]] || { say "apt reaches no Debian mirror; see $1/update.log"; exit 1; }
+    apt+=(-o "Dir::Etc::sourcelist=$1/sources.list" -o Dir::Etc::sourceparts=-)
     quietly "${apt[@]}" update
     (cd "$1" && quietly "${apt[@]}" source zeromq3 libsodium)
 }

@@ -150,6 +150,7 @@ def test_last_is_never_an_earlier_map_after_a_failure(maps):
     """)
 
 
+@pytest.mark.extension
 def test_the_extension_says_what_had_finished_before_the_cell_is_idle(start_kernel):
     kernel = start_kernel("%load_ext xspawn\nimport multiprocessing as mp", name="python3")
     out = kernel.attempt("with mp.Pool(1) as pool: pool.map(int, ['1', 'x', '3'], 1)")

@@ -326,6 +326,7 @@ def test_the_script_gives_the_notebooks_result(book, name):
         passes_ruff(book)
 
 
+@pytest.mark.extension
 def test_cells_from_before_the_extension_was_loaded(start_kernel):
     kernel = start_kernel("import numpy as np\nnp.set_printoptions(precision=2)", name="python3")
     kernel.run("X = np.arange(300) / 7\nY = np.random.rand(300)\ndef f(): return X[:3], Y[:3]")

@@ -8,6 +8,8 @@ import pytest
 
 from harness import wait_until
 
+pytestmark = pytest.mark.extension
+
 STATE = """
 def state():
     import concurrent.futures.process as futures, multiprocessing.pool as pool, signal

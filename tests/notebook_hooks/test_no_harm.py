@@ -8,6 +8,7 @@ FRONTS = {
     "kernel": {"prelude": ""},
     "extension": {"prelude": "%load_ext xspawn", "name": "python3"},
 }
+FRONT_NAMES = ["kernel", pytest.param("extension", marks=pytest.mark.extension)]
 
 # Each class records every special method, and every attribute, that is asked of it or its instances.
 TRIPWIRES = '''
@@ -125,7 +126,7 @@ for holder, names in {
 """
 
 
-@pytest.mark.parametrize("front", FRONTS)
+@pytest.mark.parametrize("front", FRONT_NAMES)
 def test_functions_that_a_test_has_patched_are_not_called(start_kernel, front):
     kernel = start_kernel(**FRONTS[front])
     (kernel.folder / "helper.py").write_text("X = []")
@@ -179,7 +180,7 @@ DROPS = {
 
 
 @pytest.mark.parametrize("where", ["local", "installed"])
-@pytest.mark.parametrize("front", FRONTS)
+@pytest.mark.parametrize("front", FRONT_NAMES)
 def test_what_a_module_drops_is_freed_at_once(start_kernel, front, where):
     kernel = start_kernel(**FRONTS[front])
     folder = kernel.folder if where == "local" else installed_folder(kernel)
@@ -193,7 +194,7 @@ def test_what_a_module_drops_is_freed_at_once(start_kernel, front, where):
     kernel.run("gc.collect()\nassert alive() is None")
 
 
-@pytest.mark.parametrize("front", FRONTS)
+@pytest.mark.parametrize("front", FRONT_NAMES)
 def test_tensors_and_arrays_of_every_sort_are_left_alone(start_kernel, front):
     kernel = start_kernel(**FRONTS[front])
     (kernel.folder / "data.py").write_text(
@@ -229,7 +230,7 @@ def test_tensors_and_arrays_of_every_sort_are_left_alone(start_kernel, front):
     assert kernel.value("[e.name for e in profile.events() if e.name.startswith('aten')]") == []
 
 
-@pytest.mark.parametrize("front", FRONTS)
+@pytest.mark.parametrize("front", FRONT_NAMES)
 def test_no_syntax_tree_is_kept(start_kernel, front):
     kernel = start_kernel(**FRONTS[front])
     kernel.run(
@@ -250,7 +251,7 @@ def test_no_syntax_tree_is_kept(start_kernel, front):
         "state.tracking.Tracking._note_effects",
     ],
 )
-@pytest.mark.parametrize("front", FRONTS)
+@pytest.mark.parametrize("front", FRONT_NAMES)
 def test_a_fault_in_bookkeeping_is_said_once_and_at_hand_overs(start_kernel, front, broken):
     kernel = start_kernel(**FRONTS[front])
     cells = [
@@ -267,7 +268,7 @@ def test_a_fault_in_bookkeeping_is_said_once_and_at_hand_overs(start_kernel, fro
     assert out.text.count("workers may be missing what cells have set inside modules") == 1
 
 
-@pytest.mark.parametrize("front", FRONTS)
+@pytest.mark.parametrize("front", FRONT_NAMES)
 def test_an_import_uses_no_patched_path_function_and_loses_no_signals_error(start_kernel, front):
     kernel = start_kernel(**FRONTS[front])
     (kernel.folder / "paths.py").write_text("import os\nTABLE = os.path.join('a', 'b.txt')")
@@ -288,7 +289,7 @@ def test_an_import_uses_no_patched_path_function_and_loses_no_signals_error(star
     assert out.error == "LookupError" and "xspawn's own" not in out.text
 
 
-@pytest.mark.parametrize("front", FRONTS)
+@pytest.mark.parametrize("front", FRONT_NAMES)
 def test_a_timeout_that_strikes_while_a_module_is_read_reaches_the_cell(start_kernel, front):
     kernel = start_kernel(**FRONTS[front])
     (kernel.folder / "slow.py").write_text("")
@@ -305,7 +306,7 @@ def test_a_timeout_that_strikes_while_a_module_is_read_reaches_the_cell(start_ke
     assert out.error == "TimeoutError"
 
 
-@pytest.mark.parametrize("front", FRONTS)
+@pytest.mark.parametrize("front", FRONT_NAMES)
 def test_the_collectors_thresholds_are_the_users_after_any_import(start_kernel, front):
     kernel = start_kernel(**FRONTS[front])
     kernel.run("""

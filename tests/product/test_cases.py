@@ -109,6 +109,7 @@ def starts_for(path):
 COLD_IN_CI = ("clean", "fidelity", "first")
 NOT_IN_IPYKERNEL_IN_CI = ("clean", "fidelity", "ranks", "training", "values")
 SLOW_FOLDERS = ("ranks", "robust", "runs", "sharded", "training")
+GPU_FOLDERS = ("ranks", "sharded", "training")
 CROSS_SECTION = {
     "default/live_pool_keeps_inherited_value_and_follows-default",
     "first/child_traceback_reaches_cell-extension",
@@ -147,6 +148,12 @@ def marks_for(path, start, run_id):
     marks = suite_marks(path, start)
     if start not in ("default", "warm") or path.parent.name in SLOW_FOLDERS:
         marks.append(pytest.mark.slow)
+    if start in ("extension", "spawn-extension"):
+        marks.append(pytest.mark.extension)
+    if start == "cold" and path.parent.name in GPU_FOLDERS:
+        marks.append(pytest.mark.gpu)
+    if "%autoreload" in path.read_text(encoding="utf-8"):
+        marks.append(pytest.mark.autoreload)
     if run_id in CROSS_SECTION:
         marks.append(pytest.mark.cross_section)
     if run_id in MAINSTREAM:

@@ -165,8 +165,11 @@ def check_picture(page, sample, chart):
         assert is_current, f"{sample['picture']} is not the chart of:\n{sample['code']}"
 
 
-def check_page(page, folder):
-    """Run a page's samples from top to bottom in a new folder, as its reader would."""
+def check_page(page, folder, env=()):
+    """Run a page's samples from top to bottom in a new folder, as its reader would.
+
+    `env` has further environment variables for the page's kernels.
+    """
     folder.mkdir()
     corrections = []
     with contextlib.ExitStack() as kernels:
@@ -183,7 +186,8 @@ def check_page(page, folder):
                     # Closing the kernel would also end the jobs that it has detached.
                     kernel.manager.shutdown_kernel()
                 if kernel is None or "kernel" in marks:
-                    kernel = kernels.enter_context(Kernel(folder, marks.get("kernel", "xspawn")))
+                    name = marks.get("kernel", "xspawn")
+                    kernel = kernels.enter_context(Kernel(folder, name, env))
                 written, shown = sample["output"] or "", run_cell(kernel, sample["code"], marks)
                 start = sample.end("code") + len("```\n")
                 block = f"\n```text\n{shown.text.rstrip()}\n```\n" if shown.text else ""

@@ -244,6 +244,7 @@ def test_bad_arguments_are_named(ranks, call, message):
     assert message in ranks.attempt(f"xspawn.launch({call})").text
 
 
+@pytest.mark.gpu
 def test_more_ranks_than_devices_is_a_clear_error_for_nccl(ranks):
     out = ranks.attempt(
         "xspawn.launch(dist.init_process_group, ['nccl'], nprocs=2, env={'CUDA_VISIBLE_DEVICES': ''})"
@@ -266,6 +267,7 @@ def test_gpus_are_counted_and_used_after_the_kernel_has_touched_cuda(start_kerne
     assert "no CUDA device is visible" in out.text
 
 
+@pytest.mark.gpu
 def test_nccl_on_real_devices(ranks):
     if not ranks.value("torch.cuda.is_available()"):
         pytest.skip("needs a GPU")

@@ -7,7 +7,7 @@ import pytest
 
 from harness import Kernel
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 
 PRELUDE = """
 import copy, os, torch, torch.distributed as dist, xspawn

@@ -9,6 +9,8 @@ import pytest
 
 from harness import Kernel
 
+pytestmark = pytest.mark.gpu
+
 IS_REAL = bool(os.environ.get("REAL_GPU"))
 PRELUDE = """
 import multiprocessing as mp, os, subprocess, time, torch, torch.distributed as dist, xspawn

@@ -1,3 +1,3 @@
 # run every case, and the extension's own tests, in ipykernel with %load_ext xspawn
 prepare
-exec pytest --soak -k extension "$@"
+exec pytest --soak -m extension "$@"

@@ -7,6 +7,8 @@ import pytest
 
 from harness import ROOT
 
+pytestmark = pytest.mark.extension
+
 
 @pytest.fixture
 def hosted(start_kernel):

@@ -13,4 +13,4 @@ source packaging/wheel.sh
 install_wheel 3.13 "$state/colab"
 # IPython 7's %autoreload does not load on Python 3.13.
 KERNELS_FROM=$state/colab exec pytest --soak tests/suites/hosted.py tests/product/test_cases.py \
-    -k '(hosted or extension) and not autoreload' "$@"
+    -m 'extension and not autoreload' "$@"

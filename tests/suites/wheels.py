@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness import ROOT, TESTS
+from product.test_manual import DOCS, check_page
 
 STATE = Path(os.environ["WHEEL_STATE"])
 
@@ -69,14 +70,26 @@ def test_the_kernel_runs_the_venvs_python_for_a_jupyter_elsewhere(
     assert kernel.value("job.result()") == ["0", "1"]
 
 
-def test_the_readmes_first_cell(version, venv, start_kernel, monkeypatch):
-    """torch is lent by a conda environment, whose C++ library it needs."""
+@pytest.fixture
+def borrowed_torch(version):
+    """The variables that lend a kernel a conda environment's torch, and the C++ library it needs."""
     lender, site = STATE / f"torch{version}/lib", f"python{version}/site-packages"
+    return {"PYTHONPATH": str(lender / site), "LD_PRELOAD": str(lender / "libstdc++.so.6")}
+
+
+def test_the_readmes_first_cell(venv, borrowed_torch, start_kernel, monkeypatch):
     monkeypatch.setenv("KERNELS_FROM", str(venv))
-    variables = {"PYTHONPATH": str(lender / site), "LD_PRELOAD": str(lender / "libstdc++.so.6")}
     cell = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    text = start_kernel(prelude="", env=variables).run(cell).text
+    text = start_kernel(prelude="", env=borrowed_torch).run(cell).text
     assert "rank 0 has 2.0" in text and "rank 1 has 4.0" in text
+
+
+def test_the_tutorial_ends_with_a_trained_model(venv, borrowed_torch, xspawn, monkeypatch):
+    """The page's last cell asserts the model's accuracy."""
+    monkeypatch.setenv("KERNELS_FROM", str(venv))
+    # Without the venv's own spec, Jupyter would start the tests' ipykernel for the first cell.
+    run(venv / "bin/python", "-m", "ipykernel", "install", "--sys-prefix")
+    check_page(DOCS / "tutorial.md", xspawn.folder / "notebooks", borrowed_torch)
 
 
 def needs_only_the_standard_library(case):

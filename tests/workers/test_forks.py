@@ -193,6 +193,7 @@ def test_an_unrelated_database_costs_a_task_no_global(kernel, call):
     assert kernel.attempt(call).error == "NotSent"
 
 
+@pytest.mark.extension
 def test_threads_from_before_the_extension_count(start_kernel):
     kernel = start_kernel("import os", name="python3")
     kernel.run(HAZARDS["LLVM OpenMP"][0])

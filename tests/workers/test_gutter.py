@@ -164,6 +164,7 @@ def test_a_job_says_that_it_cannot_stop(kernel, debugger):
     assert "breakpoint at In[1] line 4 cannot stop workers in a job" in out.text
 
 
+@pytest.mark.extension
 def test_the_extension_says_that_it_cannot_stop(start_kernel):
     kernel = start_kernel(name="python3")
     kernel.run("%load_ext xspawn", store_history=False)
