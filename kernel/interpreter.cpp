@@ -72,8 +72,8 @@ void interpreter::configure_impl() {
     PyEval_SaveThread();
 }
 
-// xspawn/_kernel/host.py describes it. Its functions keep Python's lock, since a daemon thread that
-// takes that back while Python ends is torn down through these frames.
+// xspawn/_kernel/host.py describes the host. Its functions keep the GIL, since a daemon thread that
+// takes the GIL back while Python ends is torn down through these frames.
 py::object interpreter::make_host() {
     const auto route = [this](const std::string& parent, bool is_batch) {
         m_side_output.flush();

@@ -1,7 +1,7 @@
 // Prompts on the stdin channel, without a wait: the caller asks, then looks for the answer until
 // it has come. So a signal is never missed, and a prompt that was given up takes no later answer.
 //
-// Callers take turns: Python's lock sees to that.
+// Callers take turns: the GIL sees to that.
 #pragma once
 
 #include <xeus/xserver.hpp>

@@ -1,5 +1,5 @@
 // The record of the cells that have run, and of where definitions stand in them.
-// Not thread-safe: Python's lock guards it.
+// Not thread-safe: the GIL guards it.
 #pragma once
 
 #include <compare>

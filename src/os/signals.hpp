@@ -19,7 +19,7 @@ extern const int sigstop;
 extern const int sigusr1;
 extern const int sigusr2;
 
-// The signal that makes a worker write its stacks even while it holds Python's lock.
+// The signal that makes a worker write its stacks even while it holds the GIL.
 int stack_signal();
 // The signal that tells the process which shows the output that a worker wants input.
 int prompt_signal();

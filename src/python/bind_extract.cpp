@@ -214,7 +214,7 @@ void bind_values(py::module_& module) {
     py::class_<value_store>(module, "ValueStore")
         .def(py::init<std::vector<std::filesystem::path>>())
         .def("mend", &value_store::mend)
-        // Python's lock stays held, so that no thread changes the value between digest and copy.
+        // The GIL stays held, so that no thread changes the value between digest and copy.
         .def(
             "put",
             [](value_store& self, const py::object& data, std::size_t limit) {

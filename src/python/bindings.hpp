@@ -18,7 +18,7 @@ py::str to_text(std::string_view bytes);
 nlohmann::json to_json(py::handle value);
 py::object from_json(const nlohmann::json& value);
 
-// The bytes of an object with a contiguous buffer. Needs Python's lock to be made and destroyed.
+// The bytes of an object with a contiguous buffer. Needs the GIL to be made and destroyed.
 class buffer_view {
 public:
     explicit buffer_view(py::handle object);
@@ -34,7 +34,7 @@ private:
     Py_buffer m_buffer{};
 };
 
-// Calls `attempt` without Python's lock, and runs Python's signal handlers between tries.
+// Calls `attempt` without the GIL, and runs Python's signal handlers between tries.
 // Not with pybind11's guard: a daemon thread that wakes during shutdown is ended by unwinding,
 // which a destructor that takes the lock would turn into an abort.
 template <class Attempt>

@@ -1,4 +1,4 @@
-// The relay: one thread, which never takes Python's lock, reads every pipe, observes every worker
+// The relay: one thread, which never takes the GIL, reads every pipe, observes every worker
 // and answers their owners; see messages.hpp. It runs in the host, the process that shows the
 // output. All public functions are thread-safe, and none may be called in a fork.
 #pragma once

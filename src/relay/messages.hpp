@@ -85,7 +85,8 @@ constexpr message<optional<diagnose::cause>(worker_ids, bool any_exit)> report{"
 constexpr message<failures(int id, bool any_exit)> failure{"failure"};
 
 constexpr message<vector<worker_row>()> list{"list"};
-// Also probes them. One whose native code holds Python's lock is signalled if the caller `insists`.
+// This also probes the workers. If the caller `insists`, a worker that holds the GIL in native code
+// is signalled.
 constexpr message<vector<worker_row>(worker_ids, bool insists)> inspect{"inspect"};
 constexpr message<void(worker_ids, bool by_signal)> probe{"probe"};
 constexpr message<bool(worker_ids)> answered{"answered"};

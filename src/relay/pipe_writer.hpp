@@ -1,4 +1,4 @@
-// The writing end of a process's two output pipes. Callers take turns: Python's lock sees to that.
+// The writing end of a process's two output pipes. Callers take turns: the GIL sees to that.
 // It keeps its own descriptors, so records still reach the relay if the user redirects 1 or 2.
 #pragma once
 

@@ -18,7 +18,7 @@ class sink {
 public:
     virtual ~sink() = default;
     // `type` and `content` are those of a Jupyter output message; text may be invalid UTF-8.
-    // Calls come from any thread, one at a time, and must not wait for Python's lock.
+    // Calls come from any thread, one at a time, and must not wait for the GIL.
     virtual void publish(cell_id cell, const std::string& type, json content) = 0;
     // `later` carries on `earlier`, after an interrupt or in the background, and its output goes to
     // the same place.

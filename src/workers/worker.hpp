@@ -78,7 +78,7 @@ public:
 
     // Asks where it is, and what exception it is handling. The answer comes as an event.
     void probe();
-    // For one that does not answer because native code holds Python's lock.
+    // Probes a worker that does not answer because it holds the GIL in native code.
     void probe_by_signal();
     void note_answer(diagnose::stack frames, std::optional<diagnose::trace> handling,
                      std::int64_t raised, bool has_run, std::string wait);

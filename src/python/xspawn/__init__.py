@@ -88,6 +88,7 @@ def extract(
 
     Raises:
         TypeError: `fn` is not a function or class of the notebook.
+        RuntimeError: The call is not made in a notebook or an IPython shell.
 
     Example:
         import subprocess, sys
@@ -132,6 +133,7 @@ def export(
         FileNotFoundError: The script's folder does not exist.
         TypeError: `fn` is not a function that has a name in the notebook.
         ValueError: `path` is not that of a `.py` file.
+        RuntimeError: The call is not made in a notebook or an IPython shell.
 
     Example:
         RATE = 0.1
@@ -157,6 +159,9 @@ def explain(fn: object) -> "Explanation":
         A table for the cell to show. It has a row for each name that a clean worker would be sent,
             with its type, cell and size, the names that lead to it, and why it cannot be sent if it
             cannot.
+
+    Raises:
+        RuntimeError: The call is not made in a notebook or an IPython shell.
 
     Example:
         WORDS = ["spam", "eggs"]

@@ -205,8 +205,8 @@ class Job:
         Returns:
             A dict for each item, with its index as `item`, its `state`, its parameters and its
                 final metrics. The state is "succeeded", "failed" or "unfinished". Parameters are
-                stored for maps of up to 1,000 items. Where names clash, a parameter's ends in "
-                (param)" and a metric's in " (metric)".
+                stored for maps of up to 1,000 items. Where names clash, a parameter's name ends in
+                " (param)" and a metric's in " (metric)".
 
         Raises:
             AttributeError: The job is a launch.

@@ -58,7 +58,7 @@ _FIRST_RELEASE = {
     "_transfer.unsendable": ("Unsendable",),
     "_transfer.views": ("_map_again",),
 }
-# These of them have another name today.
+# Some of the moved names above have also been renamed. The values are their names today.
 _RENAMED = {
     ("_adapters.numpy", "_new_view"): "_new_array_view",
     ("_adapters.numpy", "_new_over"): "_new_array_over",

@@ -43,7 +43,7 @@ def _launch(library: ModuleType, given: dict[str, Any]) -> None:
 
     count, function = given["num_processes"], given["function"]
     device = "cuda"
-    if hasattr(library, "get_current_device_type"):  # accelerate has it from version 1.12.
+    if hasattr(library, "get_current_device_type"):  # The function is new in accelerate 1.12.
         device, *_ = library.get_current_device_type()
     if device == "cuda" and not library.torch.cuda.is_available():
         device = "cpu"  # accelerate says "cuda" where it finds no device.

@@ -37,7 +37,7 @@ _SECONDS_TO_LEAVE = 2.0  # After a worker has been lost, the others get this lon
 class _Task:
     """A stand-in for the submitted call, which a worker receives as its cell and payload."""
 
-    watch: map_watch.Watch | None
+    watch: map_watch.MapWatch | None
     items: Sequence[object]
 
     def __init__(self, handover: tasks.Handover, call: object, part: map_watch.Part | None) -> None:
@@ -56,7 +56,7 @@ class _Mapped:
 
     function: Callable[..., object]
     handover: tasks.Handover | None
-    watch: map_watch.Watch | None
+    watch: map_watch.MapWatch | None
     # Whether the watch can look an item up by its index, so that tasks need not keep their items.
     is_indexed: bool
     count: int = 0  # This counts the items that have been submitted so far.
@@ -242,7 +242,7 @@ def _is_one_sequence(iterables: tuple[object, ...]) -> bool:
     return len(iterables) == 1 and type(iterables[0]) in (list, tuple, range)
 
 
-def _watch(results: _Results, iterables: tuple[Iterable[object], ...]) -> map_watch.Watch | None:
+def _watch(results: _Results, iterables: tuple[Iterable[object], ...]) -> map_watch.MapWatch | None:
     total = map_watch.length_of(iterables[0]) if len(iterables) == 1 else None
     watch = map_watch.begin("an executor's map", total, True, results.pool_state, results.locate)
     if watch and _is_one_sequence(iterables):

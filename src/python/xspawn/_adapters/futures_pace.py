@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _IS_PENDING = "_xspawn_is_pending"
 _HAS_ROOM = "_xspawn_has_room"
-_LARGEST_DIRECT = system.ATOMIC_WRITE - 4  # A message has a header of this size.
+_LARGEST_DIRECT = system.ATOMIC_WRITE - 4  # A message's header takes four bytes.
 
 
 def put_directly(queue: "CallQueue", item: tuple[int, int, int, bytes]) -> bool:

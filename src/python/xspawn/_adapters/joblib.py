@@ -206,7 +206,7 @@ def _backend_from(backends: Any) -> type:
         supports_retrieve_callback = supports_inner_max_num_threads = True
         effective_n_jobs = backends.LokyBackend.effective_n_jobs
         _workers: _Workers | None = None
-        _watch: map_watch.Watch | None = None
+        _watch: map_watch.MapWatch | None = None
         _count: _Count | None = None
 
         def configure(self, n_jobs: int = 1, parallel: Any = None, **given: object) -> int:
@@ -329,7 +329,7 @@ class _FailureFlag:
         if not has_failed or error is None or isinstance(error, GeneratorExit):
             return
         watch = getattr(getattr(parallel, "_backend", None), "_watch", None)
-        if isinstance(watch, map_watch.Watch):
+        if isinstance(watch, map_watch.MapWatch):
             watch.note_error(error)
         else:
             map_watch.note_unwatched_failure("a joblib call")

@@ -40,9 +40,10 @@ class _AttributeChanges(NamedTuple):
     """What a run has done to the attributes of one object."""
 
     assigned: dict[str, object]
-    filled: dict[str, object]  # Each of these is the same container as before, with new contents.
+    # Each of these attributes is the same container as before, with new contents.
+    filled: dict[str, object]
     deleted: set[str]
-    lost: list[str]  # These cannot be pickled.
+    lost: list[str]  # These attributes cannot be pickled.
 
 
 class _RunChanges(NamedTuple):
@@ -110,7 +111,7 @@ def _is_own_method(obj: object, name: str, value: object) -> bool:
     return value.__self__ is obj and value.__func__ is getattr(type(obj), name, None)
 
 
-class Baseline:
+class StartingState:
     """Rank 0's objects at the start of a run."""
 
     def __init__(self, trainer: "Trainer") -> None:
@@ -201,7 +202,7 @@ def _set_attributes(own: dict[str, Any], changes: _AttributeChanges) -> None:
 
 
 def apply(trainer: "Trainer", data: bytes) -> None:
-    """Make the changes that `Baseline.changes` has pickled."""
+    """Make the changes that `StartingState.changes` has pickled."""
     objects = _objects_of(trainer)
     with gpu_choice.results_on_cpu():
         run: _RunChanges = results.load_value(data, 0, lambda key: objects[key[0]])

@@ -30,13 +30,15 @@ IN_PLACE_OF_SCRIPT = "_xspawn_in_place_of_script"
 _made: set[str] = set()
 # In a rank, these are the names of the module's children at the start.
 _first_layers: set[str] = set()
-_baseline: lightning_attributes.Baseline | None = None  # Only the first rank of a host has one.
+_starting_state: lightning_attributes.StartingState | None = (
+    None  # Only the first rank of a host sets this.
+)
 
 
 class RunState(TypedDict, total=False):
     """What a rank sends to the notebook at the end of a run."""
 
-    attributes: bytes  # This is the result of `Baseline.changes`.
+    attributes: bytes  # This is the result of `StartingState.changes`.
     weights: dict[str, object]
     layers: list[str]  # These files have the layers that each rank has made.
     # This has the state of each of the loops' counters, by its path.
@@ -99,10 +101,10 @@ def _layers_file(port: int, rank: int) -> Path:
 
 def begin(trainer: "Trainer", local_rank: int) -> None:
     """Record the module's state at the start. Every rank calls this before the module's hooks."""
-    global _baseline
+    global _starting_state
     _first_layers.update(trainer.lightning_module._modules)
     if local_rank == 0:
-        _baseline = lightning_attributes.Baseline(trainer)
+        _starting_state = lightning_attributes.StartingState(trainer)
 
 
 def _collect_sharded(trainer: "Trainer") -> RunState:
@@ -130,10 +132,10 @@ def collect(trainer: "Trainer") -> RunState:
     has_mesh = getattr(module, "_device_mesh", None) is not None
     is_sharded = has_mesh or trainer.strategy.model is not module
     state: RunState = _collect_sharded(trainer) if is_sharded and is_fit else {}
-    if _baseline is None:
+    if _starting_state is None:
         return state
-    state["attributes"] = _baseline.changes(is_sharded)
-    if _baseline.lacks_weights and not is_sharded:
+    state["attributes"] = _starting_state.changes(is_sharded)
+    if _starting_state.lacks_weights and not is_sharded:
         state["weights"] = _weights_of(module)
     if is_fit:
         counters = _counters_in(trainer.fit_loop)

@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable
 from multiprocessing import util
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xspawn import _core
 from xspawn._adapters.seams import needs
@@ -51,12 +51,22 @@ def _add_report(error: BaseException) -> None:
         vars(error)[_REPORT] = traces.render_task_failure(error.with_traceback(below_server))
 
 
+class _Request(NamedTuple):
+    """The fields of the plain tuple that a proxy sends for a method call."""
+
+    object_id: str
+    method: str
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+
+
 class _ServersEnd:
     """A wrapper of the connection over which a manager serves one thread's proxies."""
 
     def __init__(self, server: "ManagerServer", connection: "Connection") -> None:
         self._server, self._connection = server, connection
-        self._request: tuple[str, str, object, object] | None = None
+        # The request stays a plain tuple, since only a failed reply needs its fields.
+        self._request: tuple[Any, ...] | None = None
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._connection, name)
@@ -75,10 +85,10 @@ class _ServersEnd:
             self._connection.send(message)
         except OSError:
             if kind == "#RETURN" and request:
-                object_id, method, *_ = request
-                if entry := self._server.id_to_obj.get(object_id):
+                call = _Request(*request)
+                if entry := self._server.id_to_obj.get(call.object_id):
                     obj, *_ = entry
-                    _give_back(obj, method, result)
+                    _give_back(obj, call.method, result)
             raise
 
 

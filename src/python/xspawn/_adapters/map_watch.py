@@ -9,7 +9,9 @@ import contextlib
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from time import sleep, time  # These are bound now, since a cell's test may patch them.
+
+# These names are bound now, since a test in a cell may patch the module.
+from time import sleep, time
 from typing import Any, NamedTuple
 
 from xspawn import _core
@@ -29,7 +31,7 @@ _WAIT_FOR_CHUNKS = 1.0
 
 # A part is the share of a map that one task has: the watch, the index of its first item, and its
 # items. It is a plain tuple, since a named one would cost time per task.
-Part = tuple["Watch", int, Sequence[object]]
+Part = tuple["MapWatch", int, Sequence[object]]
 # Such a function finds a task's part from the call and the index on a worker's status page.
 Locate = Callable[[int, int], tuple[object, int, Sequence[object]] | None]
 
@@ -40,7 +42,7 @@ class _RunningItem(NamedTuple):
     position: int  # This is the item's position in its task.
 
 
-class Watch:
+class MapWatch:
     """The observer of one map, which keeps its finished items and draws its progress line."""
 
     def __init__(
@@ -200,10 +202,10 @@ class _State:
         # This is the latest map that has ended early, with its cell.
         self.to_announce: tuple[int, weakref.ref[MapResults]] | None = None
         self.drawing = _thread.RLock()
-        self._watches: list[weakref.ref[Watch]] = []
+        self._watches: list[weakref.ref[MapWatch]] = []
         self._is_ticking = False
 
-    def add(self, watch: Watch) -> None:
+    def add(self, watch: MapWatch) -> None:
         with self.drawing:
             self._watches.append(weakref.ref(watch))
             if not self._is_ticking:
@@ -212,7 +214,7 @@ class _State:
                     _thread.start_new_thread(self._tick, ())
                     self._is_ticking = True
 
-    def watches(self) -> list[Watch]:
+    def watches(self) -> list[MapWatch]:
         return [watch for each in list(self._watches) if (watch := each())]
 
     def _look(self) -> bool:
@@ -237,11 +239,11 @@ system.after_fork(_state.__init__)  # type: ignore[misc]
 
 def begin(
     title: str, total: int | None, is_lazy: bool, pool_state: PoolState, locate: Locate
-) -> Watch | None:
+) -> MapWatch | None:
     """Return a watch for a new map, unless this process is a worker. `locate` is a bound method."""
     if not roles.is_host():
         return None
-    return Watch(MapResults(title, total, is_lazy), pool_state, weakref.WeakMethod(locate))
+    return MapWatch(MapResults(title, total, is_lazy), pool_state, weakref.WeakMethod(locate))
 
 
 def note_unwatched_failure(title: str) -> None:
@@ -267,7 +269,7 @@ def begin_cell() -> None:
     _state.cell_began, _state.to_announce = time(), None
 
 
-def _is_unfinished(watch: Watch) -> bool:
+def _is_unfinished(watch: MapWatch) -> bool:
     return watch.results.finished != watch.results.total
 
 

@@ -69,23 +69,23 @@ def _bind(
     return Bound(function, handover)
 
 
-def _watch(channel: Channel, total: int | None, is_lazy: bool) -> map_watch.Watch | None:
+def _watch(channel: Channel, total: int | None, is_lazy: bool) -> map_watch.MapWatch | None:
     return map_watch.begin("a pool's map", total, is_lazy, channel.pool_state, channel.locate)
 
 
 # This has each map's watch, by the map's result object. A watch lives only for as long as its map
 # has tasks.
-_watches = weakref.WeakKeyDictionary[object, weakref.ref[map_watch.Watch]]()
+_watches = weakref.WeakKeyDictionary[object, weakref.ref[map_watch.MapWatch]]()
 
 
 def _linked(result: object, bound: Bound | None) -> object:
     """Remember which watch belongs to a map's result object, and return that object."""
-    if bound and isinstance(bound.watch, map_watch.Watch):
+    if bound and isinstance(bound.watch, map_watch.MapWatch):
         _watches[result] = weakref.ref(bound.watch)
     return result
 
 
-def _share_assembly(result: "MapResult", watch: map_watch.Watch) -> None:
+def _share_assembly(result: "MapResult", watch: map_watch.MapWatch) -> None:
     """Let a watch rely on the list that a MapResult fills, until a failure replaces it."""
     assembly, reference = result._value, weakref.ref(result)
     if type(assembly) is list:
@@ -166,7 +166,7 @@ def _adapt_calls(pool_type: type) -> None:
             if mapper.__module__ == pool_type.__module__:
                 bound.watch = _watch(channel, len(iterable), is_lazy=False)
         result = original(pool, bound or func, iterable, mapper, chunksize, *rest, **named)
-        if bound and isinstance(bound.watch, map_watch.Watch):
+        if bound and isinstance(bound.watch, map_watch.MapWatch):
             _share_assembly(result, bound.watch)
         return _linked(result, bound)
 

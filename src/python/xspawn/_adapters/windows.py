@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
     from xspawn._adapters.library_types import SystemProcess
 
-_SLICE = 0.05  # An uninterruptible wait lasts at most so many seconds.
+_SLICE = 0.05  # An uninterruptible wait lasts at most this many seconds.
 
 
 @needs("SemLock.__getstate__")

@@ -36,4 +36,5 @@ class Arrivals:
 
     def forget(self, name: str) -> None:
         self._seen.pop(name, None)
-        self._count = -1  # Another entry may have taken its place in the count.
+        # Another entry may have replaced the removed one, so an equal count proves nothing.
+        self._count = -1

@@ -45,8 +45,8 @@ class Version(NamedTuple):
 
 
 _running: dict[str, Version] = {}  # These are the modules that this process has imported.
-_expected: dict[str, Version] = {}  # These are the modules that its owner has.
-_fixed: dict[str, Version] = {}  # These are the modules that its job was launched with.
+_expected: dict[str, Version] = {}  # This process's owner has these modules.
+_fixed: dict[str, Version] = {}  # This process's job was launched with these modules.
 _shown: dict[str, Version] = {}  # These are the versions that run here, by path; see `line_of`.
 _imported: set[str] = set()  # A module that is imported for a second time comes from the disk.
 # This has the source and the .pyc header of each module that is being imported.

@@ -103,7 +103,7 @@ class IPKernelApp(BaseIPythonApplication, InteractiveShellApp):  # type: ignore[
         _answer_to_ipykernel()
         imports.when_imported("ipykernel.connect", self._tell_connection_file)
         import_pace.promote_survivors()
-        gc.enable()  # _programs/kernel.py has turned it off for the start.
+        gc.enable()  # _programs/kernel.py has turned the garbage collector off for the start.
         self.init_gui_pylab()
         self.init_extensions()
         self.init_code()

@@ -105,7 +105,8 @@ class Debugging:
         """Start debugpy, on a port that the system chooses."""
         _ipykernels_debugger()
         debugpy = importlib.import_module("debugpy")
-        debugpy.configure(subProcess=False)  # Jupyter would never connect to their debuggers.
+        # Jupyter would never connect to the debuggers of subprocesses.
+        debugpy.configure(subProcess=False)
         self._address = debugpy.listen(self._address)
 
     def connect(self) -> int:

@@ -16,7 +16,8 @@ from typing import NoReturn, TypeVar
 from xspawn._kernel.loop import Loop
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
-_PATIENCE = 1.0  # Once a press has waited for so many seconds, the next one raises anywhere.
+# Once a press has waited for this many seconds, the next press raises KeyboardInterrupt anywhere.
+_PATIENCE = 1.0
 _marks: dict[CodeType, bool] = {}  # Whether each marked function's code is interruptible.
 
 

@@ -56,7 +56,8 @@ def _run_until(signal: asyncio.Future[None]) -> None:
     try:
         loop.run_until_complete(signal)
     except RuntimeError:
-        if loop.is_closed() or loop.is_running():  # Otherwise it has only been stopped.
+        # A loop that is neither closed nor running has only been stopped.
+        if loop.is_closed() or loop.is_running():
             raise
 
 
@@ -145,7 +146,7 @@ class Loop:
     @contextlib.contextmanager
     def _watching(self, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
         """Watch the descriptor from `watch_during_cells` within this block."""
-        if self._watched is None:  # The cell is one of a startup file.
+        if self._watched is None:  # The cell belongs to a startup file.
             yield
             return
         fd, on_readable = self._watched

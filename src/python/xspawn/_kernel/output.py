@@ -44,7 +44,7 @@ class Output:
             "xspawn.request", default=None
         )
         self._of_thread: WeakKeyDictionary[threading.Thread, Request] = WeakKeyDictionary()
-        self.piped = Request({})  # The request that descriptors 1 and 2 belong to.
+        self.piped = Request({})  # Output on descriptors 1 and 2 belongs to this request.
         self._streams: dict[str, Any] = {"stdout": sys.stdout, "stderr": sys.stderr}
         for name, stream in self._streams.items():
             stream.write = self._writer(name, stream.write)

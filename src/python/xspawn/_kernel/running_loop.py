@@ -20,7 +20,7 @@ class Pose:
     """The state of the event loop that poses as running."""
 
     def __init__(self) -> None:
-        self._loop: Any = None  # The loop that poses now, if any does.
+        self._loop: Any = None  # This loop poses as running now. It is None if no loop does.
         # The pose stops holding the loop once a thread has taken that over to really run it.
         self._holds_loop = False
         self._main_thread = threading.get_ident()

@@ -106,7 +106,7 @@ class Worker:
 class Crew:
     """A map's workers. All read one socket, so the first that is free gets the next chunk."""
 
-    def __init__(self, start: Start, order: inside.Order, devices: list[str]) -> None:
+    def __init__(self, start: Start, order: inside.MapOrder, devices: list[str]) -> None:
         self._start, self._order, self._devices = start, order, devices
         self._near, self._far = sockets.pair()
         self._replies, self._far_replies = sockets.pair()

@@ -106,7 +106,7 @@ class HostedMap:
         self._trays = [self._writer.make_tray(slot) for slot in range(count)]
         folder = self._folder if self._job else ""
         threads = self._plan.threads_of_each(count)
-        order = inside.Order(
+        order = inside.MapOrder(
             call.uid,
             self._plan,
             threads,

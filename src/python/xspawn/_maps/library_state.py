@@ -107,7 +107,7 @@ def _is_certain(place: Place) -> bool:
     if not place.is_tracked:
         if place.how != "whole":
             return place.how == "accessors"
-        # What has no length is a generator, which is listed only once it has been seeded.
+        # A value without a length is a random generator, which is listed only once it is seeded.
         [copy] = place.content
         return not hasattr(type(copy), "__len__")
     if place.how != "items":

@@ -21,7 +21,8 @@ from xspawn._transfer.model import annotations, classes, origin, registry
 from xspawn._transfer.model.registry import ABSENT, Kind
 from xspawn._transfer.values import by_name, library_objects
 
-OPAQUE = "?"  # This begins the entry of a value that cannot be compared, and its type follows.
+# The entry of a value that cannot be compared is this mark, followed by the value's type.
+OPAQUE = "?"
 # These attributes of a class follow from its others, and hold addresses or line numbers.
 _DERIVED = frozenset(
     [
@@ -125,7 +126,7 @@ class ExactDigester(Digester):
 
     def __init__(self) -> None:
         super().__init__({}, frozenset())
-        self.generators: list[object] = []  # These are the random generators that it has met.
+        self.generators: list[object] = []  # The digester has met these random generators.
 
     def name_definition(self, obj: object, kind: Kind) -> str:
         """Return the text that stands for a function or class of the user's in a digest."""

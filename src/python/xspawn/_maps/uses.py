@@ -38,8 +38,10 @@ class Use:
     kind: Literal["lookup", "import", "variable", "draw"]
     name: str
     place: str = ""  # This is the module of a look-up, or the file of an import.
-    entries: dict[str, str] = dataclasses.field(default_factory=dict)  # These are like a recipe's.
-    packages: list[str] = dataclasses.field(default_factory=list)  # Their settings count too.
+    # These entries have the same form as those of a Recipe.
+    entries: dict[str, str] = dataclasses.field(default_factory=dict)
+    # The settings of these packages also count as a part of the use.
+    packages: list[str] = dataclasses.field(default_factory=list)
 
 
 def _packages_of(modules: set[str]) -> list[str]:

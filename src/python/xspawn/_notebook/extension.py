@@ -217,7 +217,8 @@ def _earlier_cells(shell: "InteractiveShell") -> dict[str, int]:
         return dict(shell.compile._filename_map)
     # IPython 7 keeps only the cells' texts, so their numbers are looked up in the history.
     numbers = {text.strip(): n for n, text in enumerate(shell.history_manager.input_hist_parsed)}
-    texts = {file: "".join(entry[2]) for file, entry in vars(linecache)["_ipython_cache"].items()}
+    cache = vars(linecache)["_ipython_cache"]
+    texts = {file: "".join(lines) for file, (_size, _time, lines, _name) in cache.items()}
     return {file: numbers.get(text.strip(), 0) for file, text in texts.items()}
 
 

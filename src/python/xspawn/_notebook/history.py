@@ -16,7 +16,7 @@ from xspawn._notebook.breakpoints import Breakpoints
 from xspawn._notebook.hints import Hints
 from xspawn._notebook.lost_arguments import LostArguments
 from xspawn._notebook.rebinding import Rebindings
-from xspawn._notebook.scripts.past import Past
+from xspawn._notebook.scripts.past import PastCells
 from xspawn._transfer.changes import retained
 from xspawn._transfer.definitions import kinds
 from xspawn._transfer.model import origin, registry
@@ -95,7 +95,7 @@ class History(origin.Origin):
         # front end knows it.
         self.texts: dict[str, str] = {}
         self.files: dict[str, str] = {}
-        self.past = Past(shell.user_ns)
+        self.past = PastCells(shell.user_ns)
         self._breakpoints = Breakpoints(shell, breakpoints_file)
         self._hints = Hints(shell.user_ns)
         self._lost_arguments = LostArguments(shell.user_ns)

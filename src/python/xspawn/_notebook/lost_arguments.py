@@ -47,7 +47,7 @@ class _Original:
     fingerprint: int
     # This is true if the statement that handed it over goes on to read it.
     is_read_next: bool = False
-    is_new: bool = True  # This is true if the running statement has handed it over.
+    is_new: bool = True  # This is true if the running statement has handed the argument over.
 
 
 def _is_copied_container(value: Any) -> bool:

@@ -11,7 +11,7 @@ from xspawn import _core
 from xspawn._base import patching
 from xspawn._notebook import history, tracebacks
 from xspawn._workers import failed_frames, failed_values
-from xspawn._workers.failed_frames import Failure, Frame, Link
+from xspawn._workers.failed_frames import Frame, Link, WorkerFailure
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _LONGEST_CASCADE = 5 * 10**9
 
 
-def _related_to(latest: Failure, failures: list[Failure]) -> list[Failure]:
+def _related_to(latest: WorkerFailure, failures: list[WorkerFailure]) -> list[WorkerFailure]:
     """Return the failures that may have led to one, that one included."""
     return [
         each
@@ -30,7 +30,7 @@ def _related_to(latest: Failure, failures: list[Failure]) -> list[Failure]:
     ]
 
 
-def _first_cause(related: list[Failure]) -> Failure:
+def _first_cause(related: list[WorkerFailure]) -> WorkerFailure:
     return min(related, key=lambda each: (_core.is_knock_on(each.summary), each.time))
 
 
@@ -79,11 +79,11 @@ def _report_of(error: BaseException | None) -> str:
     return _core.without_colour(report or "")
 
 
-def _named(name: str, failures: list[Failure]) -> Failure | None:
+def _named(name: str, failures: list[WorkerFailure]) -> WorkerFailure | None:
     return next((each for each in failures if each.name == name), None)
 
 
-def _behind(error: BaseException, failures: list[Failure]) -> Failure | None:
+def _behind(error: BaseException, failures: list[WorkerFailure]) -> WorkerFailure | None:
     """Return the worker's failure that the notebook has raised as this error."""
     report = _report_of(error)
     if not (pid := re.search(r"\(pid (\d+)\)", report)):
@@ -93,7 +93,9 @@ def _behind(error: BaseException, failures: list[Failure]) -> Failure | None:
     return next((each for each in alike if each.cell == alike[-1].cell), None)
 
 
-def _traceback_of(failure: Failure, failures: list[Failure]) -> tuple[TracebackType | None, str]:
+def _traceback_of(
+    failure: WorkerFailure, failures: list[WorkerFailure]
+) -> tuple[TracebackType | None, str]:
     """Rebuild a failure's traceback, and return it with the name of the innermost worker."""
     top, worker = None, failure.worker
     if cause := _named(failure.cause, failures):
@@ -109,7 +111,7 @@ def _stack(link: Link, worker: str, below: TracebackType | None) -> TracebackTyp
     return below
 
 
-def _with_causes(top: TracebackType, failure: Failure) -> BaseException | TracebackType:
+def _with_causes(top: TracebackType, failure: WorkerFailure) -> BaseException | TracebackType:
     """Return a chain of stand-ins for the debugger's `exceptions`, or `top` if there is none."""
     chain = failed_frames.chain_of(failure)
     if len(chain) < 2:
@@ -126,7 +128,7 @@ def _with_causes(top: TracebackType, failure: Failure) -> BaseException | Traceb
 class _PostMortem:
     def __init__(self, shell: "InteractiveShell") -> None:
         self._formatter = shell.InteractiveTB
-        self._error_shown_at = 0.0  # This is in nanoseconds, as a failure's time is.
+        self._error_shown_at = 0.0  # The unit is a nanosecond, as for a failure's time.
 
     def note_error(self) -> None:
         self._error_shown_at = _core.steady_time() * 1e9
@@ -137,7 +139,7 @@ class _PostMortem:
         # A plain process's failure is printed, and raises nothing in the notebook.
         later = [each for each in failures if each.ends_worker and each.time > self._error_shown_at]
         if later and is_asked_for:
-            failure: Failure | None = _first_cause(_related_to(later[-1], later))
+            failure: WorkerFailure | None = _first_cause(_related_to(later[-1], later))
         else:
             failure = _behind(error, failures) if error else None
         top, worker = _traceback_of(failure, failures) if failure else (None, "")

@@ -14,8 +14,9 @@ from typing import Any
 
 from xspawn._transfer.model.registry import Record
 
-_monitoring: Any = getattr(sys, "monitoring", None)  # It is None before Python 3.12.
-_FREE_TOOLS = 4, 3  # Python keeps the others for debuggers, coverage, profilers and optimizers.
+_monitoring: Any = getattr(sys, "monitoring", None)  # sys.monitoring is new in Python 3.12.
+# Python reserves the other tool ids for debuggers, coverage, profilers and optimizers.
+_FREE_TOOLS = 4, 3
 # After this many reports, each store falls silent until the next statement or hand-over. So a hot
 # loop runs at its full speed, and a loop of `submit` need not turn its stores on again each time.
 _MOST_REPORTS = 100
@@ -41,7 +42,7 @@ class _Code:
     def __init__(self, code: types.CodeType, known: dict[int, "_Code"]) -> None:
         address = id(code)
         self.find = weakref.ref(code, lambda _: known.pop(address, None))
-        self.stores: dict[int, str] | None = None  # These are read when they are first needed.
+        self.stores: dict[int, str] | None = None  # The stores are read when they are first needed.
         self.is_watched = False
 
 

@@ -32,9 +32,8 @@ _USES_POOLS = re.compile(r"multiprocessing|ProcessPool|joblib|num_proc|n_jobs|xs
 _USES_LOADERS = re.compile(r"num_workers")
 _USES_CUDA = re.compile(r"\bcuda\b")
 _LARGEST_NOTEBOOK = 20 << 20
-_IDLE_AFTER = (
-    0.1  # The kernel has sent its reply this many seconds after its start or a cell's end.
-)
+# The kernel has sent its reply this many seconds after its start or a cell's end.
+_IDLE_AFTER = 0.1
 # Where no worker is a fork, a notebook that imports one of these is likely to start workers.
 _SIGNS = ("multiprocessing", "torch", "joblib", "sklearn", "concurrent.futures.ProcessPoolExecutor")
 # torch imports this module for an optimizer or a DDP wrapper, which costs each process seconds and
@@ -109,8 +108,8 @@ class _Outlook:
             return False
         return (self._uses_cuda and os.path.exists("/dev/nvidiactl")) or fork_safety.seems_unsafe()
 
-    def heed(self, modules: Iterable[str]) -> None:
-        """Have templates from now on, if a notebook with these imports is likely to need them."""
+    def warm_if_needed(self, modules: Iterable[str]) -> None:
+        """Start to keep templates warm, if a notebook with these imports will likely need them."""
         names = [f"{name}." for name in modules]
         if spawner.existing() or (names and self._expects_clean_workers(names)):
             own, packages = spawner.current(), {name.partition(".")[0] for name in names}
@@ -169,7 +168,7 @@ class Warming:
         is_new = any(name.partition(".")[0] not in sys.modules for name in names)
         if not is_new or not roles.is_host() or any(word in source for word in _CHANGES):
             return
-        self._outlook.heed([*self._notebook.imports, *names])
+        self._outlook.warm_if_needed([*self._notebook.imports, *names])
         if own := spawner.existing():
             own.warm_unimported(self._outlook.worth_warming(names, own))
             # Ranks go on to import much more, and a clone of the template would come too late.
@@ -182,7 +181,7 @@ class Warming:
 
     def after_cell(self) -> None:
         """Have the template catch up with the notebook's imports, or else prepare for forks."""
-        self._outlook.heed(self._notebook.imports)
+        self._outlook.warm_if_needed(self._notebook.imports)
         if own := spawner.existing():
             own.release_values()
             libraries = self._notebook.libraries()

@@ -17,7 +17,8 @@ from xspawn import _core
 if TYPE_CHECKING:
     import mmap
 
-KILLED = -signal.SIGKILL, -signal.SIGTERM  # The exit codes of a process that somebody has ended.
+# A process that somebody has killed has one of these exit codes.
+KILLED = -signal.SIGKILL, -signal.SIGTERM
 WARNING_SIGNALS = signal.SIGUSR1, signal.SIGUSR2  # Slurm announces a job's end with these.
 ATOMIC_WRITE = select.PIPE_BUF  # A pipe with room takes this many bytes without blocking.
 _setsid, _poll = os.setsid, select.poll

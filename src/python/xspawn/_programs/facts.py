@@ -23,7 +23,8 @@ def _kernelspec() -> dict[str, object] | None:
 
         spec = get_kernel_spec("xspawn")
         program = spec.argv[0].replace("{resource_dir}", spec.resource_dir)
-        program = sys.executable if program == "python" else program  # Jupyter reads it so too.
+        # Jupyter also replaces "python" by its own interpreter.
+        program = sys.executable if program == "python" else program
         homes = sys.prefix, sysconfig.get_path("data"), site.getuserbase()
         place = os.path.realpath(os.path.dirname(os.path.dirname(program)))
         is_ours = program == sys.executable or place in map(os.path.realpath, homes)

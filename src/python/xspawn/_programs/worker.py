@@ -40,7 +40,8 @@ class _TemplateHost:
     """The Python side of a template. See template_host in src/workers/template_server.hpp."""
 
     def __init__(self) -> None:
-        self.packages: set[str] = set()  # These had been imported when it was last described.
+        # These packages had been imported at the last description of this process.
+        self.packages: set[str] = set()
         self._undescribed, self._unchecked = Arrivals(), Arrivals()
 
     def has_module(self, name: str) -> bool:

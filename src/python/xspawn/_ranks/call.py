@@ -16,8 +16,8 @@ from xspawn._transfer.send.sender import Sender
 class Limits(NamedTuple):
     """The checked options that shape a group of ranks."""
 
-    nprocs: int  # The ranks on each host.
-    variables: dict[str, str]  # The user's further environment variables.
+    nprocs: int  # Each host runs this many ranks.
+    variables: dict[str, str]  # The user has asked for these further environment variables.
     timeout: float | None
     max_restarts: int
     grace: float

@@ -13,7 +13,7 @@ from xspawn._transfer.values import gpu_choice
 if TYPE_CHECKING:
     from torch import Tensor
 
-MARK = b"shards"  # A result that has shards ends with this, which a pickle never does.
+MARK = b"shards"  # A result that has shards ends with this mark, which no pickle ends with.
 # For each operation that a partial tensor can be waiting for, torch's function that does it.
 REDUCTIONS = {"sum": "sum", "avg": "mean", "max": "amax", "min": "amin", "product": "prod"}
 _CURE = (
@@ -32,8 +32,9 @@ class Shard(NamedTuple):
     # For each partial axis of the mesh: the number of terms, and how they are combined.
     reductions: tuple[tuple[int, str | float], ...]
     rank: int  # A rank outside the tensor's mesh has -1.
-    term: tuple[int, ...]  # Which of the terms this part belongs to.
-    indexes: list[range | list[int]]  # For each dimension, the entries that `local` has.
+    term: tuple[int, ...]  # This is the part's index along each axis in `reductions`.
+    # For each dimension, `local` has these indexes of the whole tensor.
+    indexes: list[range | list[int]]
     local: "Tensor"
     device: str
 
@@ -84,7 +85,8 @@ class _Gathering:
     """The results that are being loaded together."""
 
     def __init__(self, results: Iterable[bytes | None]) -> None:
-        self.missing: list[str] = []  # The reason for each tensor that has arrived as a stand-in.
+        # This has the reason for each tensor that has arrived as a stand-in.
+        self.missing: list[str] = []
         self._results = [data for data in results if data and data.endswith(MARK)]
         self._shards: dict[int, list[Shard]] = {}  # The key is a result's address.
         self._by_place: dict[tuple[int, str], Shard] = {}

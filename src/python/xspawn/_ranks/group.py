@@ -33,7 +33,8 @@ class Member:
     process: _Process
     socket: sockets.Socket
     is_at_work: bool = False
-    outcome: bytes | None = None  # The bytes that it sent back, or None if it died at work.
+    # The rank sent these bytes back. They are None if it died at work.
+    outcome: bytes | None = None
 
     @property
     def id(self) -> int:
@@ -62,7 +63,8 @@ def monitor(ranks: list[Member], has_panel: bool = True, name: str = "") -> _cor
 
 class Group:
     def __init__(self, job: str = "", run_id: str = "", is_apart: bool = False) -> None:
-        self._is_apart = is_apart  # Whether multiprocessing is not to count the ranks as children.
+        # If this is true, multiprocessing does not count the ranks as children.
+        self._is_apart = is_apart
         self._job = job  # The job's name, if the run is listed among the jobs.
         self._run_id = run_id or os.urandom(4).hex()
         self.ranks: list[Member] = []
@@ -103,7 +105,9 @@ class Group:
                 self.ranks.append(Member(number, process, near, is_at_work=how.role == "rank"))
                 with popen.starting_as(dataclasses.replace(how, variables=variables, rank_fds=fds)):
                     process.start()
-                if self._is_apart:  # Other cells, and the exit, end or join "all children".
+                # Other cells, and the interpreter's exit, end or join all of multiprocessing's
+                # children.
+                if self._is_apart:
                     vars(multiprocessing.process)["_children"].discard(process)
 
     def hear(self, seconds: float) -> list[bool]:

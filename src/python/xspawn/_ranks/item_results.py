@@ -25,7 +25,7 @@ _STATES = {" ": "unfinished", "!": "failed"}  # Any other ending is a result.
 _LONGEST_MESSAGE = 200
 
 
-class Failure(NamedTuple):
+class ItemFailure(NamedTuple):
     """An item's failure as JSON. See item_failure in src/jobs/map_report.hpp."""
 
     type: str
@@ -40,7 +40,7 @@ def dump_failure(
 ) -> bytes:
     """Return the payload of a failure. `item` is a short description."""
     message = traces.message_of(error).partition("\n")[0][:_LONGEST_MESSAGE]
-    failure = Failure(type(error).__name__, message, place, item, report)
+    failure = ItemFailure(type(error).__name__, message, place, item, report)
     pickled = b""
     with contextlib.suppress(Exception):
         pickled = results.dump_value(error, naming)
@@ -95,7 +95,7 @@ class ItemResults:
 
     def _error(self, index: int) -> Exception:
         text, _, pickled = self._table.payload(index)[1:].partition(b"\0")
-        failure = Failure(**json.loads(text))
+        failure = ItemFailure(**json.loads(text))
         error = None
         with contextlib.suppress(Exception):
             error = results.load(pickled, self._finding)

@@ -42,7 +42,8 @@ class MapResults:
         self.is_watched = True
         self.error_types: set[type] = set()
         self._room = _ROOM if is_lazy else sys.maxsize
-        self._chunks: dict[int, list[object]] = {}  # Each is under its first item's index.
+        # Each chunk's key is the index of its first item.
+        self._chunks: dict[int, list[object]] = {}
         # See `rely_on`. `_copied` has the indexes of the chunks that only the assembly holds.
         self._assembly: list[object] | None = None
         self._copied: list[range] = []
@@ -91,7 +92,7 @@ class MapResults:
         The list is kept, so the caller must not change it.
         """
         if (is_assembling := self._is_assembling) and is_assembling():
-            self._drop_copied_chunks()  # The library has had the time to copy the earlier ones.
+            self._drop_copied_chunks()  # The library has had time to copy the earlier chunks.
         self._finished_otherwise += len(values)
         # A pickle that names multiprocessing, as a tensor's does, may stand for a descriptor and
         # any amount of shared memory.

@@ -80,7 +80,7 @@ def _decode(value: object) -> object:
 def _class_settings(cls: type) -> dict[str, object]:
     """Return the attributes of a class such as `class CFG: lr = 0.1`, without its methods."""
     found: dict[str, object] = {}
-    for base in reversed(cls.__mro__[:-1]):  # The last is `object`.
+    for base in reversed(cls.__mro__[:-1]):  # The slice leaves out `object`.
         found.update(vars(base))
     return {name: value for name, value in found.items() if not hasattr(type(value), "__get__")}
 
@@ -271,7 +271,7 @@ class ItemParameters:
 
     def __init__(self, function: Callable[..., object]) -> None:
         self._name = "item"
-        marker = object()  # Binding it shows which parameter takes the item.
+        marker = object()  # Binding this marker shows which parameter takes the item.
         with contextlib.suppress(Exception):
             arguments = _arguments(function, [marker], {})
             self._name = next(name for name, value in arguments.items() if value is marker)
@@ -282,7 +282,7 @@ class ItemParameters:
             return [(self._name, item)]
         try:
             found = _flatten(self._name, item, is_argument=True)
-        except Exception:  # No map fails for the sake of its description.
+        except Exception:  # A map must not fail because its parameters cannot be described.
             return []
         return [(name, _masked(name, value, self._known)) for name, value in found]
 

@@ -30,11 +30,10 @@ from xspawn._workers.followed import Followed
 from xspawn._workers.pool_state import PoolState
 
 _RESTART = "`%ranks restart` starts them afresh, which loses their variables."
-_SECONDS_FOR_INTERRUPT = 2.0  # The time that an interrupt gets to take effect.
-_SECONDS_DESERTED = (
-    2.0  # The time that ranks may wait in a collective that a failed peer will never join.
-)
-_SECONDS_BETWEEN_LOOKS = 0.05  # The longest time until a press of the stop button is noticed.
+_SECONDS_FOR_INTERRUPT = 2.0  # An interrupt gets this long to take effect.
+# Ranks may wait this long in a collective that a failed peer will never join.
+_SECONDS_DESERTED = 2.0
+_SECONDS_BETWEEN_LOOKS = 0.05  # A press of the stop button is noticed within this time.
 _OUT_OF_STEP = (
     "xspawn: the ranks were not stopped at the same step, so their replicas may differ, and a "
     "collective may be half done. To go on from rank 0's state, run in `%%ranks`:\n"
@@ -51,7 +50,8 @@ _AWAITING_QUESTION = (
     "xspawn: waiting for the ranks to call `xspawn.stopping()`. Stop again to stop them without "
     "that.\n"
 )
-_SECONDS_FOR_ANSWER = 10.0  # The completer waits so long, since a rank first has to import IPython.
+# The completer waits this long, since a rank first has to import IPython.
+_SECONDS_FOR_ANSWER = 10.0
 # A function with its positional and keyword arguments. It is pickled, so it is a plain tuple.
 _Task = tuple[Callable[..., object], tuple[object, ...], dict[str, object]]
 
@@ -69,7 +69,7 @@ class PersistentRanks:
         # These cells have defined functions, whose globals go on following the notebook.
         self._definers: list[types.FunctionType] = []
         self._handover: tasks.Handover | None = None
-        self._asked: list[Member] = []  # These are still answering the completer.
+        self._asked: list[Member] = []  # These ranks are still answering the completer.
         self.names: set[str] = set()  # The names that cells have bound in the ranks.
         self._file = os.path.join(roles.current.workspace["folder"], f"stops-{os.urandom(4).hex()}")
         self._pages = stops.make_pages(self._file, count)
@@ -156,7 +156,9 @@ class PersistentRanks:
         """Wait for the ranks to stop at the same step, and tell whether all have, or finished."""
         agreement = stops.Agreement([self._pages[rank.number] for rank in ranks])
         tells_at, told = time.monotonic() + 1, ""
-        is_press_spare = False  # Whether the next press only ends the wait for a question.
+        # If this is true, the next press of the stop button does not interrupt the ranks. It only
+        # ends the wait for them to call `xspawn.stopping`.
+        is_press_spare = False
         try:
             while working := [self._pages[rank.number] for rank in ranks if rank.is_at_work]:
                 if is_press_spare and button.is_pressed:

@@ -103,7 +103,8 @@ class Namer:
     def __init__(self, sent: dict[int, tuple[str, str]] | None = None) -> None:
         """Take a job's definitions, by address, as `sent`. A local launch names only classes."""
         self._sent = sent
-        self.records: list[registry.Record] = []  # The notebook's classes that it has named.
+        # The namer has given keys to these classes of the notebook.
+        self.records: list[registry.Record] = []
 
     def __call__(self, obj: Any) -> tuple[str, ...] | None:
         known = self._sent.get(id(obj)) if self._sent else None
@@ -210,9 +211,10 @@ class Finder:
         return _defined_in(self._private_modules[module], module, name)
 
     def __call__(self, key: tuple[str, ...]) -> object:
-        uid, name = key[:2]
-        shape = key[2] if len(key) > 2 else ""
-        module = key[3] if len(key) > 3 else ""
+        return self._find(*key)
+
+    def _find(self, uid: str, name: str, shape: str = "", module: str = "") -> object:
+        """Return the definition that a key names. `Namer` describes the parts of a key."""
         if module:
             return self._in_module(module, name, shape)
         if (record := registry.by_uid.get(uid)) and record.target() is not None:

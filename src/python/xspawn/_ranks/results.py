@@ -41,7 +41,7 @@ class FirstCause(NamedTuple):
 
     rank: int
     pid: int | None
-    raised: bool  # Whether the rank raised an exception. Otherwise it died.
+    raised: bool  # This is true if the rank raised an exception, and false if it died.
     headline: str
     report: str
 

@@ -69,7 +69,7 @@ def _shard_of(tensor: "DTensor", place: str) -> Shard:
     ranks, coordinate = _ranks_in(mesh), mesh.get_coordinate()
     is_member = coordinate is not None
     coordinate = list(coordinate) if is_member else [0] * mesh.ndim
-    # Of a replicated tensor, the replica that this rank belongs to is enough.
+    # Replicas are equal, so along a replicated axis only this rank's own replica is gathered.
     replica = tuple(
         at if placement.is_replicate() else slice(None)
         for at, placement in zip(coordinate, placements, strict=True)

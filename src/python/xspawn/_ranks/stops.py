@@ -19,10 +19,11 @@ from types import FrameType
 from xspawn._workers import prompts
 
 HOLD = -1  # This limit means that the real one is being decided, and the rank must wait for it.
-_SETTLING = 0.005  # After so many seconds, each rank either sees a hold or has shown its count.
+# After this many seconds, each rank has either seen a HOLD or published its count.
+_SETTLING = 0.005
 # To reach their limit, ranks get the least patience plus four of their intervals, in seconds.
 _LEAST_PATIENCE, _MOST_PATIENCE = 3.0, 60.0
-MOST_SITES = 256  # One cell can count steps at so many sites.
+MOST_SITES = 256  # Steps are counted separately for at most this many call sites in one cell.
 
 
 class Counter(ctypes.Structure):
@@ -34,11 +35,14 @@ class Counter(ctypes.Structure):
     time: float
     limit: int
     _fields_ = (
-        ("site", ctypes.c_int64),  # A site's counter has a hash that is the same in all ranks.
-        ("count", ctypes.c_int64),  # The passes in this cell. The rank writes it and the next two.
+        # A call site's counter has the site's hash here, which is the same in all ranks.
+        ("site", ctypes.c_int64),
+        # This counts the passes in this cell. The rank writes `count`, `interval` and `time`.
+        ("count", ctypes.c_int64),
         ("interval", ctypes.c_double),  # The seconds between the last two passes, in any cell.
         ("time", ctypes.c_double),  # The time of the last pass in this cell.
-        ("limit", ctypes.c_int64),  # The count at which to stop, or 0. The notebook writes it.
+        # The rank stops at this count, unless it is 0. The notebook writes it.
+        ("limit", ctypes.c_int64),
     )
 
     def pass_one(self) -> bool:
@@ -59,13 +63,16 @@ class Page(ctypes.Structure):
     _fields_ = (
         ("steps", Counter),
         ("questions", Counter),
-        ("sites", Counter * MOST_SITES),  # The steps again, by where the code takes them.
+        # These counters count the steps once more, for each call site separately.
+        ("sites", Counter * MOST_SITES),
         ("site_count", ctypes.c_int64),
-        ("cell", ctypes.c_int64),  # The cell that has sent the latest task. The notebook writes it.
-        ("may_ask", ctypes.c_bool),  # Whether the cell's code mentions `xspawn.stopping`.
+        # This cell has sent the latest task. The notebook writes the field.
+        ("cell", ctypes.c_int64),
+        ("may_ask", ctypes.c_bool),  # This is true if the cell's code mentions `xspawn.stopping`.
         ("is_in_collective", ctypes.c_bool),
-        ("has_group", ctypes.c_bool),  # Whether it has joined a process group.
-        ("has_stopped", ctypes.c_bool),  # Whether its code was told to stop, as agreed.
+        ("has_group", ctypes.c_bool),  # This is true if the rank has joined a process group.
+        # This is true if the rank's code was told to stop at the agreed count.
+        ("has_stopped", ctypes.c_bool),
     )
 
 

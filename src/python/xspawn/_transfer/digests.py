@@ -46,7 +46,8 @@ _STATELESS = frozenset(["lock", "RLock", "SSLContext", "_abc_data", "SimpleQueue
 class Target(NamedTuple):
     """A place that a script can read and assign to: a global, or an attribute."""
 
-    module: str  # The user's module that the path starts in; empty for the notebook's globals.
+    # The path starts in this module of the user's, or in the notebook's globals if it is empty.
+    module: str
     path: tuple[str, ...]
 
     def __str__(self) -> str:
@@ -73,10 +74,13 @@ class Digest:
     """The digest of a value's content, with what the walk has found in the value."""
 
     content: str = ""
-    identities: dict[object, int] = field(default_factory=dict)  # Its mutable parts, numbered.
-    opaque: str = ""  # The type of a part that cannot be looked into.
-    definitions: set[str] = field(default_factory=set)  # The globals that it refers to.
-    functions: list[types.FunctionType] = field(default_factory=list)  # The user's.
+    # This gives a number to each mutable part of the value.
+    identities: dict[object, int] = field(default_factory=dict)
+    opaque: str = ""  # If a part of the value cannot be inspected, this is its type.
+    # The value refers to the definitions that these globals hold.
+    definitions: set[str] = field(default_factory=set)
+    # The value holds these functions of the user's.
+    functions: list[types.FunctionType] = field(default_factory=list)
     # These functions and classes were defined in cells, but no global holds them.
     unnamed: list[type | types.FunctionType] = field(default_factory=list)
     modules: set[str] = field(default_factory=set)
@@ -156,7 +160,8 @@ class Digester:
         """
         self._named, self._words = named, words
         self._open_members: set[int] = set()
-        self._alive: list[object] = []  # No address may be used twice while digests are compared.
+        # These objects are kept alive, so that no address is reused while digests are compared.
+        self._alive: list[object] = []
 
     def _is_written(self, cls: type, name: str) -> bool:
         """Tell whether the user wrote a class's attribute, and no library put it there."""
@@ -248,7 +253,8 @@ class Digester:
     def _inside_definition(self, obj: Any, digest: Digest, slots: frozenset[str]) -> list[object]:
         """Return the parts of a function, class or wrapper, without the attributes in `slots`."""
         if (wrapped := wrapped_by(obj)) is not None:
-            registry = vars(obj).get("registry")  # That of functools.singledispatch.
+            # functools.singledispatch keeps its implementations in this attribute.
+            registry = vars(obj).get("registry")
             cases = dict(registry) if type(registry) is types.MappingProxyType else None
             digest.modules.add(type(obj).__module__)
             return [type(obj).__name__, self._inside_definition(wrapped, digest, slots), cases]

@@ -33,7 +33,7 @@ class _ForSnapshot(NamedTuple):
     """A request for a snapshot of these bindings. The answer is the snapshot's path."""
 
     roots: list[Key]
-    baseline: int  # The number of the worker's baseline if it is a fork, and else 0.
+    baseline: int  # A fork sends the number of its baseline, and any other worker sends 0.
 
 
 class _ForDescriptor(NamedTuple):
@@ -99,7 +99,7 @@ class State:
         main = sys.modules["__main__"]
         if type(main) is types.ModuleType:
             main.__class__ = MainModule
-        else:  # IPython has a class for this module alone.
+        else:  # IPython gives `__main__` a class that no other module has.
             type(main).__getattr__ = MainModule.__getattr__  # type: ignore[method-assign, assignment]
 
     def apply(self, path: str, cell: int) -> None:
@@ -120,9 +120,8 @@ class State:
             sources.receive(restoration.manifest.sources, replaces=False)
             self.fetched = [*self.fetched[-16:], restoration.run(cell, spare)]
         if spare is not is_applied:
-            self.path = (
-                ""  # Bindings may have been replaced, so the snapshot must be applied again.
-            )
+            # Bindings may have been replaced, so the snapshot must be applied again.
+            self.path = ""
 
     def is_current(self, record: Record, name: str) -> bool:
         """Tell whether a binding came with the snapshot of the present work."""
@@ -211,7 +210,7 @@ class MainModule(types.ModuleType):
             with contextlib.suppress(LookupError):
                 state.fetch([(record.uid, name)], roles.current.cell, is_applied)
                 if name not in vars(self):
-                    record.received.applied.pop(name, None)  # The notebook may yet define it.
+                    record.received.applied.pop(name, None)  # The notebook may yet define the name.
         if name not in vars(self):
             raise AttributeError(f"the notebook has no {name!r}", name=name, obj=None)
         return vars(self)[name]

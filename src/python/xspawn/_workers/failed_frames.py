@@ -26,7 +26,7 @@ DEEPEST = 20
 _DESCRIPTION, _FRAMES = ".failure", ".frames"
 _MOST_FAILURES, _MOST_WITH_VALUES = 256, 64
 _FAILURES_IN_CELL = 4  # A worker keeps its first three failures in a cell, and its latest.
-_LONGEST_CHAIN = 4  # The frames of at most so many exceptions of one failure are kept.
+_LONGEST_CHAIN = 4  # The frames of at most this many exceptions of one failure are kept.
 _TASK_RUNNERS = "multiprocessing.", "concurrent.futures."
 # A worker stops copying variables once it has spent so long on that in one cell.
 _SECONDS_FOR_VALUES = 0.2
@@ -61,7 +61,7 @@ class Link(NamedTuple):
     frames: list[Frame]
 
 
-class Failure(NamedTuple):
+class WorkerFailure(NamedTuple):
     """The description of one failure, which is kept for longer than its variables."""
 
     name: str  # The failure's files are named after this.
@@ -70,8 +70,9 @@ class Failure(NamedTuple):
     cell: int
     time: int  # This is the time of the raise, in nanoseconds of `_core.steady_time`.
     ends_worker: bool
-    trace: "_core.Trace"  # Each of its frames has "locals".
-    cause: str  # If this failure repeats one in a further worker, this is that one's name.
+    trace: "_core.Trace"  # Each frame of the trace has the key "locals".
+    # If this failure repeats that of a nested worker, this is the name of the original failure.
+    cause: str
 
     @property
     def summary(self) -> str:
@@ -95,13 +96,13 @@ def _read(path: str) -> Any:
         return None
 
 
-def failures() -> list[Failure]:
+def failures() -> list[WorkerFailure]:
     """Return the failures that are kept, from the earliest to the latest."""
     found = map(_read, _files(_DESCRIPTION)) if roles.current.opened_workspace else ()
     return sorted(filter(None, found), key=lambda failure: failure.time)
 
 
-def chain_of(failure: Failure) -> list[Link]:
+def chain_of(failure: WorkerFailure) -> list[Link]:
     """Return a failure's exceptions, last first, or an empty list if its variables are not kept."""
     return _read(_path(failure.name, _FRAMES)) or []
 
@@ -222,7 +223,9 @@ def keep(error: BaseException, trace: "_core.Trace", time: int, ends_worker: boo
         _tally = _Tally(pid, role.cell, 0, _SECONDS_FOR_VALUES if _make_room(role.cell) else 0)
     name = f"{role.cell}-{pid}-{min(_tally.count, _FAILURES_IN_CELL - 1)}"
     _tally.count += 1
-    failure = Failure(name, role.label, pid, role.cell, time, ends_worker, trace, cause_of(error))
+    failure = WorkerFailure(
+        name, role.label, pid, role.cell, time, ends_worker, trace, cause_of(error)
+    )
     if _tally.seconds_left > 0:
         started = _core.steady_time()
         _write(_path(name, _FRAMES), _copy_chain(error))

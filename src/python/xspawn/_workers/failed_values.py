@@ -21,10 +21,10 @@ _LARGEST_VALUE, _LARGEST_FAILURE = 4 << 20, 16 << 20
 _SMALL_ARRAY = 1024
 _FACTS = "shape", "dtype", "device", "requires_grad", "columns", "dtypes"
 _SIZED = list, tuple, dict, set, frozenset, str, bytes, bytearray
-_WHY_NOT_KEPT = "this value was too large to keep, or could not be copied"
+_WHY_NOT_COPIED = "this value was too large to keep, or could not be copied"
 
 
-class NotKept:
+class NotCopied:
     """A stand-in for a value that was not copied. For an array, it still tells the layout."""
 
     def __init__(
@@ -40,17 +40,17 @@ class NotKept:
         shape = vars(self).get("shape")
         if shape is not None and name in ("ndim", "dim", "size", "numel"):
             return _derived_from(shape, name, is_tensor="device" in vars(self))
-        raise AttributeError(f"{name}: {_WHY_NOT_KEPT}")
+        raise AttributeError(f"{name}: {_WHY_NOT_COPIED}")
 
     def __len__(self) -> int:
         if "shape" in vars(self):
             return int(self.shape[0])
         if self._length is None:
-            raise TypeError(_WHY_NOT_KEPT)
+            raise TypeError(_WHY_NOT_COPIED)
         return self._length
 
     def __getitem__(self, key: object) -> NoReturn:
-        raise TypeError(_WHY_NOT_KEPT)
+        raise TypeError(_WHY_NOT_COPIED)
 
 
 def _derived_from(shape: tuple[int, ...], name: str, is_tensor: bool) -> object:
@@ -93,13 +93,13 @@ def _bytes_in(array: Any) -> float | None:
 
 
 def _outline_of(array: object) -> tuple[object, ...]:
-    """Reduce an array to a NotKept that has its shape, dtype and the like."""
+    """Reduce an array to a NotCopied that has its shape, dtype and the like."""
     facts = {}
     for name in _FACTS:
         is_wanted = name != "device" or _is_instance(array, "torch", "Tensor")
         if is_wanted and hasattr(type(array), name):
             facts[name] = getattr(array, name)
-    return NotKept, (local_variables.describe(array), facts)
+    return NotCopied, (local_variables.describe(array), facts)
 
 
 def _tensor_from(
@@ -127,7 +127,7 @@ class _Bounded(io.BytesIO):
 
 
 class _Pickler(call_pickles.ByValue):
-    """A pickler that replaces large arrays and unpicklable objects by NotKept."""
+    """A pickler that replaces large arrays and unpicklable objects by NotCopied."""
 
     def __init__(self, stream: _Bounded, largest_array: int) -> None:
         super().__init__(stream, 5)
@@ -141,7 +141,7 @@ class _Pickler(call_pickles.ByValue):
             raise
         # The object is a file, a lock or the like. Its holder is kept without it.
         except Exception:
-            return NotKept, (local_variables.describe(obj),)
+            return NotCopied, (local_variables.describe(obj),)
 
     def _reduce(self, obj: Any) -> object:
         if issubclass(type(obj), types.ModuleType):
@@ -182,7 +182,7 @@ class Copier:
         return self._known[id(value)]
 
     def _pickle(self, value: Any) -> bytes:
-        """Pickle a value whole if it fits, or else without its arrays, or else as a NotKept."""
+        """Pickle a value whole if it fits, or else without its arrays, or else as a NotCopied."""
         room = min(self._room, _LARGEST_VALUE)
         for largest_array in (room, _SMALL_ARRAY):
             stream = _Bounded(room)
@@ -192,12 +192,12 @@ class Copier:
                 continue
             return stream.getvalue()
         length = next((cls.__len__(value) for cls in _SIZED if issubclass(type(value), cls)), None)
-        return pickle.dumps(NotKept(local_variables.describe(value), length=length))
+        return pickle.dumps(NotCopied(local_variables.describe(value), length=length))
 
 
 def load(data: bytes) -> object:
-    """Unpickle a copied variable. Return a NotKept that names the error if that fails."""
+    """Unpickle a copied variable. Return a NotCopied that names the error if that fails."""
     try:
         return pickle.loads(data)
     except Exception as error:
-        return NotKept(f"loading it raised {error!r}")
+        return NotCopied(f"loading it raised {error!r}")

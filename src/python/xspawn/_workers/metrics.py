@@ -24,7 +24,8 @@ class ReportedItem(NamedTuple):
     attempt: int
 
 
-current_item: Callable[[], ReportedItem] | None = None  # A map's workers and their ranks set it.
+# A map's workers and their ranks set this function.
+current_item: Callable[[], ReportedItem] | None = None
 
 
 def _plain(name: str, given: Any) -> float:

@@ -32,7 +32,7 @@ class Order(NamedTuple):
     # The process object is usually a binding in the snapshot, with the attributes in which this
     # process differs from it. If the snapshot was taken for another purpose, it is a pickle.
     process: tuple[tuple[str, str], dict[str, object]] | bytes
-    descriptors: "list[Name]"  # These come in further packets.
+    descriptors: "list[Name]"  # These descriptors come in further packets.
     may_nest: bool
     wants_template: bool  # Forking a template for a worker costs as much as the worker's own start.
     runs_tasks: bool

@@ -98,5 +98,6 @@ class PoolState:
     def release(self) -> None:
         """End the frozen fork, once the pool will start no more workers and get no more work."""
         if self.frozen:
-            with interrupts.postponed():  # An interrupt could leave it killed but never reaped.
+            # An interrupt could leave the process killed but never reaped.
+            with interrupts.postponed():
                 self.frozen.close()

@@ -174,7 +174,8 @@ class Enrolled(Child):
     id = 0
     was_signalled = False
     started_cold = False
-    process_of_cell: int | None = None  # It is None for a pool's worker, a manager or a service.
+    # The number is None for a pool's worker, a manager or a service.
+    process_of_cell: int | None = None
     baseline: Baseline | None = None  # If the worker is a fork, this is what it has inherited.
     _catcher: redirects.Catcher | None = None
 

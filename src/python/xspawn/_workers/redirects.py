@@ -155,7 +155,8 @@ class _Readers:
                 reader.close()
 
     def _serve(self) -> None:
-        pause = threading.Event()  # A cell's test may patch `time.sleep`, but hardly this.
+        # A test in a cell may patch `time.sleep`, but will hardly patch Event.
+        pause = threading.Event()
         while True:
             pause.wait(_SECONDS_BETWEEN_DELIVERIES)
             with self._lock:

@@ -259,7 +259,7 @@ class Spawner:
         has_template = bool(self.starter.describe()["templates"])
         if self._wants_warming or (has_template and conditions != self._warmed_for):
             limits = options.get("warm_idle"), options.get("warm_memory")
-            sorts = self._used  # If this is empty, both sorts are warmed.
+            sorts = self._used  # If no sort of worker has been used yet, both sorts are warmed.
             if not sorts and is_early and self._rank_variables:
                 sorts = {"ranks"}
             for sort, further in (("plain", {}), ("ranks", self._rank_variables)):

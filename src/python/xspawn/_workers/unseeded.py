@@ -43,7 +43,7 @@ def note_new_modules(_: object = None) -> None:
     new = _unsearched.take()
     numpy = sys.modules.get("numpy.random")
     if not (numpy and hasattr(numpy, "Generator")):
-        return  # No module can have made one yet.
+        return  # No module can have made a numpy generator yet.
     for name, module in new.items():
         if type(module) is type(sys) and not name.startswith(("numpy.", "__main__")):
             values = vars(module)

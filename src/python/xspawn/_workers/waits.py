@@ -46,7 +46,8 @@ def _in_library(frame: FrameType) -> str:
         call = _core.variables_of(frame, ["methodname", "args", "kwds"])
         method, given = call["methodname"], [*call["args"], *call["kwds"].values()]
         if method == "put":
-            given = given[1:]  # The item may be a number too.
+            # The first argument is the item, which must not be mistaken for a timeout.
+            given = given[1:]
         is_timed = any(type(each) in (int, float) for each in given)
         return "" if is_timed else _OF_PROXIES.get(method, "")
     found = TASK if name == "concurrent.futures._base.Future.result" else _IN_LIBRARY.get(name, "")

@@ -22,7 +22,7 @@ from xspawn._workers import metrics
 _CLAIM_SECONDS, _LARGEST_CLAIM = 0.5, 16384
 # This many seconds stand for no limit. To the scheduler, infinity would mean that no stop is due.
 _ENDLESS_GRACE = 1e9
-_USES = b"u"  # A `payload_kind` of src/jobs/item_log.hpp.
+_USES = b"u"  # This is a `payload_kind` of src/jobs/item_log.hpp.
 # An item is not a rank, and a library that found these variables would wait for its peers.
 _OF_RANKS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _PREFIXES_OF_RANKS = ("GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_", "TORCHELASTIC_")
@@ -159,7 +159,7 @@ def run(
     agent = _Agent(rank, feed, uses_file)
     with SendableCall(function, (), {}) as call:
         threads = plan.threads_of_each(plan.workers)
-        order = inside.Order(
+        order = inside.MapOrder(
             call.uid, plan, threads, trays, run_id, folder, uses_file, keeps_classes=True
         )
         workers = crew.Crew(crew.choose_start(call, plan, crew.kind_for(plan)), order, devices)

@@ -27,7 +27,7 @@ _FAILURES_TO_DEBUG = 3  # Each worker keeps the variables of this many failures 
 _LONGEST_TITLE = 48
 
 
-class Order(NamedTuple):
+class MapOrder(NamedTuple):
     """The settings that all the workers of one map receive."""
 
     call_uid: str  # The call's arguments are the items, if the workers hold them.
@@ -66,7 +66,7 @@ class Ends:
 
 def thread_variables(threads: int) -> dict[str, str]:
     """Return the variables that limit the libraries' threads, unless the user has set them."""
-    if "OMP_NUM_THREADS" in os.environ:  # The other libraries follow this one.
+    if "OMP_NUM_THREADS" in os.environ:  # The other libraries' thread counts follow this variable.
         return {}
     wanted = _core.thread_variables(threads)
     return {name: count for name, count in wanted.items() if name not in os.environ}
@@ -101,7 +101,7 @@ def title_of(index: int, description: str) -> str:
 class _Loop:
     """The loop of one worker, with the callbacks that `_core.ItemRunner` needs."""
 
-    def __init__(self, order: Order, worker: roles.Worker) -> None:
+    def __init__(self, order: MapOrder, worker: roles.Worker) -> None:
         self._order, self._status, self._cell = order, worker.status, worker.cell
         function, held_items, _ = call.received(order.call_uid)
         self._held_items = held_items
@@ -215,7 +215,7 @@ def _location_of(error: BaseException) -> str:
     return " ".join(f"{frame.f_code.co_qualname}:{line}" for frame, line in ends)
 
 
-def serve(order: Order, ends: Ends) -> None:
+def serve(order: MapOrder, ends: Ends) -> None:
     """Be a worker of a map until its owner has no more items."""
     worker = roles.current
     assert isinstance(worker, roles.Worker)

@@ -37,11 +37,13 @@ class Given:
     """One argument. It has a `value`, unless `expression` or `lost` is set."""
 
     value: object = None
-    name: str = ""  # A global that holds it.
-    is_copy: bool = False  # Whether that global exists only in the script.
-    has_changed: bool = False  # Whether that global seems to have been changed in place since.
-    expression: str = ""  # The call's own text, if the notebook no longer has its value.
-    lost: str = ""  # The reason, if the argument is not known.
+    name: str = ""  # This global holds the argument.
+    is_copy: bool = False  # This is true if the global exists only in the script.
+    # This is true if the global seems to have been changed in place since the call.
+    has_changed: bool = False
+    # This is the argument's text in the call, if the notebook no longer has its value.
+    expression: str = ""
+    lost: str = ""  # If the argument is not known, this says why.
     may_be_text: bool = True  # Whether an option's text could stand for the lost argument.
 
 
@@ -49,7 +51,7 @@ class Given:
 class LatestCall:
     """The latest call of the exported function, which its script is to repeat."""
 
-    given: dict[str, Given] = field(default_factory=dict)  # The arguments, by parameter.
+    given: dict[str, Given] = field(default_factory=dict)  # The keys are the parameters' names.
     # The parameters that a launcher has filled, each with torchrun's variable for it.
     from_launcher: dict[str, str] = field(default_factory=dict)
     nprocs: int = 0
@@ -124,7 +126,8 @@ def _from_launch(
 
 class _CallSite(NamedTuple):
     node: ast.Call
-    is_once: bool  # Whether it stands outside any loop, branch or function, and so ran once.
+    # This is true if the call stands outside any loop, branch or function, and so ran once.
+    is_once: bool
 
 
 def _calls_in(node: ast.AST, name: str) -> list[_CallSite]:

@@ -16,7 +16,8 @@ from xspawn._errors import NotExported
 from xspawn._notebook.scripts.trial import Findings, Report, Request
 
 _PROGRAM = "from xspawn._notebook.scripts import trial; trial.main()"
-LONG_LIMIT = 600  # The seconds allowed for an import, for loading a saved file, or for comparing.
+# An import, the loading of a saved file, or the comparison may take this many seconds.
+LONG_LIMIT = 600
 
 
 @dataclass

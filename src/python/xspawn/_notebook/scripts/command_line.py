@@ -74,11 +74,11 @@ def _call(callee: str, words: list[str]) -> str:
 class Needs(NamedTuple):
     """What the script's code needs of its environment."""
 
-    ranks: bool  # Whether it reads torchrun's variables.
-    own_store: bool  # Whether it chooses its own port for the rendezvous.
-    variables: list[str]  # The variables that must be set, since their values are secrets.
-    command_line: list[str] | None  # If the code reads `sys.argv`, the words that it finds there.
-    hash_seed: str  # The notebook's seed, if the code may depend on the order of a set.
+    ranks: bool  # This is true if the script reads torchrun's variables.
+    own_store: bool  # This is true if the script chooses its own port for the rendezvous.
+    variables: list[str]  # These variables hold secrets, so the script's user must set them.
+    command_line: list[str] | None  # If the code reads `sys.argv`, it must find these words there.
+    hash_seed: str  # This is the notebook's seed, if the code may depend on the order of a set.
 
 
 class _Conversion(NamedTuple):
@@ -116,7 +116,7 @@ class Main:
     def __init__(self, name: str, notebook: Notebook, header: Header, call: LatestCall) -> None:
         self.notes: list[str] = []
         self.words: list[str] = []  # These options make the script repeat the latest call.
-        self.is_exact = call.is_known  # Whether those options repeat it exactly.
+        self.is_exact = call.is_known  # This is true if `words` repeat the call exactly.
         self._name, self._notebook, self._header, self._call = name, notebook, header, call
         self._function = notebook.reach.scope[name]
         self._literal = ""
@@ -213,7 +213,7 @@ class Main:
         is_number = given is None or bool(given.lost) or type(given.value) is int
         if not (variable or has_default) and is_number and key in _FROM_LAUNCHER:
             variable = _FROM_LAUNCHER[key]
-            alone = 1 if key == "world_size" else 0  # The value that a single rank has.
+            alone = 1 if key == "world_size" else 0  # A rank that runs alone has this value.
             if given and not given.lost and (given.value != alone or self._call.nprocs > 1):
                 self.words += [f"--{key.replace('_', '-')}={given.value}"]
         if variable:

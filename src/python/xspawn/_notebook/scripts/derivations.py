@@ -9,7 +9,7 @@ from xspawn._notebook.scripts import doubts, layout, values
 from xspawn._notebook.scripts.doubts import Doubts
 from xspawn._notebook.scripts.effects import root_of
 from xspawn._notebook.scripts.header import Import
-from xspawn._notebook.scripts.reach import Reach
+from xspawn._notebook.scripts.reach import NeededValues
 from xspawn._notebook.scripts.secret_texts import Secrets
 from xspawn._notebook.scripts.steps import Step, Steps
 
@@ -35,7 +35,8 @@ class Derivation:
 
     steps: set[Step] = field(default_factory=set)
     optional: set[Step] = field(default_factory=set)  # The value may not need these steps.
-    wanted: set[str] = field(default_factory=set)  # The globals whose present values they need.
+    # The steps need the present values of these globals.
+    wanted: set[str] = field(default_factory=set)
     # Each import comes after the index of its step.
     imports: set[tuple[int, Import]] = field(default_factory=set)
 
@@ -73,13 +74,14 @@ class Derivations:
     `may_run` is false if there will be no check, in which case hardly any step can be trusted.
     """
 
-    def __init__(self, steps: Steps, reach: Reach, secrets: Secrets, may_run: bool) -> None:
+    def __init__(self, steps: Steps, reach: NeededValues, secrets: Secrets, may_run: bool) -> None:
         self.doubts = Doubts(steps, reach.scope)
         self.may_run = may_run
         # A step's text, or a check, puts it into these. The dicts have the reasons.
-        self.barred: dict[Step, str] = {}  # These must never run again.
-        self.unsteady: dict[Step, str] = {}  # These may give something else another time.
-        self.failed: set[Step] = set()  # These raise in a new process.
+        self.barred: dict[Step, str] = {}  # These steps must never run again.
+        # These steps may give another result when they run again.
+        self.unsteady: dict[Step, str] = {}
+        self.failed: set[Step] = set()  # These steps raise in a new process.
         self._steps, self._reach, self._secrets = steps, reach, secrets
         self._seen: set[Step] = set()
         self._followed: dict[tuple[object, ...], Derivation | None] = {}

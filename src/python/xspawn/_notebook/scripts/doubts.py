@@ -53,7 +53,7 @@ _COSTLY = {
     "reads the clock": "time time_ns",
     "starts threads": "Thread Timer ThreadPool ThreadPoolExecutor Parallel",
 }
-_SLOW_STATEMENT, _SLOW_CELL, _SLOW_CELL_WITH_IMPORTS = 3, 20, 60  # In seconds.
+_SLOW_STATEMENT, _SLOW_CELL, _SLOW_CELL_WITH_IMPORTS = 3, 20, 60  # The unit is a second.
 _IGNORES_ORDER = frozenset(
     [
         "set",
@@ -96,7 +96,8 @@ _SEEDS = {
 
 def _first_match(step: Step, table: dict[str, str]) -> str:
     """Return the reason under which the table lists a function that the step calls, or ""."""
-    # What a decorator's wrapper or a base class's method calls does not run with the definition.
+    # For a definition, only its own words count. Defining something does not run the calls inside
+    # a decorator's wrapper or a base class's methods.
     words = step.own.words if step.is_definition else step.words
     for why, names in table.items():
         if found := words.intersection(names.split()):
@@ -143,7 +144,8 @@ def _orders_a_set(code: Effects, sets: set[str]) -> bool:
         elif isinstance(node, COMPREHENSIONS) and not isinstance(node, ast.SetComp):
             ordered = [each.iter for each in node.generators]
         elif isinstance(node, ast.Starred | ast.FormattedValue | ast.Return):
-            ordered = [node.value] if node.value else []  # A caller may do anything with it.
+            # A caller may do anything with the returned value.
+            ordered = [node.value] if node.value else []
         elif isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Tuple | ast.List):
             ordered = [node.value]
         elif isinstance(node, ast.Call):

@@ -156,8 +156,9 @@ class Effects:
         self.method = ""  # The method's name, if the nodes are the body of a method.
         self.loads: set[str] = set()
         self.binds: set[str] = set()
-        self.stores: set[str] = set()  # The code assigns to an item or attribute of these.
-        self.touches: set[str] = set()  # The code passes these to a call that may change them.
+        self.stores: set[str] = set()  # The code assigns to an item or attribute of these names.
+        # The code passes these names to a call that may change their values.
+        self.touches: set[str] = set()
 
         self.calls: list[ast.Call] = []
         # The last word of each callee, such as `fit` for `model.fit()`.

@@ -59,8 +59,8 @@ class Guard:
     """
 
     def __init__(self) -> None:
-        self.effect = ""  # What the running statement has tried to do.
-        self.chance = ""  # Why the statement may give something else another time.
+        self.effect = ""  # This names the side effect that the running statement has tried to have.
+        self.chance = ""  # This says why the statement may give another result when it runs again.
         self.files_read: list[str] = []
         self._is_watching = False
         self._is_random_seeded = False

@@ -12,7 +12,7 @@ from xspawn._transfer.values import reducers
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
-_LARGEST_COPY = 1 << 18  # This is in bytes.
+_LARGEST_COPY = 1 << 18  # The unit is a byte.
 # Pickling an object of these packages has no effect on it.
 _HARMLESS = frozenset(
     [
@@ -37,7 +37,7 @@ class StartedCall(NamedTuple):
     function: object
     args: tuple[object, ...]
     kwargs: dict[str, object]
-    nprocs: int  # It is 0 for a single `Process`.
+    nprocs: int  # The count is 0 for a single `Process`.
     variables: dict[str, str]
 
 
@@ -45,16 +45,16 @@ class Argument(NamedTuple):
     """A description of one argument, which holds no reference to it."""
 
     type_name: str
-    name: str  # The name of a global that was this very object, or "".
+    name: str  # If a global held this very object, this is its name.
     address: int
-    copy: bytes | None  # A pickle, if the value was small.
+    copy: bytes | None  # This is the value's pickle, if the value was small.
 
 
 @dataclass
 class Launch:
     """The record of a function's latest launch."""
 
-    cell: int  # An index into `Past.cells`.
+    cell: int  # An index into `PastCells.cells`.
     args: list[Argument]
     kwargs: dict[str, Argument]
     nprocs: int

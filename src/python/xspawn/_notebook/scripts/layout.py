@@ -14,14 +14,14 @@ class Piece:
     """A statement of the script's body, with what decides its position."""
 
     text: str
-    moment: float  # When the statement ran, as an index among the steps.
+    moment: float  # The statement ran at this index among the steps.
     # When a statement of its shape first ran, so that running a cell again does not move it.
     first_moment: float
     # Besides globals, these two have made-up names such as "<all>", which only impose an order.
     reads: set[str] = field(default_factory=set)
     writes: set[str] = field(default_factory=set)
     step: Step | None = None
-    targets: tuple[Target, ...] = ()  # The values that it assigns, if it is not a step.
+    targets: tuple[Target, ...] = ()  # A piece that is not a step assigns these values.
 
     @property
     def is_definition(self) -> bool:
@@ -35,7 +35,8 @@ def _lines_of(step: Step) -> list[str]:
 def _first_line(step: Step) -> int:
     """Return the first line of the step, or of the comments right above it."""
     lines, node = _lines_of(step), step.node
-    first: int = [*getattr(node, "decorator_list", ()), node][0].lineno
+    decorators = getattr(node, "decorator_list", None)
+    first: int = decorators[0].lineno if decorators else node.lineno
     while first > 1 and re.match(r"""\s*#(?! *%%|!|.*('''|\"\"\"))""", lines[first - 2]):
         first -= 1
     return first
@@ -55,7 +56,7 @@ def text_of(step: Step) -> str:
         comment = rest
     else:
         comment = ""
-    follows_statement = bool(before.strip())  # As the second in `a = 1; b = 2` does.
+    follows_statement = bool(before.strip())  # This is true of `b = 2` in `a = 1; b = 2`.
     first_line = node.lineno if follows_statement else _first_line(step)
     own = lines[first_line - 1 : end_line - 1]
     own.append(last[: node.end_col_offset].decode() + comment.rstrip())

@@ -8,7 +8,7 @@ from xspawn._base import imports
 from xspawn._notebook.scripts import values
 from xspawn._transfer.model import paths, registry
 from xspawn._transfer.model.registry import ABSENT
-from xspawn._transfer.modules import table
+from xspawn._transfer.modules import binding_names, table
 from xspawn._transfer.modules.watch import Watch
 
 # Of the table's settings, a script must have these as the notebook does. The others differ between
@@ -81,10 +81,15 @@ class ChangedPlaces:
         self.titles = [title for title, _ in listing]
         # The places that look like a library's caches are left out.
         self.places: list[PlacePath] = []
-        self.cells: dict[str, set[str]] = {}  # By package, the cells that changed these places.
+        # This maps each package to the cells that have changed its places.
+        self.cells: dict[str, set[str]] = {}
         for name, payload in bindings.items():
-            module = name.partition(" ")[0]
-            if type(payload) is not tuple or not values.is_plain(steps := payload[0]):
+            parsed = binding_names.parse(name)
+            if parsed.sort is not binding_names.Sort.PLACE or type(payload) is not tuple:
+                continue
+            module = parsed.module
+            steps, _how, _content, _serial = payload
+            if not values.is_plain(steps):
                 continue
             title = paths.title(module, steps)
             if imports.is_local(sys.modules.get(module)) or not re.search("(?i)cach|memo", title):

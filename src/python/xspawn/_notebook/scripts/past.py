@@ -23,18 +23,19 @@ class Cell:
 
     label: str
     file: str
-    source: str  # The text as Python, with its magics translated.
-    seconds: float = 0  # It stays 0 for a cell that ran before xspawn was loaded.
-    failed_at: int | None = None  # The line that raised. Nothing after its statement has run.
+    source: str  # This is the cell's text, with its magics translated to Python.
+    seconds: float = 0  # The time stays 0 for a cell that ran before xspawn was loaded.
+    failed_at: int | None = None  # This line raised, so nothing after its statement has run.
 
 
-class Past:
+class PastCells:
     """The record of the cells that have run, and of the latest launches."""
 
     def __init__(self, scope: dict[str, object]) -> None:
         self.cells: list[Cell] = []
         self.first_variables = dict(os.environ)
-        self.launches: dict[str, launches.Launch] = {}  # Each function's latest, by its name.
+        # This maps each function's name to its latest launch.
+        self.launches: dict[str, launches.Launch] = {}
         self._scope = scope
         self._began: float | None = None
 

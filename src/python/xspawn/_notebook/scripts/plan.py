@@ -23,7 +23,7 @@ from xspawn._notebook.scripts.derivations import (
     is_constant,
 )
 from xspawn._notebook.scripts.header import Import
-from xspawn._notebook.scripts.reach import Reach, global_
+from xspawn._notebook.scripts.reach import NeededValues, global_
 from xspawn._notebook.scripts.secret_texts import Secrets
 from xspawn._notebook.scripts.steps import Step, Steps
 from xspawn._notebook.scripts.texts import texts_in
@@ -55,7 +55,8 @@ class Lessons:
     tried: dict[Target, list[Rejection]] = field(
         default_factory=lambda: collections.defaultdict(list)
     )
-    unsaveable: dict[Target, str] = field(default_factory=dict)  # Each has its reason.
+    # This maps each value that cannot be saved to the reason.
+    unsaveable: dict[Target, str] = field(default_factory=dict)
     idle_settings: set[Step] = field(default_factory=set)  # These steps have changed nothing.
     # The evident settings of these packages were too few, so any step that uses them is tried.
     wide_packages: set[str] = field(default_factory=set)
@@ -69,12 +70,15 @@ class Notebook:
 
     history: History
     steps: Steps
-    reach: Reach
+    reach: NeededValues
     secrets: Secrets
     derivations: Derivations
-    changed_places: list[str]  # The titles of what cells have changed inside modules.
-    distributions: Mapping[str, list[str]]  # By package, what has installed it.
-    initializers: list[str]  # The globals that hold the functions marked with @xspawn.initializer.
+    # These are the titles of the places that cells have changed inside modules.
+    changed_places: list[str]
+    # This maps each package to the distributions that have installed it.
+    distributions: Mapping[str, list[str]]
+    # These globals hold the functions that are marked with @xspawn.initializer.
+    initializers: list[str]
 
     def cell_of(self, target: Target) -> str:
         """Return the label of the cell that last bound a global, or "" for a module's value."""
@@ -99,7 +103,7 @@ class Notebook:
         )
 
 
-class Plan:
+class ScriptPlan:
     """One choice, for each value, between its statements, a literal and a file."""
 
     def __init__(self, notebook: Notebook, lessons: Lessons) -> None:
@@ -120,7 +124,7 @@ class Plan:
         self._pending: list[Target] = []
         self._queued: set[Target] = set()
         self._unsteady_owners: dict[Target, str] = {}
-        self._count_grouped = -1  # The number of values from which `groups` was computed.
+        self._count_grouped = -1  # `groups` was last computed from this many values.
         # Each value that shares an object with others has all of them here.
         self.groups: dict[Target, frozenset[Target]] = {}
 

@@ -39,7 +39,7 @@ def is_local(module: str) -> bool:
     return imports.is_local(sys.modules.get(module)) and module.partition(".")[0] != "xspawn"
 
 
-class Reach:
+class NeededValues:
     """The values that an export needs. They are added as the plan asks for globals."""
 
     def __init__(self, notebook: History, scope: dict[str, Any], steps: Steps) -> None:
@@ -47,7 +47,8 @@ class Reach:
         self.digests: dict[Target, Digest] = {}
         # For each definition, the names of its data attributes.
         self.slots: dict[Target, frozenset[str]] = {}
-        self.imports: dict[str, Import] = {}  # The globals that are just what an import gives.
+        # An import statement alone gives each of these globals its value.
+        self.imports: dict[str, Import] = {}
         self.globals_of: dict[Target, set[str]] = {}  # The globals that each value refers to.
         self.modules: set[str] = set()
         self.words: set[str] = set()  # The attributes, globals and strings that the code mentions.
@@ -57,8 +58,9 @@ class Reach:
         self._notebook, self._steps = notebook, steps
         self._met: set[Target] = set()
         self._pending: list[Target] = []
-        self._mentioned: set[str] = set()  # The globals named by the value that is being opened.
-        self.named: dict[int, str] = {}  # For each definition's address, its global.
+        self._mentioned: set[str] = set()  # The value that is being opened names these globals.
+        # This maps each definition's address to the global that holds it.
+        self.named: dict[int, str] = {}
         for name, value in scope.items():
             if _OF_THE_SHELL.fullmatch(name) or digests.home_of(value) != "__main__":
                 continue

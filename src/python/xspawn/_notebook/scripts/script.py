@@ -20,7 +20,7 @@ from xspawn._notebook.scripts.command_line import Main, Needs
 from xspawn._notebook.scripts.effects import Effects
 from xspawn._notebook.scripts.header import Header, Import
 from xspawn._notebook.scripts.layout import Piece
-from xspawn._notebook.scripts.plan import Plan
+from xspawn._notebook.scripts.plan import ScriptPlan
 from xspawn._notebook.scripts.reach import global_, is_local
 from xspawn._notebook.scripts.saved_files import SavedFiles
 from xspawn._notebook.scripts.steps import Step
@@ -58,7 +58,7 @@ class Script:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: ScriptPlan,
         settings: surroundings.Settings,
         name: str,
         path: Path,
@@ -92,7 +92,7 @@ class Script:
         needs = Needs(
             has_ranks, _sets_own_port(code), required, self._command_line(), self._hash_seed()
         )
-        # So many statements at the end call the initializers and the function.
+        # The script ends with a call of the function, after one for the initializers if it has any.
         self.calls = 2 if self._notebook.initializers else 1
         main = Main(name, self._notebook, self._header, call)
         ending = main.text(needs)

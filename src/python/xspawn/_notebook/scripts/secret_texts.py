@@ -27,7 +27,8 @@ from xspawn._notebook.scripts.texts import (
     texts_in,
 )
 
-_MOST_SECRETS = 30  # More random-looking words in one value are the identifiers of its rows.
+# A value with more random-looking words than this is taken to hold row identifiers.
+_MOST_SECRETS = 30
 _READING = frozenset(
     [
         "open",
@@ -59,8 +60,9 @@ _ENCODINGS: dict[str, Callable[[str], str]] = {
 
 
 class Secret(NamedTuple):
-    origin: str  # Its description in a message, such as "the variable HF_TOKEN".
-    variable: str  # The environment variable that a script can read it from, or "".
+    origin: str  # Messages name the secret by this text, such as "the variable HF_TOKEN".
+    # A script can read the secret from this environment variable, if it is not empty.
+    variable: str
 
 
 def reads_outside(step: Step) -> bool:
@@ -103,7 +105,8 @@ class Secrets:
         self._known: dict[str, Secret] = {}
         # The certain secrets may not stand in the user's own code either.
         self._certain: dict[str, Secret] = {}
-        self._from_outside: set[str] = set()  # The globals that were read, or made from such.
+        # These globals were read from outside the notebook, or were made from one that was.
+        self._from_outside: set[str] = set()
         self._texts = {
             name: list(texts_in(name, value))
             for name, value in scope.items()

@@ -4,11 +4,11 @@ import ast
 
 from xspawn._notebook.scripts.doubts import STAND_INS
 from xspawn._notebook.scripts.header import Header, Import
-from xspawn._notebook.scripts.plan import Plan
+from xspawn._notebook.scripts.plan import ScriptPlan
 from xspawn._notebook.scripts.reach import global_
 
 
-def _refuse_others(plan: Plan, source: Import) -> None:
+def _refuse_others(plan: ScriptPlan, source: Import) -> None:
     """Raise NotExported if a step uses a part of xspawn for which there is no stand-in."""
     for step in plan.steps:
         if source.member:
@@ -23,7 +23,7 @@ def _refuse_others(plan: Plan, source: Import) -> None:
             raise plan.notebook.refuse(global_(min(step.binds, default=source.alias)), why)
 
 
-def guarded_import(plan: Plan, header: Header, source: Import) -> str:
+def guarded_import(plan: ScriptPlan, header: Header, source: Import) -> str:
     """Return an import of xspawn, or of a member of it, that also works without xspawn."""
     _refuse_others(plan, source)
     name, member = source.alias, source.member

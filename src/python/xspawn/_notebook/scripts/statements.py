@@ -11,23 +11,24 @@ from typing import NamedTuple
 from IPython import get_ipython
 
 from xspawn._notebook.scripts.effects import last_word
-from xspawn._notebook.scripts.past import Cell, Past
+from xspawn._notebook.scripts.past import Cell, PastCells
 
 # These magics run their argument as ordinary statements.
 _WRAPPING_MAGICS = ("time", "capture", "prun")
 
 
 class Statement(NamedTuple):
-    cell: int  # An index into `Past.cells`.
+    cell: int  # An index into `PastCells.cells`.
     source: str  # The text that the node's positions refer to.
     node: ast.stmt
-    is_unfinished: bool  # Whether it has failed, or is still running.
+    is_unfinished: bool  # This is true if the statement has failed, or is still running.
 
 
 def parse(source: str) -> list[ast.stmt]:
     """Return the statements of this text, or none if it is not Python."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # The cell has shown them already.
+        # The cell has shown the parser's warnings already.
+        with warnings.catch_warnings(action="ignore"):
             return ast.parse(source).body
     except (SyntaxError, ValueError, RecursionError):
         return []
@@ -93,10 +94,10 @@ def _in_text(cell: int, source: str, last_line: int | None) -> Iterator[Statemen
         elif not is_unfinished:
             yield Statement(cell, source, node, False)
         elif isinstance(node, ast.For | ast.While | ast.With | ast.If | ast.Try):
-            yield Statement(cell, source, node, True)  # A part of it has had its effect.
+            yield Statement(cell, source, node, True)  # A part of the statement has had its effect.
 
 
-def read(past: Past) -> Iterator[Statement]:
+def read(past: PastCells) -> Iterator[Statement]:
     """Yield the top-level statements of all cells, as far as they have run."""
     for index, cell in enumerate(past.cells):
         is_last = index == len(past.cells) - 1

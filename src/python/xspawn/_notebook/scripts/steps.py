@@ -19,7 +19,7 @@ from xspawn._notebook.scripts.effects import (
     read_before_bound,
 )
 from xspawn._notebook.scripts.header import Import
-from xspawn._notebook.scripts.past import Past
+from xspawn._notebook.scripts.past import PastCells
 from xspawn._notebook.scripts.statements import Statement
 
 # An object that one of these has made is changed by any use.
@@ -52,14 +52,17 @@ class Step:
         self.own = Effects([self.node])
         self.is_definition = isinstance(self.node, DEFINITIONS)
         self.is_import = isinstance(self.node, ast.Import | ast.ImportFrom)
-        self.replaces: set[str] = set()  # The names that it binds whichever branch it takes.
+        self.replaces: set[str] = set()  # The step binds these names whichever branch it takes.
         # The names whose earlier values it may read.
         self.needs = self.own.loads & read_before_bound([self.node], self.replaces)
         self.replaces &= self.own.binds
         self.binds = set(self.own.binds)
         self.changes = self.own.stores | self.own.touches
-        self.active = [self.own]  # Its own code, and that of the notebook's functions that it runs.
-        self.in_modules: list[Effects] = []  # The functions of local modules that it runs.
+        # These are the effects of the step's own code, and of the notebook's functions that it
+        # runs.
+        self.active = [self.own]
+        # These are the effects of the local modules' functions that the step runs.
+        self.in_modules: list[Effects] = []
 
     @property
     def code(self) -> list[Effects]:
@@ -133,7 +136,7 @@ class _LocalCode:
 class Steps:
     """All steps of the notebook in the order of their running. `now` is the moment after them."""
 
-    def __init__(self, past: Past, ran: Iterable[Statement], scope: dict[str, object]) -> None:
+    def __init__(self, past: PastCells, ran: Iterable[Statement], scope: dict[str, object]) -> None:
         self.all: list[Step] = []
         self.cells = past.cells
         self._scope = scope
@@ -142,7 +145,8 @@ class Steps:
         self._holders: dict[str, set[Step]] = {}
         # For each name, the globals that its value is a part of.
         self._parts_of: dict[str, set[str]] = {}
-        self._used_up: set[str] = set()  # The names of iterators and random generators.
+        # These names hold iterators and random generators, which change as they are used.
+        self._used_up: set[str] = set()
         self._binders: dict[str, list[Step]] = collections.defaultdict(list)
         for statement in ran:
             step = Step(len(self.all), statement, past.cells[statement.cell].label)

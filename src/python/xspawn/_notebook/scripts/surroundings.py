@@ -10,7 +10,7 @@ from xspawn._notebook.scripts import secret_texts
 from xspawn._notebook.scripts.derivations import Derivation, Effort, Unknown
 from xspawn._notebook.scripts.effects import DEFINITIONS, last_word, root_of
 from xspawn._notebook.scripts.layout import shape_of
-from xspawn._notebook.scripts.plan import Notebook, Plan
+from xspawn._notebook.scripts.plan import Notebook, ScriptPlan
 from xspawn._notebook.scripts.reach import is_local
 from xspawn._notebook.scripts.steps import Step
 
@@ -25,7 +25,7 @@ _SETTER = re.compile(
 _NEVER_DRAWING = {"numpy", "pandas", "xspawn"}
 
 
-def packages_used(plan: Plan) -> set[str]:
+def packages_used(plan: ScriptPlan) -> set[str]:
     """Return the top-level packages that the script imports, or that its files need."""
     modules = {*plan.notebook.reach.modules, *(source.module for _, source in plan.imports)}
     modules.update(module for each in plan.saved.values() for module in each.modules)
@@ -35,14 +35,16 @@ def packages_used(plan: Plan) -> set[str]:
 class Settings:
     """The statements that seem to have set up the libraries and local modules of a script."""
 
-    def __init__(self, plan: Plan, changed_in: dict[str, set[str]]) -> None:
+    def __init__(self, plan: ScriptPlan, changed_in: dict[str, set[str]]) -> None:
         """Find the settings, and add them to the plan.
 
         `changed_in` gives, by package, the cells that are known to have changed something.
         """
         self.derivations: dict[Step, Derivation] = {}
-        self.on_trial: set[Step] = set()  # These stay only if the check sees them change something.
-        self.left_out: dict[Step, str] = {}  # The settings that cannot be repeated, with reasons.
+        # These steps stay in the script only if the check sees them change something.
+        self.on_trial: set[Step] = set()
+        # This maps each step whose setting cannot be repeated to the reason.
+        self.left_out: dict[Step, str] = {}
         self._plan, self._steps = plan, plan.notebook.steps
         self._changed_in = changed_in
         used: set[str] = set()
@@ -155,7 +157,7 @@ class Settings:
         plan.take(derivation)
 
 
-def imports_for_their_effect(plan: Plan) -> list[str]:
+def imports_for_their_effect(plan: ScriptPlan) -> list[str]:
     """Return the notebook's imports that set up a library of the script's, and that it lacks."""
     history = plan.notebook.history
     used, effects = packages_used(plan), history.watch.tracking.effects
@@ -187,7 +189,7 @@ def variables_set(notebook: Notebook) -> dict[str, str]:
     return found
 
 
-def _is_seeded_first(plan: Plan, generator: str, name: str) -> bool:
+def _is_seeded_first(plan: ScriptPlan, generator: str, name: str) -> bool:
     """Tell whether the function seeds the generator before it does anything else."""
     steps, doubts = plan.notebook.steps, plan.notebook.derivations.doubts
     binder = steps.binder(name, steps.now)
@@ -204,7 +206,7 @@ def _is_seeded_first(plan: Plan, generator: str, name: str) -> bool:
     return False
 
 
-def generators_that_go_on(plan: Plan, name: str) -> list[str]:
+def generators_that_go_on(plan: ScriptPlan, name: str) -> list[str]:
     """Return the global generators that the notebook has seeded, and the function may draw from."""
     notebook, used = plan.notebook, packages_used(plan)
     others = {each for each in used - sys.stdlib_module_names if not is_local(each)}
@@ -226,7 +228,7 @@ def generators_that_go_on(plan: Plan, name: str) -> list[str]:
     ]
 
 
-def add_seeds(plan: Plan, generators: list[str]) -> None:
+def add_seeds(plan: ScriptPlan, generators: list[str]) -> None:
     """Add the statement that seeded a generator, if nothing seems to have drawn from it since."""
     derivations = plan.notebook.derivations
     if derivations.may_run:

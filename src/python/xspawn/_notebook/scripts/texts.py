@@ -11,8 +11,8 @@ from typing import Any
 from xspawn._base import secrets
 from xspawn._notebook.scripts.effects import last_word
 
-MOST_TEXTS = 200  # A value with more is a data set, and not a few settings.
-_MOST_PARTS = 10 * MOST_TEXTS  # The search of one value ends after so many parts.
+MOST_TEXTS = 200  # A value with more texts is a data set, and not a few settings.
+_MOST_PARTS = 10 * MOST_TEXTS  # The search of one value ends after this many parts.
 LONGEST = 8192  # A longer text or file is data, and not a secret.
 ARRAYS = frozenset(["ndarray", "Tensor", "DataFrame", "Series"])
 CREDENTIALS_FILE = re.compile(
@@ -55,7 +55,7 @@ def _attributes_of(obj: object) -> list[tuple[str, object]]:
     """Return an object's attributes and slots, without running any code of its class."""
     try:
         state: Any = object.__getstate__(obj)
-    except Exception:  # A native object may refuse this.
+    except Exception:  # A native object may refuse to be inspected.
         return []
     parts = state if type(state) is tuple else [state]
     return [(str(key), value) for each in parts if each for key, value in each.items()]

@@ -26,17 +26,18 @@ class Request:
     """A script to check, and what to report about it."""
 
     text: str
-    path: str  # Where the script is to be.
-    folder_constant: str  # The script's global that names the folder of its files.
-    draft_folder: str  # Where those files are during the check.
+    path: str  # The script will be written to this path.
+    folder_constant: str  # This global of the script names the folder of its saved files.
+    draft_folder: str  # The saved files are in this folder during the check.
     # The values to compare. A definition has the names of its data attributes.
     targets: dict[Target, frozenset[str] | None]
-    named: list[str]  # The globals that are definitions.
-    words: frozenset[str]  # All words in the notebook's cells, for the digests.
+    named: list[str]  # These globals hold definitions.
+    words: frozenset[str]  # The digests need all the words in the notebook's cells.
     places: list[module_state.PlacePath]
     setting_lines: set[int]  # The check tells whether these statements change a library's state.
-    first_own_line: int  # The lines before it only import installed libraries.
-    calls: int  # So many statements at the end start the work, and are not run.
+    first_own_line: int  # The lines before this one only import installed libraries.
+    # The script's last `calls` statements start the work, so the check does not run them.
+    calls: int
     hash_seed: str | None  # The notebook's PYTHONHASHSEED, for code that copies the environment.
 
 
@@ -44,9 +45,9 @@ class Request:
 class Report:
     """What happened in one statement."""
 
-    error: str = ""  # The exception that it raised.
-    effect: str = ""  # The side effect that it tried to have.
-    chance: str = ""  # Why it may give something else another time.
+    error: str = ""  # The statement raised this exception.
+    effect: str = ""  # The statement tried to have this side effect.
+    chance: str = ""  # This says why the statement may give another result when it runs again.
     has_set_something: bool = False
     files_read: list[str] = field(default_factory=list)
 
@@ -58,7 +59,8 @@ class Findings:
     contents: dict[Target, str]  # The digest of each value that the script has made.
     sharing: dict[Target, list[tuple[int, Target, int]]]
     settings: dict[str, str]
-    places: list[str | None]  # The literal at each of the request's places, if it has one.
+    # This has a literal for each of the request's places, or None where there is none.
+    places: list[str | None]
     generators: dict[str, object]
 
 

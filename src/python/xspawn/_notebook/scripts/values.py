@@ -38,7 +38,7 @@ def quoted(text: str | bytes) -> str:
 
 class Literal(NamedTuple):
     text: str
-    variables: dict[str, str]  # The secrets that it reads from the environment.
+    variables: dict[str, str]  # The literal reads these secrets from the environment.
 
 
 class _LiteralWriter:
@@ -125,7 +125,7 @@ class Saved:
 
     form: str  # "numpy", "torch", "pandas" or "pickle"
     data: bytes
-    definitions: set[str]  # The notebook's definitions that loading looks up.
+    definitions: set[str]  # Loading the file looks up these definitions of the notebook.
     modules: set[str]
 
     @property
@@ -174,7 +174,7 @@ class _Survey(pickle.Pickler):
         is_code = issubclass(cls, type | types.FunctionType)
         module = str(getattr(obj, "__module__", "") if is_code else cls.__module__)
         self.modules.add(module)
-        is_shell_output = module == "IPython.utils.text"  # As in `files = !ls`.
+        is_shell_output = module == "IPython.utils.text"  # `files = !ls` gives such a value.
         is_machinery = module.partition(".")[0] in ("xspawn", "multiprocessing", "IPython")
         if is_machinery and not is_shell_output:
             raise pickle.PicklingError(f"it holds a {cls.__name__}, which has no meaning in a file")

@@ -8,7 +8,7 @@ from xspawn._errors import NotExported
 from xspawn._notebook.scripts import module_state
 from xspawn._notebook.scripts.checking import Outcome
 from xspawn._notebook.scripts.derivations import Effort
-from xspawn._notebook.scripts.plan import Plan, Rejection
+from xspawn._notebook.scripts.plan import Rejection, ScriptPlan
 from xspawn._notebook.scripts.reach import global_
 from xspawn._notebook.scripts.steps import Step
 from xspawn._notebook.scripts.trial import Findings, Report
@@ -37,7 +37,7 @@ class Verdict:
     If `is_right` is false, the next plan will differ.
     """
 
-    def __init__(self, plan: Plan, script: "Script", outcome: Outcome) -> None:
+    def __init__(self, plan: ScriptPlan, script: "Script", outcome: Outcome) -> None:
         self.is_right = True
         self._plan, self._script = plan, script
         self._notebook, self._lessons = plan.notebook, plan.lessons

@@ -27,8 +27,8 @@ from xspawn._notebook.scripts import (
 )
 from xspawn._notebook.scripts.derivations import Derivations, Effort, Unknown
 from xspawn._notebook.scripts.module_state import ChangedPlaces
-from xspawn._notebook.scripts.plan import Lessons, Notebook, Plan
-from xspawn._notebook.scripts.reach import Reach, global_
+from xspawn._notebook.scripts.plan import Lessons, Notebook, ScriptPlan
+from xspawn._notebook.scripts.reach import NeededValues, global_
 from xspawn._notebook.scripts.script import Script
 from xspawn._notebook.scripts.secret_texts import Secrets
 from xspawn._notebook.scripts.steps import Step, Steps
@@ -86,7 +86,7 @@ class _Export:
         secrets = Secrets(scope, steps, past.first_variables, given)
         self._argument_steps = self._name_arguments(scope, steps, secrets)
         initializer_names = _name_initializers(scope)
-        reach = Reach(cells, scope, steps)
+        reach = NeededValues(cells, scope, steps)
         self._changes = ChangedPlaces(cells.watch)
         self.notebook = Notebook(
             cells,
@@ -122,7 +122,7 @@ class _Export:
                 scope[given.name] = given.value
         return found
 
-    def _add_arguments(self, plan: Plan) -> None:
+    def _add_arguments(self, plan: ScriptPlan) -> None:
         """Add the latest call's arguments to the plan.
 
         An argument's expression has no value that the check could compare, so it is used only if it
@@ -150,9 +150,9 @@ class _Export:
             if given.name and key not in self._argument_steps:
                 plan.want(given.name)
 
-    def _plan(self) -> tuple[Plan, surroundings.Settings, list[str]]:
+    def _plan(self) -> tuple[ScriptPlan, surroundings.Settings, list[str]]:
         """Return a new plan, its settings, and the generators whose state the script needs."""
-        plan = Plan(self.notebook, self._lessons)
+        plan = ScriptPlan(self.notebook, self._lessons)
         for name in (self._name, *self.notebook.initializers):
             plan.want(name)
         self._add_arguments(plan)
@@ -162,7 +162,7 @@ class _Export:
         surroundings.add_seeds(plan, generators)
         return plan, settings, generators
 
-    def _check(self, plan: Plan, script: Script, draft: Path) -> checking.Outcome:
+    def _check(self, plan: ScriptPlan, script: Script, draft: Path) -> checking.Outcome:
         reach, cells = self.notebook.reach, self.notebook.steps.cells
         for name, data in script.files.items():
             (draft / name).write_bytes(data)
@@ -204,7 +204,7 @@ class _Export:
         variables = {k: v for each in plan.literals.values() for k, v in each.variables.items()}
         return checking.run(request, variables, limit_at)
 
-    def _checked(self, draft: Path) -> tuple[Plan, Script]:
+    def _checked(self, draft: Path) -> tuple[ScriptPlan, Script]:
         """Plan and check until a script gives the notebook's values, and return that one."""
         for _ in range(_MOST_CHECKS):
             plan, settings, generators = self._plan()
@@ -232,7 +232,7 @@ class _Export:
         found = (each for target in self._lessons.unsaveable for each in digests[target].unnamed)
         return list({id(each): each for each in found}.values())
 
-    def run(self) -> tuple[Plan, Script]:
+    def run(self) -> tuple[ScriptPlan, Script]:
         if self.notebook.derivations.may_run:
             with tempfile.TemporaryDirectory(dir=self._path.parent, prefix=".export-") as draft:
                 return self._checked(Path(draft))
@@ -240,7 +240,7 @@ class _Export:
         return plan, Script(plan, settings, self._name, self._path, self._call, generators)
 
 
-def _find_script(name: str, path: Path, may_run: bool) -> tuple[_Export, Plan, Script]:
+def _find_script(name: str, path: Path, may_run: bool) -> tuple[_Export, ScriptPlan, Script]:
     """Export, and after a refusal try again with names for the definitions that were in the way.
 
     Such names are a last resort, since they make the script harder to read.
@@ -257,7 +257,7 @@ def _find_script(name: str, path: Path, may_run: bool) -> tuple[_Export, Plan, S
             unnamed += new
 
 
-def _account(done: _Export, plan: Plan, script: Script, path: Path) -> Table:
+def _account(done: _Export, plan: ScriptPlan, script: Script, path: Path) -> Table:
     """Return the table that tells the user where each value in the script comes from."""
     notebook = done.notebook
     hide = functools.partial(secret_forms.mask, known=notebook.secrets.texts())

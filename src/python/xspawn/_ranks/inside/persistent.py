@@ -54,7 +54,8 @@ class Offer(NamedTuple):
 class CellResult(NamedTuple):
     """What a rank sends back from a cell."""
 
-    contents: list[dict[str, object]]  # The notebook shows these, in the order of the ranks.
+    # The notebook shows these outputs, in the order of the ranks.
+    contents: list[dict[str, object]]
     names: list[str]  # The globals that this rank's cells have bound.
 
 

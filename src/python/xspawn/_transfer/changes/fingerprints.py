@@ -22,7 +22,7 @@ class Plan(enum.IntEnum):
     """The way in which the walk treats the instances of a type."""
 
     ADDRESS = 0
-    TEXT = 1  # The instance's `str` tells all about it.
+    TEXT = 1  # The instance's `str` describes it completely.
     TIME = 2
     ATTRIBUTES = 3
     SLOTS = 4

@@ -99,7 +99,8 @@ class CodeFacts:
         self.file = file
         self.calls: list[AccessPath] = []
         self.stores: list[AccessPath] = []
-        self.imported: dict[str, str] = {}  # This maps each name that it imports to a dotted path.
+        # This maps each name that the code imports to a dotted path.
+        self.imported: dict[str, str] = {}
         # The visit does not recurse, since a sum of a thousand terms is a tree that deep.
         pending = list(nodes)[::-1]
         while pending:

@@ -142,7 +142,10 @@ class _Exposure:
 
 
 class Writers:
-    """The guess, which caches its analysis for as long as the same functions are running."""
+    """A guess at the objects that the running code could change in place.
+
+    The analysis is cached for as long as the same functions are running.
+    """
 
     def __init__(self) -> None:
         # These calls have been seen to lead to a hand-over.

@@ -22,7 +22,7 @@ HOLDER = "", "inherited"
 # The globals as they were at the fork. Keeping them means that no update frees an inherited value,
 # whose finalizer could remove a file that the notebook still uses.
 _at_birth: dict[str, object] | None = None
-_landmarks: dict[str, Landmark] = {}  # By uid.
+_landmarks: dict[str, Landmark] = {}  # The keys are uids.
 _records: dict[str, Record] = {}
 _wanted: set[Address] = set()
 _objects: dict[Address, object] = {}
@@ -31,7 +31,8 @@ _objects: dict[Address, object] = {}
 def note_birth() -> None:
     """Keep the globals that this new fork has inherited."""
     global _at_birth
-    _objects[0, id(_at_birth)] = _at_birth  # A fork of a fork frees nothing either.
+    # This keeps the earlier objects alive in a fork of a fork too.
+    _objects[0, id(_at_birth)] = _at_birth
     _at_birth = dict(vars(sys.modules["__main__"]))
 
 

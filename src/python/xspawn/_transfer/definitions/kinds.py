@@ -33,8 +33,9 @@ def _new_namespace(name: str) -> dict[str, object]:
     return {"__name__": name, "__builtins__": builtins}
 
 
-modules_put: dict[str, None] = {}  # The names that a cell has itself put in sys.modules.
-_modules: dict[int, types.ModuleType] = {}  # Rebuilt modules, by the address of their globals.
+modules_put: dict[str, None] = {}  # A cell has itself put these names into sys.modules.
+# This maps the address of each rebuilt module's globals to the module.
+_modules: dict[int, types.ModuleType] = {}
 
 
 @stored

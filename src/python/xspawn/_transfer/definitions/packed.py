@@ -37,7 +37,7 @@ class PackedValue:
         # This says whether a template may load the value; see preloading.py.
         self.is_inert: bool | None = None
         self.whole_scopes: list[Record] = []  # Code may want any name of these namespaces.
-        self.remarks: list[str] = []  # `explain` says these about the value.
+        self.remarks: list[str] = []  # `explain` shows these remarks about the value.
         self.descriptors: list[sharing.Name] = []
         self.shared: list[object] = []  # Workers share these objects, so they must stay alive.
         self.runs_notebook_code = False  # This is true if loading may run the notebook's code.

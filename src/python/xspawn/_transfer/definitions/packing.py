@@ -73,8 +73,8 @@ copies_device_tensors = contextvars.ContextVar("copies_device_tensors", default=
 class _Attribute(NamedTuple):
     """An attribute that a class has left out of its pickle."""
 
-    address: int  # That of its object.
-    name: str  # It is empty for all of the object's attributes together.
+    address: int  # This is the address of the object that has the attribute.
+    name: str  # An empty name stands for all of the object's attributes together.
 
 
 class _Bracket:
@@ -108,15 +108,17 @@ class Packer(pickle.Pickler):
         self.store_buffer = buffers.store
         self._root: object = None
         self._failed: list[object] = []
-        self.unsent_objects: list[object] = []  # After `pack`, those that became stand-ins.
-        self._refused: dict[int, str] = {}  # Why each of these addresses must become a stand-in.
+        # After `pack`, this lists the objects that have become stand-ins.
+        self.unsent_objects: list[object] = []
+        # This maps the address of each object that must become a stand-in to the reason.
+        self._refused: dict[int, str] = {}
         self._left_out = left_out.Finder(is_argument)
         # The brackets that are open, each with the number of failures before it.
         self._brackets: list[tuple[_Attribute, int]] = []
         self._withheld: set[_Attribute] = set()
         # For an argument this is None until the first pass has counted the tensors.
         self._shares_tensors: bool | None = None if is_argument else False
-        self._tensors = 0  # The tensors to share, counted while `_shares_tensors` is None.
+        self._tensors = 0  # This counts the tensors to share, while `_shares_tensors` is None.
         self._instances = 0
         # The sender's `persistent_id` hook lists here the sets that are pickled.
         self.sets: list[set[object] | frozenset[object]] = []

@@ -26,7 +26,8 @@ _NOT_DATA = type, types.ModuleType, types.FunctionType
 _LEAVES = frozenset([int, float, str, bool, bytes, type(None)])
 _TABLES = ("DataFrame", "Series", "OrderedDict", "defaultdict", "Counter", "deque")
 
-_Step = tuple[str, object]  # A format that spells the step, and the key to put in it.
+# A step is a format string that spells it, and the key to put into that string.
+_Step = tuple[str, object]
 _Steps = tuple[_Step, ...]
 
 

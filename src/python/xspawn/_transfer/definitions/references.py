@@ -19,7 +19,8 @@ Refer = Callable[[Record], object]
 
 # For each restoration that is under way, the function that makes a definition from its uid.
 makers: list[Callable[[str], object]] = []
-failures: dict[str, Exception] = {}  # By uid, why the latest restoration could not make one.
+# This maps the uid of each definition that the latest restoration could not make to the error.
+failures: dict[str, Exception] = {}
 
 
 @stored

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-# Formats 1 to 3 are read by the same code. They have fewer kinds, names and ways to set a place.
+# Formats 1 to 4 are read by the same code. They have fewer kinds, names and ways to set a place.
 FORMAT = 5
 
-Key = tuple[str, str]  # A binding: the uid of what holds it, and its name.
-Address = tuple[int, int]  # The address of an object, and that of its type.
+Key = tuple[str, str]  # A binding's key is the uid of the definition that holds it, and its name.
+Address = tuple[int, int]  # This is the address of an object, and the address of its type.
 
 
 class Landmark(NamedTuple):
@@ -22,7 +22,8 @@ class Landmark(NamedTuple):
 class Inherited(NamedTuple):
     """The objects that a snapshot for forks refers to without sending. No kept module has any."""
 
-    definitions: dict[str, Landmark | None]  # By uid. The landmark is None if forks know the uid.
+    # This maps each definition's uid to its landmark, or to None if forks already know the uid.
+    definitions: dict[str, Landmark | None]
     addresses: list[Address]
 
 
@@ -31,22 +32,25 @@ class Definition(NamedTuple):
 
     kind: str
     name: str
-    skeleton: bytes  # A pickle of the function that makes the empty object.
+    skeleton: bytes  # This is a pickle of the function that makes the empty object.
     rooted: bool
-    names: tuple[str, ...] | None  # All its bindings, or None for a namespace.
-    place: tuple[str, int] | None  # Its file and line.
-    shift: int | None  # Add this to that line to get the line in the manifest's `source`.
+    # These are the names of all the definition's bindings. A namespace has None.
+    names: tuple[str, ...] | None
+    place: tuple[str, int] | None  # The definition stands in this file, at this line.
+    # Adding this to the line in `place` gives the line in the manifest's `source`.
+    shift: int | None
 
 
 class Binding(NamedTuple):
     """The entry of one binding in a manifest."""
 
-    version: Any  # It differs from the last one if the notebook has changed the binding.
-    form: str  # "absent", "atom", "definition", "pickle" or SEALED, which no kept module has.
-    content: Any  # An atom, a uid, a pickle, or the file that holds the pickle.
+    version: Any  # The version changes whenever the notebook has changed the binding.
+    # The form is "absent", "atom", "definition", "pickle" or SEALED. No kept module has SEALED.
+    form: str
+    content: Any  # The content is an atom, a uid, a pickle, or the file that holds the pickle.
     buffers: list[str]  # The files of the pickle's out-of-band buffers.
-    needs: list[Key]  # The bindings that hold objects which this one refers to.
-    subject: str  # The binding's title, for a message.
+    needs: list[Key]  # This binding's value refers to objects that those bindings hold.
+    subject: str  # Messages name the binding by this title.
     type_name: str
 
 
@@ -76,15 +80,17 @@ class Manifest(NamedTuple):
 
     definitions: dict[str, tuple[Any, ...]]
     bindings: dict[Key, tuple[Any, ...]]
-    late: list[Key]  # These run the notebook's code as they load, so they are applied last.
-    made_first: list[str]  # The uids of the skeletons to make before the others.
-    wanted: list[Key]  # The receiver fetches these from its owner if it lacks them.
+    # These bindings run the notebook's code as they load, so they are applied last.
+    late: list[Key]
+    made_first: list[str]  # The skeletons with these uids are made before the others.
+    wanted: list[Key]  # The receiver fetches these bindings from its owner if it lacks them.
     main: str  # The uid of the notebook's globals.
     source: str  # The file with the definitions' text.
-    submodules: list[str]  # The code reaches these as attributes of their packages.
+    submodules: list[str]  # The code reaches these modules as attributes of their packages.
     local_files: dict[str, str]  # The file of each local module, by its name.
-    for_templates: Sequence[Key] = ()  # A template may load these once for all its workers.
+    # A template may load these bindings once for all its workers.
+    for_templates: Sequence[Key] = ()
     inherited: Inherited | None = None
-    sources: str = ""  # The file with the versions of local modules. No kept module has this.
+    sources: str = ""  # This file has the versions of local modules. A kept module has none.
     variables: Sequence[str] = ()  # The environment variables that the code may set.
     calls_initialize: bool = False  # See values/jax_arrays.py.

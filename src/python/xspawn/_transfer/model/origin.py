@@ -10,7 +10,7 @@ from xspawn._transfer.model.registry import Record
 if TYPE_CHECKING:
     from xspawn._transfer.send.capture import Capture
 
-SourceLocation = tuple[str, int]  # A file and a line.
+SourceLocation = tuple[str, int]  # A location is a file and a line.
 # This matches the globals that IPython or Python binds, such as those of the cells' history.
 AUTOMATIC_NAME = re.compile(
     r"_+|_i+|_i?\d+|_[iod]h|_exit_code|In|Out|exit|quit|get_ipython|__\w+__"
@@ -21,7 +21,7 @@ class WatchedArgument(NamedTuple):
     """An argument that a worker watches, to tell the relay if the call changes it."""
 
     slot: int | str  # The argument's position or keyword.
-    mark: str  # The word by which the notebook will ask the relay.
+    mark: str  # The notebook asks the relay under this key whether the argument has changed.
 
 
 Watched = str | WatchedArgument  # A string is the name of a global.

@@ -122,9 +122,11 @@ class Received:
         self.applied: MutableMapping[str, ReceivedValue] = (
             {} if keeps_values else weakref.WeakValueDictionary()
         )
-        self.strong_ref: object = None  # This keeps the definition alive while the kernel's is.
-        self.fresh_in = 0  # The cell whose values the definition was last given.
-        self.fetched_for: object = None  # The number of the call for which it was last fetched.
+        # This keeps the definition alive for as long as the kernel's original lives.
+        self.strong_ref: object = None
+        self.fresh_in = 0  # The definition last received its values in this cell.
+        # The definition was last fetched for the call with this number.
+        self.fetched_for: object = None
 
 
 class Record:
@@ -137,9 +139,10 @@ class Record:
         self.name = name
         # Whether workers can fetch the definition from the kernel, so that its uid is enough.
         self.rooted = False
-        self.location: tuple[str, int] | None = None  # A line of a class's source.
-        self.code: object = None  # The code object that a function had when it was recorded.
-        self.variables: list[Record] = []  # A function's free variables.
+        # For a class, this is a file and a line within its source.
+        self.location: tuple[str, int] | None = None
+        self.code: object = None  # A function had this code object when it was recorded.
+        self.variables: list[Record] = []  # These are the records of a function's free variables.
         self.sent = Sent()
         self.received = Received(kind.keeps_values)
 
@@ -167,7 +170,7 @@ class _WeakPin(weakref.ref[object]):
 
 class _Loan(NamedTuple):
     cell: int
-    definitions: dict[str, object]  # By uid.
+    definitions: dict[str, object]  # The keys are uids.
 
 
 # This lock is held while a snapshot is captured or restored.

@@ -80,11 +80,12 @@ class ReceivedValue:
         self._binding: Binding | None = binding
         self._needs = needs
         self._value: object = ABSENT
-        self.error: Exception | None = None  # Why its value is a stand-in.
+        self.error: Exception | None = None  # If the value is a stand-in, this error says why.
         self._loading_thread: int | None = None
         self._loader: _Loader | None = None
         self._memo: dict[int, Any] | None = None
-        self.definitions: list[object] = []  # This keeps them alive for a value that loads later.
+        # This list keeps the definitions alive for a value that loads later.
+        self.definitions: list[object] = []
         is_sealed = binding.form == SEALED
         self.sealed = SealedPickle(binding.content, binding.type_name) if is_sealed else None
         if binding.form in _PICKLES:

@@ -13,7 +13,7 @@ from xspawn._base import options, roles
 from xspawn._os.this import system
 
 SMALLEST_STORED = 256 * 1024
-_SMALLEST_WATCHED = 32 << 20  # Below this, hashing costs too little to matter.
+_SMALLEST_WATCHED = 32 << 20  # Below this size, hashing costs too little to matter.
 
 # Each of these takes an object that exports a buffer, and returns its base or None. The base is the
 # object that owns the memory.
@@ -36,7 +36,8 @@ class _Copies:
         key, by_base = id(base), _copies_by_base
         self.base = weakref.ref(base, lambda _: by_base.pop(key, None))
         self.sample = self.take_sample()
-        self.values: dict[int, _core.StoredValue] = {}  # By size.
+        # The keys are the sizes of the stored copies.
+        self.values: dict[int, _core.StoredValue] = {}
         self.watched: _Watched | None = None
 
     def take_sample(self) -> str:
@@ -50,7 +51,7 @@ class _Copies:
 
 _copies_by_base: dict[int, _Copies] = {}
 _large_files: set[str] = set()
-_mended = 0, 0  # The cell and the second of the last `mend`.
+_mended = 0, 0  # `mend` last ran in this cell, at this second.
 system.after_fork(_copies_by_base.clear)
 
 
@@ -85,7 +86,7 @@ def _is_only_written_here(base: Any) -> bool:
 
     Another process, a file or a device can change shared memory without that.
     """
-    if hasattr(base, "flags"):  # It is a numpy array, and otherwise a torch storage.
+    if hasattr(base, "flags"):  # A numpy array has `flags`, and a torch storage does not.
         owns_memory = base.flags.owndata
     else:
         owns_memory = base.resizable() and not base.is_shared()

@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     import torch
 
 _VISIBLE = {"CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"}
-_SOURCE = "_xspawn_source"  # On a GPU's storage, the DeviceBytes that it was made from.
+# In this attribute, a GPU's storage has the DeviceBytes that it was made from.
+_SOURCE = "_xspawn_source"
 _copies: "weakref.WeakValueDictionary[int, _ThroughHost]" = weakref.WeakValueDictionary()
 # The tensors that have arrived and are not merely a view of a storage.
 _composed: "weakref.WeakValueDictionary[int, torch.Tensor]" = weakref.WeakValueDictionary()
@@ -196,7 +197,7 @@ def _real_part(device: str | None, part: Any) -> object:
         return tensors._new_typed_storage(part.source.on(device), part.dtype)
     if type(part) is torch.device and part.type == "cuda":
         return torch.device(device) if device else gpu_choice.for_global(str(part))
-    if type(part) is dict:  # A subclass's attributes.
+    if type(part) is dict:  # The dict holds the attributes of a tensor subclass.
         return {name: _real_part(device, value) for name, value in part.items()}
     if state := waiting_tensors.state_of(part):
         return state.make(device) if device else waiting_tensors.place(part)

@@ -19,13 +19,14 @@ class _Generator:
     """One library's global generator. The methods take that library's module."""
 
     module = ""
-    cure = ""  # The call that a warning suggests for seeding each task.
+    cure = ""  # A warning suggests this call for seeding each task.
 
     def __init__(self) -> None:
         self.seedings = 0
         self._seedings_when_given = 0
         self._given: object = None  # The state that this worker got from its owner.
-        self._last_seen: tuple[int, object] = 0, None  # The number of seedings, and the state.
+        # This is the number of seedings at the last check, and the generator's state then.
+        self._last_seen: tuple[int, object] = 0, None
 
     def count_seedings(self, module: types.ModuleType) -> int:
         """Return how often the generator has been seeded in this process."""
@@ -234,5 +235,6 @@ def write_cuda(torch: types.ModuleType, seeding: Seeding | None) -> None:
         if "current" in sent:
             cuda.default_generators[cuda.current_device()].manual_seed(sent["current"])
 
-    if sent:  # Queued as a seeding, the call gives way to one that the worker's code makes.
+    # torch queues this call as a seeding, so a seeding by the worker's own code replaces it.
+    if sent:
         cuda._lazy_call(apply, seed_all=True)

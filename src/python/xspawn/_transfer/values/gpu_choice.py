@@ -20,8 +20,9 @@ _on_cpu = contextvars.ContextVar("results_on_cpu", default=False)
 class RankChoice:
     """The GPU that is this rank's own."""
 
-    index: int | None = None  # It is None until a tensor arrives or the rank's code chooses.
-    is_users = False  # Whether the rank's code has chosen, with set_device.
+    # The index is None until a tensor arrives or the rank's code chooses a GPU.
+    index: int | None = None
+    is_users = False  # This is true if the rank's code has chosen the GPU with `set_device`.
 
 
 own = RankChoice()

@@ -240,7 +240,7 @@ def _reduce_sqlite(connection: "sqlite3.Connection") -> Reduced:
     for pragma in ("pragma foreign_keys", "pragma busy_timeout", "pragma query_only"):
         settings[pragma] = ask(pragma).fetchall()[0][0]
     options = {"detect_types": _detected_types(connection), "check_same_thread": False}
-    if getattr(connection, "autocommit", None) is True:  # It is new in Python 3.12.
+    if getattr(connection, "autocommit", None) is True:  # The attribute is new in Python 3.12.
         options["autocommit"] = True
     return *_again("sqlite3.connect", paths[0], **options), settings, None, None, _set_up_sqlite
 

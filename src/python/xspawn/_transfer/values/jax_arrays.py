@@ -19,7 +19,9 @@ from xspawn._transfer.values import gpu_choice, reducers
 class Arrival:
     """The reasons for which arrays must not start JAX's back end in this process."""
 
-    calls_initialize = False  # Whether the code that is arriving has a call of that name.
+    # This is true if the arriving code mentions `initialize`, and so may call
+    # `jax.distributed.initialize`.
+    calls_initialize = False
 
     def may_join_others(self) -> bool:
         """Tell whether this process may yet call `jax.distributed.initialize()`."""
@@ -67,6 +69,7 @@ def _reduce(array: Any) -> reducers.Reduced:
 
 
 reducers.register("jaxlib._jax.ArrayImpl", _reduce)
-reducers.register("jaxlib.xla_extension.ArrayImpl", _reduce)  # Before JAX 0.6.
+# The class had this name before JAX 0.6.
+reducers.register("jaxlib.xla_extension.ArrayImpl", _reduce)
 # A value with a remark is also never loaded by a template.
 reducers.remarks[_new_jax_array] = lambda *_: "copied through host memory"

@@ -43,11 +43,13 @@ class LeftOut(NamedTuple):
 class _Pickling(NamedTuple):
     """The facts about a class that has pickling hooks."""
 
-    own_names: frozenset[str]  # The attributes that the classes with the hooks may make anew.
+    # The classes that define the pickling hooks may make these attributes anew.
+    own_names: frozenset[str]
     # The attributes named by a library's subclasses that take no part in the pickling.
     names_of_subclasses: frozenset[str]
     caches: frozenset[str]
-    slots: tuple[str, ...]  # The slots that subclasses have added below the hooks.
+    # Subclasses of the classes that define the hooks have added these slots.
+    slots: tuple[str, ...]
     has_users_hook: bool
 
 
@@ -213,7 +215,7 @@ def complete(reduced: Reduced, found: LeftOut, foreign: list[tuple[object, ...]]
     Each entry of `foreign` starts with a name and a value. An entry whose name is None is ignored
     by the receiver, as are any further items. The packer uses them for its markers.
     """
-    make, args, state, items, pairs, setter = (*reduced, None, None, None, None)[:6]
+    make, args, state, items, pairs, setter = rebuilding.all_parts(*reduced)
     whole = state, setter, foreign, found.scalars, found.others, found.is_all_or_none
     return make, args, whole, items, pairs, _set_whole_state
 

@@ -19,6 +19,21 @@ _OWN_DICT = types.GetSetDescriptorType, types.MemberDescriptorType
 _COLLECTIONS = Counter, OrderedDict, defaultdict, deque, set
 
 
+def all_parts(
+    make: Any,
+    args: Any,
+    state: Any = None,
+    items: Any = None,
+    pairs: Any = None,
+    setter: Any = None,
+) -> Reduced:
+    """Return all six parts of a reduction, with None for the optional ones that it omits.
+
+    The result is a plain tuple, because this runs for each instance that is pickled.
+    """
+    return make, args, state, items, pairs, setter
+
+
 @stored
 def _set_state(obj: object, state: object) -> None:
     """Set an object's attributes and slots without calling its class's hooks."""
@@ -195,7 +210,7 @@ def _without_own_init(obj: object, reduced: Reduced) -> Reduced | None:
     subclasses = cls.__mro__[: cls.__mro__.index(base)]
     if not all(imports.is_users_module(each.__module__) for each in subclasses):
         return None
-    _, args, state, items, pairs = (*reduced, None, None, None)[:5]
+    _, args, state, items, pairs, _ = all_parts(*reduced)
     content = list(items or ()) if pairs is None else dict(pairs)
     return _new_collection, (cls, base, args), (content, state), None, None, _fill_container
 
@@ -216,7 +231,7 @@ def with_same_dict(obj: object, reduced: Reduced) -> Reduced:
 
     That dict may be the object itself, or be shared with other instances or with `vars(obj)`.
     """
-    make, args, state, items, pairs, setter = (*reduced, None, None, None, None)[:6]
+    make, args, state, items, pairs, setter = all_parts(*reduced)
     attributes = own_attributes(obj)
     is_its_state = state is attributes or (state is None and attributes is obj)
     if not is_its_state or setter not in (None, _set_state) or hasattr(type(obj), "__setstate__"):
@@ -243,12 +258,13 @@ def without_hooks(obj: Any, reduced: Reduced) -> Reduced:
     reduced = _hashable_early(cls, _without_own_new(obj, reduced))
     if len(reduced) == 5 and _guards_content(cls):
         content = dict(dict.items(obj)) if issubclass(cls, dict) else list.copy(obj)
-        return *reduced[:2], (content, reduced[2]), None, None, _fill_container
+        make, args, state, _, _ = reduced
+        return make, args, (content, state), None, None, _fill_container
     if not 3 <= len(reduced) < 6 or type(reduced[2]) not in (dict, tuple):
         return reduced
     guards_slots = type(reduced[2]) is tuple and type(cls.__setattr__) is types.FunctionType
     if (guards_slots or hasattr(cls, "__getattr__")) and not hasattr(cls, "__setstate__"):
-        make, args, state, items, pairs = (*reduced, None, None)[:5]
+        make, args, state, items, pairs, _ = all_parts(*reduced)
         return make, args, state, items, pairs, _set_state
     return reduced
 

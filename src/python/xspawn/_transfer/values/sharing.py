@@ -16,7 +16,7 @@ from xspawn._stored import stored
 # whether the number has been reused.
 Name = tuple[int, int]
 
-inherited: dict[Name, int] = {}  # This worker's own descriptor for each name.
+inherited: dict[Name, int] = {}  # This maps each name to this worker's own descriptor.
 # In a worker, this is the function that asks the owner for a descriptor.
 redeem: Callable[[Name], int] | None = None
 

@@ -67,9 +67,10 @@ class Views:
     def __init__(self) -> None:
         # For the address of each base, the address of its first view.
         self._first: dict[int, int] = {}
-        self._copied: set[int] = set()  # The bases of which only one view's items were sent.
+        self._copied: set[int] = set()  # Of each of these bases, only one view's items were sent.
         self._joined: set[int] = set()  # The bases that have several views.
-        self.found_too_late = False  # Whether a view was copied before a second one turned up.
+        # This is true if a view was copied before a second view of its base turned up.
+        self.found_too_late = False
         # The shared mappings, read once in each hand-over.
         self.regions: list[dict[str, Any]] | None = None
 
@@ -108,4 +109,4 @@ class Views:
         return SharedBytes(file, offset, size, region["writable"])
 
 
-current = Views()  # The views of the sender that is packing.
+current = Views()  # These are the views that the sender has met in the packing that is under way.

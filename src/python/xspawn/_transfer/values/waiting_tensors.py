@@ -20,7 +20,8 @@ from xspawn._transfer.values.reducers import Reduced
 if TYPE_CHECKING:
     import torch
 
-_STATE = "_xspawn_waiting"  # The attribute of a waiting tensor, and a mark on its class.
+# A waiting tensor has its state in this attribute, which also marks its class.
+_STATE = "_xspawn_waiting"
 _NEEDS_NO_VALUES = {
     *("shape", "dtype", "ndim", "requires_grad", "is_leaf", "grad_fn", "size", "dim", "numel"),
     *("element_size", "is_floating_point", "is_complex", "requires_grad_", "__len__", "__hash__"),
@@ -46,7 +47,8 @@ class Waiting:
     # This reduces the tensor for a further process. It returns None once a storage is on a GPU.
     reduce: Callable[[], Reduced | None]
     has_look: bool
-    places_all: bool  # Whether its first use puts all such waiting tensors on their GPUs.
+    # If this is true, the tensor's first use puts all such waiting tensors on their GPUs.
+    places_all: bool
     grad: "torch.Tensor | None" = None
 
 

@@ -22,7 +22,7 @@ class _Given(NamedTuple):
 
 # This limits the work of one fingerprint. A value that needs more is not watched.
 EFFORT = 50_000
-ARGUMENT_EFFORT = 5_000  # This is lower, since each task may bring other arguments.
+ARGUMENT_EFFORT = 5_000  # An argument's limit is lower, since each task may bring other arguments.
 # These globals are never watched, since the pool's initializer may change them.
 exempt: set[Watched] = set()
 _before: dict[str, int] = {}
@@ -51,7 +51,8 @@ def note_call(args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         slot = argument.slot
         try:
             value = kwargs[slot] if isinstance(slot, str) else args[slot]
-        except (LookupError, TypeError):  # A subclass of Process may pickle itself without them.
+        except (LookupError, TypeError):
+            # A subclass of Process may pickle itself without its arguments.
             continue
         if (before := fingerprints.of_content(value, ARGUMENT_EFFORT)) is not None:
             _given.append(_Given(argument, value, before))
@@ -80,5 +81,6 @@ def tell_now_and_then() -> None:
         _tell_of_arguments()
     if _before:
         _tasks += 1
-        if _tasks.bit_count() == 1:  # The count is a power of two.
+        # The globals are compared after 1, 2, 4, 8, ... tasks, to keep the cost low.
+        if _tasks.bit_count() == 1:
             tell()

@@ -137,7 +137,8 @@ def guard(run: Callable[[], object]) -> None:
             traces.report_exit(leaving)
         raise
     except BaseException as error:
-        if sys.stderr is not stderr:  # The code keeps a log of its own, and expects this in it.
+        # The user's code has redirected stderr to its own log, and expects the report there.
+        if sys.stderr is not stderr:
             with contextlib.suppress(Exception):
                 traceback.print_exc()
         streams.flush()
@@ -191,7 +192,7 @@ def _flush_open_files() -> None:
         inherited_files.flush(_core.survey_descriptors())
         return
     threading.excepthook = lambda _: None  # Daemon threads are about to lose their globals.
-    sys.unraisablehook = lambda _: None  # So are finalizers.
+    sys.unraisablehook = lambda _: None  # Finalizers are also about to lose their globals.
     namespace = vars(sys.modules["__main__"])
     for name in reversed([name for name in namespace if name[:2] != "__"]):
         namespace.pop(name, None)
