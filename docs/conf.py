@@ -16,6 +16,8 @@ from sphinx.ext.napoleon import GoogleDocstring
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "src/python/xspawn"
+# These public names give objects whose classes have no public name.
+UNEXPORTED_CLASSES = {"extract": "ExtractedModule", "jobs": "Jobs", "ranks": "Ranks"}
 
 project = "xspawn"
 release = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
@@ -105,13 +107,13 @@ def entry(name, node, docstring):
 def docstrings(api_page):
     """Return a section with the docstring of each name in the API page's table."""
     names = {}
-    for file in "_errors.py", "_job.py", "_handles.py", "__init__.py":
+    for file in "_errors.py", "_job.py", "_handles.py", "_notebook/export.py", "__init__.py":
         names |= documented(ast.parse((PACKAGE / file).read_text()).body)
     text = ""
     for name in re.findall(r"(?m)^\| `xspawn\.(\w+)` ", api_page):
         rst = entry(f"xspawn.{name}", *names[name])
-        if name == "jobs":  # The class of its result has no public name.
-            rst += "\n" + entry("Jobs", *names["Jobs"])
+        if cls := UNEXPORTED_CLASSES.get(name):
+            rst += "\n" + entry(cls, *names[cls])
         text += f"\n## `{name}`\n\n```{{eval-rst}}\n{rst}```\n"
     return text
 
