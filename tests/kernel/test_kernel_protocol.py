@@ -312,37 +312,40 @@ BATCH = [
 ]
 EXECUTE = "import nbclient, nbformat\nbook = nbformat.read('in.ipynb', 4)\ntry: nbclient.NotebookClient(book).execute()\nfinally: nbformat.write(book, 'out.ipynb')"
 
+# nbclient answers an Output widget by a blocking send on its asynchronous socket, and can then miss
+# the arrival of the cell's reply for ever. It does so with ipykernel too. This makes it look again.
+MEND_CLIENT = """
+import runpy, sys
+from jupyter_client.channels import AsyncZMQSocketChannel, ZMQSocketChannel
+def send(channel, message):
+    ZMQSocketChannel.send(channel, message)
+    channel.socket._schedule_remaining_events()
+AsyncZMQSocketChannel.send = send
+"""
+NBCONVERT = "nbconvert --to notebook --execute --allow-errors --output out in.ipynb"
+
+
+def as_command(line):
+    return f"sys.argv = {line.split()!r}\nrunpy.run_module(sys.argv[0], run_name='__main__')"
+
 
 @pytest.mark.parametrize(
-    ("command", "side", "stops"),
+    ("program", "side", "stops"),
     [
-        (["-c", EXECUTE], 2, True),
-        (
-            [
-                "-m",
-                "nbconvert",
-                "--to",
-                "notebook",
-                "--execute",
-                "--allow-errors",
-                "--output",
-                "out",
-                "in.ipynb",
-            ],
-            2,
-            False,
-        ),
-        (["-m", "papermill", "in.ipynb", "out.ipynb", "-p", "side", "5"], 5, True),
+        (EXECUTE, 2, True),
+        (as_command(NBCONVERT), 2, False),
+        (as_command("papermill in.ipynb out.ipynb -p side 5"), 5, True),
     ],
     ids=["nbclient", "nbconvert", "papermill"],
 )
-def test_a_batch_runner_runs_a_notebook(tmp_path, command, side, stops):
+def test_a_batch_runner_runs_a_notebook(tmp_path, program, side, stops):
     book = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code) for code in BATCH])
     book.cells[0].metadata.tags = ["parameters"]
     book.metadata.kernelspec = {"name": "xspawn", "display_name": "xspawn", "language": "python"}
     nbformat.write(book, tmp_path / "in.ipynb")
     variables = {**os.environ, "IPYTHONDIR": str(tmp_path)}
-    run = subprocess.run([sys.executable, *command], cwd=tmp_path, env=variables, timeout=120)
+    command = [sys.executable, "-c", MEND_CLIENT + program]
+    run = subprocess.run(command, cwd=tmp_path, env=variables, timeout=120)
     assert (run.returncode != 0) == stops
     book = nbformat.read(tmp_path / "out.ipynb", 4)
     outputs = {cell.source: cell.get("outputs") for cell in book.cells}
