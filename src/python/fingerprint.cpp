@@ -54,6 +54,8 @@ py::object name(const char* text) {
 }
 
 struct tensor_names {
+    py::object backward_hooks = name("_backward_hooks");
+    py::object post_accumulate_hooks = name("_post_accumulate_grad_hooks");
     py::object data_ptr = name("data_ptr");
     py::object dtype = name("dtype");
     py::object grad = name("grad");
@@ -380,7 +382,8 @@ private:
         const auto shape = get(tensor, names.shape);
         const auto strides = call(tensor, names.stride);
         const bool is_leaf = get(tensor, names.is_leaf).ptr() == Py_True;
-        const std::array facts{call(tensor, names.storage_offset), get(tensor, names.requires_grad),
+        const auto needs_grad = get(tensor, names.requires_grad);
+        const std::array facts{call(tensor, names.storage_offset), needs_grad,
                                call(tensor, names.is_conj), call(tensor, names.is_neg),
                                is_leaf ? get(tensor, names.grad) : py::none()};
         const auto dtype = get(tensor, names.dtype);
@@ -399,6 +402,10 @@ private:
         }
         for (const py::object& fact : facts) {
             see(fact.ptr());
+        }
+        if (needs_grad.ptr() == Py_True) { // Only a tensor that requires a gradient has hooks.
+            see(py::handle(tensor).attr(names.backward_hooks).ptr());
+            see(py::handle(tensor).attr(names.post_accumulate_hooks).ptr());
         }
         // Tensors that view one storage are pickled with one copy of all of it.
         const auto [known, is_new] = m_storages.try_emplace({memory, bytes}, m_storages.size());

@@ -108,6 +108,17 @@ std::uint64_t digest_at(PyObject* value, int depth) {
     return of_address;
 }
 
+// An iterator has its position in its own fields, or in the numbers and iterators that it holds.
+std::uint64_t digest_of_iterator(PyObject* iterator, int depth) {
+    std::uint64_t digest = mix_fields(0, iterator);
+    for (PyObject* referent : referents_of(iterator, Py_TYPE(iterator))) {
+        const bool is_inner = depth < deepest_tuple && is_native_iterator(Py_TYPE(referent));
+        digest = mix(digest,
+                     is_inner ? digest_of_iterator(referent, depth + 1) : digest_at(referent, 0));
+    }
+    return digest;
+}
+
 bool is_plain_key_at(PyObject* key, int depth) {
     if (PyUnicode_CheckExact(key)) {
         return PyUnicode_GET_LENGTH(key) <= longest_key;
@@ -158,9 +169,8 @@ bool is_plain_key(PyObject* key) {
 
 std::optional<std::uint64_t> digest_of_memory(PyObject* object) {
     const std::string_view name = Py_TYPE(object)->tp_name;
-    if (name == "itertools.count") {
-        // Unless it counts in ones, its number is an object, whose address may be used again.
-        return mix(mix_fields(0, object), digest_of(first_referent(object)));
+    if (is_native_iterator(Py_TYPE(object))) {
+        return digest_of_iterator(object, 0);
     }
     // Only these exact types are known to hand out their buffer without any other effect.
     if (name != "numpy.ndarray" && name != "bytearray" && name != "array.array") {
@@ -190,7 +200,8 @@ std::optional<std::uint64_t> digest_of_memory(PyObject* object) {
     if (PyBuffer_ToContiguous(bytes.data(), &view, view.len, 'A') != 0) {
         throw py::error_already_set();
     }
-    const std::uint64_t of_shape = mix_bytes(0, view.shape, view.ndim * sizeof(Py_ssize_t));
+    const std::uint64_t of_shape =
+        mix_bytes(view.readonly, view.shape, view.ndim * sizeof(Py_ssize_t));
     return mix_bytes(mix_bytes(of_shape, format.data(), format.size()), bytes.data(), bytes.size());
 }
 

@@ -21,7 +21,7 @@ bool is_atom(PyObject* value);
 // such a key is being kept: it has no weak references, no finalizer and no memory to speak of.
 bool is_plain_key(PyObject* key);
 
-// The digest of native memory that an object changes in place: that of a counter, or of a small
+// The digest of native memory that an object changes in place: that of an iterator, or of a small
 // array that owns its data. There is none for any other object.
 std::optional<std::uint64_t> digest_of_memory(PyObject* object);
 

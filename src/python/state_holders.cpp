@@ -70,19 +70,6 @@ void read_slots(PyObject* object, std::vector<held>& content) {
     }
 }
 
-// What the garbage collector would visit, by the rules of `type`.
-std::vector<PyObject*> referents_of(PyObject* object, const PyTypeObject* type) {
-    std::vector<PyObject*> found;
-    if (type->tp_traverse != nullptr) {
-        const auto collect = [](PyObject* referent, void* list) {
-            static_cast<std::vector<PyObject*>*>(list)->push_back(referent);
-            return 0;
-        };
-        type->tp_traverse(object, collect, &found);
-    }
-    return found;
-}
-
 PyTypeObject* base_named(PyTypeObject* type, std::string_view name) {
     while (type != nullptr && name != type->tp_name) {
         type = type->tp_base;
@@ -120,6 +107,23 @@ void read_dict(PyObject* dict, std::vector<held>& content) {
     }
 }
 
+// An OrderedDict has an order of its own, in which it visits its keys after its attributes.
+void put_in_own_order(PyObject* ordered, std::vector<held>& content) {
+    auto keys = referents_of(ordered, &PyODict_Type);
+    if (!keys.empty() && PyDict_CheckExact(keys.front())) {
+        keys.erase(keys.begin());
+    }
+    keys.resize(content.size());
+    if (std::ranges::equal(keys, content, {}, {}, &held::key)) {
+        return;
+    }
+    std::unordered_map<PyObject*, std::size_t> ranks;
+    for (PyObject* key : keys) {
+        ranks.emplace(key, ranks.size());
+    }
+    std::ranges::stable_sort(content, {}, [&](const held& entry) { return ranks[entry.key]; });
+}
+
 // A cache visits its class; then, if it is bounded, the key, the result and the link's class of
 // each entry; and then its dict. An unbounded cache has the results themselves in that dict.
 void read_cache(PyObject* cache, std::vector<held>& content) {
@@ -137,6 +141,18 @@ void read_cache(PyObject* cache, std::vector<held>& content) {
 
 } // namespace
 
+std::vector<PyObject*> referents_of(PyObject* object, const PyTypeObject* type) {
+    std::vector<PyObject*> found;
+    if (type->tp_traverse != nullptr) {
+        const auto collect = [](PyObject* referent, void* list) {
+            static_cast<std::vector<PyObject*>*>(list)->push_back(referent);
+            return 0;
+        };
+        type->tp_traverse(object, collect, &found);
+    }
+    return found;
+}
+
 void read_content(access how, PyObject* container, std::vector<held>& content) {
     content.clear();
     PyObject* value = nullptr;
@@ -144,6 +160,9 @@ void read_content(access how, PyObject* container, std::vector<held>& content) {
     case access::attribute:
     case access::item:
         read_dict(container, content);
+        if (content.size() > 1 && PyODict_Check(container)) {
+            put_in_own_order(container, content);
+        }
         break;
     case access::members:
         read_members(container, content);
@@ -202,6 +221,13 @@ bool derives_from(PyTypeObject* type, std::string_view name) {
 
 bool is_deque(PyObject* object) {
     return derives_from(Py_TYPE(object), "collections.deque");
+}
+
+bool is_native_iterator(PyTypeObject* type) {
+    const std::string_view name = type->tp_name;
+    const bool is_built_in =
+        !PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) && name.find('.') == name.npos;
+    return type->tp_iternext != nullptr && (is_built_in || name.starts_with("itertools."));
 }
 
 bool is_lru_cache(PyObject* object) {

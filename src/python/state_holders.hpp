@@ -38,9 +38,13 @@ std::size_t size_of(PyObject* container);
 std::span<PyObject*> cells_of(PyObject* function);
 
 bool is_deque(PyObject* object);
+// Whether it is a generator, or one of the iterators in `builtins` or `itertools`.
+bool is_native_iterator(PyTypeObject* type);
 bool is_lru_cache(PyObject* object);
 // Whether the class, or one of its bases, has this tp_name.
 bool derives_from(PyTypeObject* type, std::string_view name);
+// What the garbage collector would visit, by the rules of `type`.
+std::vector<PyObject*> referents_of(PyObject* object, const PyTypeObject* type);
 // The object that a native wrapper refers to first, such as a mappingproxy's mapping. It is None if
 // there is none.
 PyObject* first_referent(PyObject* object);

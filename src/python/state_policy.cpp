@@ -1,5 +1,7 @@
 #include "python/state_policy.hpp"
 
+#include "python/state_holders.hpp"
+
 #include <span>
 
 namespace xspawn::python {
@@ -77,6 +79,9 @@ state_policy::treatment state_policy::find_treatment(PyTypeObject* type) const {
         std::string_view(type->tp_name).find("cython_function") != std::string::npos;
     if (type->tp_mro == nullptr || is_cython) {
         return treatment::leave;
+    }
+    if (is_native_iterator(type)) {
+        return treatment::opaque;
     }
     for (PyObject* base : std::span(PySequence_Fast_ITEMS(type->tp_mro), Py_SIZE(type->tp_mro))) {
         const auto name = full_name(reinterpret_cast<PyTypeObject*>(base));

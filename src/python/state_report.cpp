@@ -196,9 +196,11 @@ py::list state_tracker::opaque_objects(const packages& wanted) {
                 each.has_changed || !each.digest || each.digest != digest_of_memory(object);
             const py::object path = each.has_changed ? path_to(*each.node) : py::none();
             if (!path.is_none()) {
-                found.append(py::make_tuple(or_none(object), path[py::int_(0)], path[py::int_(1)]));
+                found.append(py::make_tuple(or_none(object), path[py::int_(0)], path[py::int_(1)],
+                                            each.digest.has_value()));
             } else if (each.has_changed && !std::exchange(each.was_listed_without_path, true)) {
-                found.append(py::make_tuple(or_none(object), "", py::tuple()));
+                found.append(
+                    py::make_tuple(or_none(object), "", py::tuple(), each.digest.has_value()));
             }
         }
     }

@@ -239,7 +239,8 @@ bool state_tracker::refresh(state_holder& holder) {
         is_unchanged =
             std::exchange(holder.version, version_of(container)) == version_of(container);
     }
-    if (!is_unchanged) {
+    // An OrderedDict can change its order without a change to the dict behind it.
+    if (!is_unchanged || (holder.has_dict() && PyODict_Check(container))) {
         compare(holder, container);
     }
     holder.life->is_alive = true;

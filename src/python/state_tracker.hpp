@@ -57,8 +57,8 @@ public:
     std::vector<std::string> packages_changed_since(std::uint32_t serial) const;
     // The holder with this number, from a Change, is never compared again.
     void mute(std::size_t number);
-    // The (object, module, steps) of each opaque object that may have changed. One that has no path
-    // is listed only once, with an empty string for its module.
+    // The (object, module, steps, is_certain) of each opaque object that may have changed. One that
+    // has no path is listed only once, with an empty string for its module.
     py::list opaque_objects(const packages& wanted);
     // Marks the containers that lead to such an object, which are sent whole from then on.
     void carry(py::handle object);

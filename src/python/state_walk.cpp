@@ -381,7 +381,7 @@ void state_tracker::add_holder(state_node& node, access how) {
     }
     const bool is_fixed =
         PyTuple_Check(container) || PyFrozenSet_Check(container) || is_wrapper(container);
-    if (holder.has_dict() ? !dicts_report : !is_fixed) {
+    if (holder.has_dict() ? !dicts_report || PyODict_Check(container) : !is_fixed) {
         node.module->package->polled.push_back(&holder);
     }
     node.module->entries += size_of(container);

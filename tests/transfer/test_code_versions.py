@@ -170,3 +170,48 @@ def test_a_restarted_script_is_the_one_that_was_run(xspawn, words):
     xspawn("wait", job)
     log = xspawn("logs", job).stdout
     assert log.count("rate 1\n") == 2 and "# as launched" in log
+
+
+VERSIONS = """
+def save_version(number):
+    save("m.py", f"def f(): return {number}\\nclass Base:\\n  def g(self): return {number}")
+    os.utime("m.py", (2e9 + 10 * number,) * 2)
+save_version(1)
+"""
+OLD_OBJECTS = """
+import m
+from m import f
+class Mine(m.Base): pass
+old, mine = m.Base(), Mine()
+look = lambda: (f(), old.g(), mine.g(), m.f(), m.Base().g())
+pool = mp.Pool(1)
+pool.apply(look)
+"""
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+@pytest.mark.parametrize("reload", ["%autoreload 2", "%autoreload 3", "importlib"])
+def test_old_objects_get_each_edit_just_as_the_notebooks_do(kernel, method, reload):
+    kernel.run(SAVE + VERSIONS + f"mp.set_start_method({method!r})")
+    if reload != "importlib":
+        kernel.run(f"%load_ext autoreload\n{reload}")
+    kernel.run(OLD_OBJECTS)
+    for number in (2, 3, 4):
+        kernel.run(f"save_version({number})")
+        kernel.run("importlib.reload(m)" if reload == "importlib" else "pass")
+        of_old = 1 if reload == "importlib" else number
+        expected = (of_old,) * 3 + (number,) * 2
+        assert kernel.value("look(), pool.apply(look), in_worker(look)") == (expected,) * 3
+
+
+def test_a_singleton_from_before_a_reload_arrives(kernel):
+    source = """
+class Config:
+    only = None
+    def __new__(cls):
+        cls.only = cls.only or super().__new__(cls)
+        return cls.only
+"""
+    kernel.run(SAVE + f"save('m.py', {source!r})")
+    kernel.run("import m\nconfig = m.Config()\nconfig.rate = 3\nimportlib.reload(m)")
+    assert kernel.value("in_worker(lambda: (config.rate, type(config)() is config))") == (3, True)

@@ -292,6 +292,7 @@ def test_an_installed_module_has_the_patches_that_it_copied(start_kernel, tmp_pa
     assert kernel.value("pool.apply(lambda: (early.load(), late.load()))") == (True, False)
 
 
+@pytest.mark.extension
 def test_a_change_from_before_the_extension_was_loaded_is_seen_by_later_imports(start_kernel):
     kernel = start_kernel(name="python3", prelude="")
     for name in ("config.py", "copies.py"):

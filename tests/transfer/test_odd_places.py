@@ -5,7 +5,7 @@ import pytest
 pytestmark = pytest.mark.chooses_workers
 
 SOURCE = """
-import array, functools, random, weakref
+import array, collections, enum, functools, io, random, weakref
 
 class Item:
     def __init__(self, number): self.number = number
@@ -74,6 +74,22 @@ def end_of(item):
     while hasattr(item, "next"): item = item.next
     return item
 
+class Kind(enum.Enum): FIRST = 1
+
+RECENT, LOG = collections.OrderedDict(a=1, b=2, c=3), io.StringIO()
+NAMES, NUMBERS, SQUARES = iter("abcdef"), iter(range(9)), (n * n for n in range(9))
+def rest_of(iterator): return list(__import__("copy").copy(iterator))
+
+ROOT, _loaded, _by_key = "a", None, {}
+def load():
+    global _loaded
+    _loaded = _loaded or ROOT
+    return _loaded, _by_key.setdefault("key", ROOT)
+def configure(root):
+    global ROOT, _loaded
+    ROOT, _loaded = root, None
+    _by_key.clear()
+
 ALL = {chain(30)}
 ACTIVE, DICE, DEFAULTS = set(ALL), {Item(random.Random())}, weakref.WeakSet([Item])
 KEYED, ARRAYS = {Item(1): None}, {Item(array.array('i', [1]))}
@@ -108,6 +124,19 @@ CASES = {
     "a weak member that replaces the import's": (
         "lib.Service in lib.DEFAULTS, lib.Item in lib.DEFAULTS",
         ["lib.DEFAULTS.clear(), lib.DEFAULTS.add(lib.Service)"],
+    ),
+    "the order of an OrderedDict": (
+        "list(lib.RECENT)",
+        ["lib.RECENT.move_to_end('a')", "lib.RECENT.move_to_end('a', last=False)"],
+    ),
+    "iterators": (
+        "lib.rest_of(lib.NAMES), lib.rest_of(lib.NUMBERS)",
+        ["next(lib.NAMES)", "next(lib.NUMBERS)", "list(lib.NAMES)"],
+    ),
+    "text in memory": ("lib.LOG.getvalue()", ["lib.LOG.write('a')", "lib.LOG.write('b')"]),
+    "a member of an enum": (
+        "vars(lib.Kind.FIRST).get('label')",
+        ["vars(lib.Kind(1))['label'] = 1"],
     ),
     "a class in a closure": ("lib.add()", ["lib.add(2)"]),
     "weak keys": (
@@ -229,3 +258,40 @@ def test_a_function_that_a_local_module_imports_stays_its_librarys(start_kernel,
     kernel.run("importlib.invalidate_caches()\nvars(lib.plain)['early'] = 1\nimport helper")
     kernel.run("vars(lib.plain)['late'] = 2")
     assert kernel.value("live.apply(lambda: vars(lib.plain))") == {"early": 1, "late": 2}
+
+
+def test_an_array_that_is_changed_and_then_made_read_only_follows(start_kernel, tmp_path):
+    kernel = start(start_kernel, tmp_path, "local", "clean")
+    (kernel.folder / "tables.py").write_text("import numpy\nRATES = numpy.zeros(2)")
+    kernel.run("importlib.invalidate_caches()\nimport tables")
+    kernel.run("tables.RATES[0] = 1\ntables.RATES.flags.writeable = False")
+    look = "lambda: (tables.RATES.tolist(), tables.RATES.flags.writeable)"
+    assert kernel.value(f"live.apply({look})") == ([1, 0], False)
+
+
+def test_a_generator_that_has_been_advanced_is_reported(start_kernel, tmp_path):
+    kernel = start(start_kernel, tmp_path, "local", "clean")
+    assert kernel.run("live.apply(lambda: lib.plain());").without_hints == ""
+    out = kernel.run("next(lib.SQUARES)\nlive.apply(lambda: lib.plain());")
+    assert "`lib.SQUARES` has been advanced, and cannot be sent" in out.text
+
+
+@pytest.mark.parametrize("workers", ["clean", "forked"])
+def test_resetting_a_modules_caches_resets_a_live_workers(start_kernel, tmp_path, workers):
+    kernel = start(start_kernel, tmp_path, "local", workers)
+    assert kernel.value("live.apply(lib.load), lib.load()") == (("a", "a"),) * 2
+    kernel.run("lib.configure('b')")
+    assert kernel.value("live.apply(lib.load)") == ("b", "b")
+
+
+@pytest.mark.parametrize("workers", ["clean", "forked"])
+def test_a_live_pool_does_not_keep_a_deleted_global_alive(start_kernel, tmp_path, workers):
+    kernel = start(start_kernel, tmp_path, "local", workers)
+    kernel.run("""
+        import weakref
+        large = lib.Item(bytes(2_000_000))
+        alive = weakref.ref(large)
+        live.apply(lambda: len(large.number))
+        del large
+        assert alive() is None
+    """)

@@ -233,6 +233,7 @@ def test_sets_keep_their_order(kernel):
     """)
 
 
+@pytest.mark.extension
 def test_the_extensions_workers_agree_on_hashes(start_kernel):
     kernel = start_kernel("%load_ext xspawn\nimport multiprocessing as mp", name="python3")
     kernel.run("""

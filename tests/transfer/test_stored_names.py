@@ -92,7 +92,7 @@ def test_a_module_of_format_4_opens_whole():
 
 @with_its_python
 def test_a_module_of_format_5_opens_whole():
-    assert summary_of(FIXTURE.with_name("format-5")) == [{"first": 7}, True, False]
+    assert summary_of(FIXTURE.with_name("format-5")) == [{"first": 7}, True, False, 3]
 
 
 @pytest.mark.skipif(sys.version_info < (3, 12), reason="the notebook has a `type` statement")

@@ -45,6 +45,28 @@ VALUES = {
         """,
         "[(each.is_leaf, each.requires_grad) for each in value], value[1].tolist()",
     ),
+    "a parameter with hooks on its gradient": (
+        """
+        import torch
+        value = torch.nn.Linear(2, 1)
+        value.weight.register_hook(lambda gradient: 3 * gradient)
+        value.bias.register_post_accumulate_grad_hook(lambda bias: setattr(bias, "grad", -bias.grad))
+        def gradients():
+            value.zero_grad()
+            value(torch.ones(2)).sum().backward()
+            return [each.grad.tolist() for each in value.parameters()]
+        """,
+        "gradients()",
+    ),
+    "an instance of a generic pydantic model": (
+        """
+        import pydantic, typing
+        Content = typing.TypeVar("Content")
+        class Box(pydantic.BaseModel, typing.Generic[Content]): content: Content
+        value = Box[int](content=1)
+        """,
+        "isinstance(value, Box[int])",
+    ),
     "the elements of a free group": (
         """
         from sympy.combinatorics import free_group
@@ -274,6 +296,16 @@ def test_every_attribute_arrives(notebook, name):
     notebook.run(make)
     out = notebook.run(f"look = lambda: ({expression})\nassert in_worker(look) == look()")
     assert out.text == ""
+
+
+def test_autocast_holds_in_workers_for_as_long_as_its_block(kernel):
+    kernel.run("""
+        import torch
+        pool = mp.Pool(1)
+        look = lambda: str((torch.ones(2, 2) @ torch.ones(2, 2)).dtype)
+        with torch.autocast("cpu"): inside = pool.apply(look)
+    """)
+    assert kernel.value("inside, pool.apply(look)") == ("torch.bfloat16", "torch.float32")
 
 
 def test_the_cell_says_that_a_gradient_stops_at_a_tensor_from_the_notebook(kernel):

@@ -406,3 +406,14 @@ def test_an_executor_keeps_the_order_of_small_and_large_tasks(notebook):
             futures = [pool.submit(note, n, bytes(100_000 * (n % 20 == 10))) for n in range(60)]
         assert futures[-1].result() == list(range(60))
     """)
+
+
+def test_a_live_fork_gets_a_change_of_a_masked_arrays_mask(kernel):
+    kernel.run("""
+        import numpy as np
+        values = np.ma.array([1.0, 2.0, 3.0], mask=[0, 0, 0])
+        total = lambda: float(values.sum())
+        pool = mp.get_context("fork").Pool(1)
+    """)
+    kernel.run("values[1] = np.ma.masked")
+    assert kernel.value("pool.apply(total)") == 4

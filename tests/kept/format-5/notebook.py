@@ -13,8 +13,11 @@ instances.BY_NAME["first"] = box = Box()
 whole = np.zeros((2, 3))
 row = whole[1]
 computed = 2 * torch.ones(1, requires_grad=True)
+hooked = torch.ones(1, requires_grad=True)
+hooked.register_hook(lambda gradient: 3 * gradient)
 
 
 def summary():
     sizes = {name: each.size for name, each in instances.BY_NAME.items()}
-    return [sizes, row.base is whole, computed.is_leaf]
+    hooked.sum().backward()
+    return [sizes, row.base is whole, computed.is_leaf, hooked.grad.item()]

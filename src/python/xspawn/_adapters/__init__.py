@@ -97,7 +97,8 @@ IN_RANKS: Table = [
 ]
 IN_NOTEBOOKS: Table = [
     ("ipykernel.kernelbase", "ipykernel.adapt_replies"),
-    ("IPython.extensions.deduperreload.deduperreload", "autoreload.adapt"),
+    ("IPython.extensions.deduperreload.deduperreload", "autoreload.adapt_patching"),
+    ("IPython.extensions.autoreload", "autoreload.adapt_reloading"),
 ]
 if sys.platform == "win32":
     EVERYWHERE += [

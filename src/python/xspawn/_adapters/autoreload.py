@@ -1,4 +1,4 @@
-"""The adapter for `%autoreload`, which can patch a module's functions without importing it again.
+"""The adapter for `%autoreload`, which gives a module's old functions and classes the new code.
 
 Read against IPython 9.
 """
@@ -17,12 +17,31 @@ def _note_patched(module: ModuleType) -> None:
     if imports.is_local(module):
         sources.note_file(module.__name__)
         if watch.current:
-            watch.current.tracking.note_reload(module.__name__)
+            watch.current.tracking.note_reload(module.__name__, is_in_place=True)
             watch.current.tracking.absorb()
 
 
+@barrier.guarded("code that %autoreload has taken")
+def _note_reloaded(module: ModuleType) -> None:
+    if imports.is_local(module) and watch.current:
+        watch.current.tracking.note_reload(module.__name__, is_in_place=True)
+
+
+@needs("superreload")
+def adapt_reloading(library: ModuleType) -> None:
+    @wraps(library, "superreload")
+    def _(
+        original: Callable[..., object], module: ModuleType, *args: object, **kwargs: object
+    ) -> object:
+        reloaded = original(module, *args, **kwargs)
+        _note_reloaded(module)
+        return reloaded
+
+
 @needs("DeduperReloader.maybe_reload_module")
-def adapt(library: ModuleType) -> None:
+def adapt_patching(library: ModuleType) -> None:
+    """Adapt the reloader that patches changed functions without importing their module again."""
+
     @wraps(library.DeduperReloader, "maybe_reload_module")
     def _(original: Callable[..., object], reloader: object, module: ModuleType) -> object:
         if has_patched := original(reloader, module):

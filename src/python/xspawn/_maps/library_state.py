@@ -104,6 +104,8 @@ def _is_certain(place: Place) -> bool:
     The tracker cannot tell whether an opaque object has changed, and so always lists it. A library
     that has stored only modules has merely imported them late, as pandas does with matplotlib.
     """
+    if place.how in ("weak", "frozen"):  # These depend on which objects happen to be alive.
+        return False
     if not place.is_tracked:
         if place.how != "whole":
             return place.how == "accessors"

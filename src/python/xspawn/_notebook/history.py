@@ -23,6 +23,7 @@ from xspawn._transfer.model import origin, registry
 from xspawn._transfer.model.registry import ABSENT, Record
 from xspawn._transfer.modules import watch
 from xspawn._transfer.modules.getters import CellText
+from xspawn._transfer.send import sender
 from xspawn._transfer.send.capture import Capture
 
 if TYPE_CHECKING:
@@ -255,6 +256,8 @@ class History(origin.Origin):
             cls = values.get(name)
             if issubclass(type(cls), type):
                 self._classes.add(cls, (file, line))
+        if not self.namespace.sent.addresses.keys().isdisjoint(names):
+            sender.audit_all()  # A live pool must not keep a value that the name has lost.
         with registry.lock:
             registry.check_pins(keep=self.namespace)
             retained.release_unused(values)

@@ -105,9 +105,9 @@ def _state_of_tensor(tensor: "torch.Tensor") -> object:
 def _native_state(finder: left_out.Finder, obj: Any) -> object:
     numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
     if numpy and issubclass(type(obj), numpy.ndarray) and not obj.dtype.hasobject:
-        return _state_of_array(obj)
+        return _state_of_array(obj), classes.own_attributes(obj)
     if torch and issubclass(type(obj), torch.Tensor):
-        return _state_of_tensor(obj)
+        return _state_of_tensor(obj), classes.own_attributes(obj)
     if issubclass(type(obj), tuple):
         return tuple.__getitem__(obj, slice(None))
     return fingerprints.pickled_state(finder, obj)

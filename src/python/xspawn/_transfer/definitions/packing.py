@@ -462,9 +462,16 @@ def _reduce_singleton(obj: object) -> reducers.Reduced:
 
 
 def pack_skeleton(record: Record) -> PackedValue:
-    """Return the pickle that makes a definition's empty skeleton. It never changes."""
-    if record.sent.skeleton is None:
-        make, args = record.kind.recipe(record.target())
+    """Return the pickle that makes a definition's empty skeleton.
+
+    It changes only if a class's base loses its name in a module, as by a reload.
+    """
+    obj = record.target()
+    bases = (type(obj), *obj.__bases__) if record.kind is classes.CLASS else ()
+    named_bases = tuple(map(kinds.is_found_by_name, bases))
+    if record.sent.skeleton is None or named_bases != record.sent.named_bases:
+        record.sent.named_bases = named_bases
+        make, args = record.kind.recipe(obj)
         record.sent.skeleton = Packer(lambda: record.name, store=False).pack(
             functools.partial(make, *args)
         )

@@ -57,7 +57,8 @@ BOOKKEEPING = (
     *("__spec__", "__warningregistry__", "_abc_impl", "_value2member_map_"),
 )
 
-# The tracker cannot see the content of these classes, but a pickle can. opaque.py sends them.
+# The tracker cannot see the content of these classes, but a pickle can. opaque.py sends them, and
+# also the iterators of `builtins` and `itertools`.
 GENERATOR_CLASSES = (
     "_random.Random",
     "numpy.random.mtrand.RandomState",
@@ -65,7 +66,7 @@ GENERATOR_CLASSES = (
 )
 OPAQUE_CLASSES = (
     *GENERATOR_CLASSES,
-    *("array.array", "bytearray", "itertools.count", "numpy.ndarray"),
+    *("array.array", "bytearray", "numpy.ndarray", "_io.BytesIO", "_io.StringIO"),
     *("pandas.core.generic.NDFrame", "torch.Tensor", "torch._C.Generator"),
 )
 
@@ -74,9 +75,9 @@ WEAK_CLASSES = "weakref.WeakKeyDictionary", "weakref.WeakValueDictionary", "_wea
 
 # Instances of these never change, or are handles of one process, or are sent by table.py.
 UNENTERED_CLASSES = (
-    *("classmethod_descriptor", "code", "frame", "generator", "getset_descriptor"),
+    *("classmethod_descriptor", "code", "frame", "getset_descriptor"),
     *("member_descriptor", "method_descriptor", "slice", "traceback", "wrapper_descriptor"),
-    *("_collections._tuplegetter", "collections._tuplegetter", "enum.Enum", "re.Pattern"),
+    *("_collections._tuplegetter", "collections._tuplegetter", "re.Pattern"),
     *("inspect.Parameter", "inspect.Signature", "types.GenericAlias", "types.UnionType"),
     *("numpy.dtype", "numpy.ufunc", "numpy._ArrayFunctionDispatcher", "random.SystemRandom"),
     *("_io._IOBase", "ctypes.CDLL", "threading.Thread", "weakref.ReferenceType"),

@@ -86,6 +86,7 @@ class Sent:
     def __init__(self) -> None:
         self.mentions: Mentions | None = None
         self.skeleton: PackedValue | None = None
+        self.named_bases: tuple[bool, ...] = ()  # Which bases the skeleton refers to by name.
         # For each name: the address of the value last seen, and how often the name was bound.
         self.addresses: dict[str, tuple[int, int]] = {}
         # References to the values that were sent, so that no other object gets such an address

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
-from xspawn._base import imports, loading, notices, sources
+from xspawn._base import imports, loading, notices
 from xspawn._transfer.model import paths
 from xspawn._transfer.model.manifest import LazyValue
 from xspawn._transfer.model.registry import ABSENT
@@ -17,6 +17,7 @@ from xspawn._transfer.modules import (
     binding_names,
     getters,
     putting,
+    reloading,
     rewinding,
     written,
 )
@@ -43,13 +44,9 @@ class StillLoading(BaseException):
     """
 
 
-def _reload(module: str, when: int) -> None:
-    """Reload a module if this process has an older version than the notebook's reload gave."""
-    if loading.loaded_at.get(module, 0) < when or sources.is_outdated(module):
-        # autoreload gives the new code to the old functions, classes and instances too.
-        autoreload = importlib.import_module("IPython.extensions.autoreload")
-        with sources.following_owner(), rewinding.clock.reloading(module):
-            autoreload.superreload(sys.modules[module])
+def _reload(module: str, sent: int | tuple[int, int]) -> None:
+    """Repeat a reload if that is due, and have the module's changes applied again."""
+    if reloading.catch_up(module, sent):
         for name in received:
             parsed = binding_names.parse(name)
             if parsed.module == module and parsed.sort is not Sort.RELOAD and name in _current:

@@ -5,6 +5,8 @@ import types
 from typing import Any, NamedTuple
 
 from xspawn import _core
+from xspawn._base import imports
+from xspawn._transfer.model import paths
 
 
 class CachedCall(NamedTuple):
@@ -44,9 +46,14 @@ def _can_recur(argument: object) -> bool:
 
 
 def calls_in(cache: Any, tracker: _core.StateTracker) -> list[CachedCall]:
-    """List a cache's entries, except those that no other process could ever hit."""
+    """List a cache's entries, except a library's for arguments that are compared by identity.
+
+    Those would make every worker carry the arguments, such as all the models that have been used.
+    """
     is_typed = cache.cache_parameters()["typed"]
     calls = [_call_of(key, result, is_typed) for key, result in _core.cache_entries(cache)]
+    if imports.is_users_module(paths.home_of(cache.__wrapped__)):
+        return calls
     return [
         call
         for call in calls

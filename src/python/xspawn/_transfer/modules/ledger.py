@@ -84,6 +84,7 @@ class Ledger:
         self._verdicts: dict[object, tuple[int, str]] = {}
         # These are the warnings to give if a worker uses a package.
         self._stays: dict[tuple[str, Site], str] = {}
+        self._stuck_iterators: dict[tuple[str, Site], str] = {}
         # The remaining attributes hold on to values, until `release`.
         self._serial = 0  # `_tracked` is complete up to this serial of the tracker's.
         self._displacements = 0
@@ -125,12 +126,17 @@ class Ledger:
         return has_any
 
     def _opaque_places(self, packages: list[str] | None) -> Iterator[Place]:
-        for obj, module, steps in self.tracker.opaque_objects(packages):
+        for obj, module, steps, is_certain in self.tracker.opaque_objects(packages):
             is_listed = imports.is_installed(module) and listed.is_listed(module, steps)
-            if is_listed or not (found := opaque.content_of(obj)):
+            if is_listed or not (found := opaque.content_of(obj, is_certain)):
                 continue
             if not module:  # No path leads to the object, so it has to go inside its container.
                 self.tracker.carry(obj)
+            elif opaque.is_stuck_iterator(obj):
+                self._stuck_iterators[paths.package_of(module), Site()] = (
+                    f"`{paths.title(module, steps)}` has been advanced, and cannot be sent. In a "
+                    f"clean worker it starts from its beginning. {_CURE}"
+                )
             else:
                 place = Place(module, steps, *found, key=(module, id(obj)))
                 self._opaque[id(obj)] = self._name_of(place)
@@ -146,14 +152,15 @@ class Ledger:
             self._refresh(packages, self._bindings)
             self.note_changes()  # Reading an opaque object may have marked its container.
         if packages is None or self._bindings is None:
+            self._stuck_iterators = {}
             self._untracked = [*self._opaque_places(None), *self.getters.places()]
             self.note_changes()
             self._choose_following()
             epochs = self._tracking.epochs
             self._following += epochs.copied_patches(self._following)
             bindings = dict(self._imports())
-            for module, when in self._tracking.reloads.items():
-                bindings[binding_names.of(module, Sort.RELOAD)] = when
+            for module, reload in self._tracking.reloads.items():
+                bindings[binding_names.of(module, Sort.RELOAD)] = tuple(reload)
             bindings.update(epochs.bindings(self._following, self._changes))
             for place in self._following:
                 is_due = packages is None or paths.package_of(place.module) in packages
@@ -251,7 +258,10 @@ class Ledger:
         candidates = [
             place
             for place in (*sorted(tracked, key=operator.attrgetter("serial")), *self._untracked)
-            if not place.is_undone or place.key in self._names
+            # To put the import's value back in the user's module resets it in live workers too.
+            if not place.is_undone
+            or place.key in self._names
+            or imports.is_users_module(place.module)
         ]
         in_threads = self._resources.modules_in_threads() if candidates else set()
         obstacles: dict[str, dict[Site, str]] = {}
@@ -277,7 +287,10 @@ class Ledger:
                 )
             elif why:
                 obstacles.setdefault(_unit_of(place), {}).setdefault(place.site, why)
-        self._following, self._stays = [], {**self.getters.unseen(), **alone}
+        self._following, self._stays = (
+            [],
+            {**self.getters.unseen(), **self._stuck_iterators, **alone},
+        )
         for unit, reasons in obstacles.items():
             for site, why in reasons.items():
                 self._stays[paths.package_of(unit), site] = (

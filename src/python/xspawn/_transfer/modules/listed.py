@@ -153,7 +153,7 @@ PURE_CACHES = (
 DERIVED_WEAK_CONTAINERS = (
     *PURE_CACHES,
     *("click", "cloudpickle", "dask", "dateutil", "distributed", "filelock", "joblib", "locket"),
-    *("loguru", "mako", "multiprocess", "pydantic", "sqlalchemy", "tqdm"),
+    *("loguru", "mako", "multiprocess", "sqlalchemy", "tqdm"),
 )
 
 # Each pair is a class, and an attribute that its subclasses or instances get on their first use in

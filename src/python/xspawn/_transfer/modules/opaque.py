@@ -1,4 +1,4 @@
-"""Objects inside modules whose content the tracker cannot see: arrays, frames and generators.
+"""Objects inside modules whose content the tracker cannot see, such as arrays and iterators.
 
 To learn whether a large one has changed, the tracker would have to read it when its module is
 imported. So such an object counts as changed, and is read only when work is handed over.
@@ -6,6 +6,7 @@ imported. So such an object counts as changed, and is read only when work is han
 
 import ast
 import collections
+import io
 import itertools
 import pickle
 import random
@@ -41,7 +42,23 @@ def is_seeded_by_the_system(bits: Any) -> bool:
     return type(entropy) is int and entropy >> 96 != 0
 
 
-def content_of(obj: Any) -> tuple[str, tuple[object, ...]] | None:
+def _is_iterator(obj: object) -> bool:
+    """Tell whether an opaque object is an iterator. One is listed only once it has moved."""
+    return type(obj).__module__ in ("builtins", "itertools") and hasattr(type(obj), "__next__")
+
+
+def is_stuck_iterator(obj: object) -> bool:
+    """Tell whether an opaque object is an iterator that cannot be sent, such as a generator."""
+    if not _is_iterator(obj) or type(obj) is itertools.count:
+        return False
+    try:
+        obj.__reduce__()
+    except (TypeError, RuntimeError, DeprecationWarning):
+        return True
+    return False
+
+
+def content_of(obj: Any, has_surely_changed: bool) -> tuple[str, tuple[object, ...]] | None:
     """Return a place's `how` and content for an object, or None if workers keep their own."""
     names = _class_names(obj)
     if "_random.Random" in names:
@@ -53,12 +70,15 @@ def content_of(obj: Any) -> tuple[str, tuple[object, ...]] | None:
     if "torch._C.Generator" in names:
         is_own = obj.device.type == "cpu" and obj.initial_seed() < 2**32
         return ("whole", (obj,)) if is_own else None
+    if isinstance(obj, io.IOBase) and obj.closed:
+        return None
     if type(obj) is itertools.count:
         return "count", (repr(obj),)  # Python 3.14 cannot pickle one.
     if "numpy.ndarray" in names:
-        # A constant cannot have changed, and a mapped file is the same in every process.
+        # A read-only array counts as a constant. A mapped file is the same in every process.
+        is_constant = not (obj.flags.writeable or has_surely_changed)
         is_mapped = type(_memory_behind(obj)).__name__ == "mmap"
-        return None if is_mapped or not obj.flags.writeable else ("whole", (obj,))
+        return None if is_mapped or is_constant else ("whole", (obj,))
     return "whole", (obj,)
 
 
@@ -109,13 +129,17 @@ def put_whole(old: Any, new: Any) -> bool:
             return False
         # A subclass may refuse an assignment, or convert it.
         base = sys.modules["numpy"].ndarray
+        old.flags.writeable = True
         base.view(old, base)[...] = base.view(new, base)
+        old.flags.writeable = new.flags.writeable
         if attributes := classes.own_attributes(new):
             classes.own_attributes(old).update(attributes)
     elif "array.array" in names or "builtins.bytearray" in names:
         old[:] = new
     elif isinstance(old, list | dict | set | collections.deque):
         refill(old, new)
+    elif _is_iterator(old):
+        return False
     elif hasattr(old, "__setstate__"):
         old.__setstate__(new.__reduce_ex__(pickle.HIGHEST_PROTOCOL)[2])
     elif type(old) is type(new) and classes.own_attributes(new):

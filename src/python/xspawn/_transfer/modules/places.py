@@ -120,6 +120,16 @@ def _is_lazy_export(change: Change, entry: Entry) -> bool:
     return bool(name == entry.key and home == paths.package_of(change.module))
 
 
+def _has_been_cleared(change: Change) -> bool:
+    """Tell whether the notebook has removed keys from a dict that the user's import left empty.
+
+    Such a dict is sent whole, so that clearing a cache also drops what a live worker has added.
+    """
+    is_all_new = sum(each.is_new for each in change.entries) == dict.__len__(change.container)
+    has_lost_keys = change.removal_serial != 0 and not change.removed
+    return has_lost_keys and is_all_new and imports.is_users_module(change.module)
+
+
 class Places:
     """The maker of places from changes. It remembers which keys workers may have been given."""
 
@@ -179,8 +189,9 @@ class Places:
         was_sent = change.number in self._keys_sent
         entries = [each for each in change.entries if was_sent or not each.is_as_imported]
         gone = self._gone(change, dict.keys(holder))
-        if change.is_whole or change.is_reordered or change.number in self._sent_whole:
+        if change.is_whole or change.is_reordered:
             self._sent_whole.add(change.number)
+        if change.number in self._sent_whole or _has_been_cleared(change):
             pairs = list(classes.native(type(holder), "items")(holder))
             head: tuple[object, ...] = (WHOLE,)
         else:

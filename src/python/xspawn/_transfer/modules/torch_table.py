@@ -14,6 +14,7 @@ _PRECISIONS = [("generic", "all")] + [
     (backend, op) for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")
 ]
 _USUAL_PRECISIONS = {("cuda", "conv"): "tf32", ("cuda", "rnn"): "tf32"}
+_AUTOCAST_DEVICES = "cpu", "cuda"
 
 
 def _set_determinism(torch: types.ModuleType, mode: int) -> None:
@@ -40,6 +41,20 @@ def _set_precisions(torch: types.ModuleType, wanted: dict[tuple[str, str], str])
         # A precision that is right already is left alone, so that it goes on inheriting.
         if torch._C._get_fp32_precision_getter(*key) != value:
             torch._C._set_fp32_precision_setter(*key, value)
+
+
+def _autocast_types(torch: types.ModuleType) -> dict[str, str]:
+    """Return the name of the dtype for each sort of device on which autocast is enabled."""
+    enabled = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
+    return {each: str(torch.get_autocast_dtype(each)).removeprefix("torch.") for each in enabled}
+
+
+def _set_autocast_types(torch: types.ModuleType, wanted: dict[str, str]) -> None:
+    torch.clear_autocast_cache()
+    for device in _AUTOCAST_DEVICES:
+        torch.set_autocast_enabled(device, device in wanted)
+        if device in wanted:
+            torch.set_autocast_dtype(device, getattr(torch, wanted[device]))
 
 
 def _wrapped_names(tracing: types.ModuleType) -> list[str]:
@@ -72,6 +87,7 @@ TABLE: dict[str, Setting] = {
     "torch gradients": Setting(
         "torch", lambda m: m.is_grad_enabled(), lambda m, v: m._C._set_grad_enabled(v), True
     ),
+    "torch autocast": Setting("torch", _autocast_types, _set_autocast_types, {}),
     "torch anomaly detection": Setting(
         "torch",
         lambda m: (m.is_anomaly_enabled(), m.is_anomaly_check_nan_enabled()),

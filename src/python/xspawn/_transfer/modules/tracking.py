@@ -19,6 +19,7 @@ from xspawn._base import imports, loading
 from xspawn._transfer.model import paths, policy
 from xspawn._transfer.modules import listed, loggers
 from xspawn._transfer.modules.epochs import Epochs
+from xspawn._transfer.modules.reloading import Reload
 
 # At most this many frames are searched for the modules that have asked for an import.
 _DEEPEST_IMPORTER = 30
@@ -93,7 +94,7 @@ class Tracking:
         self.tracker = _core.StateTracker(policy)
         self.local_packages: list[str] = []
         self.effects: dict[str, Effect] = {}  # The keys are modules, in the order of their imports.
-        self.reloads: dict[str, int] = {}  # This is when each local module was last reloaded.
+        self.reloads: dict[str, Reload] = {}  # The keys are local modules.
         self.epochs = Epochs(self.tracker)
         self.put_by_hand: dict[str, None] = {}  # No import has made these entries of sys.modules.
         # Libraries' imports have set these environment variables, or deleted those with the value
@@ -126,8 +127,9 @@ class Tracking:
         """Tell whether a change that is found now cannot be an import's."""
         return get_ident() != self._thread or not loading.under_way()
 
-    def note_reload(self, name: str) -> None:
-        self.reloads[name] = time_ns()
+    def note_reload(self, name: str, is_in_place: bool = False) -> None:
+        now, earlier = time_ns(), self.reloads.get(name, Reload(0))
+        self.reloads[name] = Reload(now, now if is_in_place else earlier.latest_in_place)
 
     def absorb(self, packages: list[str] | None = None) -> list[Amendment]:
         """Attribute all changes since the last look to an import, and return them."""

@@ -408,7 +408,7 @@ def forget_senders() -> None:
 
 
 def audit_all() -> None:
-    """Audit every sender, at the end of a cell or of a worker's task."""
+    """Audit every sender, at the end of a cell or a task, or when a global has been rebound."""
     if _senders or settings.holds_values():
         with registry.lock:
             for sender in weak.members(_senders):

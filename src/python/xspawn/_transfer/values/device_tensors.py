@@ -15,6 +15,7 @@ from xspawn import _core
 from xspawn._stored import stored
 from xspawn._transfer.values import (
     gpu_choice,
+    gradient_hooks,
     rebuilding,
     reducers,
     tensors,
@@ -287,12 +288,12 @@ def _reduce_real(tensor: "torch.Tensor") -> reducers.Reduced | None:
 
 def _reduce(tensor: "torch.Tensor") -> reducers.Reduced | None:
     if not is_on_device(tensor):
-        return tensors.reduce_tensor(tensor)
+        return gradient_hooks.reduce_with(tensor, tensors.reduce_tensor)
     if (waiting := waiting_tensors.state_of(tensor)) and (sent := waiting.reduce()):
         state = waiting.grad, waiting_tensors.own_attributes(tensor)
         return *sent, state, None, None, _set_tensor_state
     with sys.modules["torch"]._C.DisableTorchFunctionSubclass():
-        return _reduce_real(waiting_tensors.place(tensor))
+        return gradient_hooks.reduce_with(waiting_tensors.place(tensor), _reduce_real)
 
 
 def _move(tensor: "torch.Tensor", old: "torch.device", new: "torch.device") -> None:

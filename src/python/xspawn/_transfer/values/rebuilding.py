@@ -91,9 +91,10 @@ def _is_reduced_by_default(cls: type[object]) -> bool:
 def _new_instance(cls: type[object]) -> object:
     """Make an instance through its own `__new__` if that works, and else through the native one.
 
-    The class's own may return a singleton. But it may also need arguments, or choose another class.
+    The class's own may return a singleton. But it may also need arguments, or choose another class,
+    or read a class attribute that is still being loaded.
     """
-    with contextlib.suppress(TypeError):
+    with contextlib.suppress(TypeError, AttributeError):
         if type(made := cls.__new__(cls)) is cls:
             return made
     return native(cls, "__new__")(cls)

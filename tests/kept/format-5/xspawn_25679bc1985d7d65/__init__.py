@@ -1,5 +1,5 @@
 """Extracted from a notebook by xspawn. The definitions' text is in source.py."""
 
 __import__("importlib").import_module("xspawn._kept").load(
-    globals(), python=(3, 12), entry='231ff4dfb0bd.1', name='summary'
+    globals(), python=(3, 12), entry='d78223e14b0a.1', name='summary'
 )
