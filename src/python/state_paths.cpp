@@ -41,6 +41,9 @@ py::object state_tracker::key_of(state_holder& holder, std::size_t position) {
     if (holder.how == access::members) {
         return position < holder.indexable ? py::object(py::int_(position)) : py::object();
     }
+    if (holder.is_weak()) {
+        return {}; // Which entries it has depends on what has happened in the process.
+    }
     if (!holder.has_keys()) {
         return py::none();
     }

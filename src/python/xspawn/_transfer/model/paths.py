@@ -9,7 +9,6 @@ import gc
 import importlib
 import sys
 import types
-import weakref
 from typing import Any, cast
 
 from xspawn import _core
@@ -43,9 +42,7 @@ def attributes_of(obj: Any) -> dict[str, Any]:
 
 
 def items_of(obj: object) -> Any:
-    """Return the dict behind a mappingproxy or a WeakKeyDictionary, or else the object itself."""
-    if issubclass(type(obj), weakref.WeakKeyDictionary):
-        return attributes_of(obj)["data"]
+    """Return the dict behind a mappingproxy, or else the object itself."""
     return gc.get_referents(obj)[0] if type(obj) is types.MappingProxyType else obj
 
 

@@ -58,7 +58,7 @@ def is_stuck_iterator(obj: object) -> bool:
     return False
 
 
-def content_of(obj: Any, has_surely_changed: bool) -> tuple[str, tuple[object, ...]] | None:
+def content_of(obj: Any, has_surely_changed: bool = False) -> tuple[str, tuple[object, ...]] | None:
     """Return a place's `how` and content for an object, or None if workers keep their own."""
     names = _class_names(obj)
     if "_random.Random" in names:
