@@ -30,9 +30,8 @@ IN_PLACE_OF_SCRIPT = "_xspawn_in_place_of_script"
 _made: set[str] = set()
 # In a rank, these are the names of the module's children at the start.
 _first_layers: set[str] = set()
-_starting_state: lightning_attributes.StartingState | None = (
-    None  # Only the first rank of a host sets this.
-)
+# Only the first rank of a host sets this.
+_starting_state: lightning_attributes.StartingState | None = None
 
 
 class RunState(TypedDict, total=False):

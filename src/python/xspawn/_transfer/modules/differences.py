@@ -30,7 +30,7 @@ class Site(NamedTuple):
         return f"cell {self.place} (`{self.text}`)" if self.line else f"cell {self.place}"
 
 
-class Entry(NamedTuple):
+class ChangedEntry(NamedTuple):
     """A key or a member that differs from the import, or has done so."""
 
     key: Any  # For a member of a list or set, this is its position.
@@ -50,7 +50,7 @@ class Change(NamedTuple):
     how: str
     owner: Any  # What the steps lead to, or None if only its attributes are still alive.
     container: Any
-    entries: list[Entry]
+    entries: list[ChangedEntry]
     removed: list[Any]  # The keys that the import made and that are gone.
     is_whole: bool  # Whether the entries and removed keys tell only part of the change.
     is_reordered: bool
@@ -68,4 +68,4 @@ class Change(NamedTuple):
     def of(cls, fields: tuple[Any, ...]) -> "Change":
         """Make a Change from the plain tuple that the tracker returns."""
         change = cls(*fields)
-        return change._replace(entries=[Entry(*entry) for entry in change.entries])
+        return change._replace(entries=[ChangedEntry(*entry) for entry in change.entries])

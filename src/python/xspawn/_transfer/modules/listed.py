@@ -156,6 +156,10 @@ DERIVED_WEAK_CONTAINERS = (
     *("loguru", "mako", "multiprocess", "sqlalchemy", "tqdm"),
 )
 
+# These packages keep their graph rewriters as keys of dicts, and each compilation changes those
+# objects. Such a dict's own changes are sent, but the dict is never sent whole for its keys' sake.
+WITH_CACHING_KEYS = "pymc", "pytensor"
+
 # Each pair is a class, and an attribute that its subclasses or instances get on their first use in
 # any process.
 DERIVED_ATTRIBUTES = (

@@ -26,7 +26,7 @@ from xspawn._base import imports, patching
 from xspawn._transfer.definitions import inherited
 from xspawn._transfer.model import classes, paths, policy
 from xspawn._transfer.modules import caches, function_caches, listed, weak_containers
-from xspawn._transfer.modules.differences import Change, Entry, Site
+from xspawn._transfer.modules.differences import Change, ChangedEntry, Site
 from xspawn._transfer.values import library_objects, reducers
 
 WHOLE = -1
@@ -104,7 +104,7 @@ def _is_shells_patch(value: object) -> bool:
     return policy.is_shells(str(type(value).__module__))
 
 
-def _is_lazy_export(change: Change, entry: Entry) -> bool:
+def _is_lazy_export(change: Change, entry: ChangedEntry) -> bool:
     """Tell whether a lazy module has kept what its `__getattr__` gave, as it would in a worker."""
     if change.steps or not entry.is_new:
         return False
@@ -153,6 +153,8 @@ class Places:
         if issubclass(type(change.container), frozenset):
             return [self._whole_place(change, "frozen", ())]
         if change.how == "item":
+            if is_installed and paths.package_of(change.module) in listed.WITH_CACHING_KEYS:
+                change = change._replace(is_whole=False)
             return [self._items(change)]
         if change.how == "members" and listed.is_shallow_registry(change.module, change.steps):
             return [self._users_members(change)]
@@ -258,7 +260,7 @@ class Places:
         place.is_undone = not (added or change.is_whole or is_shuffled)
         return place
 
-    def _follows(self, change: Change, entry: Entry) -> bool:
+    def _follows(self, change: Change, entry: ChangedEntry) -> bool:
         """Tell whether a change of an attribute is the user's, or a library's on their behalf."""
         if entry.key in policy.BOOKKEEPING or _is_lazy_export(change, entry):
             return False
@@ -293,7 +295,9 @@ class Places:
         has_names = change.how in ("attribute", "slot")
         if change.is_whole and change.how == "attribute":
             items = dict.items(change.container)
-            entries = [Entry(k, v, True, False, change.moment, change.serial) for k, v in items]
+            entries = [
+                ChangedEntry(k, v, True, False, change.moment, change.serial) for k, v in items
+            ]
         if has_names:
             entries = [each for each in entries if self._follows(change, each)]
         for entry in entries:
