@@ -198,7 +198,9 @@ def start(start_kernel, tmp_path, library, workers):
 
 
 @pytest.mark.parametrize("workers", ["clean", "forked"])
-@pytest.mark.parametrize("library", ["local", "installed", "large"])
+@pytest.mark.parametrize(
+    "library", ["local", pytest.param("installed", marks=pytest.mark.soak), "large"]
+)
 def test_live_and_new_workers_see_each_change(start_kernel, tmp_path, library, workers):
     kernel = start(start_kernel, tmp_path, library, workers)
     for name, (expression, statements) in CASES.items():

@@ -112,11 +112,13 @@ def test_a_change_has_the_cell_and_line_that_made_it(folder):
     assert outcome["sites"] == {"shop.level": "In[1], line 1", "shop.HOOKS": "In[2], line 2"}
 
 
-def test_a_change_that_is_undone_is_not_sent(folder):
+def test_a_change_that_is_undone_is_sent_only_to_reset_the_users_own_module(folder):
     outcome = outcome_of(
         folder, "shop.level = 3\nshop.HOOKS.append(1)", "shop.level = 0\nshop.HOOKS.pop()"
     )
-    assert (outcome["sent"], outcome["reported"]) == ({}, [])
+    resets = {"shop.level": ["slot", "(0,)"], "shop.HOOKS": ["members", "(0, 0)"]}
+    assert outcome["sent"] == (resets if folder.name == "project" else {})
+    assert (outcome["sites"], outcome["reported"]) == ({}, [])
 
 
 @pytest.mark.parametrize("folder", ["installed"], indirect=True)
