@@ -264,11 +264,13 @@ def test_a_function_that_a_local_module_imports_stays_its_librarys(start_kernel,
 
 def test_an_array_that_is_changed_and_then_made_read_only_follows(start_kernel, tmp_path):
     kernel = start(start_kernel, tmp_path, "local", "clean")
-    (kernel.folder / "tables.py").write_text("import numpy\nRATES = numpy.zeros(2)")
+    source = "import numpy\nRATES = numpy.zeros(2)\nROWS = numpy.broadcast_to(RATES, (2, 2))"
+    (kernel.folder / "tables.py").write_text(source)
     kernel.run("importlib.invalidate_caches()\nimport tables")
     kernel.run("tables.RATES[0] = 1\ntables.RATES.flags.writeable = False")
     look = "lambda: (tables.RATES.tolist(), tables.RATES.flags.writeable)"
-    assert kernel.value(f"live.apply({look})") == ([1, 0], False)
+    assert kernel.run(f"seen = live.apply({look})").without_hints == ""
+    assert kernel.value("seen") == ([1, 0], False)
 
 
 def test_a_generator_that_has_been_advanced_is_reported(start_kernel, tmp_path):

@@ -287,10 +287,8 @@ class Ledger:
                 )
             elif why:
                 obstacles.setdefault(_unit_of(place), {}).setdefault(place.site, why)
-        self._following, self._stays = (
-            [],
-            {**self.getters.unseen(), **self._stuck_iterators, **alone},
-        )
+        self._following = []
+        self._stays = {**self.getters.unseen(), **self._stuck_iterators, **alone}
         for unit, reasons in obstacles.items():
             for site, why in reasons.items():
                 self._stays[paths.package_of(unit), site] = (

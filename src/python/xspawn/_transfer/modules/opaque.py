@@ -75,8 +75,9 @@ def content_of(obj: Any, has_surely_changed: bool = False) -> tuple[str, tuple[o
     if type(obj) is itertools.count:
         return "count", (repr(obj),)  # Python 3.14 cannot pickle one.
     if "numpy.ndarray" in names:
-        # A read-only array counts as a constant. A mapped file is the same in every process.
-        is_constant = not (obj.flags.writeable or has_surely_changed)
+        # A read-only array counts as a constant, unless its own memory is known to have changed.
+        is_constant = not obj.flags.writeable and not (has_surely_changed and obj.base is None)
+        # A mapped file is the same in every process.
         is_mapped = type(_memory_behind(obj)).__name__ == "mmap"
         return None if is_mapped or is_constant else ("whole", (obj,))
     return "whole", (obj,)
@@ -129,9 +130,11 @@ def put_whole(old: Any, new: Any) -> bool:
             return False
         # A subclass may refuse an assignment, or convert it.
         base = sys.modules["numpy"].ndarray
-        old.flags.writeable = True
+        if not old.flags.writeable:
+            old.flags.writeable = True
         base.view(old, base)[...] = base.view(new, base)
-        old.flags.writeable = new.flags.writeable
+        if not new.flags.writeable:
+            old.flags.writeable = False
         if attributes := classes.own_attributes(new):
             classes.own_attributes(old).update(attributes)
     elif "array.array" in names or "builtins.bytearray" in names:
