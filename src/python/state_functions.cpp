@@ -85,7 +85,7 @@ void state_tracker::note_present_functions(state_package& package) {
     for (std::size_t at = 0; at < package.summarised.size(); ++at) {
         constexpr std::size_t ahead = 8;
         if (at + ahead < package.summarised.size()) {
-            __builtin_prefetch(&package.summarised[at + ahead]->life);
+            __builtin_prefetch(&package.summarised[at + ahead]->is_dirty);
         }
         state_holder& holder = *package.summarised[at];
         const bool is_reporting = holder.dict != nullptr && !holder.is_dirty && !holder.is_muted;

@@ -273,4 +273,4 @@ def test_a_stored_array_that_has_moved_into_huge_pages_is_still_a_private_copy(k
         return not can_merge or int(re.search(r"ShmemPmdMapped: +(\d+)", usage)[1]) > 30_000
 
     wait_until(is_merged)
-    assert kernel.value("int(big[1000])") == 1000
+    kernel.run("assert big[1000] == 1000")

@@ -235,6 +235,8 @@ class _Class(Kind):
             for name, value in vars(obj).items()
             if name not in _MADE_ANEW
             and not _is_own(obj, value, _LAYOUT)
+            # `%autoreload` puts the new class's descriptors for these two into the old class.
+            and not (name in ("__dict__", "__weakref__") and type(value) in _LAYOUT)
             and type(value).__name__ != "CField"
         ]
         return names + [n for n in (VIRTUAL_SUBCLASSES, VIRTUAL_BASES) if self.read(obj, n)]

@@ -105,6 +105,7 @@ DERIVED = (
     "ml_dtypes._finfo.finfo._finfo_cache",
     "networkx.utils.backends._registered_algorithms",
     "networkx.utils.decorators",
+    "numpy._core.getlimits.finfo._finfo_cache",
     "plotly.validator_cache",
     "pygments.formatters._formatter_cache",
     "pygments.formatters.html.HtmlFormatter._translate_parts",
