@@ -1,5 +1,6 @@
 // The tracker of libraries' state, and the hook around imports, for Python.
 
+#include "python/cache_clearings.hpp"
 #include "python/state_tracker.hpp"
 
 namespace xspawn::python {
@@ -76,6 +77,9 @@ void bind_state(py::module_& module) {
         .def("displaced", &state_tracker::displaced)
         .def("had", &state_tracker::had);
     module.def("cache_entries", cache_entries);
+    module.def("clearings_of", [](py::handle cache) { return clearings_of(cache.ptr()); });
+    module.def("is_native_iterator",
+               [](py::handle object) { return is_native_iterator(Py_TYPE(object.ptr())); });
     module.def("swap_cached_function", swap_cached_function);
     module.def("around", around);
     module.def("set_attribute_dict", set_attribute_dict);

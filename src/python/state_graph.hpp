@@ -141,6 +141,7 @@ struct state_holder {
     PyObject* dict = nullptr; // The dict that reports to it, for as long as that is alive.
     std::vector<state_entry> baseline;
     std::unique_ptr<departure> changed;
+    // This is a dict's version where dicts do not report, and how often a cache has been cleared.
     std::uint64_t version = 0;
     liveness* life = nullptr;
     std::uint32_t indexable = 0; // How many members have the index that a new process gives them.

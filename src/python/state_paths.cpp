@@ -83,6 +83,15 @@ bool state_tracker::is_usable_key(py::handle key, path_search& search) {
     if (is_atom(object) || PyType_Check(object) || PyFunction_Check(object)) {
         return true;
     }
+    const bool is_frozen = PyTuple_Check(object) || PyFrozenSet_Check(object);
+    if (is_frozen) {
+        std::vector<held> members;
+        read_content(access::members, object, members);
+        const auto is_usable = [&](const held& each) { return is_usable_key(each.value, search); };
+        if (std::ranges::all_of(members, is_usable)) {
+            return true;
+        }
+    }
     state_node* node = m_nodes_by_address.find(object);
     if (node != nullptr && node->module != nullptr && node->is(object)) {
         path_search for_key{.allows_lost = true};
@@ -93,11 +102,8 @@ bool state_tracker::is_usable_key(py::handle key, path_search& search) {
     if (PyWeakref_CheckRef(object)) {
         return is_usable_key(reinterpret_cast<PyWeakReference*>(object)->wr_object, search);
     }
-    if (PyTuple_Check(object) || PyFrozenSet_Check(object)) {
-        std::vector<held> members;
-        read_content(access::members, object, members);
-        return std::ranges::all_of(
-            members, [&](const held& each) { return is_usable_key(each.value, search); });
+    if (is_frozen) {
+        return false;
     }
     // The copy of an ordinary object that is compared by identity would equal nothing.
     const bool is_by_identity = Py_TYPE(object)->tp_hash == PyBaseObject_Type.tp_hash;

@@ -126,13 +126,13 @@ py::object state_tracker::describe(state_holder& holder, std::size_t number) {
         }
     }
     // A foreign list may arrive with its new members, which must not be added again.
-    const bool is_whole = changed.is_overgrown || changed.is_carrier || lacks_key ||
-                          removed_count != removed.size() ||
-                          (holder.owner->is_foreign && holder.how == access::members);
+    const bool is_incomplete = changed.is_overgrown || lacks_key ||
+                               removed_count != removed.size() ||
+                               (holder.owner->is_foreign && holder.how == access::members);
     const py::object owner = is_alive(*holder.owner) ? or_none(holder.owner->address) : py::none();
     return py::make_tuple(number, path[py::int_(0)], path[py::int_(1)], kind_of(holder), owner,
-                          or_none(container), entries, removed, is_whole, is_reordered,
-                          changed.latest.moment, changed.latest.serial,
+                          or_none(container), entries, removed, is_incomplete, changed.is_carrier,
+                          is_reordered, changed.latest.moment, changed.latest.serial,
                           changed.latest_removal.moment, changed.latest_removal.serial);
 }
 

@@ -2,6 +2,7 @@
 
 #include "python/state_tracker.hpp"
 
+#include "python/cache_clearings.hpp"
 #include "python/state_digest.hpp"
 
 #include <algorithm>
@@ -47,6 +48,30 @@ bool is_submodule(const state_holder& holder, const held& live) {
     PyObject* name = PyDict_GetItem(PyModule_GetDict(live.value), key);
     return name != nullptr && PyUnicode_CheckExact(name) &&
            to_bytes(name) == to_bytes(holder.owner->module->name) + "." + to_bytes(live.key);
+}
+
+// Lists, sorted, the nodes of a baseline that its container no longer holds. `is_present` tells
+// which entries' keys are still there, and `kept` has the nodes of the values that are.
+std::vector<const state_node*> lost_nodes(const std::vector<state_entry>& baseline,
+                                          const std::vector<bool>& is_present,
+                                          std::vector<const state_node*> kept) {
+    std::ranges::sort(kept);
+    std::vector<const state_node*> lost;
+    const auto note = [&](const state_node* node) {
+        if (node != nullptr && !std::ranges::binary_search(kept, node)) {
+            lost.push_back(node);
+        }
+    };
+    for (std::size_t at = 0; at < baseline.size(); ++at) {
+        note(baseline[at].value.node());
+        // A key with a weak reference needs no container to vouch that it is alive.
+        const state_node* key = baseline[at].key.node();
+        if (key != nullptr && !key->weak && !is_present[at]) {
+            note(key);
+        }
+    }
+    std::ranges::sort(lost);
+    return lost;
 }
 
 // Polling spends its time waiting for memory, since each holder leads to several scattered records.
@@ -101,6 +126,7 @@ state_tracker::pass::~pass() {
 state_tracker::state_tracker(const py::object& policy)
     : m_policy(policy), m_thread(PyThread_get_thread_ident()) {
     listen_to_dicts(this);
+    count_cache_clearings();
 }
 
 state_tracker::~state_tracker() {
@@ -251,9 +277,14 @@ void state_tracker::compare(state_holder& holder, PyObject* container) {
     const bool can_grow = holder.has_dict() || holder.how == access::members;
     const bool is_overgrown = can_grow && size_of(container) > holder.baseline.size() + most_growth;
     const bool was_overgrown = holder.changed && holder.changed->is_overgrown;
+    const bool was_cleared =
+        holder.how == access::cached && holder.version != clearings_of(container);
+    if (was_cleared) {
+        holder.version = clearings_of(container);
+    }
     if (!is_overgrown) {
         read_content(holder.how, container, m_scratch);
-        if (!was_overgrown && holds_exactly(last_seen(holder), m_scratch)) {
+        if (!was_overgrown && !was_cleared && holds_exactly(last_seen(holder), m_scratch)) {
             return;
         }
     }
@@ -295,6 +326,7 @@ void state_tracker::note_changes(state_holder& holder, const std::vector<held>& 
     std::vector<state_entry> seen;
     std::vector<change_mark> marks;
     std::vector<const state_node*> kept;
+    std::vector<bool> is_present(holder.baseline.size());
     std::size_t next_seen = 0;
     std::size_t next_baseline = 0;
     std::size_t survivors = 0;
@@ -304,6 +336,9 @@ void state_tracker::note_changes(state_holder& holder, const std::vector<held>& 
         next_seen = before ? *before + 1 : next_seen;
         next_baseline = original ? *original + 1 : next_baseline;
         survivors += before ? 1 : 0;
+        if (original) {
+            is_present[*original] = true;
+        }
         const bool is_same = before && changed.seen[*before].value.matches(now.value);
         marks.push_back(is_same ? changed.marks[*before] : mark);
         if (original && holder.baseline[*original].value.matches(now.value)) {
@@ -313,15 +348,8 @@ void state_tracker::note_changes(state_holder& holder, const std::vector<held>& 
             seen.push_back({identity::of_value(now.key), identity::of_value(now.value)});
         }
     }
-    std::ranges::sort(kept);
-    const auto lost_before = std::exchange(changed.lost, {});
-    for (const state_entry& entry : holder.baseline) {
-        if (entry.value.node() != nullptr &&
-            !std::ranges::binary_search(kept, entry.value.node())) {
-            changed.lost.push_back(entry.value.node());
-        }
-    }
-    std::ranges::sort(changed.lost);
+    const auto lost_before =
+        std::exchange(changed.lost, lost_nodes(holder.baseline, is_present, std::move(kept)));
     m_displacements += changed.lost != lost_before ? 1 : 0;
     if (survivors < changed.seen.size() && mark.serial != 0) {
         changed.latest_removal = mark;
@@ -409,13 +437,19 @@ void state_tracker::replace_baseline(state_holder& holder, std::vector<state_ent
     std::vector<const state_node*> kept;
     kept.reserve(baseline.size());
     for (const state_entry& entry : baseline) {
-        kept.push_back(entry.value.node());
+        for (const state_node* node : {entry.key.node(), entry.value.node()}) {
+            if (node != nullptr) {
+                kept.push_back(node);
+            }
+        }
     }
     std::ranges::sort(kept);
     for (std::size_t at = 0; at < holder.baseline.size(); ++at) {
-        const identity& value = holder.baseline[at].value;
-        if (value.node() != nullptr && !std::ranges::binary_search(kept, value.node())) {
-            value.node()->parents.remove(&holder);
+        const auto& [key, value] = holder.baseline[at];
+        for (state_node* node : {key.node(), value.node()}) {
+            if (node != nullptr && !std::ranges::binary_search(kept, node)) {
+                node->parents.remove(&holder);
+            }
         }
         if (at >= baseline.size() || baseline[at].value.lookup() != value.lookup()) {
             holder.indexable = std::min(holder.indexable, static_cast<std::uint32_t>(at));

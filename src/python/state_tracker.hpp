@@ -104,7 +104,8 @@ private:
     void descend();
     liveness* new_liveness(bool is_alive);
     state_entry record(state_holder& parent, const held& live);
-    identity key_identity(PyObject* key);
+    identity record_key(state_holder& parent, PyObject* key);
+    identity record_value(state_holder& parent, const held& live);
     state_node* node_for(PyObject* object, bool may_be_weak);
     bool is_entered(const state_holder& parent, PyObject* value, int depth);
     bool is_entered_function(const state_holder& parent, PyObject* value, int depth);
@@ -112,7 +113,6 @@ private:
     const state_module* home_of(PyObject* function) const;
     bool belongs_elsewhere(PyObject* module_name) const;
     void enter(state_node& node, state_module& module);
-    void enter_key(state_holder& parent, state_node* key);
     void enter_fields(state_node& function);
     void enter_instance(state_node& node);
     void enter_weak_container(state_node& node);

@@ -1,5 +1,6 @@
 // The state tracker's walk through a module that has just been imported.
 
+#include "python/cache_clearings.hpp"
 #include "python/state_digest.hpp"
 #include "python/state_tracker.hpp"
 
@@ -119,18 +120,6 @@ state_node* state_tracker::node_for(PyObject* object, bool may_be_weak) {
     return &node;
 }
 
-identity state_tracker::key_identity(PyObject* key) {
-    if (key == nullptr || is_plain_key(key)) {
-        return identity::of_plain_key(key);
-    }
-    // A weak reference gives the key back, for a path or to tell a worker that it was removed.
-    const bool is_opaque = m_policy.treat(Py_TYPE(key)) == state_policy::treatment::opaque;
-    if (PyType_SUPPORTS_WEAKREFS(Py_TYPE(key)) && !is_opaque && !PyFrozenSet_Check(key)) {
-        return identity::of_node(node_for(key, true));
-    }
-    return identity::of_digest(key);
-}
-
 // A class or function is entered from its own package, so that its path starts there.
 bool state_tracker::belongs_elsewhere(PyObject* module_name) const {
     if (module_name == nullptr || !PyUnicode_CheckExact(module_name)) {
@@ -244,30 +233,42 @@ bool state_tracker::is_entered(const state_holder& parent, PyObject* value, int 
     return !is_namespace(value) && m_policy.treat(Py_TYPE(value)) != state_policy::treatment::leave;
 }
 
-// No path leads to an object that is only a dict's key, so the dict has to carry its changes.
-void state_tracker::enter_key(state_holder& parent, state_node* key) {
-    if (key == nullptr || parent.how != access::item || is_code(key->address) ||
-        m_foreign.contains(key->address) || !is_entered(parent, key->address, 0)) {
-        return;
-    }
-    key->parents.add(&parent);
-    if (key->module == nullptr) {
-        key->position = static_cast<std::uint32_t>(parent.baseline.size());
-        enter(*key, *parent.owner->module);
-    }
+state_entry state_tracker::record(state_holder& parent, const held& live) {
+    identity key = record_key(parent, live.key);
+    return {std::move(key), record_value(parent, live)};
 }
 
-state_entry state_tracker::record(state_holder& parent, const held& live) {
-    state_entry entry{key_identity(live.key), identity()};
+// No path leads to an object that is only a dict's key, or is only inside one. It is entered all
+// the same, and the dict carries its changes.
+identity state_tracker::record_key(state_holder& parent, PyObject* key) {
     // A weak container's references are kept, since a later one would get a freed one's address.
-    if (parent.is_weak() && PyWeakref_CheckRef(live.value)) {
-        return {std::move(entry.key), identity::of_plain_key(live.value)};
+    if (key == nullptr || is_plain_key(key) || (parent.is_weak() && PyWeakref_CheckRef(key))) {
+        return identity::of_plain_key(key);
     }
-    if (parent.is_weak() && live.key != nullptr && PyWeakref_CheckRef(live.key)) {
-        entry.key = identity::of_plain_key(live.key);
+    // A weak reference gives the key back, for a path or to tell a worker that it was removed.
+    const bool is_weak = PyType_SUPPORTS_WEAKREFS(Py_TYPE(key)) && !PyFrozenSet_Check(key) &&
+                         m_policy.treat(Py_TYPE(key)) != state_policy::treatment::opaque;
+    const bool may_change = parent.how == access::item && !is_code(key) &&
+                            !m_foreign.contains(key) && is_entered(parent, key, 0);
+    if (!is_weak && !may_change) {
+        return identity::of_digest(key);
     }
-    enter_key(parent, entry.key.node());
+    state_node& node = *node_for(key, is_weak);
+    if (may_change) {
+        node.parents.add(&parent);
+    }
+    if (may_change && node.module == nullptr) {
+        node.position = static_cast<std::uint32_t>(parent.baseline.size());
+        enter(node, *parent.owner->module);
+    }
+    return identity::of_node(&node);
+}
+
+identity state_tracker::record_value(state_holder& parent, const held& live) {
     PyObject* value = live.value;
+    if (parent.is_weak() && PyWeakref_CheckRef(value)) {
+        return identity::of_plain_key(value);
+    }
     const bool is_own =
         parent.how == access::attribute &&
         (m_policy.is_bookkeeping(live.key) ||
@@ -275,32 +276,32 @@ state_entry state_tracker::record(state_holder& parent, const held& live) {
     // A worker's import of an installed module may not find the object, as a template's cannot.
     const bool is_unreachable = !parent.owner->module->is_local && m_foreign.contains(value) &&
                                 living_node(value) == nullptr;
-    if (is_own || is_unreachable || !is_entered(parent, value, 0)) {
-        if (!is_own && !is_unreachable) {
-            summarise(parent, value);
-        }
-        entry.value = identity::of_value(value);
-        return entry;
+    if (is_own || is_unreachable) {
+        return identity::of_value(value);
+    }
+    if (!is_entered(parent, value, 0)) {
+        summarise(parent, value);
+        return identity::of_value(value);
     }
     // numpy refuses to resize an array, and torch to swap a tensor, that has a weak reference.
     const bool is_opaque = m_policy.treat(Py_TYPE(value)) == state_policy::treatment::opaque;
     state_node& node = *node_for(value, !is_opaque);
     node.parents.add(&parent);
-    if (node.module == nullptr) {
-        node.position = static_cast<std::uint32_t>(parent.baseline.size());
-        node.is_foreign = m_foreign.contains(value);
-        enter(node, *parent.owner->module);
-        if (PyFunction_Check(value)) {
-            if (node.module->is_local || m_late.contains(value) ||
-                has_mutable_fields(parent, value, 0)) {
-                enter_fields(node);
-            } else if (has_fields(value)) {
-                summarise(parent, value);
-            }
+    if (node.module != nullptr) {
+        return identity::of_node(&node);
+    }
+    node.position = static_cast<std::uint32_t>(parent.baseline.size());
+    node.is_foreign = m_foreign.contains(value);
+    enter(node, *parent.owner->module);
+    if (PyFunction_Check(value)) {
+        if (node.module->is_local || m_late.contains(value) ||
+            has_mutable_fields(parent, value, 0)) {
+            enter_fields(node);
+        } else if (has_fields(value)) {
+            summarise(parent, value);
         }
     }
-    entry.value = identity::of_node(&node);
-    return entry;
+    return identity::of_node(&node);
 }
 
 void state_tracker::enter(state_node& node, state_module& module) {
@@ -397,7 +398,11 @@ void state_tracker::descend() {
         PyObject* container = m_unentered.front().container.ptr();
         read_content(holder.how, container, live);
         blank_out_changes(holder, live);
-        holder.version = holder.has_dict() ? version_of(container) : 0;
+        if (holder.has_dict()) {
+            holder.version = version_of(container);
+        } else if (holder.how == access::cached) {
+            holder.version = clearings_of(container);
+        }
         // A set has another order in each process.
         holder.indexable = PyAnySet_Check(container) ? 0 : static_cast<std::uint32_t>(live.size());
         holder.baseline.reserve(live.size());

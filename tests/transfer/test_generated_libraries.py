@@ -23,8 +23,10 @@ class {slotted}:
     def __init__(self, first, second): self.{a}, self.{b} = first, second
 
 def {show}(value, seen):
-    if isinstance(value, (int, float, str, tuple, type(None), itertools.count)):
+    if isinstance(value, (int, float, str, type(None), itertools.count)):
         return repr(value)
+    if isinstance(value, tuple):
+        return tuple({show}(each, seen) for each in value)
     if id(value) in seen:
         return seen[id(value)][0]
     seen[id(value)] = len(seen), value
@@ -78,7 +80,8 @@ def {edit}(value, seed, new):
         inner = ()
         if isinstance(value, (list, collections.deque)): inner = value
         elif isinstance(value, dict):
-            inner = [*value.values(), *(key for key in value if isinstance(key, {plain}))]
+            keys = [key[0] if type(key) is tuple else key for key in value]
+            inner = [*value.values(), *(k for k in keys if isinstance(k, ({plain}, {slotted})))]
         elif isinstance(value, weakref.WeakKeyDictionary): inner = value.values()
         elif isinstance(value, set): inner = value
         elif isinstance(value, {plain}): inner = [v for _, v in sorted(vars(value).items())]
@@ -151,6 +154,8 @@ class Library:
                 [
                     f"{{(int, 'key'): {first}, frozenset([str]): {second}}}",
                     f"{{{instance}: {second}}}",
+                    f"{{({instance}, 1): {second}}}",
+                    f"{{{prefix}{words['slotted']}({first}, 0): {second}}}",
                     f"{{{instance}}}",
                     f"weakref.WeakKeyDictionary({{{prefix}ANCHORS[{draw.randrange(3)}]: {first}}})",
                     f"weakref.WeakValueDictionary({{1: {prefix}ANCHORS[{draw.randrange(3)}]}})",

@@ -10,6 +10,10 @@ import array, collections, enum, functools, io, random, weakref
 class Item:
     def __init__(self, number): self.number = number
 
+class Slotted:
+    __slots__ = ("number",)
+    def __init__(self, number): self.number = number
+
 def counted(function):
     calls = 0
     @functools.wraps(function)
@@ -85,6 +89,8 @@ def load():
     global _loaded
     _loaded = _loaded or ROOT
     return _loaded, _by_key.setdefault("key", ROOT)
+@functools.cache
+def cached_root(): return ROOT
 def configure(root):
     global ROOT, _loaded
     ROOT, _loaded = root, None
@@ -92,6 +98,7 @@ def configure(root):
 
 ALL = {chain(30)}
 ACTIVE, DICE, DEFAULTS = set(ALL), {Item(random.Random())}, weakref.WeakSet([Item])
+PAIRED, SLOTTED = {(Item(1), "a"): None, "b": None}, {Slotted([1]): None, (0, Slotted(1)): None}
 KEYED, ARRAYS = {Item(1): None}, {Item(array.array('i', [1]))}
 NOTES, NAMED, ALIVE = weakref.WeakKeyDictionary({Item: []}), weakref.WeakValueDictionary(), weakref.WeakSet()
 """
@@ -107,6 +114,23 @@ CASES = {
     "an object that is only a key": (
         "[each.number for each in lib.KEYED]",
         ["next(iter(lib.KEYED)).number = 2"],
+    ),
+    "an object inside a key": (
+        "[(key[0].number, value) for key, value in lib.PAIRED.items() if key != 'b']",
+        [
+            "next(iter(lib.PAIRED))[0].number = 2",
+            "lib.PAIRED[next(iter(lib.PAIRED))] = 3",
+            "del lib.PAIRED[next(iter(lib.PAIRED))]",
+        ],
+    ),
+    "keys without weak references": (
+        "[key[1].number if type(key) is tuple else key.number for key in lib.SLOTTED]",
+        [
+            "list(lib.SLOTTED)[0].number.append(2)",
+            "list(lib.SLOTTED)[1][1].number = 2",
+            "list(lib.SLOTTED)[0].number = 3",
+            "lib.SLOTTED.clear()",
+        ],
     ),
     "a tuple of classes as a key": ("lib.BY_TYPES", ["lib.BY_TYPES[int, str].append(1)"]),
     "a member of a set": (
@@ -286,6 +310,43 @@ def test_resetting_a_modules_caches_resets_a_live_workers(start_kernel, tmp_path
     assert kernel.value("live.apply(lib.load), lib.load()") == (("a", "a"),) * 2
     kernel.run("lib.configure('b')")
     assert kernel.value("live.apply(lib.load)") == ("b", "b")
+
+
+@pytest.mark.parametrize("workers", ["clean", "forked"])
+def test_clearing_a_cache_that_only_workers_have_filled_clears_theirs(
+    start_kernel, tmp_path, workers
+):
+    kernel = start(start_kernel, tmp_path, "installed", workers)
+    kernel.run("""
+        import functools
+        @functools.cache
+        def own_root(): return lib.ROOT
+        class Reader:
+            @staticmethod
+            @functools.lru_cache(maxsize=4)
+            def root(): return lib.ROOT
+        look = lambda: own_root() + Reader.root() + lib.cached_root()
+        later = mp.Pool(1)
+    """)
+    seen = "{live.apply(look), later.apply(look)}"
+    assert kernel.value(seen) == {"aaa"}
+    for statements, expected in [
+        ("lib.ROOT = 'b'", "aaa"),
+        ("own_root.cache_clear()", "baa"),
+        ("Reader.root.cache_clear()", "bba"),
+        ("lib.cached_root.cache_clear()", "bbb"),
+        ("lib.ROOT = 'c'", "bbb"),
+        ("own_root.cache_clear(), lib.cached_root.cache_clear()", "cbc"),
+    ]:
+        kernel.run(statements)
+        assert kernel.value(seen) == {expected}, statements
+    kernel.run("""
+        roots = []
+        for lib.ROOT in "defghi":
+            own_root.cache_clear(), lib.cached_root.cache_clear()
+            roots.append(live.apply(look))
+    """)
+    assert kernel.value("roots") == [f"{root}b{root}" for root in "defghi"]
 
 
 @pytest.mark.parametrize("workers", ["clean", "forked"])

@@ -26,6 +26,7 @@ OPAQUE = "?"
 # These attributes of a class follow from its others, and hold addresses or line numbers.
 _DERIVED = frozenset(
     [
+        kinds.CLEARINGS,
         *("__firstlineno__", "__annotate_func__", "__annotations_cache__", "_value2member_map_"),
         *("__pydantic_core_schema__", "__pydantic_validator__", "__pydantic_serializer__"),
         *("__pydantic_parent_namespace__", "__pydantic_setattr_handlers__", "__signature__"),

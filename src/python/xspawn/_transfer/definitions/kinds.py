@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from xspawn import _core
 from xspawn._base import imports, roles
 from xspawn._stored import stored
 from xspawn._transfer.model import annotations, registry
@@ -218,19 +219,39 @@ class _Function(_WithAttributes):
             setattr(obj, name, None)
 
 
+CLEARINGS = "(clearings)"
+
+
 @stored
 def _new_cached(function: Callable[..., object], maxsize: int | None, typed: bool) -> object:
     return functools.lru_cache(maxsize, typed)(function)
 
 
 class _Cached(_WithAttributes):
-    """The kind of a functools.lru_cache. Its entries are not sent, so a worker's starts empty."""
+    """The kind of a functools.lru_cache. Its entries are not sent, so a worker's starts empty.
+
+    Once the cache has been cleared, the number of its clearings is a binding too. A live worker
+    thus empties its own cache whenever the notebook does.
+    """
 
     made_anew = ("cache_parameters", "__wrapped__")
 
     def recipe(self, obj: "functools._lru_cache_wrapper[object]") -> Recipe:
         parameters = obj.cache_parameters()
         return _new_cached, (obj.__wrapped__, parameters["maxsize"], parameters["typed"])
+
+    def names(self, obj: Any) -> list[str]:
+        names = super().names(obj)
+        return [*names, CLEARINGS] if _core.clearings_of(obj) else names
+
+    def read(self, obj: Any, name: str) -> object:
+        return _core.clearings_of(obj) if name == CLEARINGS else super().read(obj, name)
+
+    def write(self, obj: Any, name: str, value: object) -> None:
+        if name == CLEARINGS:
+            type(obj).cache_clear(obj)
+        else:
+            super().write(obj, name, value)
 
 
 class _Dispatcher(_WithAttributes):

@@ -52,12 +52,18 @@ class Change(NamedTuple):
     container: Any
     entries: list[ChangedEntry]
     removed: list[Any]  # The keys that the import made and that are gone.
-    is_whole: bool  # Whether the entries and removed keys tell only part of the change.
+    is_incomplete: bool  # Whether the entries and removed keys tell only part of the change.
+    is_carrier: bool  # Whether an object inside it has changed, to which no path leads.
     is_reordered: bool
     moment: int
     serial: int
     removal_moment: int
     removal_serial: int
+
+    @property
+    def is_whole(self) -> bool:
+        """Tell whether the whole container has to be sent."""
+        return self.is_incomplete or self.is_carrier
 
     @property
     def holder(self) -> object:

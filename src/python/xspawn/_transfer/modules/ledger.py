@@ -45,10 +45,10 @@ class _Offer(NamedTuple):
 def _is_same_content(payload: Payload, place: Place) -> bool:
     """Tell whether a payload holds the very objects that a place does, or equal plain values."""
     _, _, content, serial = payload
-    if content is place.content:
-        return True
     if serial != place.serial or len(content) != len(place.content):
         return False
+    if content is place.content:
+        return True
     return all(
         old is new or (places.is_plain(new, depth=0) and type(old) is type(new) and old == new)
         for old, new in zip(content, place.content, strict=True)

@@ -14,6 +14,7 @@ import sys
 import weakref
 from typing import Any
 
+from xspawn import _core
 from xspawn._transfer.model import classes, paths
 
 # This has, by id, the generators of the `random` module that were last given a seed or a state.
@@ -42,14 +43,9 @@ def is_seeded_by_the_system(bits: Any) -> bool:
     return type(entropy) is int and entropy >> 96 != 0
 
 
-def _is_iterator(obj: object) -> bool:
-    """Tell whether an opaque object is an iterator. One is listed only once it has moved."""
-    return type(obj).__module__ in ("builtins", "itertools") and hasattr(type(obj), "__next__")
-
-
 def is_stuck_iterator(obj: object) -> bool:
     """Tell whether an opaque object is an iterator that cannot be sent, such as a generator."""
-    if not _is_iterator(obj) or type(obj) is itertools.count:
+    if not _core.is_native_iterator(obj) or type(obj) is itertools.count:
         return False
     try:
         obj.__reduce__()
@@ -141,7 +137,7 @@ def put_whole(old: Any, new: Any) -> bool:
         old[:] = new
     elif isinstance(old, list | dict | set | collections.deque):
         refill(old, new)
-    elif _is_iterator(old):
+    elif _core.is_native_iterator(old):
         return False
     elif hasattr(old, "__setstate__"):
         old.__setstate__(new.__reduce_ex__(pickle.HIGHEST_PROTOCOL)[2])

@@ -154,7 +154,7 @@ class Places:
             return [self._whole_place(change, "frozen", ())]
         if change.how == "item":
             if is_installed and paths.package_of(change.module) in listed.WITH_CACHING_KEYS:
-                change = change._replace(is_whole=False)
+                change = change._replace(is_carrier=False)
             return [self._items(change)]
         if change.how == "members" and listed.is_shallow_registry(change.module, change.steps):
             return [self._users_members(change)]

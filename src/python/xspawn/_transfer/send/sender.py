@@ -76,13 +76,13 @@ class Sender:
         """Begin a hand-over. Unless it is `exact`, large values may go unchecked (trust.py)."""
         self._exact = exact
         self._trust.begin(watch.current.run if watch.current else 0)
-        views.current, self._views.regions = self._views, None
+        views.current = self._views
+        self._views.begin()
 
     def end(self) -> bool:
         """End a hand-over, and return False if what was packed must be packed again."""
         self._trust.end()
-        if again := self._views.found_too_late:
-            self._views.found_too_late = False
+        if again := self._views.end():
             self.forget()
         elif self.inheritance and self._finds_inherited_objects(self.inheritance):
             again = True

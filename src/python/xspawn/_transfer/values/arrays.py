@@ -119,6 +119,8 @@ def _reduce(array: Any) -> reducers.Reduced | None:
     if type(array) not in (numpy.ndarray, numpy.memmap) or array.dtype.hasobject or not array.size:
         return None
     base = _base(array)
+    if type(base) is numpy.ndarray and base.flags.forc and base.flags.writeable:
+        views.current.overlaps.note_array(base)
     sends_base = True
     if base.nbytes > 1 << 20 and not isinstance(base, numpy.memmap) and not _shared_memory_of(base):
         is_small = 8 * array.nbytes < base.nbytes
@@ -129,10 +131,12 @@ def _reduce(array: Any) -> reducers.Reduced | None:
         order = "C" if array.flags.c_contiguous else "F"
         mode = "r" if array.mode == "r" else "r+"
         return numpy.memmap, (array.filename, array.dtype, mode, array.offset, array.shape, order)
-    if array.flags.forc and (shared := _shared_memory_of(array)):
+    if not array.flags.forc:
+        return None
+    if memory := _shared_memory_of(array) or views.current.overlaps.memory_for(array):
         layout = array.shape, array.strides, array.dtype
-        return _new_array_over, (shared, *layout, array.flags.writeable)
-    return _reduce_whole(array) if type(array) is numpy.ndarray and array.flags.forc else None
+        return _new_array_over, (memory, *layout, array.flags.writeable)
+    return _reduce_whole(array) if type(array) is numpy.ndarray else None
 
 
 reducers.register("numpy.ndarray", _reduce)

@@ -126,6 +126,10 @@ def _reduce_storage(storage: "torch.UntypedStorage") -> reducers.Reduced:
     borrowed = device.type == "cpu" and not storage.resizable() and not storage.is_shared()
     if borrowed and (shared := views.current.shared_bytes(storage.data_ptr(), storage.nbytes())):
         return _new_storage_over, (shared,)
+    if borrowed and storage.nbytes():
+        views.current.overlaps.note_storage(storage)
+        if memory := views.current.overlaps.memory_for(storage):
+            return _new_storage_over, (memory,)
     return _new_storage, (host_bytes(storage), str(device))
 
 

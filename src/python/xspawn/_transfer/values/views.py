@@ -12,6 +12,7 @@ from typing import Any
 from xspawn import _core
 from xspawn._os.this import system
 from xspawn._stored import stored
+from xspawn._transfer.values.overlaps import Overlaps
 from xspawn._transfer.values.reducers import Reduced, remarks
 
 # `share_memory_` sets this attribute on a torch storage. `is_shared` cannot tell the user's intent,
@@ -70,16 +71,29 @@ class Views:
         self._copied: set[int] = set()  # Of each of these bases, only one view's items were sent.
         self._joined: set[int] = set()  # The bases that have several views.
         # This is true if a view was copied before a second view of its base turned up.
-        self.found_too_late = False
+        self._found_too_late = False
         # The shared mappings, read once in each hand-over.
         self.regions: list[dict[str, Any]] | None = None
+        self.overlaps = Overlaps()
+
+    def begin(self) -> None:
+        """Begin a hand-over."""
+        self.regions = None
+        self.overlaps.begin()
+
+    def end(self) -> bool:
+        """End a hand-over, and tell whether it has copied something that must go as a view."""
+        overlapping = self.overlaps.end()
+        self._joined.update(map(id, overlapping))
+        has_copied, self._found_too_late = self._found_too_late, False
+        return has_copied or bool(overlapping)
 
     def sees_whole(self, view: object, base: object, is_small: bool) -> bool:
         """Note that `view`, which may be the base itself, is sent. Tell if the base must go."""
         key = id(base)
         if self._first.setdefault(key, id(view)) != id(view):
             self._joined.add(key)
-            self.found_too_late |= key in self._copied
+            self._found_too_late |= key in self._copied
             self._copied.discard(key)
         if is_small and key not in self._joined:
             self._copied.add(key)
