@@ -110,6 +110,7 @@ void bind_descriptors(py::module_& module) {
                                            "empty file", "read file",  "written file"};
     py::class_<open_descriptor>(module, "OpenDescriptor")
         .def_readonly("fd", &open_descriptor::fd)
+        .def_readonly("offset", &open_descriptor::offset)
         .def_readonly("is_writable", &open_descriptor::is_writable)
         .def_property_readonly("name",
                                [](const open_descriptor& self) { return to_text(self.name); })

@@ -162,6 +162,13 @@ py::object state_tracker::path_of(py::handle object) {
     return node != nullptr && !node->is_foreign ? path_to(*node) : py::none();
 }
 
+void state_tracker::disown(py::handle object) {
+    state_node* node = m_nodes_by_address.find(object.ptr());
+    if (!m_is_busy && node != nullptr && node->is(object.ptr())) {
+        node->parents = {};
+    }
+}
+
 // Lists the nearest containers that have a path and still lead to a node without one, such as a
 // member of a set. The search leaves out the nodes that are in `searched`, and adds its own.
 std::vector<state_holder*> state_tracker::carriers_of(state_node& node, node_set& searched) {

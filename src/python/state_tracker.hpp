@@ -62,6 +62,9 @@ public:
     py::list opaque_objects(const packages& wanted);
     // Marks the containers that lead to such an object, which are sent whole from then on.
     void carry(py::handle object);
+    // No path leads to or through this object any more, since a new process has another in its
+    // place.
+    void disown(py::handle object);
     // The (module, steps) by which a new process finds its own of this object, or None.
     py::object path_of(py::handle object);
     // A quick test, which is true of each object that has a path.

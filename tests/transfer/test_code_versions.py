@@ -215,3 +215,57 @@ class Config:
     kernel.run(SAVE + f"save('m.py', {source!r})")
     kernel.run("import m\nconfig = m.Config()\nconfig.rate = 3\nimportlib.reload(m)")
     assert kernel.value("in_worker(lambda: (config.rate, type(config)() is config))") == (3, True)
+
+
+SETTINGS = """
+def save_settings(number):
+    save("settings.py", f'''
+import functools
+RATE, NAMES = {number}, ["v{number}"]
+def load(seen=[]): return {number}, len(seen)
+@functools.cache
+def slow(key): return {number}
+''')
+    os.utime("settings.py", (2e9 + 10 * number,) * 2)
+save_settings(1)
+USER = '''
+import settings
+from settings import RATE, NAMES, load, slow
+DOUBLE = 2 * settings.RATE
+def look(rate=RATE): return rate, DOUBLE, NAMES, load(), slow("a"), slow("b"), settings.RATE
+'''
+save("early.py", USER), save("late.py", USER)
+"""
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+@pytest.mark.parametrize("reload", ["%autoreload 2", "importlib"])
+def test_a_module_keeps_what_it_copied_before_a_reload(kernel, method, reload):
+    kernel.run(SAVE + SETTINGS + f"mp.set_start_method({method!r})")
+    if reload != "importlib":
+        kernel.run(f"%load_ext autoreload\n{reload}")
+    kernel.run("import settings, early\nearly.slow('a'), early.NAMES.append('mine')")
+    kernel.run("pool = mp.Pool(1)\npool.apply(early.look)")
+    kernel.run("def look(): return early.look(), late.look(), settings.slow('a'), settings.NAMES")
+    for number in (2, 3):
+        kernel.run(f"save_settings({number})")
+        kernel.run("importlib.reload(settings)" if reload == "importlib" else "pass")
+        kernel.run("import late")
+        in_rank = "xspawn.launch(in_worker, [look], nprocs=1)[0]"
+        out = kernel.run(f"found = [in_worker(look), pool.apply(look), {in_rank}]")
+        assert (kernel.value("found"), out.text) == ([kernel.value("look()")] * 3, "")
+    assert kernel.value("early.RATE, late.RATE, settings.RATE, early.slow('b')") == (1, 2, 3, 1)
+    kernel.run("importlib.reload(early)")
+    assert kernel.value("in_worker(early.look)") == (3, 6, ["v3"], (3, 0), 3, 3, 3)
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_reload_puts_back_a_value_that_workers_were_sent(kernel, method):
+    kernel.run(SAVE + SETTINGS + f"mp.set_start_method({method!r})")
+    kernel.run(
+        "import settings\nsettings.RATE = 7\npool = mp.Pool(1)\nrate = lambda: settings.RATE"
+    )
+    assert kernel.value("pool.apply(rate), in_worker(rate)") == (7, 7)
+    kernel.run("importlib.reload(settings)\nimport late")
+    kernel.run("look = lambda: (settings.RATE, late.RATE)")
+    assert kernel.value("pool.apply(look), in_worker(look)") == ((1, 1), (1, 1))

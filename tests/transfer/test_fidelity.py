@@ -472,16 +472,17 @@ def test_arrays_and_tensors_over_shared_memory_stay_shared(notebook):
         raw, locked = mp.RawArray("d", 4), mp.Array("d", 4)
         views = [np.ndarray(500_000, buffer=segment.buf)[1000:1002], np.frombuffer(raw)[1:], np.ctypeslib.as_array(raw),
                  np.frombuffer(locked.get_obj()).reshape(2, 2).T[1], torch.zeros(2).share_memory_().numpy(),
-                 torch.from_numpy(np.frombuffer(mp.RawArray("d", 2)))]
+                 torch.from_numpy(np.frombuffer(mp.RawArray("d", 2))), torch.zeros(3, 2).share_memory_()[:, 1].numpy()]
         moved = torch.zeros(1)
-        run_process(id, moved)
+        mover = mp.get_context("spawn").Process(target=id, args=(moved,))
+        mover.start(), mover.join()
         private = moved.numpy()
         def bump():
             for view in (*views, private):
                 view[0] += 1
         in_worker(bump)
         run_process(lambda: in_worker(bump))
-        assert [float(view[0]) for view in (*views, private)] == [2] * 6 + [0]
+        assert [float(view[0]) for view in (*views, private)] == [2] * 7 + [0]
         nameless = np.frombuffer(mmap.mmap(-1, 8))
         del views; segment.unlink()
     """)

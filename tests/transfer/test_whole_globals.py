@@ -298,6 +298,17 @@ def test_every_attribute_arrives(notebook, name):
     assert out.text == ""
 
 
+def test_a_device_holds_in_workers_for_as_long_as_its_block(kernel):
+    kernel.run("""
+        import torch
+        weights, pool = torch.ones(2), mp.Pool(1)
+        def look(): return torch.zeros(1).device.type, weights.tolist()
+        with torch.device("meta"): inside = pool.apply(look), in_worker(look)
+    """)
+    assert kernel.value("inside") == (("meta", [1, 1]),) * 2
+    assert kernel.value("pool.apply(look)") == ("cpu", [1, 1])
+
+
 def test_autocast_holds_in_workers_for_as_long_as_its_block(kernel):
     kernel.run("""
         import torch

@@ -258,6 +258,36 @@ def test_forks_share_the_offset_of_a_file_that_they_write_and_not_of_one_that_th
     """)
 
 
+@pytest.mark.parametrize("mode", ["w", "wb", "w+"])
+def test_forks_leave_alone_a_file_that_a_thread_is_writing(start_kernel, mode):
+    kernel = start_kernel()
+    kernel.run(f"""
+        import itertools, threading, time
+        log, done = open("log.txt", {mode!r}), threading.Event()
+        def write():
+            for number in itertools.count():
+                line = f"{{number}}\\n"
+                log.write(line.encode() if "b" in log.mode else line)
+                if number % 3 == 0:
+                    log.flush()
+                if done.is_set():
+                    return
+        writer = threading.Thread(target=write)
+        writer.start()
+        codes = []
+        for _ in range(20):
+            worker = mp.get_context("fork").Process(target=int, daemon=True)
+            worker.start()
+            worker.join(5)
+            codes.append(worker.exitcode)
+            if codes[-1] is None: break
+        done.set(), writer.join(), log.close()
+    """)
+    assert kernel.value("codes") == [0] * 20
+    lines = (kernel.folder / "log.txt").read_text().split()
+    assert lines == [str(number) for number in range(len(lines))]
+
+
 def test_a_fork_finalizes_nothing_of_the_notebooks(kernel):
     kernel.run("""
         import atexit, tempfile

@@ -120,7 +120,13 @@ _SINCE_FORMAT_3 = (
     "_own_constant",
     "_new_row_view",
 )
-_SINCE_FORMAT_5 = "_as_computed", "_bytes_within", "_new_array", "_register_hooks"
+_SINCE_FORMAT_5 = (
+    "_as_computed",
+    "_bytes_within",
+    "_new_array",
+    "_new_dispatcher",
+    "_register_hooks",
+)
 NAMES = {
     *OLD_SPELLINGS.values(),
     *_SINCE_FORMAT_2,

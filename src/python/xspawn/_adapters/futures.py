@@ -213,6 +213,8 @@ def _hand_over(
     method = None if type(context) is choice.Unchosen else context.get_start_method()
     with results.starting:
         pool_state.choice = pool_state.choice or choice.choose(method)
+        if not pool_state.forks:
+            pool_state.sender.replaces_fork = choice.would_fork_if_safe(method)
         try:
             # The work may change how clean workers have to start, so its hand-over comes first.
             handover = None if pool_state.forks else tasks.Handover(pool_state, call, **how)

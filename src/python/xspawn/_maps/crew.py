@@ -61,9 +61,10 @@ def choose_start(call: SendableCall, plan: MapPlan, kind: choice.Choice) -> Star
     """
     if kind.forks and not plan.nprocs:
         return Start(kind, None)
-    taken = call.take_snapshot()
-    may_fork = not (plan.nprocs or plan.uses_gpus or plan.variables)
-    if may_fork and not isinstance(roles.current, roles.Script):
+    is_script = isinstance(roles.current, roles.Script)
+    may_fork = not (plan.nprocs or plan.uses_gpus or plan.variables or is_script)
+    taken = call.take_snapshot(may_fork and choice.would_fork_if_safe(choice.chosen_method()))
+    if may_fork:
         try:
             choice.check_last_resort(_Process(), taken, is_pools=False)
         except choice.LastResort as needed:

@@ -44,8 +44,10 @@ class SendableCall:
         self._scope.clear()
         self.function = None
 
-    def take_snapshot(self) -> snapshot.Snapshot:
-        return snapshot.take(Sender(), self.roots)
+    def take_snapshot(self, replaces_fork: bool = False) -> snapshot.Snapshot:
+        sender = Sender()
+        sender.replaces_fork = replaces_fork
+        return snapshot.take(sender, self.roots)
 
 
 class CallParts(NamedTuple):

@@ -75,6 +75,11 @@ def is_users_choice(process: "Process") -> bool:
     return chosen_method(process) is not None and not (uses_default and Default.set_by_launcher)
 
 
+def would_fork_if_safe(method: str | None) -> bool:
+    """Tell whether a clean worker takes the place of a fork. `method` is the chosen one, if any."""
+    return _core.FORKS_BY_DEFAULT and method is None and bool(options.get("fork"))
+
+
 def choose(method: str | None) -> Choice:
     """Decide between a fork and a clean worker. `method` is the chosen start method, if any."""
     if method:

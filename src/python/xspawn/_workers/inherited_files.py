@@ -5,6 +5,7 @@ import contextlib
 import functools
 import os
 import weakref
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 from xspawn import _core
@@ -64,6 +65,37 @@ def flush(descriptors: list[_core.OpenDescriptor]) -> "list[IOBase]":
     return flushed
 
 
+@contextlib.contextmanager
+def _overriding(file: object, **methods: object) -> Iterator[None]:
+    """Replace some methods of one file object for a while, also for the files that wrap it."""
+    attributes = vars(file)
+    before = {name: attributes[name] for name in methods if name in attributes}
+    attributes.update(methods)
+    try:
+        yield
+    finally:
+        for name in methods:
+            del attributes[name]
+        attributes.update(before)
+
+
+def _reset_buffer(file: "IOBase", offset: int) -> None:
+    """In a fork, drop what another thread of the owner wrote to a file after the last flush.
+
+    The owner will write that itself. The thread may also have held the file's lock, which nothing
+    in the fork would release. A buffered file that is initialised again gets a new buffer and lock.
+    """
+    if isinstance(file, _io.TextIOWrapper):
+        with _overriding(file.buffer, write=len, flush=lambda: None):
+            _io.TextIOWrapper.flush(file)
+    elif isinstance(file, _io.BufferedWriter | _io.BufferedRandom):
+        base: Any = next(each for each in _BUFFERING if isinstance(file, each))
+        buffer_size = base.__sizeof__(file) - type(file).__basicsize__
+        # The file notes its position, which other processes may have moved since the fork.
+        with _overriding(file.raw, tell=lambda: offset):
+            base.__init__(file, file.raw, buffer_size)
+
+
 class _SharedWhileWriting:
     """A fork's hooks on a file that is open for both reading and writing.
 
@@ -112,16 +144,24 @@ class _SharedWhileWriting:
 
 
 class Files(NamedTuple):
-    """The open files in which a fork is to get an offset of its own."""
+    """The open files that a fork has to separate from its owner's."""
 
+    # The fork gets empty buffers for these.
+    flushed: "list[tuple[weakref.ref[IOBase], _core.OpenDescriptor]]"
+    # In these it gets an offset of its own.
     at_once: list[_core.OpenDescriptor]
     when_read: list[tuple[weakref.ref[_io.FileIO], _core.OpenDescriptor]]
 
     def unshare(self) -> None:
+        # A file that was opened too late to be flushed is the owner's alone.
+        _known[:] = [reference for reference, _ in self.flushed]
+        for reference, descriptor in self.flushed:
+            if (file := reference()) is not None and _descriptor_of(file) == descriptor.fd:
+                _reset_buffer(file, descriptor.offset)
         for descriptor in self.at_once:
             descriptor.unshare_offset()
-        for reference, descriptor in self.when_read:
-            if (raw := reference()) is not None:
+        for raw_reference, descriptor in self.when_read:
+            if (raw := raw_reference()) is not None:
                 _SharedWhileWriting(raw, descriptor).install()
 
 
@@ -131,7 +171,13 @@ def prepare() -> Files:
     if flushed := flush(descriptors):
         descriptors = _core.survey_descriptors()  # Offsets have moved.
     readable = {each.fileno(): each for each in flushed if _is_raw_and_readable(each)}
+    by_fd: dict[int | None, _core.OpenDescriptor] = {each.fd: each for each in descriptors}
     return Files(
+        flushed=[
+            (weakref.ref(file), descriptor)
+            for file in flushed
+            if (descriptor := by_fd.get(_descriptor_of(file)))
+        ],
         at_once=[each for each in descriptors if each.kind == "read file"],
         when_read=[
             (weakref.ref(readable[each.fd]), each)

@@ -285,6 +285,8 @@ class Popen(Enrolled):
             load = starts.pack_beside(process, how.snapshot)
         if load is None:
             packer = starts.Starts(pool_state.sender) if pool_state else starts.current()
+            method = choice.chosen_method(process) if choice.is_users_choice(process) else None
+            packer.sender.replaces_fork = choice.would_fork_if_safe(method)
             load = packer.pack(process)
             choice.check_last_resort(process, load.snapshot, is_pools=pool_state is not None)
             if (packed := load.snapshot.bindings[load.process]).is_unsent:  # type: ignore[index]

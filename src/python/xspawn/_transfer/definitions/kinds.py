@@ -15,6 +15,7 @@ from typing import Any
 from xspawn import _core
 from xspawn._base import imports, roles
 from xspawn._stored import stored
+from xspawn._transfer.definitions import cached_calls
 from xspawn._transfer.model import annotations, registry
 from xspawn._transfer.model.classes import CLASS, class_with_dict, is_python_class, real_dict
 from xspawn._transfer.model.registry import ABSENT, Kind, Recipe, Record
@@ -219,7 +220,16 @@ class _Function(_WithAttributes):
             setattr(obj, name, None)
 
 
-CLEARINGS = "(clearings)"
+CLEARINGS, ENTRIES = "(clearings)", "(entries)"
+
+
+def _wraps_function(wrapper: Any) -> bool:
+    """Tell whether a wrapper's skeleton can be made around what it wraps.
+
+    Any other callable is a value and has to be a binding. It may well lead back to its wrapper, as
+    the method in `self.get = functools.cache(self._get)` does.
+    """
+    return type(wrapper.__wrapped__) is types.FunctionType
 
 
 @stored
@@ -228,7 +238,7 @@ def _new_cached(function: Callable[..., object], maxsize: int | None, typed: boo
 
 
 class _Cached(_WithAttributes):
-    """The kind of a functools.lru_cache. Its entries are not sent, so a worker's starts empty.
+    """The kind of a functools.lru_cache. Only capture.py adds the binding with its entries.
 
     Once the cache has been cleared, the number of its clearings is a binding too. A live worker
     thus empties its own cache whenever the notebook does.
@@ -238,20 +248,38 @@ class _Cached(_WithAttributes):
 
     def recipe(self, obj: "functools._lru_cache_wrapper[object]") -> Recipe:
         parameters = obj.cache_parameters()
-        return _new_cached, (obj.__wrapped__, parameters["maxsize"], parameters["typed"])
+        function = obj.__wrapped__ if _wraps_function(obj) else functools.partial(id)
+        return _new_cached, (function, parameters["maxsize"], parameters["typed"])
 
     def names(self, obj: Any) -> list[str]:
-        names = super().names(obj)
+        names = super().names(obj) if _wraps_function(obj) else [*super().names(obj), "__wrapped__"]
         return [*names, CLEARINGS] if _core.clearings_of(obj) else names
 
     def read(self, obj: Any, name: str) -> object:
+        if name == ENTRIES:
+            return cached_calls.taken_from(obj)
         return _core.clearings_of(obj) if name == CLEARINGS else super().read(obj, name)
 
     def write(self, obj: Any, name: str, value: object) -> None:
         if name == CLEARINGS:
             type(obj).cache_clear(obj)
+        elif name == ENTRIES:
+            cached_calls.give(obj, value)
         else:
+            if name == "__wrapped__":
+                _core.swap_cached_function(obj, obj.__wrapped__, value)
             super().write(obj, name, value)
+
+    def title(self, record: Record, name: str) -> str:
+        return f"{record.name}(…)" if name == ENTRIES else super().title(record, name)
+
+
+@stored
+def _new_dispatcher(*titles: str) -> object:
+    """Make a dispatcher that has yet to get even its first overload."""
+    made: Any = functools.singledispatch(functools.partial(id))
+    made.__name__, made.__qualname__, made.__module__, made.__doc__ = titles
+    return made
 
 
 class _Dispatcher(_WithAttributes):
@@ -264,7 +292,12 @@ class _Dispatcher(_WithAttributes):
     made_anew = ("register", "dispatch", "_clear_cache", "__wrapped__")
 
     def recipe(self, obj: Any) -> Recipe:
-        return functools.singledispatch, (obj.__wrapped__,)
+        if _wraps_function(obj):
+            return functools.singledispatch, (obj.__wrapped__,)
+        return _new_dispatcher, (obj.__name__, obj.__qualname__, obj.__module__, obj.__doc__)
+
+    def names(self, obj: Any) -> list[str]:
+        return super().names(obj) if _wraps_function(obj) else [*super().names(obj), "__wrapped__"]
 
     def read(self, obj: Any, name: str) -> object:
         return list(obj.registry.items()) if name == "registry" else super().read(obj, name)
@@ -378,7 +411,7 @@ FREE_VARIABLE = _FreeVariable()
 FUNCTION = _Function()
 SENTINEL = _Sentinel()
 START = _Start()
-_CACHED = _Cached()
+CACHED = _Cached()
 _DISPATCHER = _Dispatcher()
 _TYPE_FORM = _TypeForm()
 _ALIAS = _Alias()
@@ -390,7 +423,7 @@ BY_NAME: dict[str, Kind] = {
     "_Function": FUNCTION,
     "_Class": CLASS,
     "_Sentinel": SENTINEL,
-    "_Cached": _CACHED,
+    "_Cached": CACHED,
     "_Dispatcher": _DISPATCHER,
     "_TypeForm": _TYPE_FORM,
     "_Alias": _ALIAS,
@@ -401,7 +434,7 @@ NAMES = {kind: name for name, kind in BY_NAME.items()}
 _DISPATCHER_CODE = functools.singledispatch(id).__code__  # type: ignore[attr-defined]
 # pickle looks the instances of these types up by name, as it does functions.
 _FOUND_BY_NAME: dict[type, Kind] = {
-    type(functools.lru_cache(id)): _CACHED,
+    type(functools.lru_cache(id)): CACHED,
     **{
         getattr(typing, name): _TYPE_FORM
         for name in ("TypeVar", "ParamSpec", "TypeVarTuple", "NewType", "TypeAliasType")

@@ -96,14 +96,17 @@ class Packer(pickle.Pickler):
         store: bool,
         locate: reducers.Reducer | None = None,
         is_argument: bool = False,
+        copies_host_tensors: bool = False,
     ) -> None:
         """Prepare to pack a value.
 
         `subject` gives the value's title for a message. With `store`, large parts go to the value
         store and not into the pickle. `locate` reduces the objects of which a receiver has its own.
         With `is_argument`, objects keep the meaning that multiprocessing gives them in a process's
-        arguments.
+        arguments. `copies_host_tensors` makes an exception of the CPU tensors among them. To share
+        one, torch would move it, and free the memory that its `numpy()` arrays show.
         """
+        self._copies_host_tensors = copies_host_tensors
         self._locate, self._is_argument = locate, is_argument
         self.store_buffer = buffers.store
         self._root: object = None
@@ -440,6 +443,8 @@ class Packer(pickle.Pickler):
             return None
         if str(cls.__module__).startswith("torch") and not obj.__class__.__name__.endswith("Event"):
             if copies_device_tensors.get() and device_tensors.is_on_device(obj):
+                return None
+            if self._copies_host_tensors and not tensors.needs_torch_to_share(obj):
                 return None
             if self._shares_tensors is False or (hasattr(obj, "is_leaf") and not obj.is_leaf):
                 return None

@@ -39,10 +39,11 @@ class Part:
     title: str
     cell: str
     is_argument: bool = False
+    copies_tensors: bool = False  # The same argument is packed otherwise where this differs.
 
     @property
     def name(self) -> str:
-        return str(id(self.obj))
+        return f"{id(self.obj)} copied" if self.copies_tensors else str(id(self.obj))
 
 
 _named = weakref.WeakValueDictionary[str, Part]()

@@ -68,7 +68,8 @@ def _apply(name: str) -> None:
     else:
         steps, how, content, serial = value
         with rewinding.clock.apart():
-            putting.carry_out(putting.Put(name, module, steps, how, content, bool(serial)))
+            number = binding_names.number_of(name)
+            putting.carry_out(putting.Put(number, module, steps, how, content, bool(serial)))
         if serial or how in ("whole", "count"):
             _tracked.add(name)
 

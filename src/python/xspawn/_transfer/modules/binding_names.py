@@ -48,6 +48,12 @@ def of_place(module: str, number: str, title: str) -> str:
     return f"{module} {number} {title}"
 
 
+def number_of(name: str) -> str:
+    """Return a place's PID.NUMBER, which stays the same if its path moves to another module."""
+    _, number, *_ = name.split(" ")
+    return number
+
+
 def of(module: str, sort: Sort, *details: object) -> str:
     """Name a binding that is not a place."""
     return " ".join([module, sort.value, *map(str, details)])

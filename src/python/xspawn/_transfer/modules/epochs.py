@@ -2,7 +2,7 @@
 
 After `import config, data; config.SIZE = 64`, a `from config import SIZE` in data.py has the old
 value. A worker imports `data` when it first needs it, so it has to turn `config` back for that time
-(rewinding.py). An *epoch* is a run of imports with no change between them.
+(rewinding.py). An *epoch* is a run of imports with no change and no reload between them.
 """
 
 import os
@@ -19,6 +19,7 @@ from xspawn._transfer.modules import binding_names, reach, turning
 from xspawn._transfer.modules.binding_names import Sort
 from xspawn._transfer.modules.differences import Change
 from xspawn._transfer.modules.former_values import LOST, Copier, Former, is_address
+from xspawn._transfer.modules.former_versions import FormerVersions
 from xspawn._transfer.modules.places import Place
 
 # A container with more changed entries than this is a cache or a data set, and is not turned back.
@@ -98,6 +99,10 @@ class _Container:
     # None if that snapshot has copies, whose originals the tracker does not look into.
     settled_at: int | None = None
 
+    @property
+    def is_globals(self) -> bool:
+        return not self.steps and self.how == "attribute"
+
     def as_of(self, epoch: int) -> _Snapshot | None:
         earlier = [each for each in self.snapshots if each <= epoch]
         return self.snapshots[max(earlier)] if earlier else None
@@ -150,6 +155,8 @@ def _past_of(sent: _Sent, snapshot: _Snapshot, alive: dict[int, object]) -> Past
     """
     container, change, keys = sent
     holder = change.holder if change else None
+    if container.is_globals:
+        holder = sys.modules.get(container.module)
     past = Past(steps=container.steps, how=container.how)
     is_latest = snapshot is container.snapshots[max(container.snapshots)]
     is_as_then = is_latest and change is not None and change.serial == container.settled_at
@@ -196,9 +203,10 @@ class Epochs:
         self._containers: dict[int, _Container] = {}  # The keys are the tracker's numbers.
         # These globals got another module's changed value at their import. Each has its address.
         self._copies: dict[tuple[str, str], int] = {}
+        self._versions = FormerVersions()
 
-    def begin_import(self) -> None:
-        """Begin a new epoch, if anything has changed since the last one began.
+    def begin_import(self, reloaded: str | None) -> None:
+        """Begin a new epoch, if a module is being reloaded or anything has changed since the last.
 
         All changes are read again, since the tracker does not look inside a list or a dict that the
         notebook has put in a module.
@@ -217,14 +225,23 @@ class Epochs:
                 if earlier is None or not snapshot.is_like(earlier):
                     changed[change.number] = snapshot
                 known.settled_at = None if snapshot.has_mutable_copies else change.serial
-        if changed:
+        if changed or reloaded:
             self._imported, self._latest = f"{self._imported}\n", self._latest + 1
+        if reloaded:
+            self._versions.end(reloaded, self._latest)
+            # A reload ends changes without a new serial.
+            for container in self._containers.values():
+                container.settled_at = None
         for number, snapshot in changed.items():
             self._containers[number].snapshots[self._latest] = snapshot
         entries = (
             entry for change in changes if change.how != "cached" for entry in change.entries
         )
         self._tracker.set_foreign([each.value for each in entries if not each.is_as_imported])
+
+    def note_local_import(self, module: str) -> None:
+        """Record the plain globals of a local module whose own import or reload has just ended."""
+        self._versions.begin(module, self._latest)
 
     def end_import(self, modules: list[str]) -> None:
         """Record the modules that an import has run, and the changed values that they copied."""
@@ -280,6 +297,22 @@ class Epochs:
             elif number in keys:
                 yield _Sent(container, changes.get(number), keys[number])
 
+    def _with_former_versions(self, module: str, all_sent: list[_Sent]) -> list[_Sent]:
+        """Add to a reloaded module's globals, in each epoch, the values that its version gave."""
+        unchanged = _Sent(_Container(module, (), "attribute"), None, None)
+        found = (each for each in all_sent if each.container.is_globals)
+        sent = next((each for each in found if each.change), unchanged)
+        merged = _Container(module, (), "attribute")
+        for epoch in {*sent.container.snapshots, *self._versions.boundaries(module)}:
+            snapshot = sent.container.as_of(epoch) or _Snapshot({}, [], {})
+            if snapshot.entries is not None:
+                values = self._versions.values_in(module, epoch).items()
+                given = {name: each for name, each in values if name not in snapshot.removed}
+                snapshot = snapshot._replace(entries=given | snapshot.entries)
+            merged.snapshots[epoch] = snapshot
+        others = [each for each in all_sent if not each.container.is_globals]
+        return [*others, sent._replace(container=merged)]
+
     def bindings(
         self, following: Sequence[Place], changes: _Changes
     ) -> Iterator[tuple[str, object]]:
@@ -288,6 +321,8 @@ class Epochs:
         by_module: dict[str, list[_Sent]] = {}
         for sent in self._sent(following, changes):
             by_module.setdefault(sent.container.module, []).append(sent)
+        for module in self._versions.modules():
+            by_module[module] = self._with_former_versions(module, by_module.get(module, []))
         if reaches := reach.among({*by_module, *(place.module for place in following)}):
             yield binding_names.of("builtins", Sort.REACHES, os.getpid()), reaches
         alive = {id(value): value for _, _, value in self._living_copies()}

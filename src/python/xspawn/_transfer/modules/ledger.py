@@ -158,6 +158,7 @@ class Ledger:
             self._choose_following()
             epochs = self._tracking.epochs
             self._following += epochs.copied_patches(self._following)
+            self._following += list(self._tracking.former_functions.places(self._following))
             bindings = dict(self._imports())
             for module, reload in self._tracking.reloads.items():
                 bindings[binding_names.of(module, Sort.RELOAD)] = tuple(reload)
@@ -186,10 +187,16 @@ class Ledger:
         return {} if self._bindings is None else self._bindings
 
     def _name_of(self, place: Place) -> str:
-        if place.key not in self._names:
-            number = f"{os.getpid()}.{next(self._numbers)}"
-            self._names[place.key] = binding_names.of_place(place.module, number, _title_of(place))
-        return self._names[place.key]
+        name = self._names.get(place.key)
+        # After a reload, the path to an old container may start in a module that has imported it.
+        if name is None or binding_names.parse(name).module != place.module:
+            number = binding_names.number_of(name) if name else self._next_number()
+            name = binding_names.of_place(place.module, number, _title_of(place))
+            self._names[place.key] = name
+        return name
+
+    def _next_number(self) -> str:
+        return f"{os.getpid()}.{next(self._numbers)}"
 
     def has_made(self, name: str) -> bool:
         """Tell whether this very process has named a binding. A fork has its owner's names too."""

@@ -25,9 +25,10 @@ from xspawn import _core
 from xspawn._base import imports, patching
 from xspawn._transfer.definitions import inherited
 from xspawn._transfer.model import classes, paths, policy
-from xspawn._transfer.modules import caches, function_caches, listed, weak_containers
+from xspawn._transfer.model.registry import ABSENT
+from xspawn._transfer.modules import function_caches, listed, weak_containers
 from xspawn._transfer.modules.differences import Change, ChangedEntry, Site
-from xspawn._transfer.values import library_objects, reducers
+from xspawn._transfer.values import caches, library_objects, reducers
 
 WHOLE = -1
 
@@ -130,6 +131,13 @@ def _has_been_cleared(change: Change) -> bool:
     return has_lost_keys and is_all_new and imports.is_users_module(change.module)
 
 
+def _has_key(change: Change, key: object) -> bool:
+    """Tell whether a changed container has an entry, an attribute or a slot now."""
+    if change.how in ("item", "attribute"):
+        return dict.__contains__(change.container, key)
+    return paths.read(change.container, change.how, key) is not ABSENT
+
+
 class Places:
     """The maker of places from changes. It remembers which keys workers may have been given."""
 
@@ -178,10 +186,10 @@ class Places:
         site = self._sites[change.moment]
         return Place(change.module, change.steps, how, content, change.serial, site, change.number)
 
-    def _gone(self, change: Change, present: Any) -> list[object]:
+    def _gone(self, change: Change) -> list[object]:
         """List the keys that a worker must lose: the import's, and those that it was sent."""
         sent = self._keys_sent.setdefault(change.number, {})
-        gone = [key for key in sent if key not in present and key not in change.removed]
+        gone = [key for key in sent if not _has_key(change, key) and key not in change.removed]
         sent.update((each.key, None) for each in change.entries if is_plain(each.key))
         return [*change.removed, *gone]
 
@@ -190,7 +198,7 @@ class Places:
         holder = change.container
         was_sent = change.number in self._keys_sent
         entries = [each for each in change.entries if was_sent or not each.is_as_imported]
-        gone = self._gone(change, dict.keys(holder))
+        gone = self._gone(change)
         if change.is_whole or change.is_reordered:
             self._sent_whole.add(change.number)
         if change.number in self._sent_whole or _has_been_cleared(change):
@@ -312,8 +320,7 @@ class Places:
             yield made
         if change.how == "context" or policy.is_machinery(change.module):
             return
-        present = {each.key for each in change.entries}
-        for key in self._gone(change._replace(entries=entries), present):
+        for key in self._gone(change._replace(entries=entries)):
             step = (change.how, key)
             if key in policy.BOOKKEEPING or listed.is_listed(change.module, (*change.steps, step)):
                 continue

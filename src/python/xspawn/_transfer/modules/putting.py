@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from xspawn._transfer.definitions import inherited
 from xspawn._transfer.model import paths
 from xspawn._transfer.model.registry import ABSENT
-from xspawn._transfer.modules import caches, opaque, places, weak_containers, written
+from xspawn._transfer.modules import opaque, places, weak_containers, written
 from xspawn._transfer.modules.former_values import is_address
 from xspawn._transfer.modules.places import is_equal
-from xspawn._transfer.values import library_objects
+from xspawn._transfer.values import caches, library_objects
 
 # For each binding: its list or set, and the members that the binding has put there.
 _added: dict[str, tuple[Any, list[Any]]] = {}
@@ -25,7 +25,7 @@ _weak_entries: dict[str, list[weak_containers.Pair]] = {}
 class Put(NamedTuple):
     """A change inside a module that this process has received and must apply."""
 
-    name: str  # This is the name of its binding.
+    number: str  # This identifies the place; see binding_names.py.
     module: str
     steps: paths.Steps
     how: str
@@ -66,10 +66,10 @@ def _put_items(put: Put) -> None:
     gone = list(dict.keys(paths.items_of(holder))) if count == places.WHOLE else rest[:count]
     pairs = rest[max(count, 0) :]
     # A key that is compared by identity arrives as a new object, so its last copy has to go.
-    earlier, keys = set(_added_keys.get(put.name, ())), pairs[::2]
+    earlier, keys = set(_added_keys.get(put.number, ())), pairs[::2]
     if not earlier <= {*keys, *gone}:
         gone = [*gone, *earlier]
-    _added_keys[put.name] = []
+    _added_keys[put.number] = []
     changes = [*((key, ABSENT) for key in gone), *zip(keys, pairs[1::2], strict=True)]
     # functools.singledispatch remembers which overload each class gets.
     is_registry = put.steps[-1] == ("attribute", "registry")
@@ -78,7 +78,7 @@ def _put_items(put: Put) -> None:
     for key, value in changes:
         original = paths.remember(holder, "item", key, paths.read(holder, "item", key))
         if value is not ABSENT and (original is ABSENT or key in earlier):
-            _added_keys[put.name].append(key)
+            _added_keys[put.number].append(key)
         if not clear_cache:
             written.note_entry(put.module, put.steps, holder, ("item", key), original)
         paths.write(holder, "item", key, value)
@@ -93,9 +93,9 @@ def _put_weak(put: Put) -> None:
     """Change the entries of a weak container, and keep their objects alive as the owner does."""
     holder, (is_whole, *flat) = put.target(), put.content
     entries = list(weak_containers.resolved(holder, flat))
-    gone = None if is_whole else [key for key, _ in _weak_entries.get(put.name, ())]
+    gone = None if is_whole else [key for key, _ in _weak_entries.get(put.number, ())]
     weak_containers.replace(holder, gone, entries)
-    _weak_entries[put.name] = entries
+    _weak_entries[put.number] = entries
 
 
 def _put_members(put: Put) -> None:
@@ -110,12 +110,12 @@ def _put_members(put: Put) -> None:
         for index, member in enumerate(holder):
             paths.remember(holder, "members", index, member)
     written.note_members(put.module, put.steps, holder)
-    _, added_before = _added.get(put.name, (None, ()))
+    _, added_before = _added.get(put.number, (None, ()))
     ours = {id(each) for each in (*added_before, *added)}
     others = [each for each in holder if id(each) not in ours and each not in removed]
     whole = added if front == places.WHOLE else [*added[:front], *others, *added[front:]]
     opaque.refill(holder, whole)
-    _added[put.name] = holder, added
+    _added[put.number] = holder, added
 
 
 def _put_cached(put: Put) -> None:
@@ -125,7 +125,7 @@ def _put_cached(put: Put) -> None:
         caches.refill, cache, [caches.CachedCall(*call) for call in put.content]
     )
     refill()
-    written.note_refill(put.module, put.name, refill)
+    written.note_refill(put.module, put.number, refill)
 
 
 def _put_whole(put: Put) -> None:
@@ -187,15 +187,15 @@ def carry_out(put: Put) -> None:
     _PUT[put.how](put)
 
 
-def note_added(name: str, place: places.Place) -> None:
+def note_added(number: str, place: places.Place) -> None:
     """Tell a fork which members or keys a binding has added, for its next version to replace."""
     if place.how == "members":
-        _added[name] = paths.follow(place.module, place.steps), place.added
+        _added[number] = paths.follow(place.module, place.steps), place.added
     elif place.how == "weak":
         holder, (_, *flat) = paths.follow(place.module, place.steps), place.content
-        _weak_entries[name] = list(weak_containers.resolved(holder, flat))
+        _weak_entries[number] = list(weak_containers.resolved(holder, flat))
     else:
-        _added_keys[name] = place.added
+        _added_keys[number] = place.added
 
 
 def drop_doubles() -> None:

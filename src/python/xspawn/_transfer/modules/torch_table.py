@@ -23,8 +23,11 @@ def _set_determinism(torch: types.ModuleType, mode: int) -> None:
 
 
 def _default_device(torch: types.ModuleType) -> str | None:
-    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
-    return context and str(context.device)
+    """Return the device of `set_default_device`, or of the innermost `with torch.device(...)`."""
+    modes = reversed(torch.overrides._get_current_function_mode_stack())
+    return next(
+        (str(each.device) for each in modes if type(each).__name__ == "DeviceContext"), None
+    )
 
 
 def _precisions(torch: types.ModuleType) -> dict[tuple[str, str], str]:

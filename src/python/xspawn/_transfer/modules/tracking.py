@@ -19,6 +19,7 @@ from xspawn._base import imports, loading
 from xspawn._transfer.model import paths, policy
 from xspawn._transfer.modules import listed, loggers
 from xspawn._transfer.modules.epochs import Epochs
+from xspawn._transfer.modules.former_versions import FormerFunctions
 from xspawn._transfer.modules.reloading import Reload
 
 # At most this many frames are searched for the modules that have asked for an import.
@@ -96,6 +97,7 @@ class Tracking:
         self.effects: dict[str, Effect] = {}  # The keys are modules, in the order of their imports.
         self.reloads: dict[str, Reload] = {}  # The keys are local modules.
         self.epochs = Epochs(self.tracker)
+        self.former_functions = FormerFunctions(self.tracker)
         self.put_by_hand: dict[str, None] = {}  # No import has made these entries of sys.modules.
         # Libraries' imports have set these environment variables, or deleted those with the value
         # None.
@@ -116,11 +118,13 @@ class Tracking:
         loggers.note_imported()
         loading.on_begin.append(self._begin_import)
         loading.on_end.insert(0, self._end_import)
+        loading.after_each.insert(0, self._note_version)
         loading.install()
 
     def close(self) -> None:
         loading.on_begin.remove(self._begin_import)
         loading.on_end.remove(self._end_import)
+        loading.after_each.remove(self._note_version)
         self.tracker.close()
 
     def is_calm(self) -> bool:
@@ -130,6 +134,8 @@ class Tracking:
     def note_reload(self, name: str, is_in_place: bool = False) -> None:
         now, earlier = time_ns(), self.reloads.get(name, Reload(0))
         self.reloads[name] = Reload(now, now if is_in_place else earlier.latest_in_place)
+        if is_in_place:
+            self.former_functions.note_update_in_place(name)
 
     def absorb(self, packages: list[str] | None = None) -> list[Amendment]:
         """Attribute all changes since the last look to an import, and return them."""
@@ -231,7 +237,7 @@ class Tracking:
         self._before_import(self._polled)
         self._recorded = [which.name] if self._is_reload else []
         if self._is_wanted or which.is_local:
-            self.epochs.begin_import()
+            self.epochs.begin_import(which.name if self._is_reload else None)
         self._variables_before = _core.environment()
         loggers.note_changes()
 
@@ -258,6 +264,11 @@ class Tracking:
             self.note_variables_since(self._variables_before)
         if is_outermost:
             self.tracker.set_foreign([])
+
+    def _note_version(self, which: loading.Import) -> None:
+        if which.is_local and get_ident() == self._thread:
+            self.epochs.note_local_import(which.name)
+            self.former_functions.note_import(which.name)
 
     def note_variables_since(self, before: dict[str, str]) -> None:
         """Attribute the changes in the environment since `before` to a library's import."""

@@ -13,7 +13,7 @@ from xspawn import _core
 from xspawn._base import imports
 from xspawn._transfer.definitions import kinds
 from xspawn._transfer.model import paths, registry
-from xspawn._transfer.modules import putting, rewinding
+from xspawn._transfer.modules import binding_names, putting, rewinding
 from xspawn._transfer.modules.differences import Site
 from xspawn._transfer.modules.ledger import Ledger
 from xspawn._transfer.modules.resources import Resources
@@ -127,7 +127,7 @@ class Watch:
         for name, place in self.ledger.named_places():
             with contextlib.suppress(LookupError):  # Applying it would fail too, and say so.
                 if place.added or place.how == "weak":
-                    putting.note_added(name, place)
+                    putting.note_added(binding_names.number_of(name), place)
                 elif place.how == "slot" and place.is_tracked and not place.is_undone:
                     holder = paths.follow(place.module, place.steps[:-1])
                     paths.remember(holder, *place.steps[-1], paths.UNKNOWN)

@@ -11,7 +11,7 @@ from xspawn._base import notices, weak
 from xspawn._transfer.changes import retained
 from xspawn._transfer.changes.retained import ROOT, Entry
 from xspawn._transfer.changes.trust import Trust
-from xspawn._transfer.definitions import inherited, kinds, parts
+from xspawn._transfer.definitions import cached_calls, inherited, kinds, parts
 from xspawn._transfer.definitions.identity import has_identity
 from xspawn._transfer.definitions.packed import PackedValue, pack_simply
 from xspawn._transfer.definitions.packing import Packer
@@ -52,6 +52,9 @@ class Sender:
     def __init__(self, store: bool = True, inheritance: Inheritance | None = None) -> None:
         self._store = store
         self.inheritance = inheritance
+        # Whether the receivers are clean only because a fork was not to be had. As forks would,
+        # they get copies of the tensors in their arguments, and the entries of the cells' caches.
+        self.replaces_fork = False
         self._by_address: set[int] = set()  # This hand-over refers to these objects by address.
         self._aliases = _core.Aliases(has_identity)
         self._views = views.Views()
@@ -181,6 +184,11 @@ class Sender:
                 self._pack_parts(record, name, value)
             started = time.perf_counter()
             entry = self._pickle(key, value, lambda: subject_of(record, name), record.kind)
+            if name == kinds.ENTRIES and entry.packed.problems:
+                # A function that caches its results can compute them again.
+                entry = self._large[key] = Entry(value, PackedValue("absent", None, ""))
+                entry.packed.version = 0, "", ""
+                return entry
             packed, earlier = entry.packed, self._large.pop(key, None)
             entry.part = parts.find(name) if record is parts.RECORD else None
             is_large = packed.stream_size > _LARGE_STREAM or packed.size > _LARGE_VALUE
@@ -288,7 +296,9 @@ class Sender:
         for obj, steps, is_argument in found:
             title = record.kind.title(record, name) + steps
             cell = record.kind.cell_of(name) or origin.current.cell_of(record, name)
-            self._parts.append(part := parts.enter(parts.Part(obj, title, cell, is_argument)))
+            copies_tensors = is_argument and self.replaces_fork
+            part = parts.enter(parts.Part(obj, title, cell, is_argument, copies_tensors))
+            self._parts.append(part)
             self._require((parts.RECORD.uid, part.name))
 
     def _number_of(self, key: Key) -> int:
@@ -303,7 +313,7 @@ class Sender:
         """Pickle a value, with a persistent id for each object that something else holds."""
         uid, name = key
         locate = functools.partial(kind.locate, name) if kind.lazy else None
-        packer = Packer(subject, self._store, locate, kind.is_argument(name))
+        packer = Packer(subject, self._store, locate, kind.is_argument(name), self.replaces_fork)
         needs = packer.packed.needs
         if kind.is_summary:
             return Entry(value, packer.pack(value), packer)
@@ -416,3 +426,4 @@ def audit_all() -> None:
                     sender.audit()
             settings.release()
             registry.check_pins(keep=origin.current.namespace)
+    cached_calls.release()

@@ -8,7 +8,7 @@ import sys
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from xspawn._stored import stored
-from xspawn._transfer.values import buffers, reducers, views
+from xspawn._transfer.values import buffers, overlaps, reducers, views
 
 if TYPE_CHECKING:
     import numpy
@@ -53,7 +53,7 @@ def _shared_memory_of(array: Any) -> views.SharedBytes | None:
     storage = array.base.untyped_storage() if torch and torch.is_tensor(array.base) else None
     if storage is not None and storage.is_shared() and not hasattr(storage, views.ON_PURPOSE):
         return None
-    return views.current.shared_bytes(_address(array), array.nbytes)
+    return views.current.shared_bytes(_address(array), overlaps.span_of(array))
 
 
 @stored
@@ -103,7 +103,7 @@ def _reduce_whole(array: "numpy.ndarray") -> reducers.Reduced | None:
 def _reduce_view(array: "numpy.ndarray", base: "numpy.ndarray") -> reducers.Reduced | None:
     """Reduce an array to a view of its base, if the base's copy will have the same layout."""
     numpy = sys.modules["numpy"]
-    if not base.flags.forc or base.dtype.hasobject:
+    if base.dtype.hasobject:
         return None
     if type(base) not in (numpy.ndarray, numpy.memmap):
         return None
@@ -113,13 +113,26 @@ def _reduce_view(array: "numpy.ndarray", base: "numpy.ndarray") -> reducers.Redu
     return _new_array_view, (type(array), base, *layout, array.flags.writeable)
 
 
+def _reduce_strided(array: "numpy.ndarray") -> reducers.Reduced | None:
+    """Reduce an array whose base has gaps, such as a tensor's column, if it shares its memory."""
+    if min(array.strides, default=0) < 0:
+        return None
+    views.current.overlaps.note_array(array)
+    if memory := _shared_memory_of(array) or views.current.overlaps.memory_for(array):
+        layout = array.shape, array.strides, array.dtype
+        return _new_array_over, (memory, *layout, array.flags.writeable)
+    return None
+
+
 def _reduce(array: Any) -> reducers.Reduced | None:
     """Reduce an array, or return None for those kinds that numpy's own pickling serves."""
     numpy = sys.modules["numpy"]
     if type(array) not in (numpy.ndarray, numpy.memmap) or array.dtype.hasobject or not array.size:
         return None
     base = _base(array)
-    if type(base) is numpy.ndarray and base.flags.forc and base.flags.writeable:
+    if not base.flags.forc:
+        return _reduce_strided(array) if type(array) is numpy.ndarray else None
+    if type(base) is numpy.ndarray and base.flags.writeable:
         views.current.overlaps.note_array(base)
     sends_base = True
     if base.nbytes > 1 << 20 and not isinstance(base, numpy.memmap) and not _shared_memory_of(base):
@@ -131,8 +144,6 @@ def _reduce(array: Any) -> reducers.Reduced | None:
         order = "C" if array.flags.c_contiguous else "F"
         mode = "r" if array.mode == "r" else "r+"
         return numpy.memmap, (array.filename, array.dtype, mode, array.offset, array.shape, order)
-    if not array.flags.forc:
-        return None
     if memory := _shared_memory_of(array) or views.current.overlaps.memory_for(array):
         layout = array.shape, array.strides, array.dtype
         return _new_array_over, (memory, *layout, array.flags.writeable)

@@ -4,6 +4,7 @@ Neither of two such objects leads to the other, so they are matched by their add
 hand-over has been packed. One that lies inside another is then packed again, as a view of that one.
 """
 
+import sys
 import weakref
 from typing import Any, NamedTuple
 
@@ -18,8 +19,22 @@ def _all_bytes(obj: Any) -> memoryview:
 
 
 @stored
-def _bytes_within(outer: object, offset: int, size: int) -> memoryview:
+def _bytes_within(outer: Any, offset: int, size: int) -> memoryview:
+    if type(outer).__name__ == "UntypedStorage" and outer.resizable():
+        # After `numpy`, torch no longer moves the storage's memory to resize it, as in the sender.
+        torch = sys.modules["torch"]
+        outer = torch.empty(0, dtype=torch.uint8, device="cpu").set_(outer).numpy()
     return _all_bytes(outer)[offset : offset + size]
+
+
+def span_of(array: Any) -> int:
+    """Return the number of bytes from an array's first item to the end of its last."""
+    steps = zip(array.shape, array.strides, strict=True)
+    return int(array.itemsize + sum((count - 1) * stride for count, stride in steps))
+
+
+def _has_gaps(obj: Any) -> bool:
+    return hasattr(obj, "flags") and not obj.flags.forc  # A storage has no flags.
 
 
 class _Extent(NamedTuple):
@@ -29,7 +44,10 @@ class _Extent(NamedTuple):
     end: int
 
     @classmethod
-    def of(cls, obj: object) -> "_Extent":
+    def of(cls, obj: Any) -> "_Extent":
+        if _has_gaps(obj):
+            start, _ = obj.__array_interface__["data"]
+            return cls(start, start + span_of(obj))
         memory = _all_bytes(obj)
         start = _core.address_of_memory(memory)
         return cls(start, start + memory.nbytes)
@@ -57,7 +75,7 @@ class Overlaps:
         self._is_packing = True
 
     def note_array(self, array: object) -> None:
-        """Note a contiguous, writable array that is no view of another."""
+        """Note an array that does not travel as a view of another, and has no negative stride."""
         if self._is_packing:
             self._arrays[id(array)] = array
 
@@ -88,15 +106,20 @@ class Overlaps:
             return []
         objects = arrays | storages
         extents = {key: _Extent.of(obj) for key, obj in objects.items()}
+
         # The order is the same in each hand-over, so that no two objects lie inside each other.
-        order = sorted(objects, key=lambda k: (extents[k].start, -extents[k].end, k in storages, k))
+        def rank(key: int) -> tuple[int, ...]:
+            start, end = extents[key]
+            return start, -end, _has_gaps(objects[key]), key in storages, key
+
         found: list[object] = []
-        around = order[0]
-        for key in order[1:]:
-            inner, outer = objects[key], objects[around]
-            if not extents[around].covers(extents[key]):
-                around = key
-            elif self._outer_of(inner) is not outer:
+        around: int | None = None
+        for key in sorted(objects, key=rank):
+            inner = objects[key]
+            if around is None or not extents[around].covers(extents[key]):
+                if not _has_gaps(inner):
+                    around = key
+            elif self._outer_of(inner) is not (outer := objects[around]):
                 self._pairs[key] = _Pair(weakref.ref(inner), weakref.ref(outer))
                 found += [inner, outer]
         if found:

@@ -100,6 +100,19 @@ def is_lent(obj: object) -> bool:
     return type(obj).__name__ == "UntypedStorage" and hasattr(obj, _HANDLE)
 
 
+def needs_torch_to_share(obj: Any) -> bool:
+    """Tell whether a tensor or storage needs torch's reducer, to be shared as a fork shares it.
+
+    That holds on a device, and for a storage that torch has moved to shared memory by itself. Our
+    own reducers lead from a CPU tensor to its storage, and keep shared what the user has shared.
+    """
+    storage = getattr(obj, "_untyped_storage", obj)
+    if storage.device.type != "cpu":
+        return True
+    is_storage = type(obj).__name__ == "UntypedStorage"
+    return is_storage and bool(obj.is_shared()) and not hasattr(obj, views.ON_PURPOSE)
+
+
 def host_bytes(storage: "torch.UntypedStorage") -> pickle.PickleBuffer | bytes:
     """Return a storage's bytes for a pickle, copied to host memory if they are on a device."""
     return pickle.PickleBuffer(_bytes_of(storage.cpu())) if storage.nbytes() else b""

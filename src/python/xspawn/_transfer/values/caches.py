@@ -45,13 +45,17 @@ def _can_recur(argument: object) -> bool:
     return argument is None or is_code or cls.__hash__ is not object.__hash__
 
 
+def all_calls_in(cache: Any) -> list[CachedCall]:
+    is_typed = cache.cache_parameters()["typed"]
+    return [_call_of(key, result, is_typed) for key, result in _core.cache_entries(cache)]
+
+
 def calls_in(cache: Any, tracker: _core.StateTracker) -> list[CachedCall]:
     """List a cache's entries, except a library's for arguments that are compared by identity.
 
     Those would make every worker carry the arguments, such as all the models that have been used.
     """
-    is_typed = cache.cache_parameters()["typed"]
-    calls = [_call_of(key, result, is_typed) for key, result in _core.cache_entries(cache)]
+    calls = all_calls_in(cache)
     if imports.is_users_module(paths.home_of(cache.__wrapped__)):
         return calls
     return [

@@ -1,0 +1,120 @@
+"""A worker that is clean only because a fork was unsafe gives the answers that a fork gives."""
+
+import pytest
+
+pytestmark = pytest.mark.chooses_workers
+
+
+@pytest.fixture(params=["a fork", "a clean one"])
+def kernel(request, start_kernel):
+    """A kernel with no start method, in which an open database may rule out forks."""
+    started = start_kernel()
+    if request.param == "a clean one":
+        started.run(
+            "import sqlite3\nhazard = sqlite3.connect('a.db')\nhazard.execute('create table t(x)');"
+        )
+    assert f"starts now is {request.param}," in started.run("print(xspawn.explain(id))").text
+    return started
+
+
+TENSOR_ARGUMENTS = """
+import numpy as np, torch
+from torch.utils.data import DataLoader, TensorDataset
+def bump(*tensors):
+    for tensor in tensors:
+        tensor += 1
+source = np.zeros(100_000, np.float32)
+borrowed, own, shared = torch.from_numpy(source), torch.zeros(100_000), torch.zeros(2).share_memory_()
+shown = own.numpy()
+def is_linked():
+    source[1] += 1; shown[1] += 1
+    return bool(borrowed[1] == source[1]), bool(own[1] == shown[1])
+"""
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "run_process(bump, borrowed, own, shared)",
+        "with mp.Pool(1, bump, (borrowed, own, shared)) as pool: pool.apply(int)",
+        "list(DataLoader(TensorDataset(borrowed, own), 50_000, num_workers=1)); bump(shared)",
+    ],
+    ids=["process", "initializer", "loader"],
+)
+def test_tensor_arguments_stay_in_place_unless_spawn_was_chosen(kernel, start):
+    kernel.run(TENSOR_ARGUMENTS)
+    kernel.run(start)
+    assert kernel.value("own.is_shared(), borrowed.is_shared()") == (False, False)
+    assert kernel.value("is_linked()") == (True, True)
+    assert kernel.value("float(own[0]), float(source[0]), float(shared[0])") == (0, 0, 1)
+
+
+def test_a_chosen_spawn_shares_an_argument_that_was_copied_before(kernel):
+    kernel.run("""
+        import torch, types
+        holder = types.SimpleNamespace(weights=torch.zeros(1_000_000))
+        def bump(holder): holder.weights += 1
+        seen = []
+        for context in (mp, mp.get_context("spawn"), mp):
+            child = context.Process(target=bump, args=(holder,))
+            child.start(), child.join()
+            seen.append(float(holder.weights[0]))
+    """)
+    assert kernel.value("seen") == [0, 1, 2]
+
+
+CACHES = """
+import functools, sqlite3, types, uuid
+@functools.cache
+def get_config(): return types.SimpleNamespace(rate=1)
+@functools.lru_cache(maxsize=8, typed=True)
+def run_id(name, *, salt=0): return uuid.uuid4().hex
+class Model:
+    @functools.cache
+    def seed(self): return uuid.uuid4().hex
+config, model = get_config(), Model()
+config.rate = 3
+def look(_=None): return get_config().rate, get_config() is config, run_id("a", salt=1), model.seed()
+expected = look()
+"""
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "in_worker(look)",
+        "executor.submit(look).result()",
+        "run_process(lambda: results.put(look())) or results.get()",
+        "xspawn.map(look, [0], workers=1)[0]",
+    ],
+    ids=["pool", "executor", "process", "map"],
+)
+def test_a_cells_cache_has_its_entries_unless_spawn_was_chosen(kernel, call):
+    kernel.run(CACHES + "executor, results = ProcessPoolExecutor(1), mp.SimpleQueue()")
+    out = kernel.run(f"found = {call}")
+    assert (kernel.value("found"), out.text) == (kernel.value("expected"), "")
+    kernel.run("with mp.get_context('spawn').Pool(1) as pool: anew = pool.apply(look)")
+    assert kernel.value("anew[:2]") == (1, False)
+
+
+def test_a_live_worker_keeps_its_own_entries_until_the_cache_is_cleared(kernel):
+    kernel.run(CACHES + "pool = mp.Pool(1)\nown = pool.apply(run_id, ['b'])\nrun_id('b')")
+    assert kernel.value("pool.apply(run_id, ['b']) == own != run_id('b')")
+    kernel.run("run_id.cache_clear()")
+    assert kernel.value("pool.apply(run_id, ['b']) != own")
+
+
+def test_a_cached_result_that_cannot_be_sent_is_computed_again(kernel):
+    out = kernel.run("""
+        import functools, sqlite3, weakref
+        class Client:
+            def __init__(self): self.database = sqlite3.connect(":memory:")
+        @functools.lru_cache(maxsize=1)
+        def client(name): return Client()
+        def ask(): return client("a").database.execute("select 7").fetchone()
+        first, pool = weakref.ref(client("a")), mp.Pool(1)
+        answers = {pool.apply(ask) for _ in range(20)}
+    """)
+    assert (kernel.value("answers"), out.text) == ({(7,)}, "")
+    kernel.run("client('b');")
+    assert kernel.value("first() is None")
