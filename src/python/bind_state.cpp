@@ -74,6 +74,7 @@ void bind_state(py::module_& module) {
         .def("opaque_objects", &state_tracker::opaque_objects)
         .def("carry", &state_tracker::carry)
         .def("disown", &state_tracker::disown)
+        .def("take_as_added", &state_tracker::take_as_added)
         .def("path_of", &state_tracker::path_of)
         .def("displaced", &state_tracker::displaced)
         .def("had", &state_tracker::had);

@@ -498,6 +498,35 @@ void state_tracker::look(const packages& polled, std::uint32_t moment) {
     compare_all();
 }
 
+void state_tracker::take_as_added(py::handle module, py::handle name, py::handle value) {
+    const state_node* root = m_nodes_by_address.find(module.ptr());
+    const auto holder = std::ranges::find_if(m_holders, [&](const state_holder& each) {
+        return each.owner == root && each.how == access::attribute;
+    });
+    if (m_is_busy || m_is_closed || holder == m_holders.end()) {
+        return;
+    }
+    // Another module may have imported the value, which must not give it a path.
+    const state_node* node = m_nodes_by_address.find(value.ptr());
+    if (node != nullptr && node->module == root->module) {
+        disown(value);
+    }
+    const auto has_name = [&](const state_entry& entry) { return entry.key.matches(name.ptr()); };
+    departure& changed = departure_of(*holder);
+    if (const auto seen = std::ranges::find_if(changed.seen, has_name);
+        seen != changed.seen.end()) {
+        changed.marks.erase(changed.marks.begin() + (seen - changed.seen.begin()));
+        changed.seen.erase(seen);
+    }
+    std::vector<state_entry> baseline = holder->baseline;
+    std::erase_if(baseline, has_name);
+    replace_baseline(*holder, std::move(baseline));
+    holder->version = 0;
+    if (!std::exchange(holder->is_dirty, true)) {
+        m_dirty.push_back(&*holder);
+    }
+}
+
 void state_tracker::mute(std::size_t number) {
     m_departed.at(number)->is_muted = true;
 }

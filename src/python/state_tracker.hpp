@@ -65,6 +65,8 @@ public:
     // No path leads to or through this object any more, since a new process has another in its
     // place.
     void disown(py::handle object);
+    // Takes a global out of its module's baseline, so that it counts as added since the import.
+    void take_as_added(py::handle module, py::handle name, py::handle value);
     // The (module, steps) by which a new process finds its own of this object, or None.
     py::object path_of(py::handle object);
     // A quick test, which is true of each object that has a path.

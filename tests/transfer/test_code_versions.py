@@ -269,3 +269,98 @@ def test_a_reload_puts_back_a_value_that_workers_were_sent(kernel, method):
     kernel.run("importlib.reload(settings)\nimport late")
     kernel.run("look = lambda: (settings.RATE, late.RATE)")
     assert kernel.value("pool.apply(look), in_worker(look)") == ((1, 1), (1, 1))
+
+
+EDIT = """
+def edit(name, old, new):
+    stamp = os.path.getmtime(name) + 10
+    save(name, pathlib.Path(name).read_text().replace(old, new))
+    os.utime(name, (stamp, stamp))
+"""
+REGISTRY = """
+save("registry.py", '''
+RATE = 1
+MODELS = {}
+def add(f): MODELS[f.__name__] = f
+def look(): return list(MODELS), RATE, "old"
+''')
+save("plugin.py", "from registry import add, RATE\\n@add\\ndef small(): pass")
+import registry, plugin
+look = lambda: (*registry.look(), plugin.RATE)
+"""
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_module_that_autoreload_only_patches_keeps_its_state(kernel, method):
+    kernel.run(
+        SAVE + EDIT + f"mp.set_start_method({method!r})\n%load_ext autoreload\n%autoreload 2"
+    )
+    kernel.run(REGISTRY)
+    kernel.run("pool = mp.Pool(1)\npool.apply(look)\nedit('registry.py', 'old', 'new')")
+    everywhere = "[look(), pool.apply(look), in_worker(look)]"
+    assert kernel.value(everywhere) == [(["small"], 1, "new", 1)] * 3
+    kernel.run("edit('registry.py', 'RATE = 1', 'RATE = 2')")
+    assert kernel.value(everywhere) == [(["small"], 2, "new", 1)] * 3
+    kernel.run("edit('registry.py', 'RATE = 2', 'RATE = 3; assert RATE')")
+    assert kernel.value(everywhere) == [([], 3, "new", 1)] * 3
+
+
+SERVING = """
+save("serving.py", '''
+MODEL, EXTRAS, LAZY = None, {}, []
+def set_up():
+    global MODEL
+    MODEL, EXTRAS["bias"] = 2, 1
+def predict(x):
+    LAZY.append(x)
+    return MODEL * x + EXTRAS["bias"], len(LAZY), "old"
+''')
+import serving
+"""
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+@pytest.mark.parametrize(
+    "start", ["mp.Pool(1, serving.set_up)", "xspawn.initializer(serving.set_up) and mp.Pool(1)"]
+)
+def test_a_reload_leaves_what_an_initializer_has_set_up(kernel, method, start):
+    kernel.run(SAVE + EDIT + SERVING + f"mp.set_start_method({method!r})\npool = {start}")
+    assert kernel.value("pool.apply(serving.predict, [3])") == (7, 1, "old")
+    kernel.run("edit('serving.py', 'old', 'new')\nimportlib.reload(serving)")
+    assert kernel.value("pool.apply(serving.predict, [3])") == (7, 1, "new")
+
+
+RENAMED = """
+save("tools.py", '''
+import math
+OLD_SIZE, OLD_NAMES = 5, ["a"]
+class OldBox: pass
+def old_helper(): return math.floor(OLD_SIZE / 2), OLD_NAMES, type(OldBox()).__name__
+def run(): return old_helper()
+''')
+save("user.py", "from tools import run, OLD_SIZE, old_helper")
+import tools, user
+look = lambda: (user.run(), tools.run(), user.OLD_SIZE, tools.old_helper(), tools.OLD_NAMES)
+"""
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_names_that_a_new_source_has_dropped_stay_as_in_the_notebook(xspawn, kernel, method):
+    kernel.run(SAVE + EDIT + RENAMED + f"mp.set_start_method({method!r})\npool = mp.Pool(1)")
+    kernel.run("""
+        pool.apply(look), tools.OLD_NAMES.append("b")
+        for old, new in [("OLD", "NEW"), ("Old", "New"), ("old", "new"), ("import math", "pass"), ("math.floor", "int")]:
+            edit("tools.py", old, new)
+        importlib.reload(tools)
+    """)
+    out = kernel.run("found = [pool.apply(look), in_worker(look)]")
+    kernel.run("found += xspawn.launch(look, nprocs=1, detach=True).result()")
+    assert (kernel.value("found"), out.text) == ([kernel.value("look()")] * 3, "")
+    assert kernel.value("look()[0]") == (2, ["a", "b"], "OldBox")
+
+
+def test_a_job_has_a_reloaded_list_apart_from_the_old_one(xspawn, kernel):
+    kernel.run(SAVE + SETTINGS + "import settings, early\nsettings.NAMES.append('mine')")
+    kernel.run("save_settings(2)\nimportlib.reload(settings)")
+    kernel.run("job = xspawn.launch(lambda: (settings.NAMES, early.NAMES), nprocs=1, detach=True)")
+    assert kernel.value("job.result()") == [(["v2"], ["v1", "mine"])]

@@ -257,3 +257,9 @@ def test_libraries_take_the_kernel_for_a_notebooks(notebook):
         "type(get_ipython()).__module__.startswith('ipykernel.'), 'ipykernel' in sys.modules,"
         "(lambda: 0).__code__.co_filename.split('/')[-2].startswith('ipykernel_')"
     ) == (True, True, True)
+
+
+def test_a_tensor_that_cannot_grow_fails_with_torchs_message(kernel):
+    kernel.run("import torch\nlarge = torch.zeros(100_000)\ndef grow(x=large): x.resize_(200_000)")
+    out = kernel.attempt("in_worker(grow)")
+    assert out.error == "RuntimeError" and "not resizable" in out.text

@@ -118,3 +118,35 @@ def test_a_cached_result_that_cannot_be_sent_is_computed_again(kernel):
     assert (kernel.value("answers"), out.text) == ({(7,)}, "")
     kernel.run("client('b');")
     assert kernel.value("first() is None")
+
+
+def test_a_cached_connection_has_the_functions_that_were_added_to_it(kernel):
+    kernel.run("""
+        import functools, sqlite3
+        @functools.cache
+        def connect():
+            made = sqlite3.connect("b.db")
+            made.create_function("twice", 1, lambda x: 2 * x)
+            return made
+        ask = lambda: connect().execute("select twice(5)").fetchone()
+    """)
+    assert kernel.value("ask(), in_worker(ask)") == ((10,), (10,))
+
+
+def test_a_cache_that_a_lazy_iterable_leads_to_has_its_entries(kernel):
+    kernel.run(
+        CACHES
+        + "with mp.Pool(1) as pool: found = list(pool.imap(lambda f: f(), (f for f in [look])))"
+    )
+    assert kernel.value("found == [expected]")
+
+
+def test_results_and_arguments_may_have_a_newer_dtype(kernel):
+    kernel.run("""
+        import torch
+        from torch.utils.data import DataLoader, TensorDataset
+        tokens = torch.arange(4).to(torch.uint16)
+        [[batch]] = DataLoader(TensorDataset(tokens), 4, num_workers=1)
+        [result] = xspawn.launch(lambda: tokens, nprocs=1)
+    """)
+    assert kernel.value("[each.tolist() for each in (batch, result)]") == [[0, 1, 2, 3]] * 2

@@ -125,7 +125,9 @@ _SINCE_FORMAT_5 = (
     "_bytes_within",
     "_new_array",
     "_new_dispatcher",
+    "_new_parameter",
     "_register_hooks",
+    "_tensor_rebuilder",
 )
 NAMES = {
     *OLD_SPELLINGS.values(),

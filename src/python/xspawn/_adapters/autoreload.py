@@ -17,8 +17,7 @@ def _note_patched(module: ModuleType) -> None:
     if imports.is_local(module):
         sources.note_file(module.__name__)
         if watch.current:
-            watch.current.tracking.note_reload(module.__name__, is_in_place=True)
-            watch.current.tracking.absorb()
+            watch.current.tracking.note_patch(module.__name__)
 
 
 @barrier.guarded("code that %autoreload has taken")
@@ -38,7 +37,11 @@ def adapt_reloading(library: ModuleType) -> None:
         return reloaded
 
 
-@needs("DeduperReloader.maybe_reload_module")
+@needs(
+    # A worker repeats a patch with the last four; see _transfer/modules/reloading.py.
+    DeduperReloader="maybe_reload_module "
+    "_build_dependency_graph detect_autoreload _check_dependents _patch_namespace"
+)
 def adapt_patching(library: ModuleType) -> None:
     """Adapt the reloader that patches changed functions without importing their module again."""
 

@@ -116,11 +116,15 @@ class VersionLoader(SourceFileLoader):
     def get_source(self, fullname: str | None) -> str:
         return importlib.util.decode_source(bytes(self.version.source))
 
-    def get_code(self, fullname: str | None) -> types.CodeType:
+    def show_lines(self) -> None:
+        """Make tracebacks and `inspect` show this version."""
         _shown[self.path] = self.version
         # Without a modification time, linecache never replaces these lines with the file's.
-        lines = [f"{line}\n" for line in self.get_source(fullname).removesuffix("\n").split("\n")]
+        lines = [f"{line}\n" for line in self.get_source(None).removesuffix("\n").split("\n")]
         linecache.cache[self.path] = len(self.version.source), None, lines, self.path
+
+    def get_code(self, fullname: str | None) -> types.CodeType:
+        self.show_lines()
         return code_of(self.version)
 
 
@@ -250,6 +254,17 @@ def running_names() -> list[str]:
 
 def running_version(name: str) -> Version:
     return _running[name]
+
+
+def expected_version(name: str) -> Version:
+    return _expected[name]
+
+
+def note_expected(name: str) -> None:
+    """Record that a module has been patched to its owner's version."""
+    version = _expected[name]._replace(path=_running[name].path)
+    VersionLoader(name, version.path, version).show_lines()
+    _note(name, version)
 
 
 def to_hand_on() -> dict[str, Version]:

@@ -34,6 +34,7 @@ class _ForSnapshot(NamedTuple):
 
     roots: list[Key]
     baseline: int  # A fork sends the number of its baseline, and any other worker sends 0.
+    replaces_fork: bool
 
 
 class _ForDescriptor(NamedTuple):
@@ -91,10 +92,12 @@ class State:
         self.restoration: restore.Restoration | None = None
         self.fetched: list[restore.Restoration] = []
         self._baseline = 0
+        self.replaces_fork = False  # See Sender.
 
     def join(self, owner: int, forked_at: int = 0) -> None:
         """Ask the Service behind that socket from now on, also for names that `__main__` lacks."""
         self.owner, self._baseline, self.path = owner, forked_at, ""
+        self.replaces_fork = False
         sharing.redeem = redeem
         main = sys.modules["__main__"]
         if type(main) is types.ModuleType:
@@ -115,7 +118,7 @@ class State:
         self, roots: list[Key], cell: int, spare: Callable[[Record, str], bool] | None
     ) -> None:
         """Ask the owner for these bindings and apply them, except where `spare` says otherwise."""
-        with _request(_ForSnapshot(roots, self._baseline)) as (path, _):
+        with _request(_ForSnapshot(roots, self._baseline, self.replaces_fork)) as (path, _):
             restoration = restore.load(path)
             sources.receive(restoration.manifest.sources, replaces=False)
             self.fetched = [*self.fetched[-16:], restoration.run(cell, spare)]
@@ -235,6 +238,7 @@ class Service:
             request: _Request = pickle.loads(data)
             if isinstance(request, _ForSnapshot):
                 sender = Sender(inheritance=baseline.by_number.get(request.baseline))
+                sender.replaces_fork = request.replaces_fork
                 roots = [self._root(*key) for key in request.roots]
                 taken = snapshot.take(sender, roots, with_settings=False)
                 _core.send(socket, pickle.dumps((True, taken.path)), [])

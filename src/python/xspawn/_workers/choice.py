@@ -80,6 +80,11 @@ def would_fork_if_safe(method: str | None) -> bool:
     return _core.FORKS_BY_DEFAULT and method is None and bool(options.get("fork"))
 
 
+def replaces_fork(process: "Process") -> bool:
+    """Tell whether a process, if it is clean, takes the place of a fork."""
+    return would_fork_if_safe(chosen_method(process) if is_users_choice(process) else None)
+
+
 def choose(method: str | None) -> Choice:
     """Decide between a fork and a clean worker. `method` is the chosen start method, if any."""
     if method:

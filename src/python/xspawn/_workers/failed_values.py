@@ -74,6 +74,15 @@ def _is_instance(obj: object, module: str, name: str) -> bool:
     return cls is not None and issubclass(type(obj), cls)
 
 
+def _fits_storage(tensor: "torch.Tensor") -> bool:
+    """Tell whether a tensor can be read. After a failed `resize_`, it is larger than its memory."""
+    if tensor.layout != sys.modules["torch"].strided or not tensor.numel():
+        return True
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum((count - 1) * stride for count, stride in steps)
+    return bool((last + 1) * tensor.element_size() <= tensor.untyped_storage().nbytes())
+
+
 def _bytes_in(array: Any) -> float | None:
     """Return the size in bytes of an array, data frame or tensor, and None for any other object.
 
@@ -84,7 +93,9 @@ def _bytes_in(array: Any) -> float | None:
         is_plain = type(array).__name__ in ("Tensor", "Parameter") and array.is_cpu
         if not is_plain or array.is_nested:
             return math.inf
-        return 0 if array.is_sparse else int(array.numel() * array.element_size())
+        if array.is_sparse:
+            return 0
+        return int(array.numel() * array.element_size()) if _fits_storage(array) else math.inf
     if _is_instance(array, "numpy", "ndarray"):
         return int(array.nbytes)
     if _is_instance(array, "pandas", "DataFrame") or _is_instance(array, "pandas", "Series"):

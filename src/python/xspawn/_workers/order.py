@@ -38,6 +38,7 @@ class Order(NamedTuple):
     runs_tasks: bool
     has_launchers_default: bool  # See choice.Default.
     is_loader_worker: bool
+    replaces_fork: bool  # See Sender.
     watched: list["Watched"]  # See inside/changes.py.
     spool: "Spool | None"
 

@@ -285,8 +285,7 @@ class Popen(Enrolled):
             load = starts.pack_beside(process, how.snapshot)
         if load is None:
             packer = starts.Starts(pool_state.sender) if pool_state else starts.current()
-            method = choice.chosen_method(process) if choice.is_users_choice(process) else None
-            packer.sender.replaces_fork = choice.would_fork_if_safe(method)
+            packer.sender.replaces_fork = choice.replaces_fork(process)
             load = packer.pack(process)
             choice.check_last_resort(process, load.snapshot, is_pools=pool_state is not None)
             if (packed := load.snapshot.bindings[load.process]).is_unsent:  # type: ignore[index]
@@ -363,6 +362,7 @@ class Popen(Enrolled):
             runs_tasks=pool_state is not None or how.role == "persistent rank",
             has_launchers_default=how.set_by_launcher and choice.is_default(),
             is_loader_worker=packing.copies_device_tensors.get(),
+            replaces_fork=not how.set_by_launcher and choice.replaces_fork(process),
             watched=[*taken.watched, *starts.arguments_to_watch(process)],
             spool=self._catcher.spool if self._catcher else None,
         )

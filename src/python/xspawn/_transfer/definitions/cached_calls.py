@@ -4,6 +4,7 @@ A cache's entries are listed once in a statement, and again for each exact hand-
 `submit` thus sees one list, which a sender checks as it does any other value.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 from xspawn import _core
@@ -16,7 +17,9 @@ class _Listing(NamedTuple):
     statement: int
     misses: int
     clearings: int
-    calls: list[tuple[object, ...]]  # Each is a CachedCall as a plain tuple.
+    # This travels. It has the keys' mark, and then each key and its result, which is far quicker to
+    # pack than a record for each call.
+    entries: list[object]
 
 
 _listings: dict[int, _Listing] = {}  # The keys are the addresses of caches.
@@ -29,26 +32,28 @@ def take(cache: Any, statement: int, exact: bool) -> bool:
     if known and known.clearings == clearings:
         is_due = known.misses != misses and (exact or known.statement != statement)
         if not is_due:
-            return bool(known.calls)
-    calls = list(map(tuple, caches.all_calls_in(cache)))
-    _listings[id(cache)] = _Listing(cache, statement, misses, clearings, calls)
-    return bool(calls)
+            return len(known.entries) > 1
+    entries = [caches.keyword_mark(), *itertools.chain.from_iterable(_core.cache_entries(cache))]
+    _listings[id(cache)] = _Listing(cache, statement, misses, clearings, entries)
+    return len(entries) > 1
 
 
 def taken_from(cache: object) -> object:
     """Return the list that `take` has made for a cache, or ABSENT."""
     known = _listings.get(id(cache))
-    return known.calls if known else ABSENT
+    return known.entries if known else ABSENT
 
 
 def release() -> None:
     _listings.clear()
 
 
-def give(cache: Any, calls: object) -> None:
+def give(cache: Any, entries: object) -> None:
     """Fill a worker's cache, unless the worker has used it. Like a fork, it then keeps its own.
 
-    `calls` is no list if the entries could not be sent or loaded.
+    `entries` is no list if they could not be sent or loaded.
     """
-    if type(calls) is list and not type(cache).cache_info(cache).misses:
-        caches.refill(cache, [caches.CachedCall(*call) for call in calls])
+    if type(entries) is list and not type(cache).cache_info(cache).misses:
+        is_typed, (mark, *flat) = cache.cache_parameters()["typed"], entries
+        pairs = zip(flat[::2], flat[1::2], strict=True)
+        caches.refill(cache, [caches.call_of(key, result, is_typed, mark) for key, result in pairs])

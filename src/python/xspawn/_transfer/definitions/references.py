@@ -10,7 +10,7 @@ from xspawn._stored import stored
 from xspawn._transfer.definitions import inherited, kinds
 from xspawn._transfer.model import registry
 from xspawn._transfer.model.registry import Record
-from xspawn._transfer.values import by_name, compiled, library_objects
+from xspawn._transfer.values import by_name, compiled, library_objects, tensors
 from xspawn._transfer.values.reducers import Reduced
 
 # A function of this type says how a pickler names a definition. It may return NotImplemented, which
@@ -57,6 +57,8 @@ def reduce_code(obj: Any, refer: Refer, searches_modules: bool = True) -> Any:
     """
     cls = type(obj)
     if issubclass(cls, type) and (reduced := _reduce_class(obj)):
+        return reduced
+    if cls is types.FunctionType and (reduced := tensors.reduce_rebuilder(obj)):
         return reduced
     if reduced := library_objects.reduce_original(obj):
         return reduced

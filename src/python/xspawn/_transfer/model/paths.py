@@ -41,6 +41,12 @@ def attributes_of(obj: Any) -> dict[str, Any]:
     return found
 
 
+def globals_of(module: str) -> dict[str, Any]:
+    """Return a copy of an imported module's globals. It is empty if there is no such module."""
+    found = sys.modules.get(module)
+    return dict(attributes_of(found)) if issubclass(type(found), types.ModuleType) else {}
+
+
 def items_of(obj: object) -> Any:
     """Return the dict behind a mappingproxy, or else the object itself."""
     return gc.get_referents(obj)[0] if type(obj) is types.MappingProxyType else obj

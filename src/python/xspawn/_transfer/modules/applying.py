@@ -44,7 +44,7 @@ class StillLoading(BaseException):
     """
 
 
-def _reload(module: str, sent: int | tuple[int, int]) -> None:
+def _reload(module: str, sent: int | tuple[int, ...]) -> None:
     """Repeat a reload if that is due, and have the module's changes applied again."""
     if reloading.catch_up(module, sent):
         for name in received:

@@ -239,9 +239,15 @@ class Epochs:
         )
         self._tracker.set_foreign([each.value for each in entries if not each.is_as_imported])
 
-    def note_local_import(self, module: str) -> None:
+    def note_local_import(self, module: str, left_over: dict[str, object]) -> None:
         """Record the plain globals of a local module whose own import or reload has just ended."""
-        self._versions.begin(module, self._latest)
+        self._versions.begin(module, self._latest, left_over)
+
+    def note_patch(self, module: str) -> None:
+        """Begin a new epoch, since a module has got a new version without an import."""
+        self.begin_import(reloaded=module)
+        self._tracker.set_foreign([])
+        self._versions.begin_patched(module, self._latest)
 
     def end_import(self, modules: list[str]) -> None:
         """Record the modules that an import has run, and the changed values that they copied."""

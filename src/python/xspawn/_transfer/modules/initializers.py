@@ -7,6 +7,8 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import NamedTuple
 
+from xspawn._transfer.modules import set_ups
+
 # A token and a function. Kept modules store this, so it is a plain tuple.
 Payload = tuple[str, Callable[[], object]]
 
@@ -69,7 +71,8 @@ def run_due() -> None:
             if token not in _made_here:  # A notebook may import a module that it has extracted.
                 registered[name] = token, function
                 _failures.pop(name, None)
-                function()
+                with set_ups.noting():
+                    function()
         except Exception as error:
             error.add_note(f"The initializer `{name}` raised this. Define it again to replace it.")
             _failures[name] = _Failure(error, error.__traceback__)

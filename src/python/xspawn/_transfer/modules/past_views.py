@@ -57,6 +57,10 @@ def epochs_by_module() -> dict[str, Epoch]:
     return found
 
 
+def has_past(module: str, epoch: Epoch) -> bool:
+    return any(number <= epoch.number for number in _pasts.get((epoch.owner, module), ()))
+
+
 def pasts_in(epoch: Epoch) -> dict[Address, epochs.Past]:
     """Load how the containers stood in an epoch, for the modules that are ready."""
     running = {each.name for each in loading.under_way()}

@@ -88,6 +88,10 @@ class Clock:
 
     def end_import(self, which: loading.Import) -> None:
         if self._thread == threading.get_ident() and self._levels[-1].importer is which:
+            # A module that `%autoreload` has patched since has to be turned back even for an import
+            # of its own epoch, whose view is being shown already.
+            if self._shown and past_views.has_past(which.name, self._shown.epoch):
+                self._show(None)
             self._pop()
 
     @contextlib.contextmanager

@@ -19,7 +19,7 @@ from xspawn._base import imports, loading
 from xspawn._transfer.model import paths, policy
 from xspawn._transfer.modules import listed, loggers
 from xspawn._transfer.modules.epochs import Epochs
-from xspawn._transfer.modules.former_versions import FormerFunctions
+from xspawn._transfer.modules.former_versions import DroppedNames, FormerFunctions
 from xspawn._transfer.modules.reloading import Reload
 
 # At most this many frames are searched for the modules that have asked for an import.
@@ -98,6 +98,7 @@ class Tracking:
         self.reloads: dict[str, Reload] = {}  # The keys are local modules.
         self.epochs = Epochs(self.tracker)
         self.former_functions = FormerFunctions(self.tracker)
+        self._dropped_names = DroppedNames(self.tracker)
         self.put_by_hand: dict[str, None] = {}  # No import has made these entries of sys.modules.
         # Libraries' imports have set these environment variables, or deleted those with the value
         # None.
@@ -133,9 +134,16 @@ class Tracking:
 
     def note_reload(self, name: str, is_in_place: bool = False) -> None:
         now, earlier = time_ns(), self.reloads.get(name, Reload(0))
-        self.reloads[name] = Reload(now, now if is_in_place else earlier.latest_in_place)
+        self.reloads[name] = Reload(now, now if is_in_place else earlier.latest_in_place, now)
         if is_in_place:
             self.former_functions.note_update_in_place(name)
+
+    def note_patch(self, name: str) -> None:
+        """Record that `%autoreload` has changed a module without running its source again."""
+        now, earlier = time_ns(), self.reloads.get(name, Reload(0, 0, 0))
+        self.reloads[name] = Reload(now, now, earlier.latest_run)
+        self.absorb()
+        self.epochs.note_patch(name)
 
     def absorb(self, packages: list[str] | None = None) -> list[Amendment]:
         """Attribute all changes since the last look to an import, and return them."""
@@ -267,7 +275,7 @@ class Tracking:
 
     def _note_version(self, which: loading.Import) -> None:
         if which.is_local and get_ident() == self._thread:
-            self.epochs.note_local_import(which.name)
+            self.epochs.note_local_import(which.name, self._dropped_names.note_import(which.name))
             self.former_functions.note_import(which.name)
 
     def note_variables_since(self, before: dict[str, str]) -> None:

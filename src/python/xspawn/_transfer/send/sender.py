@@ -22,7 +22,7 @@ from xspawn._transfer.model.registry import Record
 from xspawn._transfer.modules import settings, watch
 from xspawn._transfer.modules.places import is_equal
 from xspawn._transfer.send.baseline import INHERITED, Inheritance
-from xspawn._transfer.values import views
+from xspawn._transfer.values import handles, views
 
 if TYPE_CHECKING:
     from xspawn._transfer.send.repeats import Repeat
@@ -184,8 +184,7 @@ class Sender:
                 self._pack_parts(record, name, value)
             started = time.perf_counter()
             entry = self._pickle(key, value, lambda: subject_of(record, name), record.kind)
-            if name == kinds.ENTRIES and entry.packed.problems:
-                # A function that caches its results can compute them again.
+            if name == kinds.ENTRIES and _is_better_computed(entry.packed):
                 entry = self._large[key] = Entry(value, PackedValue("absent", None, ""))
                 entry.packed.version = 0, "", ""
                 return entry
@@ -397,6 +396,11 @@ class Sender:
     @property
     def holds_values(self) -> bool:
         return bool(self._large) or self.latest is not None
+
+
+def _is_better_computed(results: PackedValue) -> bool:
+    """Tell whether a cache's results hold something that only their function can make whole."""
+    return bool(results.problems) or handles.OPENED_AGAIN in results.remarks
 
 
 def _warn_of_stale(key: Key) -> None:

@@ -16,7 +16,7 @@ class CachedCall(NamedTuple):
 
 
 @functools.cache
-def _keyword_mark() -> object:
+def keyword_mark() -> object:
     """Return the object that separates positional from keyword arguments in a cache's key."""
     probe: Any = functools.lru_cache(dict)
     probe(keyword=None)
@@ -24,11 +24,11 @@ def _keyword_mark() -> object:
     return key[0]
 
 
-def _call_of(key: object, result: object, is_typed: bool) -> CachedCall:
-    """Recover a call's arguments from its key in an lru_cache."""
+def call_of(key: object, result: object, is_typed: bool, separator: object) -> CachedCall:
+    """Recover a call's arguments from its key. `separator` is the key's own `keyword_mark`."""
     if type(key) is not tuple:  # A lone str or int is its own key.
         return CachedCall((key,), {}, result)
-    mark = next((at for at, each in enumerate(key) if each is _keyword_mark()), None)
+    mark = next((at for at, each in enumerate(key) if each is separator), None)
     # A typed cache ends each key with the type of each argument.
     if mark is None:
         return CachedCall(key[: len(key) // 2] if is_typed else key, {}, result)
@@ -45,17 +45,13 @@ def _can_recur(argument: object) -> bool:
     return argument is None or is_code or cls.__hash__ is not object.__hash__
 
 
-def all_calls_in(cache: Any) -> list[CachedCall]:
-    is_typed = cache.cache_parameters()["typed"]
-    return [_call_of(key, result, is_typed) for key, result in _core.cache_entries(cache)]
-
-
 def calls_in(cache: Any, tracker: _core.StateTracker) -> list[CachedCall]:
     """List a cache's entries, except a library's for arguments that are compared by identity.
 
     Those would make every worker carry the arguments, such as all the models that have been used.
     """
-    calls = all_calls_in(cache)
+    is_typed, mark = cache.cache_parameters()["typed"], keyword_mark()
+    calls = [call_of(key, result, is_typed, mark) for key, result in _core.cache_entries(cache)]
     if imports.is_users_module(paths.home_of(cache.__wrapped__)):
         return calls
     return [

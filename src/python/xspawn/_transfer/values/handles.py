@@ -302,7 +302,8 @@ _REDUCERS: dict[str, reducers.Reducer] = {
     "ctypes.CDLL": _reduce_library,
     "_ctypes.CFuncPtr": _reduce_foreign_function,
 }
+OPENED_AGAIN = "opened again in each worker"
 for _name, _reducer in _REDUCERS.items():
     reducers.register(_name, _reducer)
 for _function in (_reopen, _open_lmdb, _named_temporary):
-    reducers.remarks[_function] = lambda *_: "opened again in each worker"
+    reducers.remarks[_function] = lambda *_: OPENED_AGAIN

@@ -8,6 +8,7 @@ import functools
 import io
 import pickle
 import sys
+import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -192,6 +193,45 @@ def _reduce_typed(storage: "torch.TypedStorage") -> reducers.Reduced:
     return _new_typed_storage, (storage._untyped_storage, storage.dtype)
 
 
+def _rebuild_from_bytes(storage: Any, *layout: object) -> "torch.Tensor":
+    import torch
+
+    if type(storage) is torch.UntypedStorage:
+        storage = _new_typed_storage(storage, torch.uint8)
+    return torch._utils._rebuild_tensor_v3(storage, *layout)
+
+
+@stored
+def _tensor_rebuilder() -> Callable[..., object]:
+    return _rebuild_from_bytes
+
+
+def reduce_rebuilder(function: types.FunctionType) -> reducers.Reduced | None:
+    """Reduce the function with which torch rebuilds a tensor of a newer dtype, such as uint16.
+
+    It is given an untyped storage, and relies on torch's own pickling to make that a typed one.
+    """
+    if function.__name__ == "_rebuild_tensor_v3" and function.__module__ == "torch._utils":
+        return _tensor_rebuilder, ()
+    return None
+
+
+@stored
+def _new_parameter(cls: type, rebuild: Callable[..., object], *args: object) -> object:
+    parameter = rebuild(*args)
+    parameter.__class__ = cls
+    return parameter
+
+
+def _reduce_with_class(tensor: "torch.Tensor") -> reducers.Reduced | None:
+    """Reduce an instance of a subclass of Parameter, which torch would rebuild as a plain one."""
+    cls, parameter = type(tensor), sys.modules["torch"].nn.Parameter
+    if cls is parameter or cls.__reduce_ex__ is not parameter.__reduce_ex__:
+        return None
+    rebuild, args = tensor.__reduce_ex__(5)
+    return _new_parameter, (cls, rebuild, *args)
+
+
 @stored
 def _with_grad(tensor: "torch.Tensor", grad: object) -> None:
     tensor.grad = grad
@@ -233,7 +273,7 @@ def _as_computed(tensor: "torch.Tensor", _: object) -> None:
 
 
 def reduce_tensor(tensor: "torch.Tensor") -> reducers.Reduced | None:
-    """Reduce a tensor with what torch's pickling drops: its gradient, or that it is no leaf."""
+    """Reduce a tensor with what torch's pickling drops: its gradient, class or being no leaf."""
     torch = sys.modules["torch"]
     if (
         type(tensor) is torch.Tensor
@@ -244,8 +284,8 @@ def reduce_tensor(tensor: "torch.Tensor") -> reducers.Reduced | None:
         # torch would rebuild it as a view of values that are computed from it.
         return torch.Tensor.requires_grad_, (tensor.detach(),), tensor.grad, None, None, _with_grad
     if tensor.is_leaf and tensor.grad is None:
-        return None
-    make, args, *rest = tensor.__reduce_ex__(5)
+        return _reduce_with_class(tensor)
+    make, args, *rest = _reduce_with_class(tensor) or tensor.__reduce_ex__(5)
     if any(rest):
         return None
     if tensor.is_leaf:

@@ -9,7 +9,7 @@ from xspawn import _core
 from xspawn._base import roles
 from xspawn._transfer import fetch
 from xspawn._transfer.model import unsendable
-from xspawn._transfer.modules import initializers
+from xspawn._transfer.modules import initializers, set_ups
 from xspawn._transfer.send import sender
 from xspawn._transfer.values import generators
 from xspawn._workers import chunks, comms, gpus, redirects, sockets, streams
@@ -59,7 +59,8 @@ class TaskLoop(abc.ABC):
         self._running = True
         initializers.run_due()  # An initializer's failure is raised later, by each task.
         if initializer is not None:
-            initializer(*initargs)
+            with set_ups.noting():
+                initializer(*initargs)
         self._running = False
         gpus.tell_memory()
         streams.flush()
