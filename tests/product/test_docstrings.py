@@ -18,12 +18,14 @@ pytestmark = pytest.mark.slow
 EXAMPLES_IN_CI = 40  # Of each library.
 SOAK_PARTS, EXAMPLES_IN_PART = 4, 150
 SECONDS_FOR_EXAMPLE = 60
-REPEATS = 3
+REPEATS, REPEATS_IF_OURS_VARY = 3, 40
 # What is different in any two kernels.
 ACCIDENTS = {
     r"0x[0-9a-f]{6,}": "ADDRESS",
     r"\S*/ipykernel_\d+/\d+\.py": "/CELL",
     r"/notebook\d+": "/FOLDER",
+    # Some examples pass `input` by mistake. Each kernel has its own kind of callable there.
+    r"(argument 'input' .* not )(method|function)": r"\1CALLABLE",
 }
 
 
@@ -96,6 +98,10 @@ def differences(kernels, example, first):
     if all(outcomes == expected for outcomes in first.values()):
         return
     runs = [first, *(kernels.run(example) for _ in range(REPEATS))]
+    if any(run[name] != first[name] for run in runs for name in ("kernel", "extension")):
+        # Chance may show seldom, as in the last digits of `lstsq`. ipykernel has to show it too.
+        while len(runs) < REPEATS_IF_OURS_VARY and all(r["ipykernel"] == expected for r in runs):
+            runs.append(kernels.run(example))
     for at, cell in enumerate((example.set_up, *example.cells)):
         error_varies = len({run["ipykernel"][at].error for run in runs}) > 1
         text_varies = len({run["ipykernel"][at].shown for run in runs}) > 1
@@ -186,6 +192,8 @@ def verdict_on(kernel, example):
     expected, _ = evaluate(kernel, "_evaluate")
     if expected.error:
         return None
+    if found == expected and "Its graph cannot be sent" in said:
+        return "not sent"  # The notebook's leaves get a gradient, and the worker's do not.
     if found == expected:
         return f"a needless notice: {said}" if "xspawn:" in said else "same"
     if found.error == "NotSent":
