@@ -15,7 +15,7 @@ from typing import Any
 from xspawn import _core
 from xspawn._base import imports
 from xspawn._transfer import digests
-from xspawn._transfer.definitions import kinds
+from xspawn._transfer.definitions import kinds, wrappers
 from xspawn._transfer.digests import Digest, Digester
 from xspawn._transfer.model import annotations, classes, origin, registry
 from xspawn._transfer.model.registry import ABSENT, Kind
@@ -26,7 +26,7 @@ OPAQUE = "?"
 # These attributes of a class follow from its others, and hold addresses or line numbers.
 _DERIVED = frozenset(
     [
-        kinds.CLEARINGS,
+        wrappers.CLEARINGS,
         *("__firstlineno__", "__annotate_func__", "__annotations_cache__", "_value2member_map_"),
         *("__pydantic_core_schema__", "__pydantic_validator__", "__pydantic_serializer__"),
         *("__pydantic_parent_namespace__", "__pydantic_setattr_handlers__", "__signature__"),

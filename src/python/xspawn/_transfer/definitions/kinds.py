@@ -1,4 +1,7 @@
-"""Which objects are definitions, and how each kind but classes is taken apart and rebuilt."""
+"""Which objects are definitions, and how most kinds are taken apart and rebuilt.
+
+Classes are in model/classes.py, and the wrappers of functools in wrappers.py.
+"""
 
 import builtins
 import contextvars
@@ -9,25 +12,17 @@ import sys
 import types
 import typing
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-from xspawn import _core
 from xspawn._base import imports, roles
 from xspawn._stored import stored
-from xspawn._transfer.definitions import cached_calls
+from xspawn._transfer.definitions import wrappers
+from xspawn._transfer.definitions.attributes import WithAttributes, store
 from xspawn._transfer.model import annotations, registry
 from xspawn._transfer.model.classes import CLASS, class_with_dict, is_python_class, real_dict
 from xspawn._transfer.model.registry import ABSENT, Kind, Recipe, Record
 from xspawn._transfer.values import library_objects, reducers
-
-
-def _store(mapping: dict[str, object], name: str, value: object) -> None:
-    """Set an entry of a dict, or remove it if the value is ABSENT."""
-    if value is ABSENT:
-        mapping.pop(name, None)
-    else:
-        mapping[name] = value
 
 
 @stored
@@ -74,7 +69,7 @@ class _Namespace(Kind):
         return obj.get(name, ABSENT)
 
     def write(self, obj: dict[str, object], name: str, value: object) -> None:
-        _store(obj, name, value)
+        store(obj, name, value)
 
     def title(self, record: Record, name: str) -> str:
         return name
@@ -149,21 +144,6 @@ class Closures:
         return self._until_used
 
 
-class _WithAttributes(Kind):
-    """A kind whose bindings are the object's attributes, except those that its recipe makes."""
-
-    made_anew: tuple[str, ...] = ()
-
-    def names(self, obj: Any) -> list[str]:
-        return [name for name in getattr(obj, "__dict__", ()) if name not in self.made_anew]
-
-    def read(self, obj: Any, name: str) -> object:
-        return vars(obj).get(name, ABSENT)
-
-    def write(self, obj: Any, name: str, value: object) -> None:
-        _store(vars(obj), name, value)
-
-
 @stored
 def _new_function(
     code: bytes, scope: dict[str, object] | str, variables: tuple[types.CellType, ...], *titles: str
@@ -180,7 +160,7 @@ def _new_function(
     return function
 
 
-class _Function(_WithAttributes):
+class _Function(WithAttributes):
     """The kind of a function. Its bindings are its defaults, annotations and attributes."""
 
     slots: tuple[str, ...] = (
@@ -218,96 +198,6 @@ class _Function(_WithAttributes):
             setattr(obj, name, value)
         elif name != "__type_params__" and self.read(obj, name):
             setattr(obj, name, None)
-
-
-CLEARINGS, ENTRIES = "(clearings)", "(entries)"
-
-
-def _wraps_function(wrapper: Any) -> bool:
-    """Tell whether a wrapper's skeleton can be made around what it wraps.
-
-    Any other callable is a value and has to be a binding. It may well lead back to its wrapper, as
-    the method in `self.get = functools.cache(self._get)` does.
-    """
-    return type(wrapper.__wrapped__) is types.FunctionType
-
-
-@stored
-def _new_cached(function: Callable[..., object], maxsize: int | None, typed: bool) -> object:
-    return functools.lru_cache(maxsize, typed)(function)
-
-
-class _Cached(_WithAttributes):
-    """The kind of a functools.lru_cache. Only capture.py adds the binding with its entries.
-
-    Once the cache has been cleared, the number of its clearings is a binding too. A live worker
-    thus empties its own cache whenever the notebook does.
-    """
-
-    made_anew = ("cache_parameters", "__wrapped__")
-
-    def recipe(self, obj: "functools._lru_cache_wrapper[object]") -> Recipe:
-        parameters = obj.cache_parameters()
-        function = obj.__wrapped__ if _wraps_function(obj) else functools.partial(id)
-        return _new_cached, (function, parameters["maxsize"], parameters["typed"])
-
-    def names(self, obj: Any) -> list[str]:
-        names = super().names(obj) if _wraps_function(obj) else [*super().names(obj), "__wrapped__"]
-        return [*names, CLEARINGS] if _core.clearings_of(obj) else names
-
-    def read(self, obj: Any, name: str) -> object:
-        if name == ENTRIES:
-            return cached_calls.taken_from(obj)
-        return _core.clearings_of(obj) if name == CLEARINGS else super().read(obj, name)
-
-    def write(self, obj: Any, name: str, value: object) -> None:
-        if name == CLEARINGS:
-            type(obj).cache_clear(obj)
-        elif name == ENTRIES:
-            cached_calls.give(obj, value)
-        else:
-            if name == "__wrapped__":
-                _core.swap_cached_function(obj, obj.__wrapped__, value)
-            super().write(obj, name, value)
-
-    def title(self, record: Record, name: str) -> str:
-        return f"{record.name}(…)" if name == ENTRIES else super().title(record, name)
-
-
-@stored
-def _new_dispatcher(*titles: str) -> object:
-    """Make a dispatcher that has yet to get even its first overload."""
-    made: Any = functools.singledispatch(functools.partial(id))
-    made.__name__, made.__qualname__, made.__module__, made.__doc__ = titles
-    return made
-
-
-class _Dispatcher(_WithAttributes):
-    """The kind of a functools.singledispatch function.
-
-    A receiver registers the overloads again, which also clears the dispatcher's cache.
-    """
-
-    volatile = True
-    made_anew = ("register", "dispatch", "_clear_cache", "__wrapped__")
-
-    def recipe(self, obj: Any) -> Recipe:
-        if _wraps_function(obj):
-            return functools.singledispatch, (obj.__wrapped__,)
-        return _new_dispatcher, (obj.__name__, obj.__qualname__, obj.__module__, obj.__doc__)
-
-    def names(self, obj: Any) -> list[str]:
-        return super().names(obj) if _wraps_function(obj) else [*super().names(obj), "__wrapped__"]
-
-    def read(self, obj: Any, name: str) -> object:
-        return list(obj.registry.items()) if name == "registry" else super().read(obj, name)
-
-    def write(self, obj: Any, name: str, value: Any) -> None:
-        if name != "registry":
-            super().write(obj, name, value)
-            return
-        for accepted, overload in value:
-            obj.register(accepted, overload)
 
 
 @stored
@@ -362,7 +252,7 @@ class _Alias(Kind):
         return obj.__value__
 
     def write(self, obj: object, name: str, value: object) -> None:
-        _store(_alias_values[obj], name, value)
+        store(_alias_values[obj], name, value)
 
 
 @stored
@@ -411,8 +301,8 @@ FREE_VARIABLE = _FreeVariable()
 FUNCTION = _Function()
 SENTINEL = _Sentinel()
 START = _Start()
-CACHED = _Cached()
-_DISPATCHER = _Dispatcher()
+CACHED = wrappers.Cached()
+_DISPATCHER = wrappers.Dispatcher()
 _TYPE_FORM = _TypeForm()
 _ALIAS = _Alias()
 _CONTEXT_VARIABLE = _ContextVariable()

@@ -20,7 +20,7 @@ from xspawn._transfer.modules.binding_names import Sort
 from xspawn._transfer.modules.differences import Change
 from xspawn._transfer.modules.former_values import LOST, Copier, Former, is_address
 from xspawn._transfer.modules.former_versions import FormerVersions
-from xspawn._transfer.modules.places import Place
+from xspawn._transfer.modules.places import Place, is_global_among, place_for_global
 
 # A container with more changed entries than this is a cache or a data set, and is not turned back.
 _MOST_ENTRIES = 1000
@@ -277,15 +277,13 @@ class Epochs:
         sent = {id(place.content[0]) for place in slots if len(place.content) == 1}
         found = []
         for module, name, value in self._living_copies():
-            steps = (("attribute", name),)
-            is_changed = any(each.module == module and each.steps == steps for each in slots)
-            if is_changed or not callable(value):
+            if is_global_among(slots, module, name) or not callable(value):
                 continue
             home = paths.home_of(value)
             is_patch = home == "unittest.mock" or imports.is_users_module(home)
             is_missed = imports.is_installed(module) if id(value) in sent else is_patch
             if is_missed:
-                found.append(Place(module, steps, "slot", (value,), key=(module, name)))
+                found.append(place_for_global(module, name, value))
         return found
 
     def _sent(self, following: Sequence[Place], changes: _Changes) -> Iterator[_Sent]:

@@ -58,6 +58,7 @@ def epochs_by_module() -> dict[str, Epoch]:
 
 
 def has_past(module: str, epoch: Epoch) -> bool:
+    """Tell whether the owner has sent an earlier state of a module that applies in an epoch."""
     return any(number <= epoch.number for number in _pasts.get((epoch.owner, module), ()))
 
 

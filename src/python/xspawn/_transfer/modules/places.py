@@ -17,7 +17,7 @@ A place travels as (steps, how, content, serial), and putting.py applies it. Its
 import collections
 import functools
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -70,6 +70,16 @@ class Place:
             return f"{self.module}.{self.content[0]}()"
         item = (("item", self.keys[0]),) if len(self.keys) == 1 else ()
         return paths.title(self.module, (*self.steps, *item))
+
+
+def place_for_global(module: str, name: str, value: object) -> Place:
+    """Make the place for a global that has not changed, but that a worker's import gets wrong."""
+    return Place(module, (("attribute", name),), "slot", (value,), key=(module, name))
+
+
+def is_global_among(places: Iterable[Place], module: str, name: str) -> bool:
+    """Tell whether one of these places is a module's global of that name."""
+    return any(each.module == module and each.steps == (("attribute", name),) for each in places)
 
 
 def is_equal(a: object, b: object) -> bool:

@@ -20,8 +20,8 @@ class Reload(NamedTuple):
     latest: int
     # `%autoreload` gives the new code to the old functions, classes and instances too.
     latest_in_place: int = 0
-    # It often only patches the module. This is when the whole source last ran again, or 0 if never.
-    # Earlier formats lack it, which is marked by None.
+    # `%autoreload` often only patches a module. This is when the whole source last ran again, or 0
+    # if it never has. The field is None in a kept module that was written without it.
     latest_run: int | None = None
 
 

@@ -19,7 +19,7 @@ from xspawn._base import imports, loading
 from xspawn._transfer.model import paths, policy
 from xspawn._transfer.modules import listed, loggers
 from xspawn._transfer.modules.epochs import Epochs
-from xspawn._transfer.modules.former_versions import DroppedNames, FormerFunctions
+from xspawn._transfer.modules.leftovers import DroppedNames, FormerFunctions
 from xspawn._transfer.modules.reloading import Reload
 
 # At most this many frames are searched for the modules that have asked for an import.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from xspawn import _core
-from xspawn._transfer.definitions import cached_calls, kinds
+from xspawn._transfer.definitions import cached_calls, kinds, wrappers
 from xspawn._transfer.definitions.packed import PackedValue
 from xspawn._transfer.definitions.packing import pack_skeleton
 from xspawn._transfer.model import annotations, moments, origin, registry, unsendable
@@ -92,11 +92,9 @@ class Capture:
         self._sender = sender
         self._portable = portable
         self._opened: set[str] = set()
-        self._exact = True
 
     def run(self, roots: Iterable[Record | Key], exact: bool, with_settings: bool) -> bool:
         """Search from the roots. Return False if the search must be repeated by a new Capture."""
-        self._exact = exact
         self._sender.begin(exact)
         try:
             for root in roots:
@@ -193,8 +191,8 @@ class Capture:
             names = None if names is None else inheritance.names(record, names)
         if record.kind is kinds.CACHED and self._sender.replaces_fork:
             statement = watch.current.run if watch.current else 0
-            if cached_calls.take(obj, statement, self._exact):
-                names = [*(names or ()), kinds.ENTRIES]
+            if cached_calls.take(obj, statement, self._sender.is_exact):
+                names = [*(names or ()), wrappers.ENTRIES]
         self._follow(node, pack_skeleton(record))
         if names is not None:
             self.names[record.uid] = tuple(names)

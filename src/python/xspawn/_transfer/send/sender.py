@@ -11,7 +11,7 @@ from xspawn._base import notices, weak
 from xspawn._transfer.changes import retained
 from xspawn._transfer.changes.retained import ROOT, Entry
 from xspawn._transfer.changes.trust import Trust
-from xspawn._transfer.definitions import cached_calls, inherited, kinds, parts
+from xspawn._transfer.definitions import cached_calls, inherited, kinds, parts, wrappers
 from xspawn._transfer.definitions.identity import has_identity
 from xspawn._transfer.definitions.packed import PackedValue, pack_simply
 from xspawn._transfer.definitions.packing import Packer
@@ -52,8 +52,8 @@ class Sender:
     def __init__(self, store: bool = True, inheritance: Inheritance | None = None) -> None:
         self._store = store
         self.inheritance = inheritance
-        # Whether the receivers are clean only because a fork was not to be had. As forks would,
-        # they get copies of the tensors in their arguments, and the entries of the cells' caches.
+        # This is true if the receivers are clean workers that take the place of forks. They then
+        # get copies of the tensors in their arguments, and the entries of the cells' caches.
         self.replaces_fork = False
         self._by_address: set[int] = set()  # This hand-over refers to these objects by address.
         self._aliases = _core.Aliases(has_identity)
@@ -66,7 +66,7 @@ class Sender:
         self._large: dict[Key, Entry] = {}  # These are the large values packed in this cell.
         self._steady: dict[Key, Entry] = {}  # These hold the state inside modules.
         self._trust = Trust()
-        self._exact = True
+        self.is_exact = True
         self._parts: list[parts.Part] = []
         # While this is set, what has been packed serves the next hand-over too.
         self.is_one_moment = False
@@ -77,7 +77,7 @@ class Sender:
 
     def begin(self, exact: bool) -> None:
         """Begin a hand-over. Unless it is `exact`, large values may go unchecked (trust.py)."""
-        self._exact = exact
+        self.is_exact = exact
         self._trust.begin(watch.current.run if watch.current else 0)
         views.current = self._views
         self._views.begin()
@@ -184,7 +184,7 @@ class Sender:
                 self._pack_parts(record, name, value)
             started = time.perf_counter()
             entry = self._pickle(key, value, lambda: subject_of(record, name), record.kind)
-            if name == kinds.ENTRIES and _is_better_computed(entry.packed):
+            if name == wrappers.ENTRIES and _is_better_computed(entry.packed):
                 entry = self._large[key] = Entry(value, PackedValue("absent", None, ""))
                 entry.packed.version = 0, "", ""
                 return entry
@@ -255,7 +255,7 @@ class Sender:
             del self._steady[key]
             return None
         known = self._large.get(key)
-        if self._exact or not known or known.value is not value or self._trust.is_time_to_check:
+        if self.is_exact or not known or known.value is not value or self._trust.is_time_to_check:
             return None
         is_trusted = self._has_needs(known) and self._trust.may_skip_check(key, record, known.holds)
         return known if is_trusted else None

@@ -113,15 +113,20 @@ def _reduce_view(array: "numpy.ndarray", base: "numpy.ndarray") -> reducers.Redu
     return _new_array_view, (type(array), base, *layout, array.flags.writeable)
 
 
+def _reduce_borrowing(array: "numpy.ndarray") -> reducers.Reduced | None:
+    """Reduce an array whose memory is shared, or lies inside another object's that is sent."""
+    if memory := _shared_memory_of(array) or views.current.overlaps.memory_for(array):
+        layout = array.shape, array.strides, array.dtype
+        return _new_array_over, (memory, *layout, array.flags.writeable)
+    return None
+
+
 def _reduce_strided(array: "numpy.ndarray") -> reducers.Reduced | None:
     """Reduce an array whose base has gaps, such as a tensor's column, if it shares its memory."""
     if min(array.strides, default=0) < 0:
         return None
     views.current.overlaps.note_array(array)
-    if memory := _shared_memory_of(array) or views.current.overlaps.memory_for(array):
-        layout = array.shape, array.strides, array.dtype
-        return _new_array_over, (memory, *layout, array.flags.writeable)
-    return None
+    return _reduce_borrowing(array)
 
 
 def _reduce(array: Any) -> reducers.Reduced | None:
@@ -144,9 +149,8 @@ def _reduce(array: Any) -> reducers.Reduced | None:
         order = "C" if array.flags.c_contiguous else "F"
         mode = "r" if array.mode == "r" else "r+"
         return numpy.memmap, (array.filename, array.dtype, mode, array.offset, array.shape, order)
-    if memory := _shared_memory_of(array) or views.current.overlaps.memory_for(array):
-        layout = array.shape, array.strides, array.dtype
-        return _new_array_over, (memory, *layout, array.flags.writeable)
+    if borrowing := _reduce_borrowing(array):
+        return borrowing
     return _reduce_whole(array) if type(array) is numpy.ndarray else None
 
 
