@@ -172,6 +172,18 @@ def either(start_kernel, request):
     return start_kernel("%load_ext xspawn" + PRELUDE, name=request.param)
 
 
+@pytest.fixture(params=["a fork", "a clean one"])
+def kernel_without_method(request, start_kernel):
+    """A kernel with no start method, in which an open database may rule out forks."""
+    started = start_kernel()
+    if request.param == "a clean one":
+        started.run(
+            "import sqlite3\nhazard = sqlite3.connect('a.db')\nhazard.execute('create table t(x)');"
+        )
+    assert f"starts now is {request.param}," in started.run("print(xspawn.explain(id))").text
+    return started
+
+
 @pytest.fixture(scope="session")
 def long_lived_kernel(tmp_path_factory):
     with Kernel(tmp_path_factory.mktemp("shared")) as shared:

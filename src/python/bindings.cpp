@@ -119,6 +119,7 @@ PYBIND11_MODULE(_core, module) { // NOLINT
     bind_relay(module);
     bind_set_layout(module);
     bind_state(module);
+    bind_outline(module);
     bind_module_globals(module);
     bind_workers(module);
 }

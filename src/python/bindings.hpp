@@ -83,6 +83,7 @@ void bind_ranks_and_jobs(py::module_& module);
 void bind_relay(py::module_& module);
 void bind_set_layout(py::module_& module);
 void bind_state(py::module_& module);
+void bind_outline(py::module_& module);
 void bind_workers(py::module_& module);
 
 } // namespace xspawn::python

@@ -219,6 +219,11 @@ bool derives_from(PyTypeObject* type, std::string_view name) {
     return base_named(type, name) != nullptr;
 }
 
+bool is_namespace(PyObject* value) {
+    static PyObject* const key = PyUnicode_InternFromString("__builtins__");
+    return PyDict_CheckExact(value) && PyDict_GetItem(value, key) != nullptr;
+}
+
 bool is_deque(PyObject* object) {
     return derives_from(Py_TYPE(object), "collections.deque");
 }

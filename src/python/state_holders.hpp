@@ -37,6 +37,8 @@ std::size_t size_of(PyObject* container);
 // which Python sets once.
 std::span<PyObject*> cells_of(PyObject* function);
 
+// Whether it is a module's globals, or a dict that exec has used as such.
+bool is_namespace(PyObject* value);
 bool is_deque(PyObject* object);
 // Whether it is a generator, or one of the iterators in `builtins` or `itertools`.
 bool is_native_iterator(PyTypeObject* type);

@@ -48,6 +48,7 @@ state_policy::state_policy(const py::object& policy) {
     copy("MACHINERY", m_machinery);
     copy("COMPILERS", m_machinery);
     copy("PARTS_OF_COMPILERS", m_tracked_parts);
+    copy("SHARING", m_sharing);
     copy("BOOKKEEPING", m_bookkeeping);
     copy("OPAQUE_CLASSES", m_opaque_classes);
     copy("UNENTERED_CLASSES", m_unentered_classes);
@@ -66,6 +67,10 @@ bool state_policy::is_machinery(PyObject* module_name) const {
         name = name.substr(0, dot == std::string_view::npos ? 0 : dot);
     }
     return false;
+}
+
+bool state_policy::is_shared(PyTypeObject* type) const {
+    return m_sharing.contains(text_of(module_of_class(type)));
 }
 
 bool state_policy::is_bookkeeping(PyObject* name) const {

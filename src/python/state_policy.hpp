@@ -10,6 +10,14 @@
 
 namespace xspawn::python {
 
+// A container that is larger than this, or that is met after a module has used up its entries, is
+// opaque: it gets no baseline, and is sent as if it had changed. The user's own modules have lower
+// limits, as they hold data sets where installed ones hold tables.
+constexpr std::size_t widest_installed = 100'000;
+constexpr std::size_t widest_local = 10'000;
+constexpr std::size_t most_entries_installed = 1'000'000;
+constexpr std::size_t most_entries_local = 100'000;
+
 class state_policy {
 public:
     enum class treatment : std::uint8_t {
@@ -24,6 +32,8 @@ public:
     treatment treat(PyTypeObject* type);
     // Whether only the names in the module with this name, and in its classes, are recorded.
     bool is_machinery(PyObject* module_name) const;
+    // Whether the class is one of multiprocessing's, whose instances processes share.
+    bool is_shared(PyTypeObject* type) const;
     // Whether Python itself keeps this attribute.
     bool is_bookkeeping(PyObject* name) const;
     // A class may be freed between walks, and another may get its address.
@@ -36,6 +46,7 @@ private:
 
     names m_machinery;
     names m_tracked_parts; // Of machinery.
+    names m_sharing;
     names m_bookkeeping;
     names m_opaque_classes;
     names m_unentered_classes;

@@ -11,13 +11,6 @@
 namespace xspawn::python {
 namespace {
 
-// A container that is larger than this, or that is met after a module has used up its entries, is
-// opaque: it gets no baseline, and is sent as if it had changed. The user's own modules have lower
-// limits, as they hold data sets where installed ones hold tables.
-constexpr std::size_t widest_installed = 100'000;
-constexpr std::size_t widest_local = 10'000;
-constexpr std::size_t most_entries_installed = 1'000'000;
-constexpr std::size_t most_entries_local = 100'000;
 // The global functions of an installed package are entered until it has this many entries, so that
 // their attributes report changes. Beyond that, and for methods, a summary takes far less memory.
 constexpr std::size_t entries_in_full = 20'000;
@@ -41,12 +34,6 @@ bool is_wrapper(PyObject* value) {
            Py_IS_TYPE(value, &PyProperty_Type) || Py_IS_TYPE(value, &PyClassMethod_Type) ||
            Py_IS_TYPE(value, &PyStaticMethod_Type) ||
            std::string_view(Py_TYPE(value)->tp_name) == "method-wrapper";
-}
-
-// Such a dict is a module's globals, or a namespace that exec has used.
-bool is_namespace(PyObject* value) {
-    static PyObject* const key = PyUnicode_InternFromString("__builtins__");
-    return PyDict_CheckExact(value) && PyDict_GetItem(value, key) != nullptr;
 }
 
 // The result is borrowed, and is null if the function has no `__wrapped__`.

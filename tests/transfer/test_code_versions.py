@@ -364,3 +364,11 @@ def test_a_job_has_a_reloaded_list_apart_from_the_old_one(xspawn, kernel):
     kernel.run("save_settings(2)\nimportlib.reload(settings)")
     kernel.run("job = xspawn.launch(lambda: (settings.NAMES, early.NAMES), nprocs=1, detach=True)")
     assert kernel.value("job.result()") == [(["v2"], ["v1", "mine"])]
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_class_that_is_defined_after_a_reload_has_the_new_base(kernel, method):
+    kernel.run(SAVE + VERSIONS + f"mp.set_start_method({method!r})")
+    kernel.run("import m\npool = mp.Pool(1)\npool.apply(m.f)\nsave_version(2)\nimportlib.reload(m)")
+    kernel.run("class Mine(m.Base): pass")
+    assert kernel.value("pool.apply(lambda: (Mine().g(), issubclass(Mine, m.Base)))") == (2, True)

@@ -327,3 +327,34 @@ def test_a_new_object_at_a_former_ones_address_is_not_taken_for_it(project):
         in_worker(lambda: rate.DOUBLE)
     """)
     assert "imported `rate` while `config.RATE` had a value that has been replaced" in out.text
+
+
+BASES = """
+import config
+DOUBLE = 2 * config.SIZE
+class Base:
+    count, known, names, numbers = 0, [], [], {}
+    def __init_subclass__(cls):
+        Base.count += 1
+        Base.known.append(cls), Base.names.append(cls.__name__.lower())
+        Base.numbers[cls.__name__] = Base.count
+"""
+
+
+def test_a_module_that_is_imported_for_a_base_class_sees_the_changes_too(kernel):
+    (kernel.folder / "config.py").write_text("SIZE, MODEL = 1, None")
+    (kernel.folder / "bases.py").write_text(BASES)
+    kernel.run("""
+        import config
+        config.SIZE = 5
+        import bases
+        class Mine(bases.Base): pass
+        class Special(Mine): pass
+        config.MODEL, results = Special, mp.SimpleQueue()
+        def look():
+            same = Mine.known == [Mine, Special], config.MODEL is Special
+            return bases.DOUBLE, Mine.count, Mine.names, Mine.numbers, same
+        out = run_process(lambda: results.put(look()))
+    """)
+    expected = (10, 2, ["mine", "special"], {"Mine": 1, "Special": 2}, (True, True))
+    assert kernel.value("out or results.get(), in_worker(look)") == (expected, expected)

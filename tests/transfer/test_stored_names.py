@@ -95,6 +95,12 @@ def test_a_module_of_format_5_opens_whole():
     assert summary_of(FIXTURE.with_name("format-5")) == [{"first": 7}, True, False, 3]
 
 
+@with_its_python
+def test_a_module_of_format_5_with_a_reload_and_newer_values_opens_whole():
+    expected = [2, 1, "number", [1, 2], "Tagged", "bias"]
+    assert summary_of(FIXTURE.with_name("format-5-reloaded")) == expected
+
+
 @pytest.mark.skipif(sys.version_info < (3, 12), reason="the notebook has a `type` statement")
 def test_a_new_pickle_names_nothing_but_stored_names(xspawn, kernel):
     kernel.run((FIXTURE / "notebook.py").read_text())

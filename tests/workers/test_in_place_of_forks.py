@@ -5,16 +5,9 @@ import pytest
 pytestmark = pytest.mark.chooses_workers
 
 
-@pytest.fixture(params=["a fork", "a clean one"])
-def kernel(request, start_kernel):
-    """A kernel with no start method, in which an open database may rule out forks."""
-    started = start_kernel()
-    if request.param == "a clean one":
-        started.run(
-            "import sqlite3\nhazard = sqlite3.connect('a.db')\nhazard.execute('create table t(x)');"
-        )
-    assert f"starts now is {request.param}," in started.run("print(xspawn.explain(id))").text
-    return started
+@pytest.fixture
+def kernel(kernel_without_method):
+    return kernel_without_method
 
 
 TENSOR_ARGUMENTS = """
@@ -118,6 +111,29 @@ def test_a_cached_result_that_cannot_be_sent_is_computed_again(kernel):
     assert (kernel.value("answers"), out.text) == ({(7,)}, "")
     kernel.run("client('b');")
     assert kernel.value("first() is None")
+
+
+def test_only_the_cached_results_that_cannot_be_sent_are_computed_again(kernel):
+    kernel.run("""
+        import functools, sqlite3, uuid
+        @functools.cache
+        def resource(name): return sqlite3.connect(":memory:") if name == "db" else uuid.uuid4()
+        look = lambda: (resource("db").execute("select 7").fetchone(), resource("id").hex)
+    """)
+    assert kernel.value("look() == in_worker(look)")
+
+
+def test_a_cached_file_is_never_opened_for_writing_again(kernel):
+    kernel.run("""
+        import functools
+        @functools.cache
+        def log(): return open("log.txt", "w", buffering=1)
+        def note(text): log().write(text + "\\n")
+        note("before"), run_process(note, "process")
+    """)
+    kernel.run("with mp.Pool(1) as pool: pool.apply(note, ['pool'])")
+    kernel.attempt("with mp.Pool(1, int) as pool: pool.apply(lambda f: f('late'), [note])")
+    assert (kernel.folder / "log.txt").read_text().split()[:3] == ["before", "process", "pool"]
 
 
 def test_a_cached_connection_has_the_functions_that_were_added_to_it(kernel):

@@ -214,7 +214,7 @@ def _hand_over(
     with results.starting:
         pool_state.choice = pool_state.choice or choice.choose(method)
         if not pool_state.forks:
-            pool_state.sender.replaces_fork = choice.would_fork_if_safe(method)
+            pool_state.sender_for_clean_workers(choice.would_fork_if_safe(method))
         try:
             # The work may change how clean workers have to start, so its hand-over comes first.
             handover = None if pool_state.forks else tasks.Handover(pool_state, call, **how)

@@ -28,6 +28,8 @@ on_end: list[Callable[[Import], None]] = []
 # These listeners are called for every import, before `on_begin` and after `on_end`.
 before_each: list[Callable[[Import], None]] = []
 after_each: list[Callable[[Import], None]] = []
+# These listeners are called once a local module's source has run, as the last part of its import.
+after_source: list[Callable[[Import], None]] = []
 # This has the time at which each local module last ran, in nanoseconds.
 loaded_at: dict[str, int] = {}
 seconds: dict[str, float] = {}  # This has the total time that each package's imports took.
@@ -84,7 +86,12 @@ def _before(spec: ModuleSpec) -> None:
 
 
 def _after(spec: ModuleSpec, has_succeeded: bool) -> None:
-    which = under_way().pop()
+    which = under_way()[-1]
+    try:
+        for listener in after_source if which.is_local and has_succeeded else ():
+            _call(listener, which)
+    finally:
+        under_way().pop()
     if not (stack := under_way()) or stack[-1].package != which.package:
         seconds[which.package] = seconds.get(which.package, 0) + _core.steady_time() - which.began
     if which.is_local:

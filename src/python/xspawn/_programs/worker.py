@@ -143,8 +143,7 @@ def _work(order: Order, fds: FixedDescriptors, socket: int) -> NoReturn:
     role = (roles.Worker if fds.rank is None else roles.Rank)(order.label, fds.status, fds.probes)
     role.relay, role.marker = _core.RelayClient(fds.relay), order.marker
     role.opened_workspace, role.shows_in_notebook = order.workspace, order.shows_in_notebook
-    fetch.state.join(fds.owner)
-    fetch.state.replaces_fork = order.replaces_fork
+    fetch.state.join(fds.owner, replaces_fork=order.replaces_fork)
     status = role.status
     options.chosen.update(order.options)
     choice.Default.set_by_launcher = order.has_launchers_default

@@ -45,9 +45,7 @@ class SendableCall:
         self.function = None
 
     def take_snapshot(self, replaces_fork: bool = False) -> snapshot.Snapshot:
-        sender = Sender()
-        sender.replaces_fork = replaces_fork
-        return snapshot.take(sender, self.roots)
+        return snapshot.take(Sender(replaces_fork=replaces_fork), self.roots)
 
 
 class CallParts(NamedTuple):

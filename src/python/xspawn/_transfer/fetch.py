@@ -1,7 +1,8 @@
 """A worker's requests to its owner, for what no hand-over brought it.
 
-That may be a definition that came through a queue, a name that a pickle asks of `__main__`, or
-the descriptor behind a shared global. The owner answers from a thread, with its values at the time.
+That may be a definition that came through a queue, a name that a pickle asks of `__main__`, a value
+that the worker's own import has got wrong, or the descriptor behind a shared global. The owner
+answers from a thread, with its values at the time.
 """
 
 import contextlib
@@ -12,19 +13,20 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from xspawn import _core
-from xspawn._base import roles, sources
+from xspawn._base import loading, notices, roles, sources
 from xspawn._os.this import system
 from xspawn._stored import stored
 from xspawn._transfer.definitions import inherited, kinds
-from xspawn._transfer.model import registry
+from xspawn._transfer.model import paths, registry
 from xspawn._transfer.model.classes import CLASS
 from xspawn._transfer.model.manifest import Key, Landmark
 from xspawn._transfer.model.registry import Record
+from xspawn._transfer.modules import applying, outlines, rewinding
 from xspawn._transfer.receive import restore
-from xspawn._transfer.send import baseline, snapshot
+from xspawn._transfer.send import baseline, import_results, snapshot
 from xspawn._transfer.send.sender import Sender
 from xspawn._transfer.values import sharing
 
@@ -37,6 +39,13 @@ class _ForSnapshot(NamedTuple):
     replaces_fork: bool
 
 
+class _ForImportResults(NamedTuple):
+    """A request for these parts of a local module. The answer is an `import_results.Answer`."""
+
+    module: str
+    parts: list[paths.Steps]
+
+
 class _ForDescriptor(NamedTuple):
     """A request for a descriptor, which follows the answer on the same socket."""
 
@@ -44,7 +53,7 @@ class _ForDescriptor(NamedTuple):
     pid: int
 
 
-_Request = _ForSnapshot | _ForDescriptor
+_Request = _ForSnapshot | _ForImportResults | _ForDescriptor
 
 
 @contextlib.contextmanager
@@ -92,12 +101,14 @@ class State:
         self.restoration: restore.Restoration | None = None
         self.fetched: list[restore.Restoration] = []
         self._baseline = 0
-        self.replaces_fork = False  # See Sender.
+        self._replaces_fork = False  # See Sender.
 
-    def join(self, owner: int, forked_at: int = 0) -> None:
+    def join(self, owner: int, forked_at: int = 0, replaces_fork: bool = False) -> None:
         """Ask the Service behind that socket from now on, also for names that `__main__` lacks."""
         self.owner, self._baseline, self.path = owner, forked_at, ""
-        self.replaces_fork = False
+        self._replaces_fork = replaces_fork
+        if replaces_fork:
+            loading.after_source.insert(0, self._take_import_results)
         sharing.redeem = redeem
         main = sys.modules["__main__"]
         if type(main) is types.ModuleType:
@@ -118,13 +129,37 @@ class State:
         self, roots: list[Key], cell: int, spare: Callable[[Record, str], bool] | None
     ) -> None:
         """Ask the owner for these bindings and apply them, except where `spare` says otherwise."""
-        with _request(_ForSnapshot(roots, self._baseline, self.replaces_fork)) as (path, _):
+        with _request(_ForSnapshot(roots, self._baseline, self._replaces_fork)) as (path, _):
             restoration = restore.load(path)
             sources.receive(restoration.manifest.sources, replaces=False)
             self.fetched = [*self.fetched[-16:], restoration.run(cell, spare)]
         if spare is not is_applied:
             # Bindings may have been replaced, so the snapshot must be applied again.
             self.path = ""
+
+    def _fetch_import_results(self, module: str, parts: list[paths.Steps]) -> import_results.Values:
+        with _request(_ForImportResults(module, parts)) as (answer, _):
+            restoration = restore.load(answer.path)
+            with rewinding.clock.at_present():
+                restoration.run(roles.current.cell, is_applied)
+        return cast(import_results.Values, restoration.value_of(answer.key))
+
+    def _take_import_results(self, which: loading.Import) -> None:
+        """Replace what an import has made otherwise than the owner's did by the owner's values."""
+        module = which.name
+        if not (parts := outlines.differing_parts(module)):
+            return
+        try:
+            for steps, value in self._fetch_import_results(module, parts).items():
+                paths.write(paths.follow(module, steps[:-1]), *steps[-1], value)
+                outlines.taken.add(module, [steps])
+        except (Exception, applying.StillLoading) as error:
+            titles = ", ".join(f"`{paths.title(module, steps)}`" for steps in parts[:3])
+            notices.warn_once(
+                f"import results {module}",
+                f"a worker's import of `{module}` has made {titles} otherwise than the notebook's "
+                f"did, and the worker could not get the notebook's: {error.__cause__ or error}",
+            )
 
     def is_current(self, record: Record, name: str) -> bool:
         """Tell whether a binding came with the snapshot of the present work."""
@@ -237,12 +272,16 @@ class Service:
         try:
             request: _Request = pickle.loads(data)
             if isinstance(request, _ForSnapshot):
-                sender = Sender(inheritance=baseline.by_number.get(request.baseline))
-                sender.replaces_fork = request.replaces_fork
+                inheritance = baseline.by_number.get(request.baseline)
+                sender = Sender(inheritance=inheritance, replaces_fork=request.replaces_fork)
                 roots = [self._root(*key) for key in request.roots]
                 taken = snapshot.take(sender, roots, with_settings=False)
                 _core.send(socket, pickle.dumps((True, taken.path)), [])
                 _core.receive(socket)  # The snapshot must live until the worker closes the socket.
+            elif isinstance(request, _ForImportResults):
+                with import_results.answering(*request) as answer:
+                    _core.send(socket, pickle.dumps((True, answer)), [])
+                    _core.receive(socket)
             elif sharing.is_open(request.name):
                 _core.send(socket, pickle.dumps((True, None)), [])
                 fd, _ = request.name

@@ -74,6 +74,12 @@ class PoolState:
     def turn_to_forks(self, why: str) -> None:
         self.choice, self.started = choice.Choice(True, why), 0
 
+    def sender_for_clean_workers(self, replaces_fork: bool) -> Sender:
+        """Return the pool's sender, after making it one for this sort of clean worker."""
+        if self.sender.replaces_fork != replaces_fork:
+            self.sender = Sender(replaces_fork=replaces_fork)
+        return self.sender
+
     def follow_forks(self, baseline: Baseline) -> None:
         """Hand over only what changes from now on."""
         self.sender, self.dismiss = Sender(inheritance=baseline), None

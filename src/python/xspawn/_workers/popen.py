@@ -284,8 +284,11 @@ class Popen(Enrolled):
         if load is None and how.snapshot:
             load = starts.pack_beside(process, how.snapshot)
         if load is None:
-            packer = starts.Starts(pool_state.sender) if pool_state else starts.current()
-            packer.sender.replaces_fork = choice.replaces_fork(process)
+            replaces_fork = choice.replaces_fork(process)
+            if pool_state:
+                packer = starts.Starts(pool_state.sender_for_clean_workers(replaces_fork))
+            else:
+                packer = starts.current(replaces_fork)
             load = packer.pack(process)
             choice.check_last_resort(process, load.snapshot, is_pools=pool_state is not None)
             if (packed := load.snapshot.bindings[load.process]).is_unsent:  # type: ignore[index]

@@ -115,8 +115,7 @@ def at_one_moment() -> Iterator[None]:
     All of them get the values that the first one got, and stay off the GPU.
     """
     before = packing.copies_device_tensors.set(True)
-    _together.starts = Starts(Sender())
-    _together.starts.sender.is_one_moment = True
+    _together.starts = {}
     try:
         yield
     finally:
@@ -124,8 +123,15 @@ def at_one_moment() -> Iterator[None]:
         packing.copies_device_tensors.reset(before)
 
 
-def current() -> Starts:
-    return getattr(_together, "starts", None) or Starts(Sender())
+def current(replaces_fork: bool) -> Starts:
+    """Return a packer for a process. Those of one sort share theirs inside `at_one_moment`."""
+    shared: dict[bool, Starts] | None = getattr(_together, "starts", None)
+    if shared is None:
+        return Starts(Sender(replaces_fork=replaces_fork))
+    if replaces_fork not in shared:
+        shared[replaces_fork] = Starts(Sender(replaces_fork=replaces_fork))
+        shared[replaces_fork].sender.is_one_moment = True
+    return shared[replaces_fork]
 
 
 def leave_moment() -> None:

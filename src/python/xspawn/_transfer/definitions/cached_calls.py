@@ -5,11 +5,15 @@ A cache's entries are listed once in a statement, and again for each exact hand-
 """
 
 import itertools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xspawn import _core
 from xspawn._transfer.model.registry import ABSENT
 from xspawn._transfer.values import caches
+
+if TYPE_CHECKING:
+    from xspawn._transfer.definitions.packed import PackedValue
 
 
 class _Listing(NamedTuple):
@@ -42,6 +46,23 @@ def taken_from(cache: object) -> object:
     """Return the list that `take` has made for a cache, or ABSENT."""
     known = _listings.get(id(cache))
     return known.entries if known else ABSENT
+
+
+def drop_unsendable(entries: list[object], pack: Callable[[object], "PackedValue"]) -> bool:
+    """Remove the entries that a worker had better compute again, and tell whether there were any.
+
+    Only the function can give a worker a whole connection or client of its own. But to open a file
+    for writing again would empty it, so such a file stays, and arrives as a stand-in.
+    """
+    mark, *flat = entries
+    kept = [mark]
+    for key, result in zip(flat[::2], flat[1::2], strict=True):
+        packed = pack(result)
+        if (packed.is_whole or packed.holds_written_file) and pack(key).is_whole:
+            kept += key, result
+    has_dropped = len(kept) < len(entries)
+    entries[:] = kept
+    return has_dropped
 
 
 def release() -> None:

@@ -9,7 +9,7 @@ from xspawn._base import imports
 from xspawn._transfer.definitions import kinds
 from xspawn._transfer.model.manifest import Address, Key, SealedPickle
 from xspawn._transfer.model.registry import ABSENT, Record
-from xspawn._transfer.values import sharing
+from xspawn._transfer.values import handles, sharing
 
 _ATOMS = (type(None), bool, int, float, str)
 
@@ -43,6 +43,16 @@ class PackedValue:
         self.runs_notebook_code = False  # This is true if loading may run the notebook's code.
         self.type_name = ""
         self.version: object = None
+
+    @property
+    def is_whole(self) -> bool:
+        """Tell whether the value arrives without a stand-in, or a handle that is opened again."""
+        return not self.problems and handles.OPENED_AGAIN not in self.remarks
+
+    @property
+    def holds_written_file(self) -> bool:
+        """Tell whether a part of the value is a stand-in because it is open for writing."""
+        return any(why == handles.WOULD_LOSE for _, why in self.problems)
 
     def is_sealed(self) -> bool:
         """Tell whether this is a small pickle that refers only to installed libraries."""

@@ -3,13 +3,16 @@
 import functools
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xspawn import _core
 from xspawn._stored import stored
 from xspawn._transfer.definitions import cached_calls
 from xspawn._transfer.definitions.attributes import WithAttributes
 from xspawn._transfer.model.registry import Recipe, Record
+
+if TYPE_CHECKING:
+    from xspawn._transfer.definitions.packed import PackedValue
 
 CLEARINGS, ENTRIES = "(clearings)", "(entries)"
 
@@ -66,6 +69,9 @@ class Cached(_Wrapper):
             if name == "__wrapped__":
                 _core.swap_cached_function(obj, obj.__wrapped__, value)
             super().write(obj, name, value)
+
+    def thin_out(self, name: str, value: Any, pack: Callable[[object], "PackedValue"]) -> bool:
+        return name == ENTRIES and cached_calls.drop_unsendable(value, pack)
 
     def title(self, record: Record, name: str) -> str:
         return f"{record.name}(…)" if name == ENTRIES else super().title(record, name)

@@ -215,6 +215,25 @@ def _librarys_subclass_hook(cls: type) -> "classmethod[object, ..., object] | No
     return None
 
 
+def has_subclass_hook(cls: type) -> bool:
+    """Tell whether a library is to be told of a rebuilt class. SQLAlchemy would map it again."""
+    return _librarys_subclass_hook(cls) is not None and not hasattr(cls, "_sa_registry")
+
+
+def run_subclass_hook(cls: type) -> None:
+    """Run a library's `__init_subclass__`, so that the library can register a rebuilt class."""
+    hook = _librarys_subclass_hook(cls)
+    assert hook
+    # What the hook did to the class itself has come with the class, and must not be doubled.
+    before = dict(vars(cls))
+    own = tuple(base for base in cls.__mro__ if base.__module__ == "__main__")
+    with _hooks_silenced(own), contextlib.suppress(Exception):
+        hook.__get__(None, cls)()
+    for name in {*before, *vars(cls)}:
+        if vars(cls).get(name, ABSENT) is not before.get(name, ABSENT):
+            set_attribute(cls, name, before.get(name, ABSENT))
+
+
 class _Class(Kind):
     """The kind of a class. Its bindings are its attributes and its registrations with ABCs."""
 
@@ -261,21 +280,6 @@ class _Class(Kind):
                 _abc._abc_register(obj, other)
             else:
                 _abc._abc_register(other, obj)
-
-    def finish(self, obj: type) -> None:
-        """Run a library's `__init_subclass__`, so that the library can register the class."""
-        if hasattr(obj, "_sa_registry"):
-            return  # SQLAlchemy's hook would map the class again.
-        if (hook := _librarys_subclass_hook(obj)) is None:
-            return
-        # What the hook did to the class itself has come with the class, and must not be doubled.
-        before = dict(vars(obj))
-        own = tuple(base for base in obj.__mro__ if base.__module__ == "__main__")
-        with _hooks_silenced(own), contextlib.suppress(Exception):
-            hook.__get__(None, obj)()
-        for name in {*before, *vars(obj)}:
-            if vars(obj).get(name, ABSENT) is not before.get(name, ABSENT):
-                set_attribute(obj, name, before.get(name, ABSENT))
 
     def title(self, record: Record, name: str) -> str:
         return f"{record.name} {name}" if name.startswith("(") else f"{record.name}.{name}"

@@ -46,6 +46,16 @@ PARTS_OF_COMPILERS = (
     *("torch._inductor.config", "torch.fx.experimental._config"),
 )
 
+# The objects of these modules exist to be shared between processes. One that a local module makes
+# at its import is never the same as a worker's own; see modules/outlines.py.
+SHARING = tuple(
+    f"multiprocessing.{name}"
+    for name in (
+        *("connection", "heap", "managers", "queues"),
+        *("shared_memory", "sharedctypes", "synchronize"),
+    )
+)
+
 # The tracker records nothing in these modules.
 UNTRACKED = ("__main__", "__mp_main__", *SHELLS)
 
@@ -55,6 +65,7 @@ BOOKKEEPING = (
     *("__annotations_cache__", "__builtins__", "__cached__", "__dataclass_fields__", "__doc__"),
     *("__dataclass_params__", "__loader__", "__path__", "__signature__", "__slotnames__"),
     *("__spec__", "__warningregistry__", "_abc_impl", "_value2member_map_"),
+    *("__dict__", "__weakref__"),
 )
 
 # The tracker cannot see the content of these classes, but a pickle can. opaque.py sends them, and

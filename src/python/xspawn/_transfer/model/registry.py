@@ -56,15 +56,19 @@ class Kind:
         """Bind the name, or unbind it if the value is ABSENT."""
         raise NotImplementedError
 
-    def finish(self, obj: Any) -> None:
-        """Complete a rebuilt definition. This is called once, after it has got its bindings."""
-
     def locate(self, name: str, obj: object) -> tuple[object, ...] | None:
         """Reduce an object inside a binding to a look-up, if the receiver has its own of it."""
         return None
 
     def vouches_for(self, name: str) -> bool:
         """Tell whether `read` gives the same object again only if nothing in it has changed."""
+        return False
+
+    def thin_out(self, name: str, value: Any, pack: Callable[[object], "PackedValue"]) -> bool:
+        """Take out of a binding that does not arrive whole what a receiver had better make anew.
+
+        `pack` packs a part of it on trial. The result tells whether the value has changed.
+        """
         return False
 
     def is_argument(self, name: str) -> bool:

@@ -157,6 +157,13 @@ def apply_due() -> None:
     _waiting.update(later)
 
 
+def repeat_reloads() -> None:
+    """Apply the waiting bindings at once if one of them reloads a module that is here."""
+    waiting = map(binding_names.parse, list(_waiting))
+    if any(each.sort is Sort.RELOAD and each.module in sys.modules for each in waiting):
+        apply_due()
+
+
 def _after_import(which: loading.Import) -> None:
     stack = loading.under_way()
     if which.is_local or not stack or stack[-1].package != which.package:

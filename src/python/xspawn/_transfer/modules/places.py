@@ -26,7 +26,7 @@ from xspawn._base import imports, patching
 from xspawn._transfer.definitions import inherited
 from xspawn._transfer.model import classes, paths, policy
 from xspawn._transfer.model.registry import ABSENT
-from xspawn._transfer.modules import function_caches, listed, weak_containers
+from xspawn._transfer.modules import function_caches, listed, outlines, weak_containers
 from xspawn._transfer.modules.differences import Change, ChangedEntry, Site
 from xspawn._transfer.values import caches, library_objects, reducers
 
@@ -267,7 +267,9 @@ class Places:
         behind = [each.key for each in added[front:]]
         is_at_the_ends = behind == list(range(size - len(behind), size))
         is_shuffled = not is_set and (change.is_reordered or not is_at_the_ends)
-        if change.is_whole or is_shuffled or change.number in self._sent_whole:
+        # A worker that has fetched the container has an unknown share of the new members already.
+        is_fetched = outlines.given.covers(change.module, change.steps)
+        if change.is_whole or is_shuffled or is_fetched or change.number in self._sent_whole:
             self._sent_whole.add(change.number)
             content = (WHOLE, 0, *map(self._locate, base.__iter__(holder)))
         else:

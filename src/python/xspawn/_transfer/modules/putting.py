@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import threading
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -10,13 +11,13 @@ from typing import Any, NamedTuple
 from xspawn._transfer.definitions import inherited
 from xspawn._transfer.model import paths
 from xspawn._transfer.model.registry import ABSENT
-from xspawn._transfer.modules import opaque, places, weak_containers, written
+from xspawn._transfer.modules import opaque, outlines, places, turning, weak_containers, written
 from xspawn._transfer.modules.former_values import is_address
 from xspawn._transfer.modules.places import is_equal
 from xspawn._transfer.values import caches, library_objects
 
-# For each binding: its list or set, and the members that the binding has put there.
-_added: dict[str, tuple[Any, list[Any]]] = {}
+# For each binding: the members that it has put into its list or set.
+_added: dict[str, list[Any]] = {}
 # For each binding: the keys that it has added to a dict, or the entries to a weak container.
 _added_keys: dict[str, list[object]] = {}
 _weak_entries: dict[str, list[weak_containers.Pair]] = {}
@@ -36,6 +37,20 @@ class Put(NamedTuple):
     def target(self) -> Any:
         """Return this process's own object at the end of the steps."""
         return paths.follow(self.module, self.steps)
+
+
+class Written(NamedTuple):
+    """A place that a binding has written to: one step from a holder, or else all its content."""
+
+    holder: object
+    step: paths.Step | None
+
+
+class _Noting(threading.local):
+    written: list[Written] | None = None
+
+
+_noting = _Noting()
 
 
 def _put_slot(put: Put) -> None:
@@ -58,6 +73,8 @@ def _put_slot(put: Put) -> None:
         written.note_entry(put.module, put.steps[:-1], holder, (how, key), original)
     if how != "property" or not is_equal(now, value):
         paths.write(holder, how, key, value)
+    if how != "property":
+        _note_write(holder, (how, key))
 
 
 def _put_items(put: Put) -> None:
@@ -87,6 +104,7 @@ def _put_items(put: Put) -> None:
             written.forget_item(put.module, put.steps, holder, key)
     if clear_cache:
         clear_cache()
+    _note_write(paths.items_of(holder))
 
 
 def _put_weak(put: Put) -> None:
@@ -105,17 +123,20 @@ def _put_members(put: Put) -> None:
     and then the added ones.
     """
     holder, (front, count, *rest) = put.target(), put.content
+    if front != places.WHOLE and outlines.taken.covers(put.module, put.steps):
+        return  # The container came from the owner after this change.
     removed, added = rest[:count], rest[count:]
     if not isinstance(holder, set):
         for index, member in enumerate(holder):
             paths.remember(holder, "members", index, member)
     written.note_members(put.module, put.steps, holder)
-    _, added_before = _added.get(put.number, (None, ()))
+    added_before = _added.get(put.number, ())
     ours = {id(each) for each in (*added_before, *added)}
     others = [each for each in holder if id(each) not in ours and each not in removed]
     whole = added if front == places.WHOLE else [*added[:front], *others, *added[front:]]
     opaque.refill(holder, whole)
-    _added[put.number] = holder, added
+    _added[put.number] = added
+    _note_write(holder)
 
 
 def _put_cached(put: Put) -> None:
@@ -190,7 +211,7 @@ def carry_out(put: Put) -> None:
 def note_added(number: str, place: places.Place) -> None:
     """Tell a fork which members or keys a binding has added, for its next version to replace."""
     if place.how == "members":
-        _added[number] = paths.follow(place.module, place.steps), place.added
+        _added[number] = place.added
     elif place.how == "weak":
         holder, (_, *flat) = paths.follow(place.module, place.steps), place.content
         _weak_entries[number] = list(weak_containers.resolved(holder, flat))
@@ -198,19 +219,44 @@ def note_added(number: str, place: places.Place) -> None:
         _added_keys[number] = place.added
 
 
-def drop_doubles() -> None:
-    """Remove the second entry of a class from the lists that bindings have filled.
+@contextlib.contextmanager
+def noting_writes() -> Iterator[list[Written]]:
+    """Yield a list that collects what bindings write to during the block."""
+    outer, _noting.written = _noting.written, []
+    try:
+        yield _noting.written
+    finally:
+        _noting.written = outer
 
-    A library's `__init_subclass__` runs for a rebuilt class, and may list it where it is listed
-    already.
-    """
-    for holder, added in _added.values():
-        ours = {id(each) for each in added if isinstance(each, type)}
-        if ours and not isinstance(holder, set):
-            seen: set[int] = set()
-            members = []
-            for member in holder:
-                if id(member) not in ours or id(member) not in seen:
-                    members.append(member)
-                seen.add(id(member))
-            opaque.refill(holder, members)
+
+def _note_write(holder: object, step: paths.Step | None = None) -> None:
+    if _noting.written is not None:
+        _noting.written.append(Written(holder, step))
+
+
+@contextlib.contextmanager
+def unchanged(places_written: list[Written]) -> Iterator[None]:
+    """Undo what a block does to these places."""
+    undoing: list[turning.Undo] = []
+    for holder, step in places_written:
+        if step is None:
+            content = turning.content_of(holder)
+            undoing.append(functools.partial(_refill_if_changed, holder, content))
+        else:
+            undoing.append(functools.partial(paths.write, holder, *step, paths.read(holder, *step)))
+    try:
+        yield
+    finally:
+        for undo in undoing:
+            undo()
+
+
+def _refill_if_changed(container: object, content: Any) -> None:
+    """Give a container its earlier content. Another thread may be reading one that has it still."""
+
+    def addresses(content: Any) -> list[int]:
+        values = content.values() if type(content) is dict else ()
+        return [*map(id, content), *map(id, values)]
+
+    if addresses(turning.content_of(container)) != addresses(content):
+        opaque.refill(container, content)

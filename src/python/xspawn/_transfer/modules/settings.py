@@ -15,6 +15,7 @@ from xspawn._transfer.modules import (
     binding_names,
     initializers,
     loggers,
+    outlines,
     past_views,
     rewinding,
     table,
@@ -153,19 +154,32 @@ class _Initializers(_Deferred):
         initializers.receive(name, value.load)
 
 
+class _Outlines(_Deferred):
+    """The kind of the outlines of local modules, which only a worker in place of a fork gets."""
+
+    def names(self, obj: object) -> Iterable[str]:
+        known = outlines.to_hand_on()
+        self.values = {"outlines": known} if known else {}
+        return list(self.values)
+
+    def write(self, obj: object, name: str, value: LazyValue) -> None:
+        outlines.receive(value)
+
+
 _SETTINGS = _Settings()
 _KINDS = {
     "settings": _SETTINGS,
     "places": _Places(),
     "initializers": _Initializers(),
     "assignments": _Assignments(),
+    "outlines": _Outlines(),
 }
-_RECORDS = [registry.add(kind, kind, uid, uid) for uid, kind in _KINDS.items()]
+_RECORDS = {uid: registry.add(kind, kind, uid, uid) for uid, kind in _KINDS.items()}
 
 
 def records() -> list[Record]:
     """Return all the records through which state inside modules can arrive."""
-    return _RECORDS
+    return list(_RECORDS.values())
 
 
 class Readings:
@@ -201,14 +215,16 @@ def is_record(uid: str) -> bool:
     return uid in _KINDS
 
 
-def sent_records(modules: Collection[str]) -> list[Record]:
+def sent_records(modules: Collection[str], replaces_fork: bool) -> list[Record]:
     """Return the records for work that uses these modules."""
     if watch.current:
         watch.current.reach(modules)
-    settings, places, with_initializers, _ = _RECORDS
+    # The outlines come first, since applying a setting may import a local module.
+    uids = ["outlines"] if replaces_fork and outlines.to_hand_on() else []
+    uids += ["settings", "places"]
     if initializers.registered:
-        return [settings, places, with_initializers]
-    return [settings, places]
+        uids.append("initializers")
+    return [_RECORDS[uid] for uid in uids]
 
 
 def holds_values() -> bool:

@@ -3,6 +3,7 @@
 Read against torch 2.13.
 """
 
+import importlib
 import sys
 import types
 
@@ -24,10 +25,10 @@ def _set_determinism(torch: types.ModuleType, mode: int) -> None:
 
 def _default_device(torch: types.ModuleType) -> str | None:
     """Return the device of `set_default_device`, or of the innermost `with torch.device(...)`."""
-    modes = reversed(torch.overrides._get_current_function_mode_stack())
-    return next(
-        (str(each.device) for each in modes if type(each).__name__ == "DeviceContext"), None
-    )
+    for mode in reversed(torch.overrides._get_current_function_mode_stack()):
+        if isinstance(mode, importlib.import_module("torch.utils._device").DeviceContext):
+            return str(mode.device)
+    return None
 
 
 def _precisions(torch: types.ModuleType) -> dict[tuple[str, str], str]:

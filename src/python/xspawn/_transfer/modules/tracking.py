@@ -17,7 +17,7 @@ from typing import NamedTuple
 from xspawn import _core
 from xspawn._base import imports, loading
 from xspawn._transfer.model import paths, policy
-from xspawn._transfer.modules import listed, loggers
+from xspawn._transfer.modules import listed, loggers, outlines
 from xspawn._transfer.modules.epochs import Epochs
 from xspawn._transfer.modules.leftovers import DroppedNames, FormerFunctions
 from xspawn._transfer.modules.reloading import Reload
@@ -121,11 +121,13 @@ class Tracking:
         loading.on_end.insert(0, self._end_import)
         loading.after_each.insert(0, self._note_version)
         loading.install()
+        outlines.start_recording()
 
     def close(self) -> None:
         loading.on_begin.remove(self._begin_import)
         loading.on_end.remove(self._end_import)
         loading.after_each.remove(self._note_version)
+        outlines.stop_recording()
         self.tracker.close()
 
     def is_calm(self) -> bool:

@@ -1,7 +1,7 @@
 """Bringing this process up to date with a snapshot.
 
-Skeletons are made first, so that any value can refer to any definition. A binding is then applied
-only if its version is new, which is what lets a worker keep its own changes between tasks.
+Skeletons are made before values, so that any value can refer to any definition. A binding is then
+applied only if its version is new, which is what lets a worker keep its own changes between tasks.
 """
 
 import contextlib
@@ -11,15 +11,17 @@ import importlib
 import io
 import os
 import pickle
+import sys
 from _thread import get_ident
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
 from xspawn import _core, _stored
 from xspawn._base import imports, notices
 from xspawn._transfer.definitions import inherited, kinds, references
-from xspawn._transfer.model import paths, registry, unsendable
+from xspawn._transfer.model import classes, paths, registry, unsendable
+from xspawn._transfer.model.classes import CLASS
 from xspawn._transfer.model.manifest import (
     FORMAT,
     SEALED,
@@ -35,6 +37,8 @@ from xspawn._transfer.modules import applying, putting
 from xspawn._transfer.values import constants, device_tensors, jax_arrays
 
 _PICKLES = ("pickle", SEALED)
+# Such a function tells whether a binding of a definition is to be left as it is.
+Spare = Callable[[Record, str], bool]
 
 # The values that this process's template has loaded, and the skeletons of their classes. Each stays
 # here until a snapshot asks for it.
@@ -84,8 +88,8 @@ class ReceivedValue:
         self._loading_thread: int | None = None
         self._loader: _Loader | None = None
         self._memo: dict[int, Any] | None = None
-        # This list keeps the definitions alive for a value that loads later.
-        self.definitions: list[object] = []
+        # This keeps the definitions alive for a value that loads later.
+        self.definitions: dict[str, object] = {}
         is_sealed = binding.form == SEALED
         self.sealed = SealedPickle(binding.content, binding.type_name) if is_sealed else None
         if binding.form in _PICKLES:
@@ -210,35 +214,57 @@ class Restoration:
         self._records: dict[str, Record] = {}
         self._new: dict[str, Record] = {}
         self._failures: dict[str, Exception] = {}
+        # These skeletons are being made. Each has the number of modules at the time.
+        self._making: dict[str, int] = {}
         self._received: dict[Key, ReceivedValue] = {}
 
     def adopt(self, record: Record) -> None:
         """Use this record for its uid, whatever else this process knows by it."""
         self._objects[record.uid], self._records[record.uid] = record.target(), record
 
+    def _adopt_known(self, uid: str) -> bool:
+        """Use this process's own definition for a uid, and tell whether it has one."""
+        if uid not in self._objects:
+            record = None if self._folder else inherited.record_for(uid)
+            if record is None or record.target() is None:
+                return False
+            if uid in _prebuilt:
+                self._new[uid] = _prebuilt.pop(uid)
+            self.adopt(record)
+        return True
+
     def make(self, uid: str) -> Any:
         """Return the definition with this uid, and make its skeleton if this process lacks it."""
         if uid in self._failures:
             raise self._failures[uid]
-        if uid not in self._objects:
-            record = None if self._folder else inherited.record_for(uid)
-            obj = record.target() if record else None
-            if record is None or obj is None:
-                self._failures[uid] = RecursionError("it is defined in terms of itself")
-                try:
-                    obj, record = self._build(uid, Definition(*self.manifest.definitions[uid]))
-                except Exception as error:
+        if not self._adopt_known(uid):
+            try:
+                self._build(uid, Definition(*self.manifest.definitions[uid]))
+            except Exception as error:
+                # During an import, a base class may be missing only for the time being.
+                if not applying.can_wait():
                     self._failures[uid] = error
-                    raise
-                del self._failures[uid]
-                self._new[uid] = record
-            elif uid in _prebuilt:
-                self._new[uid] = _prebuilt.pop(uid)
-            self._objects[uid], self._records[uid] = obj, record
+                raise
         return self._objects[uid]
 
-    def _build(self, uid: str, entry: Definition) -> tuple[object, Record]:
-        obj = _stored.loads(entry.skeleton)()
+    def _build(self, uid: str, entry: Definition) -> None:
+        """Make a skeleton and its record.
+
+        That may import a module, whose changes are then applied and may ask for this very skeleton.
+        """
+        if self._making.get(uid) == len(sys.modules):
+            raise RecursionError("it is defined in terms of itself")
+        self._making[uid] = len(sys.modules)
+        try:
+            make_skeleton = _stored.loads(entry.skeleton)
+            obj = None if uid in self._objects else make_skeleton()
+        finally:
+            self._making.pop(uid, None)
+        if uid not in self._objects:
+            record = self._enter(uid, entry, obj)
+            self._objects[uid], self._records[uid], self._new[uid] = obj, record, record
+
+    def _enter(self, uid: str, entry: Definition, obj: Any) -> Record:
         kind, place = kinds.BY_NAME[entry.kind], entry.place
         if place and entry.shift is not None:
             source = os.path.join(self._folder, self.manifest.source)
@@ -250,7 +276,7 @@ class Restoration:
         record.location = place
         if entry.rooted and not self._folder:
             record.rooted, record.received.strong_ref = True, obj
-        return obj, record
+        return record
 
     def _receive(self, key: Key) -> ReceivedValue:
         """Return this manifest's version of a binding, and reuse one that is here already."""
@@ -297,7 +323,7 @@ class Restoration:
             return
         received = self._receive(key)
         if record.kind.lazy:
-            received.definitions = list(self._objects.values())
+            received.definitions = self._objects
             later = functools.partial(self._load_later, received)
             load = later if self._folder else received.value_at_import
             record.kind.write(obj, name, LazyValue(load, received.sealed))
@@ -333,7 +359,7 @@ class Restoration:
             if not record.kind.lazy:
                 record.kind.write(self._objects[uid], name, ABSENT)
 
-    def run(self, cell: int, spare: Callable[[Record, str], bool] | None = None) -> "Restoration":
+    def run(self, cell: int, spare: Spare | None = None) -> "Restoration":
         """Make the skeletons, apply the bindings, and return this object.
 
         `spare` tells which bindings to leave as they are, in definitions that were here already.
@@ -346,11 +372,11 @@ class Restoration:
                 inherited.expect(manifest)
                 device_tensors.arrival.expect(manifest.variables)
                 jax_arrays.arrival.calls_initialize = manifest.calls_initialize
-                for uid in (*manifest.made_first, *manifest.definitions):
-                    # The error is raised again where the definition is needed.
-                    with contextlib.suppress(Exception):
-                        self.make(uid)
-                self._bind(spare)
+                with putting.noting_writes() as written:
+                    self._receive_state(spare)
+                    self._make_skeletons()
+                    self._bind(spare)
+                self._run_subclass_hooks(written)
             finally:
                 references.makers.pop()
                 references.failures.clear()
@@ -361,42 +387,56 @@ class Restoration:
                 record.received.fresh_in = cell
         return self
 
-    def _bind(self, spare: Callable[[Record, str], bool] | None) -> None:
-        """Apply all bindings, in an order in which each finds what it needs to load."""
+    def _apply_all(self, keys: Iterable[Key], spare: Spare | None) -> None:
+        for key in keys:
+            uid, name = key
+            record = self._records.get(uid)
+            if record and (uid in self._new or not spare or not spare(record, name)):
+                self._apply(key)
+
+    def _receive_state(self, spare: Spare | None) -> None:
+        """Take what is set inside modules. That comes first, since all else may cause an import."""
         manifest, late = self.manifest, set(self.manifest.late)
-
-        def is_lazy(key: Key) -> bool:
-            uid, _ = key
-            return uid in self._records and self._records[uid].kind.lazy
-
-        def apply(keys: list[Key]) -> None:
-            for key in keys:
-                uid, name = key
-                record = self._records.get(uid)
-                if record and (uid in self._new or not spare or not spare(record, name)):
-                    self._apply(key)
-
-        # What is set inside modules comes first: loading the other values may depend on it.
-        apply([key for key in manifest.bindings if key not in late and is_lazy(key)])
+        for uid in manifest.definitions:
+            with contextlib.suppress(LookupError):  # `make` raises it again.
+                self._adopt_known(uid)
+        lazy = {uid for uid, record in self._records.items() if record.kind.lazy}
+        keys = [(uid, name) for uid, name in manifest.bindings if uid in lazy]
+        self._apply_all([key for key in keys if key not in late], spare)
         if spare is None and (entry := manifest.definitions.get("places")):
             applying.keep_only(Definition(*entry).names or ())
+
+    def _make_skeletons(self) -> None:
+        applying.repeat_reloads()  # A class must get its base from the right version.
+        for uid in (*self.manifest.made_first, *self.manifest.definitions):
+            # The error is raised again where the definition is needed.
+            with contextlib.suppress(Exception):
+                self.make(uid)
+
+    def _bind(self, spare: Spare | None) -> None:
+        """Apply all bindings, in an order in which each finds what it needs to load."""
+        manifest, late = self.manifest, set(self.manifest.late)
         applying.apply_due()
         for name in manifest.submodules:
             # A submodule is imported only if its package is wanted. A failure is reported by the
             # module's own binding.
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
-        apply([key for key in manifest.bindings if key not in late])
-        apply(manifest.late)
+        self._apply_all([key for key in manifest.bindings if key not in late], spare)
+        self._apply_all(manifest.late, spare)
         applying.apply_due()
         for uid, entry in manifest.definitions.items():
             names = Definition(*entry).names
             if spare is None and names is not None and uid in self._records:
                 self._unbind_missing(uid, names)
-        for uid, record in self._new.items():
-            record.kind.finish(self._objects[uid])
-        if self._new:
-            putting.drop_doubles()
+
+    def _run_subclass_hooks(self, written: list[putting.Written]) -> None:
+        """Let libraries register the new classes, but undo that where it has been sent already."""
+        new = (self._objects[uid] for uid, record in self._new.items() if record.kind is CLASS)
+        if with_hooks := list(filter(classes.has_subclass_hook, new)):
+            with putting.unchanged(written):
+                for cls in with_hooks:
+                    classes.run_subclass_hook(cls)
 
 
 def load(path: str) -> Restoration:

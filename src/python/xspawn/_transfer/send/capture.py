@@ -106,7 +106,7 @@ class Capture:
             self._search()
             self.own_modules = set(self.modules)
             if with_settings:
-                for record in settings.sent_records(self.own_modules):
+                for record in settings.sent_records(self.own_modules, self._sender.replaces_fork):
                     self._reach(0, record)
             self._search()
             while "__subclasses__" in self.attributes and self._reach_subclasses():

@@ -4,14 +4,14 @@ import functools
 import time
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 from xspawn import _core
 from xspawn._base import notices, weak
 from xspawn._transfer.changes import retained
 from xspawn._transfer.changes.retained import ROOT, Entry
 from xspawn._transfer.changes.trust import Trust
-from xspawn._transfer.definitions import cached_calls, inherited, kinds, parts, wrappers
+from xspawn._transfer.definitions import cached_calls, inherited, kinds, parts
 from xspawn._transfer.definitions.identity import has_identity
 from xspawn._transfer.definitions.packed import PackedValue, pack_simply
 from xspawn._transfer.definitions.packing import Packer
@@ -22,7 +22,7 @@ from xspawn._transfer.model.registry import Record
 from xspawn._transfer.modules import settings, watch
 from xspawn._transfer.modules.places import is_equal
 from xspawn._transfer.send.baseline import INHERITED, Inheritance
-from xspawn._transfer.values import handles, views
+from xspawn._transfer.values import views
 
 if TYPE_CHECKING:
     from xspawn._transfer.send.repeats import Repeat
@@ -49,12 +49,24 @@ class Sender:
     others refer to its objects by address. A sender is used under `registry.lock`.
     """
 
-    def __init__(self, store: bool = True, inheritance: Inheritance | None = None) -> None:
+    def __init__(
+        self,
+        store: bool = True,
+        inheritance: Inheritance | None = None,
+        replaces_fork: bool = False,
+        is_lacking: Callable[[str, paths.Steps], bool] | None = None,
+    ) -> None:
+        """Prepare to pack for one group of receivers.
+
+        With `replaces_fork`, they are clean workers that take the place of forks. They then get
+        copies of the tensors in their arguments, the entries of the cells' caches, and the outlines
+        of local modules. `is_lacking` tells whether they lack the object at a path in a module,
+        although their imports should have made it.
+        """
         self._store = store
         self.inheritance = inheritance
-        # This is true if the receivers are clean workers that take the place of forks. They then
-        # get copies of the tensors in their arguments, and the entries of the cells' caches.
-        self.replaces_fork = False
+        self.replaces_fork: Final = replaces_fork
+        self._is_lacking = is_lacking
         self._by_address: set[int] = set()  # This hand-over refers to these objects by address.
         self._aliases = _core.Aliases(has_identity)
         self._views = views.Views()
@@ -184,10 +196,8 @@ class Sender:
                 self._pack_parts(record, name, value)
             started = time.perf_counter()
             entry = self._pickle(key, value, lambda: subject_of(record, name), record.kind)
-            if name == wrappers.ENTRIES and _is_better_computed(entry.packed):
-                entry = self._large[key] = Entry(value, PackedValue("absent", None, ""))
-                entry.packed.version = 0, "", ""
-                return entry
+            if not entry.packed.is_whole and record.kind.thin_out(name, value, _pack_on_trial):
+                entry = self._pickle(key, value, lambda: subject_of(record, name), record.kind)
             packed, earlier = entry.packed, self._large.pop(key, None)
             entry.part = parts.find(name) if record is parts.RECORD else None
             is_large = packed.stream_size > _LARGE_STREAM or packed.size > _LARGE_VALUE
@@ -325,7 +335,7 @@ class Sender:
                     path = paths.to_globals(obj)
                 else:
                     path = ledger.shared_path(obj, name if kind.lazy else None)
-                if path is None:
+                if path is None or (self._is_lacking and self._is_lacking(*path)):
                     return None
                 module, _ = path
                 packer.packed.modules.add(module)
@@ -398,9 +408,8 @@ class Sender:
         return bool(self._large) or self.latest is not None
 
 
-def _is_better_computed(results: PackedValue) -> bool:
-    """Tell whether a cache's results hold something that only their function can make whole."""
-    return bool(results.problems) or handles.OPENED_AGAIN in results.remarks
+def _pack_on_trial(value: object) -> PackedValue:
+    return pack_simply(value) or Packer(str, store=True).pack(value)
 
 
 def _warn_of_stale(key: Key) -> None:

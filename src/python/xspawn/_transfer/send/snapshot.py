@@ -199,11 +199,14 @@ def _unsent(found: Capture) -> tuple[list[str], dict[str, str]]:
         if not (problem := _first_problem(packed)):
             continue
         part_name, type_name = problem
-        if registry.by_uid[uid].kind is kinds.START:
+        record = registry.by_uid[uid]
+        if record.kind is kinds.START:
             subject = f"`{part_name}`" if part_name else "an argument"
             arguments.append(f"{subject} (a {type_name})")
         elif uid == found.main.uid and name in found.named:
             named[name] = f"`{name}` (a {type_name})"
+        elif record.kind is kinds.CACHED and record.name in found.named:
+            named[record.name] = f"a result of `{record.name}` (a {type_name})"
     return arguments, named
 
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from numpy.lib.npyio import NpzFile
 
 _NEWLINES = ("", "\n", "\r", "\r\n")
-_WOULD_LOSE = "it is open for writing, and workers would overwrite each other"
+WOULD_LOSE = "it is open for writing, and workers would overwrite each other"
 
 
 def _path_of(fd: int) -> str:
@@ -66,7 +66,7 @@ def _reduce_binary(file: io.FileIO | io.BufferedIOBase) -> Reduced | None:
     if not isinstance(raw := getattr(file, "raw", file), io.FileIO):
         return None
     if raw.writable() and "a" not in raw.mode:
-        raise TypeError(_WOULD_LOSE)
+        raise TypeError(WOULD_LOSE)
     path = _path_of(raw.fileno())
     file.flush()
     offset = file.tell() if raw.readable() else None
@@ -129,7 +129,7 @@ def _reduce_compressed(file: io.BufferedIOBase) -> Reduced:
     if file.closed:
         return _closed_file, ()
     if file.writable():
-        raise TypeError(_WOULD_LOSE)
+        raise TypeError(WOULD_LOSE)
     opener = f"{type(file).__module__}.{type(file).__name__}"
     return _again(opener, _path_of(file.fileno()), offset=file.tell())
 
@@ -140,7 +140,7 @@ def _reduce_zip(archive: "zipfile.ZipFile") -> None:
     Any other archive is pickled by its attributes, and the file among them is opened again.
     """
     if archive.mode != "r" and archive.fp:
-        raise TypeError(_WOULD_LOSE)
+        raise TypeError(WOULD_LOSE)
 
 
 def _reduce_npz(archive: "NpzFile") -> Reduced | None:

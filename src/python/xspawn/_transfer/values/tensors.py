@@ -210,6 +210,7 @@ def reduce_rebuilder(function: types.FunctionType) -> reducers.Reduced | None:
     """Reduce the function with which torch rebuilds a tensor of a newer dtype, such as uint16.
 
     It is given an untyped storage, and relies on torch's own pickling to make that a typed one.
+    The files that `torch.save` has written hold its name, so torch cannot rename it.
     """
     if function.__name__ == "_rebuild_tensor_v3" and function.__module__ == "torch._utils":
         return _tensor_rebuilder, ()

@@ -1,0 +1,96 @@
+"""The owner's answer to a worker whose import has made parts of a local module differently.
+
+modules/outlines.py finds those parts. The worker gets the owner's values for them, as they are now.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from xspawn import _core
+from xspawn._base import imports
+from xspawn._transfer.definitions import kinds
+from xspawn._transfer.definitions.packed import is_atom
+from xspawn._transfer.model import paths, registry
+from xspawn._transfer.model.manifest import Key
+from xspawn._transfer.modules import outlines, watch
+from xspawn._transfer.modules.differences import Change
+from xspawn._transfer.send import snapshot
+from xspawn._transfer.send.capture import capture
+from xspawn._transfer.send.sender import Sender
+
+Values = dict[paths.Steps, object]
+
+
+class Answer(NamedTuple):
+    """The path of a snapshot, and the binding in it that has the `Values`."""
+
+    path: str
+    key: Key
+
+
+def _set_since_import(module: str) -> outlines.PartSet:
+    """Return the parts that have been given another value, which a hand-over sends in any case."""
+    found = outlines.PartSet()
+    reports = watch.current.tracking.tracker.changes_since(0).values() if watch.current else ()
+    for change in (Change.of(fields) for fields in reports if fields):
+        is_named = all(type(key) in (str, int, type(None)) for _, key in change.steps)
+        if change.module == module and is_named and change.how in ("attribute", "slot"):
+            changed = (each.key for each in change.entries if not each.is_as_imported)
+            found.add(module, ((*change.steps, (change.how, key)) for key in changed))
+    return found
+
+
+def _is_librarys(value: object) -> bool:
+    """Tell whether a module has only borrowed an object, of which a worker must keep its own."""
+    if is_atom(value) or type(value) is tuple or callable(value):
+        return False
+    homes = [module for module, _, _ in _core.globals_at([id(value)], None)]
+    if watch.current and (path := watch.current.tracking.tracker.path_of(value)):
+        homes.append(path[0])
+    return any(map(imports.is_installed, homes))
+
+
+def _present_values(module: str, parts: list[paths.Steps]) -> Values:
+    values, is_set = {}, _set_since_import(module)
+    for steps in parts:
+        if not is_set.covers(module, steps) and not outlines.refused.covers(module, steps):
+            with contextlib.suppress(LookupError):
+                if not _is_librarys(value := paths.follow(module, steps)):
+                    values[steps] = value
+    return values
+
+
+@contextlib.contextmanager
+def _offering(module: str, values: Values) -> Iterator[tuple[Sender, Key]]:
+    """Make a binding of the values, and a sender that will not take them for a worker's own."""
+    scope, parts = {module: values}, outlines.PartSet()
+    parts.add(module, values)
+    record = registry.add(scope, kinds.NAMESPACE, "an import", target=lambda: scope)
+    try:
+        yield Sender(replaces_fork=True, is_lacking=parts.covers), (record.uid, module)
+    finally:
+        scope.clear()
+
+
+def _arrives_whole(module: str, values: Values) -> bool:
+    """Tell whether values can be sent without a stand-in, or a handle to be opened again."""
+    if all(map(is_atom, values.values())):
+        return True
+    with registry.lock, _offering(module, values) as (sender, key):
+        found = capture(sender, [key], with_settings=False)
+    return all(packed.is_whole for packed in found.bindings.values())
+
+
+@contextlib.contextmanager
+def answering(module: str, parts: list[paths.Steps]) -> Iterator[Answer]:
+    """Send those of the parts that can be. For the others, the worker's own import does better."""
+    values = _present_values(module, parts)
+    for steps, value in list(values.items()):
+        if not _arrives_whole(module, {steps: value}):
+            outlines.refused.add(module, [steps])
+            del values[steps]
+    outlines.given.add(module, values)
+    with _offering(module, values) as (sender, key):
+        taken = snapshot.take(sender, [key], with_settings=False)
+    yield Answer(taken.path, key)

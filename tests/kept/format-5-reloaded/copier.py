@@ -1,0 +1,3 @@
+"""The local module that was not reloaded."""
+
+from rates import RATE
