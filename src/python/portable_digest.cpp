@@ -27,6 +27,36 @@ py::object attributes_of(PyObject* object) {
     return found;
 }
 
+// Such an array shows a file, a SharedMemory or a RawArray, which a fork would share.
+bool is_array_over_writable_mapping(PyObject* object) {
+    PyTypeObject* array_type = Py_TYPE(object);
+    while (array_type != nullptr && std::string_view(array_type->tp_name) != "numpy.ndarray") {
+        array_type = array_type->tp_base;
+    }
+    if (array_type == nullptr) {
+        return false;
+    }
+    // The class's own descriptor runs no code of a subclass.
+    const py::object base_of =
+        py::handle(reinterpret_cast<PyObject*>(array_type)).attr("base").attr("__get__");
+    auto memory = py::reinterpret_borrow<py::object>(object);
+    while (PyObject_TypeCheck(memory.ptr(), array_type)) {
+        memory = base_of(memory);
+    }
+    if (PyMemoryView_Check(memory.ptr())) {
+        memory = memory.attr("obj");
+    }
+    PyTypeObject* type = Py_TYPE(memory.ptr());
+    Py_buffer view{};
+    const bool is_mapping = derives_from(type, "mmap.mmap") || derives_from(type, "_ctypes._CData");
+    if (!is_mapping || PyObject_GetBuffer(memory.ptr(), &view, PyBUF_WRITABLE) != 0) {
+        PyErr_Clear();
+        return false;
+    }
+    PyBuffer_Release(&view);
+    return true;
+}
+
 template <class Value>
 std::string_view bytes_of(const Value& value) {
     return {reinterpret_cast<const char*>(&value), sizeof(value)};
@@ -168,9 +198,13 @@ void portable_digests::mix_native_value(PyObject* value) {
     }
 }
 
-// An opaque object is sent in any case, unless it is a small array or a read-only one.
+// An opaque object is sent in any case, unless it is a small array, a read-only or a shared one.
 void portable_digests::mix_memory(PyObject* object) {
     if (is_native_iterator(Py_TYPE(object))) {
+        return;
+    }
+    if (is_array_over_writable_mapping(object)) {
+        mix(os::own_pid());
         return;
     }
     if (const auto digest = digest_of_memory(object)) {
@@ -298,6 +332,8 @@ void portable_digests::enter_instance(PyObject* object) {
         mix_set(object);
     } else if (PyList_Check(object) || PyTuple_Check(object) || is_deque(object)) {
         mix_content(access::members, object);
+    } else if (derives_from(Py_TYPE(object), "datetime.datetime")) {
+        mix_native_value(object); // pandas' Timestamp is such a subclass.
     }
     if (const py::object attributes = attributes_of(object)) {
         mix_content(access::attribute, attributes.ptr());

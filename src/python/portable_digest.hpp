@@ -21,8 +21,8 @@ public:
         bool is_bound_to_process = false;
     };
 
-    // `versions` has the digest of each local module's source, by the module's name. A function or
-    // class of one of them counts together with that, unless it is `own_module`'s.
+    // `versions` has, for each local module's name, a text that changes with each reload. A
+    // function or class of one of them counts together with that, unless it is `own_module`'s.
     portable_digests(state_policy& policy, py::handle own_module, py::handle versions,
                      std::set<int> descriptors);
 

@@ -358,3 +358,39 @@ def test_a_module_that_is_imported_for_a_base_class_sees_the_changes_too(kernel)
     """)
     expected = (10, 2, ["mine", "special"], {"Mine": 1, "Special": 2}, (True, True))
     assert kernel.value("out or results.get(), in_worker(look)") == (expected, expected)
+
+
+def test_a_local_class_has_the_subclasses_that_cells_have_defined(kernel):
+    source = (
+        "class Step: pass\ndef run_all(): return [each().run() for each in Step.__subclasses__()]"
+    )
+    (kernel.folder / "steps.py").write_text(source)
+    kernel.run("import steps\npool, found = mp.Pool(1), []")
+    for number in (1, 2):
+        kernel.run(f"class Step{number}(steps.Step):\n    def run(self): return {number}")
+        kernel.run("found += [pool.apply(steps.run_all), in_worker(steps.run_all)]")
+    assert kernel.value("found") == [[1], [1], [1, 2], [1, 2]]
+
+
+SETTING_UP = """
+import logging, os, random
+import numpy as np
+RANK = os.environ.get("RANK", "notebook")
+random.seed(RANK), np.set_printoptions(precision=3)
+quiet, loud = logging.getLogger("quiet"), logging.getLogger("loud")
+quiet.setLevel("INFO" if RANK == "notebook" else "ERROR"), loud.setLevel("INFO")
+loud.addHandler(logging.StreamHandler()), quiet.addHandler(logging.FileHandler(f"{RANK}.log"))
+def look():
+    loud.debug("once"), quiet.error("to the file")
+    return quiet.level, np.get_printoptions()["precision"], random.random() == random.Random(RANK).random()
+"""
+
+
+def test_a_ranks_import_neither_doubles_a_handler_nor_undoes_a_later_setting(kernel):
+    (kernel.folder / "setup.py").write_text(SETTING_UP)
+    kernel.run(
+        "import numpy, setup\nsetup.loud.setLevel('DEBUG'), numpy.set_printoptions(precision=5)"
+    )
+    out = kernel.run("found = xspawn.launch(setup.look, nprocs=1)")
+    assert (kernel.value("found"), out.text.count("once")) == ([(40, 5, True)], 1)
+    assert (kernel.folder / "0.log").read_text() == "to the file\n"

@@ -251,3 +251,140 @@ def test_a_value_that_fails_to_load_is_reported(kernel):
     )
     out = kernel.run("import odd\nis_same = in_worker(lambda: odd.ALL[0].seed) == odd.ALL[0].seed")
     assert kernel.value("is_same") == ("`odd.ALL`" not in out.text or "no copies" not in out.text)
+
+
+def test_a_reload_of_the_same_source_makes_other_classes_too(kernel):
+    save(kernel, "base.py", BASE.format(1))
+    save(kernel, "derived.py", DERIVED)
+    kernel.run("import base, derived\nclass Mine(base.Base): pass\nimportlib.reload(base);")
+    kinds = "issubclass(derived.Child, base.Base), issubclass(Mine, derived.Base)"
+    assert kernel.value(kinds) == (False, True)
+    assert_same_in_worker(kernel, f"lambda: ({kinds})")
+
+
+FITTED = """
+import uuid, numpy as np, pandas as pd
+from single import Singleton
+from multiprocessing import shared_memory
+NOW, SERIES = pd.Timestamp.now(), pd.Series(np.random.rand(3))
+total = SERIES.sum
+class Context(metaclass=Singleton):
+    def __init__(self): self.id = uuid.uuid4()
+context = Context()
+memory = shared_memory.SharedMemory(create=True, size=32)
+SHARED, MAPPED = np.ndarray(4, "i8", memory.buf), np.memmap("a.dat", "i8", "w+", shape=4)
+def mark(at): SHARED[at] = MAPPED[at] = at + 1
+def look(): return NOW, total(), context.id, Context() is context
+"""
+SINGLETON = """
+class Singleton(type):
+    made = {}
+    def __call__(cls): return cls.made.get(cls) or cls.made.setdefault(cls, super().__call__())
+"""
+
+
+def test_singletons_methods_and_shared_arrays_are_the_notebooks(kernel):
+    save(kernel, "single.py", SINGLETON)
+    save(kernel, "fitted.py", FITTED)
+    kernel.run(
+        "import fitted\nfitted.mark(0)\nwith mp.Pool(2) as pool: pool.map(fitted.mark, [1, 2, 3])"
+    )
+    assert kernel.value("fitted.SHARED.tolist(), fitted.MAPPED.tolist()") == ([1, 2, 3, 4],) * 2
+    assert_same_in_worker(kernel, "fitted.look")
+    kernel.run("fitted.memory.unlink()")
+
+
+SETTING_UP = """
+import logging, os, random, time, warnings
+import numpy as np
+random.seed(42), np.random.seed(42), np.set_printoptions(precision=3), warnings.simplefilter("ignore")
+os.environ["MODE"] = "default"
+log = logging.getLogger("project")
+log.setLevel("INFO"), log.addHandler(logging.FileHandler(f"{time.time_ns()}.log", "w"))
+def look():
+    log.error("a line")
+    precision, action = np.get_printoptions()["precision"], warnings.filters[0][0]
+    return len(log.handlers), log.level, os.environ["MODE"], precision, action, np.random.rand()
+"""
+
+
+def test_an_import_does_not_undo_what_has_been_set_since(kernel):
+    save(kernel, "setup.py", SETTING_UP)
+    kernel.run("""
+        import numpy as np, random, setup, warnings
+        setup.log.error("a line"), setup.log.setLevel("ERROR"), np.random.rand()
+        np.set_printoptions(precision=5), warnings.simplefilter("always", UserWarning)
+        os.environ["MODE"] = "mine"
+    """)
+    assert_same_in_worker(kernel, "setup.look")
+    assert kernel.value("open(setup.log.handlers[0].baseFilename).read()") == "a line\n" * 3
+    kernel.run("""
+        def own_streams():
+            random.seed(1), np.random.seed(1)
+            __import__("setup")
+            return random.random(), np.random.rand()
+    """)
+    assert_same_in_worker(kernel, "own_streams")
+    kernel.run("draws = {in_worker(lambda: setup and random.random()) for _ in range(3)}")
+    assert kernel.value("len(draws)") == 3
+
+
+WRITING = """
+import atexit, os, pathlib, shutil, tempfile
+shutil.rmtree("out", ignore_errors=True), os.mkdir("out")
+results = open("results.csv", "w", buffering=1)
+print("header", file=results)
+pathlib.Path("state.tmp").write_text("new"), os.replace("state.tmp", "state.txt")
+with tempfile.TemporaryDirectory(dir=".") as scratch:
+    pathlib.Path(scratch, "own").write_text("read back")
+    OWN = pathlib.Path(scratch, "own").read_text()
+FOLDER = tempfile.mkdtemp(dir=".", prefix="folder")
+@atexit.register
+def clean_up(): shutil.rmtree(FOLDER)
+def note(text):
+    print(text, file=results)
+    pathlib.Path("out", text).write_text(OWN)
+"""
+
+
+def test_an_import_leaves_the_files_as_they_are(kernel):
+    save(kernel, "writing.py", WRITING)
+    kernel.run("""
+        import writing
+        writing.note("notebook"), pathlib.Path("state.txt").write_text("later")
+        before = sorted(os.listdir())
+        pool = mp.Pool(1)
+        pool.apply(writing.note, ["worker"]), pool.close(), pool.join()
+        print("last", file=writing.results)
+    """)
+    assert (kernel.folder / "results.csv").read_text() == "header\nnotebook\nworker\nlast\n"
+    assert (kernel.folder / "state.txt").read_text() == "later"
+    written = {file.name: file.read_text() for file in (kernel.folder / "out").iterdir()}
+    assert written == {"notebook": "read back", "worker": "read back"}
+    assert kernel.value("sorted(os.listdir()) == before")
+
+
+SURROUNDED = """
+import argparse, json, os
+parser = argparse.ArgumentParser()
+parser.add_argument("--rate", required=True)
+RATE, TOKEN, SIZE = parser.parse_args().rate, os.environ["ONLY_THEN"], json.load(open("size.json"))
+if os.environ.get("MODE") == "fast":
+    def mode(): return "fast"
+else:
+    def mode(): return "slow"
+def look(): return RATE, TOKEN, SIZE, mode(), os.getcwd(), os.getenv("ONLY_THEN"), os.getenv("MODE")
+"""
+
+
+def test_an_import_has_the_surroundings_that_the_notebooks_had(kernel):
+    save(kernel, "surrounded.py", SURROUNDED)
+    kernel.run("""
+        pathlib.Path("size.json").write_text("3")
+        arguments, sys.argv, os.environ["ONLY_THEN"] = sys.argv, ["train", "--rate", "2"], "a"
+        import surrounded
+        sys.argv, os.environ["MODE"] = arguments, "fast"
+        del os.environ["ONLY_THEN"]
+        os.mkdir("out"), os.chdir("out")
+    """)
+    assert_same_in_worker(kernel, "surrounded.look")

@@ -97,7 +97,24 @@ def test_a_live_worker_keeps_its_own_entries_until_the_cache_is_cleared(kernel):
     assert kernel.value("pool.apply(run_id, ['b']) != own")
 
 
+def test_a_cached_result_that_cannot_be_sent_is_the_notebooks_if_a_fork_will_do(kernel):
+    kernel.run("""
+        import functools, sqlite3
+        @functools.cache
+        def memory():
+            made = sqlite3.connect(":memory:")
+            made.execute("create table t(x)")
+            return made
+        memory().execute("insert into t values (1)")
+        def count(): return memory().execute("select count(*) from t").fetchone()
+    """)
+    kernel.run("found = in_worker(count)")
+    assert kernel.value("found") == (1,)
+
+
 def test_a_cached_result_that_cannot_be_sent_is_computed_again(kernel):
+    kernel.run("%xspawn config last_resort 0")
+    is_fork = "is a fork," in kernel.run("print(xspawn.explain(id))").text
     out = kernel.run("""
         import functools, sqlite3, weakref
         class Client:
@@ -108,7 +125,8 @@ def test_a_cached_result_that_cannot_be_sent_is_computed_again(kernel):
         first, pool = weakref.ref(client("a")), mp.Pool(1)
         answers = {pool.apply(ask) for _ in range(20)}
     """)
-    assert (kernel.value("answers"), out.text) == ({(7,)}, "")
+    assert kernel.value("answers") == {(7,)}
+    assert out.text.count("a result of `client` (a Client) cannot be sent") == (0 if is_fork else 1)
     kernel.run("client('b');")
     assert kernel.value("first() is None")
 
@@ -120,7 +138,7 @@ def test_only_the_cached_results_that_cannot_be_sent_are_computed_again(kernel):
         def resource(name): return sqlite3.connect(":memory:") if name == "db" else uuid.uuid4()
         look = lambda: (resource("db").execute("select 7").fetchone(), resource("id").hex)
     """)
-    assert kernel.value("look() == in_worker(look)")
+    kernel.run("%xspawn config last_resort 0\nassert look() == in_worker(look)")
 
 
 def test_a_cached_file_is_never_opened_for_writing_again(kernel):
@@ -146,7 +164,9 @@ def test_a_cached_connection_has_the_functions_that_were_added_to_it(kernel):
             return made
         ask = lambda: connect().execute("select twice(5)").fetchone()
     """)
-    assert kernel.value("ask(), in_worker(ask)") == ((10,), (10,))
+    for has_last_resort in (1, 0):
+        kernel.run(f"%xspawn config last_resort {has_last_resort}\nfound = ask(), in_worker(ask)")
+        assert kernel.value("found") == ((10,), (10,))
 
 
 def test_a_cache_that_a_lazy_iterable_leads_to_has_its_entries(kernel):

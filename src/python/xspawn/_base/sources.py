@@ -45,10 +45,10 @@ class Version(NamedTuple):
 
 
 _running: dict[str, Version] = {}  # These are the modules that this process has imported.
-digests: dict[str, str] = {}  # This has the digest of the version that each of them last ran.
 _expected: dict[str, Version] = {}  # This process's owner has these modules.
 _fixed: dict[str, Version] = {}  # This process's job was launched with these modules.
 _shown: dict[str, Version] = {}  # These are the versions that run here, by path; see `line_of`.
+_imported: set[str] = set()  # A module that is imported for a second time comes from the disk.
 # This has the source and the .pyc header of each module that is being imported.
 _reading: dict[str, tuple[bytes, bytes]] = {}
 _unscanned = Arrivals()
@@ -92,8 +92,9 @@ def _compiled(path: str, header: bytes) -> bytes:
 
 def _note(name: str, version: Version) -> None:
     global generation
-    _running[name], digests[name] = version, version.digest
+    _running[name] = version
     _shown[version.path] = version
+    _imported.add(name)
     generation += 1
 
 
@@ -133,8 +134,7 @@ def _is_package(path: str) -> bool:
 
 def _due(name: str) -> Version | None:
     """Return the version that this import must run, or None if it must read the disk."""
-    # A module that is imported for a second time comes from the disk.
-    if name in digests and not _is_following_owner:
+    if name in _imported and not _is_following_owner:
         return None
     return _expected.get(name) or _fixed.get(name)
 

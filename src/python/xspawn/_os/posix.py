@@ -134,6 +134,11 @@ def room_check(pipe: int) -> Callable[[], bool]:
     return lambda: bool(poller.poll(0))
 
 
+def keep_appending(fd: int) -> None:
+    """Make each further write go to the end of the file, where others may have written too."""
+    fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_APPEND)
+
+
 def lock(fd: int) -> None:
     fcntl.flock(fd, fcntl.LOCK_EX)
 

@@ -114,6 +114,12 @@ def room_check(pipe: int) -> Callable[[], bool]:
     return lambda: False
 
 
+def keep_appending(fd: int) -> None:
+    appending = os.open(_core.file_behind(fd), os.O_WRONLY | os.O_APPEND | os.O_BINARY)
+    os.dup2(appending, fd, inheritable=False)
+    os.close(appending)
+
+
 def lock(fd: int) -> None:
     while True:
         try:

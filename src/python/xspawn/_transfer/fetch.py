@@ -24,7 +24,7 @@ from xspawn._transfer.model import paths, registry
 from xspawn._transfer.model.classes import CLASS
 from xspawn._transfer.model.manifest import Key, Landmark
 from xspawn._transfer.model.registry import Record
-from xspawn._transfer.modules import applying, outlines, rewinding
+from xspawn._transfer.modules import applying, mending, outlines, rewinding
 from xspawn._transfer.receive import restore
 from xspawn._transfer.send import baseline, import_results, snapshot
 from xspawn._transfer.send.sender import Sender
@@ -150,9 +150,7 @@ class State:
         if not (parts := outlines.differing_parts(module)):
             return
         try:
-            for steps, value in self._fetch_import_results(module, parts).items():
-                paths.write(paths.follow(module, steps[:-1]), *steps[-1], value)
-                outlines.taken.add(module, [steps])
+            mending.put(module, self._fetch_import_results(module, parts))
         except (Exception, applying.StillLoading) as error:
             titles = ", ".join(f"`{paths.title(module, steps)}`" for steps in parts[:3])
             notices.warn_once(

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xspawn import _core
+from xspawn._base import notices
+from xspawn._transfer.model import unsendable
 from xspawn._transfer.model.registry import ABSENT
 from xspawn._transfer.values import caches
 
@@ -21,12 +23,16 @@ class _Listing(NamedTuple):
     statement: int
     misses: int
     clearings: int
-    # This travels. It has the keys' mark, and then each key and its result, which is far quicker to
-    # pack than a record for each call.
+    # This travels. It has the type of a result that was left out or else "", the keys' mark, and
+    # then each key and its result. That is far quicker to pack than a record for each call.
     entries: list[object]
 
 
 _listings: dict[int, _Listing] = {}  # The keys are the addresses of caches.
+
+
+def _has_any(entries: list[object]) -> bool:
+    return len(entries) > 2 or bool(entries[0])
 
 
 def take(cache: Any, statement: int, exact: bool) -> bool:
@@ -36,10 +42,11 @@ def take(cache: Any, statement: int, exact: bool) -> bool:
     if known and known.clearings == clearings:
         is_due = known.misses != misses and (exact or known.statement != statement)
         if not is_due:
-            return len(known.entries) > 1
-    entries = [caches.keyword_mark(), *itertools.chain.from_iterable(_core.cache_entries(cache))]
+            return _has_any(known.entries)
+    flat = itertools.chain.from_iterable(_core.cache_entries(cache))
+    entries = ["", caches.keyword_mark(), *flat]
     _listings[id(cache)] = _Listing(cache, statement, misses, clearings, entries)
-    return len(entries) > 1
+    return _has_any(entries)
 
 
 def taken_from(cache: object) -> object:
@@ -48,21 +55,28 @@ def taken_from(cache: object) -> object:
     return known.entries if known else ABSENT
 
 
+def left_out_of(cache: object) -> str:
+    """Return the type of a result that `drop_unsendable` has left out, or an empty string."""
+    known = _listings.get(id(cache))
+    return str(known.entries[0]) if known else ""
+
+
 def drop_unsendable(entries: list[object], pack: Callable[[object], "PackedValue"]) -> bool:
     """Remove the entries that a worker had better compute again, and tell whether there were any.
 
     Only the function can give a worker a whole connection or client of its own. But to open a file
     for writing again would empty it, so such a file stays, and arrives as a stand-in.
     """
-    mark, *flat = entries
-    kept = [mark]
+    left_out, mark, *flat = entries
+    kept: list[object] = []
     for key, result in zip(flat[::2], flat[1::2], strict=True):
         packed = pack(result)
         if (packed.is_whole or packed.holds_written_file) and pack(key).is_whole:
             kept += key, result
-    has_dropped = len(kept) < len(entries)
-    entries[:] = kept
-    return has_dropped
+        else:
+            left_out = unsendable.type_name(result)
+    entries[:] = left_out, mark, *kept
+    return len(kept) < len(flat)
 
 
 def release() -> None:
@@ -74,7 +88,15 @@ def give(cache: Any, entries: object) -> None:
 
     `entries` is no list if they could not be sent or loaded.
     """
-    if type(entries) is list and not type(cache).cache_info(cache).misses:
-        is_typed, (mark, *flat) = cache.cache_parameters()["typed"], entries
-        pairs = zip(flat[::2], flat[1::2], strict=True)
-        caches.refill(cache, [caches.call_of(key, result, is_typed, mark) for key, result in pairs])
+    if type(entries) is not list or type(cache).cache_info(cache).misses:
+        return
+    is_typed, (left_out, mark, *flat) = cache.cache_parameters()["typed"], entries
+    pairs = zip(flat[::2], flat[1::2], strict=True)
+    caches.refill(cache, [caches.call_of(key, result, is_typed, mark) for key, result in pairs])
+    if left_out:
+        name = getattr(cache, "__name__", "a cached function")
+        notices.warn_once(
+            f"cached {name}",
+            f"a result of `{name}` (a {left_out}) cannot be sent, so each worker that needs it "
+            "calls the function again and has one of its own.",
+        )

@@ -1,14 +1,19 @@
 """logging's loggers and the warning filters, as settings for the table."""
 
+import contextlib
+import copy
 import functools
 import logging
 import sys
 import types
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from xspawn._base import imports
 from xspawn._transfer.model import classes
+
+_ATTRIBUTES = "level", "propagate", "disabled", "handlers", "filters"
 
 shells_loggers: set[str] = set()  # The front end's own loggers, which are never sent.
 # The libraries' loggers whose handlers the notebook has changed.
@@ -18,6 +23,8 @@ _as_imported: dict[str, tuple[object, ...]] = {}
 _before_import: dict[str, tuple[object, ...]] = {}
 # The loggers that an installed library's import has set up, each with the level that it gave it.
 _set_by_imports: dict[str, object] = {}
+_last_levels: dict[str, object] = {}
+_levels_from_cells: set[str] = set()  # No import has given these loggers their present levels.
 _manager, _Logger = logging.root.manager, logging.Logger
 _libraries: set[str] = set()
 _levels_sent: set[str] = set()
@@ -136,10 +143,20 @@ def _level_of(name: str) -> object:
     return classes.own_attributes(vars(_manager)["loggerDict"].get(name)).get("level")
 
 
+def _note_levels() -> set[str]:
+    """Record each logger's level, and name the loggers that had another at the last call."""
+    found = [("root", logging.root), *vars(_manager)["loggerDict"].items()]
+    levels = {name: classes.own_attributes(each).get("level") for name, each in found}
+    changed = {name for name, level in levels.items() if level is not _last_levels.get(name, 0)}
+    _last_levels.update(levels)
+    return changed
+
+
 def note_imported(is_library: bool = False) -> None:
     """Record the loggers' present state as the work of imports."""
     global _as_imported
     _as_imported = _layouts()
+    _levels_from_cells.difference_update(_note_levels())
     if not is_library:
         return
     for name, layout in _as_imported.items():
@@ -163,6 +180,7 @@ def note_changes() -> None:
     names = now.keys() | _as_imported.keys()
     changed = {name for name in names if now.get(name) != _as_imported.get(name)}
     customised.update(changed - shells_loggers)
+    _levels_from_cells.update(_note_levels())
 
 
 def read(name: str, _: object) -> dict[str, object]:
@@ -170,6 +188,7 @@ def read(name: str, _: object) -> dict[str, object]:
     logger = logging.getLogger(name)
     return {
         "level": logger.level,
+        "is_level_from_cell": name in _levels_from_cells,
         "propagate": logger.propagate,
         "disabled": logger.disabled,
         "handlers": list(logger.handlers),
@@ -189,13 +208,43 @@ def write(name: str, _: object, state: dict[str, Any]) -> None:
     def put(_: object) -> None:
         logger = logging.getLogger(name)
         has_other_level = logger.level != state["level"]
-        vars(logger).update({key: value for key, value in state.items() if key != "marks"})
+        vars(logger).update({key: copy.copy(state[key]) for key in _ATTRIBUTES})
         if has_other_level:
             _clear_caches()
 
     customised.add(name)
     put(None)
+    _last_levels[name] = state["level"]
+    # Formats 1 to 5 may lack this field.
+    if state.get("is_level_from_cell"):
+        _levels_from_cells.add(name)
+    else:
+        _levels_from_cells.discard(name)
     imports.when_imported(name.partition(".")[0], put, key=("logger", name))
+
+
+def _destination_of(handler: logging.Handler) -> object:
+    """Return what two handlers have in common if they would write each line twice."""
+    stream = getattr(handler, "stream", None)
+    return type(handler).__qualname__, getattr(handler, "baseFilename", None) or id(stream)
+
+
+@contextlib.contextmanager
+def without_doubles(name: str) -> Iterator[None]:
+    """Wrap an import that may set a logger up as the owner's import has done already.
+
+    Of two handlers with one destination, the owner's stays. So does a level that a cell has set.
+    """
+    logger = logging.getLogger(name)
+    level, is_from_cell, earlier = logger.level, name in _levels_from_cells, list(logger.handlers)
+    yield
+    unmatched = [_destination_of(each) for each in earlier if each in logger.handlers]
+    for handler in [each for each in logger.handlers if each not in earlier]:
+        if (destination := _destination_of(handler)) in unmatched:
+            unmatched.remove(destination)
+            logger.removeHandler(handler)
+    if is_from_cell and logger.level != level:
+        logger.setLevel(level)
 
 
 def library_levels(_: object) -> dict[str, int]:

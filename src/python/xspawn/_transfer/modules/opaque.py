@@ -85,6 +85,14 @@ def _memory_behind(array: Any) -> object:
     return array
 
 
+def _is_shared(array: Any) -> bool:
+    """Tell whether an array lies in memory that other processes see too."""
+    if array.base is None:
+        return False
+    address, _ = array.__array_interface__["data"]
+    return any(each["start"] <= address < each["end"] for each in _core.shared_regions())
+
+
 def _position_of(text: str) -> tuple[float, float]:
     """Read a counter's next number and its step from its repr."""
     start, _, step = text.removeprefix("count(").removesuffix(")").partition(",")
@@ -124,6 +132,8 @@ def put_whole(old: Any, new: Any) -> bool:
     elif "numpy.ndarray" in names:
         if (old.shape, old.dtype) != (new.shape, new.dtype):
             return False
+        if _is_shared(old) and _is_shared(new):
+            return True  # To copy would undo what another process is writing there just now.
         # A subclass may refuse an assignment, or convert it.
         base = sys.modules["numpy"].ndarray
         if not old.flags.writeable:

@@ -11,12 +11,14 @@ import marshal
 import sys
 import types
 from collections.abc import Iterable
+from os import getcwd
 from typing import NamedTuple
 
 from xspawn import _core
-from xspawn._base import loading, sources
+from xspawn._base import barrier, loading
 from xspawn._transfer.model import paths, policy
 from xspawn._transfer.model.manifest import LazyValue
+from xspawn._transfer.values import sharing
 
 
 class _Part(NamedTuple):
@@ -24,6 +26,39 @@ class _Part(NamedTuple):
 
     digest: int
     is_bound_to_process: bool
+
+
+class Surroundings(NamedTuple):
+    """The working folder, `sys.argv` and the environment variables, as an import began."""
+
+    folder: str
+    arguments: tuple[str, ...]
+    variables: dict[str, str]
+
+
+class Recorded(NamedTuple):
+    """One import of a local module. Its outline is marshalled, which keeps it small."""
+
+    run: str  # See `_runs`.
+    outline: bytes
+    surroundings: Surroundings
+    files: dict[str, sharing.Name]  # The import has left the files with these paths open.
+
+
+class Outlines(NamedTuple):
+    """What a hand-over carries: the imports, and the owner's present environment variables."""
+
+    by_module: dict[str, Recorded]
+    variables: dict[str, str]
+
+    def open_files(self) -> dict[str, sharing.Name]:
+        return {path: name for each in self.by_module.values() for path, name in each.files.items()}
+
+
+class _Beginning(NamedTuple):
+    is_reload: bool
+    descriptors: set[int]
+    surroundings: Surroundings
 
 
 class PartSet:
@@ -55,10 +90,12 @@ given = PartSet()  # Workers have fetched these parts from this process.
 refused = PartSet()  # Workers have asked for these parts, which cannot be sent.
 taken = PartSet()  # This process has fetched these parts from its owner.
 
-_own: dict[str, bytes] = {}  # These are the marshalled outlines, by module.
+_own: dict[str, Recorded] = {}  # The keys are modules.
 _received: LazyValue | None = None  # This is what the owner's `to_hand_on` has returned.
-# For each import that is under way, these descriptors were open as it began.
-_descriptors: dict[str, set[int]] = {}
+# This names the latest run of each local module's source, and so tells a class from its namesake of
+# before a reload. A worker's import counts as the owner's latest run.
+_runs: dict[str, str] = {}
+_beginnings: dict[str, _Beginning] = {}  # The keys are the modules that are being imported.
 
 
 @functools.cache
@@ -66,64 +103,115 @@ def _outliner() -> _core.Outliner:
     return _core.Outliner(policy)
 
 
-def _note_descriptors(which: loading.Import) -> None:
+_Variables = tuple[tuple[str, str], ...]
+
+
+@functools.lru_cache(maxsize=1)
+def _described(folder: str, arguments: tuple[str, ...], variables: _Variables) -> Surroundings:
+    """Make a description, which all the modules of a package can then share."""
+    return Surroundings(folder, arguments, dict(variables))
+
+
+def _surroundings() -> Surroundings:
+    folder, given = "", vars(sys).get("argv")
+    with barrier.ignoring(OSError):  # The folder may have been removed.
+        folder = getcwd()
+    arguments = tuple(each for each in given if type(each) is str) if type(given) is list else ()
+    return _described(folder, arguments, tuple(_core.environment().items()))
+
+
+def _begin_import(which: loading.Import) -> None:
     if which.is_local:
-        _descriptors[which.name] = set(_core.own_descriptors())
+        recorded = _owners_import_of(name := which.name)
+        _runs[name] = recorded.run if recorded else str(which.began)
+        descriptors = set(_core.own_descriptors())
+        _beginnings[name] = _Beginning(name in sys.modules, descriptors, _surroundings())
 
 
-def _drop_descriptors(which: loading.Import) -> None:
-    _descriptors.pop(which.name, None)
+def _end_import(which: loading.Import) -> None:
+    _beginnings.pop(which.name, None)
+
+
+def _opened_by(name: str) -> set[int]:
+    return set(_core.own_descriptors()) - _beginnings[name].descriptors
+
+
+def _files_opened_by(name: str) -> dict[str, sharing.Name]:
+    files = {}
+    for descriptor in _opened_by(name):
+        with barrier.ignoring(OSError):  # Another thread may have closed it.
+            files[_core.file_behind(descriptor)] = sharing.name_of(descriptor)
+    return files
 
 
 def _outline_of(name: str) -> dict[paths.Steps, tuple[int, bool]] | None:
     """Take the outline of a module whose import is just ending, or return None if it has none."""
-    module, before = sys.modules.get(name), _descriptors.get(name)
-    if not issubclass(type(module), types.ModuleType) or before is None:
+    module = sys.modules.get(name)
+    if not issubclass(type(module), types.ModuleType) or name not in _beginnings:
         return None
-    opened = set(_core.own_descriptors()) - before
-    return _outliner().outline(name, module, sources.digests, opened)
+    return _outliner().outline(name, module, _runs, _opened_by(name))
 
 
 def _record(which: loading.Import) -> None:
-    if (outline := _outline_of(which.name)) is not None:
-        _own[which.name] = marshal.dumps(outline)
+    if (outline := _outline_of(name := which.name)) is not None:
+        surroundings, files = _beginnings[name].surroundings, _files_opened_by(name)
+        _own[name] = Recorded(_runs[name], marshal.dumps(outline), surroundings, files)
     for parts in (given, refused):
         parts.forget(which.name)
-    to_hand_on.cache_clear()
+    _outlines_with.cache_clear()
 
 
-def _watch_descriptors() -> None:
-    if _note_descriptors not in loading.before_each:
-        loading.before_each.append(_note_descriptors)
-        loading.after_each.append(_drop_descriptors)
+def _listen() -> None:
+    if _begin_import not in loading.before_each:
+        loading.before_each.append(_begin_import)
+        loading.after_each.append(_end_import)
         loading.install()
 
 
 def start_recording() -> None:
     """Keep an outline of each local module from now on, where a worker can replace a fork."""
     if _core.FORKS_BY_DEFAULT:
-        _watch_descriptors()
+        _listen()
         loading.after_source.append(_record)
 
 
 def stop_recording() -> None:
     if _record in loading.after_source:
         loading.after_source.remove(_record)
-        loading.before_each.remove(_note_descriptors)
-        loading.after_each.remove(_drop_descriptors)
+        loading.before_each.remove(_begin_import)
+        loading.after_each.remove(_end_import)
 
 
-@functools.cache
-def to_hand_on() -> dict[str, bytes]:
-    """Return the outlines for this process's workers. It is the same dict until one changes."""
-    return {**(_received.load() if _received else {}), **_own}
+def exist() -> bool:
+    return bool(_own or _received)
+
+
+@functools.lru_cache(maxsize=1)
+def _outlines_with(variables: _Variables) -> Outlines:
+    owners = received()
+    return Outlines((owners.by_module if owners else {}) | _own, dict(variables))
+
+
+def to_hand_on() -> Outlines:
+    """Return what this process's workers get. It is the same object until something changes."""
+    return _outlines_with(tuple(_core.environment().items()))
 
 
 def receive(value: LazyValue) -> None:
     global _received
     _received = value
-    to_hand_on.cache_clear()
-    _watch_descriptors()
+    _outlines_with.cache_clear()
+    _listen()
+
+
+def received() -> Outlines | None:
+    """Return the owner's outlines. Only a worker that takes the place of a fork has any."""
+    return _received.load() if _received else None
+
+
+def _owners_import_of(name: str) -> Recorded | None:
+    owners = received()
+    return owners.by_module.get(name) if owners else None
 
 
 def differing_parts(name: str) -> list[paths.Steps]:
@@ -131,12 +219,11 @@ def differing_parts(name: str) -> list[paths.Steps]:
 
     A part that stands for a descriptor or an address in both processes is rightly different.
     """
-    is_first = _received is not None and name not in sources.digests
-    owners = _received.load().get(name) if _received and is_first else None
-    if owners is None or (own := _outline_of(name)) is None:
+    recorded = _owners_import_of(name)
+    if recorded is None or (own := _outline_of(name)) is None or _beginnings[name].is_reload:
         return []
     found, outer = [], PartSet()
-    for steps, fields in marshal.loads(owners).items():
+    for steps, fields in marshal.loads(recorded.outline).items():
         if own.get(steps) == fields or outer.covers(name, steps):
             continue
         wanted, made = _Part(*fields), _Part(*own.get(steps, (0, False)))

@@ -78,3 +78,14 @@ def among(modules: Iterable[str]) -> dict[str, list[str]]:
 def spelling(name: object) -> list[str]:
     """List the local modules that spell a name themselves, or have a star import."""
     return [each for each in sources.running_names() if {name, "*"} & _names_of(each)]
+
+
+def spelling_outright(name: str) -> frozenset[str]:
+    """Return the local modules whose source has a name. It is quick if none has changed."""
+    return _having_in_source(name.encode(), sources.generation)
+
+
+@functools.lru_cache(maxsize=4)
+def _having_in_source(name: bytes, generation: int) -> frozenset[str]:
+    versions = ((each, sources.running_version(each)) for each in sources.running_names())
+    return frozenset(each for each, version in versions if name in bytes(version.source))

@@ -17,6 +17,7 @@ from xspawn._transfer.modules import (
     loggers,
     outlines,
     past_views,
+    repeated_imports,
     rewinding,
     table,
     watch,
@@ -103,6 +104,7 @@ class _Settings(_Deferred):
                 notices.warn_once(f"setting {name}", text)
 
         self._waiting[name] = value
+        repeated_imports.note_setting(name, value)
         imports.when_imported(setting.module, apply, key=(self, name))
 
 
@@ -158,8 +160,7 @@ class _Outlines(_Deferred):
     """The kind of the outlines of local modules, which only a worker in place of a fork gets."""
 
     def names(self, obj: object) -> Iterable[str]:
-        known = outlines.to_hand_on()
-        self.values = {"outlines": known} if known else {}
+        self.values = {"outlines": outlines.to_hand_on()}
         return list(self.values)
 
     def write(self, obj: object, name: str, value: LazyValue) -> None:
@@ -220,7 +221,7 @@ def sent_records(modules: Collection[str], replaces_fork: bool) -> list[Record]:
     if watch.current:
         watch.current.reach(modules)
     # The outlines come first, since applying a setting may import a local module.
-    uids = ["outlines"] if replaces_fork and outlines.to_hand_on() else []
+    uids = ["outlines"] if replaces_fork and outlines.exist() else []
     uids += ["settings", "places"]
     if initializers.registered:
         uids.append("initializers")

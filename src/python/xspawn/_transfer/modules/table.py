@@ -189,6 +189,7 @@ TABLE: dict[str, Setting] = {
     **sqlalchemy_table.TABLE,
 }
 
+SEEDS = "numpy seed", "torch seed", "torch CUDA seeds"
 # Each call in a loop of `submit` reads these settings, whatever the task uses.
 ALWAYS = ("warning filters", "dead definitions", "recursion limit", "digits of an int")
 # Such a call reads these settings only if the task uses their own package.

@@ -7,15 +7,16 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from xspawn import _core
+from xspawn._base import imports
 from xspawn._transfer.definitions import cached_calls, kinds, wrappers
 from xspawn._transfer.definitions.packed import PackedValue
 from xspawn._transfer.definitions.packing import pack_skeleton
-from xspawn._transfer.model import annotations, moments, origin, registry, unsendable
+from xspawn._transfer.model import annotations, moments, origin, paths, registry, unsendable
 from xspawn._transfer.model.classes import CLASS
 from xspawn._transfer.model.manifest import Key, Landmark
 from xspawn._transfer.model.origin import subject_of
 from xspawn._transfer.model.registry import Record
-from xspawn._transfer.modules import settings, watch
+from xspawn._transfer.modules import reach, settings, watch
 from xspawn._transfer.send.sender import Sender
 
 _NEVER_SENT = ("__name__", "__builtins__", "__builtin__", "__spec__", "__loader__", "__package__")
@@ -56,6 +57,16 @@ def _mentions(record: Record, function: types.FunctionType) -> Mentions:
             _variables(found.variables, words),
         )
     return record.sent.mentions
+
+
+def _local_classes(modules: Iterable[str]) -> list[type]:
+    """List the classes that the local ones among these modules have defined."""
+    return [
+        value
+        for module in sorted(filter(imports.is_users_module, modules))
+        for value in paths.globals_of(module).values()
+        if issubclass(type(value), type) and vars(value).get("__module__") == module
+    ]
 
 
 class Capture:
@@ -109,11 +120,19 @@ class Capture:
                 for record in settings.sent_records(self.own_modules, self._sender.replaces_fork):
                     self._reach(0, record)
             self._search()
-            while "__subclasses__" in self.attributes and self._reach_subclasses():
+            while self.asks_for_subclasses and self._reach_subclasses():
                 self._search()
         finally:
             settled = self._sender.end()
         return settled
+
+    @property
+    def asks_for_subclasses(self) -> bool:
+        """Tell whether the code, or a local module that it uses, mentions `__subclasses__`."""
+        if "__subclasses__" in self.attributes:
+            return True
+        spellers = reach.spelling_outright("__subclasses__")
+        return bool(spellers) and not spellers.isdisjoint(watch.modules_behind(self.own_modules))
 
     @property
     def has_whole_scopes(self) -> bool:
@@ -254,15 +273,21 @@ class Capture:
             self._reach(node, scope, name)
 
     def _reach_subclasses(self) -> bool:
-        """Reach the subclasses of the captured classes, and tell whether any was new."""
+        """Reach the subclasses of the captured and of local classes, and tell if any was new."""
         count = len(self.nodes)
         self.made_first = []
-        for record in list(self.records.values()):
-            found: list[type] = type.__subclasses__(record.target()) if record.kind is CLASS else []
-            for cls in filter(kinds.kind_of, found):
-                child = kinds.record_of(cls, CLASS)
-                self.made_first.append(child.uid)
-                self._reach(self.nodes[record.uid], child)
+        bases = [(0, cls) for cls in _local_classes(watch.modules_behind(self.own_modules))]
+        for uid, record in self.records.items():
+            if record.kind is CLASS:
+                bases.append((self.nodes[uid], record.target()))
+        for node, base in bases:
+            found: list[type] = type.__subclasses__(base)
+            for cls in found:
+                # An import makes those of a local module's subclasses that no cell has defined.
+                if kinds.kind_of(cls) and (node or cls.__module__ == "__main__"):
+                    child = kinds.record_of(cls, CLASS)
+                    self.made_first.append(child.uid)
+                    self._reach(node, child)
         return len(self.nodes) > count
 
 

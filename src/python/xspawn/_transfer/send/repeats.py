@@ -31,7 +31,7 @@ def can_repeat(found: Capture) -> bool:
     """Tell whether a capture has reached only names that it knew beforehand."""
     scopes = [record for record in found.records.values() if record.kind is kinds.NAMESPACE]
     has_one_scope = all(scope is found.main for scope in scopes)
-    return has_one_scope and not found.has_whole_scopes and "__subclasses__" not in found.attributes
+    return has_one_scope and not found.has_whole_scopes and not found.asks_for_subclasses
 
 
 class Repeat:

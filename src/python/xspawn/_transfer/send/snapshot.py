@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from xspawn import _core
 from xspawn._base import barrier, imports, roles, sources
-from xspawn._transfer.definitions import kinds
+from xspawn._transfer.definitions import cached_calls, kinds
 from xspawn._transfer.definitions.packed import PackedValue
 from xspawn._transfer.definitions.packing import pack_skeleton
 from xspawn._transfer.model import origin, registry
@@ -192,9 +192,14 @@ def _first_problem(packed: PackedValue) -> tuple[str, str] | None:
 
 def _unsent(found: Capture) -> tuple[list[str], dict[str, str]]:
     """Describe the arguments, and the globals named in the code, that arrive as stand-ins."""
+    arguments: list[str] = []
+    named: dict[str, str] = {}
+    for record in found.records.values():
+        is_named_cache = record.kind is kinds.CACHED and record.name in found.named
+        if is_named_cache and (type_name := cached_calls.left_out_of(record.target())):
+            named[record.name] = f"a result of `{record.name}` (a {type_name})"
     if not any(each.problems for each in found.bindings.values()):
-        return [], {}
-    arguments, named = [], {}
+        return arguments, named
     for (uid, name), packed in found.bindings.items():
         if not (problem := _first_problem(packed)):
             continue

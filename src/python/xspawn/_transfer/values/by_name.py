@@ -67,7 +67,8 @@ def is_librarys_callable(obj: object) -> bool:
     if type(obj) is types.FunctionType:
         return imports.is_installed(str(obj.__globals__.get("__name__")))
     if type(obj) is types.MethodType:
-        return path_of(obj.__self__) is not None and is_librarys_callable(obj.__func__)
+        module, _ = path_of(obj.__self__) or ("", ())
+        return imports.is_installed(module) and is_librarys_callable(obj.__func__)
     return type(obj).__name__ in ("ufunc", "cython_function_or_method", "fused_cython_function")
 
 

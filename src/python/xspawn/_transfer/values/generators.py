@@ -57,6 +57,21 @@ class _Generator:
         self._given, self._seedings_when_given = seeding.state, self.count_seedings(module)
         self._last_seen = self._seedings_when_given, self._given
 
+    @contextlib.contextmanager
+    def untouched(self) -> Iterator[None]:
+        """Undo a block's seedings and draws, if the library has been imported before it."""
+        module = sys.modules.get(self.module)
+        if module is None or not imports.has_run(module):
+            yield
+            return
+        self.count_seedings(module)
+        state, bookkeeping = self.state(module), dict(vars(self))
+        yield
+        if self.state(module) != state:
+            self.restore(module, state)
+        self.count_seedings(module)
+        vars(self).update(bookkeeping)
+
     def has_drawn(self) -> bool:
         """Tell whether the generator is seeded, and has been drawn from since the last call.
 

@@ -1,8 +1,10 @@
 """How objects that plain pickle refuses, or would get wrong, are taken apart."""
 
 import _thread
+import contextlib
 import copyreg
 import gc
+import io
 import marshal
 import sys
 import threading
@@ -11,6 +13,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from xspawn._os.this import system
 from xspawn._stored import stored
 from xspawn._transfer.model import annotations
 from xspawn._transfer.model.classes import holds_only_attributes, native
@@ -212,6 +215,10 @@ def _reduce_handler(handler: object) -> Reduced:
     state = {name: value for name, value in vars(handler).items() if name != "lock"}
     if "baseFilename" in state:
         # The worker opens the file again at its first use, and does not empty it.
+        # The handler here must then append too, or it would overwrite the workers' lines.
+        if state.get("mode") == "w" and type(stream := state.get("stream")) is io.TextIOWrapper:
+            with contextlib.suppress(OSError, ValueError):  # The file may be closed or gone.
+                system.keep_appending(stream.fileno())
         state.update(stream=None, mode="a", _closed=False, _builtin_open=open)
     return _new_handler, (type(handler), True), state, None, None, _fill_handler
 
