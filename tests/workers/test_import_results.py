@@ -388,3 +388,61 @@ def test_an_import_has_the_surroundings_that_the_notebooks_had(kernel):
         os.mkdir("out"), os.chdir("out")
     """)
     assert_same_in_worker(kernel, "surrounded.look")
+
+
+WRITING_MORE = """
+import atexit, bz2, gzip, os, pathlib, shutil, tarfile, time, weakref
+import numpy as np
+np.savetxt("table.txt", [0]), tarfile.open("all.tar", "w").close()
+with bz2.open("text.bz2", "wt") as text: text.write("import")
+ROWS = gzip.open("rows.gz", "wt")
+os.makedirs("scratch", exist_ok=True), atexit.register(shutil.rmtree, "scratch")
+weakref.finalize(ROWS, os.remove, "table.txt")
+pathlib.Path("latest").unlink(missing_ok=True), os.symlink("scratch", "latest")
+shutil.rmtree("data", ignore_errors=True), os.mkdir("unpacked")
+pathlib.Path("unpacked/a").write_text("a"), time.sleep(0.05), os.rename("unpacked", "data")
+def one(_): return 1
+"""
+
+
+def test_several_workers_imports_and_exits_leave_the_files_as_they_are(kernel):
+    save(kernel, "writing.py", WRITING_MORE)
+    kernel.run("""
+        import bz2, gzip, numpy as np, tarfile, writing
+        np.savetxt("table.txt", [7]), pathlib.Path("scratch/mine").write_text("mine")
+        with bz2.open("text.bz2", "wt") as text: text.write("mine")
+        with tarfile.open("all.tar", "w") as archive: archive.add("table.txt")
+        writing.ROWS.writelines(f"{np.random.rand()}\\n" for _ in range(20_000))
+        before = sorted(os.listdir())
+        for _ in range(2):
+            with ProcessPoolExecutor(3) as executor: assert sum(executor.map(writing.one, range(9))) == 9
+        writing.ROWS.close()
+        found = np.loadtxt("table.txt").item(), bz2.open("text.bz2").read(), os.listdir("latest")
+        found += tarfile.open("all.tar").getnames(), len(gzip.open("rows.gz").readlines())
+    """)
+    assert kernel.value("found") == (7, b"mine", ["mine"], ["table.txt"], 20_000)
+    assert kernel.value("sorted(os.listdir()) == before, os.listdir('data')") == (True, ["a"])
+
+
+def test_a_live_workers_reload_leaves_the_files_as_they_are(kernel):
+    source = "with open('notes.txt', 'w') as notes: notes.write('import')\ndef version(): return {}"
+    save(kernel, "noting.py", source.format(1))
+    kernel.run("import noting\npool = mp.Pool(1)\npool.apply(noting.version)")
+    save(kernel, "noting.py", source.format(2))
+    kernel.run("importlib.reload(noting), pathlib.Path('notes.txt').write_text('mine')")
+    assert kernel.value("pool.apply(noting.version), open('notes.txt').read()") == (2, "mine")
+
+
+def test_an_import_that_makes_a_database_anew_never_alters_the_notebooks(kernel):
+    source = """
+        import pathlib, sqlite3
+        pathlib.Path("rows.db").unlink(missing_ok=True)
+        made = sqlite3.connect("rows.db")
+        made.executescript("create table if not exists t(x); insert into t values (1)"), made.close()
+        def count(): return sqlite3.connect("rows.db").execute("select count(*) from t").fetchone()
+    """
+    save(kernel, "rows.py", source)
+    is_fork = "is a fork," in kernel.run("import rows\nprint(xspawn.explain(id))").text
+    out = kernel.attempt("in_worker(rows.count)")
+    assert ("would destroy the notebook's database" not in out.text) == is_fork
+    assert kernel.value("rows.count()") == (1,)

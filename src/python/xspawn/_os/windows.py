@@ -121,11 +121,16 @@ def keep_appending(fd: int) -> None:
 
 
 def lock(fd: int) -> None:
-    while True:
-        try:
-            return msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
-        except PermissionError:
-            time.sleep(0.01)
+    while not try_to_lock(fd):
+        time.sleep(0.01)
+
+
+def try_to_lock(fd: int) -> bool:
+    try:
+        msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
+    except PermissionError:
+        return False
+    return True
 
 
 def unlock(fd: int) -> None:

@@ -22,7 +22,7 @@ _FILES = *_BUFFERING, _io.FileIO
 _known: "list[weakref.ref[IOBase]]" = []
 
 
-def _descriptor_of(file: Any) -> int | None:
+def descriptor_of(file: Any) -> int | None:
     """Return the descriptor that a file writes straight to. A compressed one has none."""
     with contextlib.suppress(ValueError):  # A closed or detached file raises this.
         binary = file.buffer if issubclass(type(file), _io.TextIOWrapper) else file
@@ -42,7 +42,7 @@ def _python_files() -> "list[IOBase]":
 
 def is_pythons(fd: int) -> bool:
     """Tell whether a file object writes to this descriptor, and not some native library."""
-    return any(_descriptor_of(file) == fd for file in _python_files())
+    return any(descriptor_of(file) == fd for file in _python_files())
 
 
 def flush(descriptors: list[_core.OpenDescriptor]) -> "list[IOBase]":
@@ -58,7 +58,7 @@ def flush(descriptors: list[_core.OpenDescriptor]) -> "list[IOBase]":
     }
     if not writable:
         return []
-    flushed = [file for file in _python_files() if _descriptor_of(file) in writable]
+    flushed = [file for file in _python_files() if descriptor_of(file) in writable]
     for file in flushed:
         with contextlib.suppress(OSError, ValueError, RuntimeError):
             file.flush()
@@ -156,7 +156,7 @@ class Files(NamedTuple):
         # A file that was opened too late to be flushed is the owner's alone.
         _known[:] = [reference for reference, _ in self.flushed]
         for reference, descriptor in self.flushed:
-            if (file := reference()) is not None and _descriptor_of(file) == descriptor.fd:
+            if (file := reference()) is not None and descriptor_of(file) == descriptor.fd:
                 _reset_buffer(file, descriptor.offset)
         for descriptor in self.at_once:
             descriptor.unshare_offset()
@@ -176,7 +176,7 @@ def prepare() -> Files:
         flushed=[
             (weakref.ref(file), descriptor)
             for file in flushed
-            if (descriptor := by_fd.get(_descriptor_of(file)))
+            if (descriptor := by_fd.get(descriptor_of(file)))
         ],
         at_once=[each for each in descriptors if each.kind == "read file"],
         when_read=[

@@ -16,11 +16,12 @@ import sys
 import threading
 from collections.abc import Iterator
 
+from xspawn import _core
 from xspawn._base import barrier, loading
 from xspawn._os.this import system
 from xspawn._transfer.model.manifest import LazyValue
 from xspawn._transfer.model.registry import ABSENT
-from xspawn._transfer.modules import loggers, outlines, past_views, table
+from xspawn._transfer.modules import loggers, outlines, past_views, rewinding, table
 from xspawn._transfer.modules.file_shield import FileShield
 from xspawn._transfer.modules.places import is_equal
 from xspawn._transfer.values import generators
@@ -90,9 +91,13 @@ class _Repetition:
             elif name not in table.SEEDS or (recorded and table.read(name) is ABSENT):
                 enter(_keeping_setting(name))
         if received and recorded:
-            enter(_keeping_streams())
             enter(_amid(recorded.surroundings, received.variables))
-            self.shield = FileShield(received.open_files())
+        # On ipykernel no live worker repeats a reload, so none may do harm by it here.
+        is_reload = self.which.name in sys.modules
+        if recorded or is_reload:
+            enter(_keeping_streams())
+        if recorded or (is_reload and _core.FORKS_BY_DEFAULT):
+            self.shield = FileShield(received.open_files() if received else {})
             self.undoing.callback(self.shield.finish)
 
     def shield_if(self, is_local: bool) -> None:
@@ -120,6 +125,7 @@ class _Repeater:
     def begin_import(self, which: loading.Import) -> None:
         is_first = which.is_local and which.name not in sys.modules
         is_repeated = is_first and which.name in past_views.epochs_by_module()
+        is_repeated = is_repeated or rewinding.clock.is_reloading(which.name)
         if is_repeated and self._turn.acquire(blocking=False):
             self._current = _Repetition(which)
             self._current.begin()
@@ -142,8 +148,12 @@ system.after_fork(_repeater.reset)
 
 
 def note_setting(name: str, value: LazyValue) -> None:
-    """Note that the owner has sent a setting, and look after the imports from now on."""
     _settings[name] = value
+    listen()
+
+
+def listen() -> None:
+    """Look after this process's imports from now on."""
     if _repeater.begin_import not in loading.before_each:
         loading.before_each.append(_repeater.begin_import)
         loading.after_each.insert(0, _repeater.end_import)

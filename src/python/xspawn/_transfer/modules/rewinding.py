@@ -76,7 +76,7 @@ class Clock:
                 self._turn.release()
 
     def begin_import(self, which: loading.Import) -> None:
-        is_repeated = which.name not in sys.modules or which.name == self._reloading
+        is_repeated = which.name not in sys.modules or self.is_reloading(which.name)
         view = past_views.view_for(which) if is_repeated else None
         if self._thread == threading.get_ident():
             outer = self.view
@@ -102,6 +102,9 @@ class Clock:
             yield
         finally:
             self._reloading = ""
+
+    def is_reloading(self, module: str) -> bool:
+        return module == self._reloading
 
     @contextlib.contextmanager
     def at_present(self) -> Iterator[None]:

@@ -122,6 +122,7 @@ class _Places(_Deferred):
         # A notebook that imports a module which it has extracted keeps what it has.
         is_own = watch.current and watch.current.ledger.has_made(name)
         if not is_own and not rewinding.receive(name, value):
+            repeated_imports.listen()
             applying.receive(name, value)
 
     def vouches_for(self, name: str) -> bool:

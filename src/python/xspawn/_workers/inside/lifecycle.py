@@ -13,7 +13,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from xspawn import _core
 from xspawn._base import imports, roles
@@ -23,7 +23,7 @@ from xspawn._transfer import fetch
 from xspawn._transfer.definitions import inherited
 from xspawn._transfer.model import moments, registry, unsendable
 from xspawn._transfer.model.origin import Watched
-from xspawn._transfer.modules import initializers
+from xspawn._transfer.modules import file_shield, initializers
 from xspawn._transfer.send import sender
 from xspawn._workers import gpus, inherited_files, streams, traces, waits
 from xspawn._workers.inside import changes, warmth
@@ -186,6 +186,12 @@ def tell_imports() -> None:
         roles.current.relay.learn([name for name in new if imports.is_installed(name)])
 
 
+def _compresses_into_owners_file(file: Any) -> bool:
+    """Tell whether to flush a file would put a marker in the middle of the owner's stream."""
+    is_indirect = file_shield.connected and inherited_files.descriptor_of(file) is None
+    return bool(is_indirect) and file.fileno() in file_shield.connected
+
+
 def _flush_open_files() -> None:
     """Flush the files that the worker's code has left open, as the interpreter's teardown would."""
     if inherited.is_fork():  # A fork's globals are the owner's to finalize.
@@ -202,7 +208,8 @@ def _flush_open_files() -> None:
     for obj in gc.get_objects():
         if issubclass(type(obj), _io._IOBase):
             with contextlib.suppress(Exception):
-                obj.flush()
+                if not _compresses_into_owners_file(obj):
+                    obj.flush()
 
 
 def leave(code: int) -> NoReturn:
