@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import uuid
 
@@ -34,6 +35,9 @@ def pytest_addoption(parser):
         default="both",
         help="select by the marker slow, unless a path or -k names the tests",
     )
+    parser.addoption(
+        "--every", type=int, default=1, metavar="N", help="run only every Nth test of each file"
+    )
     parser.addoption("--soak", action="store_true", help="run the long tests too")
     parser.addoption("--libraries", action="store_true", help="run those that need more libraries")
     parser.addoption("--science", action="store_true", help="run the cases of ./dev science")
@@ -51,6 +55,8 @@ def pytest_collection_modifyitems(config, items):
     is_named = config.getoption("keyword") or config.getoption("file_or_dir")
     if half != "both" and not is_named:
         items[:] = [item for item in items if is_marked(item, "slow") == (half == "slow")]
+    by_file = itertools.groupby(items, key=lambda item: item.path)
+    items[:] = [item for _, tests in by_file for item in [*tests][:: config.getoption("every")]]
 
 
 @pytest.fixture(scope="session", autouse=True)

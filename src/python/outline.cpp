@@ -69,6 +69,10 @@ private:
         return entries;
     }
 
+    bool is_own_function(PyObject* value) const {
+        return PyFunction_Check(value) && PyFunction_GET_GLOBALS(value) == m_globals;
+    }
+
     void record(portable_digests::result found) {
         m_parts[py::tuple(py::cast(m_path))] =
             py::make_tuple(found.digest, found.is_bound_to_process);
@@ -76,7 +80,10 @@ private:
 
     void add_part(const py::tuple& last, PyObject* value) {
         m_path.push_back(last);
-        if (!add_entries_apart(value)) {
+        if (is_own_function(value) && m_path.size() < longest_path) {
+            record(m_digests.of_name(value));
+            enter_definition(value);
+        } else if (!add_entries_apart(value)) {
             record(m_digests.of(value));
             enter_definition(value);
         }
@@ -135,7 +142,7 @@ private:
         if (is_atom(value) || m_path.size() >= longest_path || !m_entered.insert(value).second) {
             return;
         }
-        if (PyFunction_Check(value) && PyFunction_GET_GLOBALS(value) == m_globals) {
+        if (is_own_function(value)) {
             enter_function(value);
         } else if (PyType_Check(value)) {
             enter_class(reinterpret_cast<PyTypeObject*>(value));

@@ -57,6 +57,12 @@ bool is_array_over_writable_mapping(PyObject* object) {
     return true;
 }
 
+// Whether it is a lambda, or was defined inside another function.
+bool is_unnamed(PyObject* function) {
+    PyObject* name = reinterpret_cast<PyFunctionObject*>(function)->func_qualname;
+    return PyUnicode_FindChar(name, '<', 0, PyUnicode_GET_LENGTH(name), 1) >= 0;
+}
+
 template <class Value>
 std::string_view bytes_of(const Value& value) {
     return {reinterpret_cast<const char*>(&value), sizeof(value)};
@@ -104,6 +110,17 @@ portable_digests::result portable_digests::of(PyObject* value) {
     begin();
     note_if_descriptor(value);
     see(value);
+    return end();
+}
+
+portable_digests::result portable_digests::of_name(PyObject* function) {
+    const auto* fields = reinterpret_cast<PyFunctionObject*>(function);
+    begin();
+    mix_if_met(function);
+    mix_name(fields->func_module, fields->func_qualname);
+    if (is_unnamed(function)) {
+        mix(reinterpret_cast<PyCodeObject*>(fields->func_code)->co_firstlineno);
+    }
     return end();
 }
 
@@ -174,9 +191,7 @@ void portable_digests::mix_class(PyTypeObject* type) {
 void portable_digests::mix_function(PyObject* function) {
     const auto* fields = reinterpret_cast<PyFunctionObject*>(function);
     mix_name(fields->func_module, fields->func_qualname);
-    PyObject* name = fields->func_qualname;
-    const bool is_unnamed = PyUnicode_FindChar(name, '<', 0, PyUnicode_GET_LENGTH(name), 1) >= 0;
-    if (is_unnamed && is_local(fields->func_module) && !mix_if_met(function)) {
+    if (is_unnamed(function) && is_local(fields->func_module) && !mix_if_met(function)) {
         mix(reinterpret_cast<PyCodeObject*>(fields->func_code)->co_firstlineno);
         mix_content(access::slot, function);
     }
@@ -309,6 +324,8 @@ void portable_digests::enter(PyObject* object) {
         mix_function(wrapped);
     } else if (m_policy.is_shared(type)) {
         mix(os::own_pid()); // No other import can make the same lock, queue or shared memory.
+    } else if (derives_from(type, "_thread._local")) {
+        m_result.is_bound_to_process = true; // The thread that answers a worker could not read it.
     } else if (treatment == state_policy::treatment::opaque) {
         mix_memory(object);
     } else if (derives_from(type, "re.Pattern")) {

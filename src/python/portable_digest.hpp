@@ -16,8 +16,8 @@ class portable_digests {
 public:
     struct result {
         std::uint64_t digest = 0;
-        // The value has a number that stands for something in this process: an address, or a
-        // descriptor that the import has opened.
+        // The value has something that only this process can use: an address, a descriptor that
+        // the import has opened, or thread-local data.
         bool is_bound_to_process = false;
     };
 
@@ -29,6 +29,9 @@ public:
     // An object that an earlier value has too counts by that value's digest. So if a value differs,
     // all later ones that share something with it do as well.
     result of(PyObject* value);
+    // The digest of a function's name alone, for one whose defaults and closure count by
+    // themselves.
+    result of_name(PyObject* function);
     // The digest of an object's class and of the keys in `entries`, without their values.
     result of_shape(PyObject* object, const std::vector<held>& entries);
 

@@ -6,7 +6,7 @@ import pytest
 
 from export.scripts import agrees, passes_ruff, python
 
-pytestmark = pytest.mark.clean_workers
+pytestmark = [pytest.mark.slow, pytest.mark.clean_workers]
 
 
 def test_it_holds_the_current_text_of_what_is_reached_and_no_more(either):

@@ -8,6 +8,8 @@ import pytest
 
 from export.scripts import export, python
 
+pytestmark = pytest.mark.slow
+
 CONFIG = "import dataclasses, random\n@dataclasses.dataclass\nclass Config:\n    rate: float"
 
 
@@ -139,7 +141,6 @@ def test_a_launch_keeps_no_argument_alive(book):
     assert "no longer has" in book.attempt("xspawn.export(f, 'out.py')").text
 
 
-@pytest.mark.slow
 def test_the_tutorials_function_runs_under_torchrun(book):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

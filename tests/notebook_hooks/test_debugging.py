@@ -7,6 +7,8 @@ import pytest
 
 from conftest import with_both_kinds
 
+pytestmark = pytest.mark.slow
+
 PAUSE = """
 def pause(x):
     doubled = 2 * x

@@ -6,6 +6,8 @@ import pytest
 
 from conftest import with_both_kinds
 
+pytestmark = pytest.mark.slow
+
 IMPORTS = "import collections, functools, queue, threading\n"
 # Each has a definition, a use, and a pattern for the hint.
 MISTAKES = {

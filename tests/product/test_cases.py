@@ -146,7 +146,9 @@ def suite_marks(path, start):
 
 def marks_for(path, start, run_id):
     marks = suite_marks(path, start)
-    if start not in ("default", "warm") or path.parent.name in SLOW_FOLDERS:
+    # The quicker half has one run of each case: the one with clean workers, if it has such a run.
+    quick_start = "warm" if "warm" in starts_for(path) else "default"
+    if start != quick_start or path.parent.name in SLOW_FOLDERS:
         marks.append(pytest.mark.slow)
     if start in ("extension", "spawn-extension"):
         marks.append(pytest.mark.extension)

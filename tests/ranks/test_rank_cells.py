@@ -6,6 +6,8 @@ import pytest
 
 from notebook_hooks.test_debugging import converse
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def ranks(either):

@@ -9,7 +9,7 @@ import string
 
 import pytest
 
-pytestmark = pytest.mark.chooses_workers
+pytestmark = [pytest.mark.slow, pytest.mark.chooses_workers]
 
 HEAD = """
 import collections, contextlib, contextvars, functools, itertools, threading, types, weakref
@@ -217,10 +217,17 @@ class Library:
         yield "with mp.Pool(1) as new: compare(new)"
 
 
+def with_chance(source):
+    """Make each import of a library draw other numbers. A worker keeps its own thread-local data."""
+    has_local_data = "threading.local()" in source
+    return source if has_local_data else source.replace("2.5", "__import__('random').random()")
+
+
 WORKERS = {
     "forked": {},
     "warm": {"XSPAWN_FORK": "0"},
     "cold": {"XSPAWN_FORK": "0", "XSPAWN_WARM": "0"},
+    "in place of forks": {"XSPAWN_THREADS": "1"},
 }
 
 
@@ -231,6 +238,8 @@ def check(start_kernel, tmp_path, workers, seeds):
     libraries = [Library(seed) for seed in seeds]
     for seed, library in zip(seeds, libraries, strict=True):
         folder = installed if seed % 2 else kernel.folder
+        if workers == "in place of forks" and folder is not installed:
+            library.source = with_chance(library.source)
         (folder / f"{library.name}.py").write_text(library.source)
     kernel.run(f"""
         import collections, importlib, weakref, numpy as np
@@ -246,6 +255,8 @@ def check(start_kernel, tmp_path, workers, seeds):
         cells = list(library.cells())
         if workers == "forked":  # These workers inherit the library, with some changes.
             cells.insert(2, "live.terminate()\nlive = mp.Pool(1)")
+        elif workers == "in place of forks":  # It could not get a value that is patched out.
+            cells.insert(1, "compare(live)")
         for count, cell in enumerate(cells, 1):
             out = kernel.attempt(cell + ";", store_history=False)
             story = "\n# %%\n".join([library.source, *cells[:count]])
@@ -257,10 +268,11 @@ def check(start_kernel, tmp_path, workers, seeds):
     ("workers", "seeds"),
     [
         ("warm", range(40)),
-        pytest.param("cold", range(100, 108), marks=pytest.mark.slow),
+        ("cold", range(100, 108)),
         ("forked", range(200, 240)),
         ("warm", range(10_000, 10_030)),
         ("forked", range(10_100, 10_130)),
+        ("in place of forks", range(300, 340, 2)),
         # In these, an import's container is displaced, freed, or shared by two places.
         ("warm", [1121, 1782, 1860, 1886]),
         ("forked", [1088, 1342, 1830, 2331, 3698, 4553, 4803, 5593]),
@@ -275,3 +287,9 @@ def test_generated_libraries(start_kernel, tmp_path, workers, seeds):
 def test_many_generated_libraries(start_kernel, tmp_path, first):
     workers = ["warm", "forked", "warm", "forked", "cold"][first // 50 % 5]
     check(start_kernel, tmp_path, workers, range(first, first + 50))
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("first", range(400, 1000, 100))
+def test_many_libraries_whose_imports_draw_numbers(start_kernel, tmp_path, first):
+    check(start_kernel, tmp_path, "in place of forks", range(first, first + 100, 2))

@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.chooses_workers
+pytestmark = [pytest.mark.slow, pytest.mark.chooses_workers]
 
 SOURCE = """
 import array, collections, enum, functools, io, random, weakref

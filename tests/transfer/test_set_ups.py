@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.clean_workers
+pytestmark = [pytest.mark.slow, pytest.mark.clean_workers]
 
 ASK = """
 def ask(method):

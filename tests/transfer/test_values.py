@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.clean_workers
+pytestmark = [pytest.mark.slow, pytest.mark.clean_workers]
 
 # Gives what a function of one value returns: in a pool that finds it as a global, and as the
 # argument of a process that may not fork.

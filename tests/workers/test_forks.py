@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-pytestmark = pytest.mark.chooses_workers
+pytestmark = [pytest.mark.slow, pytest.mark.chooses_workers]
 
 KIND = """
 os.register_at_fork(after_in_child=lambda: os.environ.update(FORKED="1"))

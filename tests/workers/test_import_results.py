@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-pytestmark = pytest.mark.chooses_workers
+pytestmark = [pytest.mark.slow, pytest.mark.chooses_workers]
 
 
 @pytest.fixture

@@ -7,6 +7,8 @@ import pytest
 
 from harness import wait_until
 
+pytestmark = pytest.mark.slow
+
 STUCK = """
 def stuck(how="wait"):
     import ctypes

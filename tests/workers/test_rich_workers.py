@@ -6,6 +6,8 @@ import pytest
 
 from conftest import with_clean_workers
 
+pytestmark = pytest.mark.slow
+
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from harness import having_word, wait_until
 
-pytestmark = pytest.mark.clean_workers
+pytestmark = [pytest.mark.slow, pytest.mark.clean_workers]
 
 HOW = """
 def how_started():

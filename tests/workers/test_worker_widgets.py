@@ -2,7 +2,11 @@
 
 from collections import defaultdict
 
+import pytest
+
 from conftest import with_both_kinds
+
+pytestmark = pytest.mark.slow
 
 
 class Page:

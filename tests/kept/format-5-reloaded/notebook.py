@@ -1,15 +1,13 @@
-"""The cell that the package beside this file was extracted from, while `rates.RATE` was still 1."""
+"""The cell that the package beside this file was extracted from."""
 
 import functools
 import importlib
-import pathlib
 
-import copier
 import rates
 import torch
 
-source = pathlib.Path(rates.__file__)
-source.write_text(source.read_text().replace("RATE = 1", "RATE = 1 + 1"))
+rates.RATE = 1
+copier = importlib.import_module("copier")
 importlib.reload(rates)
 
 

@@ -1,3 +1,3 @@
 """The local module that was reloaded."""
 
-RATE = 1 + 1
+RATE = 2

@@ -13,7 +13,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from xspawn import _core
 from xspawn._base import loading, notices, roles, sources
@@ -137,12 +137,13 @@ class State:
             # Bindings may have been replaced, so the snapshot must be applied again.
             self.path = ""
 
-    def _fetch_import_results(self, module: str, parts: list[paths.Steps]) -> import_results.Values:
+    def _fetch_import_results(self, module: str, parts: list[paths.Steps]) -> mending.Results:
         with _request(_ForImportResults(module, parts)) as (answer, _):
             restoration = restore.load(answer.path)
             with rewinding.clock.at_present():
                 restoration.run(roles.current.cell, is_applied)
-        return cast(import_results.Values, restoration.value_of(answer.key))
+        fields: Any = restoration.value_of(answer.key)
+        return mending.Results(*fields)
 
     def _take_import_results(self, which: loading.Import) -> None:
         """Replace what an import has made otherwise than the owner's did by the owner's values."""

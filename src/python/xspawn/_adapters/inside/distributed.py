@@ -17,6 +17,7 @@ from xspawn._adapters.seams import needs
 from xspawn._base import roles
 from xspawn._base.patching import assign, wraps
 from xspawn._ranks.inside import stops
+from xspawn._workers import interrupts
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -26,7 +27,10 @@ _joining: "list[Store]" = []
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
-@needs(distributed_c10d="destroy_process_group init_process_group _World.pg_map _world")
+@needs(
+    distributed_c10d="destroy_process_group init_process_group _new_process_group_helper "
+    "_World.pg_map _world"
+)
 def adapt(distributed: ModuleType) -> None:
     """Keep destroyed process groups alive for a moment, to avoid a deadlock in gloo.
 
@@ -51,6 +55,17 @@ def adapt(distributed: ModuleType) -> None:
             held.append(groups)
             _thread.start_new_thread(hold, (groups,))
 
+    # This has the clean-up of the `init_process_group` that is under way in a persistent rank.
+    initialising: list[contextlib.ExitStack] = []
+
+    @wraps(c10d, "_new_process_group_helper")
+    def _(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        # No interrupt can end the native wait for the peers. It would land just after, and drop the
+        # group while they are still connecting to it.
+        if initialising:
+            initialising.pop().enter_context(interrupts.postponed())
+        return original(*args, **kwargs)
+
     @wraps(c10d, "init_process_group")
     def _(
         original: Callable[..., object], backend: object = None, *args: object, **kwargs: object
@@ -60,15 +75,19 @@ def adapt(distributed: ModuleType) -> None:
             held.pop().clear()  # An old group's store would keep its port.
         _joining.clear()
         try:
-            original(backend, *args, **kwargs)
-            if stopper := stops.current():
-                stopper.page.has_group = True
+            with contextlib.ExitStack() as at_end:
+                if stopper := stops.current():
+                    initialising.append(at_end)
+                original(backend, *args, **kwargs)
+                if stopper:
+                    stopper.page.has_group = True
         except BaseException:
             with contextlib.suppress(IndexError, RuntimeError):
                 _joining[0].add("left", 1)
             raise
         finally:
             _joining.clear()
+            initialising.clear()
 
     for name in ("destroy_process_group", "init_process_group"):
         assign(distributed, name, getattr(c10d, name))

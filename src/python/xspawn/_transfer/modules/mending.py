@@ -1,9 +1,29 @@
 """Replacing the values that a worker's import has made by the owner's; see outlines.py."""
 
 import gc
+from typing import Any, NamedTuple
 
 from xspawn._transfer.model import paths
 from xspawn._transfer.modules import outlines
+
+
+class Displaced(NamedTuple):
+    """A place that no longer has what the import put there. `original` is None if that is gone."""
+
+    holder: object
+    how: str
+    key: object
+    original: object
+
+
+class Results(NamedTuple):
+    """The owner's values for some parts of a module, with the changes that it has made in them.
+
+    A path leads through a module as its import left it, so it needs the `displaced` objects too.
+    """
+
+    values: dict[paths.Steps, object]
+    displaced: list[tuple[Any, ...]]
 
 
 def _redirect(successors: dict[int, object], instances: list[object]) -> None:
@@ -16,10 +36,12 @@ def _redirect(successors: dict[int, object], instances: list[object]) -> None:
                     holder[key] = successors[id(value)]
 
 
-def put(module: str, values: dict[paths.Steps, object]) -> None:
+def put(module: str, results: Results) -> None:
     """Set parts of a module whose import is just ending."""
     instances, successors = [], {}
-    for steps, value in values.items():
+    for holder, how, key, original in results.displaced:
+        paths.remember(holder, how, key, paths.UNKNOWN if original is None else original)
+    for steps, value in results.values.items():
         holder, step = paths.follow(module, steps[:-1]), steps[-1]
         own = paths.read(holder, *step)
         paths.write(holder, *step, value)

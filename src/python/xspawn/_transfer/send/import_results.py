@@ -13,24 +13,24 @@ from xspawn._transfer.definitions import kinds
 from xspawn._transfer.definitions.packed import is_atom
 from xspawn._transfer.model import paths, registry
 from xspawn._transfer.model.manifest import Key
-from xspawn._transfer.modules import outlines, watch
+from xspawn._transfer.modules import mending, outlines, watch
 from xspawn._transfer.modules.differences import Change
 from xspawn._transfer.send import snapshot
 from xspawn._transfer.send.capture import capture
 from xspawn._transfer.send.sender import Sender
 
-Values = dict[paths.Steps, object]
+_Values = dict[paths.Steps, object]
 
 
 class Answer(NamedTuple):
-    """The path of a snapshot, and the binding in it that has the `Values`."""
+    """The path of a snapshot, and the binding in it that has the fields of `mending.Results`."""
 
     path: str
     key: Key
 
 
 def _set_since_import(module: str) -> outlines.PartSet:
-    """Return the parts that have been given another value, which a hand-over sends in any case."""
+    """Return the parts that have been given another value. A hand-over sends that one."""
     found = outlines.PartSet()
     reports = watch.current.tracking.tracker.changes_since(0).values() if watch.current else ()
     for change in (Change.of(fields) for fields in reports if fields):
@@ -51,21 +51,50 @@ def _is_librarys(value: object) -> bool:
     return any(map(imports.is_installed, homes))
 
 
-def _present_values(module: str, parts: list[paths.Steps]) -> Values:
-    values, is_set = {}, _set_since_import(module)
+def _displaced() -> list[mending.Displaced]:
+    found = watch.current.tracking.tracker.displaced() if watch.current else []
+    return [mending.Displaced(*fields) for fields in found]
+
+
+def _value_of(module: str, steps: paths.Steps, is_set: bool) -> object:
+    """Return the object that the import has put in a part, or raise LookupError if it has gone."""
+    if not is_set:
+        return paths.follow(module, steps)
+    holder = paths.follow(module, steps[:-1])
+    for each in _displaced():
+        if (
+            each.holder is holder
+            and (each.how, each.key) == steps[-1]
+            and each.original is not None
+        ):
+            return each.original
+    raise LookupError
+
+
+def _values_of(module: str, parts: list[paths.Steps]) -> _Values:
+    values, set_since = {}, _set_since_import(module)
     for steps in parts:
-        if not is_set.covers(module, steps) and not outlines.refused.covers(module, steps):
+        if not outlines.refused.covers(module, steps):
             with contextlib.suppress(LookupError):
-                if not _is_librarys(value := paths.follow(module, steps)):
+                value = _value_of(module, steps, set_since.covers(module, steps))
+                if not _is_librarys(value):
                     values[steps] = value
     return values
 
 
+def _displaced_inside(parts: outlines.PartSet) -> list[tuple[object, ...]]:
+    """List the import's objects that have left their places inside these parts."""
+    tracker = watch.current.tracking.tracker if watch.current else None
+    paths_to = ((each, tracker and tracker.path_of(each.holder)) for each in _displaced())
+    return [tuple(each) for each, path in paths_to if path and parts.covers(*path)]
+
+
 @contextlib.contextmanager
-def _offering(module: str, values: Values) -> Iterator[tuple[Sender, Key]]:
+def _offering(module: str, values: _Values) -> Iterator[tuple[Sender, Key]]:
     """Make a binding of the values, and a sender that will not take them for a worker's own."""
-    scope, parts = {module: values}, outlines.PartSet()
+    parts = outlines.PartSet()
     parts.add(module, values)
+    scope = {module: (values, _displaced_inside(parts))}
     record = registry.add(scope, kinds.NAMESPACE, "an import", target=lambda: scope)
     try:
         yield Sender(replaces_fork=True, is_lacking=parts.covers), (record.uid, module)
@@ -73,7 +102,7 @@ def _offering(module: str, values: Values) -> Iterator[tuple[Sender, Key]]:
         scope.clear()
 
 
-def _arrives_whole(module: str, values: Values) -> bool:
+def _arrives_whole(module: str, values: _Values) -> bool:
     """Tell whether values can be sent without a stand-in, or a handle to be opened again."""
     if all(map(is_atom, values.values())):
         return True
@@ -85,7 +114,7 @@ def _arrives_whole(module: str, values: Values) -> bool:
 @contextlib.contextmanager
 def answering(module: str, parts: list[paths.Steps]) -> Iterator[Answer]:
     """Send those of the parts that can be. For the others, the worker's own import does better."""
-    values = _present_values(module, parts)
+    values = _values_of(module, parts)
     for steps, value in list(values.items()):
         if not _arrives_whole(module, {steps: value}):
             outlines.refused.add(module, [steps])
