@@ -272,7 +272,7 @@ def check(start_kernel, tmp_path, workers, seeds):
         ("forked", range(200, 240)),
         ("warm", range(10_000, 10_030)),
         ("forked", range(10_100, 10_130)),
-        ("in place of forks", range(300, 340, 2)),
+        ("in place of forks", [*range(300, 340, 2), 824]),
         # In these, an import's container is displaced, freed, or shared by two places.
         ("warm", [1121, 1782, 1860, 1886]),
         ("forked", [1088, 1342, 1830, 2331, 3698, 4553, 4803, 5593]),

@@ -13,6 +13,7 @@ from xspawn._transfer.definitions import kinds
 from xspawn._transfer.definitions.packed import is_atom
 from xspawn._transfer.model import paths, registry
 from xspawn._transfer.model.manifest import Key
+from xspawn._transfer.model.registry import ABSENT
 from xspawn._transfer.modules import mending, outlines, watch
 from xspawn._transfer.modules.differences import Change
 from xspawn._transfer.send import snapshot
@@ -29,15 +30,15 @@ class Answer(NamedTuple):
     key: Key
 
 
-def _set_since_import(module: str) -> outlines.PartSet:
-    """Return the parts that have been given another value. A hand-over sends that one."""
-    found = outlines.PartSet()
+def _set_since_import(module: str) -> set[paths.Steps]:
+    """Return the places that have been given another value. A hand-over sends that one."""
+    found: set[paths.Steps] = set()
     reports = watch.current.tracking.tracker.changes_since(0).values() if watch.current else ()
     for change in (Change.of(fields) for fields in reports if fields):
         is_named = all(type(key) in (str, int, type(None)) for _, key in change.steps)
         if change.module == module and is_named and change.how in ("attribute", "slot"):
             changed = (each.key for each in change.entries if not each.is_as_imported)
-            found.add(module, ((*change.steps, (change.how, key)) for key in changed))
+            found.update((*change.steps, (change.how, key)) for key in changed)
     return found
 
 
@@ -56,28 +57,36 @@ def _displaced() -> list[mending.Displaced]:
     return [mending.Displaced(*fields) for fields in found]
 
 
-def _value_of(module: str, steps: paths.Steps, is_set: bool) -> object:
-    """Return the object that the import has put in a part, or raise LookupError if it has gone."""
-    if not is_set:
-        return paths.follow(module, steps)
-    holder = paths.follow(module, steps[:-1])
-    for each in _displaced():
-        if (
-            each.holder is holder
-            and (each.how, each.key) == steps[-1]
-            and each.original is not None
-        ):
-            return each.original
-    raise LookupError
+class _AsImported:
+    """A view of a module in which the objects that its import made are still in their places."""
+
+    def __init__(self, module: str) -> None:
+        self._module, self._set = module, _set_since_import(module)
+        self._displaced = _displaced()
+
+    def _original(self, holder: object, step: paths.Step) -> object:
+        for each in self._displaced:
+            if each.holder is holder and (each.how, each.key) == step:
+                return each.original
+        return None
+
+    def follow(self, steps: paths.Steps) -> object:
+        """Return the object at the end of a path, or raise LookupError if it has gone."""
+        found = paths.follow(self._module, ())
+        for count, step in enumerate(steps, 1):
+            if (original := self._original(found, step)) is not None:
+                found = original
+            elif steps[:count] in self._set or (found := paths.read(found, *step)) is ABSENT:
+                raise LookupError
+        return found
 
 
 def _values_of(module: str, parts: list[paths.Steps]) -> _Values:
-    values, set_since = {}, _set_since_import(module)
+    values, as_imported = {}, _AsImported(module)
     for steps in parts:
         if not outlines.refused.covers(module, steps):
             with contextlib.suppress(LookupError):
-                value = _value_of(module, steps, set_since.covers(module, steps))
-                if not _is_librarys(value):
+                if not _is_librarys(value := as_imported.follow(steps)):
                     values[steps] = value
     return values
 
