@@ -12,7 +12,7 @@ import pickle
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from xspawn import _core
@@ -125,9 +125,7 @@ class State:
             self.restoration = restoration.run(cell)
             self.path = path
 
-    def fetch(
-        self, roots: list[Key], cell: int, spare: Callable[[Record, str], bool] | None
-    ) -> None:
+    def fetch(self, roots: list[Key], cell: int, spare: restore.Spare | None) -> None:
         """Ask the owner for these bindings and apply them, except where `spare` says otherwise."""
         with _request(_ForSnapshot(roots, self._baseline, self._replaces_fork)) as (path, _):
             restoration = restore.load(path)

@@ -133,28 +133,31 @@ def _end_import(which: loading.Import) -> None:
 
 
 def _opened_by(name: str) -> set[int]:
-    return set(_core.own_descriptors()) - _beginnings[name].descriptors
+    """Return the descriptors that have been opened since a module's import began."""
+    beginning = _beginnings.get(name)
+    return set(_core.own_descriptors()) - beginning.descriptors if beginning else set()
 
 
-def _files_opened_by(name: str) -> dict[str, sharing.Name]:
+def _files_behind(descriptors: set[int]) -> dict[str, sharing.Name]:
     files = {}
-    for descriptor in _opened_by(name):
+    for descriptor in descriptors:
         with barrier.ignoring(OSError):  # Another thread may have closed it.
             files[_core.file_behind(descriptor)] = sharing.name_of(descriptor)
     return files
 
 
-def _outline_of(name: str) -> dict[paths.Steps, tuple[int, bool]] | None:
+def _outline_of(name: str, opened: set[int]) -> dict[paths.Steps, tuple[int, bool]] | None:
     """Take the outline of a module whose import is just ending, or return None if it has none."""
     module = sys.modules.get(name)
     if not issubclass(type(module), types.ModuleType) or name not in _beginnings:
         return None
-    return _outliner().outline(name, module, _runs, _opened_by(name))
+    return _outliner().outline(name, module, _runs, opened)
 
 
 def _record(which: loading.Import) -> None:
-    if (outline := _outline_of(name := which.name)) is not None:
-        surroundings, files = _beginnings[name].surroundings, _files_opened_by(name)
+    name, opened = which.name, _opened_by(which.name)
+    if (outline := _outline_of(name, opened)) is not None:
+        surroundings, files = _beginnings[name].surroundings, _files_behind(opened)
         _own[name] = Recorded(_runs[name], marshal.dumps(outline), surroundings, files)
     for parts in (given, refused):
         parts.forget(which.name)
@@ -217,10 +220,12 @@ def _owners_import_of(name: str) -> Recorded | None:
 def differing_parts(name: str) -> list[paths.Steps]:
     """List the outermost parts that a module's first import has made otherwise than the owner's.
 
-    A part that stands for a descriptor or an address in both processes is rightly different.
+    A part with a descriptor, an address or thread-local data in both processes is meant to differ.
     """
-    recorded = _owners_import_of(name)
-    if recorded is None or (own := _outline_of(name)) is None or _beginnings[name].is_reload:
+    recorded, beginning = _owners_import_of(name), _beginnings.get(name)
+    if recorded is None or beginning is None or beginning.is_reload:
+        return []
+    if (own := _outline_of(name, _opened_by(name))) is None:
         return []
     found, outer = [], PartSet()
     for steps, fields in marshal.loads(recorded.outline).items():

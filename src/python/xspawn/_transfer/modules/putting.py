@@ -39,7 +39,7 @@ class Put(NamedTuple):
         return paths.follow(self.module, self.steps)
 
 
-class Written(NamedTuple):
+class Write(NamedTuple):
     """A place that a binding has written to: one step from a holder, or else all its content."""
 
     holder: object
@@ -47,7 +47,7 @@ class Written(NamedTuple):
 
 
 class _Noting(threading.local):
-    written: list[Written] | None = None
+    written: list[Write] | None = None
 
 
 _noting = _Noting()
@@ -220,7 +220,7 @@ def note_added(number: str, place: places.Place) -> None:
 
 
 @contextlib.contextmanager
-def noting_writes() -> Iterator[list[Written]]:
+def noting_writes() -> Iterator[list[Write]]:
     """Yield a list that collects what bindings write to during the block."""
     outer, _noting.written = _noting.written, []
     try:
@@ -231,11 +231,11 @@ def noting_writes() -> Iterator[list[Written]]:
 
 def _note_write(holder: object, step: paths.Step | None = None) -> None:
     if _noting.written is not None:
-        _noting.written.append(Written(holder, step))
+        _noting.written.append(Write(holder, step))
 
 
 @contextlib.contextmanager
-def unchanged(places_written: list[Written]) -> Iterator[None]:
+def unchanged(places_written: list[Write]) -> Iterator[None]:
     """Undo what a block does to these places."""
     undoing: list[turning.Undo] = []
     for holder, step in places_written:

@@ -430,7 +430,7 @@ class Restoration:
             if spare is None and names is not None and uid in self._records:
                 self._unbind_missing(uid, names)
 
-    def _run_subclass_hooks(self, written: list[putting.Written]) -> None:
+    def _run_subclass_hooks(self, written: list[putting.Write]) -> None:
         """Let libraries register the new classes, but undo that where it has been sent already."""
         new = (self._objects[uid] for uid, record in self._new.items() if record.kind is CLASS)
         if with_hooks := list(filter(classes.has_subclass_hook, new)):

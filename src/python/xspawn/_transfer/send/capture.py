@@ -282,9 +282,10 @@ class Capture:
                 bases.append((self.nodes[uid], record.target()))
         for node, base in bases:
             found: list[type] = type.__subclasses__(base)
-            for cls in found:
-                # An import makes those of a local module's subclasses that no cell has defined.
-                if kinds.kind_of(cls) and (node or cls.__module__ == "__main__"):
+            is_base_imported = node == 0  # A local module's class has no node of its own.
+            for cls in filter(kinds.kind_of, found):
+                # A worker's own imports make the subclasses that no cell has defined.
+                if not is_base_imported or cls.__module__ == "__main__":
                     child = kinds.record_of(cls, CLASS)
                     self.made_first.append(child.uid)
                     self._reach(node, child)

@@ -190,6 +190,10 @@ def _first_problem(packed: PackedValue) -> tuple[str, str] | None:
     return next(filter(None, map(_first_problem, packed.needs.values())), None)
 
 
+def _cached_result(cache: Record, type_name: str) -> str:
+    return f"a result of `{cache.name}` (a {type_name})"
+
+
 def _unsent(found: Capture) -> tuple[list[str], dict[str, str]]:
     """Describe the arguments, and the globals named in the code, that arrive as stand-ins."""
     arguments: list[str] = []
@@ -197,7 +201,7 @@ def _unsent(found: Capture) -> tuple[list[str], dict[str, str]]:
     for record in found.records.values():
         is_named_cache = record.kind is kinds.CACHED and record.name in found.named
         if is_named_cache and (type_name := cached_calls.left_out_of(record.target())):
-            named[record.name] = f"a result of `{record.name}` (a {type_name})"
+            named[record.name] = _cached_result(record, type_name)
     if not any(each.problems for each in found.bindings.values()):
         return arguments, named
     for (uid, name), packed in found.bindings.items():
@@ -211,7 +215,7 @@ def _unsent(found: Capture) -> tuple[list[str], dict[str, str]]:
         elif uid == found.main.uid and name in found.named:
             named[name] = f"`{name}` (a {type_name})"
         elif record.kind is kinds.CACHED and record.name in found.named:
-            named[record.name] = f"a result of `{record.name}` (a {type_name})"
+            named[record.name] = _cached_result(record, type_name)
     return arguments, named
 
 
