@@ -99,9 +99,8 @@ int main(int argc, char** argv) try {
         known.spared.clear();
         workers::sweep(arguments.at(1), known);
     }
-    if (const int owner = std::stoi(arguments.at(0)); os::parent_pid() != owner) {
-        os::remove_remains_of(owner);
-    }
+    // An owner that is still there may yet be killed, as Jupyter does to one that is slow to exit.
+    os::remove_remains_of(std::stoi(arguments.at(0)));
     for (const auto& folder : std::span(arguments).subspan(2)) {
         clear_away(folder);
     }
