@@ -3,6 +3,7 @@
 #include "base/time.hpp"
 #include "os/confinement.hpp"
 #include "os/cuda.hpp"
+#include "os/mapping.hpp"
 #include "os/platform.hpp"
 #include "os/process.hpp"
 #include "os/survey.hpp"
@@ -34,6 +35,10 @@ void bind_os(py::module_& module) {
     module.def("can_adopt", os::can_adopt);
     module.def("own_threads", os::own_threads);
     module.def("own_descriptors", os::own_descriptors);
+    module.def("is_address", [](const py::int_& number) {
+        int overflow = 0;
+        return os::is_address(PyLong_AsLongLongAndOverflow(number.ptr(), &overflow));
+    });
     module.def("name_thread", os::name_thread);
     module.def("file_behind", [](int fd) { return to_text(os::file_behind(os::own_pid(), fd)); });
     module.def("signal_name", os::signal_name);

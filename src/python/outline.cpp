@@ -17,26 +17,10 @@ namespace {
 constexpr std::size_t most_entries_apart = 200;
 constexpr std::size_t longest_path = 12;
 
-// While the collector is off, no Python code runs, and so the walk can borrow what it meets.
-class collector_pause {
-public:
-    collector_pause() : m_was_collecting(PyGC_Disable() != 0) {}
-    collector_pause(const collector_pause&) = delete;
-    collector_pause& operator=(const collector_pause&) = delete;
-    ~collector_pause() {
-        if (m_was_collecting) {
-            PyGC_Enable();
-        }
-    }
-
-private:
-    bool m_was_collecting;
-};
-
-bool is_dunder(PyObject* name) {
-    const Py_ssize_t length = PyUnicode_GET_LENGTH(name);
-    return length > 4 && PyUnicode_READ_CHAR(name, 0) == '_' &&
-           PyUnicode_READ_CHAR(name, 1) == '_' && PyUnicode_READ_CHAR(name, length - 1) == '_';
+bool is_from_abc(PyTypeObject* type) {
+    PyObject* home = module_of_class(type);
+    return home != nullptr && PyUnicode_Check(home) &&
+           PyUnicode_CompareWithASCIIString(home, "abc") == 0;
 }
 
 class outline_walk {
@@ -48,9 +32,7 @@ public:
 
     py::dict run() {
         for (const auto& [name, value] : named_entries(m_globals)) {
-            if (!is_dunder(name)) {
-                add_part(step("attribute", name), value);
-            }
+            add_part(step("attribute", name), value);
         }
         return m_parts;
     }
@@ -99,14 +81,12 @@ private:
         if (!is_dict && !is_plain_instance(object)) {
             return false;
         }
-        const auto dict =
-            is_dict ? py::reinterpret_borrow<py::object>(object)
-                    : py::reinterpret_steal<py::object>(PyObject_GenericGetDict(object, nullptr));
-        if (!dict) {
-            throw py::error_already_set();
+        PyObject* dict = is_dict ? object : attributes_of(object);
+        if (dict == nullptr) {
+            return false;
         }
-        const auto entries = named_entries(dict.ptr());
-        if (entries.size() > most_entries_apart || entries.size() < size_of(dict.ptr())) {
+        const auto entries = named_entries(dict);
+        if (entries.size() > most_entries_apart || entries.size() < size_of(dict)) {
             return false;
         }
         record(m_digests.of_shape(object, entries));
@@ -186,8 +166,7 @@ private:
         while (m_digests.is_local(module_of_class(metaclass))) {
             metaclass = metaclass->tp_base;
         }
-        const bool is_ordinary =
-            metaclass == &PyType_Type || std::string_view(metaclass->tp_name) == "ABCMeta";
+        const bool is_ordinary = metaclass == &PyType_Type || is_from_abc(metaclass);
         if (is_ordinary) {
             add_part(step("property", py::str("__bases__")), type->tp_bases);
         }
@@ -199,7 +178,7 @@ private:
         for (const auto& [name, value] : named_entries(dict)) {
             const bool is_descriptor = Py_TYPE(value)->tp_descr_get != nullptr;
             const bool is_data = with_objects ? !is_descriptor : is_plain_key(value);
-            if (is_data && !is_dunder(name)) {
+            if (is_data) {
                 add_part(step("attribute", name), value);
             } else {
                 enter_at(step("attribute", name), value);

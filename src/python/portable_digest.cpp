@@ -1,5 +1,6 @@
 #include "python/portable_digest.hpp"
 
+#include "os/mapping.hpp"
 #include "os/process.hpp"
 #include "python/plain_walk.hpp"
 #include "python/state_digest.hpp"
@@ -12,27 +13,10 @@ namespace {
 constexpr int deepest_nest = 400;
 // The members of a set are not numbered, so only this limit ends a cycle among them.
 constexpr int deepest_in_set = 6;
-// The heap and the mappings of a 64-bit process lie here, and hardly any number that is data does.
-constexpr long long lowest_address = 1LL << 46;
-constexpr long long highest_address = 1LL << 48;
-
-py::object attributes_of(PyObject* object) {
-    if (Py_TYPE(object)->tp_dictoffset == 0 || PyType_Check(object)) {
-        return {};
-    }
-    auto found = py::reinterpret_steal<py::object>(PyObject_GenericGetDict(object, nullptr));
-    if (!found) {
-        PyErr_Clear();
-    }
-    return found;
-}
 
 // Such an array shows a file, a SharedMemory or a RawArray, which a fork would share.
 bool is_array_over_writable_mapping(PyObject* object) {
-    PyTypeObject* array_type = Py_TYPE(object);
-    while (array_type != nullptr && std::string_view(array_type->tp_name) != "numpy.ndarray") {
-        array_type = array_type->tp_base;
-    }
+    PyTypeObject* array_type = base_named(Py_TYPE(object), "numpy.ndarray");
     if (array_type == nullptr) {
         return false;
     }
@@ -71,13 +55,7 @@ std::string_view bytes_of(const Value& value) {
 } // namespace
 
 PyObject* function_wrapped_by(PyObject* wrapper) {
-    static PyObject* const key = PyUnicode_InternFromString("__wrapped__");
-    if (PyFunction_Check(wrapper) &&
-        reinterpret_cast<PyFunctionObject*>(wrapper)->func_dict == nullptr) {
-        return nullptr;
-    }
-    const py::object attributes = attributes_of(wrapper);
-    PyObject* wrapped = attributes ? PyDict_GetItem(attributes.ptr(), key) : nullptr;
+    PyObject* wrapped = PyType_Check(wrapper) ? nullptr : wrapped_by(wrapper);
     return wrapped != nullptr && PyFunction_Check(wrapped) ? wrapped : nullptr;
 }
 
@@ -158,7 +136,7 @@ void portable_digests::mix_number(PyObject* number) {
     if (overflow != 0) {
         mix(PyLong_Type.tp_hash(number));
     }
-    if (value >= lowest_address && value < highest_address && value % sizeof(void*) == 0) {
+    if (os::is_address(value)) {
         m_result.is_bound_to_process = true;
     }
 }
@@ -352,8 +330,8 @@ void portable_digests::enter_instance(PyObject* object) {
     } else if (derives_from(Py_TYPE(object), "datetime.datetime")) {
         mix_native_value(object); // pandas' Timestamp is such a subclass.
     }
-    if (const py::object attributes = attributes_of(object)) {
-        mix_content(access::attribute, attributes.ptr());
+    if (PyObject* attributes = attributes_of(object)) {
+        mix_content(access::attribute, attributes);
     }
     if (!PyTuple_Check(object)) {
         mix_content(access::slot, object);

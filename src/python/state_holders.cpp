@@ -70,13 +70,6 @@ void read_slots(PyObject* object, std::vector<held>& content) {
     }
 }
 
-PyTypeObject* base_named(PyTypeObject* type, std::string_view name) {
-    while (type != nullptr && name != type->tp_name) {
-        type = type->tp_base;
-    }
-    return type;
-}
-
 void read_members(PyObject* container, std::vector<held>& content) {
     if (PyAnySet_Check(container)) {
         const auto* set = reinterpret_cast<PySetObject*>(container);
@@ -215,8 +208,43 @@ std::span<PyObject*> cells_of(PyObject* function) {
     return {PySequence_Fast_ITEMS(closure), static_cast<std::size_t>(Py_SIZE(closure))};
 }
 
+PyTypeObject* base_named(PyTypeObject* type, std::string_view name) {
+    while (type != nullptr && name != type->tp_name) {
+        type = type->tp_base;
+    }
+    return type;
+}
+
 bool derives_from(PyTypeObject* type, std::string_view name) {
     return base_named(type, name) != nullptr;
+}
+
+PyObject* attributes_of(PyObject* object) {
+    if (PyType_Check(object)) {
+        return reinterpret_cast<PyTypeObject*>(object)->tp_dict;
+    }
+    PyObject* dict = nullptr;
+    if (const PyTypeObject* native = base_named(Py_TYPE(object), "_thread._local")) {
+        // This gives the present thread's dict, and skips a subclass's hook.
+        static PyObject* const name = PyUnicode_InternFromString("__dict__");
+        dict = native->tp_getattro(object, name);
+    } else if (Py_TYPE(object)->tp_dictoffset != 0) {
+        dict = PyObject_GenericGetDict(object, nullptr);
+    }
+    if (dict == nullptr) {
+        PyErr_Clear();
+    }
+    Py_XDECREF(dict);
+    return dict;
+}
+
+PyObject* wrapped_by(PyObject* wrapper) {
+    static PyObject* const key = PyUnicode_InternFromString("__wrapped__");
+    // To ask a function for its dict would make one.
+    PyObject* attributes = PyFunction_Check(wrapper)
+                               ? reinterpret_cast<PyFunctionObject*>(wrapper)->func_dict
+                               : attributes_of(wrapper);
+    return attributes != nullptr ? PyDict_GetItem(attributes, key) : nullptr;
 }
 
 bool is_namespace(PyObject* value) {

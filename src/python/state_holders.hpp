@@ -28,10 +28,31 @@ struct held {
     PyObject* value;
 };
 
+// While the collector is off, no Python code runs, and so a walk can borrow what it meets.
+class collector_pause {
+public:
+    collector_pause() : m_was_collecting(PyGC_Disable() != 0) {}
+    collector_pause(const collector_pause&) = delete;
+    collector_pause& operator=(const collector_pause&) = delete;
+    ~collector_pause() {
+        if (m_was_collecting) {
+            PyGC_Enable();
+        }
+    }
+
+private:
+    bool m_was_collecting;
+};
+
 // Replaces `content` with the container's entries. For attributes and items it must be a dict.
 void read_content(access how, PyObject* container, std::vector<held>& content);
 // The number of items of a dict, list, tuple, deque or set, and zero for anything else.
 std::size_t size_of(PyObject* container);
+
+// The dict of an object's own attributes, borrowed from it, or null if it has none.
+PyObject* attributes_of(PyObject* object);
+// The `__wrapped__` of a decorator's result, borrowed from it, or null if it has none.
+PyObject* wrapped_by(PyObject* wrapper);
 
 // The cells of a function's closure. There are none if its only cell is the one for `super()`,
 // which Python sets once.
@@ -43,7 +64,8 @@ bool is_deque(PyObject* object);
 // Whether it is a generator, or one of the iterators in `builtins` or `itertools`.
 bool is_native_iterator(PyTypeObject* type);
 bool is_lru_cache(PyObject* object);
-// Whether the class, or one of its bases, has this tp_name.
+// The class, or that one of its bases, which has this tp_name. It is null if none has.
+PyTypeObject* base_named(PyTypeObject* type, std::string_view name);
 bool derives_from(PyTypeObject* type, std::string_view name);
 // What the garbage collector would visit, by the rules of `type`.
 std::vector<PyObject*> referents_of(PyObject* object, const PyTypeObject* type);

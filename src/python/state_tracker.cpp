@@ -15,30 +15,6 @@ constexpr std::size_t most_growth = 10'000;
 // A chain of containers that is longer than this, with no dict or instance in it, counts as gone.
 constexpr int longest_chain = 200;
 
-// The dict is borrowed from the object. It is null if the object has none.
-PyObject* attributes_of(PyObject* object) {
-    if (PyType_Check(object)) {
-        return reinterpret_cast<PyTypeObject*>(object)->tp_dict;
-    }
-    PyObject* dict = nullptr;
-    PyTypeObject* native = Py_TYPE(object);
-    while (native != nullptr && std::string_view(native->tp_name) != "_thread._local") {
-        native = native->tp_base;
-    }
-    if (native != nullptr) {
-        static PyObject* const name = PyUnicode_InternFromString("__dict__");
-        dict =
-            native->tp_getattro(object, name); // It is this thread's, and skips a subclass's hook.
-    } else {
-        dict = PyObject_GenericGetDict(object, nullptr);
-    }
-    if (dict == nullptr) {
-        PyErr_Clear();
-    }
-    Py_XDECREF(dict);
-    return dict;
-}
-
 // Python binds a submodule in its package just after the submodule's import has ended.
 bool is_submodule(const state_holder& holder, const held& live) {
     static PyObject* const key = PyUnicode_InternFromString("__name__");
@@ -102,8 +78,7 @@ const std::vector<state_entry>& last_seen(const state_holder& holder) {
 
 } // namespace
 
-state_tracker::pass::pass(state_tracker& tracker, bool is_import)
-    : m_tracker(tracker), m_was_collecting(PyGC_Disable() != 0) {
+state_tracker::pass::pass(state_tracker& tracker, bool is_import) : m_tracker(tracker) {
     tracker.m_is_busy = true;
     tracker.m_is_import = is_import;
     tracker.m_depth = 0;
@@ -118,9 +93,6 @@ state_tracker::pass::~pass() {
     m_tracker.m_chosen.clear();
     m_tracker.m_policy.forget_classes();
     m_tracker.m_is_busy = false;
-    if (m_was_collecting) {
-        PyGC_Enable();
-    }
 }
 
 state_tracker::state_tracker(const py::object& policy)

@@ -203,7 +203,7 @@ public:
 
 private:
     state_tracker& m_tracker;
-    bool m_was_collecting;
+    collector_pause m_pause;
 };
 
 } // namespace xspawn::python

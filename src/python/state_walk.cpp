@@ -36,13 +36,6 @@ bool is_wrapper(PyObject* value) {
            std::string_view(Py_TYPE(value)->tp_name) == "method-wrapper";
 }
 
-// The result is borrowed, and is null if the function has no `__wrapped__`.
-PyObject* wrapped_by(PyObject* function) {
-    static PyObject* const key = PyUnicode_InternFromString("__wrapped__");
-    PyObject* attributes = reinterpret_cast<PyFunctionObject*>(function)->func_dict;
-    return attributes != nullptr ? PyDict_GetItem(attributes, key) : nullptr;
-}
-
 bool has_fields(PyObject* function) {
     return PyFunction_GET_DEFAULTS(function) != nullptr ||
            PyFunction_GET_KW_DEFAULTS(function) != nullptr || !cells_of(function).empty();

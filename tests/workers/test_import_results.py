@@ -57,10 +57,14 @@ closure = make()
 @functools.cache
 def cached(first=draw(), *, second=draw()): return first, second, closure.mark
 closure.mark = draw()
+__build__, LIKE_AN_ADDRESS = draw(), (1 << 46) + 8 * random.getrandbits(30)
+class Table:
+    __tablename__ = str(draw())
 def look():
     plain = RUN, STARTED, TODAY, PID, FOLDER, HUGE, BLOB[-9:], ORDER, sorted(SOME), PATTERN, BY_CHANCE, NESTED
     arrays = NOISE.tolist(), FROZEN.sum(), FROZEN.flags.writeable, SCALAR
     classes = CONFIG, Config(), Config.seed, Config.Inner.salt, Config.pick(), type(CONFIG) is Config
+    plain += __build__, LIKE_AN_ADDRESS, Table.__tablename__
     return plain, arrays, classes, ARGS, POINT, SCALE(2), SHIFTS[0](), closure(), cached.__wrapped__()
 """
 
@@ -422,6 +426,19 @@ def test_several_workers_imports_and_exits_leave_the_files_as_they_are(kernel):
     """)
     assert kernel.value("found") == (7, b"mine", ["mine"], ["table.txt"], 20_000)
     assert kernel.value("sorted(os.listdir()) == before, os.listdir('data')") == (True, ["a"])
+
+
+def test_an_import_leaves_what_torch_has_saved_since(kernel):
+    source = """
+        import torch
+        from torch import save
+        save(torch.zeros(2), "best.pt"), torch.save(obj=torch.zeros(2), f="last.pt")
+        def load(): return torch.load("best.pt").tolist(), torch.load("last.pt").tolist()
+    """
+    save(kernel, "saving.py", source)
+    kernel.run("import saving, torch")
+    kernel.run("saving.save(torch.ones(2), 'best.pt'), torch.save(torch.ones(1), 'last.pt')")
+    assert kernel.value("in_worker(saving.load), saving.load()") == (([1, 1], [1]),) * 2
 
 
 def test_a_live_workers_reload_leaves_the_files_as_they_are(kernel):

@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <memory>
 
@@ -47,6 +48,12 @@ mapping::~mapping() {
     if (!m_bytes.empty()) {
         ::munmap(m_bytes.data(), m_bytes.size());
     }
+}
+
+bool is_mapped(std::uintptr_t address) {
+    const std::uintptr_t page = address - (address % ::sysconf(_SC_PAGESIZE));
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): the system only looks the address up.
+    return ::msync(reinterpret_cast<void*>(page), 1, MS_ASYNC) == 0;
 }
 
 } // namespace xspawn::os

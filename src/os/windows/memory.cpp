@@ -32,6 +32,12 @@ mapping::~mapping() {
     }
 }
 
+bool is_mapped(std::uintptr_t address) {
+    MEMORY_BASIC_INFORMATION found{};
+    return ::VirtualQuery(reinterpret_cast<void*>(address), &found, sizeof found) != 0 &&
+           found.State != MEM_FREE;
+}
+
 std::vector<shared_region> shared_regions() {
     std::vector<shared_region> regions;
     MEMORY_BASIC_INFORMATION found{};

@@ -3,7 +3,7 @@
 A module may begin with `open("results.csv", "w")` or `shutil.rmtree(folder)`. A fork would not run
 that again, and a clean worker in its place must not destroy what the notebook has written since.
 Nor does it run the module's exit handlers, which tidy up or save for the notebook. What native code
-does to files is out of reach.
+does to files is out of reach, except for `torch.save`.
 """
 
 import atexit
@@ -127,12 +127,14 @@ class FileShield:
         if self._patches:
             return
         databases = filter(None, map(sys.modules.get, ("sqlite3", "sqlite3.dbapi2")))
+        savers = filter(None, map(sys.modules.get, ("torch", "torch.serialization")))
         guards: list[tuple[dict[Any, Any], object, Callable[..., object]]] = [
             *((holder, name, self._open) for holder, name in _holders_of_open()),
             *((vars(os), name, self._remove) for name in ("remove", "unlink", "rmdir")),
             *((vars(os), name, self._rename) for name in ("rename", "replace")),
             *((vars(os), name, self._link) for name in ("link", "symlink")),
             *((vars(module), "connect", self._connect) for module in databases),
+            *((vars(module), "save", self._save) for module in savers if "save" in vars(module)),
             (vars(os), "open", self._open_descriptor),
             (vars(os), "mkdir", self._make_folder),
             (vars(atexit), "register", self._register_exit_handler),
@@ -273,6 +275,16 @@ class FileShield:
                 "call that from a cell."
             )
         return original(database, *args, **options)
+
+    def _save(
+        self, original: Callable[..., None], obj: object, f: object, *args: object, **kw: object
+    ) -> None:
+        """Open the file for `torch.save`, which would otherwise do so in native code."""
+        if not isinstance(f, str | os.PathLike):
+            original(obj, f, *args, **kw)
+            return
+        with self._open(_open_file, f, "wb") as file:
+            original(obj, file, *args, **kw)
 
     def _register_exit_handler(
         self, original: Callable[..., object], handler: object, /, *args: object, **kwargs: object

@@ -15,9 +15,6 @@ from xspawn import _core
 from xspawn._base import imports
 from xspawn._transfer.modules.places import Place
 
-# The heap and the mappings of a 64-bit process lie here, and hardly any number that is data does.
-_ADDRESSES = range(1 << 46, 1 << 47, 8)
-
 
 def _is_file(descriptor: int) -> bool:
     """Tell whether a descriptor is a named file or a device.
@@ -48,7 +45,7 @@ class AddressFinder:
         self.has_found = False
 
     def __call__(self, obj: object) -> None:
-        if type(obj) is int and obj in _ADDRESSES:
+        if type(obj) is int and _core.is_address(obj):
             self.has_found = True
 
 
