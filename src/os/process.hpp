@@ -31,7 +31,11 @@ bool can_adopt();
 int fork_child();
 // Forks a child that is at once an orphan, and so passes to the nearest adopting ancestor.
 // Returns 0 in that child, and its pid in the caller.
-int fork_orphan();
+//
+// With a `gate`, the child runs at once, but is an orphan only when a packet has come through that
+// socket. The caller waits until then. If the socket ends instead, the child is killed and this
+// throws.
+int fork_orphan(int gate = -1);
 
 // While one exists, this process adopts its orphaned descendants.
 class adoption {

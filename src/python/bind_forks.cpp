@@ -25,6 +25,33 @@ std::map<int, unsigned long> python_threads() {
     return found;
 }
 
+// Takes blocks of one size, and never frees them, until they have filled a whole page in a row.
+// `stride` is the distance between such neighbours.
+void take_scattered_blocks(void* (*allocate)(std::size_t), std::size_t size, std::size_t stride) {
+    constexpr std::size_t page = 4096;
+    // This ends the loop under an allocator that lays its blocks out otherwise.
+    constexpr std::size_t most_bytes = std::size_t{1} << 20U;
+    std::uintptr_t last = 0;
+    std::size_t in_a_row = 0;
+    for (std::size_t taken = 0; in_a_row < page && taken < most_bytes; taken += stride) {
+        const auto block = reinterpret_cast<std::uintptr_t>(allocate(size));
+        in_a_row = block == last + stride ? in_a_row + stride : 0;
+        last = block;
+    }
+}
+
+// Uses up the small gaps between this process's objects. A fork's new objects then lie side by
+// side, where they would otherwise be scattered over hundreds of pages that each cost a fault.
+void fill_gaps_in_heap() {
+    // Python keeps the blocks of each of these sizes apart.
+    for (std::size_t size = 16; size <= 512; size += 16) {
+        take_scattered_blocks(PyObject_Malloc, size, size);
+    }
+    // At a large request glibc merges its freed blocks. It cuts small ones from the smallest gaps.
+    PyMem_RawFree(PyMem_RawMalloc(std::size_t{32} << 10U));
+    take_scattered_blocks(PyMem_RawMalloc, 24, 32);
+}
+
 // A breadth-first search along the collector's links. It runs no Python code, and it changes no
 // reference count, which in a fork would copy the page.
 class object_search {
@@ -155,6 +182,7 @@ void bind_forks(py::module_& module) {
     module.def("address_of_memory", [](py::handle memory) {
         return reinterpret_cast<std::uintptr_t>(buffer_view(memory).bytes().data());
     });
+    module.def("fill_gaps_in_heap", fill_gaps_in_heap);
     module.def("instances_among", instances_among);
     // No other thread may run while the list exists: to hold a tuple that one is building breaks
     // it.

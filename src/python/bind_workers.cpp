@@ -190,6 +190,12 @@ void bind_starting(py::module_& module) {
                 return py::make_tuple(worker.pid, worker.socket.release(),
                                       to_text(worker.why_cold));
             })
+        .def("begin_fork",
+             [](starter& self, const py::dict& wanted) {
+                 const auto needs = to_conditions(wanted);
+                 without_lock([&] { self.begin_fork(needs); });
+             })
+        .def("call_off_forks", &starter::call_off_forks, unlocked())
         .def("warm",
              [](starter& self, const py::dict& wanted, const std::vector<std::string>& modules,
                 double idle, std::size_t bytes) {

@@ -22,10 +22,8 @@ started_worker forking_starter::start_warm(const request& asked) {
             return started;
         }
     }
-    std::string ignored;
     std::string why_cold;
-    slot* found = find(wanted, true, ignored);
-    found = found != nullptr ? found : find(wanted, false, why_cold);
+    slot* found = find(wanted, why_cold);
     if (found == nullptr) {
         return {.why_cold = why_cold};
     }
@@ -38,6 +36,26 @@ started_worker forking_starter::start_warm(const request& asked) {
         }
     }
     return start_if_fresh(*found, asked);
+}
+
+void forking_starter::begin_fork(const conditions& wanted) {
+    const std::scoped_lock lock(m_mutex);
+    poll();
+    std::string ignored;
+    // Only the packed values can tell whether a template that holds some is the one to fork.
+    const slot* found = m_holders.empty() ? find(wanted, ignored) : nullptr;
+    if (found != nullptr && found->serving) {
+        found->serving->begin_fork();
+    }
+}
+
+void forking_starter::call_off_forks() {
+    const std::scoped_lock lock(m_mutex);
+    for (const auto& each : m_slots) {
+        if (each.serving) {
+            each.serving->call_off_fork();
+        }
+    }
 }
 
 // To check a template's files takes about as long as its fork, so both are done at once.
@@ -110,6 +128,12 @@ std::string forking_starter::staleness(slot& which, const conditions& wanted, st
     }
     which.is_outdated = !why.empty();
     return which.is_outdated ? why : shadowing(made, wanted);
+}
+
+forking_starter::slot* forking_starter::find(const conditions& wanted, std::string& why_not) {
+    std::string ignored;
+    slot* found = find(wanted, true, ignored);
+    return found != nullptr ? found : find(wanted, false, why_not);
 }
 
 forking_starter::slot* forking_starter::find(const conditions& wanted, bool is_same_use,
@@ -201,8 +225,7 @@ bool forking_starter::is_worth_awaiting(const conditions& wanted,
     const std::scoped_lock lock(m_mutex);
     poll();
     std::string ignored;
-    const slot* found = find(wanted, true, ignored);
-    found = found != nullptr ? found : find(wanted, false, ignored);
+    const slot* found = find(wanted, ignored);
     if (found == nullptr || !found->coming) {
         return false;
     }

@@ -9,6 +9,8 @@ namespace xspawn::workers {
 
 class forking_starter final : public starter {
 public:
+    void begin_fork(const conditions& wanted) override;
+    void call_off_forks() override;
     bool is_worth_awaiting(const conditions& wanted,
                            const std::set<std::string>& packages) override;
     void keep_values(const std::set<std::string>& keys) override;
@@ -34,6 +36,8 @@ private:
 
     void poll(slot& each);
     void grow(slot& which);
+    // One that was made for the same sort of worker is preferred.
+    slot* find(const conditions& wanted, std::string& why_not);
     slot* find(const conditions& wanted, bool is_same_use, std::string& why_not);
     slot* find_holder(const conditions& wanted, const std::string& key);
     slot* add_holder(const slot& plain, const offered_values& values);

@@ -24,10 +24,12 @@ constexpr std::string_view differs_between_ranks = ", which differs between rank
 namespace to_template {
 // First, to a template that is new or a clone. One that cannot fork gets further ones.
 constexpr message<void(template_order)> prepare{"prepare"};
-// With the socket of the process to be, and for a worker its stdout and stderr. A clone is a second
-// template, which can import more while this one goes on serving. One that cannot fork becomes the
-// worker itself.
-constexpr message<void(bool is_clone)> give{"give"};
+// With the socket of a second template, which can import more while this one goes on serving, or
+// become a worker. A gate for os::fork_orphan follows. One that cannot fork gets no gate, and moves
+// to that socket itself.
+constexpr message<void()> branch{"branch"};
+// To such a branch, with the stdout and stderr of the worker that it is to become.
+constexpr message<void()> work{"work"};
 } // namespace to_template
 
 namespace from_template {
@@ -35,7 +37,7 @@ namespace from_template {
 constexpr message<void(std::string module, std::string why_unsafe)> importing{"importing"};
 // When no order is waiting. It has done so many since it last said this.
 constexpr message<void(template_origin, int orders)> ready{"ready"};
-// Negative if it could not.
+// The answer to `branch`. It is negative if the fork failed or was called off.
 constexpr message<void(int pid)> given{"given"};
 } // namespace from_template
 

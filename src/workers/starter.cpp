@@ -84,9 +84,8 @@ std::unique_ptr<warm_template> starter::new_template(const conditions& wanted) {
 
 started_worker starter::start_from(warm_template& source, const request& asked,
                                    const warm_template::side_work& meanwhile) {
-    auto sockets = os::make_packet_sockets();
-    if (const auto pid = source.give_worker(sockets.far.get(), asked.out, asked.err, meanwhile)) {
-        return {*pid, std::move(sockets.near), {}};
+    if (auto worker = source.give_worker(asked.out, asked.err, meanwhile)) {
+        return {worker->pid, std::move(worker->socket), {}};
     }
     return {.why_cold = "the template had gone"};
 }

@@ -37,6 +37,10 @@ public:
     // `why_cold`, if given, rules a template out. `cell` bounds how often files are checked.
     started_worker start(const conditions& wanted, int out, int err, std::string why_cold,
                          std::int64_t cell, const offered_values& values = {});
+    // Lets a template fork while the caller packs what a worker needs. A `start` that suits takes
+    // that fork, and `call_off_forks` must follow in any case.
+    virtual void begin_fork(const conditions& /*wanted*/) {}
+    virtual void call_off_forks() {}
     // Sees to it, in the background, that a template for `wanted` has these modules.
     void warm(const conditions& wanted, const std::vector<std::string>& modules,
               template_limits limits);

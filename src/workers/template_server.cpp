@@ -155,14 +155,14 @@ std::optional<received> template_server::await_request() {
     return request;
 }
 
-bool template_server::branch_off() {
+bool template_server::branch_off(std::span<const os::descriptor> fds) {
     if (!os::can_adopt()) {
         return tell(m_socket.get(), from_template::given(os::own_pid()));
     }
     int pid = -1;
     m_host.before_fork();
     try {
-        pid = os::fork_orphan();
+        pid = os::fork_orphan(fds.back().get());
     } catch (const std::system_error&) { // NOLINT: its owner starts the worker cold.
     }
     m_host.after_fork(pid == 0);
@@ -173,17 +173,20 @@ bool template_server::branch_off() {
 }
 
 os::descriptor template_server::run() {
-    while (auto request = await_request()) {
+    // A branch is about to be used, however long its owner takes to pack a worker's values.
+    bool is_new_branch = false;
+    while (auto request = is_new_branch ? hear(m_socket.get()) : await_request()) {
+        is_new_branch = false;
         if (to_template::prepare.matches(request->fields)) {
             prepare(std::get<0>(to_template::prepare.read(request->fields)));
-        } else if (branch_off()) {
+        } else if (to_template::work.matches(request->fields)) {
+            os::redirect(request->fds.at(0).get(), 1);
+            os::redirect(request->fds.at(1).get(), 2);
+            return std::move(m_socket);
+        } else if (branch_off(request->fds)) {
             os::lead_process_group();
             m_socket = std::move(request->fds.at(0));
-            if (const auto [is_clone] = to_template::give.read(request->fields); !is_clone) {
-                os::redirect(request->fds.at(1).get(), 1);
-                os::redirect(request->fds.at(2).get(), 2);
-                return std::move(m_socket);
-            }
+            is_new_branch = true;
         }
     }
     leave();

@@ -45,8 +45,8 @@ private:
     void import_or_exit(const std::string& name);
     void exit_if_unsafe(const std::string& name, std::string why);
     std::string hazard();
-    // True in the process that is to be the worker or the clone.
-    bool branch_off();
+    // True in the process that is the branch. The descriptors are those of the message.
+    bool branch_off(std::span<const os::descriptor> fds);
     [[noreturn]] void leave();
 
     os::descriptor m_socket;

@@ -11,6 +11,7 @@ warm_template::warm_template(int pid, os::descriptor socket, std::optional<templ
       m_made(std::move(made).value_or(template_origin{})) {}
 
 warm_template::~warm_template() {
+    call_off_fork();
     if (m_pid != 0) {
         os::kill_and_reap(m_pid);
         os::remove_remains_of(m_pid);
@@ -25,7 +26,8 @@ void warm_template::order(const template_order& what) {
 }
 
 warm_template::phase warm_template::poll() {
-    while (m_phase != phase::gone && os::wait_readable(m_socket.get(), 0ms)) {
+    // During a fork, the only news can be the answer to that.
+    while (m_phase != phase::gone && !m_fork && os::wait_readable(m_socket.get(), 0ms)) {
         const auto news = hear(m_socket.get());
         if (!news) {
             m_phase = phase::gone;
@@ -50,44 +52,77 @@ warm_template::phase warm_template::await(std::chrono::milliseconds limit) {
     return m_phase;
 }
 
-std::optional<int> warm_template::give(bool is_clone, std::span<const int> fds,
-                                       const side_work& meanwhile) {
+void warm_template::begin_fork() {
+    if (m_fork) {
+        return;
+    }
+    auto sockets = os::make_packet_sockets();
+    auto gate = os::can_adopt() ? os::make_packet_sockets() : os::socket_ends{};
+    std::vector<int> fds{sockets.far.get()};
+    if (gate.far) {
+        fds.push_back(gate.far.get());
+    }
+    tell(m_socket.get(), to_template::branch(), fds);
+    m_fork = {os::own_pid(), std::move(sockets.near), std::move(gate.near)};
+}
+
+void warm_template::call_off_fork() {
+    if (const auto begun = std::exchange(m_fork, {}); begun && begun->owner == os::own_pid()) {
+        os::shut_down(begun->gate.get());
+        m_phase = await_answer() ? m_phase : phase::gone;
+    }
+}
+
+// A template that somebody has stopped must not hang its owner.
+std::optional<received> warm_template::await_answer() {
+    const auto deadline = std::chrono::steady_clock::now() + 10s;
+    while (std::chrono::steady_clock::now() < deadline) {
+        if (os::wait_readable(m_socket.get(), 1s)) {
+            return hear(m_socket.get());
+        }
+    }
+    return std::nullopt;
+}
+
+std::optional<warm_template::child> warm_template::finish_fork(const side_work& meanwhile) {
+    begin_fork();
+    auto begun = std::exchange(m_fork, {}).value();
     const os::adoption adopting;
-    if (tell(m_socket.get(), to_template::give(is_clone), fds)) {
-        if (meanwhile) {
-            meanwhile();
-        }
-        // A template that somebody has stopped must not hang its owner.
-        const auto deadline = std::chrono::steady_clock::now() + 10s;
-        while (std::chrono::steady_clock::now() < deadline) {
-            if (os::wait_readable(m_socket.get(), 1s)) {
-                const auto reply = hear(m_socket.get());
-                const int pid = reply ? std::get<0>(from_template::given.read(reply->fields)) : -1;
-                if (pid > 0) {
-                    return pid;
-                }
-                break;
-            }
-        }
+    if (begun.gate) {
+        os::deliver(begun.gate.get(), "!");
+    }
+    if (meanwhile) {
+        meanwhile();
+    }
+    const auto answer = await_answer();
+    const int pid = answer ? std::get<0>(from_template::given.read(answer->fields)) : -1;
+    if (pid > 0) {
+        return child{pid, std::move(begun.socket)};
     }
     m_phase = phase::gone;
     return std::nullopt;
 }
 
-std::optional<int> warm_template::give_worker(int socket, int out, int err,
-                                              const side_work& meanwhile) {
-    const auto pid = give(false, std::array{socket, out, err}, meanwhile);
-    m_pid = pid == m_pid ? 0 : m_pid;
-    return pid;
+std::optional<warm_template::child> warm_template::give_worker(int out, int err,
+                                                               const side_work& meanwhile) {
+    auto worker = finish_fork(meanwhile);
+    if (!worker) {
+        return std::nullopt;
+    }
+    m_pid = worker->pid == m_pid ? 0 : m_pid;
+    if (!tell(worker->socket.get(), to_template::work(), std::array{out, err})) {
+        os::kill_and_reap(worker->pid);
+        return std::nullopt;
+    }
+    return worker;
 }
 
 std::unique_ptr<warm_template> warm_template::clone() {
-    auto sockets = os::make_packet_sockets();
-    const auto pid = give(true, std::array{sockets.far.get()}, {});
-    if (!pid) {
+    auto branch = finish_fork({});
+    if (!branch) {
         return nullptr;
     }
-    auto copy = std::make_unique<warm_template>(*pid, std::move(sockets.near));
+    auto copy = std::make_unique<warm_template>(branch->pid, std::move(branch->socket));
     copy->m_modules = m_modules;
     return copy;
 }

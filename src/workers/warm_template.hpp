@@ -13,6 +13,10 @@ class warm_template {
 public:
     enum class phase { importing, ready, gone };
     using side_work = std::function<void()>;
+    struct child {
+        int pid;
+        os::descriptor socket;
+    };
 
     // A template that is ready, if `made` is given, and otherwise one that awaits order().
     warm_template(int pid, os::descriptor socket, std::optional<template_origin> made = {});
@@ -24,9 +28,13 @@ public:
     phase poll();
     // The limit is for one that somebody has stopped, which must not hang its owner.
     phase await(std::chrono::milliseconds limit = std::chrono::minutes(5));
+    // Has it begin the fork that the next of the two calls below needs. Until that call, or
+    // `call_off_fork`, the template does nothing else.
+    void begin_fork();
+    void call_off_fork();
     // Both give nothing if the template has gone. The new process is the caller's own child.
     // `meanwhile` is called while the template forks.
-    std::optional<int> give_worker(int socket, int out, int err, const side_work& meanwhile);
+    std::optional<child> give_worker(int out, int err, const side_work& meanwhile);
     std::unique_ptr<warm_template> clone();
 
     int pid() const { return m_pid; }
@@ -38,11 +46,19 @@ public:
     const std::string& why_unsafe() const { return m_why_unsafe; }
 
 private:
-    std::optional<int> give(bool is_clone, std::span<const int> fds, const side_work& meanwhile);
+    struct begun_fork {
+        int owner; // A fork of the owner inherits this record, and must leave the template alone.
+        os::descriptor socket;
+        os::descriptor gate;
+    };
+
+    std::optional<child> finish_fork(const side_work& meanwhile);
+    std::optional<received> await_answer();
 
     int m_pid;        // 0 once it has become a worker.
     int m_orders = 0; // Those that it has yet to report on.
     os::descriptor m_socket;
+    std::optional<begun_fork> m_fork;
     phase m_phase;
     template_origin m_made;
     std::set<std::string> m_modules;

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import having_word, wait_until
+from harness import AWAIT_TEMPLATE, having_word, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.clean_workers]
 
@@ -196,6 +196,63 @@ def test_a_killed_template_costs_only_time(warm):
     assert why_cold(warm) == ""
 
 
+# The template forks while a process is packed, and `act` runs at that moment.
+START_WITH = """
+class Packed:
+    def __reduce__(self): return int, (act() or 0,)
+def start_with():
+    receiver, sender = mp.Pipe(duplex=False)
+    child = mp.Process(target=lambda _: sender.send(how_started()), args=(Packed(),))
+    child.start(), child.join()
+    return receiver.recv()
+"""
+
+
+def templates_of(kernel):
+    return having_word("template", kernel.processes())
+
+
+def test_a_start_that_is_interrupted_while_it_is_packed_leaves_no_fork(warm):
+    warm.run(START_WITH + "def act(): print('packing'), time.sleep(300)")
+    warm.await_template()
+    before = templates_of(warm)
+    out = warm.interrupt_when("start_with()", lambda _: len(templates_of(warm)) > len(before) + 1)
+    assert "KeyboardInterrupt" in out.text
+    assert templates_of(warm) == before
+    assert why_cold(warm) == ""
+
+
+def test_a_fork_that_is_killed_while_its_process_is_packed_costs_only_time(warm):
+    warm.run(START_WITH + "def act():\n    while not os.path.exists('go'): time.sleep(0.01)")
+    warm.await_template()
+    before = templates_of(warm)
+    out = warm.start("print(start_with())")
+    wait_until(lambda: len(templates_of(warm)) == len(before) + 2)
+    [fork] = [each for each in templates_of(warm) if each not in before and not each.children()]
+    fork.kill()
+    wait_until(lambda: fork.status() == psutil.STATUS_ZOMBIE)
+    (warm.folder / "go").touch()
+    assert warm.finish(out).text == "the template had gone\n"
+    assert not fork.is_running()
+
+
+def test_a_fork_outlasts_a_packing_that_is_longer_than_a_template_may_idle(start_kernel):
+    kernel = start_kernel(env={"XSPAWN_WARM_IDLE": "2"})
+    kernel.run(HOW + START_WITH + "def act(): time.sleep(3)")
+    assert kernel.run(AWAIT_TEMPLATE + "print(repr(start_with()))").text == "''\n"
+
+
+def test_threads_that_start_workers_at_once_share_a_template(warm):
+    warm.run(START_WITH + "def act(): time.sleep(0.01)")
+    warm.await_template()
+    warm.run("""
+        from concurrent.futures import ThreadPoolExecutor
+        with ThreadPoolExecutor(4) as threads:
+            found = list(threads.map(lambda _: start_with(), range(16)))
+    """)
+    assert warm.value("found") == [""] * 16
+
+
 def test_a_notebook_without_workers_pays_nothing(start_kernel):
     kernel = start_kernel(prelude="import json, numpy")
     assert [process.pid for process in kernel.processes()] == [kernel.pid]
@@ -204,14 +261,10 @@ def test_a_notebook_without_workers_pays_nothing(start_kernel):
 
 def test_an_idle_template_is_released(start_kernel):
     kernel = start_kernel(env={"XSPAWN_WARM_IDLE": "1"})
-
-    def templates():
-        return having_word("template", kernel.processes())
-
-    wait_until(templates)
-    wait_until(lambda: not templates())
+    wait_until(lambda: templates_of(kernel))
+    wait_until(lambda: not templates_of(kernel))
     kernel.run("1 + 1")
-    assert not templates()
+    assert not templates_of(kernel)
     assert kernel.value("in_worker(abs, -1)") == 1
 
 

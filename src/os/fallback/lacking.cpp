@@ -18,7 +18,7 @@ int fork_child() {
     throw std::system_error(std::make_error_code(std::errc::not_supported), "cannot fork");
 }
 
-int fork_orphan() {
+int fork_orphan(int /*gate*/) {
     return fork_child();
 }
 

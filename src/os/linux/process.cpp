@@ -94,7 +94,7 @@ int fork_child() {
     return checked(::fork(), "cannot fork");
 }
 
-int fork_orphan() {
+int fork_orphan(int gate) {
     const signals_blocked blocked;
     volatile int pid = -1;
     // The process in the middle borrows our memory: copying it twice would double the cost.
@@ -103,6 +103,10 @@ int fork_orphan() {
         pid = ::fork(); // NOLINT
         if (pid == 0) {
             return 0; // NOLINT: this process has memory of its own.
+        }
+        if (char packet = 0; pid > 0 && gate >= 0 && ::read(gate, &packet, 1) != 1) {
+            kill_and_reap(pid); // NOLINT
+            pid = -1;
         }
         ::_exit(0);
     }

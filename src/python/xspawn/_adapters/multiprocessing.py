@@ -57,12 +57,18 @@ def start_worker(process: "Process") -> object:
         pool_state.choice = made
     if not made.forks:
         try:
-            return popen.Popen(process, made.why)
+            return _start_clean(process, made.why)
         except choice.LastResort as needed:
             made = choice.Choice(True, str(needed))
             if pool_state:
                 pool_state.turn_to_forks(made.why)
     return _fork(process, made.why)
+
+
+def _start_clean(process: "Process", why: str) -> object:
+    from xspawn._workers.clean import CleanPopen
+
+    return CleanPopen(process, why)
 
 
 def _fork(process: "Process", why: str) -> object:

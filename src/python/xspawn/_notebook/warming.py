@@ -18,7 +18,7 @@ from os import stat
 
 from xspawn import _adapters, _core
 from xspawn._base import barrier, notices, options, roles
-from xspawn._notebook.compaction import count_forked_workers
+from xspawn._notebook.compaction import count_workers
 from xspawn._notebook.history import History
 from xspawn._os.this import system
 from xspawn._transfer.model import classes
@@ -104,7 +104,7 @@ class _Outlook:
             self.read(_saved_notebook())
         if self._asks_for_clean:
             return True
-        if not (self.uses_workers or count_forked_workers()):
+        if not (self.uses_workers or count_workers()):
             return False
         return (self._uses_cuda and os.path.exists("/dev/nvidiactl")) or fork_safety.seems_unsafe()
 

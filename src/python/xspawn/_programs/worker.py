@@ -1,5 +1,6 @@
 """The entry point of a new interpreter, which is either a worker or a template for workers."""
 
+import atexit
 import gc
 import importlib
 import os
@@ -34,6 +35,16 @@ from xspawn._workers.inside import changes, lifecycle, magics, warmth
 from xspawn._workers.order import FixedDescriptors, Order
 
 _SOCKET = 3
+_finalize: Any = weakref.finalize
+
+
+def _exempt_finalizers() -> None:
+    """Keep forks from running the present finalizers, which tear down what they all share."""
+    for finalizer in list(_finalize._registry):
+        finalizer.atexit = False
+    # A fork then goes through the finalizers at its exit only if it has made one of its own.
+    atexit.unregister(_finalize._exitfunc)
+    _finalize._registered_with_atexit = False
 
 
 class _TemplateHost:
@@ -70,15 +81,12 @@ class _TemplateHost:
     def discard(self) -> None:
         # The finalizers remove temporary folders. Those inherited from the template that this one
         # was cloned from are exempt; see `describe`.
-        weakref.finalize._exitfunc()  # type: ignore[attr-defined]
+        _finalize._exitfunc()
 
     def describe(self) -> dict[str, object]:
         """Prepare the template for forking, and return its packages and its new modules' files."""
-        # These finalizers tear down what imports have set up. All forks share that, so none of them
-        # may run the finalizers at its exit.
-        for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
-            if _core.can_adopt():
-                finalizer.atexit = False
+        if _core.can_adopt():
+            _exempt_finalizers()
         # Folders may change before a worker starts, and freeing the cached listings would then cost
         # every worker time.
         sys.path_importer_cache.clear()
@@ -91,12 +99,11 @@ class _TemplateHost:
         unseeded.find_all()
         classes.index_virtual_bases()
         gc.freeze()
-        files = (imports.file_of(module) for module in new.values())
-        return {
-            "packages": self.packages,
-            "search_path": sys.path,
-            "files": {file for file in files if file},
-        }
+        if watch.current:  # Otherwise each worker would compare the dicts that have changed so far.
+            watch.current.look()
+        _core.fill_gaps_in_heap()
+        files = {file for module in new.values() if (file := imports.file_of(module))}
+        return {"packages": self.packages, "search_path": sys.path, "files": files}
 
 
 def _receive(socket: int) -> tuple[bytes, list[int]]:

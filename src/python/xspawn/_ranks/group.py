@@ -13,6 +13,7 @@ from xspawn import _core
 from xspawn._base import options, roles
 from xspawn._ranks import results
 from xspawn._workers import popen, sockets, spawner
+from xspawn._workers.clean import CleanPopen
 
 
 class _Process(context.SpawnProcess):
@@ -21,8 +22,8 @@ class _Process(context.SpawnProcess):
     That is the case in a script.
     """
 
-    _Popen = popen.Popen  # type: ignore[assignment]
-    _popen: popen.Popen
+    _Popen = CleanPopen  # type: ignore[assignment]
+    _popen: CleanPopen
 
 
 @dataclasses.dataclass

@@ -107,10 +107,7 @@ class ForkPopen(Enrolled):
     A pool's first one also makes a frozen fork, for the pool's later hand-overs and replacements.
     """
 
-    count = 0  # This counts the forked workers that this process has started.
-
     def __init__(self, process: "Process", why: str, adapt_child: Callable[[], None]) -> None:
-        ForkPopen.count += 1
         self._why, self._adapt_child = why, adapt_child
         super().__init__(process)
 

@@ -1,4 +1,4 @@
-"""multiprocessing's Popen classes, for workers that the relay knows.
+"""What the Popen classes of clean.py and fork.py share: being known to the relay.
 
 Read against CPython 3.12.
 """
@@ -6,29 +6,24 @@ Read against CPython 3.12.
 import collections
 import contextlib
 import os
-import pickle
 import re
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from multiprocessing import active_children, spawn, util
+from multiprocessing import active_children, util
 from typing import TYPE_CHECKING, NamedTuple
 
 from xspawn import _core
 from xspawn._base import options, roles, weak
 from xspawn._os.children import Child
 from xspawn._os.this import system
-from xspawn._transfer import fetch
 from xspawn._transfer.changes import statements
-from xspawn._transfer.definitions import kinds, packing
 from xspawn._transfer.model import origin
 from xspawn._transfer.send import snapshot
 from xspawn._transfer.send.baseline import Baseline
-from xspawn._transfer.values import buffers, sharing
-from xspawn._workers import choice, gpus, interrupts, managers, redirects, spawner, starts
-from xspawn._workers.order import Order
+from xspawn._workers import managers, redirects
 from xspawn._workers.pool_state import PoolState
 
 if TYPE_CHECKING:
@@ -171,6 +166,7 @@ class Enrolled(Child):
     It tells the relay what only the parent knows: the signals that it sends, and the exit code.
     """
 
+    count = 0  # This process has started so many workers.
     id = 0
     was_signalled = False
     started_cold = False
@@ -231,6 +227,7 @@ class Enrolled(Child):
         except _core.WorkerLimit as error:
             raise RuntimeError(f"{error} {_explain_worker_limit()}") from None
         _running.add(self)
+        Enrolled.count += 1
         for hook in on_start:
             hook()
         self._forget = util.Finalize(self, relay.forget, (self.id,))
@@ -263,153 +260,6 @@ class Enrolled(Child):
         super()._send_signal(sig)  # type: ignore[misc]
 
 
-class Popen(Enrolled):
-    """The Popen of a clean worker, for both spawn and forkserver."""
-
-    method = "spawn"
-
-    def __init__(self, process: "Process", why: str = "ranks are always clean") -> None:
-        self._why = why
-        super().__init__(process)
-
-    def _pack(
-        self, process: "Process", pool_state: PoolState | None, how: StartOptions
-    ) -> starts.Load:
-        """Pack the process or reuse its pool's load, and note any reason against a warm start.
-
-        Raise LastResort if the start has to become a fork, and PicklingError if the process cannot
-        be sent.
-        """
-        load = pool_state.first_load if pool_state else None
-        if load is None and how.snapshot:
-            load = starts.pack_beside(process, how.snapshot)
-        if load is None:
-            replaces_fork = choice.replaces_fork(process)
-            if pool_state:
-                packer = starts.Starts(pool_state.sender_for_clean_workers(replaces_fork))
-            else:
-                packer = starts.current(replaces_fork)
-            load = packer.pack(process)
-            choice.check_last_resort(process, load.snapshot, is_pools=pool_state is not None)
-            if (packed := load.snapshot.bindings[load.process]).is_unsent:  # type: ignore[index]
-                _, message = packed.problems[-1]
-                raise pickle.PicklingError(message)
-        if pool_state:
-            # What the pool's initializer makes lives on in the worker.
-            if not pool_state.first_load:
-                pool_state.followed.note(load.snapshot.uids)
-            pool_state.first_load = load
-        taken = load.snapshot
-        self._snapshot: snapshot.Snapshot | None = taken
-        spawner.current().warm_imported(taken.modules)
-        self._why_cold = (pool_state and pool_state.why_cold) or spawner.why_cold(taken)
-        if not options.get("warm"):
-            self._why_cold = "warm start is turned off"
-        return load
-
-    def _launch(self, process: "Process") -> None:
-        pool_state: PoolState | None = getattr(starting, "pool_state", None)
-        role, label = self._identify(process, pool_state)
-        how: StartOptions = getattr(starting, "how", None) or StartOptions(
-            role, None, {}, set_by_launcher=False
-        )
-        vars(sys.modules["__main__"]).setdefault("__spec__", None)  # ipykernel's %reset drops it.
-        preparation = spawn.get_preparation_data(process._name)
-        preparation = {key: value for key, value in preparation.items() if "init_main" not in key}
-        preparation.update(
-            sys_path=how.surroundings.search_path,
-            dir=how.surroundings.folder,
-            authkey=bytes(preparation["authkey"]),
-        )
-        own = spawner.current()
-        if choice.is_default():
-            del preparation["start_method"]
-        load = self._pack(process, pool_state, how)
-        taken = load.snapshot
-        descriptors = [name for name in dict.fromkeys(load.descriptors) if sharing.is_open(name)]
-        own_fields: dict[str, object] = {"_name": process._name, "_identity": process._identity}
-        conditions = own.conditions(how.variables, how.surroundings.variables)
-        if taken.late_imports:
-            conditions["varying"] += taken.variables
-        # The interpreter starts with the hash seed, and the worker then sees that variable as the
-        # notebook does.
-        _, interpreter_variables = system.interpreter(spawner.program())
-        for_start = spawner.HASH_SEED.keys() | interpreter_variables
-        variables = {k: v for k, v in conditions["variables"].items() if k not in for_start}
-        for seen in (os.environ, how.variables):
-            variables.update((name, seen[name]) for name in spawner.HASH_SEED if name in seen)
-        further = {
-            "relay": roles.current.relay.socket,
-            "owner": fetch.service().socket,
-            **how.rank_fds,
-        }
-        if (tracker := system.tracker()) is not None:
-            further["tracker"] = tracker
-        if how.role != "persistent rank":
-            self._catcher = pool_state.catcher_for_start() if pool_state else redirects.current()
-        order = Order(
-            fixed=["status", "ring", "probes", *further],
-            label=label,
-            marker=roles.current.marker,
-            shows_in_notebook=roles.current.shows_in_notebook,
-            workspace=roles.current.workspace,
-            options=options.chosen,
-            variables=variables,
-            preparation=preparation,
-            main=kinds.namespace_record(vars(sys.modules["__main__"])).uid,
-            snapshot=taken.path,
-            process=load.process if isinstance(load.process, bytes) else (load.process, own_fields),
-            descriptors=descriptors,
-            may_nest=not process.daemon and role != "manager",
-            wants_template=bool(pool_state or how.variables) or taken.may_start_workers,
-            runs_tasks=pool_state is not None or how.role == "persistent rank",
-            has_launchers_default=how.set_by_launcher and choice.is_default(),
-            is_loader_worker=packing.copies_device_tensors.get(),
-            replaces_fork=not how.set_by_launcher and choice.replaces_fork(process),
-            watched=[*taken.watched, *starts.arguments_to_watch(process)],
-            spool=self._catcher.spool if self._catcher else None,
-        )
-        gpus.tell_memory()
-        buffers.mend()  # A pool's replacements and a launch's restarts take no new snapshot.
-        work = (pool_state and pool_state.first_work and pool_state.first_work()) or taken
-        if not self._why_cold and not choice.is_users_choice(process):
-            conditions = own.in_place_of_fork(conditions, work.packages)
-        if not self._why_cold:
-            own.await_template(conditions, work.packages)
-        if pool_state and pool_state.started == 1:
-            pool_state.awaited_packages = own.coming_packages(conditions)
-        # The stop button must not come between a worker's birth and its being known.
-        with interrupts.postponed(), contextlib.ExitStack() as stack:
-            channels = _core.WorkerChannels(roles.current.cell)
-            stack.callback(channels.close)
-            out, err, status, ring, probes = channels.far_ends()
-            offered = own.offer(work)
-            self.pid, socket, why_cold = own.starter.start(
-                conditions, out, err, self._why_cold, roles.current.cell, *offered
-            )
-            self.started_cold = bool(why_cold)
-            self._watch(socket)
-            is_awaited = pool_state is not None or how.role == "rank"
-            self._enrol(channels, how.role, label, Started(False, self._why, why_cold), is_awaited)
-            _core.send(
-                socket, pickle.dumps(tuple(order)), [status, ring, probes, *further.values()]
-            )
-            for at in range(0, len(descriptors), _core.MOST_FDS):
-                handles = [handle for handle, _ in descriptors[at : at + _core.MOST_FDS]]
-                system.send_handles(socket, handles, self.pid)
-        own.note_start(why_cold, is_rank=bool(how.variables))
-        if pool_state and not why_cold:
-            pool_state.has_warm_workers = True
-
-    def _after_exit(self) -> None:
-        super()._after_exit()
-        self._snapshot = None
-        # Now there is a processor to spare for a template, and the worker has reported its imports.
-        if not any(other.started_cold for other in list(_running)) and not util.is_exiting():
-            with contextlib.suppress(RuntimeError, OSError):
-                spawner.current().warm()
-
-
 def reap_ended() -> None:
     """Reap the workers that have ended. Until then, the values that they were sent are kept."""
     for worker in list(_running):
@@ -430,6 +280,10 @@ def end_workers_of(pool_id: object) -> None:
         if isinstance(worker, Enrolled) and worker.pool_id is pool_id:
             worker.terminate()
             threading.Thread(target=worker.wait, name="xspawn-reaper", daemon=True).start()
+
+
+def has_cold_workers() -> bool:
+    return any(worker.started_cold for worker in list(_running))
 
 
 def has_running() -> bool:
