@@ -1,8 +1,9 @@
 // The outline of a local module: a digest for each part of what its import has just made.
 //
 // A part is a place that can be set by itself: a global, an attribute of one of the module's
-// classes, a function's defaults, a variable of a closure, or an entry of a dict or an instance
-// that nothing else refers to. _transfer/modules/outlines.py says what outlines are for.
+// classes, a function's defaults, a variable of a closure, a cached result, or an entry of a dict
+// or an instance that nothing else refers to. _transfer/modules/outlines.py says what outlines are
+// for.
 
 #include "python/portable_digest.hpp"
 #include "python/state_digest.hpp"
@@ -25,10 +26,12 @@ bool is_from_abc(PyTypeObject* type) {
 
 class outline_walk {
 public:
+    // `divided` is None, or has the paths that an earlier outline has taken apart. This one then
+    // has the same parts, whatever has come to refer to them.
     outline_walk(state_policy& policy, py::handle name, py::handle module, py::handle versions,
-                 std::set<int> descriptors)
+                 std::set<int> descriptors, py::handle divided)
         : m_policy(policy), m_name(name), m_globals(PyModule_GetDict(module.ptr())),
-          m_digests(policy, name, versions, std::move(descriptors)) {}
+          m_divided(divided), m_digests(policy, name, versions, std::move(descriptors)) {}
 
     py::dict run() {
         for (const auto& [name, value] : named_entries(m_globals)) {
@@ -55,9 +58,10 @@ private:
         return PyFunction_Check(value) && PyFunction_GET_GLOBALS(value) == m_globals;
     }
 
+    py::tuple path() const { return {py::cast(m_path)}; }
+
     void record(portable_digests::result found) {
-        m_parts[py::tuple(py::cast(m_path))] =
-            py::make_tuple(found.digest, found.is_bound_to_process);
+        m_parts[path()] = py::make_tuple(found.digest, found.is_bound_to_process);
     }
 
     void add_part(const py::tuple& last, PyObject* value) {
@@ -74,11 +78,11 @@ private:
 
     // To set an entry of an object that something else refers to might change another module.
     bool add_entries_apart(PyObject* object) {
-        if (Py_REFCNT(object) > 1 || m_path.size() >= longest_path) {
+        const bool is_dict = PyDict_CheckExact(object);
+        if (m_path.size() >= longest_path || (!is_dict && !is_plain_instance(object))) {
             return false;
         }
-        const bool is_dict = PyDict_CheckExact(object);
-        if (!is_dict && !is_plain_instance(object)) {
+        if (m_divided.is_none() ? Py_REFCNT(object) > 1 : !m_divided.contains(path())) {
             return false;
         }
         PyObject* dict = is_dict ? object : attributes_of(object);
@@ -86,7 +90,8 @@ private:
             return false;
         }
         const auto entries = named_entries(dict);
-        if (entries.size() > most_entries_apart || entries.size() < size_of(dict)) {
+        if (entries.empty() || entries.size() > most_entries_apart ||
+            entries.size() < size_of(dict)) {
             return false;
         }
         record(m_digests.of_shape(object, entries));
@@ -131,6 +136,19 @@ private:
             enter_at(step("slot", py::str("__func__")), py::handle(value).attr("__func__").ptr());
         } else if (PyObject* wrapped = function_wrapped_by(value)) {
             enter_at(step("attribute", py::str("__wrapped__")), wrapped);
+            if (is_lru_cache(value) && is_own_function(wrapped)) {
+                add_results(value);
+            }
+        }
+    }
+
+    void add_results(PyObject* cache) {
+        std::vector<held> entries;
+        read_content(access::cached, cache, entries);
+        for (const auto& [key, result] : entries) {
+            if (entries.size() <= most_entries_apart && is_plain_key(key)) {
+                add_part(step("cached", key), result);
+            }
         }
     }
 
@@ -189,6 +207,7 @@ private:
     state_policy& m_policy;
     py::handle m_name;
     PyObject* m_globals;
+    py::handle m_divided;
     portable_digests m_digests;
     std::vector<py::tuple> m_path;
     std::unordered_set<PyObject*> m_entered;
@@ -200,11 +219,22 @@ private:
 void bind_outline(py::module_& module) {
     py::class_<state_policy>(module, "Outliner")
         .def(py::init<py::object>())
-        .def("outline", [](state_policy& policy, const py::str& name, const py::module_& imported,
-                           const py::dict& versions, std::set<int> descriptors) {
+        .def("outline",
+             [](state_policy& policy, const py::str& name, const py::module_& imported,
+                const py::dict& versions, std::set<int> descriptors, py::handle divided) {
+                 const collector_pause pause;
+                 policy.forget_classes();
+                 return outline_walk(policy, name, imported, versions, std::move(descriptors),
+                                     divided)
+                     .run();
+             })
+        .def("digest", [](state_policy& policy, const py::str& name, py::handle value,
+                          const py::dict& versions, std::set<int> descriptors) {
             const collector_pause pause;
             policy.forget_classes();
-            return outline_walk(policy, name, imported, versions, std::move(descriptors)).run();
+            const auto found =
+                portable_digests(policy, name, versions, std::move(descriptors)).of(value.ptr());
+            return py::make_tuple(found.digest, found.is_bound_to_process);
         });
 }
 

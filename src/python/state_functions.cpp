@@ -97,7 +97,7 @@ void state_tracker::note_present_functions(state_package& package) {
         holder.has_stale_summaries = false;
         std::set<PyObject*>& functions = present[&holder];
         if (is_alive) {
-            read_content(holder.how, container_of(holder), live);
+            holder.read(container_of(holder), live);
             for (const held& entry : live) {
                 functions.insert(function_behind(entry.value));
             }
@@ -120,7 +120,7 @@ void state_tracker::enter_late(state_holder& holder) {
         return;
     }
     std::vector<held> live;
-    read_content(holder.how, container_of(holder), live);
+    holder.read(container_of(holder), live);
     const std::size_t first_new = m_holders.size();
     entry_index in_baseline(holder.baseline, holder.has_keys());
     for (const held& now : live) {

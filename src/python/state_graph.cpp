@@ -58,6 +58,14 @@ bool state_node::is(PyObject* object) const {
     return weak ? !was_freed() : digest == digest_of(object);
 }
 
+void state_holder::read(PyObject* container, std::vector<held>& content) const {
+    static PyObject* const name = PyUnicode_InternFromString("__class__");
+    read_content(how, container, content);
+    if (has_class) {
+        content.push_back({name, reinterpret_cast<PyObject*>(Py_TYPE(container))});
+    }
+}
+
 identity::identity(const identity& other) : m_word(other.m_word) {
     Py_XINCREF(plain_key());
 }

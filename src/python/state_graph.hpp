@@ -70,7 +70,8 @@ struct state_node {
     bool is_dict = false;
     bool is_foreign = false; // The notebook has made it, and its module has only found it.
     bool is_weak_container = false;
-    bool has_fields = false; // It is a function whose defaults and closure have been entered.
+    bool has_changed = false; // Its content has differed from its import's.
+    bool has_fields = false;  // It is a function whose defaults and closure have been entered.
 
     // Whether this live object is the one that was recorded, or one that has taken its place and
     // cannot be told from it but by content.
@@ -150,10 +151,13 @@ struct state_holder {
     bool is_muted = false;
     bool was_freed = false;    // Its dict has been freed at least once.
     bool is_by_thread = false; // Each thread sees other content.
+    bool has_class = false;    // The object's `__class__` counts as one of its slots.
     bool has_summaries = false;
     bool had_container = true;        // Whether it was alive when its summaries were last polled.
     bool has_stale_summaries = false; // It has changed since its summaries were last polled.
 
+    // Replaces `content` with the entries of the holder's live container.
+    void read(PyObject* container, std::vector<held>& content) const;
     bool has_dict() const { return how == access::attribute || how == access::item; }
     // Whether its container is the dict or set of weak references inside a weak container.
     bool is_weak() const { return owner->is_weak_container && how != access::attribute; }

@@ -53,6 +53,7 @@ state_policy::state_policy(const py::object& policy) {
     copy("OPAQUE_CLASSES", m_opaque_classes);
     copy("UNENTERED_CLASSES", m_unentered_classes);
     copy("WEAK_CLASSES", m_weak_classes);
+    copy("ENTERED_CLASSES", m_entered_classes);
 }
 
 bool state_policy::is_machinery(PyObject* module_name) const {
@@ -98,6 +99,9 @@ state_policy::treatment state_policy::find_treatment(PyTypeObject* type) const {
         }
         if (m_weak_classes.contains(name)) {
             return treatment::weak;
+        }
+        if (m_entered_classes.contains(name)) {
+            return treatment::enter;
         }
     }
     return is_machinery(module_of_class(type)) ? treatment::leave : treatment::enter;

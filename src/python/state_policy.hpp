@@ -51,6 +51,7 @@ private:
     names m_opaque_classes;
     names m_unentered_classes;
     names m_weak_classes;
+    names m_entered_classes;
     std::unordered_map<PyTypeObject*, treatment> m_treatments;
 };
 

@@ -80,7 +80,7 @@ py::object state_tracker::describe(state_holder& holder, std::size_t number) {
     const bool has_keys = holder.has_keys();
     std::vector<held> live;
     if (!changed.is_overgrown) {
-        read_content(holder.how, container, live);
+        holder.read(container, live);
     }
     entry_index in_baseline(holder.baseline, has_keys);
     std::vector<bool> is_present(holder.baseline.size());

@@ -76,6 +76,29 @@ const std::vector<state_entry>& last_seen(const state_holder& holder) {
     return holder.changed ? holder.changed->seen : holder.baseline;
 }
 
+// Whether a library's place had been changed, by another value or in place, when it was last seen.
+// An import may build on that, as in `known = known | more`, so what it puts there is a change too.
+// In a local module, workers show the import the former value instead.
+//
+// The positions are those of the place's key in what was seen, and in the baseline.
+bool was_changed(const state_holder& holder, std::optional<std::size_t> before,
+                 std::optional<std::size_t> original) {
+    if (holder.owner->module->is_local || holder.owner->module->is_machinery) {
+        return false;
+    }
+    const std::vector<state_entry>& seen = last_seen(holder);
+    if (holder.how == access::variable || holder.how == access::context) {
+        before = seen.empty() ? std::nullopt : std::optional<std::size_t>(0);
+        original = holder.baseline.empty() ? std::nullopt : std::optional<std::size_t>(0);
+    }
+    if (!before || !original) {
+        return before.has_value();
+    }
+    const identity& value = holder.baseline[*original].value;
+    return value.lookup() != seen[*before].value.lookup() ||
+           (value.node() != nullptr && value.node()->has_changed);
+}
+
 } // namespace
 
 state_tracker::pass::pass(state_tracker& tracker, bool is_import) : m_tracker(tracker) {
@@ -255,7 +278,7 @@ void state_tracker::compare(state_holder& holder, PyObject* container) {
         holder.version = clearings_of(container);
     }
     if (!is_overgrown) {
-        read_content(holder.how, container, m_scratch);
+        holder.read(container, m_scratch);
         if (!was_overgrown && !was_cleared && holds_exactly(last_seen(holder), m_scratch)) {
             return;
         }
@@ -275,6 +298,7 @@ void state_tracker::compare(state_holder& holder, PyObject* container) {
     if (!(is_overgrown && was_overgrown && !holder.has_dict())) {
         note_changes(holder, live, next_mark());
         package.serial = m_serial;
+        holder.owner->has_changed = true;
     }
     changed.is_overgrown = is_overgrown;
 }
@@ -360,7 +384,12 @@ bool state_tracker::amend(state_holder& holder, const std::vector<held>& live, b
         }
         const bool is_same = before && seen[*before].value.matches(now.value);
         const bool is_bound_module = !is_same && !original && is_submodule(holder, now);
-        if (is_same || !(is_import || is_bound_module)) {
+        const bool is_derived = is_import && !is_same && was_changed(holder, before, original);
+        if (!is_same && is_import && !is_bound_module) {
+            PyObject* key = now.key != nullptr ? now.key : Py_None;
+            m_amended.push_back({&holder, py::reinterpret_borrow<py::object>(key), !before});
+        }
+        if (is_same || is_derived || !(is_import || is_bound_module)) {
             is_all = is_all && is_same;
             if (original) {
                 baseline.push_back(holder.baseline[*original]);
@@ -371,10 +400,6 @@ bool state_tracker::amend(state_holder& holder, const std::vector<held>& live, b
         const bool has_path = holder.how != access::members;
         baseline.push_back(has_path ? record(holder, now)
                                     : state_entry{identity(), identity::of_value(now.value)});
-        if (!is_bound_module) {
-            PyObject* key = now.key != nullptr ? now.key : Py_None;
-            m_amended.push_back({&holder, py::reinterpret_borrow<py::object>(key), !before});
-        }
     }
     // What a cell has removed stays in the baseline. What the import has removed does not.
     std::vector<std::uint64_t> removed_now;

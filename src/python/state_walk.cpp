@@ -253,10 +253,12 @@ identity state_tracker::record_value(state_holder& parent, const held& live) {
         parent.how == access::attribute &&
         (m_policy.is_bookkeeping(live.key) ||
          (parent.owner->is_weak_container && value == references_in(parent.owner->address)));
+    const bool is_class =
+        parent.has_class && value == reinterpret_cast<PyObject*>(Py_TYPE(parent.owner->address));
     // A worker's import of an installed module may not find the object, as a template's cannot.
     const bool is_unreachable = !parent.owner->module->is_local && m_foreign.contains(value) &&
                                 living_node(value) == nullptr;
-    if (is_own || is_unreachable) {
+    if (is_own || is_class || is_unreachable) {
         return identity::of_value(value);
     }
     if (!is_entered(parent, value, 0)) {
@@ -330,8 +332,12 @@ void state_tracker::enter_instance(state_node& node) {
     if (type->tp_dictoffset != 0 || derives_from(type, "_thread._local")) {
         add_holder(node, access::attribute);
     }
-    if (has_slots(type) && !PyTuple_Check(object)) {
+    // torch gives a layer another class when it makes its lazy weights, or parametrizes them. The
+    // objects of installed modules are too many to poll for that.
+    const bool has_class = module.is_local && !PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE);
+    if ((has_slots(type) || has_class) && !PyTuple_Check(object)) {
         add_holder(node, access::slot);
+        m_holders.back().has_class = has_class;
     }
 }
 
@@ -376,7 +382,7 @@ void state_tracker::descend() {
     for (; !m_unentered.empty(); m_unentered.pop_front()) {
         state_holder& holder = *m_unentered.front().holder;
         PyObject* container = m_unentered.front().container.ptr();
-        read_content(holder.how, container, live);
+        holder.read(container, live);
         blank_out_changes(holder, live);
         if (holder.has_dict()) {
             holder.version = version_of(container);

@@ -23,8 +23,15 @@ FILES = {
     "registry.py": "NAMES, SEEN = ['first'], set()",
     "counts.py": "import registry\nCOUNTS = len(registry.NAMES), len(registry.SEEN)",
     "plugin.py": "import registry\nBEFORE = list(registry.NAMES)\nregistry.NAMES.append('plugin')",
+    "words.py": "IDS = {}\ndef add(word): return IDS.setdefault(word, len(IDS))",
+    "word_a.py": "import words\nID = words.add('a')",
+    "word_b.py": "import words\nID = words.add('b')",
+    "word_c.py": "import words\nID = words.add('c')\nfrom word_b import ID as B",
     "pkg/__init__.py": "",
     "pkg/config.py": "SIZE = 32",
+    "pkg/models.py": "KNOWN = {}",
+    "pkg/resnet.py": "from .models import KNOWN\nKNOWN['resnet'] = 50",
+    "pkg/reads.py": "from .models import KNOWN\nfrom . import config",
     "pkg/data.py": "from .config import SIZE",
     "pkg/train.py": "from . import data\nfrom .config import SIZE",
 }
@@ -164,6 +171,26 @@ CASES = {
         "train.data.SIZE, train.SIZE, sys.modules['pkg.config'].SIZE",
         (48, 56, 64),
     ),
+    "imports that change one module": (
+        "import word_a, word_b",
+        "word_b.ID, list(word_b.words.IDS)",
+        (1, ["a", "b"]),
+    ),
+    "such imports inside one another": (
+        "import word_a, word_c",
+        "word_c.ID, word_c.B, list(word_c.words.IDS)",
+        (1, 2, ["a", "c", "b"]),
+    ),
+    "a module that has changed another of its package": (
+        "from pkg import resnet, models",
+        "models.KNOWN",
+        {"resnet": 50},
+    ),
+    "one that has only read it, and is not imported again": (
+        "from pkg import reads, models\nNOTEBOOK = os.getpid()\ndel reads",
+        "models.KNOWN, ('pkg.reads' in sys.modules) == (os.getpid() == NOTEBOOK)",
+        ({}, True),
+    ),
     "a module that only workers import": (
         "import config\nconfig.SIZE = 64",
         "__import__('copies').SIZE",
@@ -290,6 +317,38 @@ def test_an_installed_module_has_the_patches_that_it_copied(start_kernel, tmp_pa
     kernel.run("pool = mp.Pool(1)")
     assert kernel.value("pool.apply(lambda: source.load())") is False
     assert kernel.value("pool.apply(lambda: (early.load(), late.load()))") == (True, False)
+
+
+GROWING = """
+KNOWN, ADDED = frozenset(), set()
+def allow(name):
+    global KNOWN
+    KNOWN = KNOWN | {name}
+def make():
+    count = 0
+    def step(by):
+        nonlocal count
+        count += by
+        return count
+    return step
+step = make()
+def later(): import growing.more
+"""
+MORE = "import growing\ngrowing.allow('more')\ngrowing.ADDED = growing.ADDED | {'more'}"
+
+
+@pytest.mark.parametrize("importing", ["growing.later()", "import growing.more"])
+def test_a_change_lasts_when_a_librarys_import_builds_on_it(start_kernel, tmp_path, importing):
+    base = str(tmp_path / "base")
+    folder = Path(sysconfig.get_path("purelib", f"{os.name}_user", {"userbase": base}), "growing")
+    folder.mkdir(parents=True)
+    (folder / "__init__.py").write_text(GROWING)
+    (folder / "more.py").write_text(f"{MORE}\ngrowing.step(growing.step(0) % 2)")
+    kernel = start_kernel(env={"PYTHONUSERBASE": base, "PYTHONNOUSERSITE": ""})
+    kernel.run("import growing\ngrowing.allow('cell'), growing.ADDED.add('cell'), growing.step(5)")
+    kernel.run(importing)
+    found = kernel.value("in_worker(lambda: (growing.KNOWN, growing.ADDED, growing.step(0)))")
+    assert found == ({"cell", "more"}, {"cell", "more"}, 6)
 
 
 @pytest.mark.extension

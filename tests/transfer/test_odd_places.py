@@ -297,6 +297,34 @@ def test_an_array_that_is_changed_and_then_made_read_only_follows(start_kernel, 
     assert kernel.value("seen") == ([1, 0], False)
 
 
+MODELS = """
+import torch
+from torch import nn
+class Idle:
+    def act(self): return "idle"
+class Busy:
+    def act(self): return "busy"
+state, lazy, normed = Idle(), nn.LazyLinear(1), nn.Linear(2, 1)
+scripted, traced = torch.jit.script(nn.Linear(2, 1)), torch.jit.trace(nn.Linear(2, 1), torch.ones(2))
+compiled = torch.compile(nn.Linear(2, 1), backend="eager")
+def look():
+    models = lazy, normed, scripted, traced, compiled
+    return state.act(), [model(torch.ones(2)).item() for model in models]
+"""
+
+
+def test_an_objects_new_class_and_a_scripted_models_weights_follow(start_kernel):
+    kernel = start_kernel(env={"XSPAWN_FORK": "0"})
+    (kernel.folder / "models.py").write_text(MODELS)
+    kernel.run("import models, torch\nmodels.look()\npool = mp.Pool(1)\npool.apply(models.look)")
+    for change in (
+        "models.state.__class__ = models.Busy\ntorch.nn.utils.parametrizations.weight_norm(models.normed)",
+        "models.state.__class__ = models.Idle\nfor model in models.scripted, models.traced, models.compiled: model.bias.data += 1",
+    ):
+        out = kernel.run(f"{change}\nfound = pool.apply(models.look), in_worker(models.look)")
+        assert (kernel.value("found"), out.text) == ((kernel.value("models.look()"),) * 2, "")
+
+
 def test_a_generator_that_has_been_advanced_is_reported(start_kernel, tmp_path):
     kernel = start(start_kernel, tmp_path, "local", "clean")
     assert kernel.run("live.apply(lambda: lib.plain());").without_hints == ""

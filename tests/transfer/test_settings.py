@@ -64,6 +64,20 @@ def test_a_setting_does_not_make_a_worker_import_its_library(start_kernel):
     """)
 
 
+def test_the_records_in_a_handlers_buffer_are_written_once(kernel):
+    kernel.run("""
+        import logging, logging.handlers
+        log = logging.getLogger("buffered")
+        log.addHandler(logging.handlers.MemoryHandler(100, target=logging.FileHandler("all.log")))
+        log.warning("notebook")
+        for method in ("spawn", None):
+            child = mp.get_context(method).Process(target=lambda: log.debug("unseen"))
+            child.start(), child.join()
+        log.handlers[0].flush()
+    """)
+    assert (kernel.folder / "all.log").read_text() == "notebook\n"
+
+
 def test_a_log_file_is_added_to_and_not_emptied(kernel):
     kernel.run("""
         import logging

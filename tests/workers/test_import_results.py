@@ -76,6 +76,62 @@ def test_what_an_import_has_made_by_chance_is_the_notebooks(kernel):
     assert_same_in_worker(kernel, "lambda: __import__('helper').look()")
 
 
+SHARED = """
+import argparse, functools, random, uuid
+@functools.cache
+def run_id(*kind): return uuid.uuid4()
+@functools.lru_cache(maxsize=2)
+def noise(size): return [random.random() for _ in range(size)]
+FIRST, options, table, _only = run_id("own"), argparse.Namespace(rate=1), {}, None
+def only():
+    global _only
+    _only = _only or [random.random()]
+    return _only
+"""
+USING = """
+import random
+from {0}shared import FIRST, noise, only, options, run_id, table
+ID, NOISE, ONLY = run_id(), noise(2), only()
+ROW = table["row"] = [random.random()]
+options.seed, table["anonymous"] = random.random(), {{"x": random.random()}}
+def look():
+    import {0}shared as shared
+    same = ID is run_id(), FIRST is run_id("own"), NOISE is noise(2), ONLY is only()
+    aliases = ROW is shared.table["row"], options is shared.options, table is shared.table
+    return same, aliases, ID, FIRST, NOISE, ONLY, options, table
+"""
+
+
+@pytest.mark.parametrize("layout", ["modules", "one by one", "one import"])
+def test_what_an_import_has_put_into_another_module_or_a_cache_is_the_notebooks(kernel, layout):
+    package = "" if layout == "modules" else "project."
+    save(kernel, "project/__init__.py", "")
+    save(kernel, package.replace(".", "/") + "shared.py", SHARED)
+    save(kernel, package.replace(".", "/") + "using.py", USING.format(package))
+    if layout == "one by one":
+        kernel.run("import project.shared")
+    kernel.run(f"import {package}using as using, {package}shared as shared")
+    assert_same_in_worker(kernel, "using.look")
+    assert_same_in_worker(kernel, "lambda: (shared.run_id(), shared.options, shared.only())")
+    kernel.run("shared.options.rate = 2\nshared.run_id('later'), using.ROW.append(1)")
+    assert_same_in_worker(kernel, "using.look")
+
+
+def test_a_choice_among_an_imports_instances_leaves_them_as_they_are(kernel):
+    source = """
+        import dataclasses, random
+        @dataclasses.dataclass
+        class Setting:
+            size: int
+        ALL = [Setting(size) for size in range(50)]
+        CHOSEN = random.choice(ALL)
+    """
+    save(kernel, "choosing.py", source)
+    kernel.run("import choosing")
+    for _ in range(2):
+        assert_same_in_worker(kernel, "lambda: (choosing.ALL, choosing.CHOSEN)")
+
+
 def test_each_way_to_start_workers_gets_it_unless_spawn_was_chosen(kernel):
     save(kernel, "helper.py", "import uuid\nRUN = uuid.uuid4().hex\ndef run(_=0): return RUN")
     kernel.run("""

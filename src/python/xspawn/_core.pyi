@@ -165,8 +165,17 @@ class StateTracker:
 class Outliner:
     def __init__(self, policy: object, /) -> None: ...
     def outline(
-        self, name: str, module: object, versions: dict[str, str], descriptors: set[int], /
+        self,
+        name: str,
+        module: object,
+        versions: dict[str, str],
+        descriptors: set[int],
+        divided: set[_Steps] | None,
+        /,
     ) -> dict[_Steps, tuple[int, bool]]: ...
+    def digest(
+        self, name: str, value: object, versions: dict[str, str], descriptors: set[int], /
+    ) -> tuple[int, bool]: ...
 
 def rebound_modules(known: dict[str, int], /) -> list[str]: ...
 def cache_entries(cache: object, /) -> list[tuple[Any, Any]]: ...

@@ -25,6 +25,7 @@ from xspawn._transfer.model.classes import CLASS
 from xspawn._transfer.model.manifest import Key, Landmark
 from xspawn._transfer.model.registry import Record
 from xspawn._transfer.modules import applying, mending, outlines, rewinding
+from xspawn._transfer.modules.locations import Location
 from xspawn._transfer.receive import restore
 from xspawn._transfer.send import baseline, import_results, snapshot
 from xspawn._transfer.send.sender import Sender
@@ -40,10 +41,9 @@ class _ForSnapshot(NamedTuple):
 
 
 class _ForImportResults(NamedTuple):
-    """A request for these parts of a local module. The answer is an `import_results.Answer`."""
+    """A request for these parts of local modules. The answer is an `import_results.Answer`."""
 
-    module: str
-    parts: list[paths.Steps]
+    parts: list[Location]
 
 
 class _ForDescriptor(NamedTuple):
@@ -135,8 +135,8 @@ class State:
             # Bindings may have been replaced, so the snapshot must be applied again.
             self.path = ""
 
-    def _fetch_import_results(self, module: str, parts: list[paths.Steps]) -> mending.Results:
-        with _request(_ForImportResults(module, parts)) as (answer, _):
+    def _fetch_import_results(self, parts: list[Location]) -> mending.Results:
+        with _request(_ForImportResults(parts)) as (answer, _):
             restoration = restore.load(answer.path)
             with rewinding.clock.at_present():
                 restoration.run(roles.current.cell, is_applied)
@@ -149,9 +149,9 @@ class State:
         if not (parts := outlines.differing_parts(module)):
             return
         try:
-            mending.put(module, self._fetch_import_results(module, parts))
+            mending.put(module, parts, self._fetch_import_results(parts))
         except (Exception, applying.StillLoading) as error:
-            titles = ", ".join(f"`{paths.title(module, steps)}`" for steps in parts[:3])
+            titles = ", ".join(f"`{paths.title(*part)}`" for part in parts[:3])
             notices.warn_once(
                 f"import results {module}",
                 f"a worker's import of `{module}` has made {titles} otherwise than the notebook's "

@@ -79,10 +79,14 @@ OPAQUE_CLASSES = (
     *GENERATOR_CLASSES,
     *("array.array", "bytearray", "numpy.ndarray", "_io.BytesIO", "_io.StringIO"),
     *("pandas.core.generic.NDFrame", "torch.Tensor", "torch._C.Generator"),
+    "torch.jit._script.RecursiveScriptModule",
 )
 
 # The tracker records the weak references in these, and weak_containers.py follows them.
 WEAK_CLASSES = "weakref.WeakKeyDictionary", "weakref.WeakValueDictionary", "_weakrefset.WeakSet"
+
+# Instances of these are entered even if a compiler has their class, as that of a compiled model.
+ENTERED_CLASSES = ("torch.nn.modules.module.Module",)
 
 # Instances of these never change, or are handles of one process, or are sent by table.py.
 UNENTERED_CLASSES = (

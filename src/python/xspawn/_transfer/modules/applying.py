@@ -16,6 +16,7 @@ from xspawn._transfer.model.registry import ABSENT
 from xspawn._transfer.modules import (
     binding_names,
     getters,
+    past_views,
     putting,
     reloading,
     rewinding,
@@ -80,20 +81,34 @@ def _warn_of_failure(name: str, error: Exception) -> None:
     notices.warn_once(f"state {subject}", f"{subject} could not be set in a worker: {error}")
 
 
+def _is_over_before(earlier: str, later: str) -> bool:
+    """Tell whether the import of one binding had ended, in the notebook, when another's began."""
+    beginnings = list(received)
+    if beginnings.index(earlier) >= beginnings.index(later):
+        return False
+    modules = [binding_names.parse(name).module for name in (earlier, later)]
+    ends = [module for module in past_views.epochs_by_module() if module in modules]
+    return ends == modules
+
+
+def _changed_by(imports_under_way: Iterable[str]) -> set[str]:
+    """Return the packages that the imports of these bindings change."""
+    details = (binding_names.parse(name).detail for name in imports_under_way)
+    return {paths.package_of(other) for detail in details for other in detail.split()}
+
+
 def _next_due() -> str | None:
     """Return the next binding that can be applied now, or None.
 
     Imports come first, in the notebook's order. Nothing is put in a package while it is being
     imported, or while a module that changes it is, except in a module that the notebook had
-    finished importing before.
+    finished importing before, or by an import that it had finished before.
     """
     stack = loading.under_way()
-    busy = {each.package for each in stack}
-    if stack:
-        for name in received:
-            module, sort, others = binding_names.parse(name)
-            if sort is Sort.IMPORT and any(module == each.name for each in stack):
-                busy.update(map(paths.package_of, others.split()))
+    prefixes = tuple(binding_names.of(each.name, Sort.IMPORT, "") for each in stack)
+    running = [name for name in received if name.startswith(prefixes)] if stack else []
+    imported = {each.package for each in stack}
+    busy = imported | _changed_by(running)
     due = None
     for name in list(_waiting):
         module, sort, others = binding_names.parse(name)
@@ -102,8 +117,10 @@ def _next_due() -> str | None:
         if sort is not Sort.IMPORT:
             if due is None and module in sys.modules:
                 due = name
-        elif any(m in sys.modules and paths.package_of(m) not in busy for m in others.split()):
-            return name
+        elif present := {paths.package_of(m) for m in others.split() if m in sys.modules}:
+            ahead = (each for each in running if not _is_over_before(name, each))
+            if present - imported - _changed_by(ahead):
+                return name
     return due
 
 

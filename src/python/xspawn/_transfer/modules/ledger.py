@@ -347,7 +347,7 @@ class Ledger:
         """List the imports that a worker has to repeat, each with the modules that call for it."""
         named = origin.current.imports
         changed = {p.module for p in self._following if p.is_tracked and p.how != "cached"}
-        for name, effect in self._tracking.effects.items():
+        for name, effect in sorted(self._tracking.effects.items(), key=lambda each: each[1].began):
             module = sys.modules.get(name)
             is_local = imports.is_local(module)
             wanted = {

@@ -129,6 +129,8 @@ def put_whole(old: Any, new: Any) -> bool:
         old.setstate(new.getstate())
     elif "torch.Tensor" in names:
         old.data = new.data
+        if "torch.nn.parameter.UninitializedTensorMixin" in names:
+            old.__class__ = type(new)  # A lazy layer does the same at its first call.
     elif "numpy.ndarray" in names:
         if (old.shape, old.dtype) != (new.shape, new.dtype):
             return False
@@ -149,6 +151,10 @@ def put_whole(old: Any, new: Any) -> bool:
         refill(old, new)
     elif _core.is_native_iterator(old):
         return False
+    elif "torch.jit._script.RecursiveScriptModule" in names:
+        attributes = dict(vars(new))
+        vars(old).clear()  # These include the native methods that it has looked up.
+        vars(old).update(attributes)
     elif hasattr(old, "__setstate__"):
         old.__setstate__(new.__reduce_ex__(pickle.HIGHEST_PROTOCOL)[2])
     elif type(old) is type(new) and classes.own_attributes(new):

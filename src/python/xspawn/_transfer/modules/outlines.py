@@ -3,14 +3,15 @@
 A clean worker imports a module for itself, and gets another `uuid4()`, `time.time()` or `mp.Lock()`
 than the notebook has. One that takes the place of a fork must have the notebook's. So each process
 takes an *outline* as a local module's import ends (src/python/outline.cpp), and a hand-over carries
-the owner's. The worker fetches the parts whose digests differ (send/import_results.py).
+the owner's. The worker fetches the parts whose digests differ (send/import_results.py). The same
+goes for the parts that an import sets in other local modules, which are its *effects*.
 """
 
 import functools
 import marshal
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from os import getcwd
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ from xspawn import _core
 from xspawn._base import barrier, loading
 from xspawn._transfer.model import paths, policy
 from xspawn._transfer.model.manifest import LazyValue
+from xspawn._transfer.model.registry import ABSENT
+from xspawn._transfer.modules.locations import Location, PartSet, Reader, is_plain
 from xspawn._transfer.values import sharing
 
 
@@ -26,6 +29,15 @@ class _Part(NamedTuple):
 
     digest: int
     is_bound_to_process: bool
+
+    def has_to_replace(self, own: "_Part") -> bool:
+        """Tell whether a worker needs this part of the owner's.
+
+        A part with a descriptor, an address or thread-local data in both is meant to differ.
+        """
+        return self.digest != own.digest and not (
+            self.is_bound_to_process and own.is_bound_to_process
+        )
 
 
 class Surroundings(NamedTuple):
@@ -43,6 +55,7 @@ class Recorded(NamedTuple):
     outline: bytes
     surroundings: Surroundings
     files: dict[str, sharing.Name]  # The import has left the files with these paths open.
+    effects: bytes = marshal.dumps({})  # This is a dict of parts, by their locations.
 
 
 class Outlines(NamedTuple):
@@ -57,33 +70,10 @@ class Outlines(NamedTuple):
 
 class _Beginning(NamedTuple):
     is_reload: bool
-    descriptors: set[int]
+    descriptors: set[sharing.Name]
     surroundings: Surroundings
-
-
-class PartSet:
-    """A set of parts of modules, each with all that lies inside it."""
-
-    def __init__(self) -> None:
-        self._steps: dict[str, set[paths.Steps]] = {}
-
-    def add(self, module: str, parts: Iterable[paths.Steps]) -> None:
-        self._steps.setdefault(module, set()).update(parts)
-
-    def forget(self, module: str) -> None:
-        self._steps.pop(module, None)
-
-    def covers(self, module: str, steps: paths.Steps) -> bool:
-        """Tell whether a path leads to one of the parts, or through one."""
-        if not (known := self._steps.get(module)):
-            return False
-        for count, (_, key) in enumerate(steps, 1):
-            # A part's keys are all plain, and the hash of any other could run the user's code.
-            if type(key) not in (str, int, type(None)):
-                return False
-            if steps[:count] in known:
-                return True
-        return False
+    effects: list[Location]
+    inner: list[str]  # These modules of the same package have been imported meanwhile.
 
 
 given = PartSet()  # Workers have fetched these parts from this process.
@@ -120,12 +110,17 @@ def _surroundings() -> Surroundings:
     return _described(folder, arguments, tuple(_core.environment().items()))
 
 
+def _open_descriptors() -> set[sharing.Name]:
+    """Name each descriptor with its file, since an import may get a number that was just closed."""
+    return {(each, _core.identity_of(each)) for each in _core.own_descriptors()}
+
+
 def _begin_import(which: loading.Import) -> None:
     if which.is_local:
         recorded = _owners_import_of(name := which.name)
         _runs[name] = recorded.run if recorded else str(which.began)
-        descriptors = set(_core.own_descriptors())
-        _beginnings[name] = _Beginning(name in sys.modules, descriptors, _surroundings())
+        descriptors = _open_descriptors()
+        _beginnings[name] = _Beginning(name in sys.modules, descriptors, _surroundings(), [], [])
 
 
 def _end_import(which: loading.Import) -> None:
@@ -135,7 +130,8 @@ def _end_import(which: loading.Import) -> None:
 def _opened_by(name: str) -> set[int]:
     """Return the descriptors that have been opened since a module's import began."""
     beginning = _beginnings.get(name)
-    return set(_core.own_descriptors()) - beginning.descriptors if beginning else set()
+    opened = _open_descriptors() - beginning.descriptors if beginning else ()
+    return {descriptor for descriptor, _ in opened}
 
 
 def _files_behind(descriptors: set[int]) -> dict[str, sharing.Name]:
@@ -151,7 +147,7 @@ def _outline_of(name: str, opened: set[int]) -> dict[paths.Steps, tuple[int, boo
     module = sys.modules.get(name)
     if not issubclass(type(module), types.ModuleType) or name not in _beginnings:
         return None
-    return _outliner().outline(name, module, _runs, opened)
+    return _outliner().outline(name, module, _runs, opened, None)
 
 
 def _record(which: loading.Import) -> None:
@@ -159,9 +155,63 @@ def _record(which: loading.Import) -> None:
     if (outline := _outline_of(name, opened)) is not None:
         surroundings, files = _beginnings[name].surroundings, _files_behind(opened)
         _own[name] = Recorded(_runs[name], marshal.dumps(outline), surroundings, files)
+        for outer in loading.under_way()[:-1]:
+            if outer.package == which.package and outer.name in _beginnings:
+                _beginnings[outer.name].inner.append(name)
     for parts in (given, refused):
         parts.forget(which.name)
     _outlines_with.cache_clear()
+
+
+def note_effect(importer: str, location: Location) -> None:
+    """Note a place that the tracker has seen an import change in another local module."""
+    *_, (how, _) = location.steps
+    # A list's members cannot be told from those that later imports have added.
+    is_settable = how not in ("members", "weak") and is_plain(location.steps)
+    if is_settable and importer in _beginnings:
+        _beginnings[importer].effects.append(location)
+
+
+def _changed_since_import(module: str) -> Iterator[Location]:
+    """List the parts that differ from a module's outline.
+
+    The tracker cannot see these changes, since it records a package when all of it is imported.
+    """
+    before, imported = marshal.loads(_own[module].outline), sys.modules.get(module)
+    if not issubclass(type(imported), types.ModuleType):
+        return
+    divided = {steps[:-1] for steps in before}
+    for steps, (digest, _) in _outliner().outline(module, imported, _runs, set(), divided).items():
+        (_, name), *_ = steps
+        is_submodule = f"{module}.{name}" in sys.modules
+        if not is_submodule and (steps not in before or _Part(*before[steps]).digest != digest):
+            yield Location(module, steps)
+
+
+def _parts_at(importer: str, locations: Iterable[Location]) -> Iterator[tuple[Location, _Part]]:
+    """Take the digests of what these places hold now, except inside one another."""
+    opened, outer, reader = _opened_by(importer), PartSet(), Reader()
+    for module, steps in locations:
+        holder = functools.reduce(reader.take_step, steps[:-1], sys.modules.get(module, ABSENT))
+        if holder is not ABSENT and not outer.covers(module, steps):
+            outer.add(module, steps)
+            value = reader.take_step(holder, steps[-1])
+            yield Location(module, steps), _Part(*_outliner().digest(module, value, _runs, opened))
+
+
+def record_effects(name: str) -> bool:
+    """Add its effects to the record of an import, which the tracker has seen to its end.
+
+    Tell whether it has changed a module of its own package that it has imported itself.
+    """
+    if name not in _own or not (beginning := _beginnings.get(name)):
+        return False
+    inside = [each for module in beginning.inner for each in _changed_since_import(module)]
+    if locations := [*beginning.effects, *inside]:
+        plain = {tuple(location): tuple(part) for location, part in _parts_at(name, locations)}
+        _own[name] = _own[name]._replace(effects=marshal.dumps(plain))
+        _outlines_with.cache_clear()
+    return bool(inside)
 
 
 def _listen() -> None:
@@ -172,10 +222,9 @@ def _listen() -> None:
 
 
 def start_recording() -> None:
-    """Keep an outline of each local module from now on, where a worker can replace a fork."""
-    if _core.FORKS_BY_DEFAULT:
-        _listen()
-        loading.after_source.append(_record)
+    """Keep an outline of each local module from now on."""
+    _listen()
+    loading.after_source.append(_record)
 
 
 def stop_recording() -> None:
@@ -217,11 +266,8 @@ def _owners_import_of(name: str) -> Recorded | None:
     return owners.by_module.get(name) if owners else None
 
 
-def differing_parts(name: str) -> list[paths.Steps]:
-    """List the outermost parts that a module's first import has made otherwise than the owner's.
-
-    A part with a descriptor, an address or thread-local data in both processes is meant to differ.
-    """
+def differing_parts(name: str) -> list[Location]:
+    """List the outermost parts that a module's first import has made otherwise than the owner's."""
     recorded, beginning = _owners_import_of(name), _beginnings.get(name)
     if recorded is None or beginning is None or beginning.is_reload:
         return []
@@ -231,10 +277,11 @@ def differing_parts(name: str) -> list[paths.Steps]:
     for steps, fields in marshal.loads(recorded.outline).items():
         if own.get(steps) == fields or outer.covers(name, steps):
             continue
-        wanted, made = _Part(*fields), _Part(*own.get(steps, (0, False)))
-        if wanted.digest != made.digest and not (
-            wanted.is_bound_to_process and made.is_bound_to_process
-        ):
-            found.append(steps)
-        outer.add(name, [steps])
+        if _Part(*fields).has_to_replace(_Part(*own.get(steps, (0, False)))):
+            found.append(Location(name, steps))
+        outer.add(name, steps)
+    effects = marshal.loads(recorded.effects)
+    for location, made in _parts_at(name, effects) if effects else ():
+        if _Part(*effects[location]).has_to_replace(made):
+            found.append(location)
     return found

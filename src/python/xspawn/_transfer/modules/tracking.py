@@ -20,6 +20,7 @@ from xspawn._transfer.model import paths, policy
 from xspawn._transfer.modules import listed, loggers, outlines
 from xspawn._transfer.modules.epochs import Epochs
 from xspawn._transfer.modules.leftovers import DroppedNames, FormerFunctions
+from xspawn._transfer.modules.locations import Location
 from xspawn._transfer.modules.reloading import Reload
 
 # At most this many frames are searched for the modules that have asked for an import.
@@ -39,6 +40,7 @@ class Amendment(NamedTuple):
 class Effect:
     """The conditions under which a worker has to repeat an import."""
 
+    began: float  # Workers repeat imports in this order.
     # The import has changed these packages. A worker repeats it once it has one of them.
     packages: set[str] = field(default_factory=set)
     # A library made the import by itself, from these modules or with an effect on them. It would do
@@ -94,7 +96,7 @@ class Tracking:
     def __init__(self, before_import: Callable[[list[str] | None], None]) -> None:
         self.tracker = _core.StateTracker(policy)
         self.local_packages: list[str] = []
-        self.effects: dict[str, Effect] = {}  # The keys are modules, in the order of their imports.
+        self.effects: dict[str, Effect] = {}  # The keys are modules.
         self.reloads: dict[str, Reload] = {}  # The keys are local modules.
         self.epochs = Epochs(self.tracker)
         self.former_functions = FormerFunctions(self.tracker)
@@ -192,6 +194,8 @@ class Tracking:
         for module, steps, is_new in self.absorb(polled):
             package = paths.package_of(module)
             how, key = steps[-1]
+            if package in self.local_packages and module != importer.name:
+                outlines.note_effect(importer.name, Location(module, steps))
             # Filling another package's cache or weak container does not count as an effect.
             is_cached_call = how == "cached" or (how == "weak" and not importer.is_local)
             is_own_doing = is_nested and package == importer.package
@@ -206,7 +210,7 @@ class Tracking:
             if is_nested and len(steps) == 1 and not importer.is_local and is_new:
                 continue
             if self._is_wanted or importer.is_local:
-                self.effects.setdefault(importer.name, Effect()).packages.add(package)
+                self.effects.setdefault(importer.name, Effect(importer.began)).packages.add(package)
             else:
                 self._has_effect = True
                 if package == importer.package:
@@ -259,13 +263,15 @@ class Tracking:
         if polled is not None and is_outermost:
             polled = [*polled, *self.local_packages]  # The import may have brought in more of them.
         self._note_effects(which, polled)
+        if outlines.record_effects(which.name):
+            self.effects.setdefault(which.name, Effect(which.began)).packages.add(which.package)
         self.put_by_hand.pop(which.name, None)
         if which.name not in sys.modules:
             self.effects.pop(which.name, None)  # The import has failed.
         elif is_outermost and self._is_reload:
             self.note_reload(which.name)
         elif is_outermost and self._importers and self._leaves_a_trace(which):
-            self.effects.setdefault(which.name, Effect()).importers |= self._importers
+            self.effects.setdefault(which.name, Effect(which.began)).importers |= self._importers
         if is_outermost and (self._is_wanted or which.is_local):
             self.epochs.end_import(self._recorded)
         if is_outermost:

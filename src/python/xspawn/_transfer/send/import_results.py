@@ -4,6 +4,7 @@ modules/outlines.py finds those parts. The worker gets the owner's values for th
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,11 +17,12 @@ from xspawn._transfer.model.manifest import Key
 from xspawn._transfer.model.registry import ABSENT
 from xspawn._transfer.modules import mending, outlines, watch
 from xspawn._transfer.modules.differences import Change
+from xspawn._transfer.modules.locations import Location, PartSet
 from xspawn._transfer.send import snapshot
 from xspawn._transfer.send.capture import capture
 from xspawn._transfer.send.sender import Sender
 
-_Values = dict[paths.Steps, object]
+_Values = dict[tuple[str, paths.Steps], object]  # The keys are plain `Location`s.
 
 
 class Answer(NamedTuple):
@@ -81,17 +83,17 @@ class _AsImported:
         return found
 
 
-def _values_of(module: str, parts: list[paths.Steps]) -> _Values:
-    values, as_imported = {}, _AsImported(module)
-    for steps in parts:
+def _values_of(parts: list[Location]) -> _Values:
+    values, as_imported = {}, functools.cache(_AsImported)
+    for module, steps in parts:
         if not outlines.refused.covers(module, steps):
             with contextlib.suppress(LookupError):
-                if not _is_librarys(value := as_imported.follow(steps)):
-                    values[steps] = value
+                if not _is_librarys(value := as_imported(module).follow(steps)):
+                    values[module, steps] = value
     return values
 
 
-def _displaced_inside(parts: outlines.PartSet) -> list[tuple[object, ...]]:
+def _displaced_inside(parts: PartSet) -> list[tuple[object, ...]]:
     """List the import's objects that have left their places inside these parts."""
     tracker = watch.current.tracking.tracker if watch.current else None
     paths_to = ((each, tracker and tracker.path_of(each.holder)) for each in _displaced())
@@ -99,36 +101,38 @@ def _displaced_inside(parts: outlines.PartSet) -> list[tuple[object, ...]]:
 
 
 @contextlib.contextmanager
-def _offering(module: str, values: _Values) -> Iterator[tuple[Sender, Key]]:
+def _offering(values: _Values) -> Iterator[tuple[Sender, Key]]:
     """Make a binding of the values, and a sender that will not take them for a worker's own."""
-    parts = outlines.PartSet()
-    parts.add(module, values)
-    scope = {module: (values, _displaced_inside(parts))}
+    parts = PartSet()
+    for location in values:
+        parts.add(*location)
+    scope = {"results": (values, _displaced_inside(parts))}
     record = registry.add(scope, kinds.NAMESPACE, "an import", target=lambda: scope)
     try:
-        yield Sender(replaces_fork=True, is_lacking=parts.covers), (record.uid, module)
+        yield Sender(replaces_fork=True, is_lacking=parts.covers), (record.uid, "results")
     finally:
         scope.clear()
 
 
-def _arrives_whole(module: str, values: _Values) -> bool:
+def _arrives_whole(values: _Values) -> bool:
     """Tell whether values can be sent without a stand-in, or a handle to be opened again."""
     if all(map(is_atom, values.values())):
         return True
-    with registry.lock, _offering(module, values) as (sender, key):
+    with registry.lock, _offering(values) as (sender, key):
         found = capture(sender, [key], with_settings=False)
     return all(packed.is_whole for packed in found.bindings.values())
 
 
 @contextlib.contextmanager
-def answering(module: str, parts: list[paths.Steps]) -> Iterator[Answer]:
+def answering(parts: list[Location]) -> Iterator[Answer]:
     """Send those of the parts that can be. For the others, the worker's own import does better."""
-    values = _values_of(module, parts)
-    for steps, value in list(values.items()):
-        if not _arrives_whole(module, {steps: value}):
-            outlines.refused.add(module, [steps])
-            del values[steps]
-    outlines.given.add(module, values)
-    with _offering(module, values) as (sender, key):
+    values = _values_of(parts)
+    for location, value in list(values.items()):
+        if _arrives_whole({location: value}):
+            outlines.given.add(*location)
+        else:
+            outlines.refused.add(*location)
+            del values[location]
+    with _offering(values) as (sender, key):
         taken = snapshot.take(sender, [key], with_settings=False)
     yield Answer(taken.path, key)

@@ -76,3 +76,10 @@ def refill(cache: Any, calls: list[CachedCall]) -> None:
             cache(*call.args, **call.kwargs)
     finally:
         _core.swap_cached_function(cache, recall, function)
+
+
+def set_result(cache: Any, key: object, result: object) -> None:
+    """Give a cache another result for one of its keys, or a new entry."""
+    is_typed, mark = cache.cache_parameters()["typed"], keyword_mark()
+    results = dict(_core.cache_entries(cache)) | {key: result}
+    refill(cache, [call_of(key, result, is_typed, mark) for key, result in results.items()])

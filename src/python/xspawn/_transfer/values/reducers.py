@@ -220,6 +220,8 @@ def _reduce_handler(handler: object) -> Reduced:
             with contextlib.suppress(OSError, ValueError):  # The file may be closed or gone.
                 system.keep_appending(stream.fileno())
         state.update(stream=None, mode="a", _closed=False, _builtin_open=open)
+    if isinstance(handler, getattr(sys.modules.get("logging.handlers"), "BufferingHandler", ())):
+        state["buffer"] = []  # The records that wait there are the owner's to write.
     return _new_handler, (type(handler), True), state, None, None, _fill_handler
 
 
