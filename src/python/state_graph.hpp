@@ -179,6 +179,7 @@ struct function_part {
 
 struct state_package {
     std::vector<state_holder*> polled;     // The holders that do not report their changes.
+    std::vector<state_holder*> classes;    // The holders that have nothing but an object's class.
     std::vector<state_holder*> summarised; // The holders that have functions in `summaries`.
     std::vector<function_part> summaries;
     std::vector<opaque_object> opaque;

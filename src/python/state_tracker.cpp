@@ -495,6 +495,21 @@ void state_tracker::look(const packages& polled, std::uint32_t moment) {
     compare_all();
 }
 
+void state_tracker::look_at_classes(const packages& polled, std::uint32_t moment) {
+    if (m_is_busy || m_is_closed) {
+        return;
+    }
+    const pass running(*this, false);
+    m_moment = moment;
+    choose_polled(polled);
+    for (const state_package* package : m_chosen) {
+        for (std::size_t at = 0; at < package->classes.size(); ++at) {
+            prefetch_after(package->classes, at);
+            refresh(*package->classes[at]);
+        }
+    }
+}
+
 void state_tracker::take_as_added(py::handle module, py::handle name, py::handle value) {
     const state_node* root = m_nodes_by_address.find(module.ptr());
     const auto holder = std::ranges::find_if(m_holders, [&](const state_holder& each) {

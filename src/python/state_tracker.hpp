@@ -37,6 +37,8 @@ public:
 
     // Marks what has changed since the last look with `moment`.
     void look(const packages& polled, std::uint32_t moment);
+    // Does the same for the classes of objects, which `look` leaves out to save time.
+    void look_at_classes(const packages& polled, std::uint32_t moment);
     // Takes the new (name, module, is_local) as they are now, and takes what has changed since the
     // last look, in dicts that report and in the polled packages, as an import's doing. Returns the
     // (module, steps, how, key, is_new) of those changes.
@@ -121,7 +123,7 @@ private:
     void enter_fields(state_node& function);
     void enter_instance(state_node& node);
     void enter_weak_container(state_node& node);
-    void add_holder(state_node& node, access how);
+    void add_holder(state_node& node, access how, bool has_class = false);
 
     // state_functions.cpp
     void summarise(state_holder& holder, PyObject* value);

@@ -336,8 +336,7 @@ void state_tracker::enter_instance(state_node& node) {
     // objects of installed modules are too many to poll for that.
     const bool has_class = module.is_local && !PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE);
     if ((has_slots(type) || has_class) && !PyTuple_Check(object)) {
-        add_holder(node, access::slot);
-        m_holders.back().has_class = has_class;
+        add_holder(node, access::slot, has_class);
     }
 }
 
@@ -352,10 +351,11 @@ void state_tracker::enter_weak_container(state_node& node) {
     }
 }
 
-void state_tracker::add_holder(state_node& node, access how) {
+void state_tracker::add_holder(state_node& node, access how, bool has_class) {
     auto& holder = m_holders.emplace_back();
     holder.owner = &node;
     holder.how = how;
+    holder.has_class = has_class;
     holder.is_by_thread =
         how == access::context ||
         (how == access::attribute && derives_from(Py_TYPE(node.address), "_thread._local"));
@@ -368,11 +368,14 @@ void state_tracker::add_holder(state_node& node, access how) {
     }
     const bool is_fixed =
         PyTuple_Check(container) || PyFrozenSet_Check(container) || is_wrapper(container);
-    if (holder.has_dict() ? !dicts_report || PyODict_Check(container) : !is_fixed) {
+    if (has_class && !has_slots(Py_TYPE(container))) {
+        node.module->package->classes.push_back(&holder);
+    } else if (holder.has_dict() ? !dicts_report || PyODict_Check(container) : !is_fixed) {
         node.module->package->polled.push_back(&holder);
     }
-    node.module->entries += size_of(container);
-    node.module->package->entries += size_of(container);
+    const std::size_t size = has_class ? 0 : size_of(container);
+    node.module->entries += size;
+    node.module->package->entries += size;
     m_unentered.push_back({&holder, py::reinterpret_borrow<py::object>(container)});
 }
 

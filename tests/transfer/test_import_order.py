@@ -217,6 +217,15 @@ def test_a_module_has_the_values_that_it_has_in_the_notebook(project, cell, expr
     assert (project.value("found"), out.text) == ([expected] * 3, "")
 
 
+def test_hundreds_of_imports_that_change_one_module_are_repeated_in_their_order(project):
+    for number in range(200):
+        source = f"import words\nID = words.add({number})"
+        (project.folder / f"plugin{number}.py").write_text(source)
+    project.run("import " + ", ".join(f"plugin{number}" for number in range(200)))
+    out = project.run("found = in_worker(lambda: (plugin150.ID, list(plugin150.words.IDS)))")
+    assert (project.value("found"), out.text) == ((150, list(range(200))), "")
+
+
 def test_a_module_that_only_later_work_needs_does_not_see_the_change(project):
     project.run("import config, copies, asks\nconfig.SIZE = 64\npool = mp.Pool(1)")
     assert project.value("pool.apply(lambda: config.SIZE)") == 64

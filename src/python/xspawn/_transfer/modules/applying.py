@@ -6,7 +6,7 @@ binding_names.py lists the sorts of binding, and putting.py writes a place into 
 import importlib
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from xspawn._base import imports, loading, notices
@@ -33,6 +33,7 @@ _tracked: set[str] = set()  # The bindings that have been applied where a tracke
 
 class _State(threading.local):
     is_inside_import = False  # Whether an import is under way around the present binding.
+    repeated = ""  # The present binding repeats the import of this module.
 
 
 _state = _State()
@@ -63,7 +64,11 @@ def _apply(name: str) -> None:
     if sort is Sort.IMPORT:
         imports.locations.update(value)
         imports.install()
-        importlib.import_module(module)
+        outer, _state.repeated = _state.repeated, module
+        try:
+            importlib.import_module(module)
+        finally:
+            _state.repeated = outer
     elif sort is Sort.RELOAD:
         _reload(module, value)
     else:
@@ -97,8 +102,8 @@ def _changed_by(imports_under_way: Iterable[str]) -> set[str]:
     return {paths.package_of(other) for detail in details for other in detail.split()}
 
 
-def _next_due() -> str | None:
-    """Return the next binding that can be applied now, or None.
+def _due() -> list[str]:
+    """List the next import that can be repeated now, or else all other bindings that are due.
 
     Imports come first, in the notebook's order. Nothing is put in a package while it is being
     imported, or while a module that changes it is, except in a module that the notebook had
@@ -109,33 +114,34 @@ def _next_due() -> str | None:
     running = [name for name in received if name.startswith(prefixes)] if stack else []
     imported = {each.package for each in stack}
     busy = imported | _changed_by(running)
-    due = None
+    due = []
     for name in list(_waiting):
         module, sort, others = binding_names.parse(name)
+        if sort is not Sort.IMPORT and module not in sys.modules:
+            continue
         if paths.package_of(module) in busy and not rewinding.was_finished_earlier(module):
             continue
         if sort is not Sort.IMPORT:
-            if due is None and module in sys.modules:
-                due = name
+            due.append(name)
         elif present := {paths.package_of(m) for m in others.split() if m in sys.modules}:
             ahead = (each for each in running if not _is_over_before(name, each))
             if present - imported - _changed_by(ahead):
-                return name
+                return [name]
     return due
 
 
-def _next_for_library() -> str | None:
-    """Return a binding that an installed library's import may need, such as `np.float = float`."""
-    titles = rewinding.attributes_in_force()
-    needed = (name for name in list(_waiting) if binding_names.parse(name).detail in titles)
-    return next(needed, None) if titles else None
+def _due_for_library() -> list[str]:
+    """List the bindings that an installed library's import may need, such as `np.float = float`."""
+    if not (titles := rewinding.attributes_in_force()):
+        return []
+    return [name for name in list(_waiting) if binding_names.parse(name).detail in titles]
 
 
-def _next() -> str | None:
-    if not _waiting:
-        return None
+def _in_turn() -> Iterator[str]:
+    """Yield the waiting bindings as they become due."""
     is_in_library = not all(each.is_local for each in loading.under_way())
-    return _next_for_library() if is_in_library else _next_due()
+    while _waiting and (names := _due_for_library() if is_in_library else _due()):
+        yield from names
 
 
 def can_wait() -> bool:
@@ -156,8 +162,8 @@ def apply_due() -> None:
     """Apply the waiting bindings whose modules have been imported."""
     later: dict[str, None] = {}
     refused: set[str] = set()
-    while name := _next():
-        if _waiting.pop(name, ABSENT) is ABSENT:  # Another thread has taken it.
+    for name in _in_turn():
+        if _waiting.pop(name, ABSENT) is ABSENT:  # An import or another thread has taken it.
             continue
         try:
             _apply_at_present(name)
@@ -182,6 +188,8 @@ def repeat_reloads() -> None:
 
 
 def _after_import(which: loading.Import) -> None:
+    if which.name == _state.repeated:
+        return  # `apply_due` goes on by itself. To call it here would nest it once for each import.
     stack = loading.under_way()
     if which.is_local or not stack or stack[-1].package != which.package:
         apply_due()
