@@ -100,8 +100,12 @@ def _computing_hazard() -> Hazard | None:
     history = getattr(roles.running_shell(), "history_manager", None)
     saver = getattr(history, "save_thread", None) if hasattr(history, "_stop_thread") else None
     in_python = _python_threads()
-    in_python.pop(getattr(saver, "native_id", 0), None)
-    if (busy := _core.find_computing_thread(set(in_python))) is not None:
+    others = in_python.keys() - {getattr(saver, "native_id", 0)}
+    # That thread is watched all the same, since a busy one seems to wait while it has the GIL.
+    busy = _core.find_computing_thread(set(in_python)) if others else None
+    if busy is not None and busy not in others:
+        busy = _core.find_computing_thread(others)
+    if busy is not None:
         names = {thread.ident: thread.name for thread in threading.enumerate()}
         name = names.get(in_python[busy])
         return Hazard(f"the thread {name!r} is computing" if name else "a thread is computing")
