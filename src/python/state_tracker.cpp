@@ -396,10 +396,11 @@ bool state_tracker::amend(state_holder& holder, const std::vector<held>& live, b
             }
             continue;
         }
-        // A new process may get such a member at another index, so no path leads through it.
-        const bool has_path = holder.how != access::members;
-        baseline.push_back(has_path ? record(holder, now)
-                                    : state_entry{identity(), identity::of_value(now.value)});
+        // A new process may get such a member at another index, so no path leads through it. In
+        // a local module it is entered all the same, and the list carries its changes.
+        const bool is_tracked = holder.how != access::members || holder.owner->module->is_local;
+        baseline.push_back(is_tracked ? record(holder, now)
+                                      : state_entry{identity(), identity::of_value(now.value)});
     }
     // What a cell has removed stays in the baseline. What the import has removed does not.
     std::vector<std::uint64_t> removed_now;

@@ -27,6 +27,7 @@ FILES = {
     "word_a.py": "import words\nID = words.add('a')",
     "word_b.py": "import words\nID = words.add('b')",
     "word_c.py": "import words\nID = words.add('c')\nfrom word_b import ID as B",
+    "joins.py": "import argparse, registry\nregistry.NAMES.append(argparse.Namespace(size=1))",
     "pkg/__init__.py": "",
     "pkg/config.py": "SIZE = 32",
     "pkg/models.py": "KNOWN = {}",
@@ -190,6 +191,11 @@ CASES = {
         "from pkg import reads, models\nNOTEBOOK = os.getpid()\ndel reads",
         "models.KNOWN, ('pkg.reads' in sys.modules) == (os.getpid() == NOTEBOOK)",
         ({}, True),
+    ),
+    "a change in a member that an import has added to a list": (
+        "import registry, joins\nregistry.NAMES[1].size = 2",
+        "len(registry.NAMES), registry.NAMES[1].size",
+        (2, 2),
     ),
     "a module that only workers import": (
         "import config\nconfig.SIZE = 64",
