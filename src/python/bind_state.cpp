@@ -64,7 +64,6 @@ void bind_state(py::module_& module) {
         .def(py::init<py::object>())
         .def("close", &state_tracker::close)
         .def("look", &state_tracker::look)
-        .def("look_at_classes", &state_tracker::look_at_classes)
         .def("absorb", &state_tracker::absorb)
         .def("set_foreign", &state_tracker::set_foreign)
         .def("changes_since", &state_tracker::changes_since)

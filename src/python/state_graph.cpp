@@ -59,10 +59,15 @@ bool state_node::is(PyObject* object) const {
 }
 
 void state_holder::read(PyObject* container, std::vector<held>& content) const {
-    static PyObject* const name = PyUnicode_InternFromString("__class__");
-    read_content(how, container, content);
-    if (has_class) {
-        content.push_back({name, reinterpret_cast<PyObject*>(Py_TYPE(container))});
+    if (!is_of_type) {
+        read_content(how, container, content);
+        return;
+    }
+    static PyObject* const own_class = PyUnicode_InternFromString("__class__");
+    static PyObject* const bases = PyUnicode_InternFromString("__bases__");
+    content = {{own_class, reinterpret_cast<PyObject*>(Py_TYPE(container))}};
+    if (PyType_Check(container)) {
+        content.push_back({bases, reinterpret_cast<PyTypeObject*>(container)->tp_bases});
     }
 }
 

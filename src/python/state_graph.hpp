@@ -69,6 +69,7 @@ struct state_node {
     bool is_root = false;
     bool is_dict = false;
     bool is_foreign = false; // The notebook has made it, and its module has only found it.
+    bool is_opaque = false;
     bool is_weak_container = false;
     bool has_changed = false; // Its content has differed from its import's.
     bool has_fields = false;  // It is a function whose defaults and closure have been entered.
@@ -151,13 +152,14 @@ struct state_holder {
     bool is_muted = false;
     bool was_freed = false;    // Its dict has been freed at least once.
     bool is_by_thread = false; // Each thread sees other content.
-    bool has_class = false;    // The object's `__class__` counts as one of its slots.
+    bool is_of_type = false;   // Its slots are `__class__` and, for a class, `__bases__`.
     bool has_summaries = false;
     bool had_container = true;        // Whether it was alive when its summaries were last polled.
     bool has_stale_summaries = false; // It has changed since its summaries were last polled.
 
     // Replaces `content` with the entries of the holder's live container.
     void read(PyObject* container, std::vector<held>& content) const;
+    const std::vector<state_entry>& last_seen() const { return changed ? changed->seen : baseline; }
     bool has_dict() const { return how == access::attribute || how == access::item; }
     // Whether its container is the dict or set of weak references inside a weak container.
     bool is_weak() const { return owner->is_weak_container && how != access::attribute; }
@@ -179,7 +181,6 @@ struct function_part {
 
 struct state_package {
     std::vector<state_holder*> polled;     // The holders that do not report their changes.
-    std::vector<state_holder*> classes;    // The holders that have nothing but an object's class.
     std::vector<state_holder*> summarised; // The holders that have functions in `summaries`.
     std::vector<function_part> summaries;
     std::vector<opaque_object> opaque;

@@ -15,17 +15,6 @@ constexpr std::size_t most_growth = 10'000;
 // A chain of containers that is longer than this, with no dict or instance in it, counts as gone.
 constexpr int longest_chain = 200;
 
-// Python binds a submodule in its package just after the submodule's import has ended.
-bool is_submodule(const state_holder& holder, const held& live) {
-    static PyObject* const key = PyUnicode_InternFromString("__name__");
-    if (!holder.owner->is_root || !PyModule_Check(live.value) || !PyUnicode_CheckExact(live.key)) {
-        return false;
-    }
-    PyObject* name = PyDict_GetItem(PyModule_GetDict(live.value), key);
-    return name != nullptr && PyUnicode_CheckExact(name) &&
-           to_bytes(name) == to_bytes(holder.owner->module->name) + "." + to_bytes(live.key);
-}
-
 // Lists, sorted, the nodes of a baseline that its container no longer holds. `is_present` tells
 // which entries' keys are still there, and `kept` has the nodes of the values that are.
 std::vector<const state_node*> lost_nodes(const std::vector<state_entry>& baseline,
@@ -72,33 +61,6 @@ void prefetch_after(const std::vector<state_holder*>& polled, std::size_t at) {
     }
 }
 
-const std::vector<state_entry>& last_seen(const state_holder& holder) {
-    return holder.changed ? holder.changed->seen : holder.baseline;
-}
-
-// Whether a library's place had been changed, by another value or in place, when it was last seen.
-// An import may build on that, as in `known = known | more`, so what it puts there is a change too.
-// In a local module, workers show the import the former value instead.
-//
-// The positions are those of the place's key in what was seen, and in the baseline.
-bool was_changed(const state_holder& holder, std::optional<std::size_t> before,
-                 std::optional<std::size_t> original) {
-    if (holder.owner->module->is_local || holder.owner->module->is_machinery) {
-        return false;
-    }
-    const std::vector<state_entry>& seen = last_seen(holder);
-    if (holder.how == access::variable || holder.how == access::context) {
-        before = seen.empty() ? std::nullopt : std::optional<std::size_t>(0);
-        original = holder.baseline.empty() ? std::nullopt : std::optional<std::size_t>(0);
-    }
-    if (!before || !original) {
-        return before.has_value();
-    }
-    const identity& value = holder.baseline[*original].value;
-    return value.lookup() != seen[*before].value.lookup() ||
-           (value.node() != nullptr && value.node()->has_changed);
-}
-
 } // namespace
 
 state_tracker::pass::pass(state_tracker& tracker, bool is_import) : m_tracker(tracker) {
@@ -121,6 +83,7 @@ state_tracker::pass::~pass() {
 state_tracker::state_tracker(const py::object& policy)
     : m_policy(policy), m_thread(PyThread_get_thread_ident()) {
     listen_to_dicts(this);
+    listen_to_types(this);
     count_cache_clearings();
 }
 
@@ -131,6 +94,7 @@ state_tracker::~state_tracker() {
 void state_tracker::close() {
     if (!std::exchange(m_is_closed, true)) {
         listen_to_dicts(nullptr);
+        listen_to_types(nullptr);
     }
 }
 
@@ -147,8 +111,39 @@ void state_tracker::on_dict_event(PyObject* dict, bool is_freed) noexcept {
             holder->owner->module->package->polled.push_back(holder);
         }
     }
-    if (!std::exchange(holder->is_dirty, true)) {
-        m_dirty.push_back(holder);
+    mark_dirty(*holder);
+}
+
+int state_tracker::on_type_change(PyObject* object, const std::function<int()>& assign) noexcept {
+    state_node* node = m_nodes_by_address.find(object);
+    if (node == nullptr || node->module == nullptr || node->is_opaque || !node->is(object)) {
+        return assign();
+    }
+    state_holder*& holder = m_holders_of_types[node];
+    if (holder == nullptr) {
+        // This is the first change, so the object still has the type that its import gave it.
+        holder = &m_holders.emplace_back();
+        holder->owner = node;
+        holder->how = access::slot;
+        holder->is_of_type = true;
+        holder->life = new_liveness(true);
+        std::vector<held> content;
+        holder->read(object, content);
+        for (const auto& [name, value] : content) {
+            holder->baseline.push_back({identity::of_plain_key(name), identity::of_value(value)});
+        }
+    }
+    const int result = assign();
+    if (!node->weak) {
+        node->digest = digest_of(object);
+    }
+    mark_dirty(*holder);
+    return result;
+}
+
+void state_tracker::mark_dirty(state_holder& holder) {
+    if (!std::exchange(holder.is_dirty, true)) {
+        m_dirty.push_back(&holder);
     }
 }
 
@@ -279,7 +274,7 @@ void state_tracker::compare(state_holder& holder, PyObject* container) {
     }
     if (!is_overgrown) {
         holder.read(container, m_scratch);
-        if (!was_overgrown && !was_cleared && holds_exactly(last_seen(holder), m_scratch)) {
+        if (!was_overgrown && !was_cleared && holds_exactly(holder.last_seen(), m_scratch)) {
             return;
         }
     }
@@ -288,7 +283,8 @@ void state_tracker::compare(state_holder& holder, PyObject* container) {
     const std::vector<held> live = is_overgrown ? std::vector<held>() : m_scratch;
     // A container that was not polled before the import may hold a cell's change.
     state_package& package = *holder.owner->module->package;
-    const bool is_import = m_is_import && (holder.dict != nullptr || package.polled_in == m_pass);
+    const bool reports = holder.dict != nullptr || holder.is_of_type;
+    const bool is_import = m_is_import && (reports || package.polled_in == m_pass);
     if (!is_overgrown && !was_overgrown && (is_import || holder.owner->is_root) &&
         amend(holder, live, is_import)) {
         return;
@@ -355,107 +351,6 @@ void state_tracker::note_changes(state_holder& holder, const std::vector<held>& 
     changed.latest = mark.serial != 0 ? mark : changed.latest;
 }
 
-// Moves into the baseline what an import has changed since the last look, and outside an import
-// the submodules that Python has bound. Returns whether that is all that has changed.
-bool state_tracker::amend(state_holder& holder, const std::vector<held>& live, bool is_import) {
-    const bool has_keys = holder.has_keys();
-    const std::vector<state_entry>& seen = last_seen(holder);
-    entry_index in_seen(seen, has_keys);
-    entry_index in_baseline(holder.baseline, has_keys);
-    std::vector<bool> is_still_there(seen.size());
-    std::vector<bool> is_settled(holder.baseline.size());
-    std::vector<state_entry> baseline;
-    bool is_all = true;
-    std::size_t next_seen = 0;
-    std::size_t next_baseline = 0;
-    for (const held& now : live) {
-        const auto before = in_seen.find(now, next_seen);
-        const auto original = in_baseline.find(now, next_baseline);
-        if (!has_keys && holder.changed && original && *original < next_baseline) {
-            return false; // A cell has reordered the list, so it is sent whole in any case.
-        }
-        next_seen = before ? *before + 1 : next_seen;
-        next_baseline = original ? *original + 1 : next_baseline;
-        if (before) {
-            is_still_there[*before] = true;
-        }
-        if (original) {
-            is_settled[*original] = true;
-        }
-        const bool is_same = before && seen[*before].value.matches(now.value);
-        const bool is_bound_module = !is_same && !original && is_submodule(holder, now);
-        const bool is_derived = is_import && !is_same && was_changed(holder, before, original);
-        if (!is_same && is_import && !is_bound_module) {
-            PyObject* key = now.key != nullptr ? now.key : Py_None;
-            m_amended.push_back({&holder, py::reinterpret_borrow<py::object>(key), !before});
-        }
-        if (is_same || is_derived || !(is_import || is_bound_module)) {
-            is_all = is_all && is_same;
-            if (original) {
-                baseline.push_back(holder.baseline[*original]);
-            }
-            continue;
-        }
-        // A new process may get such a member at another index, so no path leads through it. In
-        // a local module it is entered all the same, and the list carries its changes.
-        const bool is_tracked = holder.how != access::members || holder.owner->module->is_local;
-        baseline.push_back(is_tracked ? record(holder, now)
-                                      : state_entry{identity(), identity::of_value(now.value)});
-    }
-    // What a cell has removed stays in the baseline. What the import has removed does not.
-    std::vector<std::uint64_t> removed_now;
-    for (std::size_t at = 0; at < seen.size(); ++at) {
-        if (!is_still_there[at]) {
-            removed_now.push_back((has_keys ? seen[at].key : seen[at].value).lookup());
-        }
-    }
-    is_all = is_all && (is_import || removed_now.empty());
-    std::ranges::sort(removed_now);
-    for (std::size_t at = 0; at < holder.baseline.size(); ++at) {
-        const state_entry& entry = holder.baseline[at];
-        if (is_settled[at]) {
-            continue;
-        }
-        const auto lookup = (has_keys ? entry.key : entry.value).lookup();
-        if (!is_import || !std::ranges::binary_search(removed_now, lookup)) {
-            baseline.push_back(entry);
-        } else if (holder.how != access::variable && holder.how != access::context) {
-            const py::object key = entry.key.object();
-            m_amended.push_back({&holder, key ? key : py::none(), false});
-        }
-    }
-    replace_baseline(holder, std::move(baseline));
-    if (holder.changed && is_all) {
-        note_changes(holder, live, change_mark());
-    }
-    return is_all;
-}
-
-void state_tracker::replace_baseline(state_holder& holder, std::vector<state_entry> baseline) {
-    std::vector<const state_node*> kept;
-    kept.reserve(baseline.size());
-    for (const state_entry& entry : baseline) {
-        for (const state_node* node : {entry.key.node(), entry.value.node()}) {
-            if (node != nullptr) {
-                kept.push_back(node);
-            }
-        }
-    }
-    std::ranges::sort(kept);
-    for (std::size_t at = 0; at < holder.baseline.size(); ++at) {
-        const auto& [key, value] = holder.baseline[at];
-        for (state_node* node : {key.node(), value.node()}) {
-            if (node != nullptr && !std::ranges::binary_search(kept, node)) {
-                node->parents.remove(&holder);
-            }
-        }
-        if (at >= baseline.size() || baseline[at].value.lookup() != value.lookup()) {
-            holder.indexable = std::min(holder.indexable, static_cast<std::uint32_t>(at));
-        }
-    }
-    holder.baseline = std::move(baseline);
-}
-
 void state_tracker::choose_polled(const packages& polled) {
     if (!polled) {
         for (auto& [name, package] : m_packages) {
@@ -494,50 +389,6 @@ void state_tracker::look(const packages& polled, std::uint32_t moment) {
     m_moment = moment;
     choose_polled(polled);
     compare_all();
-}
-
-void state_tracker::look_at_classes(const packages& polled, std::uint32_t moment) {
-    if (m_is_busy || m_is_closed) {
-        return;
-    }
-    const pass running(*this, false);
-    m_moment = moment;
-    choose_polled(polled);
-    for (const state_package* package : m_chosen) {
-        for (std::size_t at = 0; at < package->classes.size(); ++at) {
-            prefetch_after(package->classes, at);
-            refresh(*package->classes[at]);
-        }
-    }
-}
-
-void state_tracker::take_as_added(py::handle module, py::handle name, py::handle value) {
-    const state_node* root = m_nodes_by_address.find(module.ptr());
-    const auto holder = std::ranges::find_if(m_holders, [&](const state_holder& each) {
-        return each.owner == root && each.how == access::attribute;
-    });
-    if (m_is_busy || m_is_closed || holder == m_holders.end()) {
-        return;
-    }
-    // Another module may have imported the value, which must not give it a path.
-    const state_node* node = m_nodes_by_address.find(value.ptr());
-    if (node != nullptr && node->module == root->module) {
-        disown(value);
-    }
-    const auto has_name = [&](const state_entry& entry) { return entry.key.matches(name.ptr()); };
-    departure& changed = departure_of(*holder);
-    if (const auto seen = std::ranges::find_if(changed.seen, has_name);
-        seen != changed.seen.end()) {
-        changed.marks.erase(changed.marks.begin() + (seen - changed.seen.begin()));
-        changed.seen.erase(seen);
-    }
-    std::vector<state_entry> baseline = holder->baseline;
-    std::erase_if(baseline, has_name);
-    replace_baseline(*holder, std::move(baseline));
-    holder->version = 0;
-    if (!std::exchange(holder->is_dirty, true)) {
-        m_dirty.push_back(&*holder);
-    }
 }
 
 void state_tracker::mute(std::size_t number) {

@@ -7,14 +7,16 @@
 // whole. What a change means is for _transfer/modules/ to say.
 //
 // state_walk.cpp builds the graph, state_functions.cpp watches the functions that are left out of
-// it, state_tracker.cpp compares, state_paths.cpp finds paths, and state_report.cpp tells Python
-// what differs. Every call needs the GIL.
+// it, state_tracker.cpp compares, state_baseline.cpp takes in what later imports change,
+// state_paths.cpp finds paths, and state_report.cpp tells Python what differs. Every call needs the
+// GIL.
 #pragma once
 
 #include "python/address_map.hpp"
 #include "python/dict_watch.hpp"
 #include "python/state_graph.hpp"
 #include "python/state_policy.hpp"
+#include "python/type_changes.hpp"
 
 #include <deque>
 #include <map>
@@ -22,7 +24,7 @@
 
 namespace xspawn::python {
 
-class state_tracker final : private dict_listener {
+class state_tracker final : private dict_listener, private type_listener {
 public:
     // The packages whose containers are polled. Without a list, all are.
     using packages = std::optional<std::vector<std::string>>;
@@ -37,8 +39,6 @@ public:
 
     // Marks what has changed since the last look with `moment`.
     void look(const packages& polled, std::uint32_t moment);
-    // Does the same for the classes of objects, which `look` leaves out to save time.
-    void look_at_classes(const packages& polled, std::uint32_t moment);
     // Takes the new (name, module, is_local) as they are now, and takes what has changed since the
     // last look, in dicts that report and in the polled packages, as an import's doing. Returns the
     // (module, steps, how, key, is_new) of those changes.
@@ -105,6 +105,7 @@ private:
     static constexpr std::size_t lives_in_block = 4096;
 
     void on_dict_event(PyObject* dict, bool is_freed) noexcept override;
+    int on_type_change(PyObject* object, const std::function<int()>& assign) noexcept override;
 
     // state_walk.cpp
     void add_module(const py::str& name, PyObject* module, bool is_local);
@@ -123,7 +124,7 @@ private:
     void enter_fields(state_node& function);
     void enter_instance(state_node& node);
     void enter_weak_container(state_node& node);
-    void add_holder(state_node& node, access how, bool has_class = false);
+    void add_holder(state_node& node, access how);
 
     // state_functions.cpp
     void summarise(state_holder& holder, PyObject* value);
@@ -142,9 +143,12 @@ private:
     void compare(state_holder& holder, PyObject* container);
     void note_changes(state_holder& holder, const std::vector<held>& live, change_mark mark);
     departure& departure_of(state_holder& holder);
+    void mark_dirty(state_holder& holder);
+    change_mark next_mark() { return {m_moment, ++m_serial}; }
+
+    // state_baseline.cpp
     bool amend(state_holder& holder, const std::vector<held>& live, bool is_import);
     static void replace_baseline(state_holder& holder, std::vector<state_entry> baseline);
-    change_mark next_mark() { return {m_moment, ++m_serial}; }
 
     // state_paths.cpp
     py::object key_of(state_holder& holder, std::size_t position);
@@ -168,6 +172,7 @@ private:
     std::map<std::string, state_package, std::less<>> m_packages;
     address_map<state_node> m_nodes_by_address;
     address_map<state_holder> m_holders_by_dict;
+    std::unordered_map<const state_node*, state_holder*> m_holders_of_types;
     std::vector<state_holder*> m_dirty;
     std::vector<state_holder*> m_departed; // A holder's number is its position here.
     std::vector<state_package*> m_chosen;  // Those that this pass polls.

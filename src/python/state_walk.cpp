@@ -180,6 +180,10 @@ bool state_tracker::is_entered(const state_holder& parent, PyObject* value, int 
     if (is_atom(value) || PyModule_Check(value) || depth > deepest_wrapper) {
         return false;
     }
+    // A library may have this dict from `from sys import modules`. Its changes are imports.
+    if (value == PyImport_GetModuleDict()) {
+        return false;
+    }
     if (PyType_Check(value)) {
         auto* type = reinterpret_cast<PyTypeObject*>(value);
         return depth == 0 && PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) &&
@@ -253,12 +257,10 @@ identity state_tracker::record_value(state_holder& parent, const held& live) {
         parent.how == access::attribute &&
         (m_policy.is_bookkeeping(live.key) ||
          (parent.owner->is_weak_container && value == references_in(parent.owner->address)));
-    const bool is_class =
-        parent.has_class && value == reinterpret_cast<PyObject*>(Py_TYPE(parent.owner->address));
     // A worker's import of an installed module may not find the object, as a template's cannot.
     const bool is_unreachable = !parent.owner->module->is_local && m_foreign.contains(value) &&
                                 living_node(value) == nullptr;
-    if (is_own || is_class || is_unreachable) {
+    if (is_own || parent.is_of_type || is_unreachable) {
         return identity::of_value(value);
     }
     if (!is_entered(parent, value, 0)) {
@@ -315,6 +317,7 @@ void state_tracker::enter_instance(state_node& node) {
         size_of(object) > (module.is_local ? widest_local : widest_installed) ||
         module.entries > (module.is_local ? most_entries_local : most_entries_installed);
     if (is_too_large || m_policy.treat(type) == state_policy::treatment::opaque) {
+        node.is_opaque = true;
         module.package->opaque.push_back({&node, digest_of_memory(object)});
         return;
     }
@@ -332,11 +335,8 @@ void state_tracker::enter_instance(state_node& node) {
     if (type->tp_dictoffset != 0 || derives_from(type, "_thread._local")) {
         add_holder(node, access::attribute);
     }
-    // torch gives a layer another class when it makes its lazy weights, or parametrizes them. The
-    // objects of installed modules are too many to poll for that.
-    const bool has_class = module.is_local && !PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE);
-    if ((has_slots(type) || has_class) && !PyTuple_Check(object)) {
-        add_holder(node, access::slot, has_class);
+    if (has_slots(type) && !PyTuple_Check(object)) {
+        add_holder(node, access::slot);
     }
 }
 
@@ -351,11 +351,10 @@ void state_tracker::enter_weak_container(state_node& node) {
     }
 }
 
-void state_tracker::add_holder(state_node& node, access how, bool has_class) {
+void state_tracker::add_holder(state_node& node, access how) {
     auto& holder = m_holders.emplace_back();
     holder.owner = &node;
     holder.how = how;
-    holder.has_class = has_class;
     holder.is_by_thread =
         how == access::context ||
         (how == access::attribute && derives_from(Py_TYPE(node.address), "_thread._local"));
@@ -368,12 +367,10 @@ void state_tracker::add_holder(state_node& node, access how, bool has_class) {
     }
     const bool is_fixed =
         PyTuple_Check(container) || PyFrozenSet_Check(container) || is_wrapper(container);
-    if (has_class && !has_slots(Py_TYPE(container))) {
-        node.module->package->classes.push_back(&holder);
-    } else if (holder.has_dict() ? !dicts_report || PyODict_Check(container) : !is_fixed) {
+    if (holder.has_dict() ? !dicts_report || PyODict_Check(container) : !is_fixed) {
         node.module->package->polled.push_back(&holder);
     }
-    const std::size_t size = has_class ? 0 : size_of(container);
+    const std::size_t size = size_of(container);
     node.module->entries += size;
     node.module->package->entries += size;
     m_unentered.push_back({&holder, py::reinterpret_borrow<py::object>(container)});

@@ -24,11 +24,11 @@ constexpr std::string_view differs_between_ranks = ", which differs between rank
 namespace to_template {
 // First, to a template that is new or a clone. One that cannot fork gets further ones.
 constexpr message<void(template_order)> prepare{"prepare"};
-// With the socket of a second template, which can import more while this one goes on serving, or
-// become a worker. A gate for os::fork_orphan follows. One that cannot fork gets no gate, and moves
-// to that socket itself.
+// This comes with the socket of a second template, which can import more while this one goes on
+// serving, or become a worker. A gate for os::fork_orphan follows. A template that cannot fork gets
+// no gate, and moves to that socket itself.
 constexpr message<void()> branch{"branch"};
-// To such a branch, with the stdout and stderr of the worker that it is to become.
+// Such a branch gets this with the stdout and stderr of the worker that it is to become.
 constexpr message<void()> work{"work"};
 } // namespace to_template
 
@@ -37,7 +37,7 @@ namespace from_template {
 constexpr message<void(std::string module, std::string why_unsafe)> importing{"importing"};
 // When no order is waiting. It has done so many since it last said this.
 constexpr message<void(template_origin, int orders)> ready{"ready"};
-// The answer to `branch`. It is negative if the fork failed or was called off.
+// This answers `branch`. It is negative if the fork failed or was called off.
 constexpr message<void(int pid)> given{"given"};
 } // namespace from_template
 

@@ -28,8 +28,8 @@ public:
     phase poll();
     // The limit is for one that somebody has stopped, which must not hang its owner.
     phase await(std::chrono::milliseconds limit = std::chrono::minutes(5));
-    // Has it begin the fork that the next of the two calls below needs. Until that call, or
-    // `call_off_fork`, the template does nothing else.
+    // The template begins the fork that the next of the two calls below needs. Until that call, or
+    // `call_off_fork`, it does nothing else.
     void begin_fork();
     void call_off_fork();
     // Both give nothing if the template has gone. The new process is the caller's own child.

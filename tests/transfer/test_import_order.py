@@ -352,14 +352,50 @@ def later(): import growing.more
 MORE = "import growing\ngrowing.allow('more')\ngrowing.ADDED = growing.ADDED | {'more'}"
 
 
-@pytest.mark.parametrize("importing", ["growing.later()", "import growing.more"])
-def test_a_change_lasts_when_a_librarys_import_builds_on_it(start_kernel, tmp_path, importing):
+def start_with_library(start_kernel, tmp_path, **modules):
+    """Start a kernel for which a package `growing` with these modules is installed."""
     base = str(tmp_path / "base")
     folder = Path(sysconfig.get_path("purelib", f"{os.name}_user", {"userbase": base}), "growing")
     folder.mkdir(parents=True)
-    (folder / "__init__.py").write_text(GROWING)
-    (folder / "more.py").write_text(f"{MORE}\ngrowing.step(growing.step(0) % 2)")
-    kernel = start_kernel(env={"PYTHONUSERBASE": base, "PYTHONNOUSERSITE": ""})
+    for name, source in modules.items():
+        (folder / f"{name}.py").write_text(source)
+    return start_kernel(env={"PYTHONUSERBASE": base, "PYTHONNOUSERSITE": ""})
+
+
+def test_a_change_follows_inside_what_an_import_has_added_to_a_librarys_list(
+    start_kernel, tmp_path
+):
+    kernel = start_with_library(
+        start_kernel,
+        tmp_path,
+        __init__="class Step:\n    size = 1\nSTEPS, KINDS = [Step()], set()",
+        more="import growing\ngrowing.STEPS.append(growing.Step()), growing.KINDS.add(growing.Step())",
+    )
+    kernel.run("import growing\nimport growing.more\npool = mp.Pool(1)")
+    kernel.run("look = lambda: [each.size for each in (*growing.STEPS, *growing.KINDS)]")
+    for size in (2, 3):
+        out = kernel.run(f"""
+            growing.STEPS[1].size = next(iter(growing.KINDS)).size = {size}
+            found = pool.apply(look), in_worker(look)
+        """)
+        assert (kernel.value("found"), out.without_hints) == (([1, size, size],) * 2, "")
+
+
+def test_a_library_that_names_sys_modules_does_not_send_it(start_kernel, tmp_path):
+    kernel = start_with_library(start_kernel, tmp_path, __init__="from sys import modules")
+    out = kernel.run("""
+        import growing, types
+        sys.modules["growing.made"] = types.ModuleType("growing.made")
+        assert in_worker(lambda: growing.modules is sys.modules)
+        print(xspawn.explain(lambda: growing))
+    """)
+    assert "growing.modules" not in out.text and "xspawn:" not in out.text
+
+
+@pytest.mark.parametrize("importing", ["growing.later()", "import growing.more"])
+def test_a_change_lasts_when_a_librarys_import_builds_on_it(start_kernel, tmp_path, importing):
+    more = f"{MORE}\ngrowing.step(growing.step(0) % 2)"
+    kernel = start_with_library(start_kernel, tmp_path, __init__=GROWING, more=more)
     kernel.run("import growing\ngrowing.allow('cell'), growing.ADDED.add('cell'), growing.step(5)")
     kernel.run(importing)
     found = kernel.value("in_worker(lambda: (growing.KNOWN, growing.ADDED, growing.step(0)))")

@@ -101,6 +101,12 @@ ACTIVE, DICE, DEFAULTS = set(ALL), {Item(random.Random())}, weakref.WeakSet([Ite
 PAIRED, SLOTTED = {(Item(1), "a"): None, "b": None}, {Slotted([1]): None, (0, Slotted(1)): None}
 KEYED, ARRAYS = {Item(1): None}, {Item(array.array('i', [1]))}
 NOTES, NAMED, ALIVE = weakref.WeakKeyDictionary({Item: []}), weakref.WeakValueDictionary(), weakref.WeakSet()
+
+class Special(Item): pass
+class SpecialSlotted(Slotted): __slots__ = ()
+class Derived(Item): pass
+class Mixin: pass
+CHANGELINGS = {"plain": Item(1), "slotted": Slotted(1), "member": {Item(1)}}
 """
 # The tracker treats the functions of a package with so many entries in another way.
 PADDING = "".join(f"_{n} = {n}\n" for n in range(21_000))
@@ -194,6 +200,19 @@ CASES = {
         "[each.__closure__[0].cell_contents for each in "
         "(lib.Service.count, lib.Service.count_in_class, lib.stacked, lib.stacked.__wrapped__)]",
         ["lib.Service().count()", "lib.Service.count_in_class()", "lib.stacked.__wrapped__()"],
+    ),
+    "an object's class": (
+        "[type(each) for each in (*lib.CHANGELINGS.values(), *lib.CHANGELINGS['member'])]",
+        [
+            "lib.CHANGELINGS['plain'].__class__ = lib.Special",
+            "lib.CHANGELINGS['slotted'].__class__ = lib.SpecialSlotted",
+            "next(iter(lib.CHANGELINGS['member'])).__class__ = lib.Special",
+            "lib.CHANGELINGS['plain'].__class__ = lib.Item",
+        ],
+    ),
+    "a class's bases": (
+        "lib.Derived.__mro__",
+        ["lib.Derived.__bases__ = lib.Mixin, lib.Item", "lib.Derived.__bases__ = (lib.Item,)"],
     ),
     "a list in a decorator": ("lib.remember()", ["lib.remember(1)", "lib.remember(2)"]),
     "a function in a decorator": ("lib.back_end()", ["lib.back_end(lambda: 'second')"]),

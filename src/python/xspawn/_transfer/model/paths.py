@@ -166,6 +166,8 @@ def write(obj: Any, how: str, key: Any, value: object) -> None:
                 object.__delattr__(obj, name)
         elif how == "property":
             setattr(obj, name, value)
+        elif issubclass(type(obj), type):
+            type.__setattr__(obj, name, value)
         else:
             object.__setattr__(obj, name, value)
 

@@ -188,6 +188,10 @@ class Tracking:
                     self.local_packages.append(paths.package_of(name))
         return batch
 
+    def _effect_of(self, which: loading.Import) -> Effect:
+        """Return an import's entry in `effects`, which this adds if there is none."""
+        return self.effects.setdefault(which.name, Effect(which.began))
+
     def _note_effects(self, importer: loading.Import, polled: list[str] | None) -> None:
         """Absorb the changes that an import has made, and record those that workers must repeat."""
         is_nested = bool(loading.under_way())
@@ -210,7 +214,7 @@ class Tracking:
             if is_nested and len(steps) == 1 and not importer.is_local and is_new:
                 continue
             if self._is_wanted or importer.is_local:
-                self.effects.setdefault(importer.name, Effect(importer.began)).packages.add(package)
+                self._effect_of(importer).packages.add(package)
             else:
                 self._has_effect = True
                 if package == importer.package:
@@ -264,14 +268,14 @@ class Tracking:
             polled = [*polled, *self.local_packages]  # The import may have brought in more of them.
         self._note_effects(which, polled)
         if outlines.record_effects(which.name):
-            self.effects.setdefault(which.name, Effect(which.began)).packages.add(which.package)
+            self._effect_of(which).packages.add(which.package)
         self.put_by_hand.pop(which.name, None)
         if which.name not in sys.modules:
             self.effects.pop(which.name, None)  # The import has failed.
         elif is_outermost and self._is_reload:
             self.note_reload(which.name)
         elif is_outermost and self._importers and self._leaves_a_trace(which):
-            self.effects.setdefault(which.name, Effect(which.began)).importers |= self._importers
+            self._effect_of(which).importers |= self._importers
         if is_outermost and (self._is_wanted or which.is_local):
             self.epochs.end_import(self._recorded)
         if is_outermost:

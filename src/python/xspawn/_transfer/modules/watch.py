@@ -87,7 +87,6 @@ class Watch:
         """Compare everything."""
         if self.tracking.is_calm():
             self._before_import(None)
-            self._tracker.look_at_classes(None, self._vague_moment)
 
     def end_cell(self) -> None:
         """Look for the cell's changes, and release the ledger's values.
@@ -178,7 +177,6 @@ class Watch:
         self.due = self._packages_of[key]
         if self.due and self.tracking.is_calm():
             self._poll(self.due)
-            self._tracker.look_at_classes(self.due, self._vague_moment)
         self.ledger.update(self.due)
 
 
