@@ -29,11 +29,19 @@ private:
 // Whether the page with this address is part of the process's memory.
 bool is_mapped(std::uintptr_t address);
 
+// Whether malloc's heap has a block in use at this address. It is false where that cannot be told.
+bool is_heap_block(std::uintptr_t address);
+
 // Whether a number is the address of a word in this process's heap or in one of its mappings.
 inline bool is_address(long long number) {
-    // The system is not asked about lower numbers, which are nearly all data.
-    constexpr long long lowest = 1LL << 46;
-    return number >= lowest && number % sizeof(void*) == 0 && is_mapped(number);
+    constexpr long long lowest_mapping = 1LL << 46;
+    if (number >= lowest_mapping) {
+        return number % sizeof(void*) == 0 && is_mapped(number);
+    }
+    // Lower numbers are nearly all data. But a program that is not position-independent, such as
+    // Debian's Python, has its heap among them. A round number is taken for a size even there.
+    const bool is_round = number % 1000 == 0 || number % 4096 == 0;
+    return number > 0 && !is_round && is_heap_block(number);
 }
 
 } // namespace xspawn::os

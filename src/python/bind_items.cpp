@@ -130,7 +130,7 @@ struct item_runner {
     py::bytes run(tray& into, const py::bytes& chunk, const workers::status_page& status) {
         std::string payload;
         for (const auto& each : split_records(chunk)) {
-            if (!into.begin_item()) {
+            if (is_retiring || !into.begin_item()) {
                 break;
             }
             const std::int64_t questions = status.questions();
@@ -169,6 +169,7 @@ struct item_runner {
     // These are for the item that is running.
     std::int64_t index = -1;
     py::object item = py::none();
+    bool is_retiring = false; // Once this is set, no further item begins.
 };
 
 // As `results.extend(map(function, items))`, or starmap, for a chunk of a library's own map. The
@@ -252,6 +253,7 @@ void bind_packing(py::module_& module) {
     py::class_<item_runner>(module, "ItemRunner")
         .def(py::init<py::object, py::object, py::object, py::object>())
         .def("run", &item_runner::run)
+        .def_readwrite("is_retiring", &item_runner::is_retiring)
         .def_readonly("index", &item_runner::index)
         .def_readonly("item", &item_runner::item);
     module.def("map_into", map_into);

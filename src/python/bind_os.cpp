@@ -43,6 +43,7 @@ void bind_os(py::module_& module) {
     module.def("file_behind", [](int fd) { return to_text(os::file_behind(os::own_pid(), fd)); });
     module.def("signal_name", os::signal_name);
     module.def("cuda_initialised", os::cuda_initialised);
+    module.def("count_cuda_devices", os::count_cuda_devices);
     module.def("is_pinned", os::is_pinned);
     module.def("confine", os::confine);
     module.def("buffer_c_lines", os::buffer_c_lines);

@@ -15,10 +15,11 @@ namespace {
 using namespace std::chrono_literals;
 
 // ZeroMQ's threads serve sockets that refuse to work in a fork. jemalloc and numexpr start theirs
-// again there.
+// again there. NVIDIA's driver counts by its open devices and its state, since the one thread that
+// NVML starts does not keep a fork from using the GPU.
 bool is_looked_after(const std::string& name) {
     return name == own_thread_name || name.starts_with("ZMQbg") || name == "jemalloc_bg_thd" ||
-           name == "numexpr";
+           name == "numexpr" || name.starts_with("cuda0");
 }
 
 } // namespace

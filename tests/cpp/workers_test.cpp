@@ -1,5 +1,6 @@
 // These use real processes and signals.
 
+#include "os/mapping.hpp"
 #include "os/packet.hpp"
 #include "support.hpp"
 #include "workers/freshness.hpp"
@@ -125,6 +126,17 @@ TEST_F(freshness, allows_only_changes_that_no_import_has_read) {
     os::write_file(folder() / "numpy.py", "");
     EXPECT_THAT(shadowing(made, wanted), HasSubstr("numpy"));
 }
+
+#if defined(__linux__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+TEST(heap, tells_a_block_from_other_numbers) {
+    const std::vector<char> block(5000);
+    const auto address = reinterpret_cast<std::uintptr_t>(block.data());
+    EXPECT_TRUE(os::is_heap_block(address));
+    for (const std::uintptr_t other : {address + 8, address + 64, 16UL, 1UL << 33, ~15UL}) {
+        EXPECT_FALSE(os::is_heap_block(other)) << other;
+    }
+}
+#endif
 
 } // namespace
 } // namespace xspawn::workers

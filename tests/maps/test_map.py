@@ -210,6 +210,26 @@ def test_a_failing_initializer_ends_the_map_and_devices_are_shared_out(start_ker
 
 
 @with_both_kinds
+def test_a_worker_that_has_lost_its_gpu_takes_no_further_item(notebook):
+    """tests/cases/gpu has this with a real device-side assert."""
+    out = notebook.run("""
+        def refuse():
+            raise RuntimeError("CUDA error")
+        def use_gpu(n):
+            from xspawn._workers import gpus
+            if n % 100 == 50:
+                gpus.wait = refuse
+            gpus.wait()
+            return n
+        try:
+            xspawn.map(use_gpu, range(1000), workers=2)
+        except RuntimeError:
+            failed, count = sorted(xspawn.last().errors), len(xspawn.last().results)
+    """)
+    assert notebook.value("failed, count") == ([*range(50, 1000, 100)], 990)
+    assert "CUDA error" not in out.text
+
+
 def test_threads_are_limited_to_fit(notebook):
     notebook.run("""
         import numpy, threadpoolctl

@@ -20,8 +20,13 @@ A line before the first cell can say where a case runs:
     # needs: ./dev libraries    only in that suite's environment
     # needs: no start method    never with spawn chosen for it
     # needs: spawn              never without
+    # needs: the package NAME   only where that is installed
+
+The cases in the folder gpu run only in the GPU bundle, which sets REAL_GPU.
 """
 
+import importlib.util
+import os
 import re
 import time
 
@@ -32,7 +37,11 @@ from harness import TESTS
 pytestmark = [pytest.mark.chooses_workers, pytest.mark.progress]
 
 FOLDER = TESTS / "cases"
-CASES = sorted(FOLDER.rglob("*.case"))
+CASES = [
+    path
+    for path in sorted(FOLDER.rglob("*.case"))
+    if path.parent.name != "gpu" or os.environ.get("REAL_GPU")
+]
 
 # Keeps how each of the kernel's own workers started.
 NOTE_STARTS = """
@@ -98,7 +107,7 @@ def check_starts(kernel, start, why_cold_allowed, why_clean_allowed):
 def starts_for(path):
     """With "default" and "extension" no method is chosen. With the others, spawn is."""
     folder, text = path.parent.name, path.read_text(encoding="utf-8")
-    if folder in ("default", "no_workers", "export") or "# needs: no start method" in text:
+    if folder in ("default", "no_workers", "export", "gpu") or "# needs: no start method" in text:
         return ["default", "extension"]
     with_spawn = ["warm", "cold", "spawn-extension"]
     if folder == "clean" or "# needs: spawn" in text:
@@ -152,8 +161,11 @@ def marks_for(path, start, run_id):
         marks.append(pytest.mark.slow)
     if start in ("extension", "spawn-extension"):
         marks.append(pytest.mark.extension)
-    if start == "cold" and path.parent.name in GPU_FOLDERS:
+    if path.parent.name == "gpu" or (start == "cold" and path.parent.name in GPU_FOLDERS):
         marks.append(pytest.mark.gpu)
+    for package in re.findall(r"# needs: the package (\w+)", path.read_text(encoding="utf-8")):
+        is_missing = not importlib.util.find_spec(package)
+        marks.append(pytest.mark.skipif(is_missing, reason=f"it needs {package}"))
     if "%autoreload" in path.read_text(encoding="utf-8"):
         marks.append(pytest.mark.autoreload)
     if run_id in CROSS_SECTION:

@@ -72,7 +72,7 @@ def ranks(tmp_path_factory):
     [
         "nn.parallel.DistributedDataParallel(model)",
         "torch.compile(nn.parallel.DistributedDataParallel(model), backend='eager')",
-        "fully_shard([model.up, model.down]) and fully_shard(model)",
+        "fully_shard([model.up, model.down], mesh=line) and fully_shard(model, mesh=line)",
         "fully_shard(model, mesh=grid)",
         "parallelize_module(model, line, PLAN)",
         "fully_shard(parallelize_module(model, grid['tp'], PLAN), mesh=grid['dp'])",
@@ -98,7 +98,7 @@ def test_a_module_keeps_its_own_hooks_and_its_full_precision(ranks):
         model.group = dist.group.WORLD
         model.register_forward_hook(lambda module, args, output: output + 1)
         model.norm.forward = torch.compile(model.norm.forward, backend="eager")
-        fully_shard(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16), reshard_after_forward=False)
+        fully_shard(model, mesh=line, mp_policy=MixedPrecisionPolicy(torch.bfloat16), reshard_after_forward=False)
         register_fsdp_forward_method(model, "generate")
         model.generate(x)
         assert model.up.weight.dtype == torch.bfloat16
@@ -135,7 +135,7 @@ def test_what_was_added_to_a_wrapper_or_a_layer_comes_back(ranks):
         noted, hooked = (nn.parallel.DistributedDataParallel(normed()) for _ in range(2))
         noted.best = 0.9
         hooked.register_forward_hook(lambda module, args, output: output + 1)
-        fully_shard(sharded.up), fully_shard(sharded)
+        fully_shard(sharded.up, mesh=line), fully_shard(sharded, mesh=line)
     """)
     ranks.run("""
         tempered_back, noted_back, hooked_back, sharded_back = xspawn.ranks["tempered, noted, hooked, sharded"][1]

@@ -9,6 +9,6 @@ cp "$wheel_state"/house3.12/*.whl dist/xspawn-*-cp312-*.whl "$bundle/wheels"
 cp packaging/gpu_bundle.sh "$bundle/run.sh"
 cp --parents tests/{harness,conftest}.py tests/product/{__init__,test_cases}.py \
     tests/ranks/{__init__,test_launch,test_sharded}.py tests/suites/cuda.py "$bundle"
-cp -r tests/cases/{ranks,sharded,training} "$bundle/tests/cases"
+cp -r tests/cases/{gpu,ranks,sharded,training} "$bundle/tests/cases"
 cp -r tests/bench "$bundle/tests"
 du -sh "$bundle"

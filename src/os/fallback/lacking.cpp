@@ -2,6 +2,7 @@
 
 #include "os/files.hpp"
 #include "os/folder.hpp"
+#include "os/mapping.hpp"
 #include "os/process.hpp"
 #include "os/survey.hpp"
 #include "os/write_watch.hpp"
@@ -26,6 +27,10 @@ adoption::adoption() = default;
 
 adoption::~adoption() {
     static_cast<void>(m_is_counted);
+}
+
+bool is_heap_block(std::uintptr_t /*address*/) {
+    return false;
 }
 
 std::vector<int> own_threads() {

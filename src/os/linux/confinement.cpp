@@ -44,10 +44,15 @@ void confine_files() {
     const std::uint64_t rights = version >= 3 ? writing | truncating : writing;
     const descriptor rules(
         static_cast<int>(::syscall(create_ruleset_call, &rights, sizeof rights, 0)));
+    const auto allow = [&](const char* path) {
+        const descriptor folder(::open(path, O_PATH | O_CLOEXEC));
+        const path_rule rule{rights, folder.get()};
+        return ::syscall(add_rule_call, rules.get(), beneath_path, &rule, 0) == 0;
+    };
+    // NVIDIA's driver names its threads through their files.
+    allow("/proc/self/task");
     // A GPU's driver, /dev/null, and the semaphores and shared memory of runtimes are there.
-    const descriptor devices(::open("/dev", O_PATH | O_CLOEXEC));
-    const path_rule rule{rights, devices.get()};
-    if (::syscall(add_rule_call, rules.get(), beneath_path, &rule, 0) == 0) {
+    if (allow("/dev")) {
         ::syscall(restrict_self_call, rules.get(), 0);
     }
 }

@@ -99,6 +99,8 @@ _FOR_DEVICES = (
     "_new_composed_tensor",
     "TypedBytes",
     "_new_jax_array",
+    "_new_cupy_array",
+    "_new_numba_array",
     "_new_ddp_wrapper",
     "new_module",
 )

@@ -32,8 +32,8 @@ class Choice(NamedTuple):
 
     forks: bool
     why: str
-    # This is true if the only reason against a fork is a connection or a database that the fork
-    # would share.
+    # This is true if the only reason against a fork is something that the fork would share, such as
+    # a connection or a database.
     only_avoids_sharing: bool = False
 
 

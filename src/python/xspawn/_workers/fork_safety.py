@@ -19,8 +19,8 @@ class Hazard(NamedTuple):
     """A reason against a fork."""
 
     reason: str  # The text completes the sentence "a fork is not safe, since ...".
-    # This is true if a fork could hang or crash, and false if it would only share a connection or a
-    # database.
+    # This is true if a fork could hang or crash, and false if it would only share something, such
+    # as a connection or a database.
     is_fatal: bool = True
 
 
@@ -179,8 +179,13 @@ def _descriptor_hazard(descriptors: Iterable[_core.OpenDescriptor]) -> Hazard | 
     found = None
     for each in descriptors:
         if each.kind == "device":
-            return Hazard(f"the device {each.name} is open")
-        if each.kind == "connection" and not _is_safely_shared(each):
+            # NVML opens these without starting CUDA, as for `torch.cuda.device_count()`. A fork can
+            # still use the GPU then.
+            is_nvmls = each.name.startswith("/dev/nvidia") and not _core.cuda_initialised()
+            found = Hazard(f"the device {each.name} is open", is_fatal=not is_nvmls)
+            if found.is_fatal:
+                return found
+        elif each.kind == "connection" and not _is_safely_shared(each):
             found = Hazard(f"a connection to {each.name} is open", is_fatal=False)
         elif _is_database(each) and not _is_safely_shared(each):
             found = Hazard(f"the database {each.name} is open", is_fatal=False)

@@ -39,6 +39,15 @@ def wait() -> None:
             cuda.synchronize(index)
 
 
+def has_lost_context() -> bool:
+    """Tell whether an error such as a device-side assert has left CUDA unusable in this process."""
+    try:
+        wait()
+    except RuntimeError:
+        return True
+    return False
+
+
 def tell_memory() -> None:
     """Report reserved GPU memory to the relay, which names the holders when a process runs out."""
     if roles.current.opened_workspace and (cuda := _cuda()):

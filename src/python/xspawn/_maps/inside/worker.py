@@ -158,6 +158,8 @@ class _Loop:
             error = WorkerLost(f"the item called sys.exit({error.code!r})")
         payload = item_results.dump_failure(error, location, item, report, self._namer)
         self._keep_classes()
+        # Every later item would fail here too, so a new worker takes them.
+        self._runner.is_retiring = gpus.has_lost_context()
         return payload
 
     def _report(self, error: BaseException, heading: str) -> str:
@@ -197,7 +199,7 @@ class _Loop:
         if self._witness:
             self._witness.begin_draws()
         self._status.rest()
-        while not self._status.is_winding_down:
+        while not (self._status.is_winding_down or self._runner.is_retiring):
             if not (task := _core.receive_task(chunks, self._status)):
                 break
             slot, serial, self._attempt, chunk = task
@@ -205,6 +207,8 @@ class _Loop:
             self._status.rest()
         for generator in (generators.NUMPY, generators.TORCH):
             generator.warn_if_drawn(self._order.run_id)
+        if self._runner.is_retiring:
+            sys.exit(0)  # A worker that returns waits for its GPUs, and would fail once more.
 
 
 def _location_of(error: BaseException) -> str:

@@ -49,6 +49,8 @@ def generator_states() -> dict[str, object]:
         states["numpy"] = name, key.tobytes(), *rest
     if torch := sys.modules.get("torch"):
         states["torch"] = torch.get_rng_state().tolist()
+        if torch.cuda.is_initialized():
+            states["torch.cuda"] = torch.cuda.get_rng_state().tolist()
     return states
 
 
@@ -129,8 +131,8 @@ class Guard:
     def _is_seeded(self, generator: str) -> bool:
         if generator == "numpy":  # Seeding drops the generator's first seed sequence.
             return sys.modules["numpy"].random.get_bit_generator().seed_seq is None
-        if generator == "torch":  # Without a seed, torch chooses one of 64 bits.
-            return bool(sys.modules["torch"].initial_seed() < 2**32)
+        if generator in ("torch", "torch.cuda"):  # Without a seed, torch chooses a longer one.
+            return bool(sys.modules[generator].initial_seed() < 2**32)
         return self._is_random_seeded
 
     def begin(self) -> None:

@@ -31,6 +31,7 @@ _STATES = {
     "random": ("getstate", "setstate"),
     "numpy": ("random.get_state", "random.set_state"),
     "torch": ("get_rng_state", "set_rng_state"),
+    "torch.cuda": ("cuda.get_rng_state", "cuda.set_rng_state"),
 }
 # torchrun sets these, and without it the script's main function does.
 _OF_LAUNCHERS = [
@@ -295,14 +296,16 @@ class Script:
     def _state_of(self, generator: str) -> Piece:
         """Return the statement that restores a global generator's present state from a file."""
         getter, setter = _STATES[generator]
-        state = operator.attrgetter(getter)(sys.modules[generator])()
-        loading = self._saved.add(f"{generator}_random_state", values.save(state, {}, {}))
+        package = generator.partition(".")[0]
+        state = operator.attrgetter(getter)(sys.modules[package])()
+        name = f"{generator.replace('.', '_')}_random_state"
+        loading = self._saved.add(name, values.save(state, {}, {}))
         self.notes.append(
             f"{generator}'s random numbers go on from the notebook's, by a saved state."
         )
-        self.packages.add(generator)
+        self.packages.add(package)
         text = "# Random numbers go on from where the notebook was.\n"
-        text += f"{self._header.name_of(generator)}.{setter}({loading})"
+        text += f"{self._header.name_of(package)}.{setter}({loading})"
         return Piece(text, 0, 0)
 
     def _variable_lines(self) -> tuple[list[str], list[str]]:

@@ -39,6 +39,7 @@ class Request:
     # The script's last `calls` statements start the work, so the check does not run them.
     calls: int
     hash_seed: str | None  # The notebook's PYTHONHASHSEED, for code that copies the environment.
+    uses_cuda: bool
 
 
 @dataclass
@@ -110,6 +111,8 @@ def _check_script(request: Request, events: IO[bytes]) -> None:
             features = importlib.import_module("__future__")
             flags |= sum({getattr(features, each.name).compiler_flag for each in node.names})
         if node.lineno >= request.first_own_line and not is_confined:
+            if request.uses_cuda:  # The driver cannot start once the process is confined.
+                _core.count_cuda_devices()
             _core.confine()
             is_confined = True
         tell(node.lineno)

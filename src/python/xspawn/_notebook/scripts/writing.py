@@ -12,6 +12,7 @@ from pathlib import Path
 
 from IPython.display import display
 
+from xspawn import _core
 from xspawn._base import secrets as secret_forms
 from xspawn._errors import NotExported
 from xspawn._notebook import history
@@ -160,6 +161,9 @@ class _Export:
         settings = surroundings.Settings(plan, self._changes.cells)
         generators = surroundings.generators_that_go_on(plan, self._name)
         surroundings.add_seeds(plan, generators)
+        # The calls that seed torch's generator seed CUDA's too.
+        if "torch" in generators and sys.modules["torch"].cuda.is_initialized():
+            generators.append("torch.cuda")
         return plan, settings, generators
 
     def _check(self, plan: ScriptPlan, script: Script, draft: Path) -> checking.Outcome:
@@ -200,6 +204,7 @@ class _Export:
             first_own_line=script.first_own_line(),
             calls=script.calls,
             hash_seed=os.environ.get("PYTHONHASHSEED"),
+            uses_cuda=_core.cuda_initialised(),
         )
         variables = {k: v for each in plan.literals.values() for k, v in each.variables.items()}
         return checking.run(request, variables, limit_at)

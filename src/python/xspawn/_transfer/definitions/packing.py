@@ -27,6 +27,7 @@ from xspawn._transfer.values import (
     compiled,
     constants,
     device_tensors,
+    gpu_libraries,
     handles,
     jax_arrays,
     left_out,
@@ -46,6 +47,7 @@ from xspawn._transfer.values import (
 _LIBRARY_VALUES = (
     arrays,
     compiled,
+    gpu_libraries,
     handles,
     jax_arrays,
     lossy,

@@ -36,6 +36,7 @@ COMPILERS = (
     *("torch._guards", "torch._higher_order_ops", "torch._inductor", "torch._jit_internal"),
     *("torch._library", "torch._logging", "torch._native", "torch._prims", "torch._refs"),
     *("torch._sources", "torch._subclasses", "torch.fx.experimental", "torch.jit"),
+    "triton",
 )
 # These parts of the compilers hold the user's settings and registrations, and are tracked like any
 # other module.
@@ -43,7 +44,7 @@ PARTS_OF_COMPILERS = (
     *("numba.core.config", "numba.core.datamodel", "numba.core.imputils", "numba.core.pythonapi"),
     *("numba.core.typing.templates", "numba.core.typing.typeof"),
     *("torch._dynamo.backends.registry", "torch._dynamo.config", "torch._functorch.config"),
-    *("torch._inductor.config", "torch.fx.experimental._config"),
+    *("torch._inductor.config", "torch.fx.experimental._config", "triton.knobs"),
 )
 
 # The objects of these modules exist to be shared between processes. One that a local module makes

@@ -38,17 +38,19 @@ def _private_device() -> object:
     return client.devices()[0]
 
 
-def _before_back_end(jax: types.ModuleType, values: Any, is_weak: bool) -> object:
-    """Make an array on the private client, or return None if the back end may be used now."""
-    source = jax._src
-    if source.xla_bridge.backends_are_initialized() or source.distributed.global_state.client:
-        return None
-    device = _private_device()
+def _put(jax: types.ModuleType, values: Any, is_weak: bool, device: object) -> object:
+    """Make an array on a device, without committing it to that device."""
     values = values.astype(jax.dtypes.canonicalize_dtype(values.dtype), copy=False)
     look = jax.core.ShapedArray(values.shape, values.dtype, weak_type=is_weak)
     place = jax.sharding.SingleDeviceSharding(device)
-    put = source.interpreters.pxla.batched_device_put
+    put = jax._src.interpreters.pxla.batched_device_put
     return put(look, place, [values], [device], committed=False)
+
+
+def _may_use_back_end(jax: types.ModuleType) -> bool:
+    source = jax._src
+    is_started = source.xla_bridge.backends_are_initialized()
+    return bool(is_started or source.distributed.global_state.client)
 
 
 @stored
@@ -57,11 +59,11 @@ def _new_jax_array(values: object, is_weak: bool) -> object:
     if arrival.may_join_others():
         # Another version of JAX may lack these parts, and then it starts its back end.
         with contextlib.suppress(AttributeError, TypeError):
-            if (array := _before_back_end(jax, values, is_weak)) is not None:
-                return array
+            if not _may_use_back_end(jax):
+                return _put(jax, values, is_weak, _private_device())
     array = jax.device_put(values)
-    array.aval = array.aval.update(weak_type=is_weak)
-    return array
+    # No public function of JAX's gives an array a weak type.
+    return _put(jax, values, is_weak, array.device) if is_weak else array
 
 
 def _reduce(array: Any) -> reducers.Reduced:

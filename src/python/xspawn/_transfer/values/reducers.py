@@ -241,7 +241,7 @@ def _reduce_thread_local(local: _thread._local) -> Reduced:
     return with_attributes(_thread._local.__new__, (type(local),), dict(vars(local)))
 
 
-def _refuse(obj: object) -> Reduced:
+def refuse(obj: object) -> Reduced:
     raise TypeError("it belongs to the process that made it")
 
 
@@ -289,7 +289,7 @@ _BY_CLASS: dict[str, Reducer] = {
             "subprocess.Popen",
             "threading.Thread",
         ),
-        _refuse,
+        refuse,
     ),
 }
 

@@ -125,7 +125,6 @@ def guard(run: Callable[[], object]) -> None:
     try:
         heed_breakpoints()
         run()
-        gpus.wait()
     except SystemExit as leaving:
         # torch's spawn catches the exception of its function, to exit in its own way.
         caught = leaving.__context__
@@ -163,6 +162,7 @@ def guard_run(process: "Process", watched: list[Watched] | None) -> None:
             changes.watch(watched)
             changes.note_call(getattr(process, "_args", ()), getattr(process, "_kwargs", {}))
         run()
+        gpus.wait()
 
     process.run = lambda: guard(set_up_and_run)
 
