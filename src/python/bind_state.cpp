@@ -63,8 +63,10 @@ void bind_state(py::module_& module) {
     py::class_<state_tracker>(module, "StateTracker")
         .def(py::init<py::object>())
         .def("close", &state_tracker::close)
-        .def("look", &state_tracker::look)
-        .def("absorb", &state_tracker::absorb)
+        .def("look", &state_tracker::look, py::arg("packages"), py::arg("moment"),
+             py::arg("polls_collections") = false)
+        .def("absorb", &state_tracker::absorb, py::arg("modules"), py::arg("packages"),
+             py::arg("polls_collections") = false)
         .def("set_foreign", &state_tracker::set_foreign)
         .def("changes_since", &state_tracker::changes_since)
         .def_property_readonly("serial", &state_tracker::serial)

@@ -7,9 +7,11 @@ namespace {
 
 dict_listener* current_listener = nullptr;
 
-int tell_listener(PyDict_WatchEvent event, PyObject* dict, PyObject* /*key*/, PyObject* /*value*/) {
+int tell_listener(PyDict_WatchEvent event, PyObject* dict, PyObject* key, PyObject* /*value*/) {
     if (current_listener != nullptr) {
-        current_listener->on_dict_event(dict, event == PyDict_EVENT_DEALLOCATED);
+        const bool loses_value = event == PyDict_EVENT_MODIFIED || event == PyDict_EVENT_DELETED;
+        current_listener->on_dict_event(dict, loses_value ? key : nullptr,
+                                        event == PyDict_EVENT_DEALLOCATED);
     }
     return 0;
 }

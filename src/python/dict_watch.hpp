@@ -13,8 +13,8 @@ constexpr bool dicts_report = PY_VERSION_HEX >= 0x030C0000;
 class dict_listener {
 public:
     // This is called before the change, from inside the dict's own code. It must not throw, and
-    // must not call Python.
-    virtual void on_dict_event(PyObject* dict, bool is_freed) noexcept = 0;
+    // must not call Python. `key` is null unless the change replaces or removes that key's value.
+    virtual void on_dict_event(PyObject* dict, PyObject* key, bool is_freed) noexcept = 0;
 
 protected:
     ~dict_listener() = default;

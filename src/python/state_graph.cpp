@@ -52,7 +52,7 @@ bool state_node::was_freed() const {
 }
 
 bool state_node::is(PyObject* object) const {
-    if (object != address) {
+    if (object != address || may_be_freed) {
         return false;
     }
     return weak ? !was_freed() : digest == digest_of(object);

@@ -70,6 +70,9 @@ struct state_node {
     bool is_dict = false;
     bool is_foreign = false; // The notebook has made it, and its module has only found it.
     bool is_opaque = false;
+    // It is a native object with no weak reference, and has fields that the tracker cannot see.
+    bool is_hollow = false;
+    bool may_be_freed = false; // It is hollow, and has left its only place.
     bool is_weak_container = false;
     bool has_changed = false; // Its content has differed from its import's.
     bool has_fields = false;  // It is a function whose defaults and closure have been entered.
@@ -78,6 +81,9 @@ struct state_node {
     // cannot be told from it but by content.
     bool is(PyObject* object) const;
     bool was_freed() const;
+    // A new object often gets the address of the one that it replaces. A hollow one could not be
+    // told from it, so no object counts as this one once it has been displaced.
+    void note_displacement() { may_be_freed = may_be_freed || (is_hollow && parents.size() == 1); }
 };
 
 // What stood in one place of a container, in one word: a node, a plain value or a digest.
@@ -153,6 +159,7 @@ struct state_holder {
     bool was_freed = false;    // Its dict has been freed at least once.
     bool is_by_thread = false; // Each thread sees other content.
     bool is_of_type = false;   // Its slots are `__class__` and, for a class, `__bases__`.
+    bool has_hollow_values = false;
     bool has_summaries = false;
     bool had_container = true;        // Whether it was alive when its summaries were last polled.
     bool has_stale_summaries = false; // It has changed since its summaries were last polled.

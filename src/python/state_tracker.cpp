@@ -77,6 +77,7 @@ state_tracker::pass::~pass() {
     m_tracker.m_inert.clear();
     m_tracker.m_chosen.clear();
     m_tracker.m_policy.forget_classes();
+    m_tracker.m_polls_collections = false;
     m_tracker.m_is_busy = false;
 }
 
@@ -98,10 +99,15 @@ void state_tracker::close() {
     }
 }
 
-void state_tracker::on_dict_event(PyObject* dict, bool is_freed) noexcept {
+void state_tracker::on_dict_event(PyObject* dict, PyObject* key, bool is_freed) noexcept {
     state_holder* holder = m_holders_by_dict.find(dict);
     if (holder == nullptr) {
         return;
+    }
+    if (holder->has_hollow_values && key != nullptr && PyUnicode_CheckExact(key)) {
+        if (state_node* node = m_nodes_by_address.find(PyDict_GetItem(dict, key))) {
+            node->note_displacement();
+        }
     }
     if (is_freed) {
         holder->dict = nullptr;
@@ -284,7 +290,9 @@ void state_tracker::compare(state_holder& holder, PyObject* container) {
     // A container that was not polled before the import may hold a cell's change.
     state_package& package = *holder.owner->module->package;
     const bool reports = holder.dict != nullptr || holder.is_of_type;
-    const bool is_import = m_is_import && (reports || package.polled_in == m_pass);
+    const bool is_polled =
+        package.polled_in == m_pass || (m_polls_collections && holder.how == access::members);
+    const bool is_import = m_is_import && (reports || is_polled);
     if (!is_overgrown && !was_overgrown && (is_import || holder.owner->is_root) &&
         amend(holder, live, is_import)) {
         return;
@@ -342,6 +350,12 @@ void state_tracker::note_changes(state_holder& holder, const std::vector<held>& 
     }
     const auto lost_before =
         std::exchange(changed.lost, lost_nodes(holder.baseline, is_present, std::move(kept)));
+    for (const state_entry& entry : holder.baseline) {
+        state_node* node = entry.value.node();
+        if (holder.has_hollow_values && std::ranges::binary_search(changed.lost, node)) {
+            node->note_displacement();
+        }
+    }
     m_displacements += changed.lost != lost_before ? 1 : 0;
     if (survivors < changed.seen.size() && mark.serial != 0) {
         changed.latest_removal = mark;
@@ -351,7 +365,8 @@ void state_tracker::note_changes(state_holder& holder, const std::vector<held>& 
     changed.latest = mark.serial != 0 ? mark : changed.latest;
 }
 
-void state_tracker::choose_polled(const packages& polled) {
+void state_tracker::choose_polled(const packages& polled, bool polls_collections) {
+    m_polls_collections = polls_collections;
     if (!polled) {
         for (auto& [name, package] : m_packages) {
             package.polled_in = m_pass;
@@ -379,15 +394,19 @@ void state_tracker::compare_all() {
         }
         poll_summaries(*package);
     }
+    for (std::size_t at = 0; m_polls_collections && at < m_collections.size(); ++at) {
+        prefetch_after(m_collections, at);
+        refresh(*m_collections[at]);
+    }
 }
 
-void state_tracker::look(const packages& polled, std::uint32_t moment) {
+void state_tracker::look(const packages& polled, std::uint32_t moment, bool polls_collections) {
     if (m_is_busy || m_is_closed) {
         return;
     }
     const pass running(*this, false);
     m_moment = moment;
-    choose_polled(polled);
+    choose_polled(polled, polls_collections);
     compare_all();
 }
 

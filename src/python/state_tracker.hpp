@@ -37,12 +37,13 @@ public:
     // After this, no dict reports to the tracker, and it finds nothing.
     void close();
 
-    // Marks what has changed since the last look with `moment`.
-    void look(const packages& polled, std::uint32_t moment);
+    // Marks what has changed since the last look with `moment`. With `polls_collections`, the
+    // lists, sets and deques of all other packages are polled too.
+    void look(const packages& polled, std::uint32_t moment, bool polls_collections);
     // Takes the new (name, module, is_local) as they are now, and takes what has changed since the
     // last look, in dicts that report and in the polled packages, as an import's doing. Returns the
     // (module, steps, how, key, is_new) of those changes.
-    py::list absorb(const py::list& modules, const packages& polled);
+    py::list absorb(const py::list& modules, const packages& polled, bool polls_collections);
 
     // These objects were put into modules earlier. If `absorb` finds one before the next call, or
     // something that one holds, it tracks its changes but gives `path_of` no path to it.
@@ -104,7 +105,7 @@ private:
     class pass;
     static constexpr std::size_t lives_in_block = 4096;
 
-    void on_dict_event(PyObject* dict, bool is_freed) noexcept override;
+    void on_dict_event(PyObject* dict, PyObject* key, bool is_freed) noexcept override;
     int on_type_change(PyObject* object, const std::function<int()>& assign) noexcept override;
 
     // state_walk.cpp
@@ -134,7 +135,7 @@ private:
     void blank_out_changes(const state_holder& holder, std::vector<held>& live) const;
 
     // state_tracker.cpp
-    void choose_polled(const packages& polled);
+    void choose_polled(const packages& polled, bool polls_collections);
     void compare_all();
     state_node* living_node(PyObject* object);
     bool is_alive(state_node& node);
@@ -173,6 +174,7 @@ private:
     address_map<state_node> m_nodes_by_address;
     address_map<state_holder> m_holders_by_dict;
     std::unordered_map<const state_node*, state_holder*> m_holders_of_types;
+    std::vector<state_holder*> m_collections; // These are all lists, sets and deques.
     std::vector<state_holder*> m_dirty;
     std::vector<state_holder*> m_departed; // A holder's number is its position here.
     std::vector<state_package*> m_chosen;  // Those that this pass polls.
@@ -191,6 +193,7 @@ private:
     std::uint32_t m_displacements = 0;
     int m_depth = 0; // Of the recursion through parents.
     bool m_is_import = false;
+    bool m_polls_collections = false;
     bool m_is_busy = false;
     bool m_is_closed = false;
 };

@@ -55,6 +55,17 @@ bool has_slots(PyTypeObject* type) {
     return false;
 }
 
+// Whether an instance has more native fields than its slots account for.
+bool has_hidden_fields(const PyTypeObject* type) {
+    std::size_t seen = sizeof(PyObject) + (type->tp_dictoffset > 0 ? sizeof(PyObject*) : 0);
+    for (const PyTypeObject* base = type; base != nullptr; base = base->tp_base) {
+        for (auto* slot = base->tp_members; slot != nullptr && slot->name != nullptr; ++slot) {
+            seen += slot->type == T_OBJECT_EX || slot->type == T_OBJECT ? sizeof(PyObject*) : 0;
+        }
+    }
+    return std::cmp_greater(type->tp_basicsize, seen);
+}
+
 } // namespace
 
 void state_tracker::add_module(const py::str& name, PyObject* module, bool is_local) {
@@ -331,6 +342,9 @@ void state_tracker::enter_instance(state_node& node) {
         add_holder(node, access::members);
     } else if (is_lru_cache(object)) {
         add_holder(node, access::cached);
+    } else if (!node.weak && has_hidden_fields(type)) {
+        node.is_hollow = true;
+        node.parents[0]->has_hollow_values = true;
     }
     if (type->tp_dictoffset != 0 || derives_from(type, "_thread._local")) {
         add_holder(node, access::attribute);
@@ -369,6 +383,9 @@ void state_tracker::add_holder(state_node& node, access how) {
         PyTuple_Check(container) || PyFrozenSet_Check(container) || is_wrapper(container);
     if (holder.has_dict() ? !dicts_report || PyODict_Check(container) : !is_fixed) {
         node.module->package->polled.push_back(&holder);
+        if (how == access::members) {
+            m_collections.push_back(&holder);
+        }
     }
     const std::size_t size = size_of(container);
     node.module->entries += size;
@@ -424,13 +441,14 @@ void state_tracker::set_foreign(const py::list& objects) {
     }
 }
 
-py::list state_tracker::absorb(const py::list& modules, const packages& polled) {
+py::list state_tracker::absorb(const py::list& modules, const packages& polled,
+                               bool polls_collections) {
     py::list effects;
     if (m_is_busy || m_is_closed) {
         return effects;
     }
     const pass running(*this, true);
-    choose_polled(polled);
+    choose_polled(polled, polls_collections);
     std::vector<state_node*> roots;
     for (const auto& each : modules) {
         const auto [name, module, is_local] = each.cast<std::tuple<py::str, py::object, bool>>();

@@ -381,6 +381,36 @@ def test_a_change_follows_inside_what_an_import_has_added_to_a_librarys_list(
         assert (kernel.value("found"), out.without_hints) == (([1, size, size],) * 2, "")
 
 
+@pytest.mark.parametrize("is_local", [False, True])
+def test_what_a_plugins_import_adds_to_a_librarys_list_is_there_once(
+    start_kernel, tmp_path, is_local
+):
+    kernel = start_with_library(start_kernel, tmp_path, __init__="STEPS = [{'on': 0}]")
+    kernel.run("import growing, importlib\npool = mp.Pool(1)\nlook = lambda: growing.STEPS")
+    folder = kernel.folder if is_local else Path(kernel.value("growing.__path__[0]")).parent
+    (folder / "plugin.py").write_text("import growing\ngrowing.STEPS.append({'on': 1})")
+    for statement, expected in (
+        ("importlib.invalidate_caches()\nimport plugin", [0, 1]),
+        ("growing.STEPS[1]['on'] = 2", [0, 2]),
+        ("growing.STEPS.append({'on': 3})", [0, 2, 3]),
+        ("growing.STEPS.clear()", []),
+    ):
+        kernel.run(statement)
+        out = kernel.run(
+            "found = pool.apply(look), in_worker(look), in_worker(lambda: plugin and look())"
+        )
+        steps = [{"on": each} for each in expected]
+        assert (kernel.value("found"), out.without_hints) == ((steps,) * 3, ""), statement
+
+
+def test_a_native_object_at_the_address_of_the_imports_is_sent(kernel):
+    (kernel.folder / "formats.py").write_text("import decimal\nCONTEXT = decimal.Context(prec=1)")
+    kernel.run("import decimal, formats\naddress = id(formats.CONTEXT)")
+    kernel.run("del formats.CONTEXT\nmade = [decimal.Context(prec=2) for _ in range(1000)]")
+    kernel.run("formats.CONTEXT = min(made, key=lambda each: id(each) != address)")
+    assert kernel.value("in_worker(lambda: formats.CONTEXT.prec)") == 2
+
+
 def test_a_library_that_names_sys_modules_does_not_send_it(start_kernel, tmp_path):
     kernel = start_with_library(start_kernel, tmp_path, __init__="from sys import modules")
     out = kernel.run("""

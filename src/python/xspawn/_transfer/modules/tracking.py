@@ -90,10 +90,10 @@ class Tracking:
     """The tracker with its import hooks. It follows only the thread that has created it.
 
     `before_import` is called with the packages to poll, or None for all, so that earlier changes
-    are not taken for an import's.
+    are not taken for an import's. It is also told whether to poll all lists, sets and deques.
     """
 
-    def __init__(self, before_import: Callable[[list[str] | None], None]) -> None:
+    def __init__(self, before_import: Callable[[list[str] | None, bool], None]) -> None:
         self.tracker = _core.StateTracker(policy)
         self.local_packages: list[str] = []
         self.effects: dict[str, Effect] = {}  # The keys are modules.
@@ -109,7 +109,7 @@ class Tracking:
         self._thread = get_ident()
         self._known: dict[str, int] = {}  # This has the id of each entry of sys.modules, by name.
         # These describe the outermost import that is under way.
-        self._is_wanted = self._is_reload = self._has_effect = False
+        self._is_wanted = self._is_reload = self._has_effect = self._polls_collections = False
         self._polled: list[str] | None = None
         self._importers: set[str] = set()
         self._variables_before: dict[str, str] = {}
@@ -149,9 +149,11 @@ class Tracking:
         self.absorb()
         self.epochs.note_patch(name)
 
-    def absorb(self, packages: list[str] | None = None) -> list[Amendment]:
+    def absorb(
+        self, packages: list[str] | None = None, polls_collections: bool = False
+    ) -> list[Amendment]:
         """Attribute all changes since the last look to an import, and return them."""
-        found = self.tracker.absorb(self._new_modules(), packages)
+        found = self.tracker.absorb(self._new_modules(), packages, polls_collections)
         return [
             Amendment(module, (*steps, (how, key)), new) for module, steps, how, key, new in found
         ]
@@ -195,7 +197,7 @@ class Tracking:
     def _note_effects(self, importer: loading.Import, polled: list[str] | None) -> None:
         """Absorb the changes that an import has made, and record those that workers must repeat."""
         is_nested = bool(loading.under_way())
-        for module, steps, is_new in self.absorb(polled):
+        for module, steps, is_new in self.absorb(polled, self._polls_collections and not is_nested):
             package = paths.package_of(module)
             how, key = steps[-1]
             if package in self.local_packages and module != importer.name:
@@ -241,20 +243,23 @@ class Tracking:
             if self._has_outgrown_polling(which):
                 self._note_effects(_entry_of(stack), self._polled)
                 self._polled = None
-                self._before_import(None)
+                self._before_import(None, True)
             self._note_effects(_entry_of(stack), [])
-            self._before_import([which.package])
+            self._before_import([which.package], False)
             return
         self._is_wanted, self._has_effect = loading.is_asked_for_by_user(), False
         self._importers = set() if self._is_wanted else _importing_modules()
         self._is_reload = which.is_local and which.name in self._known
-        # To poll every package for each import would be slow. What an import does to a list in
-        # another package therefore counts as a change, and is sent.
+        # To poll every package for each import would be slow. What an import does to a slot or a
+        # closure in another package therefore counts as a change, and is sent. But a member that it
+        # adds to a list would then be there twice, so the user's imports poll all of those.
+        is_users = self._is_wanted or which.is_local
+        self._polls_collections = is_users and which.package not in sys.stdlib_module_names
         near = {which.package, *self.local_packages, *map(paths.package_of, self._importers)}
         self._polled = None if self._is_wanted and not _DICTS_REPORT else sorted(near)
-        self._before_import(self._polled)
+        self._before_import(self._polled, self._polls_collections)
         self._recorded = [which.name] if self._is_reload else []
-        if self._is_wanted or which.is_local:
+        if is_users:
             self.epochs.begin_import(which.name if self._is_reload else None)
         self._variables_before = _core.environment()
         loggers.note_changes()

@@ -67,7 +67,7 @@ class Watch:
         if self.tracking.is_calm():
             self._tracker.look(self.tracking.local_packages, self._moment)
 
-    def _poll(self, packages: list[str] | None) -> None:
+    def _poll(self, packages: list[str] | None, polls_collections: bool = False) -> None:
         """Compare the containers that cannot report their changes, in these packages or in all.
 
         A list that is found to differ may have changed in any cell since it was last polled.
@@ -76,17 +76,17 @@ class Watch:
         if self._sites[self._vague_moment].run != site.run:
             label = f"{site.cell} or earlier" if site.cell else ""
             self._vague_moment = self._enter(Site(site.run, label))
-        self._tracker.look(packages, self._vague_moment)
+        self._tracker.look(packages, self._vague_moment, polls_collections)
 
-    def _before_import(self, packages: list[str] | None) -> None:
+    def _before_import(self, packages: list[str] | None, polls_collections: bool) -> None:
         self._look_at_dicts()
-        self._poll(packages)
+        self._poll(packages, polls_collections)
         self.tracking.note_modules()
 
     def look(self) -> None:
         """Compare everything."""
         if self.tracking.is_calm():
-            self._before_import(None)
+            self._before_import(None, True)
 
     def end_cell(self) -> None:
         """Look for the cell's changes, and release the ledger's values.
