@@ -179,8 +179,8 @@ def _descriptor_hazard(descriptors: Iterable[_core.OpenDescriptor]) -> Hazard | 
     found = None
     for each in descriptors:
         if each.kind == "device":
-            # NVML opens these without starting CUDA, as for `torch.cuda.device_count()`. A fork can
-            # still use the GPU then.
+            # NVML opens NVIDIA's devices without starting CUDA, as `torch.cuda.device_count()` has
+            # it do. A fork can still use the GPU then.
             is_nvmls = each.name.startswith("/dev/nvidia") and not _core.cuda_initialised()
             found = Hazard(f"the device {each.name} is open", is_fatal=not is_nvmls)
             if found.is_fatal:

@@ -158,7 +158,7 @@ class _Loop:
             error = WorkerLost(f"the item called sys.exit({error.code!r})")
         payload = item_results.dump_failure(error, location, item, report, self._namer)
         self._keep_classes()
-        # Every later item would fail here too, so a new worker takes them.
+        # Without its CUDA context this worker would fail every later item, so it is replaced.
         self._runner.is_retiring = gpus.has_lost_context()
         return payload
 

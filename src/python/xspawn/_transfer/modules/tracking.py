@@ -243,7 +243,7 @@ class Tracking:
             if self._has_outgrown_polling(which):
                 self._note_effects(_entry_of(stack), self._polled)
                 self._polled = None
-                self._before_import(None, True)
+                self._before_import(None, False)
             self._note_effects(_entry_of(stack), [])
             self._before_import([which.package], False)
             return

@@ -78,7 +78,7 @@ class Watch:
             self._vague_moment = self._enter(Site(site.run, label))
         self._tracker.look(packages, self._vague_moment, polls_collections)
 
-    def _before_import(self, packages: list[str] | None, polls_collections: bool) -> None:
+    def _before_import(self, packages: list[str] | None, polls_collections: bool = False) -> None:
         self._look_at_dicts()
         self._poll(packages, polls_collections)
         self.tracking.note_modules()
@@ -86,7 +86,7 @@ class Watch:
     def look(self) -> None:
         """Compare everything."""
         if self.tracking.is_calm():
-            self._before_import(None, True)
+            self._before_import(None)
 
     def end_cell(self) -> None:
         """Look for the cell's changes, and release the ledger's values.

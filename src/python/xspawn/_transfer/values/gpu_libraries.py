@@ -14,7 +14,7 @@ from xspawn._stored import stored
 from xspawn._transfer.values import reducers
 from xspawn._transfer.values.reducers import Reduced
 
-# Instances of these are no more than a handle.
+# An instance of one of these classes is no more than a CUDA handle, so it cannot be sent.
 _HANDLES = (
     *("cupy.cuda.function.Function", "cupy.cuda.function.Module", "cupy.cuda.memory.BaseMemory"),
     *("cupy.cuda.stream.Event", "cupy.cuda.stream._BaseStream"),
