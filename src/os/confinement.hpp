@@ -6,8 +6,9 @@
 
 namespace xspawn::os {
 
-// From now on, the calling thread and those that it starts cannot change files outside /dev, and
-// no thread can make a connection or start a process. Such a call fails with EACCES or EPERM.
+// From now on, the calling thread and those that it starts cannot change files outside /dev and
+// /proc/self/task, and no thread can make a connection or start a process. Such a call fails with
+// EACCES or EPERM.
 // A system that lacks the means (Landlock for files, seccomp for the rest) leaves that part out.
 void confine();
 

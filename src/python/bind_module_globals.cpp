@@ -4,6 +4,7 @@
 // in a fork each page that is written has to be copied.
 
 #include "python/bindings.hpp"
+#include "python/state_policy.hpp"
 
 #include <algorithm>
 
@@ -82,13 +83,18 @@ py::list globals_of(const py::str& module) {
     return globals_where(std::vector{module}, [](const PyObject*) { return true; });
 }
 
-// The names in sys.modules that `known` lacks, or for which it has another address.
-py::list rebound_modules(const py::dict& known) {
+// The names in sys.modules that `known` lacks, or for which it has another address, except those in
+// the ignored packages.
+py::list rebound_modules(const py::dict& known, const std::vector<std::string>& ignored) {
+    const auto is_ignored = [&](PyObject* name) {
+        const std::string_view text = text_of(name);
+        return std::ranges::find(ignored, text.substr(0, text.find('.'))) != ignored.end();
+    };
     py::list names;
     PyObject* name = nullptr;
     PyObject* module = nullptr;
     for (Py_ssize_t at = 0; PyDict_Next(PyImport_GetModuleDict(), &at, &name, &module) != 0;) {
-        if (!PyUnicode_CheckExact(name)) {
+        if (!PyUnicode_CheckExact(name) || (!ignored.empty() && is_ignored(name))) {
             continue;
         }
         PyObject* address = PyDict_GetItem(known.ptr(), name);
@@ -105,7 +111,8 @@ void bind_module_globals(py::module_& module) {
     module.def("globals_at", globals_at);
     module.def("globals_of_types", globals_of_types);
     module.def("globals_of", globals_of);
-    module.def("rebound_modules", rebound_modules);
+    module.def("rebound_modules", rebound_modules, py::arg("known"),
+               py::arg("ignored") = std::vector<std::string>());
 }
 
 } // namespace xspawn::python

@@ -38,7 +38,7 @@ std::uint64_t mix_fields(std::uint64_t digest, PyObject* object) {
 
 // These immutable native types keep their value in their own fields.
 bool has_value_in_fields(PyTypeObject* type) {
-    constexpr std::array<std::string_view, 9> names{
+    constexpr std::array names{
         "complex",      "range",      "datetime.date",    "datetime.time",   "datetime.timedelta",
         "numpy.number", "numpy.bool", "numpy.datetime64", "decimal.Decimal",
     };
@@ -71,7 +71,10 @@ std::uint64_t digest_at(PyObject* value, int depth) {
                                     : mix(mix(of_type, value), size);
     }
     if (type == &PyFunction_Type) {
-        return mix(mix(of_type, value), PyFunction_GET_CODE(value));
+        // No assignment can change these, and the tracker compares all else that a function has.
+        PyObject* closure = PyFunction_GET_CLOSURE(value);
+        const std::uint64_t of_scope = mix(mix(of_type, value), PyFunction_GET_GLOBALS(value));
+        return closure != nullptr ? mix(mix(of_scope, closure), Py_SIZE(closure)) : of_scope;
     }
     if (type == &PyLong_Type) {
         int overflow = 0;
@@ -154,6 +157,11 @@ std::uint64_t digest_of_dicts(PyObject* function) {
     return digest;
 }
 
+std::uint64_t digest_of_names(PyObject* function) {
+    const auto* fields = reinterpret_cast<PyFunctionObject*>(function);
+    return mix(mix(mix(0, fields->func_name), fields->func_qualname), fields->func_module);
+}
+
 bool is_atom(PyObject* value) {
     PyTypeObject* type = Py_TYPE(value);
     if (value == Py_None || type == &PyUnicode_Type || type == &PyLong_Type ||
@@ -171,6 +179,10 @@ std::optional<std::uint64_t> digest_of_memory(PyObject* object) {
     const std::string_view name = Py_TYPE(object)->tp_name;
     if (is_native_iterator(Py_TYPE(object))) {
         return digest_of_iterator(object, 0);
+    }
+    if (name == "_queue.SimpleQueue") {
+        const bool is_empty = py::handle(object).attr("empty")().cast<bool>();
+        return is_empty ? std::optional<std::uint64_t>(0) : std::nullopt;
     }
     // Only these exact types are known to hand out their buffer without any other effect.
     if (name != "numpy.ndarray" && name != "bytearray" && name != "array.array") {

@@ -40,6 +40,7 @@ void prefetch_after(const std::vector<function_part>& parts, std::size_t at) {
         return;
     }
     const auto* further = reinterpret_cast<PyFunctionObject*>(parts[at + (2 * stage)].function);
+    __builtin_prefetch(static_cast<const void*>(&further->func_name));
     __builtin_prefetch(static_cast<const void*>(&further->func_defaults));
     __builtin_prefetch(static_cast<const void*>(&further->func_dict));
     if (const function_part& part = parts[at + stage]; part.is_present) {
@@ -67,13 +68,19 @@ void state_tracker::summarise(state_holder& holder, PyObject* value) {
     if (!std::exchange(holder.has_summaries, true)) {
         package.summarised.push_back(&holder);
     }
-    package.summaries.push_back({&holder, function,
-                                 identity::of_value(PyFunction_GET_DEFAULTS(function)),
-                                 digest_of_dicts(function), function_part::own});
+    package.summaries.push_back({.holder = &holder,
+                                 .function = function,
+                                 .value = identity::of_value(PyFunction_GET_DEFAULTS(function)),
+                                 .code = identity::of_plain_key(PyFunction_GET_CODE(function)),
+                                 .digest_of_dicts = digest_of_dicts(function),
+                                 .digest_of_names = digest_of_names(function)});
     std::uint32_t number = 0;
     for (PyObject* cell : cells_of(function)) {
-        package.summaries.push_back(
-            {&holder, function, identity::of_value(PyCell_GET(cell)), 0, number++});
+        package.summaries.push_back({.holder = &holder,
+                                     .function = function,
+                                     .value = identity::of_value(PyCell_GET(cell)),
+                                     .code = {},
+                                     .cell = number++});
     }
 }
 
@@ -174,6 +181,13 @@ void state_tracker::blank_out_changes(const state_holder& holder, std::vector<he
             return (change.in_value && is_named(entry, "__defaults__")) ||
                    (change.in_dicts && is_named(entry, "__kwdefaults__"));
         });
+        for (held& entry : live) {
+            const bool is_a_name = is_named(entry, "__name__") || is_named(entry, "__qualname__") ||
+                                   is_named(entry, "__module__");
+            if (is_a_name ? change.in_names : change.in_code && is_named(entry, "__code__")) {
+                entry.value = unknown;
+            }
+        }
         if (change.in_value) {
             live.push_back({defaults, unknown});
         }
@@ -190,12 +204,16 @@ void state_tracker::poll_summaries(state_package& package) {
             continue;
         }
         PyObject* object = object_of(part);
-        const bool is_cell = object != part.function;
-        const late_change change{
-            .in_value =
-                !part.value.matches(is_cell ? PyCell_GET(object) : PyFunction_GET_DEFAULTS(object)),
-            .in_dicts = !is_cell && part.digest_of_dicts != digest_of_dicts(object)};
-        if (change.in_value || change.in_dicts) {
+        late_change change;
+        if (object != part.function) {
+            change.in_value = !part.value.matches(PyCell_GET(object));
+        } else {
+            change.in_value = !part.value.matches(PyFunction_GET_DEFAULTS(object));
+            change.in_dicts = part.digest_of_dicts != digest_of_dicts(object);
+            change.in_code = !part.code.matches(PyFunction_GET_CODE(object));
+            change.in_names = part.digest_of_names != digest_of_names(object);
+        }
+        if (change.is_any()) {
             m_late.try_emplace(part.function);
             m_late[object] = change;
             if (holders.empty() || holders.back() != part.holder) {

@@ -59,16 +59,18 @@ bool state_node::is(PyObject* object) const {
 }
 
 void state_holder::read(PyObject* container, std::vector<held>& content) const {
-    if (!is_of_type) {
+    if (is_of_nature) {
+        content.clear();
+    } else {
         read_content(how, container, content);
-        return;
     }
-    static PyObject* const own_class = PyUnicode_InternFromString("__class__");
-    static PyObject* const bases = PyUnicode_InternFromString("__bases__");
-    content = {{own_class, reinterpret_cast<PyObject*>(Py_TYPE(container))}};
-    if (PyType_Check(container)) {
-        content.push_back({bases, reinterpret_cast<PyTypeObject*>(container)->tp_bases});
+    if (is_of_nature || (how == access::slot && PyFunction_Check(container))) {
+        add_nature(container, content);
     }
+}
+
+bool state_holder::is_of_instance() const {
+    return how == access::attribute && !is_by_thread && !owner->is_root && !owner->is_code;
 }
 
 identity::identity(const identity& other) : m_word(other.m_word) {
@@ -99,7 +101,8 @@ identity identity::of_digest(PyObject* value) {
 }
 
 identity identity::of_value(PyObject* value) {
-    return value == nullptr || is_plain_key(value) ? of_plain_key(value) : of_digest(value);
+    const bool is_kept = value == nullptr || is_plain_key(value) || PyCode_Check(value);
+    return is_kept ? of_plain_key(value) : of_digest(value);
 }
 
 PyObject* identity::plain_key() const {

@@ -68,11 +68,12 @@ struct state_node {
     std::uint32_t position = 0; // It was first found at this index of its first parent's baseline.
     bool is_root = false;
     bool is_dict = false;
+    bool is_code = false;    // It is a function or a class.
     bool is_foreign = false; // The notebook has made it, and its module has only found it.
     bool is_opaque = false;
     // It is a native object with no weak reference, and has fields that the tracker cannot see.
-    bool is_hollow = false;
-    bool may_be_freed = false; // It is hollow, and has left its only place.
+    bool has_hidden_fields = false;
+    bool may_be_freed = false; // It has hidden fields, and has left its only place.
     bool is_weak_container = false;
     bool has_changed = false; // Its content has differed from its import's.
     bool has_fields = false;  // It is a function whose defaults and closure have been entered.
@@ -81,9 +82,11 @@ struct state_node {
     // cannot be told from it but by content.
     bool is(PyObject* object) const;
     bool was_freed() const;
-    // A new object often gets the address of the one that it replaces. A hollow one could not be
-    // told from it, so no object counts as this one once it has been displaced.
-    void note_displacement() { may_be_freed = may_be_freed || (is_hollow && parents.size() == 1); }
+    // A new object often gets the address of the one that it replaces. One with hidden fields could
+    // not be told from it, so no object counts as this one once it has been displaced.
+    void note_displacement() {
+        may_be_freed = may_be_freed || (has_hidden_fields && parents.size() == 1);
+    }
 };
 
 // What stood in one place of a container, in one word: a node, a plain value or a digest.
@@ -98,7 +101,8 @@ public:
     static identity of_node(state_node* node);
     static identity of_plain_key(PyObject* key);
     static identity of_digest(PyObject* value);
-    // A plain value is kept, which lets it be recognised without reading it. Others get a digest.
+    // A plain value or a code object is kept, which lets it be recognised without reading it.
+    // Others get a digest.
     static identity of_value(PyObject* value);
 
     // A null object matches the identity that is made by default.
@@ -156,10 +160,11 @@ struct state_holder {
     access how = access::item;
     bool is_dirty = false;
     bool is_muted = false;
-    bool was_freed = false;    // Its dict has been freed at least once.
-    bool is_by_thread = false; // Each thread sees other content.
-    bool is_of_type = false;   // Its slots are `__class__` and, for a class, `__bases__`.
-    bool has_hollow_values = false;
+    bool is_polled = false;
+    bool has_lost_dict = false;       // Its first dict has been freed, or replaced by another.
+    bool is_by_thread = false;        // Each thread sees other content.
+    bool is_of_nature = false;        // Its slots are only those of `add_nature`.
+    bool holds_hidden_fields = false; // One of its values has them.
     bool has_summaries = false;
     bool had_container = true;        // Whether it was alive when its summaries were last polled.
     bool has_stale_summaries = false; // It has changed since its summaries were last polled.
@@ -167,6 +172,8 @@ struct state_holder {
     // Replaces `content` with the entries of the holder's live container.
     void read(PyObject* container, std::vector<held>& content) const;
     const std::vector<state_entry>& last_seen() const { return changed ? changed->seen : baseline; }
+    // Whether it has an instance's attributes, whose dict does not report that it is replaced.
+    bool is_of_instance() const;
     bool has_dict() const { return how == access::attribute || how == access::item; }
     // Whether its container is the dict or set of weak references inside a weak container.
     bool is_weak() const { return owner->is_weak_container && how != access::attribute; }
@@ -175,14 +182,16 @@ struct state_holder {
 
 // The summary of one part of a function that has not been entered; see state_functions.cpp.
 struct function_part {
-    // In place of a cell's index, this stands for the function's defaults and attributes.
+    // In place of a cell's index, this stands for all the function's other fields.
     static constexpr std::uint32_t own = UINT32_MAX;
 
     state_holder* holder;
     PyObject* function;
     identity value; // It is that of the cell's content, or of the defaults.
-    std::uint64_t digest_of_dicts;
-    std::uint32_t cell;
+    identity code;
+    std::uint64_t digest_of_dicts = 0;
+    std::uint64_t digest_of_names = 0;
+    std::uint32_t cell = own;
     bool is_present = true; // While this is false, the function may have been freed.
 };
 

@@ -3,6 +3,7 @@
 #include <structmember.h>
 
 #include <algorithm>
+#include <cstring>
 #include <span>
 #include <unordered_map>
 
@@ -180,6 +181,33 @@ void read_content(access how, PyObject* container, std::vector<held>& content) {
     }
 }
 
+void add_nature(PyObject* object, std::vector<held>& content) {
+    static PyObject* const own_class = slot_name("__class__");
+    static PyObject* const bases = slot_name("__bases__");
+    static PyObject* const name = slot_name("__name__");
+    static PyObject* const qualified_name = slot_name("__qualname__");
+    static PyObject* const module = slot_name("__module__");
+    static PyObject* const code = slot_name("__code__");
+    if (PyFunction_Check(object)) {
+        const auto* function = reinterpret_cast<PyFunctionObject*>(object);
+        content.push_back({code, function->func_code});
+        content.push_back({name, function->func_name});
+        content.push_back({qualified_name, function->func_qualname});
+        if (function->func_module != nullptr) {
+            content.push_back({module, function->func_module});
+        }
+        return;
+    }
+    content.push_back({own_class, reinterpret_cast<PyObject*>(Py_TYPE(object))});
+    if (PyType_Check(object) &&
+        PyType_HasFeature(reinterpret_cast<PyTypeObject*>(object), Py_TPFLAGS_HEAPTYPE)) {
+        const auto* type = reinterpret_cast<PyHeapTypeObject*>(object);
+        content.push_back({bases, type->ht_type.tp_bases});
+        content.push_back({name, type->ht_name});
+        content.push_back({qualified_name, type->ht_qualname});
+    }
+}
+
 std::size_t size_of(PyObject* container) {
     if (PyDict_Check(container)) {
         return PyDict_GET_SIZE(container);
@@ -208,14 +236,14 @@ std::span<PyObject*> cells_of(PyObject* function) {
     return {PySequence_Fast_ITEMS(closure), static_cast<std::size_t>(Py_SIZE(closure))};
 }
 
-PyTypeObject* base_named(PyTypeObject* type, std::string_view name) {
-    while (type != nullptr && name != type->tp_name) {
+PyTypeObject* base_named(PyTypeObject* type, const char* name) {
+    while (type != nullptr && std::strcmp(name, type->tp_name) != 0) {
         type = type->tp_base;
     }
     return type;
 }
 
-bool derives_from(PyTypeObject* type, std::string_view name) {
+bool derives_from(PyTypeObject* type, const char* name) {
     return base_named(type, name) != nullptr;
 }
 
@@ -236,6 +264,11 @@ PyObject* attributes_of(PyObject* object) {
     }
     Py_XDECREF(dict);
     return dict;
+}
+
+PyObject* present_dict_of(PyObject* instance) {
+    PyObject** place = _PyObject_GetDictPtr(instance);
+    return place != nullptr ? *place : nullptr;
 }
 
 PyObject* wrapped_by(PyObject* wrapper) {

@@ -46,11 +46,16 @@ private:
 
 // Replaces `content` with the container's entries. For attributes and items it must be a dict.
 void read_content(access how, PyObject* container, std::vector<held>& content);
+// Adds to `content` what an object is, as opposed to what it holds: its `__class__`, and for a
+// class also its bases and names, and for a function its code and names.
+void add_nature(PyObject* object, std::vector<held>& content);
 // The number of items of a dict, list, tuple, deque or set, and zero for anything else.
 std::size_t size_of(PyObject* container);
 
 // The dict of an object's own attributes, borrowed from it, or null if it has none.
 PyObject* attributes_of(PyObject* object);
+// The dict that an instance has now, or null. Unlike `attributes_of`, this writes to no memory.
+PyObject* present_dict_of(PyObject* instance);
 // The `__wrapped__` of a decorator's result, borrowed from it, or null if it has none.
 PyObject* wrapped_by(PyObject* wrapper);
 
@@ -65,8 +70,8 @@ bool is_deque(PyObject* object);
 bool is_native_iterator(PyTypeObject* type);
 bool is_lru_cache(PyObject* object);
 // The class, or that one of its bases, which has this tp_name. It is null if none has.
-PyTypeObject* base_named(PyTypeObject* type, std::string_view name);
-bool derives_from(PyTypeObject* type, std::string_view name);
+PyTypeObject* base_named(PyTypeObject* type, const char* name);
+bool derives_from(PyTypeObject* type, const char* name);
 // What the garbage collector would visit, by the rules of `type`.
 std::vector<PyObject*> referents_of(PyObject* object, const PyTypeObject* type);
 // The object that a native wrapper refers to first, such as a mappingproxy's mapping. It is None if

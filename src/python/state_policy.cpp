@@ -7,7 +7,16 @@
 namespace xspawn::python {
 namespace {
 
-// This is empty for anything but a str that has a UTF-8 form.
+// A native class has its module in its tp_name, and one written in Python does not.
+std::string full_name(PyTypeObject* type) {
+    std::string name = type->tp_name;
+    const auto module = text_of(module_of_class(type));
+    const bool is_whole = module.empty() || name.find('.') != std::string::npos;
+    return is_whole ? name : std::string(module) + "." + name;
+}
+
+} // namespace
+
 std::string_view text_of(PyObject* text) {
     if (text == nullptr || !PyUnicode_CheckExact(text)) {
         return {};
@@ -20,16 +29,6 @@ std::string_view text_of(PyObject* text) {
     }
     return {start, static_cast<std::size_t>(size)};
 }
-
-// A native class has its module in its tp_name, and one written in Python does not.
-std::string full_name(PyTypeObject* type) {
-    std::string name = type->tp_name;
-    const auto module = text_of(module_of_class(type));
-    const bool is_whole = module.empty() || name.find('.') != std::string::npos;
-    return is_whole ? name : std::string(module) + "." + name;
-}
-
-} // namespace
 
 PyObject* module_of_class(PyTypeObject* type) {
     static PyObject* const key = PyUnicode_InternFromString("__module__");

@@ -5,8 +5,8 @@
 
 #include "python/bindings.hpp"
 
-#include <set>
 #include <unordered_map>
+#include <unordered_set>
 
 namespace xspawn::python {
 
@@ -17,6 +17,11 @@ constexpr std::size_t widest_installed = 100'000;
 constexpr std::size_t widest_local = 10'000;
 constexpr std::size_t most_entries_installed = 1'000'000;
 constexpr std::size_t most_entries_local = 100'000;
+
+// With this hash, a container of strings can be searched for a view without a copy.
+struct text_hash : std::hash<std::string_view> {
+    using is_transparent = void;
+};
 
 class state_policy {
 public:
@@ -40,7 +45,7 @@ public:
     void forget_classes() { m_treatments.clear(); }
 
 private:
-    using names = std::set<std::string, std::less<>>;
+    using names = std::unordered_set<std::string, text_hash, std::equal_to<>>;
 
     treatment find_treatment(PyTypeObject* type) const;
 
@@ -55,6 +60,8 @@ private:
     std::unordered_map<PyTypeObject*, treatment> m_treatments;
 };
 
+// This is empty for anything but a str that has a UTF-8 form.
+std::string_view text_of(PyObject* text);
 // The __module__ of a class that was made at run time, borrowed from it, or null.
 PyObject* module_of_class(PyTypeObject* type);
 

@@ -39,6 +39,16 @@ std::vector<const state_node*> lost_nodes(const std::vector<state_entry>& baseli
     return lost;
 }
 
+// Tells each value that a holder has lost of that.
+void note_displacements(const state_holder& holder) {
+    for (const state_entry& entry : holder.baseline) {
+        state_node* node = entry.value.node();
+        if (std::ranges::binary_search(holder.changed->lost, node)) {
+            node->note_displacement();
+        }
+    }
+}
+
 // Polling spends its time waiting for memory, since each holder leads to several scattered records.
 // These are fetched in stages, a few holders ahead. To prefetch a stale address is harmless.
 void prefetch_after(const std::vector<state_holder*>& polled, std::size_t at) {
@@ -104,20 +114,28 @@ void state_tracker::on_dict_event(PyObject* dict, PyObject* key, bool is_freed) 
     if (holder == nullptr) {
         return;
     }
-    if (holder->has_hollow_values && key != nullptr && PyUnicode_CheckExact(key)) {
+    if (holder->holds_hidden_fields && key != nullptr && PyUnicode_CheckExact(key)) {
         if (state_node* node = m_nodes_by_address.find(PyDict_GetItem(dict, key))) {
             node->note_displacement();
         }
     }
     if (is_freed) {
-        holder->dict = nullptr;
-        m_holders_by_dict.forget(dict);
-        // A new dict may get this one's address and place, and would not report that.
-        if (!std::exchange(holder->was_freed, true)) {
-            holder->owner->module->package->polled.push_back(holder);
-        }
+        detach_dict(*holder);
     }
     mark_dirty(*holder);
+}
+
+void state_tracker::start_polling(state_holder& holder) {
+    if (!std::exchange(holder.is_polled, true)) {
+        holder.owner->module->package->polled.push_back(&holder);
+    }
+}
+
+void state_tracker::detach_dict(state_holder& holder) {
+    m_holders_by_dict.forget(std::exchange(holder.dict, nullptr));
+    holder.has_lost_dict = true;
+    // A new dict may get this one's address and place, and would not report that.
+    start_polling(holder);
 }
 
 int state_tracker::on_type_change(PyObject* object, const std::function<int()>& assign) noexcept {
@@ -125,14 +143,12 @@ int state_tracker::on_type_change(PyObject* object, const std::function<int()>& 
     if (node == nullptr || node->module == nullptr || node->is_opaque || !node->is(object)) {
         return assign();
     }
-    state_holder*& holder = m_holders_of_types[node];
+    state_holder*& holder = m_holders_of_natures[node];
     if (holder == nullptr) {
-        // This is the first change, so the object still has the type that its import gave it.
-        holder = &m_holders.emplace_back();
-        holder->owner = node;
-        holder->how = access::slot;
-        holder->is_of_type = true;
-        holder->life = new_liveness(true);
+        // This is the first change, so the object is still what its import made it.
+        holder = &new_holder(*node, access::slot);
+        holder->is_of_nature = true;
+        holder->life->is_alive = true;
         std::vector<held> content;
         holder->read(object, content);
         for (const auto& [name, value] : content) {
@@ -227,7 +243,8 @@ PyObject* state_tracker::container_of(state_holder& holder) {
         state_holder*& known = m_holders_by_dict[container];
         if (known != nullptr) {
             if (!known->owner->module->is_replaced) {
-                return nullptr;
+                // One that was given the dict later has changed, and is compared at each poll.
+                return holder.has_lost_dict && holder.is_of_instance() ? container : nullptr;
             }
             known->dict = nullptr;
         }
@@ -247,6 +264,10 @@ bool state_tracker::refresh(state_holder& holder) {
     holder.life->is_alive = false;
     if (holder.is_muted || holder.owner->module->is_replaced) {
         return false;
+    }
+    if (holder.dict != nullptr && holder.is_of_instance() && is_alive(*holder.owner) &&
+        present_dict_of(holder.owner->address) != holder.dict) {
+        detach_dict(holder);
     }
     const bool has_reported = holder.dict != nullptr && !holder.is_dirty;
     PyObject* container = container_of(holder);
@@ -289,7 +310,7 @@ void state_tracker::compare(state_holder& holder, PyObject* container) {
     const std::vector<held> live = is_overgrown ? std::vector<held>() : m_scratch;
     // A container that was not polled before the import may hold a cell's change.
     state_package& package = *holder.owner->module->package;
-    const bool reports = holder.dict != nullptr || holder.is_of_type;
+    const bool reports = holder.dict != nullptr || holder.is_of_nature;
     const bool is_polled =
         package.polled_in == m_pass || (m_polls_collections && holder.how == access::members);
     const bool is_import = m_is_import && (reports || is_polled);
@@ -350,11 +371,8 @@ void state_tracker::note_changes(state_holder& holder, const std::vector<held>& 
     }
     const auto lost_before =
         std::exchange(changed.lost, lost_nodes(holder.baseline, is_present, std::move(kept)));
-    for (const state_entry& entry : holder.baseline) {
-        state_node* node = entry.value.node();
-        if (holder.has_hollow_values && std::ranges::binary_search(changed.lost, node)) {
-            node->note_displacement();
-        }
+    if (holder.holds_hidden_fields) {
+        note_displacements(holder);
     }
     m_displacements += changed.lost != lost_before ? 1 : 0;
     if (survivors < changed.seen.size() && mark.serial != 0) {
@@ -366,7 +384,7 @@ void state_tracker::note_changes(state_holder& holder, const std::vector<held>& 
 }
 
 void state_tracker::choose_polled(const packages& polled, bool polls_collections) {
-    m_polls_collections = polls_collections;
+    m_polls_collections = polls_collections && polled;
     if (!polled) {
         for (auto& [name, package] : m_packages) {
             package.polled_in = m_pass;

@@ -100,6 +100,10 @@ private:
     struct late_change {
         bool in_value = false; // That is a function's defaults, or a cell's content.
         bool in_dicts = false;
+        bool in_code = false;
+        bool in_names = false;
+
+        bool is_any() const { return in_value || in_dicts || in_code || in_names; }
     };
     using node_set = std::unordered_set<const state_node*>;
     class pass;
@@ -125,6 +129,7 @@ private:
     void enter_fields(state_node& function);
     void enter_instance(state_node& node);
     void enter_weak_container(state_node& node);
+    state_holder& new_holder(state_node& node, access how);
     void add_holder(state_node& node, access how);
 
     // state_functions.cpp
@@ -135,6 +140,8 @@ private:
     void blank_out_changes(const state_holder& holder, std::vector<held>& live) const;
 
     // state_tracker.cpp
+    static void start_polling(state_holder& holder);
+    void detach_dict(state_holder& holder);
     void choose_polled(const packages& polled, bool polls_collections);
     void compare_all();
     state_node* living_node(PyObject* object);
@@ -169,11 +176,11 @@ private:
     std::deque<state_holder> m_holders;
     std::deque<std::array<liveness, lives_in_block>> m_lives;
     std::size_t m_life_count = 0;
-    std::map<std::string, state_module*, std::less<>> m_modules_by_name;
+    std::unordered_map<std::string, state_module*, text_hash, std::equal_to<>> m_modules_by_name;
     std::map<std::string, state_package, std::less<>> m_packages;
     address_map<state_node> m_nodes_by_address;
     address_map<state_holder> m_holders_by_dict;
-    std::unordered_map<const state_node*, state_holder*> m_holders_of_types;
+    std::unordered_map<const state_node*, state_holder*> m_holders_of_natures;
     std::vector<state_holder*> m_collections; // These are all lists, sets and deques.
     std::vector<state_holder*> m_dirty;
     std::vector<state_holder*> m_departed; // A holder's number is its position here.

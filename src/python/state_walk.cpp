@@ -36,11 +36,6 @@ bool is_wrapper(PyObject* value) {
            std::string_view(Py_TYPE(value)->tp_name) == "method-wrapper";
 }
 
-bool has_fields(PyObject* function) {
-    return PyFunction_GET_DEFAULTS(function) != nullptr ||
-           PyFunction_GET_KW_DEFAULTS(function) != nullptr || !cells_of(function).empty();
-}
-
 bool has_members(PyObject* object) {
     return PyList_Check(object) || PyTuple_Check(object) || PyAnySet_Check(object) ||
            is_deque(object);
@@ -98,6 +93,7 @@ state_node* state_tracker::node_for(PyObject* object, bool may_be_weak) {
     auto& node = m_nodes.emplace_back();
     node.address = object;
     node.is_dict = PyDict_Check(object);
+    node.is_code = is_code(object);
     node.life = new_liveness(true);
     if (may_be_weak && PyType_SUPPORTS_WEAKREFS(Py_TYPE(object))) {
         node.weak = py::reinterpret_steal<py::object>(PyWeakref_NewRef(object, nullptr));
@@ -116,9 +112,8 @@ bool state_tracker::belongs_elsewhere(PyObject* module_name) const {
     if (module_name == nullptr || !PyUnicode_CheckExact(module_name)) {
         return false;
     }
-    const auto name = to_bytes(module_name);
-    const bool is_imported = PyDict_GetItem(PyImport_GetModuleDict(), module_name) != nullptr;
-    return is_imported && !m_modules_by_name.contains(name);
+    return !m_modules_by_name.contains(text_of(module_name)) &&
+           PyDict_GetItem(PyImport_GetModuleDict(), module_name) != nullptr;
 }
 
 // The recorded module that has defined a function and has it under its name, or null.
@@ -271,7 +266,7 @@ identity state_tracker::record_value(state_holder& parent, const held& live) {
     // A worker's import of an installed module may not find the object, as a template's cannot.
     const bool is_unreachable = !parent.owner->module->is_local && m_foreign.contains(value) &&
                                 living_node(value) == nullptr;
-    if (is_own || parent.is_of_type || is_unreachable) {
+    if (is_own || parent.is_of_nature || is_unreachable) {
         return identity::of_value(value);
     }
     if (!is_entered(parent, value, 0)) {
@@ -292,7 +287,7 @@ identity state_tracker::record_value(state_holder& parent, const held& live) {
         if (node.module->is_local || m_late.contains(value) ||
             has_mutable_fields(parent, value, 0)) {
             enter_fields(node);
-        } else if (has_fields(value)) {
+        } else {
             summarise(parent, value);
         }
     }
@@ -302,7 +297,7 @@ identity state_tracker::record_value(state_holder& parent, const held& live) {
 void state_tracker::enter(state_node& node, state_module& module) {
     node.module = &module;
     PyObject* object = node.address;
-    if (is_code(object)) {
+    if (node.is_code) {
         add_holder(node, access::attribute);
     } else if (PyCell_Check(object)) {
         add_holder(node, access::variable);
@@ -343,8 +338,8 @@ void state_tracker::enter_instance(state_node& node) {
     } else if (is_lru_cache(object)) {
         add_holder(node, access::cached);
     } else if (!node.weak && has_hidden_fields(type)) {
-        node.is_hollow = true;
-        node.parents[0]->has_hollow_values = true;
+        node.has_hidden_fields = true;
+        node.parents[0]->holds_hidden_fields = true;
     }
     if (type->tp_dictoffset != 0 || derives_from(type, "_thread._local")) {
         add_holder(node, access::attribute);
@@ -365,14 +360,19 @@ void state_tracker::enter_weak_container(state_node& node) {
     }
 }
 
-void state_tracker::add_holder(state_node& node, access how) {
-    auto& holder = m_holders.emplace_back();
+state_holder& state_tracker::new_holder(state_node& node, access how) {
+    state_holder& holder = m_holders.emplace_back();
     holder.owner = &node;
     holder.how = how;
+    holder.life = new_liveness(false);
+    return holder;
+}
+
+void state_tracker::add_holder(state_node& node, access how) {
+    state_holder& holder = new_holder(node, how);
     holder.is_by_thread =
         how == access::context ||
         (how == access::attribute && derives_from(Py_TYPE(node.address), "_thread._local"));
-    holder.life = new_liveness(false);
     PyObject* container = container_of(holder);
     holder.life->is_alive = container != nullptr;
     holder.is_muted = container == nullptr;
@@ -381,8 +381,10 @@ void state_tracker::add_holder(state_node& node, access how) {
     }
     const bool is_fixed =
         PyTuple_Check(container) || PyFrozenSet_Check(container) || is_wrapper(container);
-    if (holder.has_dict() ? !dicts_report || PyODict_Check(container) : !is_fixed) {
-        node.module->package->polled.push_back(&holder);
+    const bool reports_all =
+        dicts_report && holder.has_dict() && !PyODict_Check(container) && !holder.is_of_instance();
+    if (!is_fixed && !reports_all) {
+        start_polling(holder);
         if (how == access::members) {
             m_collections.push_back(&holder);
         }

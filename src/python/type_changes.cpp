@@ -38,6 +38,8 @@ struct reporting_attribute {
 void listen_to_types(type_listener* listener) {
     static reporting_attribute own_class(PyBaseObject_Type, "__class__");
     static reporting_attribute bases(PyType_Type, "__bases__");
+    static reporting_attribute name(PyType_Type, "__name__");
+    static reporting_attribute qualified_name(PyType_Type, "__qualname__");
     current = listener;
 }
 

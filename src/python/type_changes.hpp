@@ -1,4 +1,4 @@
-// Learning that an object is given another `__class__`, or a class other `__bases__`.
+// Learning that an object is given another `__class__`, or a class other `__bases__` or names.
 //
 // No dict reports such an assignment, and the objects are too many to poll. Every call needs the
 // GIL.

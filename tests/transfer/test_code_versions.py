@@ -204,6 +204,17 @@ def test_old_objects_get_each_edit_just_as_the_notebooks_do(kernel, method, relo
         assert kernel.value("look(), pool.apply(look), in_worker(look)") == (expected,) * 3
 
 
+def test_a_patch_by_autoreload_does_not_swallow_a_change_in_a_librarys_list(kernel):
+    kernel.run(SAVE + "save('m.py', 'def f(): return 1')")
+    kernel.run("%load_ext autoreload\n%autoreload 2")
+    kernel.run("import m, mimetypes")
+    kernel.run("""
+        mimetypes.knownfiles.append("mine")
+        save('m.py', 'def f(): return 22'); os.utime('m.py', (2e9, 2e9))
+    """)
+    assert kernel.value("in_worker(lambda: (m.f(), mimetypes.knownfiles[-1]))") == (22, "mine")
+
+
 def test_a_singleton_from_before_a_reload_arrives(kernel):
     source = """
 class Config:

@@ -9,17 +9,34 @@ import pytest
 pytestmark = pytest.mark.clean_workers
 
 
-@pytest.mark.parametrize("is_warm", [False, True], ids=["cold", "warm"])
-def test_an_installed_module_has_the_patches_that_it_copied(start_kernel, tmp_path, is_warm):
+cold_and_warm = pytest.mark.parametrize("is_warm", [False, True], ids=["cold", "warm"])
+
+
+def start_with_files(start_kernel, tmp_path, sources, **variables):
+    """Start a kernel for which modules with these paths and sources are installed."""
     base = str(tmp_path / "base")
     folder = Path(sysconfig.get_path("purelib", f"{os.name}_user", {"userbase": base}))
-    folder.mkdir(parents=True)
-    (folder / "source.py").write_text("def load(safe=True): return safe")
-    for name in ("early", "late"):
-        (folder / f"{name}.py").write_text("from source import load")
-    (folder / "outdated.py").write_text("import source\nKIND = source.removed.__name__")
-    variables = {"PYTHONUSERBASE": base, "PYTHONNOUSERSITE": "", "XSPAWN_WARM": str(int(is_warm))}
-    kernel = start_kernel(env=variables)
+    for name, source in sources.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / f"{name}.py").write_text(source)
+    return start_kernel(env={"PYTHONUSERBASE": base, "PYTHONNOUSERSITE": "", **variables})
+
+
+def start_with_library(start_kernel, tmp_path, **modules):
+    """Start a kernel for which a package `growing` with these modules is installed."""
+    sources = {f"growing/{name}": source for name, source in modules.items()}
+    return start_with_files(start_kernel, tmp_path, sources)
+
+
+@cold_and_warm
+def test_an_installed_module_has_the_patches_that_it_copied(start_kernel, tmp_path, is_warm):
+    sources = {
+        "source": "def load(safe=True): return safe",
+        "early": "from source import load",
+        "late": "from source import load",
+        "outdated": "import source\nKIND = source.removed.__name__",
+    }
+    kernel = start_with_files(start_kernel, tmp_path, sources, XSPAWN_WARM=str(int(is_warm)))
     kernel.run("""
         import functools, source, early
         source.load = functools.partial(source.load, safe=False)
@@ -50,16 +67,6 @@ step = make()
 def later(): import growing.more
 """
 MORE = "import growing\ngrowing.allow('more')\ngrowing.ADDED = growing.ADDED | {'more'}"
-
-
-def start_with_library(start_kernel, tmp_path, **modules):
-    """Start a kernel for which a package `growing` with these modules is installed."""
-    base = str(tmp_path / "base")
-    folder = Path(sysconfig.get_path("purelib", f"{os.name}_user", {"userbase": base}), "growing")
-    folder.mkdir(parents=True)
-    for name, source in modules.items():
-        (folder / f"{name}.py").write_text(source)
-    return start_kernel(env={"PYTHONUSERBASE": base, "PYTHONNOUSERSITE": ""})
 
 
 def test_a_change_follows_inside_what_an_import_has_added_to_a_librarys_list(
@@ -122,3 +129,103 @@ def test_a_change_lasts_when_a_librarys_import_builds_on_it(start_kernel, tmp_pa
     kernel.run(importing)
     found = kernel.value("in_worker(lambda: (growing.KNOWN, growing.ADDED, growing.step(0)))")
     assert found == ({"cell", "more"}, {"cell", "more"}, 6)
+
+
+DERIVING = "import conf\nSEEN = conf.SIZE, conf.OPTIONS.get('shape'), conf.Ids.take()"
+DERIVED = {
+    "conf/__init__": """
+SIZE, OPTIONS = 1, {}
+class Ids:
+    last = 0
+    @classmethod
+    def take(cls):
+        cls.last += 1
+        return cls.last
+""",
+    "conf/tables": DERIVING,
+    "early": DERIVING,
+    "late": f"import early\n{DERIVING}",
+}
+HOW_STARTED = """
+def is_warm_worker():
+    return sys.orig_argv[-1] == "template"
+"""
+
+
+@cold_and_warm
+def test_an_installed_modules_import_sees_the_settings_that_the_notebooks_saw(
+    start_kernel, tmp_path, is_warm
+):
+    kernel = start_with_files(start_kernel, tmp_path, DERIVED, XSPAWN_WARM=str(int(is_warm)))
+    kernel.run(HOW_STARTED + "import conf, early")
+    kernel.run("conf.SIZE, conf.OPTIONS['shape'] = 5, (2, 3)\nconf.Ids.take()\nimport late")
+    kernel.run("conf.SIZE = 7\nimport conf.tables\nconf.SIZE = 9\ndel conf.OPTIONS['shape']")
+    kernel.run("""
+        def look():
+            return late.SEEN, conf.tables.SEEN, conf.SIZE, conf.OPTIONS, conf.Ids.last
+        def look_from_below():
+            with ProcessPoolExecutor(1) as pool:
+                return pool.submit(look).result()
+    """)
+    if is_warm:
+        kernel.await_template()
+    expected = (5, (2, 3), 3), (7, (2, 3), 4), 9, {}, 4
+    out = kernel.run("found = look(), in_worker(look), *xspawn.launch(look_from_below, nprocs=1)")
+    assert (kernel.value("found"), out.without_hints) == ((expected,) * 3, "")
+    assert kernel.value("in_worker(lambda: (early.SEEN, is_warm_worker()))") == (
+        (1, None, 1),
+        is_warm,
+    )
+
+
+def test_an_import_that_a_library_calls_for_sees_the_earlier_changes_in_it(start_kernel, tmp_path):
+    plugin = "import conf\nKIND = conf.KIND.__name__\nconf.OPTIONS[__name__] = 1"
+    kernel = start_with_files(start_kernel, tmp_path, {**DERIVED, "plugin": plugin})
+    (kernel.folder / "own_plugin.py").write_text(plugin)
+    kernel.run("import conf\nconf.KIND = float\nimport own_plugin, plugin")
+    out = kernel.run("found = in_worker(lambda: (conf.OPTIONS, own_plugin.KIND, plugin.KIND))")
+    expected = {"own_plugin": 1, "plugin": 1}, "float", "float"
+    assert (kernel.value("found"), out.without_hints) == (expected, "")
+
+
+def test_a_template_that_has_imported_a_module_too_early_is_not_used(start_kernel, tmp_path):
+    kernel = start_with_files(start_kernel, tmp_path, DERIVED)
+    kernel.run("import conf\nxspawn._workers.spawner.current().warm_unimported(['early'])")
+    kernel.await_template()
+    kernel.run("conf.SIZE = 5\nimport early\nfound = in_worker(lambda: early.SEEN)")
+    assert kernel.value("found") == (5, None, 1)
+
+
+@pytest.mark.chooses_workers
+@pytest.mark.parametrize("forks", ["forked"], indirect=True)
+@cold_and_warm
+def test_in_place_of_a_fork_an_import_sees_the_variables_that_the_notebooks_saw(
+    start_kernel, tmp_path, is_warm, forks
+):
+    sources = dict.fromkeys(["first", "second"], "import os\nMODE = os.environ.get('MODE')")
+    kernel = start_with_files(start_kernel, tmp_path, sources, XSPAWN_WARM=str(int(is_warm)))
+    kernel.run(HOW_STARTED + "import sqlite3\nunsafe = sqlite3.connect('rows.db')")
+    kernel.run("import first\nos.environ['MODE'] = 'a'\nimport second\nos.environ['MODE'] = 'b'")
+    kernel.run("look = lambda: (first.MODE, second.MODE, os.environ['MODE'], is_warm_worker())")
+    kernel.run("in_worker(look)")
+    if is_warm:
+        kernel.await_template()
+    assert kernel.value("in_worker(look)") == (None, "a", "b", is_warm)
+    # Under spawn the imports see the present variables, as in a script.
+    kernel.run("with mp.get_context('spawn').Pool(1) as pool: found = pool.apply(look)")
+    assert kernel.value("found[:3]") == ("b", "b", "b")
+
+
+@pytest.mark.slow
+@cold_and_warm
+def test_a_hook_that_an_import_has_registered_can_be_removed(start_kernel, tmp_path, is_warm):
+    source = "import torch\nnet = torch.nn.ReLU()\nhook = net.register_forward_hook(print)"
+    sources, warm = {"installed": source}, str(int(is_warm))
+    kernel = start_with_files(start_kernel, tmp_path, sources, XSPAWN_WARM=warm)
+    (kernel.folder / "local.py").write_text(source)
+    kernel.run("import torch\ntorch.nn.ReLU().register_forward_hook(print)")
+    kernel.run("import local, installed\nlocal.hook.remove(), installed.hook.remove()")
+    if is_warm:
+        kernel.await_template()
+    hooks = "lambda: [len(each.net._forward_hooks) for each in (local, installed)]"
+    assert kernel.value(f"in_worker({hooks})") == [0, 0]

@@ -5,7 +5,7 @@ import pytest
 pytestmark = [pytest.mark.slow, pytest.mark.chooses_workers]
 
 SOURCE = """
-import array, collections, enum, functools, io, random, weakref
+import array, collections, enum, functools, io, logging, queue, random, threading, weakref
 
 class Item:
     def __init__(self, number): self.number = number
@@ -107,6 +107,20 @@ class SpecialSlotted(Slotted): __slots__ = ()
 class Derived(Item): pass
 class Mixin: pass
 CHANGELINGS = {"plain": Item(1), "slotted": Slotted(1), "member": {Item(1)}}
+
+class Renamed:
+    def method(self): return "old"
+def bare(): return "old"
+def renamed(): pass
+SWAPPED, TWIN = Item(1), Item(7)
+STOP, INBOX = threading.Event(), queue.SimpleQueue()
+def waiting():
+    items = [INBOX.get() for _ in range(INBOX.qsize())]
+    for item in items: INBOX.put(item)
+    return items
+class Chatty(logging.Logger): pass
+log = logging.getLogger("lib")
+log.addHandler(logging.StreamHandler())
 """
 # The tracker treats the functions of a package with so many entries in another way.
 PADDING = "".join(f"_{n} = {n}\n" for n in range(21_000))
@@ -213,6 +227,47 @@ CASES = {
     "a class's bases": (
         "lib.Derived.__mro__",
         ["lib.Derived.__bases__ = lib.Mixin, lib.Item", "lib.Derived.__bases__ = (lib.Item,)"],
+    ),
+    "a class's names": (
+        "lib.Renamed.__name__, lib.Renamed.__qualname__",
+        ["lib.Renamed.__name__ = 'A'", "lib.Renamed.__qualname__ = 'B'"],
+    ),
+    "a function's names": (
+        "lib.renamed.__name__, lib.renamed.__qualname__, lib.renamed.__module__",
+        [f"lib.renamed.__{name}__ = 'new'" for name in ("name", "qualname", "module")],
+    ),
+    "a function's code": (
+        "lib.bare(), lib.Renamed().method()",
+        [
+            "old, lib.bare.__code__ = lib.bare.__code__, (lambda: 'new').__code__",
+            "lib.Renamed.method.__code__ = (lambda self: 'new').__code__",
+            "for n in range(4): lib.bare.__code__ = eval(f'lambda: {n}').__code__",
+            "lib.bare.__code__ = old",
+        ],
+    ),
+    "another dict of attributes": (
+        "vars(lib.SWAPPED), vars(lib.TWIN)",
+        [
+            "former, lib.SWAPPED.__dict__ = vars(lib.SWAPPED), {'other': 2}",
+            "lib.SWAPPED.__dict__ = vars(lib.TWIN)",
+            "lib.TWIN.number = 8",
+            "lib.SWAPPED.__dict__ = former",
+        ],
+    ),
+    "an event": ("lib.STOP.is_set()", ["lib.STOP.set()", "lib.STOP.clear()"]),
+    "a queue": (
+        "lib.waiting()",
+        ["lib.INBOX.put(1), lib.INBOX.put(None)", "lib.INBOX.get()", "lib.INBOX.get()"],
+    ),
+    "a logger": (
+        "type(lib.log), vars(lib.log).get('run'), lib.log.handlers[0].terminator",
+        [
+            "lib.log.__class__ = lib.Chatty",
+            "lib.log.run = 1",
+            "del lib.log.run",
+            "lib.log.handlers[0].terminator = ''",
+            "lib.log.__class__ = lib.logging.Logger",
+        ],
     ),
     "a list in a decorator": ("lib.remember()", ["lib.remember(1)", "lib.remember(2)"]),
     "a function in a decorator": ("lib.back_end()", ["lib.back_end(lambda: 'second')"]),

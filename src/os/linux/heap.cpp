@@ -14,7 +14,7 @@ constexpr std::uintptr_t previous_is_in_use = 1;
 // This is zero where the system does not tell, as under gVisor.
 std::uintptr_t start_of_heap() {
     constexpr std::size_t start_brk = 44;
-    static const auto fields = fields_of(proc_file(::getpid(), "stat"));
+    const auto fields = fields_of(proc_file(::getpid(), "stat"));
     return fields.size() > start_brk ? number(fields[start_brk]) : 0;
 }
 

@@ -128,6 +128,7 @@ _SINCE_FORMAT_5 = (
     "_new_array",
     "_new_dispatcher",
     "_new_parameter",
+    "_refill_queue",
     "_register_hooks",
     "_tensor_rebuilder",
 )

@@ -28,6 +28,8 @@ on_end: list[Callable[[Import], None]] = []
 # These listeners are called for every import, before `on_begin` and after `on_end`.
 before_each: list[Callable[[Import], None]] = []
 after_each: list[Callable[[Import], None]] = []
+# These listeners are called as the first part of every import, which is then in `under_way`.
+before_source: list[Callable[[Import], None]] = []
 # These listeners are called once a local module's source has run, as the last part of its import.
 after_source: list[Callable[[Import], None]] = []
 # This has the time at which each local module last ran, in nanoseconds.
@@ -83,6 +85,8 @@ def _before(spec: ModuleSpec) -> None:
     under_way().append(which)
     if which.is_local:
         _before_local(spec)
+    for listener in before_source:
+        _call(listener, which)
 
 
 def _after(spec: ModuleSpec, has_succeeded: bool) -> None:

@@ -19,6 +19,7 @@ from xspawn._notebook.warming import Warming
 from xspawn._transfer.changes import retained
 from xspawn._transfer.model import origin, registry
 from xspawn._transfer.modules import jax_table, loggers, native, watch
+from xspawn._transfer.modules.tracking import Polled
 from xspawn._transfer.send import sender
 from xspawn._transfer.values import buffers
 from xspawn._workers import fork_safety, gpus, interrupts, probes, prompts, spawner, streams
@@ -85,7 +86,7 @@ class Session:
         native.record_registrations()
         jax_table.watch()
         # Each process installs its own adapters, so their patches must not count as changes.
-        self._notebook.watch.tracking.absorb()
+        self._notebook.watch.tracking.absorb(Polled(None))
         self._notebook.watch.tracking.note_variables_since(roles.VARIABLES_AT_START)
         prompts.attend(role.relay, self._can_ask)
 

@@ -22,7 +22,7 @@ from xspawn._notebook.compaction import count_workers
 from xspawn._notebook.history import History
 from xspawn._os.this import system
 from xspawn._transfer.model import classes
-from xspawn._workers import fork_safety, spawner
+from xspawn._workers import choice, fork_safety, spawner
 
 # All of these are guesses, which can cost a cold start or an unused template but no more.
 _ASKS_FOR_CLEAN_WORKERS = re.compile(
@@ -112,7 +112,10 @@ class _Outlook:
         """Start to keep templates warm, if a notebook with these imports will likely need them."""
         names = [f"{name}." for name in modules]
         if spawner.existing() or (names and self._expects_clean_workers(names)):
+            is_first = spawner.existing() is None
             own, packages = spawner.current(), {name.partition(".")[0] for name in names}
+            if is_first:
+                own.replaces_forks = choice.would_fork_if_safe(None) and not self._asks_for_clean
             if "torch" in packages and {"xspawn", "accelerate"} & packages:
                 own.assume_first_launch()
 

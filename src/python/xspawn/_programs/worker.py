@@ -18,7 +18,7 @@ from xspawn._os.this import system
 from xspawn._transfer import fetch
 from xspawn._transfer.definitions import kinds
 from xspawn._transfer.model import classes, registry
-from xspawn._transfer.modules import watch
+from xspawn._transfer.modules import staging, watch
 from xspawn._transfer.receive import restore
 from xspawn._transfer.values import device_tensors, sharing
 from xspawn._workers import (
@@ -198,6 +198,7 @@ def main() -> NoReturn:
     warmth.watch_variables()
     fork_safety.watch()
     import_pace.install()
+    staging.start()
     if sys.argv[-1] == "template":
         watch.start(in_notebook=False)
         template = _core.Template(socket, host)

@@ -15,6 +15,7 @@ from xspawn._base import options, roles
 from xspawn._os.this import system
 from xspawn._transfer import fetch
 from xspawn._transfer.definitions import kinds, packing
+from xspawn._transfer.modules import stages
 from xspawn._transfer.send import snapshot
 from xspawn._transfer.values import buffers, sharing
 from xspawn._workers import choice, gpus, interrupts, popen, redirects, spawner, starts
@@ -47,7 +48,7 @@ def _variables_seen(conditions: spawner.Conditions, how: StartOptions) -> dict[s
     The interpreter starts with the hash seed, and then shows that variable as the notebook does.
     """
     _, interpreter_variables = system.interpreter(spawner.program())
-    for_start = spawner.HASH_SEED.keys() | interpreter_variables
+    for_start = {*spawner.HASH_SEED, *interpreter_variables, stages.VARIABLE}
     variables = {k: v for k, v in conditions["variables"].items() if k not in for_start}
     for seen in (os.environ, how.variables):
         variables.update((name, seen[name]) for name in spawner.HASH_SEED if name in seen)
@@ -60,6 +61,10 @@ def _owners_descriptors(how: StartOptions) -> dict[str, int]:
     if (tracker := system.tracker()) is not None:
         found["tracker"] = tracker
     return found
+
+
+def _replaces_fork(process: "Process", how: StartOptions) -> bool:
+    return not how.set_by_launcher and choice.replaces_fork(process)
 
 
 def _starting_pool() -> PoolState | None:
@@ -82,6 +87,8 @@ class CleanPopen(Enrolled):
             role, None, {}, set_by_launcher=False
         )
         own = spawner.current()
+        if not how.variables:
+            own.replaces_forks = _replaces_fork(process, how)
         conditions = own.conditions(how.variables, how.surroundings.variables)
         try:
             # The fork takes about as long as the packing, so another processor does it meanwhile.
@@ -161,7 +168,7 @@ class CleanPopen(Enrolled):
             runs_tasks=is_pools or how.role == "persistent rank",
             has_launchers_default=how.set_by_launcher and choice.is_default(),
             is_loader_worker=packing.copies_device_tensors.get(),
-            replaces_fork=not how.set_by_launcher and choice.replaces_fork(process),
+            replaces_fork=_replaces_fork(process, how),
             watched=[*taken.watched, *starts.arguments_to_watch(process)],
             spool=self._catcher.spool if self._catcher else None,
         )
@@ -203,6 +210,8 @@ class CleanPopen(Enrolled):
             self.pid, socket, why_cold = own.starter.start(
                 conditions, out, err, self._why_cold, roles.current.cell, *own.offer(work)
             )
+            if stages.VARIABLE in why_cold:
+                why_cold = "the notebook imported a library under other settings than the template"
             self.started_cold = bool(why_cold)
             self._watch(socket)
             is_awaited = pool_state is not None or how.role == "rank"

@@ -15,6 +15,7 @@ from xspawn import _core
 from xspawn._base import imports, loading, options, roles
 from xspawn._os.this import system
 from xspawn._transfer.definitions.packed import PackedValue
+from xspawn._transfer.modules import staging, watch
 from xspawn._transfer.send.snapshot import Snapshot
 from xspawn._workers import learned
 
@@ -51,6 +52,18 @@ def program() -> str:
     return os.fsdecode(spawn.get_executable() if spawn else sys.executable)
 
 
+def _stages_variable(environment: dict[str, str], replaces_fork: bool) -> dict[str, str]:
+    """Return the variable that tells a worker what the notebook's imports saw; see stages.py."""
+    if watch.current is None:
+        return staging.to_hand_on()
+    tracking = watch.current.tracking
+    set_by_imports = tracking.variables_from_imports.items()
+    ignored = {name for name, value in set_by_imports if environment.get(name) == value}
+    ignored.update(_core.thread_variables(options.get("threads")))
+    folder, present = roles.current.workspace["folder"], environment if replaces_fork else None
+    return tracking.stages.variables(folder, present, ignored) or staging.to_hand_on()
+
+
 class Conditions(TypedDict):
     """What a worker and its template must share."""
 
@@ -85,6 +98,8 @@ class Spawner:
         # These are the sorts of template that were used since the last warming. A template that
         # nobody has used is not worth a processor.
         self._used: set[str] = set()
+        # Whether the next worker that is not a rank is expected to take the place of a fork.
+        self.replaces_forks = False
         self._birth: Birth | None = None
         self._starts_as_at_birth = False
 
@@ -153,7 +168,8 @@ class Spawner:
     ) -> Conditions:
         """Return the command, variables and search path that a worker and its template must share.
 
-        `further` adds variables, and `inherited` takes the place of this process's environment.
+        `further` adds a rank's variables, and `inherited` takes the place of this process's
+        environment.
         """
         python, for_start = system.interpreter(program())
         flags = [flag for flag in subprocess._args_from_interpreter_flags() if flag != "-P"]  # type: ignore[attr-defined]
@@ -162,9 +178,11 @@ class Spawner:
             del flags[at - 1 : at + 1]
         if roles.is_for_notebook():
             flags += ["-X", roles.FOR_NOTEBOOK]
+        environment = _core.environment() if inherited is None else inherited
         variables = {
             **_core.thread_variables(options.get("threads")),
-            **(_core.environment() if inherited is None else inherited),
+            **environment,
+            **_stages_variable(environment, self.replaces_forks and not further),
             **HASH_SEED,
             **for_start,
             **(further or {}),

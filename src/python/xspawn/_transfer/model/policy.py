@@ -79,6 +79,7 @@ GENERATOR_CLASSES = (
 OPAQUE_CLASSES = (
     *GENERATOR_CLASSES,
     *("array.array", "bytearray", "numpy.ndarray", "_io.BytesIO", "_io.StringIO"),
+    "_queue.SimpleQueue",
     *("pandas.core.generic.NDFrame", "torch.Tensor", "torch._C.Generator"),
     "torch.jit._script.RecursiveScriptModule",
 )
@@ -86,8 +87,9 @@ OPAQUE_CLASSES = (
 # The tracker records the weak references in these, and weak_containers.py follows them.
 WEAK_CLASSES = "weakref.WeakKeyDictionary", "weakref.WeakValueDictionary", "_weakrefset.WeakSet"
 
-# Instances of these are entered even if a compiler has their class, as that of a compiled model.
-ENTERED_CLASSES = ("torch.nn.modules.module.Module",)
+# Instances of these are entered even if their class is in MACHINERY, or in COMPILERS as that of a
+# compiled model is.
+ENTERED_CLASSES = "threading.Event", "torch.nn.modules.module.Module"
 
 # Instances of these never change, or are handles of one process, or are sent by table.py.
 UNENTERED_CLASSES = (

@@ -20,6 +20,7 @@ from xspawn._transfer.modules import (
     putting,
     reloading,
     rewinding,
+    staging,
     written,
 )
 from xspawn._transfer.modules.binding_names import Sort
@@ -152,7 +153,7 @@ def can_wait() -> bool:
 def _apply_at_present(name: str) -> None:
     outer, _state.is_inside_import = _state.is_inside_import, bool(loading.under_way())
     try:
-        with rewinding.clock.at_present():
+        with staging.paused(), rewinding.clock.at_present():
             _apply(name)
     finally:
         _state.is_inside_import = outer
@@ -187,6 +188,12 @@ def repeat_reloads() -> None:
         apply_due()
 
 
+def _before_source(which: loading.Import) -> None:
+    """Give a repeated import the changes that it may need. They were waiting for it to go first."""
+    if which.name == _state.repeated:
+        apply_due()
+
+
 def _after_import(which: loading.Import) -> None:
     if which.name == _state.repeated:
         return  # `apply_due` goes on by itself. To call it here would nest it once for each import.
@@ -201,6 +208,7 @@ def receive(name: str, value: LazyValue) -> None:
     _current.add(name)
     _tracked.discard(name)
     if _after_import not in loading.after_each:
+        loading.before_source.append(_before_source)
         loading.after_each.append(_after_import)
     loading.install()
 

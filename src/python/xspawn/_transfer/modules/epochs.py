@@ -205,14 +205,12 @@ class Epochs:
         self._copies: dict[tuple[str, str], int] = {}
         self._versions = FormerVersions()
 
-    def begin_import(self, reloaded: str | None) -> None:
+    def begin_import(self, changes: list[Change], reloaded: str | None) -> None:
         """Begin a new epoch, if a module is being reloaded or anything has changed since the last.
 
-        All changes are read again, since the tracker does not look inside a list or a dict that the
-        notebook has put in a module.
+        `changes` must be all that are in force, since the tracker does not look inside a list or a
+        dict that the notebook has put in a module.
         """
-        reports = self._tracker.changes_since(0).values()
-        changes = [Change.of(fields) for fields in reports if fields]
         changed, for_users = {}, Copier(_MOST_COPIED)
         for change in changes:
             if is_ordered(change.module, change.how) and is_address(change.steps):
@@ -243,9 +241,9 @@ class Epochs:
         """Record the plain globals of a local module whose own import or reload has just ended."""
         self._versions.begin(module, self._latest, left_over)
 
-    def note_patch(self, module: str) -> None:
+    def note_patch(self, changes: list[Change], module: str) -> None:
         """Begin a new epoch, since a module has got a new version without an import."""
-        self.begin_import(reloaded=module)
+        self.begin_import(changes, reloaded=module)
         self._tracker.set_foreign([])
         self._versions.begin_patched(module, self._latest)
 

@@ -7,6 +7,7 @@ notebook's answers although it is not sent.
 
 import sys
 import types
+from itertools import permutations
 from typing import Any
 
 from xspawn._base import imports
@@ -97,6 +98,8 @@ DERIVED = (
     "dask.tokenize.normalize_token._lazy",
     "dateutil.tz.tz.gettz._GettzFunc__strong_cache",
     "encodings._cache",
+    # `total_ordering` names these shared functions for the classes that get them.
+    *(f"functools._{one}_from_{other}" for one, other in permutations(("lt", "le", "gt", "ge"), 2)),
     "jax._src.interpreters.partial_eval._cached_abstract_eval",
     "jax._src.lib.mlir",
     "jax._src.mesh.empty_abstract_mesh",

@@ -11,9 +11,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from xspawn._base import imports
-from xspawn._transfer.model import classes
+from xspawn._transfer.model import classes, paths
+from xspawn._transfer.model.registry import ABSENT
 
 _ATTRIBUTES = "level", "propagate", "disabled", "handlers", "filters"
+# Every logger has these attributes. Any other is an *addition*, and so is a subclass.
+_STANDARD = frozenset([*vars(logging.Logger("")), "manager"])
+_CLASS = "__class__"
 
 shells_loggers: set[str] = set()  # The front end's own loggers, which are never sent.
 # The libraries' loggers whose handlers the notebook has changed.
@@ -23,9 +27,13 @@ _as_imported: dict[str, tuple[object, ...]] = {}
 _before_import: dict[str, tuple[object, ...]] = {}
 # The loggers that an installed library's import has set up, each with the level that it gave it.
 _set_by_imports: dict[str, object] = {}
+# By a logger's name, these are the addresses of its additions after the latest import, and the
+# names of those that have changed outside imports.
+_additions_as_imported: dict[str, dict[str, int]] = {}
+_additions_from_cells: dict[str, set[str]] = {}
 _last_levels: dict[str, object] = {}
 _levels_from_cells: set[str] = set()  # No import has given these loggers their present levels.
-_manager, _Logger = logging.root.manager, logging.Logger
+_manager, _Logger, _RootLogger = logging.root.manager, logging.Logger, logging.RootLogger
 _libraries: set[str] = set()
 _levels_sent: set[str] = set()
 _filters_sent: list[tuple[Any, ...]] = []
@@ -120,6 +128,14 @@ def configured() -> dict[str, logging.Logger]:
     }
 
 
+def _marks_of(handler: object) -> list[int]:
+    """List the addresses of the attributes of a handler or a filter, which show a change in it."""
+    attributes = classes.own_attributes(handler)
+    # A handler that writes to a file replaces its stream by itself, and one with a buffer that.
+    own = ("stream", "buffer") if "baseFilename" in attributes else ("buffer",)
+    return [id(value) for name, value in list(attributes.items()) if name not in own]
+
+
 def _layout(logger: logging.Logger) -> tuple[object, ...]:
     """Describe all but a logger's level, without calling it or its handlers."""
     own = classes.own_attributes(logger)
@@ -127,8 +143,7 @@ def _layout(logger: logging.Logger) -> tuple[object, ...]:
     for name in ("handlers", "filters"):
         if type(own.get(name)) is list:
             for each in own[name]:
-                inner = classes.own_attributes(each)
-                layout += [id(each), id(inner.get("formatter")), id(inner.get("level"))]
+                layout += [id(each), *_marks_of(each)]
     return tuple(layout)
 
 
@@ -137,6 +152,30 @@ def _layouts() -> dict[str, tuple[object, ...]]:
     found = list(vars(_manager)["loggerDict"].items())
     layouts = {name: _layout(each) for name, each in found if issubclass(type(each), _Logger)}
     return {name: layout for name, layout in layouts.items() if layout != (False, False)}
+
+
+def _additions() -> dict[str, dict[str, int]]:
+    """Return the addresses of the additions of each logger that has any."""
+    found: dict[str, dict[str, int]] = {}
+    for name, logger in [("root", logging.root), *vars(_manager)["loggerDict"].items()]:
+        if not issubclass(cls := type(logger), _Logger):
+            continue
+        own = classes.own_attributes(logger)
+        if not _STANDARD.issuperset(own):
+            found[name] = {key: id(own[key]) for key in own.keys() - _STANDARD}
+        if cls is not _Logger and cls is not _RootLogger:
+            found.setdefault(name, {})[_CLASS] = id(cls)
+    return found
+
+
+def _note_additions() -> None:
+    """Find the additions that have been made, changed or removed since the last import."""
+    now = _additions()
+    for name in (now.keys() | _additions_as_imported.keys()) - shells_loggers:
+        differing = now.get(name, {}).items() ^ _additions_as_imported.get(name, {}).items()
+        if differing:
+            _additions_from_cells.setdefault(name, set()).update(key for key, _ in differing)
+            customised.add(name)
 
 
 def _level_of(name: str) -> object:
@@ -154,8 +193,8 @@ def _note_levels() -> set[str]:
 
 def note_imported(is_library: bool = False) -> None:
     """Record the loggers' present state as the work of imports."""
-    global _as_imported
-    _as_imported = _layouts()
+    global _as_imported, _additions_as_imported
+    _as_imported, _additions_as_imported = _layouts(), _additions()
     _levels_from_cells.difference_update(_note_levels())
     if not is_library:
         return
@@ -174,26 +213,31 @@ def notebooks() -> list[str]:
 
 
 def note_changes() -> None:
-    """Find the loggers whose handlers have changed since the last import."""
+    """Find the loggers whose handlers or additions have changed since the last import."""
     global _before_import
     now = _before_import = _layouts()
     names = now.keys() | _as_imported.keys()
     changed = {name for name in names if now.get(name) != _as_imported.get(name)}
     customised.update(changed - shells_loggers)
     _levels_from_cells.update(_note_levels())
+    _note_additions()
 
 
 def read(name: str, _: object) -> dict[str, object]:
     """Return a logger's state. Its "marks" only serve to show a change inside a handler."""
     logger = logging.getLogger(name)
+    present = {**vars(logger), _CLASS: type(logger)}
+    added = sorted(_additions_from_cells.get(name, ()))
     return {
+        "additions": {key: present[key] for key in added if key in present},
+        "removed": [key for key in added if key not in present],
         "level": logger.level,
         "is_level_from_cell": name in _levels_from_cells,
         "propagate": logger.propagate,
         "disabled": logger.disabled,
         "handlers": list(logger.handlers),
         "filters": list(logger.filters),
-        "marks": [(id(each.formatter), each.level, len(each.filters)) for each in logger.handlers],
+        "marks": [(*_marks_of(each), len(each.filters)) for each in logger.handlers],
     }
 
 
@@ -204,18 +248,22 @@ def _clear_caches() -> None:
 
 def write(name: str, _: object, state: dict[str, Any]) -> None:
     """Set a logger's state now, and again after its library's import, which may reset it."""
+    # Formats 1 to 5 may lack these two fields, and "is_level_from_cell".
+    additions = {**dict.fromkeys(state.get("removed", ()), ABSENT), **state.get("additions", {})}
 
     def put(_: object) -> None:
         logger = logging.getLogger(name)
         has_other_level = logger.level != state["level"]
         vars(logger).update({key: copy.copy(state[key]) for key in _ATTRIBUTES})
+        for key, value in additions.items():
+            paths.write(logger, "slot" if key == _CLASS else "attribute", key, value)
         if has_other_level:
             _clear_caches()
 
     customised.add(name)
     put(None)
     _last_levels[name] = state["level"]
-    # Formats 1 to 5 may lack this field.
+    _additions_from_cells.setdefault(name, set()).update(additions)
     if state.get("is_level_from_cell"):
         _levels_from_cells.add(name)
     else:

@@ -16,6 +16,7 @@ from typing import Any
 
 from xspawn import _core
 from xspawn._transfer.model import classes, paths
+from xspawn._transfer.values import reducers
 
 # This has, by id, the generators of the `random` module that were last given a seed or a state.
 _seeded: dict[int, weakref.ref[random.Random]] = {}
@@ -149,6 +150,8 @@ def put_whole(old: Any, new: Any) -> bool:
         old[:] = new
     elif isinstance(old, list | dict | set | collections.deque):
         refill(old, new)
+    elif "_queue.SimpleQueue" in names:
+        reducers.refill_queue(old, reducers.waiting_in(new))
     elif _core.is_native_iterator(old):
         return False
     elif "torch.jit._script.RecursiveScriptModule" in names:

@@ -10,6 +10,7 @@ A place travels as (steps, how, content, serial), and putting.py applies it. Its
 | weak | A weak container | Whether these are all its entries, and then keys and values |
 | cached | A functools.lru_cache | Its entries, each as (args, kwargs, result) |
 | whole, count | What opaque.py knows | (a copy,), or (the counter's repr,) |
+| own_dict | An instance | (), and the instance stops sharing its `__dict__` with any other |
 | frozen | A frozenset | (), since a change in a member that has no path cannot be sent |
 | accessors | A module | A getter's name, its setters' names, and the value |
 """
@@ -156,6 +157,10 @@ class Places:
         # The keys sent for each container, by its number. Only keys that are plain data are kept.
         self._keys_sent: dict[int, dict[object, None]] = {}
         self._sent_whole: set[int] = set()
+        # For each changed instance: the address of its `__dict__`, and the serial of the change
+        # that last gave it another.
+        self._dicts: dict[int, int] = {}
+        self._replaced_at: dict[int, int] = {}
 
     def of(self, change: Change) -> list[Place]:
         """Return the places that carry a change. A listed change has none."""
@@ -181,7 +186,23 @@ class Places:
         if change.how == "cached":
             calls = caches.calls_in(change.container, self._tracker)
             return [self._whole_place(change, "cached", tuple(map(tuple, calls)))]
-        return list(self._slots(change))
+        slots = list(self._slots(change))
+        return [*self._own_dict(change, slots), *slots]
+
+    def _own_dict(self, change: Change, slots: list[Place]) -> Iterator[Place]:
+        """Make a place for an instance that has got another `__dict__` since the last hand-over.
+
+        A fork may still have the former one, and another instance may share that.
+        """
+        if change.how != "attribute" or change.owner is None:
+            return
+        address = id(change.container)
+        if self._dicts.setdefault(change.number, address) != address:
+            self._dicts[change.number], self._replaced_at[change.number] = address, change.serial
+        if slots and (serial := self._replaced_at.get(change.number)):
+            place = self._whole_place(change, "own_dict", ())
+            place.serial, place.key = serial, (change.number, "__dict__")
+            yield place
 
     def _locate(self, value: object) -> object:
         """Replace an object that an import made by its path.
@@ -288,6 +309,8 @@ class Places:
             self._note_replaced(change, entry.key)
         if imports.is_users_module(change.module):
             return True
+        if entry.key == "__code__" and listed.is_lazy_wrapper(change.owner):
+            return False
         if _is_shells_patch(entry.value) or listed.is_native_registry(change.module, entry.key):
             return False
         if _is_code(entry.value) and imports.is_users_module(paths.home_of(entry.value)):

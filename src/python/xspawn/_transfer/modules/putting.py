@@ -8,6 +8,7 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from xspawn import _core
 from xspawn._transfer.definitions import inherited
 from xspawn._transfer.model import paths
 from xspawn._transfer.model.registry import ABSENT
@@ -155,6 +156,11 @@ def _put_whole(put: Put) -> None:
         _put_slot(put)
 
 
+def _put_own_dict(put: Put) -> None:
+    instance = put.target()
+    _core.set_attribute_dict(instance, dict(paths.attributes_of(instance)))
+
+
 def _put_count(put: Put) -> None:
     opaque.advance(put.target(), put.content[0])
 
@@ -198,6 +204,7 @@ _PUT = {
     "count": _put_count,
     "items": _put_items,
     "members": _put_members,
+    "own_dict": _put_own_dict,
     "slot": _put_slot,
     "weak": _put_weak,
     "whole": _put_whole,

@@ -15,13 +15,15 @@ from time import time_ns
 from typing import NamedTuple
 
 from xspawn import _core
-from xspawn._base import imports, loading
+from xspawn._base import imports, loading, roles
 from xspawn._transfer.model import paths, policy
 from xspawn._transfer.modules import listed, loggers, outlines
+from xspawn._transfer.modules.differences import Change
 from xspawn._transfer.modules.epochs import Epochs
 from xspawn._transfer.modules.leftovers import DroppedNames, FormerFunctions
 from xspawn._transfer.modules.locations import Location
 from xspawn._transfer.modules.reloading import Reload
+from xspawn._transfer.modules.stages import Stages
 
 # At most this many frames are searched for the modules that have asked for an import.
 _DEEPEST_IMPORTER = 30
@@ -34,6 +36,13 @@ class Amendment(NamedTuple):
     module: str
     steps: paths.Steps
     is_new: bool
+
+
+class Polled(NamedTuple):
+    """The containers that a look compares, of those that cannot report their changes."""
+
+    packages: list[str] | None  # This is None for all.
+    all_collections: bool = False  # That is the lists, sets and deques of the other packages too.
 
 
 @dataclass
@@ -89,16 +98,16 @@ def _is_generated(name: str) -> bool:
 class Tracking:
     """The tracker with its import hooks. It follows only the thread that has created it.
 
-    `before_import` is called with the packages to poll, or None for all, so that earlier changes
-    are not taken for an import's. It is also told whether to poll all lists, sets and deques.
+    `before_import` is to look for changes, so that earlier ones are not taken for an import's.
     """
 
-    def __init__(self, before_import: Callable[[list[str] | None, bool], None]) -> None:
+    def __init__(self, before_import: Callable[[Polled], None]) -> None:
         self.tracker = _core.StateTracker(policy)
         self.local_packages: list[str] = []
         self.effects: dict[str, Effect] = {}  # The keys are modules.
         self.reloads: dict[str, Reload] = {}  # The keys are local modules.
         self.epochs = Epochs(self.tracker)
+        self.stages = Stages()
         self.former_functions = FormerFunctions(self.tracker)
         self._dropped_names = DroppedNames(self.tracker)
         self.put_by_hand: dict[str, None] = {}  # No import has made these entries of sys.modules.
@@ -109,14 +118,14 @@ class Tracking:
         self._thread = get_ident()
         self._known: dict[str, int] = {}  # This has the id of each entry of sys.modules, by name.
         # These describe the outermost import that is under way.
-        self._is_wanted = self._is_reload = self._has_effect = self._polls_collections = False
-        self._polled: list[str] | None = None
+        self._is_wanted = self._is_reload = self._has_effect = False
+        self._polled = Polled(None)
         self._importers: set[str] = set()
         self._variables_before: dict[str, str] = {}
         self._recorded: list[str] = []  # These are its modules that the tracker has got so far.
         # In the extension, cells may have changed these modules before there was a tracker.
         self.imported_earlier = frozenset[str]()
-        self.absorb()
+        self.absorb(Polled(None))
         self.epochs.end_import(self._recorded)
         loggers.note_imported()
         loading.on_begin.append(self._begin_import)
@@ -140,20 +149,19 @@ class Tracking:
         now, earlier = time_ns(), self.reloads.get(name, Reload(0))
         self.reloads[name] = Reload(now, now if is_in_place else earlier.latest_in_place, now)
         if is_in_place:
+            self.absorb(Polled(self.local_packages))  # A worker repeats these updates by itself.
             self.former_functions.note_update_in_place(name)
 
     def note_patch(self, name: str) -> None:
         """Record that `%autoreload` has changed a module without running its source again."""
         now, earlier = time_ns(), self.reloads.get(name, Reload(0, 0, 0))
         self.reloads[name] = Reload(now, now, earlier.latest_run)
-        self.absorb()
-        self.epochs.note_patch(name)
+        self.absorb(Polled(self.local_packages))
+        self.epochs.note_patch(self._all_changes(), name)
 
-    def absorb(
-        self, packages: list[str] | None = None, polls_collections: bool = False
-    ) -> list[Amendment]:
-        """Attribute all changes since the last look to an import, and return them."""
-        found = self.tracker.absorb(self._new_modules(), packages, polls_collections)
+    def absorb(self, polled: Polled, has_new_modules: bool = True) -> list[Amendment]:
+        """Attribute the changes since the last look to an import, and return them."""
+        found = self.tracker.absorb(self._new_modules() if has_new_modules else [], *polled)
         return [
             Amendment(module, (*steps, (how, key)), new) for module, steps, how, key, new in found
         ]
@@ -172,11 +180,11 @@ class Tracking:
 
     def _new_modules(self) -> list[tuple[str, object, bool]]:
         """List the modules to be recorded. Those of a package wait until its import has ended."""
-        busy = {each.package for each in loading.under_way()}
+        busy = list({each.package for each in loading.under_way()})
         batch: list[tuple[str, object, bool]] = []
-        for name in _core.rebound_modules(self._known):
+        for name in _core.rebound_modules(self._known, ignored=busy):
             module = sys.modules.get(name)
-            if paths.package_of(name) in busy or not _is_ready(module):
+            if not _is_ready(module):
                 continue
             self._known[name] = id(module)
             if not issubclass(type(module), types.ModuleType) or policy.is_untracked(name):
@@ -194,10 +202,10 @@ class Tracking:
         """Return an import's entry in `effects`, which this adds if there is none."""
         return self.effects.setdefault(which.name, Effect(which.began))
 
-    def _note_effects(self, importer: loading.Import, polled: list[str] | None) -> None:
-        """Absorb the changes that an import has made, and record those that workers must repeat."""
+    def _note_effects(self, importer: loading.Import, amendments: list[Amendment]) -> None:
+        """Record those of an import's changes for which workers must repeat it."""
         is_nested = bool(loading.under_way())
-        for module, steps, is_new in self.absorb(polled, self._polls_collections and not is_nested):
+        for module, steps, is_new in amendments:
             package = paths.package_of(module)
             how, key = steps[-1]
             if package in self.local_packages and module != importer.name:
@@ -225,27 +233,29 @@ class Tracking:
     def note_effects_so_far(self) -> None:
         """Absorb the changes of the import that is under way, if there is one."""
         if not self.is_calm():
-            self._note_effects(_entry_of(loading.under_way()), self.local_packages)
+            amendments = self.absorb(Polled(self.local_packages))
+            self._note_effects(_entry_of(loading.under_way()), amendments)
 
     def _has_outgrown_polling(self, nested: loading.Import) -> bool:
         """Tell whether a library's own import has become large enough to poll every package for.
 
         Where dicts do not report, all that it does to other packages would else count as changes.
         """
-        if _DICTS_REPORT or self._polled is None:
+        packages = self._polled.packages
+        if _DICTS_REPORT or packages is None:
             return False
-        return nested.package not in self._polled and nested.package not in sys.stdlib_module_names
+        return nested.package not in packages and nested.package not in sys.stdlib_module_names
 
     def _begin_import(self, which: loading.Import) -> None:
         if get_ident() != self._thread:
             return
         if stack := loading.under_way():
             if self._has_outgrown_polling(which):
-                self._note_effects(_entry_of(stack), self._polled)
-                self._polled = None
-                self._before_import(None, False)
-            self._note_effects(_entry_of(stack), [])
-            self._before_import([which.package], False)
+                self._note_effects(_entry_of(stack), self.absorb(Polled(self._polled.packages)))
+                self._polled = Polled(None)
+                self._before_import(self._polled)
+            self._note_effects(_entry_of(stack), self.absorb(Polled([]), has_new_modules=False))
+            self._before_import(Polled([which.package]))
             return
         self._is_wanted, self._has_effect = loading.is_asked_for_by_user(), False
         self._importers = set() if self._is_wanted else _importing_modules()
@@ -254,13 +264,16 @@ class Tracking:
         # closure in another package therefore counts as a change, and is sent. But a member that it
         # adds to a list would then be there twice, so the user's imports poll all of those.
         is_users = self._is_wanted or which.is_local
-        self._polls_collections = is_users and which.package not in sys.stdlib_module_names
+        is_standard = which.package in sys.stdlib_module_names
         near = {which.package, *self.local_packages, *map(paths.package_of, self._importers)}
-        self._polled = None if self._is_wanted and not _DICTS_REPORT else sorted(near)
-        self._before_import(self._polled, self._polls_collections)
+        packages = None if self._is_wanted and not _DICTS_REPORT else sorted(near)
+        self._polled = Polled(packages, all_collections=is_users and not is_standard)
+        self._before_import(self._polled)
         self._recorded = [which.name] if self._is_reload else []
         if is_users:
-            self.epochs.begin_import(which.name if self._is_reload else None)
+            changes = self._all_changes()
+            self.epochs.begin_import(changes, which.name if self._is_reload else None)
+            self.stages.begin_users_import(changes if roles.is_host() and not is_standard else [])
         self._variables_before = _core.environment()
         loggers.note_changes()
 
@@ -268,10 +281,11 @@ class Tracking:
         if get_ident() != self._thread:
             return
         is_outermost = not loading.under_way()
-        polled = self._polled if is_outermost else [which.package]
-        if polled is not None and is_outermost:
-            polled = [*polled, *self.local_packages]  # The import may have brought in more of them.
-        self._note_effects(which, polled)
+        polled = self._polled if is_outermost else Polled([which.package])
+        if polled.packages is not None and is_outermost:
+            # The import may have brought in more local packages.
+            polled = polled._replace(packages=[*polled.packages, *self.local_packages])
+        self._note_effects(which, self.absorb(polled))
         if outlines.record_effects(which.name):
             self._effect_of(which).packages.add(which.package)
         self.put_by_hand.pop(which.name, None)
@@ -281,14 +295,21 @@ class Tracking:
             self.note_reload(which.name)
         elif is_outermost and self._importers and self._leaves_a_trace(which):
             self._effect_of(which).importers |= self._importers
-        if is_outermost and (self._is_wanted or which.is_local):
+        if is_outermost:
+            self._end_outermost_import(which)
+
+    def _end_outermost_import(self, which: loading.Import) -> None:
+        if self._is_wanted or which.is_local:
             self.epochs.end_import(self._recorded)
-        if is_outermost:
-            loggers.note_imported(is_library=not which.is_local)
-        if is_outermost and not which.is_local:
+        if roles.is_host():
+            self.stages.end_import(self._recorded, self._variables_before)
+        loggers.note_imported(is_library=not which.is_local)
+        if not which.is_local:
             self.note_variables_since(self._variables_before)
-        if is_outermost:
-            self.tracker.set_foreign([])
+        self.tracker.set_foreign([])
+
+    def _all_changes(self) -> list[Change]:
+        return [Change.of(fields) for fields in self.tracker.changes_since(0).values() if fields]
 
     def _note_version(self, which: loading.Import) -> None:
         if which.is_local and get_ident() == self._thread:

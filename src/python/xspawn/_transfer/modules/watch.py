@@ -17,7 +17,7 @@ from xspawn._transfer.modules import binding_names, putting, rewinding
 from xspawn._transfer.modules.differences import Site
 from xspawn._transfer.modules.ledger import Ledger
 from xspawn._transfer.modules.resources import Resources
-from xspawn._transfer.modules.tracking import Tracking
+from xspawn._transfer.modules.tracking import Polled, Tracking
 from xspawn._transfer.values import by_name
 
 # `submit` and `apply` look everywhere in a statement's first calls, and then for this share of the
@@ -67,8 +67,8 @@ class Watch:
         if self.tracking.is_calm():
             self._tracker.look(self.tracking.local_packages, self._moment)
 
-    def _poll(self, packages: list[str] | None, polls_collections: bool = False) -> None:
-        """Compare the containers that cannot report their changes, in these packages or in all.
+    def _poll(self, polled: Polled) -> None:
+        """Compare the containers that cannot report their changes.
 
         A list that is found to differ may have changed in any cell since it was last polled.
         """
@@ -76,17 +76,17 @@ class Watch:
         if self._sites[self._vague_moment].run != site.run:
             label = f"{site.cell} or earlier" if site.cell else ""
             self._vague_moment = self._enter(Site(site.run, label))
-        self._tracker.look(packages, self._vague_moment, polls_collections)
+        self._tracker.look(polled.packages, self._vague_moment, polled.all_collections)
 
-    def _before_import(self, packages: list[str] | None, polls_collections: bool = False) -> None:
+    def _before_import(self, polled: Polled) -> None:
         self._look_at_dicts()
-        self._poll(packages, polls_collections)
+        self._poll(polled)
         self.tracking.note_modules()
 
     def look(self) -> None:
         """Compare everything."""
         if self.tracking.is_calm():
-            self._before_import(None)
+            self._before_import(Polled(None))
 
     def end_cell(self) -> None:
         """Look for the cell's changes, and release the ledger's values.
@@ -176,7 +176,7 @@ class Watch:
             self._packages_of[key] = _packages_behind(key)
         self.due = self._packages_of[key]
         if self.due and self.tracking.is_calm():
-            self._poll(self.due)
+            self._poll(Polled(self.due))
         self.ledger.update(self.due)
 
 

@@ -10,6 +10,7 @@ import sys
 import threading
 import types
 import weakref
+from _queue import Empty, SimpleQueue
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -150,6 +151,32 @@ def _reduce_condition(condition: Any) -> Reduced:
     return _new_condition, (type(condition),), condition._lock, None, None, set_lock
 
 
+def waiting_in(queue: "SimpleQueue[object]") -> list[object]:
+    """List the items of a SimpleQueue without taking them, which its methods cannot do."""
+    with_class, count = gc.get_referents(queue), SimpleQueue.qsize(queue)
+    # The queue's class comes last. Before Python 3.13 the items are at the end of one list.
+    items: list[object] = with_class[:-1] if sys.version_info >= (3, 13) else with_class[-2]
+    return items[len(items) - count :]
+
+
+@stored
+def _refill_queue(queue: "SimpleQueue[object]", items: list[object]) -> None:
+    with contextlib.suppress(Empty):
+        while True:
+            SimpleQueue.get_nowait(queue)
+    for item in items:
+        SimpleQueue.put(queue, item)
+
+
+refill_queue = _refill_queue
+
+
+def _reduce_queue(queue: "SimpleQueue[object]") -> Reduced | None:
+    if type(queue) is not SimpleQueue:
+        return None
+    return SimpleQueue, (), waiting_in(queue), None, None, _refill_queue
+
+
 @stored
 def _new_view(mapping: dict[object, object], which: str) -> object:
     return getattr(mapping, which)()
@@ -261,6 +288,7 @@ _BY_CLASS: dict[str, Reducer] = {
     "builtins.property": _reduce_property,
     "builtins.BaseException": reduce_exception,
     "_io._TextIOBase": library_objects.reduce_stream,
+    "_queue.SimpleQueue": _reduce_queue,
     "_struct.Struct": lambda layout: (type(layout), (layout.format,)),
     "_thread.lock": lambda _: (_thread.allocate_lock, ()),
     "_thread.RLock": lambda _: (threading.RLock, ()),
