@@ -77,6 +77,7 @@ void bind_state(py::module_& module) {
         .def("carry", &state_tracker::carry)
         .def("disown", &state_tracker::disown)
         .def("take_as_added", &state_tracker::take_as_added)
+        .def("set_aside", &state_tracker::set_aside)
         .def("path_of", &state_tracker::path_of)
         .def("displaced", &state_tracker::displaced)
         .def("had", &state_tracker::had);

@@ -143,17 +143,31 @@ void state_tracker::replace_baseline(state_holder& holder, std::vector<state_ent
     holder.baseline = std::move(baseline);
 }
 
-void state_tracker::take_as_added(py::handle module, py::handle name, py::handle value) {
+state_holder* state_tracker::globals_of(py::handle module) {
     const state_node* root = m_nodes_by_address.find(module.ptr());
     const auto holder = std::ranges::find_if(m_holders, [&](const state_holder& each) {
         return each.owner == root && each.how == access::attribute;
     });
-    if (m_is_busy || m_is_closed || holder == m_holders.end()) {
+    return holder == m_holders.end() ? nullptr : &*holder;
+}
+
+void state_tracker::set_aside(py::handle module, bool is_aside) {
+    if (state_holder* holder = globals_of(module)) {
+        holder->is_muted = is_aside;
+        // A look may have taken it off the list meanwhile, without comparing it.
+        holder->is_dirty = false;
+        mark_dirty(*holder);
+    }
+}
+
+void state_tracker::take_as_added(py::handle module, py::handle name, py::handle value) {
+    state_holder* holder = globals_of(module);
+    if (m_is_busy || m_is_closed || holder == nullptr) {
         return;
     }
     // Another module may have imported the value, which must not give it a path.
     const state_node* node = m_nodes_by_address.find(value.ptr());
-    if (node != nullptr && node->module == root->module) {
+    if (node != nullptr && node->module == holder->owner->module) {
         disown(value);
     }
     const auto has_name = [&](const state_entry& entry) { return entry.key.matches(name.ptr()); };

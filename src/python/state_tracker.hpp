@@ -70,6 +70,9 @@ public:
     void disown(py::handle object);
     // Takes a global out of its module's baseline, so that it counts as added since the import.
     void take_as_added(py::handle module, py::handle name, py::handle value);
+    // While a module's globals are set aside, they are not compared, and nothing leads through
+    // them.
+    void set_aside(py::handle module, bool is_aside);
     // The (module, steps) by which a new process finds its own of this object, or None.
     py::object path_of(py::handle object);
     // A quick test, which is true of each object that has a path.
@@ -155,6 +158,7 @@ private:
     change_mark next_mark() { return {m_moment, ++m_serial}; }
 
     // state_baseline.cpp
+    state_holder* globals_of(py::handle module);
     bool amend(state_holder& holder, const std::vector<held>& live, bool is_import);
     static void replace_baseline(state_holder& holder, std::vector<state_entry> baseline);
 

@@ -93,7 +93,7 @@ void worker::observe(bool measure) {
         await_exit_code();
     } else if (now && now->resident_bytes > 0) {
         m_facts = *now;
-        m_memory_kills = os::count_memory_kills();
+        note_survived_kills();
         if (!is_stopping() && has_lost_its_pool()) {
             expect_end();
             stop(shutdown_steps, std::nullopt);
@@ -101,6 +101,18 @@ void worker::observe(bool measure) {
     }
     if (ended) {
         m_exit_signal.close();
+    }
+}
+
+// The system counts a kill before its victim has gone, so a new count has to be outlived.
+void worker::note_survived_kills() {
+    if (!m_unproven_kills) {
+        if (const auto kills = os::count_memory_kills(); kills.count != m_memory_kills.count) {
+            m_unproven_kills = {kills, clock::now()};
+        }
+    } else if (clock::now() - m_unproven_kills->seen_at > 1s) {
+        m_memory_kills = m_unproven_kills->kills;
+        m_unproven_kills.reset();
     }
 }
 

@@ -98,6 +98,12 @@ public:
     bool is_stopping() const { return is_alive() && !m_steps.empty(); }
 
 private:
+    struct counted_kills {
+        os::memory_kills kills;
+        clock::time_point seen_at;
+    };
+
+    void note_survived_kills();
     void await_exit_code();
     diagnose::failure blank_failure(std::int64_t time) const;
 
@@ -109,7 +115,8 @@ private:
     const diagnose::fork_frames* m_forks;
     os::descriptor m_exit_signal;
     os::process_facts m_facts;
-    os::memory_kills m_memory_kills;
+    os::memory_kills m_memory_kills; // The worker has outlived these.
+    std::optional<counted_kills> m_unproven_kills;
     std::string m_dump;
     std::string m_wait;
     bool m_dump_was_asked_for = false;

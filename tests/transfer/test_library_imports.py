@@ -229,3 +229,38 @@ def test_a_hook_that_an_import_has_registered_can_be_removed(start_kernel, tmp_p
         kernel.await_template()
     hooks = "lambda: [len(each.net._forward_hooks) for each in (local, installed)]"
     assert kernel.value(f"in_worker({hooks})") == [0, 0]
+
+
+def test_a_librarys_reload_after_a_new_variable_follows(start_kernel, tmp_path):
+    source = """
+import os
+HOME = os.environ.get("GROWING_HOME", "usual")
+class Settings:
+    home = HOME
+"""
+    kernel = start_with_library(start_kernel, tmp_path, __init__=source)
+    kernel.run("import growing, importlib\npool = mp.Pool(1)\npool.apply(lambda: growing.HOME)")
+    kernel.run("os.environ['GROWING_HOME'] = 'mine'\nimportlib.reload(growing)")
+    kernel.await_template()
+    assert kernel.value("pool.apply(lambda: growing.HOME)") == "mine"
+    assert kernel.value("in_worker(lambda: (growing.HOME, growing.Settings.home))") == ("mine",) * 2
+
+
+@cold_and_warm
+def test_an_installed_import_sees_a_setting_that_is_a_class_or_an_enums_member(
+    start_kernel, tmp_path, is_warm
+):
+    sources = {
+        "growing/__init__": "import enum\nMode = enum.Enum('Mode', 'FAST EXACT')\n"
+        "MODE, NUMBER = Mode.FAST, float",
+        "growing/tables": "import growing\nMADE = growing.MODE.name, repr(growing.NUMBER(1))",
+    }
+    kernel = start_with_files(start_kernel, tmp_path, sources, XSPAWN_WARM=str(int(is_warm)))
+    kernel.run("""
+        import fractions, growing
+        growing.MODE, growing.NUMBER = growing.Mode.EXACT, fractions.Fraction
+        import growing.tables
+    """)
+    if is_warm:
+        kernel.await_template()
+    assert kernel.value("in_worker(lambda: growing.tables.MADE)") == ("EXACT", "Fraction(1, 1)")

@@ -170,3 +170,40 @@ def test_state_that_a_worker_hands_on_keeps_its_aliases(start_kernel):
         with ProcessPoolExecutor(1) as pool:
             assert pool.submit(outer).result()
     """)
+
+
+@pytest.mark.slow
+def test_a_back_end_for_files_follows_and_so_does_the_way_back(kernel):
+    kernel.run("""
+        import io, matplotlib, matplotlib.pyplot as plt
+        def draw():
+            plt.plot([1, 2]), plt.savefig(saved := io.BytesIO()), plt.show(), plt.close("all")
+            return saved.getvalue()[1:4]
+        pool = mp.Pool(1)
+    """)
+    for choice, start, shown in (
+        ("matplotlib.use('svg')", b"?xm", 0),
+        ("matplotlib.use('Agg')", b"PNG", 0),
+        ("%matplotlib inline", b"PNG", 2),
+    ):
+        kernel.run(choice)
+        out = kernel.run("found = pool.apply(draw), in_worker(draw)")
+        figures = [each for each in out.displays if "image/png" in each]
+        assert (kernel.value("found"), len(figures)) == ((start, start), shown), choice
+
+
+def test_the_limit_of_tracebacks_follows(kernel):
+    kernel.run("sys.tracebacklimit = 7")
+    assert kernel.value("in_worker(lambda: sys.tracebacklimit)") == 7
+
+
+def test_a_patched_asyncio_runs_nested_loops(kernel):
+    out = kernel.run("""
+        import asyncio, nest_asyncio2
+        nest_asyncio2.apply()
+        async def inner(): return 1
+        async def outer(): return asyncio.run(inner()) + 1
+        on_own_loop = lambda: asyncio.new_event_loop().run_until_complete(inner())
+        found = in_worker(lambda: asyncio.run(outer())), in_worker(on_own_loop)
+    """)
+    assert (kernel.value("found"), out.without_hints) == ((2, 1), "")

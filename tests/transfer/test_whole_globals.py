@@ -92,6 +92,14 @@ VALUES = {
         """,
         "value.base, value.headers['X']",
     ),
+    "a Session with a default for a method": (
+        """
+        import functools, requests
+        value = requests.Session()
+        value.request = functools.partial(value.request, timeout=3)
+        """,
+        "value.request.keywords, value.request.func.__self__ is value",
+    ),
     "a hook that drops a cache": (
         """
         class Model:

@@ -1,5 +1,7 @@
 """A worker that is clean only because a fork was unsafe gives the answers that a fork gives."""
 
+import re
+
 import pytest
 
 pytestmark = [pytest.mark.slow, pytest.mark.chooses_workers]
@@ -186,3 +188,87 @@ def test_results_and_arguments_may_have_a_newer_dtype(kernel):
         [result] = xspawn.launch(lambda: tokens, nprocs=1)
     """)
     assert kernel.value("[each.tolist() for each in (batch, result)]") == [[0, 1, 2, 3]] * 2
+
+
+def test_a_cells_signal_handler_times_a_task_out(kernel):
+    kernel.run("""
+        def on_alarm(*_): raise TimeoutError(LIMIT)
+        LIMIT = 0.05
+        signal.signal(signal.SIGALRM, on_alarm)
+        def slow():
+            signal.setitimer(signal.ITIMER_REAL, LIMIT)
+            try: time.sleep(60)
+            except TimeoutError as error: return error.args
+        def has_default(): return signal.getsignal(signal.SIGALRM) == signal.SIG_DFL
+        with ProcessPoolExecutor(1) as pool: found = [pool.submit(slow).result(), in_worker(slow)]
+        with mp.get_context("spawn").Pool(1) as pool: found.append(pool.apply(has_default))
+    """)
+    assert kernel.value("found") == [(0.05,), (0.05,), True]
+
+
+def test_a_cells_wrapper_of_stdout_gets_the_workers_lines(kernel):
+    out = kernel.run("""
+        class Tee:
+            def __init__(self): self.log, self.usual = open("run.log", "a"), sys.stdout
+            def write(self, text): self.log.write(text), self.log.flush(), self.usual.write(text)
+            def flush(self): self.usual.flush()
+        sys.stdout = Tee()
+        in_worker(print, "a pool"), run_process(print, "a process")
+        with ProcessPoolExecutor(1) as pool: pool.submit(print, "an executor").result()
+        sys.stdout = sys.stdout.usual
+    """)
+    lines = "a pool\na process\nan executor\n"
+    unlabelled = re.sub(r"(?m)^\[.*?\] ", "", out.without_hints)
+    assert ((kernel.folder / "run.log").read_text(), unlabelled) == (lines, lines)
+
+
+def test_a_time_zone_that_is_set_after_the_imports_holds(kernel):
+    kernel.run("import datetime, pandas as pd\nhour = lambda: pd.Timestamp.fromtimestamp(0).hour")
+    for zone, hour in (("UTC", 0), ("JST-9", 9)):
+        kernel.run(f"os.environ['TZ'] = {zone!r}\ntime.tzset()\nfound = [in_worker(hour)]")
+        kernel.await_template()
+        assert kernel.value("*found, in_worker(hour)") == (hour, hour)
+
+
+def test_a_set_literal_has_the_notebooks_order(kernel):
+    members = ", ".join(repr(f"column {number}") for number in range(60))
+    kernel.run(f"def look(): return [each for each in {{{members}}}], (lambda: [*{{{members}}}])()")
+    assert kernel.value("in_worker(look) == look()")
+
+
+def test_tasks_that_a_recipe_puts_in_a_pools_queue_run(kernel):
+    kernel.run("""
+        import multiprocessing.pool as library
+        def istarmap(pool, function, items, size):
+            result, batches = library.IMapIterator(pool), pool._get_tasks(function, items, size)
+            tasks = pool._guarded_task_generation(result._job, library.starmapstar, batches)
+            pool._taskqueue.put((tasks, result._set_length))
+            return [each for chunk in result for each in chunk]
+        with mp.Pool(2) as pool:
+            def scaled(a, b): return SCALE * a / b
+            SCALE = 2
+            found = istarmap(pool, scaled, [(1, 2), (3, 4), (5, 1)], 2)
+            try: istarmap(pool, scaled, [(1, 0)], 1)
+            except ZeroDivisionError: found.append("failed")
+    """)
+    assert kernel.value("found") == [1, 1.5, 10, "failed"]
+
+
+def test_modules_that_are_loaded_under_one_name_stay_apart(kernel):
+    kernel.run("""
+        import importlib.util, pathlib
+        def load(rate, is_entered):
+            pathlib.Path(f"run{rate}.py").write_text(f"RATE = {rate}\\ndef rate(): return RATE")
+            spec = importlib.util.spec_from_file_location("config", f"run{rate}.py")
+            module = importlib.util.module_from_spec(spec)
+            if is_entered: sys.modules["config"] = module
+            spec.loader.exec_module(module)
+            return module
+        configs = [load(1, False), load(2, False)]
+        configs[0].RATE = 10
+        look = lambda: [each.rate() for each in configs]
+        found = [in_worker(look)]
+        configs = [load(3, True), load(4, True)]
+        found.append(in_worker(look))
+    """)
+    assert kernel.value("found") == [[10, 2], [3, 4]]

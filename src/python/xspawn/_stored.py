@@ -125,6 +125,7 @@ _SINCE_FORMAT_3 = (
 _SINCE_FORMAT_5 = (
     "_as_computed",
     "_bytes_within",
+    "_load_code",
     "_new_array",
     "_new_dispatcher",
     "_new_parameter",

@@ -21,9 +21,15 @@ def _note_patched(module: ModuleType) -> None:
 
 
 @barrier.guarded("code that %autoreload has taken")
+def _note_reloading(module: ModuleType) -> None:
+    if imports.is_local(module) and watch.current:
+        watch.current.tracking.begin_reload_in_place(module.__name__)
+
+
+@barrier.guarded("code that %autoreload has taken")
 def _note_reloaded(module: ModuleType) -> None:
     if imports.is_local(module) and watch.current:
-        watch.current.tracking.note_reload(module.__name__, is_in_place=True)
+        watch.current.tracking.end_reload_in_place(module.__name__)
 
 
 @needs("superreload")
@@ -32,9 +38,11 @@ def adapt_reloading(library: ModuleType) -> None:
     def _(
         original: Callable[..., object], module: ModuleType, *args: object, **kwargs: object
     ) -> object:
-        reloaded = original(module, *args, **kwargs)
-        _note_reloaded(module)
-        return reloaded
+        _note_reloading(module)
+        try:
+            return original(module, *args, **kwargs)
+        finally:
+            _note_reloaded(module)
 
 
 @needs(

@@ -17,7 +17,7 @@ from xspawn._adapters import map_watch, unread
 from xspawn._adapters.seams import needs
 from xspawn._base import roles
 from xspawn._base.patching import wraps
-from xspawn._workers import choice, popen, tasks
+from xspawn._workers import choice, popen
 from xspawn._workers.pool_channel import Bound, Channel, WorkerEnd
 
 if TYPE_CHECKING:
@@ -42,11 +42,13 @@ def _until_cancelled(
             return
 
 
-def _replace_by_forks(pool: "Pool", channel: Channel, needed: choice.LastResort) -> None:
+def _replace_by_forks(reference: "weakref.ref[Pool]", needed: choice.LastResort) -> None:
     """Replace a pool's unused clean workers by forks, as the last resort.
 
     The forks are made now and by this thread, so that they have the notebook as it is now.
     """
+    if (pool := reference()) is None or (channel := _channel_of(pool)) is None:
+        return
     with channel.upkeep:
         _dismiss(pool._pool)
         while pool._pool:
@@ -61,12 +63,7 @@ def _bind(
     """Make a call's hand-over, and return its function bound to that."""
     pool._check_running()
     channel.check()
-    try:
-        handover = tasks.Handover(channel.pool_state, call, **how)
-    except choice.LastResort as needed:
-        _replace_by_forks(pool, channel, needed)
-        handover = tasks.Handover(channel.pool_state, call, **how)
-    return Bound(function, handover)
+    return Bound(function, channel.hand_over(call, **how))
 
 
 def _watch(channel: Channel, total: int | None, is_lazy: bool) -> map_watch.MapWatch | None:
@@ -373,6 +370,6 @@ def adapt(library: ModuleType) -> None:
 
     @wraps(library.Pool, "_setup_queues")
     def _(original: Callable[..., object], pool: "Pool") -> None:
-        channel = Channel(library)
+        channel = Channel(library, functools.partial(_replace_by_forks, weakref.ref(pool)))
         pool._inqueue = pool._outqueue = channel
         pool._quick_put, pool._quick_get = channel.send_task, channel.receive_result

@@ -19,6 +19,7 @@ _WITHOUT_EFFECT = frozenset(
         *("logging.disable", "logging.captureWarnings", "logging level names"),
         *("libraries' log levels", "inline figures", "dead definitions", "sys.modules"),
         *("recursion limit", "socket timeout", "torch sharing strategy"),
+        *("matplotlib back end", "traceback limit"),
     ]
 )
 _FILTERS = "warning filters"

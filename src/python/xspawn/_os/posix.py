@@ -9,6 +9,7 @@ import os
 import resource
 import select
 import signal
+import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -125,6 +126,11 @@ def set_up_worker(probes: int) -> None:
     """Make this worker dump its stack to the socket `probes` on a signal, and allow `setsid`."""
     faulthandler.register(_core.STACK_SIGNAL, probes, all_threads=False)
     os.setsid = _start_session
+
+
+def read_time_zone() -> None:
+    """Make the C library heed the variable TZ as it is now."""
+    time.tzset()
 
 
 def room_check(pipe: int) -> Callable[[], bool]:

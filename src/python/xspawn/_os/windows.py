@@ -110,6 +110,10 @@ def set_up_worker(probes: int) -> None:
     pass
 
 
+def read_time_zone() -> None:
+    """Do nothing, since Python cannot change its time zone here."""
+
+
 def room_check(pipe: int) -> Callable[[], bool]:
     return lambda: False
 

@@ -67,8 +67,9 @@ def _replaces_fork(process: "Process", how: StartOptions) -> bool:
     return not how.set_by_launcher and choice.replaces_fork(process)
 
 
-def _starting_pool() -> PoolState | None:
-    return getattr(starting, "pool_state", None)
+def _first_work(pool_state: PoolState | None) -> snapshot.Snapshot | None:
+    """Return the snapshot of the task for which a pool is starting this worker, if any."""
+    return pool_state.first_work() if pool_state and pool_state.first_work else None
 
 
 class CleanPopen(Enrolled):
@@ -81,7 +82,7 @@ class CleanPopen(Enrolled):
         super().__init__(process)
 
     def _launch(self, process: "Process") -> None:
-        pool_state = _starting_pool()
+        pool_state: PoolState | None = getattr(starting, "pool_state", None)
         role, label = self._identify(process, pool_state)
         how: StartOptions = getattr(starting, "how", None) or StartOptions(
             role, None, {}, set_by_launcher=False
@@ -93,26 +94,28 @@ class CleanPopen(Enrolled):
         try:
             # The fork takes about as long as the packing, so another processor does it meanwhile.
             own.starter.begin_fork(conditions)
-            load = self._pack(process, how)
+            load = self._pack(process, how, pool_state)
             if load.snapshot.late_imports:
                 conditions["varying"] += load.snapshot.variables
-            if how.role != "persistent rank":
-                self._catcher = (
-                    pool_state.catcher_for_start() if pool_state else redirects.current()
-                )
-            order = self._order(process, how, label, load, conditions)
-            work = self._first_work() or load.snapshot
-            self._start(how, order, self._await_template(process, conditions, work), work)
+            if pool_state:
+                self._catcher = pool_state.catcher_for_start()
+            elif how.role != "persistent rank":
+                self._catcher = redirects.current(_replaces_fork(process, how))
+            order = self._order(process, how, label, load, conditions, pool_state is not None)
+            work = _first_work(pool_state) or load.snapshot
+            conditions = self._await_template(process, pool_state, conditions, work)
+            self._start(how, pool_state, order, conditions, work)
         finally:
             own.starter.call_off_forks()
 
-    def _pack(self, process: "Process", how: StartOptions) -> starts.Load:
+    def _pack(
+        self, process: "Process", how: StartOptions, pool_state: PoolState | None
+    ) -> starts.Load:
         """Pack the process or reuse its pool's load, and note any reason against a warm start.
 
         Raise LastResort if the start has to become a fork, and PicklingError if the process cannot
         be sent.
         """
-        pool_state = _starting_pool()
         load = pool_state.first_load if pool_state else None
         if load is None and how.snapshot:
             load = starts.pack_beside(process, how.snapshot)
@@ -147,8 +150,9 @@ class CleanPopen(Enrolled):
         label: str,
         load: starts.Load,
         conditions: spawner.Conditions,
+        is_pools: bool,
     ) -> Order:
-        taken, is_pools = load.snapshot, _starting_pool() is not None
+        taken = load.snapshot
         own_fields: dict[str, object] = {"_name": process._name, "_identity": process._identity}
         return Order(
             fixed=["status", "ring", "probes", *_owners_descriptors(how)],
@@ -173,16 +177,15 @@ class CleanPopen(Enrolled):
             spool=self._catcher.spool if self._catcher else None,
         )
 
-    def _first_work(self) -> snapshot.Snapshot | None:
-        """Return the snapshot of the task for which a pool is starting this worker, if any."""
-        pool_state = _starting_pool()
-        return pool_state.first_work() if pool_state and pool_state.first_work else None
-
     def _await_template(
-        self, process: "Process", conditions: spawner.Conditions, work: snapshot.Snapshot
+        self,
+        process: "Process",
+        pool_state: PoolState | None,
+        conditions: spawner.Conditions,
+        work: snapshot.Snapshot,
     ) -> spawner.Conditions:
         """Wait for a template if that is worthwhile, and return the conditions for the start."""
-        own, pool_state = spawner.current(), _starting_pool()
+        own = spawner.current()
         if not self._why_cold:
             if not choice.is_users_choice(process):
                 conditions = own.in_place_of_fork(conditions, work.packages)
@@ -194,12 +197,13 @@ class CleanPopen(Enrolled):
     def _start(
         self,
         how: StartOptions,
+        pool_state: PoolState | None,
         order: Order,
         conditions: spawner.Conditions,
         work: snapshot.Snapshot,
     ) -> None:
         """Start the process, make it known to the relay, and send it its order."""
-        own, pool_state = spawner.current(), _starting_pool()
+        own = spawner.current()
         gpus.tell_memory()
         buffers.mend()  # A pool's replacements and a launch's restarts take no new snapshot.
         # The stop button must not come between a worker's birth and its being known.

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from xspawn import _core
 from xspawn._base import notices, roles
 from xspawn._os.this import system
-from xspawn._workers import chunks, local_variables, outcomes, popen, sockets, tasks
+from xspawn._workers import choice, chunks, local_variables, outcomes, popen, sockets, tasks
 from xspawn._workers.inside.task_loop import Task, TaskLoop
 from xspawn._workers.pool_state import PoolState
 
@@ -89,11 +89,18 @@ def _call(
     return chunks.run(lambda rest: function(*rest), items, size)
 
 
+def _is_bound_chunk(args: Sequence[Any]) -> bool:
+    """Tell whether these are the arguments of the library's function for a chunk: one pair."""
+    return len(args) == 1 and type(args[0]) is tuple and Bound in map(type, args[0][:1])
+
+
 class Channel:
     """The owner's replacement for both of a pool's queues. It is unpickled as a WorkerEnd."""
 
-    def __init__(self, library: types.ModuleType) -> None:
-        self._library = library
+    def __init__(
+        self, library: types.ModuleType, replace_by_forks: Callable[[choice.LastResort], None]
+    ) -> None:
+        self._library, self._replace_by_forks = library, replace_by_forks
         self._tasks, self._workers_tasks = sockets.pair()
         self._results, self._workers_results = sockets.pair()
         self._name = os.urandom(8).hex()
@@ -127,6 +134,14 @@ class Channel:
         if self.broken:
             raise outcomes.lost(*self.broken)
 
+    def hand_over(self, call: object, exact: bool, is_one_call: bool) -> tasks.Handover:
+        """Make a call's hand-over, after replacing unused workers by forks if it needs that."""
+        try:
+            return tasks.Handover(self.pool_state, call, exact, is_one_call)
+        except choice.LastResort as needed:
+            self._replace_by_forks(needed)
+            return tasks.Handover(self.pool_state, call, exact, is_one_call)
+
     def send_task(self, task: tuple[Any, ...] | None) -> None:
         """Send a task, or tell a worker to stop. The pool calls this as its `_quick_put`."""
         if task is None:
@@ -138,9 +153,13 @@ class Channel:
             raise args[0]  # The iterable failed.
         if type(function) is Bound:
             mapper, bound, items = None, function, args
-        else:  # The library's function for a chunk takes one argument, which is a pair.
+        elif _is_bound_chunk(args):
             mapper = function
             bound, items = args[0]
+        else:  # Other code has put this task in the pool's queue, as a recipe for `istarmap` does.
+            whole = function, args, kwargs
+            mapper, items = None, args
+            bound = Bound(function, self.hand_over(whole, exact=False, is_one_call=True))
         handover, payload = bound.handover, bound.payload(mapper, items, kwargs)
         self._outstanding[call, index] = bound, () if handover.is_one_call else items
         if not _core.send_task(self._tasks.fd, call, index, handover.cell, payload):

@@ -98,8 +98,14 @@ class PoolState:
         A thread starts each replacement, whatever the notebook is redirecting just then.
         """
         if self.started == 1:
-            self.first_catcher = redirects.current()
+            self.first_catcher = self.catcher()
         return self.first_catcher
+
+    def catcher(self) -> redirects.Catcher | None:
+        """Return the redirection of output that applies to work which is handed over now."""
+        if self.role == "persistent rank":  # Its output is relayed whatever the cell does.
+            return None
+        return redirects.current(self.sender.replaces_fork and not self.forks)
 
     def release(self) -> None:
         """End the frozen fork, once the pool will start no more workers and get no more work."""

@@ -12,7 +12,7 @@ import threading
 import weakref
 from typing import Any, BinaryIO, NamedTuple
 
-from xspawn._base import roles
+from xspawn._base import imports, roles
 from xspawn._os.this import system
 
 DISPLAYS = "displays"
@@ -108,7 +108,7 @@ class _Reader:
         target = self.targets[channel]
         if channel == DISPLAYS:
             target.publish(**content)
-        elif target is not None and not target.closed:
+        elif target is not None and not getattr(target, "closed", False):
             target.write(content)
             target.flush()
         elif isinstance(path := getattr(target, "name", None), str) and os.path.isfile(path):
@@ -170,9 +170,18 @@ _readers = _Readers()
 system.after_fork(_readers.reset)
 
 
-def current() -> Catcher | None:
-    """Return the catcher for work that is handed over now, if any output is redirected."""
-    targets = {name: stream for name in _STREAMS if is_target(stream := getattr(sys, name))}
+def current(replaces_fork: bool = False) -> Catcher | None:
+    """Return the catcher for work that is handed over now, if any output is redirected.
+
+    A fork inherits a wrapper of the user's own class, such as one that copies all output to a log.
+    For a worker that replaces a fork, that wrapper is a target.
+    """
+    targets: dict[str, object] = {}
+    for name in _STREAMS:
+        stream = getattr(sys, name)
+        is_users = replaces_fork and imports.is_users_module(type(stream).__module__)
+        if is_users or is_target(stream):
+            targets[name] = stream
     shell = roles.running_shell() if roles.is_host() else None
     if shell and type(shell.display_pub).__name__ == "CapturingDisplayPublisher":
         targets[DISPLAYS] = shell.display_pub

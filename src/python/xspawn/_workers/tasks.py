@@ -110,8 +110,7 @@ class Handover:
         origin.current.note_live_workers()
         gpus.tell_memory()
         self._serial = next(_serials)
-        # A persistent rank's output is relayed whatever the cell does.
-        self._catcher = None if pool_state.role == "persistent rank" else redirects.current()
+        self._catcher = pool_state.catcher()
         spool = self._catcher.spool if self._catcher else None
         watched: list[origin.Watched] = list(self.snapshot.watched)
         if self.pickled_call and type(call) is tuple and len(call) == 3:

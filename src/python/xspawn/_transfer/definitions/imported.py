@@ -30,8 +30,9 @@ def reduce_module(module: types.ModuleType, packed: PackedValue) -> reducers.Red
     if name == "__main__":
         return main_module, ()
     file = imports.file_of(module) if imports.is_local(module) else None
-    is_elsewhere = sys.modules.get(name) is not module and imports.file_of(module) is None
-    if is_elsewhere or kinds.is_made(module):
+    # No import leads to a module that is not under its name. A compiled one has to be loaded again.
+    is_python = imports.file_of(module) is None or bool(file and file.endswith(".py"))
+    if (is_python and sys.modules.get(name) is not module) or kinds.is_made(module):
         packed.modules.discard(name)
         packed.whole_scopes.append(kinds.namespace_record(vars(module)))
         return kinds.reduce_made_module(module)

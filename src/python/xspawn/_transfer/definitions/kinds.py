@@ -17,7 +17,7 @@ from typing import Any
 
 from xspawn._base import imports, roles
 from xspawn._stored import stored
-from xspawn._transfer.definitions import wrappers
+from xspawn._transfer.definitions import set_literals, wrappers
 from xspawn._transfer.definitions.attributes import WithAttributes, store
 from xspawn._transfer.model import annotations, registry
 from xspawn._transfer.model.classes import CLASS, class_with_dict, is_python_class, real_dict
@@ -146,16 +146,20 @@ class Closures:
 
 @stored
 def _new_function(
-    code: bytes, scope: dict[str, object] | str, variables: tuple[types.CellType, ...], *titles: str
+    code: bytes | types.CodeType,
+    scope: dict[str, object] | str,
+    variables: tuple[types.CellType, ...],
+    *titles: str,
 ) -> types.FunctionType:
     """Make a function's skeleton.
 
-    `scope` is its globals, or the name of the module that has them. `titles` are its name,
-    qualified name, module and docstring.
+    `code` may be marshalled. `scope` is its globals, or the name of the module that has them.
+    `titles` are its name, qualified name, module and docstring.
     """
     if isinstance(scope, str):
         scope = vars(importlib.import_module(scope))
-    function = types.FunctionType(marshal.loads(code), scope, closure=variables or None)
+    loaded = marshal.loads(code) if isinstance(code, bytes) else code
+    function = types.FunctionType(loaded, scope, closure=variables or None)
     function.__name__, function.__qualname__, function.__module__, function.__doc__ = titles
     return function
 
@@ -175,7 +179,7 @@ class _Function(WithAttributes):
         scope = module_of(obj.__globals__) or namespace_record(obj.__globals__)
         titles = obj.__name__, obj.__qualname__, obj.__module__, obj.__doc__
         variables = tuple(record_of(obj, self).variables)
-        return _new_function, (marshal.dumps(obj.__code__), scope, variables, *titles)
+        return _new_function, (set_literals.pack_code(obj.__code__), scope, variables, *titles)
 
     def names(self, obj: types.FunctionType) -> list[str]:
         filled = [name for name in self.slots if self.read(obj, name)]
@@ -367,7 +371,19 @@ def _is_importable(obj: object) -> bool:
     module = getattr(obj, "__module__", None)
     if module == "__main__" or not is_found_by_name(obj) or is_made(sys.modules[str(module)]):
         return False
-    return not library_objects.replaced or (module, name_of(obj)) not in library_objects.replaced
+    if not library_objects.replaced:
+        return True
+    # A class that has taken its namesake's place is sent, and what it defines is sent with it.
+    name = name_of(obj)
+    outer, _, _ = name.partition(".")
+    is_in_replaced = (module, outer) in library_objects.replaced and _is_defined_as(module, outer)
+    return not is_in_replaced and (module, name) not in library_objects.replaced
+
+
+def _is_defined_as(module: str | None, name: str) -> bool:
+    """Tell whether a module's global is a definition that has that very module and name."""
+    found = getattr(sys.modules[str(module)], name)
+    return getattr(found, "__module__", None) == module and name_of(found) == name
 
 
 def kind_of(obj: Any) -> Kind | None:

@@ -97,6 +97,12 @@ def real_dict(cls: type) -> dict[str, object]:
 _by_dict: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 
 
+def homes_along_mro(cls: type) -> list[str]:
+    """Name the module of a class and of each of its bases, without calling a metaclass's hooks."""
+    bases: tuple[type, ...] = vars(type)["__mro__"].__get__(cls)
+    return [full_name(base).rpartition(".")[0] for base in bases]
+
+
 def all_classes() -> Iterator[type]:
     """List every class in this process, except `object`."""
     pending, seen = [object], set()

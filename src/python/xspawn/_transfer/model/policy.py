@@ -15,7 +15,8 @@ SHELLS = (
 )
 
 # The data in these modules and their submodules describes one process, is derived, or is sent by
-# table.py. Only a function or class that is put in one of them, as by `mock.patch`, follows.
+# table.py. Only a function or class that is put in one of them, as by `mock.patch`, follows, and a
+# number or string that is added to one of their classes.
 MACHINERY = (
     *("sys", "posix", "importlib", "_frozen_importlib", "_frozen_importlib_external"),
     *("zipimport", "site", "linecache", "asyncio", "selectors", "signal", "threading"),

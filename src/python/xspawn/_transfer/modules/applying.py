@@ -3,6 +3,7 @@
 binding_names.py lists the sorts of binding, and putting.py writes a place into its module.
 """
 
+import contextlib
 import importlib
 import sys
 import threading
@@ -34,6 +35,7 @@ _tracked: set[str] = set()  # The bindings that have been applied where a tracke
 
 class _State(threading.local):
     is_inside_import = False  # Whether an import is under way around the present binding.
+    loads_at = 0  # The present binding's value is being loaded inside so many imports.
     repeated = ""  # The present binding repeats the import of this module.
 
 
@@ -43,7 +45,8 @@ _state = _State()
 class StillLoading(BaseException):
     """The signal that a binding must wait for a value or a module that this thread is loading.
 
-    Loading that has imported the binding's module, and the binding holds one of its objects.
+    Loading that has imported the binding's module, and the binding holds one of its objects or
+    already has the outcome of that import.
     """
 
 
@@ -58,10 +61,18 @@ def _reload(module: str, sent: int | tuple[int, ...]) -> None:
         written.forget(module)
 
 
+def _load(name: str) -> Any:
+    outer, _state.loads_at = _state.loads_at, len(loading.under_way())
+    try:
+        return received[name].load()
+    finally:
+        _state.loads_at = outer
+
+
 def _apply(name: str) -> None:
     """Load and apply one binding."""
     module, sort, _ = binding_names.parse(name)
-    value = received[name].load()
+    value = _load(name)
     if sort is Sort.IMPORT:
         imports.locations.update(value)
         imports.install()
@@ -74,9 +85,11 @@ def _apply(name: str) -> None:
         _reload(module, value)
     else:
         steps, how, content, serial = value
+        put = putting.Put(binding_names.number_of(name), module, steps, how, content, bool(serial))
+        if put.has_all_members and paths.package_of(module) in _changed_by(_running()):
+            raise StillLoading  # The import would add its members once more.
         with rewinding.clock.apart():
-            number = binding_names.number_of(name)
-            putting.carry_out(putting.Put(number, module, steps, how, content, bool(serial)))
+            putting.carry_out(put)
         if serial or how in ("whole", "count"):
             _tracked.add(name)
 
@@ -103,6 +116,12 @@ def _changed_by(imports_under_way: Iterable[str]) -> set[str]:
     return {paths.package_of(other) for detail in details for other in detail.split()}
 
 
+def _running() -> list[str]:
+    """List the bindings of the imports that are under way."""
+    prefixes = tuple(binding_names.of(each.name, Sort.IMPORT, "") for each in loading.under_way())
+    return [name for name in received if name.startswith(prefixes)] if prefixes else []
+
+
 def _due() -> list[str]:
     """List the next import that can be repeated now, or else all other bindings that are due.
 
@@ -110,10 +129,7 @@ def _due() -> list[str]:
     imported, or while a module that changes it is, except in a module that the notebook had
     finished importing before, or by an import that it had finished before.
     """
-    stack = loading.under_way()
-    prefixes = tuple(binding_names.of(each.name, Sort.IMPORT, "") for each in stack)
-    running = [name for name in received if name.startswith(prefixes)] if stack else []
-    imported = {each.package for each in stack}
+    running, imported = _running(), {each.package for each in loading.under_way()}
     busy = imported | _changed_by(running)
     due = []
     for name in list(_waiting):
@@ -159,11 +175,25 @@ def _apply_at_present(name: str) -> None:
         _state.is_inside_import = outer
 
 
+def _import_package_of(name: str) -> None:
+    """Import the package of a module whose import is due, while that binding is still waiting.
+
+    The end of the package's import applies what is due then, and so must find this binding first.
+    """
+    module, sort, _ = binding_names.parse(name)
+    package, _, _ = module.rpartition(".")
+    if sort is Sort.IMPORT and package and package not in sys.modules and name in _waiting:
+        # The module's own import meets the same error, and reports it.
+        with contextlib.suppress(Exception), staging.paused(), rewinding.clock.at_present():
+            importlib.import_module(package)
+
+
 def apply_due() -> None:
     """Apply the waiting bindings whose modules have been imported."""
     later: dict[str, None] = {}
     refused: set[str] = set()
     for name in _in_turn():
+        _import_package_of(name)
         if _waiting.pop(name, ABSENT) is ABSENT:  # An import or another thread has taken it.
             continue
         try:
@@ -188,6 +218,15 @@ def repeat_reloads() -> None:
         apply_due()
 
 
+def _keep_order(which: loading.Import) -> None:
+    """Keep a value from importing a plugin whose turn comes after an import that is under way."""
+    if _state.loads_at and _state.loads_at == len(loading.under_way()):
+        prefix = binding_names.of(which.name, Sort.IMPORT, "")
+        own = [name for name in list(_waiting) if name.startswith(prefix)]
+        if _changed_by(own) & _changed_by(_running()):
+            raise StillLoading
+
+
 def _before_source(which: loading.Import) -> None:
     """Give a repeated import the changes that it may need. They were waiting for it to go first."""
     if which.name == _state.repeated:
@@ -208,6 +247,8 @@ def receive(name: str, value: LazyValue) -> None:
     _current.add(name)
     _tracked.discard(name)
     if _after_import not in loading.after_each:
+        # No other listener must have begun its work when this one refuses an import.
+        loading.before_each.insert(0, _keep_order)
         loading.before_source.append(_before_source)
         loading.after_each.append(_after_import)
     loading.install()

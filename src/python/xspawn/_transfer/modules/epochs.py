@@ -18,7 +18,7 @@ from xspawn._transfer.model.registry import ABSENT
 from xspawn._transfer.modules import binding_names, reach, turning
 from xspawn._transfer.modules.binding_names import Sort
 from xspawn._transfer.modules.differences import Change
-from xspawn._transfer.modules.former_values import LOST, Copier, Former, is_address
+from xspawn._transfer.modules.former_values import LOST, Copier, Former, is_portable
 from xspawn._transfer.modules.former_versions import FormerVersions
 from xspawn._transfer.modules.places import Place, is_global_among, place_for_global
 
@@ -127,11 +127,11 @@ def _snapshot_of(change: Change, copier: Copier) -> _Snapshot:
     entries = {
         each.key: Former.of(each.value, copier)
         for each in change.entries
-        if not each.is_as_imported and is_address(each.key)
+        if not each.is_as_imported and is_portable(each.key)
     }
     vague = {key for key, each in entries.items() if each.copy is LOST and not each.reference}
-    serials = {e.key: e.serial for e in change.entries if is_address(e.key) and e.key in vague}
-    return _Snapshot(entries, list(filter(is_address, change.removed)), serials)
+    serials = {e.key: e.serial for e in change.entries if is_portable(e.key) and e.key in vague}
+    return _Snapshot(entries, list(filter(is_portable, change.removed)), serials)
 
 
 def _past_members(container: object, formers: list[Former]) -> list[object] | None:
@@ -170,7 +170,7 @@ def _past_of(sent: _Sent, snapshot: _Snapshot, alive: dict[int, object]) -> Past
     removed = [key for key in snapshot.removed if keys is None or key in keys]
     past.update(Past(kept=[], values={}, contents={}, removed=removed, lost={}))
     entries = change.entries if change and snapshot.serials else []
-    serials = {each.key: each.serial for each in entries if is_address(each.key)}
+    serials = {each.key: each.serial for each in entries if is_portable(each.key)}
     for key, former in snapshot.entries.items():
         if keys is not None and key not in keys:
             continue
@@ -213,7 +213,7 @@ class Epochs:
         """
         changed, for_users = {}, Copier(_MOST_COPIED)
         for change in changes:
-            if is_ordered(change.module, change.how) and is_address(change.steps):
+            if is_ordered(change.module, change.how) and is_portable(change.steps):
                 known = _Container(change.module, change.steps, change.how)
                 known = self._containers.setdefault(change.number, known)
                 if known.settled_at == change.serial:

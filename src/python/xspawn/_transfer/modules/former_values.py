@@ -62,7 +62,7 @@ def copy_of(value: object) -> object:
     return Copier(10 * _MOST_MEMBERS).copy(value)
 
 
-def is_address(steps: object) -> bool:
+def is_portable(steps: object) -> bool:
     """Tell whether a key or a path is plain data, by which any process can name a place."""
     return copy_of(steps) is not LOST
 

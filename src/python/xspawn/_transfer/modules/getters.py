@@ -114,10 +114,12 @@ class Getters:
         self._properties: dict[Path, Site] = {}
         self._assigned: set[Path] = set()
         self._unseen: dict[tuple[str, Site], str] = {}
+        self.spells_subclasses = False  # Whether any cell has mentioned `__subclasses__`.
 
     def add(self, cell: CellText) -> None:
         """Keep a cell's text for the next hand-over."""
         self._unread.append(cell)
+        self.spells_subclasses |= "__subclasses__" in cell.source
 
     def end_cell(self) -> None:
         """Queue a cell that has handed work over for a second reading, with all its names bound."""

@@ -16,7 +16,7 @@ from xspawn._base import imports, notices
 from xspawn._transfer.changes import fingerprints
 from xspawn._transfer.definitions.packing import Packer
 from xspawn._transfer.model import origin, paths, policy
-from xspawn._transfer.modules import binding_names, listed, opaque, places
+from xspawn._transfer.modules import binding_names, listed, opaque, places, reach
 from xspawn._transfer.modules.binding_names import Sort
 from xspawn._transfer.modules.differences import Change, Site
 from xspawn._transfer.modules.getters import Getters
@@ -357,11 +357,16 @@ class Ledger:
                 or package not in sys.stdlib_module_names
                 or (package in named and package not in _USED_BY_ALL)
             }
+            if effect.subclassed and self._may_ask_for_subclasses():
+                wanted |= effect.subclassed
             # A library's note that it has made an import must not arrive without that import.
             wanted |= effect.importers & changed
             if module is not None and wanted:
                 files = {name: imports.file_of(module)} if is_local and "." not in name else {}
                 yield binding_names.of(name, Sort.IMPORT, *sorted(wanted)), files
+
+    def _may_ask_for_subclasses(self) -> bool:
+        return self.getters.spells_subclasses or bool(reach.spelling_outright("__subclasses__"))
 
     def listing(self) -> Iterator[tuple[str, Site]]:
         """List the title of each place that is sent, with what changed it if that is known."""

@@ -119,3 +119,24 @@ class DroppedNames:
         for name, value in left_over.items():
             self._tracker.take_as_added(sys.modules[module], name, value)
         return left_over
+
+
+class LibraryReload:
+    """A reload of an installed module, as after setting a variable that its import reads.
+
+    A live worker does not repeat it, so the plain values that it changes count as changes.
+    """
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+        self._before = self._plain_values()
+
+    def _plain_values(self) -> dict[str, str]:
+        """Return the module's plain globals, each as text."""
+        copies = ((name, copy_of(value)) for name, value in paths.globals_of(self._module).items())
+        return {name: repr(copy) for name, copy in copies if copy is not LOST}
+
+    def note_new_values(self, tracker: _core.StateTracker) -> None:
+        values = paths.globals_of(self._module)
+        for name, _ in self._plain_values().items() - self._before.items():
+            tracker.take_as_added(sys.modules[self._module], name, values[name])

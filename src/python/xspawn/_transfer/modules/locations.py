@@ -17,10 +17,10 @@ class Location(NamedTuple):
     steps: paths.Steps
 
 
-def is_plain(key: object) -> bool:
+def is_plain_key(key: object) -> bool:
     """Tell whether a key or a path can be hashed and marshalled without any of the user's code."""
     if type(key) is tuple:
-        return all(map(is_plain, key))
+        return all(map(is_plain_key, key))
     return key is None or any(type(key) is each for each in (str, int, bool, float, bytes))
 
 
@@ -41,7 +41,7 @@ class PartSet:
         if not (known := self._steps.get(module)):
             return False
         for count, (_, key) in enumerate(steps, 1):
-            if not is_plain(key):
+            if not is_plain_key(key):
                 return False
             if steps[:count] in known:
                 return True
@@ -62,5 +62,7 @@ class Reader:
             return paths.read(holder, how, key)
         if id(holder) not in self._results:
             entries = _core.cache_entries(holder)
-            self._results[id(holder)] = {each: result for each, result in entries if is_plain(each)}
+            self._results[id(holder)] = {
+                each: result for each, result in entries if is_plain_key(each)
+            }
         return self._results[id(holder)].get(key, ABSENT)

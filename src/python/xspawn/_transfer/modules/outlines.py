@@ -20,7 +20,7 @@ from xspawn._base import barrier, loading
 from xspawn._transfer.model import paths, policy
 from xspawn._transfer.model.manifest import LazyValue
 from xspawn._transfer.model.registry import ABSENT
-from xspawn._transfer.modules.locations import Location, PartSet, Reader, is_plain
+from xspawn._transfer.modules.locations import Location, PartSet, Reader, is_plain_key
 from xspawn._transfer.values import sharing
 
 
@@ -167,7 +167,7 @@ def note_effect(importer: str, location: Location) -> None:
     """Note a place that the tracker has seen an import change in another local module."""
     *_, (how, _) = location.steps
     # A list's members cannot be told from those that later imports have added.
-    is_settable = how not in ("members", "weak") and is_plain(location.steps)
+    is_settable = how not in ("members", "weak") and is_plain_key(location.steps)
     if is_settable and importer in _beginnings:
         _beginnings[importer].effects.append(location)
 

@@ -19,7 +19,7 @@ from xspawn._transfer.model.manifest import LazyValue
 from xspawn._transfer.model.registry import ABSENT
 from xspawn._transfer.modules import binding_names, epochs, turning, written
 from xspawn._transfer.modules.binding_names import Sort
-from xspawn._transfer.modules.former_values import is_address
+from xspawn._transfer.modules.former_values import is_portable
 from xspawn._transfer.modules.written import Address, Written
 
 # This gives a context manager within which modules are turned; see `Clock.apart` in rewinding.py.
@@ -101,7 +101,7 @@ class View(NamedTuple):
         if past is not None:
             # The notebook has not recorded the keys that are not plain data.
             unchanged = {*past["kept"], *past["lost"], *past["contents"]}
-            wanted = {k: v for k, v in wanted.items() if is_address(k) and k not in unchanged}
+            wanted = {k: v for k, v in wanted.items() if is_portable(k) and k not in unchanged}
             wanted |= dict.fromkeys(past["removed"], ABSENT) | past["values"]
         if self.reach is None:
             return {k: v for k, v in wanted.items() if callable(logged.originals.get(k))}

@@ -317,6 +317,9 @@ class Places:
             return True
         # Code that a library puts where it had None, such as its choice of a back end, is data.
         is_patch = _is_code(entry.value) and not self._tracker.had(change.number, entry.key, None)
+        # A patch of a class's methods may need a default that it adds, as nest_asyncio's does.
+        is_default = entry.is_new and type(entry.value) in _SCALARS and change.how == "attribute"
+        is_patch = is_patch or (is_default and issubclass(type(change.owner), type))
         if policy.is_machinery(change.module) and not is_patch:
             return False
         if listed.is_lazy_wrapper(entry.value) or listed.is_derived(change.owner, entry.key):

@@ -13,7 +13,7 @@ from xspawn._transfer.definitions import inherited
 from xspawn._transfer.model import paths
 from xspawn._transfer.model.registry import ABSENT
 from xspawn._transfer.modules import opaque, outlines, places, turning, weak_containers, written
-from xspawn._transfer.modules.former_values import is_address
+from xspawn._transfer.modules.former_values import is_portable
 from xspawn._transfer.modules.places import is_equal
 from xspawn._transfer.values import caches, library_objects
 
@@ -34,6 +34,11 @@ class Put(NamedTuple):
     content: tuple[Any, ...]
     # Whether the owner's tracker saw the change, and so knows which imports came before it.
     is_dated: bool
+
+    @property
+    def has_all_members(self) -> bool:
+        """Tell whether this replaces the whole content of a list, deque or set."""
+        return self.how == "members" and self.content[0] == places.WHOLE
 
     def target(self) -> Any:
         """Return this process's own object at the end of the steps."""
@@ -101,7 +106,7 @@ def _put_items(put: Put) -> None:
             written.note_entry(put.module, put.steps, holder, ("item", key), original)
         paths.write(holder, "item", key, value)
     for key in earlier - set(keys):
-        if not is_address(key):
+        if not is_portable(key):
             written.forget_item(put.module, put.steps, holder, key)
     if clear_cache:
         clear_cache()

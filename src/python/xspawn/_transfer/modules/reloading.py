@@ -31,6 +31,10 @@ def _reload_in_place(module: str) -> None:
     gc.unfreeze()  # IPython asks the garbage collector for the old instances.
     try:
         autoreload.superreload(sys.modules[module], old_objects=_former_objects)
+    except Exception:
+        # IPython may fail to update an old function, as it then has in the notebook too.
+        if sources.is_outdated(module):
+            raise
     finally:
         if was_frozen:
             gc.freeze()

@@ -17,7 +17,7 @@ import threading
 from collections.abc import Iterator
 
 from xspawn import _core
-from xspawn._base import barrier, loading
+from xspawn._base import barrier, loading, variables
 from xspawn._os.this import system
 from xspawn._transfer.model.manifest import LazyValue
 from xspawn._transfer.model.registry import ABSENT
@@ -53,24 +53,19 @@ def _keeping_streams() -> Iterator[None]:
 @contextlib.contextmanager
 def _amid(then: outlines.Surroundings, owners_variables: dict[str, str]) -> Iterator[None]:
     """Show a block the surroundings of the owner's import, and restore the worker's after it."""
-    variables, folder, arguments = dict(os.environ), os.getcwd(), sys.argv
+    own, folder, arguments = dict(os.environ), os.getcwd(), sys.argv
     changed = {name for name, _ in then.variables.items() ^ owners_variables.items()}
     # A variable that the worker has for itself is left alone.
-    turned = {name for name in changed if variables.get(name) == owners_variables.get(name)}
-    for name in turned:
-        if name in then.variables:
-            os.environ[name] = then.variables[name]
-        else:
-            del os.environ[name]
+    turned = {name for name in changed if own.get(name) == owners_variables.get(name)}
+    variables.assign({name: then.variables.get(name) for name in turned})
     with barrier.ignoring(OSError):
         os.chdir(then.folder)
     sys.argv = list(then.arguments)
     yield
     sys.argv = arguments
     os.chdir(folder)
-    for name in turned - variables.keys():
-        os.environ.pop(name, None)
-    os.environ.update(variables.items() - os.environ.items())
+    variables.assign(dict.fromkeys(turned - own.keys()))
+    variables.assign(dict(own.items() - os.environ.items()))
 
 
 class _Repetition:

@@ -19,6 +19,7 @@ from xspawn._transfer.modules import (
     past_views,
     repeated_imports,
     rewinding,
+    signal_handlers,
     table,
     watch,
 )
@@ -168,6 +169,20 @@ class _Outlines(_Deferred):
         outlines.receive(value)
 
 
+class _SignalHandlers(_Deferred):
+    """The kind of the user's signal handlers, which only a worker in place of a fork gets."""
+
+    def names(self, obj: object) -> Iterable[str]:
+        self.values = signal_handlers.of_user()
+        return list(self.values)
+
+    def write(self, obj: object, name: str, value: LazyValue) -> None:
+        signal_handlers.install(name, value.load())
+
+    def title(self, record: Record, name: str) -> str:
+        return f"the handler of signal {name}"
+
+
 _SETTINGS = _Settings()
 _KINDS = {
     "settings": _SETTINGS,
@@ -175,6 +190,7 @@ _KINDS = {
     "initializers": _Initializers(),
     "assignments": _Assignments(),
     "outlines": _Outlines(),
+    "signal handlers": _SignalHandlers(),
 }
 _RECORDS = {uid: registry.add(kind, kind, uid, uid) for uid, kind in _KINDS.items()}
 
@@ -226,6 +242,8 @@ def sent_records(modules: Collection[str], replaces_fork: bool) -> list[Record]:
     uids += ["settings", "places"]
     if initializers.registered:
         uids.append("initializers")
+    if replaces_fork and signal_handlers.of_user():
+        uids.append("signal handlers")
     return [_RECORDS[uid] for uid in uids]
 
 

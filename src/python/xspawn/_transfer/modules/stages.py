@@ -9,19 +9,22 @@ The stages go in a file, whose path is in an environment variable. A template th
 other stages is therefore replaced, as after any change of the environment.
 """
 
+import enum
 import os
 import pickle
 import sys
+import typing
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from xspawn import _core
 from xspawn._base import imports
-from xspawn._transfer.model import paths, policy
+from xspawn._transfer.model import classes, paths, policy
 from xspawn._transfer.modules import listed
 from xspawn._transfer.modules.differences import Change, ChangedEntry
-from xspawn._transfer.modules.former_values import LOST, copy_of, is_address
+from xspawn._transfer.modules.former_values import LOST, copy_of, is_portable
 from xspawn._transfer.modules.locations import Location
+from xspawn._transfer.values import library_objects, reducers
 
 # A change in a variable that starts with XSPAWN_ would not replace a template.
 VARIABLE = "_XSPAWN_STAGES"
@@ -67,6 +70,30 @@ def _sent_entries(change: Change) -> Iterator[ChangedEntry]:
             yield entry
 
 
+def _by_name(value: object) -> object:
+    """Refer to a library's class or enum member, such as `np.float64`, or else return LOST."""
+    is_member = issubclass(type(value), enum.Enum)
+    cls = type(value) if is_member else value
+    if not issubclass(type(cls), type):
+        return LOST
+    module, _, name = classes.full_name(typing.cast(type, cls)).rpartition(".")
+    if not imports.is_installed(module) or paths.globals_of(module).get(name) is not cls:
+        return LOST
+    if is_member:
+        member = classes.own_attributes(value).get("_name_")
+        if type(member) is not str or not member.isidentifier():  # Flags may be combined.
+            return LOST
+        name = f"{name}.{member}"
+    return reducers.Ready((library_objects.library_object, (module, name, "")))
+
+
+def _plain_value(value: object) -> object:
+    """Return what stands for a value in a stage, or LOST if nothing can."""
+    if type(value) is int and _core.is_address(value):
+        return LOST
+    return _by_name(value) if (copy := copy_of(value)) is LOST else copy
+
+
 def _plain_settings(changes: Iterable[Change]) -> _Settings:
     """Pick the attributes and items inside installed modules that have got plain values.
 
@@ -77,15 +104,14 @@ def _plain_settings(changes: Iterable[Change]) -> _Settings:
     for change in changes:
         is_librarys = _is_librarys(change.module) and not policy.is_machinery(change.module)
         has_keys = change.how in ("attribute", "item") and len(change.entries) <= _MOST_ENTRIES
-        if not (is_librarys and has_keys and is_address(change.steps)):
+        if not (is_librarys and has_keys and is_portable(change.steps)):
             continue
         for entry in _sent_entries(change):
-            if is_address(entry.key):
+            if is_portable(entry.key):
                 location = Location(change.module, (*change.steps, (change.how, entry.key)))
-                is_pointer = type(entry.value) is int and _core.is_address(entry.value)
                 cause = paths.package_of(change.module), entry.moment
                 values = by_cause.setdefault(cause, {})
-                values[location] = LOST if is_pointer else copy_of(entry.value)
+                values[location] = _plain_value(entry.value)
     return {
         location: pickle.dumps(value)
         for values in by_cause.values()
@@ -110,6 +136,9 @@ class Stages:
         settings, self._settings = self._settings, {}
         if not (libraries := list(filter(_is_librarys, modules))):
             return
+        for run in self._runs:
+            if libraries[0] in run.modules:  # This is a reload.
+                run.modules.remove(libraries[0])
         last = self._runs[-1] if self._runs else None
         if last and last.settings == settings and last.environment == environment:
             last.modules.extend(libraries)

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from xspawn._base import loading
+from xspawn._base import loading, variables
 from xspawn._os.this import system
 from xspawn._transfer.model import paths
 from xspawn._transfer.model.registry import ABSENT
@@ -21,13 +21,6 @@ class _Turned(NamedTuple):
 
     holder: object
     original: object
-
-
-def _set_variable(name: str, value: str | None) -> None:
-    if value is None:
-        os.environ.pop(name, None)
-    else:
-        os.environ[name] = value
 
 
 def _holder_of(location: Location) -> object:
@@ -52,9 +45,9 @@ class _Showing:
 
     def show(self) -> None:
         """Set the variables, and the settings of the modules that have been imported by now."""
-        for name in self.stage.variables.keys() - self._own_variables.keys():
-            self._own_variables[name] = os.environ.get(name)
-            _set_variable(name, self.stage.variables[name])
+        if not self._own_variables:
+            self._own_variables = {name: os.environ.get(name) for name in self.stage.variables}
+            variables.assign(self.stage.variables)
         for location, packed in self.stage.settings.items():
             if location in self._turned or (holder := _holder_of(location)) is ABSENT:
                 continue
@@ -64,8 +57,8 @@ class _Showing:
             paths.write(holder, *step, value)
 
     def hide(self) -> None:
-        while self._own_variables:
-            _set_variable(*self._own_variables.popitem())
+        variables.assign(self._own_variables)
+        self._own_variables = {}
         while self._turned:
             location, (holder, original) = self._turned.popitem()
             self._paused[location] = paths.read(holder, *location.steps[-1])

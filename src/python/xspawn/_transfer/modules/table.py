@@ -11,6 +11,7 @@ import functools
 import itertools
 import logging
 import operator
+import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -93,6 +94,17 @@ def _put_rc(matplotlib: ModuleType, key: str, value: object) -> None:
     matplotlib.rcParams[key] = matplotlib.rcParamsOrig[key] if value is ABSENT else value
 
 
+def _file_backend(matplotlib: ModuleType) -> str:
+    """Return the back end if the notebook has chosen one that only writes files, or else ""."""
+    name = dict.get(matplotlib.rcParams, "backend")
+    is_chosen = type(name) is str and name != os.environ.get("MPLBACKEND")
+    return str(name) if is_chosen and str(name).lower() in _FILE_BACKENDS else ""
+
+
+def _use_backend(matplotlib: ModuleType, name: str) -> None:
+    matplotlib.use(name or os.environ.get("MPLBACKEND") or "agg")
+
+
 def _copyreg_entries(_: object) -> dict[type, object]:
     table = copyreg.dispatch_table
     return {
@@ -109,6 +121,8 @@ _POLARS_FORMATS = {
     "set_decimal_separator": ".",
     "set_trim_decimal_zeros": False,
 }
+# A worker cannot open a window or a live canvas, and so keeps its own back end in place of others.
+_FILE_BACKENDS = "agg", "cairo", "pdf", "pgf", "ps", "svg", "template"
 _NUMPY_ERRORS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
 LOGGER = "logger "
 
@@ -145,6 +159,9 @@ TABLE: dict[str, Setting] = {
     "copyreg": Setting("copyreg", _copyreg_entries, lambda m, v: m.dispatch_table.update(v), {}),
     "recursion limit": accessors("sys", "getrecursionlimit", "setrecursionlimit", 1000),
     "digits of an int": accessors("sys", "get_int_max_str_digits", "set_int_max_str_digits", 4300),
+    "traceback limit": Setting(
+        "sys", lambda m: vars(m).get("tracebacklimit"), lambda m, v: setattr(m, "tracebacklimit", v)
+    ),
     "socket timeout": accessors("socket", "getdefaulttimeout", "setdefaulttimeout", None),
     "csv field size": accessors("csv", "field_size_limit", "field_size_limit", 131072),
     "csv dialects": Setting("csv", native.csv_dialects, native.set_csv_dialects, {}),
@@ -180,6 +197,7 @@ TABLE: dict[str, Setting] = {
     "numpy seed": Setting("numpy.random", generators.NUMPY.read, generators.NUMPY.write),
     "pandas options": _options("pandas", _pandas_options, _put_pandas),
     "matplotlib rcParams": _options("matplotlib", _rc_params, _put_rc),
+    "matplotlib back end": Setting("matplotlib", _file_backend, _use_backend, ""),
     "polars formats": Setting(
         "polars", _polars_formats, _set_polars_formats, _POLARS_FORMATS, is_public=True
     ),

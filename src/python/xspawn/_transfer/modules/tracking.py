@@ -16,11 +16,11 @@ from typing import NamedTuple
 
 from xspawn import _core
 from xspawn._base import imports, loading, roles
-from xspawn._transfer.model import paths, policy
+from xspawn._transfer.model import classes, paths, policy
 from xspawn._transfer.modules import listed, loggers, outlines
 from xspawn._transfer.modules.differences import Change
 from xspawn._transfer.modules.epochs import Epochs
-from xspawn._transfer.modules.leftovers import DroppedNames, FormerFunctions
+from xspawn._transfer.modules.leftovers import DroppedNames, FormerFunctions, LibraryReload
 from xspawn._transfer.modules.locations import Location
 from xspawn._transfer.modules.reloading import Reload
 from xspawn._transfer.modules.stages import Stages
@@ -55,6 +55,8 @@ class Effect:
     # A library made the import by itself, from these modules or with an effect on them. It would do
     # so in a worker too, unless the changes sent to one of them say that it has done so already.
     importers: set[str] = field(default_factory=set)
+    # These local packages have got subclasses, which matters to code that asks for those.
+    subclassed: set[str] = field(default_factory=set)
 
 
 def _importing_modules() -> set[str]:
@@ -95,6 +97,16 @@ def _is_generated(name: str) -> bool:
     return not _is_ready(module) or (is_its_own and is_inside)
 
 
+def _subclassed_by(module: str) -> set[str]:
+    """Name the packages of the other local modules from whose classes a module's own derive."""
+    homes: set[str] = set()
+    for value in paths.globals_of(module).values():
+        if issubclass(type(value), type):
+            own, *inherited = classes.homes_along_mro(value)
+            homes.update(inherited if own == module else ())
+    return {paths.package_of(home) for home in homes - {module} if imports.is_users_module(home)}
+
+
 class Tracking:
     """The tracker with its import hooks. It follows only the thread that has created it.
 
@@ -106,6 +118,7 @@ class Tracking:
         self.local_packages: list[str] = []
         self.effects: dict[str, Effect] = {}  # The keys are modules.
         self.reloads: dict[str, Reload] = {}  # The keys are local modules.
+        self._before_in_place: Reload | None = None
         self.epochs = Epochs(self.tracker)
         self.stages = Stages()
         self.former_functions = FormerFunctions(self.tracker)
@@ -119,6 +132,8 @@ class Tracking:
         self._known: dict[str, int] = {}  # This has the id of each entry of sys.modules, by name.
         # These describe the outermost import that is under way.
         self._is_wanted = self._is_reload = self._has_effect = False
+        self._has_reloaded = False  # The source of a local module has run to its end once more.
+        self._library_reload: LibraryReload | None = None
         self._polled = Polled(None)
         self._importers: set[str] = set()
         self._variables_before: dict[str, str] = {}
@@ -130,6 +145,7 @@ class Tracking:
         loggers.note_imported()
         loading.on_begin.append(self._begin_import)
         loading.on_end.insert(0, self._end_import)
+        loading.after_source.insert(0, self._note_success)
         loading.after_each.insert(0, self._note_version)
         loading.install()
         outlines.start_recording()
@@ -137,6 +153,7 @@ class Tracking:
     def close(self) -> None:
         loading.on_begin.remove(self._begin_import)
         loading.on_end.remove(self._end_import)
+        loading.after_source.remove(self._note_success)
         loading.after_each.remove(self._note_version)
         outlines.stop_recording()
         self.tracker.close()
@@ -145,10 +162,21 @@ class Tracking:
         """Tell whether a change that is found now cannot be an import's."""
         return get_ident() != self._thread or not loading.under_way()
 
-    def note_reload(self, name: str, is_in_place: bool = False) -> None:
+    def _note_reload(self, name: str) -> None:
         now, earlier = time_ns(), self.reloads.get(name, Reload(0))
-        self.reloads[name] = Reload(now, now if is_in_place else earlier.latest_in_place, now)
-        if is_in_place:
+        self.reloads[name] = Reload(now, earlier.latest_in_place, now)
+
+    def begin_reload_in_place(self, name: str) -> None:
+        """Overlook that `%autoreload` empties a module. After a failure, it fills that again."""
+        self.tracker.set_aside(sys.modules.get(name), True)
+        self._before_in_place = self.reloads.get(name)
+
+    def end_reload_in_place(self, name: str) -> None:
+        """Record that `%autoreload` has updated the old objects, unless the source has raised."""
+        self.tracker.set_aside(sys.modules.get(name), False)
+        if self.reloads.get(name) != self._before_in_place:
+            now = time_ns()
+            self.reloads[name] = Reload(now, now, now)
             self.absorb(Polled(self.local_packages))  # A worker repeats these updates by itself.
             self.former_functions.note_update_in_place(name)
 
@@ -259,7 +287,8 @@ class Tracking:
             return
         self._is_wanted, self._has_effect = loading.is_asked_for_by_user(), False
         self._importers = set() if self._is_wanted else _importing_modules()
-        self._is_reload = which.is_local and which.name in self._known
+        is_again = which.name in self._known and which.name in sys.modules
+        self._is_reload, self._has_reloaded = which.is_local and which.name in self._known, False
         # To poll every package for each import would be slow. What an import does to a slot or a
         # closure in another package therefore counts as a change, and is sent. But a member that it
         # adds to a list would then be there twice, so the user's imports poll all of those.
@@ -269,13 +298,28 @@ class Tracking:
         packages = None if self._is_wanted and not _DICTS_REPORT else sorted(near)
         self._polled = Polled(packages, all_collections=is_users and not is_standard)
         self._before_import(self._polled)
-        self._recorded = [which.name] if self._is_reload else []
+        if is_again and self._is_wanted and not which.is_local and not is_standard:
+            self._library_reload = LibraryReload(which.name)
+        self._recorded = [which.name] if self._is_reload or self._library_reload else []
         if is_users:
             changes = self._all_changes()
             self.epochs.begin_import(changes, which.name if self._is_reload else None)
             self.stages.begin_users_import(changes if roles.is_host() and not is_standard else [])
+        # What a reload binds counts as its import's only if it succeeds. Workers do not repeat one
+        # that fails, so they get what it has bound by then as changes.
+        if self._is_reload and is_again:
+            self.tracker.set_aside(sys.modules[which.name], True)
         self._variables_before = _core.environment()
         loggers.note_changes()
+
+    def _note_success(self, which: loading.Import) -> None:
+        if get_ident() == self._thread and self._is_reload and len(loading.under_way()) == 1:
+            self._has_reloaded = True
+            self.tracker.set_aside(sys.modules.get(which.name), False)
+
+    def _is_failed_reload(self) -> bool:
+        """Tell whether the import that is just ending is a reload which has raised."""
+        return self._is_reload and not self._has_reloaded and not loading.under_way()
 
     def _end_import(self, which: loading.Import) -> None:
         if get_ident() != self._thread:
@@ -291,14 +335,19 @@ class Tracking:
         self.put_by_hand.pop(which.name, None)
         if which.name not in sys.modules:
             self.effects.pop(which.name, None)  # The import has failed.
+        elif self._is_failed_reload():
+            self.tracker.set_aside(sys.modules[which.name], False)
         elif is_outermost and self._is_reload:
-            self.note_reload(which.name)
+            self._note_reload(which.name)
         elif is_outermost and self._importers and self._leaves_a_trace(which):
             self._effect_of(which).importers |= self._importers
         if is_outermost:
             self._end_outermost_import(which)
 
     def _end_outermost_import(self, which: loading.Import) -> None:
+        if self._library_reload:
+            self._library_reload.note_new_values(self.tracker)
+            self._library_reload = None
         if self._is_wanted or which.is_local:
             self.epochs.end_import(self._recorded)
         if roles.is_host():
@@ -312,7 +361,9 @@ class Tracking:
         return [Change.of(fields) for fields in self.tracker.changes_since(0).values() if fields]
 
     def _note_version(self, which: loading.Import) -> None:
-        if which.is_local and get_ident() == self._thread:
+        if which.is_local and get_ident() == self._thread and not self._is_failed_reload():
+            if subclassed := _subclassed_by(which.name):
+                self._effect_of(which).subclassed = subclassed
             self.epochs.note_local_import(which.name, self._dropped_names.note_import(which.name))
             self.former_functions.note_import(which.name)
 

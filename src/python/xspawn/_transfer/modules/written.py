@@ -10,7 +10,7 @@ from typing import NamedTuple
 from xspawn._base import imports
 from xspawn._transfer.model import paths
 from xspawn._transfer.modules import epochs, turning
-from xspawn._transfer.modules.former_values import is_address
+from xspawn._transfer.modules.former_values import is_portable
 
 
 class Address(NamedTuple):
@@ -36,7 +36,7 @@ refills: dict[str, dict[str, Callable[[], None]]] = {}  # By module, and then by
 
 
 def _note(address: Address, holder: object) -> Written | None:
-    if not (epochs.is_ordered(address.module, address.how) and is_address(address.steps)):
+    if not (epochs.is_ordered(address.module, address.how) and is_portable(address.steps)):
         return None
     known = containers.get(address)
     if known is None or known.holder is not holder:
@@ -58,7 +58,7 @@ def note_entry(
 def forget_item(module: str, steps: paths.Steps, holder: object, key: object) -> None:
     """Let go of a key that a binding had added to a dict, and has now removed."""
     paths.forget(holder, "item", key)
-    if is_address(steps) and (known := containers.get(Address(module, steps, "item"))):
+    if is_portable(steps) and (known := containers.get(Address(module, steps, "item"))):
         known.originals.pop(key, None)
 
 

@@ -1,12 +1,14 @@
 """The attributes of an instance that its class's own pickling leaves out.
 
 A fork has them, so a clean worker gets them too. An attribute is *foreign* if the class that does
-the pickling never names it, as with one that a subclass or a cell has added. It is always set.
-The class may have its reasons for any other, such as a native handle that it makes anew. Of those,
-only small plain data is set, and only where the rebuilt object lacks them.
+the pickling never names it, as with one that a subclass or a cell has added, or if it hides a
+method. It is always set. The class may have its reasons for any other, such as a native handle that
+it makes anew. Of those, only small plain data is set, and only where the rebuilt object lacks them.
 """
 
 import copyreg
+import dis
+import inspect
 import types
 import weakref
 from collections.abc import Iterator
@@ -98,6 +100,28 @@ def _names_known_to(author: type) -> frozenset[str]:
         names = frozenset(each for name, member in members for each in (name, *_names_in(member)))
         known = _library_names[id(author)] = weakref.ref(author), names
     return known[1]
+
+
+def _may_assign(code: types.CodeType, name: str) -> bool:
+    """Tell whether code assigns to an attribute of this name, or has the name as a string."""
+    for constant in code.co_consts:
+        if type(constant) is types.CodeType and _may_assign(constant, name):
+            return True
+        if name in _names_in(constant):
+            return True
+    steps = dis.get_instructions(code) if name in code.co_names else ()
+    return any(step.opname == "STORE_ATTR" and step.argval == name for step in steps)
+
+
+def _overrides_method(cls: type, name: str) -> bool:
+    """Tell whether an instance's attribute hides a method which its class never replaces itself."""
+    found = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+    if type(found) is not types.FunctionType:
+        return False
+    members = (member for base in cls.__mro__[:-1] for member in vars(base).values())
+    functions = (inspect.unwrap(each) for each in members if type(each) is types.FunctionType)
+    codes = (each.__code__ for each in functions if type(each) is types.FunctionType)
+    return not any(_may_assign(code, name) for code in codes)
 
 
 def _authors_of(cls: type) -> list[type]:
@@ -202,6 +226,8 @@ def _left_out_of(obj: object, reduced: Reduced, pickling: _Pickling) -> LeftOut 
             foreign[name] = value
         elif type(value) in _SCALARS or _is_small_data(value):
             scalars[name] = value
+        elif _overrides_method(type(obj), name):
+            foreign[name] = value
         elif value is not None:
             others.append(name)
     if not foreign and not scalars:

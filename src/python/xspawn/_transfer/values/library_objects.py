@@ -55,7 +55,18 @@ def reduce_original(obj: Any) -> Reduced | None:
         key = getattr(obj, "__module__", None), obj.__qualname__
         if key in replaced and replaced[key](obj):
             return _library_object, (*key, "")
+        if key in replaced and (alias := _unreplaced_name_of(obj)):
+            return _library_object, (obj.__module__, alias, "")
     return None
+
+
+def _unreplaced_name_of(obj: Any) -> str | None:
+    """Find the name that its module's import has given a definition, as asyncio does `_PyTask`."""
+    scope = paths.globals_of(obj.__module__)
+    if scope.get(obj.__qualname__) is not obj:
+        return None
+    names = (name for name, value in list(scope.items()) if value is obj)
+    return next((name for name in names if (obj.__module__, name) not in replaced), None)
 
 
 def reduce_displaced(obj: object, name: str) -> Reduced | None:

@@ -6,7 +6,7 @@ from collections.abc import ItemsView
 from typing import Any
 
 from xspawn import _core
-from xspawn._base import loading
+from xspawn._base import loading, variables
 from xspawn._transfer.values import generators
 from xspawn._workers import spawner, unseeded
 
@@ -64,9 +64,8 @@ def watch_variables() -> None:
 
 def take_variables(wanted: dict[str, str], at_start: dict[str, str]) -> None:
     """Change the environment by the difference between `at_start` and `wanted`."""
-    for name in at_start.keys() - wanted.keys():
-        os.environ.pop(name, None)
-    os.environ.update(wanted.items() - at_start.items())
+    variables.assign(dict.fromkeys(at_start.keys() - wanted.keys()))
+    variables.assign(dict(wanted.items() - at_start.items()))
     _reads.variables = _core.environment()
 
 
