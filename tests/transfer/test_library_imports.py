@@ -264,3 +264,13 @@ def test_an_installed_import_sees_a_setting_that_is_a_class_or_an_enums_member(
     if is_warm:
         kernel.await_template()
     assert kernel.value("in_worker(lambda: growing.tables.MADE)") == ("EXACT", "Fraction(1, 1)")
+
+
+def test_a_library_finds_the_subclass_that_a_cell_has_defined(start_kernel, tmp_path):
+    source = """
+class Model: pass
+def names(): return [each.__name__ for each in Model.__subclasses__()]
+"""
+    kernel = start_with_library(start_kernel, tmp_path, __init__=source)
+    kernel.run("import growing\nclass Mine(growing.Model): pass")
+    assert kernel.value("in_worker(lambda: growing.names())") == ["Mine"]

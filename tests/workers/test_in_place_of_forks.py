@@ -272,3 +272,11 @@ def test_modules_that_are_loaded_under_one_name_stay_apart(kernel):
         found.append(in_worker(look))
     """)
     assert kernel.value("found") == [[10, 2], [3, 4]]
+
+
+def test_an_executors_initializers_can_wait_for_each_other(kernel):
+    kernel.run("""
+        with ProcessPoolExecutor(3, initializer=mp.Barrier(3).wait, initargs=(60,)) as pool:
+            found = pool.submit(abs, -1).result()
+    """)
+    assert kernel.value("found") == 1

@@ -6,7 +6,6 @@ The TypedDicts here do not exist at run time, so quote any annotation that names
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from collections.abc import Mapping as _Mapping
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NotRequired, TypeAlias, TypedDict, TypeVar
@@ -190,8 +189,8 @@ def is_native_iterator(obj: object, /) -> bool: ...
 def swap_cached_function(cache: object, current: object, function: object, /) -> object: ...
 def around(
     function: object,
-    before: Callable[[ModuleSpec], None],
-    after: Callable[[ModuleSpec, bool], None],
+    before: Callable[[_T], None],
+    after: Callable[[_T, bool], None],
     /,
 ) -> object: ...
 def set_layout(members: set[object] | frozenset[object], /) -> bytes: ...

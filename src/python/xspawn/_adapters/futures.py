@@ -228,8 +228,10 @@ def _hand_over(
                     executor._spawn_process()
                     executor._idle_worker_semaphore.release()
                 # All forks start now, as on ipykernel. The first worker may have forked as the last
-                # resort.
-                while pool_state.forks and len(executor._processes) < executor._max_workers:
+                # resort. In place of forks, the workers' initializers may wait for each other.
+                may_wait = pool_state.sender.replaces_fork and executor._initializer is not None
+                starts_all = pool_state.forks or may_wait
+                while starts_all and len(executor._processes) < executor._max_workers:
                     executor._spawn_process()
             finally:
                 if executor._processes:
@@ -344,7 +346,7 @@ def _adapt_upkeep(library: ModuleType) -> None:
     "_start_executor_manager_thread ()._broken ()._shutdown_lock ()._shutdown_thread "
     "()._idle_worker_semaphore ()._safe_to_dynamically_spawn_children "
     "()._mp_context ()._processes ()._max_workers ()._executor_manager_thread "
-    "()._executor_manager_thread_wakeup ()._work_ids ()._pending_work_items",
+    "()._initializer ()._executor_manager_thread_wakeup ()._work_ids ()._pending_work_items",
     _SafeQueue="put ()._thread ()._closed ()._writer ()._sem",
     _ThreadWakeup="wakeup clear",
     _ExecutorManagerThread="terminate_broken shutdown_workers wait_result_broken_or_wakeup "

@@ -76,6 +76,7 @@ class Executor(Protocol):
     _executor_manager_thread_wakeup: _Wakeup
     _idle_worker_semaphore: threading.Semaphore
     _max_workers: int
+    _initializer: object
     _mp_context: BaseContext
     _pending_work_items: dict[int, WorkItem]
     _processes: dict[int, Process]  # This is None after a shutdown.

@@ -77,7 +77,8 @@ _before_local = barrier.guarded(_SOURCES)(sources.before_import)
 _after_local = barrier.guarded(_SOURCES)(sources.after_import)
 
 
-def _before(spec: ModuleSpec) -> None:
+def begin(spec: ModuleSpec) -> None:
+    """Tell the listeners that a module's source is about to run."""
     which = _describe(spec)
     for listener in before_each:
         _call(listener, which)
@@ -89,7 +90,8 @@ def _before(spec: ModuleSpec) -> None:
         _call(listener, which)
 
 
-def _after(spec: ModuleSpec, has_succeeded: bool) -> None:
+def end(spec: ModuleSpec, has_succeeded: bool) -> None:
+    """Tell the listeners that it has run, or raised."""
     which = under_way()[-1]
     try:
         for listener in after_source if which.is_local and has_succeeded else ():
@@ -120,4 +122,4 @@ def install() -> None:
     """Wrap importlib's `_load_unlocked`, which runs a new module, and `_exec`, which reloads."""
     for name in ("_load_unlocked", "_exec"):
         if hasattr(function := getattr(bootstrap, name), "__code__"):
-            patching.assign(bootstrap, name, _core.around(function, _before, _after))
+            patching.assign(bootstrap, name, _core.around(function, begin, end))

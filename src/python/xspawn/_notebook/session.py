@@ -18,7 +18,7 @@ from xspawn._notebook.history import History
 from xspawn._notebook.warming import Warming
 from xspawn._transfer.changes import retained
 from xspawn._transfer.model import origin, registry
-from xspawn._transfer.modules import jax_table, loggers, native, watch
+from xspawn._transfer.modules import jax_table, loads_by_path, loggers, native, watch
 from xspawn._transfer.modules.tracking import Polled
 from xspawn._transfer.send import sender
 from xspawn._transfer.values import buffers
@@ -84,6 +84,7 @@ class Session:
         _adapters.install(_adapters.EVERYWHERE, _adapters.STARTING, _adapters.IN_NOTEBOOKS)
         sources.catch_up()  # The extension may be loaded after local modules have been.
         native.record_registrations()
+        loads_by_path.watch()
         jax_table.watch()
         # Each process installs its own adapters, so their patches must not count as changes.
         self._notebook.watch.tracking.absorb(Polled(None))

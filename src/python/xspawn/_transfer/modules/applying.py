@@ -219,8 +219,11 @@ def repeat_reloads() -> None:
 
 
 def _keep_order(which: loading.Import) -> None:
-    """Keep a value from importing a plugin whose turn comes after an import that is under way."""
-    if _state.loads_at and _state.loads_at == len(loading.under_way()):
+    """Keep a value from importing a plugin that is about to run, or whose turn comes after that."""
+    outer = loading.under_way()[: _state.loads_at]
+    if which.name not in sys.modules and any(each.name == which.name for each in outer):
+        raise StillLoading
+    if outer and len(outer) == len(loading.under_way()):
         prefix = binding_names.of(which.name, Sort.IMPORT, "")
         own = [name for name in list(_waiting) if name.startswith(prefix)]
         if _changed_by(own) & _changed_by(_running()):

@@ -257,7 +257,7 @@ def receive(value: LazyValue) -> None:
 
 
 def received() -> Outlines | None:
-    """Return the owner's outlines. Only a worker that takes the place of a fork has any."""
+    """Return the owner's outlines. Only a live fork, or a worker in its place, has any."""
     return _received.load() if _received else None
 
 

@@ -6,6 +6,7 @@ user's code, since it would see the old values too.
 """
 
 import contextlib
+import copy
 import functools
 import sys
 import threading
@@ -122,7 +123,7 @@ class View(NamedTuple):
     ) -> Iterator[Callable[[], turning.Undo]]:
         holder, how = logged.holder, address.how
         if how == "members":
-            members = logged.members if past is None else past.get("members")
+            members = logged.members if past is None else copy.copy(past.get("members"))
             if members is not None:
                 yield functools.partial(turning.turn_members, holder, members)
             return

@@ -27,6 +27,12 @@ from xspawn._transfer.modules.places import is_equal
 from xspawn._transfer.values import generators
 
 _settings: dict[str, LazyValue] = {}  # The owner has sent these settings of the table.
+_first_variables: dict[str, str] = {}  # This is the environment before any of the user's code.
+
+
+def note_start() -> None:
+    global _first_variables
+    _first_variables = _core.environment()
 
 
 @contextlib.contextmanager
@@ -57,6 +63,10 @@ def _amid(then: outlines.Surroundings, owners_variables: dict[str, str]) -> Iter
     changed = {name for name, _ in then.variables.items() ^ owners_variables.items()}
     # A variable that the worker has for itself is left alone.
     turned = {name for name in changed if own.get(name) == owners_variables.get(name)}
+    # A live worker lacks what its owner has set since the worker's start.
+    for name, _ in then.variables.items() - own.items():
+        if own.get(name) == _first_variables.get(name) and not _core.is_read_late(name):
+            turned.add(name)
     variables.assign({name: then.variables.get(name) for name in turned})
     with barrier.ignoring(OSError):
         os.chdir(then.folder)
@@ -131,7 +141,9 @@ class _Repeater:
         if not (current := self._own()):
             return
         if which is not current.which:
-            current.shield_if(loading.under_way()[-1].is_local)
+            # The stack is empty if a listener has imported before the repetition has begun.
+            outer, *_ = loading.under_way()[-1:] or [current.which]
+            current.shield_if(outer.is_local)
             return
         self._current = None
         self._turn.release()

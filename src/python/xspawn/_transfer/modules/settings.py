@@ -159,7 +159,7 @@ class _Initializers(_Deferred):
 
 
 class _Outlines(_Deferred):
-    """The kind of the outlines of local modules, which only a worker in place of a fork gets."""
+    """The kind of the outlines of local modules, for a fork or a worker in its place."""
 
     def names(self, obj: object) -> Iterable[str]:
         self.values = {"outlines": outlines.to_hand_on()}
@@ -167,6 +167,7 @@ class _Outlines(_Deferred):
 
     def write(self, obj: object, name: str, value: LazyValue) -> None:
         outlines.receive(value)
+        repeated_imports.listen()
 
 
 class _SignalHandlers(_Deferred):
@@ -233,12 +234,12 @@ def is_record(uid: str) -> bool:
     return uid in _KINDS
 
 
-def sent_records(modules: Collection[str], replaces_fork: bool) -> list[Record]:
-    """Return the records for work that uses these modules."""
+def sent_records(modules: Collection[str], replaces_fork: bool, is_fork: bool) -> list[Record]:
+    """Return the records for work that uses these modules, in a worker of this kind."""
     if watch.current:
         watch.current.reach(modules)
     # The outlines come first, since applying a setting may import a local module.
-    uids = ["outlines"] if replaces_fork and outlines.exist() else []
+    uids = ["outlines"] if (replaces_fork or is_fork) and outlines.exist() else []
     uids += ["settings", "places"]
     if initializers.registered:
         uids.append("initializers")

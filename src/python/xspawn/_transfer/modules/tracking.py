@@ -6,6 +6,7 @@ gets it by making the same import.
 
 import sys
 import types
+import weakref
 from _thread import get_ident
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -118,6 +119,7 @@ class Tracking:
         self.local_packages: list[str] = []
         self.effects: dict[str, Effect] = {}  # The keys are modules.
         self.reloads: dict[str, Reload] = {}  # The keys are local modules.
+        self._local_modules: dict[str, weakref.ref[types.ModuleType]] = {}
         self._before_in_place: Reload | None = None
         self.epochs = Epochs(self.tracker)
         self.stages = Stages()
@@ -163,7 +165,8 @@ class Tracking:
         return get_ident() != self._thread or not loading.under_way()
 
     def _note_reload(self, name: str) -> None:
-        now, earlier = time_ns(), self.reloads.get(name, Reload(0))
+        # The entry moves to the end, since workers repeat reloads in this order.
+        now, earlier = time_ns(), self.reloads.pop(name, Reload(0))
         self.reloads[name] = Reload(now, earlier.latest_in_place, now)
 
     def begin_reload_in_place(self, name: str) -> None:
@@ -362,10 +365,18 @@ class Tracking:
 
     def _note_version(self, which: loading.Import) -> None:
         if which.is_local and get_ident() == self._thread and not self._is_failed_reload():
+            self._note_replacement(which.name)
             if subclassed := _subclassed_by(which.name):
                 self._effect_of(which).subclassed = subclassed
             self.epochs.note_local_import(which.name, self._dropped_names.note_import(which.name))
             self.former_functions.note_import(which.name)
+
+    def _note_replacement(self, name: str) -> None:
+        """Count it as a reload if a module was deleted from sys.modules and is imported anew."""
+        if type(module := sys.modules.get(name)) is types.ModuleType:
+            if name in self._local_modules and self._local_modules[name]() is not module:
+                self._note_reload(name)
+            self._local_modules[name] = weakref.ref(module)
 
     def note_variables_since(self, before: dict[str, str]) -> None:
         """Attribute the changes in the environment since `before` to a library's import."""

@@ -40,10 +40,19 @@ def turn_content(container: object, content: object) -> Undo:
 
 
 def turn_members(container: object, members: list[object]) -> Undo:
-    """Give a list, deque or set other members. Those that are added meanwhile will stay."""
+    """Give a list, deque or set other members. Those that are added meanwhile will stay.
+
+    The undoing adds those to `members` too, so that the next import finds them there.
+    """
     present = content_of(container)
     opaque.refill(container, members)
-    return lambda: opaque.refill(container, _merged(members, content_of(container), present))
+
+    def undo() -> None:
+        turned = content_of(container)
+        opaque.refill(container, _merged(members, turned, present))
+        members[:] = turned
+
+    return undo
 
 
 def _put_in_order(holder: object, keys: Sequence[object]) -> None:

@@ -173,7 +173,7 @@ class Baseline(Inheritance):
         sources.catch_up()  # After the fork, this would have to copy each page that it touches.
         if watch.current:
             watch.current.hand_over(True)
-        for record in settings.sent_records((), replaces_fork=False):
+        for record in settings.sent_records((), replaces_fork=False, is_fork=True):
             for name in record.kind.names(record.target()) or ():
                 self.state[record.uid, name] = record.kind.read(record.target(), name)
 

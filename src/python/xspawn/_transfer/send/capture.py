@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from xspawn import _core
-from xspawn._base import imports
 from xspawn._transfer.definitions import cached_calls, kinds, wrappers
 from xspawn._transfer.definitions.packed import PackedValue
 from xspawn._transfer.definitions.packing import pack_skeleton
@@ -17,6 +16,7 @@ from xspawn._transfer.model.manifest import Key, Landmark
 from xspawn._transfer.model.origin import subject_of
 from xspawn._transfer.model.registry import Record
 from xspawn._transfer.modules import reach, settings, watch
+from xspawn._transfer.send import asked_classes
 from xspawn._transfer.send.sender import Sender
 
 _NEVER_SENT = ("__name__", "__builtins__", "__builtin__", "__spec__", "__loader__", "__package__")
@@ -59,16 +59,6 @@ def _mentions(record: Record, function: types.FunctionType) -> Mentions:
     return record.sent.mentions
 
 
-def _local_classes(modules: Iterable[str]) -> list[type]:
-    """List the classes that the local ones among these modules have defined."""
-    return [
-        value
-        for module in sorted(filter(imports.is_users_module, modules))
-        for value in paths.globals_of(module).values()
-        if issubclass(type(value), type) and vars(value).get("__module__") == module
-    ]
-
-
 class Capture:
     """One search for the definitions and bindings that some roots reach.
 
@@ -100,6 +90,7 @@ class Capture:
         # These are the definitions that forks have, by uid.
         self.inherited: dict[str, Landmark | None] = {}
         self.is_for_forks = sender.inheritance is not None
+        self.asks_for_subclasses = False  # Whether the work may call `__subclasses__`.
         self._sender = sender
         self._portable = portable
         self._opened: set[str] = set()
@@ -117,17 +108,17 @@ class Capture:
             self._search()
             self.own_modules = set(self.modules)
             if with_settings:
-                for record in settings.sent_records(self.own_modules, self._sender.replaces_fork):
+                kind = self._sender.replaces_fork, self.is_for_forks
+                for record in settings.sent_records(self.own_modules, *kind):
                     self._reach(0, record)
             self._search()
-            while self.asks_for_subclasses and self._reach_subclasses():
+            while self._reach_subclasses():
                 self._search()
         finally:
             settled = self._sender.end()
         return settled
 
-    @property
-    def asks_for_subclasses(self) -> bool:
+    def _mentions_subclasses(self) -> bool:
         """Tell whether the code, or a local module that it uses, mentions `__subclasses__`."""
         if "__subclasses__" in self.attributes:
             return True
@@ -272,17 +263,29 @@ class Capture:
         else:
             self._reach(node, scope, name)
 
+    def _asked_bases(self) -> list[tuple[int, type]]:
+        """List the classes whose subclasses the work may ask for, each with its node."""
+        is_mentioned = self._mentions_subclasses()
+        installed = list(asked_classes.installed(is_mentioned))
+        modules = watch.modules_behind(self.own_modules) if is_mentioned or installed else []
+        packages = set(map(paths.package_of, modules))
+        bases = [(0, cls) for package, cls in installed if package in packages]
+        self.asks_for_subclasses = is_mentioned or bool(bases)
+        if is_mentioned:
+            bases += [(0, cls) for cls in asked_classes.local(modules)]
+            for uid, record in self.records.items():
+                if record.kind is CLASS:
+                    bases.append((self.nodes[uid], record.target()))
+        return bases
+
     def _reach_subclasses(self) -> bool:
-        """Reach the subclasses of the captured and of local classes, and tell if any was new."""
+        """Reach the subclasses that the work may ask for, and tell if any was new."""
         count = len(self.nodes)
         self.made_first = []
-        bases = [(0, cls) for cls in _local_classes(watch.modules_behind(self.own_modules))]
-        for uid, record in self.records.items():
-            if record.kind is CLASS:
-                bases.append((self.nodes[uid], record.target()))
+        bases = self._asked_bases()
         for node, base in bases:
             found: list[type] = type.__subclasses__(base)
-            is_base_imported = node == 0  # A local module's class has no node of its own.
+            is_base_imported = node == 0  # A module's class has no node of its own.
             for cls in filter(kinds.kind_of, found):
                 # A worker's own imports make the subclasses that no cell has defined.
                 if not is_base_imported or cls.__module__ == "__main__":

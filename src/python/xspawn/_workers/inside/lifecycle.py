@@ -23,7 +23,7 @@ from xspawn._transfer import fetch
 from xspawn._transfer.definitions import inherited
 from xspawn._transfer.model import moments, registry, unsendable
 from xspawn._transfer.model.origin import Watched
-from xspawn._transfer.modules import file_shield, initializers
+from xspawn._transfer.modules import file_shield, initializers, repeated_imports
 from xspawn._transfer.send import sender
 from xspawn._workers import gpus, inherited_files, streams, traces, waits
 from xspawn._workers.inside import changes, warmth
@@ -92,6 +92,7 @@ def connect(worker: roles.Worker, ring: int) -> None:
     """Take up a worker's role in this process. Descriptors 1 and 2 must be the worker's pipes."""
     roles.current, probes = worker, worker.probe_socket
     streams.connect(worker, ring)
+    repeated_imports.note_start()
     _core.buffer_c_lines()
     faulthandler.enable(probes)
     system.set_up_worker(probes)

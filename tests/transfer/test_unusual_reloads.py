@@ -1,4 +1,4 @@
-"""After a reload that raises, workers have the module as the notebook has it."""
+"""Workers have a module as the notebook has it, after a reload that raises or is unusual."""
 
 import pytest
 
@@ -67,3 +67,33 @@ def test_what_autoreload_has_updated_before_it_fails_follows(kernel_without_meth
     """)
     assert "free vars" in kernel.run("pass").text
     assert_everywhere(kernel, 22)
+
+
+def test_a_package_that_is_deleted_and_imported_anew_reaches_a_live_pool(kernel_without_method):
+    kernel = kernel_without_method
+    kernel.run("""
+        import pathlib
+        os.mkdir("pkg"), pathlib.Path("pkg/__init__.py").write_text("from .inner import version")
+        pool, look = mp.Pool(1), lambda: pkg.version()
+    """)
+    for version in (1, 22, 333):
+        kernel.run(f"""
+            pathlib.Path("pkg/inner.py").write_text("def version(): return {version}")
+            sys.modules.pop("pkg", None), sys.modules.pop("pkg.inner", None)
+            import pkg
+        """)
+        assert_everywhere(kernel, version)
+
+
+def test_a_live_workers_import_sees_a_variable_that_was_set_for_it(kernel_without_method):
+    kernel = kernel_without_method
+    kernel.run("""
+        import importlib
+        with open("settings.py", "w") as file: file.write("import os\\nDATA = os.environ['DATA']")
+        pool, look = mp.Pool(1), lambda: settings.DATA
+        pool.apply(int)
+    """)
+    kernel.run("os.environ['DATA'] = 'first'\nimport settings")
+    assert_everywhere(kernel, "first")
+    kernel.run("os.environ['DATA'] = 'second'\nimportlib.reload(settings)")
+    assert_everywhere(kernel, "second")
