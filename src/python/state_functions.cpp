@@ -4,6 +4,7 @@
 // enter each would take tens of megabytes. A function that leads to nothing mutable therefore only
 // gets a summary of each of its parts, and is entered once one of those differs.
 
+#include "python/prefetch.hpp"
 #include "python/state_digest.hpp"
 #include "python/state_tracker.hpp"
 
@@ -40,14 +41,15 @@ void prefetch_after(const std::vector<function_part>& parts, std::size_t at) {
         return;
     }
     const auto* further = reinterpret_cast<PyFunctionObject*>(parts[at + (2 * stage)].function);
-    __builtin_prefetch(static_cast<const void*>(&further->func_name));
-    __builtin_prefetch(static_cast<const void*>(&further->func_defaults));
-    __builtin_prefetch(static_cast<const void*>(&further->func_dict));
+    prefetch(static_cast<const void*>(&further->func_name));
+    prefetch(static_cast<const void*>(&further->func_closure));
+    prefetch(static_cast<const void*>(&further->func_module));
     if (const function_part& part = parts[at + stage]; part.is_present) {
         const auto* nearer = reinterpret_cast<PyFunctionObject*>(part.function);
-        __builtin_prefetch(nearer->func_closure);
-        __builtin_prefetch(nearer->func_dict);
-        __builtin_prefetch(nearer->func_kwdefaults);
+        prefetch(nearer->func_closure);
+        prefetch(nearer->func_defaults);
+        prefetch(nearer->func_dict);
+        prefetch(nearer->func_kwdefaults);
     }
 }
 
@@ -92,7 +94,7 @@ void state_tracker::note_present_functions(state_package& package) {
     for (std::size_t at = 0; at < package.summarised.size(); ++at) {
         constexpr std::size_t ahead = 8;
         if (at + ahead < package.summarised.size()) {
-            __builtin_prefetch(&package.summarised[at + ahead]->is_dirty);
+            prefetch(&package.summarised[at + ahead]->is_dirty);
         }
         state_holder& holder = *package.summarised[at];
         const bool is_reporting = holder.dict != nullptr && !holder.is_dirty && !holder.is_muted;

@@ -3,6 +3,7 @@
 #include "python/state_tracker.hpp"
 
 #include "python/cache_clearings.hpp"
+#include "python/prefetch.hpp"
 #include "python/state_digest.hpp"
 
 #include <algorithm>
@@ -50,24 +51,24 @@ void note_displacements(const state_holder& holder) {
 }
 
 // Polling spends its time waiting for memory, since each holder leads to several scattered records.
-// These are fetched in stages, a few holders ahead. To prefetch a stale address is harmless.
+// These are fetched in stages, a few holders ahead.
 void prefetch_after(const std::vector<state_holder*>& polled, std::size_t at) {
     constexpr std::size_t stage = 6;
     if (at + (3 * stage) >= polled.size()) {
         return;
     }
     const state_holder* furthest = polled[at + (3 * stage)];
-    __builtin_prefetch(furthest);
-    __builtin_prefetch(&furthest->how);
+    prefetch(furthest);
+    prefetch(&furthest->how);
     const state_holder& middle = *polled[at + (2 * stage)];
-    __builtin_prefetch(middle.owner);
-    __builtin_prefetch(&middle.owner->is_dict);
-    __builtin_prefetch(middle.baseline.data());
+    prefetch(middle.owner);
+    prefetch(&middle.owner->is_dict);
+    prefetch(middle.baseline.data());
     const state_holder& nearest = *polled[at + stage];
-    __builtin_prefetch(nearest.owner->address);
-    __builtin_prefetch(nearest.owner->weak.ptr());
+    prefetch(nearest.owner->address);
+    prefetch(nearest.owner->weak.ptr());
     if (!nearest.baseline.empty()) {
-        __builtin_prefetch(nearest.baseline.front().value.node());
+        prefetch(nearest.baseline.front().value.node());
     }
 }
 

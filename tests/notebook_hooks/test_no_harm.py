@@ -327,3 +327,15 @@ def test_the_collectors_thresholds_are_the_users_after_any_import(start_kernel, 
         import tuning, later
         assert later.seen == gc.get_threshold() == (1234, *usual[1:])
     """)
+
+
+def test_an_import_collects_no_garbage_while_the_collector_is_off(kernel):
+    kernel.run("""
+        import gc, weakref
+        class Node: pass
+        node = Node(); node.itself = node; alive = weakref.ref(node)
+        gc.disable(), gc.collect(0)
+        del node
+        import mailbox
+    """)
+    assert kernel.value("alive() is not None")

@@ -10,7 +10,16 @@ import sys
 from _thread import get_ident
 
 # These functions are bound now, since a test in a cell may patch the `gc` module.
-from gc import collect, freeze, get_count, get_freeze_count, get_threshold, set_threshold, unfreeze
+from gc import (
+    collect,
+    freeze,
+    get_count,
+    get_freeze_count,
+    get_threshold,
+    isenabled,
+    set_threshold,
+    unfreeze,
+)
 
 from xspawn._base import loading
 
@@ -18,7 +27,7 @@ from xspawn._base import loading
 # of the youngest generation. The second is the number of those that starts one of the next.
 _Thresholds = tuple[int, int]
 _USUAL = (2000 if sys.version_info >= (3, 13) else 700, 10)
-_DURING_IMPORTS = (20_000, 1000)
+_DURING_IMPORTS = (4000, 1000)
 # Python 3.12 freezes a few hundred objects by itself. A call of `gc.freeze` takes far more.
 _FEW_FROZEN = 5000
 
@@ -51,7 +60,8 @@ _slowed_by: tuple[int, int] | None = None
 
 def _begin_import(which: loading.Import) -> None:
     global _slowed_by
-    if not which.is_local and _slowed_by is None and _replace_thresholds(_USUAL, _DURING_IMPORTS):
+    is_due = not which.is_local and _slowed_by is None and isenabled()
+    if is_due and _replace_thresholds(_USUAL, _DURING_IMPORTS):
         _slowed_by = get_ident(), len(loading.under_way())
         _, collections, _ = get_count()
         if collections:  # The middle generation may hold garbage, which must not be promoted.

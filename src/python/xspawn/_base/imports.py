@@ -45,9 +45,9 @@ def file_of(module: object) -> str | None:
 
 def is_local_file(path: str | None) -> bool:
     """Tell whether an absolute path lies outside the standard library and installed packages."""
-    if path is None or not isabs(path):
+    if path is None or path.startswith(_library_folders()):  # Most paths need no further look.
         return False
-    if (path := normcase(path)).startswith(_library_folders()):
+    if not isabs(path) or (path := normcase(path)).startswith(_library_folders()):
         return False
     # A cluster's environment modules and layered environments add more such folders to sys.path.
     return not {"site-packages", "dist-packages"} & {*path.split(os.sep)}

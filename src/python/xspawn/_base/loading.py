@@ -36,7 +36,13 @@ after_source: list[Callable[[Import], None]] = []
 loaded_at: dict[str, int] = {}
 seconds: dict[str, float] = {}  # This has the total time that each package's imports took.
 
-_threads = threading.local()
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[Import] = []
+
+
+_thread = _Thread()
 
 
 def under_way() -> list[Import]:
@@ -44,8 +50,7 @@ def under_way() -> list[Import]:
 
     A listener does not find the import that it is being told of in this list.
     """
-    stack: list[Import] = vars(_threads).setdefault("stack", [])
-    return stack
+    return _thread.stack
 
 
 @barrier.guarded("what cells have set inside modules")

@@ -20,7 +20,12 @@ from xspawn._transfer.modules.binding_names import Sort
 from xspawn._transfer.modules.differences import Change
 from xspawn._transfer.modules.former_values import LOST, Copier, Former, is_portable
 from xspawn._transfer.modules.former_versions import FormerVersions
-from xspawn._transfer.modules.places import Place, is_global_among, place_for_global
+from xspawn._transfer.modules.places import (
+    Place,
+    is_global_among,
+    is_shells_patch,
+    place_for_global,
+)
 
 # A container with more changed entries than this is a cache or a data set, and is not turned back.
 _MOST_ENTRIES = 1000
@@ -235,7 +240,9 @@ class Epochs:
         entries = (
             entry for change in changes if change.how != "cached" for entry in change.entries
         )
-        self._tracker.set_foreign([each.value for each in entries if not each.is_as_imported])
+        values = (each.value for each in entries if not each.is_as_imported)
+        # The front end's own hooks lead to all of the shell, which would take long to search.
+        self._tracker.set_foreign([each for each in values if not is_shells_patch(each)])
 
     def note_local_import(self, module: str, left_over: dict[str, object]) -> None:
         """Record the plain globals of a local module whose own import or reload has just ended."""

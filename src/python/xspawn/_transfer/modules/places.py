@@ -106,14 +106,14 @@ def _is_code(value: object) -> bool:
     return callable(value) or type(value) in (property, classmethod, staticmethod)
 
 
-def _is_shells_patch(value: object) -> bool:
+def is_shells_patch(value: object) -> bool:
     """Tell whether xspawn or the front end has put a value in a library, for its own use."""
     if any(value is each.after for each in patching.patches) and _is_code(value):
         return True
     function = value.__func__ if type(value) is types.MethodType else value
     if type(function) is types.FunctionType:
         return policy.is_shells(str(function.__globals__.get("__name__")))
-    return policy.is_shells(str(type(value).__module__))
+    return policy.is_shells(classes.full_name(type(value)))
 
 
 def _is_lazy_export(change: Change, entry: ChangedEntry) -> bool:
@@ -311,7 +311,7 @@ class Places:
             return True
         if entry.key == "__code__" and listed.is_lazy_wrapper(change.owner):
             return False
-        if _is_shells_patch(entry.value) or listed.is_native_registry(change.module, entry.key):
+        if is_shells_patch(entry.value) or listed.is_native_registry(change.module, entry.key):
             return False
         if _is_code(entry.value) and imports.is_users_module(paths.home_of(entry.value)):
             return True

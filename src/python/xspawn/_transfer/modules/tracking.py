@@ -241,6 +241,8 @@ class Tracking:
             how, key = steps[-1]
             if package in self.local_packages and module != importer.name:
                 outlines.note_effect(importer.name, Location(module, steps))
+            elif importer.name in self.effects and package in self.effects[importer.name].packages:
+                continue
             # Filling another package's cache or weak container does not count as an effect.
             is_cached_call = how == "cached" or (how == "weak" and not importer.is_local)
             is_own_doing = is_nested and package == importer.package
