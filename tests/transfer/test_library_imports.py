@@ -274,3 +274,13 @@ def names(): return [each.__name__ for each in Model.__subclasses__()]
     kernel = start_with_library(start_kernel, tmp_path, __init__=source)
     kernel.run("import growing\nclass Mine(growing.Model): pass")
     assert kernel.value("in_worker(lambda: growing.names())") == ["Mine"]
+
+
+def test_the_environment_is_no_part_of_a_library_that_holds_it(start_kernel, tmp_path):
+    source = "import os\ndef configure(variables=os.environ): pass"
+    kernel = start_with_library(start_kernel, tmp_path, __init__=source)
+    kernel.run("import copy, growing\nos.environ['TOKEN'] = 'secret'")
+    kernel.run("os.environ = copy.deepcopy(os.environ)")  # Hugging Face's datasets does this.
+    out = kernel.run("print(xspawn.explain(lambda: growing.__name__))")
+    assert "growing.configure" not in out.text
+    assert kernel.value("in_worker(lambda: os.environ['TOKEN'])") == "secret"

@@ -5,6 +5,7 @@ tests/transfer/test_listed_state.py shows that each entry exists, and that worke
 notebook's answers although it is not sent.
 """
 
+import os
 import sys
 import types
 from itertools import permutations
@@ -62,6 +63,7 @@ PER_PROCESS = (
     "mlflow.tracking.fluent._active_run_stack",
     "mlflow.tracking.fluent._last_active_run_id",
     "mlflow.utils.logging_utils.should_suppress_logs_in_thread",
+    "multiprocess.managers.BaseProxy._next_serial",
     "numexpr.expressions._context",
     "numexpr.necompiler",
     "platform",
@@ -192,6 +194,7 @@ LAZY_WRAPPERS = (
     "torch.optim.optimizer.Optimizer.profile_hook_step.<locals>.wrapper",
 )
 
+_ENVIRONMENT = vars(os.environ).get("_data")
 _PATHS = frozenset([*SENT_ANOTHER_WAY, *PER_PROCESS, *DERIVED])
 
 
@@ -218,6 +221,11 @@ def is_listed(module: str, steps: paths.Steps) -> bool:
     if is_inside_a_member and is_shallow_registry(module, steps):
         return True
     return not _PATHS.isdisjoint(_prefixes(module, steps))
+
+
+def is_environment(container: object) -> bool:
+    """Tell whether a container is the dict behind `os.environ`, by whichever path it was found."""
+    return container is _ENVIRONMENT
 
 
 def is_native_registry(module: str, name: str) -> bool:

@@ -168,7 +168,8 @@ class Places:
         is_listed = change.how not in ("attribute", "slot") and listed.is_listed(
             change.module, (*change.steps, (change.how, None))
         )
-        if function_caches.includes(change) or (is_installed and is_listed):
+        is_unsent = function_caches.includes(change) or listed.is_environment(change.container)
+        if is_unsent or (is_installed and is_listed):
             self._tracker.mute(change.number)
             return []
         if change.how == "weak":

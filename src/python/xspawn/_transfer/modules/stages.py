@@ -87,11 +87,12 @@ def _by_name(value: object) -> object:
     return reducers.Ready((library_objects.library_object, (module, name, "")))
 
 
-def _plain_value(value: object) -> object:
+def _plain_value(value: object, may_be_named: bool) -> object:
     """Return what stands for a value in a stage, or LOST if nothing can."""
     if type(value) is int and _core.is_address(value):
         return LOST
-    return _by_name(value) if (copy := copy_of(value)) is LOST else copy
+    copy = copy_of(value)
+    return _by_name(value) if copy is LOST and may_be_named else copy
 
 
 def _plain_settings(changes: Iterable[Change]) -> _Settings:
@@ -106,12 +107,16 @@ def _plain_settings(changes: Iterable[Change]) -> _Settings:
         has_keys = change.how in ("attribute", "item") and len(change.entries) <= _MOST_ENTRIES
         if not (is_librarys and has_keys and is_portable(change.steps)):
             continue
+        if listed.is_environment(change.container):
+            continue
+        # A class inside a table's item is mostly a name that the library has looked up by itself.
+        may_be_named = all(how != "item" for how, _ in change.steps)
         for entry in _sent_entries(change):
             if is_portable(entry.key):
                 location = Location(change.module, (*change.steps, (change.how, entry.key)))
                 cause = paths.package_of(change.module), entry.moment
                 values = by_cause.setdefault(cause, {})
-                values[location] = _plain_value(entry.value)
+                values[location] = _plain_value(entry.value, may_be_named)
     return {
         location: pickle.dumps(value)
         for values in by_cause.values()
