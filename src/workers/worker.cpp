@@ -104,7 +104,8 @@ void worker::observe(bool measure) {
     }
 }
 
-// The system counts a kill before its victim has gone, so a new count has to be outlived.
+// The system counts an out-of-memory kill before its victim has exited. A new count is therefore
+// put down to another process only once this worker has lived on for a second.
 void worker::note_survived_kills() {
     if (!m_unproven_kills) {
         if (const auto kills = os::count_memory_kills(); kills.count != m_memory_kills.count) {

@@ -96,7 +96,7 @@ def begin(spec: ModuleSpec) -> None:
 
 
 def end(spec: ModuleSpec, has_succeeded: bool) -> None:
-    """Tell the listeners that it has run, or raised."""
+    """Tell the listeners that a module's source has run to its end, or has raised."""
     which = under_way()[-1]
     try:
         for listener in after_source if which.is_local and has_succeeded else ():

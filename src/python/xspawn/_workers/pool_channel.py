@@ -91,7 +91,9 @@ def _call(
 
 def _is_bound_chunk(args: Sequence[Any]) -> bool:
     """Tell whether these are the arguments of the library's function for a chunk: one pair."""
-    return len(args) == 1 and type(args[0]) is tuple and Bound in map(type, args[0][:1])
+    if len(args) != 1 or type(pair := args[0]) is not tuple:
+        return False
+    return len(pair) > 0 and type(pair[0]) is Bound
 
 
 class Channel:

@@ -116,10 +116,15 @@ def _changed_by(imports_under_way: Iterable[str]) -> set[str]:
     return {paths.package_of(other) for detail in details for other in detail.split()}
 
 
+def _bindings_of(wanted: Iterable[loading.Import], among: Iterable[str]) -> list[str]:
+    """Pick the bindings that would repeat these imports."""
+    prefixes = tuple(binding_names.of(each.name, Sort.IMPORT, "") for each in wanted)
+    return [name for name in list(among) if name.startswith(prefixes)] if prefixes else []
+
+
 def _running() -> list[str]:
     """List the bindings of the imports that are under way."""
-    prefixes = tuple(binding_names.of(each.name, Sort.IMPORT, "") for each in loading.under_way())
-    return [name for name in received if name.startswith(prefixes)] if prefixes else []
+    return _bindings_of(loading.under_way(), received)
 
 
 def _due() -> list[str]:
@@ -223,11 +228,9 @@ def _keep_order(which: loading.Import) -> None:
     outer = loading.under_way()[: _state.loads_at]
     if which.name not in sys.modules and any(each.name == which.name for each in outer):
         raise StillLoading
-    if outer and len(outer) == len(loading.under_way()):
-        prefix = binding_names.of(which.name, Sort.IMPORT, "")
-        own = [name for name in list(_waiting) if name.startswith(prefix)]
-        if _changed_by(own) & _changed_by(_running()):
-            raise StillLoading
+    is_asked_by_value = bool(outer) and len(outer) == len(loading.under_way())
+    if is_asked_by_value and _changed_by(_bindings_of([which], _waiting)) & _changed_by(_running()):
+        raise StillLoading
 
 
 def _before_source(which: loading.Import) -> None:

@@ -1,4 +1,4 @@
-"""Taking importlib's recipe for loading a source file for the import that it is.
+"""Treating a source file that is loaded by its path, with importlib's recipe, as an import.
 
 The recipe calls `module_from_spec`, puts the module in sys.modules, and calls the loader's
 `exec_module`. That goes past the functions which loading.py has wrapped.
@@ -34,6 +34,8 @@ def _await_run(spec: ModuleSpec, loader: SourceFileLoader) -> None:
 
 
 def watch() -> None:
+    """Patch `module_from_spec`, with which the recipe begins."""
+
     @patching.wraps(importlib.util, "module_from_spec")
     def _(original: Callable[[ModuleSpec], types.ModuleType], spec: ModuleSpec) -> object:
         module = original(spec)

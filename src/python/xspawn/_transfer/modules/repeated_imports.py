@@ -142,7 +142,8 @@ class _Repeater:
             return
         if which is not current.which:
             # The stack is empty if a listener has imported before the repetition has begun.
-            outer, *_ = loading.under_way()[-1:] or [current.which]
+            stack = loading.under_way()
+            outer = stack[-1] if stack else current.which
             current.shield_if(outer.is_local)
             return
         self._current = None

@@ -10,7 +10,7 @@ from typing import Any
 from xspawn import _core
 from xspawn._transfer.modules import listed
 
-# Every worker handles the others by itself.
+# Every worker has handlers of its own for the three signals that are left out.
 _INHERITED = sorted(
     map(int, signal.valid_signals() - {signal.SIGINT, _core.PROMPT_SIGNAL, _core.STACK_SIGNAL})
 )

@@ -170,7 +170,7 @@ class Tracking:
         self.reloads[name] = Reload(now, earlier.latest_in_place, now)
 
     def begin_reload_in_place(self, name: str) -> None:
-        """Overlook that `%autoreload` empties a module. After a failure, it fills that again."""
+        """Stop comparing a module that `%autoreload` will empty, and refill after a failure."""
         self.tracker.set_aside(sys.modules.get(name), True)
         self._before_in_place = self.reloads.get(name)
 

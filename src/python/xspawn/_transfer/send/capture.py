@@ -108,8 +108,8 @@ class Capture:
             self._search()
             self.own_modules = set(self.modules)
             if with_settings:
-                kind = self._sender.replaces_fork, self.is_for_forks
-                for record in settings.sent_records(self.own_modules, *kind):
+                replaces_fork, is_fork = self._sender.replaces_fork, self.is_for_forks
+                for record in settings.sent_records(self.own_modules, replaces_fork, is_fork):
                     self._reach(0, record)
             self._search()
             while self._reach_subclasses():

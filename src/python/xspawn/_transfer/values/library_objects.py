@@ -65,7 +65,7 @@ def _unreplaced_name_of(obj: Any) -> str | None:
     scope = paths.globals_of(obj.__module__)
     if scope.get(obj.__qualname__) is not obj:
         return None
-    names = (name for name, value in list(scope.items()) if value is obj)
+    names = (name for name, value in scope.items() if value is obj)
     return next((name for name in names if (obj.__module__, name) not in replaced), None)
 
 
