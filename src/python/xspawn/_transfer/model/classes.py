@@ -9,7 +9,7 @@ import gc
 import sys
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from xspawn._stored import stored
@@ -101,6 +101,12 @@ def homes_along_mro(cls: type) -> list[str]:
     """Name the module of a class and of each of its bases, without calling a metaclass's hooks."""
     bases: tuple[type, ...] = vars(type)["__mro__"].__get__(cls)
     return [full_name(base).rpartition(".")[0] for base in bases]
+
+
+def defined_in(module: str, values: Iterable[Any]) -> list[type]:
+    """Pick the classes that a module has defined, without calling a metaclass's hooks."""
+    found = (value for value in values if issubclass(type(value), type))
+    return [cls for cls in found if full_name(cls).rpartition(".")[0] == module]
 
 
 def all_classes() -> Iterator[type]:

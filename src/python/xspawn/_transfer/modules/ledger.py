@@ -160,7 +160,7 @@ class Ledger:
             self._following += epochs.copied_patches(self._following)
             self._following += list(self._tracking.former_functions.places(self._following))
             bindings = dict(self._imports())
-            for module, reload in self._tracking.reloads.items():
+            for module, reload in self._tracking.reloads.by_module.items():
                 bindings[binding_names.of(module, Sort.RELOAD)] = tuple(reload)
             bindings.update(epochs.bindings(self._following, self._changes))
             for place in self._following:

@@ -6,13 +6,11 @@ gets it by making the same import.
 
 import sys
 import types
-import weakref
 from _thread import get_ident
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
 from importlib.util import _LazyModule  # type: ignore[attr-defined]
-from time import time_ns
 from typing import NamedTuple
 
 from xspawn import _core
@@ -23,7 +21,7 @@ from xspawn._transfer.modules.differences import Change
 from xspawn._transfer.modules.epochs import Epochs
 from xspawn._transfer.modules.leftovers import DroppedNames, FormerFunctions, LibraryReload
 from xspawn._transfer.modules.locations import Location
-from xspawn._transfer.modules.reloading import Reload
+from xspawn._transfer.modules.reload_times import ReloadTimes
 from xspawn._transfer.modules.stages import Stages
 
 # At most this many frames are searched for the modules that have asked for an import.
@@ -101,10 +99,8 @@ def _is_generated(name: str) -> bool:
 def _subclassed_by(module: str) -> set[str]:
     """Name the packages of the other local modules from whose classes a module's own derive."""
     homes: set[str] = set()
-    for value in paths.globals_of(module).values():
-        if issubclass(type(value), type):
-            own, *inherited = classes.homes_along_mro(value)
-            homes.update(inherited if own == module else ())
+    for cls in classes.defined_in(module, paths.globals_of(module).values()):
+        homes.update(classes.homes_along_mro(cls))
     return {paths.package_of(home) for home in homes - {module} if imports.is_users_module(home)}
 
 
@@ -118,9 +114,7 @@ class Tracking:
         self.tracker = _core.StateTracker(policy)
         self.local_packages: list[str] = []
         self.effects: dict[str, Effect] = {}  # The keys are modules.
-        self.reloads: dict[str, Reload] = {}  # The keys are local modules.
-        self._local_modules: dict[str, weakref.ref[types.ModuleType]] = {}
-        self._before_in_place: Reload | None = None
+        self.reloads = ReloadTimes()
         self.epochs = Epochs(self.tracker)
         self.stages = Stages()
         self.former_functions = FormerFunctions(self.tracker)
@@ -164,29 +158,21 @@ class Tracking:
         """Tell whether a change that is found now cannot be an import's."""
         return get_ident() != self._thread or not loading.under_way()
 
-    def _note_reload(self, name: str) -> None:
-        # The entry moves to the end, since workers repeat reloads in this order.
-        now, earlier = time_ns(), self.reloads.pop(name, Reload(0))
-        self.reloads[name] = Reload(now, earlier.latest_in_place, now)
-
     def begin_reload_in_place(self, name: str) -> None:
         """Stop comparing a module that `%autoreload` will empty, and refill after a failure."""
         self.tracker.set_aside(sys.modules.get(name), True)
-        self._before_in_place = self.reloads.get(name)
+        self.reloads.begin_in_place(name)
 
     def end_reload_in_place(self, name: str) -> None:
         """Record that `%autoreload` has updated the old objects, unless the source has raised."""
         self.tracker.set_aside(sys.modules.get(name), False)
-        if self.reloads.get(name) != self._before_in_place:
-            now = time_ns()
-            self.reloads[name] = Reload(now, now, now)
+        if self.reloads.end_in_place(name):
             self.absorb(Polled(self.local_packages))  # A worker repeats these updates by itself.
             self.former_functions.note_update_in_place(name)
 
     def note_patch(self, name: str) -> None:
         """Record that `%autoreload` has changed a module without running its source again."""
-        now, earlier = time_ns(), self.reloads.get(name, Reload(0, 0, 0))
-        self.reloads[name] = Reload(now, now, earlier.latest_run)
+        self.reloads.note_patch(name)
         self.absorb(Polled(self.local_packages))
         self.epochs.note_patch(self._all_changes(), name)
 
@@ -343,7 +329,7 @@ class Tracking:
         elif self._is_failed_reload():
             self.tracker.set_aside(sys.modules[which.name], False)
         elif is_outermost and self._is_reload:
-            self._note_reload(which.name)
+            self.reloads.note_reload(which.name)
         elif is_outermost and self._importers and self._leaves_a_trace(which):
             self._effect_of(which).importers |= self._importers
         if is_outermost:
@@ -367,18 +353,11 @@ class Tracking:
 
     def _note_version(self, which: loading.Import) -> None:
         if which.is_local and get_ident() == self._thread and not self._is_failed_reload():
-            self._note_replacement(which.name)
+            self.reloads.note_import(which.name)
             if subclassed := _subclassed_by(which.name):
                 self._effect_of(which).subclassed = subclassed
             self.epochs.note_local_import(which.name, self._dropped_names.note_import(which.name))
             self.former_functions.note_import(which.name)
-
-    def _note_replacement(self, name: str) -> None:
-        """Count it as a reload if a module was deleted from sys.modules and is imported anew."""
-        if type(module := sys.modules.get(name)) is types.ModuleType:
-            if name in self._local_modules and self._local_modules[name]() is not module:
-                self._note_reload(name)
-            self._local_modules[name] = weakref.ref(module)
 
     def note_variables_since(self, before: dict[str, str]) -> None:
         """Attribute the changes in the environment since `before` to a library's import."""

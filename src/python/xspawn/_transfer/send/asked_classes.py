@@ -13,8 +13,7 @@ from xspawn._transfer.model import classes, paths
 
 
 def _defined_in(module: str) -> list[type]:
-    values = paths.globals_of(module).values()
-    return [v for v in values if issubclass(type(v), type) and vars(v).get("__module__") == module]
+    return classes.defined_in(module, paths.globals_of(module).values())
 
 
 def local(modules: Iterable[str]) -> list[type]:
