@@ -222,6 +222,63 @@ def test_a_cells_wrapper_of_stdout_gets_the_workers_lines(kernel):
     assert ((kernel.folder / "run.log").read_text(), unlabelled) == (lines, lines)
 
 
+def test_a_replaced_write_of_stdout_gets_the_workers_lines(kernel):
+    out = kernel.run("""
+        def copying(text, usual=sys.stdout.write):
+            with open("run.log", "a") as log: log.write(text)
+            return usual(text)
+        sys.stdout.write = copying
+        in_worker(print, "a pool"), run_process(print, "a process")
+        del sys.stdout.write
+    """)
+    lines = "a pool\na process\n"
+    unlabelled = re.sub(r"(?m)^\[.*?\] ", "", out.without_hints)
+    assert ((kernel.folder / "run.log").read_text(), unlabelled) == (lines, lines)
+
+
+def test_the_event_loop_policy_is_the_notebooks(kernel):
+    kernel.run("""
+        import asyncio, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        class Marking(asyncio.DefaultEventLoopPolicy):
+            def __init__(self, mark):
+                super().__init__()
+                self.mark = mark
+            def new_event_loop(self):
+                loop = super().new_event_loop()
+                loop.mark = self.mark
+                return loop
+        async def mark(): return getattr(asyncio.get_running_loop(), "mark", None)
+        def look(*_): return asyncio.run(mark())
+        asyncio.set_event_loop_policy(Marking("mine"))
+        found = [in_worker(look), *xspawn.map(look, [0])]
+        with mp.get_context("spawn").Pool(1) as pool: found.append(pool.apply(look))
+    """)
+    assert kernel.value("found") == ["mine", "mine", None]
+
+
+def test_a_worker_draws_on_the_figure_that_was_current_at_its_start(kernel):
+    out = kernel.run("""
+        import matplotlib.pyplot as plt
+        def draw(*_):
+            plt.plot([0, 1])
+            axes = plt.gca()
+            return plt.gcf().number, axes.get_title(), len(axes.lines), axes.format_xdata(2)
+        earlier = mp.Pool(1)
+        plt.figure(7), plt.title("base"), plt.plot([1, 0])
+        plt.gca().fmt_xdata = lambda x: f"{x} m"
+        with mp.Pool(1) as pool, ProcessPoolExecutor(1) as executor:
+            found = [pool.apply(draw), executor.submit(draw).result(), *xspawn.map(draw, [0])]
+            plt.title("changed")
+            again = pool.apply(draw)
+        with mp.get_context("spawn").Pool(1) as pool: others = [pool.apply(draw), earlier.apply(draw)]
+        earlier.terminate(), plt.close("all");
+    """)
+    assert out.without_hints == ""
+    assert kernel.value("found, again") == ([(7, "base", 2, "2 m")] * 3, (7, "base", 3, "2 m"))
+    assert kernel.value("[each[:3] for each in others]") == [(1, "", 1)] * 2
+
+
 def test_a_time_zone_that_is_set_after_the_imports_holds(kernel):
     kernel.run("import datetime, pandas as pd\nhour = lambda: pd.Timestamp.fromtimestamp(0).hour")
     for zone, hour in (("UTC", 0), ("JST-9", 9)):

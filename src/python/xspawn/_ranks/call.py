@@ -45,7 +45,9 @@ class SendableCall:
         self.function = None
 
     def take_snapshot(self, replaces_fork: bool = False) -> snapshot.Snapshot:
-        return snapshot.take(Sender(replaces_fork=replaces_fork), self.roots)
+        sender = Sender(replaces_fork=replaces_fork)
+        sender.is_for_start = True
+        return snapshot.take(sender, self.roots)
 
 
 class CallParts(NamedTuple):

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from xspawn._base import imports, roles
 from xspawn._os.this import system
+from xspawn._workers import streams
 
 DISPLAYS = "displays"
 _STREAMS = "stdout", "stderr"
@@ -170,17 +171,22 @@ _readers = _Readers()
 system.after_fork(_readers.reset)
 
 
+def _is_users(stream: object) -> bool:
+    """Tell whether the user's code has defined a stream's class, or replaced its `write`."""
+    is_users_class = imports.is_users_module(type(stream).__module__)
+    return is_users_class or streams.users_write(stream) is not None
+
+
 def current(replaces_fork: bool = False) -> Catcher | None:
     """Return the catcher for work that is handed over now, if any output is redirected.
 
-    A fork inherits a wrapper of the user's own class, such as one that copies all output to a log.
+    A fork inherits the user's own wrapper of a stream, such as one that copies all output to a log.
     For a worker that replaces a fork, that wrapper is a target.
     """
     targets: dict[str, object] = {}
     for name in _STREAMS:
         stream = getattr(sys, name)
-        is_users = replaces_fork and imports.is_users_module(type(stream).__module__)
-        if is_users or is_target(stream):
+        if (replaces_fork and _is_users(stream)) or is_target(stream):
             targets[name] = stream
     shell = roles.running_shell() if roles.is_host() else None
     if shell and type(shell.display_pub).__name__ == "CapturingDisplayPublisher":

@@ -48,9 +48,11 @@ class Starts:
     def pack(self, process: "BaseProcess") -> Load:
         key = self._record.uid, "process"
         self._scope["process"] = process
+        self.sender.is_for_start = True
         try:
             taken = snapshot.take(self.sender, [key])
         finally:
+            self.sender.is_for_start = False
             self._scope.clear()
             self.sender.drop(key)
             self.sender.latest = None

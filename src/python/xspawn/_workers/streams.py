@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 
 from xspawn import _core
 from xspawn._base import roles
+from xspawn._transfer.model import classes
+from xspawn._transfer.modules import listed
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -58,18 +60,28 @@ def _divert_ipykernels(stream: object, own: io.TextIOWrapper) -> None:
     vars(stream).update(write=own.write, flush=own.flush)
 
 
+def users_write(stream: object) -> object | None:
+    """Return the user's function that has replaced a stream's `write`, if there is one."""
+    write: object | None = classes.own_attributes(stream).get("write")
+    return write if write is not None and listed.involves_users_code(write) else None
+
+
 @contextlib.contextmanager
 def taking_over(is_redirection: Callable[[object], bool]) -> Iterator[None]:
     """Wrap `connect` in a fork, and then replace ipykernel's streams and any redirection.
 
-    A wrapper that the user has put in a stream's place stays.
+    A wrapper that the user has put in the place of a stream, or of its `write`, stays.
     """
     inherited = sys.stdout, sys.stderr
+    writes = [users_write(stream) for stream in inherited]
     yield
-    for name, stream, own in zip(("stdout", "stderr"), inherited, _streams, strict=True):
+    names = "stdout", "stderr"
+    for name, stream, write, own in zip(names, inherited, writes, _streams, strict=True):
         is_ipykernels = type(stream).__module__ == "ipykernel.iostream"
         if is_ipykernels:
             _divert_ipykernels(stream, own)
+        if write is not None and (is_ipykernels or stream is own):
+            vars(own)["write"] = write
         setattr(sys, name, own if is_ipykernels or is_redirection(stream) else stream)
 
 

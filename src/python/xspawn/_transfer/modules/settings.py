@@ -3,6 +3,7 @@
 None of them makes a worker import a library.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Collection, Iterable
 
@@ -13,17 +14,18 @@ from xspawn._transfer.model.registry import ABSENT, Kind, Recipe, Record
 from xspawn._transfer.modules import (
     applying,
     binding_names,
+    fork_table,
     initializers,
     loggers,
     outlines,
     past_views,
     repeated_imports,
     rewinding,
-    signal_handlers,
     table,
     watch,
 )
 from xspawn._transfer.modules.places import is_equal
+from xspawn._transfer.modules.setting import Setting
 from xspawn._transfer.values import reducers
 
 
@@ -49,6 +51,13 @@ class _Deferred(Kind):
 
     def release(self) -> None:
         self.values = {}
+
+
+def _write_setting(name: str, setting: Setting, value: LazyValue, module: object) -> None:
+    try:
+        setting.write(module, value.load())
+    except Exception as error:
+        notices.warn_once(f"setting {name}", f"{name} could not be set in a worker: {error}")
 
 
 class _Settings(_Deferred):
@@ -98,11 +107,7 @@ class _Settings(_Deferred):
 
         def apply(imported: object) -> None:
             self._waiting.pop(name, None)
-            try:
-                setting.write(imported, value.load())
-            except Exception as error:
-                text = f"{name} could not be set in a worker: {error}"
-                notices.warn_once(f"setting {name}", text)
+            _write_setting(name, setting, value, imported)
 
         self._waiting[name] = value
         repeated_imports.note_setting(name, value)
@@ -170,18 +175,22 @@ class _Outlines(_Deferred):
         repeated_imports.listen()
 
 
-class _SignalHandlers(_Deferred):
-    """The kind of the user's signal handlers, which only a worker in place of a fork gets."""
+class _Heritage(_Deferred):
+    """The kind of the settings in fork_table.py."""
 
     def names(self, obj: object) -> Iterable[str]:
-        self.values = signal_handlers.of_user()
+        readings = {name: table.read_safely(name, each) for name, each in fork_table.TABLE.items()}
+        self.values = {
+            name: value
+            for name, value in readings.items()
+            if value is not None and value is not ABSENT
+        }
         return list(self.values)
 
     def write(self, obj: object, name: str, value: LazyValue) -> None:
-        signal_handlers.install(name, value.load())
-
-    def title(self, record: Record, name: str) -> str:
-        return f"the handler of signal {name}"
+        setting = fork_table.TABLE[name]
+        apply = functools.partial(_write_setting, name, setting, value)
+        imports.when_imported(setting.module, apply, key=(self, name))
 
 
 _SETTINGS = _Settings()
@@ -191,7 +200,7 @@ _KINDS = {
     "initializers": _Initializers(),
     "assignments": _Assignments(),
     "outlines": _Outlines(),
-    "signal handlers": _SignalHandlers(),
+    "heritage": _Heritage(),
 }
 _RECORDS = {uid: registry.add(kind, kind, uid, uid) for uid, kind in _KINDS.items()}
 
@@ -234,7 +243,9 @@ def is_record(uid: str) -> bool:
     return uid in _KINDS
 
 
-def sent_records(modules: Collection[str], replaces_fork: bool, is_fork: bool) -> list[Record]:
+def sent_records(
+    modules: Collection[str], replaces_fork: bool, is_fork: bool, is_start: bool = False
+) -> list[Record]:
     """Return the records for work that uses these modules, in a worker of this kind."""
     if watch.current:
         watch.current.reach(modules)
@@ -243,8 +254,8 @@ def sent_records(modules: Collection[str], replaces_fork: bool, is_fork: bool) -
     uids += ["settings", "places"]
     if initializers.registered:
         uids.append("initializers")
-    if replaces_fork and signal_handlers.of_user():
-        uids.append("signal handlers")
+    if replaces_fork and is_start:
+        uids.append("heritage")
     return [_RECORDS[uid] for uid in uids]
 
 

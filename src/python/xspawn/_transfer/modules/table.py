@@ -251,7 +251,11 @@ def package_of(name: str) -> str:
 
 def read(name: str) -> Any:
     """Return a setting's value, or ABSENT if its module is not imported or lacks the setting."""
-    setting = find(name)
+    return read_safely(name, find(name))
+
+
+def read_safely(name: str, setting: Setting) -> Any:
+    """Do what `read` does, for a setting of any table."""
     if (module := sys.modules.get(setting.module)) is None:
         return ABSENT
     try:
@@ -259,10 +263,11 @@ def read(name: str) -> Any:
     except Exception as error:  # Another version of the library may fail in any way.
         is_real = imports.is_installed(setting.module) and imports.has_run(module)
         if is_real and not setting.is_public and not loading.under_way():
+            package = setting.module.partition(".")[0]
             notices.warn_once(
                 f"setting gone {name}",
                 f"the setting '{name}' will not follow to workers, since this version of "
-                f"`{package_of(name)}` is not as xspawn expects ({type(error).__name__}: {error}). "
+                f"`{package}` is not as xspawn expects ({type(error).__name__}: {error}). "
                 "If you have changed it, do so in a function marked with @xspawn.initializer.",
             )
         return ABSENT

@@ -108,15 +108,21 @@ class Capture:
             self._search()
             self.own_modules = set(self.modules)
             if with_settings:
-                replaces_fork, is_fork = self._sender.replaces_fork, self.is_for_forks
-                for record in settings.sent_records(self.own_modules, replaces_fork, is_fork):
-                    self._reach(0, record)
+                self._reach_settings()
             self._search()
             while self._reach_subclasses():
                 self._search()
         finally:
             settled = self._sender.end()
         return settled
+
+    def _reach_settings(self) -> None:
+        sender = self._sender
+        records = settings.sent_records(
+            self.own_modules, sender.replaces_fork, self.is_for_forks, sender.is_for_start
+        )
+        for record in records:
+            self._reach(0, record)
 
     def _mentions_subclasses(self) -> bool:
         """Tell whether the code, or a local module that it uses, mentions `__subclasses__`."""

@@ -82,6 +82,7 @@ class Sender:
         self._parts: list[parts.Part] = []
         # While this is set, what has been packed serves the next hand-over too.
         self.is_one_moment = False
+        self.is_for_start = False  # Whether the hand-over under way is one that starts workers.
         # This is the last Snapshot, which the next may turn out to equal.
         self.latest: Snapshot | None = None
         self.repeat: Repeat | None = None  # This tells quickly whether the next snapshot does.
