@@ -131,6 +131,20 @@ def test_a_change_lasts_when_a_librarys_import_builds_on_it(start_kernel, tmp_pa
     assert found == ({"cell", "more"}, {"cell", "more"}, 6)
 
 
+def test_a_rank_hands_on_a_number_that_one_of_its_files_has_too(start_kernel, tmp_path):
+    kernel = start_with_library(start_kernel, tmp_path, __init__="SIZE = 0")
+    kernel.run("import growing\ngrowing.SIZE = 200")
+    out = kernel.run("""
+        def from_below():
+            size = growing.SIZE
+            os.dup2(os.open("log", os.O_WRONLY | os.O_CREAT), size)
+            with ProcessPoolExecutor(1) as pool:
+                return pool.submit(lambda: growing.SIZE).result()
+        found = xspawn.launch(from_below, nprocs=1)
+    """)
+    assert (kernel.value("found"), out.without_hints) == ([200], "")
+
+
 DERIVING = "import conf\nSEEN = conf.SIZE, conf.OPTIONS.get('shape'), conf.Ids.take()"
 DERIVED = {
     "conf/__init__": """

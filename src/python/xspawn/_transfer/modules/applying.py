@@ -25,6 +25,7 @@ from xspawn._transfer.modules import (
     written,
 )
 from xspawn._transfer.modules.binding_names import Sort
+from xspawn._transfer.modules.places import is_equal
 
 received: dict[str, LazyValue] = {}
 
@@ -264,6 +265,16 @@ def keep_only(names: Iterable[str]) -> None:
     """Note which bindings the owner still has. A reload does not apply the others again."""
     _current.clear()
     _current.update(names)
+
+
+def has_put(module: str, steps: paths.Steps, content: tuple[object, ...]) -> bool:
+    """Tell whether a binding has put this plain content at a place."""
+    for name in _tracked:
+        if binding_names.parse(name).module == module:
+            sent_steps, _, sent_content, _ = received[name].load()
+            if sent_steps == steps and is_equal(sent_content, content):
+                return True
+    return False
 
 
 def _as_it_is_now(name: str, value: Any) -> object:

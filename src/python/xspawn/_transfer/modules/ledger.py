@@ -16,7 +16,7 @@ from xspawn._base import imports, notices
 from xspawn._transfer.changes import fingerprints
 from xspawn._transfer.definitions.packing import Packer
 from xspawn._transfer.model import origin, paths, policy
-from xspawn._transfer.modules import binding_names, listed, opaque, places, reach
+from xspawn._transfer.modules import applying, binding_names, listed, opaque, places, reach
 from xspawn._transfer.modules.binding_names import Sort
 from xspawn._transfer.modules.differences import Change, Site
 from xspawn._transfer.modules.getters import Getters
@@ -240,6 +240,9 @@ class Ledger:
         if serial == place.serial:
             return why
         why = self._resources.bond_of(place)
+        # On Python 3.11 a worker cannot tell the changes that it has applied from its own.
+        if why and applying.has_put(place.module, place.steps, place.content):
+            why = ""
         if place.how == "frozen":
             why = "a member of a frozenset"
         if not why:
