@@ -21,6 +21,7 @@ A line before the first cell can say where a case runs:
     # needs: no start method    never with spawn chosen for it
     # needs: spawn              never without
     # needs: the package NAME   only where that is installed
+    # needs: Python 3.N         only on that version or a later one
 
 The cases in the folder gpu run only in the GPU bundle, which sets REAL_GPU.
 """
@@ -28,6 +29,7 @@ The cases in the folder gpu run only in the GPU bundle, which sets REAL_GPU.
 import importlib.util
 import os
 import re
+import sys
 import time
 
 import pytest
@@ -166,6 +168,9 @@ def marks_for(path, start, run_id):
     for package in re.findall(r"# needs: the package (\w+)", path.read_text(encoding="utf-8")):
         is_missing = not importlib.util.find_spec(package)
         marks.append(pytest.mark.skipif(is_missing, reason=f"it needs {package}"))
+    for minor in re.findall(r"# needs: Python 3\.(\d+)", path.read_text(encoding="utf-8")):
+        is_too_old = sys.version_info < (3, int(minor))
+        marks.append(pytest.mark.skipif(is_too_old, reason=f"it needs Python 3.{minor}"))
     if "%autoreload" in path.read_text(encoding="utf-8"):
         marks.append(pytest.mark.autoreload)
     if run_id in CROSS_SECTION:

@@ -184,17 +184,19 @@ def test_a_hang_is_explained_and_nothing_is_stopped(ranks):
         def stuck():
             dist.init_process_group("gloo")
             pair = dist.new_group([0, 2, 3])
-            if rank() == 1:
+            if rank() == 0: open("connected", "w").close()
+            if rank() == 1:  # gloo fails a rank that is still connecting to one which has left.
+                while not os.path.exists("connected"): time.sleep(0.01)
                 return
             if rank() == 3:
                 while not os.path.exists("go on"): signal.sigtimedwait([signal.SIGUSR1], 4)
             dist.all_reduce(torch.ones(1), group=pair)
     """).contents("execute_input")[0]["execution_count"]
     out = ranks.start("xspawn.launch(stuck, nprocs=4)")
-    wanted = f"ranks 0, 2 in all_reduce at In[{cell}] line 8; rank 3 at In[{cell}] line 7; rank 1 has returned"
+    wanted = f"ranks 0, 2 in all_reduce at In[{cell}] line 10; rank 3 at In[{cell}] line 9; rank 1 has returned"
     ranks.pump_until(lambda: wanted in out.streams or out.idle)
     (ranks.folder / "go on").touch()
-    assert ranks.finish(out).error is None
+    assert ranks.finish(out).error is None, out.text
     assert out.streams.count(wanted) == 1, out.text
 
 
