@@ -119,7 +119,7 @@ def starts_for(path):
 
 COLD_IN_CI = ("clean", "fidelity", "first")
 NOT_IN_IPYKERNEL_IN_CI = ("clean", "fidelity", "ranks", "training", "values")
-SLOW_FOLDERS = ("ranks", "robust", "runs", "sharded", "training")
+SLOW_FOLDERS = ("clean", "ranks", "robust", "runs", "sharded", "state", "training")
 GPU_FOLDERS = ("ranks", "sharded", "training")
 CROSS_SECTION = {
     "default/live_pool_keeps_inherited_value_and_follows-default",

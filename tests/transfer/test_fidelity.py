@@ -23,6 +23,7 @@ def marks_for(name, minor):
     return [from_python(minor)]
 
 
+@pytest.mark.slow
 @pytest.mark.cross_section
 @pytest.mark.parametrize(
     "name",

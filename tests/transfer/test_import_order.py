@@ -209,6 +209,7 @@ def project(kernel):
     return kernel
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cell", "expression", "expected"), CASES.values(), ids=CASES)
 def test_a_module_has_the_values_that_it_has_in_the_notebook(project, cell, expression, expected):
     project.run(cell)

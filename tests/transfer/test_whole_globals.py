@@ -298,6 +298,7 @@ VALUES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VALUES)
 def test_every_attribute_arrives(notebook, name):
     make, expression = VALUES[name]

@@ -39,6 +39,7 @@ on_load = OnLoad()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("phase", "forks"),
     # A fork has the globals already.
