@@ -257,26 +257,21 @@ def test_the_event_loop_policy_is_the_notebooks(kernel):
     assert kernel.value("found") == ["mine", "mine", None]
 
 
-def test_a_worker_draws_on_the_figure_that_was_current_at_its_start(kernel):
+def test_joblibs_workers_draw_on_an_open_figure_only_if_their_work_reaches_it(kernel):
     out = kernel.run("""
-        import matplotlib.pyplot as plt
-        def draw(*_):
+        import joblib, matplotlib.pyplot as plt
+        def count_lines():
             plt.plot([0, 1])
-            axes = plt.gca()
-            return plt.gcf().number, axes.get_title(), len(axes.lines), axes.format_xdata(2)
-        earlier = mp.Pool(1)
-        plt.figure(7), plt.title("base"), plt.plot([1, 0])
-        plt.gca().fmt_xdata = lambda x: f"{x} m"
-        with mp.Pool(1) as pool, ProcessPoolExecutor(1) as executor:
-            found = [pool.apply(draw), executor.submit(draw).result(), *xspawn.map(draw, [0])]
-            plt.title("changed")
-            again = pool.apply(draw)
-        with mp.get_context("spawn").Pool(1) as pool: others = [pool.apply(draw), earlier.apply(draw)]
-        earlier.terminate(), plt.close("all");
+            count = len(plt.gca().lines)
+            plt.close("all")
+            return count
+        _, axes = plt.subplots()
+        axes.plot([1, 0])
+        found = joblib.Parallel(2)(joblib.delayed(count_lines)() for _ in range(4))
+        found += joblib.Parallel(2)([joblib.delayed(lambda: axes and count_lines())()])
+        plt.close("all")
     """)
-    assert out.without_hints == ""
-    assert kernel.value("found, again") == ([(7, "base", 2, "2 m")] * 3, (7, "base", 3, "2 m"))
-    assert kernel.value("[each[:3] for each in others]") == [(1, "", 1)] * 2
+    assert (kernel.value("found"), out.without_hints) == ([1, 1, 1, 1, 2], "")
 
 
 def test_a_time_zone_that_is_set_after_the_imports_holds(kernel):

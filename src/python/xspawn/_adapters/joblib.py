@@ -24,7 +24,7 @@ from xspawn._base import options
 from xspawn._base.patching import assign
 from xspawn._os.this import system
 from xspawn._transfer import call_pickles
-from xspawn._transfer.modules import places
+from xspawn._transfer.modules import figures, places
 from xspawn._workers import chunks
 from xspawn._workers.inside import warmth
 
@@ -136,9 +136,12 @@ class _Workers:
         context = choice.Unchosen() if may_fork else multiprocessing.get_context("spawn")
         start_args = wanted.thread_variables, wanted.initializer, wanted.initargs
         self.executor = ProcessPoolExecutor(wanted.n_jobs, context, _start, start_args)
+        pool_state = self.executor._result_queue.pool_state
         if not can_limit_threads:
-            why = "joblib limits their threads, and threadpoolctl is not installed"
-            self.executor._result_queue.pool_state.why_cold = why
+            pool_state.why_cold = "joblib limits their threads, and threadpoolctl is not installed"
+        if may_fork and figures.are_open():
+            why = "pyplot has an open figure, which joblib's workers must not draw on"
+            pool_state.choice = choice.Choice(False, why, only_avoids_sharing=True)
         self._timer: threading.Timer | None = None
 
     @classmethod

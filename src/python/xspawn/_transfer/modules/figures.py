@@ -10,6 +10,12 @@ USUAL: Choice = ["png"], {"bbox_inches": "tight"}
 chosen = USUAL
 
 
+def are_open() -> bool:
+    """Tell whether pyplot has a figure, on which a fork's calls of pyplot would draw."""
+    pyplot = sys.modules.get("matplotlib.pyplot")
+    return pyplot is not None and hasattr(pyplot, "get_fignums") and bool(pyplot.get_fignums())
+
+
 def read(_: object) -> Choice:
     """Return the formats and options with which this process shows figures."""
     if not (roles.current.has_notebook and (shell := roles.running_shell())):

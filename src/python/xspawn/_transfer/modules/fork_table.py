@@ -1,7 +1,10 @@
 """The state of a process that a fork inherits, and that a worker in place of a fork is sent.
 
 Such a worker gets it once, as it was at its start. Any other clean worker has the defaults, as it
-has on ipykernel. Read against matplotlib 3.11.
+has on ipykernel.
+
+pyplot's open figures are left out on purpose. A grid of plots takes seconds to pack and restore,
+which each start would pay whether or not its workers draw.
 """
 
 import _signal
@@ -21,7 +24,6 @@ _INHERITED_SIGNALS = sorted(
 _OF_ONE_PROCESS = "_local", "_watcher"
 
 _Policy = tuple[type, dict[str, object]]  # These are the policy's class and its attributes.
-_NumberedFigure = tuple[int, Any]
 
 
 def _users_signal_handlers(_: object) -> dict[int, object] | None:
@@ -58,23 +60,8 @@ def _set_policy(asyncio: ModuleType, description: _Policy) -> None:
     asyncio.events._event_loop_policy = policy
 
 
-def _current_figure(pyplot: ModuleType) -> _NumberedFigure | None:
-    manager = pyplot._pylab_helpers.Gcf.get_active()
-    return None if manager is None else (manager.num, manager.canvas.figure)
-
-
-def _renumber_figure(pyplot: ModuleType, numbered: _NumberedFigure) -> None:
-    """Give a figure its number in the notebook. Unpickling has made it the current one."""
-    number, figure = numbered
-    registry, manager = pyplot._pylab_helpers.Gcf, figure.canvas.manager
-    del registry.figs[manager.num]
-    manager.num = number
-    registry._set_new_active_manager(manager)
-
-
 # Each `read` returns None if there is nothing to send.
 TABLE: dict[str, Setting] = {
     "signal handlers": Setting("signal", _users_signal_handlers, _install_signal_handlers),
     "event loop policy": Setting("asyncio", _chosen_policy, _set_policy),
-    "pyplot's current figure": Setting("matplotlib.pyplot", _current_figure, _renumber_figure),
 }
