@@ -85,6 +85,23 @@ def test_a_package_that_is_deleted_and_imported_anew_reaches_a_live_pool(kernel_
         assert_everywhere(kernel, version)
 
 
+def test_a_module_keeps_another_that_has_been_deleted_and_imported_anew(kernel_without_method):
+    kernel = kernel_without_method
+    kernel.run(TOOLS)
+    kernel.run("""
+        pathlib.Path("user.py").write_text("import tools\\ndef look(): return tools.scaled(10)")
+        import user
+        look = lambda: (user.look(), tools.scaled(10), user.tools is tools)
+        pool.apply(look)
+    """)
+    kernel.run("save(2)\ndel sys.modules['tools']\nimport tools")
+    assert_everywhere(kernel, (11, 22, False))
+    kernel.run("user.tools.SCALE = 5")
+    assert_everywhere(kernel, (51, 22, False))
+    kernel.run("importlib.reload(user)")
+    assert_everywhere(kernel, (22, 22, True))
+
+
 def test_a_live_workers_import_sees_a_variable_that_was_set_for_it(kernel_without_method):
     kernel = kernel_without_method
     kernel.run("""

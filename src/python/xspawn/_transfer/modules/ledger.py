@@ -158,7 +158,9 @@ class Ledger:
             self._choose_following()
             epochs = self._tracking.epochs
             self._following += epochs.copied_patches(self._following)
-            self._following += list(self._tracking.former_functions.places(self._following))
+            former = list(self._tracking.former_definitions.places(self._following))
+            # These come first, since another place may lie inside one of them.
+            self._following = [*former, *self._following]
             bindings = dict(self._imports())
             for module, reload in self._tracking.reloads.by_module.items():
                 bindings[binding_names.of(module, Sort.RELOAD)] = tuple(reload)

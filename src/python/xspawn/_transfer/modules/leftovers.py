@@ -1,7 +1,8 @@
 """The functions and names that a reload leaves behind, which a new worker's import does not make.
 
 After `import config, data` and a reload of `config`, a `from config import load` in data.py still
-has the old function. A worker gets it once its own import of `data` has ended. Classes and
+has the old function. A worker gets it once its own import of `data` has ended. It likewise gets
+the old `config` itself, if that was deleted from sys.modules and imported anew. Classes and
 instances that `data` has imported stay those of the latest source.
 """
 
@@ -24,14 +25,14 @@ _CODE = *_FUNCTIONS, type, types.ModuleType, types.BuiltinFunctionType
 
 
 class _Copy(NamedTuple):
-    """A global of a local module that has a function of another."""
+    """A global of a local module that has another such module, or one of its functions."""
 
     home: str
-    function: weakref.ref[object]
+    value: weakref.ref[object]
 
 
-class FormerFunctions:
-    """The functions of earlier versions that other local modules still hold as globals."""
+class FormerDefinitions:
+    """The functions and modules of earlier versions that other local modules hold as globals."""
 
     def __init__(self, tracker: _core.StateTracker) -> None:
         self._tracker = tracker
@@ -39,22 +40,25 @@ class FormerFunctions:
         self._defined: dict[str, list[weakref.ref[object]]] = {}  # The keys are modules.
 
     def note_import(self, module: str) -> None:
-        """Note a module's functions, and find the copies of those that this import has replaced."""
-        values = paths.globals_of(module).values()
+        """Note a module and its functions, and find the copies of those that are now replaced."""
+        present, values = sys.modules.get(module), paths.globals_of(module).values()
         earlier = (each() for each in self._defined.get(module, ()))
-        replaced = {id(each) for each in earlier if each is not None} - set(map(id, values))
+        current = {id(present), *map(id, values)}
+        replaced = {id(each) for each in earlier if each is not None} - current
         self._defined[module] = [
             weakref.ref(each)
             for each in values
             if type(each) in _FUNCTIONS and getattr(each, "__module__", None) == module
         ]
+        if type(present) is types.ModuleType:
+            self._defined[module].append(weakref.ref(present))
         if not replaced:
             return
         for holder in sources.running_names():
             for name, value in paths.globals_of(holder).items():
                 if id(value) in replaced:
                     self._copies[holder, name] = _Copy(module, weakref.ref(value))
-                    # A worker's own import would find the new function at the end of its path.
+                    # A worker's own import would find the new one at the end of its path.
                     self._tracker.disown(value)
 
     def note_update_in_place(self, module: str) -> None:
@@ -62,15 +66,15 @@ class FormerFunctions:
         self._copies = {
             key: each
             for key, each in self._copies.items()
-            if each.home != module or type(each.function()) is not types.FunctionType
+            if each.home != module or type(each.value()) is not types.FunctionType
         }
 
     def places(self, following: list[Place]) -> Iterator[Place]:
-        """List the globals that still have such a function, unless they are sent in any case."""
+        """List the globals that still have such a value, unless they are sent in any case."""
         for (holder, name), copy in self._copies.items():
-            function, is_sent = copy.function(), is_global_among(following, holder, name)
-            if function is paths.read(sys.modules.get(holder), "attribute", name) and not is_sent:
-                yield place_for_global(holder, name, function)
+            value, is_sent = copy.value(), is_global_among(following, holder, name)
+            if value is paths.read(sys.modules.get(holder), "attribute", name) and not is_sent:
+                yield place_for_global(holder, name, value)
 
 
 def _names_bound_by(version: sources.Version) -> set[str]:

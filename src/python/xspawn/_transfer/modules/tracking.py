@@ -19,7 +19,7 @@ from xspawn._transfer.model import classes, paths, policy
 from xspawn._transfer.modules import listed, loggers, outlines
 from xspawn._transfer.modules.differences import Change
 from xspawn._transfer.modules.epochs import Epochs
-from xspawn._transfer.modules.leftovers import DroppedNames, FormerFunctions, LibraryReload
+from xspawn._transfer.modules.leftovers import DroppedNames, FormerDefinitions, LibraryReload
 from xspawn._transfer.modules.locations import Location
 from xspawn._transfer.modules.reload_times import ReloadTimes
 from xspawn._transfer.modules.stages import Stages
@@ -117,7 +117,7 @@ class Tracking:
         self.reloads = ReloadTimes()
         self.epochs = Epochs(self.tracker)
         self.stages = Stages()
-        self.former_functions = FormerFunctions(self.tracker)
+        self.former_definitions = FormerDefinitions(self.tracker)
         self._dropped_names = DroppedNames(self.tracker)
         self.put_by_hand: dict[str, None] = {}  # No import has made these entries of sys.modules.
         # Libraries' imports have set these environment variables, or deleted those with the value
@@ -168,7 +168,7 @@ class Tracking:
         self.tracker.set_aside(sys.modules.get(name), False)
         if self.reloads.end_in_place(name):
             self.absorb(Polled(self.local_packages))  # A worker repeats these updates by itself.
-            self.former_functions.note_update_in_place(name)
+            self.former_definitions.note_update_in_place(name)
 
     def note_patch(self, name: str) -> None:
         """Record that `%autoreload` has changed a module without running its source again."""
@@ -357,7 +357,7 @@ class Tracking:
             if subclassed := _subclassed_by(which.name):
                 self._effect_of(which).subclassed = subclassed
             self.epochs.note_local_import(which.name, self._dropped_names.note_import(which.name))
-            self.former_functions.note_import(which.name)
+            self.former_definitions.note_import(which.name)
 
     def note_variables_since(self, before: dict[str, str]) -> None:
         """Attribute the changes in the environment since `before` to a library's import."""
