@@ -124,6 +124,20 @@ def test_a_live_pool_follows_the_notebook(kernel, change):
         assert kernel.value("float(cells[1])") == 3
 
 
+def test_forks_share_the_notebooks_resource_tracker(kernel):
+    out = kernel.run("""
+        from multiprocessing import resource_tracker, shared_memory
+        memory = shared_memory.SharedMemory(create=True, size=1)
+        def attach(_=None):
+            shared_memory.SharedMemory(memory.name).close()
+            return os.fstat(resource_tracker.getfd()).st_ino
+        with mp.Pool(1, maxtasksperchild=1) as pool: pipes = pool.map(attach, range(3), 1)
+        pipes.append(attach())
+        memory.unlink()
+    """)
+    assert (kernel.value("len(set(pipes))"), out.without_hints) == (1, "")
+
+
 def test_what_is_unchanged_is_never_pickled_or_overwritten(kernel):
     kernel.run("""
         import numpy as np, pandas as pd
