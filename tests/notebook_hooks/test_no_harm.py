@@ -259,8 +259,12 @@ def test_a_fault_in_bookkeeping_is_said_once_and_at_hand_overs(start_kernel, fro
         "import colorsys\nprint(1 + 1)",
         "import wave\nprint(2 + 2)",
     ]
-    text = "".join(kernel.run(cell).text for cell in cells)
-    assert "2\n" in text and "4\n" in text and "Traceback" not in text
+    outs = [kernel.run(cell) for cell in cells]
+    # ipykernel flushes stdout on a timer, so a notice on stderr may come in the middle of a line.
+    streams = [content for out in outs for content in out.contents("stream")]
+    assert "".join(each["text"] for each in streams if each["name"] == "stdout") == "2\n4\n"
+    text = "".join(out.text for out in outs)
+    assert "Traceback" not in text
     assert text.count("a fault of xspawn's own") == 1 and "TypeError" in text
     out = kernel.run(
         "with mp.get_context('spawn').Pool(1) as pool: assert pool.apply(abs, [-1]) == 1"
