@@ -21,7 +21,7 @@ SECONDS_FOR_EXAMPLE = 60
 REPEATS, REPEATS_IF_OURS_VARY = 3, 40
 # What is different in any two kernels.
 ACCIDENTS = {
-    r"0x[0-9a-f]{6,}": "ADDRESS",
+    r"0x[0-9a-fA-F]{6,}": "ADDRESS",
     r"\S*/ipykernel_\d+/\d+\.py": "/CELL",
     r"/notebook\d+": "/FOLDER",
     # Some examples pass `input` by mistake. Each kernel has its own kind of callable there.
