@@ -175,7 +175,7 @@ class _Outlines(_Deferred):
         repeated_imports.listen()
 
 
-class _Heritage(_Deferred):
+class _ForkSettings(_Deferred):
     """The kind of the settings in fork_table.py."""
 
     def names(self, obj: object) -> Iterable[str]:
@@ -200,7 +200,7 @@ _KINDS = {
     "initializers": _Initializers(),
     "assignments": _Assignments(),
     "outlines": _Outlines(),
-    "heritage": _Heritage(),
+    "fork settings": _ForkSettings(),
 }
 _RECORDS = {uid: registry.add(kind, kind, uid, uid) for uid, kind in _KINDS.items()}
 
@@ -255,7 +255,7 @@ def sent_records(
     if initializers.registered:
         uids.append("initializers")
     if replaces_fork and is_start:
-        uids.append("heritage")
+        uids.append("fork settings")
     return [_RECORDS[uid] for uid in uids]
 
 
