@@ -107,8 +107,10 @@ def take_open_figures(but: object) -> list[object]:
     `but` is a result that is displayed anyway. The figures that it is or directly holds are not
     returned.
     """
-    pyplot = sys.modules.get("matplotlib.pyplot")
-    if not (pyplot and pyplot.get_fignums() and "inline" in pyplot.get_backend()):
+    if not figures.are_open():
+        return []
+    pyplot = sys.modules["matplotlib.pyplot"]
+    if "inline" not in pyplot.get_backend():
         return []
     displayed: Iterable[object]
     if type(but) is dict:

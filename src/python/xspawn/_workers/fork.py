@@ -52,11 +52,11 @@ def _without_interrupts() -> Iterator[None]:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _fork_with_tracker(fork: Callable[[], int]) -> int:
+def _fork_with_resource_tracker(fork: Callable[[], int]) -> int:
     """Call `fork`, and let the child go on using this process's resource tracker.
 
-    Newer Pythons close the tracker's pipe in a child unless its parent has set this flag. The child
-    would then start a tracker that removes the notebook's shared memory when that child ends.
+    Newer Pythons close the tracker's pipe in a child unless its parent has set `preserve_fd`. The
+    child would then start a tracker that removes the notebook's shared memory when the child ends.
     """
     intent = getattr(sys.modules.get("multiprocessing.resource_tracker"), "_fork_intent", None)
     if intent is None:
@@ -92,7 +92,7 @@ def _live(heritage: Heritage, order: ForkOrder, fds: list[int]) -> NoReturn:
 
 def _fork_replacement(heritage: Heritage, socket: int, order: ForkOrder, fds: list[int]) -> int:
     """Fork a worker from a frozen fork, for the owner to adopt, and return the worker's pid."""
-    if (pid := _fork_with_tracker(_core.fork_orphan)) == 0:
+    if (pid := _fork_with_resource_tracker(_core.fork_orphan)) == 0:
         os.close(socket)
         _live(heritage, order, fds)
     return pid
@@ -102,7 +102,7 @@ def _freeze(heritage: Heritage, baseline: Baseline) -> frozen.FrozenFork:
     """Make a pool's frozen fork, and return the owner's handle of it."""
     near, far = _core.packet_sockets()
     try:
-        if (pid := _fork_with_tracker(os.fork)) == 0:
+        if (pid := _fork_with_resource_tracker(os.fork)) == 0:
             try:
                 _leave_owners_group()
                 os.close(near)
@@ -201,7 +201,7 @@ class ForkPopen(Enrolled):
     ) -> int:
         """Fork this process and return the child's pid. The child never returns from here."""
         forks_before = _core.count_forks()
-        if (pid := _fork_with_tracker(os.fork)) == 0:
+        if (pid := _fork_with_resource_tracker(os.fork)) == 0:
             try:
                 os.close(near)
                 fds = list(map(os.dup, fds))

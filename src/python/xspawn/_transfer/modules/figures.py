@@ -11,7 +11,7 @@ chosen = USUAL
 
 
 def are_open() -> bool:
-    """Tell whether pyplot has a figure, on which a fork's calls of pyplot would draw."""
+    """Tell whether pyplot has an open figure in this process."""
     pyplot = sys.modules.get("matplotlib.pyplot")
     return pyplot is not None and hasattr(pyplot, "get_fignums") and bool(pyplot.get_fignums())
 
